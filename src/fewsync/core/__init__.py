@@ -1,0 +1,1 @@
+"""What every other layer stands on: errors, settings, seeding and the parameter layout."""

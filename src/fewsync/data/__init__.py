@@ -1,0 +1,18 @@
+"""Data sets, ways to share them among clients, and augmentation."""
+
+from fewsync.data.augment import FlipCrop
+from fewsync.data.catalog import DATASETS, load
+from fewsync.data.partition import dirichlet, iid, natural, shards, split
+from fewsync.data.splits import Splits
+
+__all__ = [
+    "DATASETS",
+    "FlipCrop",
+    "Splits",
+    "dirichlet",
+    "iid",
+    "load",
+    "natural",
+    "shards",
+    "split",
+]

@@ -1,0 +1,81 @@
+"""CIFAR-10 and CIFAR-100, in their binary and python versions."""
+
+import math
+import operator
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from fewsync.core.errors import InputError
+from fewsync.data.files import File, reading
+from fewsync.data.locate import Layout, locate
+from fewsync.data.splits import Images, Splits, check_labels, standardise
+from fewsync.data.unpickle import unpickle_dict
+
+_SHAPE = (3, 32, 32)
+_PIXELS = math.prod(_SHAPE)
+
+
+@dataclass(frozen=True)
+class Cifar:
+    classes: int
+    batches: tuple[str, ...]
+    """The python version's files, the test batch last. The binary version adds `.bin`."""
+    label_key: str
+    label_bytes: int
+    """How many labels lead a binary record. The last is the finest."""
+
+    def read(self, root: Path) -> Splits:
+        # In two steps, so that the files' contents are freed before the floats are made.
+        train, test = self._read_images(root)
+        return standardise(train, test, self.classes)
+
+    def _read_images(self, root: Path) -> tuple[Images, Images]:
+        versions = [[f"{batch}.bin" for batch in self.batches], self.batches]
+        files = locate(root, Layout(f"cifar-{self.classes}", versions, _named_for))
+        *train, test = map(self._read_batch, files)
+        return Images(*map(np.concatenate, zip(*train, strict=True))), test
+
+    def _read_batch(self, file: File) -> Images:
+        parse = self._parse_binary if file.path.suffix == ".bin" else self._parse_python
+        with reading(file.path):
+            images = parse(file.read())
+            if not len(images.labels):
+                raise InputError("it holds no examples")
+            check_labels(images.labels, self.classes)
+        return images
+
+    def _parse_binary(self, content: bytes) -> Images:
+        width = self.label_bytes + _PIXELS
+        if len(content) % width:
+            raise InputError(
+                f"it is truncated or corrupt: {len(content):,} bytes "
+                f"are not a whole number of {width:,}-byte records"
+            )
+        records = np.frombuffer(content, np.uint8).reshape(-1, width)
+        pixels = records[:, self.label_bytes :].reshape(-1, *_SHAPE)
+        return Images(pixels, records[:, self.label_bytes - 1])
+
+    def _parse_python(self, content: bytes) -> Images:
+        batch = unpickle_dict(content)
+        rows = batch.get("data")
+        if not isinstance(rows, np.ndarray) or (rows.dtype, rows.shape[1:]) != ("u1", (_PIXELS,)):
+            raise InputError(f"its 'data' is not an array with rows of {_PIXELS:,} bytes")
+        try:
+            labels = np.fromiter(map(operator.index, batch[self.label_key]), np.int64)
+        except (KeyError, OverflowError, TypeError):
+            raise InputError(f"its {self.label_key!r} is not a list of integers") from None
+        if len(rows) != len(labels):
+            raise InputError(f"it has {len(rows):,} images but {len(labels):,} labels")
+        return Images(rows.reshape(-1, *_SHAPE), labels)
+
+
+CIFAR_10 = Cifar(10, (*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"), "labels", 1)
+CIFAR_100 = Cifar(100, ("train", "test"), "fine_labels", 2)
+
+
+def _named_for(title: str) -> str | None:
+    match = re.search("cifar[-_]?(100?)", title)
+    return f"cifar-{match[1]}" if match else None

@@ -1,0 +1,178 @@
+"""Ways to share examples among clients.
+
+Each partition returns one sorted array of indices a client, and uses every index exactly once.
+"""
+
+import math
+from collections.abc import Iterable
+from numbers import Integral
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from fewsync.core.errors import InputError
+
+Indices = NDArray[np.int64]
+
+# The Dirichlet partition keeps two floats for every pair of a client and a class.
+_MAX_CLIENT_CLASS_PAIRS = 100_000_000
+
+
+def iid(labels: Tensor | ArrayLike, clients: int, seed: int = 0) -> list[Indices]:
+    """Deal the examples at random, so that sizes differ by at most 1."""
+    examples = len(_encode(labels))
+    _check_clients(clients, examples)
+    return _group(_deal(examples, clients, _generator(seed)))
+
+
+def dirichlet(
+    labels: Tensor | ArrayLike, clients: int, alpha: float, seed: int = 0
+) -> list[Indices]:
+    """Give each client its own mix of classes, with sizes that differ by at most 1.
+
+    Each client draws class probabilities from Dirichlet(alpha): the smaller `alpha`, the fewer
+    classes it favours. Clients then take one example at a time, in random turns and without
+    replacement. A class that runs out drops from the probabilities.
+    """
+    classes = _encode(labels)
+    _check_clients(clients, len(classes))
+    if not 0 < alpha < math.inf:
+        raise InputError(f"alpha must be positive and finite, not {alpha}.")
+    supply = np.bincount(classes)
+    if clients * len(supply) > _MAX_CLIENT_CLASS_PAIRS:
+        raise InputError(
+            f"{clients:,} clients times {len(supply):,} distinct labels is past the limit of "
+            f"{_MAX_CLIENT_CLASS_PAIRS:,}. If the labels are continuous, put them in bins first."
+        )
+    rng = _generator(seed)
+    turns = _deal(len(classes), clients, rng)
+    taken = _take_classes(turns, _log_gamma(alpha, (clients, len(supply)), rng), supply, rng)
+    owners = np.empty_like(turns)
+    owners[_shuffle_within(classes, rng)] = turns[np.argsort(taken, kind="stable")]
+    return _group(owners)
+
+
+def shards(
+    labels: Tensor | ArrayLike, clients: int, shards_per_client: int = 2, seed: int = 0
+) -> list[Indices]:
+    """Sort by label, cut into equal shards and deal those at random (McMahan et al. 2017)."""
+    classes = _encode(labels)
+    _check_clients(clients, len(classes))
+    _check_integer("shards_per_client", shards_per_client, least=1)
+    count = clients * shards_per_client
+    if count > len(classes):
+        raise InputError(
+            f"Cannot cut {len(classes):,} examples into {shards_per_client:,} shards "
+            f"for each of {clients:,} clients."
+        )
+    rng = _generator(seed)
+    shard_of_rank = np.arange(len(classes)) * count // len(classes)
+    owners = np.empty_like(classes)
+    owners[_shuffle_within(classes, rng)] = _deal(count, clients, rng)[shard_of_rank]
+    return _group(owners)
+
+
+def natural(ids: Tensor | ArrayLike) -> list[Indices]:
+    """One client for each distinct id, such as a writer or a hospital, in the ids' sorted order."""
+    return _group(_encode(ids, "ids"))
+
+
+def split(
+    data: tuple[Tensor, Tensor], parts: Iterable[Tensor | ArrayLike]
+) -> list[tuple[Tensor, Tensor]]:
+    """Copy `(inputs, targets)` into one such pair for each client's indices."""
+    inputs, targets = data
+    if len(inputs) != len(targets):
+        raise InputError(f"There are {len(inputs):,} inputs but {len(targets):,} targets.")
+    clients = []
+    for client, part in enumerate(parts):
+        index = torch.as_tensor(part)
+        if index.numel() and (index.is_floating_point() or index.dtype == torch.bool):
+            raise InputError(f"Client {client} needs integer indices, not {index.dtype}.")
+        index = index.long()
+        if ((index < 0) | (index >= len(inputs))).any():
+            raise InputError(f"Client {client} has indices outside the {len(inputs):,} examples.")
+        clients.append((inputs[index], targets[index]))
+    return clients
+
+
+def _log_gamma(
+    alpha: float, shape: tuple[int, int], rng: np.random.Generator
+) -> NDArray[np.float64]:
+    """Logarithms of Gamma(alpha) draws. A row of the draws, normalised, is Dirichlet(alpha).
+
+    For a small alpha the draws themselves underflow, which would leave a client with no second
+    choice. So use Gamma(α) = Gamma(α + 1)·U^(1/α), with a floor on α that keeps 1/α finite.
+    """
+    logs: NDArray[np.float64] = np.log(rng.gamma(alpha + 1, size=shape))
+    logs -= rng.exponential(1 / max(alpha, 1e-300), shape)
+    return logs
+
+
+def _take_classes(
+    turns: Indices, log_weights: NDArray[np.float64], supply: Indices, rng: np.random.Generator
+) -> Indices:
+    """The class that is taken in each turn, by the weights of the client whose turn it is."""
+    left = supply.copy()
+
+    def cumulative_probabilities(client: int) -> NDArray[np.float64]:
+        available = np.where(left > 0, log_weights[client], -np.inf)
+        totals: NDArray[np.float64] = np.exp(available - available.max()).cumsum()
+        totals /= totals[-1]
+        return totals
+
+    # A client's table is renewed only once it draws a class that has run out. That is rejection
+    # sampling, so the outcome is as if every table were renewed at once.
+    tables = [cumulative_probabilities(client) for client in range(len(log_weights))]
+    taken = np.empty_like(turns)
+    for turn, client in enumerate(turns.tolist()):
+        while not left[choice := tables[client].searchsorted(rng.random(), side="right")]:
+            tables[client] = cumulative_probabilities(client)
+        left[choice] -= 1
+        taken[turn] = choice
+    return taken
+
+
+def _encode(values: Tensor | ArrayLike, name: str = "labels") -> Indices:
+    """Number the distinct values from 0, in sorted order."""
+    try:
+        array = values.numpy(force=True) if isinstance(values, Tensor) else np.asarray(values)
+        codes = np.unique(array, return_inverse=True)[1]
+    except (TypeError, ValueError) as error:
+        raise InputError(f"The {name} must be values of one sortable kind: {error}") from error
+    if array.ndim != 1 or not array.size:
+        raise InputError(f"The {name} must be one value an example, not of shape {array.shape}.")
+    return codes.astype(np.int64)
+
+
+def _deal(items: int, clients: int, rng: np.random.Generator) -> Indices:
+    """A random client for each item, all of them equally often."""
+    return rng.permutation(np.arange(items) % clients)
+
+
+def _shuffle_within(classes: Indices, rng: np.random.Generator) -> Indices:
+    """Indices sorted by class, in random order within a class."""
+    shuffled = rng.permutation(len(classes))
+    return shuffled[np.argsort(classes[shuffled], kind="stable")]
+
+
+def _group(owners: Indices) -> list[Indices]:
+    return np.split(np.argsort(owners, kind="stable"), np.bincount(owners).cumsum()[:-1])
+
+
+def _generator(seed: int) -> np.random.Generator:
+    _check_integer("seed", seed, least=0)
+    return np.random.default_rng(seed)
+
+
+def _check_clients(clients: int, examples: int) -> None:
+    _check_integer("clients", clients, least=1)
+    if clients > examples:
+        raise InputError(f"Cannot share {examples:,} examples among {clients:,} clients.")
+
+
+def _check_integer(name: str, value: object, least: int) -> None:
+    if not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"{name} must be an integer of at least {least}, not {value!r}.")

@@ -1,0 +1,54 @@
+"""A loaded data set, and how raw pixels become one."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fewsync.core.errors import InputError
+
+
+@dataclass(frozen=True)
+class Splits:
+    """Training and test examples, each as `(inputs, targets)`; targets are in `range(classes)`."""
+
+    train: tuple[Tensor, Tensor]
+    test: tuple[Tensor, Tensor]
+    classes: int
+
+
+class Images(NamedTuple):
+    """Labelled NCHW images as a file stores them."""
+
+    pixels: NDArray[np.uint8]
+    labels: NDArray[np.integer]
+
+
+def check_labels(labels: NDArray[np.integer], classes: int) -> None:
+    wrong = labels[(labels < 0) | (labels >= classes)]
+    if wrong.size:
+        raise InputError(f"it has the label {wrong[0]}, outside 0 to {classes - 1}")
+
+
+def standardise(train: Images, test: Images, classes: int) -> Splits:
+    """Scale each channel of both splits by the mean and deviation of the training split."""
+    moments = torch.tensor([_mean_and_std(channel) for channel in train.pixels.swapaxes(0, 1)])
+    mean, std = moments.T[..., None, None]
+
+    def convert(images: Images) -> tuple[Tensor, Tensor]:
+        inputs = torch.from_numpy(images.pixels.astype(np.float32, order="C"))
+        return inputs.sub_(mean).div_(std), torch.from_numpy(images.labels.astype(np.int64))
+
+    return Splits(convert(train), convert(test), classes)
+
+
+def _mean_and_std(pixels: NDArray[np.uint8]) -> tuple[float, float]:
+    # A histogram needs no float copy of the pixels, and is the same on any number of threads.
+    counts = torch.from_numpy(pixels.flatten()).bincount().numpy()
+    levels = np.arange(len(counts))
+    mean = np.average(levels, weights=counts)
+    std = np.sqrt(np.average((levels - mean) ** 2, weights=counts))
+    return float(mean), float(std) or 1.0

@@ -1,0 +1,123 @@
+"""What is trained: federated averaging in fp32, with no evaluation in the timed part."""
+
+import itertools
+import math
+import random
+from dataclasses import dataclass, replace
+from statistics import NormalDist
+from typing import Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    name: str
+    dataset: Literal["fashion-mnist", "faint-blocks", "bold-textures", "text"]
+    model: str
+    clients: int
+    mean_size: int
+    size_sigma: float = 0.0  # of log(size); 0 makes the clients equal
+    cohort: int
+    epochs: int = 1
+    batch_size: int
+    optimizer: Literal["sgd", "adam"] = "sgd"
+    lr: float = 0.1
+    rounds: int
+    test_size: int = 500
+
+    @property
+    def examples_per_round(self) -> int:
+        """Exact for equal clients, and the expected number otherwise."""
+        return self.cohort * self.mean_size * self.epochs
+
+    def client_rows(self) -> list[slice]:
+        """Each client's rows of the training arrays."""
+        # Quantiles in place of draws: every environment gets the same sizes, whatever its NumPy.
+        quantiles = (NormalDist().inv_cdf((i + 0.5) / self.clients) for i in range(self.clients))
+        shares = [math.exp(self.size_sigma * quantile) for quantile in quantiles]
+        random.Random(0).shuffle(shares)
+        scale = self.clients * self.mean_size / sum(shares)
+        edges = [round(scale * edge) for edge in itertools.accumulate(shares, initial=0.0)]
+        return [slice(start, stop) for start, stop in itertools.pairwise(edges)]
+
+    def describe(self) -> str:
+        sizes = f"log-normal sizes, mean {self.mean_size}" if self.size_sigma else self.mean_size
+        return (
+            f"Model `{self.model}` on {self.dataset}; {self.cohort} of {self.clients:,} clients a "
+            f"round; examples a client: {sizes}; epochs × batch: {self.epochs} × "
+            f"{self.batch_size}; {self.optimizer} at {self.lr}."
+        )
+
+
+_OWN_MODULE = Workload(
+    name="own-module",
+    dataset="fashion-mnist",
+    model="own-module",
+    clients=1000,
+    mean_size=60,
+    size_sigma=0.8,
+    cohort=100,
+    batch_size=16,
+    rounds=12,  # a cohort's work varies by about 9%, so the median needs more rounds
+)
+
+WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        Workload(
+            name="many-small",
+            dataset="fashion-mnist",
+            model="mlp",
+            clients=1000,
+            mean_size=60,
+            cohort=100,
+            batch_size=10,
+            rounds=8,
+        ),
+        Workload(
+            name="device-cnn",
+            dataset="fashion-mnist",
+            model="device-cnn",
+            clients=1000,
+            mean_size=60,
+            cohort=50,
+            batch_size=10,
+            rounds=3,
+        ),
+        Workload(
+            name="paper-cnn",
+            dataset="faint-blocks",
+            model="paper-cnn",
+            clients=100,
+            mean_size=500,
+            cohort=5,
+            epochs=5,
+            batch_size=50,
+            rounds=3,
+        ),
+        _OWN_MODULE,
+        replace(_OWN_MODULE, name="own-module-adam", optimizer="adam", lr=1e-3),
+        Workload(
+            name="shakespeare-lstm",
+            dataset="text",
+            model="lstm",
+            clients=100,
+            mean_size=400,
+            cohort=4,
+            batch_size=100,
+            lr=0.8,
+            rounds=3,
+        ),
+        Workload(
+            name="resnet18",
+            dataset="bold-textures",
+            model="resnet18",
+            clients=100,
+            mean_size=40,
+            cohort=4,
+            batch_size=20,
+            lr=0.003,  # at higher rates, so few steps end above the starting loss
+            rounds=3,
+            test_size=100,
+        ),
+    )
+}

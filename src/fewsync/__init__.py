@@ -1,1 +1,22 @@
+"""Train PyTorch models with few synchronisations."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 __version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from fewsync._api import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name in ("algorithms", "data", "models", "rules"):
+            return import_module(f"fewsync.{name}")
+        if name == "__all__" or not name.startswith("_"):
+            api = import_module("fewsync._api")
+            if name == "__all__" or name in api.__all__:
+                return getattr(api, name)
+        raise AttributeError(f"module 'fewsync' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__getattr__("__all__"), "__version__"]

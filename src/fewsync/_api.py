@@ -1,0 +1,65 @@
+"""The public names. The package loads this on first use, so that `fewsync --help` needs no torch."""
+
+from fewsync import algorithms, data, models, rules
+from fewsync.algorithms.asynchronous import FADAS, FedBuff
+from fewsync.algorithms.catalogue import algorithm
+from fewsync.algorithms.drift_control import SCAFFOLD, FedProx
+from fewsync.algorithms.fafed import FAFED
+from fewsync.algorithms.interface import Algorithm
+from fewsync.algorithms.local_optimizers import (
+    DESLOC,
+    DiLoCo,
+    FedCAda,
+    LocalAdam,
+    LocalAdamom,
+    LocalSGDM,
+)
+from fewsync.algorithms.local_steps import Composed, LocalSteps
+from fewsync.algorithms.minibatch import MinibatchAdam, MinibatchSGD, MinibatchSGDM
+from fewsync.algorithms.server_optimizers import (
+    FedAdagrad,
+    FedAdam,
+    FedAdamom,
+    FedAvg,
+    FedAvgM,
+    FedYogi,
+)
+from fewsync.core.errors import FewsyncError, InputError
+from fewsync.simulation.result import DivergedError, Result
+from fewsync.simulation.simulate import simulate
+
+__all__ = [
+    "DESLOC",
+    "FADAS",
+    "FAFED",
+    "SCAFFOLD",
+    "Algorithm",
+    "Composed",
+    "DiLoCo",
+    "DivergedError",
+    "FedAdagrad",
+    "FedAdam",
+    "FedAdamom",
+    "FedAvg",
+    "FedAvgM",
+    "FedBuff",
+    "FedCAda",
+    "FedProx",
+    "FedYogi",
+    "FewsyncError",
+    "InputError",
+    "LocalAdam",
+    "LocalAdamom",
+    "LocalSGDM",
+    "LocalSteps",
+    "MinibatchAdam",
+    "MinibatchSGD",
+    "MinibatchSGDM",
+    "Result",
+    "algorithm",
+    "algorithms",
+    "data",
+    "models",
+    "rules",
+    "simulate",
+]

@@ -1,0 +1,71 @@
+"""The built-in algorithms, by name."""
+
+from dataclasses import fields
+from typing import Any
+
+from fewsync.algorithms.asynchronous import FADAS, FedBuff
+from fewsync.algorithms.drift_control import SCAFFOLD, FedProx
+from fewsync.algorithms.fafed import FAFED
+from fewsync.algorithms.interface import Algorithm
+from fewsync.algorithms.local_optimizers import (
+    DESLOC,
+    DiLoCo,
+    FedCAda,
+    LocalAdam,
+    LocalAdamom,
+    LocalSGDM,
+)
+from fewsync.algorithms.minibatch import MinibatchAdam, MinibatchSGD, MinibatchSGDM
+from fewsync.algorithms.server_optimizers import (
+    FedAdagrad,
+    FedAdam,
+    FedAdamom,
+    FedAvg,
+    FedAvgM,
+    FedYogi,
+)
+from fewsync.core.errors import unknown_name
+
+ALGORITHMS: dict[str, type[Algorithm]] = {
+    "local-sgd": FedAvg,
+    "local-sgdm": LocalSGDM,
+    "local-adam": LocalAdam,
+    "minibatch-sgd": MinibatchSGD,
+    "minibatch-sgdm": MinibatchSGDM,
+    "minibatch-adam": MinibatchAdam,
+    "fedadamom": FedAdamom,
+    "fedavg": FedAvg,
+    "fedavgm": FedAvgM,
+    "fedadam": FedAdam,
+    "fedadagrad": FedAdagrad,
+    "fedyogi": FedYogi,
+    "fafed": FAFED,
+    "fedcada": FedCAda,
+    "fadas": FADAS,
+    "local-adamom": LocalAdamom,
+    "diloco": DiLoCo,
+    "des-loc": DESLOC,
+    "fedprox": FedProx,
+    "scaffold": SCAFFOLD,
+    "fedbuff": FedBuff,
+}
+
+
+def algorithm(name: str, /, **settings: Any) -> Algorithm:
+    """The built-in algorithm called `name`.
+
+    >>> algorithm("fedadamom", lr=0.05) == FedAdamom(lr=0.05)
+    True
+    """
+    if name not in ALGORITHMS:
+        raise unknown_name("algorithm", name, ALGORITHMS)
+    return configured(ALGORITHMS[name], settings)
+
+
+def configured(cls: type[Algorithm], settings: dict[str, Any]) -> Algorithm:
+    """`cls(**settings)`, with a helpful error for a misspelt setting."""
+    valid = [field.name for field in fields(cls)]
+    for setting in settings:
+        if setting not in valid:
+            raise unknown_name(f"{cls.__name__} setting", setting, valid)
+    return cls(**settings)

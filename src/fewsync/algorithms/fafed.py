@@ -1,0 +1,71 @@
+"""FAFED (Wu et al., AAAI 2023)."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fewsync.algorithms.interface import Algorithm, Gradient, Round, Worker, add_scaled
+from fewsync.core.settings import Decay, Fraction, NonNegative, Positive
+from fewsync.core.state import State, cloned
+from fewsync.rules.adam import average_square
+
+
+@dataclass(frozen=True, kw_only=True)
+class FAFED(Algorithm):
+    """Variance-reduced momentum with a shared adaptive rate; two gradients a step (Wu et al.).
+
+    Round 1 only starts it up, from one batch on each worker. After that, with A = √v + ρ frozen
+    for the round and both gradients taken on one batch::
+
+        m = g(y) + (1−α)·(m − g(before));  v = β·v + (1−β)·g(y)²;  before = y;  y −= lr·m / A
+
+    The server averages before, m and v, and takes the round's last step itself.
+    """
+
+    lr: NonNegative = 0.01
+    alpha: Fraction = 0.1
+    beta: Decay = 0.9
+    rho: Positive = 0.1
+
+    def init_server(self, x: Tensor) -> State:
+        return {"before": x.clone(), "m": torch.zeros_like(x), "v": torch.zeros_like(x)}
+
+    def broadcast(self, state: State, round: Round) -> State:
+        return dict(state) if round.number > 1 else {}
+
+    def step_limit(self, round: Round) -> int | None:
+        return 1 if round.number == 1 else None
+
+    def begin(self, worker: Worker) -> None:
+        if worker.round.number > 1:
+            worker.state = cloned(worker.received)
+            worker.state["scale"] = worker.state["v"].sqrt().add_(self.rho)
+
+    def step(self, worker: Worker, gradient: Gradient) -> None:
+        y, round = worker.y, worker.round
+        g = self.prepare(gradient(y), y, round)
+        if round.number == 1:
+            worker.state = {"m": g.clone(), "v": g.square()}
+            return
+        m, before = worker.state["m"], worker.state["before"]
+        average_square(worker.state["v"], g, self.beta)
+        torch.add(g, m, alpha=1 - self.alpha, out=m)
+        g = self.prepare(gradient(before), before, round)
+        m.sub_(g, alpha=1 - self.alpha)
+        before.copy_(y)
+        add_scaled(y, torch.div(m, worker.state["scale"], out=g), round.lr, -1)
+
+    def finish(self, worker: Worker) -> State:
+        upload = {"m": worker.state["m"], "v": worker.state["v"]}
+        if worker.round.number > 1:
+            upload["delta"] = worker.state["before"].sub_(worker.x)
+        return upload
+
+    def apply(self, x: Tensor, state: State, mean: State, round: Round) -> None:
+        direction = mean["m"]
+        if round.number > 1:
+            x.add_(mean["delta"])
+            direction = direction / mean["v"].sqrt().add_(self.rho)
+        state.update(before=x.clone(), m=mean["m"], v=mean["v"])
+        add_scaled(x, direction, round.lr, -1)

@@ -1,0 +1,135 @@
+"""Momentum or Adam on the workers (Cheng and Glasgow, arXiv 2409.13155), and what builds on it."""
+
+from dataclasses import dataclass
+
+import torch
+
+from fewsync import rules
+from fewsync.algorithms.interface import Gradient, Worker, add_scaled
+from fewsync.algorithms.local_steps import LocalSteps, StatePolicy
+from fewsync.core.settings import Count, Decay, Fraction, NonNegative, Positive
+from fewsync.rules.adam import average_square
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalSGDM(LocalSteps):
+    """SGD with momentum on the workers, the momentum averaged too (Cheng and Glasgow)."""
+
+    beta1: Decay = 0.9
+
+    worker_settings = ("beta1",)
+
+    def worker_rule(self) -> rules.Rule:
+        return rules.SGDM(beta1=self.beta1)
+
+    def state_policy(self) -> StatePolicy:
+        return "average"
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalAdam(LocalSteps):
+    """Adam on the workers, both moments averaged too (Cheng and Glasgow).
+
+    Without `bias_correction`, early steps are several times larger than `torch.optim.Adam`'s.
+    """
+
+    lr: NonNegative = 1e-3
+    beta1: Decay = 0.9
+    beta2: Fraction = 0.999
+    lam: Positive = 1e-8
+    bias_correction: bool = False
+
+    worker_settings = ("beta1", "beta2", "lam", "bias_correction")
+
+    def worker_rule(self) -> rules.Rule:
+        return rules.SmoothAdam(
+            beta1=self.beta1, beta2=self.beta2, lam=self.lam, bias_correction=self.bias_correction
+        )
+
+    def state_policy(self) -> StatePolicy:
+        return "average"
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalAdamom(LocalAdam):
+    """Local Adam's workers under FedAdamom's server. Unpublished."""
+
+    server_beta2: Decay = 0.05
+    eps: Fraction = 1e-3
+
+    def server_rule(self) -> rules.Rule:
+        return rules.Adamom(beta2=self.server_beta2, eps=self.eps)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DESLOC(LocalAdam):
+    """Local Adam that averages its moments less often than the model (Iacob et al.)."""
+
+    u_every: Count = 3
+    v_every: Count = 6
+
+    needs_everyone = True
+
+    def state_policy(self) -> StatePolicy:
+        return "keep"
+
+    def averages(self, name: str, round_number: int) -> bool:
+        return round_number % (self.v_every if name == "v" else self.u_every) == 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiLoCo(LocalSteps):
+    """AdamW on the workers, each with its own state; Nesterov on the server (Douillard et al.)."""
+
+    lr: NonNegative = 1e-3
+    beta1: Decay = 0.9
+    beta2: Decay = 0.999
+    eps: Positive = 1e-8
+    server_lr: NonNegative = 0.7
+    momentum: Decay = 0.9
+
+    worker_settings = ("beta1", "beta2", "eps")
+
+    def worker_rule(self) -> rules.Rule:
+        return rules.Adam(beta1=self.beta1, beta2=self.beta2, eps=self.eps, bias_correction=True)
+
+    def server_rule(self) -> rules.Rule:
+        return rules.Nesterov(momentum=self.momentum)
+
+    def state_policy(self) -> StatePolicy:
+        return "keep"
+
+    def step(self, worker: Worker, gradient: Gradient) -> None:
+        y, round = worker.y, worker.round
+        direction = self.worker_rule().update(self.clip(gradient(y), round), worker.state)
+        # The decay is decoupled: it joins after the rule, and so stays out of the moments.
+        add_scaled(y, add_scaled(direction, y, round.weight_decay), round.lr, -1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FedCAda(LocalSteps):
+    """Local Adam with both moments damped in early rounds (Zhou et al.).
+
+    In round t, y −= lr·(u / (1+β1^t)) / (√(v / (1+β2^t)) + ε).
+    """
+
+    lr: NonNegative = 1e-3
+    beta1: Decay = 0.9
+    beta2: Decay = 0.99
+    eps: Positive = 1e-8
+
+    worker_settings = ("beta1", "beta2", "eps")
+
+    def worker_rule(self) -> rules.Rule:
+        return rules.Adam(beta1=self.beta1, beta2=self.beta2, eps=self.eps)
+
+    def state_policy(self) -> StatePolicy:
+        return "average"
+
+    def step(self, worker: Worker, gradient: Gradient) -> None:
+        y, round = worker.y, worker.round
+        g = self.prepare(gradient(y), y, round)
+        u = worker.state["u"].lerp_(g, 1 - self.beta1)
+        v = average_square(worker.state["v"], g, self.beta2)
+        root = torch.div(v, 1 + self.beta2**round.number, out=g).sqrt_().add_(self.eps)
+        add_scaled(y, torch.div(u, root, out=g), round.lr, -1 / (1 + self.beta1**round.number))

@@ -1,0 +1,116 @@
+"""The shape that most algorithms share: a worker rule, a server rule and a state policy."""
+
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal, TypeAlias
+
+from torch import Tensor
+
+from fewsync.algorithms.interface import Algorithm, Gradient, Round, Worker, add_scaled
+from fewsync.core.errors import InputError
+from fewsync.core.settings import NonNegative
+from fewsync.core.state import State, cloned, prefixed, under
+from fewsync.rules import SGD, Rule
+
+StatePolicy: TypeAlias = Literal["reset", "keep", "average"]
+
+_SGD = SGD()
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalSteps(Algorithm):
+    """Workers step with one rule, and the server feeds their mean change D to another.
+
+    A subclass declares its settings and overrides any of `worker_rule`, `server_rule` and
+    `state_policy`. With none overridden this is FedAvg.
+    """
+
+    server_lr: NonNegative = 1.0
+
+    worker_settings: ClassVar[tuple[str, ...]] = ()
+    """The settings that only the worker rule reads, besides `lr` and `weight_decay`."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for rule in (self.worker_rule(), self.server_rule()):
+            if not isinstance(rule, Rule):
+                raise InputError(f"Expected a rule, such as fewsync.rules.Adam(), not {rule!r}.")
+
+    def worker_rule(self) -> Rule:
+        return _SGD
+
+    def server_rule(self) -> Rule:
+        return _SGD
+
+    def state_policy(self) -> StatePolicy:
+        """What happens to the worker rule's state between rounds."""
+        return "reset"
+
+    def averages(self, name: str, round_number: int) -> bool:
+        """Whether the worker state called `name` is averaged at the end of that round."""
+        return self.state_policy() == "average"
+
+    def server_rate(self, round: Round) -> float:
+        return self.server_lr
+
+    def init_server(self, x: Tensor) -> State:
+        shared = self._averaged(self.worker_rule().init(x), 0)
+        return prefixed("server", self.server_rule().init(x)) | prefixed("worker", shared)
+
+    def broadcast(self, state: State, round: Round) -> State:
+        return self._averaged(under("worker", state), round.number - 1)
+
+    def apply(self, x: Tensor, state: State, mean: State, round: Round) -> None:
+        own = under("server", state)
+        x.add_(self.server_rule().update(mean["delta"], own), alpha=self.server_rate(round))
+        state.update(prefixed("server", own) | prefixed("worker", under("worker", mean)))
+
+    def describe(self, state: State) -> dict[str, float]:
+        return self.server_rule().describe(under("server", state))
+
+    def init_memory(self, x: Tensor) -> State:
+        return self.worker_rule().init(x) if self.state_policy() == "keep" else {}
+
+    def begin(self, worker: Worker) -> None:
+        carried = worker.memory | cloned(worker.received)
+        worker.state = carried or self.worker_rule().init(worker.y)
+
+    def step(self, worker: Worker, gradient: Gradient) -> None:
+        rule, y, round = self.worker_rule(), worker.y, worker.round
+        if type(rule) is SGD and self.clip_value is None and self.clip_norm is None:
+            gradient.descend(y, round.lr, round.weight_decay)
+        else:
+            g = self.prepare(gradient(y), y, round)
+            add_scaled(y, rule.update(g, worker.state), round.lr, -1)
+
+    def finish(self, worker: Worker) -> State:
+        if self.state_policy() == "keep":
+            worker.memory = worker.state
+        shared = self._averaged(worker.state, worker.round.number)
+        return {"delta": worker.y.sub_(worker.x)} | prefixed("worker", shared)
+
+    def _averaged(self, state: State, round_number: int) -> State:
+        return {name: value for name, value in state.items() if self.averages(name, round_number)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Composed(LocalSteps):
+    """Any worker rule under any server rule.
+
+    >>> from fewsync import rules
+    >>> algorithm = Composed(worker=rules.SGDM(), server=rules.Adamom(), state="keep", lr=0.05)
+    """
+
+    worker: Rule = field(default_factory=SGD)
+    server: Rule = field(default_factory=SGD)
+    state: StatePolicy = "reset"
+
+    worker_settings = ("worker",)
+
+    def worker_rule(self) -> Rule:
+        return self.worker
+
+    def server_rule(self) -> Rule:
+        return self.server
+
+    def state_policy(self) -> StatePolicy:
+        return self.state

@@ -1,0 +1,55 @@
+"""The map between a module's tensors and the flat vectors that algorithms work on."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import reduce
+
+import torch
+from torch import Tensor, nn
+
+from fewsync.core.errors import InputError
+
+
+class Layout:
+    """Where each of some named tensors lies in a flat vector ``[..., size]``."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> None:
+        self.names = list(tensors)
+        self.shapes = [tensor.shape for tensor in tensors.values()]
+        self.sizes = [tensor.numel() for tensor in tensors.values()]
+        self.size = sum(self.sizes)
+        self.dtype = dtype
+
+    def flatten(self, tensors: Iterable[Tensor]) -> Tensor:
+        """A new vector that holds `tensors`, given in the order of `names`."""
+        return torch.cat([tensor.detach().reshape(-1).to(self.dtype) for tensor in tensors])
+
+    def views(self, flat: Tensor) -> list[Tensor]:
+        """Each tensor as a view of `flat`, whose leading axes are kept."""
+        parts = flat.split_with_sizes(self.sizes, dim=-1)
+        leading = flat.shape[:-1]
+        return [part.view(leading + shape) for part, shape in zip(parts, self.shapes, strict=True)]
+
+    @torch.no_grad()
+    def write(self, flat: Tensor, tensors: Sequence[Tensor]) -> None:
+        """Copy `flat` into `tensors`, which keep their dtypes."""
+        torch._foreach_copy_(list(tensors), self.views(flat))
+
+
+def trainable_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """The parameters that rules touch. A tied one appears once, under its first name."""
+    parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    if not parameters:
+        raise InputError("The model has no trainable parameters.")
+    for name, parameter in parameters.items():
+        if nn.parameter.is_lazy(parameter):
+            raise InputError(f"{name} has no shape yet. Run the model once on a batch first.")
+        if not parameter.is_floating_point():
+            raise InputError(f"{name} is {parameter.dtype}; only real parameters can be trained.")
+    return parameters
+
+
+def parameter_layout(model: nn.Module) -> Layout:
+    """The layout of the trainable parameters. It is at least float32, so small steps add up."""
+    parameters = trainable_parameters(model)
+    dtypes = (parameter.dtype for parameter in parameters.values())
+    return Layout(parameters, reduce(torch.promote_types, dtypes, torch.float32))

@@ -1,0 +1,75 @@
+"""Every random draw derives from (seed, purpose, round, client), so the order of work is free."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+from typing import TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Bits = TypeVar("Bits", int, NDArray[np.uint64])
+
+_MASK = 2**64 - 1
+
+
+class Purpose(IntEnum):
+    """Independent streams of one seed. Stored runs depend on these numbers."""
+
+    COHORT = 1
+    DROPPING = 2
+    SPEED = 3
+    DURATION = 4
+    SHUFFLE = 5
+    LOADING = 6
+    AUGMENT = 7
+    FORWARD = 8
+    EVALUATION = 9
+
+
+def scramble(bits: Bits) -> Bits:
+    """SplitMix64's output function (Steele, Lea and Flood), on one integer or on an array."""
+    bits = (bits + 0x9E3779B97F4A7C15) & _MASK
+    bits = ((bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
+    bits = ((bits ^ (bits >> 27)) * 0x94D049BB133111EB) & _MASK
+    return bits ^ (bits >> 31)
+
+
+def derive(seed: int, *path: int) -> int:
+    """A 64-bit seed that depends on `seed` and on every step of `path`."""
+    bits = scramble(seed)
+    for step in path:
+        bits = scramble(bits ^ step)
+    return bits
+
+
+def generator(seed: int, *path: int) -> np.random.Generator:
+    return np.random.default_rng(derive(seed, *path))
+
+
+def seed_torch(seed: int, device: torch.device) -> None:
+    """Seed the CPU's generator and that of `device`. `torch.manual_seed` is many times slower."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+
+
+def seed_globals(seed: int, device: torch.device) -> None:
+    """Seed every global generator that a user's model or data set may draw from."""
+    seed_torch(seed, device)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
+@contextmanager
+def preserved_generators(*devices: torch.device) -> Iterator[None]:
+    """Leave the global generators as they were found."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng([device for device in devices if device.type == "cuda"]):
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)

@@ -1,0 +1,84 @@
+"""Frozen settings that check themselves against their annotations."""
+
+import math
+from dataclasses import dataclass, fields
+from functools import cache
+from numbers import Integral, Real
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+
+from fewsync.core.errors import InputError, unknown_name
+
+
+@dataclass(frozen=True)
+class Range:
+    """An interval, with its brackets written as in mathematics: ``Range(0, 1, "[)")``."""
+
+    low: float
+    high: float = math.inf
+    brackets: str = "[)"
+
+    def __contains__(self, value: float) -> bool:
+        above = value >= self.low if self.brackets[0] == "[" else value > self.low
+        below = value <= self.high if self.brackets[1] == "]" else value < self.high
+        return above and below
+
+    def __str__(self) -> str:
+        if self.high < math.inf:
+            return f"in {self.brackets[0]}{self.low}, {self.high}{self.brackets[1]}"
+        return f"{'at least' if self.brackets[0] == '[' else 'above'} {self.low}"
+
+
+Positive = Annotated[float, Range(0, brackets="()")]
+NonNegative = Annotated[float, Range(0)]
+Decay = Annotated[float, Range(0, 1, "[)")]
+Fraction = Annotated[float, Range(0, 1, "[]")]
+Count = Annotated[int, Range(1)]
+Seed = Annotated[int, Range(0, 2**63)]
+
+_SCALARS: dict[type, tuple[type, str]] = {
+    float: (Real, "a number"),
+    int: (Integral, "a whole number"),
+    bool: (bool, "true or false"),
+}
+
+
+def checked(name: str, value: Any, annotation: Any) -> Any:
+    """Return `value` as the plain type that `annotation` names, or say what is wrong with it.
+
+    Numbers, booleans, literals and their optional forms are checked. Anything else passes.
+    """
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin in (Union, UnionType):
+        options = [option for option in arguments if option is not NoneType]
+        if len(options) > 1 or (value is None and NoneType in arguments):
+            return value
+        return checked(name, value, options[0])
+    if origin is Literal and value not in arguments:
+        raise unknown_name(name, str(value), arguments)
+    if origin is Annotated:
+        value = checked(name, value, arguments[0])
+        if isinstance(allowed := arguments[1], Range) and value not in allowed:
+            raise InputError(f"{name} must be {allowed}, not {value}.")
+    if annotation in _SCALARS:
+        kind, description = _SCALARS[annotation]
+        if not isinstance(value, kind) or isinstance(value, bool) != (annotation is bool):
+            raise InputError(f"{name} must be {description}, not {value!r}.")
+        return annotation(value)
+    return value
+
+
+@cache
+def _annotations(cls: type) -> dict[str, Any]:
+    return get_type_hints(cls, include_extras=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """A frozen dataclass whose fields are checked when it is made."""
+
+    def __post_init__(self) -> None:
+        cls: type = type(self)
+        for field in fields(self):
+            value = checked(field.name, getattr(self, field.name), _annotations(cls)[field.name])
+            object.__setattr__(self, field.name, value)

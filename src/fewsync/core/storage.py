@@ -1,0 +1,91 @@
+"""Files that are whole or absent, whenever the process dies. Nothing in them is pickled."""
+
+import json
+import os
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import fewsync
+from fewsync.core.errors import FewsyncError, InputError
+from fewsync.core.state import State
+
+FORMAT = 1
+
+
+def replace_file(path: Path, write: Callable[[Path], object]) -> None:
+    """Have `write` make the file under another name, and move it into place once it is on disk."""
+    from safetensors import SafetensorError
+
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        write(partial)
+        with partial.open("r+b") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except (OSError, SafetensorError) as error:
+        raise FewsyncError(f"Cannot write {path}: {error}") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def checksum(tensors: Iterable[Tensor], start: int = 0) -> int:
+    for tensor in tensors:
+        flat = tensor.detach().cpu().contiguous().view(-1)
+        start = zlib.crc32(flat.view(torch.uint8).numpy().data, start) if len(flat) else start
+    return start
+
+
+def save_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
+    from safetensors.torch import save_file
+
+    separate, seen = {}, set()
+    for name, tensor in tensors.items():
+        # The format has no notion of tensors that share memory, as tied weights do.
+        tensor = tensor.detach().cpu().contiguous()
+        storage = tensor.untyped_storage().data_ptr()
+        separate[name] = tensor.clone() if storage in seen else tensor
+        seen.add(storage)
+    replace_file(path, lambda partial: save_file(separate, partial, metadata))
+
+
+def save_checkpoint(path: Path, tensors: State, fields: Mapping[str, Any]) -> None:
+    text = json.dumps(fields)
+    metadata = {
+        "format_version": str(FORMAT),
+        "fewsync": fewsync.__version__,
+        "torch": str(torch.__version__),
+        "fields": text,
+        "crc32": _seal(tensors, text),
+    }
+    save_tensors(path, tensors, metadata)
+
+
+def load_checkpoint(path: Path) -> tuple[State, dict[str, Any]]:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            if int(metadata["format_version"]) > FORMAT:
+                raise InputError(
+                    f"{path} has format {metadata['format_version']}, and this fewsync reads up to "
+                    f"{FORMAT}. Upgrade to fewsync {metadata['fewsync']} or later."
+                )
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        intact = metadata["crc32"] == _seal(tensors, metadata["fields"])
+    except InputError:
+        raise
+    except (OSError, SafetensorError, KeyError, ValueError) as error:
+        raise InputError(f"{path} is damaged, or is no fewsync checkpoint: {error}") from error
+    if not intact:
+        raise InputError(f"{path} is damaged: its checksum does not match.")
+    return tensors, json.loads(metadata["fields"])
+
+
+def _seal(tensors: State, text: str) -> str:
+    return str(checksum((tensors[name] for name in sorted(tensors)), zlib.crc32(text.encode())))

@@ -1,0 +1,121 @@
+"""Adam and its relatives: a mean of g, divided by the root of some measure of g²."""
+
+import math
+from abc import abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fewsync.core.errors import InputError
+from fewsync.core.settings import Decay, Fraction, NonNegative, Positive
+from fewsync.core.state import State
+from fewsync.rules.rule import Rule
+
+
+def average_square(v: Tensor, g: Tensor, beta2: float) -> Tensor:
+    """v = β2·v + (1−β2)·g², in place."""
+    return v.mul_(beta2).addcmul_(g, g, value=1 - beta2)
+
+
+def _bias(beta: float, steps: Tensor) -> Tensor:
+    """1 − β^steps. Written with expm1, since the plain form loses half of float32's digits."""
+    return -torch.expm1(steps * (math.log(beta) if beta else -math.inf))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Moments(Rule):
+    """The two moments u and v, and the count of steps that bias correction needs."""
+
+    beta1: Decay = 0.9
+    beta2: Fraction = 0.999
+    bias_correction: bool = False
+    initial_v: NonNegative = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.bias_correction and self.beta2 == 1:
+            raise InputError("bias_correction divides by 1 - beta2^t, so beta2 must be below 1.")
+
+    def init(self, x: Tensor) -> State:
+        state = {"u": torch.zeros_like(x), "v": torch.full_like(x, self.initial_v)}
+        if self.bias_correction:
+            state["steps"] = torch.zeros_like(x[..., :1])
+        return state
+
+    def update(self, g: Tensor, state: State) -> Tensor:
+        u = state["u"].lerp_(g, 1 - self.beta1)
+        v = self._second_moment(g, state)
+        if not self.bias_correction:
+            return self._divide(u, v, out=g)
+        steps = state["steps"].add_(1)
+        v = torch.div(v, _bias(self.beta2, steps), out=g)
+        return self._divide(u, v, out=g).div_(_bias(self.beta1, steps))
+
+    def _second_moment(self, g: Tensor, state: State) -> Tensor:
+        return average_square(state["v"], g, self.beta2)
+
+    @abstractmethod
+    def _divide(self, u: Tensor, v: Tensor, out: Tensor) -> Tensor: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class SmoothAdam(_Moments):
+    """Adam with λ inside the root: u / √(v + λ²) (Cheng and Glasgow, arXiv 2409.13155)."""
+
+    lam: Positive = 1e-8
+
+    def _divide(self, u: Tensor, v: Tensor, out: Tensor) -> Tensor:
+        # A λ² that underflows would make 0/0 of every coordinate that has had no gradient.
+        floor = max(self.lam**2, torch.finfo(v.dtype).tiny)
+        return torch.add(v, floor, out=out).rsqrt_().mul_(u)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adam(_Moments):
+    """u = β1·u + (1−β1)·g; v = β2·v + (1−β2)·g²; the direction is u / (√v + ε).
+
+    With `bias_correction` it is `torch.optim.Adam` (Kingma and Ba).
+    """
+
+    eps: Positive = 1e-8
+
+    def _divide(self, u: Tensor, v: Tensor, out: Tensor) -> Tensor:
+        return torch.div(u, torch.sqrt(v, out=out).add_(self.eps), out=out)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Yogi(Adam):
+    """Adam with v −= (1−β2)·g²·sign(v − g²) (Zaheer et al.)."""
+
+    def _second_moment(self, g: Tensor, state: State) -> Tensor:
+        v, square = state["v"], g.square_()
+        return v.addcmul_(square, (v - square).sign_(), value=self.beta2 - 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AMSGrad(Adam):
+    """Adam with the largest v so far in place of v (Reddi, Kale and Kumar)."""
+
+    def init(self, x: Tensor) -> State:
+        return {**super().init(x), "vmax": torch.zeros_like(x)}
+
+    def _second_moment(self, g: Tensor, state: State) -> Tensor:
+        return state["vmax"].clamp_(min=super()._second_moment(g, state))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adagrad(Rule):
+    """u = β1·u + (1−β1)·g; v += g²; the direction is u / (√v + ε) (Duchi, Hazan and Singer)."""
+
+    beta1: Decay = 0.9
+    eps: Positive = 1e-8
+    initial_v: NonNegative = 0.0
+
+    def init(self, x: Tensor) -> State:
+        return {"u": torch.zeros_like(x), "v": torch.full_like(x, self.initial_v)}
+
+    def update(self, g: Tensor, state: State) -> Tensor:
+        u = state["u"].lerp_(g, 1 - self.beta1)
+        v = state["v"].addcmul_(g, g)
+        return torch.div(u, torch.sqrt(v, out=g).add_(self.eps), out=g)

@@ -1,0 +1,47 @@
+"""Adaptive momentum, the rule of FedAdamom."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fewsync.core.settings import Decay, Fraction
+from fewsync.core.state import State
+from fewsync.rules.adam import average_square
+from fewsync.rules.rule import Rule
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adamom(Rule):
+    """Momentum that is strong where updates are small, and absent where they are large.
+
+        v = β2·v + (1−β2)·g²
+        b = clamp(1 − v / mean(v), 0, 1−ε)
+        m = b·m + (1−b)·g
+
+    The direction is m, and mean(v) is one number over all coordinates (Hou et al., CVPR 2026).
+    """
+
+    beta2: Decay = 0.05
+    eps: Fraction = 1e-3
+
+    def init(self, x: Tensor) -> State:
+        return {"m": torch.zeros_like(x), "v": torch.zeros_like(x)}
+
+    def update(self, g: Tensor, state: State) -> Tensor:
+        v = average_square(state["v"], g, self.beta2)
+        return state["m"].lerp_(g, self._one_minus_b(v))
+
+    def describe(self, state: State) -> dict[str, float]:
+        b = 1 - self._one_minus_b(state["v"])
+        return {
+            "momentum_mean": b.mean().item(),
+            "momentum_median": b.median().item(),
+            "momentum_zero_share": (b == 0).float().mean().item(),
+        }
+
+    def _one_minus_b(self, v: Tensor) -> Tensor:
+        mean = v.mean(-1, keepdim=True)
+        # Where mean(v) is 0, so is g. Taking b = 0 there, and not 0/0, leaves x where it is.
+        still = (mean == 0).to(v.dtype)
+        return torch.addcdiv(still, v, mean + still).clamp_(self.eps, 1)

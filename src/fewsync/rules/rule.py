@@ -1,0 +1,40 @@
+"""What a rule is."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from fewsync.core.settings import Settings
+from fewsync.core.state import State
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rule(Settings, ABC):
+    """Turns a stream of vectors into a stream of directions.
+
+    A worker feeds it gradients and steps ``y -= lr * direction``. The server feeds it the workers'
+    mean change and steps ``x += server_lr * direction``.
+
+    Tensors are flat, ``[..., D]``. A rule reduces over the last axis only, so the same code steps
+    one worker ``[D]`` or a stack of them ``[C, D]``. A per-worker scalar is ``[..., 1]``.
+
+    >>> class Sign(Rule):
+    ...     def update(self, g, state):
+    ...         return g.sign_()
+    """
+
+    def init(self, x: Tensor) -> State:
+        """The state before the first update, for parameters shaped like `x`."""
+        return {}
+
+    @abstractmethod
+    def update(self, g: Tensor, state: State) -> Tensor:
+        """Advance `state` and return the direction, which the caller only reads.
+
+        `g` is scratch space: the rule may overwrite it, and must not keep it.
+        """
+
+    def describe(self, state: State) -> dict[str, float]:
+        """Figures about a server's `state` for the history, when diagnostics are asked for."""
+        return {}

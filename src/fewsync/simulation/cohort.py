@@ -1,0 +1,124 @@
+"""Training a whole cohort: sharing it among ranks, stacks and threads, and summing the result."""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+
+from fewsync.algorithms.interface import Algorithm, Round
+from fewsync.core.seeding import derive
+from fewsync.core.state import State
+from fewsync.simulation.batches import Job
+from fewsync.simulation.cluster import Cluster
+from fewsync.simulation.engines.plan import Plan
+from fewsync.simulation.lanes import Lanes, balanced
+from fewsync.simulation.options import Options
+from fewsync.simulation.population import Population
+from fewsync.simulation.schedule import Member
+from fewsync.simulation.state import Version
+from fewsync.simulation.totals import Totals
+from fewsync.simulation.worker_lane import WorkerLane
+
+# Lazy clients are loaded in groups of at most this many, or this many examples.
+_GROUP_CLIENTS, _GROUP_EXAMPLES = 256, 1 << 14
+# A step of a stack has a fixed cost, about that of this share of a full stack's clients.
+_STEP_OVERHEAD = 0.3
+
+
+class CohortTrainer:
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        population: Population,
+        options: Options,
+        plan: Plan,
+        lanes: Lanes,
+        workers: Sequence[WorkerLane],
+        cluster: Cluster,
+        stateful: bool,
+    ) -> None:
+        self._algorithm, self._population, self._options = algorithm, population, options
+        self._plan, self._lanes, self._workers = plan, lanes, workers
+        self._cluster, self._stateful = cluster, stateful
+
+    def train(
+        self,
+        members: Sequence[Member],
+        versions: Mapping[int, Version],
+        round_of: Callable[[int], Round],
+        memories: Mapping[int, State],
+    ) -> tuple[Totals, dict[int, State]]:
+        """This rank's totals, and its clients' new state. `round_of` takes `Member.sent_in`."""
+        rounds = {sent_in: round_of(sent_in) for sent_in in {member.sent_in for member in members}}
+        for worker in self._workers:
+            worker.begin_round(len(members), memories)
+
+        def work(lane: int, stack: list[Job]) -> None:
+            sent_in = stack[0].sent_in
+            self._workers[lane].train(stack, versions[sent_in], rounds[sent_in])
+
+        for jobs in self._groups(members, rounds):
+            stacks = self._stacks(jobs)
+            costs = [self._cost(stack) for stack in stacks]
+            self._lanes.run(work, stacks, costs, regroup=self._plan.stack == 1)
+
+        totals, changed = self._workers[0].totals, self._workers[0].new_memories
+        for worker in self._workers[1:]:
+            totals.absorb(worker.totals)
+            changed |= worker.new_memories
+        for worker in self._workers:
+            del worker.totals
+        return totals, changed
+
+    def _own_rows(self, members: Sequence[Member]) -> Sequence[int]:
+        cluster, loaded = self._cluster, self._population.loaded
+        if self._stateful:  # A client's state stays on one rank, and so never travels.
+            return [row for row, member in enumerate(members) if cluster.owns(member.client)]
+        if loaded is None or cluster.size == 1:
+            return range(cluster.rank, len(members), cluster.size)
+        sizes = [loaded[member.client].size for member in members]
+        costs = [self._options.steps(size) * self._options.batch_of(size) for size in sizes]
+        return sorted(balanced(costs, cluster.size)[cluster.rank])
+
+    def _groups(
+        self, members: Sequence[Member], rounds: Mapping[int, Round]
+    ) -> Iterator[list[Job]]:
+        options, lazy = self._options, self._population.loaded is None
+        limits = {sent_in: self._algorithm.step_limit(r) for sent_in, r in rounds.items()}
+        seeds = {sent_in: derive(options.seed, sent_in) for sent_in in rounds}
+        jobs: list[Job] = []
+        held = 0
+        for row in self._own_rows(members):
+            client, sent_in, importance = members[row]
+            examples = self._population[client]
+            if size := examples.size:
+                steps = options.steps(size)
+                steps = min(steps, limits[sent_in] or steps)
+                weight, seed = options.weight(size) * importance, derive(seeds[sent_in], client)
+                batch_size = options.batch_of(size)
+                jobs.append(Job(row, client, sent_in, weight, examples, batch_size, steps, seed))
+                held += size
+            full = len(jobs) >= _GROUP_CLIENTS or held >= _GROUP_EXAMPLES
+            if lazy and full and len(jobs) >= self._lanes.count:
+                yield jobs
+                jobs, held = [], 0
+        yield jobs
+
+    def _stacks(self, jobs: list[Job]) -> list[list[Job]]:
+        if self._plan.stack == 1:
+            return [[job] for job in jobs]
+        alike: dict[Hashable, list[Job]] = {}
+        for job in sorted(jobs, key=lambda job: (-job.steps, -job.examples.size)):
+            # Without padding, a stack's clients must have the same batches all the way.
+            size = None if self._plan.pads else job.examples.size
+            alike.setdefault((job.sent_in, job.examples.signature, size), []).append(job)
+        stacks = []
+        for group in alike.values():
+            count = -(-len(group) // self._plan.stack)
+            if len(alike) < self._lanes.count:
+                count = min(len(group), count + -count % self._lanes.count)
+            edges = [len(group) * part // count for part in range(count + 1)]
+            stacks += [group[edges[part] : edges[part + 1]] for part in range(count)]
+        return stacks
+
+    def _cost(self, stack: list[Job]) -> float:
+        if self._plan.stack == 1:
+            return stack[0].steps * stack[0].batch_size
+        return sum(job.steps for job in stack) + _STEP_OVERHEAD * self._plan.stack * stack[0].steps

@@ -1,0 +1,1 @@
+"""Engines compute gradients. All give the results of `loop`; they differ in speed."""

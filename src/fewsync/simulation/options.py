@@ -1,0 +1,81 @@
+"""The settings of a simulation, checked. `simulate` describes each."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Annotated, Any, Literal, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fewsync.algorithms.compression import Compression
+from fewsync.core.errors import InputError
+from fewsync.core.settings import Count, Decay, Range, Seed, Settings, checked
+
+Loss: TypeAlias = Callable[[Any, Any], Tensor]
+Metric: TypeAlias = Callable[[Any, Any], Tensor | float]
+Augment: TypeAlias = Callable[[Any, torch.Generator], Any]
+Sampler: TypeAlias = Callable[[int, np.random.Generator], Sequence[int] | Mapping[int, float]]
+EngineName: TypeAlias = Literal["auto", "loop", "tuned", "batched"]
+
+# These may change when a run resumes, as they move its result by rounding at most.
+_FREE_ON_RESUME = {"rounds", "engine", "workers", "memory_budget", "checkpoint_every", "metrics"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(Settings):
+    rounds: Count
+    clients_per_round: Count | None
+    local_epochs: Count | None
+    local_steps: Count | None
+    batch_size: Count | None
+    loss: Loss
+    weighting: Literal["examples", "uniform"]
+    lr_decay: Annotated[float, Range(0, 1, "(]")]
+    lr_schedule: Callable[[int], float] | None
+    sampler: Sampler | None
+    drop_rate: Decay
+    augment: Augment | None
+    compression: Compression | None
+    eval_every: Count
+    metrics: Mapping[str, Metric]
+    patience: Count | None
+    diagnostics: bool
+    seed: Seed
+    engine: EngineName
+    workers: int | Literal["auto"]
+    memory_budget: Count | None
+    autocast: bool
+    checkpoint_every: Count | None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.workers != "auto":
+            checked("workers", self.workers, Annotated[int, Range(1, 1024, "[]")])
+        if self.local_epochs is not None and self.local_steps is not None:
+            raise InputError("Give local_epochs or local_steps, not both.")
+        if self.sampler is not None and self.clients_per_round is not None:
+            raise InputError("A sampler chooses the cohort, so leave clients_per_round out.")
+
+    def steps(self, size: int) -> int:
+        """The local steps of a client with `size` examples."""
+        return self.local_steps or (self.local_epochs or 1) * -(-size // self.batch_of(size))
+
+    def batch_of(self, size: int) -> int:
+        return min(self.batch_size or size, size)
+
+    def weight(self, size: int) -> int:
+        return size if self.weighting == "examples" else min(size, 1)
+
+    def rate_factor(self, round_number: int) -> float:
+        factor = self.lr_decay ** (round_number - 1)
+        if self.lr_schedule is not None:
+            name, value = f"lr_schedule({round_number})", float(self.lr_schedule(round_number))
+            factor *= checked(name, value, Annotated[float, Range(0)])
+        return factor
+
+    def identity(self) -> dict[str, Any]:
+        """What a resumed run must share with the original. Of a function, only that it is given."""
+        names = (field.name for field in fields(self) if field.name not in _FREE_ON_RESUME)
+        values = {name: getattr(self, name) for name in names}
+        return {name: "given" if callable(value) else value for name, value in values.items()}

@@ -1,0 +1,28 @@
+"""What a simulation gives back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from torch import nn
+
+from fewsync.core.errors import FewsyncError
+
+Record: TypeAlias = dict[str, Any]
+Callback: TypeAlias = Callable[[Record, nn.Module], object]
+
+
+@dataclass(frozen=True)
+class Result:
+    model: nn.Module = field(repr=False)
+    """A trained copy of the model that was given, with its class, dtypes and device."""
+    history: list[Record] = field(repr=False)
+    """One dict for each round."""
+    engine: str
+    """The engine that ran."""
+
+
+class DivergedError(FewsyncError, RuntimeError):
+    """Training produces nothing finite any more. `result` holds the last finite model."""
+
+    result: Result

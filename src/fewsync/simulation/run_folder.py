@@ -1,0 +1,114 @@
+"""A run on disk: its history, its checkpoint and its model."""
+
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from fewsync.core.errors import FewsyncError, InputError
+from fewsync.core.state import State
+from fewsync.core.storage import load_checkpoint, replace_file, save_checkpoint, save_tensors
+from fewsync.simulation.result import Record
+
+
+def _line(record: Record) -> str:
+    """Strict JSON, which has no NaN or infinity."""
+    finite = {
+        name: None if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in record.items()
+    }
+    return json.dumps(finite) + "\n"
+
+
+def _record(line: str) -> Record:
+    return {name: math.nan if value is None else value for name, value in json.loads(line).items()}
+
+
+class RunFolder(os.PathLike[str]):
+    """`attachments` are further text files, written once the run is known to be able to start."""
+
+    def __init__(self, path: str | os.PathLike[str], attachments: Mapping[str, str] = {}) -> None:
+        self.path = Path(path).expanduser()
+        self._attachments = attachments
+        self._checkpoint = self.path / "checkpoint.safetensors"
+        self._metrics = self.path / "metrics.jsonl"
+        self._model = self.path / "model.safetensors"
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    @contextmanager
+    def claimed(self, resume: bool) -> Iterator[None]:
+        """Hold the folder against other processes. The system frees it if this one dies."""
+        from filelock import FileLock, Timeout
+
+        lock = FileLock(self.path / ".lock")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(blocking=False)
+        except Timeout as error:
+            raise InputError(f"Another process is using {self.path}.") from error
+        except OSError as error:
+            raise InputError(f"Cannot write to {self.path}: {error}") from error
+        try:
+            ours = (self._checkpoint, self._metrics, self._model)
+            if not resume and any(
+                path.exists() for path in (*ours, *(self.path / name for name in self._attachments))
+            ):
+                raise InputError(
+                    f"{self.path} already holds a run. Resume it, or use another folder."
+                )
+            if not self._checkpoint.exists() and (self._metrics.exists() or self._model.exists()):
+                raise InputError(f"{self.path} holds a run, but not its {self._checkpoint.name}.")
+            yield
+        finally:
+            lock.release()
+
+    def read(self) -> tuple[State, dict[str, Any], list[Record]] | None:
+        """The checkpoint, and the history up to it. Later rounds will be run again."""
+        if not self._checkpoint.exists():
+            return None
+        tensors, fields = load_checkpoint(self._checkpoint)
+        rounds, history = fields["state"]["round"], []
+        try:
+            if rounds:
+                with self._metrics.open(encoding="utf-8") as file:
+                    history = [_record(line) for line in islice(file, rounds)]
+        except (OSError, ValueError) as error:
+            raise InputError(f"{self._metrics} is damaged: {error}") from error
+        if len(history) < rounds:
+            raise InputError(f"{self._metrics} has {len(history)} rounds of the run's {rounds}.")
+        return tensors, fields, history
+
+    def write_attachments(self) -> None:
+        for name, text in self._attachments.items():
+            self._write_text(self.path / name, text)
+
+    def write_history(self, history: Sequence[Record]) -> None:
+        self._write_text(self._metrics, "".join(map(_line, history)))
+
+    def append(self, record: Record) -> None:
+        try:
+            with self._metrics.open("a", encoding="utf-8") as file:
+                file.write(_line(record))
+        except OSError as error:
+            raise FewsyncError(f"Cannot write {self._metrics}: {error}") from error
+
+    def write_checkpoint(self, tensors: State, fields: Mapping[str, Any]) -> None:
+        if self._metrics.exists():  # The history on disk must never be behind the checkpoint.
+            with self._metrics.open("a") as file:
+                os.fsync(file.fileno())
+        save_checkpoint(self._checkpoint, tensors, fields)
+
+    def write_model(self, model: nn.Module) -> None:
+        save_tensors(self._model, model.state_dict(), {"format": "pt"})
+
+    @staticmethod
+    def _write_text(path: Path, text: str) -> None:
+        replace_file(path, lambda partial: partial.write_text(text, encoding="utf-8"))

@@ -1,0 +1,167 @@
+"""Who trains in each round, and from which version of the model."""
+
+import heapq
+from bisect import bisect_left
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from fewsync.algorithms.interface import Algorithm, Asynchrony
+from fewsync.core.errors import InputError
+from fewsync.core.seeding import Purpose, derive, generator
+from fewsync.core.settings import Positive, checked
+from fewsync.simulation.options import Options, Sampler
+from fewsync.simulation.population import Population
+
+
+class Member(NamedTuple):
+    client: int
+    sent_in: int
+    """The round whose model the client starts from."""
+    importance: float = 1.0
+
+
+class Flight(NamedTuple):
+    """A client that is still training."""
+
+    arrives_at: float
+    client: int
+    sent_in: int
+
+
+@dataclass(frozen=True)
+class Cohort:
+    members: list[Member]
+    """Those whose updates arrive in this round."""
+    sent: int
+    """How many clients were sent the model in this round."""
+    flights: tuple[Flight, ...] = ()
+    clock: float | None = None
+
+
+class Schedule(Protocol):
+    size: int
+    """The usual size of a cohort."""
+
+    def cohort(self, number: int, flights: tuple[Flight, ...], clock: float) -> Cohort:
+        """Round `number`'s cohort. A schedule keeps no state: the run hands it back."""
+
+
+def _draw(seed: int, number: int, population: int, count: int) -> np.ndarray:
+    rng = generator(seed, Purpose.COHORT, number)
+    return np.sort(rng.choice(population, count, replace=False))
+
+
+@dataclass(frozen=True)
+class Uniform:
+    """`size` clients a round, without replacement."""
+
+    population: int
+    size: int
+    seed: int
+
+    def cohort(self, number: int, flights: tuple[Flight, ...], clock: float) -> Cohort:
+        clients = _draw(self.seed, number, self.population, self.size).tolist()
+        return Cohort([Member(client, number) for client in clients], self.size)
+
+
+class Sampled:
+    """The cohorts that a user's sampler picks."""
+
+    def __init__(self, sampler: Sampler, population: Population, seed: int) -> None:
+        self._sampler, self._population, self._seed = sampler, population, seed
+        self.size = len(population)
+
+    def cohort(self, number: int, flights: tuple[Flight, ...], clock: float) -> Cohort:
+        picked = self._sampler(number, generator(self._seed, Purpose.COHORT, number))
+        pairs = picked.items() if isinstance(picked, Mapping) else ((i, 1.0) for i in picked)
+        ids, members, seen = self._population.ids, [], set()
+        for index, importance in pairs:
+            if index != int(index) or not 0 <= index < self._population.given or int(index) in seen:
+                raise InputError(
+                    f"The sampler picked {index} in round {number}. It must pick distinct clients "
+                    f"from 0 to {self._population.given - 1}."
+                )
+            seen.add(int(index))
+            importance = checked(f"The weight of client {index}", float(importance), Positive)
+            client = bisect_left(ids, index)
+            if client < len(ids) and ids[client] == index:  # An empty client has no number.
+                members.append(Member(client, number, importance))
+        return Cohort(sorted(members), len(members))
+
+
+@dataclass(frozen=True)
+class Arrivals:
+    """`concurrency` clients train at any time, and a round ends when `size` of them have arrived."""
+
+    population: int
+    size: int
+    seed: int
+    concurrency: int
+    large_delays: bool
+
+    def cohort(self, number: int, flights: tuple[Flight, ...], clock: float) -> Cohort:
+        busy = np.sort([flight.client for flight in flights]).astype(np.int64)
+        free = self.concurrency - len(busy)
+        ranks = _draw(self.seed, number, self.population - len(busy), free)
+        # The idle client of rank r is r plus the busy ones before it. Listing the idle ones would
+        # take time in proportion to the population.
+        clients = ranks + np.searchsorted(busy - np.arange(len(busy)), ranks, side="right")
+        queue = [Flight(clock + self.duration(c, number), c, number) for c in clients.tolist()]
+        queue += flights
+        heapq.heapify(queue)
+        arrived = [heapq.heappop(queue) for _ in range(self.size)]
+        members = sorted(Member(flight.client, flight.sent_in) for flight in arrived)
+        return Cohort(members, free, tuple(queue), arrived[-1].arrives_at)
+
+    def duration(self, client: int, number: int) -> float:
+        """A client's class is fixed: 64% are fast, 28% medium and 8% slow (Wang et al.)."""
+        speed = derive(self.seed, Purpose.SPEED, client) / 2**64
+        slow = (50, 80) if self.large_delays else (5, 8)
+        low, high = (1, 2) if speed < 0.64 else (3, 5) if speed < 0.92 else slow
+        return low + (high - low) * (derive(self.seed, Purpose.DURATION, number, client) / 2**64)
+
+
+def make_schedule(algorithm: Algorithm, population: Population, options: Options) -> Schedule:
+    size = options.clients_per_round or population.given
+    if size > population.given:
+        raise InputError(
+            f"clients_per_round is {size}, but there are only {population.given} clients."
+        )
+    size = min(size, len(population))
+    if algorithm.needs_everyone and (
+        size < len(population) or options.sampler or options.drop_rate
+    ):
+        raise InputError(
+            f"{type(algorithm).__name__} needs every client in every round, so leave out "
+            "clients_per_round, sampler and drop_rate."
+        )
+    asynchrony = algorithm.asynchrony
+    if options.sampler is None:
+        if asynchrony is None:
+            return Uniform(len(population), size, options.seed)
+        return _arrivals(asynchrony, population, size, options.seed)
+    if asynchrony is not None and asynchrony.concurrency is not None:
+        raise InputError("A sampler picks synchronous cohorts, so leave concurrency out.")
+    return Sampled(options.sampler, population, options.seed)
+
+
+def _arrivals(asynchrony: Asynchrony, population: Population, size: int, seed: int) -> Arrivals:
+    concurrency = asynchrony.concurrency or size
+    if not size <= concurrency <= population.given:
+        raise InputError(
+            f"concurrency is {concurrency}, but must lie between clients_per_round ({size}) and "
+            f"the number of clients ({population.given})."
+        )
+    concurrency = min(concurrency, len(population))
+    return Arrivals(len(population), size, seed, concurrency, asynchrony.delays == "large")
+
+
+def stays(member: Member, options: Options) -> bool:
+    """Whether a client that was sent the model reports back."""
+    if not options.drop_rate:
+        return True
+    draw = derive(options.seed, Purpose.DROPPING, member.sent_in, member.client) / 2**64
+    return draw >= options.drop_rate

@@ -1,0 +1,155 @@
+"""The simulator's one entry point."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from fewsync.algorithms.compression import Compression
+from fewsync.algorithms.interface import Algorithm
+from fewsync.core.errors import InputError
+from fewsync.core.seeding import preserved_generators
+from fewsync.simulation.assembly import Assembly, devices_for
+from fewsync.simulation.cluster import Cluster
+from fewsync.simulation.options import Augment, EngineName, Loss, Metric, Options, Sampler
+from fewsync.simulation.result import Callback, Result
+from fewsync.simulation.run import Run
+from fewsync.simulation.run_folder import RunFolder
+
+
+def simulate(
+    model: nn.Module,
+    clients: Sequence[Any],
+    algorithm: Algorithm,
+    *,
+    rounds: int = 100,
+    clients_per_round: int | None = None,
+    local_epochs: int | None = None,
+    local_steps: int | None = None,
+    batch_size: int | None = 50,
+    loss: Loss = F.cross_entropy,
+    weighting: Literal["examples", "uniform"] = "examples",
+    lr_decay: float = 1.0,
+    lr_schedule: Callable[[int], float] | None = None,
+    sampler: Sampler | None = None,
+    drop_rate: float = 0.0,
+    augment: Augment | None = None,
+    compression: Compression | None = None,
+    test: Any = None,
+    validation: Any = None,
+    eval_every: int = 1,
+    metrics: Mapping[str, Metric] | None = None,
+    patience: int | None = None,
+    callbacks: Sequence[Callback] = (),
+    diagnostics: bool = False,
+    progress: bool = False,
+    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint_every: int | None = None,
+    resume: bool = False,
+    seed: int = 0,
+    engine: EngineName = "auto",
+    workers: int | Literal["auto"] = "auto",
+    memory_budget: int | None = None,
+    device: str | torch.device | None = None,
+    autocast: bool = False,
+    distributed: bool = True,
+) -> Result:
+    """Train a copy of `model` across `clients`.
+
+    >>> import fewsync
+    >>> clients = [(torch.randn(20, 4), torch.randint(3, (20,))) for _ in range(10)]
+    >>> result = simulate(nn.Linear(4, 3), clients, fewsync.FedAdamom(), rounds=5)
+    >>> len(result.history)
+    5
+
+    Args:
+        model: Any module. It is never changed.
+        clients: Each an ``(inputs, targets)`` pair or a map-style `Dataset`. Inputs may be a
+            tensor, or a tuple or dict of them. A sequence other than a list or a tuple is loaded
+            lazily, as its clients are sampled.
+        algorithm: Such as ``fewsync.FedAdamom(lr=0.1)``.
+        rounds: The round to stop at, counted from the start of the run.
+        clients_per_round: Sampled without replacement. By default, all.
+        local_epochs: Passes over a client's data in each round. By default, 1.
+        local_steps: Steps in each round, in place of `local_epochs`.
+        batch_size: None takes a client's whole data.
+        loss: ``loss(output, target)``, the mean over a batch.
+        weighting: Whether clients count by their number of examples, or equally.
+        lr_decay: The workers' rate in round t is ``lr * lr_decay ** (t - 1)``.
+        lr_schedule: ``lr_schedule(round)`` is a further factor on that rate.
+        sampler: ``sampler(round, numpy_generator)`` gives the cohort: client indices, or a dict
+            from index to a factor on that client's weight.
+        drop_rate: The chance that a client which was sent the model never reports back.
+        augment: ``augment(inputs, torch_generator)`` changes each training batch.
+        compression: Of uploads: "bf16", or "int8" with error feedback.
+        test: Data to evaluate on, in any form that a client may have.
+        validation: The same. It alone drives early stopping.
+        eval_every: Rounds between evaluations. The last round is always evaluated.
+        metrics: Named functions ``metric(outputs, targets)`` of a whole evaluation set.
+        patience: Stop after this many evaluations without a lower validation loss, and return
+            the model that had the lowest.
+        callbacks: Each is called as ``callback(record, model)`` after every round, and may add to
+            the record. Returning True stops the run.
+        diagnostics: Add the cohort, the workers' drift, the share of coordinates clipped and the
+            server rule's own figures to the history.
+        progress: Show progress on standard error.
+        checkpoint: A folder for the history, the checkpoint and the model.
+        checkpoint_every: Rounds between checkpoints. By default there is one every 30 seconds.
+        resume: Carry on from `checkpoint`, if it holds a run. Without this, that is an error.
+        seed: Decides cohorts, batches, augmentation and dropout.
+        engine: "loop" is the plain one. "batched" and "tuned" are faster, and "auto" chooses.
+        workers: The cores or GPUs of this machine that share a cohort. "auto" is
+            `torch.get_num_threads()` cores, or one GPU.
+        memory_budget: Bytes for the clients that train at once. At least one always does.
+        device: "cpu" or "cuda". By default, the model's.
+        autocast: Compute in bfloat16 where `torch.autocast` does.
+        distributed: Under `torchrun`, share each cohort among the ranks.
+
+    Raises:
+        InputError: Before any training, if the arguments do not fit together.
+        DivergedError: If training stops giving finite numbers. It holds the last finite model.
+    """
+    if not isinstance(model, nn.Module):
+        raise InputError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
+    if not isinstance(algorithm, Algorithm):
+        raise InputError(f"algorithm must be such as fewsync.FedAvg(), not {algorithm!r}.")
+    if checkpoint is None and (resume or checkpoint_every):
+        raise InputError("resume and checkpoint_every need a checkpoint folder.")
+    options = Options(
+        rounds=rounds,
+        clients_per_round=clients_per_round,
+        local_epochs=1 if local_epochs is None and local_steps is None else local_epochs,
+        local_steps=local_steps,
+        batch_size=batch_size,
+        loss=loss,
+        weighting=weighting,
+        lr_decay=lr_decay,
+        lr_schedule=lr_schedule,
+        sampler=sampler,
+        drop_rate=drop_rate,
+        augment=augment,
+        compression=compression,
+        eval_every=eval_every,
+        metrics=metrics or {},
+        patience=patience,
+        diagnostics=diagnostics,
+        seed=seed,
+        engine=engine,
+        workers=workers,
+        memory_budget=memory_budget,
+        autocast=autocast,
+        checkpoint_every=checkpoint_every,
+    )
+    given = {"validation": validation, "test": test}
+    splits = {name: data for name, data in given.items() if data is not None}
+    if checkpoint is not None and not isinstance(checkpoint, RunFolder):
+        checkpoint = RunFolder(checkpoint)
+    devices = devices_for(model, device, options)
+    cluster = Cluster(distributed, devices[0])
+    with preserved_generators(*devices), torch.inference_mode(False), torch.enable_grad():
+        saved = checkpoint is not None
+        job = Assembly(model, clients, algorithm, splits, options, devices, cluster, saved)
+        return Run(job, checkpoint, callbacks).complete(resume, progress)

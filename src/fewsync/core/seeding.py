@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -27,14 +27,17 @@ class Purpose(IntEnum):
     AUGMENT = 7
     FORWARD = 8
     EVALUATION = 9
+    WEIGHTS = 10
+    VALIDATION = 11
 
 
 def scramble(bits: Bits) -> Bits:
     """SplitMix64's output function (Steele, Lea and Flood), on one integer or on an array."""
-    bits = (bits + 0x9E3779B97F4A7C15) & _MASK
-    bits = ((bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
-    bits = ((bits ^ (bits >> 27)) * 0x94D049BB133111EB) & _MASK
-    return bits ^ (bits >> 31)
+    z: Any = (bits + 0x9E3779B97F4A7C15) & _MASK
+    z = ((z ^ (z >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
+    z = ((z ^ (z >> 27)) * 0x94D049BB133111EB) & _MASK
+    bits = z ^ (z >> 31)
+    return bits
 
 
 def derive(seed: int, *path: int) -> int:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -10,27 +11,35 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import fewsync
 from fewsync.core.errors import FewsyncError, InputError
 from fewsync.core.state import State
+from fewsync.core.version import __version__
 
 FORMAT = 1
+
+
+def versions() -> dict[str, int | str]:
+    return {"format_version": FORMAT, "fewsync": __version__, "torch": torch.__version__}
 
 
 def replace_file(path: Path, write: Callable[[Path], object]) -> None:
     """Have `write` make the file under another name, and move it into place once it is on disk."""
     from safetensors import SafetensorError
 
-    partial = path.with_name(f".{path.name}.partial")
+    # A folder, because safetensors writes temporary files of its own, which a kill would strand.
+    staging = path.with_name(f".{path.name}.partial")
+    partial = staging / path.name
     try:
+        staging.mkdir(exist_ok=True)
         write(partial)
+        partial.chmod(staging.stat().st_mode & 0o666)  # safetensors ignores the umask
         with partial.open("r+b") as file:
             os.fsync(file.fileno())
         partial.replace(path)
     except (OSError, SafetensorError) as error:
         raise FewsyncError(f"Cannot write {path}: {error}") from error
     finally:
-        partial.unlink(missing_ok=True)
+        shutil.rmtree(staging, ignore_errors=True)
 
 
 def checksum(tensors: Iterable[Tensor], start: int = 0) -> int:
@@ -55,14 +64,8 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, 
 
 def save_checkpoint(path: Path, tensors: State, fields: Mapping[str, Any]) -> None:
     text = json.dumps(fields)
-    metadata = {
-        "format_version": str(FORMAT),
-        "fewsync": fewsync.__version__,
-        "torch": str(torch.__version__),
-        "fields": text,
-        "crc32": _seal(tensors, text),
-    }
-    save_tensors(path, tensors, metadata)
+    metadata = {name: str(value) for name, value in versions().items()}
+    save_tensors(path, tensors, metadata | {"fields": text, "crc32": _seal(tensors, text)})
 
 
 def load_checkpoint(path: Path) -> tuple[State, dict[str, Any]]:

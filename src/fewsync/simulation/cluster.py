@@ -70,8 +70,8 @@ class Cluster:
             for name, value in other.items():
                 if value != everyone[0].get(name):
                     raise InputError(
-                        f"Ranks share one simulation, but {name} is {everyone[0].get(name)} on rank "
-                        f"0 and {value} on rank {rank}. For separate ones, pass distributed=False."
+                        f"Ranks share one simulation, but {name} is {everyone[0].get(name)} on "
+                        f"rank 0 and {value} on rank {rank}. To run apart, pass distributed=False."
                     )
 
     def copy_leaders_weights(self, model: nn.Module) -> None:

@@ -19,7 +19,7 @@ Sampler: TypeAlias = Callable[[int, np.random.Generator], Sequence[int] | Mappin
 EngineName: TypeAlias = Literal["auto", "loop", "tuned", "batched"]
 
 # These may change when a run resumes, as they move its result by rounding at most.
-_FREE_ON_RESUME = {"rounds", "engine", "workers", "memory_budget", "checkpoint_every", "metrics"}
+FREE_ON_RESUME = {"rounds", "engine", "workers", "memory_budget", "checkpoint_every", "metrics"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +76,6 @@ class Options(Settings):
 
     def identity(self) -> dict[str, Any]:
         """What a resumed run must share with the original. Of a function, only that it is given."""
-        names = (field.name for field in fields(self) if field.name not in _FREE_ON_RESUME)
+        names = (field.name for field in fields(self) if field.name not in FREE_ON_RESUME)
         values = {name: getattr(self, name) for name in names}
         return {name: "given" if callable(value) else value for name, value in values.items()}

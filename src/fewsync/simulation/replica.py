@@ -17,7 +17,7 @@ from fewsync.simulation.options import Loss
 
 
 class Replica:
-    """A copy of a model for one thread. It shares the frozen weights, and owns no trainable ones."""
+    """A copy of a model for one thread. It owns no weights, and only reads the frozen ones."""
 
     def __init__(self, model: nn.Module, loss: Loss, device: torch.device, autocast: bool) -> None:
         self.layout = parameter_layout(model)

@@ -18,6 +18,8 @@ class Result:
     """A trained copy of the model that was given, with its class, dtypes and device."""
     history: list[Record] = field(repr=False)
     """One dict for each round."""
+    round: int
+    """The round that `model` is from: the last, unless early stopping chose an earlier one."""
     engine: str
     """The engine that ran."""
 

@@ -38,7 +38,7 @@ class Run:
         self._folder, self._callbacks = folder, callbacks
         self._state = job.initial
         self._history: list[Record] = []
-        self._best_loss, self._evaluations_since_best = math.inf, 0
+        self._best_round, self._best_loss, self._evaluations_since_best = 0, math.inf, 0
         self._show: Callable[[Record], None] | None = None
         self._header: dict[str, Any] = {}
 
@@ -57,13 +57,14 @@ class Run:
                     self._save()
                 raise
             self._save()
-        result = Result(self._job.model_at(self._final_weights()), self._history, self._engine)
+        number, weights = self._chosen()
+        result = Result(self._job.model_at(weights), self._history, number, self._engine)
         if self._state.failures >= _FAILURES_TO_STOP:
             error = DivergedError(
-                f"Stopped in round {self._state.round}: {_FAILURES_TO_STOP} rounds in a row gave only "
-                "NaN or infinite updates. The likely cause is a learning rate that is too high, or "
-                "NaN in the data; lower lr or server_lr, or set clip_norm. The last finite model "
-                "is kept."
+                f"Stopped in round {self._state.round}: {_FAILURES_TO_STOP} rounds in a row gave "
+                "only NaN or infinite updates. The likely cause is a learning rate that is too "
+                "high, or NaN in the data; lower lr or server_lr, or set clip_norm. The last "
+                "finite model is kept."
             )
             error.result = result
             raise error
@@ -93,7 +94,7 @@ class Run:
         self._header |= {"engine": plan.engine, "cores": cores}
         self._saved_at = time.monotonic()
         if folder is not None and self._cluster.leads:
-            folder.write_attachments()
+            folder.describe(self._header)
             if not self._state.round:
                 self._write_checkpoint(self._state)
             folder.write_history(self._history)
@@ -104,7 +105,7 @@ class Run:
         state = checkpoint.unpack(placed, fields["state"])
         if state.round > self._options.rounds:
             raise InputError(
-                f"The run has reached round {state.round}, so rounds cannot be {self._options.rounds}."
+                f"The run is at round {state.round}, so rounds cannot be {self._options.rounds}."
             )
         memories = {c: memory for c, memory in state.memories.items() if self._cluster.owns(c)}
         self._state, self._history = replace(state, memories=memories), history
@@ -156,19 +157,21 @@ class Run:
         """Returns whether `record` is the best so far."""
         if "validation_loss" not in record or record["round"] % self._options.eval_every:
             return False
-        improved: bool = record["validation_loss"] < self._best_loss
-        self._best_loss = record["validation_loss"] if improved else self._best_loss
-        self._evaluations_since_best = 0 if improved else self._evaluations_since_best + 1
-        return improved
+        self._evaluations_since_best += 1
+        if record["validation_loss"] < self._best_loss:
+            self._best_round, self._best_loss = record["round"], record["validation_loss"]
+            self._evaluations_since_best = 0
+        return not self._evaluations_since_best
 
-    def _final_weights(self) -> Weights:
+    def _chosen(self) -> tuple[int, Weights]:
+        """The model to hand over, and its round."""
         state = self._state
         if (
             state.best is None
             or self._history[-1].get("validation_loss", math.inf) < self._best_loss
         ):
-            return state.weights
-        return state.best
+            return state.round, state.weights
+        return self._best_round, state.best
 
     def _save(self) -> None:
         if self._folder is None:
@@ -176,7 +179,7 @@ class Run:
         memories = self._cluster.gather_memories(self._state.memories)
         if self._cluster.leads:
             self._write_checkpoint(replace(self._state, memories=memories))
-            self._folder.write_model(self._job.model_at(self._final_weights()))
+            self._folder.write_model(self._job.model_at(self._chosen()[1]))
         self._saved_at = time.monotonic()
 
     def _write_checkpoint(self, state: RunState) -> None:

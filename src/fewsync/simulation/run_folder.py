@@ -13,7 +13,13 @@ from torch import nn
 
 from fewsync.core.errors import FewsyncError, InputError
 from fewsync.core.state import State
-from fewsync.core.storage import load_checkpoint, replace_file, save_checkpoint, save_tensors
+from fewsync.core.storage import (
+    load_checkpoint,
+    replace_file,
+    save_checkpoint,
+    save_tensors,
+    versions,
+)
 from fewsync.simulation.result import Record
 
 
@@ -86,8 +92,10 @@ class RunFolder(os.PathLike[str]):
             raise InputError(f"{self._metrics} has {len(history)} rounds of the run's {rounds}.")
         return tensors, fields, history
 
-    def write_attachments(self) -> None:
-        for name, text in self._attachments.items():
+    def describe(self, header: Mapping[str, Any]) -> None:
+        """Write the attachments, and for people to read, what the checkpoint says of the run."""
+        description = json.dumps(versions() | dict(header), indent=2) + "\n"
+        for name, text in {**self._attachments, "run.json": description}.items():
             self._write_text(self.path / name, text)
 
     def write_history(self, history: Sequence[Record]) -> None:

@@ -42,8 +42,9 @@ class Cohort:
 
 
 class Schedule(Protocol):
-    size: int
-    """The usual size of a cohort."""
+    @property
+    def size(self) -> int:
+        """The most clients in a cohort."""
 
     def cohort(self, number: int, flights: tuple[Flight, ...], clock: float) -> Cohort:
         """Round `number`'s cohort. A schedule keeps no state: the run hands it back."""
@@ -94,7 +95,7 @@ class Sampled:
 
 @dataclass(frozen=True)
 class Arrivals:
-    """`concurrency` clients train at any time, and a round ends when `size` of them have arrived."""
+    """`concurrency` clients train at any time, and a round ends when `size` have arrived."""
 
     population: int
     size: int

@@ -27,6 +27,7 @@ logger = logging.getLogger("fewsync")
 _STACK_BYTES = {"cpu": 12 << 20, "cuda": 1 << 30}
 """What a stack may hold. A larger one saves more overhead, but falls out of the cache."""
 _LEAST_STACK = 3
+_LEAST_CONVOLUTION_STACK = 32
 _LARGE_LINEAR = 1 << 15
 """Weights in a linear layer whose factored gradient pays for itself without a stack."""
 _THREADED_BYTES = 1 << 20
@@ -113,9 +114,10 @@ class Planner:
     def _why_not_stack(self) -> str | None:
         if any(isinstance(part, nn.RNNBase) for part in self._module.modules()):
             return "recurrent layers cannot be batched"
-        if any(isinstance(part, nn.modules.conv._ConvNd) for part in self._module.modules()):
-            if self._stack_room() < 32:
-                return "batching these convolutions gains nothing"
+        kinds = nn.Conv1d | nn.Conv2d | nn.Conv3d
+        convolves = any(isinstance(part, kinds) for part in self._module.modules())
+        if convolves and self._stack_room() < _LEAST_CONVOLUTION_STACK:
+            return "batching these convolutions gains nothing"
         if self._stack_room() < _LEAST_STACK:
             return "the model is too large to gain from batching"
         return "the cohort is too small to gain from batching" if self._load.cohort < 3 else None

@@ -1,7 +1,7 @@
 """The loss of each client of a stack. Padding never counts."""
 
 from collections import defaultdict
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -34,7 +34,7 @@ def stacked_loss(loss: Loss, outputs: Any, targets: Any, counts: list[int]) -> T
         each = F.cross_entropy(outputs.mT, targets, reduction="none")
         return each.sum(1) / (targets != IGNORED).sum(1)
     if not padded:
-        return torch.vmap(loss)(outputs, targets)
+        return cast(Tensor, torch.vmap(loss)(outputs, targets))
 
     # A loss need not be a mean over examples, so a mask would not do: it is given real rows only.
     groups = defaultdict(list)

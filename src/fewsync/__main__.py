@@ -1,0 +1,3 @@
+from fewsync.cli import main
+
+main()

@@ -1,0 +1,20 @@
+"""The `fewsync` command. Each subcommand imports torch only once it runs, so `--help` is quick."""
+
+import typer
+
+from fewsync.cli.listing import list_choices
+from fewsync.cli.run import run
+
+app = typer.Typer(
+    help="Train PyTorch models with few synchronisations.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command("run")(run)
+app.command("list")(list_choices)
+
+
+def main() -> None:
+    app(prog_name="fewsync")

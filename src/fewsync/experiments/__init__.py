@@ -1,0 +1,1 @@
+"""Runs described by a file or by flags, on named data sets and models."""

@@ -1,0 +1,167 @@
+"""The description of a run. A TOML file and the command's flags fill in the same one."""
+
+import tomllib
+from collections.abc import Iterable, Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, Literal
+
+import tomli_w
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from fewsync.algorithms.catalogue import ALGORITHMS
+from fewsync.algorithms.interface import Algorithm
+from fewsync.core.errors import InputError, unknown_name
+from fewsync.core.storage import FORMAT
+from fewsync.core.version import __version__
+from fewsync.experiments.user_code import find_algorithm
+
+_LARGEST_FILE = 1 << 20
+
+
+class RunConfig(BaseModel):
+    """Types are checked here. Ranges are checked by whatever takes the value."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
+
+    format_version: int = FORMAT
+
+    dataset: str = Field("digits", description="A data set's name.")
+    data: str | None = Field(None, description="A folder or archive that holds the data set.")
+    clients: int = Field(20, description="How many clients share the training data.")
+    partition: Literal["dirichlet", "iid", "shards"] = Field(
+        "dirichlet", description="dirichlet, iid or shards."
+    )
+    dirichlet_alpha: float = Field(0.3, description="Smaller gives clients fewer classes.")
+    shards_per_client: int = Field(2, description="For the shards partition.")
+    validation_share: float = Field(
+        0.0, ge=0, lt=1, description="The share of the training data held out."
+    )
+    augment: bool = Field(False, description="Flip and crop training images at random.")
+    crop_padding: int = Field(4, description="Pixels of padding before a crop.")
+
+    model: str | None = Field(None, description="A name or module:function. Else the data set's.")
+    algorithm: str = Field("fedadamom", description="A name or module:object.")
+    hyperparameters: dict[str, Any] = Field({}, description="The algorithm's, such as lr.")
+
+    rounds: int = Field(100, description="The round to stop at.")
+    clients_per_round: int | None = Field(None, description="The cohort. Else every client.")
+    local_epochs: int | None = Field(None, description="Passes over a client's data. Else 1.")
+    local_steps: int | None = Field(None, description="Steps a round, in place of epochs.")
+    batch_size: int | Literal["full"] = Field(50, description='A number, or "full".')
+    weighting: Literal["examples", "uniform"] = Field("examples", description="Or uniform.")
+    lr_decay: float = Field(1.0, description="The factor on the workers' rate each round.")
+    drop_rate: float = Field(0.0, description="The chance that a client never reports back.")
+    compression: Literal["bf16", "int8"] | None = Field(None, description="bf16 or int8 uploads.")
+    eval_every: int = Field(1, description="Rounds between evaluations.")
+    patience: int | None = Field(None, description="Evaluations without gain before stopping.")
+    diagnostics: bool = Field(False, description="Record drift, clipping and momentum.")
+    seed: int = Field(0, description="Decides the partition, the weights and every draw.")
+
+    engine: Literal["auto", "loop", "tuned", "batched"] = Field(
+        "auto", description="auto, loop, tuned or batched."
+    )
+    workers: int | Literal["auto"] = Field("auto", description="Cores or GPUs to use.")
+    memory_budget: int | None = Field(None, description="Bytes for the clients at work.")
+    device: str = Field("cpu", description="cpu, cuda or cuda:N.")
+    autocast: bool = Field(False, description="Compute in bfloat16.")
+    checkpoint_every: int | None = Field(None, description="In rounds. Else every 30 seconds.")
+    out: str | None = Field(None, description="The run's folder. Else a new one under runs/.")
+
+    def build_algorithm(self) -> Algorithm:
+        return find_algorithm(self.algorithm, self.hyperparameters)
+
+    def to_toml(self) -> str:
+        """Complete, so that a later change of a default cannot change this run."""
+        values = self.model_dump(exclude={"out"}, exclude_none=True)
+        if self.algorithm in ALGORITHMS:
+            algorithm = self.build_algorithm()
+            every = {field.name: getattr(algorithm, field.name) for field in fields(algorithm)}
+            values["hyperparameters"] = {n: v for n, v in every.items() if v is not None}
+        header = f"# Written by fewsync {__version__}. Run it again with: fewsync run FILE\n"
+        return header + tomli_w.dumps(values)
+
+
+def read_file(path: Path) -> dict[str, Any]:
+    """The settings in a TOML file. Paths in it count from the file's own folder."""
+    try:
+        if path.stat().st_size > _LARGEST_FILE:
+            raise InputError(f"{path} is over 1 MiB, so it is no configuration file.")
+        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except (UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
+        raise InputError(f"{path} is not TOML in UTF-8: {error}") from error
+    if isinstance(version := values.get("format_version"), int) and version > FORMAT:
+        raise InputError(
+            f"{path} has format {version}, and this fewsync reads up to {FORMAT}. Upgrade fewsync."
+        )
+    for key in ("data", "out"):
+        if isinstance(values.get(key), str):
+            values[key] = str(path.parent / Path(values[key]).expanduser())
+    return values
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """``KEY=VALUE`` pairs. A value is TOML, or else plain text; ``none`` unsets a key."""
+    values: dict[str, Any] = {}
+    for assignment in assignments:
+        key, equals, text = (part.strip() for part in assignment.partition("="))
+        if not equals:
+            raise InputError(f"--set takes KEY=VALUE, such as lr=0.05, not {assignment!r}.")
+        values[key.removeprefix("hyperparameters.")] = _typed(text)
+    return values
+
+
+def _typed(text: str) -> Any:
+    words = {"none": None, "true": True, "false": False}
+    if text.lower() in words:
+        return words[text.lower()]
+    for parse in (int, float, lambda text: tomllib.loads(f"value = {text}")["value"]):
+        try:
+            return parse(text)
+        except ValueError:
+            continue
+    return text
+
+
+def resolve(*layers: Mapping[str, Any]) -> RunConfig:
+    """Merge layers of settings, the last winning. A hyperparameter may stand among the others."""
+    values: dict[str, Any] = {}
+    hyperparameters: dict[str, Any] = {}
+    for layer in layers:
+        for written, value in layer.items():
+            key = written.replace("-", "_")
+            if key == "hyperparameters" and isinstance(value, dict):
+                hyperparameters |= value
+            elif key in RunConfig.model_fields:
+                values[key] = value
+            else:
+                hyperparameters[key] = value
+        # Steps and epochs are two ways to say one thing, so a later one replaces an earlier.
+        if len(given := {"local_steps", "local_epochs"} & set(layer)) == 1:
+            values.pop(({"local_steps", "local_epochs"} - given).pop(), None)
+    values.setdefault(
+        "hyperparameters", {n: v for n, v in hyperparameters.items() if v is not None}
+    )
+    try:
+        config = RunConfig(**{name: value for name, value in values.items() if value is not None})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        message = problem["msg"].removeprefix("Input ")
+        raise InputError(f"{problem['loc'][0]} {message}, not {problem['input']!r}.") from error
+
+    known = [field.name for field in fields(find_algorithm(config.algorithm, {}))]
+    for key in hyperparameters:
+        if key not in known:
+            raise _unknown_key(key, config.algorithm, known)
+    config.build_algorithm()
+    return config
+
+
+def _unknown_key(key: str, algorithm: str, known: list[str]) -> InputError:
+    if key == "alpha":
+        return InputError(f"{algorithm} has no alpha. Did you mean 'dirichlet_alpha'?")
+    if any(key == field.name for cls in ALGORITHMS.values() for field in fields(cls)):
+        return InputError(f"{algorithm} has no {key}. It takes: {', '.join(known)}.")
+    return unknown_name("setting", key, [*RunConfig.model_fields, *known])

@@ -1,0 +1,71 @@
+"""Models and algorithms by name: built in, or the user's own as ``module:object``."""
+
+import importlib
+import inspect
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from fewsync import models
+from fewsync.algorithms.catalogue import algorithm, configured
+from fewsync.algorithms.interface import Algorithm
+from fewsync.core.errors import FewsyncError, InputError, unknown_name
+
+
+def _imported(reference: str) -> Any:
+    """``package.module:name``, looked for in the current folder too, or ``path/file.py:name``."""
+    module_name, _, name = reference.rpartition(":")
+    folder = Path.cwd()
+    if module_name.endswith(".py"):
+        file = Path(module_name).expanduser().resolve()
+        folder, module_name = file.parent, file.stem
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+    try:
+        module = importlib.import_module(module_name)
+    except Exception as error:
+        raise InputError(f"Cannot import {reference}: {type(error).__name__}: {error}") from error
+    if not hasattr(module, name):
+        public = (known for known in vars(module) if not known.startswith("_"))
+        raise unknown_name(f"name in {module_name}:", name, public)
+    return getattr(module, name)
+
+
+def find_algorithm(name: str, settings: Mapping[str, Any]) -> Algorithm:
+    if ":" not in name:
+        return algorithm(name, **settings)
+    found = _imported(name)
+    try:
+        if isinstance(found, Algorithm):
+            return replace(found, **settings)
+        if isinstance(found, type) and issubclass(found, Algorithm):
+            return configured(found, dict(settings))
+    except TypeError as error:
+        raise InputError(f"Cannot make {name}: {error}") from error
+    raise InputError(f"{name} must be a fewsync.Algorithm, or a subclass of it.")
+
+
+def find_model(name: str, input_shape: Sequence[int], outputs: int) -> nn.Module:
+    """A user's function takes no arguments, or the shape of one input and the number of outputs."""
+    if ":" not in name:
+        return models.build(name, input_shape, outputs)
+    make = _imported(name)
+    try:
+        parameters = inspect.signature(make).parameters.values()
+        needs_sizes = any(
+            p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters
+        )
+        model = make(tuple(input_shape), outputs) if needs_sizes else make()
+    except FewsyncError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"{name} failed: {error}. It should take no arguments, or (input_shape, outputs)."
+        ) from error
+    if not isinstance(model, nn.Module):
+        raise InputError(f"{name} must return a torch.nn.Module, not {type(model).__name__}.")
+    return model

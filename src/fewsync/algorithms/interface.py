@@ -67,15 +67,6 @@ class Worker:
     state: State = field(default_factory=dict)
     """What lasts for this round only."""
 
-    def __getitem__(self, rows: slice) -> "Worker":
-        """Some workers of a stack, as views."""
-
-        def pick(state: State) -> State:
-            return {name: value[rows] for name, value in state.items()}
-
-        received, memory, state = pick(self.received), pick(self.memory), pick(self.state)
-        return Worker(self.x[rows], self.y[rows], received, memory, self.round, state)
-
 
 class Gradient(ABC):
     """The gradient of the loss on one step's batch, as a function of the parameters."""
@@ -125,6 +116,11 @@ class Algorithm(Settings, ABC):
     def asynchrony(self) -> Asynchrony | None:
         """None if the server waits for the whole cohort that it sent the model to."""
         return None
+
+    @property
+    def only_descends(self) -> bool:
+        """Whether a step is `Gradient.descend` and nothing else, so a driver may put it off."""
+        return False
 
     # The server.
 

@@ -101,7 +101,7 @@ class DiLoCo(LocalSteps):
 
     def step(self, worker: Worker, gradient: Gradient) -> None:
         y, round = worker.y, worker.round
-        direction = self.worker_rule().update(self.clip(gradient(y), round), worker.state)
+        direction = self._worker_rule.update(self.clip(gradient(y), round), worker.state)
         # The decay is decoupled: it joins after the rule, and so stays out of the moments.
         add_scaled(y, add_scaled(direction, y, round.weight_decay), round.lr, -1)
 

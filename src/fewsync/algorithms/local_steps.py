@@ -1,6 +1,7 @@
 """The shape that most algorithms share: a worker rule, a server rule and a state policy."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import ClassVar, Literal, TypeAlias
 
 from torch import Tensor
@@ -75,18 +76,30 @@ class LocalSteps(Algorithm):
         worker.state = carried or self.worker_rule().init(worker.y)
 
     def step(self, worker: Worker, gradient: Gradient) -> None:
-        rule, y, round = self.worker_rule(), worker.y, worker.round
-        if type(rule) is SGD and self.clip_value is None and self.clip_norm is None:
+        y, round = worker.y, worker.round
+        if self._is_plain_sgd():
             gradient.descend(y, round.lr, round.weight_decay)
         else:
             g = self.prepare(gradient(y), y, round)
-            add_scaled(y, rule.update(g, worker.state), round.lr, -1)
+            add_scaled(y, self._worker_rule.update(g, worker.state), round.lr, -1)
 
     def finish(self, worker: Worker) -> State:
         if self.state_policy() == "keep":
             worker.memory = worker.state
         shared = self._averaged(worker.state, worker.round.number)
         return {"delta": worker.y.sub_(worker.x)} | prefixed("worker", shared)
+
+    @property
+    def only_descends(self) -> bool:
+        cls = type(self)
+        return self._is_plain_sgd() and (cls.begin, cls.step) == (LocalSteps.begin, LocalSteps.step)
+
+    @cached_property
+    def _worker_rule(self) -> Rule:
+        return self.worker_rule()
+
+    def _is_plain_sgd(self) -> bool:
+        return type(self._worker_rule) is SGD and self.clip_value is None and self.clip_norm is None
 
     def _averaged(self, state: State, round_number: int) -> State:
         return {name: value for name, value in state.items() if self.averages(name, round_number)}

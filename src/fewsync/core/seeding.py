@@ -36,8 +36,7 @@ def scramble(bits: Bits) -> Bits:
     z: Any = (bits + 0x9E3779B97F4A7C15) & _MASK
     z = ((z ^ (z >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
     z = ((z ^ (z >> 27)) * 0x94D049BB133111EB) & _MASK
-    bits = z ^ (z >> 31)
-    return bits
+    return z ^ (z >> 31)  # type: ignore[no-any-return]
 
 
 def derive(seed: int, *path: int) -> int:

@@ -1,6 +1,9 @@
 """Training a whole cohort: sharing it among ranks, stacks and threads, and summing the result."""
 
+import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from itertools import accumulate, pairwise
 
 from fewsync.algorithms.interface import Algorithm, Round
 from fewsync.core.seeding import derive
@@ -19,7 +22,7 @@ from fewsync.simulation.worker_lane import WorkerLane
 # Lazy clients are loaded in groups of at most this many, or this many examples.
 _GROUP_CLIENTS, _GROUP_EXAMPLES = 256, 1 << 14
 # A step of a stack has a fixed cost, about that of this share of a full stack's clients.
-_STEP_OVERHEAD = 0.3
+_STEP_OVERHEAD = 0.2
 
 
 class CohortTrainer:
@@ -37,6 +40,7 @@ class CohortTrainer:
         self._algorithm, self._population, self._options = algorithm, population, options
         self._plan, self._lanes, self._workers = plan, lanes, workers
         self._cluster, self._stateful = cluster, stateful
+        self._overhead = _STEP_OVERHEAD * plan.stack
 
     def train(
         self,
@@ -114,11 +118,25 @@ class CohortTrainer:
             count = -(-len(group) // self._plan.stack)
             if len(alike) < self._lanes.count:
                 count = min(len(group), count + -count % self._lanes.count)
-            edges = [len(group) * part // count for part in range(count + 1)]
-            stacks += [group[edges[part] : edges[part + 1]] for part in range(count)]
+            stacks += self._cut(group, count)
         return stacks
+
+    def _cut(self, jobs: list[Job], count: int) -> list[list[Job]]:
+        """At most `count` runs of `jobs`, the costliest as cheap as it can be."""
+        steps = list(accumulate((job.steps for job in jobs), initial=0))
+
+        def runs(limit: int) -> list[list[Job]]:
+            edges = [0]
+            while (start := edges[-1]) < len(jobs):
+                room = limit - self._overhead * jobs[start].steps
+                stop = bisect_right(steps, steps[start] + room) - 1
+                edges.append(min(max(stop, start + 1), start + self._plan.stack))
+            return [jobs[start:stop] for start, stop in pairwise(edges)]
+
+        limits = range(math.ceil(self._cost(jobs)) + 2)
+        return runs(bisect_left(limits, True, key=lambda limit: len(runs(limit)) <= count))
 
     def _cost(self, stack: list[Job]) -> float:
         if self._plan.stack == 1:
             return stack[0].steps * stack[0].batch_size
-        return sum(job.steps for job in stack) + _STEP_OVERHEAD * self._plan.stack * stack[0].steps
+        return sum(job.steps for job in stack) + self._overhead * stack[0].steps

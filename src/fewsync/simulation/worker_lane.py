@@ -19,6 +19,26 @@ from fewsync.simulation.state import Version
 from fewsync.simulation.totals import Column, Totals
 
 
+def _first(stack: Worker, count: int) -> Worker:
+    """The first workers of a stack, as views."""
+    received, memory, state = (
+        {name: value[:count] for name, value in part.items()}
+        for part in (stack.received, stack.memory, stack.state)
+    )
+    return Worker(stack.x[:count], stack.y[:count], received, memory, stack.round, state)
+
+
+def _updated(stack: Worker, first: Worker) -> Worker:
+    """`stack`, with whatever steps have assigned to its `first` workers, and not done in place."""
+    pairs = [(stack.y, first.y)]
+    for whole, part in ((stack.state, first.state), (stack.memory, first.memory)):
+        pairs += [(whole[name], value) for name, value in part.items()]
+    for whole_value, value in pairs:
+        if value.data_ptr() != whole_value.data_ptr():
+            whole_value[: len(value)] = value
+    return stack
+
+
 class WorkerLane:
     def __init__(
         self, engine: Engine, algorithm: Algorithm, options: Options, check: Callable[[], None]
@@ -50,33 +70,31 @@ class WorkerLane:
         engine.begin(buffers, len(jobs))
         worker = self._start(jobs, version, round)
 
+        losses = torch.zeros(order.counts.T.shape, dtype=torch.float64, device=device)
+        clips = torch.zeros_like(losses)
         notes = np.zeros((len(jobs), len(Column)))
         notes[:, Column.WEIGHT] = [job.weight for job in jobs]
-        shares = moved(torch.from_numpy(order.counts / order.counts.sum(1, keepdims=True)), device)
-        losses = torch.zeros_like(shares)
-        clips = torch.zeros_like(shares)
-        active = len(jobs)
+        active, count = worker, len(jobs)
         for step in steps:
             self._check_cancelled()
+            if len(step.counts) < count:  # Clients leave from the end as they run out of steps.
+                count = len(step.counts)
+                active = _first(_updated(worker, active), count)
             engine.advance(step)
-            self._algorithm.step(worker, engine)
+            self._algorithm.step(active, engine)
             if engine.calls:
-                losses[:active, step.index] = engine.loss
+                losses[step.index, :count] = engine.loss
             if clipped:
-                clips[:active, step.index] = torch.stack(clipped).mean(0)
+                clips[step.index, :count] = torch.stack(clipped).mean(0)
                 clipped.clear()
-            notes[:active, Column.GRADIENTS] += engine.calls
+            notes[:count, Column.GRADIENTS] += engine.calls
+        engine.settle()
 
-            # Clients leave from the end of the stack as they run out of steps.
-            remaining = sum(job.steps > step.index + 1 for job in jobs[:active])
-            if remaining < active:
-                done = slice(remaining, active)
-                table = moved(torch.from_numpy(notes[done]), device)
-                table[:, Column.LOSS] = (losses[done] * shares[done]).sum(1)
-                if round.on_clip:
-                    table[:, Column.CLIPPED] = clips[done, : step.index + 1].mean(1)
-                self._finish(jobs, done, worker[done] if engine.stacks else worker, buffers, table)
-                worker, active = worker[:remaining] if remaining else worker, remaining
+        table = moved(torch.from_numpy(notes), device)
+        counts = moved(torch.from_numpy(order.counts.T), device)
+        table[:, Column.LOSS] = (losses * counts).sum(0) / counts.sum(0)
+        table[:, Column.CLIPPED] = clips.sum(0) / counts.count_nonzero(0)
+        self._finish(jobs, _updated(worker, active), buffers, table)
 
     def _local(self, state: Mapping[str, Tensor]) -> State:
         return {name: moved(value, self._device) for name, value in state.items()}
@@ -94,13 +112,11 @@ class WorkerLane:
                 memory[name] = rows if self._engine.stacks else rows[0]
         return self._algorithm.start(self._y, x, self._local(version.received), memory, round)
 
-    def _finish(
-        self, jobs: Sequence[Job], done: slice, worker: Worker, buffers: State, table: Tensor
-    ) -> None:
+    def _finish(self, jobs: Sequence[Job], worker: Worker, buffers: State, table: Tensor) -> None:
         def stacked(state: State) -> State:
             return state if self._engine.stacks else {n: v[None] for n, v in state.items()}
 
-        jobs, sums = jobs[done], {}
+        sums: State = {}
         if self._options.diagnostics:
             sums = stacked({"travel": worker.y - worker.x})
             table[:, Column.SQUARED_DISTANCE] = sums["travel"].square().sum(1)
@@ -110,7 +126,7 @@ class WorkerLane:
         sent = sum(self._transmit(upload, name, residuals) for name in list(upload))
         table[:, Column.BYTES] = sent + size_in_bytes(buffers)
 
-        now = {name: rows[done] for name, rows in stacked(self._engine.buffers()).items()}
+        now = stacked(self._engine.buffers())
         sums |= prefixed("upload", upload) | prefixed("buffer", buffer_changes(now, buffers))
         finite = self.totals.add([job.row for job in jobs], sums, table)
 

@@ -1,19 +1,26 @@
-"""A stack of clients at once, each with its own weights, through `torch.vmap`.
+"""A stack of clients at once, each with its own weights, under `torch.vmap`.
 
 A small model's step is nearly all overhead, and a stack pays that once for all its clients.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 
 from fewsync.core.state import State
-from fewsync.simulation.engines.factored import FactoredEngine, LinearCall
+from fewsync.simulation.engines.factored import FactoredEngine
 from fewsync.simulation.engines.randomness import Randomness
+from fewsync.simulation.engines.stack_axis import StackAxis, stack_axis
 from fewsync.simulation.engines.stacked_loss import stacked_loss
 from fewsync.simulation.replica import Replica
+
+
+def stacked_linear(inputs: Tensor, transposed: Tensor, bias: Tensor | None) -> Tensor:
+    if bias is None:
+        return torch.bmm(inputs, transposed)
+    return torch.baddbmm(bias, inputs, transposed)
 
 
 class BatchedEngine(FactoredEngine):
@@ -25,7 +32,7 @@ class BatchedEngine(FactoredEngine):
         self._buffers: State = {}
         self._bound: Tensor | None = None
         self._leaves: list[Tensor] = []
-        self._positions: list[int] = []
+        self._axis: StackAxis
 
     def begin(self, buffers: Mapping[str, Tensor], workers: int) -> None:
         start = self.replica.initial_buffers | dict(buffers)
@@ -34,39 +41,50 @@ class BatchedEngine(FactoredEngine):
     def buffers(self) -> State:
         return self._buffers
 
-    def _forward(self, at: Tensor) -> tuple[Tensor, Sequence[Tensor], Sequence[LinearCall]]:
-        replica, workers = self.replica, at.shape[0]
+    def _forward(self, at: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+        replica, step, workers = self.replica, self._step, at.shape[0]
         if at is not self._bound:
-            views = self._views_of("weights", at)
-            self._leaves = [view.detach().requires_grad_() for view in views * 2]
+            self._leaves = [
+                view.detach().requires_grad_() for view in self._views_of("weights", at)
+            ]
+            self._aliases = {
+                p: self._leaves[p].mT.detach().requires_grad_() for p in self._factored
+            }
             self._bound = at
-        inputs, targets = self._step.batch.pair()
-        buffers = [buffer[:workers] for buffer in self._buffers.values()]
-        rows = torch.arange(workers, device=at.device)
-        # "same" lets `DropoutMasks` draw the whole stack's masks as one ordinary tensor.
-        draws = "same" if self._randomness is Randomness.DROPOUT else "error"
-        each_client = torch.vmap(self._one_client, randomness=draws)
+        inputs, targets = step.batch.pair()
+        drops = self._randomness is Randomness.DROPOUT
         with replica.precision():
-            outputs, *factors = each_client(self._leaves, buffers, rows, inputs)
-            losses = stacked_loss(replica.loss, outputs, replica.widen(targets), self._step.counts)
-        calls = list(map(LinearCall, self._positions, factors[::2], factors[1::2]))
-        return losses, self._leaves[: len(self._slots)], calls
+            with stack_axis(workers, allow_draws=drops) as self._axis:
+                hide, expose = self._axis.hide, self._axis.expose
+                # `torch.func.functional_call` is slower, and corrupts a module that appears twice.
+                for slots, leaf in zip(self._slots, map(hide, self._leaves), strict=True):
+                    for table, name in slots:
+                        table[name] = leaf
+                given = {name: hide(buffer[:workers]) for name, buffer in self._buffers.items()}
+                replica.set_buffers(given)
+                with self._randomness.of(step, replica.device, hide):
+                    outputs = replica(pytree.tree_map(hide, inputs))
+                for name, buffer in replica.buffers().items():
+                    if buffer is not given[name]:
+                        given[name].copy_(buffer.detach())
+                outputs = pytree.tree_map_only(Tensor, expose, outputs)
+            losses = stacked_loss(replica.loss, outputs, replica.widen(targets), step.counts)
+        return losses, self._leaves
 
-    def _one_client(
-        self, leaves: list[Tensor], buffers: list[Tensor], row: Tensor, inputs: Any
-    ) -> tuple[Any, ...]:
-        # `torch.func.functional_call` would do this too, but it is slower, and it corrupts a module
-        # that appears twice.
-        for slots, leaf in zip(self._slots, leaves, strict=False):
-            for table, name in slots:
-                table[name] = leaf
-        self._aliases = leaves[len(self._slots) :]
-        self.replica.set_buffers(dict(zip(self._buffers, buffers, strict=True)))
-        with self._randomness.of(self._step, self.replica.device, row):
-            outputs = self.replica(inputs)
-        for given, now in zip(buffers, self.replica.buffers().values(), strict=True):
-            if now is not given:
-                given.copy_(now.detach())
-        calls, self._calls = self._calls, []
-        self._positions = [call.position for call in calls]
-        return outputs, *(factor for call in calls for factor in (call.inputs, call.outputs))
+    def _linear(self, layer: nn.Linear, position: int, input: Tensor) -> Tensor:
+        # One product on the whole stack, where `vmap` would make a dozen operations of it.
+        stacked = self._axis.expose(input)
+        inputs = (
+            stacked if stacked.dim() == 3 else stacked.reshape(len(stacked), -1, layer.in_features)
+        )
+        bias = None if layer.bias is None else self._axis.expose(layer.bias).unsqueeze(1)
+        if position in self._factored:
+            outputs = self._noted(position, inputs, self._product(position, inputs, bias))
+        else:
+            outputs = stacked_linear(inputs, self._leaves[position].mT, bias)
+        return self._axis.hide(
+            outputs if inputs is stacked else outputs.view(*stacked.shape[:-1], -1)
+        )
+
+    def _product(self, position: int, inputs: Tensor, bias: Tensor | None) -> Tensor:
+        return stacked_linear(inputs, self._aliases[position], bias)

@@ -38,6 +38,9 @@ class Engine(Gradient, ABC):
         """The buffers of the workers that began, as they stand."""
         return self.replica.buffers()
 
+    def settle(self) -> None:
+        """Finish any work on the workers' models that was put off."""
+
     def advance(self, step: Step) -> None:
         self._step, self.calls = step, 0
 

@@ -11,7 +11,6 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fewsync.simulation.engines.engine import Engine
@@ -38,32 +37,47 @@ def plain_linears(module: nn.Module) -> list[nn.Linear]:
     ]
 
 
-class FactoredEngine(Engine):
-    """Differentiates with respect to the outputs of linear layers, in place of their weights.
+def is_large(layer: nn.Linear) -> bool:
+    """Passes over a small weight cost less than factoring its gradient does."""
+    return layer.weight.numel() >= 1 << 13
 
-    A layer reads an alias of its weight that autograd does not follow. Any other use of the weight,
-    as by a tied embedding, still reaches it through autograd, and the two parts add up.
+
+class FactoredEngine(Engine):
+    """Differentiates with respect to the outputs of large linear layers, in place of their weights.
+
+    Such a layer reads an alias of its weight, whose gradient is never asked for. Any other use of
+    the weight, as by a tied embedding, still reaches it through autograd, and the parts add up.
     """
 
     def __init__(self, replica: Replica, randomness: Randomness) -> None:
         super().__init__(replica, randomness)
         self._calls: list[LinearCall] = []
-        self._aliases: Sequence[Tensor] = ()
+        self._aliases: dict[int, Tensor] = {}
         self._views: dict[str, tuple[Tensor, torch.Size, list[Tensor]]] = {}
         positions = {id(parameter): i for i, parameter in enumerate(replica.parameters)}
-        for layer in plain_linears(replica.module):
+        layers = plain_linears(replica.module)
+        self._factored = {positions[id(layer.weight)] for layer in layers if is_large(layer)}
+        for layer in layers:
             layer.forward = partial(self._linear, layer, positions[id(layer.weight)])  # type: ignore[method-assign]
 
-    def _linear(self, layer: nn.Linear, position: int, input: Tensor) -> Tensor:
-        outputs = F.linear(input, self._aliases[position], layer.bias)
-        if not torch.is_grad_enabled():
-            return outputs
-        self._calls.append(LinearCall(position, input, outputs))
-        return outputs.clone()  # What follows may work in place.
+    @abstractmethod
+    def _forward(self, at: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+        """The losses, and the parameters that autograd follows."""
 
     @abstractmethod
-    def _forward(self, at: Tensor) -> tuple[Tensor, Sequence[Tensor], Sequence[LinearCall]]:
-        """The losses, the parameters that autograd follows, and the calls of linear layers."""
+    def _linear(self, layer: nn.Linear, position: int, input: Tensor) -> Tensor:
+        """Stands in for `layer.forward`."""
+
+    def _noted(self, position: int, inputs: Tensor, outputs: Tensor) -> Tensor:
+        if not torch.is_grad_enabled():
+            return outputs
+        self._calls.append(LinearCall(position, inputs, outputs))
+        return outputs.clone()  # What follows may work in place.
+
+    def _update(
+        self, target: Tensor, call: LinearCall, delta: Tensor, keep: float, scale: float
+    ) -> None:
+        add_product(target, delta, call.inputs, keep, scale)
 
     def _write_gradient(self, at: Tensor, out: Tensor) -> Tensor:
         return self._accumulate(at, self._views_of("gradient", out), keep=0.0, scale=1.0)
@@ -81,7 +95,9 @@ class FactoredEngine(Engine):
 
     def _accumulate(self, at: Tensor, targets: list[Tensor], keep: float, scale: float) -> Tensor:
         """target = keep · target + scale · gradient, for every parameter. Returns the losses."""
-        losses, parameters, calls = self._forward(at)
+        self._calls = calls = []
+        losses, parameters = self._forward(at)
+        self._calls = []  # Activation checkpointing calls the layers again in the backward pass.
         wanted = [*parameters, *(call.outputs for call in calls)]
         gradients: Sequence[Tensor | None] = [None] * len(wanted)
         if losses.requires_grad:
@@ -93,7 +109,7 @@ class FactoredEngine(Engine):
             for call, delta in zip(calls, gradients[len(parameters) :], strict=True):
                 if delta is not None:
                     position = call.position
-                    _add_product(targets[position], delta, call.inputs, keeps[position], scale)
+                    self._update(targets[position], call, delta, keeps[position], scale)
                     keeps[position] = 1
             for target, gradient, factor in zip(targets, gradients, keeps, strict=False):
                 if factor == 0 and gradient is not None:
@@ -106,11 +122,12 @@ class FactoredEngine(Engine):
         return losses
 
 
-def _add_product(target: Tensor, delta: Tensor, inputs: Tensor, keep: float, scale: float) -> None:
+def add_product(
+    target: Tensor, delta: Tensor, inputs: Tensor, keep: float = 1, scale: float = 1
+) -> None:
     """target = keep · target + scale · deltaᵀ · inputs, for one worker or for a stack."""
     if delta.dim() != target.dim():
-        leading = target.shape[:-2]
-        delta, inputs = (t.reshape(*leading, -1, t.shape[-1]) for t in (delta, inputs))
+        delta, inputs = (t.reshape(-1, t.shape[-1]) for t in (delta, inputs))
     if delta.dtype != target.dtype or inputs.dtype != target.dtype:  # under autocast
         delta, inputs = delta.to(target.dtype), inputs.to(target.dtype)
     add = target.baddbmm_ if target.dim() == 3 else target.addmm_

@@ -11,8 +11,9 @@ from fewsync.algorithms.interface import Algorithm
 from fewsync.algorithms.rehearsal import steps_stacks
 from fewsync.core.errors import InputError
 from fewsync.simulation.engines.batched import BatchedEngine
+from fewsync.simulation.engines.deferred import DeferredEngine
 from fewsync.simulation.engines.engine import Engine
-from fewsync.simulation.engines.factored import plain_linears
+from fewsync.simulation.engines.factored import is_large, plain_linears
 from fewsync.simulation.engines.loop import LoopEngine
 from fewsync.simulation.engines.randomness import Randomness
 from fewsync.simulation.engines.rewrite import has_convolutions, rewrite
@@ -24,7 +25,7 @@ from fewsync.simulation.replica import Replica
 logger = logging.getLogger("fewsync")
 
 # The sizes below were set from timings on a CPU; docs/performance.md has the method.
-_STACK_BYTES = {"cpu": 12 << 20, "cuda": 1 << 30}
+_STACK_BYTES = {"cpu": 24 << 20, "cuda": 1 << 30}
 """What a stack may hold. A larger one saves more overhead, but falls out of the cache."""
 _LEAST_STACK = 3
 _LEAST_CONVOLUTION_STACK = 32
@@ -61,6 +62,7 @@ class Plan:
     """The most clients that train at once on one thread."""
     pads: bool = False
     """Whether clients with batches of different sizes may share a stack."""
+    defers: bool = False
     lanes: int = 1
     """The threads that share a cohort."""
 
@@ -70,7 +72,8 @@ class Plan:
         return replica
 
     def build(self, replica: Replica) -> Engine:
-        return _ENGINES[self.engine](self.rewritten(replica), self.randomness)
+        kind = DeferredEngine if self.defers else _ENGINES[self.engine]
+        return kind(self.rewritten(replica), self.randomness)
 
 
 class Planner:
@@ -135,7 +138,13 @@ class Planner:
         if objection := self._trial.objection(engine):
             return f"the model cannot be batched ({objection})"
         # Padding shows wherever examples influence one another, as in BatchNorm.
-        return replace(plan, pads=self._trial.objection(engine, padded=True) is None)
+        plan = replace(plan, pads=self._trial.objection(engine, padded=True) is None)
+        large = any(map(is_large, plain_linears(self._module)))
+        if self._device == "cpu" and self._algorithm.only_descends and large:
+            deferring = replace(plan, defers=True)
+            if self._trial.objection(deferring.build(self._new_replica())) is None:
+                return deferring
+        return plan
 
     def _tuned(self) -> Plan | str:
         plan = Plan("tuned", self._trial.randomness)

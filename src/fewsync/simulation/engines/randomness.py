@@ -8,6 +8,7 @@ then the same on every engine. A model that draws anything else runs on one thre
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from enum import Enum
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -18,13 +19,16 @@ from torch.overrides import TorchFunctionMode
 from fewsync.core.seeding import derive, seed_globals
 from fewsync.simulation.batches import Step
 
+Select = Callable[[Tensor], Tensor]
+_ONLY = itemgetter(0)
+
 
 class DropoutMasks(TorchFunctionMode):
-    """Takes over `F.dropout` and `F.dropout2d`. Under `vmap`, `row` is the client's place."""
+    """Takes over `F.dropout` and `F.dropout2d`. `select` takes the masks of all `seeds`."""
 
-    def __init__(self, seeds: Sequence[int], row: Tensor | None = None) -> None:
+    def __init__(self, seeds: Sequence[int], select: Select = _ONLY) -> None:
         super().__init__()
-        self._seeds, self._row = seeds, row
+        self._seeds, self._select = seeds, select
         self.drawn = 0
 
     def __torch_function__(
@@ -50,7 +54,7 @@ class DropoutMasks(TorchFunctionMode):
         for mask, seed in zip(masks, self._seeds, strict=True):
             mask.bernoulli_(keep, generator=generator.manual_seed(derive(seed, self.drawn)))
         masks.div_(keep)
-        return masks[0] if self._row is None else masks[self._row]
+        return self._select(masks)
 
 
 class Randomness(Enum):
@@ -61,11 +65,11 @@ class Randomness(Enum):
     GLOBAL = "global"
 
     def of(
-        self, step: Step, device: torch.device, row: Tensor | None = None
+        self, step: Step, device: torch.device, select: Select = _ONLY
     ) -> AbstractContextManager[Any]:
         """The context for one forward pass. Entering it again repeats the draws."""
         if self is Randomness.DROPOUT:
-            return DropoutMasks(step.forward_seeds(), row)
+            return DropoutMasks(step.forward_seeds(), select)
         if self is Randomness.GLOBAL:
             seed_globals(step.forward_seeds()[0], device)
         return nullcontext()

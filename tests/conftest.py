@@ -1,0 +1,12 @@
+import multiprocessing
+import os
+
+# Servers and ranks stay on loopback, and nothing phones home.
+os.environ |= {
+    "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", "lo"),
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+}
+
+# Child processes fork from a server that has paid for these imports once.
+multiprocessing.set_forkserver_preload(["torch", "torch._dynamo", "fewsync._api", "pytest"])

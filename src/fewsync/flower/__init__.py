@@ -1,0 +1,14 @@
+"""The algorithms on Flower: a strategy for the server, and a training function for the clients."""
+
+try:
+    import flwr.serverapp.strategy  # noqa: F401
+except ImportError as error:
+    raise ImportError(
+        'fewsync.flower needs Flower. In a clone of fewsync, run: pip install ".[flower]"'
+    ) from error
+
+from fewsync.flower.client import train
+from fewsync.flower.records import from_record, to_record
+from fewsync.flower.strategy import Strategy
+
+__all__ = ["Strategy", "from_record", "to_record", "train"]

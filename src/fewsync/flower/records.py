@@ -1,0 +1,60 @@
+"""Tensors in Flower's records. Flower stores NumPy arrays, and NumPy has no bfloat16."""
+
+from collections.abc import Mapping
+from io import BytesIO
+
+import numpy as np
+import torch
+from flwr.app import Array, ArrayRecord
+from torch import Tensor
+
+from fewsync.core.errors import InputError
+from fewsync.core.state import State
+
+# Under a serialisation type of its own, Flower refuses these bits and cannot misread them.
+_BFLOAT16_BITS = "fewsync.bfloat16"
+
+
+class RecordError(InputError):
+    """A record does not hold what it should."""
+
+
+def to_record(tensors: Mapping[str, Tensor]) -> ArrayRecord:
+    """As ``ArrayRecord(state_dict)``, and bfloat16 works too, at two bytes a value."""
+    return ArrayRecord({name: to_array(tensor) for name, tensor in tensors.items()})
+
+
+def from_record(record: Mapping[str, Array]) -> State:
+    """As ``record.to_torch_state_dict()``, and bfloat16 works too.
+
+    >>> from_record(to_record({"w": torch.ones(2, dtype=torch.bfloat16)}))
+    {'w': tensor([1., 1.], dtype=torch.bfloat16)}
+    """
+    return {name: _to_tensor(name, array) for name, array in record.items()}
+
+
+def to_array(tensor: Tensor) -> Array:
+    if tensor.dtype != torch.bfloat16:
+        return Array(tensor)
+    bits = Array(tensor.detach().view(torch.int16))
+    return Array("bfloat16", bits.shape, _BFLOAT16_BITS, bits.data)
+
+
+def check_shapes(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:
+    if missing := expected.keys() - found.keys():
+        raise RecordError(f"{min(missing)} is missing")
+    if unknown := found.keys() - expected.keys():
+        raise RecordError(f"{min(unknown)} is not expected")
+    for name, tensor in found.items():
+        if tensor.shape != (shape := expected[name].shape):
+            raise RecordError(f"{name} has shape {list(tensor.shape)}, not {list(shape)}")
+
+
+def _to_tensor(name: str, array: Array) -> Tensor:
+    try:
+        if array.stype != _BFLOAT16_BITS:
+            return torch.from_numpy(array.numpy())
+        bits = np.load(BytesIO(array.data), allow_pickle=False)
+        return torch.from_numpy(bits).view(torch.bfloat16)
+    except (TypeError, ValueError, EOFError, RuntimeError) as error:
+        raise RecordError(f"{name} cannot be read: {error}") from error

@@ -1,0 +1,78 @@
+"""Saving the server, and carrying on."""
+
+import pytest
+import torch
+from torch import nn
+
+import fewsync
+from fewsync import InputError
+from fewsync.flower import to_record
+from tests.flower.support import fewsync_grid, strategy_for
+from tests.support import make_clients, make_mlp
+
+MODEL, CLIENTS = make_mlp(), make_clients([5, 9])
+ARRAYS = to_record(MODEL.state_dict())
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "server.safetensors"
+
+
+def save_after(rounds, path, algorithm):
+    strategy = strategy_for(algorithm, MODEL)
+    strategy.start(fewsync_grid(algorithm, MODEL, CLIENTS), ARRAYS, rounds)
+    strategy.save(path)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "name", ["fedadamom", "local-adam", "fafed", "fedcada", "scaffold", "des-loc"]
+)
+def test_a_resumed_run_is_the_same_to_the_bit(name, dtype, path):
+    algorithm, clients = fewsync.algorithm(name), make_clients([5, 9], dtype=dtype)
+    model, other = (make_mlp(nn.BatchNorm1d(8), seed=seed).to(dtype) for seed in (0, 1))
+    first, whole = (strategy_for(algorithm, model, lr_decay=0.8) for _ in range(2))
+    start, grid = to_record(model.state_dict()), fewsync_grid(algorithm, model, clients)
+    expected = whole.start(fewsync_grid(algorithm, model, clients), start, 7).arrays
+
+    # The nodes get one round ahead of the checkpoint, as when a server dies before it saves.
+    first.start(grid, start, 4, evaluate_fn=lambda n, _: first.save(path) if n == 3 else None)
+    second = strategy_for(algorithm, other, lr_decay=0.8)
+    found = second.start(grid, second.load(path), 7 - second.rounds_done).arrays
+    assert list(found.items()) == list(expected.items())
+    assert grid.sent[-1][0].content["config"]["server-round"] == second.rounds_done == 7
+
+
+@pytest.mark.parametrize(("name", "warned"), [("diloco", 2), ("local-adam", 0)])
+def test_a_node_says_when_it_has_lost_its_memory(name, warned, path, caplog):
+    algorithm = fewsync.algorithm(name)
+    save_after(2, path, algorithm)
+    strategy = strategy_for(algorithm, MODEL)
+    strategy.start(fewsync_grid(algorithm, MODEL, CLIENTS), strategy.load(path), 2)
+    assert caplog.text.count("lost its memory") == warned
+
+
+@pytest.mark.parametrize(
+    ("changed", "message"),
+    [
+        ({"algorithm": fewsync.FedAdam(beta1=0.5)}, "its algorithm is"),
+        ({"model": make_mlp(width=4)}, "its parameter layout is"),
+        ({"lr_decay": 0.5}, r"its lr_decay is 1\.0, not 0\.5"),
+        ({"weighting": "uniform"}, "its weighting is"),
+    ],
+)
+def test_another_runs_checkpoint_is_refused(changed, message, path):
+    save_after(1, path, fewsync.FedAdam())
+    strategy = strategy_for(**{"algorithm": fewsync.FedAdam(), "model": MODEL} | changed)
+    with pytest.raises(InputError, match=message):
+        strategy.load(path)
+
+
+def test_saved_state_is_not_joined_to_other_weights(path):
+    algorithm = fewsync.FedAdam()
+    save_after(1, path, algorithm)
+    strategy = strategy_for(algorithm, MODEL)
+    strategy.load(path)
+    with pytest.raises(InputError, match=r"arrays that load\(\) returned"):
+        strategy.start(fewsync_grid(algorithm, MODEL, CLIENTS), ARRAYS)

@@ -25,6 +25,8 @@ from fewsync.algorithms.server_optimizers import (
     FedYogi,
 )
 from fewsync.core.errors import FewsyncError, InputError
+from fewsync.distributed.link import SyncError
+from fewsync.distributed.optimizer import LocalOptimizer
 from fewsync.simulation.result import DivergedError, Result
 from fewsync.simulation.simulate import simulate
 
@@ -50,12 +52,14 @@ __all__ = [
     "InputError",
     "LocalAdam",
     "LocalAdamom",
+    "LocalOptimizer",
     "LocalSGDM",
     "LocalSteps",
     "MinibatchAdam",
     "MinibatchSGD",
     "MinibatchSGDM",
     "Result",
+    "SyncError",
     "algorithm",
     "algorithms",
     "data",

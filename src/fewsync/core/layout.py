@@ -1,5 +1,6 @@
 """The map between a module's tensors and the flat vectors that algorithms work on."""
 
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 
@@ -49,7 +50,16 @@ def trainable_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def parameter_layout(model: nn.Module) -> Layout:
-    """The layout of the trainable parameters. It is at least float32, so small steps add up."""
-    parameters = trainable_parameters(model)
+    return layout_of(trainable_parameters(model))
+
+
+def layout_of(parameters: Mapping[str, Tensor]) -> Layout:
+    """A layout that is at least float32, so that small steps add up."""
     dtypes = (parameter.dtype for parameter in parameters.values())
     return Layout(parameters, reduce(torch.promote_types, dtypes, torch.float32))
+
+
+def structure_of(model: nn.Module) -> int:
+    """A checksum of the shapes and dtypes of a model's tensors, and of which are trained."""
+    tensors = (*model.parameters(), *model.buffers())
+    return zlib.crc32(str([(tuple(t.shape), t.dtype, t.requires_grad) for t in tensors]).encode())

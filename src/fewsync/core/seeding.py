@@ -65,13 +65,38 @@ def seed_globals(seed: int, device: torch.device) -> None:
     np.random.seed(seed % 2**32)
 
 
+class GeneratorStates:
+    """Python's, NumPy's and torch's global generators, as they stand."""
+
+    def __init__(self, *devices: torch.device) -> None:
+        self._python, self._numpy = random.getstate(), np.random.get_state()
+        self._cpu = torch.get_rng_state()
+        self._cuda = {d: torch.cuda.get_rng_state(d) for d in devices if d.type == "cuda"}
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        torch.set_rng_state(self._cpu)
+        for device, state in self._cuda.items():
+            torch.cuda.set_rng_state(state, device)
+
+    def have_moved(self) -> bool:
+        now = GeneratorStates(*self._cuda)
+        tensors = zip(
+            (self._cpu, *self._cuda.values()), (now._cpu, *now._cuda.values()), strict=True
+        )
+        return not (
+            self._python == now._python
+            and all(map(np.array_equal, self._numpy, now._numpy))
+            and all(torch.equal(*pair) for pair in tensors)
+        )
+
+
 @contextmanager
 def preserved_generators(*devices: torch.device) -> Iterator[None]:
     """Leave the global generators as they were found."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng([device for device in devices if device.type == "cuda"]):
-        try:
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
+    states = GeneratorStates(*devices)
+    try:
+        yield
+    finally:
+        states.restore()

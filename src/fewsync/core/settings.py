@@ -1,7 +1,8 @@
 """Frozen settings that check themselves against their annotations."""
 
 import math
-from dataclasses import dataclass, fields
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, is_dataclass
 from functools import cache
 from numbers import Integral, Real
 from types import NoneType, UnionType
@@ -82,3 +83,24 @@ class Settings:
         for field in fields(self):
             value = checked(field.name, getattr(self, field.name), _annotations(cls)[field.name])
             object.__setattr__(self, field.name, value)
+
+
+def settings_of(name: str, value: Any) -> dict[str, Any]:
+    """An algorithm or a rule, as flat JSON."""
+    if not is_dataclass(value):
+        plain = value is None or isinstance(value, bool | int | float | str)
+        return {name: value if plain else type(value).__name__}
+    described = {name: type(value).__name__}
+    for field in fields(value):
+        described |= settings_of(f"{name}.{field.name}", getattr(value, field.name))
+    return described
+
+
+def check_same(saved: Mapping[str, Any], now: Mapping[str, Any], place: object) -> None:
+    """Only what was saved is compared, so a setting that a later release adds does no harm."""
+    for name, value in saved.items():
+        if now.get(name) != value:
+            shown = (
+                "" if name.startswith("the ") else f" (it was {value}, and is now {now.get(name)})"
+            )
+            raise InputError(f"Cannot resume {place}: {name} changed since the run began{shown}.")

@@ -22,6 +22,13 @@ def versions() -> dict[str, int | str]:
     return {"format_version": FORMAT, "fewsync": __version__, "torch": torch.__version__}
 
 
+def check_format(version: int, what: object) -> None:
+    if version > FORMAT:
+        raise InputError(
+            f"{what} has format {version}, and this fewsync reads up to {FORMAT}. Upgrade fewsync."
+        )
+
+
 def replace_file(path: Path, write: Callable[[Path], object]) -> None:
     """Have `write` make the file under another name, and move it into place once it is on disk."""
     from safetensors import SafetensorError
@@ -74,11 +81,7 @@ def load_checkpoint(path: Path) -> tuple[State, dict[str, Any]]:
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
-            if int(metadata["format_version"]) > FORMAT:
-                raise InputError(
-                    f"{path} has format {metadata['format_version']}, and this fewsync reads up to "
-                    f"{FORMAT}. Upgrade to fewsync {metadata['fewsync']} or later."
-                )
+            check_format(int(metadata["format_version"]), path)
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         intact = metadata["crc32"] == _seal(tensors, metadata["fields"])
     except InputError:

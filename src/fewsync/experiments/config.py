@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from fewsync.algorithms.catalogue import ALGORITHMS
 from fewsync.algorithms.interface import Algorithm
 from fewsync.core.errors import InputError, unknown_name
-from fewsync.core.storage import FORMAT
+from fewsync.core.storage import FORMAT, check_format
 from fewsync.core.version import __version__
 from fewsync.experiments.user_code import find_algorithm
 
@@ -92,10 +92,8 @@ def read_file(path: Path) -> dict[str, Any]:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except (UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
         raise InputError(f"{path} is not TOML in UTF-8: {error}") from error
-    if isinstance(version := values.get("format_version"), int) and version > FORMAT:
-        raise InputError(
-            f"{path} has format {version}, and this fewsync reads up to {FORMAT}. Upgrade fewsync."
-        )
+    if isinstance(version := values.get("format_version"), int):
+        check_format(version, path)
     for key in ("data", "out"):
         if isinstance(values.get(key), str):
             values[key] = str(path.parent / Path(values[key]).expanduser())

@@ -10,6 +10,8 @@ from fewsync.core.state import State
 from fewsync.rules.adam import average_square
 from fewsync.rules.rule import Rule
 
+_PIECE = 1 << 20
+
 
 @dataclass(frozen=True, kw_only=True)
 class Adamom(Rule):
@@ -30,18 +32,23 @@ class Adamom(Rule):
 
     def update(self, g: Tensor, state: State) -> Tensor:
         v = average_square(state["v"], g, self.beta2)
-        return state["m"].lerp_(g, self._one_minus_b(v))
+        mean = v.mean(-1, keepdim=True)
+        # In pieces, because a temporary the size of a large model would double the step's time.
+        for m, g_piece, v_piece in zip(
+            *(x.split(_PIECE, -1) for x in (state["m"], g, v)), strict=True
+        ):
+            m.lerp_(g_piece, self._one_minus_b(v_piece, mean))
+        return state["m"]
 
     def describe(self, state: State) -> dict[str, float]:
-        b = 1 - self._one_minus_b(state["v"])
+        b = 1 - self._one_minus_b(state["v"], state["v"].mean())
         return {
             "momentum_mean": b.mean().item(),
             "momentum_median": b.median().item(),
             "momentum_zero_share": (b == 0).float().mean().item(),
         }
 
-    def _one_minus_b(self, v: Tensor) -> Tensor:
-        mean = v.mean(-1, keepdim=True)
+    def _one_minus_b(self, v: Tensor, mean: Tensor) -> Tensor:
         # Where mean(v) is 0, so is g. Taking b = 0 there, and not 0/0, leaves x where it is.
         still = (mean == 0).to(v.dtype)
         return torch.addcdiv(still, v, mean + still).clamp_(self.eps, 1)

@@ -1,6 +1,7 @@
 """Checking a job, choosing how to run it, and building the parts that do."""
 
 import copy
+import gc
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,11 +13,13 @@ from fewsync.algorithms.interface import Algorithm, Round
 from fewsync.algorithms.rehearsal import blank_upload
 from fewsync.core.buffers import shared_buffers
 from fewsync.core.errors import InputError
-from fewsync.core.layout import trainable_parameters
+from fewsync.core.layout import structure_of, trainable_parameters
+from fewsync.core.ranks import local_gpu
+from fewsync.core.settings import settings_of
 from fewsync.core.state import cloned, size_in_bytes
 from fewsync.simulation import identity
 from fewsync.simulation.checks import check_client_state, check_fit, checked_device, sample_batch
-from fewsync.simulation.cluster import Cluster, local_gpu
+from fewsync.simulation.cluster import Cluster
 from fewsync.simulation.cohort import CohortTrainer
 from fewsync.simulation.engines.plan import Plan, Planner, Workload
 from fewsync.simulation.engines.trial import Trial
@@ -30,6 +33,8 @@ from fewsync.simulation.schedule import make_schedule
 from fewsync.simulation.server import Server
 from fewsync.simulation.state import RunState, Weights
 from fewsync.simulation.worker_lane import WorkerLane
+
+_WORTH_COLLECTING = 8 << 20
 
 
 def devices_for(
@@ -75,9 +80,9 @@ class Assembly:
 
         self.model = copy.deepcopy(model)
         """The copy that the user gets back."""
-        cluster.check_agreement(self._settings() | {"rounds": options.rounds})
-        if cluster.size > 1:
-            cluster.copy_leaders_weights(self.model)
+        advice = "For a separate simulation on each rank, pass distributed=False."
+        cluster.ranks.check_agreement(self._settings() | {"rounds": options.rounds}, advice)
+        cluster.ranks.copy_from_first([*self.model.parameters(), *self.model.buffers()])
         self._replica = replica = self._new_replica()
         self._layout = replica.layout
         x = self._layout.flatten(replica.parameters)
@@ -116,10 +121,10 @@ class Assembly:
 
     def _settings(self) -> dict[str, Any]:
         return {
-            **identity.settings_of("algorithm", self.algorithm),
+            **settings_of("algorithm", self.algorithm),
             **self.options.identity(),
             "clients": self.population.given,
-            "the model's structure": identity.structure_of(self.model),
+            "the model's structure": structure_of(self.model),
         }
 
     def identity(self) -> dict[str, Any]:
@@ -146,9 +151,11 @@ class Assembly:
             memory_budget=options.memory_budget,
         )
         plan = Planner(self._new_replica, self.algorithm, trial, load).plan(engine)
-        del self._replica
+        del self._replica, trial
+        if x.nbytes > _WORTH_COLLECTING:  # The trial's copies of the weights sit in cycles.
+            gc.collect()
 
-        lanes = Lanes(plan.lanes, cores)
+        lanes = Lanes(plan.lanes, plan.cores)
         workers = [
             WorkerLane(plan.build(self._new_replica(lane)), self.algorithm, options, lanes.check)
             for lane in range(plan.lanes)

@@ -1,15 +1,13 @@
 """The ranks that share a simulation under `torchrun`. Alone, every method here is trivial."""
 
-import atexit
-import os
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
-from torch import nn
 
-from fewsync.core.errors import FewsyncError, InputError
+from fewsync.core.errors import FewsyncError
+from fewsync.core.ranks import Ranks, launched_ranks
 from fewsync.core.state import State
 from fewsync.simulation.examples import CPU
 from fewsync.simulation.totals import Totals
@@ -17,28 +15,10 @@ from fewsync.simulation.totals import Totals
 Value = TypeVar("Value")
 
 
-def local_gpu() -> int | None:
-    """The GPU that is this rank's by `torchrun`'s convention."""
-    return int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else None
-
-
-def _leave() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()
-
-
 class Cluster:
     def __init__(self, distributed: bool, device: torch.device) -> None:
-        self.rank, self.size, self._device = 0, 1, device
-        if not distributed or not dist.is_available():
-            return
-        if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
-            if device.type == "cuda":
-                torch.cuda.set_device(device)
-            dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
-            atexit.register(_leave)
-        if dist.is_initialized():
-            self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.ranks = launched_ranks(device) if distributed else Ranks(None, device)
+        self.rank, self.size = self.ranks.rank, self.ranks.size
 
     @property
     def leads(self) -> bool:
@@ -61,24 +41,6 @@ class Cluster:
         if isinstance(box[0], FewsyncError):
             raise box[0]
         return cast(Value, box[0])
-
-    def check_agreement(self, description: dict[str, Any]) -> None:
-        everyone: list[Any] = [description] * self.size
-        if self.size > 1:
-            dist.all_gather_object(everyone, description)
-        for rank, other in enumerate(everyone):
-            for name, value in other.items():
-                if value != everyone[0].get(name):
-                    raise InputError(
-                        f"Ranks share one simulation, but {name} is {everyone[0].get(name)} on "
-                        f"rank 0 and {value} on rank {rank}. To run apart, pass distributed=False."
-                    )
-
-    def copy_leaders_weights(self, model: nn.Module) -> None:
-        for tensor in (*model.parameters(), *model.buffers()):
-            dense = tensor.detach().to(self._device).contiguous()
-            dist.broadcast(dense.view(-1).view(torch.uint8), 0)
-            tensor.detach().copy_(dense)
 
     def reduce(self, totals: Totals, blank: Callable[[], State], dtype: torch.dtype) -> None:
         """Sum `totals` over the ranks, in one all-reduce. `blank` gives zeros to an idle rank."""

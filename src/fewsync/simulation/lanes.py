@@ -6,11 +6,12 @@ data. torch releases the interpreter's lock while it computes.
 
 import ctypes
 import heapq
+import math
 import platform
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import TypeVar
 
 import torch
@@ -113,9 +114,11 @@ class Lanes:
         def lane(number: int, share: list[int], threads: int) -> None:
             try:
                 _use_threads(threads)
-                for position in share:
-                    self.check()
-                    work(number, tasks[position])
+                # OpenMP's threads would inherit the setting, and keep it after the run.
+                with _denormals_flushed() if threads == 1 else nullcontext():
+                    for position in share:
+                        self.check()
+                        work(number, tasks[position])
             except BaseException:
                 self._cancelled.set()
                 raise
@@ -136,6 +139,20 @@ class Lanes:
                 with suppress(_Cancelled):
                     other.result()
         _use_threads(self._cores // self.count)
+
+
+@contextmanager
+def _denormals_flushed() -> Iterator[None]:
+    """Treat float32 values under 1e-38 as zero on this thread.
+
+    A CPU is very slow on them, and they fill an LSTM's gradients and a dead unit's momentum.
+    """
+    was_flushing = math.ulp(0.0) * 2 == 0
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(was_flushing)
 
 
 @contextmanager

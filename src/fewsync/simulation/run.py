@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 
 from fewsync.core.errors import InputError
+from fewsync.core.settings import check_same
 from fewsync.simulation import checkpoint
 from fewsync.simulation.assembly import Assembly
-from fewsync.simulation.identity import check_same
 from fewsync.simulation.progress import progress_bar
 from fewsync.simulation.result import Callback, DivergedError, Record, Result
 from fewsync.simulation.run_folder import RunFolder
@@ -90,6 +90,7 @@ class Run:
                 cores = min(cores, saved[1]["cores"]) if options.workers == "auto" else cores
 
         plan, self._lanes, self._server, self._evaluate = self._job.build(engine, cores)
+        del self._job.initial  # as large as the model, and soon out of date
         self._engine = plan.engine
         self._header |= {"engine": plan.engine, "cores": cores}
         self._saved_at = time.monotonic()

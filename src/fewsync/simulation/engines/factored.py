@@ -95,7 +95,8 @@ class FactoredEngine(Engine):
 
     def _accumulate(self, at: Tensor, targets: list[Tensor], keep: float, scale: float) -> Tensor:
         """target = keep · target + scale · gradient, for every parameter. Returns the losses."""
-        self._calls = calls = []
+        calls: list[LinearCall] = []
+        self._calls = calls
         losses, parameters = self._forward(at)
         self._calls = []  # Activation checkpointing calls the layers again in the backward pass.
         wanted = [*parameters, *(call.outputs for call in calls)]

@@ -16,7 +16,7 @@ from fewsync.simulation.engines.engine import Engine
 from fewsync.simulation.engines.factored import is_large, plain_linears
 from fewsync.simulation.engines.loop import LoopEngine
 from fewsync.simulation.engines.randomness import Randomness
-from fewsync.simulation.engines.rewrite import has_convolutions, rewrite
+from fewsync.simulation.engines.rewrite import convolution_bytes, rewrite
 from fewsync.simulation.engines.trial import Trial
 from fewsync.simulation.engines.tuned import TunedEngine
 from fewsync.simulation.options import EngineName
@@ -63,8 +63,10 @@ class Plan:
     pads: bool = False
     """Whether clients with batches of different sizes may share a stack."""
     defers: bool = False
+    """Whether large layers' updates wait for the end of the round."""
+    cores: int = 1
     lanes: int = 1
-    """The threads that share a cohort."""
+    """The threads that share a cohort, and the cores."""
 
     def rewritten(self, replica: Replica) -> Replica:
         if self.rewrites != "none":
@@ -93,7 +95,7 @@ class Planner:
             plan = self._batched() if asked == "batched" else self._tuned()
         if isinstance(plan, str):
             raise InputError(f"The {asked} engine cannot run this job: {plan}. Use engine 'auto'.")
-        return self._sized(plan, threaded=asked != "loop")
+        return self._sized(plan, plain=asked == "loop")
 
     def _automatic(self) -> Plan:
         batched = self._why_not_stack() or self._batched()
@@ -101,7 +103,7 @@ class Planner:
             return batched
         plan: Plan | str = "nothing to tune"
         large = any(x.weight.numel() >= _LARGE_LINEAR for x in plain_linears(self._module))
-        if self._device == "cpu" and (large or has_convolutions(self._module)):
+        if self._device == "cpu" and (large or convolution_bytes(self._module)):
             plan = self._tuned()
         if isinstance(plan, str):
             plan = Plan("loop", self._trial.randomness)
@@ -149,7 +151,9 @@ class Planner:
     def _tuned(self) -> Plan | str:
         plan = Plan("tuned", self._trial.randomness)
         candidates = [plan]
-        if self._device == "cpu" and has_convolutions(self._module):
+        # Channels-last speeds up the work on activations, but reorders the filters at every step.
+        filters = convolution_bytes(self._module)
+        if self._device == "cpu" and 0 < 10 * filters < self._load.client_bytes:
             candidates.insert(0, replace(plan, rewrites="layout"))
             if plan.randomness is not Randomness.GLOBAL:  # Tracing would freeze its draws.
                 candidates.insert(0, replace(plan, rewrites="graph"))
@@ -162,16 +166,21 @@ class Planner:
                 return candidate
         return str(objection)
 
-    def _sized(self, plan: Plan, threaded: bool) -> Plan:
-        """Add the number of threads, and fit the clients at work into the user's budget."""
+    def _sized(self, plan: Plan, plain: bool) -> Plan:
+        """Add the threads, and fit the clients at work into the user's budget."""
         load = self._load
-        step_bytes = min(plan.stack, -(-load.cohort // load.cores)) * load.client_bytes
-        worthwhile = threaded and self._device == "cpu" and step_bytes >= _THREADED_BYTES
-        lanes = min(load.cores, load.cohort) if worthwhile or load.threads_asked_for else 1
+        cores, lanes = load.cores, min(load.cores, load.cohort)
+        if not load.threads_asked_for:
+            step_bytes = min(plan.stack, -(-load.cohort // cores)) * load.client_bytes
+            if plain or self._device != "cpu":
+                lanes = 1
+            elif step_bytes < _THREADED_BYTES:
+                cores = lanes = 1
         if plan.randomness is Randomness.GLOBAL:
             lanes = 1
-        if load.memory_budget is None:
-            return replace(plan, lanes=lanes)
-        room = max(1, load.memory_budget // load.client_bytes)
-        lanes = min(lanes, room)
-        return replace(plan, lanes=lanes, stack=min(plan.stack, room // lanes))
+        stack = plan.stack
+        if load.memory_budget is not None:
+            room = max(1, load.memory_budget // load.client_bytes)
+            lanes = min(lanes, room)
+            stack = min(stack, room // lanes)
+        return replace(plan, cores=cores, lanes=lanes, stack=stack)

@@ -11,8 +11,8 @@ _RISING_MODULES = (nn.ReLU, nn.ReLU6, nn.Tanh, nn.Sigmoid)
 _RISING_CALLS = (F.relu, torch.relu, F.relu6, torch.tanh, torch.sigmoid, "relu", "tanh", "sigmoid")
 
 
-def has_convolutions(module: nn.Module) -> bool:
-    return any(isinstance(part, nn.Conv2d) for part in module.modules())
+def convolution_bytes(module: nn.Module) -> int:
+    return sum(part.weight.nbytes for part in module.modules() if isinstance(part, nn.Conv2d))
 
 
 def rewrite(replica: Replica, trace: bool) -> None:

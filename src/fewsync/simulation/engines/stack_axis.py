@@ -24,7 +24,7 @@ class StackAxis:
         return torch._C._functorch._add_batch_dim(stacked, 0, self._level)
 
     def expose(self, single: Tensor) -> Tensor:
-        stacked: Tensor = torch._C._functorch._remove_batch_dim(single, self._level, self.size, 0)  # type: ignore[attr-defined]
+        stacked: Tensor = torch._C._functorch._remove_batch_dim(single, self._level, self.size, 0)
         return stacked
 
 

@@ -1,7 +1,7 @@
 """The loss of each client of a stack. Padding never counts."""
 
 from collections import defaultdict
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -32,9 +32,9 @@ def stacked_loss(loss: Loss, outputs: Any, targets: Any, counts: list[int]) -> T
             real = torch.arange(max(counts)) < torch.tensor(counts)[:, None]
             targets = torch.where(moved(real, targets.device), targets, IGNORED)
         each = F.cross_entropy(outputs.mT, targets, reduction="none")
-        return each.sum(1) / (targets != IGNORED).sum(1)
+        return torch.div(each.sum(1), (targets != IGNORED).sum(1))
     if not padded:
-        return cast(Tensor, torch.vmap(loss)(outputs, targets))
+        return torch.vmap(loss)(outputs, targets)
 
     # A loss need not be a mean over examples, so a mask would not do: it is given real rows only.
     groups = defaultdict(list)

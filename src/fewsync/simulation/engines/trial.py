@@ -1,15 +1,13 @@
 """A trial of an engine on a few of the user's own examples, against the plain one."""
 
-import random
 import warnings
 from collections.abc import Sequence
 from functools import cached_property
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from fewsync.core.seeding import seed_globals
+from fewsync.core.seeding import GeneratorStates, seed_globals
 from fewsync.core.state import State
 from fewsync.simulation.batches import Step, stack
 from fewsync.simulation.engines.engine import Engine
@@ -17,14 +15,6 @@ from fewsync.simulation.engines.loop import LoopEngine
 from fewsync.simulation.engines.randomness import DropoutMasks, Randomness
 from fewsync.simulation.examples import Batch
 from fewsync.simulation.replica import Replica
-
-
-def _generator_states(device: torch.device) -> list[object]:
-    states = [torch.get_rng_state()]
-    if device.type == "cuda":
-        states.append(torch.cuda.get_rng_state(device))
-    numpy_state = str(np.random.get_state()[2:]), np.random.get_state()[1].tobytes()  # type: ignore[index]
-    return [random.getstate(), numpy_state, *(state.numpy().tobytes() for state in states)]
 
 
 class Trial:
@@ -39,27 +29,30 @@ class Trial:
         ]
         # The noise opens the paths that a zero initialisation would hide.
         noise = torch.randn(2, min(len(x), 9973), generator=torch.Generator().manual_seed(0))
-        self._weights = noise.to(x).mul_(0.01).repeat(1, -(-len(x) // 9973))[:, : len(x)].add(x)
+        self._weights = noise.to(x).mul_(0.01).repeat(1, -(-len(x) // 9973))[:, : len(x)].add_(x)
         self._tolerance = 0.1 if coarse else 0.005 if x.dtype == torch.float32 else 1e-8
 
     @cached_property
     def randomness(self) -> Randomness:
         device = self._replica.device
         seed_globals(0, device)
-        before = _generator_states(device)
+        generators = GeneratorStates(device)
         self._replica.bind(self._weights[0])
+        self._replica.load_buffers(self._buffers)
         with DropoutMasks([0]) as masks, torch.no_grad(), self._replica.precision():
             inputs, targets = self._batches[0].pair()
             self._replica.loss(self._replica(inputs), self._replica.widen(targets))
-        if _generator_states(device) != before:
+        if generators.have_moved():
             return Randomness.GLOBAL
         if not masks.drawn:
             return Randomness.NONE
         # Activation checkpointing draws its masks again in `backward`, out of our reach.
-        engine, outcomes = LoopEngine(self._replica, Randomness.DROPOUT), []
+        outcomes = []
         for seed in (1, 2):
             seed_globals(seed, device)
-            outcomes.append(self._outcome(engine, [0], self._batches))
+            outcomes.append(
+                self._outcome(LoopEngine(self._replica, Randomness.DROPOUT), [0], self._batches)
+            )
         return Randomness.DROPOUT if self._close(*outcomes) else Randomness.GLOBAL
 
     @cached_property
@@ -109,11 +102,11 @@ class Trial:
         engine.advance(Step(batch, [len(one) for one in chosen], workers, 0))
         gradient = engine(self._weights if engine.stacks else self._weights[workers[0]])
         parts = [gradient, engine.loss, *engine.buffers().values()]
-        return [part.reshape(len(workers), part.numel() // len(workers)).clone() for part in parts]
+        return [part.reshape(len(workers), part.numel() // len(workers)) for part in parts]
 
     def _close(self, found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
         for a, b in zip(found, expected, strict=True):
-            a, b = (t.to(self._weights.dtype).nan_to_num(0, 0, 0) for t in (a, b))
+            a, b = (t.to(self._weights.dtype).nan_to_num_(0, 0, 0) for t in (a, b))
             if not torch.dist(a, b) <= self._tolerance * (torch.linalg.vector_norm(b) + 1e-6):
                 return False
         return True

@@ -1,0 +1,1 @@
+"""Real training over `torch.distributed`: each rank is a worker, and each holds the server too."""

@@ -1,0 +1,101 @@
+"""What `LocalOptimizer` refuses when it is made, and why."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from fewsync.algorithms.interface import Algorithm
+from fewsync.algorithms.local_steps import LocalSteps
+from fewsync.core.errors import InputError
+from fewsync.core.layout import trainable_parameters
+from fewsync.core.ranks import Ranks
+from fewsync.core.settings import check_same
+from fewsync.core.storage import check_format
+
+_SHARDING = {"DTensor", "ShardedTensor", "FlatParameter", "FullyShardedDataParallel", "FSDPModule"}
+
+
+def check_model(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise InputError(
+            "LocalOptimizer takes the model itself, not its parameters, since buffers are "
+            "synchronised too. For groups, pass param_groups=[...]."
+        )
+    # By name, because importing these classes takes a second.
+    kinds = {type(part) for part in (*model.modules(), *model.parameters())}
+    if found := _SHARDING & {base.__name__ for kind in kinds for base in kind.__mro__}:
+        raise InputError(
+            f"The model is sharded ({', '.join(sorted(found))}). LocalOptimizer needs the whole "
+            "model on each rank: it would otherwise average different shards."
+        )
+    if len({parameter.device for parameter in trainable_parameters(model).values()}) > 1:
+        raise InputError("LocalOptimizer needs all trainable parameters on one device.")
+
+
+def site_of(model: nn.Module, ranks: Ranks) -> Ranks | None:
+    """The ranks with which DistributedDataParallel averages this model's gradients, if any."""
+    wrapper = next((m for m in model.modules() if isinstance(m, DistributedDataParallel)), None)
+    if wrapper is None:
+        return None
+    if ranks.size > 1:
+        site = set(dist.get_process_group_ranks(wrapper.process_group))
+        if site >= set(dist.get_process_group_ranks(ranks.group)):
+            raise InputError(
+                "DistributedDataParallel already averages this model's gradients over all these "
+                "ranks on every step, so there would be no local steps. Remove it, or give it a "
+                "process_group of one site's ranks."
+            )
+    return Ranks(wrapper.process_group, ranks.device)
+
+
+def check_algorithm(algorithm: Algorithm, ranks: Ranks) -> None:
+    if algorithm.asynchrony and algorithm.asynchrony.concurrency not in (None, ranks.size):
+        raise InputError("A sync waits for every rank, so concurrency is for simulations only.")
+
+
+def check_inner(algorithm: Algorithm) -> LocalSteps:
+    name = type(algorithm).__name__
+    if not isinstance(algorithm, LocalSteps):
+        raise InputError(f"{name} is defined by its workers' step, so it cannot take inner=.")
+    settings = ("lr", "weight_decay", *algorithm.worker_settings)
+    if twice := [setting for setting in settings if algorithm.was_given(setting)]:
+        raise InputError(
+            f"The inner optimizer's settings rule the local steps, so {name}'s "
+            f"{' and '.join(twice)} would be ignored. Give such settings to the inner one alone."
+        )
+    if algorithm.was_given("state") and algorithm.state_policy() == "reset":
+        raise InputError("An inner optimizer's state can be kept or averaged, but not reset.")
+    return algorithm
+
+
+def check_group(group: Mapping[str, Any], known: set[nn.Parameter], own_rule: bool) -> None:
+    if any(parameter.requires_grad and parameter not in known for parameter in group["params"]):
+        raise InputError(
+            "A parameter group holds a tensor that was not one of the model's trainable parameters "
+            "when the optimizer was made, so it would never be synchronised."
+        )
+    if own_rule and (others := {"betas", "beta1", "beta2", "eps", "lam", "momentum"} & set(group)):
+        raise InputError(
+            f"A parameter group can set lr and weight_decay, but not {', '.join(sorted(others))}. "
+            "For more, give the groups to a torch optimizer, and pass that as inner=."
+        )
+
+
+def check_saved(state_dict: Mapping[str, Any], identity: Mapping[str, Any], rank: int) -> Any:
+    """Returns the part of `state_dict` that is fewsync's own."""
+    if "fewsync" not in state_dict:
+        raise InputError(
+            "This state is not a LocalOptimizer's. If it is the inner optimizer's, load it there."
+        )
+    own = state_dict["fewsync"]
+    check_format(own["format_version"], "The optimizer's state")
+    check_same(own["identity"], identity, "this optimizer")
+    if own["training"] and own["training"]["progress"]["steps"] and own["rank"] != rank:
+        raise InputError(
+            f"Rank {own['rank']} saved this state in mid-window, where each rank's differs. Save "
+            "one for each rank, or call optimizer.sync() before saving."
+        )
+    return own

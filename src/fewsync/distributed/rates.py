@@ -1,0 +1,35 @@
+"""The settings of parameter groups, as an algorithm on one flat vector takes them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from fewsync.algorithms.interface import Rate
+from fewsync.distributed.live_weights import LiveWeights
+
+
+class GroupRate:
+    """One setting: a number if every parameter shares it, and otherwise a vector."""
+
+    def __init__(self, weights: LiveWeights) -> None:
+        self._weights = weights
+        self._positions = {parameter: i for i, parameter in enumerate(weights.parameters)}
+        self._values: list[float] = []
+        self._vector: Tensor | None = None
+
+    def __call__(self, groups: Sequence[dict[str, Any]], by_group: Sequence[float]) -> Rate:
+        values = [0.0] * len(self._positions)  # A parameter in no group stays where it is.
+        for group, value in zip(groups, by_group, strict=True):
+            for parameter in group["params"]:
+                if parameter in self._positions:
+                    values[self._positions[parameter]] = value
+        if len(set(values)) == 1:
+            return values[0]
+        if self._vector is None:
+            self._vector = self._weights.y.new_empty(self._weights.y.shape)
+        if values != self._values:
+            for view, value in zip(self._weights.layout.views(self._vector), values, strict=True):
+                view.fill_(value)
+            self._values = values
+        return self._vector

@@ -44,13 +44,14 @@ def test_a_resumed_run_is_the_same_to_the_bit(name, dtype, path):
     assert grid.sent[-1][0].content["config"]["server-round"] == second.rounds_done == 7
 
 
-@pytest.mark.parametrize(("name", "warned"), [("diloco", 2), ("local-adam", 0)])
-def test_a_node_says_when_it_has_lost_its_memory(name, warned, path, caplog):
+@pytest.mark.parametrize(("name", "warned"), [("diloco", 1), ("local-adam", 0)])
+def test_the_server_and_each_node_warn_of_lost_memory(name, warned, path, caplog):
     algorithm = fewsync.algorithm(name)
     save_after(2, path, algorithm)
     strategy = strategy_for(algorithm, MODEL)
     strategy.start(fewsync_grid(algorithm, MODEL, CLIENTS), strategy.load(path), 2)
-    assert caplog.text.count("lost its memory") == warned
+    assert caplog.text.count("keeps memory on the nodes") == warned
+    assert caplog.text.count("lost its memory") == warned * len(CLIENTS)
 
 
 @pytest.mark.parametrize(

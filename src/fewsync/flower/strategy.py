@@ -129,6 +129,12 @@ class Strategy(FedAvg):
         self._server.unpack(tensors, fields)
         self._exchange, self._rounds_done = None, fields["rounds"]
         self._roster.nodes = {int(key): Node(**node) for key, node in fields["nodes"].items()}
+        if self._algorithm.init_memory(self._server.x):
+            logger.warning(
+                "fewsync: %s keeps memory on the nodes, and a new Flower run starts without it. "
+                "Only the server's state was resumed.",
+                type(self._algorithm).__name__,
+            )
         return self._server.arrays.copy()
 
     def _begin(self, server_round: int, config: ConfigRecord) -> Exchange:

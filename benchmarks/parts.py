@@ -6,9 +6,11 @@ Run it with `python -m benchmarks.parts`.
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 import fewsync
 from fewsync.algorithms import Round
@@ -92,8 +94,30 @@ def augmentation() -> None:
     race("augmenting 50 images", contenders, repeats=100)
 
 
+def optimizer_steps() -> None:
+    def stepper(make: Callable[[nn.Module], torch.optim.Optimizer]) -> Callable[[], float]:
+        model = nn.Sequential(*(nn.TransformerEncoderLayer(320, 4, 1280) for _ in range(8)))
+        for parameter in model.parameters():  # 9.9 million of them, in 96 tensors
+            parameter.grad = torch.randn_like(parameter)
+        return partial(timed, make(model).step)
+
+    def adamw(model: nn.Module) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(model.parameters(), foreach=True)
+
+    local = partial(fewsync.LocalOptimizer, sync_every=1000)
+    contenders = {
+        "Local Adam": lambda model: local(model, fewsync.LocalAdam()),
+        "Local Adam, clipped": lambda model: local(model, fewsync.LocalAdam(clip_norm=1.0)),
+        "DiLoCo": lambda model: local(model, fewsync.DiLoCo(weight_decay=0.01)),
+        "inner AdamW": lambda model: local(model, fewsync.FedAdamom(), inner=adamw(model)),
+    }
+    for name, make in contenders.items():
+        race("optimizer step", {name: stepper(make), "AdamW": stepper(adamw)}, repeats=30)
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     server_steps()
     evaluation()
     augmentation()
+    optimizer_steps()

@@ -1,6 +1,10 @@
 import multiprocessing
 import os
 
+import pytest
+
+from tests.ranks import Ranks
+
 # Servers and ranks stay on loopback, and nothing phones home.
 os.environ |= {
     "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", "lo"),
@@ -10,3 +14,16 @@ os.environ |= {
 
 # Child processes fork from a server that has paid for these imports once.
 multiprocessing.set_forkserver_preload(["torch", "torch._dynamo", "fewsync._api", "pytest"])
+
+
+def _ranks_fixture(size):
+    @pytest.fixture(scope="session")
+    def ranks():
+        processes = Ranks(size)
+        yield processes
+        processes.close()
+
+    return ranks
+
+
+two_ranks, four_ranks = _ranks_fixture(2), _ranks_fixture(4)

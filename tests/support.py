@@ -4,6 +4,7 @@ import copy
 import json
 from pathlib import Path
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -50,6 +51,8 @@ def make_clients(sizes, shape=(4,), classes=3, dtype=torch.float64, seed=0):
 
 def make_mlp(*middle, width=8, seed=0):
     torch.manual_seed(seed)
+    for layer in middle:
+        getattr(layer, "reset_parameters", lambda: None)()
     return nn.Sequential(nn.Linear(4, width), *middle, nn.Tanh(), nn.Linear(width, 3)).double()
 
 
@@ -80,6 +83,13 @@ def assert_same_model(found, expected, tolerance=1e-9):
     torch.testing.assert_close(
         found.state_dict(), expected.state_dict(), rtol=tolerance, atol=tolerance
     )
+
+
+def assert_same_history(found, expected):
+    for one, other in zip(without_seconds(found), without_seconds(expected), strict=True):
+        assert one.keys() == other.keys()
+        for name, value in one.items():
+            assert value == pytest.approx(other[name], nan_ok=True), name
 
 
 def without_seconds(history):

@@ -71,7 +71,7 @@ WORKLOADS = {
             mean_size=60,
             cohort=100,
             batch_size=10,
-            rounds=8,
+            rounds=20,
         ),
         Workload(
             name="device-cnn",

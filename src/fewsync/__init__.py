@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> Any:
-        if name in ("algorithms", "data", "flower", "models", "rules"):
+        if name in ("algorithms", "data", "flower", "huggingface", "models", "rules"):
             return import_module(f"fewsync.{name}")
         if name == "__all__" or not name.startswith("_"):
             api = import_module("fewsync._api")

@@ -57,10 +57,10 @@ def test_the_server_and_each_node_warn_of_lost_memory(name, warned, path, caplog
 @pytest.mark.parametrize(
     ("changed", "message"),
     [
-        ({"algorithm": fewsync.FedAdam(beta1=0.5)}, "its algorithm is"),
-        ({"model": make_mlp(width=4)}, "its parameter layout is"),
-        ({"lr_decay": 0.5}, r"its lr_decay is 1\.0, not 0\.5"),
-        ({"weighting": "uniform"}, "its weighting is"),
+        ({"algorithm": fewsync.FedAdam(beta1=0.5)}, "algorithm.* changed"),
+        ({"model": make_mlp(width=4)}, "parameter layout changed"),
+        ({"lr_decay": 0.5}, r"lr_decay changed .* was 1\.0, and is now 0\.5"),
+        ({"weighting": "uniform"}, "weighting changed"),
     ],
 )
 def test_another_runs_checkpoint_is_refused(changed, message, path):

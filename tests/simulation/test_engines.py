@@ -13,7 +13,7 @@ import fewsync
 from fewsync.algorithms.catalogue import ALGORITHMS
 from fewsync.simulation.engines import plan
 from fewsync.simulation.lanes import balanced, waves
-from tests.support import assert_same_model, flat, make_clients, make_mlp
+from tests.support import assert_same_history, assert_same_model, flat, make_clients, make_mlp
 
 
 @pytest.fixture
@@ -34,8 +34,7 @@ def assert_agrees_with_loop(model, clients, algorithm, engine, workers=1, **opti
     expected = fewsync.simulate(model, clients, algorithm, engine="loop", **options)
     found = fewsync.simulate(model, clients, algorithm, engine=engine, workers=workers, **options)
     assert_same_model(found.model, expected.model, tolerance=1e-8)
-    for one, other in zip(found.history, expected.history, strict=True):
-        assert one | {"seconds": 0} == pytest.approx(other | {"seconds": 0})
+    assert_same_history(found.history, expected.history)
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)

@@ -42,6 +42,7 @@ class OddBuffers(nn.Module):
         self.register_buffer("count", torch.tensor(2**60))
         self.register_buffer("mask", torch.tensor([True, False, True, True]))
         self.register_buffer("barrier", torch.tensor([0.0, -torch.inf]))
+        self.register_buffer("rotation", torch.tensor([0.6 + 0.8j]))
         self.register_buffer("scratch", torch.zeros(()), persistent=False)
 
     def forward(self, x):
@@ -61,6 +62,7 @@ def test_every_algorithm_keeps_odd_buffers_valid(name):
     ]
     assert result.count == 2**60 + (4 if name == "fafed" else 6)
     assert torch.equal(result.mask, model.mask)
+    assert torch.equal(result.rotation, model.rotation)
     assert torch.equal(result.barrier, model.barrier)
     assert not torch.equal(flat(result), flat(model))
 

@@ -29,6 +29,8 @@ def changed_buffers(before: Mapping[str, Tensor], mean_changes: Mapping[str, Ten
 
 
 def _change(new: Tensor, old: Tensor) -> Tensor:
+    if old.is_complex():
+        return _change(torch.view_as_real(new), torch.view_as_real(old))
     if not old.is_floating_point():
         return (new.long() - old.long()).double()
     wide = torch.promote_types(old.dtype, torch.float32)
@@ -36,6 +38,8 @@ def _change(new: Tensor, old: Tensor) -> Tensor:
 
 
 def _changed(old: Tensor, change: Tensor) -> Tensor:
+    if old.is_complex():
+        return torch.view_as_complex(_changed(torch.view_as_real(old), change))
     if not old.is_floating_point():
         return (old.long() + change.round().long()).to(old.dtype)
     return (old + change).to(old.dtype)

@@ -67,14 +67,25 @@ def launched_ranks(device: torch.device, group: "dist.ProcessGroup | None" = Non
     """`group`, or else all ranks. Under `torchrun`, this joins them if the script has not."""
     if not dist.is_available():
         return Ranks(None, device)
-    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+    if not dist.is_initialized() and {"WORLD_SIZE", "RANK", "MASTER_ADDR"} <= set(os.environ):
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
-        atexit.register(_leave)
+        _join("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise InputError("group must be a process group that this rank belongs to.")
     return Ranks(group or dist.group.WORLD, device)
+
+
+def _join(backend: str) -> None:
+    store, rank, size = next(dist.rendezvous("env://"))
+    # torchrun keeps its store across restarts, and ranks that read the last attempt's addresses
+    # from it hang. Only under an elastic rendezvous can machines disagree on the attempt's number.
+    elastic = os.environ.get("TORCHELASTIC_RUN_ID", "none") != "none"
+    one_machine = os.environ.get("LOCAL_WORLD_SIZE") == str(size)
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT") if one_machine or not elastic else None
+    store = dist.PrefixStore(f"fewsync/{attempt}", store)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    atexit.register(_leave)
 
 
 def _leave() -> None:

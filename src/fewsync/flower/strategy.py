@@ -14,7 +14,7 @@ from torch import nn
 
 from fewsync.algorithms.interface import Algorithm
 from fewsync.core.errors import InputError
-from fewsync.core.settings import NonNegative, Range, checked
+from fewsync.core.settings import NonNegative, Range, check_same, checked, settings_of
 from fewsync.core.storage import load_checkpoint, save_checkpoint
 from fewsync.flower.exchange import Exchange
 from fewsync.flower.protocol import describe, fingerprint, logger
@@ -53,8 +53,8 @@ class Strategy(FedAvg):
         self._exchange: Exchange | None = None
         self._rounds_done = 0
         self._identity: dict[str, Any] = {
-            "algorithm": describe(algorithm),
-            "parameter layout": fingerprint(self._server.map.layout),
+            **settings_of("algorithm", algorithm),
+            "the parameter layout": fingerprint(self._server.map.layout),
             "weighting": weighting,
             "lr_decay": self._lr_decay,
         }
@@ -118,14 +118,14 @@ class Strategy(FedAvg):
         tensors, fields = self._server.pack()
         nodes = {node_id: asdict(node) for node_id, node in self._roster.nodes.items()}
         fields |= {"rounds": self._rounds_done, "nodes": nodes}
-        save_checkpoint(Path(path), tensors, fields | self._identity)
+        save_checkpoint(Path(path), tensors, fields | {"identity": self._identity})
 
     def load(self, path: str | os.PathLike[str]) -> ArrayRecord:
         """Carry on from what `save` wrote. Returns the `initial_arrays` to start from."""
         tensors, fields = load_checkpoint(Path(path))
-        for name, now in self._identity.items():
-            if (saved := fields.get(name)) != now:
-                raise InputError(f"Cannot resume {path}: its {name} is {saved}, not {now}.")
+        if "nodes" not in fields:
+            raise InputError(f"{path} was not saved by a Flower strategy.")
+        check_same(fields["identity"], self._identity, path)
         self._server.unpack(tensors, fields)
         self._exchange, self._rounds_done = None, fields["rounds"]
         self._roster.nodes = {int(key): Node(**node) for key, node in fields["nodes"].items()}

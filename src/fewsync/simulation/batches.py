@@ -13,7 +13,7 @@ from fewsync.simulation.examples import Batch, Examples, TensorExamples, moved
 from fewsync.simulation.options import Augment
 
 # A stack's examples are gathered for several steps at once, up to this many bytes.
-_WINDOW_BYTES = 8 << 20
+_WINDOW_BYTES = 16 << 20
 
 
 class Job(NamedTuple):

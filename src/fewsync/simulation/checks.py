@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Hashable, Mapping
 
-import psutil
 import torch
 from torch import Tensor
 
@@ -111,6 +110,10 @@ def _check_labels(group: Mapping[str, Examples], classes: int) -> None:
 
 def check_client_state(each: int, clients: int, saved: bool, device: torch.device) -> None:
     """Refuse a run whose `clients` would each keep `each` bytes, if that cannot fit."""
+    if not each:
+        return
+    import psutil
+
     free = (
         torch.cuda.mem_get_info(device)[0]
         if device.type == "cuda"

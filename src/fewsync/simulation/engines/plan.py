@@ -125,7 +125,7 @@ class Planner:
             return "batching these convolutions gains nothing"
         if self._stack_room() < _LEAST_STACK:
             return "the model is too large to gain from batching"
-        return "the cohort is too small to gain from batching" if self._load.cohort < 3 else None
+        return "there is one client a round" if self._load.cohort == 1 else None
 
     def _stack_room(self) -> int:
         return _STACK_BYTES[self._device] // self._load.client_bytes

@@ -1,0 +1,202 @@
+"""The command, as a user meets it."""
+
+import json
+import os
+import signal
+import sys
+import time
+import tomllib
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from typer.testing import CliRunner
+
+from fewsync.algorithms.catalogue import ALGORITHMS
+from fewsync.cli import app
+from tests.ranks import output_of, started
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+
+def fewsync(line, code=0):
+    result = CliRunner().invoke(app, line.split(), catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result.output
+
+
+def history(folder):
+    return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+
+
+def assert_same_weights(one, other):
+    found, expected = (load_file(f"{folder}/model.safetensors") for folder in (one, other))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_the_default_run_learns_the_digits():
+    output = fewsync("run")
+    (folder,) = Path("runs").iterdir()
+    assert history(folder)[-1]["test_accuracy"] > 0.93
+    assert "fedadamom on digits" in output
+    assert str(folder) in output
+    assert json.loads((folder / "run.json").read_text())["format_version"] == 1
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("FEWSYNC_FASHION_MNIST" not in os.environ, reason="needs Fashion-MNIST")
+@pytest.mark.parametrize("algorithm", ["fedadamom", "local-adam"])
+def test_the_fashion_mnist_example_passes_84_percent(algorithm):
+    example = Path(__file__).parents[2] / "examples" / "fashion_mnist.toml"
+    data = os.environ["FEWSYNC_FASHION_MNIST"]
+    fewsync(f"run {example} --data {data} --algorithm {algorithm} --out a")
+    assert history("a")[-1]["test_accuracy"] > 0.84
+
+
+def test_a_file_equals_flags_and_the_stored_file_reruns_the_run():
+    # As Notepad saves it: a byte-order mark, and CRLF.
+    text = 'algorithm = "fedavgm"\nclients-per-round = 3\nrounds = 9\nlr = 0.05\nout = "a"\n'
+    Path("my.toml").write_text(
+        text + "[hyperparameters]\nmomentum = 0.5\n", "utf-8-sig", newline="\r\n"
+    )
+    fewsync("run my.toml --rounds 2")
+    flags = "--algorithm fedavgm --clients-per-round 3 --rounds 2 --set lr=.05 --set momentum=0.5"
+    fewsync(f"run {flags} --out b")
+    fewsync("run a/config.toml --out c")
+    assert_same_weights("a", "b")
+    assert_same_weights("a", "c")
+    stored = tomllib.loads(Path("a/config.toml").read_text())
+    assert stored["hyperparameters"] == {
+        "lr": 0.05,
+        "momentum": 0.5,
+        "server_lr": 1,
+        "weight_decay": 0,
+    }
+
+
+def test_a_run_is_never_overwritten():
+    fewsync("run --rounds 1 --out a")
+    before = Path("a/config.toml").read_text()
+    assert "already holds a run" in fewsync("run --rounds 2 --out a", code=2)
+    assert "cannot change its seed" in fewsync("run --resume a --seed 1", code=2)
+    assert Path("a/config.toml").read_text() == before
+    fewsync("run --rounds 1")
+    fewsync("run --rounds 1")
+    assert len(list(Path("runs").iterdir())) == 2
+
+
+@pytest.mark.slow
+def test_ctrl_c_leaves_a_run_that_resumes_and_extends_exactly():
+    settings = "--algorithm scaffold --model linear --clients-per-round 5"
+    command = [
+        sys.executable,
+        "-m",
+        "fewsync",
+        "run",
+        *settings.split(),
+        "--rounds=99999",
+        "--out=a",
+    ]
+    with started(
+        command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    ) as process:
+        metrics = Path("a/metrics.jsonl")
+        while process.poll() is None and not (metrics.exists() and metrics.stat().st_size > 1000):
+            time.sleep(0.02)
+        process.send_signal(signal.SIGINT)
+        output = process.communicate(timeout=60)[0]
+    assert process.returncode == 130, output
+    assert "fewsync run --resume a" in output
+    assert "Traceback" not in output
+
+    rounds = len(history("a")) + 3
+    fewsync(f"run --resume a --rounds {rounds}")
+    fewsync(f"run {settings} --rounds {rounds} --out b")
+    assert_same_weights("a", "b")
+    assert [record["round"] for record in history("a")] == list(range(1, rounds + 1))
+
+
+def test_a_users_own_model_and_algorithm():
+    Path("my_lab.py").write_text(
+        "from dataclasses import dataclass\n"
+        "import fewsync\n"
+        "from torch import nn\n"
+        "def sized(input_shape, outputs):\n"
+        "    return nn.Sequential(nn.Flatten(), nn.Linear(input_shape[1] ** 2, outputs))\n"
+        "def fixed():\n"
+        "    return sized((1, 8, 8), 10)\n"
+        "@dataclass(frozen=True, kw_only=True)\n"
+        "class Mine(fewsync.LocalSteps):\n"
+        "    push: float = 0.9\n"
+        "    def server_rule(self):\n"
+        "        return fewsync.rules.HeavyBall(momentum=self.push)\n"
+    )
+    fewsync("run --model my_lab:sized --algorithm my_lab:Mine --set push=0.3 --rounds 2 --out a")
+    fewsync("run --resume a --rounds 3")
+    fewsync("run --model my_lab.py:fixed --algorithm fedavgm --set momentum=0.3 --rounds 3 --out b")
+    assert_same_weights("a", "b")
+
+
+def test_early_stopping_reports_the_model_that_it_kept():
+    settings = "--set validation_share=0.2 --set patience=1 --set lr=1 --set partition=shards"
+    output = fewsync(f"run {settings} --set augment=true --set crop_padding=1 --out a")
+    assert f"from round {len(history('a')) - 1}" in output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--algorithm fedadamon", "Did you mean 'fedadamom'?"),
+        ("--model mpl", "Did you mean 'mlp'?"),
+        ("--dataset digit", "Did you mean 'digits'?"),
+        ("--set round=3", "Did you mean 'rounds'?"),
+        ("--set bta2=0.1", "Did you mean 'beta2'?"),
+        ("--set alpha=0.1", "Did you mean 'dirichlet_alpha'?"),
+        ("--set partition=dirichet", "Did you mean 'dirichlet'?"),
+        ("--set momentum=0.9", "fedadamom has no momentum"),
+        ("--set beta2=2", "beta2 must be in [0, 1), not 2.0"),
+        ("--set lr=0,1", "lr must be a number"),
+        ("--set rounds=many", "rounds should be a valid integer"),
+        ("--set lr", "KEY=VALUE"),
+        ("--set patience=2", "validation_share"),
+        ("--seed -1", "seed must be"),
+        ("--clients-per-round 21", "only 20 clients"),
+        ("--clients 5000", "clients"),
+        ("--model cnn", "16×16"),
+        ("--model nowhere:net", "Cannot import nowhere:net"),
+        ("--device cuda:99", "no device cuda:99"),
+        ("--dataset cifar-10 --data cut", "data_batch_1.bin"),
+        ("absent.toml", "Cannot read absent.toml"),
+        ("broken.toml", "line 1"),
+        ("--resume cut", "no run to resume"),
+    ],
+)
+def test_bad_input_gets_one_line_and_leaves_nothing(arguments, message):
+    Path("broken.toml").write_text("algorithm = fedavg\n")
+    Path("cut").mkdir()
+    for name in [*(f"data_batch_{n}.bin" for n in range(1, 6)), "test_batch.bin"]:
+        Path("cut", name).write_bytes(bytes(5000))
+    output = fewsync(f"run {arguments}", code=2)
+    assert message in output
+    assert output.count("\n") == 1
+    assert not Path("runs").exists()
+
+
+def test_list_names_everything():
+    words = fewsync("list").split()
+    assert {*ALGORITHMS, "digits", "cifar-100", "resnet18", "dirichlet_alpha"} <= set(words)
+
+
+def test_help_needs_no_torch_and_the_library_nothing_heavier():
+    script = (
+        "import sys, fewsync.cli\n"
+        "print('torch' in sys.modules)\n"
+        "fewsync.simulate, fewsync.LocalOptimizer, fewsync.data.dirichlet\n"
+        "print({'sklearn', 'pydantic', 'safetensors', 'pooch', 'flwr'} & set(sys.modules))"
+    )
+    assert output_of([sys.executable, "-c", script]).split() == ["False", "set()"]

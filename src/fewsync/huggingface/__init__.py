@@ -1,0 +1,15 @@
+"""Hugging Face's `Trainer` and `Accelerator`, with local steps in place of an all-reduce."""
+
+try:
+    import accelerate  # type: ignore[import-untyped]  # noqa: F401
+    import transformers  # noqa: F401
+except ImportError as error:
+    raise ImportError(
+        "fewsync.huggingface needs transformers and accelerate. In a clone of fewsync, run: "
+        'pip install ".[transformers]"'
+    ) from error
+
+from fewsync.huggingface.accelerator import Accelerator
+from fewsync.huggingface.trainer import Trainer
+
+__all__ = ["Accelerator", "Trainer"]

@@ -1,0 +1,102 @@
+"""An `Accelerator` that leaves all communication in training to a `LocalOptimizer`."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import accelerate  # type: ignore[import-untyped]
+import torch.distributed as dist
+from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-untyped]
+from torch import nn
+from torch.optim import Optimizer
+
+from fewsync.core.errors import InputError
+from fewsync.distributed.optimizer import LocalOptimizer
+from fewsync.huggingface.rank_state import load_rank_state, save_rank_state
+
+
+class PreparedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
+    """Accelerate's wrapper, through which `finish`, `shared_model` and the rest can be reached."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.optimizer, name)
+
+
+class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
+    """`accelerate.Accelerator` for a script whose optimizer is a `fewsync.LocalOptimizer`.
+
+    `prepare` shards the data and sets up mixed precision as usual, but it does not wrap the model
+    in DistributedDataParallel. `save_state` and `load_state` keep each rank's own state.
+    """
+
+    # `Trainer` gives this class to an accelerator that exists already, so it has no `__init__`.
+    _optimizers: list[PreparedOptimizer]
+
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> Any:
+        # Despite its name, evaluation mode leaves out the distributed wrapper and nothing else.
+        return super().prepare_model(model, device_placement, evaluation_mode=True)
+
+    def prepare_data_loader(self, *args: Any, **kwargs: Any) -> Any:
+        # By default, rank 0 would read an iterable data set and broadcast every batch.
+        if self.dataloader_config.dispatch_batches is None:
+            self.dataloader_config.dispatch_batches = False
+        return super().prepare_data_loader(*args, **kwargs)
+
+    def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
+        if isinstance(optimizer, LocalOptimizer):
+            # It makes its own tensors where the model is at the first step.
+            optimizer = PreparedOptimizer(optimizer, device_placement=False, scaler=self.scaler)
+        if not isinstance(optimizer, PreparedOptimizer):
+            raise InputError(
+                "This accelerator averages no gradients, so the ranks would never synchronise. "
+                f"Wrap the {type(optimizer).__name__} in a fewsync.LocalOptimizer, as its inner=."
+            )
+        if optimizer not in self._optimizers:
+            self._optimizers.append(optimizer)
+        return optimizer
+
+    def prepare(self, *args: Any, **kwargs: Any) -> Any:
+        kind = self.distributed_type.value
+        if self.parallelism_config or not (kind == "NO" or kind.startswith("MULTI_")):
+            raise InputError(
+                "Local steps need the whole model on each rank. Turn off FSDP, DeepSpeed and "
+                "parallelism_config."
+            )
+        if dist.is_initialized() and dist.get_world_size() != self.num_processes:
+            raise InputError(
+                "Accelerate has not noticed the other ranks, so all would train on the same data. "
+                "Without a GPU, pass use_cpu=True to TrainingArguments, or cpu=True to Accelerator."
+            )
+        return super().prepare(*args, **kwargs)
+
+    def save_state(self, *args: Any, **kwargs: Any) -> Path:
+        """Save the shared model where Accelerate does, and beside it a file for each rank."""
+        with ExitStack() as stack:
+            for optimizer in self._optimizers:
+                stack.enter_context(optimizer.shared_model())
+            with self._without_optimizers():
+                folder = Path(super().save_state(*args, **kwargs))
+        save_rank_state(self, folder)
+        return folder
+
+    def load_state(self, *args: Any, **kwargs: Any) -> None:
+        """Carry on exactly where `save_state` was called, on as many ranks."""
+        folders: list[str] = []  # Accelerate may choose the folder, and tells only its hooks.
+        hook = self.register_load_state_pre_hook(lambda models, folder: folders.append(folder))
+        with hook, self._without_optimizers():
+            super().load_state(*args, **kwargs)
+        load_rank_state(self, Path(folders[0]))
+
+    @contextmanager
+    def _without_optimizers(self) -> Iterator[None]:
+        """Accelerate would save rank 0's optimizers alone, and load them on every rank."""
+        optimizers, self._optimizers = self._optimizers, []
+        try:
+            yield
+        finally:
+            self._optimizers = optimizers

@@ -1,0 +1,56 @@
+"""The part of a checkpoint that differs between ranks. Each rank writes and reads its own file."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator  # type: ignore[import-untyped]
+
+from fewsync.core.buffers import shared_buffers
+from fewsync.core.errors import InputError
+from fewsync.core.layout import trainable_parameters
+from fewsync.core.state import State, prefixed
+from fewsync.core.storage import replace_file
+
+
+def save_rank_state(accelerator: Accelerator, folder: Path, *others: Any) -> None:
+    """Save the local weights, the optimizers, the gradient scaler and any `others`' state dicts."""
+    state = {
+        "weights": _local_weights(accelerator),
+        "parts": [part.state_dict() for part in (*_parts(accelerator), *others)],
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    replace_file(_file(accelerator, folder), lambda partial: torch.save(state, partial))
+    # Rank 0 must not go on to delete an older checkpoint until this one is whole.
+    accelerator.wait_for_everyone()
+
+
+def load_rank_state(accelerator: Accelerator, folder: Path, *others: Any) -> None:
+    file = _file(accelerator, folder)
+    if not file.exists():
+        raise InputError(
+            f"Cannot resume: {file} is missing. It needs a full checkpoint that fewsync saved with "
+            "as many ranks. From any other, load the model and start a new run."
+        )
+    state = torch.load(file, map_location="cpu", weights_only=True)
+    for name, tensor in _local_weights(accelerator).items():
+        tensor.copy_(state["weights"][name])
+    for part, saved in zip((*_parts(accelerator), *others), state["parts"], strict=True):
+        part.load_state_dict(saved)
+
+
+def _file(accelerator: Accelerator, folder: Path) -> Path:
+    return folder / f"fewsync_rank_{accelerator.process_index}_of_{accelerator.num_processes}.pt"
+
+
+def _parts(accelerator: Accelerator) -> list[Any]:
+    return [*accelerator._optimizers, *filter(None, [accelerator.scaler])]
+
+
+def _local_weights(accelerator: Accelerator) -> State:
+    """All that local steps change. A frozen base is left out."""
+    weights: State = {}
+    for position, prepared in enumerate(accelerator._optimizers):
+        model = prepared.optimizer._model
+        weights |= prefixed(str(position), shared_buffers(model) | trainable_parameters(model))
+    return {name: tensor.detach() for name, tensor in weights.items()}

@@ -1,0 +1,82 @@
+import pytest
+import torch
+import transformers
+from torch.nn.utils import vector_to_parameters
+from torch.utils.data import default_collate
+
+import fewsync
+from fewsync.core.errors import InputError
+from tests.huggingface.support import make_examples, make_lm, make_trainer, saved_weights, watched
+from tests.support import flat
+
+EVERY_FOUR = {"save_strategy": "steps", "save_steps": 4, "eval_strategy": "steps", "eval_steps": 4}
+DILOCO = {"algorithm": fewsync.DiLoCo(), "sync_every": 3}
+
+
+def loss_of(weights):
+    """The mean over the ranks' evaluation batches, of four examples each."""
+    model, examples = make_lm(), make_examples(8)
+    vector_to_parameters(weights, model.parameters())
+    return sum(model(**default_collate(examples[i : i + 4])).loss.item() for i in (0, 4)) / 2
+
+
+def test_evaluation_and_saving_use_the_shared_model_and_change_nothing(ranks, tmp_path):
+    def run(rank):
+        trainer = make_trainer(tmp_path, EVERY_FOUR | {"per_device_eval_batch_size": 4}, **DILOCO)
+        last_sync, final = watched(trainer).weights[3], flat(trainer.model)
+        losses = [log["eval_loss"] for log in trainer.state.log_history if "eval_loss" in log]
+        assert losses == pytest.approx([loss_of(last_sync), loss_of(final)])
+        assert saved_weights(tmp_path / "checkpoint-4").equal(last_sync)
+        assert saved_weights(tmp_path / "checkpoint-8").equal(final)
+
+        undisturbed = make_trainer(tmp_path, **DILOCO)
+        undisturbed.train()
+        assert flat(undisturbed.model).equal(final)
+
+    ranks(run)
+
+
+def test_the_best_model_outlasts_an_early_stop(ranks, tmp_path):
+    def run(rank):
+        # The highest loss counts as the best, so that it is not the last.
+        best = {"load_best_model_at_end": True, "greater_is_better": True, "max_steps": 40}
+        callbacks = [transformers.EarlyStoppingCallback()]
+        trainer = make_trainer(tmp_path, EVERY_FOUR | best, callbacks=callbacks, **DILOCO)
+        assert trainer.train().global_step < 40
+        assert flat(trainer.model).equal(saved_weights(trainer.state.best_model_checkpoint))
+        assert trainer.evaluate()["eval_loss"] == trainer.state.best_metric
+
+    ranks(run)
+
+
+@pytest.mark.parametrize(
+    ("options", "dtype"),
+    [
+        (DILOCO, torch.float32),
+        (DILOCO, torch.bfloat16),
+        (DILOCO | {"inner": False, "compression": "int8"}, torch.float32),
+    ],
+    ids=["inner", "bf16 weights", "own rule"],
+)
+def test_resuming_is_exact_in_mid_window_and_at_a_sync(ranks, tmp_path, options, dtype):
+    def run(rank):
+        def train(seed, checkpoint=None, **arguments):
+            model = make_lm(seed, attention_dropout=0.2).to(dtype)
+            trainer = make_trainer(tmp_path, arguments, model=model, **options)
+            trainer.train(checkpoint and str(tmp_path / checkpoint))
+            return flat(model)
+
+        whole = train(0, save_strategy="steps", save_steps=2)
+        assert train(1, "checkpoint-4").equal(whole)
+        assert train(1, "checkpoint-6").equal(whole)
+
+    ranks(run)
+
+
+def test_a_checkpoint_without_the_ranks_files_is_refused(ranks, tmp_path):
+    def run(rank):
+        make_trainer(tmp_path, EVERY_FOUR | {"save_only_model": True}, **DILOCO).train()
+        with pytest.raises(InputError, match=f"fewsync_rank_{rank}_of_2.pt is missing"):
+            make_trainer(tmp_path, **DILOCO).train(resume_from_checkpoint=True)
+
+    ranks(run)

@@ -14,7 +14,7 @@ from fewsync.algorithms.compression import Codec
 from fewsync.algorithms.interface import Algorithm, Round
 from fewsync.core.buffers import buffer_changes, changed_buffers, shared_buffers
 from fewsync.core.ranks import Ranks
-from fewsync.core.state import State, cloned, prefixed, size_in_bytes, under
+from fewsync.core.state import State, prefixed, size_in_bytes, under
 from fewsync.distributed.link import Link, SyncError, failures_explained
 from fewsync.distributed.live_weights import LiveWeights
 from fewsync.distributed.rates import GroupRate
@@ -71,8 +71,8 @@ class Member:
         self.progress, self.stats = Progress(), SyncStats()
         self._residuals: State = {}
 
-    def start(self) -> None:
-        self.x, self.buffers = self.weights.y.clone(), cloned(shared_buffers(self.model))
+    def start(self, buffers: State) -> None:
+        self.x, self.buffers = self.weights.y.clone(), buffers
         self._server = self.stepper.init_server(self.x)
         self._open_window()
 

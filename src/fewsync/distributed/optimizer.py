@@ -112,7 +112,8 @@ class LocalOptimizer(Optimizer):
         shared |= {"compression": compression, "bucket_bytes": bucket_bytes}
         shared |= {"inner_state": inner_state, "parameter groups": len(self.param_groups)}
         self._ranks.check_agreement(shared)
-        self._copy_first_ranks_weights()
+        with failures_explained():
+            self._ranks.copy_from_first([*model.parameters(), *model.buffers()])
 
         # Until the first step, the model may still be moved, or have weights loaded.
         self._member: Member | None = None
@@ -145,7 +146,7 @@ class LocalOptimizer(Optimizer):
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take a local step, and then synchronise if the window is over."""
-        replaced = self._is_new() and self._copy_first_ranks_weights()
+        replaced = self._is_new() and self._start()
         member, loss, generators = self._joined(), None, None
         if closure is not None:
             generators = GeneratorStates(member.x.device)
@@ -224,26 +225,31 @@ class LocalOptimizer(Optimizer):
     def _is_new(self) -> bool:
         return self._member is None and self._loaded is None
 
+    @torch.no_grad()
     def _sync(self, finished: bool) -> bool:
         if self._is_new():
-            self._copy_first_ranks_weights()
-        with torch.no_grad():
-            return self._joined().sync(finished)
+            self._start()
+        return self._joined().sync(finished)
 
-    def _copy_first_ranks_weights(self) -> bool:
-        """Returns whether this rank's were different."""
+    def _start(self) -> bool:
+        """Begin from rank 0's weights as they now stand. Returns whether this rank's differed."""
+        own = cloned(shared_buffers(self._model))
+        common = cloned(own)
         with failures_explained():
-            return self._ranks.copy_from_first([*self._model.parameters(), *self._model.buffers()])
+            replaced = self._ranks.copy_from_first(list(self._model.parameters()))
+            self._ranks.copy_from_first(list(common.values()))
+        self._member = self._new_member()
+        self._member.start(common)
+        if not replaced:  # Its first batch has already moved its statistics, and must count.
+            self._member.show(self._member.x, own)
+        return replaced
 
     def _joined(self) -> Member:
         """The rank's state, up to date with the model."""
-        is_new = self._is_new()
         if self._member is None:
             self._member = self._new_member()
         self._member.weights.pull(everything=self._loaded is not None)
-        if is_new:
-            self._member.start()
-        elif self._loaded is not None:
+        if self._loaded is not None:
             self._member.load_state_dict(self._loaded)
             self._loaded = None
         return self._member

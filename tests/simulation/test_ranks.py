@@ -34,7 +34,7 @@ def assert_same_run(found, expected):
 @pytest.mark.parametrize(
     ("algorithm", "options"),
     [
-        (fewsync.FedAdamom(clip_norm=0.5), {}),
+        (fewsync.FedAdamom(clip_value=0.05), {}),
         (fewsync.LocalAdam(), {"spoil": True}),
         (fewsync.SCAFFOLD(), {"drop_rate": 0.4}),
         (fewsync.DiLoCo(), {"compression": "int8"}),

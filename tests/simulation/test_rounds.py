@@ -1,8 +1,10 @@
 """Cohorts, failures, the history, evaluation and stopping."""
 
+import json
 import math
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -187,14 +189,17 @@ def test_early_stopping_returns_the_best_model():
     assert_same_model(result.model, run(clients, rounds=result.round).model, tolerance=0)
 
 
-def test_a_callback_can_add_to_the_record_and_stop_the_run():
+@pytest.mark.parametrize("boolean", [bool, torch.tensor, np.bool_])
+def test_a_callback_can_add_to_the_record_and_stop_the_run(boolean, tmp_path):
     def callback(record, model):
-        record["norm"] = flat(model).norm().item()
-        return record["round"] == 3
+        record["norm"] = flat(model).norm()
+        return boolean(record["round"] == 3)
 
-    result = run(make_clients([5, 5]), rounds=10, callbacks=[callback])
-    assert len(result.history) == 3
-    assert result.history[-1]["norm"] == flat(result.model).norm().item()
+    callbacks = [lambda *_: 1, callback]
+    result = run(make_clients([5, 5]), rounds=10, callbacks=callbacks, checkpoint=tmp_path)
+    *earlier, last = (tmp_path / "metrics.jsonl").read_text().splitlines()
+    assert len(earlier) == 2
+    assert json.loads(last)["norm"] == flat(result.model).norm().item()
 
 
 def test_progress_goes_to_standard_error(capsys):

@@ -4,7 +4,7 @@ import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -146,6 +146,12 @@ def resolve(*layers: Mapping[str, Any]) -> RunConfig:
         config = RunConfig(**{name: value for name, value in values.items() if value is not None})
     except ValidationError as error:
         problem = error.errors()[0]
+        if problem["type"] == "literal_error":
+            choices = get_args(RunConfig.model_fields[str(problem["loc"][0])].annotation)
+            if all(isinstance(choice, str) for choice in choices):
+                raise unknown_name(
+                    str(problem["loc"][0]), str(problem["input"]), choices
+                ) from error
         message = problem["msg"].removeprefix("Input ")
         raise InputError(f"{problem['loc'][0]} {message}, not {problem['input']!r}.") from error
 

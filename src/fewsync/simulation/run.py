@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from fewsync.core.errors import InputError
@@ -28,6 +29,13 @@ class Verdict(NamedTuple):
     record: Record
     stop: bool
     save: bool
+
+
+def _is_yes(answer: object) -> bool:
+    """Only a boolean counts, so that a callback's stray result, such as a count, stops nothing."""
+    if isinstance(answer, torch.Tensor | np.generic):
+        answer = answer.tolist()
+    return answer is True
 
 
 class Run:
@@ -145,7 +153,8 @@ class Run:
         stop = False
         if self._callbacks:
             model = self._job.model_at(state.weights)
-            stop = any([callback(record, model) is True for callback in self._callbacks])  # noqa: C419
+            answers = [callback(record, model) for callback in self._callbacks]
+            stop = any(map(_is_yes, answers))
         if self._folder is not None:
             self._folder.append(record)
         if self._show is not None:

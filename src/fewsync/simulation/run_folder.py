@@ -29,7 +29,10 @@ def _line(record: Record) -> str:
         name: None if isinstance(value, float) and not math.isfinite(value) else value
         for name, value in record.items()
     }
-    return json.dumps(finite) + "\n"
+    # A callback may have added a tensor or an array.
+    return (
+        json.dumps(finite, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x)) + "\n"
+    )
 
 
 def _record(line: str) -> Record:

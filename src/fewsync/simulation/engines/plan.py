@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from fewsync.algorithms.interface import Algorithm
 from fewsync.algorithms.rehearsal import steps_stacks
@@ -139,8 +140,11 @@ class Planner:
         engine = plan.build(self._new_replica())
         if objection := self._trial.objection(engine):
             return f"the model cannot be batched ({objection})"
-        # Padding shows wherever examples influence one another, as in BatchNorm.
-        plan = replace(plan, pads=self._trial.objection(engine, padded=True) is None)
+        # Padding shows wherever examples influence one another. In BatchNorm they are known to, so
+        # that is not left to a trial, which under autocast must be lenient.
+        norms = (part for part in self._module.modules() if isinstance(part, _BatchNorm))
+        if not any(norm.training for norm in norms):
+            plan = replace(plan, pads=self._trial.objection(engine, padded=True) is None)
         large = any(map(is_large, plain_linears(self._module)))
         if self._device == "cpu" and self._algorithm.only_descends and large:
             deferring = replace(plan, defers=True)

@@ -30,7 +30,7 @@ class Trial:
         # The noise opens the paths that a zero initialisation would hide.
         noise = torch.randn(2, min(len(x), 9973), generator=torch.Generator().manual_seed(0))
         self._weights = noise.to(x).mul_(0.01).repeat(1, -(-len(x) // 9973))[:, : len(x)].add_(x)
-        self._tolerance = 0.1 if coarse else 0.005 if x.dtype == torch.float32 else 1e-8
+        self._tolerance = 0.1 if coarse else 5e-4 if x.dtype == torch.float32 else 1e-8
 
     @cached_property
     def randomness(self) -> Randomness:

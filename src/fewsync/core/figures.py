@@ -1,0 +1,55 @@
+"""The look that all figures share. Importing this imports Matplotlib, so do it late.
+
+Nothing here touches pyplot or the global settings: a caller's own plots stay as they were.
+"""
+
+import os
+from typing import Any, BinaryIO
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+INK = "#1f2933"
+MUTED = "#616e7c"
+GRID = "#e4e7eb"
+# The first six are Okabe and Ito's, which colour-blind readers can tell apart.
+PALETTE = (
+    *("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"),
+    *("#332288", "#882255", "#8c8c1f", "#222222", "#8c564b", "#8d99a6"),
+)
+_DASHES = ("solid", (0, (5, 1.5)), (0, (1.2, 1.2)), (0, (6, 1.5, 1.2, 1.5)))
+_DPI = 150
+
+
+def new_figure(
+    rows: int = 1, columns: int = 1, *, size: tuple[float, float] = (6.4, 4.2), **options: Any
+) -> tuple[Figure, list[Axes]]:
+    """A figure of `size` inches, and its axes row by row. `options` go to `Figure.subplots`."""
+    figure = Figure(figsize=size, layout="constrained", facecolor="white")
+    panels: list[Axes] = list(figure.subplots(rows, columns, squeeze=False, **options).flat)
+    for axes in panels:
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.spines[["left", "bottom"]].set_color(MUTED)
+        axes.tick_params(which="both", color=MUTED, labelcolor=INK, labelsize=9)
+        axes.grid(color=GRID, linewidth=0.8)
+        axes.set_axisbelow(True)
+    return figure, panels
+
+
+def line_style(index: int) -> dict[str, Any]:
+    """Arguments for `plot` that tell the `index`th series from the others, by colour and dash."""
+    return {
+        "color": PALETTE[index % len(PALETTE)],
+        "linestyle": _DASHES[index // 4 % len(_DASHES)],
+        "linewidth": 1.6,
+    }
+
+
+def literal(text: str) -> str:
+    """`text` as Matplotlib must be given it, to draw it as it is."""
+    # Dollars start a formula, and a legend leaves out a label that starts with an underscore.
+    return ("\N{ZERO WIDTH SPACE}" if text.startswith("_") else "") + text.replace("$", r"\$")
+
+
+def save_png(figure: Figure, target: str | os.PathLike[str] | BinaryIO) -> None:
+    figure.savefig(target, format="png", dpi=_DPI, metadata={"Software": None})

@@ -13,11 +13,27 @@ from fewsync.core.errors import InputError
 
 @dataclass(frozen=True)
 class Splits:
-    """Training and test examples, each as `(inputs, targets)`; targets are in `range(classes)`."""
+    """Training and test examples, each as `(inputs, targets)`."""
 
     train: tuple[Tensor, Tensor]
     test: tuple[Tensor, Tensor]
-    classes: int
+    classes: int | None
+    """Targets are in `range(classes)`. None means regression, with float targets of shape (N, 1)."""
+    model: str = "mlp"
+    """The name of the model that suits the data."""
+    class_names: tuple[str, ...] = ()
+    owners: "Owners | None" = None
+    """Whose each example is, if the data has natural clients."""
+    notes: tuple[str, ...] = ()
+    """How the source was read, a line each."""
+
+
+class Owners(NamedTuple):
+    """For each example, an index into `names`."""
+
+    names: tuple[str, ...]
+    train: NDArray[np.int64]
+    test: NDArray[np.int64]
 
 
 class Images(NamedTuple):

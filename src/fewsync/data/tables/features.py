@@ -1,0 +1,127 @@
+"""What each column contributes to the inputs. Only training rows set a scale or a category."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fewsync.data.tables.labels import read_labels
+from fewsync.data.tables.numbers import is_whole
+from fewsync.data.tables.table import Column, Floats, Mask, listing, matches
+
+MAX_CATEGORIES = 100
+# Fewer distinct values than this do not show that a column is an identifier.
+_MANY = 20
+
+_ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|uuid)|id[\W_].*|index|unnamed: \d+)|.*[a-z](Id|ID)")
+_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_DAY = rf"\d+[-/.]\d\d?[-/.]\d+|\d+[-/. ]+{_MONTH}[-/., ]+\d+|{_MONTH}\.? \d\d?,? \d{{4}}"
+_DATE = rf"(?i)({_DAY})([ T,]+\d.*)?|\d\d?:\d\d(:[\d.]+)?( ?[ap]m)?"
+
+
+@dataclass(frozen=True)
+class Feature:
+    """A scaled number, then `slots` indicators. A column that is left out has neither."""
+
+    kind: str
+    detail: str = ""
+    number: NDArray[np.float32] | None = None
+    slots: int = 0
+    slot: NDArray[np.int8] | None = None
+    """For each row, the indicator that is set, or -1."""
+
+    @property
+    def width(self) -> int:
+        return (self.number is not None) + self.slots
+
+
+def unusable(column: Column) -> Feature | None:
+    """The reason to leave out a column that is neither numbers nor categories."""
+    if pa.types.is_temporal(column.cells.type):
+        return Feature("left out (dates or times)")
+    if not (column.is_text or column.is_numeric):
+        return Feature("left out (neither numbers nor text)")
+    filled = column.cells.drop_null()
+    if not len(filled):
+        return Feature("left out (empty)")
+    if column.is_text and not column.categorical and matches(filled, _DATE).mean() > 0.5:
+        return Feature("left out (dates or times)")
+    return None
+
+
+def is_named_as_id(column: Column) -> bool:
+    return bool(_ID_NAME.fullmatch(column.name))
+
+
+def from_numbers(values: Floats, train: Mask, table_rows: int) -> Feature:
+    """`table_rows` includes the rows without a target, which leave gaps in a row number."""
+    if _numbers_the_rows(values, table_rows):
+        return Feature("left out (row numbers)")
+    empty = np.isnan(values)
+    known = values[train & ~empty]
+    varies, marked = known.size and np.ptp(known) > 0, 0 < known.size < train.sum()
+    if not (varies or marked):
+        return Feature("left out (constant)")
+    number, detail = None, ""
+    if varies:
+        mean, deviation = known.mean(), known.std()
+        number = np.where(empty, 0, (values - mean) / deviation).astype(np.float32)
+        detail = f", mean {mean:.4g}, deviation {deviation:.4g}"
+    if empty.any():
+        detail += f"; {empty.sum():,} empty, filled{' and marked' if marked else ''}"
+    if marked:
+        return Feature("number", detail, number, 1, empty.astype(np.int8) - 1)
+    return Feature("number", detail, number)
+
+
+def _numbers_the_rows(values: Floats, table_rows: int) -> bool:
+    enough = len(values) >= max(_MANY, table_rows / 2)
+    dense = enough and np.ptp(values) < table_rows and is_whole(values).all()
+    return bool(dense and len(np.unique(values)) == len(values))
+
+
+def from_categories(column: Column, train: Mask) -> Feature:
+    known = column.cells.filter(train).drop_null()
+    distinct = len(known.unique())
+    never_repeats = 1 < distinct == len(known)
+    seldom_repeats = distinct > max(_MANY, len(known) / 2)
+        1 < distinct == len(known),
+        distinct > max(_MANY, len(known) / 2),
+    )
+    if not column.categorical and (never_repeats or seldom_repeats):
+        return Feature("left out (identifiers or free text)")
+    names, codes, remark = read_labels(column)
+    counts = np.bincount(codes[train], minlength=len(names) + 1)
+    seen = np.count_nonzero(counts)
+    if seen < 2:
+        return Feature("left out (constant)")
+    kept = np.sort(np.argsort(-counts, kind="stable")[: min(seen, MAX_CATEGORIES)])
+    slot_of = np.full(len(counts), -1, dtype=np.int8)
+    slot_of[kept] = np.arange(len(kept))
+    slot = slot_of[codes]
+
+    detail = " " + listing([names[code] for code in kept if code < len(names)])
+    if column.cells.null_count:
+        detail += f"; {column.cells.null_count:,} empty"
+    if others := np.count_nonzero(slot < 0):
+        detail += f"; {others:,} rare or unseen in training, as zeros"
+    return Feature("categories", detail + remark, slots=len(kept), slot=slot)
+
+
+def assemble(features: Sequence[Feature], rows: Mask) -> Tensor:
+    inputs = np.zeros((rows.sum(), sum(feature.width for feature in features)), dtype=np.float32)
+    at = 0
+    for feature in features:
+        if feature.number is not None:
+            inputs[:, at] = feature.number[rows]
+            at += 1
+        if feature.slot is not None:
+            slot = feature.slot[rows].astype(np.intp)
+            inputs[slot >= 0, at + slot[slot >= 0]] = 1
+            at += feature.slots
+    return torch.from_numpy(inputs)

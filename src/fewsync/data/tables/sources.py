@@ -1,0 +1,103 @@
+"""A path or a DataFrame, as a `Table`."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from fewsync.core.errors import InputError
+from fewsync.data.files import reading
+from fewsync.data.tables.delimited import read_delimited
+from fewsync.data.tables.limits import check_limit
+from fewsync.data.tables.table import Column, Table, clean_name, clean_text
+
+Source = str | os.PathLike[str] | pd.DataFrame
+
+_WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
+
+
+def open_table(source: Source, target: str | None) -> Table:
+    """`target` helps to tell a text file's header from the titles above it."""
+    if isinstance(source, pd.DataFrame):
+        return _from_frame(source)
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"A table is a path or a pandas DataFrame, not {type(source).__name__}.")
+    path = Path(source).expanduser()
+    with reading(path):
+        if path.suffix.lower() in _WORKBOOKS:
+            raise InputError("it is a workbook; save the sheet as CSV UTF-8")
+        if not path.is_file():
+            raise InputError("it is not a file" if path.exists() else "there is no such file")
+        check_limit(path.stat().st_size, "bytes")
+        if path.suffix.lower() in (".parquet", ".pq"):
+            return _from_parquet(path)
+        return read_delimited(path, target)
+
+
+def _from_frame(frame: pd.DataFrame) -> Table:
+    check_limit(frame.shape[1], "columns")
+    check_limit(frame.size, "cells")
+    if any(name is not None and name not in frame.columns for name in frame.index.names):
+        unnamed = [level for level, name in enumerate(frame.index.names) if name is None]
+        frame = frame.droplevel(unnamed).reset_index(allow_duplicates=True)
+    arrays = []
+    for _, series in frame.items():
+        try:
+            arrays.append(pa.array(series, from_pandas=True))
+        except (pa.ArrowException, OverflowError):  # Objects of several types.
+            arrays.append(pa.array(series.astype(object).map(str, na_action="ignore")))
+    categorical = [isinstance(dtype, pd.CategoricalDtype) for dtype in frame.dtypes]
+    return _from_arrays(list(frame.columns), arrays, categorical)
+
+
+def _from_parquet(path: Path) -> Table:
+    metadata = pq.read_metadata(path)
+    check_limit(metadata.num_columns, "columns")
+    groups = [metadata.row_group(group) for group in range(metadata.num_row_groups)]
+    chunks = [group.column(column) for group in groups for column in range(group.num_columns)]
+    check_limit(sum(chunk.num_values for chunk in chunks), "cells")
+    check_limit(sum(chunk.total_uncompressed_size for chunk in chunks), "bytes")
+    # Repeated text stays in its dictionary until its full size has been checked.
+    with pq.ParquetFile(path, read_dictionary={chunk.path_in_schema for chunk in chunks}) as file:
+        table = file.read()
+    names = [re.sub(r"^__index_level_\d+__$", "", name) for name in table.column_names]
+    categorical = [pa.types.is_dictionary(kind) for kind in pq.read_schema(path).types]
+    return _from_arrays(names, table.columns, categorical)
+
+
+def _from_arrays(
+    names: Sequence[object], arrays: Sequence[pa.Array], categorical: Sequence[bool]
+) -> Table:
+    places = np.arange(1, len(arrays[0]) + 1 if arrays else 0)
+    columns, size = [], 0
+    for name, array, declared in zip(names, arrays, categorical, strict=True):
+        cells = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+        if pa.types.is_dictionary(cells.type):
+            values = _plain(cells.dictionary)
+            if pa.types.is_large_string(values.type):
+                size += pc.sum(pc.binary_length(values).take(cells.indices), min_count=0).as_py()
+                check_limit(size, "bytes")
+            cells = values.take(cells.indices)
+        else:
+            cells = _plain(cells)
+        columns.append(Column(clean_name(name), cells, places, "row", declared))
+    return Table(columns)
+
+
+def _plain(cells: pa.Array) -> pa.Array:
+    """Numbers and text in the forms that a CSV file gives. Dates and lists are left alone."""
+    kind = cells.type
+    if pa.types.is_floating(kind) or pa.types.is_decimal(kind):
+        numbers = cells.cast(pa.float64())
+        return pc.if_else(pc.is_nan(numbers), None, numbers)
+    if pa.types.is_binary(kind) or pa.types.is_large_binary(kind):
+        return pa.nulls(len(cells), pa.binary())
+    if str(kind) in ("string", "large_string", "string_view", "bool", "null"):
+        return clean_text(cells)
+    return cells

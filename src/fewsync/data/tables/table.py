@@ -1,0 +1,107 @@
+"""Named columns of cells, each of which remembers where it stood in the source."""
+
+import reprlib
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from fewsync.core.errors import InputError
+
+Mask = NDArray[np.bool_]
+Floats = NDArray[np.float64]
+Integers = NDArray[np.int64]
+
+# These never name anything, so they are empty in any column.
+EMPTY = ("", "?", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "NULL", r"\N")
+# These are empty among numbers, in any case. Among text, "NA" may be Namibia and "None" a dose.
+MAYBE_EMPTY = (
+    "na",
+    "n/a",
+    "n.a.",
+    "nan",
+    "none",
+    "null",
+    "nil",
+    "missing",
+    ".",
+    "-",
+    "--",
+    "–",
+    "—",
+)
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    cells: pa.Array
+    """Null where empty. Text has no spaces around it."""
+    places: Integers
+    """The number of each cell's line or row, from 1."""
+    unit: str = "line"
+    categorical: bool = False
+    """Whether the source says that these are categories, even if they look like numbers."""
+
+    @property
+    def is_text(self) -> bool:
+        return bool(pa.types.is_large_string(self.cells.type))
+
+    @property
+    def is_numeric(self) -> bool:
+        return bool(pa.types.is_integer(self.cells.type) or pa.types.is_floating(self.cells.type))
+
+    @property
+    def filled(self) -> Mask:
+        return np.asarray(self.cells.is_valid())
+
+    def take(self, rows: Mask) -> Self:
+        if rows.all():
+            return self
+        return replace(self, cells=self.cells.filter(rows), places=self.places[rows])
+
+    def first(self, rows: Mask) -> str:
+        """Where the first of these rows is, such as "line 12"."""
+        return f"{self.unit} {self.places[rows.argmax()]}"
+
+    def error(self, rows: Mask, problem: str) -> InputError:
+        """An error that shows the first of these cells, and then says `problem` of it."""
+        cell = self.cells[int(rows.argmax())].as_py()
+        shown = "the cell" if cell is None else reprlib.repr(cell)
+        return InputError(f"Column {self.name!r}, {self.first(rows)}: {shown} {problem}.")
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: Sequence[Column]
+    notes: Sequence[str] = ()
+    semicolons: bool = False
+    """Spreadsheets separate with semicolons where the decimal mark is a comma."""
+
+
+def clean_name(name: object) -> str:
+    return " ".join(unicodedata.normalize("NFC", str(name)).split())
+
+
+def clean_text(cells: pa.Array) -> pa.Array:
+    trimmed = pc.utf8_trim_whitespace(cells.cast(pa.large_string()))
+    return pc.if_else(pc.is_in(trimmed, pa.array(EMPTY)), None, trimmed)
+
+
+def matches(text: pa.Array, pattern: str) -> Mask:
+    """Which cells match as a whole. Arrow's engine takes linear time on any input."""
+    return np.asarray(pc.match_substring_regex(text, f"^(?:{pattern})$").fill_null(False))
+
+
+def listing(names: Sequence[str], most: int = 6) -> str:
+    shown = ", ".join(map(reprlib.repr, names[:most]))
+    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

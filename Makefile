@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 .PHONY: demo test lint benchmark
 
 demo: .venv/.package
-	$(BIN)/fewsync run
+	$(BIN)/fewsync compare demo
 
 test: lint
 	$(BIN)/pytest -q
@@ -28,5 +28,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.development: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[dev,flower,transformers]"
+	$(INSTALL) ".[dev,datasets,flower,tensorboard,transformers]"
 	touch $@ .venv/.package

@@ -8,9 +8,13 @@ from fewsync.core.version import __version__ as __version__
 if TYPE_CHECKING:
     from fewsync._api import *  # noqa: F403
 else:
+    _SUBPACKAGES = (
+        *("algorithms", "data", "flower", "geometry", "huggingface"),
+        *("models", "reports", "rules", "studies"),
+    )
 
     def __getattr__(name: str) -> Any:
-        if name in ("algorithms", "data", "flower", "huggingface", "models", "rules"):
+        if name in _SUBPACKAGES:
             return import_module(f"fewsync.{name}")
         if name == "__all__" or not name.startswith("_"):
             api = import_module("fewsync._api")

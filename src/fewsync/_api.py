@@ -29,6 +29,7 @@ from fewsync.distributed.link import SyncError
 from fewsync.distributed.optimizer import LocalOptimizer
 from fewsync.simulation.result import DivergedError, Result
 from fewsync.simulation.simulate import simulate
+from fewsync.simulation.tensorboard import TensorBoard
 
 __all__ = [
     "DESLOC",
@@ -60,6 +61,7 @@ __all__ = [
     "MinibatchSGDM",
     "Result",
     "SyncError",
+    "TensorBoard",
     "algorithm",
     "algorithms",
     "data",

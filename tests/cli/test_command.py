@@ -4,39 +4,21 @@ import json
 import os
 import signal
 import sys
-import time
 import tomllib
 from pathlib import Path
 
 import pytest
-import torch
-from safetensors.torch import load_file
-from typer.testing import CliRunner
 
 from fewsync.algorithms.catalogue import ALGORITHMS
-from fewsync.cli import app
-from tests.ranks import output_of, started
-
-
-@pytest.fixture(autouse=True)
-def in_a_scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-
-
-def fewsync(line, code=0):
-    result = CliRunner().invoke(app, line.split(), catch_exceptions=False)
-    assert result.exit_code == code, result.output
-    return result.output
-
-
-def history(folder):
-    return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
-
-
-def assert_same_weights(one, other):
-    found, expected = (load_file(f"{folder}/model.safetensors") for folder in (one, other))
-    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+from tests.command import (
+    assert_same_weights,
+    fewsync,
+    fewsync_process,
+    history,
+    read,
+    wait_for_rounds,
+)
+from tests.ranks import output_of
 
 
 def test_the_default_run_learns_the_digits():
@@ -93,21 +75,8 @@ def test_a_run_is_never_overwritten():
 @pytest.mark.slow
 def test_ctrl_c_leaves_a_run_that_resumes_and_extends_exactly():
     settings = "--algorithm scaffold --model linear --clients-per-round 5"
-    command = [
-        sys.executable,
-        "-m",
-        "fewsync",
-        "run",
-        *settings.split(),
-        "--rounds=99999",
-        "--out=a",
-    ]
-    with started(
-        command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
-    ) as process:
-        metrics = Path("a/metrics.jsonl")
-        while process.poll() is None and not (metrics.exists() and metrics.stat().st_size > 1000):
-            time.sleep(0.02)
+    with fewsync_process(f"run {settings} --rounds 99999 --out a") as process:
+        wait_for_rounds(process, Path("a/metrics.jsonl"))
         process.send_signal(signal.SIGINT)
         output = process.communicate(timeout=60)[0]
     assert process.returncode == 130, output
@@ -142,6 +111,35 @@ def test_a_users_own_model_and_algorithm():
     assert_same_weights("a", "b")
 
 
+def test_a_run_with_a_users_file_resumes_from_another_folder(monkeypatch):
+    Path("lab").mkdir()
+    Path("lab/far_away.py").write_text("import fewsync\nrule = fewsync.FedAvgM(momentum=0.5)\n")
+    Path("lab/my.toml").write_text('algorithm = "far_away.py:rule"\nrounds = 1\nout = "a"\n')
+    fewsync("run lab/my.toml")
+    monkeypatch.chdir("lab/a")
+    assert "far_away.py:rule on digits" in fewsync("run --resume . --rounds 2")
+
+
+def test_tensorboard_holds_the_history_once_after_a_resume():
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    fewsync("run --rounds 2 --model linear --set tensorboard=true --out a")
+    fewsync("run --resume a --rounds 4")
+    written = events.EventAccumulator("a/tensorboard").Reload().Scalars("test_loss")
+    assert [event.step for event in written] == [1, 2, 3, 4]
+    expected = [record["test_loss"] for record in history("a")]
+    assert [event.value for event in written] == pytest.approx(expected)
+
+
+def test_a_missing_extra_names_its_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch.utils.tensorboard.writer", None)
+    assert "fewsync[tensorboard]" in fewsync("run --set tensorboard=true", code=2)
+
+
+def test_a_run_that_diverges_says_so_in_its_folder():
+    assert "learning rate" in fewsync("run --set lr=1e30 --out a", code=1)
+    assert read("a/outcome.json")["diverged"]
+
+
 def test_early_stopping_reports_the_model_that_it_kept():
     settings = "--set validation_share=0.2 --set patience=1 --set lr=1 --set partition=shards"
     output = fewsync(f"run {settings} --set augment=true --set crop_padding=1 --out a")
@@ -171,6 +169,9 @@ def test_early_stopping_reports_the_model_that_it_kept():
         ("--model nowhere:net", "Cannot import nowhere:net"),
         ("--device cuda:99", "no device cuda:99"),
         ("--dataset cifar-10 --data cut", "data_batch_1.bin"),
+        ("--target y", "target is for your own data"),
+        ("--set partition=natural", "no natural clients"),
+        ("cifar10-cnn", "Did you mean 'cifar-10-cnn'?"),
         ("absent.toml", "Cannot read absent.toml"),
         ("broken.toml", "line 1"),
         ("--resume cut", "no run to resume"),
@@ -197,6 +198,7 @@ def test_help_needs_no_torch_and_the_library_nothing_heavier():
         "import sys, fewsync.cli\n"
         "print('torch' in sys.modules)\n"
         "fewsync.simulate, fewsync.LocalOptimizer, fewsync.data.dirichlet\n"
-        "print({'sklearn', 'pydantic', 'safetensors', 'pooch', 'flwr'} & set(sys.modules))"
+        "heavy = {'sklearn', 'pydantic', 'safetensors', 'pooch', 'flwr', 'pandas', 'PIL'}\n"
+        "print(heavy & set(sys.modules))"
     )
     assert output_of([sys.executable, "-c", script]).split() == ["False", "set()"]

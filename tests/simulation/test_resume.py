@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import resource
 import signal
 
 import pytest
@@ -175,3 +176,35 @@ def test_the_saved_model_is_a_plain_state_dict_even_with_ties(tmp_path):
     result = run(tmp_path, model=model, rounds=1)
     model.load_state_dict(load_file(tmp_path / "model.safetensors"))
     assert_same_model(model, result.model, tolerance=0)
+
+
+@pytest.mark.parametrize("room", [50, 700])  # The history fails first, or else the checkpoint.
+def test_a_full_disk_is_named_and_spoils_nothing(room, tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def fill_the_disk(record, _):
+        if record["round"] == 3:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+
+    try:
+        with pytest.raises(fewsync.FewsyncError, match="Cannot write"):
+            run(tmp_path / "cut", checkpoint_every=1, callbacks=[fill_the_disk])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    run(tmp_path / "cut", resume=True)
+    run(tmp_path / "whole")
+    assert_same_folder(tmp_path / "cut", tmp_path / "whole")
+
+
+def test_a_read_only_folder_is_refused(tmp_path):
+    run(tmp_path, rounds=3)
+    for path in (tmp_path, *tmp_path.iterdir()):
+        path.chmod(0o555)
+    user = os.geteuid()
+    os.seteuid(user or 65534)  # root may write anywhere
+    try:
+        with pytest.raises(fewsync.InputError, match="Cannot write to"):
+            run(tmp_path, resume=True, rounds=4)
+    finally:
+        os.seteuid(user)
+        tmp_path.chmod(0o755)

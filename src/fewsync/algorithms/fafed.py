@@ -28,6 +28,9 @@ class FAFED(Algorithm):
     beta: Decay = 0.9
     rho: Positive = 0.1
 
+    def search_space(self) -> dict[str, tuple[float, float]]:
+        return super().search_space() | {"alpha": (0.01, 1)}
+
     def init_server(self, x: Tensor) -> State:
         return {"before": x.clone(), "m": torch.zeros_like(x), "v": torch.zeros_like(x)}
 

@@ -122,6 +122,10 @@ class Algorithm(Settings, ABC):
         """Whether a step is `Gradient.descend` and nothing else, so a driver may put it off."""
         return False
 
+    def search_space(self) -> dict[str, tuple[float, float]]:
+        """The ranges that `fewsync compare` tunes over. The first gets the most grid points."""
+        return {"lr": (self.lr / 10, self.lr * 10)}
+
     # The server.
 
     def init_server(self, x: Tensor) -> State:

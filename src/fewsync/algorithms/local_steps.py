@@ -53,6 +53,11 @@ class LocalSteps(Algorithm):
     def server_rate(self, round: Round) -> float:
         return self.server_lr
 
+    def search_space(self) -> dict[str, tuple[float, float]]:
+        reach = 10**0.5
+        rates = self.server_lr / reach, self.server_lr * reach
+        return super().search_space() | {"server_lr": rates}
+
     def init_server(self, x: Tensor) -> State:
         shared = self._averaged(self.worker_rule().init(x), 0)
         return prefixed("server", self.server_rule().init(x)) | prefixed("worker", shared)

@@ -21,6 +21,10 @@ class FedAvgM(LocalSteps):
     def server_rule(self) -> rules.Rule:
         return rules.HeavyBall(momentum=self.momentum)
 
+    def search_space(self) -> dict[str, tuple[float, float]]:
+        # Momentum of 0.9 makes a steady step ten times as long.
+        return super().search_space() | {"server_lr": (0.1, 1)}
+
 
 @dataclass(frozen=True, kw_only=True)
 class FedAdamom(LocalSteps):
@@ -44,6 +48,10 @@ class FedAdagrad(LocalSteps):
 
     def server_rule(self) -> rules.Rule:
         return rules.Adagrad(beta1=self.beta1, eps=self.eps, initial_v=self.initial_v)
+
+    def search_space(self) -> dict[str, tuple[float, float]]:
+        # Its steps shrink as the squares add up, so it starts from higher rates than FedAdam.
+        return super().search_space() | {"server_lr": (0.01, 0.1)}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,11 @@
 
 import typer
 
+from fewsync.cli import study
+from fewsync.cli.compare import compare
+from fewsync.cli.landscape import landscape
 from fewsync.cli.listing import list_choices
+from fewsync.cli.report import report
 from fewsync.cli.run import run
 
 app = typer.Typer(
@@ -13,6 +17,10 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command("run")(run)
+app.command("compare")(compare)
+app.command("report")(report)
+app.command("landscape")(landscape)
+app.add_typer(study.app, name="study")
 app.command("list")(list_choices)
 
 

@@ -6,10 +6,12 @@ from dataclasses import fields
 
 
 def list_choices() -> None:
-    """Show the algorithms, data sets, models and settings."""
+    """Show the algorithms, data sets, models, recipes and settings."""
     from fewsync.algorithms.catalogue import ALGORITHMS
     from fewsync.data import DATASETS
+    from fewsync.experiments.comparison.plan import Tuning
     from fewsync.experiments.config import RunConfig
+    from fewsync.experiments.recipes import RECIPES
     from fewsync.models import MODELS
 
     shared = ("clip_value", "clip_norm", "weight_decay")
@@ -26,14 +28,19 @@ def list_choices() -> None:
     )
     _table("Data sets", ((name, entry.description) for name, entry in DATASETS.items()))
     _table("Models", ((name, entry.description) for name, entry in MODELS.items()))
-    _table(
-        "Settings (for a TOML file or --set)",
-        (
-            (name, field.description, "" if field.default in (None, {}) else str(field.default))
-            for name, field in RunConfig.model_fields.items()
-            if field.description
-        ),
-    )
+    _table("Recipes", ((name, entry.description) for name, entry in RECIPES.items()))
+    for title, settings in (
+        ("Settings (for a TOML file or --set)", RunConfig.model_fields),
+        ("More settings for fewsync compare", Tuning.model_fields),
+    ):
+        _table(
+            title,
+            (
+                (name, f.description, "" if f.default in (None, {}, []) else str(f.default))
+                for name, f in settings.items()
+                if f.description
+            ),
+        )
 
 
 def _table(title: str, rows: Iterable[tuple[str, ...]]) -> None:

@@ -1,15 +1,12 @@
 """`fewsync run`."""
 
-import shlex
-import signal
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-from typer import Argument, Option
+from typer import Option
 
-from fewsync.cli.reporting import errors_as_messages, say
-from fewsync.core.errors import InputError
+from fewsync.cli import flags
+from fewsync.cli.messages import errors_as_messages, resumable, say
 
 if TYPE_CHECKING:
     from fewsync.experiments.config import RunConfig
@@ -17,77 +14,62 @@ if TYPE_CHECKING:
 
 
 def run(
-    file: Annotated[
-        Path | None, Argument(help="A TOML file of settings. Flags override it.", metavar="[FILE]")
-    ] = None,
+    source: flags.Source = None,
     algorithm: Annotated[str | None, Option(help="A name, or module:object.")] = None,
-    model: Annotated[str | None, Option(help="A name, or module:function.")] = None,
-    dataset: Annotated[str | None, Option(help="A data set's name.")] = None,
-    data: Annotated[str | None, Option(help="A folder or archive that holds it.")] = None,
-    clients: Annotated[int | None, Option(help="How many clients share the data.")] = None,
-    clients_per_round: Annotated[int | None, Option(help="How many train in a round.")] = None,
-    rounds: Annotated[int | None, Option(help="The round to stop at.")] = None,
+    model: flags.Model = None,
+    dataset: flags.Dataset = None,
+    data: flags.Data = None,
+    target: flags.Target = None,
+    client_column: flags.ClientColumn = None,
+    clients: flags.Clients = None,
+    clients_per_round: flags.ClientsPerRound = None,
+    rounds: flags.Rounds = None,
     seed: Annotated[int | None, Option(help="Decides every random draw.")] = None,
-    device: Annotated[str | None, Option(help="cpu, cuda or cuda:N.")] = None,
-    out: Annotated[str | None, Option(help="A new folder for the run.")] = None,
-    assignments: Annotated[
-        list[str] | None,
-        Option("--set", metavar="KEY=VALUE", help="Any setting, such as lr=0.05. Repeatable."),
-    ] = None,
-    resume: Annotated[
-        Path | None, Option(metavar="DIR", help="Carry on a run. Add --rounds to extend it.")
-    ] = None,
+    device: flags.Device = None,
+    out: flags.Out = None,
+    assignments: flags.Assignments = None,
+    resume: flags.Resume = None,
 ) -> None:
     """Train a model across simulated clients.
 
     With no arguments, FedAdamom trains on the built-in digits. `fewsync list` shows the names and
     the settings that you can choose from.
     """
-    from fewsync.experiments.config import parse_assignments, read_file, resolve
-    from fewsync.experiments.runner import CONFIG, folder_for, run_config, stored_config
+    from fewsync.experiments import recipes, runner
+    from fewsync.experiments.config import RunConfig, read_file, resolve
+    from fewsync.experiments.problem import build_problem
 
-    flags = {
-        "algorithm": algorithm,
-        "model": model,
-        "dataset": dataset,
-        "data": data,
-        "clients": clients,
-        "clients_per_round": clients_per_round,
-        "rounds": rounds,
-        "seed": seed,
-        "device": device,
-        "out": out,
-    }
+    given = {"algorithm": algorithm, "model": model, "dataset": dataset, "data": data}
+    given |= {"target": target, "client_column": client_column, "device": device, "out": out}
+    counts = {"clients": clients, "clients_per_round": clients_per_round, "rounds": rounds}
     with errors_as_messages():
-        changes = parse_assignments(assignments or [])
-        changes |= {name: value for name, value in flags.items() if value is not None}
-        if resume is None:
-            config = resolve(read_file(file) if file else {}, changes)
-            folder = folder_for(config)
-        elif file is None:
-            config, folder = stored_config(resume, changes), resume
+        changes = flags.typed_settings(assignments, {**given, **counts, "seed": seed})
+        if resume is not None:
+            flags.check_resumes_alone(source, out)
+            config = runner.stored_config(resume, changes)
+        elif source is not None and flags.is_recipe(source):
+            method = changes.pop("algorithm", RunConfig().algorithm)
+            config = resolve(recipes.for_one_run(source, str(method)), changes)
         else:
-            raise InputError("A resumed run uses its own configuration, so leave the file out.")
+            config = resolve(read_file(Path(source)) if source else {}, changes)
+        folder = resume or runner.folder_for(config, runner.method_name(config))
 
-        # A scheduler's SIGTERM leaves a resumable run, as Ctrl-C does.
-        handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
-        try:
-            result = run_config(config, folder, resume=resume is not None, progress=True)
-        except KeyboardInterrupt:
-            hint = f" Carry on with: fewsync run --resume {shlex.quote(str(folder))}"
-            say(f"Interrupted.{hint if (folder / CONFIG).exists() else ''}", err=True)
-            raise typer.Exit(130) from None
-        finally:
-            signal.signal(signal.SIGTERM, handler)
-    say(_summary(config, result, folder))
+        with resumable("run", folder / runner.CONFIG):
+            problem = build_problem(config)
+            for note in problem.splits.notes:
+                say(note, err=True)
+            result = runner.run_problem(problem, folder, resume=resume is not None, progress=True)
+    say(_summary(problem.config, result, folder))
 
 
 def _summary(config: "RunConfig", result: "Result", folder: Path) -> str:
     from rich.filesize import decimal
 
+    from fewsync.experiments.runner import data_name, method_name
+
     history = result.history
     lines = {
-        "run": f"{config.algorithm} on {config.dataset}, {config.clients} clients",
+        "run": f"{method_name(config)} on {data_name(config)}, {config.clients} clients",
         "rounds": f"{len(history)} in {sum(record['seconds'] for record in history):.1f} s of "
         f"training, on the {result.engine} engine",
     }

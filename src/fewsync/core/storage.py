@@ -4,7 +4,8 @@ import json
 import os
 import shutil
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,29 @@ def check_format(version: int, what: object) -> None:
         raise InputError(
             f"{what} has format {version}, and this fewsync reads up to {FORMAT}. Upgrade fewsync."
         )
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Make `folder`, and hold it against other processes. The system frees it if this one dies."""
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(folder / ".lock")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(blocking=False)
+    except Timeout as error:
+        raise InputError(f"Another process is using {folder}.") from error
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error}") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def replace_text(path: Path, text: str) -> None:
+    replace_file(path, lambda partial: partial.write_text(text, encoding="utf-8"))
 
 
 def replace_file(path: Path, write: Callable[[Path], object]) -> None:

@@ -1,13 +1,15 @@
 """The description of a run. A TOML file and the command's flags fill in the same one."""
 
+import os
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, TypeVar
 
 import tomli_w
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from fewsync.algorithms.catalogue import ALGORITHMS
 from fewsync.algorithms.interface import Algorithm
@@ -15,6 +17,8 @@ from fewsync.core.errors import InputError, unknown_name
 from fewsync.core.storage import FORMAT, check_format
 from fewsync.core.version import __version__
 from fewsync.experiments.user_code import find_algorithm
+
+Model = TypeVar("Model", bound=BaseModel)
 
 _LARGEST_FILE = 1 << 20
 
@@ -26,12 +30,23 @@ class RunConfig(BaseModel):
 
     format_version: int = FORMAT
 
-    dataset: str = Field("digits", description="A data set's name.")
-    data: str | None = Field(None, description="A folder or archive that holds the data set.")
-    clients: int = Field(20, description="How many clients share the training data.")
-    partition: Literal["dirichlet", "iid", "shards"] = Field(
-        "dirichlet", description="dirichlet, iid or shards."
+    label: str | None = Field(None, description="The method's name in reports.")
+    recipe: str | None = None
+
+    dataset: str | None = Field(None, description="A data set's name. Else digits.")
+    data: str | None = Field(None, description="Your copy of that set, or else your own data.")
+    target: str | None = Field(None, description="Your own data: the column to predict.")
+    client_column: str | None = Field(None, description="Your own data: who holds each row.")
+    ignore: list[str] = Field([], description="Your own data: columns to leave out.")
+    task: Literal["classification", "regression"] | None = Field(
+        None, description="Your own data: classification or regression."
     )
+    test_share: float | None = Field(None, description="Your own data: the share to test on.")
+    max_clients: int | None = Field(None, description="Keep this many of the natural clients.")
+    partition: Literal["natural", "dirichlet", "iid", "shards"] | None = Field(
+        None, description="natural, dirichlet, iid or shards. Else the first that applies."
+    )
+    clients: int | None = Field(None, description="How many share the data. Else 20.")
     dirichlet_alpha: float = Field(0.3, description="Smaller gives clients fewer classes.")
     shards_per_client: int = Field(2, description="For the shards partition.")
     validation_share: float = Field(
@@ -54,6 +69,7 @@ class RunConfig(BaseModel):
     drop_rate: float = Field(0.0, description="The chance that a client never reports back.")
     compression: Literal["bf16", "int8"] | None = Field(None, description="bf16 or int8 uploads.")
     eval_every: int = Field(1, description="Rounds between evaluations.")
+    evaluate_test: bool = Field(True, description="False leaves the test set untouched.")
     patience: int | None = Field(None, description="Evaluations without gain before stopping.")
     diagnostics: bool = Field(False, description="Record drift, clipping and momentum.")
     seed: int = Field(0, description="Decides the partition, the weights and every draw.")
@@ -66,7 +82,22 @@ class RunConfig(BaseModel):
     device: str = Field("cpu", description="cpu, cuda or cuda:N.")
     autocast: bool = Field(False, description="Compute in bfloat16.")
     checkpoint_every: int | None = Field(None, description="In rounds. Else every 30 seconds.")
+    tensorboard: bool = Field(False, description="Stream metrics to the run's tensorboard/.")
     out: str | None = Field(None, description="The run's folder. Else a new one under runs/.")
+
+    @field_validator("ignore", mode="before")
+    @classmethod
+    def _as_list(cls, value: Any) -> Any:
+        return names_in(value) if isinstance(value, str) else value
+
+    @field_validator("label", "target", "client_column", mode="before")
+    @classmethod
+    def _as_text(cls, value: Any) -> Any:
+        return str(value) if type(value) is int else value  # such as a column called 2024
+
+    def located(self) -> "RunConfig":
+        """With absolute paths, so that it means the same from any folder."""
+        return self.model_copy(update=anchored(self.model_dump(), Path.cwd()))
 
     def build_algorithm(self) -> Algorithm:
         return find_algorithm(self.algorithm, self.hyperparameters)
@@ -94,10 +125,29 @@ def read_file(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not TOML in UTF-8: {error}") from error
     if isinstance(version := values.get("format_version"), int):
         check_format(version, path)
-    for key in ("data", "out"):
-        if isinstance(values.get(key), str):
-            values[key] = str(path.parent / Path(values[key]).expanduser())
-    return values
+    return anchored(values, path.parent)
+
+
+def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """`values`, with the paths among them counted from `folder`."""
+
+    def placed(key: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            return anchored(value, folder)
+        if isinstance(value, list):
+            return [placed(key, each) for each in value]
+        if not isinstance(value, str) or value.startswith("hf:"):
+            return value
+        is_code = key in ("model", "algorithm", "algorithms") and ".py:" in value
+        is_path = is_code or key in ("data", "out")
+        return os.path.normpath(folder / Path(value).expanduser()) if is_path else value
+
+    return {key: placed(key, value) for key, value in values.items()}
+
+
+def names_in(text: str) -> list[str]:
+    """A list as people type it: ``a,b``, ``a, b`` or ``[a, b]``."""
+    return [name.strip() for name in text.strip("[]").split(",") if name.strip()]
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
@@ -123,37 +173,43 @@ def _typed(text: str) -> Any:
     return text
 
 
+def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Layers of settings as one flat dict, the last winning."""
+    values: dict[str, Any] = {}
+    for layer in layers:
+        flat = {key.replace("-", "_"): value for key, value in layer.items()}
+        if isinstance(flat.get("hyperparameters"), dict):
+            flat |= flat.pop("hyperparameters")
+        # Steps and epochs are two ways to say one thing, so a later one replaces an earlier.
+        if len(given := {"local_steps", "local_epochs"} & set(flat)) == 1:
+            values.pop(({"local_steps", "local_epochs"} - given).pop(), None)
+        values |= flat
+    return values
+
+
+def validated(kind: type[Model], values: Mapping[str, Any]) -> Model:
+    try:
+        return kind(**{name: value for name, value in values.items() if value is not None})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = str(problem["loc"][0])
+        if problem["type"] == "literal_error":
+            choices = re.findall(r"'(\w+)'", problem["ctx"]["expected"])
+            raise unknown_name(name, str(problem["input"]), choices) from error
+        message = problem["msg"].removeprefix("Input ")
+        raise InputError(f"{name} {message}, not {problem['input']!r}.") from error
+
+
 def resolve(*layers: Mapping[str, Any]) -> RunConfig:
     """Merge layers of settings, the last winning. A hyperparameter may stand among the others."""
-    values: dict[str, Any] = {}
-    hyperparameters: dict[str, Any] = {}
-    for layer in layers:
-        for written, value in layer.items():
-            key = written.replace("-", "_")
-            if key == "hyperparameters" and isinstance(value, dict):
-                hyperparameters |= value
-            elif key in RunConfig.model_fields:
-                values[key] = value
-            else:
-                hyperparameters[key] = value
-        # Steps and epochs are two ways to say one thing, so a later one replaces an earlier.
-        if len(given := {"local_steps", "local_epochs"} & set(layer)) == 1:
-            values.pop(({"local_steps", "local_epochs"} - given).pop(), None)
+    values = merged(*layers)
+    hyperparameters = {n: values.pop(n) for n in list(values) if n not in RunConfig.model_fields}
     values.setdefault(
         "hyperparameters", {n: v for n, v in hyperparameters.items() if v is not None}
     )
-    try:
-        config = RunConfig(**{name: value for name, value in values.items() if value is not None})
-    except ValidationError as error:
-        problem = error.errors()[0]
-        if problem["type"] == "literal_error":
-            choices = get_args(RunConfig.model_fields[str(problem["loc"][0])].annotation)
-            if all(isinstance(choice, str) for choice in choices):
-                raise unknown_name(
-                    str(problem["loc"][0]), str(problem["input"]), choices
-                ) from error
-        message = problem["msg"].removeprefix("Input ")
-        raise InputError(f"{problem['loc'][0]} {message}, not {problem['input']!r}.") from error
+    if values.get("dataset") is None and values.get("data") is None:
+        values["dataset"] = "digits"
+    config = validated(RunConfig, values)
 
     known = [field.name for field in fields(find_algorithm(config.algorithm, {}))]
     for key in hyperparameters:

@@ -3,49 +3,109 @@
 from dataclasses import dataclass
 
 import numpy as np
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fewsync import data
 from fewsync.core.errors import InputError
 from fewsync.core.seeding import Purpose, derive, generator, preserved_generators, seed_globals
+from fewsync.core.settings import Seed, checked
 from fewsync.experiments.config import RunConfig
 from fewsync.experiments.user_code import find_model
+from fewsync.simulation.checks import checked_device
 from fewsync.simulation.examples import CPU
+from fewsync.simulation.options import Loss
 
 Pair = tuple[Tensor, Tensor]
+
+_OF_OWN_DATA = {"target", "client_column", "ignore", "task", "test_share"}
+_DEFAULT_CLIENTS = 20
 
 
 @dataclass(frozen=True)
 class Problem:
-    model_name: str
+    config: RunConfig
+    """With what the data decided filled in."""
+    splits: data.Splits
     model: nn.Module
+    loss: Loss
     clients: list[Pair]
     validation: Pair | None
-    test: Pair
+
+    @property
+    def test(self) -> Pair:
+        return self.splits.test
 
 
-def build_problem(config: RunConfig) -> Problem:
+def load_data(config: RunConfig) -> data.Splits:
+    checked_device(config.device)  # before a large data set is read for nothing
+    given = config.model_dump(include=_OF_OWN_DATA, exclude_defaults=True)
+    if config.dataset is None:
+        return data.read(config.data, max_clients=config.max_clients, **given)
+    if given:
+        raise InputError(
+            f"{next(iter(given))} is for your own data: give --data PATH, without --dataset."
+        )
+    return data.load(config.dataset, config.data, max_clients=config.max_clients)
+
+
+def build_problem(config: RunConfig, splits: data.Splits | None = None) -> Problem:
     """None of it depends on the algorithm, so runs that share a seed start alike."""
-    splits = data.load(config.dataset, config.data)
+    checked("seed", config.seed, Seed)
+    splits = splits or load_data(config)
+    config = completed(config, splits)
     inputs, targets = splits.train
-    model_name = config.model or data.DATASETS[config.dataset].model
+    assert config.model is not None
     with preserved_generators():
         seed_globals(derive(config.seed, Purpose.WEIGHTS), CPU)
-        model = find_model(model_name, inputs.shape[1:], splits.classes)
+        model = find_model(config.model, inputs.shape[1:], splits.classes or 1)
 
     shuffled = generator(config.seed, Purpose.VALIDATION).permutation(len(targets))
     held, kept = np.split(shuffled, [round(config.validation_share * len(targets))])
     if config.patience is not None and not len(held):
         raise InputError("patience needs a validation set: set validation_share, such as 0.1.")
     kept.sort()
-    parts = [kept[part] for part in _partition(config, targets[kept])]
+    parts = [kept[part] for part in _partition(config, splits, kept)]
     validation = (inputs[held], targets[held]) if len(held) else None
-    return Problem(model_name, model, data.split(splits.train, parts), validation, splits.test)
+    loss: Loss = F.mse_loss if splits.classes is None else F.cross_entropy
+    return Problem(config, splits, model, loss, data.split(splits.train, parts), validation)
 
 
-def _partition(config: RunConfig, labels: Tensor) -> list[np.ndarray]:
+def completed(config: RunConfig, splits: data.Splits) -> RunConfig:
+    """`config` with the model, the partition and the number of clients that suit the data."""
+    by_label = splits.classes is not None and splits.train[1].dim() == 1
+    fallback = "natural" if splits.owners else "dirichlet" if by_label else "iid"
+    partition, clients = config.partition or fallback, config.clients
+    if partition == "natural":
+        if splits.owners is None:
+            raise InputError("This data has no natural clients. A table needs --client-column.")
+        if clients not in (None, count := len(splits.owners.names)):
+            raise InputError(
+                f"This data has {count} clients of its own, so clients cannot be {clients}. Set "
+                "max_clients to keep fewer, or partition to deal the examples out anew."
+            )
+        clients = count
+    elif partition != "iid" and not by_label:
+        raise InputError(f"The {partition} partition needs classes. Use partition=iid.")
+    clients = _DEFAULT_CLIENTS if clients is None else clients
+    model = config.model or splits.model
+    return config.model_copy(update={"model": model, "partition": partition, "clients": clients})
+
+
+def _partition(config: RunConfig, splits: data.Splits, kept: np.ndarray) -> list[np.ndarray]:
+    assert config.clients is not None
+    labels = splits.train[1][kept]
+    if config.partition == "natural":
+        assert splits.owners is not None
+        return rows_by_owner(splits.owners.train[kept], config.clients)
     if config.partition == "dirichlet":
         return data.dirichlet(labels, config.clients, config.dirichlet_alpha, seed=config.seed)
     if config.partition == "shards":
         return data.shards(labels, config.clients, config.shards_per_client, seed=config.seed)
-    return data.iid(labels, config.clients, seed=config.seed)
+    return data.iid(kept, config.clients, seed=config.seed)
+
+
+def rows_by_owner(owners: np.ndarray, count: int) -> list[np.ndarray]:
+    """Unlike `data.natural`, it keeps the place of a client that has no rows."""
+    ends = np.bincount(owners, minlength=count).cumsum()
+    return np.split(np.argsort(owners, kind="stable"), ends[:-1])

@@ -1,7 +1,8 @@
 """Running a configuration into a folder, and resuming it from there."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -9,16 +10,20 @@ from typing import Any
 
 from fewsync import data
 from fewsync.core.errors import InputError
-from fewsync.core.settings import Seed, checked
+from fewsync.core.launch import is_first_rank
 from fewsync.experiments.config import RunConfig, read_file, resolve
-from fewsync.experiments.problem import build_problem
-from fewsync.simulation.checks import checked_device
+from fewsync.experiments.outcome import write_outcome
+from fewsync.experiments.problem import Problem
 from fewsync.simulation.options import FREE_ON_RESUME
-from fewsync.simulation.result import Result
+from fewsync.simulation.result import Callback, DivergedError, Result
 from fewsync.simulation.run_folder import RunFolder
 from fewsync.simulation.simulate import simulate
+from fewsync.simulation.tensorboard import TensorBoard
 
 CONFIG = "config.toml"
+
+FREE = (FREE_ON_RESUME | {"data", "device", "tensorboard"}) & set(RunConfig.model_fields)
+"""The settings that may change when a run resumes."""
 
 _PASSED_ON = {
     *("rounds", "clients_per_round", "local_epochs", "local_steps", "weighting", "lr_decay"),
@@ -27,12 +32,18 @@ _PASSED_ON = {
 }
 
 
-def folder_for(config: RunConfig) -> Path:
+def data_name(config: RunConfig) -> str:
+    return config.dataset or Path(config.data or "").name
+
+
+def method_name(config: RunConfig) -> str:
+    return config.label or Path(config.algorithm).name
+
+
+def folder_for(config: RunConfig, subject: str) -> Path:
     if config.out is not None:
         return Path(config.out).expanduser()
-    name = re.sub(
-        r"\W+", "-", f"{datetime.now():%Y%m%d-%H%M%S} {config.dataset} {config.algorithm}"
-    )
+    name = re.sub(r"\W+", "-", f"{datetime.now():%Y%m%d-%H%M%S} {data_name(config)} {subject}")
     candidates = (Path("runs", f"{name}-{n}" if n > 1 else name) for n in count(1))
     return next(path for path in candidates if not path.exists())
 
@@ -42,32 +53,69 @@ def stored_config(folder: Path, changes: Mapping[str, Any]) -> RunConfig:
     if not (folder / CONFIG).is_file():
         raise InputError(f"There is no run to resume in {folder}: it has no {CONFIG}.")
     stored = read_file(folder / CONFIG)
-    before, after = resolve(stored), resolve(stored, changes)
-    free = (FREE_ON_RESUME | {"data", "device"}) & set(RunConfig.model_fields)
-    for name in RunConfig.model_fields.keys() - free:
+    before, after = resolve(stored).located(), resolve(stored, changes).located()
+    for name in RunConfig.model_fields.keys() - FREE:
         if getattr(before, name) != getattr(after, name):
             raise InputError(
-                f"A resumed run cannot change its {name}, only: {', '.join(sorted(free))}."
+                f"A resumed run cannot change its {name}, only: {', '.join(sorted(FREE))}."
             )
     return after
 
 
-def run_config(config: RunConfig, folder: Path, *, resume: bool, progress: bool) -> Result:
-    checked("seed", config.seed, Seed)
-    checked_device(config.device)  # before a large data set is read for nothing
-    problem = build_problem(config)
-    place = None if config.data is None else str(Path(config.data).expanduser().resolve())
-    complete = config.model_copy(update={"model": problem.model_name, "data": place})
-    return simulate(
-        problem.model,
-        problem.clients,
-        config.build_algorithm(),
-        batch_size=None if config.batch_size == "full" else config.batch_size,
-        augment=data.FlipCrop(config.crop_padding) if config.augment else None,
-        test=problem.test,
-        validation=problem.validation,
-        checkpoint=RunFolder(folder, {CONFIG: complete.to_toml()}),
-        resume=resume,
-        progress=progress,
-        **config.model_dump(include=_PASSED_ON),
+def run_problem(
+    problem: Problem,
+    folder: Path,
+    *,
+    resume: bool,
+    progress: bool = False,
+    callbacks: Sequence[Callback] = (),
+) -> Result:
+    config = problem.config.located()
+    if config.algorithm != method_name(config):  # so that reports do not show a whole path
+        config = config.model_copy(update={"label": method_name(config)})
+    with ExitStack() as stack:
+        if config.tensorboard:
+            callbacks = [*callbacks, stack.enter_context(TensorBoard(folder / "tensorboard"))]
+        try:
+            result = _simulate(
+                problem,
+                checkpoint=RunFolder(folder, {CONFIG: config.to_toml()}),
+                resume=resume,
+                progress=progress,
+                callbacks=callbacks,
+            )
+        except DivergedError as error:
+            if is_first_rank():
+                write_outcome(folder, problem, error.result.model, str(error))
+            raise
+    if is_first_rank():
+        write_outcome(folder, problem, result.model, None)
+    return result
+
+
+def rehearse(problem: Problem) -> None:
+    """Take one step and keep nothing, to learn now if the run could not start."""
+    _simulate(
+        problem,
+        rounds=1,
+        local_steps=1,
+        local_epochs=None,
+        checkpoint_every=None,
+        test=None,
+        validation=None,
+        patience=None,
+        engine="loop",
+        workers=1,
     )
+
+
+def _simulate(problem: Problem, **more: Any) -> Result:
+    config = problem.config
+    arguments = config.model_dump(include=_PASSED_ON) | {
+        "loss": problem.loss,
+        "batch_size": None if config.batch_size == "full" else config.batch_size,
+        "augment": data.FlipCrop(config.crop_padding) if config.augment else None,
+        "test": problem.test if config.evaluate_test else None,
+        "validation": problem.validation,
+    }
+    return simulate(problem.model, problem.clients, config.build_algorithm(), **arguments | more)

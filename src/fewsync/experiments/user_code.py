@@ -6,6 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from torch import nn
@@ -16,9 +17,9 @@ from fewsync.algorithms.interface import Algorithm
 from fewsync.core.errors import FewsyncError, InputError, unknown_name
 
 
-def _imported(reference: str) -> Any:
+def _module(reference: str) -> ModuleType:
     """``package.module:name``, looked for in the current folder too, or ``path/file.py:name``."""
-    module_name, _, name = reference.rpartition(":")
+    module_name = reference.rpartition(":")[0]
     folder = Path.cwd()
     if module_name.endswith(".py"):
         file = Path(module_name).expanduser().resolve()
@@ -26,13 +27,23 @@ def _imported(reference: str) -> Any:
     if str(folder) not in sys.path:
         sys.path.insert(0, str(folder))
     try:
-        module = importlib.import_module(module_name)
+        return importlib.import_module(module_name)
     except Exception as error:
         raise InputError(f"Cannot import {reference}: {type(error).__name__}: {error}") from error
+
+
+def _imported(reference: str) -> Any:
+    module, name = _module(reference), reference.rpartition(":")[2]
     if not hasattr(module, name):
         public = (known for known in vars(module) if not known.startswith("_"))
-        raise unknown_name(f"name in {module_name}:", name, public)
+        raise unknown_name(f"name in {module.__name__}:", name, public)
     return getattr(module, name)
+
+
+def source_of(reference: str) -> Path | None:
+    """The file that a reference is imported from."""
+    file = getattr(_module(reference), "__file__", None)
+    return Path(file) if file else None
 
 
 def find_algorithm(name: str, settings: Mapping[str, Any]) -> Algorithm:

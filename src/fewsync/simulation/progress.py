@@ -1,5 +1,6 @@
 """A progress bar on a terminal, and a line now and then in a log."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,16 +20,18 @@ def progress_bar(done: int, rounds: int) -> Iterator[Callable[[Record], None]]:
     live = console.is_terminal or console.is_jupyter
     columns = "round", MofNCompleteColumn(), BarColumn(20), TextColumn("{task.description}")
     latest: Record = {}
-    began, shown_at = time.monotonic(), -float("inf")
+    began = shown_at = -math.inf
 
     # Drawn between rounds, since a thread of its own would compete with training.
     with Progress(*columns, console=console, auto_refresh=False, disable=not live) as bar:
         task = bar.add_task("", total=rounds, completed=done)
 
         def show(record: Record) -> None:
-            nonlocal shown_at
-            latest.update(record)
+            nonlocal began, shown_at
             now, number = time.monotonic(), record["round"]
+            if not latest:  # Time spent on starting up would spoil the first estimates.
+                began = now - record["seconds"]
+            latest.update(record)
             if now - shown_at < (0.1 if live else 10) and number < rounds:
                 return
             shown_at = now

@@ -15,7 +15,8 @@ from fewsync.core.errors import FewsyncError, InputError
 from fewsync.core.state import State
 from fewsync.core.storage import (
     load_checkpoint,
-    replace_file,
+    locked,
+    replace_text,
     save_checkpoint,
     save_tensors,
     versions,
@@ -54,18 +55,7 @@ class RunFolder(os.PathLike[str]):
 
     @contextmanager
     def claimed(self, resume: bool) -> Iterator[None]:
-        """Hold the folder against other processes. The system frees it if this one dies."""
-        from filelock import FileLock, Timeout
-
-        lock = FileLock(self.path / ".lock")
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(blocking=False)
-        except Timeout as error:
-            raise InputError(f"Another process is using {self.path}.") from error
-        except OSError as error:
-            raise InputError(f"Cannot write to {self.path}: {error}") from error
-        try:
+        with locked(self.path):
             ours = (self._checkpoint, self._metrics, self._model)
             if not resume and any(
                 path.exists() for path in (*ours, *(self.path / name for name in self._attachments))
@@ -76,8 +66,6 @@ class RunFolder(os.PathLike[str]):
             if not self._checkpoint.exists() and (self._metrics.exists() or self._model.exists()):
                 raise InputError(f"{self.path} holds a run, but not its {self._checkpoint.name}.")
             yield
-        finally:
-            lock.release()
 
     def read(self) -> tuple[State, dict[str, Any], list[Record]] | None:
         """The checkpoint, and the history up to it. Later rounds will be run again."""
@@ -99,10 +87,10 @@ class RunFolder(os.PathLike[str]):
         """Write the attachments, and for people to read, what the checkpoint says of the run."""
         description = json.dumps(versions() | dict(header), indent=2) + "\n"
         for name, text in {**self._attachments, "run.json": description}.items():
-            self._write_text(self.path / name, text)
+            replace_text(self.path / name, text)
 
     def write_history(self, history: Sequence[Record]) -> None:
-        self._write_text(self._metrics, "".join(map(_line, history)))
+        replace_text(self._metrics, "".join(map(_line, history)))
 
     def append(self, record: Record) -> None:
         try:
@@ -119,7 +107,3 @@ class RunFolder(os.PathLike[str]):
 
     def write_model(self, model: nn.Module) -> None:
         save_tensors(self._model, model.state_dict(), {"format": "pt"})
-
-    @staticmethod
-    def _write_text(path: Path, text: str) -> None:
-        replace_file(path, lambda partial: partial.write_text(text, encoding="utf-8"))

@@ -1,0 +1,85 @@
+"""`fewsync compare`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from fewsync.cli import flags
+from fewsync.cli.messages import errors_as_messages, resumable, say
+
+if TYPE_CHECKING:
+    from fewsync.experiments.comparison.plan import Plan
+
+
+def compare(
+    source: flags.Source = None,
+    algorithms: Annotated[
+        list[str] | None,
+        Option("--algorithms", "--algorithm", metavar="A,B", help="Names, or module:object."),
+    ] = None,
+    seeds: Annotated[str | None, Option(metavar="N", help="A count, or a list: 0,1,7.")] = None,
+    trials: Annotated[int | None, Option(help="Each method's tuning budget. 0 for none.")] = None,
+    search: Annotated[str | None, Option(help="grid or random.")] = None,
+    model: flags.Model = None,
+    dataset: flags.Dataset = None,
+    data: flags.Data = None,
+    target: flags.Target = None,
+    client_column: flags.ClientColumn = None,
+    clients: flags.Clients = None,
+    clients_per_round: flags.ClientsPerRound = None,
+    rounds: flags.Rounds = None,
+    device: flags.Device = None,
+    out: flags.Out = None,
+    assignments: flags.Assignments = None,
+    resume: flags.Resume = None,
+    jobs: Annotated[
+        int | None, Option(min=1, max=1024, help="Runs at once. Else as cores and memory allow.")
+    ] = None,
+) -> None:
+    """Tune algorithms equally, run each on several seeds, and write a report.
+
+    Try `fewsync compare demo`. Use --set lr=[0.01,0.1] to search your own values, and
+    --set fedadam.beta1=0.8 for one method. Repeat a command with the same --out to carry on.
+    """
+    from fewsync.experiments.comparison.execute import carry_out
+    from fewsync.experiments.comparison.folder import PLAN, ComparisonFolder
+    from fewsync.experiments.comparison.reading import read_plan
+    from fewsync.experiments.config import read_file
+    from fewsync.experiments.problem import load_data
+    from fewsync.experiments.recipes import RECIPES
+    from fewsync.experiments.runner import folder_for
+
+    given: dict[str, Any] = {"model": model, "dataset": dataset, "data": data, "target": target}
+    given |= {"client_column": client_column, "device": device, "out": out, "rounds": rounds}
+    given |= {"clients": clients, "clients_per_round": clients_per_round, "seeds": seeds}
+    given |= {"algorithms": ",".join(algorithms or []) or None, "trials": trials, "search": search}
+    with errors_as_messages():
+        changes = flags.typed_settings(assignments, given)
+        if resume is not None:
+            flags.check_resumes_alone(source, out)
+            plan = read_plan(ComparisonFolder(resume).stored_settings(), changes)
+        elif source is not None and flags.is_recipe(source):
+            plan = read_plan(RECIPES[source].settings, changes)
+        else:
+            plan = read_plan(read_file(Path(source)) if source else {}, changes)
+        folder = resume or folder_for(plan.shared, "comparison")
+
+        with resumable("compare", folder / PLAN):
+            splits = load_data(plan.shared)
+            opening = "\n".join([*splits.notes, _outline(plan, folder)])
+            carry_out(plan, splits, folder, jobs, on_start=lambda: say(opening, err=True))
+
+        from fewsync.reports import write_report
+
+        report = write_report([folder])
+    say(f"{report.summary}\n\nReport: {report.page}")
+
+
+def _outline(plan: "Plan", folder: Path) -> str:
+    tuning, seeds = plan.tuning, len(plan.seeds)
+    trials = f"{tuning.trials} trials of {tuning.tuning_rounds} rounds, then " * bool(tuning.trials)
+    return (
+        f"Comparing {', '.join(method.label for method in plan.methods)} in {folder}\n"
+        f"Each gets {trials}{seeds} seed{'s' * (seeds > 1)} of {plan.shared.rounds} rounds."
+    )

@@ -1,0 +1,42 @@
+"""What the command prints, and how it ends when it cannot go on."""
+
+import shlex
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import typer
+
+from fewsync.core.errors import FewsyncError, InputError
+from fewsync.core.launch import is_first_rank
+
+
+def say(text: str, *, err: bool = False) -> None:
+    """Print, but under `torchrun` on rank 0 only."""
+    if is_first_rank():
+        typer.echo(text, err=err)
+
+
+@contextmanager
+def errors_as_messages() -> Iterator[None]:
+    """Exit with 2 for bad input and 1 for a failure, with one message and no traceback."""
+    try:
+        yield
+    except (FewsyncError, OSError) as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(2 if isinstance(error, InputError) else 1) from error
+
+
+@contextmanager
+def resumable(command: str, settings: Path) -> Iterator[None]:
+    """On Ctrl-C or a scheduler's SIGTERM, say how to carry on from the folder of `settings`."""
+    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except KeyboardInterrupt:
+        hint = f" Carry on with: fewsync {command} --resume {shlex.quote(str(settings.parent))}"
+        say(f"Interrupted.{hint if settings.exists() else ''}", err=True)
+        raise typer.Exit(130) from None
+    finally:
+        signal.signal(signal.SIGTERM, handler)

@@ -1,0 +1,8 @@
+"""What `torchrun` tells a process. It needs no torch, so the command can ask at once."""
+
+import os
+
+
+def is_first_rank() -> bool:
+    """True too for a process that `torchrun` did not start."""
+    return os.environ.get("RANK", "0") == "0"

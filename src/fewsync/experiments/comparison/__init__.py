@@ -1,0 +1,1 @@
+"""Algorithms × seeds, after equal tuning."""

@@ -1,0 +1,159 @@
+"""Carrying out a comparison: the trials, and then each winner on every seed."""
+
+import os
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from fewsync import data
+from fewsync.core.errors import InputError
+from fewsync.core.storage import checksum, locked
+from fewsync.experiments.comparison import tuning
+from fewsync.experiments.comparison.folder import ComparisonFolder
+from fewsync.experiments.comparison.plan import Plan
+from fewsync.experiments.comparison.pool import Job, RunJobs, pool, quiet
+from fewsync.experiments.outcome import finished_outcome
+from fewsync.experiments.problem import build_problem, completed
+from fewsync.experiments.runner import rehearse
+from fewsync.experiments.user_code import source_of
+from fewsync.simulation.progress import progress_bar
+from fewsync.simulation.result import Record
+
+_PROCESS_BYTES = 1 << 30
+"""What a process needs besides its data."""
+
+
+def carry_out(
+    plan: Plan, splits: data.Splits, path: Path, processes: int | None, on_start: Callable[[], None]
+) -> None:
+    """Runs that have finished in `path` are skipped, and those that have begun are resumed."""
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise InputError("fewsync compare shares the cores by itself. Run it without torchrun.")
+    folder = ComparisonFolder(path)
+    plan = _settled(plan, splits)
+    _rehearse(plan, splits, folder)
+    trials = [
+        [
+            Job(plan.trial_config(method, point), folder.trial(method, number))
+            for number, point in enumerate(plan.trials(method), start=1)
+        ]
+        for method in plan.methods
+    ]
+
+    def finals(winners: Sequence[dict[str, Any]]) -> list[Job]:
+        return [
+            Job(plan.final_config(method, winner, seed), folder.final(method, seed))
+            for seed in plan.seeds
+            for method, winner in zip(plan.methods, winners, strict=True)
+        ]
+
+    with locked(path):
+        folder.begin(plan, _fingerprints(plan, splits))
+        on_start()
+        # The methods take turns, so that an early estimate of the time holds for all of them.
+        first = _unfinished([job for turn in zip(*trials, strict=True) for job in turn])
+        later = _unfinished(finals([{}] * len(plan.methods)))
+        size = min(processes or _processes(plan, splits), max(len(first), len(later)))
+        with (
+            pool(size, splits) as run,
+            progress_bar(0, sum(map(_rounds_left, first + later))) as show,
+        ):
+            counted = _counting(run, show, size)
+            counted(first)
+            counted(_unfinished(finals(_winners(plan, trials, folder))))
+
+
+def _settled(plan: Plan, splits: data.Splits) -> Plan:
+    """With a fixed number of threads a run, since rounding must not depend on what else runs."""
+    shared = completed(plan.shared, splits)
+    if shared.workers == "auto" and shared.device == "cpu":
+        cores = torch.get_num_threads() // (len(plan.methods) * len(plan.seeds))
+        shared = shared.model_copy(update={"workers": max(1, cores)})
+    if splits.classes is None and plan.tuning.tuning_measure == "validation_accuracy":
+        raise InputError("Regression has no accuracy, so tuning_measure must be validation_loss.")
+    if plan.tuning.trials and not round(plan.tuning.tuning_share * len(splits.train[1])):
+        raise InputError("tuning_share leaves no example to judge the trials on.")
+    return replace(plan, shared=shared)
+
+
+def _rehearse(plan: Plan, splits: data.Splits, folder: ComparisonFolder) -> None:
+    for method in plan.methods:
+        if not folder.has_begun(method):
+            point = next(iter(plan.trials(method)), {})
+            with quiet():
+                rehearse(build_problem(plan.final_config(method, point, plan.seeds[0]), splits))
+
+
+def _fingerprints(plan: Plan, splits: data.Splits) -> dict[str, int]:
+    """What finished runs stand for, but no setting shows."""
+    owners = [torch.from_numpy(splits.owners.train)] if splits.owners else []
+    references = [plan.shared.model, *(method.fixed["algorithm"] for method in plan.methods)]
+    sources = [source_of(name) for name in references if name and ":" in name]
+    return {"the data": checksum([*splits.train, *splits.test, *owners])} | {
+        f"the code in {file.name}": zlib.crc32(file.read_bytes()) for file in sources if file
+    }
+
+
+def _processes(plan: Plan, splits: data.Splits) -> int:
+    if plan.shared.device != "cpu" or plan.shared.workers == "auto":
+        return 1
+    # Each reads the data, and copies it once more into clients.
+    each = _PROCESS_BYTES + 2 * sum(tensor.nbytes for tensor in (*splits.train, *splits.test))
+    room = psutil.virtual_memory().available // each
+    return max(1, min(torch.get_num_threads() // max(1, plan.shared.workers), room))
+
+
+def _unfinished(jobs: Sequence[Job]) -> list[Job]:
+    return [job for job in jobs if finished_outcome(job.folder, job.config) is None]
+
+
+def _rounds_left(job: Job) -> int:
+    metrics = job.folder / "metrics.jsonl"
+    return max(
+        0, job.config.rounds - (metrics.read_bytes().count(b"\n") if metrics.exists() else 0)
+    )
+
+
+def _counting(
+    run: RunJobs, show: Callable[[Record], None], processes: int
+) -> Callable[[Sequence[Job]], None]:
+    """`run`, showing the rounds of all jobs as one count."""
+    done = 0
+
+    def counted(jobs: Sequence[Job]) -> None:
+        nonlocal done
+        left = {job.folder: _rounds_left(job) for job in jobs}
+
+        def on_round(job: Job, number: int, seconds: float) -> None:
+            nonlocal done
+            if job.config.rounds - number < left[job.folder]:  # else repeated since a checkpoint
+                left[job.folder] -= 1
+                done += 1
+                show({"round": done, "seconds": seconds / processes})
+
+        run(jobs, on_round)
+        if never_run := sum(left.values()):  # of runs that diverged or stopped early
+            done += never_run
+            show({"round": done, "seconds": 0})
+
+    return counted
+
+
+def _winners(plan: Plan, trials: list[list[Job]], folder: ComparisonFolder) -> list[dict[str, Any]]:
+    if not plan.tuning.trials:
+        return [{}] * len(plan.methods)
+    measure = plan.tuning.tuning_measure
+    verdicts = {
+        method.label: tuning.verdict(
+            plan.trials(method), [tuning.score(job, measure) for job in jobs], measure
+        )
+        for method, jobs in zip(plan.methods, trials, strict=True)
+    }
+    rounds = plan.tuning.tuning_rounds
+    folder.write_tuning({"measure": measure, "rounds": rounds, "methods": verdicts})
+    return [verdict["winner"] for verdict in verdicts.values()]

@@ -1,0 +1,85 @@
+"""What a comparison is. It has no way to give one method other data, cohorts or budget."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import tomli_w
+from pydantic import BaseModel, ConfigDict, Field
+
+from fewsync.experiments.comparison import search
+from fewsync.experiments.comparison.search import Space, Span
+from fewsync.experiments.config import RunConfig, resolve
+
+OF_A_METHOD = {"algorithm", "lr_decay", "compression", "local_epochs", "local_steps", "batch_size"}
+"""What may differ between methods, besides hyperparameters."""
+
+_TUNING_EVALUATIONS = 12
+
+
+class Tuning(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
+
+    trials: int = Field(15, ge=0, le=10_000, description="For each method. 0 turns tuning off.")
+    search: Literal["grid", "random"] = Field("grid", description="Or random.")
+    tuning_rounds: int = Field(100, ge=1, description="A trial's rounds, or rounds if fewer.")
+    tuning_share: float = Field(0.1, gt=0, lt=1, description="Training data that judges trials.")
+    tuning_measure: Literal["validation_loss", "validation_accuracy"] = Field(
+        "validation_loss", description="Or validation_accuracy."
+    )
+
+
+@dataclass(frozen=True)
+class Method:
+    label: str
+    slug: str
+    """The name of its folders."""
+    fixed: dict[str, Any]
+    space: Space
+
+    def as_written(self) -> dict[str, Any]:
+        searched = {n: d._asdict() if isinstance(d, Span) else d for n, d in self.space.items()}
+        return self.fixed | searched
+
+
+@dataclass(frozen=True)
+class Plan:
+    shared: RunConfig
+    methods: list[Method]
+    seeds: list[int]
+    tuning: Tuning
+    common: dict[str, Any]
+    """What was set for all methods alike, so that one added later gets it too."""
+
+    def shared_settings(self) -> dict[str, Any]:
+        others = OF_A_METHOD | {"hyperparameters", "label", "seed", "out"}
+        return self.shared.model_dump(exclude=others, exclude_none=True)
+
+    def trials(self, method: Method) -> list[dict[str, Any]]:
+        if not self.tuning.trials:
+            return []
+        if self.tuning.search == "grid":
+            return search.grid(method.space, self.tuning.trials)
+        return search.random_points(method.space, self.tuning.trials, self.seeds[0])
+
+    def final_config(self, method: Method, chosen: dict[str, Any], seed: int) -> RunConfig:
+        own = {"label": method.label, "seed": seed}
+        return resolve(self.shared_settings(), method.fixed, chosen, own)
+
+    def trial_config(self, method: Method, trial: dict[str, Any]) -> RunConfig:
+        rounds = self.tuning.tuning_rounds
+        return self.final_config(method, trial, self.seeds[0]).model_copy(
+            update={
+                "rounds": rounds,
+                "eval_every": max(1, rounds // _TUNING_EVALUATIONS),
+                "validation_share": self.tuning.tuning_share,
+                "evaluate_test": False,
+                "patience": None,
+            }
+        )
+
+    def to_toml(self) -> str:
+        methods = {method.label: method.as_written() for method in self.methods}
+        values = self.shared_settings() | self.common | {"seeds": self.seeds}
+        values |= self.tuning.model_dump()
+        header = "# Written by fewsync. Run it again with: fewsync compare FILE\n"
+        return header + tomli_w.dumps(values | {"methods": methods})

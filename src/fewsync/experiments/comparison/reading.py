@@ -1,0 +1,174 @@
+"""A `Plan` from layers of settings: a recipe or a file, and then the flags."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from fewsync.core.errors import InputError, unknown_name
+from fewsync.core.settings import Seed, checked
+from fewsync.experiments.comparison.plan import OF_A_METHOD, Method, Plan, Tuning
+from fewsync.experiments.comparison.search import Span, dimension, has_spans, listed_points
+from fewsync.experiments.config import RunConfig, anchored, merged, names_in, resolve, validated
+from fewsync.experiments.user_code import find_algorithm
+
+_DEFAULT_ALGORITHMS = ("fedavg", "fedadam", "fedadamom")
+_DEFAULT_SEEDS = 3
+_MOST_SEEDS, _MOST_METHODS = 1000, 100
+_SHARED = RunConfig.model_fields.keys() - OF_A_METHOD - {"label", "seed"}
+_OWN = {"algorithms", "seeds", *Tuning.model_fields}
+
+
+class _Layer:
+    """One source's settings, sorted by whom they are for."""
+
+    def __init__(self, written: Mapping[str, Any]) -> None:
+        tables = written.get("methods", {})
+        if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
+            raise InputError("methods holds a table for each method, such as [methods.fedavg].")
+        self.methods = {label: dict(table) for label, table in tables.items()}
+        for key, value in written.items():
+            if "." in key:  # such as --set fedadam.server_lr=0.03
+                label, _, name = key.rpartition(".")
+                self.methods.setdefault(label, {})[name] = value
+        self.declared = list(tables)
+
+        values = merged({k: v for k, v in written.items() if k != "methods" and "." not in k})
+        values.pop("label", None)
+        # A file for one run is a comparison too, of one algorithm on one seed.
+        for one, many in (("algorithm", "algorithms"), ("seed", "seeds")):
+            if one in values:
+                values.setdefault(many, [values.pop(one)])
+        self.own = {key: values.pop(key) for key in _OWN & values.keys()}
+        self.shared = {key: values.pop(key) for key in _SHARED & values.keys()}
+        self.for_every_method = values
+
+
+def read_plan(*written: Mapping[str, Any]) -> Plan:
+    layers = [_Layer(layer) for layer in written]
+    own = merged(*(layer.own for layer in layers))
+    shared = resolve(*(layer.shared for layer in layers)).located()
+    labels = _labels(own.pop("algorithms", None), layers)
+    methods = [_method(label, layers) for label in labels]
+    _check_all_used(layers, labels, methods)
+    if len({method.slug for method in methods}) < len(methods):
+        raise InputError(f"The methods' names must differ in letters or digits: {labels}.")
+
+    seeds = _seeds(own.pop("seeds", None))
+    asked = own.get("trials")
+    tuning = validated(Tuning, own)
+    methods = [_with_space(method, tuning) for method in methods]
+    settled = {"trials": _budget(methods, tuning, asked)}
+    if own.get("tuning_rounds") is None:
+        settled["tuning_rounds"] = min(tuning.tuning_rounds, max(1, shared.rounds))
+    tuning = validated(Tuning, tuning.model_dump() | settled)
+    common = merged(*(layer.for_every_method for layer in layers))
+    plan = Plan(shared, methods, seeds, tuning, {k: v for k, v in common.items() if v is not None})
+    for method in methods:  # Every value is checked before any training.
+        for trial in plan.trials(method) or [{}]:
+            plan.final_config(method, trial, seeds[0])
+    return plan
+
+
+def _labels(asked: Any, layers: Sequence[_Layer]) -> list[str]:
+    declared = [label for layer in layers for label in layer.declared]
+    labels = names_in(asked) if isinstance(asked, str) else asked
+    if labels is None:
+        labels = declared or list(_DEFAULT_ALGORITHMS)
+    if not (isinstance(labels, list) and labels and all(isinstance(x, str) for x in labels)):
+        raise InputError(f'algorithms must be names, such as ["fedavg", "fedadam"], not {asked!r}.')
+    if len(labels) > _MOST_METHODS:
+        raise InputError(f"A comparison may have {_MOST_METHODS} methods, not {len(labels)}.")
+    return list(dict.fromkeys(labels))
+
+
+def _seeds(asked: Any) -> list[int]:
+    """From a count, or from the seeds themselves."""
+    if isinstance(asked, str):
+        seeds = [int(name) if name.isdecimal() else name for name in names_in(asked)]
+        asked = seeds if "," in asked or not seeds else seeds[0]
+    if not isinstance(asked, list):
+        asked = range(checked("seeds", _DEFAULT_SEEDS if asked is None else asked, Seed))
+    if not 0 < len(asked) <= _MOST_SEEDS:
+        raise InputError(f"A comparison needs 1 to {_MOST_SEEDS} seeds, not {len(asked)}.")
+    return list(dict.fromkeys(checked("seed", seed, Seed) for seed in asked))
+
+
+def _takes(algorithm: str) -> set[str]:
+    return OF_A_METHOD | {field.name for field in fields(find_algorithm(algorithm, {}))}
+
+
+def _method(name: str, layers: Sequence[_Layer]) -> Method:
+    label = Path(name).name if ".py:" in name else name
+    tables = [layer.methods.get(name) or layer.methods.get(label, {}) for layer in layers]
+    algorithm = merged({"algorithm": name}, *tables)["algorithm"]
+    if not isinstance(algorithm, str):
+        raise InputError(f"{label}'s algorithm must be one name, not {algorithm!r}.")
+    takes = _takes(algorithm)
+    settings = {"algorithm": algorithm}
+    for layer, table in zip(layers, tables, strict=True):
+        if unfair := merged(table).keys() & (_SHARED | _OWN | {"label", "seed"}):
+            raise InputError(f"{min(unfair)} must be the same for all, so {label} cannot set it.")
+        common = {key: value for key, value in layer.for_every_method.items() if key in takes}
+        settings = merged(settings, common, table)
+    settings = anchored({k: v for k, v in settings.items() if v is not None}, Path.cwd())
+    space = {k: dimension(k, v) for k, v in settings.items() if isinstance(v, list | dict)}
+    fixed = {key: value for key, value in settings.items() if key not in space}
+    slug = re.sub(r"[^\w.]+", "-", label.lower()).strip("-.")[:60] or "method"
+    return Method(label, slug, fixed, space)
+
+
+def _check_all_used(layers: Sequence[_Layer], names: list[str], methods: list[Method]) -> None:
+    labels = {*names, *(method.label for method in methods)}
+    taken = set().union(*(_takes(method.fixed["algorithm"]) for method in methods))
+    for layer in layers:
+        for label in layer.methods.keys() - labels - set(layer.declared):
+            raise unknown_name("method", label, labels)
+        for key, value in layer.for_every_method.items():
+            if isinstance(value, dict) and key.replace("_", "-") in labels:
+                raise InputError(f"A method's table is headed [methods.{key.replace('_', '-')}].")
+            if key == "alpha" and key not in taken:
+                raise InputError("No method has an alpha. Did you mean 'dirichlet_alpha'?")
+            if key not in taken:
+                raise unknown_name("setting", key, taken | _SHARED | _OWN)
+
+
+def _with_space(method: Method, tuning: Tuning) -> Method:
+    """Where the user searches nothing, the algorithm's own ranges, less whatever is fixed."""
+    if method.space or not tuning.trials:
+        return method
+    ranges = find_algorithm(method.fixed["algorithm"], {}).search_space()
+    space = {
+        name: Span(float(f"{low:.2g}"), float(f"{high:.2g}"))
+        for name, (low, high) in ranges.items()
+        if name not in method.fixed and low < high
+    }
+    return replace(method, space=space)
+
+
+def _budget(methods: Sequence[Method], tuning: Tuning, asked: int | None) -> int:
+    """The one number of trials that every method gets."""
+    tuned = [method for method in methods if method.space]
+    if not tuned:
+        return 0
+    if not tuning.trials:
+        raise InputError(f"{tuned[0].label} has values to search, so trials cannot be 0.")
+    if len(tuned) < len(methods):
+        idle = next(method for method in methods if not method.space)
+        raise InputError(
+            f"{tuned[0].label} would be tuned, but {idle.label} has nothing left to search. "
+            "Give it values to search, or set trials to 0."
+        )
+    trials = tuning.trials
+    if tuning.search == "grid":
+        sizes = [listed_points(m.space) for m in methods if not has_spans(m.space)]
+        trials = sizes[0] if sizes and asked is None else trials
+        for method in methods:
+            points = listed_points(method.space)
+            if trials % points if has_spans(method.space) else trials != points:
+                raise InputError(
+                    f"Every method gets {trials} trials, and {method.label}'s grid of {points} "
+                    "does not make that. Change its values or trials, or set search to random."
+                )
+    return trials

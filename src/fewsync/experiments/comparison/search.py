@@ -1,0 +1,95 @@
+"""The settings to try within a budget of trials: a grid, or a random search."""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fewsync.core.errors import InputError
+from fewsync.core.settings import NonNegative, checked
+
+
+class Span(NamedTuple):
+    """A range of numbers, searched on a log scale unless it starts at 0."""
+
+    low: float
+    high: float
+
+    def at(self, share: float) -> float:
+        low, high = self
+        value = low * (high / low) ** share if low else high * share
+        # Short enough to read and to type, but still fine within a narrow range.
+        digits = 2 + int(math.log10(high / (high - low)))
+        return min(max(float(f"{value:.{digits}g}"), low), high)
+
+
+Dimension = Span | list[Any]
+Space = Mapping[str, Dimension]
+
+
+def dimension(name: str, written: Any) -> Dimension:
+    """From a list of values, or from a table with `low` and `high`."""
+    if isinstance(written, list) and written:
+        return [value for at, value in enumerate(written) if value not in written[:at]]
+    if isinstance(written, dict) and written.keys() == {"low", "high"}:
+        span = Span(*(checked(f"{name}.{end}", written[end], NonNegative) for end in Span._fields))
+        if span.low < span.high:
+            return span
+    raise InputError(
+        f"To search {name}, give values such as [0.01, 0.1], or a range such as "
+        f"{{low = 0.01, high = 1}}, not {written!r}."
+    )
+
+
+def listed_points(space: Space) -> int:
+    """The size of the grid that the listed dimensions make by themselves."""
+    return math.prod(len(values) for values in space.values() if isinstance(values, list))
+
+
+def has_spans(space: Space) -> bool:
+    return any(isinstance(values, Span) for values in space.values())
+
+
+def grid(space: Space, trials: int) -> list[dict[str, Any]]:
+    """The ranges share what the lists leave of `trials`: 15 gives two of them 5 and 3 points."""
+    spans = {name: span for name, span in space.items() if isinstance(span, Span)}
+    counts = _factors(trials // listed_points(space), len(spans))
+    axes = dict(space)
+    for (name, span), count in zip(spans.items(), counts, strict=True):
+        shares = [step / (count - 1) for step in range(count)] if count > 1 else [0.5]
+        axes[name] = [span.at(share) for share in shares]
+    return [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
+
+
+def _factors(number: int, count: int) -> list[int]:
+    """`count` factors of `number`, near one another, the largest first."""
+    if count <= 1:
+        return [number] * count
+    most = int(number ** (1 / count) + 1e-9)
+    least = next(factor for factor in range(most, 0, -1) if number % factor == 0)
+    return [*_factors(number // least, count - 1), least]
+
+
+def random_points(space: Space, trials: int, seed: int) -> list[dict[str, Any]]:
+    """A Latin hypercube, so that no stretch of a range is missed by chance."""
+    random = np.random.default_rng(seed)
+    axes = {}
+    for name, values in space.items():
+        shares = ((random.permutation(trials) + random.random(trials)) / trials).tolist()
+        axes[name] = [
+            values.at(share) if isinstance(values, Span) else values[int(share * len(values))]
+            for share in shares
+        ]
+    return [dict(zip(axes, point, strict=True)) for point in zip(*axes.values(), strict=True)]
+
+
+def edges(winner: Mapping[str, Any], tried: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The settings whose winning number is the lowest or the highest that was tried."""
+    flagged = []
+    for name, value in winner.items():
+        numbers = {point[name] for point in tried if type(point[name]) in (int, float)}
+        if len(numbers) > 1 and value in (min(numbers), max(numbers)):
+            flagged.append(name)
+    return flagged

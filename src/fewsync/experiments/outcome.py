@@ -1,0 +1,102 @@
+"""`outcome.json`: how a run ended, and how well its model serves each client."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from fewsync.core.storage import replace_text
+from fewsync.experiments.config import RunConfig
+from fewsync.experiments.problem import Problem
+from fewsync.simulation.checks import checked_device
+from fewsync.simulation.replica import Replica
+
+OUTCOME = "outcome.json"
+
+_BATCH = 128
+
+
+def write_outcome(folder: Path, problem: Problem, model: nn.Module, failure: str | None) -> None:
+    splits, measure, clients = problem.splits, None, []
+    if problem.config.evaluate_test:
+        measure, clients = _clients(problem, model)
+    outcome = {
+        "rounds": problem.config.rounds,
+        "diverged": failure is not None,
+        "message": failure,
+        "class_names": splits.class_names or [str(n) for n in range(splits.classes or 0)],
+        "client_measure": measure,
+        "clients": clients,
+    }
+    replace_text(folder / OUTCOME, json.dumps(outcome) + "\n")
+
+
+def finished_outcome(folder: Path, config: RunConfig) -> dict[str, Any] | None:
+    """None unless the run has ended at these rounds. A resumed run writes a damaged one anew."""
+    try:
+        outcome: dict[str, Any] = json.loads((folder / OUTCOME).read_text(encoding="utf-8"))
+        return outcome if outcome["rounds"] == config.rounds else None
+    except (OSError, ValueError, KeyError):
+        return None
+
+
+def _clients(problem: Problem, model: nn.Module) -> tuple[str | None, list[dict[str, Any]]]:
+    splits, count = problem.splits, len(problem.clients)
+    owners = splits.owners if problem.config.partition == "natural" else None
+    labels = [targets.flatten().numpy() for _, targets in problem.clients]
+    mixes = None
+    if splits.classes is not None:
+        mixes = np.stack([np.bincount(own, minlength=splits.classes) for own in labels])
+
+    measure, means = None, np.full((count, 2), np.nan)
+    with np.errstate(invalid="ignore"):  # A client with nothing to test on gets NaN.
+        if owners is not None:
+            measure, means = (
+                "own test examples",
+                _means(_scores(problem, model), owners.test, count),
+            )
+        elif mixes is not None and splits.test[1].dim() == 1:
+            measure, classes = "test set weighted by class mix", splits.test[1].numpy()
+            by_class = _means(_scores(problem, model), classes, mixes.shape[1])
+            tested = np.unique(classes)
+            means = mixes[:, tested] @ by_class[tested] / mixes[:, tested].sum(1, keepdims=True)
+    return measure, [
+        {
+            "name": owners.names[client] if owners else str(client),
+            "examples": len(problem.clients[client][1]),
+            "classes": None if mixes is None else mixes[client].tolist(),
+            "loss": loss if math.isfinite(loss) else None,
+            "accuracy": accuracy if math.isfinite(accuracy) else None,
+        }
+        for client, (loss, accuracy) in enumerate(means.tolist())
+    ]
+
+
+def _means(scores: np.ndarray, groups: np.ndarray, count: int) -> np.ndarray:
+    sums = np.stack([np.bincount(groups, column, count) for column in scores.T], axis=1)
+    return sums / np.bincount(groups, minlength=count)[:, None]
+
+
+@torch.no_grad()
+def _scores(problem: Problem, model: nn.Module) -> np.ndarray:
+    """``[test examples, 2]``: each one's loss, and whether it was classified rightly."""
+    device = checked_device(problem.config.device)
+    replica = Replica(model, problem.loss, device, problem.config.autocast)
+    replica.module.eval()
+    scores = []
+    for inputs, targets in zip(*(part.split(_BATCH) for part in problem.test), strict=True):
+        with replica.precision():
+            outputs = replica(inputs.to(device, copy=True)).cpu().double()
+        if problem.splits.classes is None:
+            losses = (outputs - targets).square()
+            hits = torch.full_like(losses, math.nan)
+        else:
+            losses = F.cross_entropy(outputs, targets, reduction="none")
+            hits = (outputs.argmax(1) == targets).double()
+        scores.append(torch.stack([x.reshape(len(x), -1).mean(1) for x in (losses, hits)], 1))
+    return torch.cat(scores).numpy()

@@ -1,0 +1,44 @@
+"""The history, streamed to TensorBoard."""
+
+import os
+from typing import Any, Self
+
+from torch import nn
+
+from fewsync.core.errors import InputError
+from fewsync.simulation.result import Record
+
+
+class TensorBoard:
+    """A callback for `simulate` that writes each round's numbers into `folder`.
+
+    Use it in a ``with`` block, which closes the file.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        try:
+            from torch.utils.tensorboard.writer import SummaryWriter
+        except ImportError as error:
+            raise InputError(
+                "TensorBoard is not installed. Run: pip install 'fewsync[tensorboard]'"
+            ) from error
+        self._open, self._folder = SummaryWriter, os.fspath(folder)
+        self._writer: SummaryWriter | None = None
+
+    def __call__(self, record: Record, model: nn.Module) -> None:
+        number = record["round"]
+        if self._writer is None:
+            # A resumed run repeats the rounds since its checkpoint, and these replace the old ones.
+            self._writer = self._open(self._folder, purge_step=number)
+        for name, value in record.items():
+            if name != "round" and isinstance(value, int | float):
+                self._writer.add_scalar(name, value, number)
+        self._writer.flush()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        if self._writer is not None:
+            self._writer.close()
+            self._writer = None

@@ -1,0 +1,186 @@
+"""`fewsync compare` is fair, and loses nothing."""
+
+import signal
+from pathlib import Path
+from statistics import fmean
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from fewsync import reports
+from tests.command import (
+    assert_same_weights,
+    fewsync,
+    fewsync_process,
+    history,
+    read,
+    wait_for_rounds,
+)
+
+SMALL = "--model linear --clients 6 --clients-per-round 2 --rounds 3 --jobs 1"
+
+
+@pytest.fixture(autouse=True)
+def without_reports(request, monkeypatch):
+    """Drawing takes longer than these comparisons do."""
+    if "report" not in request.node.name:
+        nothing = SimpleNamespace(summary="", page="")
+        monkeypatch.setattr(reports, "write_report", lambda folders: nothing)
+
+
+def test_the_demo_ends_in_a_report():
+    output = fewsync("compare demo --rounds 4 --trials 2 --set tuning_rounds=2 --jobs 1 --out a")
+    page = Path(output.split("Report: ")[1].strip()).read_text(encoding="utf-8")
+    assert all(label in page and label in output for label in ("fedavg", "fedadamom", "local-adam"))
+
+
+def test_one_seed_gives_every_method_the_same_clients_weights_and_cohorts():
+    names = ["fedavg", "fadas", "local-adam", "scaffold"]
+    # At rate 0 the weights stay as they began.
+    flags = "--seeds 2 --trials 0 --set lr=0 --set diagnostics=true"
+    fewsync(f"compare {SMALL} --algorithms {','.join(names)} {flags} --out a")
+
+    def draws(name, seed):
+        folder = f"a/runs/{name}/seed-{seed}"
+        mixes = [client["classes"] for client in read(folder, "outcome.json")["clients"]]
+        return mixes, [record["cohort"] for record in history(folder)]
+
+    for name in names[1:]:
+        assert draws(name, 1) == draws("fedavg", 1)
+        assert_same_weights(f"a/runs/{name}/seed-1", "a/runs/fedavg/seed-1")
+    assert all(map(list.__ne__, draws("fedavg", 0), draws("fedavg", 1)))
+
+
+def test_tuning_is_equal_and_never_sees_the_test_set():
+    fewsync(f"compare {SMALL} --algorithms fedavg,minibatch-sgd --trials 4 --seeds 1 --out a")
+    for label, found in read("a/tuning.json")["methods"].items():
+        trials = [history(f"a/tuning/{label}/trial-{number}") for number in range(1, 5)]
+        assert not any("test_loss" in record for trial in trials for record in trial)
+        scores = [fmean(record["validation_loss"] for record in trial) for trial in trials]
+        assert [trial["score"] for trial in found["trials"]] == pytest.approx(scores)
+        assert found["winner"] == found["trials"][scores.index(min(scores))]["settings"]
+        used = read(f"a/runs/{label}/seed-0/config.toml")["hyperparameters"]
+        assert found["winner"].items() <= used.items()
+
+
+def test_a_winner_at_the_edge_is_flagged_and_divergence_stops_nothing():
+    Path("my.toml").write_text(
+        'seeds = 1\ntuning_measure = "validation_accuracy"\n'
+        '[methods.inside]\nalgorithm = "fedavg"\nlr = [1e-6, 0.3, 1e38]\n'
+        '[methods.edge]\nalgorithm = "fedavg"\nlr = [1e-6, 1e-3, 0.3]\n'
+        '[methods.hopeless]\nalgorithm = "fedavg"\nlr = [1e36, 1e37, 1e38]\n'
+    )
+    fewsync(f"compare my.toml {SMALL} --rounds 6 --out a")
+    methods = read("a/tuning.json")["methods"]
+    assert methods["inside"]["winner"] == methods["edge"]["winner"] == {"lr": 0.3}
+    assert (methods["inside"]["edges"], methods["edge"]["edges"]) == ([], ["lr"])
+    assert methods["inside"]["trials"][2]["score"] is None
+    assert read("a/runs/hopeless/seed-0/outcome.json")["diverged"]
+    assert not read("a/runs/edge/seed-0/outcome.json")["diverged"]
+
+
+def test_a_final_run_equals_fewsync_run():
+    fewsync(f"compare {SMALL} --algorithms fedadam --seeds 4,7 --trials 0 --out a")
+    fewsync("run a/runs/fedadam/seed-7/config.toml --out b")
+    assert_same_weights("a/runs/fedadam/seed-7", "b")
+
+
+def test_a_restart_skips_what_has_finished_and_may_add_to_it():
+    command = f"compare {SMALL} --trials 2 --set local_epochs=2 --set weight_decay=0.01"
+    fewsync(f"{command} --algorithms fedavg --seeds 1 --out a")
+    written = {path: path.stat().st_mtime_ns for path in Path("a").glob("*/*/*/*")}
+    fewsync(f"{command} --algorithms fedavg --seeds 1 --out a")
+    fewsync("compare --resume a --algorithms fedavg,fedadam --seeds 2 --jobs 1")
+    assert written == {path: path.stat().st_mtime_ns for path in written}
+
+    fewsync("compare --resume a --rounds 5 --jobs 1")
+    fewsync(f"{command} --algorithms fedadam --seeds 2 --rounds 5 --set tuning_rounds=3 --out b")
+    assert_same_weights("a/runs/fedadam/seed-1", "b/runs/fedadam/seed-1")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("--clients 7", "clients changed"),
+        ("--trials 3", "trials changed"),
+        ("--set clip_norm=1", "fedavg changed"),
+        ("--algorithms fedadam", "also compares fedavg"),
+        ("--seeds 5,6", "has seeds [0]"),
+    ],
+)
+def test_a_folder_never_mixes_two_comparisons(change, message):
+    fewsync(f"compare {SMALL} --algorithms fedavg --seeds 1 --trials 0 --out a")
+    before = Path("a/comparison.toml").read_text()
+    assert message in fewsync(f"compare --resume a {change}", code=2)
+    assert Path("a/comparison.toml").read_text() == before
+
+
+def test_a_users_own_rule_is_compared_and_an_edit_of_it_is_noticed():
+    source = "import fewsync\nrule = fewsync.Composed(server=fewsync.rules.Nesterov())\n"
+    Path("invention.py").write_text(source)
+    command = (
+        f"compare {SMALL} --algorithms invention.py:rule,fedadamom --seeds 1 --trials 2 --out a"
+    )
+    fewsync(command)
+    assert read("a/runs/invention.py-rule/seed-0/config.toml")["label"] == "invention.py:rule"
+    fewsync("compare --resume a")
+    Path("invention.py").write_text(source.replace("Nesterov", "Adam"))
+    assert "the code in invention.py changed" in fewsync(command, code=2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--algorithms fedavg,fedadamon", "Did you mean 'fedadamom'?"),
+        ("--algorithms fedavg,des-loc", "every client"),
+        ("--set fedavg.clients=3", "clients must be the same for all"),
+        ("--set fedavgg.lr=1", "Did you mean 'fedavg'?"),
+        ("--set fedavg.beta1=0.5", "fedavg has no beta1"),
+        ("--set trails=3", "Did you mean 'trials'?"),
+        ("--set beta2=[0.5,1.5]", "beta2 must be in"),
+        ("--set lr=[]", "To search lr"),
+        ("--set fedavg.lr=[1,2] --set fedadam.lr=[1,2,3]", "Every method gets 2 trials"),
+        ("--set lr=[1,2] --trials 0", "trials cannot be 0"),
+        ("--set fedavg.lr=1 --set fedavg.server_lr=1", "fedavg has nothing left to search"),
+        ("--seeds 0", "1 to 1000 seeds"),
+        ("--seeds 99999999999", "1 to 1000 seeds"),
+        ("--seeds two", "seeds must be a whole number"),
+        ("--trials 99999999", "trials should be less"),
+        ("--search gird", "Did you mean 'grid'?"),
+        ("--rounds 0", "rounds must be"),
+        ("--clients-per-round 7", "only 6 clients"),
+    ],
+)
+def test_bad_input_gets_one_line_before_any_training(arguments, message):
+    output = fewsync(f"compare {SMALL} {arguments}", code=2)
+    assert message in output
+    assert output.count("\n") == 1
+    assert not Path("runs").exists()
+
+
+def test_a_runs_folder_is_not_taken_over():
+    fewsync("run --rounds 1 --out a")
+    assert "holds other work" in fewsync(f"compare {SMALL} --out a", code=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_processes_share_the_runs_and_end_with_the_command(ending):
+    settings = f"compare {SMALL} --algorithms fedadamom,scaffold --seeds 1 --trials 0"
+    with fewsync_process(f"{settings} --jobs 2 --rounds 99999 --out a") as process:
+        for name in ("fedadamom", "scaffold"):
+            wait_for_rounds(process, Path(f"a/runs/{name}/seed-0/metrics.jsonl"))
+        children = psutil.Process(process.pid).children()
+        assert "Another process" in fewsync("compare --resume a", code=2)
+        process.send_signal(ending)
+        output = process.communicate(timeout=60)[0]  # It ends once no child holds the pipe.
+    assert len(children) >= 2
+    assert "Traceback" not in output
+    assert ("compare --resume a" in output) == (ending == signal.SIGINT)
+
+    rounds = 2 + max(path.read_text().count("\n") for path in Path("a").rglob("metrics.jsonl"))
+    fewsync(f"compare --resume a --rounds {rounds} --jobs 1")
+    fewsync(f"{settings} --rounds {rounds} --out b")
+    for name in ("fedadamom", "scaffold"):
+        assert_same_weights(f"a/runs/{name}/seed-0", f"b/runs/{name}/seed-0")

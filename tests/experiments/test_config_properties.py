@@ -1,0 +1,79 @@
+"""What is stored reads back as it was, and every method gets the same budget."""
+
+import tomllib
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fewsync.algorithms.catalogue import ALGORITHMS
+from fewsync.experiments.comparison.reading import read_plan
+from fewsync.experiments.comparison.search import Span, grid, random_points
+from fewsync.experiments.config import parse_assignments, resolve
+
+quick = settings(max_examples=40, derandomize=True, deadline=None)
+names = st.sampled_from(sorted(ALGORITHMS))
+shared = {
+    "target": st.text(),
+    "ignore": st.lists(st.text(), max_size=3),
+    "lr": st.floats(0, 10),
+    "clip_norm": st.floats(1e-9, 1e9),
+    "batch_size": st.just("full") | st.integers(1, 10**6),
+    "local_steps": st.integers(1, 100),
+    "augment": st.booleans(),
+    "compression": st.sampled_from(["bf16", "int8"]),
+}
+
+
+@quick
+@given(st.fixed_dictionaries({"algorithm": names}, optional=shared | {"label": st.text()}))
+def test_a_config_survives_its_file(values):
+    config = resolve(values)
+    again = resolve(tomllib.loads(config.to_toml()))
+    assert again.build_algorithm() == config.build_algorithm()
+    assert again.model_dump(exclude="hyperparameters") == config.model_dump(
+        exclude="hyperparameters"
+    )
+
+
+@quick
+@given(st.floats(allow_nan=False) | st.integers())
+def test_a_typed_number_is_that_number(number):
+    assert parse_assignments([f"lr = {number}"]) == {"lr": number}
+
+
+@quick
+@given(
+    st.fixed_dictionaries(
+        {
+            "algorithms": st.lists(names, min_size=1, max_size=4),
+            "trials": st.integers(1, 16),
+            "search": st.sampled_from(["grid", "random"]),
+        },
+        optional={key: values for key, values in shared.items() if key != "lr"},
+    )
+)
+def test_a_plan_is_fair_and_survives_its_file(values):
+    plan = read_plan(values)
+    assert {len(plan.trials(method)) for method in plan.methods} == {values["trials"]}
+    assert read_plan(tomllib.loads(plan.to_toml())) == plan
+
+
+def test_the_default_grid_is_five_by_three_and_holds_the_defaults():
+    plan = read_plan({"algorithms": ["fedadam"]})
+    points = plan.trials(plan.methods[0])
+    assert sorted({point["lr"] for point in points}) == [0.01, 0.032, 0.1, 0.32, 1]
+    assert sorted({point["server_lr"] for point in points}) == [0.0032, 0.01, 0.032]
+
+
+def test_lists_and_ranges_share_a_grid():
+    points = grid({"a": ["x", "y"], "b": Span(0, 1), "c": Span(0.9, 0.999)}, 12)
+    assert {tuple(point.values()) for point in points} == {
+        (a, b, c) for a in "xy" for b in (0, 0.5, 1) for c in (0.9, 0.999)
+    }
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_random_search_covers_every_decade(seed):
+    rates = sorted(point["lr"] for point in random_points({"lr": Span(1e-4, 1)}, 4, seed))
+    assert all(10.0**power <= rate <= 10.0 ** (power + 1) for power, rate in enumerate(rates, -4))

@@ -1,0 +1,110 @@
+"""Statistics over seeds: a method's mean, and its paired difference from another."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from statistics import fmean, stdev
+
+from scipy.special import stdtrit
+
+from fewsync.reports.measures import Measure, Reading, State
+from fewsync.reports.methods import Method
+from fewsync.reports.tables import Cell, Tone
+
+_CONFIDENCE = 0.95
+
+
+def _values(readings: Sequence[Reading], state: State) -> list[float]:
+    return [reading.value for reading in readings if reading.state is state]
+
+
+def shown(value: float, digits: str) -> str:
+    return format(value, digits).removesuffix(".0").removesuffix(".")
+
+
+def summarise(method: Method, measure: Measure) -> Cell:
+    """Mean ± sd over seeds. A cell that does not stand for every seed says so."""
+    readings = [measure.read(run) for run in method.runs]
+    exact, bounds = _values(readings, State.EXACT), _values(readings, State.CENSORED)
+    counts = Counter(reading.state for reading in readings)
+    others = [f"{count} {state}" for state, count in counts.items() if state is not State.EXACT]
+    share = f"{len(exact)} of {len(readings)}"
+    if bounds and not exact:
+        return Cell(f"{min(bounds):.0f}+", ", ".join(others) if len(counts) > 1 else "", Tone.FAINT)
+    if exact and measure.counts_rounds and (bounds or counts[State.DIVERGED]):
+        # The mean of those that got there would flatter the method, so this bounds the mean of all.
+        longest = max(run.history.rounds for run in method.runs)
+        bound = fmean([*exact, *bounds, *[longest] * counts[State.DIVERGED]])
+        return Cell(f"{math.floor(bound)}+", f"{share} reached", Tone.CAUTION)
+
+    values = exact or _values(readings, State.PARTIAL)
+    if not values:
+        tone = Tone.BAD if counts[State.DIVERGED] else Tone.FAINT
+        return Cell(", ".join(others if len(counts) > 1 else counts), tone=tone)
+    numbers = {"mean": fmean(values), "n": len(values)}
+    text = shown(numbers["mean"], measure.digits)
+    if len(values) > 1:
+        numbers["sd"] = stdev(values)
+        text += f" ± {shown(numbers['sd'], measure.digits.replace('4g', '2g'))}"
+    if len(exact) == len(readings):
+        return Cell(text, numbers=numbers)
+    note = f"{len(values)} of {len(readings)} seeds" if len(values) < len(readings) else ""
+    return Cell(text, note if exact else f"{note} so far".strip(), Tone.CAUTION, numbers)
+
+
+class Verdict(StrEnum):
+    BETTER = "better"
+    WORSE = "worse"
+    NOISE = "within noise"
+    SAME = "equal gaps: no interval"
+    ONE_SEED = "one seed: cannot tell"
+    NONE = "no verdict"
+
+
+@dataclass(frozen=True)
+class Gap:
+    """A method's value less another's, seed by seed."""
+
+    verdict: Verdict
+    differences: Sequence[float] = ()
+    interval: tuple[float, float] | None = None
+    reason: str = ""
+    """Why there is no verdict."""
+
+    @property
+    def mean(self) -> float:
+        return fmean(self.differences)
+
+
+def paired_gap(method: Method, baseline: Method, measure: Measure) -> Gap:
+    theirs = {run.seed: measure.read(run) for run in baseline.runs}
+    pairs = [(measure.read(run), theirs[run.seed]) for run in method.runs if run.seed in theirs]
+    if not pairs:
+        return Gap(Verdict.NONE, reason="no seed in common")
+    # To drop these pairs would keep only the seeds that went well.
+    for state in (State.DIVERGED, State.CENSORED):
+        if count := sum(state in (ours.state, other.state) for ours, other in pairs):
+            return Gap(Verdict.NONE, reason=f"{state} in {count} of {len(pairs)} pairs")
+    differences = [a.value - b.value for a, b in pairs if a.state is b.state is State.EXACT]
+    if not differences:
+        state = next(reading.state for reading in pairs[0] if reading.state is not State.EXACT)
+        return Gap(Verdict.NONE, reason="unfinished" if state is State.PARTIAL else state)
+    return judged(differences, measure.sign)
+
+
+def judged(differences: Sequence[float], sign: int) -> Gap:
+    """Student's interval for the mean difference, and whether it leaves out zero."""
+    count, mean = len(differences), fmean(differences)
+    if count == 1:
+        return Gap(Verdict.ONE_SEED, differences)
+    spread = stdev(differences)
+    # Counts tie by chance, and an interval of no width would then claim certainty.
+    if spread <= 1e-9 * abs(mean):
+        return Gap(Verdict.SAME, differences)
+    half = float(stdtrit(count - 1, (1 + _CONFIDENCE) / 2)) * spread / math.sqrt(count)
+    clear = Verdict.BETTER if sign * mean > 0 else Verdict.WORSE
+    return Gap(
+        clear if abs(mean) > half else Verdict.NOISE, differences, (mean - half, mean + half)
+    )

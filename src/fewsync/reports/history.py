@@ -1,0 +1,53 @@
+"""A run's history, as columns."""
+
+from collections import defaultdict, deque
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fewsync.reports.files import blamed_on, read_records
+
+Array: TypeAlias = NDArray[np.float64]
+
+SCORES = ("test_accuracy", "test_loss", "validation_accuracy", "validation_loss", "train_loss")
+_COSTS = ("bytes_up", "bytes_down", "gradient_evaluations", "seconds", "participants")
+_FAILURES_TO_DIVERGE = 5
+
+
+class Series(NamedTuple):
+    """The rounds that recorded a score, and its values. One that was not finite is NaN."""
+
+    rounds: NDArray[np.int64]
+    values: Array
+
+
+class History:
+    def __init__(self, path: Path) -> None:
+        scores: dict[str, dict[int, float | None]] = {key: {} for key in SCORES}
+        costs = defaultdict(list)
+        failures: deque[bool] = deque(maxlen=_FAILURES_TO_DIVERGE)
+        self.rounds = 0
+        with blamed_on(path):
+            for record in read_records(path):
+                self.rounds += 1
+                if record["round"] != self.rounds:
+                    raise ValueError(f"round {record['round']} stands in place of {self.rounds}.")
+                for key in scores.keys() & record.keys():
+                    scores[key][self.rounds] = record[key]
+                for key in _COSTS:
+                    costs[key].append(float(record.get(key, 0)))
+                costs["dropped"].append(len(record.get("dropped", ())))
+                failures.append("dropped" in record and not record.get("participants"))
+            self.scores = {key: _series(values) for key, values in scores.items()}
+        self.costs: dict[str, Array] = {key: np.array(values) for key, values in costs.items()}
+        """What each round took."""
+        last_losses = [self.scores[key].values[-1:] for key in ("test_loss", "validation_loss")]
+        self.ends_badly = bool(np.isnan(np.concatenate(last_losses)).any()) or all(failures)
+        """Whether the last rounds had no finite update, or the last evaluation no finite loss."""
+
+
+def _series(by_round: dict[int, float | None]) -> Series:
+    values = np.array(list(by_round.values()), dtype=np.float64)
+    return Series(np.array(list(by_round), np.int64), np.where(np.isinf(values), np.nan, values))

@@ -1,0 +1,145 @@
+"""The quantities of the table, and how each is read from one run."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from fewsync.reports.history import SCORES, Series
+from fewsync.reports.runs import Run, Status
+
+_ROUNDING = 1e-9
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A score in the history, such as `test_accuracy`."""
+
+    key: str
+
+    @classmethod
+    def shared_by(cls, runs: Sequence[Run]) -> "Metric":
+        """The most telling score that all runs have, of those that were evaluated at all."""
+        held = [{key for key in SCORES if len(run.history.scores[key].rounds)} for run in runs]
+        evaluated = [keys for keys in held if keys - {"train_loss"}] or held
+        return cls(next((k for k in SCORES if all(k in keys for keys in evaluated)), "train_loss"))
+
+    @property
+    def name(self) -> str:
+        return self.key.replace("train", "training").replace("_", " ")
+
+    @property
+    def noun(self) -> str:
+        return self.key.rpartition("_")[2]
+
+    @property
+    def is_accuracy(self) -> bool:
+        return self.noun == "accuracy"
+
+    @property
+    def sign(self) -> int:
+        """1 if more is better, else -1."""
+        return 1 if self.is_accuracy else -1
+
+    @property
+    def scale(self) -> int:
+        return 100 if self.is_accuracy else 1
+
+    @property
+    def digits(self) -> str:
+        return ".2f" if self.is_accuracy else "#.4g"
+
+    def titled(self, text: str) -> str:
+        return f"{text} (%)" if self.is_accuracy else text
+
+    def of(self, run: Run) -> Series:
+        """In the unit that is shown: accuracy is in percent."""
+        rounds, values = run.history.scores[self.key]
+        return Series(rounds, values * self.scale)
+
+
+class State(StrEnum):
+    EXACT = "exact"
+    CENSORED = "not reached"
+    """The value is the last round that was looked at."""
+    PARTIAL = "so far"
+    """The value is that of an unfinished run."""
+    DIVERGED = "diverged"
+    NOT_RUN = "not run"
+    NOT_EVALUATED = "not evaluated"
+
+
+class Reading(NamedTuple):
+    state: State
+    value: float = math.nan
+
+
+class Measure(NamedTuple):
+    title: str
+    read: Callable[[Run], Reading]
+    sign: int
+    digits: str
+    counts_rounds: bool = False
+
+
+def _absent(run: Run, otherwise: State = State.NOT_EVALUATED) -> Reading:
+    return Reading(State.DIVERGED if run.diverged else otherwise)
+
+
+def _known(value: float, *, partial: bool = False) -> Reading:
+    if math.isnan(value):
+        return Reading(State.DIVERGED)
+    return Reading(State.PARTIAL if partial else State.EXACT, float(value))
+
+
+def rounds_to(metric: Metric, target: float) -> Measure:
+    """The first evaluated round at or past `target`, which is in the unit that is shown."""
+
+    def read(run: Run) -> Reading:
+        rounds, values = metric.of(run)
+        reached = rounds[metric.sign * (values - target) >= -_ROUNDING * abs(target)]
+        if len(reached):
+            return _known(reached[0])
+        if run.diverged or not len(rounds):
+            return _absent(run)
+        return Reading(State.CENSORED, float(rounds[-1]))
+
+    goal = f"{target:g}%" if metric.is_accuracy else f"loss {target:g}"
+    return Measure(f"Rounds to {goal}", read, -1, ".1f", counts_rounds=True)
+
+
+def score_at(metric: Metric, round_number: int) -> Measure:
+    def read(run: Run) -> Reading:
+        if round_number > run.history.rounds:
+            return _absent(run, State.NOT_RUN)
+        rounds, values = metric.of(run)
+        found = values[rounds == round_number]
+        return _known(found[0]) if len(found) else Reading(State.NOT_EVALUATED)
+
+    return Measure(metric.titled(f"At round {round_number}"), read, metric.sign, metric.digits)
+
+
+def best_score(metric: Metric) -> Measure:
+    def read(run: Run) -> Reading:
+        values = metric.of(run).values
+        if not np.isfinite(values).any():
+            return _absent(run)
+        best = metric.sign * np.nanmax(metric.sign * values)
+        return _known(best, partial=run.status is Status.UNFINISHED)
+
+    title = metric.titled("Top accuracy" if metric.is_accuracy else "Lowest loss")
+    return Measure(title, read, metric.sign, metric.digits)
+
+
+def final_score(metric: Metric) -> Measure:
+    def read(run: Run) -> Reading:
+        rounds, values = metric.of(run)
+        values = values[rounds <= run.best_round]
+        if run.diverged or not len(values):
+            return _absent(run)
+        return _known(values[-1], partial=run.status is Status.UNFINISHED)
+
+    return Measure(metric.titled(f"Final {metric.noun}"), read, metric.sign, metric.digits)

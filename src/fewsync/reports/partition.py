@@ -1,0 +1,86 @@
+"""A picture of who holds which data."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import PowerNorm
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from fewsync.core.figures import PALETTE, new_figure
+from fewsync.reports.methods import Method
+from fewsync.reports.pictures import Picture, label, picture
+from fewsync.reports.runs import Clients
+
+_MOST_NAMED = 20
+_LONGEST_NAME = 18
+
+
+def _name_clients(axes: Axes, names: Sequence[str]) -> None:
+    axes.set_xlim(0.5, len(names) + 0.5)
+    if len(names) <= _MOST_NAMED:
+        slanted = len(names) * max(map(len, names)) > 45
+        axes.set_xticks(
+            range(1, len(names) + 1),
+            [label(name, _LONGEST_NAME) for name in names],
+            rotation=40 if slanted else 0,
+            horizontalalignment="right" if slanted else "center",
+        )
+
+
+def _draw_sizes(axes: Axes, sizes: Sequence[int]) -> None:
+    if len(sizes) <= _MOST_NAMED:
+        axes.bar(range(1, len(sizes) + 1), sizes, color=PALETTE[0])
+    else:
+        axes.stairs(sizes, np.arange(len(sizes) + 1) + 0.5, fill=True, color=PALETTE[0])
+    axes.set_ylabel("Examples")
+    axes.yaxis.set_major_locator(MaxNLocator("auto", integer=True))
+    axes.grid(visible=False, axis="x")
+
+
+def plot(clients: Clients) -> Figure:
+    counts = clients.classes
+    if counts is None:
+        order = np.argsort(-clients.examples, kind="stable")
+        figure, (sizes,) = new_figure(size=(6, 4.2))
+        below, across = sizes, "Clients, largest first"
+    else:
+        shares = counts / np.maximum(1, counts.sum(axis=1, keepdims=True))
+        order = np.lexsort((-shares.max(axis=1), shares.argmax(axis=1)))
+        figure, (sizes, below) = new_figure(2, size=(6, 4.3), sharex=True, height_ratios=(1, 4))
+        across, classes = "Clients, by their commonest class", counts.shape[1]
+        image = below.imshow(
+            shares[order].T,
+            cmap="Blues",
+            norm=PowerNorm(0.6, vmin=0),  # so that small shares show
+            aspect="auto",
+            extent=(0.5, len(order) + 0.5, classes - 0.5, -0.5),
+            interpolation="nearest" if len(order) <= 500 else "antialiased",
+        )
+        figure.colorbar(
+            image, ax=below, format=PercentFormatter(1), label="Share of a client's examples"
+        )
+        below.grid(visible=False)
+        below.set_ylabel("Class")
+        below.yaxis.set_major_locator(MaxNLocator("auto", integer=True))
+        if classes == len(clients.class_names) <= _MOST_NAMED:
+            below.set_yticks(range(classes), [label(n, _LONGEST_NAME) for n in clients.class_names])
+    _draw_sizes(sizes, clients.examples[order].tolist())
+    _name_clients(below, [clients.names[index] for index in order])
+    below.set_xlabel(across)
+    return figure
+
+
+def partition_pictures(methods: Sequence[Method]) -> list[Picture]:
+    """Of the first run that recorded its clients, if any did."""
+    for method in methods:
+        for run in method.runs:
+            if sizes := run.clients.examples.tolist():
+                each = " to ".join(f"{size:,}" for size in sorted({min(sizes), max(sizes)}))
+                caption = (
+                    f"The training data of {method.name} with seed {run.seed}: {len(sizes):,} "
+                    f"clients of {each} examples."
+                )
+                return [picture("partition", "The partition", caption, plot(run.clients))]
+    return []

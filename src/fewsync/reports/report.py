@@ -1,0 +1,172 @@
+"""From folders of runs to a report on disk."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from fewsync.core.errors import InputError
+from fewsync.core.figures import line_style
+from fewsync.reports import choices, inventory, results
+from fewsync.reports.clients import client_pictures, client_tables
+from fewsync.reports.curves import curves
+from fewsync.reports.discovery import find_runs
+from fewsync.reports.estimates import summarise
+from fewsync.reports.link import DEFAULT_LINK, Link
+from fewsync.reports.measures import Measure, Metric, best_score, final_score, rounds_to, score_at
+from fewsync.reports.methods import Method, mismatch, pool
+from fewsync.reports.output import write_files
+from fewsync.reports.page import Page, Section, to_html
+from fewsync.reports.paper import Paper
+from fewsync.reports.partition import partition_pictures
+from fewsync.reports.runs import Run, Status, read_run
+from fewsync.reports.tables import Cell, one_line, to_csv, to_latex, to_markdown, to_text
+from fewsync.reports.tuning import tuning_tables
+
+_PAGE = "index.html"
+_MOST_DRAWN = 24
+
+
+@dataclass(frozen=True)
+class Report:
+    page: Path
+    """The HTML page. Its tables and figures lie beside it as files too."""
+    summary: str
+    """The main results, as plain text."""
+
+
+def write_report(
+    folders: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
+    out: str | os.PathLike[str] | None = None,
+    *,
+    targets: Iterable[float | str] = (),
+    rounds: Iterable[int] = (),
+    link: str | None = None,
+    baseline: str | None = None,
+) -> Report:
+    """Write an HTML page, tables in CSV, Markdown and LaTeX, and PNG figures.
+
+    Args:
+        folders: Each a run, a comparison, or a folder that holds some.
+        out: By default `report` inside the folder if there is one, or else in the current one. An
+            earlier report there is replaced, and no other file is.
+        targets: Accuracies to count the rounds to, as 0.71, 71 or "71%". For runs that have no
+            accuracy, losses. By default a recipe's, or else two that the median run passes.
+        rounds: Rounds to give the score at. By default a recipe's, or else the middle one.
+        link: Each client's link, for the modelled time, such as "100Mbit" or "1 Gbit/s, 20 ms".
+        baseline: The method that the others are set against. By default FedAvg, or else the first.
+
+    Raises:
+        InputError: If an argument or a run's file cannot be used. Nothing is written then.
+    """
+    several = [folders] if isinstance(folders, str | os.PathLike) else folders
+    given = [Path(folder).expanduser() for folder in several]
+    network = Link.parse(DEFAULT_LINK if link is None else link)
+    methods, left_out = pool([read_run(folder) for folder in find_runs(given)])
+    if not methods:
+        raise InputError("No run has finished a round yet.")
+    reference = choices.choose_baseline(methods, baseline)
+    runs = [run for method in methods for run in method.runs]
+    metric = Metric.shared_by(runs)
+    methods = results.ranked(methods, metric)
+    paper = Paper(methods, metric)
+    measures = _measures(runs, metric, paper, targets, rounds)
+    tuned, drawn = tuning_tables(runs), methods[:_MOST_DRAWN]
+    differences = [results.differences_table(methods, reference, measures)] if methods[1:] else []
+    sections = [
+        Section("Results", [results.results_table(methods, metric, measures), *differences]),
+        Section("Beside the paper", paper.tables()),
+        Section("Curves", pictures=curves(drawn, metric, network)),
+        Section(
+            "Clients",
+            client_tables(methods, metric),
+            [*partition_pictures(methods), *client_pictures(drawn, metric)],
+        ),
+        Section("Tuning", tuned.winners, folded=tuned.trials),
+        Section(
+            "Settings",
+            [inventory.settings_table(methods)],
+            folded=[inventory.runs_table(methods, measures)],
+        ),
+    ]
+    page = Page(
+        *inventory.heading(methods),
+        conclusion=results.conclusion(methods, metric),
+        cautions=[*_cautions(methods), *tuned.cautions, *left_out],
+        sections=[section for section in sections if section.tables or section.pictures],
+        colours={method.name: line_style(index)["color"] for index, method in enumerate(drawn)},
+    )
+    if out is None:
+        out = given[0] / "report" if len(given) == 1 else "report"
+    folder = Path(out).expanduser()
+    write_files(folder, _files(page))
+    return Report(folder / _PAGE, _summary(page, methods, reference, measures))
+
+
+def _measures(
+    runs: Sequence[Run],
+    metric: Metric,
+    paper: Paper,
+    targets: Iterable[float | str],
+    rounds: Iterable[int],
+) -> list[Measure]:
+    longest = max(run.history.rounds for run in runs)
+    goals = (
+        [choices.parse_target(target, metric) for target in targets]
+        or paper.points("rounds_to")
+        or choices.default_targets(runs, metric)
+    )
+    stops = (
+        [choices.checked_round(number) for number in rounds]
+        or [int(number) for number in paper.points("accuracy_at") if number <= longest]
+        or choices.default_rounds(runs, metric)
+    )
+    return [
+        *(rounds_to(metric, goal) for goal in sorted(set(goals), reverse=metric.sign < 0)),
+        *(score_at(metric, stop) for stop in sorted(set(stops))),
+        best_score(metric),
+        final_score(metric),
+    ]
+
+
+def _cautions(methods: Sequence[Method]) -> list[str]:
+    cautions = [sentence] if (sentence := mismatch(methods)) else []
+    for status in (Status.DIVERGED, Status.UNFINISHED):
+        counts = {method: sum(run.status is status for run in method.runs) for method in methods}
+        if named := [
+            f"{m.name} ({count} of {len(m.runs)})" for m, count in counts.items() if count
+        ]:
+            cautions.append(f"{status.capitalize()} runs: {', '.join(named)}.")
+    if len(methods) > _MOST_DRAWN:
+        cautions.append(f"The figures show the best {_MOST_DRAWN} methods. The tables have all.")
+    return cautions
+
+
+def _files(page: Page) -> dict[str, bytes]:
+    texts, images = {_PAGE: to_html(page)}, {}
+    for section in page.sections:
+        for table in (*section.tables, *section.folded):
+            for suffix, form in {"csv": to_csv, "md": to_markdown, "tex": to_latex}.items():
+                texts[f"tables/{table.name}.{suffix}"] = form(table)
+        images |= {f"figures/{picture.name}.png": picture.png for picture in section.pictures}
+    return {name: text.encode(errors="replace") for name, text in texts.items()} | images
+
+
+def _summary(
+    page: Page, methods: Sequence[Method], baseline: Method, measures: Sequence[Measure]
+) -> str:
+    """Few enough columns for a terminal: the hardest target, the final score and its gap."""
+    final = measures[-1]
+    kept = [*[measure for measure in measures if measure.counts_rounds][-1:], final]
+    columns = ["Method", "Seeds", *(measure.title for measure in kept)]
+    rows = [
+        [Cell(m.name), Cell(str(len(m.runs))), *(summarise(m, k) for k in kept)] for m in methods
+    ]
+    if methods[1:]:
+        columns.append(f"Against {baseline.name}")
+        for method, row in zip(methods, rows, strict=True):
+            row.append(
+                Cell("") if method is baseline else results.gap_cell(method, baseline, final)
+            )
+    sentences = map(one_line, [page.conclusion, *page.cautions])
+    return "\n".join([to_text(columns, rows), "", *sentences])

@@ -1,0 +1,140 @@
+"""The paper's table, the paired differences, and what they say."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fewsync.reports.estimates import Gap, Verdict, paired_gap, shown, summarise
+from fewsync.reports.measures import Measure, Metric, final_score
+from fewsync.reports.methods import Method
+from fewsync.reports.runs import Status
+from fewsync.reports.tables import Cell, Table, Tone
+
+_TONES = {Verdict.BETTER: Tone.GOOD, Verdict.WORSE: Tone.BAD}
+
+
+def ranked(methods: Sequence[Method], metric: Metric) -> list[Method]:
+    """Best first, by the final score. A method that diverged comes after those that never did."""
+
+    def rank(method: Method) -> tuple[bool, float]:
+        mean = summarise(method, final_score(metric)).numbers.get("mean")
+        diverged = any(run.diverged for run in method.runs)
+        return diverged, math.inf if mean is None else -metric.sign * mean
+
+    return sorted(methods, key=rank)
+
+
+def seeds_cell(method: Method) -> Cell:
+    counts = Counter(run.status for run in method.runs if run.status is not Status.FINISHED)
+    note = ", ".join(f"{count} {status}" for status, count in counts.items())
+    return Cell(str(len(method.runs)), note, Tone.BAD if counts[Status.DIVERGED] else Tone.PLAIN)
+
+
+def _rounds_cell(method: Method) -> Cell:
+    lengths = [run.history.rounds for run in method.runs]
+    return Cell(" to ".join(map(str, sorted({min(lengths), max(lengths)}))))
+
+
+def summary_rows(methods: Sequence[Method], measures: Sequence[Measure]) -> list[list[Cell]]:
+    """A row for each method, with the best whole cell of each column marked."""
+    rows = [[summarise(method, measure) for measure in measures] for method in methods]
+    for index, measure in enumerate(measures):
+        whole = [row for row in rows if row[index].tone is Tone.PLAIN]
+        scores = [measure.sign * row[index].numbers["mean"] for row in whole]
+        best = max(scores, default=0)
+        for row, score in zip(whole, scores, strict=True):
+            if score == best and scores.count(best) < len(rows):
+                row[index] = replace(row[index], tone=Tone.BEST)
+    return rows
+
+
+def results_table(methods: Sequence[Method], metric: Metric, measures: Sequence[Measure]) -> Table:
+    runs = [run for method in methods for run in method.runs]
+    cells = summary_rows(methods, measures)
+    notes = ["Mean ± sample standard deviation over seeds. Bold is the best mean, noise or not."]
+    if any(cell.text.endswith("+") for row in cells for cell in row):
+        notes.append(
+            "N+ means that the target was not reached in N rounds. Where only some seeds reached "
+            "it, N is a lower bound on the mean of all."
+        )
+    if any(run.diverged for run in runs):
+        notes.append("A run that diverged has no final value. What it reached before still counts.")
+    if any(run.status is Status.UNFINISHED for run in runs):
+        notes.append("The last two columns use unfinished runs only where no seed has finished.")
+    if any(run.settings.get("patience") for run in runs):
+        notes.append("Under early stopping, the final model is that of the lowest validation loss.")
+    if (interval := max(run.settings.get("eval_every", 1) for run in runs)) > 1:
+        notes.append(f"Evaluations are up to {interval} rounds apart, and only those count.")
+    return Table(
+        "results",
+        metric.name.capitalize(),
+        ["Method", "Seeds", "Rounds run", *(measure.title for measure in measures)],
+        [
+            [Cell(method.name), seeds_cell(method), _rounds_cell(method), *row]
+            for method, row in zip(methods, cells, strict=True)
+        ],
+        notes,
+    )
+
+
+def _gap_text(gap: Gap, measure: Measure) -> str:
+    digits = "+" + measure.digits.replace("4g", "2g")
+    bounds = ", ".join(shown(bound, digits) for bound in gap.interval or ())
+    return shown(gap.mean, digits) + (f" [{bounds}]" if bounds else "")
+
+
+def gap_cell(method: Method, baseline: Method, measure: Measure) -> Cell:
+    gap = paired_gap(method, baseline, measure)
+    if not gap.differences:
+        return Cell(gap.verdict, gap.reason, Tone.FAINT)
+    count = len(gap.differences)
+    numbers = {"difference": gap.mean, "n": count}
+    numbers |= zip(("low", "high"), gap.interval or (), strict=False)
+    note = f"{gap.verdict}, in {count} pairs" if 1 < count < len(method.runs) else gap.verdict
+    return Cell(_gap_text(gap, measure), note, _TONES.get(gap.verdict, Tone.PLAIN), numbers)
+
+
+def differences_table(
+    methods: Sequence[Method], baseline: Method, measures: Sequence[Measure]
+) -> Table:
+    return Table(
+        "differences",
+        f"Difference from {baseline.name}",
+        ["Method", *(measure.title.replace("(%)", "(points)") for measure in measures)],
+        [
+            [Cell(method.name), *(gap_cell(method, baseline, measure) for measure in measures)]
+            for method in methods
+            if method is not baseline
+        ],
+        [
+            "The mean difference between runs of the same seed, with its 95% Student's t interval. "
+            "A gap is within noise if the interval holds zero: that does not show the methods to "
+            "be equal.",
+            "The intervals cover the seeds, not the choice of test examples. They are not widened "
+            "for their number, so about one in twenty true ties will look like a gap.",
+        ],
+    )
+
+
+def conclusion(methods: Sequence[Method], metric: Metric) -> str:
+    """Who leads, and whether that is more than noise. `methods` are ranked."""
+    final, leader = final_score(metric), methods[0]
+    cell, unit = summarise(leader, final), "%" if metric.is_accuracy else ""
+    if any(run.diverged for run in leader.runs):
+        return "Every method diverged in some seed." if methods[1:] else "Training diverged."
+    if not cell.numbers:
+        return "No run has been evaluated yet."
+    value = f"{cell.text}{unit}" + (f" ({cell.note})" if cell.note else "")
+    if len(methods) == 1:
+        return f"The final {metric.name} of {leader.name} is {value}."
+    lead = f"The best final {metric.name} is that of {leader.name}: {value}."
+    gap = paired_gap(leader, methods[1], final)
+    if gap.verdict is Verdict.ONE_SEED:
+        return f"{lead} With one seed, its lead over {methods[1].name} cannot be told from noise."
+    if gap.interval is None:
+        reason = gap.reason or gap.verdict
+        return f"{lead} There is no verdict on its lead over {methods[1].name} ({reason})."
+    verdict = "within noise" if gap.verdict is Verdict.NOISE else "more than noise"
+    size = _gap_text(gap, final) + (" points" if unit else "")
+    return f"{lead} Its gap to the next, {methods[1].name}, is {verdict}: {size}."

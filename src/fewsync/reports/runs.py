@@ -1,0 +1,127 @@
+"""What a report knows of one run."""
+
+import re
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fewsync.core.errors import InputError
+from fewsync.reports.files import NEWEST_FORMAT, Header, Outcome, blamed_on, read_json, read_toml
+from fewsync.reports.history import Array, History
+
+# These move a result by rounding at most, or say which run of a method this is.
+_NOT_SETTINGS = {
+    *("engine", "workers", "memory_budget", "device", "out", "checkpoint_every", "diagnostics"),
+    *("tensorboard", "format_version", "hyperparameters", "label", "seed"),
+    *("the data", "the model's frozen weights"),
+}
+
+
+class Status(StrEnum):
+    FINISHED = "finished"
+    STOPPED = "stopped early"
+    UNFINISHED = "unfinished"
+    DIVERGED = "diverged"
+
+
+class Clients:
+    """The clients of a run that has ended, as columns."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        clients = outcome.clients
+        self.names = [client.name for client in clients]
+        self.examples = np.array([client.examples for client in clients], np.int64)
+        self.class_names = outcome.class_names
+        self.measured_on = outcome.client_measure
+        self.scores: dict[str, Array] = {
+            key: np.array([getattr(client, key) for client in clients], np.float64)
+            for key in ("accuracy", "loss")
+        }
+        counts = [client.classes for client in clients]
+        self.classes: NDArray[np.float32] | None = None
+        if counts and all(counts):
+            self.classes = np.array(counts, np.float32)
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    folder: Path
+    label: str
+    seed: int
+    settings: dict[str, Any]
+    config: dict[str, Any]
+    """Empty for a run made from Python."""
+    identity: dict[str, Any]
+    planned: int | None
+    history: History
+    diverged: bool
+    clients: Clients
+
+    @cached_property
+    def status(self) -> Status:
+        if self.diverged:
+            return Status.DIVERGED
+        if self.history.rounds == self.planned:
+            return Status.FINISHED
+        since_best = self.history.scores["validation_loss"].rounds > self.best_round
+        if self.settings.get("patience") and since_best.sum() >= self.settings["patience"]:
+            return Status.STOPPED
+        return Status.UNFINISHED if self.history.rounds < (self.planned or 0) else Status.FINISHED
+
+    @property
+    def complete(self) -> bool:
+        return self.status in (Status.FINISHED, Status.STOPPED)
+
+    @cached_property
+    def best_round(self) -> int:
+        """The round whose model the run hands over: under early stopping, not the last."""
+        rounds, losses = self.history.scores["validation_loss"]
+        if self.settings.get("patience") and np.isfinite(losses).any():
+            return int(rounds[np.nanargmin(losses)])
+        return self.history.rounds
+
+
+def without_seed(folder: Path, seed: int) -> Path:
+    """What the folders of one method's seeds share: `adam-3` and `adam/seed-3` give `adam`."""
+    name = re.sub(rf"(?i)((^|[-_ ])s?|[-_ ]?seed[-_= ]?)0*{seed}$", "", folder.name)
+    return folder.parent / name
+
+
+def read_run(folder: Path) -> Run:
+    header = read_json(folder / "run.json", Header)
+    if header.format_version > NEWEST_FORMAT:
+        raise InputError(f"{folder} was written by a later fewsync. Upgrade fewsync.")
+    config = read_toml(folder / "config.toml")
+    outcome = read_json(folder / "outcome.json", Outcome)
+    history = History(folder / "metrics.jsonl")
+    with blamed_on(folder):
+        given = config | config.get("hyperparameters", {}) or {
+            name.removeprefix("algorithm."): value for name, value in header.identity.items()
+        }
+        settings = {
+            name: value
+            for name, value in given.items()
+            if name not in _NOT_SETTINGS and value is not None
+        }
+        if "dataset" in settings:  # Then `data` only says where its copy lies.
+            settings.pop("data", None)
+        seed = int(given.get("seed", 0))
+        algorithm = Path(config.get("algorithm", "")).name  # It may be a path, `own.py:Mine`.
+        label = config.get("label") or algorithm or without_seed(folder, seed).name
+        return Run(
+            folder=folder,
+            label=str(label),
+            seed=seed,
+            settings=settings,
+            config=config,
+            identity=header.identity,
+            planned=int(config["rounds"]) if "rounds" in config else None,
+            history=history,
+            diverged=outcome.diverged or history.ends_badly,
+            clients=Clients(outcome),
+        )

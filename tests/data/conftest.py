@@ -1,6 +1,8 @@
 import gzip
+import os
 import pickle
 import struct
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -68,3 +70,18 @@ def write_cifar():
         return sample
 
     return write
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path_factory, monkeypatch):
+    """No test touches the user's own cache."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("FEWSYNC_CACHE", str(folder))
+    return folder
+
+
+@pytest.fixture
+def real_data():
+    if not os.environ.get("FEWSYNC_TEST_DATA"):
+        pytest.skip("needs FEWSYNC_TEST_DATA")
+    return Path(os.environ["FEWSYNC_TEST_DATA"])

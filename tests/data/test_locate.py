@@ -1,5 +1,6 @@
 import shutil
 import tarfile
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -109,3 +110,17 @@ def test_a_huge_tar_is_refused_from_its_header(tmp_path):
     (tmp_path / "copy.tar").write_bytes(member.tobuf())
     with pytest.raises(InputError, match=r"copy\.tar: it expands past the limit"):
         load("cifar-10", tmp_path / "copy.tar")
+
+
+@pytest.mark.parametrize("kind", ["tar", "zip"])
+def test_members_that_point_outside_their_archive_are_never_written(tmp_path, write_cifar, kind):
+    sample = write_cifar(tmp_path / "batches")
+    archive = tmp_path / f"inner/copy.{kind}"
+    archive.parent.mkdir()
+    with tarfile.open(archive, "w") if kind == "tar" else zipfile.ZipFile(archive, "w") as packed:
+        add = packed.add if kind == "tar" else packed.write
+        for path in (tmp_path / "batches").iterdir():
+            add(path, f"../escaped/{path.name}")
+    before = set(tmp_path.rglob("*"))
+    sample.assert_loaded(load("cifar-10", archive))
+    assert set(tmp_path.rglob("*")) == before

@@ -5,21 +5,45 @@ from torch import nn
 from fewsync.core.errors import InputError
 from fewsync.models import MODELS, build
 
+IMAGE_MODELS = [name for name in MODELS if name != "lstm"]
+
 
 @pytest.mark.parametrize(
-    ("name", "shape", "parameters"),
+    ("name", "shape", "outputs", "parameters"),
     [
-        ("linear", (1, 28, 28), 7_850),
-        ("mlp", (1, 28, 28), 199_210),
-        ("cnn", (3, 32, 32), 797_962),
-        ("resnet18", (3, 32, 32), 11_173_962),
+        ("linear", (1, 28, 28), 10, 7_850),
+        ("mlp", (1, 28, 28), 10, 199_210),
+        ("cnn", (3, 32, 32), 10, 797_962),
+        ("resnet18", (3, 32, 32), 10, 11_173_962),
+        ("femnist-cnn", (1, 28, 28), 62, 6_603_710),
+        # Convolutions, BatchNorm, and the dense layer from 1,152 values.
+        ("celeba-cnn", (3, 84, 84), 2, 28 * 32 + 3 * 289 * 32 + 4 * 64 + 1_153 * 2),
+        # The embedding, four gates with two biases each in both layers, and the dense layer.
+        ("lstm", (80,), 80, 80 * 8 + 400 * (108 + 2) + 400 * (200 + 2) + 101 * 80),
     ],
 )
-def test_parameter_counts_are_the_published_ones(name, shape, parameters):
-    assert sum(p.numel() for p in build(name, shape, 10).parameters()) == parameters
+def test_parameter_counts_are_the_published_ones(name, shape, outputs, parameters):
+    assert sum(p.numel() for p in build(name, shape, outputs).parameters()) == parameters
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", IMAGE_MODELS)
+def test_bytes_are_pixels(name):
+    model, white = build(name, (1, 16, 16), 3), torch.rand(2, 1, 16, 16) < 0.5
+    torch.testing.assert_close(model(white.byte() * 255), model(white * 2.0 - 1))
+
+
+def test_the_lstm_reads_each_window_alone_and_to_its_end():
+    torch.manual_seed(0)
+    model = build("lstm", [3], 300)
+    windows = torch.tensor([[1, 2, 299], [1, 2, 4], [0, 2, 4]], dtype=torch.int16)
+    scores = model(windows)
+    torch.testing.assert_close(model(windows[1:2].long()), scores[1:2])
+    assert len(scores.unique(dim=0)) == 3
+    with pytest.raises(TypeError, match="as integers"):
+        model(windows.float())
+
+
+@pytest.mark.parametrize("name", IMAGE_MODELS)
 def test_a_traced_model_gives_the_same_scores(name):
     shape = (2, 16, 23)
     torch.manual_seed(0)
@@ -46,6 +70,7 @@ def test_resnet_uses_two_groups_and_shrinks_images_by_eight():
         ("cnn", (1, 8, 8), 10, "at least 16×16"),
         ("cnn", (1, 32, 15), 10, "at least 16×16"),
         ("resnet18", (64,), 10, "needs images"),
+        ("lstm", (1, 8, 8), 10, "needs windows of text"),
         ("mlp", (), 10, "positive sizes"),
         ("mlp", (0,), 10, "positive sizes"),
         ("linear", (4,), 0, "positive sizes"),

@@ -3,6 +3,7 @@
 from fewsync.data.augment import FlipCrop
 from fewsync.data.catalog import DATASETS, load
 from fewsync.data.partition import dirichlet, iid, natural, shards, split
+from fewsync.data.reader import read
 from fewsync.data.splits import Splits
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "iid",
     "load",
     "natural",
+    "read",
     "shards",
     "split",
 ]

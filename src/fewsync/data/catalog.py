@@ -2,14 +2,18 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from fewsync.core.errors import InputError, unknown_name
-from fewsync.data.cifar import CIFAR_10, CIFAR_100
-from fewsync.data.digits import read_digits
-from fewsync.data.mnist import read_mnist
+from fewsync.data.assembly.request import Request
+from fewsync.data.files import existing
+from fewsync.data.published.cifar import CIFAR_10, CIFAR_100
+from fewsync.data.published.digits import read_digits
+from fewsync.data.published.leaf_sets import read_celeba, read_femnist, read_shakespeare
+from fewsync.data.published.mnist import read_mnist
+from fewsync.data.published.tiny_imagenet import read_tiny_imagenet
 from fewsync.data.splits import Splits
 
 
@@ -34,7 +38,16 @@ class Published:
     """The checksum of each file to fetch from under `url`."""
 
 
-DATASETS: Mapping[str, Bundled | Published] = {
+@dataclass(frozen=True)
+class Federated:
+    """A data set with natural clients. LEAF publishes scripts that make it, and no files."""
+
+    description: str
+    model: str
+    read: Callable[[Path, Request], Splits]
+
+
+DATASETS: Mapping[str, Bundled | Published | Federated] = {
     "digits": Bundled(
         description="1,797 handwritten digits, 8×8 grey; needs no download",
         model="mlp",
@@ -102,28 +115,69 @@ DATASETS: Mapping[str, Bundled | Published] = {
             ),
         },
     ),
+    "tiny-imagenet": Published(
+        description="110,000 photographs in 200 classes, 64×64 colour",
+        model="resnet18",
+        read=read_tiny_imagenet,
+        url="http://cs231n.stanford.edu",
+        sha256={
+            "tiny-imagenet-200.zip": (
+                "6198c8ae015e2b3e007c7841da39ec069199b9aa3bfa943a462022fe5e43c821"
+            ),
+        },
+    ),
+    "femnist": Federated(
+        description="Handwritten digits and letters, 28×28 grey, by writer; needs LEAF's files",
+        model="femnist-cnn",
+        read=read_femnist,
+    ),
+    "celeba": Federated(
+        description="Faces that smile or not, 84×84 colour, by person; needs LEAF's files",
+        model="celeba-cnn",
+        read=read_celeba,
+    ),
+    "shakespeare": Federated(
+        description="The next character of a play, by role; needs LEAF's files",
+        model="lstm",
+        read=read_shakespeare,
+    ),
 }
 
 
-def load(name: str, path: str | os.PathLike[str] | None = None) -> Splits:
-    """Load a data set as standardised float32 NCHW images and int64 labels.
+def load(
+    name: str, path: str | os.PathLike[str] | None = None, *, max_clients: int | None = None
+) -> Splits:
+    """Load one of `DATASETS`.
 
-    `path` is a folder with the files or their archive in it or a few levels below, or the tar or
-    zip archive itself. Without one, the official files are downloaded once into the user's cache.
+    Args:
+        name: The data set.
+        path: A folder with the files or their archive in it or a few levels below, or the tar or
+            zip archive itself. Without one, the official files are downloaded once into the
+            user's cache. LEAF's data sets always need their folder.
+        max_clients: Keep a sample of the natural clients, the same for every run.
     """
     if name not in DATASETS:
         raise unknown_name("data set", name, DATASETS)
     entry = DATASETS[name]
+    return replace(_read(name, path, Request(max_clients=max_clients)), model=entry.model)
+
+
+def _read(name: str, path: str | os.PathLike[str] | None, request: Request) -> Splits:
+    entry = DATASETS[name]
+    if isinstance(entry, Federated):
+        if path is None:
+            raise InputError(
+                f"{name} cannot be downloaded. Make it with LEAF's scripts (Caldas et al. 2018), "
+                "and give the folder that holds train/ and test/ with --data (in Python, `path`)."
+            )
+        return entry.read(existing(path), request)
+    request.refuse("max_clients", because=f"{name} has no natural clients")
     if isinstance(entry, Bundled):
         if path is not None:
             raise InputError(f"The data set {name!r} is built in, so it is not read from {path}.")
         return entry.read()
     if path is None:
-        from fewsync.data.download import download  # Imports pooch and Rich.
+        from fewsync.data.published.download import download  # Imports pooch and Rich.
 
         return entry.read(download(name, entry.url, entry.sha256))
-    # Unlike Path.expanduser, this leaves an unknown ~user for the error below.
-    root = Path(os.path.expanduser(path))  # noqa: PTH111
-    if not root.exists():
-        raise InputError(f"Cannot read {name} from {root}: there is no such folder or archive.")
-    return entry.read(root)
+    return entry.read(existing(path))

@@ -1,24 +1,29 @@
 """Files on disk and inside archives, read in place and within limits."""
 
+import bz2
+import gzip
 import lzma
+import math
 import os
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any, cast
 
 from fewsync.core.errors import InputError
 
-# The largest official file, CIFAR-100's training split, is 148 MiB.
-MAX_FILE_BYTES = 512 * 2**20
+# The largest published file, LEAF's Shakespeare, has 4 million windows of about 90 bytes.
+MAX_FILE_BYTES = 2**30
+MAX_DATA_BYTES = 32 * 2**30
 MAX_TAR_BYTES = 2 * 2**30
 MAX_DEPTH = 3
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
+COMPRESSIONS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
 _READ_ERRORS = (
     EOFError,
@@ -37,6 +42,8 @@ class File:
     path: Path
     """For a member of an archive, the archive's path and then the member's."""
     read: Callable[[], bytes]
+    stored_in: Path | None
+    """The file itself, or its archive. None if the content is only in memory."""
 
 
 @contextmanager
@@ -45,7 +52,7 @@ def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except _READ_ERRORS as error:
-        raise InputError(f"Cannot read {path}: {error}.") from error
+        raise InputError(f"Cannot read {path}: {str(error).rstrip('.')}.") from error
 
 
 def check_size(size: int, what: str = "it") -> None:
@@ -53,15 +60,66 @@ def check_size(size: int, what: str = "it") -> None:
         raise InputError(f"{what} holds {size:,} bytes, past the limit of {MAX_FILE_BYTES:,}")
 
 
+def check_memory(shape: Sequence[int], item_bytes: int = 4) -> None:
+    """Refuse an array that is past the limit, or larger than this machine's memory."""
+    import psutil
+
+    size, memory = math.prod(shape) * item_bytes, psutil.virtual_memory().total
+    if size > min(MAX_DATA_BYTES, memory):
+        bound = "this machine's memory" if memory < MAX_DATA_BYTES else "a data set"
+        raise InputError(
+            f"The data would take {size / 2**30:,.1f} GiB, past the limit of "
+            f"{min(MAX_DATA_BYTES, memory) / 2**30:,.1f} GiB for {bound}."
+        )
+
+
+def existing(path: str | os.PathLike[str]) -> Path:
+    # Unlike Path.expanduser, this leaves an unknown ~user for the error below.
+    found = Path(os.path.expanduser(path))  # noqa: PTH111
+    with reading(found):
+        if not found.exists():
+            raise InputError("there is no such folder or file")
+    return found
+
+
+def on_disk(path: Path) -> File:
+    return File(path, partial(_read_file, path), path)
+
+
+def open_plain(path: Path) -> IO[bytes]:
+    """A stream that decompresses the file if its suffix asks for that."""
+    return cast(IO[bytes], COMPRESSIONS.get(path.suffix.lower(), open)(path, "rb"))
+
+
+def read_plain(path: Path) -> bytes:
+    check_size(path.stat().st_size)
+    with open_plain(path) as stream:
+        # A pass that keeps nothing, so that a file past the limit takes no memory.
+        if stream.seek(MAX_FILE_BYTES) == MAX_FILE_BYTES and stream.read(1):
+            raise InputError(f"it expands past the limit of {MAX_FILE_BYTES:,} bytes")
+        stream.seek(0)
+        return stream.read()
+
+
+def is_litter(name: str) -> bool:
+    """Whether the name is one that systems and editors leave in people's folders."""
+    return name.startswith(".") or name.lower() in ("__macosx", "thumbs.db", "desktop.ini")
+
+
+def subfolders(folder: Path) -> list[Path]:
+    with reading(folder):
+        return sorted(p for p in folder.iterdir() if not is_litter(p.name) and p.is_dir())
+
+
 def in_folder(root: Path, wanted: Callable[[str], bool]) -> Iterator[File]:
     """The files with wanted names, down to `MAX_DEPTH` folders below `root`."""
     for parent, folders, names in os.walk(root, followlinks=True):
         deepest = len(Path(parent).relative_to(root).parts) == MAX_DEPTH
-        folders[:] = [] if deepest else sorted(f for f in folders if not f.startswith("."))
+        folders[:] = [] if deepest else sorted(f for f in folders if not is_litter(f))
         for name in sorted(filter(wanted, names)):
             path = Path(parent, name)
             if path.is_file():
-                yield File(path, partial(_read_file, path))
+                yield on_disk(path)
 
 
 def in_archive(archive: Path, wanted: Callable[[str], bool]) -> list[File]:
@@ -81,16 +139,18 @@ def _read_file(path: Path) -> bytes:
 
 
 def _in_zip(archive: Path, wanted: Callable[[str], bool]) -> Iterator[File]:
+    # Open until the last of its files is dropped: opening reads the whole list of members.
+    zipped = zipfile.ZipFile(archive)
+
     def read(member: zipfile.ZipInfo) -> bytes:
         check_size(member.file_size)
-        with zipfile.ZipFile(archive) as opened, opened.open(member) as stream:
+        with zipped.open(member) as stream:
             # Without a size, all of the member is inflated, whatever size it declares.
             return stream.read(member.file_size)
 
-    with zipfile.ZipFile(archive) as opened:
-        for member in opened.infolist():
-            if not member.is_dir() and wanted(Path(member.filename).name):
-                yield File(archive / member.filename.lstrip("/"), partial(read, member))
+    for member in zipped.infolist():
+        if not member.is_dir() and wanted(Path(member.filename).name):
+            yield File(archive / member.filename.lstrip("/"), partial(read, member), archive)
 
 
 def _in_tar(archive: Path, wanted: Callable[[str], bool]) -> Iterator[File]:
@@ -104,6 +164,6 @@ def _in_tar(archive: Path, wanted: Callable[[str], bool]) -> Iterator[File]:
             if member.isfile() and wanted(Path(member.name).name):
                 check_size(member.size, member.name)
                 content = cast(IO[bytes], opened.extractfile(member)).read()
-                yield File(archive / member.name.lstrip("/"), partial(bytes, content))
+                yield File(archive / member.name.lstrip("/"), partial(bytes, content), archive)
         # tarfile stops short of the compressed stream's end, where its checksum is verified.
         opened.fileobj.seek(MAX_TAR_BYTES)

@@ -18,7 +18,7 @@ class Splits:
     train: tuple[Tensor, Tensor]
     test: tuple[Tensor, Tensor]
     classes: int | None
-    """Targets are in `range(classes)`. None means regression, with float targets of shape (N, 1)."""
+    """Targets are in `range(classes)`. None means regression, with floats of shape (N, 1)."""
     model: str = "mlp"
     """The name of the model that suits the data."""
     class_names: tuple[str, ...] = ()
@@ -43,22 +43,28 @@ class Images(NamedTuple):
     labels: NDArray[np.integer]
 
 
-def check_labels(labels: NDArray[np.integer], classes: int) -> None:
+def check_labels(labels: NDArray[np.number], classes: int) -> None:
     wrong = labels[(labels < 0) | (labels >= classes)]
     if wrong.size:
-        raise InputError(f"it has the label {wrong[0]}, outside 0 to {classes - 1}")
+        raise InputError(f"it has the label {wrong[0]:.0f}, outside 0 to {classes - 1}")
 
 
-def standardise(train: Images, test: Images, classes: int) -> Splits:
+def standardise(train: Images, test: Images, class_names: tuple[str, ...]) -> Splits:
+    inputs = standardised_pixels(train.pixels, test.pixels)
+    labels = (torch.from_numpy(images.labels.astype(np.int64)) for images in (train, test))
+    training, testing = zip(inputs, labels, strict=True)
+    return Splits(training, testing, len(class_names), class_names=class_names)
+
+
+def standardised_pixels(train: NDArray[np.uint8], test: NDArray[np.uint8]) -> tuple[Tensor, Tensor]:
     """Scale each channel of both splits by the mean and deviation of the training split."""
-    moments = torch.tensor([_mean_and_std(channel) for channel in train.pixels.swapaxes(0, 1)])
+    moments = torch.tensor([_mean_and_std(channel) for channel in train.swapaxes(0, 1)])
     mean, std = moments.T[..., None, None]
 
-    def convert(images: Images) -> tuple[Tensor, Tensor]:
-        inputs = torch.from_numpy(images.pixels.astype(np.float32, order="C"))
-        return inputs.sub_(mean).div_(std), torch.from_numpy(images.labels.astype(np.int64))
+    def convert(pixels: NDArray[np.uint8]) -> Tensor:
+        return torch.from_numpy(pixels.astype(np.float32, order="C")).sub_(mean).div_(std)
 
-    return Splits(convert(train), convert(test), classes)
+    return convert(train), convert(test)
 
 
 def _mean_and_std(pixels: NDArray[np.uint8]) -> tuple[float, float]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from fewsync.core.errors import InputError, unknown_name
+from fewsync.models.leaf import celeba_cnn, femnist_cnn, lstm
 from fewsync.models.resnet import resnet18
 from fewsync.models.small import cnn, linear, mlp
 
@@ -23,6 +24,9 @@ MODELS: Mapping[str, Architecture] = {
     "mlp": Architecture("Two hidden layers of 200 units with ReLU", mlp),
     "cnn": Architecture("Two 5×5 convolutions and three dense layers", cnn, smallest_image=16),
     "resnet18": Architecture("ResNet-18 for small images, GroupNorm", resnet18, smallest_image=1),
+    "femnist-cnn": Architecture("LEAF's two 5×5 convolutions, dense 2048", femnist_cnn, 4),
+    "celeba-cnn": Architecture("LEAF's four 3×3 convolutions with BatchNorm", celeba_cnn, 16),
+    "lstm": Architecture("Two LSTM layers of 100 that predict the next character", lstm),
 }
 
 

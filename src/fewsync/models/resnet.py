@@ -4,9 +4,11 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from fewsync.models.network import Network
+
 
 def resnet18(input_shape: Sequence[int], outputs: int) -> nn.Module:
-    return nn.Sequential(
+    return Network(
         _normalised_conv(input_shape[0], 64, kernel=3),
         nn.ReLU(),
         ResidualBlock(64, 64),

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 
 from torch import nn
 
+from fewsync.models.network import Network
+
 
 def linear(input_shape: Sequence[int], outputs: int) -> nn.Module:
-    return nn.Sequential(nn.Flatten(), nn.Linear(math.prod(input_shape), outputs))
+    return Network(nn.Flatten(), nn.Linear(math.prod(input_shape), outputs))
 
 
 def mlp(input_shape: Sequence[int], outputs: int) -> nn.Module:
-    return nn.Sequential(
+    return Network(
         nn.Flatten(),
         nn.Linear(math.prod(input_shape), 200),
         nn.ReLU(),
@@ -25,7 +27,7 @@ def cnn(input_shape: Sequence[int], outputs: int) -> nn.Module:
     channels, *sides = input_shape
     # Each of the two stages trims 4 pixels from a side and then halves it.
     positions = math.prod(((side - 4) // 2 - 4) // 2 for side in sides)
-    return nn.Sequential(
+    return Network(
         nn.Conv2d(channels, 64, 5),
         nn.ReLU(),
         nn.MaxPool2d(2),

@@ -10,9 +10,10 @@ import numpy as np
 
 from fewsync.core.errors import InputError
 from fewsync.data.files import File, reading
-from fewsync.data.locate import Layout, locate
+from fewsync.data.published.locate import Layout, locate
+from fewsync.data.published import class_names
 from fewsync.data.splits import Images, Splits, check_labels, standardise
-from fewsync.data.unpickle import unpickle_dict
+from fewsync.data.published.unpickle import unpickle_dict
 
 _SHAPE = (3, 32, 32)
 _PIXELS = math.prod(_SHAPE)
@@ -20,7 +21,7 @@ _PIXELS = math.prod(_SHAPE)
 
 @dataclass(frozen=True)
 class Cifar:
-    classes: int
+    classes: tuple[str, ...]
     batches: tuple[str, ...]
     """The python version's files, the test batch last. The binary version adds `.bin`."""
     label_key: str
@@ -34,7 +35,7 @@ class Cifar:
 
     def _read_images(self, root: Path) -> tuple[Images, Images]:
         versions = [[f"{batch}.bin" for batch in self.batches], self.batches]
-        files = locate(root, Layout(f"cifar-{self.classes}", versions, _named_for))
+        files = locate(root, Layout(f"cifar-{len(self.classes)}", versions, _named_for))
         *train, test = map(self._read_batch, files)
         return Images(*map(np.concatenate, zip(*train, strict=True))), test
 
@@ -44,7 +45,7 @@ class Cifar:
             images = parse(file.read())
             if not len(images.labels):
                 raise InputError("it holds no examples")
-            check_labels(images.labels, self.classes)
+            check_labels(images.labels, len(self.classes))
         return images
 
     def _parse_binary(self, content: bytes) -> Images:
@@ -72,8 +73,8 @@ class Cifar:
         return Images(rows.reshape(-1, *_SHAPE), labels)
 
 
-CIFAR_10 = Cifar(10, (*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"), "labels", 1)
-CIFAR_100 = Cifar(100, ("train", "test"), "fine_labels", 2)
+CIFAR_10 = Cifar(class_names.CIFAR_10, (*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"), "labels", 1)
+CIFAR_100 = Cifar(class_names.CIFAR_100, ("train", "test"), "fine_labels", 2)
 
 
 def _named_for(title: str) -> str | None:

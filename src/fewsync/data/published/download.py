@@ -1,6 +1,5 @@
 """Fetching a data set's official files into the user's cache."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -9,14 +8,14 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
 from fewsync.core.errors import InputError
+from fewsync.data.cache import cache_folder
 
 _TIMEOUT_SECONDS = 30
 
 
 def download(name: str, base_url: str, sha256: Mapping[str, str]) -> Path:
     """The folder that holds the files, once those that are absent or damaged have been fetched."""
-    cache = Path(os.environ.get("FEWSYNC_CACHE") or pooch.os_cache("fewsync")).expanduser()
-    folder = cache / name
+    folder = cache_folder() / name
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from fewsync.core.errors import InputError
 from fewsync.data.files import File, check_size, reading
-from fewsync.data.locate import Layout, locate
+from fewsync.data.published.locate import Layout, locate
+from fewsync.data.published.class_names import DIGITS, FASHION_MNIST
 from fewsync.data.splits import Images, Splits, check_labels, standardise
 
 CLASSES = 10
@@ -37,7 +38,7 @@ def read_mnist(name: str, root: Path) -> Splits:
             f"The images in {test_images.path} have size {test.pixels.shape[2:]}, "
             f"but those in {train_images.path} have size {train.pixels.shape[2:]}."
         )
-    return standardise(train, test, CLASSES)
+    return standardise(train, test, DIGITS if name == "mnist" else FASHION_MNIST)
 
 
 def _named_for(title: str) -> str | None:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from fewsync.data.published.class_names import DIGITS
 from fewsync.data.splits import Images, Splits, standardise
 
 
@@ -15,5 +16,5 @@ def read_digits() -> Splits:
         np.arange(len(labels)), test_size=0.2, stratify=labels, random_state=0
     )
     return standardise(
-        Images(pixels[train], labels[train]), Images(pixels[test], labels[test]), classes=10
+        Images(pixels[train], labels[train]), Images(pixels[test], labels[test]), DIGITS
     )

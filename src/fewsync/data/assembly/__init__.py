@@ -1,0 +1,1 @@
+"""From examples as a source holds them to `Splits`: the steps that the readers share."""

@@ -1,0 +1,108 @@
+"""Picture files of any size and mode, decoded into one array."""
+
+import io
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fewsync.core.errors import InputError
+from fewsync.data.assembly.inputs import Inputs, MakeInputs, images
+from fewsync.data.cache import Arrays, cached, with_progress
+from fewsync.data.files import File, check_memory, reading
+from fewsync.data.partition import Indices
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+Size = tuple[int, int]
+"""Width and height."""
+
+MAX_SIDE = 64
+_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
+# Pillow knows more, such as EPS, which is a program that it hands to Ghostscript.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+_SIZE_SAMPLE = 100
+
+
+def is_picture(name: str) -> bool:
+    return name.lower().endswith(_SUFFIXES) and not name.startswith(".")
+
+
+def from_pictures(files: Sequence[File], name: str, size: Size | None = None) -> MakeInputs:
+    """Standardised images, of `size` or else the usual one. `name` is their key in the cache."""
+
+    def make(train: Indices, test: Indices) -> Inputs:
+        chosen_size = size or _usual_size([files[row] for row in train])
+        check_memory((len(train) + len(test), 3, *chosen_size))
+        inputs = images(*decode_pictures(files, train, test, chosen_size, name))
+        return inputs._replace(note=f"pictures, turned upright and resized to {inputs.note}")
+
+    return make
+
+
+def decode_pictures(
+    files: Sequence[File], train: Indices, test: Indices, size: Size, name: str
+) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
+    """The training and the test rows as NCHW bytes, with one channel if every file is grey."""
+    chosen = [files[row] for row in np.concatenate([train, test])]
+
+    def decode() -> Arrays:
+        from PIL.Image import Resampling
+
+        check_memory((len(chosen), 3, *size), item_bytes=1)
+        pixels, any_colour = np.empty((len(chosen), 3, size[1], size[0]), np.uint8), False
+        for row, file in enumerate(with_progress(chosen, "Decoding pictures")):
+            picture = _opened(file, size).resize(size, Resampling.BICUBIC)
+            any_colour |= picture.mode == "RGB"
+            pixels[row] = np.atleast_3d(picture).transpose(2, 0, 1)
+        return {"pixels": pixels if any_colour else pixels[:, :1].copy()}
+
+    pixels = cached(f"pictures {size} {name}", chosen, decode)["pixels"]
+    return pixels[: len(train)], pixels[len(train) :]
+
+
+def _usual_size(files: Sequence[File]) -> Size:
+    """The commonest size in an even sample, once shrunk to fit within `MAX_SIDE`."""
+
+    def shrunk(width: int, height: int) -> Size:
+        scale = min(1, MAX_SIDE / max(width, height))
+        return max(1, round(width * scale)), max(1, round(height * scale))
+
+    sample = files[:: max(1, len(files) // _SIZE_SAMPLE)]
+    sizes = Counter(shrunk(*_opened(file, (MAX_SIDE, MAX_SIDE)).size) for file in sample)
+    return sizes.most_common(1)[0][0]
+
+
+def _opened(file: File, needed: Size) -> "Image":
+    """Upright, in mode L or RGB, and perhaps already reduced towards the size that is needed."""
+    from PIL import Image, ImageOps, UnidentifiedImageError
+
+    with reading(file.path):
+        try:
+            picture = Image.open(io.BytesIO(file.read()), formats=_FORMATS)
+            # A large JPEG decodes many times faster at a fraction of its size.
+            picture.draft(None, (2 * max(needed), 2 * max(needed)))
+            ImageOps.exif_transpose(picture, in_place=True)
+            return _plain(picture)
+        except UnidentifiedImageError:
+            raise InputError(f"it is not a picture in any of {', '.join(_FORMATS)}") from None
+        except Exception as error:  # A damaged picture can raise nearly anything.
+            raise InputError(str(error).rstrip(".")) from error
+
+
+def _plain(picture: "Image") -> "Image":
+    from PIL import Image
+
+    if picture.mode.startswith(("I", "F")):  # Pillow's own conversion would clip these at 255.
+        levels = np.asarray(picture)
+        if levels.dtype.kind == "f" or levels.min() < 0 or levels.max() >= 2**16:
+            raise InputError("its pixels are not of 8 or 16 bits; save such images in an NPZ file")
+        return Image.fromarray((levels >> 8).astype(np.uint8))
+    mode = "L" if picture.mode in ("1", "L", "LA") else "RGB"
+    if picture.has_transparency_data:
+        white = Image.new("RGBA", picture.size, "white")
+        picture = Image.alpha_composite(white, picture.convert("RGBA"))
+    return picture.convert(mode)

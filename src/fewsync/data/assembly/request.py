@@ -1,0 +1,38 @@
+"""What the caller has asked of a reader."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from fewsync.core.errors import InputError
+from fewsync.core.settings import Count, checked
+from fewsync.data.holdout import check_share
+
+Task = Literal["classification", "regression"]
+
+
+@dataclass(frozen=True)
+class Request:
+    target: str | None = None
+    client_column: str | None = None
+    ignore: tuple[str, ...] = ()
+    task: Task | None = None
+    test_share: float = 0.2
+    max_clients: int | None = None
+
+    def __post_init__(self) -> None:
+        checked("task", self.task, Task | None)
+        checked("max_clients", self.max_clients, Count | None)
+        check_share(checked("test_share", self.test_share, float))
+
+    def refuse(self, *options: str, because: str) -> None:
+        """Fail if any of `options` was set, since the source would ignore it."""
+        for option in options:
+            if getattr(self, option) != getattr(Request, option):
+                raise InputError(f"{option} does not apply, because {because}.")
+
+    def refuse_columns(self, because: str) -> None:
+        self.refuse("target", "client_column", "ignore", because=because)
+
+    def refuse_regression(self, because: str) -> None:
+        if self.task == "regression":
+            self.refuse("task", because=because)

@@ -1,0 +1,96 @@
+"""The user's cache folder, and decoded arrays kept there. A cache that fails only costs time."""
+
+import hashlib
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fewsync.core.errors import FewsyncError
+from fewsync.core.storage import replace_file
+from fewsync.core.version import __version__
+from fewsync.data.files import File, reading
+
+Arrays = dict[str, NDArray[Any]]
+Item = TypeVar("Item")
+
+# Less than this decodes in a moment, and would only litter the cache.
+MIN_SOURCE_BYTES = 2**20
+
+logger = logging.getLogger("fewsync")
+
+
+def cache_folder() -> Path:
+    import pooch
+
+    return Path(os.environ.get("FEWSYNC_CACHE") or pooch.os_cache("fewsync")).expanduser()
+
+
+def cached(name: str, files: Sequence[File], decode: Callable[[], Arrays]) -> Arrays:
+    """What `decode` makes of `files`. Each `name` keeps one entry, replaced when they change."""
+    stamp, size = _stamp(files)
+    if size < MIN_SOURCE_BYTES:
+        return decode()
+    from filelock import FileLock
+
+    path = cache_folder() / "decoded" / f"{hashlib.sha256(os.fsencode(name)).hexdigest()[:32]}.npz"
+    with ExitStack() as stack:
+        # Runs that start together wait for the first to decode.
+        with suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(path.with_suffix(".lock")))
+        arrays = _load(path, stamp)
+        if arrays is None:
+            arrays = decode()
+            _save(path, stamp, arrays)
+    return arrays
+
+
+def with_progress(items: Sequence[Item], description: str) -> Iterator[Item]:
+    from rich.console import Console
+    from rich.progress import track
+
+    console = Console(stderr=True)
+    yield from track(
+        items, description, console=console, transient=True, disable=not console.is_terminal
+    )
+
+
+def _stamp(files: Iterable[File]) -> tuple[str, int]:
+    """A digest that changes with the files or with the decoder, and the files' size in bytes."""
+    digest, total = hashlib.sha256(__version__.encode()), 0
+    for file in files:
+        digest.update(os.fsencode(file.path))
+        with reading(file.path):
+            if file.stored_in is None:
+                content = file.read()
+                total += len(content)
+                digest.update(content)
+            else:
+                status = file.stored_in.stat()
+                total += status.st_size
+                # Unlike the time of modification, that of the last change cannot be set back.
+                digest.update(f"{status.st_size, status.st_mtime_ns, status.st_ctime_ns}".encode())
+    return digest.hexdigest(), total
+
+
+def _load(path: Path, stamp: str) -> Arrays | None:
+    # The zip's checksums find damage, after which NumPy may raise nearly anything.
+    with suppress(Exception), path.open("rb") as file, np.load(file, allow_pickle=False) as entry:
+        if entry["stamp"] == stamp:
+            return {key: entry[key] for key in entry.files if key != "stamp"}
+    return None
+
+
+def _save(path: Path, stamp: str, arrays: dict[str, Any]) -> None:
+    try:
+        replace_file(path, lambda partial: np.savez(partial, stamp=stamp, **arrays))
+    except FewsyncError as error:
+        logger.warning(
+            "%s. The data will be decoded again next time; FEWSYNC_CACHE moves the cache.", error
+        )

@@ -1,0 +1,93 @@
+"""Pictures in a folder for each class, with or without folders for training and testing above."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from fewsync.core.errors import InputError
+from fewsync.data.assembly.pictures import from_pictures, is_picture
+from fewsync.data.assembly.request import Request
+from fewsync.data.assembly.rows import Rows, assemble
+from fewsync.data.assembly.targets import Targets
+from fewsync.data.files import File, in_folder, is_litter, subfolders
+from fewsync.data.splits import Splits
+
+Classes = dict[str, list[File]]
+
+_TRAIN, _TEST, _VALIDATION = "train(ing)?", "test(ing)?", "val(id(ation)?)?|dev"
+
+
+def read_folders(root: Path, request: Request) -> Splits:
+    train, test, note = _find(root)
+    request.refuse_columns(because="folders of pictures have no columns")
+    request.refuse_regression(because="the folders' names are classes")
+    if unknown := sorted(test.keys() - train.keys()):
+        raise InputError(f"In {root}, the class {unknown[0]!r} has test pictures but no others.")
+    names = tuple(sorted(train))
+    rows = [
+        (file, label, is_test)
+        for is_test, classes in enumerate([train, test])
+        for label, name in enumerate(names)
+        for file in classes.get(name, [])
+    ]
+    files, labels, is_test = zip(*rows, strict=True)
+    return assemble(
+        Rows(
+            from_pictures(files, str(root)),
+            Targets(np.array(labels), names),
+            np.array(is_test, np.bool_) if test else None,
+            notes=[note, *_left_out(root, {file.path for file in files})],
+        ),
+        request,
+    )
+
+
+def _find(root: Path) -> tuple[Classes, Classes, str]:
+    """The training and the test pictures, and where they are."""
+    folders = subfolders(root)
+    # A folder called `train` with no classes in it is itself a class, perhaps beside `car`.
+    train, training = _first_with_classes(folders, _TRAIN)
+    if len(training) > 1:
+        test, testing = _first_with_classes(folders, _TEST, _VALIDATION)
+        tests = f", and {test}/ is the test set" if testing else ""
+        return training, testing, f"Each folder in {train}/ is a class{tests}."
+    classes = _classes(root)
+    if len(classes) == 1 and subfolders(inner := root / next(iter(classes))):
+        return _find(inner)  # Archives often unpack into one folder more.
+    if len(classes) < 2 or all(_is_named(name, _TRAIN, _TEST, _VALIDATION) for name in classes):
+        raise InputError(
+            f"Found no data set in {root}. Pictures need a folder for each of at least two "
+            "classes, such as cat/ and dog/ or train/cat/ and train/dog/. LEAF's layout needs "
+            "JSON files in train/. For a table, an NPZ, LIBSVM or text file, give the file itself."
+        )
+    return classes, {}, f"Each folder in {root.name}/ is a class."
+
+
+def _first_with_classes(folders: list[Path], *patterns: str) -> tuple[str, Classes]:
+    for folder in (f for pattern in patterns for f in folders if _is_named(f.name, pattern)):
+        classes = _classes(folder)
+        # Unlabelled test pictures often sit in one folder, such as `images` or `unknown`.
+        if len(classes) > 1 or any(_trained_on(name, folders) for name in classes):
+            return folder.name, classes
+    return "", {}
+
+
+def _trained_on(name: str, folders: list[Path]) -> bool:
+    return any((folder / name).is_dir() for folder in folders if _is_named(folder.name, _TRAIN))
+
+
+def _is_named(name: str, *patterns: str) -> bool:
+    """Whether a word of the name matches, as in `Train`, `seg_train` and `training_set`."""
+    return any(re.fullmatch("|".join(patterns), word) for word in re.split("[^a-z]", name.lower()))
+
+
+def _classes(parent: Path) -> Classes:
+    found = {folder.name: list(in_folder(folder, is_picture)) for folder in subfolders(parent)}
+    return {name: files for name, files in found.items() if files}
+
+
+def _left_out(root: Path, used: set[Path]) -> list[str]:
+    present = in_folder(root, lambda name: not is_litter(name))
+    unused = [file.path.relative_to(root) for file in present if file.path not in used]
+    return [f"Files left out: {len(unused):,}, such as {unused[0]}."] if unused else []

@@ -1,0 +1,166 @@
+"""LEAF's layout (Caldas et al. 2018): JSON files in `train/` and `test/`, each with some users."""
+
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fewsync.core.errors import InputError
+from fewsync.data.assembly.characters import next_character, window_codes
+from fewsync.data.assembly.clients import Clients, Mask
+from fewsync.data.assembly.inputs import from_numbers
+from fewsync.data.assembly.pictures import from_pictures, is_picture
+from fewsync.data.assembly.request import Request
+from fewsync.data.assembly.rows import Rows, assemble
+from fewsync.data.assembly.targets import targets_from
+from fewsync.data.cache import Arrays, cached, with_progress
+from fewsync.data.files import File, check_memory, in_folder, is_litter, on_disk, reading
+from fewsync.data.splits import Splits
+
+Encode = Callable[[list[Any]], NDArray[Any]]
+"""Makes a compact array of one user's `x`."""
+
+_LONGEST_NAME = 255
+
+
+class Leaf(NamedTuple):
+    inputs: NDArray[Any]
+    targets: NDArray[Any]
+    is_test: Mask | None
+    clients: Clients
+
+
+class _User(NamedTuple):
+    x: NDArray[Any]
+    y: NDArray[Any]
+
+
+def json_files(folder: Path) -> list[File]:
+    return [on_disk(path) for path in sorted(folder.glob("*.json")) if not is_litter(path.name)]
+
+
+def read_leaf(folder: Path, request: Request) -> Splits:
+    request.refuse_columns(because="LEAF's layout has no columns")
+    leaf = parse(folder, by_content)
+    if leaf.inputs.dtype.kind == "u":
+        request.refuse_regression(because="the targets are characters")
+        inputs, targets = next_character(leaf.inputs, leaf.targets)
+    else:
+        targets = targets_from(leaf.targets, request.task)
+        inputs = (
+            from_pictures(picture_files(folder, leaf.inputs), f"{folder} {request.max_clients}")
+            if leaf.inputs.dtype.kind == "U"
+            else from_numbers(leaf.inputs)
+        )
+    notes = ["LEAF's layout, with a client for each user."]
+    return assemble(Rows(inputs, targets, leaf.is_test, leaf.clients, notes), request)
+
+
+def by_content(x: list[Any]) -> NDArray[Any]:
+    """Names of pictures as strings, windows of text as unsigned codes, or else float32."""
+    if not all(isinstance(value, str) for value in x):
+        return numbers(x)
+    return _names(x) if all(map(is_picture, x)) else window_codes(x)
+
+
+def numbers(x: list[Any]) -> NDArray[np.float32]:
+    try:
+        return np.array(x, np.float32)
+    except (OverflowError, TypeError, ValueError):
+        raise InputError("a user's x is not numbers in rows of one length") from None
+
+
+def picture_files(folder: Path, names: NDArray[np.str_]) -> list[File]:
+    """Names are looked up among the files in `raw/`, so none can point outside it."""
+    found = {file.path.name: file for file in in_folder(folder / "raw", is_picture)}
+    try:
+        return [found[name] for name in names.tolist()]
+    except KeyError as error:
+        raise InputError(f"The picture {error} is not in or below {folder / 'raw'}.") from None
+
+
+def parse(folder: Path, encode: Encode) -> Leaf:
+    """Every example. `users` and `num_samples` are often wrong, so only `user_data` counts."""
+    train, test = json_files(folder / "train"), json_files(folder / "test")
+
+    def decode() -> Arrays:
+        names, in_test, users = [], [], list[_User]()
+        held = 0
+        for number, file in enumerate(with_progress(train + test, "Reading LEAF's files")):
+            with reading(file.path):
+                for name, user in _users(file, encode):
+                    _check_alike(name, user, users[0] if users else user)
+                    names.append(name)
+                    in_test.append(number >= len(train))
+                    users.append(user)
+                    held += user.x.nbytes
+            check_memory([held], item_bytes=1)
+        if not users:
+            raise InputError(f"The JSON files in {folder} hold no examples.")
+        sizes = [len(user.y) for user in users]
+        distinct, clients = np.unique(np.array(names), return_inverse=True)
+        return {
+            "inputs": np.concatenate([user.x for user in users]),
+            "targets": np.concatenate([user.y for user in users]),
+            "is_test": np.repeat(in_test, sizes),
+            "clients": np.repeat(clients.astype(np.int32), sizes),
+            "names": distinct,
+        }
+
+    arrays = cached(f"leaf {encode.__name__} {folder}", train + test, decode)
+    clients = Clients(arrays["names"].tolist(), arrays["clients"])
+    return Leaf(arrays["inputs"], arrays["targets"], arrays["is_test"] if test else None, clients)
+
+
+def _users(file: File, encode: Encode) -> Iterator[tuple[str, _User]]:
+    def compact(entry: dict[str, Any]) -> object:
+        # Each user becomes arrays once parsed, as Python's floats take 32 bytes each.
+        x, y = entry.get("x"), entry.get("y")
+        if not isinstance(x, list) or not isinstance(y, list):
+            return entry
+        if len(x) != len(y):
+            raise InputError(f"a user has {len(x):,} values of x but {len(y):,} of y")
+        return _User(encode(x), _labels(y)) if x else None
+
+    try:
+        content = json.loads(file.read(), object_hook=compact)
+    except json.JSONDecodeError as error:
+        raise InputError(f"it is truncated or not JSON ({error})") from None
+    users = content.get("user_data") if isinstance(content, dict) else None
+    if not isinstance(users, dict):
+        raise InputError("it has no 'user_data', so it is not in LEAF's layout")
+    _check_lengths(list(users))
+    for name, user in users.items():
+        if isinstance(user, _User):
+            yield name, user
+        elif user is not None:
+            raise InputError(f"the user {name!r} lacks the lists x and y")
+
+
+def _labels(y: list[Any]) -> NDArray[Any]:
+    if all(isinstance(value, str) for value in y):
+        return _names(y)
+    try:
+        return np.array(y, np.float64)
+    except (OverflowError, TypeError, ValueError):
+        raise InputError("a user's y is neither all numbers nor all text") from None
+
+
+def _names(values: list[str]) -> NDArray[np.str_]:
+    _check_lengths(values)
+    return np.array(values)
+
+
+def _check_lengths(values: list[str]) -> None:
+    # An array gives every string the room of the longest.
+    if max(map(len, values), default=0) > _LONGEST_NAME:
+        raise InputError(f"a name or label is past the limit of {_LONGEST_NAME} characters")
+
+
+def _check_alike(name: str, user: _User, first: _User) -> None:
+    for key, mine, other in zip(_User._fields, user, first, strict=True):
+        if (mine.dtype.kind, mine.shape[1:]) != (other.dtype.kind, other.shape[1:]):
+            raise InputError(f"the user {name!r} has {key} of another kind or size than the rest")

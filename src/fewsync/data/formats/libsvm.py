@@ -1,0 +1,67 @@
+"""LIBSVM's sparse text format: a target, then `index:value` pairs."""
+
+import io
+import re
+from pathlib import Path
+
+import numpy as np
+
+from fewsync.core.errors import InputError
+from fewsync.data.assembly.inputs import MAX_FEATURES, check_features, from_numbers
+from fewsync.data.assembly.request import Request
+from fewsync.data.assembly.rows import Rows, assemble
+from fewsync.data.assembly.targets import targets_from
+from fewsync.data.files import COMPRESSIONS, check_memory, read_plain, reading
+from fewsync.data.splits import Splits
+
+_NUMBER = rb"[-+]?[\d.]+(?:[eE][-+]?\d+)?"
+_WITH_FEATURES = re.compile(rb"%b(?:,\d+)*(?:\s+qid:\d+)?(?:\s+\d+:%b)+" % (_NUMBER, _NUMBER))
+_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+
+
+def is_libsvm(start: bytes) -> bool:
+    """Whether a file's first line with more than a target on it is in this format."""
+    for line in start.removeprefix(_BYTE_ORDER_MARK).splitlines():
+        content = line.partition(b"#")[0].strip()
+        if content and not re.fullmatch(_NUMBER, content):
+            match = _WITH_FEATURES.match(content)
+            # A very long line may have been cut within its last pair.
+            return match is not None and not re.search(rb"\s\S+\s|^:", content[match.end() :])
+    return False
+
+
+def read_libsvm(path: Path, request: Request) -> Splits:
+    from scipy.sparse import vstack
+    from sklearn.datasets import load_svmlight_file
+
+    request.refuse_columns(because="a LIBSVM file has no named columns")
+    # By LIBSVM's convention, a9a.t is the test set of a9a, and mnist.t.bz2 that of mnist.bz2.
+    compression = path.suffix if path.suffix.lower() in COMPRESSIONS else ""
+    test = path.with_name(f"{path.name.removesuffix(compression)}.t{compression}")
+    matrices, targets = [], []
+    for file in [path, test] if test.is_file() else [path]:
+        with reading(file):
+            content = io.BytesIO(read_plain(file).removeprefix(_BYTE_ORDER_MARK))
+            try:
+                matrix, values = load_svmlight_file(content, zero_based=True)
+            except OverflowError:
+                raise InputError(f"an index is past the limit of {MAX_FEATURES:,}") from None
+            if not len(values):
+                raise InputError("it holds no examples")
+        matrices.append(matrix)
+        targets.append(values)
+
+    width = max(matrix.shape[1] for matrix in matrices)
+    first = 0 if any((matrix.indices == 0).any() for matrix in matrices) else 1
+    check_features(width - first)
+    check_memory((sum(map(len, targets)), width))
+    for matrix in matrices:
+        matrix.resize(matrix.shape[0], width)
+    sizes = [len(values) for values in targets]
+    rows = Rows(
+        from_numbers(vstack(matrices, "csr", np.float32)[:, first:].toarray()),
+        targets_from(np.concatenate(targets), request.task),
+        np.repeat([False, True], sizes) if len(sizes) == 2 else None,
+        notes=[f"LIBSVM, with {test.name} as the test set." if len(sizes) == 2 else "LIBSVM."],
+    )
+    return assemble(rows, request)

@@ -1,0 +1,1 @@
+"""The data sets that have a name, in the forms that their makers publish."""

@@ -1,0 +1,105 @@
+"""FEMNIST, CelebA and Shakespeare, as LEAF's scripts write them (Caldas et al. 2018)."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fewsync.core.errors import InputError
+from fewsync.data.assembly.characters import from_tokens, next_codes, tokens
+from fewsync.data.assembly.clients import Clients
+from fewsync.data.assembly.inputs import Inputs, from_numbers
+from fewsync.data.assembly.pictures import decode_pictures
+from fewsync.data.assembly.request import Request
+from fewsync.data.assembly.rows import Rows, assemble
+from fewsync.data.assembly.targets import Targets
+from fewsync.data.files import MAX_DEPTH, reading
+from fewsync.data.formats.leaf import Leaf, by_content, json_files, numbers, parse, picture_files
+from fewsync.data.partition import Indices
+from fewsync.data.splits import Splits, check_labels
+
+from fewsync.data.published.class_names import CELEBA, FEMNIST, SHAKESPEARE
+
+
+def read_femnist(root: Path, request: Request) -> Splits:
+    folder = _find("femnist", root)
+    leaf = parse(folder, _femnist_pixels)
+    targets = _labelled(folder, leaf, FEMNIST)
+    return assemble(Rows(from_numbers(leaf.inputs), targets, leaf.is_test, leaf.clients), request)
+
+
+def read_celeba(root: Path, request: Request) -> Splits:
+    folder = _find("celeba", root)
+    leaf = parse(folder, by_content)
+    if leaf.inputs.dtype.kind != "U":
+        raise InputError(f"{folder} is not celeba, whose inputs are the names of pictures.")
+    targets, files = _labelled(folder, leaf, CELEBA), picture_files(folder, leaf.inputs)
+
+    def as_bytes(train: Indices, test: Indices) -> Inputs:
+        # As float32, the whole set would take 16 GiB.
+        pixels = decode_pictures(files, train, test, (84, 84), f"{folder} {request.max_clients}")
+        training, testing = map(torch.from_numpy, pixels)
+        return Inputs(training, testing, "celeba-cnn", "pictures resized to 84×84, as bytes.")
+
+    return assemble(Rows(as_bytes, targets, leaf.is_test, leaf.clients), request)
+
+
+def read_shakespeare(root: Path, request: Request) -> Splits:
+    folder = _find("shakespeare", root)
+    codes, following, is_test, clients = parse(folder, by_content)
+    if codes.dtype.kind != "u":
+        raise InputError(f"{folder} is not shakespeare, whose inputs are windows of text.")
+    windows, targets = tokens(codes, SHAKESPEARE), tokens(next_codes(following), SHAKESPEARE)
+    del codes
+    notes = []
+    if windows.min() < 0 or targets.min() < 0:
+        known, unknown = targets >= 0, windows < 0
+        windows[unknown] = SHAKESPEARE.index(" ")
+        notes.append(
+            f"Characters outside LEAF's {len(SHAKESPEARE)} symbols: {unknown[known].sum():,} in "
+            f"windows are read as spaces, and {(~known).sum():,} examples that have one as their "
+            "target are left out."
+        )
+        windows, targets = windows[known], targets[known]
+        is_test = None if is_test is None else is_test[known]
+        clients = Clients(clients.names, clients.of_row[known])
+    rows = Rows(from_tokens(windows), Targets(targets, SHAKESPEARE), is_test, clients, notes)
+    return assemble(rows, request)
+
+
+def _femnist_pixels(x: list[Any]) -> NDArray[np.uint8]:
+    """LEAF's floats are bytes divided by 255, so nothing is lost."""
+    levels = numbers(x)
+    if levels.size != len(x) * 28 * 28 or not 0 <= levels.min() <= levels.max() <= 1:
+        raise InputError("it is not femnist, whose inputs are 784 numbers from 0 to 1")
+    return np.rint(levels * 255).astype(np.uint8).reshape(-1, 1, 28, 28)
+
+
+def _labelled(folder: Path, leaf: Leaf, class_names: tuple[str, ...]) -> Targets:
+    with reading(folder):
+        labels = leaf.targets.astype(np.float64)
+        if labels.ndim != 1 or not np.array_equal(labels, labels.round()):
+            raise InputError("its labels are not whole numbers, one an example")
+        check_labels(labels, len(class_names))
+    return Targets(labels, class_names)
+
+
+def _find(name: str, root: Path) -> Path:
+    """The folder with `train/` and `test/`, which LEAF keeps in `data/<name>/data`."""
+    root = root.resolve()
+    if json_files(root / "train"):
+        return root
+    trains = (path for depth in range(MAX_DEPTH) for path in root.glob("*/" * depth + "*/train"))
+    found = sorted(train.parent for train in trains if json_files(train))
+    found = [folder for folder in found if name in str(folder.relative_to(root)).lower()] or found
+    if not found:
+        raise InputError(
+            f"No {name} in {root} or up to {MAX_DEPTH} folders below it. "
+            "Expected the folders train/ and test/, with the JSON files that LEAF's scripts write."
+        )
+    if len(found) > 1:
+        folders = ", ".join(map(str, found))
+        raise InputError(f"Any of these could be {name}: {folders}. Give the one you mean.")
+    return found[0]

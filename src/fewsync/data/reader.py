@@ -1,0 +1,132 @@
+"""The user's own data: the source decides which reader takes it."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from fewsync.core.errors import InputError
+from fewsync.data.assembly.pictures import is_picture
+from fewsync.data.assembly.request import Request, Task
+from fewsync.data.files import (
+    ARCHIVE_SUFFIXES,
+    COMPRESSIONS,
+    existing,
+    in_folder,
+    open_plain,
+    reading,
+    subfolders,
+)
+from fewsync.data.formats import huggingface
+from fewsync.data.formats.folders import read_folders
+from fewsync.data.formats.leaf import json_files, read_leaf
+from fewsync.data.formats.libsvm import is_libsvm, read_libsvm
+from fewsync.data.formats.npz import read_npz
+from fewsync.data.formats.table import read_tabular
+from fewsync.data.formats.text import read_text
+from fewsync.data.splits import Splits
+
+# Workbooks too, for the advice that the reader of tables gives on them.
+_TABLES = (".csv", ".tsv", ".parquet", ".pq", ".xlsx", ".xls", ".ods")
+_LIBSVM = (".libsvm", ".svm", ".svmlight")
+_TEXTS = (".txt", ".text", ".md", "")
+_SNIFFED_BYTES = 2**16
+# The end of a path that gives a named data set away.
+_PUBLISHED = {
+    r"-images[-.]idx3-ubyte(\.gz)?$": "mnist or --dataset fashion-mnist",
+    r"(data_batch_\d|test_batch)(\.bin)?$|cifar-10-(python|binary)\.tar\.gz$": "cifar-10",
+    r"cifar-?100[^/]*/train(\.bin)?$|cifar-100-(python|binary)\.tar\.gz$": "cifar-100",
+    r"wnids\.txt$|tiny-imagenet-200\.zip$": "tiny-imagenet",
+}
+
+
+def read(
+    source: Any,
+    *,
+    target: str | None = None,
+    client_column: str | None = None,
+    ignore: Iterable[str] = (),
+    task: Task | None = None,
+    test_share: float = 0.2,
+    max_clients: int | None = None,
+) -> Splits:
+    """Read your own data, scaled by its training examples alone. The result's `notes` say how.
+
+    Args:
+        source: A CSV, TSV, Parquet, NPZ, LIBSVM or text file; a folder of pictures by class, in
+            LEAF's layout, or saved by `datasets`; a pandas DataFrame; a Hugging Face `Dataset`
+            or `DatasetDict`; or ``"hf:OWNER/NAME"``.
+        target: The column, or the key of an NPZ file, to predict.
+        client_column: The column or key that says whose each example is.
+        ignore: Columns that are not to be inputs.
+        task: "classification" or "regression". By default the targets decide.
+        test_share: The share to hold out, if the source has no test set.
+        max_clients: Keep a sample of the natural clients, the same for every run.
+
+    An option that the source has no use for is an error.
+    """
+    ignored = (ignore,) if isinstance(ignore, str) else tuple(ignore)
+    request = Request(target, client_column, ignored, task, test_share, max_clients)
+    if isinstance(source, str) and source.startswith(huggingface.PREFIX):
+        return huggingface.read_named(source, request)
+    if isinstance(source, str | os.PathLike):
+        path = existing(source).absolute()
+        return _read_folder(path.resolve(), request) if path.is_dir() else _read_file(path, request)
+    # By name, so that neither library is imported to find that the source is not theirs.
+    kinds = {(cls.__module__.partition(".")[0], cls.__name__) for cls in type(source).__mro__}
+    if ("pandas", "DataFrame") in kinds:
+        return read_tabular(source, request)
+    if any(package == "datasets" for package, _ in kinds):
+        return huggingface.read_dataset(source, request)
+    raise InputError(
+        f"Expected a path, a DataFrame or a Hugging Face data set, not {type(source).__name__}. "
+        "Tensors and torch Datasets go straight to fewsync.simulate."
+    )
+
+
+def _read_folder(folder: Path, request: Request) -> Splits:
+    if huggingface.is_saved(folder):
+        return huggingface.read_saved(folder, request)
+    for base in (folder, folder / "data"):
+        # Folders of pictures may have a JSON file beside their classes.
+        if json_files(base / "train") and not subfolders(base / "train"):
+            return read_leaf(base, request)
+    for file in in_folder(folder, lambda name: not is_picture(name)):
+        _refuse_published(file.path, folder)
+    return read_folders(folder, request)
+
+
+def _read_file(path: Path, request: Request) -> Splits:
+    _refuse_published(path, path)
+    name = path.name.lower()
+    if name.endswith(ARCHIVE_SUFFIXES):
+        raise InputError(f"{path} is an archive. Extract it, and give the file or folder inside.")
+    suffix = Path(Path(name).stem if name.endswith(tuple(COMPRESSIONS)) else name).suffix
+    if suffix in _TABLES:
+        return read_tabular(path, request)
+    if suffix == ".npz":
+        return read_npz(path, request)
+    with reading(path):
+        if not path.is_file():
+            raise InputError("it is not a regular file")
+        with open_plain(path) as stream:
+            start = stream.read(_SNIFFED_BYTES)
+    # LIBSVM's own files have any suffix or none.
+    if suffix in _LIBSVM or is_libsvm(start):
+        return read_libsvm(path, request)
+    if suffix in _TEXTS:
+        return read_text(path, request)
+    raise InputError(
+        f"Cannot tell how to read {path}. Give a table (.csv, .tsv, .parquet), arrays (.npz), "
+        "a LIBSVM file, running text (.txt), or a folder of pictures by class or in LEAF's layout."
+    )
+
+
+def _refuse_published(file: Path, given: Path) -> None:
+    for pattern, name in _PUBLISHED.items():
+        if re.search(pattern, file.as_posix().lower()):
+            raise InputError(
+                f"{given} looks like a published data set, since it has {file.name}. "
+                f"Add --dataset {name} (in Python, use data.load)."
+            )

@@ -90,9 +90,6 @@ def from_categories(column: Column, train: Mask) -> Feature:
     distinct = len(known.unique())
     never_repeats = 1 < distinct == len(known)
     seldom_repeats = distinct > max(_MANY, len(known) / 2)
-        1 < distinct == len(known),
-        distinct > max(_MANY, len(known) / 2),
-    )
     if not column.categorical and (never_repeats or seldom_repeats):
         return Feature("left out (identifiers or free text)")
     names, codes, remark = read_labels(column)

@@ -21,7 +21,7 @@ def write_tiny(name, folder):
     return folder
 
 
-def write_leaf_file(path, users, **fields):
+def write_leaf_file(path, users, /, **fields):
     """`users` maps each name to `(x, y)`."""
     content = {
         "users": list(users),

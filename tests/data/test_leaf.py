@@ -132,12 +132,15 @@ def test_damage_is_named(tmp_path, name, content, cause):
         load(name, tmp_path)
 
 
-@pytest.mark.parametrize("name", ["femnist", "celeba"])
-def test_another_data_set_is_refused(tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "other"),
+    [("femnist", "shakespeare"), ("celeba", "shakespeare"), ("shakespeare", "femnist")],
+)
+def test_another_data_set_is_refused(tmp_path, name, other):
     with pytest.raises(InputError, match=f"No {name} in"):
         load(name, tmp_path)
-    with pytest.raises(InputError, match=name):
-        load(name, write_tiny("shakespeare", tmp_path))
+    with pytest.raises(InputError, match=f"is not {name}, whose inputs are"):
+        load(name, write_tiny(other, tmp_path))
 
 
 def test_the_real_femnist(real_data):
@@ -157,4 +160,4 @@ def test_the_real_shakespeare(real_data):
     assert len(splits.test[1]) == sum(written["num_samples"]) - 79 * len(written["users"])
     first = next(iter(written["user_data"].values()))
     assert spelt(splits, splits.test[0][0]) == first["x"][0]
-    assert spelt(splits, splits.test[1][:50]) == "".join(first["y"][:50])
+    assert spelt(splits, splits.test[1]).startswith("".join(first["y"]))

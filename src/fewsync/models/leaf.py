@@ -61,7 +61,7 @@ def lstm(input_shape: Sequence[int], outputs: int) -> nn.Module:
     return NextSymbol(outputs)
 
 
-@fx.wrap  # type: ignore[untyped-decorator]
+@fx.wrap
 def _indices(windows: Tensor) -> Tensor:
     if windows.is_floating_point():
         raise TypeError("the model 'lstm' takes windows of text as integers, not floats")

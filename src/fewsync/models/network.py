@@ -12,6 +12,6 @@ class Network(nn.Sequential):
 
 
 # Wrapped, because tracing cannot follow a branch on its input.
-@fx.wrap  # type: ignore[untyped-decorator]
+@fx.wrap
 def _floats(inputs: Tensor) -> Tensor:
     return inputs / 127.5 - 1 if inputs.dtype == torch.uint8 else inputs

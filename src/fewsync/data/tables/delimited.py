@@ -17,7 +17,7 @@ import pyarrow as pa
 from fewsync.core.errors import InputError
 from fewsync.data.tables.limits import LIMITS, check_limit
 from fewsync.data.tables.summaries import rows_above_footer
-from fewsync.data.tables.table import Column, Table, clean_name, clean_text, counted
+from fewsync.data.tables.table import Column, Table, clean_name, clean_text, counted, fold
 
 Record = tuple[int, list[str]]
 """The line on which a row starts, and its cells."""
@@ -61,16 +61,27 @@ def _lines(file: TextIO) -> Iterator[str]:
 
 def _records(lines: Iterable[str], separator: str) -> Iterator[Record]:
     """The rows that are not blank."""
-    # Unless it is strict, the reader lets an open quote swallow the rows below.
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    # Unless it is strict, the reader lets an open quote swallow the rows below. Strict, it
+    # takes no space after a closing quote.
+    edge = f"[{re.escape(separator)}\n]"
+    padding = re.compile(f'" +(?={edge}|$)')
+    unpadded = (padding.sub('"', line) if '" ' in line else line for line in lines)
+    reader = csv.reader(unpadded, delimiter=separator, skipinitialspace=True, strict=True)
     line = 1
     try:
         for row in reader:
+            if reader.line_num > line and any(_between_dittos(cell, separator) for cell in row):
+                raise csv.Error("it runs on to the next lone quote")
             if any(map(str.strip, row)):
                 yield line, row
             line = reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"line {line} has a stray or unclosed quote ({error})") from None
+
+
+def _between_dittos(cell: str, separator: str) -> bool:
+    """Whether this is the rows between two cells that each hold a lone quote."""
+    return "\n" in cell and separator in cell and {cell[0], cell[-1]} <= {separator, "\n"}
 
 
 def _preview(sample: list[str], separator: str) -> list[list[str]]:
@@ -93,7 +104,8 @@ def _find_header(records: list[Record], target: str | None) -> int:
     wide = [index for index, count in enumerate(filled) if count > enough]
     if not wide:
         raise InputError("it has no columns separated by commas, semicolons, tabs or bars")
-    return next((i for i in wide if target in map(clean_name, records[i][1])), wide[0])
+    wanted = target and fold(target)
+    return next((i for i in wide if wanted in map(fold, records[i][1])), wide[0])
 
 
 def _gather(header: Record, body: Iterable[Record]) -> tuple[list[Column], list[str]]:
@@ -104,11 +116,13 @@ def _gather(header: Record, body: Iterable[Record]) -> tuple[list[Column], list[
     width = len(names)
     check_limit(width, "columns")
 
-    def ragged(line: int, cells: int) -> InputError:
-        fix = "quote any cell that holds the separator" if cells > width else "add the empty cells"
+    def ragged(line: int, cells: int, expected: int) -> InputError:
+        fix = (
+            "quote any cell that holds the separator" if cells > expected else "add the empty cells"
+        )
         return InputError(
             f"line {line} has {counted(cells, 'cell')}, but the header on line {header_line} has "
-            f"{width}, up to {names[-1]!r}; {fix}, or delete the line"
+            f"{expected}; {fix}, or delete the line"
         )
 
     lines, lengths, repeats = array("q"), array("q"), 0
@@ -121,13 +135,13 @@ def _gather(header: Record, body: Iterable[Record]) -> tuple[list[Column], list[
             continue
         lines.append(line)
         lengths.append(len(row))
+        check_limit(len(lines) * width, "cells")
         if len(row) != width:
             if any(map(str.strip, row[width:])):
-                raise ragged(line, len(row))
+                raise ragged(line, len(row), width)
             row = row[:width] + [""] * (width - len(row))
         batch += row
         if len(batch) >= _BATCH_CELLS:
-            check_limit(len(lines) * width, "cells")
             batches.append(clean_text(pa.array(batch, pa.large_string())))
             batch = []
     cells = pa.concat_arrays([*batches, clean_text(pa.array(batch, pa.large_string()))])
@@ -135,11 +149,12 @@ def _gather(header: Record, body: Iterable[Record]) -> tuple[list[Column], list[
 
     places, starts = np.array(lines), np.arange(0, len(cells), width)
     columns = [Column(name, cells.take(starts + at), places) for at, name in enumerate(names)]
-    short = np.array(lengths) < width
-    kept = rows_above_footer(columns, short)
-    if (short & kept).any():
-        first = int(short.argmax())
-        raise ragged(lines[first], lengths[first])
+    sizes = np.array(lengths)
+    kept = rows_above_footer(columns, short=sizes < width)
+    # Extra empty cells are harmless in every row. In a few, they may have been pushed there.
+    unusual = (sizes != len(titles)) & (sizes != np.bincount(sizes[kept], minlength=1).argmax())
+    if (odd := kept & (unusual | (sizes < width))).any():
+        raise ragged(lines[odd.argmax()], lengths[odd.argmax()], len(titles))
 
     notes = [f"Left out {counted(repeats, 'repeat')} of the header."] if repeats else []
     if not kept.all():

@@ -34,6 +34,7 @@ class Feature:
     slots: int = 0
     slot: NDArray[np.int8] | None = None
     """For each row, the indicator that is set, or -1."""
+    remark: str = ""
 
     @property
     def width(self) -> int:
@@ -107,7 +108,7 @@ def from_categories(column: Column, train: Mask) -> Feature:
         detail += f"; {column.cells.null_count:,} empty"
     if others := np.count_nonzero(slot < 0):
         detail += f"; {others:,} rare or unseen in training, as zeros"
-    return Feature("categories", detail + remark, slots=len(kept), slot=slot)
+    return Feature("categories", detail, slots=len(kept), slot=slot, remark=remark)
 
 
 def assemble(features: Sequence[Feature], rows: Mask) -> Tensor:

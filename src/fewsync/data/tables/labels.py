@@ -1,11 +1,12 @@
 """A column as names: classes, clients or categories."""
 
+import reprlib
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from fewsync.data.tables.table import MAYBE_EMPTY, Column, Floats, Integers, clean_name
+from fewsync.data.tables.table import MAYBE_EMPTY, Column, Floats, Integers, Mask, clean_name, fold
 
 
 class Labels(NamedTuple):
@@ -27,25 +28,32 @@ def read_labels(column: Column, numbers: Floats | None = None) -> Labels:
     encoded = column.cells.cast(pa.large_string()).dictionary_encode()
     spellings = [clean_name(text) for text in encoded.dictionary.to_pylist()]
     indices = np.asarray(encoded.indices.fill_null(len(spellings)))
+    keys = [_key(spelling) for spelling in spellings]
     # The commonest spelling names its label.
     named: dict[str, str] = {}
-    merged = ""
+    remark = ""
     for index in np.argsort(-np.bincount(indices)[: len(spellings)], kind="stable"):
-        spelling = spellings[index]
-        name = named.setdefault(_key(spelling), spelling)
-        if name != spelling and not merged:
-            merged = f"; {spelling!r} ({column.first(indices == index)}) is read as {name!r}"
+        name = named.setdefault(keys[index], spellings[index])
+        if name != spellings[index] and not remark:
+            remark = _remark(column, indices == index, f"is read as {reprlib.repr(name)}")
     # With "NA" last, where empty cells go, both ways to write a gap give the same features.
-    keys = sorted(named, key=lambda key: (key.lower() in MAYBE_EMPTY, key))
-    code_of = {key: code for code, key in enumerate(keys)}
-    codes = np.array([*(code_of[_key(spelling)] for spelling in spellings), len(keys)])[indices]
-    if keys and keys[-1].lower() in MAYBE_EMPTY:
-        place = column.first(codes == len(keys) - 1)
-        merged += f"; {named[keys[-1]]!r} ({place}) is read as a name, not as an empty cell"
-    return Labels(tuple(named[key] for key in keys), codes, merged)
+    order = sorted(named, key=lambda key: (key.lower() in MAYBE_EMPTY, key))
+    code_of = {key: code for code, key in enumerate(order)}
+    codes = np.array([*map(code_of.get, keys), len(order)])[indices]
+    if order and order[-1].lower() in MAYBE_EMPTY:
+        remark += _remark(column, codes == len(order) - 1, "is read as a name, not as empty")
+    # Among names that recur, one that does not may be a typo.
+    counts = np.bincount(codes)
+    if (lone := (counts[codes] == 1) & column.filled).any() and 2 * lone.sum() < len(order):
+        remark += _remark(column, lone, "occurs only once")
+    return Labels(tuple(named[key] for key in order), codes, remark)
+
+
+def _remark(column: Column, rows: Mask, said: str) -> str:
+    return f"; {column.quote(rows)} ({column.first(rows)}) {said}"
 
 
 def _key(text: str) -> str:
     """Case is a slip in a word, but it has meaning in a short code such as "Aa"."""
-    folded = text.casefold()
+    folded = fold(text)
     return folded if len(text) > 2 or folded == "no" else text

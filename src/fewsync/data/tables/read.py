@@ -18,7 +18,7 @@ from fewsync.data.tables.limits import check_limit
 from fewsync.data.tables.numbers import NumberReader
 from fewsync.data.tables.sources import Source, open_table
 from fewsync.data.tables.summaries import ends_in_sum
-from fewsync.data.tables.table import Column, Mask, Table, clean_name, counted, listing
+from fewsync.data.tables.table import Column, Mask, Table, clean_name, counted, fold, listing
 from fewsync.data.tables.targets import TASKS, Target
 
 _MAX_COLUMN_NOTES = 40
@@ -45,15 +45,21 @@ def read_table(
     """
     if task is not None and task not in TASKS:
         raise unknown_name("task", task, TASKS)
-    target = None if target is None else clean_name(target)
-    client = None if client_column is None else clean_name(client_column)
-    ignored = [clean_name(name) for name in ([ignore] if isinstance(ignore, str) else ignore)]
-    table = _select(open_table(source, target), target, client, ignored)
+    table = open_table(source, target)
+    names = [column.name for column in table.columns if column.name]
+    if target is None:
+        raise InputError(f"Name the target, the column to predict: one of {listing(names, 100)}.")
+    target = _find(target, names)
+    client = None if client_column is None else _find(client_column, names)
+    if target == client:
+        raise InputError(f"{target!r} cannot be both the target and the client column.")
+    ignored = {_find(name, names) for name in ([ignore] if isinstance(ignore, str) else ignore)}
+    table = _select(table, {target, client}, ignored)
     columns = {column.name: column for column in table.columns}
     reader = NumberReader(table)
     notes = list(table.notes)
 
-    target_column = columns.pop(str(target))
+    target_column = columns.pop(target)
     outcome, rows = Target.read(target_column, reader, task)
     if rows.sum() < 2:
         raise InputError(f"The table has {counted(rows.sum(), 'row')} with a value for {target!r}.")
@@ -68,8 +74,8 @@ def read_table(
     targets, class_names, target_note = outcome.encode(train)
     notes.append(f"{target}: {target_note}")
     if clients is not None:
-        names = f"{counted(len(clients.names), 'client')}: {listing(clients.names)}"
-        notes.append(f"{client}: {names}{clients.remark}")
+        count = counted(len(clients.names), "client")
+        notes.append(f"{client}: {count}: {listing(clients.names)}{clients.remark}")
     notes += _describe(inputs)
     if not any(feature.width for feature in inputs.values()):
         raise InputError("\n".join(["No column is left to learn from.", *notes]))
@@ -88,20 +94,20 @@ def read_table(
     )
 
 
-def _select(table: Table, target: str | None, client: str | None, ignored: list[str]) -> Table:
-    """Check the names given, and drop the columns that are ignored or have no name."""
-    names = [column.name for column in table.columns if column.name]
-    if target is None:
-        raise InputError(f"Name the target, the column to predict: one of {listing(names, 100)}.")
-    if target == client:
-        raise InputError(f"{target!r} cannot be both the target and the client column.")
-    roles = [target] if client is None else [target, client]
-    known = set(names)
-    for name in [*roles, *ignored]:
-        if name not in known:
-            raise unknown_name("column", name, known)
+def _find(wanted: str, names: list[str]) -> str:
+    """The column of that name, or else the only one that differs from it just in case."""
+    wanted = clean_name(wanted)
+    if wanted in names:
+        return wanted
+    alike = {name for name in names if fold(name) == fold(wanted)}
+    if len(alike) != 1:
+        raise unknown_name("column", wanted, names)
+    return alike.pop()
 
-    notes, dropped = list(table.notes), set(ignored).difference(roles)
+
+def _select(table: Table, roles: set[str | None], ignored: set[str]) -> Table:
+    """Drop the columns that are ignored or have no name, and check the rest."""
+    notes, dropped = list(table.notes), ignored - roles
     if dropped:
         notes.append(f"Ignored {listing(sorted(dropped))}.")
     positions: dict[str, int] = {}
@@ -158,12 +164,13 @@ def _read_features(
 
 
 def _describe(inputs: dict[str, Feature]) -> list[str]:
-    if len(inputs) <= _MAX_COLUMN_NOTES:
-        return [f"{name}: {feature.kind}{feature.detail}" for name, feature in inputs.items()]
+    lines = {name: f"{name}: {f.kind}{f.detail}{f.remark}" for name, f in inputs.items()}
+    if len(lines) <= _MAX_COLUMN_NOTES:
+        return list(lines.values())
     kinds = defaultdict(list)
     for name, feature in inputs.items():
         kinds[feature.kind].append(name)
-    return [
-        f"{counted(len(names), 'column')}, {listing(names)}: {kind}"
-        for kind, names in kinds.items()
+    remarks = [lines[name] for name, feature in inputs.items() if feature.remark]
+    return [f"{listing(names)}: {kind}" for kind, names in kinds.items()] + remarks[
+        :_MAX_COLUMN_NOTES
     ]

@@ -69,11 +69,14 @@ class Column:
         """Where the first of these rows is, such as "line 12"."""
         return f"{self.unit} {self.places[rows.argmax()]}"
 
-    def error(self, rows: Mask, problem: str) -> InputError:
-        """An error that shows the first of these cells, and then says `problem` of it."""
+    def quote(self, rows: Mask) -> str:
+        """The first of these cells, shortened."""
         cell = self.cells[int(rows.argmax())].as_py()
-        shown = "the cell" if cell is None else reprlib.repr(cell)
-        return InputError(f"Column {self.name!r}, {self.first(rows)}: {shown} {problem}.")
+        return "the cell" if cell is None else reprlib.repr(cell)
+
+    def error(self, rows: Mask, problem: str) -> InputError:
+        place = f"Column {self.name!r}, {self.first(rows)}"
+        return InputError(f"{place}: {self.quote(rows)} {problem}.")
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,11 @@ class Table:
 
 def clean_name(name: object) -> str:
     return " ".join(unicodedata.normalize("NFC", str(name)).split())
+
+
+def fold(text: object) -> str:
+    """The same for texts that differ only in case, spacing or the width of their letters."""
+    return clean_name(unicodedata.normalize("NFKC", str(text))).casefold()
 
 
 def clean_text(cells: pa.Array) -> pa.Array:

@@ -1,0 +1,20 @@
+"""The two papers' analyses, run on the library's own algorithms, and the rate bounds."""
+
+from fewsync.studies.bounds import Bound, convex_bound, strongly_convex_bound, weakly_convex_bound
+from fewsync.studies.displacement import saddle
+from fewsync.studies.escape_time.study import escape
+from fewsync.studies.local_steps.study import local_vs_minibatch
+from fewsync.studies.output import Study
+from fewsync.studies.tails.study import heavy_tails
+
+__all__ = [
+    "Bound",
+    "Study",
+    "convex_bound",
+    "escape",
+    "heavy_tails",
+    "local_vs_minibatch",
+    "saddle",
+    "strongly_convex_bound",
+    "weakly_convex_bound",
+]

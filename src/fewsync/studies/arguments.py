@@ -1,0 +1,52 @@
+"""Arguments that are checked against their annotations, as settings are."""
+
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from functools import wraps
+from typing import Annotated, Any, ParamSpec, TypeVar, get_args, get_origin, get_type_hints
+
+from fewsync.core.errors import InputError
+from fewsync.core.settings import Range, checked
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+Runs = Annotated[int, Range(10, 10**9, "[]")]
+Steps = Annotated[int, Range(1, 10**6, "[]")]
+
+_LONGEST_LIST = 32
+
+
+def checks_arguments(function: Callable[P, T]) -> Callable[P, T]:
+    """Check each argument. A sequence arrives as a sorted tuple, with no value twice."""
+    signature = inspect.signature(function)
+    annotations = get_type_hints(function, include_extras=True)
+
+    @wraps(function)
+    def checking(*args: P.args, **kwargs: P.kwargs) -> T:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        for name, value in bound.arguments.items():
+            check = _checked_list if get_origin(annotations[name]) is Sequence else checked
+            bound.arguments[name] = check(name, value, annotations[name])
+        return function(*bound.args, **bound.kwargs)
+
+    return checking
+
+
+def _checked_list(name: str, given: Any, annotation: Any) -> tuple[Any, ...]:
+    values = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    distinct = set()
+    for value in values:
+        distinct.add(checked(name, value, get_args(annotation)[0]))
+        if len(distinct) > _LONGEST_LIST:
+            raise InputError(f"{name} takes at most {_LONGEST_LIST} values.")
+    if not distinct:
+        raise InputError(f"{name} needs at least one value.")
+    return tuple(sorted(distinct))
+
+
+def check_size(product: str, size: float, most: float) -> None:
+    """Refuse a job that would take hours, or more memory than a laptop has."""
+    if size > most:
+        raise InputError(f"Too large a study: {product} is {size:,.0f}. The most is {most:,.0f}.")

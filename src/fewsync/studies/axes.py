@@ -1,0 +1,27 @@
+"""Small things that the studies' figures share."""
+
+from collections.abc import Sequence
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+
+def log_x_axis(axes: Axes, ticks: Sequence[float]) -> None:
+    """A logarithmic axis that is labelled with the values that were tried."""
+    axes.set_xscale("log")
+    shown = ticks[:: 1 + len(ticks) // 11]
+    axes.set_xticks(shown, [f"{tick:.3g}" for tick in shown])
+    axes.set_xticks([], minor=True)
+
+
+def legend_below(figure: Figure, columns: int) -> None:
+    """One legend for all panels, with each label once."""
+    entries = {}
+    for axes in figure.axes:
+        handles, labels = axes.get_legend_handles_labels()
+        entries |= dict(zip(labels, handles, strict=True))
+    if entries:
+        place = "outside lower center"
+        figure.legend(
+            entries.values(), entries.keys(), loc=place, ncols=columns, frameon=False, fontsize=9
+        )

@@ -1,0 +1,161 @@
+"""How fast noise carries a run away from a saddle point, along each of the Hessian's directions."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Annotated, Any
+
+import numpy as np
+import pandas as pd
+import torch
+from matplotlib.figure import Figure
+from numpy.typing import NDArray
+
+from fewsync.algorithms.interface import Algorithm
+from fewsync.algorithms.server_optimizers import FedAdam, FedAdamom, FedAvg, FedAvgM
+from fewsync.core.errors import InputError
+from fewsync.core.figures import INK, PALETTE, new_figure
+from fewsync.core.seeding import generator
+from fewsync.core.settings import Range, Seed
+from fewsync.studies.arguments import Runs, Steps, check_size, checks_arguments
+from fewsync.studies.axes import legend_below
+from fewsync.studies.driver import Ensemble, normal, small_tensors
+from fewsync.studies.output import Study, text_table
+from fewsync.studies.progress import tracked
+
+Array = NDArray[np.float64]
+
+
+@checks_arguments
+def saddle(
+    *,
+    curvatures: Sequence[Annotated[float, Range(1e-9, 1e9, "[]")]] = (1e-3, 3e-3, 0.01, 0.03, 0.1),
+    lr: Annotated[float, Range(1e-15, 1e9, "[]")] = 1e-5,
+    batch_size: Annotated[int, Range(1, 10**9, "[]")] = 10,
+    rounds: Steps = 1000,
+    warmup: Annotated[int, Range(0, 10**6, "[]")] = 500,
+    runs: Runs = 2000,
+    seed: Seed = 0,
+    progress: bool = False,
+) -> Study:
+    """Mean squared displacement from a quadratic saddle, beside the formulas of Hou et al.
+
+    Args:
+        curvatures: The Hessian H has each of these as an eigenvalue, once with each sign.
+        lr: The workers' rate. The formulas need |H|·lr·rounds to be well under 1.
+        batch_size: The examples in a round, B. The noise has the covariance |H|/B.
+        rounds: The displacement is measured after a hundredth, a tenth and all of them.
+        warmup: Rounds for which a run is first held at the saddle, since the formulas take the
+            server's state to be stationary.
+        runs: For each algorithm.
+    """
+    settings = {name: value for name, value in locals().items() if name != "progress"}
+    if len(curvatures) < 2:
+        raise InputError("curvatures needs at least two different values.")
+    if (reach := max(curvatures) * lr * rounds) > 1:
+        raise InputError(f"The formulas need |H|·lr·rounds well under 1, and here it is {reach:g}.")
+    size = runs * len(curvatures)
+    check_size("runs × curvatures", size, 5e6)
+    check_size("runs × curvatures × (rounds + warmup)", size * (rounds + warmup), 1e10)
+
+    hessian = np.concatenate([np.negative(curvatures[::-1]), curvatures])
+    moments = sorted({math.ceil(rounds / part) for part in (100, 10, 1)})
+    # FedAdam's steps have the size of its server rate, so it gets that of FedAvg's largest.
+    smallest, largest = (lr * math.sqrt(pick(curvatures) / batch_size) for pick in (min, max))
+    algorithms: dict[str, Algorithm] = {
+        "FedAvg": FedAvg(lr=lr),
+        "FedAdamom, β2 = 0.99": FedAdamom(lr=lr, beta2=0.99),
+        "FedAdam, ε ≪ |D|": FedAdam(lr=lr, server_lr=largest, eps=smallest / 1000),
+        "FedAvgM": FedAvgM(lr=lr),
+        "FedAdamom, β2 = 0.05": FedAdamom(lr=lr, beta2=0.05),
+        "FedAdam, ε ≫ |D|": FedAdam(lr=lr, server_lr=largest, eps=largest * 1000),
+    }
+    parts = []
+    with small_tensors():
+        for name, algorithm in tracked(list(algorithms.items()), "saddle", progress):
+            draws = generator(seed)
+            squares = _squares(algorithm, hessian, batch_size, runs, warmup, moments, draws)
+            for moment, square in zip(moments, squares, strict=True):
+                columns = {
+                    "algorithm": name,
+                    "rounds": moment,
+                    "eigenvalue": hessian,
+                    "measured": square.mean(0),
+                    "standard_error": square.std(0, ddof=1) / math.sqrt(runs),
+                    "predicted": predicted(algorithm, hessian, batch_size, moment),
+                }
+                parts.append(pd.DataFrame(columns))
+    table = pd.concat(parts, ignore_index=True)
+    summary = f"{_summary(table)}\n\nAt round {rounds}; the largest |H|·lr·rounds is {reach:.2g}."
+    return Study("saddle", settings, summary, {"saddle": table}, {"saddle": _draw(table)})
+
+
+def predicted(algorithm: Algorithm, hessian: Array, batch_size: int, T: int) -> Array:
+    """The paper's mean squared displacement after `T` rounds, as printed."""
+    assert isinstance(algorithm, FedAvg | FedAvgM | FedAdam | FedAdamom)
+    size, eta, lr = np.abs(hessian), algorithm.server_lr, algorithm.lr
+    a = (eta * lr) ** 2 / batch_size
+    if isinstance(algorithm, FedAvgM):
+        drag = 1 - algorithm.momentum
+        return a * size * (math.expm1(-drag * T) ** 2 / (2 * drag**3) + T / drag**2)
+    if isinstance(algorithm, FedAdam):
+        drag = 1 - algorithm.beta1
+        early = eta**2 * lr * math.expm1(-drag * T) ** 2 / (2 * drag)
+        return np.full_like(size, early + (eta * lr) ** 2 * T)
+    return a * (size * T + (size.mean() if isinstance(algorithm, FedAdamom) else 0))
+
+
+def _squares(
+    algorithm: Algorithm,
+    hessian: Array,
+    batch_size: int,
+    runs: int,
+    warmup: int,
+    moments: Sequence[int],
+    rng: np.random.Generator,
+) -> list[Array]:
+    """Each run's squared coordinates, at each of the `moments`."""
+    # Repeated for each run, since torch is slow to broadcast along so short an axis.
+    curvature = torch.from_numpy(hessian).repeat(runs, 1)
+    deviation = (curvature.abs() / batch_size).sqrt()
+    ensemble, squares = Ensemble(algorithm, torch.zeros_like(curvature)), []
+    for number in range(1 - warmup, moments[-1] + 1):
+        noise = normal(rng, *curvature.shape) * deviation
+        ensemble.round([partial(torch.addcmul, noise, curvature)])
+        if number <= 0:
+            ensemble.x.zero_()
+        if number in moments:
+            squares.append(ensemble.x.square().numpy())
+    return squares
+
+
+def _summary(table: pd.DataFrame) -> str:
+    rows = []
+    last = table[table["rounds"] == table["rounds"].max()]
+    for name, found in last.groupby("algorithm", sort=False):
+        ratio, size = found["measured"] / found["predicted"], np.log(found["eigenvalue"].abs())
+        row = {"algorithm": name, "measured / formula": f"{ratio.min():.3g} to {ratio.max():.3g}"}
+        for heading, column in (("power of |H|", "measured"), ("formula's power", "predicted")):
+            row[heading] = f"{np.polyfit(size, np.log(found[column]), 1)[0]:z.2f}"
+        rows.append(row)
+    return text_table(pd.DataFrame(rows).sort_values("algorithm"))
+
+
+def _draw(table: pd.DataFrame) -> Figure:
+    figure, panels = new_figure(2, 3, size=(9, 6), sharex=True)
+    for axes, (name, found) in zip(panels, table.groupby("algorithm", sort=False), strict=True):
+        for color, (rounds, at) in zip(PALETTE, found.groupby("rounds"), strict=False):
+            down, up = at[at["eigenvalue"] < 0], at[at["eigenvalue"] > 0]
+            marks: dict[str, Any] = {"color": color, "linestyle": "none", "markersize": 6}
+            axes.loglog(up["eigenvalue"], up["predicted"], c=color, label=f"formula, T = {rounds}")
+            axes.loglog(up["eigenvalue"], up["measured"], marker="o", fillstyle="none", **marks)
+            axes.loglog(-down["eigenvalue"], down["measured"], marker="+", **marks)
+        axes.set_title(str(name), fontsize=10)
+    panels[-1].plot([], [], "o", color=INK, fillstyle="none", label="measured, H > 0")
+    panels[-1].plot([], [], "+", color=INK, label="measured, H < 0")
+    for axes in panels[::3]:
+        axes.set_ylabel("mean squared displacement")
+    for axes in panels[3:]:
+        axes.set_xlabel("|H|")
+    legend_below(figure, 5)
+    return figure

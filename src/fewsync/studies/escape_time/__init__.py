@@ -1,0 +1,1 @@
+"""How long noise takes to carry a run out of a minimum."""

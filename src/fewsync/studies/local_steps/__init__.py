@@ -1,0 +1,1 @@
+"""When local steps pay."""

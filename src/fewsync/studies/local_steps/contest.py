@@ -1,0 +1,142 @@
+"""Local steps against the minibatch baseline, on one problem and one budget."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fewsync.algorithms.catalogue import algorithm
+from fewsync.algorithms.interface import Algorithm
+from fewsync.studies.bounds import Bound, convex_bound, strongly_convex_bound, weakly_convex_bound
+from fewsync.studies.driver import Ensemble, worker_mean
+from fewsync.studies.local_steps.measures import MEASURES
+from fewsync.studies.local_steps.problems import Problem
+
+Side = Literal["local", "minibatch"]
+
+# Multiples of 1/L, or of λ/L for Adam: a coarse ladder, and then a fine one round its best rung.
+_LADDERS = (4.0 ** np.arange(-6, 4), 2.0 ** np.linspace(-1, 1, 5))
+_TUNING_RUNS = (8, 20)
+
+
+@dataclass(frozen=True)
+class Budget:
+    M: int
+    K: int
+    R: int
+
+
+@dataclass(frozen=True)
+class Contest:
+    name: str
+    problem: Problem
+    optimizer: Literal["SGDM", "Adam"]
+    measures: tuple[str, ...]
+    """Rates are tuned for the first."""
+    beta1: float
+
+    @cached_property
+    def delta(self) -> float:
+        return self.problem.gap(self.problem.start).item()
+
+    @cached_property
+    def lam(self) -> float:
+        """The size of a coordinate of the first gradient. Local Adam with λ = 1, β2 = 1 is SGDM."""
+        size = self.problem.gradient(self.problem.start).square().mean().sqrt().item()
+        return size if self.optimizer == "Adam" else 1.0
+
+    def algorithm(self, side: Side, budget: Budget) -> Algorithm:
+        """With the β2 and the clipping that the theory asks for, at the highest noise level."""
+        steepest = self.problem.gradient(self.problem.start).abs().max().item()
+        threshold = max(3 * self.problem.coordinate_noise, 2 * steepest)
+        settings: dict[str, Any] = {"beta1": self.beta1, "clip_value": threshold}
+        if self.optimizer == "Adam":
+            settings |= {"lam": self.lam, "beta2": 1 - budget.K**-1.5 * budget.R**-0.5}
+        return algorithm(f"{side}-{self.optimizer.lower()}", **settings)
+
+    def bound(self, budget: Budget, sigma: float) -> Bound:
+        problem = self.problem
+        given: dict[str, Any] = vars(budget) | {"L": problem.L, "sigma": sigma}
+        if self.optimizer == "Adam":
+            return weakly_convex_bound(tau=problem.tau, delta=self.delta, **given)
+        if problem.mu:
+            return strongly_convex_bound(mu=problem.mu, **given)
+        return convex_bound(D=problem.distance, **given)
+
+    def tune(self, side: Side, budget: Budget, quantile: float, rng: np.random.Generator) -> Tensor:
+        """For each noise level, the rate with the lowest `quantile` of the first measure."""
+        best = self.problem.start.new_full((len(self.problem.sigmas), 1), self.lam / self.problem.L)
+        for ladder, runs in zip(_LADDERS, _TUNING_RUNS, strict=True):
+            rates = best * best.new_tensor(ladder)
+            (errors,) = self.errors(side, budget, rates, runs, rng, self.measures[:1])
+            best = rates.gather(1, quantile_of(errors, quantile).argmin(1, keepdim=True))
+        return best
+
+    def errors(
+        self,
+        side: Side,
+        budget: Budget,
+        rates: Tensor,
+        runs: int,
+        rng: np.random.Generator,
+        measures: Sequence[str],
+    ) -> list[Tensor]:
+        """Each measure, ``[levels, rates, runs]``, for `rates` of the shape ``[levels, rates]``."""
+        ensemble = self._ensemble(side, budget, rates, runs)
+        meters = [
+            MEASURES[name](self.problem, rates[..., None, None], self.lam) for name in measures
+        ]
+        before = now = ensemble.x.clone()
+
+        def advance(models: Tensor) -> None:
+            nonlocal before, now
+            z = torch.lerp(before, now, 1 / (1 - self.beta1))
+            for meter in meters:
+                meter.add(z, H)
+            before, now = now, worker_mean(models).clone()
+
+        for _ in range(budget.R):
+            v = ensemble.state.get("worker/v" if side == "local" else "v", rates.new_zeros(()))
+            H = (v + self.lam**2).sqrt()
+            batches = (self.problem.batch(budget.M, runs, rng) for _ in range(budget.K))
+            if side == "local":
+                ensemble.round(batches, advance)
+            else:
+                ensemble.round(batches)
+                advance(ensemble.x[None])
+        return [meter.value() for meter in meters]
+
+    def drift(self, budget: Budget, rates: Tensor, runs: int, rng: np.random.Generator) -> Tensor:
+        """The mean squared distance between two workers, ``[K, levels, runs]``, after each step.
+
+        It is the mean over rounds. `rates` has the shape ``[levels, 1]``.
+        """
+        ensemble = self._ensemble("local", budget, rates, runs)
+        total, distances = rates.new_zeros(()), []
+
+        def watch(models: Tensor) -> None:
+            spread = (models - models.mean(0)).square_().sum(0).sum(-1)
+            distances.append(spread[:, 0] * (2 / (budget.M - 1)))
+
+        for _ in range(budget.R):
+            ensemble.round(
+                (self.problem.batch(budget.M, runs, rng) for _ in range(budget.K)), watch
+            )
+            total = total + torch.stack(distances)
+            distances.clear()
+        return total / budget.R
+
+    def _ensemble(self, side: Side, budget: Budget, rates: Tensor, runs: int) -> Ensemble:
+        start = self.problem.start.expand(*rates.shape, runs, -1)
+        return Ensemble(self.algorithm(side, budget), start, budget.M, rates[..., None, None])
+
+
+def quantile_of(errors: Tensor, quantile: float) -> Tensor:
+    """Over the runs, which are the last axis. A run that diverged is worse than any other."""
+    ranked = errors.nan_to_num(math.inf, math.inf).numpy()
+    return torch.from_numpy(np.quantile(ranked, quantile, axis=-1, method="inverted_cdf"))

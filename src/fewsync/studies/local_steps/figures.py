@@ -1,0 +1,124 @@
+"""The map of where local steps win, the sweeps, and the workers' drift."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import median_high
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm
+from matplotlib.figure import Figure
+
+from fewsync.core.figures import INK, PALETTE, new_figure
+from fewsync.studies.axes import legend_below, log_x_axis
+from fewsync.studies.local_steps.contest import Budget, Contest
+from fewsync.studies.local_steps.summary import leads, rows_of
+
+_AXES = {"M": "workers M", "K": "local steps K", "R": "rounds R", "sigma": "noise σ"}
+_WIDEST_LEAD = 30
+
+
+def draw_map(
+    table: pd.DataFrame, contests: Sequence[Contest], middle: Budget, quantile: float
+) -> Figure:
+    cases = [(contest, measure) for contest in contests for measure in contest.measures]
+    columns = min(len(cases), 4)
+    rows = math.ceil(len(cases) / columns)
+    figure, panels = new_figure(rows, columns, size=(3.2 + 2.1 * columns, 0.6 + 2.7 * rows))
+    for axes in panels[len(cases) :]:
+        axes.remove()
+    for axes, (contest, measure) in zip(panels, cases, strict=False):
+        found = rows_of(table, contest, measure=measure, M=middle.M, R=middle.R)
+        lead = leads(found, "high_quantile")
+        colors = LogNorm(1 / _WIDEST_LEAD, _WIDEST_LEAD)
+        image = axes.imshow(lead, "RdBu", colors, aspect="auto", origin="lower")
+        for (row, column), ratio in np.ndenumerate(lead.to_numpy()):
+            color = INK if 0.15 < ratio < 7 else "white"
+            text = f"{ratio:.0f}" if ratio >= 9.95 else f"{ratio:.1f}"
+            axes.text(column, row, text, ha="center", va="center", fontsize=7, color=color)
+        _draw_boundaries(axes, contest, middle, lead)
+        axes.set_xticks(range(lead.shape[1]), map(str, lead.columns))
+        axes.set_yticks(range(lead.shape[0]), [f"{sigma:.2g}" for sigma in lead.index])
+        axes.set(xlabel=_AXES["K"], ylabel=_AXES["sigma"])
+        axes.set_title(f"{contest.optimizer}, {contest.name}\n{measure}", fontsize=10)
+        axes.grid(False)
+    label = (
+        f"minibatch error / local error\n({quantile:g} quantiles, M = {middle.M}, R = {middle.R})"
+    )
+    ticks = [0.1, 1, 10]
+    figure.colorbar(
+        image, ax=panels[: len(cases)], label=label, ticks=ticks, format="%g", aspect=35
+    )
+    legend_below(figure, 2)
+    return figure
+
+
+def _draw_boundaries(axes: Axes, contest: Contest, middle: Budget, lead: pd.DataFrame) -> None:
+    """For each K, the noise under which local steps are predicted to win."""
+    if len(lead) < 2:
+        return
+    sigmas = np.geomspace(lead.index[0] / 10, lead.index[-1] * 10, 200)
+    # The cells are evenly spaced, whatever their values. Half a cell lies beyond the outer ones.
+    logs = np.log(lead.index.to_numpy())
+    logs = np.r_[2 * logs[0] - logs[1], logs, 2 * logs[-1] - logs[-2]]
+    equal = []
+    for K in lead.columns:
+        bounds = (contest.bound(replace(middle, K=int(K)), sigma) for sigma in sigmas)
+        favoured = [sum(b.local.values()) < sum(b.minibatch.values()) for b in bounds]
+        equal.append(sigmas[favoured].max(initial=sigmas[0] / 100))
+    lines = {"below this line, the bounds favour local steps": (np.array(equal), "-")}
+    if contest.optimizer == "Adam":
+        rule = np.sqrt(lead.columns.to_numpy() * contest.problem.L * contest.delta / middle.R)
+        lines["K = σ²R/(LΔ)"] = (rule, "--")
+    axes.autoscale(False)
+    for label, (levels, dashes) in lines.items():
+        heights = np.interp(np.log(levels), logs, np.arange(-1, len(lead) + 1))
+        axes.plot(heights, dashes, color=PALETTE[4], linewidth=1.8, label=label)
+
+
+def draw_sweeps(
+    table: pd.DataFrame, contests: Sequence[Contest], middle: Budget, quantile: float
+) -> Figure:
+    size = (9, 0.7 + 1.6 * len(contests))
+    figure, panels = new_figure(len(contests), len(_AXES), size=size, sharey="row")
+    for row, contest in enumerate(contests):
+        centre: dict[str, Any] = vars(middle) | {"sigma": median_high(contest.problem.sigmas)}
+        for column, (swept, title) in enumerate(_AXES.items()):
+            axes = panels[row * len(_AXES) + column]
+            held = {name: value for name, value in centre.items() if name != swept}
+            found = rows_of(table, contest, measure=contest.measures[0], **held).sort_values(swept)
+            for color, (method, line) in zip(PALETTE, found.groupby("method"), strict=False):
+                x, high = line[swept], line["high_quantile"]
+                label = f"{method}: {quantile:g} quantile, shaded to the median"
+                axes.semilogy(x, high, "o-", color=color, markersize=3, linewidth=1.2, label=label)
+                axes.fill_between(x, line["median"], high, facecolor=color, alpha=0.15)
+            log_x_axis(axes, found[swept].unique().tolist())
+            if row == len(contests) - 1:
+                axes.set_xlabel(title)
+        label = f"{contest.optimizer}, σ = {centre['sigma']:.2g}\n{contest.name}"
+        panels[row * len(_AXES)].set_ylabel(label, fontsize=9)
+    title = f"Error, where not swept at M = {middle.M}, K = {middle.K}, R = {middle.R}"
+    figure.suptitle(title, fontsize=10)
+    legend_below(figure, 2)
+    return figure
+
+
+def draw_drift(drift: pd.DataFrame, quantile: float) -> Figure:
+    cases = drift.groupby(["optimizer", "problem"], sort=False)
+    figure, panels = new_figure(1, len(cases), size=(2 + 1.8 * len(cases), 3.4), sharey=True)
+    for axes, ((optimizer, problem), found) in zip(panels, cases, strict=True):
+        levels = found.groupby("sigma")
+        colors = colormaps["viridis"](np.linspace(0, 0.9, len(levels)))
+        for color, (sigma, line) in zip(colors, levels, strict=True):
+            share = line["high_quantile"] / line["predicted"]
+            axes.loglog(line["step"], share, color=color, linewidth=1.3, label=f"{sigma:.2g}")
+        axes.axhline(1, color=INK, linestyle=":", linewidth=1)
+        axes.legend(title="σ", ncols=2, frameon=False, fontsize=7, handlelength=1, columnspacing=1)
+        axes.set_title(f"{optimizer}, {problem}", fontsize=10)
+        axes.set_xlabel("step of the round")
+    panels[0].set_ylabel(f"squared distance between workers\nover lr²σ²K/λ², {quantile:g} quantile")
+    return figure

@@ -1,0 +1,82 @@
+"""What Cheng and Glasgow's theorems bound. Each measure is shown z_0 … z_(T−1), in turn."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from fewsync.studies.local_steps.problems import Problem
+
+_PROXIMAL_STEPS = 10
+
+
+class Measure(ABC):
+    def __init__(self, problem: Problem, lr: Tensor, lam: float) -> None:
+        self._problem, self._lr, self._lam = problem, lr, lam
+        self._total, self._weight = torch.zeros_like(lr), torch.zeros_like(lr)
+
+    @abstractmethod
+    def add(self, z: Tensor, H: Tensor) -> None:
+        """`H` is √(v + λ²), for the averaged v with which the round began."""
+
+    @abstractmethod
+    def value(self) -> Tensor:
+        """One number for each run."""
+
+
+class AverageGap(Measure):
+    """f(x̂) − f*, where x̂ averages z_t with the weights (1 − lr·μ/2)^(T−t)."""
+
+    def add(self, z: Tensor, H: Tensor) -> None:
+        decay = (1 - self._lr * self._problem.mu / 2).clamp(min=0)
+        self._total = torch.addcmul(z, self._total, decay)
+        self._weight = self._weight * decay + 1
+
+    def value(self) -> Tensor:
+        return self._problem.gap(self._total / self._weight)
+
+
+class Gradient(Measure):
+    """The mean of ‖∇f(z)‖². No theorem's measure, but one that a larger v cannot flatter."""
+
+    def add(self, z: Tensor, H: Tensor) -> None:
+        self._total = self._total + self._squares(z, H)
+        self._weight += 1
+
+    def value(self) -> Tensor:
+        return (self._total / self._weight).double().sum(-1)
+
+    def _squares(self, z: Tensor, H: Tensor) -> Tensor:
+        return self._problem.gradient(z).square_()
+
+
+class PreconditionedGradient(Gradient):
+    """The mean of λ·‖∇f(z)‖², in the H⁻¹ norm."""
+
+    def _squares(self, z: Tensor, H: Tensor) -> Tensor:
+        return self._slope(z, H).square_().div_(H).mul_(self._lam)
+
+    def _slope(self, z: Tensor, H: Tensor) -> Tensor:
+        return self._problem.gradient(z)
+
+
+class MoreauGradient(PreconditionedGradient):
+    """The same for the envelope min_y f(y) + ‖y − z‖²_H / (2γ), with 1/γ = L/λ."""
+
+    def _slope(self, z: Tensor, H: Tensor) -> Tensor:
+        L, tau = self._problem.L, self._problem.tau
+        stiffness, middle = H * (L / self._lam), (L - tau) / 2
+        # The gradient is stiffness·(z − y*). With `middle` standing in for f's curvature, each step
+        # shrinks the error of z − y by at least (L + τ)/(3L − τ).
+        back, scale = torch.zeros_like(z), (stiffness + middle).reciprocal_()
+        for _ in range(_PROXIMAL_STEPS):
+            back = self._problem.gradient(z - back).add_(back, alpha=middle).mul_(scale)
+        return back.mul_(stiffness)
+
+
+MEASURES: dict[str, type[Measure]] = {
+    "f(x̂) − f*": AverageGap,
+    "preconditioned gradient": PreconditionedGradient,
+    "Moreau gradient": MoreauGradient,
+    "plain gradient": Gradient,
+}

@@ -1,0 +1,158 @@
+"""Losses whose constants are known, each at several levels of gradient noise.
+
+Tensors are ``[workers, noise levels, rates, runs, D]``, or the last axes of that. Levels and rates
+share their draws, which makes their differences smooth and the draws cheap.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fewsync.studies.driver import Batch, normal
+
+_DIMENSIONS = 8
+
+
+class Problem(ABC):
+    start: Tensor
+    sigmas: tuple[float, ...]
+    """At each level, the root of the mean squared norm of the noise."""
+    coordinate_noise: float
+    """The noise's largest deviation in one coordinate, at any level."""
+    distance: float
+    """From the start to the minimum."""
+    L = 1.0
+    mu = 0.0
+    tau = 0.0
+
+    @abstractmethod
+    def gap(self, x: Tensor) -> Tensor:
+        """f(x) − f*, in double precision."""
+
+    @abstractmethod
+    def gradient(self, x: Tensor) -> Tensor:
+        """The exact gradient, as a new tensor."""
+
+    @abstractmethod
+    def batch(self, workers: int, runs: int, rng: np.random.Generator) -> Batch: ...
+
+
+class _GaussianNoise(Problem):
+    """A loss with its minimum at 0, and noise that is the same in every direction."""
+
+    def __init__(self, start: Tensor, sigmas: Sequence[float]) -> None:
+        self.start, self.sigmas, self.distance = start, tuple(sigmas), start.norm().item()
+        self._deviations = start.new_tensor(sigmas).view(-1, 1, 1, 1) / math.sqrt(len(start))
+        self.coordinate_noise = self._deviations.max().item()
+
+    def batch(self, workers: int, runs: int, rng: np.random.Generator) -> Batch:
+        noise = normal(rng, workers, 1, 1, runs, len(self.start)) * self._deviations
+        return lambda x: self.gradient(x).add_(noise)
+
+
+class Softplus(_GaussianNoise):
+    """f = Σ μ·x²/2 + (1 − μ)·w·φ(x), with weights w from 1 down to 1/128.
+
+    φ is a softplus, tilted to have its minimum at 0, with a curvature between 0 and 1. It is
+    lopsided there: on a quadratic, the workers' drift would average out and cost nothing.
+    """
+
+    _SLOPE = 0.25
+    _SHIFT = math.log(_SLOPE / (1 - _SLOPE))
+
+    def __init__(self, mu: float, sigmas: Sequence[float]) -> None:
+        super().__init__(torch.ones(_DIMENSIONS, dtype=torch.float32), sigmas)
+        self.mu = mu
+        self._weights = 4 * (1 - mu) * 0.5 ** torch.arange(_DIMENSIONS, dtype=torch.float32)
+
+    def gap(self, x: Tensor) -> Tensor:
+        x = x.double()
+        phi = F.softplus(x + self._SHIFT) - self._SLOPE * x + math.log(1 - self._SLOPE)
+        return (self._weights * phi + self.mu / 2 * x**2).sum(-1)
+
+    def gradient(self, x: Tensor) -> Tensor:
+        # Repeated for each run, since torch is slow to broadcast along so short an axis.
+        weights = self._weights.expand(x.shape[-2:]).contiguous()
+        slope = (x + self._SHIFT).sigmoid_().sub_(self._SLOPE).mul_(weights)
+        return slope.add_(x, alpha=self.mu) if self.mu else slope
+
+
+class Cauchy(_GaussianNoise):
+    """f = Σ log(1 + x²)/2, whose curvature is between −1/8 and 1. It starts where f is concave."""
+
+    tau = 1 / 8
+
+    def __init__(self, sigmas: Sequence[float]) -> None:
+        super().__init__(torch.linspace(1, 3, _DIMENSIONS, dtype=torch.float32), sigmas)
+
+    def gap(self, x: Tensor) -> Tensor:
+        return x.double().square().log1p().sum(-1) / 2
+
+    def gradient(self, x: Tensor) -> Tensor:
+        denominator = x.square().add_(1)
+        return torch.div(x, denominator, out=denominator)
+
+
+class Logistic(Problem):
+    """Ridge logistic regression on the Wisconsin breast cancer data. Its noise is real sampling.
+
+    The 569 examples (Wolberg, Street and Mangasarian) ship with scikit-learn. It takes their ten
+    mean features, standardised, and an intercept.
+    """
+
+    mu = 0.01
+
+    def __init__(self, batch_sizes: Sequence[int]) -> None:
+        from sklearn.datasets import load_breast_cancer
+        from sklearn.linear_model import LogisticRegression
+        from sklearn.preprocessing import add_dummy_feature, scale
+
+        features, labels = load_breast_cancer(return_X_y=True)
+        features = add_dummy_feature(scale(features[:, :10]))
+        # Each example times its label's sign: the loss is then softplus(−example·x).
+        self._examples = torch.tensor(features * (2 * labels[:, None] - 1), dtype=torch.float32)
+        solver = LogisticRegression(
+            C=1 / (self.mu * len(labels)), fit_intercept=False, solver="newton-cholesky", tol=1e-12
+        )
+        minimum = torch.from_numpy(solver.fit(features, labels).coef_[0])
+        self._least, self.distance = self._loss(minimum), minimum.norm().item()
+        self.start = torch.zeros_like(self._examples[0])
+        self.L = float(np.linalg.norm(features, 2) ** 2 / (4 * len(labels)) + self.mu)
+
+        sizes = sorted(batch_sizes, reverse=True)
+        deviations = (self._examples / 2).std(0, correction=0)  # of one example, at the start
+        self.sigmas = tuple(deviations.norm().item() / math.sqrt(size) for size in sizes)
+        self.coordinate_noise = deviations.max().item() / math.sqrt(sizes[-1])
+        self._sizes = sizes
+
+    def gap(self, x: Tensor) -> Tensor:
+        return self._loss(x.double()) - self._least
+
+    def gradient(self, x: Tensor) -> Tensor:
+        return self._gradient(x.reshape(-1, x.shape[-1]), self._examples).view_as(x)
+
+    def batch(self, workers: int, runs: int, rng: np.random.Generator) -> Batch:
+        drawn = rng.integers(len(self._examples), size=(workers, runs, self._sizes[0]))
+        examples = self._examples[torch.from_numpy(drawn)]
+
+        def gradient(x: Tensor) -> Tensor:
+            levels = [
+                self._gradient(at.transpose(1, 2), examples[:, :, :size]).transpose(1, 2)
+                for at, size in zip(x.unbind(1), self._sizes, strict=True)
+            ]
+            return torch.stack(levels, dim=1)
+
+        return gradient
+
+    def _loss(self, x: Tensor) -> Tensor:
+        margins = x @ self._examples.double().T
+        return F.softplus(-margins).mean(-1) + self.mu / 2 * x.square().sum(-1)
+
+    def _gradient(self, x: Tensor, examples: Tensor) -> Tensor:
+        errors = (x.neg() @ examples.mT).sigmoid_()
+        return (errors @ examples).mul_(-1 / examples.shape[-2]).add_(x, alpha=self.mu)

@@ -1,0 +1,160 @@
+"""The local-vs-minibatch study: its settings, its sweeps and its tables."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import product
+from statistics import median_high
+from typing import Annotated, Any, Literal, get_args
+
+import pandas as pd
+from torch import Tensor
+
+from fewsync.core.seeding import generator
+from fewsync.core.settings import Range, Seed
+from fewsync.studies.arguments import Runs, Steps, check_size, checks_arguments
+from fewsync.studies.driver import small_tensors
+from fewsync.studies.local_steps.contest import Budget, Contest, Side, quantile_of
+from fewsync.studies.local_steps.figures import draw_drift, draw_map, draw_sweeps
+from fewsync.studies.local_steps.measures import MEASURES
+from fewsync.studies.local_steps.problems import Cauchy, Logistic, Softplus
+from fewsync.studies.local_steps.summary import summarise
+from fewsync.studies.output import Study
+from fewsync.studies.progress import tracked
+
+_Name = Literal["strongly-convex", "convex", "weakly-convex", "logistic"]
+
+_TUNING, _REPORTED = range(2)
+
+
+@checks_arguments
+def local_vs_minibatch(
+    *,
+    problems: Sequence[_Name] = get_args(_Name),
+    workers: Sequence[Annotated[int, Range(1, 10**4, "[]")]] = (1, 4, 16),
+    local_steps: Sequence[Steps] = (1, 2, 4, 8, 16, 32, 64),
+    rounds: Sequence[Annotated[int, Range(2, 10**6, "[]")]] = (4, 16, 64),
+    noise: Sequence[Annotated[float, Range(1e-3, 1e3, "[]")]] = (0.1, 0.3, 1, 3, 10, 30),
+    batch_sizes: Sequence[Annotated[int, Range(1, 512, "[]")]] = (1, 4, 16),
+    beta1: Annotated[float, Range(0, 0.999, "[]")] = 0.9,
+    quantile: Annotated[float, Range(0.5, 1)] = 0.95,
+    runs: Runs = 100,
+    seed: Seed = 0,
+    progress: bool = False,
+) -> Study:
+    """Local against Minibatch SGDM and Adam, with equal gradients and rounds and tuned rates.
+
+    M, K and R are swept in turn, with the other two at the middle of their lists, at every level of
+    noise. The outcome stands beside the bounds of Cheng and Glasgow.
+
+    Args:
+        problems: SGDM runs on the two convex ones, Adam on the weakly convex one, and both on
+            logistic regression.
+        workers: The values of M.
+        local_steps: The values of K.
+        rounds: The values of R.
+        noise: The values of σ, the size of the Gaussian noise in the first three problems.
+        batch_sizes: These set the noise of logistic regression.
+        beta1: The momentum.
+        quantile: Of the error over runs. It is what rates are tuned for, and what is compared.
+        runs: For each setting. Rates are tuned on other runs.
+    """
+    settings = {name: value for name, value in locals().items() if name != "progress"}
+    middle = Budget(*map(median_high, (workers, local_steps, rounds)))
+    sweeps = {"M": workers, "K": local_steps, "R": rounds}
+    swept = (replace(middle, **{name: n}) for name, values in sweeps.items() for n in values)
+    budgets = list(dict.fromkeys(swept))
+    # Tuning holds as many runs as 100 do, and logistic regression a number for each example.
+    width = max(runs, 100) * max(len(noise), len(batch_sizes))
+    check_size("runs × noise levels × workers", width * max(workers), 2e6)
+    check_size("runs × noise levels", width, 1e5)
+    check_size("runs × workers × batch size", max(runs, 100) * max(workers) * max(batch_sizes), 2e7)
+    check_size("runs × noise levels × local steps", width * max(local_steps), 1e8)
+    gradients = sum(budget.M * budget.K * budget.R for budget in budgets)
+    check_size("runs × noise levels × the sum of M·K·R", width * gradients, 5e9)
+
+    errors: list[dict[str, Any]] = []
+    drifts = []
+    with small_tensors():
+        contests = list(_contests(problems, noise, batch_sizes, beta1))
+        parts = list(product(contests, budgets, get_args(Side)))
+        for contest, budget, side in tracked(parts, "local-vs-minibatch", progress):
+            rates = contest.tune(side, budget, quantile, generator(seed, _TUNING))
+            errors += _errors(contest, side, budget, rates, runs, quantile, seed)
+            if side == "local" and budget == replace(middle, K=max(local_steps)):
+                drifts.append(_drift(contest, budget, rates, runs, quantile, seed))
+    table, drift = pd.DataFrame(errors), pd.concat(drifts, ignore_index=True)
+    name = "local-vs-minibatch"
+    figures = {
+        name: draw_map(table, contests, middle, quantile),
+        f"{name}-sweeps": draw_sweeps(table, contests, middle, quantile),
+        f"{name}-drift": draw_drift(drift, quantile),
+    }
+    summary = summarise(table, drift, contests, middle, quantile)
+    return Study(name, settings, summary, {name: table, f"{name}-drift": drift}, figures)
+
+
+def _contests(
+    problems: Sequence[_Name], noise: Sequence[float], batch_sizes: Sequence[int], beta1: float
+) -> Iterator[Contest]:
+    gap, preconditioned, moreau, plain = MEASURES
+    if "strongly-convex" in problems:
+        yield Contest("strongly-convex", Softplus(0.05, noise), "SGDM", (gap,), beta1)
+    if "convex" in problems:
+        yield Contest("convex", Softplus(0, noise), "SGDM", (gap,), beta1)
+    if "weakly-convex" in problems:
+        yield Contest(
+            "weakly-convex", Cauchy(noise), "Adam", (preconditioned, moreau, plain), beta1
+        )
+    if "logistic" in problems:
+        logistic = Logistic(batch_sizes)
+        yield Contest("logistic", logistic, "SGDM", (gap,), beta1)
+        yield Contest("logistic", logistic, "Adam", (preconditioned, plain), beta1)
+
+
+def _errors(
+    contest: Contest,
+    side: Side,
+    budget: Budget,
+    rates: Tensor,
+    runs: int,
+    quantile: float,
+    seed: int,
+) -> Iterator[dict[str, Any]]:
+    found = contest.errors(side, budget, rates, runs, generator(seed, _REPORTED), contest.measures)
+    for measure, errors in zip(contest.measures, found, strict=True):
+        medians, highs = quantile_of(errors, 0.5), quantile_of(errors, quantile)
+        for level, sigma in enumerate(contest.problem.sigmas):
+            yield {
+                "problem": contest.name,
+                "optimizer": contest.optimizer,
+                "measure": measure,
+                "method": side,
+                **vars(budget),
+                "sigma": sigma,
+                "lr": rates[level].item(),
+                "median": medians[level].item(),
+                "high_quantile": highs[level].item(),
+                "bound": sum(getattr(contest.bound(budget, sigma), side).values()),
+            }
+
+
+def _drift(
+    contest: Contest, budget: Budget, rates: Tensor, runs: int, quantile: float, seed: int
+) -> pd.DataFrame:
+    budget = replace(budget, M=max(budget.M, 2))
+    distances = contest.drift(budget, rates, runs, generator(seed, _REPORTED))
+    medians, highs = quantile_of(distances, 0.5), quantile_of(distances, quantile)
+    return pd.DataFrame(
+        {
+            "problem": contest.name,
+            "optimizer": contest.optimizer,
+            **vars(budget),
+            "sigma": sigma,
+            "step": step + 1,
+            "median": medians[step, level].item(),
+            "high_quantile": highs[step, level].item(),
+            "predicted": (rates[level].item() * sigma / contest.lam) ** 2 * budget.K,
+        }
+        for level, sigma in enumerate(contest.problem.sigmas)
+        for step in range(budget.K)
+    )

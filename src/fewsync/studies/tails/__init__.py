@@ -1,0 +1,1 @@
+"""How often SGD fails under heavy-tailed noise, with and without clipping."""

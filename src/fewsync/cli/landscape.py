@@ -1,0 +1,54 @@
+"""`fewsync landscape`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from fewsync.cli.messages import errors_as_messages, say
+
+
+def landscape(
+    folders: Annotated[
+        list[Path], Argument(metavar="DIR...", help="The folders of runs, or of a comparison.")
+    ],
+    out: Annotated[Path, Option(metavar="DIR", help="For the figures and tables.")] = Path(
+        "landscape"
+    ),
+    examples: Annotated[int, Option(help="The size of the sample of training data.")] = 2000,
+    points: Annotated[int, Option(help="Along each side of the grid. Odd.")] = 21,
+    radius: Annotated[float, Option(help="The furthest step, in filter norms.")] = 1.0,
+    probes: Annotated[int, Option(help="Random vectors for the trace.")] = 20,
+    batch_size: Annotated[int, Option(help="Examples at a time. Bounds memory.")] = 256,
+    seed: Annotated[int, Option(help="Decides the sample, the directions and the probes.")] = 0,
+    data: Annotated[str | None, Option(help="Where the runs' data is, if it has moved.")] = None,
+    device: Annotated[str, Option(help="cpu, cuda or cuda:N.")] = "cpu",
+) -> None:
+    """Draw the loss around trained models, and measure their sharpness.
+
+    Runs that differ only in their seed are one method: their sharpness is averaged, and the lowest
+    seed is drawn. Every method gets the same directions and the same scale.
+    """
+    from rich.console import Console
+
+    from fewsync.geometry import findings, output
+    from fewsync.geometry.runs import find_methods
+    from fewsync.geometry.survey import Survey, measure
+
+    with errors_as_messages():
+        survey = Survey(
+            examples=examples,
+            points=points,
+            radius=radius,
+            probes=probes,
+            batch_size=batch_size,
+            seed=seed,
+            device=device,
+        )
+        methods = find_methods(folders, data, note=lambda text: say(text, err=True))
+        output.claim(out)
+        runs, surfaces = measure(methods, survey)
+        Console(markup=False, emoji=False, highlight=False).print(findings.table(runs))
+        say("\n".join(["", *findings.remarks(runs, methods), ""]))
+        output.write(out, runs, surfaces)
+    say(f"Saved in {out}: {', '.join(output.FILES)}")

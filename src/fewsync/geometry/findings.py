@@ -1,0 +1,84 @@
+"""What the measurements say, in words and in a table."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import pandas as pd
+from rich.table import Column, Table
+from scipy import stats
+
+from fewsync.geometry.runs import StoredRun
+
+_SHARPNESS = {
+    "top_eigenvalue": "top eigenvalue",
+    "trace": "trace",
+    "normalised_trace": "normalised trace",
+}
+_SHOWN = {"loss": "training loss", **_SHARPNESS, "weight_norm": "weight norm"}
+_SIGNIFICANCE = 0.05
+
+
+def summary(runs: pd.DataFrame) -> pd.DataFrame:
+    """A row for each method: the mean and the standard deviation over its seeds."""
+    methods = runs.groupby("method", sort=False)
+    columns = {"seeds": methods.size()}
+    for name in _SHOWN:
+        columns |= {f"{name}_mean": methods[name].mean(), f"{name}_sd": methods[name].std()}
+    return pd.DataFrame(columns).reset_index()
+
+
+def table(runs: pd.DataFrame) -> Table:
+    headings = (Column(name, justify="right", overflow="fold") for name in _SHOWN.values())
+    shown = Table(Column("method", overflow="fold"), "seeds", *headings, box=None, pad_edge=False)
+    for row in summary(runs).to_dict("records"):
+        cells = (_spread(row[f"{name}_mean"], row[f"{name}_sd"]) for name in _SHOWN)
+        shown.add_row(row["method"], str(row["seeds"]), *cells)
+    return shown
+
+
+def _spread(mean: float, sd: float) -> str:
+    return _rounded(mean, 3) + ("" if pd.isna(sd) else f" ± {_rounded(sd, 2)}")
+
+
+def _rounded(value: float, digits: int) -> str:
+    """To `digits` significant figures, with no exponent for hundreds and thousands."""
+    return f"{float(f'{value:.{digits}g}'):g}"
+
+
+def remarks(runs: pd.DataFrame, methods: Mapping[str, Sequence[StoredRun]]) -> Iterator[str]:
+    """How to read the table, and the paper's prediction beside what was measured."""
+    sizes = " or ".join(f"{size:,}" for size in sorted(set(runs["examples"])))
+    yield f"Measured on {sizes} training examples. Smaller is flatter; ± is the sd over seeds."
+    if runs["data_set"].nunique() > 1:
+        yield "The runs do not all share their data, so each data set has a sample of its own."
+    if len(runs) > len(methods):
+        yield "The figures show each method's lowest seed."
+    yield (
+        "The eigenvalue and the trace depend on the weights' scale; the normalised trace allows"
+        " for it."
+    )
+    yield ""
+    yield "Hou et al. predict that FedAdamom ends in a flatter minimum than other methods."
+    ours = [name for name, seeds in methods.items() if seeds[0].config.algorithm == "fedadamom"]
+    others = [name for name in methods if name not in ours]
+    if not (ours and others):
+        yield "To test that, give runs of fedadamom and of another algorithm."
+        return
+    yield f"Measured, with Welch's t-test over seeds at {_SIGNIFICANCE:.0%}:"
+    for name in ours:
+        for other in others:
+            one, rival = (runs[runs["method"] == method] for method in (name, other))
+            yield f"  {name} against {other}"
+            for column, title in _SHARPNESS.items():
+                yield f"    {title:<18}{verdict(one[column].tolist(), rival[column].tolist())}"
+
+
+def verdict(values: Sequence[float], rivals: Sequence[float]) -> str:
+    """Whether `values` are flatter than `rivals`, as far as the seeds can tell."""
+    mean, rival = (sum(group) / len(group) for group in (values, rivals))
+    figures = f"{_rounded(mean, 3)} against {_rounded(rival, 3)}"
+    if min(len(values), len(rivals)) < 2:
+        return f"{figures}: one seed cannot tell"
+    chance = stats.ttest_ind(values, rivals, equal_var=False).pvalue
+    leaning = "flatter" if mean < rival else "sharper"
+    finding = leaning if chance < _SIGNIFICANCE else "no clear difference"
+    return f"{figures}: {finding} (p = {chance:.2g})"

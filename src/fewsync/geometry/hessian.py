@@ -1,0 +1,180 @@
+"""Sharpness as numbers, from Hessian-vector products. The Hessian itself is never formed."""
+
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from scipy.sparse.linalg import ArpackError, LinearOperator, eigsh
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from fewsync.core.errors import FewsyncError, InputError
+from fewsync.core.seeding import generator
+from fewsync.core.settings import Range, checked
+from fewsync.geometry.filters import filter_sizes
+from fewsync.geometry.objective import BATCH_SIZE, Objective, Part, objective_of
+from fewsync.geometry.progress import Advance, progress_bar
+from fewsync.geometry.streams import Stream
+from fewsync.simulation.options import Loss
+
+Probes = Annotated[int, Range(2, 100_000, "[]")]
+
+_TOLERANCE = 1e-3
+"""Of Lanczos's residual, relative to the eigenvalue."""
+_LANCZOS_VECTORS = 10
+_RESTARTS = 200
+
+
+@dataclass(frozen=True)
+class Sharpness:
+    """The curvature of the loss at a model's weights. Smaller is flatter."""
+
+    loss: float
+    top_eigenvalue: float
+    """The Hessian's largest, by value and not by magnitude."""
+    trace: float
+    trace_error: float
+    """The standard error that comes of using random probes."""
+    normalised_trace: float
+    """The mean second derivative along filter-normalised directions, such as `landscape`'s.
+
+    Scaling one ReLU layer up and the next down changes the two measures above, but not this one.
+    """
+    normalised_trace_error: float
+
+
+def sharpness(
+    model: nn.Module,
+    data: Any,
+    *,
+    loss: Loss = F.cross_entropy,
+    probes: int = 20,
+    batch_size: int = BATCH_SIZE,
+    seed: int = 0,
+    progress: bool = False,
+) -> Sharpness:
+    """Measure the Hessian of the mean loss on `data`, with respect to the trainable weights.
+
+    >>> inputs = torch.tensor([[2.0, 0.0], [0.0, 1.0]])
+    >>> found = sharpness(nn.Linear(2, 1, bias=False), (inputs, torch.ones(2, 1)), loss=F.mse_loss)
+    >>> round(found.top_eigenvalue, 3), round(found.trace, 3)
+    (4.0, 5.0)
+
+    Args:
+        model: Any module. It is measured in eval mode, on its own device, and is never changed.
+        data: One data set, in any form that `fewsync.simulate` takes for a client.
+        loss: ``loss(output, target)``, the batch's mean.
+        probes: Random vectors for the traces. Four times as many halve the standard errors.
+        batch_size: Examples at a time, which bounds the memory used.
+        seed: Decides every random draw.
+        progress: Show a progress bar.
+    """
+    probes = checked("probes", probes, Probes)
+    with (
+        objective_of(model, data, loss, batch_size, seed) as objective,
+        progress_bar("sharpness", 1, progress) as advance,
+    ):
+        return sharpness_of(objective, probes, advance)
+
+
+def sharpness_of(objective: Objective, probes: int, advance: Advance) -> Sharpness:
+    # Fused attention, cuDNN's recurrent layers and sparse gradients have no second derivative.
+    layers = list(objective.replica.module.modules())
+    for layer in layers:
+        if isinstance(layer, nn.Embedding):
+            layer.sparse = False
+    recurrent = any(isinstance(layer, nn.RNNBase) for layer in layers)
+    with (
+        torch.enable_grad(),
+        sdpa_kernel(SDPBackend.MATH),
+        torch.backends.cudnn.flags(enabled=False) if recurrent else nullcontext(),
+    ):
+        estimates = _trace_estimates(objective, probes, lambda share: advance(0.5 * share))
+        top = _top_eigenvalue(objective)
+    advance(0.5)
+    trace, normalised = estimates.mean(0).tolist()
+    error, normalised_error = (estimates.std(0, ddof=1) / math.sqrt(probes)).tolist()
+    return Sharpness(objective.centre_loss, top, trace, error, normalised, normalised_error)
+
+
+def _products(objective: Objective, part: Part) -> Callable[[Tensor], Tensor]:
+    """Multiplication by `part`'s term of the Hessian. Its graph is built once, and kept."""
+    parameters, layout = objective.replica.parameters, objective.layout
+    loss = objective.loss(part, objective.centre.clone()) * part.share
+    if not loss.requires_grad:  # A branch may bypass every trainable parameter.
+        return torch.zeros_like
+    gradients = torch.autograd.grad(loss, parameters, create_graph=True, allow_unused=True)
+    varying = [i for i, g in enumerate(gradients) if g is not None and g.requires_grad]
+
+    def product(vector: Tensor) -> Tensor:
+        result, pieces = torch.zeros_like(vector), layout.views(vector)
+        for parameter, view in zip(parameters, layout.views(result), strict=True):
+            parameter.grad = view
+        try:
+            # Not `autograd.grad`, which passes over a `once_differentiable` step in silence.
+            torch.autograd.backward(
+                [gradients[i] for i in varying], [pieces[i] for i in varying], retain_graph=True
+            )
+        except RuntimeError as error:
+            raise InputError(f"Cannot take the loss's second derivative: {error}") from error
+        return result
+
+    return product
+
+
+def _trace_estimates(objective: Objective, probes: int, advance: Advance) -> NDArray[np.float64]:
+    """Hutchinson's estimates of the trace and of the normalised trace, a row for each probe."""
+    centre = objective.centre
+    sizes = filter_sizes(centre, objective.layout)
+    random = generator(objective.seed, Stream.PROBES)
+    estimates = np.zeros((probes, 2))
+    for part in objective.parts():
+        product = _products(objective, part)
+        # Each batch gets signs of its own, so that the batches' errors partly cancel.
+        for estimate in estimates:
+            bits = torch.from_numpy(random.integers(2, size=len(centre), dtype=np.bool_))
+            signs = bits.to(centre).mul_(2).sub_(1)
+            estimate += [probe.dot(product(probe)).item() for probe in (signs, signs * sizes)]
+            advance(part.share / probes)
+        del product  # so that two batches' graphs are never held at once
+    if not np.isfinite(estimates).all():
+        raise InputError("The loss's second derivative is not finite at the model's weights.")
+    return estimates
+
+
+def _top_eigenvalue(objective: Objective) -> float:
+    def hessian(vector: NDArray[np.float64]) -> NDArray[np.float64]:
+        placed = torch.tensor(vector).to(objective.centre)
+        total = torch.zeros_like(placed)
+        for part in objective.parts():
+            total += _products(objective, part)(placed)
+        return total.cpu().double().numpy()
+
+    size = objective.layout.size
+    start = generator(objective.seed, Stream.LANCZOS).standard_normal(size)
+    image = hessian(start)
+    if size == 1 or not image.any():
+        return float(image[0] / start[0])
+    # ARPACK's tolerance is relative, so it cannot settle on 0. This lifts the top above that.
+    shift = 2 * np.linalg.norm(image) / np.linalg.norm(start)
+    lifted = LinearOperator((size, size), lambda v: hessian(v) / shift + v, dtype=np.float64)
+    try:
+        (top,) = eigsh(
+            lifted,
+            k=1,
+            which="LA",
+            v0=start,
+            ncv=min(size, _LANCZOS_VECTORS),
+            maxiter=_RESTARTS,
+            tol=_TOLERANCE,
+            return_eigenvectors=False,
+        )
+    except ArpackError as error:
+        raise FewsyncError(f"The top eigenvalue was not found: {error}") from error
+    return float(shift * (top - 1))

@@ -1,0 +1,108 @@
+"""Finding finished runs on disk, and telling which are seeds of one method."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from fewsync.core.errors import InputError
+from fewsync.data import Splits
+from fewsync.experiments.comparison.folder import PLAN
+from fewsync.experiments.config import RunConfig
+from fewsync.experiments.outcome import finished_outcome
+from fewsync.experiments.problem import Problem, build_problem
+from fewsync.experiments.runner import CONFIG, FREE, method_name, stored_config
+
+_MODEL = "model.safetensors"
+# Runs may differ in these, and still be seeds of one method.
+_INCIDENTAL = (FREE - {"rounds", "data"}) | {"seed", "out"}
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    folder: Path
+    config: RunConfig
+
+    def rebuild(self, splits: Splits) -> Problem:
+        """The run's problem, with the trained weights in its model."""
+        problem = build_problem(self.config, splits)
+        try:
+            problem.model.load_state_dict(load_file(self.folder / _MODEL))
+        except (OSError, SafetensorError, RuntimeError) as error:
+            raise InputError(
+                f"{_MODEL} is missing or damaged, or does not fit the model in {CONFIG}: {error}"
+            ) from error
+        return problem
+
+
+def find_methods(
+    folders: Sequence[Path], data: str | None, note: Callable[[str], None]
+) -> dict[str, list[StoredRun]]:
+    """The runs in `folders` by method, in order of seed. `data` says where their data is now."""
+    # A run's own device need not exist here.
+    changes = {"device": "cpu"} | ({"data": data} if data else {})
+    runs: dict[Path, StoredRun] = {}
+    for given in folders:
+        for folder in _run_folders(given):
+            if not (folder / CONFIG).is_file():
+                raise InputError(
+                    f"{folder} has no {CONFIG}, so its model and data cannot be rebuilt. For a run "
+                    "made from Python, use fewsync.geometry.landscape and sharpness."
+                )
+            run = StoredRun(folder, stored_config(folder, changes))
+            outcome = finished_outcome(folder, run.config)
+            if outcome is not None and not outcome.get("diverged"):
+                runs.setdefault(folder.resolve(), run)
+                continue
+            fault = "is unfinished" if outcome is None else "diverged"
+            if folder == given:
+                advice = " Finish it with fewsync run --resume." if outcome is None else ""
+                raise InputError(f"{folder} {fault}, so it has no minimum to measure.{advice}")
+            # One such run should not stand in the way of a whole comparison.
+            note(f"Leaving out {folder}, which {fault}.")
+    if not runs:
+        raise InputError("None of the runs has finished.")
+    return _named(_grouped(list(runs.values())))
+
+
+def _run_folders(folder: Path) -> list[Path]:
+    """A run's own folder, or those in a comparison's or in one method's part of it."""
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder.")
+    for place in (folder.resolve(), *folder.resolve().parents):
+        if place.name == "tuning" and place.with_name(PLAN).is_file():
+            raise InputError(f"{folder} holds tuning trials. Give the comparison's own folder.")
+    if any((folder / name).exists() for name in ("run.json", _MODEL)):
+        return [folder]
+    configs = sorted([*folder.glob(f"runs/*/seed-*/{CONFIG}"), *folder.glob(f"seed-*/{CONFIG}")])
+    if not configs:
+        raise InputError(
+            f"There is no trained run in {folder}. Give the folder of a run or of a comparison."
+        )
+    return [config.parent for config in configs]
+
+
+def _grouped(runs: Sequence[StoredRun]) -> list[list[StoredRun]]:
+    """Runs are one method only if they differ in their seed and in nothing else that matters."""
+    groups: dict[tuple[str, int], list[StoredRun]] = {}
+    seen: Counter[tuple[str, int]] = Counter()
+    for run in runs:
+        settings = json.dumps(
+            run.config.model_dump(exclude=_INCIDENTAL), sort_keys=True, default=str
+        )
+        # A repeat of a seed is no evidence about the spread, so it stands apart.
+        seen[settings, run.config.seed] += 1
+        groups.setdefault((settings, seen[settings, run.config.seed]), []).append(run)
+    return [sorted(group, key=lambda run: run.config.seed) for group in groups.values()]
+
+
+def _named(groups: Sequence[list[StoredRun]]) -> dict[str, list[StoredRun]]:
+    labels = [method_name(runs[0].config) for runs in groups]
+    return {
+        label if labels.count(label) == 1 else f"{label} ({runs[0].folder})": runs
+        for label, runs in zip(labels, groups, strict=True)
+    }

@@ -1,0 +1,57 @@
+"""One sample of training data for all the runs that share a data set."""
+
+import numpy as np
+import torch
+
+from fewsync.core.errors import InputError
+from fewsync.core.seeding import Purpose, generator
+from fewsync.core.storage import checksum
+from fewsync.data import Splits
+from fewsync.experiments.config import RunConfig
+from fewsync.experiments.problem import Pair, load_data
+from fewsync.geometry.streams import Stream
+
+_SOURCE = {
+    *("dataset", "data", "target", "client_column", "ignore", "task", "test_share", "max_clients")
+}
+
+
+class Pool:
+    """The examples of a data set that none of its runs held out for validation."""
+
+    def __init__(self, splits: Splits, number: int) -> None:
+        self.splits, self.number = splits, number
+        self._trained = np.ones(len(splits.train[1]), dtype=bool)
+
+    def add(self, config: RunConfig) -> None:
+        size = len(self._trained)
+        shuffled = generator(config.seed, Purpose.VALIDATION).permutation(size)
+        self._trained[shuffled[: round(config.validation_share * size)]] = False
+
+    def sample(self, size: int, seed: int) -> Pair:
+        if not self._trained.any():
+            raise InputError("No example was in every run's training data. Give fewer runs.")
+        shuffled = generator(seed, Stream.SAMPLE).permutation(len(self._trained))
+        rows = torch.from_numpy(shuffled[self._trained[shuffled]][:size])
+        inputs, targets = self.splits.train
+        return inputs[rows], targets[rows]
+
+
+class Pools:
+    """A pool for each data set, which is read once."""
+
+    def __init__(self) -> None:
+        self._by_source: dict[str, Pool] = {}
+        self._by_contents: dict[int, Pool] = {}
+
+    def add(self, config: RunConfig) -> Pool:
+        source = config.model_dump_json(include=_SOURCE)
+        if source not in self._by_source:
+            splits = load_data(config)
+            # Two copies of a data set are one data set.
+            self._by_source[source] = self._by_contents.setdefault(
+                checksum(splits.train), Pool(splits, len(self._by_contents) + 1)
+            )
+        pool = self._by_source[source]
+        pool.add(config)
+        return pool

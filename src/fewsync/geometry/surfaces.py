@@ -1,0 +1,131 @@
+"""The loss on a plane through a model's weights."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from matplotlib.figure import Figure
+from numpy.typing import NDArray
+from torch import nn
+
+from fewsync.core.errors import InputError
+from fewsync.core.seeding import generator
+from fewsync.core.settings import Positive, Range, checked
+from fewsync.geometry import plots
+from fewsync.geometry.filters import filter_normalised
+from fewsync.geometry.objective import BATCH_SIZE, Objective, objective_of, weights_of
+from fewsync.geometry.progress import Advance, progress_bar
+from fewsync.geometry.streams import Stream
+from fewsync.simulation.options import Loss
+
+_MOST_PANELS = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Landscape:
+    """Loss surfaces on one grid. Each figure draws every model to the same scale."""
+
+    axis: NDArray[np.float64]
+    """The steps along each direction. The model is at 0, in the middle."""
+    surfaces: Mapping[str, NDArray[np.float64]]
+    """By name. ``[i, j]`` is the loss at ``axis[j]`` along the first direction and ``axis[i]``
+    along the second, as Matplotlib has it. Far from the model, it may not be finite."""
+
+    def plot_3d(self) -> Figure:
+        return plots.in_3d(self.axis, self.surfaces)
+
+    def plot_contours(self) -> Figure:
+        return plots.contours(self.axis, self.surfaces)
+
+    def plot_slice(self) -> Figure:
+        """The loss along the first direction alone."""
+        return plots.slices(self.axis, self.surfaces)
+
+
+def landscape(
+    models: nn.Module | Mapping[str, nn.Module],
+    data: Any,
+    *,
+    loss: Loss = F.cross_entropy,
+    points: int = 21,
+    radius: float = 1.0,
+    batch_size: int = BATCH_SIZE,
+    seed: int = 0,
+    progress: bool = False,
+) -> Landscape:
+    """The mean loss on `data` along two random, filter-normalised directions (Li et al. 2018).
+
+    Every model gets the same Gaussian draws, with each filter rescaled to the norm of that model's
+    own. Frozen weights, buffers and tensors of under two dimensions, such as biases, stay put.
+
+    >>> data = torch.randn(20, 4), torch.randint(3, (20,))
+    >>> found = landscape({"one": nn.Linear(4, 3), "other": nn.Linear(4, 3)}, data, points=5)
+    >>> found.surfaces["one"].shape
+    (5, 5)
+
+    Args:
+        models: A module, or several of one shape by name. None of them is changed.
+        data: One data set, in any form that `fewsync.simulate` takes for a client.
+        loss: ``loss(output, target)``, the batch's mean. It is taken in eval mode.
+        points: Along each side of the grid. It is odd, so that the model is one of them.
+        radius: The furthest step. At 1, each filter moves by its own norm.
+        batch_size: Examples at a time, which bounds the memory used.
+        seed: Decides the directions.
+        progress: Show a progress bar.
+    """
+    named = models if isinstance(models, Mapping) else {"model": models}
+    axis, surfaces = grid_axis(points, radius), {}
+    check_comparable(named)
+    with progress_bar("surfaces", len(named), progress) as advance:
+        for name, model in named.items():
+            with objective_of(model, data, loss, batch_size, seed) as objective:
+                surfaces[name] = surface_of(objective, axis, advance)
+    return Landscape(axis, surfaces)
+
+
+def grid_axis(points: int, radius: float) -> NDArray[np.float64]:
+    half, odd = divmod(checked("points", points, Annotated[int, Range(3, 1001, "[]")]), 2)
+    if not odd:
+        raise InputError(f"points must be odd, so that the model is on the grid, not {points}.")
+    furthest: float = checked("radius", radius, Positive)
+    return np.arange(-half, half + 1) / half * furthest
+
+
+def check_comparable(models: Mapping[str, nn.Module]) -> None:
+    """Refuse models that cannot be drawn side by side, along the same directions."""
+    if not 1 <= len(models) <= _MOST_PANELS:
+        raise InputError(f"A landscape shows 1 to {_MOST_PANELS} models, not {len(models)}.")
+    shapes = {name: [p.shape for p in weights_of(m).values()] for name, m in models.items()}
+    first, *others = shapes
+    for other in others:
+        if shapes[other] != shapes[first]:
+            sizes = [sum(shape.numel() for shape in shapes[name]) for name in (first, other)]
+            raise InputError(
+                f"The models of {first} and {other} differ in shape ({sizes[0]:,} and {sizes[1]:,} "
+                "trainable weights), so they cannot share directions. Measure them separately."
+            )
+    if all(len(shape) < 2 for shape in shapes[first]):
+        raise InputError(
+            "The model has no filters to move: no trainable tensor has two or more dimensions."
+        )
+
+
+@torch.no_grad()
+def surface_of(
+    objective: Objective, axis: NDArray[np.float64], advance: Advance
+) -> NDArray[np.float64]:
+    centre, layout = objective.centre, objective.layout
+    random = generator(objective.seed, Stream.DIRECTIONS)
+    draws = (torch.from_numpy(random.standard_normal(layout.size, np.float32)) for _ in range(2))
+    first, second = (filter_normalised(draw.to(centre), centre, layout) for draw in draws)
+    surface = np.zeros((len(axis), len(axis)))
+    for part in objective.parts():  # outermost, so that each example is loaded once
+        for row, y in zip(surface, axis.tolist(), strict=True):
+            middle = centre.add(second, alpha=y)
+            losses = [objective.loss(part, middle.add(first, alpha=x)) for x in axis.tolist()]
+            row += (torch.stack(losses) * part.share).tolist()
+            advance(part.share / len(axis))
+    return surface

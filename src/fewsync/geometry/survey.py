@@ -1,0 +1,110 @@
+"""Measuring stored runs: the sharpness of each, and a surface for each method."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import pandas as pd
+from torch import nn
+
+from fewsync.core.errors import InputError
+from fewsync.core.settings import Count, Seed, Settings
+from fewsync.geometry.hessian import Probes, sharpness_of
+from fewsync.geometry.objective import Objective, objective_of
+from fewsync.geometry.progress import progress_bar
+from fewsync.geometry.runs import StoredRun
+from fewsync.geometry.samples import Pool, Pools
+from fewsync.geometry.surfaces import Landscape, check_comparable, grid_axis, surface_of
+from fewsync.simulation.checks import checked_device
+from fewsync.simulation.options import Loss
+
+
+@dataclass(frozen=True, kw_only=True)
+class Survey(Settings):
+    """What to measure. `fewsync landscape --help` describes each setting."""
+
+    examples: Count
+    points: int
+    radius: float
+    probes: Probes
+    batch_size: Count
+    seed: Seed
+    device: str
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        grid_axis(self.points, self.radius)
+        checked_device(self.device)
+
+
+class _Trained(NamedTuple):
+    method: str
+    run: StoredRun
+    model: nn.Module
+    loss: Loss
+    pool: Pool
+
+
+def measure(
+    methods: Mapping[str, Sequence[StoredRun]], survey: Survey
+) -> tuple[pd.DataFrame, Landscape]:
+    """A row for each run, and the surface of each method's first run."""
+    everyone = _load(methods)
+    samples = {
+        pool: pool.sample(survey.examples, survey.seed) for pool in {o.pool for o in everyone}
+    }
+    device = checked_device(survey.device)
+
+    @contextmanager
+    def objective_for(one: _Trained) -> Iterator[Objective]:
+        arguments = samples[one.pool], one.loss, survey.batch_size, survey.seed
+        with _blaming(one.run.folder), objective_of(one.model.to(device), *arguments) as objective:
+            one.model.cpu()  # The objective has its own copy.
+            yield objective
+
+    rows = []
+    with progress_bar("sharpness", len(everyone), shown=True) as advance:
+        for one in everyone:
+            with objective_for(one) as objective:
+                row = {
+                    "method": one.method,
+                    "seed": one.run.config.seed,
+                    **asdict(sharpness_of(objective, survey.probes, advance)),
+                    "weight_norm": objective.centre.norm().item(),
+                    "examples": len(samples[one.pool][1]),
+                    "data_set": one.pool.number,
+                    "folder": str(one.run.folder),
+                }
+            rows.append(row)
+
+    axis, surfaces = grid_axis(survey.points, survey.radius), {}
+    with progress_bar("surfaces", len(methods), shown=True) as advance:
+        for one in everyone:
+            if one.method not in surfaces:
+                with objective_for(one) as objective:
+                    surfaces[one.method] = surface_of(objective, axis, advance)
+    return pd.DataFrame(rows), Landscape(axis, surfaces)
+
+
+def _load(methods: Mapping[str, Sequence[StoredRun]]) -> list[_Trained]:
+    """Every model, so that a fault shows before anything slow begins."""
+    everyone, pools = [], Pools()
+    for method, runs in methods.items():
+        for run in runs:
+            with _blaming(run.folder):
+                pool = pools.add(run.config)
+                problem = run.rebuild(pool.splits)
+            everyone.append(_Trained(method, run, problem.model, problem.loss, pool))
+    # A method's seeds differ in nothing else, so any one of them stands for it.
+    check_comparable({one.method: one.model for one in everyone})
+    return everyone
+
+
+@contextmanager
+def _blaming(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{folder}: {error}") from error

@@ -18,7 +18,7 @@ from tests.command import (
     wait_for_rounds,
 )
 
-SMALL = "--model linear --clients 6 --clients-per-round 2 --rounds 3 --jobs 1"
+SMALL = "--model linear --clients 6 --clients-per-round 2 --rounds 3 --jobs 1 --set workers=1"
 
 
 @pytest.fixture(autouse=True)

@@ -3,9 +3,12 @@
 import platform
 import re
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.speed import arrays
@@ -29,15 +32,23 @@ def flops_per_example(job: Job) -> int:
 
 
 def peak_flops(device: str) -> float:
-    """The fastest of a second's worth of large fp32 products."""
+    """The fastest of a second's worth of large fp32 products, in each of torch's libraries."""
     size = 8192 if device == "cuda" else 2048
     left, right, product = torch.randn(3, size, size, device=device)
+    ways = [lambda: torch.mm(left, right, out=product)[0, 0].item()]  # `item` waits for a GPU
+    if device == "cpu" and torch.backends.mkldnn.is_available():
+        # Convolutions run on oneDNN, which on some CPUs is far faster than `mm`'s BLAS.
+        ways.append(partial(F.linear, left.to_mkldnn(), right.to_mkldnn()))
+    return 2 * size**3 / min(map(_least_seconds, ways))
+
+
+def _least_seconds(work: Callable[[], object]) -> float:
     durations: list[float] = []
     while len(durations) < 3 or sum(durations) < 1:
         started = time.perf_counter()
-        torch.mm(left, right, out=product)[0, 0].item()  # reading a value waits for a GPU
+        work()
         durations.append(time.perf_counter() - started)
-    return 2 * size**3 / min(durations)
+    return min(durations)
 
 
 def device_name(device: str) -> str:

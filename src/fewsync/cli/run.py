@@ -36,7 +36,7 @@ def run(
     the settings that you can choose from.
     """
     from fewsync.experiments import recipes, runner
-    from fewsync.experiments.config import RunConfig, read_file, resolve
+    from fewsync.experiments.config import read_file, resolve
     from fewsync.experiments.problem import build_problem
 
     given = {"algorithm": algorithm, "model": model, "dataset": dataset, "data": data}
@@ -48,7 +48,7 @@ def run(
             flags.check_resumes_alone(source, out)
             config = runner.stored_config(resume, changes)
         elif source is not None and flags.is_recipe(source):
-            method = changes.pop("algorithm", RunConfig().algorithm)
+            method = changes.pop("algorithm", resolve().algorithm)
             config = resolve(recipes.for_one_run(source, str(method)), changes)
         else:
             config = resolve(read_file(Path(source)) if source else {}, changes)

@@ -77,13 +77,13 @@ def launched_ranks(device: torch.device, group: "dist.ProcessGroup | None" = Non
 
 
 def _join(backend: str) -> None:
-    store, rank, size = next(dist.rendezvous("env://"))
+    store, rank, size = next(dist.rendezvous("env://"))  # type: ignore[attr-defined]
     # torchrun keeps its store across restarts, and ranks that read the last attempt's addresses
     # from it hang. Only under an elastic rendezvous can machines disagree on the attempt's number.
     elastic = os.environ.get("TORCHELASTIC_RUN_ID", "none") != "none"
     one_machine = os.environ.get("LOCAL_WORLD_SIZE") == str(size)
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT") if one_machine or not elastic else None
-    store = dist.PrefixStore(f"fewsync/{attempt}", store)
+    store = dist.PrefixStore(f"fewsync/{attempt}", store)  # type: ignore[attr-defined]
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     atexit.register(_leave)
 

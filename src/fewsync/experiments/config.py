@@ -97,7 +97,7 @@ class RunConfig(BaseModel):
 
     def located(self) -> "RunConfig":
         """With absolute paths, so that it means the same from any folder."""
-        return self.model_copy(update=anchored(self.model_dump(), Path.cwd()))
+        return self.model_copy(update=anchored(self.model_dump(exclude={"out"}), Path.cwd()))
 
     def build_algorithm(self) -> Algorithm:
         return find_algorithm(self.algorithm, self.hyperparameters)

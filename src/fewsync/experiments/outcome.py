@@ -22,9 +22,8 @@ _BATCH = 128
 
 
 def write_outcome(folder: Path, problem: Problem, model: nn.Module, failure: str | None) -> None:
-    splits, measure, clients = problem.splits, None, []
-    if problem.config.evaluate_test:
-        measure, clients = _clients(problem, model)
+    splits = problem.splits
+    measure, clients = _clients(problem, model) if problem.config.evaluate_test else (None, [])
     outcome = {
         "rounds": problem.config.rounds,
         "diverged": failure is not None,

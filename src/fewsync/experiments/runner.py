@@ -111,7 +111,8 @@ def rehearse(problem: Problem) -> None:
 
 def _simulate(problem: Problem, **more: Any) -> Result:
     config = problem.config
-    arguments = config.model_dump(include=_PASSED_ON) | {
+    arguments: dict[str, Any] = {
+        **config.model_dump(include=_PASSED_ON),
         "loss": problem.loss,
         "batch_size": None if config.batch_size == "full" else config.batch_size,
         "augment": data.FlipCrop(config.crop_padding) if config.augment else None,

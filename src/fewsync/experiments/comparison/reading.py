@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fewsync.core.errors import InputError, unknown_name
-from fewsync.core.settings import Seed, checked
+from fewsync.core.settings import Count, Seed, checked
 from fewsync.experiments.comparison.plan import OF_A_METHOD, Method, Plan, Tuning
 from fewsync.experiments.comparison.search import Span, dimension, has_spans, listed_points
 from fewsync.experiments.config import RunConfig, anchored, merged, names_in, resolve, validated
@@ -49,6 +49,7 @@ def read_plan(*written: Mapping[str, Any]) -> Plan:
     layers = [_Layer(layer) for layer in written]
     own = merged(*(layer.own for layer in layers))
     shared = resolve(*(layer.shared for layer in layers)).located()
+    checked("rounds", shared.rounds, Count)
     labels = _labels(own.pop("algorithms", None), layers)
     methods = [_method(label, layers) for label in labels]
     _check_all_used(layers, labels, methods)
@@ -61,7 +62,7 @@ def read_plan(*written: Mapping[str, Any]) -> Plan:
     methods = [_with_space(method, tuning) for method in methods]
     settled = {"trials": _budget(methods, tuning, asked)}
     if own.get("tuning_rounds") is None:
-        settled["tuning_rounds"] = min(tuning.tuning_rounds, max(1, shared.rounds))
+        settled["tuning_rounds"] = min(tuning.tuning_rounds, shared.rounds)
     tuning = validated(Tuning, tuning.model_dump() | settled)
     common = merged(*(layer.for_every_method for layer in layers))
     plan = Plan(shared, methods, seeds, tuning, {k: v for k, v in common.items() if v is not None})

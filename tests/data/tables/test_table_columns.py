@@ -112,6 +112,7 @@ def test_tasks_and_class_names(cells, task, names, frame):
         ("x", ["2024-01-05 10:00", "2024-02-06 11:30"], "dates", 0),
         ("x", ["1.2.2024", "5 Jan 2024", "Jan 5, 2024"], "dates", 0),
         ("x", [0.1], "constant", 0),
+        ("x", [1e-320, 2e-320], "constant", 0),
         ("x", ["same"], "constant", 0),
         ("x", [None], "empty", 0),
         ("x", [1, None], "marked", 1),
@@ -134,6 +135,12 @@ def test_declared_categories_stay_so(frame, tmp_path):
     table.to_parquet(tmp_path / "a.parquet")
     for source in (table, tmp_path / "a.parquet"):
         assert read_table(source, target="ill").train[0].shape[1] == 3
+
+
+def test_bins_are_categories_and_numbered_classes_keep_their_order(frame):
+    grades = pd.Categorical(np.resize([10, 2], 40))
+    splits = read_table(pd.DataFrame({"x": pd.cut(frame.age, 3), "y": grades}), target="y")
+    assert (splits.train[0].shape[1], splits.class_names) == (3, ("2", "10"))
 
 
 def test_only_the_commonest_categories_get_a_feature():

@@ -148,6 +148,11 @@ def test_the_other_columns_settle_a_mark(separator, cell, beside, value, read_te
         assert set(map(float, read(cell).class_names)) == {value, 5, 900}
 
 
+def test_a_column_keeps_its_own_mark_beside_another(read_text):
+    splits = read_text("x;y\n" + "3.5E-05;1,234\n0.25;2,5\n" * 3, "y", task="classification")
+    assert splits.class_names == ("1.234", "2.5")
+
+
 def test_a_category_called_total_is_data(read_text):
     splits = read_text("knee,age,ill\n" + "partial,50,no\ntotal,60,yes\n" * 5)
     assert len(splits.train[0]) + len(splits.test[0]) == 10
@@ -204,6 +209,15 @@ def test_limits(what, frame, read_text, monkeypatch):
     monkeypatch.setitem(limits.LIMITS, what, 1)
     with pytest.raises(InputError, match=re.escape(f"limit of 1 {what}")):
         read_text(plain(frame))
+
+
+def test_a_compressed_file_is_measured_expanded(frame, tmp_path, assert_same, monkeypatch):
+    path = tmp_path / "table.csv.gz"
+    frame.to_csv(path, index=False)
+    assert_same(read_table(path, target="ill"), read_table(frame, target="ill"))
+    monkeypatch.setitem(limits.LIMITS, "bytes", path.stat().st_size)
+    with pytest.raises(InputError, match="past the limit"):
+        read_table(path, target="ill")
 
 
 def test_parquet_is_measured_before_it_is_expanded(tmp_path):

@@ -1,6 +1,7 @@
 """CSV and its relatives: find the separator and the header, then gather the cells."""
 
 import csv
+import io
 import re
 import statistics
 from array import array
@@ -15,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from fewsync.core.errors import InputError
+from fewsync.data.files import open_plain
 from fewsync.data.tables.limits import LIMITS, check_limit
 from fewsync.data.tables.summaries import rows_above_footer
 from fewsync.data.tables.table import Column, Table, clean_name, clean_text, counted, fold
@@ -29,7 +31,11 @@ _BATCH_CELLS = 2**18
 
 
 def read_delimited(path: Path, target: str | None) -> Table:
-    with path.open(encoding="utf-8-sig") as file:
+    with open_plain(path) as stream:
+        # A pass that keeps nothing measures a compressed file.
+        stream.seek(LIMITS["bytes"])
+        check_limit(LIMITS["bytes"] + len(stream.read(1)), "bytes")
+    with io.TextIOWrapper(open_plain(path), encoding="utf-8-sig") as file:
         lines = _lines(file)
         sample = list(islice(lines, _SAMPLE_LINES))
         if sample and (declared := re.match(r'"?sep=(.)', sample[0], re.IGNORECASE)):
@@ -48,12 +54,12 @@ def read_delimited(path: Path, target: str | None) -> Table:
 
 
 def _lines(file: TextIO) -> Iterator[str]:
-    advice = "it is not UTF-8 text; save it as CSV UTF-8"
+    advice = "it is not plain UTF-8 text; save it as CSV UTF-8"
     try:
         while line := file.readline(LIMITS["characters in a line"] + 1):
             check_limit(len(line), "characters in a line")
             if "\0" in line:
-                raise InputError(advice)
+                raise InputError(f"it holds a NUL character, so {advice}")
             yield line
     except UnicodeDecodeError:
         raise InputError(advice) from None
@@ -104,8 +110,8 @@ def _find_header(records: list[Record], target: str | None) -> int:
     wide = [index for index, count in enumerate(filled) if count > enough]
     if not wide:
         raise InputError("it has no columns separated by commas, semicolons, tabs or bars")
-    wanted = target and fold(target)
-    return next((i for i in wide if wanted in map(fold, records[i][1])), wide[0])
+    naming = (i for i in wide if target and fold(target) in map(fold, records[i][1]))
+    return next(naming, wide[0])
 
 
 def _gather(header: Record, body: Iterable[Record]) -> tuple[list[Column], list[str]]:

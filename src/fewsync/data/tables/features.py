@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fewsync.data.tables.labels import read_labels
-from fewsync.data.tables.numbers import is_whole
+from fewsync.data.tables.numbers import all_whole, varies
 from fewsync.data.tables.table import Column, Floats, Mask, listing, matches
 
 MAX_CATEGORIES = 100
@@ -65,11 +65,11 @@ def from_numbers(values: Floats, train: Mask, table_rows: int) -> Feature:
         return Feature("left out (row numbers)")
     empty = np.isnan(values)
     known = values[train & ~empty]
-    varies, marked = known.size and np.ptp(known) > 0, 0 < known.size < train.sum()
-    if not (varies or marked):
+    informative, marked = varies(known), 0 < known.size < train.sum()
+    if not (informative or marked):
         return Feature("left out (constant)")
     number, detail = None, ""
-    if varies:
+    if informative:
         mean, deviation = known.mean(), known.std()
         number = np.where(empty, 0, (values - mean) / deviation).astype(np.float32)
         detail = f", mean {mean:.4g}, deviation {deviation:.4g}"
@@ -82,7 +82,7 @@ def from_numbers(values: Floats, train: Mask, table_rows: int) -> Feature:
 
 def _numbers_the_rows(values: Floats, table_rows: int) -> bool:
     enough = len(values) >= max(_MANY, table_rows / 2)
-    dense = enough and np.ptp(values) < table_rows and is_whole(values).all()
+    dense = enough and np.ptp(values) < table_rows and all_whole(values)
     return bool(dense and len(np.unique(values)) == len(values))
 
 

@@ -14,4 +14,4 @@ LIMITS = {
 
 def check_limit(count: int, what: str) -> None:
     if count > LIMITS[what]:
-        raise InputError(f"The table is past the limit of {LIMITS[what]:,} {what}")
+        raise InputError(f"The table is past the limit of {LIMITS[what]:,} {what}.")

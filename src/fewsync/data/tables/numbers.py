@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fewsync.data.tables.table import MAYBE_EMPTY, Column, Floats, Mask, Table, matches
+from fewsync.data.tables.table import MAYBE_EMPTY, Column, Floats, Integers, Table, matches
 
 _GAPS = " '’\u00a0\u2009\u202f"
 _UNITS = "%$€£¥₹"
@@ -28,7 +28,7 @@ class NumberReader:
 
         With `required`, that is an error. With `labels`, any word that recurs is taken for one.
         """
-        if column.categorical and not required:
+        if column.categorical and not (required or (labels and column.is_numeric)):
             return None
         if column.is_numeric:
             values = np.asarray(column.cells.cast(pa.float64(), safe=False))
@@ -56,7 +56,8 @@ class NumberReader:
                 return None
         if words.any():
             raise column.error(
-                words[codes], "is not a number; correct or empty the cell, or ignore the column"
+                words[codes],
+                "is not a number; correct or empty it, or, if it is a feature, ignore the column",
             )
         if not required and matches(text, r"0\d+").any() and matches(text, r"\d+")[numbers].all():
             return None  # Codes, such as 007.
@@ -67,23 +68,30 @@ class NumberReader:
             odd[numbers] = np.asarray(pc.not_equal(units, units[0]))
             raise column.error(odd[codes], "has another unit than the numbers above; use one unit")
 
-        only_point, only_comma = numbers & np.isnan(comma), numbers & np.isnan(point)
+        values: Floats = self._choose(column, codes, point, comma)[codes]
+        return values
+
+    def _choose(self, column: Column, codes: Integers, point: Floats, comma: Floats) -> Floats:
+        """The reading, by decimal point or by decimal comma, that the table bears out."""
+        only_point = np.isnan(comma) & ~np.isnan(point)
+        only_comma = np.isnan(point) & ~np.isnan(comma)
         if only_point.any() and only_comma.any():
             rarer = min(only_comma[codes], only_point[codes], key=np.count_nonzero)
             raise column.error(rarer, "has another decimal mark than the rest; use one mark")
-        either = numbers & ~only_point & ~only_comma & (point != comma)
-        if either.any() and (self._table.semicolons or not only_point.any()):
-            marks = self._decimal_marks
-            if not (marks or self._table.semicolons or matches(text, ".*,.*").any()):
-                marks = {"."}
-            if len(marks) != 1:
-                raise column.error(
-                    either[codes],
-                    "could have a decimal mark or a thousands separator; save the table without "
-                    "thousands separators, and with more or fewer than three decimals",
-                )
-            return (comma if "," in marks else point)[codes]
-        return (comma if only_comma.any() else point)[codes]
+        either = (point < comma) | (point > comma)
+        semicolons = self._table.semicolons
+        if not either.any() or (only_comma if semicolons else only_point).any():
+            return comma if only_comma.any() else point
+        marks = self._decimal_marks
+        if not (marks or semicolons or matches(column.cells, ".*,.*").any()):
+            return point
+        if len(marks) != 1:
+            raise column.error(
+                either[codes],
+                "could have a decimal mark or a thousands separator; save the table without "
+                "thousands separators, and with more or fewer than three decimals",
+            )
+        return comma if "," in marks else point
 
     @cached_property
     def _decimal_marks(self) -> set[str]:
@@ -98,8 +106,13 @@ class NumberReader:
         return marks
 
 
-def is_whole(values: Floats) -> Mask:
-    return values == np.round(values)
+def varies(values: Floats) -> bool:
+    # Rounding gives equal values a deviation, and underflow denies one to tiny values.
+    return bool(values.size and np.ptp(values) > 0 and values.std() > 0)
+
+
+def all_whole(values: Floats) -> bool:
+    return np.array_equal(values, values.round())
 
 
 def _readings(text: pa.Array) -> tuple[Floats, Floats]:
@@ -120,7 +133,7 @@ def _reading(text: pa.Array, mark: str, thousands: str) -> Floats:
     lakhs = r"|[1-9]\d?(,\d\d)+,\d{3}" if thousands == "," else ""
     whole = rf"\d+|[1-9]\d{{0,2}}({gap}\d{{3}})+{lakhs}"
     valid = matches(text, rf"[-+]?(({whole})([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?")
-    plain = pc.replace_substring(pc.replace_substring_regex(text.filter(valid), gap, ""), mark, ".")
+    plain = pc.replace_substring_regex(text.filter(valid), gap, "")
     values = np.full(len(text), np.nan)
-    values[valid] = plain.cast(pa.float64())
+    values[valid] = pc.replace_substring(plain, mark, ".").cast(pa.float64())
     return values

@@ -1,7 +1,7 @@
 """From a table and the roles of its columns to `Splits`."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -46,9 +46,11 @@ def read_table(
     if task is not None and task not in TASKS:
         raise unknown_name("task", task, TASKS)
     table = open_table(source, target)
-    names = [column.name for column in table.columns if column.name]
+    names = dict.fromkeys(column.name for column in table.columns if column.name)
     if target is None:
-        raise InputError(f"Name the target, the column to predict: one of {listing(names, 100)}.")
+        raise InputError(
+            f"Name the target, the column to predict: one of {listing([*names], 100)}."
+        )
     target = _find(target, names)
     client = None if client_column is None else _find(client_column, names)
     if target == client:
@@ -61,13 +63,14 @@ def read_table(
 
     target_column = columns.pop(target)
     outcome, rows = Target.read(target_column, reader, task)
-    if rows.sum() < 2:
-        raise InputError(f"The table has {counted(rows.sum(), 'row')} with a value for {target!r}.")
+    size = int(rows.sum())
+    if size < 2:
+        raise InputError(f"The table has {counted(size, 'row')} with a value for {target!r}.")
     if not rows.all():
-        lacking = counted(np.count_nonzero(~rows), "row")
+        lacking = counted(len(rows) - size, "row")
         notes.append(f"Left out {lacking} with no target, first at {target_column.first(~rows)}.")
     clients = None if client is None else _read_clients(columns.pop(client).take(rows), reader)
-    test = held_out(int(rows.sum()), test_share, None if clients is None else clients.codes)
+    test = held_out(size, test_share, None if clients is None else clients.codes)
     train = ~test
 
     inputs = _read_features(columns.values(), reader, rows, train, outcome)
@@ -94,7 +97,7 @@ def read_table(
     )
 
 
-def _find(wanted: str, names: list[str]) -> str:
+def _find(wanted: str, names: Collection[str]) -> str:
     """The column of that name, or else the only one that differs from it just in case."""
     wanted = clean_name(wanted)
     if wanted in names:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -44,10 +44,17 @@ def _from_frame(frame: pd.DataFrame) -> Table:
     check_limit(frame.shape[1], "columns")
     check_limit(frame.size, "cells")
     if any(name is not None and name not in frame.columns for name in frame.index.names):
-        unnamed = [level for level, name in enumerate(frame.index.names) if name is None]
+        unnamed: list[Hashable] = [
+            level for level, name in enumerate(frame.index.names) if name is None
+        ]
         frame = frame.droplevel(unnamed).reset_index(allow_duplicates=True)
     arrays = []
     for _, series in frame.items():
+        if (
+            isinstance(series.dtype, pd.CategoricalDtype)
+            and series.dtype.categories.dtype == "interval"
+        ):
+            series = series.cat.rename_categories(str)  # What `pd.cut` gives.
         try:
             arrays.append(pa.array(series, from_pandas=True))
         except (pa.ArrowException, OverflowError):  # Objects of several types.

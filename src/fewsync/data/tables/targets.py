@@ -10,7 +10,7 @@ from torch import Tensor
 from fewsync.core.errors import InputError
 from fewsync.data.tables.labels import read_labels
 from fewsync.data.tables.limits import check_limit
-from fewsync.data.tables.numbers import NumberReader, is_whole
+from fewsync.data.tables.numbers import NumberReader, all_whole, varies
 from fewsync.data.tables.table import Column, Floats, Mask, listing
 
 TASKS = ("classification", "regression")
@@ -28,6 +28,7 @@ class Target:
     @classmethod
     def read(cls, column: Column, reader: NumberReader, task: str | None) -> tuple[Self, Mask]:
         """Also says which rows those are."""
+        task = task or ("classification" if column.categorical else None)
         numbers = reader.read(
             column, required=task == "regression", labels=task == "classification"
         )
@@ -39,7 +40,7 @@ class Target:
         name, numbers = self.column.name, self.numbers
         inferred = " (task inferred)" if self.task is None and numbers is not None else ""
         if numbers is not None and (self.task or _infer_task(numbers)) == "regression":
-            if np.ptp(numbers[train]) == 0:
+            if not varies(numbers[train]):
                 raise InputError(f"The target {name!r} has one value in all training rows.")
             mean, deviation = numbers[train].mean(), numbers[train].std()
             scaled = torch.from_numpy((numbers - mean) / deviation).float()[:, None]
@@ -58,4 +59,4 @@ class Target:
 
 def _infer_task(numbers: Floats) -> str:
     few = len(np.unique(numbers)) <= min(_MAX_INFERRED_CLASSES, max(2, len(numbers) / 2))
-    return "classification" if few and is_whole(numbers).all() else "regression"
+    return "classification" if few and all_whole(numbers) else "regression"

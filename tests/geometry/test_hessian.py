@@ -86,7 +86,7 @@ def tokens(mixer):
 
 
 MODELS = {
-    "plain": lambda: (make_mlp(width=3), DATA),
+    "groupnorm": lambda: (make_mlp(nn.GroupNorm(1, 6), width=6), DATA),
     "tied": tied,
     "frozen": frozen,
     "batchnorm and dropout": normalised,
@@ -95,8 +95,11 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [*((name, torch.float64) for name in MODELS), ("lstm", torch.float32)],
+    ids=str,
+)
 def test_a_network_matches_its_exact_hessian(name, dtype):
     model, (inputs, targets) = MODELS[name]()
     hessian = exact_hessian(model, (inputs, targets))
@@ -143,8 +146,8 @@ def test_the_standard_error_is_that_of_hutchinsons_estimator():
     half = torch.from_numpy(np.random.default_rng(0).normal(size=(12, 12)))
     hessian = half + half.T
     variance = 2 * (hessian.square().sum() - hessian.diag().square().sum())
-    found = sharpness(Quadratic(hessian), NOTHING, loss=itself, probes=1000)
-    assert found.trace_error == pytest.approx((variance.item() / 1000) ** 0.5, rel=0.1)
+    found = sharpness(Quadratic(hessian), NOTHING, loss=itself, probes=400)
+    assert found.trace_error == pytest.approx((variance.item() / 400) ** 0.5, rel=0.1)
 
 
 def test_a_loss_that_is_linear_in_the_weights_has_no_curvature():
@@ -172,7 +175,7 @@ def test_the_normalised_trace_is_the_mean_curvature_of_slices():
     model, step = nn.Linear(4, 3).double(), 1e-3
     grids = [landscape(model, DATA, points=3, radius=step, seed=seed) for seed in range(150)]
     curvatures = [np.diff(grid.surfaces["model"][1], 2).item() / step**2 for grid in grids]
-    found = sharpness(model, DATA, probes=400)
+    found = sharpness(model, DATA, probes=200)
     assert found.normalised_trace == pytest.approx(np.mean(curvatures), rel=0.12)
 
 

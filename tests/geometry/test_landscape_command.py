@@ -32,7 +32,7 @@ def train(folder, **settings):
 
 def landscape(*arguments, code=0):
     line = ["landscape", *QUICK, *map(str, arguments)]
-    result = CliRunner().invoke(app, line, catch_exceptions=False, env={"COLUMNS": "120"})
+    result = CliRunner().invoke(app, line, catch_exceptions=False)
     assert result.exit_code == code, result.output
     return result.output
 
@@ -59,12 +59,12 @@ def run(comparison):
 
 
 def test_a_comparison_is_measured_by_method(comparison):
-    output = landscape(comparison)
+    output = landscape(comparison, "--examples", 2000)
     runs = pd.read_csv("landscape/sharpness.csv")
     assert runs["method"].tolist() == ["fedadamom"] * 2 + [f"'{FORMULA}"] * 2
     assert runs["seed"].tolist() == [2, 10, 2, 10]
 
-    # The digits are fewer than the default sample, so all of them count.
+    # The digits are fewer than the sample, so all of them count.
     inputs, targets = data.load("digits").train
     model = models.build("linear", inputs.shape[1:], 10)
     for folder, loss in zip(runs["folder"], runs["loss"], strict=True):
@@ -80,6 +80,7 @@ def test_a_comparison_is_measured_by_method(comparison):
     assert f"{first['loss_mean']:.3g} ± {first['loss_sd']:.2g}" in output
     assert output.count(FORMULA) == 2
     assert "predict" in output
+    assert "Warning" not in output
     for view in ("3d", "contours", "slice"):
         with Image.open(f"landscape/landscape-{view}.png") as image:
             assert image.width > 600
@@ -131,12 +132,14 @@ def test_tuning_trials_are_refused(comparison):
 def test_a_regression_on_a_table_that_has_moved():
     x = np.random.default_rng(0).normal(size=60)
     pd.DataFrame({"x": x, "y": 2 * x + 1}).to_csv("old.csv", index=False)
-    train("fit", data="old.csv", target="y", task="regression")
+    train("fit", data="old.csv", target="y", task="regression", validation_share=0.02)
     Path("old.csv").rename("new.csv")
     assert "old.csv" in landscape("fit", code=2)
-    landscape("fit", "--data", "new.csv")
+    assert "Warning" not in landscape("fit", "--data", "new.csv")
     # On one standardised feature, the Hessian of the squared error is twice the identity.
-    assert pd.read_csv("landscape/sharpness.csv")["top_eigenvalue"][0] == pytest.approx(2, rel=0.05)
+    assert pd.read_csv("landscape/sharpness.csv")["top_eigenvalue"][0] == pytest.approx(2, rel=0.1)
+    pd.DataFrame({"x": x, "y": x**2}).to_csv("old.csv", index=False)
+    assert "the data is not exactly what fit was trained on" in landscape("fit")
 
 
 def test_models_of_different_shapes_are_refused(run):

@@ -1,5 +1,6 @@
 """`fewsync landscape`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -15,7 +16,7 @@ def landscape(
     out: Annotated[Path, Option(metavar="DIR", help="For the figures and tables.")] = Path(
         "landscape"
     ),
-    examples: Annotated[int, Option(help="The size of the sample of training data.")] = 2000,
+    examples: Annotated[int, Option(help="The size of the sample of training data.")] = 1000,
     points: Annotated[int, Option(help="Along each side of the grid. Odd.")] = 21,
     radius: Annotated[float, Option(help="The furthest step, in filter norms.")] = 1.0,
     probes: Annotated[int, Option(help="Random vectors for the trace.")] = 20,
@@ -29,12 +30,11 @@ def landscape(
     Runs that differ only in their seed are one method: their sharpness is averaged, and the lowest
     seed is drawn. Every method gets the same directions and the same scale.
     """
-    from rich.console import Console
-
     from fewsync.geometry import findings, output
     from fewsync.geometry.runs import find_methods
     from fewsync.geometry.survey import Survey, measure
 
+    note = partial(say, err=True)
     with errors_as_messages():
         survey = Survey(
             examples=examples,
@@ -45,10 +45,9 @@ def landscape(
             seed=seed,
             device=device,
         )
-        methods = find_methods(folders, data, note=lambda text: say(text, err=True))
+        methods = find_methods(folders, data, note)
         output.claim(out)
-        runs, surfaces = measure(methods, survey)
-        Console(markup=False, emoji=False, highlight=False).print(findings.table(runs))
-        say("\n".join(["", *findings.remarks(runs, methods), ""]))
+        runs, surfaces = measure(methods, survey, note)
+        say("\n".join([findings.table(runs), "", *findings.remarks(runs, methods), ""]))
         output.write(out, runs, surfaces)
     say(f"Saved in {out}: {', '.join(output.FILES)}")

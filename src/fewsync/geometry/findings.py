@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 import pandas as pd
-from rich.table import Column, Table
 from scipy import stats
 
 from fewsync.geometry.runs import StoredRun
@@ -26,13 +25,13 @@ def summary(runs: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(columns).reset_index()
 
 
-def table(runs: pd.DataFrame) -> Table:
-    headings = (Column(name, justify="right", overflow="fold") for name in _SHOWN.values())
-    shown = Table(Column("method", overflow="fold"), "seeds", *headings, box=None, pad_edge=False)
-    for row in summary(runs).to_dict("records"):
-        cells = (_spread(row[f"{name}_mean"], row[f"{name}_sd"]) for name in _SHOWN)
-        shown.add_row(row["method"], str(row["seeds"]), *cells)
-    return shown
+def table(runs: pd.DataFrame) -> str:
+    methods = summary(runs).set_index("method").rename_axis(None)
+    cells = {
+        title: list(map(_spread, methods[f"{name}_mean"], methods[f"{name}_sd"]))
+        for name, title in _SHOWN.items()
+    }
+    return methods[["seeds"]].assign(**cells).to_string(col_space=dict.fromkeys(cells, 16))
 
 
 def _spread(mean: float, sd: float) -> str:

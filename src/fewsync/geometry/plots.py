@@ -6,17 +6,16 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
-from matplotlib.colors import LogNorm, Normalize
+from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, MaxNLocator
 from numpy.typing import NDArray
 
-from fewsync.core.figures import INK, line_style, literal, new_figure
+from fewsync.core.figures import GRID, INK, line_style, literal, new_figure
 
 Array: TypeAlias = NDArray[np.float64]
 
 _COLOURS = "viridis"
-_BANDS = 16
+_BANDS = 14
 _HEADROOM = 30
 
 
@@ -33,8 +32,9 @@ class _Scale:
         self.high = min(highest, self.low + _HEADROOM * rise) if rise > 0 else highest
         if self.high - self.low <= 1e-9 * abs(self.low):  # a level surface
             self.high = self.low + max(1.0, abs(self.low))
-        self.is_log = 0 < 10 * self.low < self.high
-        self.norm = (LogNorm if self.is_log else Normalize)(self.low, self.high)
+        # By the square root, a quadratic bowl has evenly spaced contours.
+        self.norm = PowerNorm(0.5, self.low, self.high)
+        self.levels = np.interp(np.linspace(0, 1, _BANDS + 1) ** 2, (0, 1), (self.low, self.high))
         cuts = any((self.clipped(surface) != surface).any() for surface in surfaces.values())
         self.label = f"loss (cut off at {self.high:.3g})" if cuts else "loss"
 
@@ -42,35 +42,38 @@ class _Scale:
         return np.where(np.isfinite(surface), surface, np.inf).clip(max=self.high)
 
     def add_bar(self, figure: Figure, drawn: Any, panels: list[Any], **options: Any) -> None:
-        ticks = LogLocator(subs=(1, 2, 5)) if self.is_log else MaxNLocator(6)
-        bar = figure.colorbar(drawn, ax=panels, ticks=ticks, format="%g", **options)
+        # Enough digits to tell the lowest two ticks apart.
+        ticks = self.levels[::2]
+        digits = max(3, math.ceil(math.log10(abs(ticks[1]) / (ticks[1] - ticks[0]) + 1)) + 1)
+        bar = figure.colorbar(drawn, ax=panels, ticks=ticks, format=f"%.{digits}g", **options)
         bar.set_label(self.label)
-        bar.minorticks_off()
         bar.ax.tick_params(labelsize=9)
 
 
-def _panels(surfaces: Mapping[str, Array], side: float, **options: Any) -> tuple[Figure, list[Any]]:
+def _panels(surfaces: Mapping[str, Array], **options: Any) -> tuple[Figure, list[Any]]:
     """A titled panel for each surface."""
     count = len(surfaces)
     columns = count if count <= 4 else math.ceil(math.sqrt(count))
     rows = math.ceil(count / columns)
-    size = (side * columns + 1.2, side * rows + 0.6)
+    titles = [_shown(name) for name in surfaces]
+    lines = max(title.count("\n") + 1 for title in titles)
+    size = (2.6 * columns + 1.2, (2.9 + 0.2 * lines) * rows)
     figure, panels = new_figure(rows, columns, size=size, **options)
     for spare in panels[count:]:
         spare.remove()
-    for axes, name in zip(panels, surfaces, strict=False):
-        axes.set_title(_shown(name), fontsize=11, color=INK)
+    for axes, title in zip(panels, titles, strict=False):
+        axes.set_title(title, fontsize=11, color=INK)
         axes.locator_params(nbins=4)
     return figure, panels[:count]
 
 
 def _shown(name: str) -> str:
-    return literal(textwrap.fill(str(name), 30, max_lines=3))
+    return literal(textwrap.fill(str(name), 24, max_lines=6))
 
 
 def in_3d(axis: Array, surfaces: Mapping[str, Array]) -> Figure:
     scale = _Scale(surfaces)
-    figure, panels = _panels(surfaces, 2.9, subplot_kw={"projection": "3d"})
+    figure, panels = _panels(surfaces, subplot_kw={"projection": "3d"})
     for axes, surface in zip(panels, surfaces.values(), strict=True):
         drawn = axes.plot_surface(
             *np.meshgrid(axis, axis),
@@ -82,23 +85,24 @@ def in_3d(axis: Array, surfaces: Mapping[str, Array]) -> Figure:
         )
         axes.set_zlim(scale.low, scale.high)
         axes.set_box_aspect(None, zoom=0.88)
+        axes.grid(False)
         axes.view_init(elev=32, azim=-55)
         axes.tick_params(labelsize=8, pad=-1)
         axes.set_xlabel("direction 1", fontsize=9, labelpad=-3)
         axes.set_ylabel("direction 2", fontsize=9, labelpad=-3)
         for wall in (axes.xaxis, axes.yaxis, axes.zaxis):
-            wall.set_pane_color("white")
+            wall.set_pane_color(GRID, alpha=0.4)
     scale.add_bar(figure, drawn, panels, shrink=0.75, pad=0.03)
     return figure
 
 
 def contours(axis: Array, surfaces: Mapping[str, Array]) -> Figure:
     scale = _Scale(surfaces)
-    levels = (np.geomspace if scale.is_log else np.linspace)(scale.low, scale.high, _BANDS + 1)
-    figure, panels = _panels(surfaces, 2.6)
+    figure, panels = _panels(surfaces)
     for axes, surface in zip(panels, surfaces.values(), strict=True):
         grid = axis, axis, scale.clipped(surface)
-        drawn = axes.contourf(*grid, levels=levels, cmap=_COLOURS, norm=scale.norm)
+        drawn = axes.contourf(*grid, levels=scale.levels, cmap=_COLOURS, norm=scale.norm)
+        axes.contour(*grid, scale.levels[1:-1], colors="white", linewidths=0.4, linestyles="-")
         axes.plot(0, 0, "+", color="white")
         axes.set(aspect="equal", xlabel="direction 1")
         if axes.get_subplotspec().is_first_col():

@@ -16,8 +16,10 @@ from fewsync.experiments.config import RunConfig
 from fewsync.experiments.outcome import finished_outcome
 from fewsync.experiments.problem import Problem, build_problem
 from fewsync.experiments.runner import CONFIG, FREE, method_name, stored_config
+from fewsync.simulation.examples import CPU, as_examples
+from fewsync.simulation.identity import fingerprint
 
-_MODEL = "model.safetensors"
+_MODEL, _HEADER = "model.safetensors", "run.json"
 # Runs may differ in these, and still be seeds of one method.
 _INCIDENTAL = (FREE - {"rounds", "data"}) | {"seed", "out"}
 
@@ -37,6 +39,17 @@ class StoredRun:
                 f"{_MODEL} is missing or damaged, or does not fit the model in {CONFIG}: {error}"
             ) from error
         return problem
+
+    def data_changed(self, problem: Problem) -> bool:
+        """Whether `problem`'s data differs from the fingerprint that the run recorded."""
+        try:
+            recorded = json.loads((self.folder / _HEADER).read_bytes())["identity"]["the data"]
+        except (OSError, ValueError, KeyError) as error:
+            raise InputError(f"{_HEADER} is missing or damaged: {error}") from error
+        test = problem.test if self.config.evaluate_test else None
+        parts = (part for part in (*problem.clients, problem.validation, test) if part)
+        examples = (as_examples(part, "the data", CPU) for part in parts if len(part[1]))
+        return bool(fingerprint(examples) != recorded)
 
 
 def find_methods(
@@ -76,7 +89,7 @@ def _run_folders(folder: Path) -> list[Path]:
     for place in (folder.resolve(), *folder.resolve().parents):
         if place.name == "tuning" and place.with_name(PLAN).is_file():
             raise InputError(f"{folder} holds tuning trials. Give the comparison's own folder.")
-    if any((folder / name).exists() for name in ("run.json", _MODEL)):
+    if any((folder / name).exists() for name in (_HEADER, _MODEL)):
         return [folder]
     configs = sorted([*folder.glob(f"runs/*/seed-*/{CONFIG}"), *folder.glob(f"seed-*/{CONFIG}")])
     if not configs:

@@ -90,8 +90,8 @@ def grid_axis(points: int, radius: float) -> NDArray[np.float64]:
     half, odd = divmod(checked("points", points, Annotated[int, Range(3, 1001, "[]")]), 2)
     if not odd:
         raise InputError(f"points must be odd, so that the model is on the grid, not {points}.")
-    furthest: float = checked("radius", radius, Positive)
-    return np.arange(-half, half + 1) / half * furthest
+    steps: NDArray[np.float64] = np.arange(-half, half + 1) / half
+    return steps * float(checked("radius", radius, Positive))
 
 
 def check_comparable(models: Mapping[str, nn.Module]) -> None:

@@ -1,6 +1,6 @@
 """Measuring stored runs: the sharpness of each, and a surface for each method."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -48,10 +48,10 @@ class _Trained(NamedTuple):
 
 
 def measure(
-    methods: Mapping[str, Sequence[StoredRun]], survey: Survey
+    methods: Mapping[str, Sequence[StoredRun]], survey: Survey, note: Callable[[str], None]
 ) -> tuple[pd.DataFrame, Landscape]:
     """A row for each run, and the surface of each method's first run."""
-    everyone = _load(methods)
+    everyone = _load(methods, note)
     samples = {
         pool: pool.sample(survey.examples, survey.seed) for pool in {o.pool for o in everyone}
     }
@@ -88,7 +88,9 @@ def measure(
     return pd.DataFrame(rows), Landscape(axis, surfaces)
 
 
-def _load(methods: Mapping[str, Sequence[StoredRun]]) -> list[_Trained]:
+def _load(
+    methods: Mapping[str, Sequence[StoredRun]], note: Callable[[str], None]
+) -> list[_Trained]:
     """Every model, so that a fault shows before anything slow begins."""
     everyone, pools = [], Pools()
     for method, runs in methods.items():
@@ -96,6 +98,8 @@ def _load(methods: Mapping[str, Sequence[StoredRun]]) -> list[_Trained]:
             with _blaming(run.folder):
                 pool = pools.add(run.config)
                 problem = run.rebuild(pool.splits)
+                if run.data_changed(problem):  # No error, as another machine may round otherwise.
+                    note(f"Warning: the data is not exactly what {run.folder} was trained on.")
             everyone.append(_Trained(method, run, problem.model, problem.loss, pool))
     # A method's seeds differ in nothing else, so any one of them stands for it.
     check_comparable({one.method: one.model for one in everyone})

@@ -96,13 +96,19 @@ def test_noise_and_one_seed_are_said_plainly(tmp_path):
     assert judged([5, 5], sign=1).interval is None
 
 
+def test_no_winner_is_named_across_different_problems(tmp_path):
+    easy = method_of(tmp_path, [0.9], [0.91])
+    hard = method_of(tmp_path, [0.5], [0.52], label="b", dataset="cifar-10")
+    assert conclusion([easy, hard], ACCURACY).startswith("No method is named")
+
+
 def test_bad_seeds_are_not_dropped_from_a_verdict(tmp_path):
     baseline = method_of(tmp_path, [0.5], [0.5], [0.5])
     risky = method_of(tmp_path, [0.9], [0.901], [0.1], label="b", diverged={2})
     assert str(gap_cell(risky, baseline, FINAL)) == "no verdict (diverged in 1 of 3 pairs)"
     assert ranked([risky, baseline], ACCURACY) == [baseline, risky]
     steady = method_of(tmp_path, [0.8], [0.8], [0.8], label="c")
-    assert paired_gap(steady, baseline, TO_70).reason == "not reached in 3 of 3 pairs"
+    assert paired_gap(steady, baseline, TO_70).reason == "3 reached, against 0"
 
 
 def test_defaults_lie_within_what_was_run(tmp_path):

@@ -92,8 +92,9 @@ def plot(methods: Sequence[Method], metric: Metric) -> Figure:
             middles = (np.arange(count) + 0.5) / count
             mean = np.mean([each[(middles * len(each)).astype(int)] for each in scores], axis=0)
             edges, steps = np.linspace(0, 1, count + 1), np.append(mean, mean[-1])
-            style = line_style(index) | {"drawstyle": "steps-post"}
-            lines.append((edges, steps, style | {"label": label(method.name)}))
+            style = line_style(index)
+            style.update(drawstyle="steps-post", label=label(method.name))
+            lines.append((edges, steps, style))
     figure, axes = figure_with_legend([Line2D([], [], **style) for _, _, style in lines])
     for edges, steps, style in reversed(lines):
         axes.plot(edges, steps, **style)

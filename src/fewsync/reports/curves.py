@@ -58,7 +58,7 @@ def _draw(axes: Axes, index: int, method: Method, metric: Metric, cost: Cost) ->
         finite = np.isfinite(values)
         if pooled is None or run not in pooled.runs or len(rounds) > len(pooled.x):
             x, y = cost(run).cumsum()[rounds[finite] - 1], values[finite]
-            axes.plot(x, y, alpha=0.7, **style | {"linewidth": 0.7})
+            axes.plot(x, y, alpha=0.7, color=style["color"], linewidth=0.7)
             if run.diverged:
                 axes.plot(x[-1:], y[-1:], "x", color=style["color"])
     return pooled

@@ -29,10 +29,11 @@ def summarise(method: Method, measure: Measure) -> Cell:
     readings = [measure.read(run) for run in method.runs]
     exact, bounds = _values(readings, State.EXACT), _values(readings, State.CENSORED)
     counts = Counter(reading.state for reading in readings)
-    others = [f"{count} {state}" for state, count in counts.items() if state is not State.EXACT]
+    others = {state: f"{count} {state}" for state, count in counts.items()}
     share = f"{len(exact)} of {len(readings)}"
     if bounds and not exact:
-        return Cell(f"{min(bounds):.0f}+", ", ".join(others) if len(counts) > 1 else "", Tone.FAINT)
+        del others[State.CENSORED]
+        return Cell(f"{min(bounds):.0f}+", ", ".join(others.values()), Tone.FAINT)
     if exact and measure.counts_rounds and (bounds or counts[State.DIVERGED]):
         # The mean of those that got there would flatter the method, so this bounds the mean of all.
         longest = max(run.history.rounds for run in method.runs)
@@ -42,7 +43,7 @@ def summarise(method: Method, measure: Measure) -> Cell:
     values = exact or _values(readings, State.PARTIAL)
     if not values:
         tone = Tone.BAD if counts[State.DIVERGED] else Tone.FAINT
-        return Cell(", ".join(others if len(counts) > 1 else counts), tone=tone)
+        return Cell(", ".join(others.values() if len(others) > 1 else others), tone=tone)
     numbers = {"mean": fmean(values), "n": len(values)}
     text = shown(numbers["mean"], measure.digits)
     if len(values) > 1:
@@ -84,9 +85,11 @@ def paired_gap(method: Method, baseline: Method, measure: Measure) -> Gap:
     if not pairs:
         return Gap(Verdict.NONE, reason="no seed in common")
     # To drop these pairs would keep only the seeds that went well.
-    for state in (State.DIVERGED, State.CENSORED):
-        if count := sum(state in (ours.state, other.state) for ours, other in pairs):
-            return Gap(Verdict.NONE, reason=f"{state} in {count} of {len(pairs)} pairs")
+    if count := sum(State.DIVERGED in (a.state, b.state) for a, b in pairs):
+        return Gap(Verdict.NONE, reason=f"diverged in {count} of {len(pairs)} pairs")
+    if any(State.CENSORED in (a.state, b.state) for a, b in pairs):
+        ours, other = (len(_values(side, State.EXACT)) for side in zip(*pairs, strict=True))
+        return Gap(Verdict.NONE, reason=f"{ours} reached, against {other}")
     differences = [a.value - b.value for a, b in pairs if a.state is b.state is State.EXACT]
     if not differences:
         state = next(reading.state for reading in pairs[0] if reading.state is not State.EXACT)

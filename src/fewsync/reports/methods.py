@@ -10,7 +10,7 @@ from typing import Any
 from fewsync.reports.runs import Run, Status, without_seed
 
 # What makes the problem, as run.json records it and as config.toml does.
-_SIMULATED = ("clients", "clients_per_round", "sampler", "drop_rate", "augment", "eval_every")
+_SIMULATED = ("clients", "clients_per_round", "sampler", "drop_rate", "augment")
 _CONFIGURED = (
     *("dataset", "data", "target", "client_column", "ignore", "task", "test_share"),
     *("max_clients", "validation_share", "model"),
@@ -141,4 +141,4 @@ def mismatch(methods: Sequence[Method]) -> str | None:
         found.append("the clients' data")
     if not found:
         return None
-    return f"These runs are not comparable as they stand. They differ in {'; '.join(found)}."
+    return f"These runs are not comparable: they differ in {'; '.join(found)}."

@@ -36,7 +36,7 @@ class Paper:
     def points(self, kind: str) -> list[float]:
         """The paper's targets in percent, or its rounds."""
         columns = (_column(figure) for each in self._figures.values() for figure in each)
-        return [at for measure, at in columns if measure == kind]
+        return sorted({at for measure, at in columns if measure == kind})
 
     def tables(self) -> list[Table]:
         labels = {recipe: {f.label for f in figures} for recipe, figures in self._figures.items()}

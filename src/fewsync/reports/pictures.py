@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -13,7 +14,7 @@ from fewsync.core.figures import literal, new_figure, save_png
 from fewsync.reports.tables import one_line
 
 _WIDTH, _HEIGHT, _LEGEND_ROW = 6.0, 3.7, 0.2
-_LEGEND_CHARACTERS = 84
+_LEGEND_WIDTH, _LEGEND_HANDLE = 84, 9  # in characters
 
 
 class Picture(NamedTuple):
@@ -34,8 +35,10 @@ def label(name: str, longest: int = 64) -> str:
 
 def figure_with_legend(lines: Sequence[Line2D]) -> tuple[Figure, Axes]:
     """The legend lies below the axes, where it hides nothing, and the figure grows to hold it."""
-    widest = max(len(str(line.get_label())) for line in lines)
-    columns = max(1, min(4, len(lines), _LEGEND_CHARACTERS // (widest + 9)))
+    widths = [len(str(line.get_label())) + _LEGEND_HANDLE for line in lines]
+    columns = min(4, len(lines))
+    while columns > 1 and sum(map(max, np.array_split(widths, columns))) > _LEGEND_WIDTH:
+        columns -= 1
     rows = -(-len(lines) // columns)
     figure, (axes,) = new_figure(size=(_WIDTH, _HEIGHT + rows * _LEGEND_ROW))
     figure.legend(

@@ -143,7 +143,8 @@ def _cautions(methods: Sequence[Method]) -> list[str]:
 
 
 def _files(page: Page) -> dict[str, bytes]:
-    texts, images = {_PAGE: to_html(page)}, {}
+    texts = {_PAGE: to_html(page)}
+    images: dict[str, bytes] = {}
     for section in page.sections:
         for table in (*section.tables, *section.folded):
             for suffix, form in {"csv": to_csv, "md": to_markdown, "tex": to_latex}.items():
@@ -155,9 +156,10 @@ def _files(page: Page) -> dict[str, bytes]:
 def _summary(
     page: Page, methods: Sequence[Method], baseline: Method, measures: Sequence[Measure]
 ) -> str:
-    """Few enough columns for a terminal: the hardest target, the final score and its gap."""
-    final = measures[-1]
-    kept = [*[measure for measure in measures if measure.counts_rounds][-1:], final]
+    """Few enough columns for a terminal: the hardest target met, the final score and its gap."""
+    final, goals = measures[-1], [measure for measure in measures if measure.counts_rounds]
+    met = [goal for goal in goals if any(summarise(method, goal).numbers for method in methods)]
+    kept = [*(met[-1:] or goals[:1]), final]
     columns = ["Method", "Seeds", *(measure.title for measure in kept)]
     rows = [
         [Cell(m.name), Cell(str(len(m.runs))), *(summarise(m, k) for k in kept)] for m in methods

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from fewsync.reports.estimates import Gap, Verdict, paired_gap, shown, summarise
 from fewsync.reports.measures import Measure, Metric, final_score
-from fewsync.reports.methods import Method
+from fewsync.reports.methods import Method, mismatch
 from fewsync.reports.runs import Status
 from fewsync.reports.tables import Cell, Table, Tone
 
@@ -64,8 +64,9 @@ def results_table(methods: Sequence[Method], metric: Metric, measures: Sequence[
         notes.append("The last two columns use unfinished runs only where no seed has finished.")
     if any(run.settings.get("patience") for run in runs):
         notes.append("Under early stopping, the final model is that of the lowest validation loss.")
-    if (interval := max(run.settings.get("eval_every", 1) for run in runs)) > 1:
-        notes.append(f"Evaluations are up to {interval} rounds apart, and only those count.")
+    if (intervals := sorted({run.settings.get("eval_every", 1) for run in runs})) != [1]:
+        every = " or ".join(map(str, intervals))
+        notes.append(f"Runs were evaluated every {every} rounds, and only those rounds count.")
     return Table(
         "results",
         metric.name.capitalize(),
@@ -128,7 +129,9 @@ def conclusion(methods: Sequence[Method], metric: Metric) -> str:
     value = f"{cell.text}{unit}" + (f" ({cell.note})" if cell.note else "")
     if len(methods) == 1:
         return f"The final {metric.name} of {leader.name} is {value}."
-    lead = f"The best final {metric.name} is that of {leader.name}: {value}."
+    if mismatch(methods):
+        return "No method is named the best, because more than the method differs between the runs."
+    lead = f"Best final {metric.name}: {leader.name}, at {value}."
     gap = paired_gap(leader, methods[1], final)
     if gap.verdict is Verdict.ONE_SEED:
         return f"{lead} With one seed, its lead over {methods[1].name} cannot be told from noise."

@@ -50,8 +50,8 @@ def test_the_wells_are_those_of_the_data(variance, minima):
     loss = np.array([h(float(at) - wells.z[:5000].double()).mean() for at in u])
     turns = np.diff(np.sign(np.diff(loss)))
     assert (turns > 0).sum() == minima == 1 + wells.has_two_wells
-    top = u[1:-1][turns < 0].item() if minima == 2 else 0.156731
-    assert wells.exit == pytest.approx(top, abs=0.06)
+    expected = (u[loss.argmin()], u[1:-1][turns < 0].item()) if minima == 2 else (-2.9035, 0.1567)
+    assert (wells.start, wells.exit) == pytest.approx(expected, abs=0.06)
 
 
 def test_the_estimator_is_the_papers_when_nothing_is_censored():

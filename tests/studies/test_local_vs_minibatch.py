@@ -7,7 +7,7 @@ from scipy.optimize import minimize
 
 from fewsync.studies.local_steps.contest import Budget, Contest, quantile_of
 from fewsync.studies.local_steps.measures import MEASURES, MoreauGradient
-from fewsync.studies.local_steps.problems import Cauchy, Logistic, Softplus
+from fewsync.studies.local_steps.problems import Logistic, Rippled, Softplus
 
 GAP, PRECONDITIONED, MOREAU, PLAIN = MEASURES
 
@@ -21,12 +21,12 @@ def problem(request):
     if request.param == "logistic":
         return Logistic((1, 4))
     if request.param == "weakly convex":
-        return Cauchy((0.5, 2))
+        return Rippled((0.5, 2))
     return Softplus(0.05 if request.param == "strongly convex" else 0, (0.5, 2))
 
 
 def test_the_constants_are_true_and_tight(problem):
-    points = [torch.full_like(problem.start, at).double() for at in (-30, 0, math.log(3), 3**0.5)]
+    points = [torch.full_like(problem.start, at).double() for at in (-30, 0, math.log(3), math.pi)]
     hessians = [torch.autograd.functional.hessian(problem.gap, at) for at in points]
     curvatures = torch.linalg.eigvalsh(torch.stack(hessians))
     assert curvatures.max().item() == pytest.approx(problem.L, rel=1e-5)
@@ -52,13 +52,17 @@ def test_gradients_are_unbiased_and_as_noisy_as_stated(problem):
 
 
 def test_the_moreau_gradient_comes_from_the_proximal_point():
-    problem, lam = Cauchy((1,)), 0.4
+    problem, lam = Rippled((1,)), 0.4
     z, H = torch.linspace(-3, 2, 8), torch.linspace(lam, 2, 8)
     meter = MoreauGradient(problem, torch.ones(1), lam)
     meter.add(z, H)
 
     z, H, gamma = z.double().numpy(), H.double().numpy(), lam / problem.L
-    nearest = minimize(lambda y: (np.log1p(y**2) / 2 + H * (y - z) ** 2 / (2 * gamma)).sum(), z).x
+
+    def penalised(y):
+        return problem.gap(torch.from_numpy(y)).item() + (H * (y - z) ** 2).sum() / (2 * gamma)
+
+    nearest = minimize(penalised, z).x
     expected = lam * ((H * (z - nearest) / gamma) ** 2 / H).sum()
     assert meter.value().item() == pytest.approx(expected, rel=1e-3)
 
@@ -99,16 +103,18 @@ def test_the_measures_are_the_papers(side):
     expected = sgdm.problem.gap(weights @ z / weights.sum())
     assert found.item() == pytest.approx(expected.item(), rel=1e-4)
 
-    adam = Contest("", Cauchy((2,)), "Adam", (PRECONDITIONED,), 0.8)
+    adam = Contest("", Rippled((2,)), "Adam", (PRECONDITIONED,), 0.8)
     z, H, _ = plain_path(adam, side, budget, 0.5)
-    squares = (z / (1 + z**2)) ** 2
+    squares = adam.problem.gradient(z) ** 2
     expected = [(adam.lam * squares / H).sum(1).mean(), squares.sum(1).mean()]
     found = adam.errors(side, budget, rates, 1, rng(), [PRECONDITIONED, PLAIN])
-    assert [error.item() for error in found] == pytest.approx(expected, rel=1e-4)
+    assert [error.item() for error in found] == pytest.approx(
+        torch.stack(expected).tolist(), rel=1e-4
+    )
 
 
 def test_drift_is_the_distance_between_two_workers():
-    adam, budget = Contest("", Cauchy((2,)), "Adam", (PLAIN,), 0.8), Budget(M=3, K=4, R=5)
+    adam, budget = Contest("", Rippled((2,)), "Adam", (PLAIN,), 0.8), Budget(M=3, K=4, R=5)
     _, _, distances = plain_path(adam, "local", budget, 0.5)
     found = adam.drift(budget, torch.tensor([[0.5]]), 1, rng())
     torch.testing.assert_close(found.flatten(), distances.view(5, 4).mean(0), rtol=1e-4, atol=0)
@@ -122,6 +128,13 @@ def test_a_tuned_rate_is_nearly_the_best_on_other_draws(side):
     errors = quantile_of(contest.errors(side, budget, rates, 200, rng(2), [GAP])[0], 0.9)
     assert tuned[0] > tuned[1]
     assert (errors[:, 0] < 1.4 * errors.amin(1)).all()
+
+
+def test_the_predicted_boundary_is_where_the_bounds_cross():
+    adam, budget = Contest("", Rippled((1,)), "Adam", (PLAIN,), 0.9), Budget(M=4, K=16, R=16)
+    bound = adam.bound(budget, adam.break_even(budget))
+    assert sum(bound.local.values()) == pytest.approx(sum(bound.minibatch.values()), rel=1e-3)
+    assert adam.break_even(Budget(M=4, K=1, R=16)) < 1e-8
 
 
 def test_a_diverged_run_counts_as_the_worst():

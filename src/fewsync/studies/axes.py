@@ -1,7 +1,9 @@
 """Small things that the studies' figures share."""
 
 from collections.abc import Sequence
+from typing import Final
 
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -16,12 +18,12 @@ def log_x_axis(axes: Axes, ticks: Sequence[float]) -> None:
 
 def legend_below(figure: Figure, columns: int) -> None:
     """One legend for all panels, with each label once."""
-    entries = {}
+    entries: dict[str, Artist] = {}
     for axes in figure.axes:
         handles, labels = axes.get_legend_handles_labels()
         entries |= dict(zip(labels, handles, strict=True))
     if entries:
-        place = "outside lower center"
+        place: Final = "outside lower center"
         figure.legend(
             entries.values(), entries.keys(), loc=place, ncols=columns, frameon=False, fontsize=9
         )

@@ -86,14 +86,18 @@ def saddle(
                 }
                 parts.append(pd.DataFrame(columns))
     table = pd.concat(parts, ignore_index=True)
-    summary = f"{_summary(table)}\n\nAt round {rounds}; the largest |H|·lr·rounds is {reach:.2g}."
+    summary = (
+        f"{_summary(table)}\n\nAt round {rounds}. The largest |H|·lr·rounds is {reach:.2g}.\n"
+        "FedAdam's formula is as printed, with a factor lr that its step lacks when ε ≪ |D|."
+    )
     return Study("saddle", settings, summary, {"saddle": table}, {"saddle": _draw(table)})
 
 
 def predicted(algorithm: Algorithm, hessian: Array, batch_size: int, T: int) -> Array:
     """The paper's mean squared displacement after `T` rounds, as printed."""
     assert isinstance(algorithm, FedAvg | FedAvgM | FedAdam | FedAdamom)
-    size, eta, lr = np.abs(hessian), algorithm.server_lr, algorithm.lr
+    size: Array = np.abs(hessian)
+    eta, lr = algorithm.server_lr, algorithm.lr
     a = (eta * lr) ** 2 / batch_size
     if isinstance(algorithm, FedAvgM):
         drag = 1 - algorithm.momentum
@@ -102,7 +106,7 @@ def predicted(algorithm: Algorithm, hessian: Array, batch_size: int, T: int) -> 
         drag = 1 - algorithm.beta1
         early = eta**2 * lr * math.expm1(-drag * T) ** 2 / (2 * drag)
         return np.full_like(size, early + (eta * lr) ** 2 * T)
-    return a * (size * T + (size.mean() if isinstance(algorithm, FedAdamom) else 0))
+    return a * (size * T + (float(size.mean()) if isinstance(algorithm, FedAdamom) else 0))
 
 
 def _squares(
@@ -144,10 +148,12 @@ def _summary(table: pd.DataFrame) -> str:
 def _draw(table: pd.DataFrame) -> Figure:
     figure, panels = new_figure(2, 3, size=(9, 6), sharex=True)
     for axes, (name, found) in zip(panels, table.groupby("algorithm", sort=False), strict=True):
-        for color, (rounds, at) in zip(PALETTE, found.groupby("rounds"), strict=False):
+        for index, (rounds, at) in enumerate(found.groupby("rounds")):
+            color, dashes = PALETTE[index], ("-", "-", "--")[index]  # FedAdam's last two overlap.
             down, up = at[at["eigenvalue"] < 0], at[at["eigenvalue"] > 0]
             marks: dict[str, Any] = {"color": color, "linestyle": "none", "markersize": 6}
-            axes.loglog(up["eigenvalue"], up["predicted"], c=color, label=f"formula, T = {rounds}")
+            label = f"formula, T = {rounds}"
+            axes.loglog(up["eigenvalue"], up["predicted"], dashes, color=color, label=label)
             axes.loglog(up["eigenvalue"], up["measured"], marker="o", fillstyle="none", **marks)
             axes.loglog(-down["eigenvalue"], down["measured"], marker="+", **marks)
         axes.set_title(str(name), fontsize=10)

@@ -24,6 +24,7 @@ def escape_rate(times: NDArray[np.float64], cap: int) -> dict[str, float]:
     return {
         "escaped": escaped,
         "censored": len(times) - escaped,
+        "median_time": float(np.median(times)),  # 0.69 of the mean, if times are exponential
         "mean_time": 1 / rate,
         "gamma": rate,
         "gamma_low": rate * (1 - spread),

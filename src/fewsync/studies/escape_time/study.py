@@ -44,7 +44,7 @@ def escape(
     Args:
         sharpness: The values of k, at least three.
         variance: Of the noise. The paper has 4, which leaves the expected loss one well. Under
-            1.93 it keeps two, and a run escapes when it reaches the top of the barrier.
+            1.93 it keeps two, and a run goes from its deeper minimum to the top of its barrier.
         runs: For each algorithm, variance and k.
         pilot_rounds: Each algorithm gets the rate at which half of some other runs, at the largest
             k, escape in this many rounds.
@@ -100,10 +100,16 @@ def _summary(rates: pd.DataFrame, fits: pd.DataFrame) -> str:
         rows.append(row | {f"r, {line.law}": line.pearson for line in lines.itertuples()})
     k = rates["k"].unique()
     likeness = np.corrcoef(1 / k, k**-0.5)[0, 1]
+    # An exponential time has its median at 0.69 of its mean.
+    skewed = rates[rates["median_time"] < rates["mean_time"] / 4]
+    warnings = "".join(
+        f"\n{name}'s times at variance {variance:g} are far from exponential, which Γ assumes."
+        for (variance, name), _ in skewed.groupby(["variance", "algorithm"])
+    )
     return (
         f"{text_table(pd.DataFrame(rows), '.4f')}\n\n"
         f"r is Pearson's correlation with −log Γ. The paper reports {_PUBLISHED_PEARSON} for 1/k.\n"
-        f"Over these k, 1/k and 1/√k have r = {likeness:.4f} with each other."
+        f"Over these k, 1/k and 1/√k have r = {likeness:.4f} with each other.{warnings}"
     )
 
 

@@ -15,7 +15,7 @@ from fewsync.algorithms.server_optimizers import FedAdam, FedAdamom, FedAvg, Fed
 from fewsync.studies.driver import Batch, Ensemble, normal
 
 _DIMENSIONS, _EXAMPLES, _BATCH = 10, 50_000, 10
-_MINIMUM, _BARRIER = -2.903534, 0.156731
+_NOISELESS = -2.903534, 0.156731  # h's deeper minimum, and the top of its barrier
 _PILOT_RUNS = 15
 
 
@@ -43,7 +43,8 @@ class NoisyWells:
         self._coefficients = torch.cat([-6 * z, 6 * z**2 - 16, 16 * z - 2 * z**3 + 2.5], dim=1)
         flat = np.roots([2, 0, 6 * variance - 16, 2.5])  # where the expected loss is flat
         self.has_two_wells = bool(np.isreal(flat).all())
-        self.exit = float(np.median(flat.real)) if self.has_two_wells else _BARRIER
+        low, middle, _ = sorted(map(float, flat.real))
+        self.start, self.exit = (low, middle) if self.has_two_wells else _NOISELESS
 
     def batch(self, examples: Tensor, root_k: Tensor) -> Batch:
         """The gradient for runs that each have a row of `examples` and of `root_k`."""
@@ -61,7 +62,7 @@ class NoisyWells:
         """For each k, the round in which a coordinate of one run reached the exit, or infinity."""
         times, inside = np.full(k.size, math.inf), np.arange(k.size)
         root_k = torch.tensor(np.sqrt(k), dtype=torch.float32).reshape(-1, 1)
-        runs = Ensemble(algorithm, (_MINIMUM / root_k).expand(-1, _DIMENSIONS))
+        runs = Ensemble(algorithm, (self.start / root_k).expand(-1, _DIMENSIONS))
         for number in range(1, cap + 1):
             examples = torch.from_numpy(rng.integers(_EXAMPLES, size=(len(inside), _BATCH)))
             runs.round([self.batch(examples, root_k)])

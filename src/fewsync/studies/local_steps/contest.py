@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from scipy.optimize import bisect
 from torch import Tensor
 
 from fewsync.algorithms.catalogue import algorithm
@@ -67,6 +68,18 @@ class Contest:
         if problem.mu:
             return strongly_convex_bound(mu=problem.mu, **given)
         return convex_bound(D=problem.distance, **given)
+
+    def break_even(self, budget: Budget) -> float:
+        """The noise under which the bounds favour local steps, held between 1e-9 and 1e9."""
+
+        def excess(log_sigma: float) -> float:
+            bound = self.bound(budget, math.exp(log_sigma))
+            return sum(bound.local.values()) - sum(bound.minibatch.values())
+
+        low, high = math.log(1e-9), math.log(1e9)
+        if excess(low) >= 0:
+            return math.exp(low)
+        return math.exp(high if excess(high) <= 0 else bisect(excess, low, high, xtol=1e-3))
 
     def tune(self, side: Side, budget: Budget, quantile: float, rng: np.random.Generator) -> Tensor:
         """For each noise level, the rate with the lowest `quantile` of the first measure."""

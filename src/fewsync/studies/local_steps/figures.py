@@ -12,6 +12,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
+from matplotlib.patheffects import withStroke
 
 from fewsync.core.figures import INK, PALETTE, new_figure
 from fewsync.studies.axes import legend_below, log_x_axis
@@ -37,9 +38,10 @@ def draw_map(
         colors = LogNorm(1 / _WIDEST_LEAD, _WIDEST_LEAD)
         image = axes.imshow(lead, "RdBu", colors, aspect="auto", origin="lower")
         for (row, column), ratio in np.ndenumerate(lead.to_numpy()):
-            color = INK if 0.15 < ratio < 7 else "white"
-            text = f"{ratio:.0f}" if ratio >= 9.95 else f"{ratio:.1f}"
-            axes.text(column, row, text, ha="center", va="center", fontsize=7, color=color)
+            # The halo keeps a number legible where a boundary crosses it.
+            halo = withStroke(linewidth=2, foreground=image.cmap(colors(ratio)))
+            style = {"color": INK if 0.15 < ratio < 7 else "white", "path_effects": [halo]}
+            axes.text(column, row, _brief(ratio), style, ha="center", va="center", fontsize=7)
         _draw_boundaries(axes, contest, middle, lead)
         axes.set_xticks(range(lead.shape[1]), map(str, lead.columns))
         axes.set_yticks(range(lead.shape[0]), [f"{sigma:.2g}" for sigma in lead.index])
@@ -57,19 +59,20 @@ def draw_map(
     return figure
 
 
+def _brief(ratio: float) -> str:
+    if ratio >= 999.5:
+        return f"{ratio:.0e}".replace("e+0", "e")
+    return f"{ratio:.0f}" if ratio >= 9.95 else f"{ratio:.1f}"
+
+
 def _draw_boundaries(axes: Axes, contest: Contest, middle: Budget, lead: pd.DataFrame) -> None:
     """For each K, the noise under which local steps are predicted to win."""
     if len(lead) < 2:
         return
-    sigmas = np.geomspace(lead.index[0] / 10, lead.index[-1] * 10, 200)
     # The cells are evenly spaced, whatever their values. Half a cell lies beyond the outer ones.
     logs = np.log(lead.index.to_numpy())
     logs = np.r_[2 * logs[0] - logs[1], logs, 2 * logs[-1] - logs[-2]]
-    equal = []
-    for K in lead.columns:
-        bounds = (contest.bound(replace(middle, K=int(K)), sigma) for sigma in sigmas)
-        favoured = [sum(b.local.values()) < sum(b.minibatch.values()) for b in bounds]
-        equal.append(sigmas[favoured].max(initial=sigmas[0] / 100))
+    equal = [contest.break_even(replace(middle, K=int(K))) for K in lead.columns]
     lines = {"below this line, the bounds favour local steps": (np.array(equal), "-")}
     if contest.optimizer == "Adam":
         rule = np.sqrt(lead.columns.to_numpy() * contest.problem.L * contest.delta / middle.R)
@@ -83,7 +86,7 @@ def _draw_boundaries(axes: Axes, contest: Contest, middle: Budget, lead: pd.Data
 def draw_sweeps(
     table: pd.DataFrame, contests: Sequence[Contest], middle: Budget, quantile: float
 ) -> Figure:
-    size = (9, 0.7 + 1.6 * len(contests))
+    size = (9, 0.7 + 1.8 * len(contests))
     figure, panels = new_figure(len(contests), len(_AXES), size=size, sharey="row")
     for row, contest in enumerate(contests):
         centre: dict[str, Any] = vars(middle) | {"sigma": median_high(contest.problem.sigmas)}
@@ -99,9 +102,10 @@ def draw_sweeps(
             log_x_axis(axes, found[swept].unique().tolist())
             if row == len(contests) - 1:
                 axes.set_xlabel(title)
-        label = f"{contest.optimizer}, σ = {centre['sigma']:.2g}\n{contest.name}"
-        panels[row * len(_AXES)].set_ylabel(label, fontsize=9)
-    title = f"Error, where not swept at M = {middle.M}, K = {middle.K}, R = {middle.R}"
+        label = f"{contest.optimizer}, {contest.name}\n{contest.measures[0]}"
+        panels[row * len(_AXES)].set_ylabel(label, fontsize=8)
+        panels[row * len(_AXES)].set_title(f"σ = {centre['sigma']:.2g}", loc="left", fontsize=9)
+    title = f"Where not swept, M = {middle.M}, K = {middle.K}, R = {middle.R}, and σ is the row's"
     figure.suptitle(title, fontsize=10)
     legend_below(figure, 2)
     return figure
@@ -117,7 +121,7 @@ def draw_drift(drift: pd.DataFrame, quantile: float) -> Figure:
             share = line["high_quantile"] / line["predicted"]
             axes.loglog(line["step"], share, color=color, linewidth=1.3, label=f"{sigma:.2g}")
         axes.axhline(1, color=INK, linestyle=":", linewidth=1)
-        axes.legend(title="σ", ncols=2, frameon=False, fontsize=7, handlelength=1, columnspacing=1)
+        axes.legend(title="σ", loc="lower right", frameon=False, fontsize=7, handlelength=1)
         axes.set_title(f"{optimizer}, {problem}", fontsize=10)
         axes.set_xlabel("step of the round")
     panels[0].set_ylabel(f"squared distance between workers\nover lr²σ²K/λ², {quantile:g} quantile")

@@ -82,20 +82,24 @@ class Softplus(_GaussianNoise):
         return slope.add_(x, alpha=self.mu) if self.mu else slope
 
 
-class Cauchy(_GaussianNoise):
-    """f = Σ log(1 + x²)/2, whose curvature is between −1/8 and 1. It starts where f is concave."""
+class Rippled(_GaussianNoise):
+    """f = Σ (7·x²/2 + 9·(1 − cos x))/16, whose curvature is between −1/8 and 1.
+
+    It starts where it is concave. A loss that levelled off far away would not do: a huge rate would
+    reach a small gradient by diverging.
+    """
 
     tau = 1 / 8
 
     def __init__(self, sigmas: Sequence[float]) -> None:
-        super().__init__(torch.linspace(1, 3, _DIMENSIONS, dtype=torch.float32), sigmas)
+        super().__init__(torch.linspace(2.5, 3.8, _DIMENSIONS, dtype=torch.float32), sigmas)
 
     def gap(self, x: Tensor) -> Tensor:
-        return x.double().square().log1p().sum(-1) / 2
+        x = x.double()
+        return (7 * x**2 / 2 + 9 * (1 - x.cos())).sum(-1) / 16
 
     def gradient(self, x: Tensor) -> Tensor:
-        denominator = x.square().add_(1)
-        return torch.div(x, denominator, out=denominator)
+        return x.sin().lerp_(x, 7 / 16)
 
 
 class Logistic(Problem):

@@ -16,7 +16,7 @@ from fewsync.studies.driver import small_tensors
 from fewsync.studies.local_steps.contest import Budget, Contest, Side, quantile_of
 from fewsync.studies.local_steps.figures import draw_drift, draw_map, draw_sweeps
 from fewsync.studies.local_steps.measures import MEASURES
-from fewsync.studies.local_steps.problems import Cauchy, Logistic, Softplus
+from fewsync.studies.local_steps.problems import Logistic, Rippled, Softplus
 from fewsync.studies.local_steps.summary import summarise
 from fewsync.studies.output import Study
 from fewsync.studies.progress import tracked
@@ -103,7 +103,7 @@ def _contests(
         yield Contest("convex", Softplus(0, noise), "SGDM", (gap,), beta1)
     if "weakly-convex" in problems:
         yield Contest(
-            "weakly-convex", Cauchy(noise), "Adam", (preconditioned, moreau, plain), beta1
+            "weakly-convex", Rippled(noise), "Adam", (preconditioned, moreau, plain), beta1
         )
     if "logistic" in problems:
         logistic = Logistic(batch_sizes)

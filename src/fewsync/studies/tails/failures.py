@@ -75,7 +75,8 @@ class LastKick:
         if step < trial.steps or _fails_anyway(trial):
             return np.zeros(shape)
         chance = _kick(trial) ** -self.moment
-        return _kick(trial) * rng.choice([-1, 0, 1], shape, p=[chance / 2, 1 - chance, chance / 2])
+        kicks: NDArray[np.float64] = np.array([-1.0, 0, 1]) * _kick(trial)
+        return rng.choice(kicks, shape, p=[chance / 2, 1 - chance, chance / 2])
 
 
 def _fails_anyway(trial: Trial) -> bool:

@@ -52,12 +52,12 @@ def test_no_cell_covers_rounds_that_were_not_looked_at(tmp_path):
 
 def test_seeds_that_miss_the_target_make_the_mean_a_bound(tmp_path):
     method = method_of(tmp_path, [0.7] * 10, [0.5] * 10)
-    assert cell(method, TO_70) == "5+ (1 of 2 reached)"
+    assert cell(method, TO_70) == "at least 5 (1 of 2 reached)"
 
 
 def test_diverging_early_does_not_make_a_method_look_quick(tmp_path):
     method = method_of(tmp_path, [0.5] * 7 + [0.8] * 3, [0.1], diverged={1}, rounds=10)
-    assert cell(method, TO_70) == "9+ (1 of 2 reached)"
+    assert cell(method, TO_70) == "at least 9 (1 of 2 reached)"
     assert cell(method, FINAL) == "80.00 (1 of 2 seeds)"
     lost = method_of(tmp_path, [0.3], [0.1], label="b", diverged={0, 1}, rounds=10)
     assert [cell(lost, m) for m in (TO_70, score_at(ACCURACY, 5), FINAL)] == ["diverged"] * 3
@@ -100,6 +100,10 @@ def test_no_winner_is_named_across_different_problems(tmp_path):
     easy = method_of(tmp_path, [0.9], [0.91])
     hard = method_of(tmp_path, [0.5], [0.52], label="b", dataset="cifar-10")
     assert conclusion([easy, hard], ACCURACY).startswith("No method is named")
+    assert gap_cell(easy, hard, FINAL).note == "not comparable"
+    longer = method_of(tmp_path, [0.5, 0.95], [0.52, 0.97], label="c")
+    assert gap_cell(easy, longer, FINAL).note == "not comparable"
+    assert gap_cell(easy, longer, score_at(ACCURACY, 1)).note == "better"
 
 
 def test_bad_seeds_are_not_dropped_from_a_verdict(tmp_path):
@@ -108,7 +112,7 @@ def test_bad_seeds_are_not_dropped_from_a_verdict(tmp_path):
     assert str(gap_cell(risky, baseline, FINAL)) == "no verdict (diverged in 1 of 3 pairs)"
     assert ranked([risky, baseline], ACCURACY) == [baseline, risky]
     steady = method_of(tmp_path, [0.8], [0.8], [0.8], label="c")
-    assert paired_gap(steady, baseline, TO_70).reason == "3 reached, against 0"
+    assert paired_gap(steady, baseline, TO_70).reason == "3 reached, baseline 0"
 
 
 def test_defaults_lie_within_what_was_run(tmp_path):

@@ -6,10 +6,11 @@ import pytest
 from fewsync.core.errors import InputError
 from fewsync.core.storage import FORMAT
 from fewsync.reports.choices import choose_baseline
+from fewsync.reports.comparability import mismatch
 from fewsync.reports.discovery import find_runs
 from fewsync.reports.files import NEWEST_FORMAT
 from fewsync.reports.measures import Metric
-from fewsync.reports.methods import mismatch, pool
+from fewsync.reports.methods import pool
 from fewsync.reports.runs import read_run
 from tests.reports.folders import methods_in, write_run
 
@@ -42,6 +43,14 @@ def test_runs_pool_unless_a_setting_that_matters_differs(tmp_path):
         choose_baseline(methods, "fedavg")
     with pytest.raises(InputError, match="Did you mean 'mine'"):
         choose_baseline(methods, "mien")
+
+
+def test_names_stay_short_when_much_differs(tmp_path):
+    folders = [
+        write_run(tmp_path / f"{n}", [0.5], dataset=None, data=f"/home/me/{n}/x.csv", a=n, b=n, c=n)
+        for n in (2024, 2025)
+    ]
+    assert list(seeds_by_name(*folders)) == ["fedavg (data=2024/x.csv)", "fedavg (data=2025/x.csv)"]
 
 
 def test_a_run_counts_once(tmp_path):

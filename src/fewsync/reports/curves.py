@@ -73,7 +73,7 @@ def _limit(axes: Axes, metric: Metric, bands: Sequence[Band], start: float) -> N
     low, high = values.min(), values.max()
     if not metric.is_accuracy and low > 0:
         starts = [band.values[0, 0] for band in bands if np.isfinite(band.values[0, 0])]
-        high = min(high, _BLOWN_UP * max(low, min(starts, default=high)))
+        high = values[values <= _BLOWN_UP * max(low, min(starts, default=high))].max()
         if high > 10 * low:
             axes.set_yscale("log")
             axes.yaxis.set_major_formatter("{x:g}")

@@ -38,7 +38,7 @@ def summarise(method: Method, measure: Measure) -> Cell:
         # The mean of those that got there would flatter the method, so this bounds the mean of all.
         longest = max(run.history.rounds for run in method.runs)
         bound = fmean([*exact, *bounds, *[longest] * counts[State.DIVERGED]])
-        return Cell(f"{math.floor(bound)}+", f"{share} reached", Tone.CAUTION)
+        return Cell(f"at least {math.floor(bound)}", f"{share} reached", Tone.CAUTION)
 
     values = exact or _values(readings, State.PARTIAL)
     if not values:
@@ -89,7 +89,8 @@ def paired_gap(method: Method, baseline: Method, measure: Measure) -> Gap:
         return Gap(Verdict.NONE, reason=f"diverged in {count} of {len(pairs)} pairs")
     if any(State.CENSORED in (a.state, b.state) for a, b in pairs):
         ours, other = (len(_values(side, State.EXACT)) for side in zip(*pairs, strict=True))
-        return Gap(Verdict.NONE, reason=f"{ours} reached, against {other}")
+        reason = f"{ours} reached, baseline {other}" if ours or other else "neither reached"
+        return Gap(Verdict.NONE, reason=reason)
     differences = [a.value - b.value for a, b in pairs if a.state is b.state is State.EXACT]
     if not differences:
         state = next(reading.state for reading in pairs[0] if reading.state is not State.EXACT)

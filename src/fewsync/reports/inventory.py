@@ -1,7 +1,6 @@
 """What was run: the settings, and each run's own figures."""
 
 from collections.abc import Sequence
-from pathlib import PurePath
 from typing import Any
 
 from fewsync.reports.estimates import summarise
@@ -13,11 +12,7 @@ from fewsync.reports.tables import Cell, Table, Tone
 
 def _shared(methods: Sequence[Method]) -> dict[str, Any]:
     apart = {*differing([method.settings for method in methods]), "the model's structure"}
-    shared = {name: value for name, value in methods[0].settings.items() if name not in apart}
-    for name in shared.keys() & {"data", "model", "algorithm"}:
-        if (path := PurePath(str(shared[name]))).is_absolute():
-            shared[name] = path.name
-    return shared
+    return {name: value for name, value in methods[0].settings.items() if name not in apart}
 
 
 def heading(methods: Sequence[Method]) -> tuple[str, list[str]]:
@@ -52,7 +47,7 @@ def settings_table(methods: Sequence[Method]) -> Table:
 
 
 def runs_table(methods: Sequence[Method], measures: Sequence[Measure]) -> Table:
-    short = short_paths([run for method in methods for run in method.runs])
+    short = short_paths(run.folder for method in methods for run in method.runs)
 
     def row(name: str, run: Run) -> list[Cell]:
         cells = [summarise(Method(name, [run]), measure) for measure in measures]

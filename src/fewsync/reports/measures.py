@@ -83,6 +83,7 @@ class Measure(NamedTuple):
     sign: int
     digits: str
     counts_rounds: bool = False
+    depends_on_length: bool = True
 
 
 def _absent(run: Run, otherwise: State = State.NOT_EVALUATED) -> Reading:
@@ -108,7 +109,9 @@ def rounds_to(metric: Metric, target: float) -> Measure:
         return Reading(State.CENSORED, float(rounds[-1]))
 
     goal = f"{target:g}%" if metric.is_accuracy else f"loss {target:g}"
-    return Measure(f"Rounds to {goal}", read, -1, ".1f", counts_rounds=True)
+    return Measure(
+        f"Rounds to {goal}", read, -1, ".1f", counts_rounds=True, depends_on_length=False
+    )
 
 
 def score_at(metric: Metric, round_number: int) -> Measure:
@@ -119,7 +122,8 @@ def score_at(metric: Metric, round_number: int) -> Measure:
         found = values[rounds == round_number]
         return _known(found[0]) if len(found) else Reading(State.NOT_EVALUATED)
 
-    return Measure(metric.titled(f"At round {round_number}"), read, metric.sign, metric.digits)
+    title = metric.titled(f"At round {round_number}")
+    return Measure(title, read, metric.sign, metric.digits, depends_on_length=False)
 
 
 def best_score(metric: Metric) -> Measure:

@@ -1,4 +1,4 @@
-"""Pooling runs into methods, and saying when those cannot be compared."""
+"""Pooling runs into methods."""
 
 import os
 from collections import defaultdict
@@ -7,15 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from fewsync.reports.runs import Run, Status, without_seed
+from fewsync.reports.runs import Run, without_seed
 
-# What makes the problem, as run.json records it and as config.toml does.
-_SIMULATED = ("clients", "clients_per_round", "sampler", "drop_rate", "augment")
-_CONFIGURED = (
-    *("dataset", "data", "target", "client_column", "ignore", "task", "test_share"),
-    *("max_clients", "validation_share", "model"),
-    *("partition", "dirichlet_alpha", "shards_per_client"),
-)
+_MOST_IN_A_NAME = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,9 +44,9 @@ def differing(settings: Sequence[Mapping[str, Any]]) -> list[str]:
     return [name for name in names if len({written(each.get(name)) for each in settings}) > 1]
 
 
-def short_paths(runs: Sequence[Run]) -> Callable[[Path], str]:
-    """Paths from the folder that all runs share, so that a report tells nothing of its machine."""
-    root = os.path.commonpath([run.folder.parent for run in runs])
+def short_paths(paths: Iterable[Path]) -> Callable[[Path], str]:
+    """Counts from the folder that `paths` share, so that a report tells little of its machine."""
+    root = os.path.commonpath([path.parent for path in paths])
     return lambda path: os.path.relpath(path, root)
 
 
@@ -67,7 +61,7 @@ def _pools(runs: Iterable[Run]) -> list[list[Run]]:
     return _grouped(runs, lambda run: (run.label, assignments(dict(sorted(run.settings.items())))))
 
 
-def _data_differs(runs: Iterable[Run]) -> bool:
+def data_differs(runs: Iterable[Run]) -> bool:
     """The fingerprint covers the partition, so only runs of one seed are expected to share it."""
     known = (run for run in runs if "the data" in run.identity)
     return any(
@@ -76,15 +70,42 @@ def _data_differs(runs: Iterable[Run]) -> bool:
     )
 
 
+def _with_short_paths(runs: Sequence[Run]) -> Sequence[Run]:
+    """Of a setting that is a path, keep only as much as tells its values apart."""
+    for name in ("data", "model", "algorithm"):
+        given = (Path(str(run.settings.get(name))) for run in runs)
+        if paths := {str(path): path for path in given if path.is_absolute()}:
+            short = short_paths(paths.values())
+            runs = [
+                replace(run, settings=run.settings | {name: short(paths[value])})
+                if (value := run.settings.get(name)) in paths
+                else run
+                for run in runs
+            ]
+    return runs
+
+
+def _telling(settings: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The names that differ or, if they are many, enough of them to tell `settings` apart."""
+
+    def kinds(names: Sequence[str]) -> int:
+        return len({tuple(written(each.get(name)) for name in names) for each in settings})
+
+    names = differing(settings)
+    if len(names) <= _MOST_IN_A_NAME:
+        return names
+    return [name for end, name in enumerate(names) if kinds(names[: end + 1]) > kinds(names[:end])]
+
+
 def pool(runs: Sequence[Run]) -> tuple[list[Method], list[str]]:
     """The methods, and a sentence for each run that is left out."""
-    short = short_paths(runs)
+    short = short_paths(run.folder for run in runs)
     left_out = [
         f"Left out: {short(r.folder)} has no round yet." for r in runs if not r.history.rounds
     ]
     started: list[Run] = []
-    for group in _pools(run for run in runs if run.history.rounds):
-        if _data_differs(group):  # Only their folders tell these apart.
+    for group in _pools(run for run in _with_short_paths(runs) if run.history.rounds):
+        if data_differs(group):  # Only their folders tell these apart.
             group = [
                 replace(r, settings=r.settings | {"in": short(without_seed(r.folder, r.seed))})
                 for r in group
@@ -94,7 +115,7 @@ def pool(runs: Sequence[Run]) -> tuple[list[Method], list[str]]:
     methods = []
     for same_label in _grouped(started, lambda run: run.label):
         groups = _pools(same_label)
-        names = differing([group[0].settings for group in groups])
+        names = _telling([group[0].settings for group in groups])
         for group in groups:
             kept = []
             for repeats in _grouped(group, lambda run: run.seed):
@@ -112,33 +133,3 @@ def pool(runs: Sequence[Run]) -> tuple[list[Method], list[str]]:
             name = f"{group[0].label} ({detail})" if detail else group[0].label
             methods.append(Method(name, sorted(kept, key=lambda run: run.seed)))
     return methods, left_out
-
-
-def _conditions(run: Run) -> dict[str, Any]:
-    recorded = run.config | run.identity
-    conditions = {name: recorded.get(name) for name in _SIMULATED}
-    conditions["clients_per_round"] = conditions["clients_per_round"] or conditions["clients"]
-    conditions["augment"] = bool(conditions["augment"])
-    if run.config:
-        conditions |= {name: run.settings.get(name) for name in _CONFIGURED}
-    if run.config or run.status is Status.FINISHED:
-        conditions["rounds"] = run.planned
-    return conditions
-
-
-def mismatch(methods: Sequence[Method]) -> str | None:
-    """A sentence on what differs besides the methods, if anything does."""
-    runs = [run for method in methods for run in method.runs]
-    values: dict[str, dict[str, None]] = defaultdict(dict)
-    for run in runs:
-        for name, value in _conditions(run).items():
-            values[name][written(value)] = None
-    found = [f"{name} ({', '.join(seen)})" for name, seen in values.items() if len(seen) > 1]
-    structures = {str(run.identity.get("the model's structure")) for run in runs if run.identity}
-    if len(structures) > 1 and len(values["model"]) < 2:
-        found.append("the model's structure")
-    if _data_differs(runs):
-        found.append("the clients' data")
-    if not found:
-        return None
-    return f"These runs are not comparable: they differ in {'; '.join(found)}."

@@ -50,16 +50,22 @@ def plot(clients: Clients) -> Figure:
         order = np.lexsort((-shares.max(axis=1), shares.argmax(axis=1)))
         figure, (sizes, below) = new_figure(2, size=(6, 4.3), sharex=True, height_ratios=(1, 4))
         across, classes = "Clients, by their commonest class", counts.shape[1]
+        # Among many clients, a few tiny ones hold a single class, and would bleach the rest.
+        darkest = float(np.quantile(shares.max(axis=1), 0.95, method="higher"))
         image = below.imshow(
             shares[order].T,
             cmap="Blues",
-            norm=PowerNorm(0.6, vmin=0),  # so that small shares show
+            norm=PowerNorm(0.6, vmin=0, vmax=darkest),  # so that small shares show
             aspect="auto",
             extent=(0.5, len(order) + 0.5, classes - 0.5, -0.5),
             interpolation="nearest" if len(order) <= 500 else "antialiased",
         )
         figure.colorbar(
-            image, ax=below, format=PercentFormatter(1), label="Share of a client's examples"
+            image,
+            ax=below,
+            format=PercentFormatter(1),
+            label="Share of a client's examples",
+            extend="max" if darkest < shares.max() else "neither",
         )
         below.grid(visible=False)
         below.set_ylabel("Class")

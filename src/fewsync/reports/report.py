@@ -9,12 +9,13 @@ from fewsync.core.errors import InputError
 from fewsync.core.figures import line_style
 from fewsync.reports import choices, inventory, results
 from fewsync.reports.clients import client_pictures, client_tables
+from fewsync.reports.comparability import mismatch
 from fewsync.reports.curves import curves
 from fewsync.reports.discovery import find_runs
 from fewsync.reports.estimates import summarise
 from fewsync.reports.link import DEFAULT_LINK, Link
 from fewsync.reports.measures import Measure, Metric, best_score, final_score, rounds_to, score_at
-from fewsync.reports.methods import Method, mismatch, pool
+from fewsync.reports.methods import Method, pool
 from fewsync.reports.output import write_files
 from fewsync.reports.page import Page, Section, to_html
 from fewsync.reports.paper import Paper

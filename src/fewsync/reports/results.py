@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from fewsync.reports.comparability import mismatch
 from fewsync.reports.estimates import Gap, Verdict, paired_gap, shown, summarise
 from fewsync.reports.measures import Measure, Metric, final_score
-from fewsync.reports.methods import Method, mismatch
+from fewsync.reports.methods import Method
 from fewsync.reports.runs import Status
 from fewsync.reports.tables import Cell, Table, Tone
 
@@ -54,10 +55,9 @@ def results_table(methods: Sequence[Method], metric: Metric, measures: Sequence[
     cells = summary_rows(methods, measures)
     notes = ["Mean ± sample standard deviation over seeds. Bold is the best mean, noise or not."]
     if any(cell.text.endswith("+") for row in cells for cell in row):
-        notes.append(
-            "N+ means that the target was not reached in N rounds. Where only some seeds reached "
-            "it, N is a lower bound on the mean of all."
-        )
+        notes.append("N+ means that no seed reached the target in N rounds.")
+    if any(cell.note.endswith("reached") for row in cells for cell in row):
+        notes.append("Where only some seeds reached a target, the mean of all can only be bounded.")
     if any(run.diverged for run in runs):
         notes.append("A run that diverged has no final value. What it reached before still counts.")
     if any(run.status is Status.UNFINISHED for run in runs):
@@ -92,6 +92,8 @@ def gap_cell(method: Method, baseline: Method, measure: Measure) -> Cell:
     count = len(gap.differences)
     numbers = {"difference": gap.mean, "n": count}
     numbers |= zip(("low", "high"), gap.interval or (), strict=False)
+    if mismatch([method, baseline], in_length=measure.depends_on_length):
+        return Cell(_gap_text(gap, measure), "not comparable", Tone.CAUTION, numbers)
     note = f"{gap.verdict}, in {count} pairs" if 1 < count < len(method.runs) else gap.verdict
     return Cell(_gap_text(gap, measure), note, _TONES.get(gap.verdict, Tone.PLAIN), numbers)
 

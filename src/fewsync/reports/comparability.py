@@ -1,0 +1,46 @@
+"""Whether methods were given the same problem."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from fewsync.reports.methods import Method, data_differs, written
+from fewsync.reports.runs import Run, Status
+
+# What makes the problem, as run.json records it and as config.toml does.
+_SIMULATED = ("clients", "clients_per_round", "sampler", "drop_rate", "augment")
+_CONFIGURED = (
+    *("dataset", "data", "target", "client_column", "ignore", "task", "test_share"),
+    *("max_clients", "validation_share", "model"),
+    *("partition", "dirichlet_alpha", "shards_per_client"),
+)
+
+
+def _conditions(run: Run) -> dict[str, Any]:
+    recorded = run.config | run.identity
+    conditions = {name: recorded.get(name) for name in _SIMULATED}
+    conditions["clients_per_round"] = conditions["clients_per_round"] or conditions["clients"]
+    conditions["augment"] = bool(conditions["augment"])
+    if run.config:
+        conditions |= {name: run.settings.get(name) for name in _CONFIGURED}
+    return conditions
+
+
+def mismatch(methods: Sequence[Method], *, in_length: bool = True) -> str | None:
+    """A sentence on what differs besides the methods, if anything does."""
+    runs = [run for method in methods for run in method.runs]
+    values: dict[str, dict[str, None]] = defaultdict(dict)
+    for run in runs:
+        for name, value in _conditions(run).items():
+            values[name][written(value)] = None
+        if in_length and (run.config or run.status is Status.FINISHED):
+            values["rounds"][written(run.planned)] = None
+    found = [f"{name} ({', '.join(seen)})" for name, seen in values.items() if len(seen) > 1]
+    structures = {str(run.identity.get("the model's structure")) for run in runs if run.identity}
+    if len(structures) > 1 and len(values["model"]) < 2:
+        found.append("the model's structure")
+    if data_differs(runs):
+        found.append("the clients' data")
+    if not found:
+        return None
+    return f"These runs are not comparable: they differ in {'; '.join(found)}."

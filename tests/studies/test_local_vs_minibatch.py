@@ -1,6 +1,7 @@
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from scipy.optimize import minimize
@@ -8,6 +9,7 @@ from scipy.optimize import minimize
 from fewsync.studies.local_steps.contest import Budget, Contest, quantile_of
 from fewsync.studies.local_steps.measures import MEASURES, MoreauGradient
 from fewsync.studies.local_steps.problems import Logistic, Rippled, Softplus
+from fewsync.studies.local_steps.summary import summarise
 
 GAP, PRECONDITIONED, MOREAU, PLAIN = MEASURES
 
@@ -141,3 +143,19 @@ def test_a_diverged_run_counts_as_the_worst():
     errors = torch.tensor([[1.0, 2, 3, math.nan], [4, 3, 2, 1]])
     assert quantile_of(errors, 0.5).tolist() == [2, 2]
     assert quantile_of(errors, 0.95).tolist() == [math.inf, 4]
+
+
+def test_wins_are_counted_on_each_side_of_the_predicted_boundary():
+    contest, middle = Contest("convex", Softplus(0, (1,)), "SGDM", (GAP,), 0.9), Budget(2, 2, 8)
+    case = {"problem": "convex", "optimizer": "SGDM", "measure": GAP, "R": 8, "sigma": 1.0}
+    # M, K, and the local error and bound where the baseline's are 1. The last is off the map.
+    cells = [(2, 1, 1.1, 2), (2, 2, 3, 2), (2, 4, 0.5, 0.5), (2, 8, 0.1, 0.5), (4, 2, 0.1, 0.5)]
+    table = pd.DataFrame(
+        case | {"M": M, "K": K, "method": method, "high_quantile": error, "bound": bound}
+        for M, K, *local in cells
+        for method, (error, bound) in {"local": local, "minibatch": (1, 1)}.items()
+    )
+    drift = pd.DataFrame({"high_quantile": [1, 6], "predicted": [4, 8]})
+    summary = summarise(table, drift, [contest], middle, 0.95)
+    assert summary.splitlines()[1].split()[-2:] == ["2/0/0", "0/1/1"]
+    assert "reached 0.75 times" in summary

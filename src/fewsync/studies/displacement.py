@@ -156,6 +156,7 @@ def _draw(table: pd.DataFrame) -> Figure:
             axes.loglog(up["eigenvalue"], up["predicted"], dashes, color=color, label=label)
             axes.loglog(up["eigenvalue"], up["measured"], marker="o", fillstyle="none", **marks)
             axes.loglog(-down["eigenvalue"], down["measured"], marker="+", **marks)
+        axes.minorticks_off()
         axes.set_title(str(name), fontsize=10)
     panels[-1].plot([], [], "o", color=INK, fillstyle="none", label="measured, H > 0")
     panels[-1].plot([], [], "+", color=INK, label="measured, H < 0")

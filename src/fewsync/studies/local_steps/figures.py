@@ -100,6 +100,7 @@ def draw_sweeps(
                 axes.semilogy(x, high, "o-", color=color, markersize=3, linewidth=1.2, label=label)
                 axes.fill_between(x, line["median"], high, facecolor=color, alpha=0.15)
             log_x_axis(axes, found[swept].unique().tolist())
+            axes.minorticks_off()
             if row == len(contests) - 1:
                 axes.set_xlabel(title)
         label = f"{contest.optimizer}, {contest.name}\n{contest.measures[0]}"
@@ -120,6 +121,7 @@ def draw_drift(drift: pd.DataFrame, quantile: float) -> Figure:
         for color, (sigma, line) in zip(colors, levels, strict=True):
             share = line["high_quantile"] / line["predicted"]
             axes.loglog(line["step"], share, color=color, linewidth=1.3, label=f"{sigma:.2g}")
+        axes.minorticks_off()
         axes.axhline(1, color=INK, linestyle=":", linewidth=1)
         axes.legend(title="σ", loc="lower right", frameon=False, fontsize=7, handlelength=1)
         axes.set_title(f"{optimizer}, {problem}", fontsize=10)

@@ -132,31 +132,28 @@ class Logistic(Problem):
         deviations = (self._examples / 2).std(0, correction=0)  # of one example, at the start
         self.sigmas = tuple(deviations.norm().item() / math.sqrt(size) for size in sizes)
         self.coordinate_noise = deviations.max().item() / math.sqrt(sizes[-1])
-        self._sizes = sizes
+        # Each level takes the mean over the first examples of the largest batch.
+        shares = [(np.arange(sizes[0]) < size) / size for size in sizes]
+        self._shares = self.start.new_tensor(np.array(shares)[:, None, None])
 
     def gap(self, x: Tensor) -> Tensor:
         return self._loss(x.double()) - self._least
 
     def gradient(self, x: Tensor) -> Tensor:
-        return self._gradient(x.reshape(-1, x.shape[-1]), self._examples).view_as(x)
+        errors = (x.neg() @ self._examples.T).sigmoid_()
+        return self.mu * x - errors @ self._examples / len(self._examples)
 
     def batch(self, workers: int, runs: int, rng: np.random.Generator) -> Batch:
-        drawn = rng.integers(len(self._examples), size=(workers, runs, self._sizes[0]))
-        examples = self._examples[torch.from_numpy(drawn)]
+        drawn = rng.integers(len(self._examples), size=(workers, runs, self._shares.shape[-1]))
+        examples = F.embedding(torch.from_numpy(drawn), self._examples)
 
         def gradient(x: Tensor) -> Tensor:
-            levels = [
-                self._gradient(at.transpose(1, 2), examples[:, :, :size]).transpose(1, 2)
-                for at, size in zip(x.unbind(1), self._sizes, strict=True)
-            ]
-            return torch.stack(levels, dim=1)
+            errors = torch.einsum("m...nd,mnbd->m...nb", x.neg(), examples).sigmoid_()
+            pull = torch.einsum("m...nb,mnbd->m...nd", errors.mul_(self._shares), examples)
+            return x.mul(self.mu).sub_(pull)
 
         return gradient
 
     def _loss(self, x: Tensor) -> Tensor:
         margins = x @ self._examples.double().T
         return F.softplus(-margins).mean(-1) + self.mu / 2 * x.square().sum(-1)
-
-    def _gradient(self, x: Tensor, examples: Tensor) -> Tensor:
-        errors = (x.neg() @ examples.mT).sigmoid_()
-        return (errors @ examples).mul_(-1 / examples.shape[-2]).add_(x, alpha=self.mu)

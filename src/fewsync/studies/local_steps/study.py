@@ -63,14 +63,16 @@ def local_vs_minibatch(
     sweeps = {"M": workers, "K": local_steps, "R": rounds}
     swept = (replace(middle, **{name: n}) for name, values in sweeps.items() for n in values)
     budgets = list(dict.fromkeys(swept))
-    # Tuning holds as many runs as 100 do, and logistic regression a number for each example.
+    # Tuning holds 100 runs at a time, however few are reported.
     width = max(runs, 100) * max(len(noise), len(batch_sizes))
-    check_size("runs × noise levels × workers", width * max(workers), 2e6)
-    check_size("runs × noise levels", width, 1e5)
-    check_size("runs × workers × batch size", max(runs, 100) * max(workers) * max(batch_sizes), 2e7)
-    check_size("runs × noise levels × local steps", width * max(local_steps), 1e8)
     gradients = sum(budget.M * budget.K * budget.R for budget in budgets)
-    check_size("runs × noise levels × the sum of M·K·R", width * gradients, 5e9)
+    for factors, size, most in (
+        ("", 1, 1e5),
+        (" × workers × batch size (at least 16)", max(workers) * max(*batch_sizes, 16), 3e7),
+        (" × local steps", max(local_steps), 1e8),
+        (" × the sum of M·K·R", gradients, 1e9),
+    ):
+        check_size(f"runs × noise levels{factors}", width * size, most)
 
     errors: list[dict[str, Any]] = []
     drifts = []
@@ -108,7 +110,7 @@ def _contests(
     if "logistic" in problems:
         logistic = Logistic(batch_sizes)
         yield Contest("logistic", logistic, "SGDM", (gap,), beta1)
-        yield Contest("logistic", logistic, "Adam", (preconditioned, plain), beta1)
+        yield Contest("logistic", logistic, "Adam", (preconditioned,), beta1)
 
 
 def _errors(

@@ -33,7 +33,7 @@ class StudentT:
     dimensions = 4
 
     def __str__(self) -> str:
-        return f"Student-t, ν = {self.degrees:g}"
+        return f"Student-t, ν = {self.degrees:.15g}"
 
     @property
     def moment(self) -> float:

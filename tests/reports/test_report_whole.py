@@ -123,6 +123,7 @@ def test_a_curve_is_the_mean_of_sound_seeds_against_summed_costs(tmp_path):
     mean, lost, cross = (line.get_xydata().tolist() for line in figure.axes[0].lines)
     assert mean == [[8000, 30], [16000, 70]]
     assert lost == cross == [[8000, 10]]
+    assert figure.legends[0].get_texts()[0].get_text() == "a (1 diverged)"
     assert set(figure.axes[0].collections[0].get_paths()[0].vertices[:, 1]) == {20, 40, 60, 80}
 
 

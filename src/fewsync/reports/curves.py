@@ -84,14 +84,23 @@ def _limit(axes: Axes, metric: Metric, bands: Sequence[Band], start: float) -> N
     axes.set_ylim(low - margin, high + margin)
 
 
+def _legend(method: Method) -> str:
+    """A run that diverged may leave nothing to see within the axes."""
+    count = sum(run.diverged for run in method.runs)
+    return label(method.name) + (f" ({count} diverged)" if count else "")
+
+
 def plot(
     methods: Sequence[Method], metric: Metric, cost: Cost, across: str, *, start: float = 0
 ) -> Figure:
     figure, axes = figure_with_legend(
-        [Line2D([], [], label=label(m.name), **line_style(i)) for i, m in enumerate(methods)]
+        [Line2D([], [], label=_legend(m), **line_style(i)) for i, m in enumerate(methods)]
     )
     bands = [_draw(axes, index, method, metric, cost) for index, method in enumerate(methods)]
     _limit(axes, metric, [band for band in bands if band is not None], start)
+    if not any(np.isfinite(line.get_xydata()).any() for line in axes.lines):
+        axes.text(0.5, 0.5, "No finite value", ha="center", transform=axes.transAxes)
+        axes.set_yticks([])
     end = max(cost(run).sum() for method in methods for run in method.runs) or 1
     axes.set_xlim(start, end + 0.02 * (end - start))
     axes.set(xlabel=across, ylabel=metric.titled(metric.name.capitalize()))

@@ -2,15 +2,12 @@ import csv
 import io
 import re
 
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from matplotlib.figure import Figure
 
-from fewsync.core.errors import InputError
 from fewsync.core.figures import line_style, literal, save_png
-from fewsync.reports.output import write_files
 from fewsync.reports.tables import Cell, Table, to_csv, to_latex, to_markdown, to_text
 
 NAMES = st.text("ab1 \\`*_{}[]()<>&;#|~$%^!=+-@\"',:/.é", min_size=1, max_size=12).filter(
@@ -71,33 +68,3 @@ def test_matplotlib_draws_names_as_they_are():
 def test_twelve_series_have_twelve_colours_and_more_still_differ():
     assert len({line_style(index)["color"] for index in range(12)}) == 12
     assert len({str(line_style(index)) for index in range(24)}) == 24
-
-
-def contents(folder):
-    files = (path for path in folder.rglob("[!.]*") if path.is_file())
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
-
-
-def test_a_report_replaces_an_earlier_one_and_nothing_else(tmp_path):
-    write_files(tmp_path, {"index.html": b"1", "tables/old.csv": b"1", "tables/edited.csv": b"1"})
-    (tmp_path / "tables/edited.csv").write_bytes(b"mine")
-    (tmp_path / "notes.txt").write_bytes(b"mine")
-    write_files(tmp_path, {"index.html": b"2", "tables/new.csv": b"2"})
-    assert contents(tmp_path) == {
-        "index.html": b"2",
-        "tables/new.csv": b"2",
-        "tables/edited.csv": b"mine",
-        "notes.txt": b"mine",
-    }
-
-
-@pytest.mark.parametrize("after_a_report", [False, True])
-def test_a_users_file_in_the_way_stops_everything(tmp_path, after_a_report):
-    if after_a_report:
-        write_files(tmp_path, {"index.html": b"1"})
-    (tmp_path / "index.html").write_bytes(b"mine")
-    with pytest.raises(InputError, match="another folder"):
-        write_files(tmp_path, {"a.csv": b"2", "index.html": b"2"})
-    with pytest.raises(InputError, match="is a file"):
-        write_files(tmp_path / "index.html", {"a.csv": b"2"})
-    assert contents(tmp_path) == {"index.html": b"mine"}

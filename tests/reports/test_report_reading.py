@@ -4,11 +4,9 @@ import shutil
 import pytest
 
 from fewsync.core.errors import InputError
-from fewsync.core.storage import FORMAT
 from fewsync.reports.choices import choose_baseline
 from fewsync.reports.comparability import mismatch
 from fewsync.reports.discovery import find_runs
-from fewsync.reports.files import NEWEST_FORMAT
 from fewsync.reports.measures import Metric
 from fewsync.reports.methods import pool
 from fewsync.reports.runs import read_run
@@ -17,10 +15,6 @@ from tests.reports.folders import methods_in, write_run
 
 def seeds_by_name(*folders):
     return {method.name: [run.seed for run in method.runs] for method in methods_in(*folders)}
-
-
-def test_the_newest_format_is_read():
-    assert NEWEST_FORMAT == FORMAT
 
 
 def test_runs_pool_unless_a_setting_that_matters_differs(tmp_path):

@@ -4,6 +4,7 @@ import math
 
 import pandas as pd
 import pytest
+import rich.progress  # noqa: F401  Its first import draws from Python's generator.
 import torch
 import typer
 from PIL import Image
@@ -35,10 +36,10 @@ def test_a_study_writes_what_it_names_and_leaves_the_process_as_it_was(name, tmp
     assert result.exit_code == 0, result.output
     assert not generators.have_moved()
     assert torch.get_num_threads() == threads
-    assert f"{name}: part 1 of" in result.stderr
+    assert f"{name} 1/" in result.stderr
 
     (folder,) = (tmp_path / "runs").iterdir()
-    assert all(path.name in result.stdout for path in folder.iterdir())
+    assert all(path.name in result.stdout for path in folder.glob("[!.]*"))
     with Image.open(folder / f"{name}.png") as image:
         assert image.width > 900
 
@@ -99,7 +100,7 @@ def test_a_file_in_the_way_is_kept_and_found_before_the_work(name, tmp_path):
     (tmp_path / name).write_text("[1]")
     result = study("saddle", "", "--out", tmp_path)
     assert result.exit_code == 2
-    assert result.stderr.startswith(f"Error: {tmp_path / name} was not written by this study")
+    assert result.stderr.startswith(f"Error: {tmp_path / name} was not written by this command")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["[1]"]
     assert "Cannot write to the folder" in study("saddle", "", "--out", tmp_path / name).stderr
 
@@ -115,6 +116,6 @@ def test_a_study_replaces_its_own_files_until_someone_changes_them(tmp_path):
     assert pd.read_csv(tmp_path / "other-table.csv")["value"][0] == 2
 
     (tmp_path / "one-table.csv").write_text("my notes")
-    with pytest.raises(InputError, match="has changed since"):
+    with pytest.raises(InputError, match="has been edited since"):
         save("one", 4)
     assert (tmp_path / "one-table.csv").read_text() == "my notes"

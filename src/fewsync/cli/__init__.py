@@ -1,6 +1,7 @@
 """The `fewsync` command. Each subcommand imports torch only once it runs, so `--help` is quick."""
 
 import typer
+import typer.core
 
 from fewsync.cli import study
 from fewsync.cli.compare import compare
@@ -8,6 +9,9 @@ from fewsync.cli.landscape import landscape
 from fewsync.cli.listing import list_choices
 from fewsync.cli.report import report
 from fewsync.cli.run import run
+
+# Help is plain text, for speed. Typer 0.20 would still escape it for Rich, with stray backslashes.
+typer.core.HAS_RICH = False
 
 app = typer.Typer(
     help="Train PyTorch models with few synchronisations.",

@@ -2,8 +2,6 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from datetime import datetime
-from itertools import count
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -127,20 +125,15 @@ def heavy_tails(
 
 def _run(name: str, flags: Mapping[str, Any]) -> None:
     from fewsync import studies
-    from fewsync.studies.output import prepare_folder
+    from fewsync.core.output import new_folder
+    from fewsync.studies.output import folder_of
 
     settings = dict(flags)
     out = settings.pop("out")
     with errors_as_messages():
         if out is not None:  # Before the work, and not after it.
-            prepare_folder(out, name, [f"{name}.csv", f"{name}.png"])
+            folder_of(name, out).claim([f"{name}.{kind}" for kind in ("csv", "png", "json")])
         study = getattr(studies, name.replace("-", "_"))(**settings, progress=True)
         say(study.summary)
-        paths = study.save(out or _new_folder(name))
+        paths = study.save(out or new_folder(name))
     say(f"\nSaved in {paths[0].parent}: {', '.join(path.name for path in paths)}")
-
-
-def _new_folder(study: str) -> Path:
-    name = f"{datetime.now():%Y%m%d-%H%M%S}-{study}"
-    candidates = (Path("runs", f"{name}-{n}" if n > 1 else name) for n in count(1))
-    return next(path for path in candidates if not path.exists())

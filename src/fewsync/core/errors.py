@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+_LISTED = 60
+
 
 class FewsyncError(Exception):
     """Something that the user can put right, described in one message."""
@@ -15,6 +17,10 @@ class InputError(FewsyncError, ValueError):
 def unknown_name(kind: str, name: str, valid: Iterable[str]) -> InputError:
     """The error for a misspelt name: it offers the nearest valid one, or else all of them."""
     choices = sorted(valid)
-    nearest = difflib.get_close_matches(name.lower(), choices, n=1)
-    hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(choices)}."
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    if nearest := difflib.get_close_matches(name.lower(), by_lower_case, n=1):
+        hint = f"Did you mean {by_lower_case[nearest[0]]!r}?"
+    else:
+        more = f" and {len(choices) - _LISTED:,} more" if len(choices) > _LISTED else ""
+        hint = f"Choose from: {', '.join(choices[:_LISTED])}{more}."
     return InputError(f"Unknown {kind} {name!r}. {hint}")

@@ -1,76 +1,22 @@
-"""Files that are whole or absent, whenever the process dies. Nothing in them is pickled."""
+"""Tensors and checkpoints on disk. Nothing in them is pickled."""
 
 import json
-import os
-import shutil
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fewsync.core.errors import FewsyncError, InputError
+from fewsync.core.errors import InputError
+from fewsync.core.files import replace_file
 from fewsync.core.state import State
-from fewsync.core.version import __version__
-
-FORMAT = 1
+from fewsync.core.version import FORMAT, __version__, check_format
 
 
 def versions() -> dict[str, int | str]:
     return {"format_version": FORMAT, "fewsync": __version__, "torch": torch.__version__}
-
-
-def check_format(version: int, what: object) -> None:
-    if version > FORMAT:
-        raise InputError(
-            f"{what} has format {version}, and this fewsync reads up to {FORMAT}. Upgrade fewsync."
-        )
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Make `folder`, and hold it against other processes. The system frees it if this one dies."""
-    from filelock import FileLock, Timeout
-
-    lock = FileLock(folder / ".lock")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire(blocking=False)
-    except Timeout as error:
-        raise InputError(f"Another process is using {folder}.") from error
-    except OSError as error:
-        raise InputError(f"Cannot write to {folder}: {error}") from error
-    try:
-        yield
-    finally:
-        lock.release()
-
-
-def replace_text(path: Path, text: str) -> None:
-    replace_file(path, lambda partial: partial.write_text(text, encoding="utf-8"))
-
-
-def replace_file(path: Path, write: Callable[[Path], object]) -> None:
-    """Have `write` make the file under another name, and move it into place once it is on disk."""
-    from safetensors import SafetensorError
-
-    # A folder, because safetensors writes temporary files of its own, which a kill would strand.
-    staging = path.with_name(f".{path.name}.partial")
-    partial = staging / path.name
-    try:
-        staging.mkdir(exist_ok=True)
-        write(partial)
-        partial.chmod(staging.stat().st_mode & 0o666)  # safetensors ignores the umask
-        with partial.open("r+b") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except (OSError, SafetensorError) as error:
-        raise FewsyncError(f"Cannot write {path}: {error}") from error
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
 
 
 def checksum(tensors: Iterable[Tensor], start: int = 0) -> int:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewsync.core.errors import FewsyncError
-from fewsync.core.storage import replace_file
+from fewsync.core.files import replace_file
 from fewsync.core.version import __version__
 from fewsync.data.files import File, reading
 

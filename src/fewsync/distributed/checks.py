@@ -13,7 +13,7 @@ from fewsync.core.errors import InputError
 from fewsync.core.layout import trainable_parameters
 from fewsync.core.ranks import Ranks
 from fewsync.core.settings import check_same
-from fewsync.core.storage import check_format
+from fewsync.core.version import check_format
 
 _SHARDING = {"DTensor", "ShardedTensor", "FlatParameter", "FullyShardedDataParallel", "FSDPModule"}
 

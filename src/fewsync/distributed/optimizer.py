@@ -20,7 +20,7 @@ from fewsync.core.ranks import launched_ranks
 from fewsync.core.seeding import GeneratorStates
 from fewsync.core.settings import Count, checked, settings_of
 from fewsync.core.state import cloned
-from fewsync.core.storage import FORMAT
+from fewsync.core.version import FORMAT
 from fewsync.distributed import checks
 from fewsync.distributed.inner import InnerState, InnerStepper
 from fewsync.distributed.link import Link, failures_explained

@@ -14,8 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from fewsync.algorithms.catalogue import ALGORITHMS
 from fewsync.algorithms.interface import Algorithm
 from fewsync.core.errors import InputError, unknown_name
-from fewsync.core.storage import FORMAT, check_format
-from fewsync.core.version import __version__
+from fewsync.core.version import FORMAT, __version__, check_format
 from fewsync.experiments.user_code import find_algorithm
 
 Model = TypeVar("Model", bound=BaseModel)

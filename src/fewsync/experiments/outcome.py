@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fewsync.core.storage import replace_text
+from fewsync.core.files import replace_text
 from fewsync.experiments.config import RunConfig
 from fewsync.experiments.problem import Problem
 from fewsync.simulation.checks import checked_device

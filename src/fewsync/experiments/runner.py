@@ -1,16 +1,14 @@
 """Running a configuration into a folder, and resuming it from there."""
 
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from datetime import datetime
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from fewsync import data
 from fewsync.core.errors import InputError
 from fewsync.core.launch import is_first_rank
+from fewsync.core.output import new_folder
 from fewsync.experiments.config import RunConfig, read_file, resolve
 from fewsync.experiments.outcome import write_outcome
 from fewsync.experiments.problem import Problem
@@ -43,9 +41,7 @@ def method_name(config: RunConfig) -> str:
 def folder_for(config: RunConfig, subject: str) -> Path:
     if config.out is not None:
         return Path(config.out).expanduser()
-    name = re.sub(r"\W+", "-", f"{datetime.now():%Y%m%d-%H%M%S} {data_name(config)} {subject}")
-    candidates = (Path("runs", f"{name}-{n}" if n > 1 else name) for n in count(1))
-    return next(path for path in candidates if not path.exists())
+    return new_folder(f"{data_name(config)} {subject}")
 
 
 def stored_config(folder: Path, changes: Mapping[str, Any]) -> RunConfig:

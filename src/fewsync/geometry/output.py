@@ -9,7 +9,7 @@ import pandas as pd
 
 from fewsync.core.errors import InputError
 from fewsync.core.figures import save_png
-from fewsync.core.storage import replace_file
+from fewsync.core.files import replace_file
 from fewsync.geometry.findings import summary
 from fewsync.geometry.surfaces import Landscape
 

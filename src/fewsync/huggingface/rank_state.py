@@ -8,9 +8,9 @@ from accelerate import Accelerator  # type: ignore[import-untyped]
 
 from fewsync.core.buffers import shared_buffers
 from fewsync.core.errors import InputError
+from fewsync.core.files import replace_file
 from fewsync.core.layout import trainable_parameters
 from fewsync.core.state import State, prefixed
-from fewsync.core.storage import replace_file
 
 
 def save_rank_state(accelerator: Accelerator, folder: Path, *others: Any) -> None:

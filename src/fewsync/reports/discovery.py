@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from fewsync.core.errors import InputError
-from fewsync.reports.output import MANIFEST
+from fewsync.core.output import OutputFolder
 
 _DEEPEST = 4
 
@@ -52,7 +52,7 @@ def find_runs(folders: Iterable[Path]) -> list[Path]:
             )
         runs = list(_runs_in(folder, _DEEPEST))
         # `runs/*` also names the report that an earlier `fewsync report runs` left there.
-        if not runs and not (folder / MANIFEST).is_file():
+        if not runs and not OutputFolder(folder, "report").ledger.is_file():
             raise InputError(f"There is no run in {given}: a run's folder has a metrics.jsonl.")
         found += runs
     if not found:

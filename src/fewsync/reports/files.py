@@ -10,8 +10,8 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel, NonNegativeInt, ValidationError
 
 from fewsync.core.errors import InputError
+from fewsync.core.version import FORMAT
 
-NEWEST_FORMAT = 1
 _LARGEST_FILE = 1 << 30
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -20,7 +20,7 @@ Model = TypeVar("Model", bound=BaseModel)
 class Header(BaseModel):
     """run.json."""
 
-    format_version: int = NEWEST_FORMAT
+    format_version: int = FORMAT
     identity: dict[str, Any] = {}
 
 

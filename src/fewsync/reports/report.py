@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fewsync.core.errors import InputError
 from fewsync.core.figures import line_style
+from fewsync.core.output import OutputFolder
 from fewsync.reports import choices, inventory, results
 from fewsync.reports.clients import client_pictures, client_tables
 from fewsync.reports.comparability import mismatch
@@ -16,7 +17,6 @@ from fewsync.reports.estimates import summarise
 from fewsync.reports.link import DEFAULT_LINK, Link
 from fewsync.reports.measures import Measure, Metric, best_score, final_score, rounds_to, score_at
 from fewsync.reports.methods import Method, pool
-from fewsync.reports.output import write_files
 from fewsync.reports.page import Page, Section, to_html
 from fewsync.reports.paper import Paper
 from fewsync.reports.partition import partition_pictures
@@ -100,7 +100,7 @@ def write_report(
     if out is None:
         out = given[0] / "report" if len(given) == 1 else "report"
     folder = Path(out).expanduser()
-    write_files(folder, _files(page))
+    OutputFolder(folder, "report").write(_files(page))
     return Report(folder / _PAGE, _summary(page, methods, reference, measures))
 
 

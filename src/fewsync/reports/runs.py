@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fewsync.core.errors import InputError
-from fewsync.reports.files import NEWEST_FORMAT, Header, Outcome, blamed_on, read_json, read_toml
+from fewsync.core.version import check_format
+from fewsync.reports.files import Header, Outcome, blamed_on, read_json, read_toml
 from fewsync.reports.history import Array, History
 
 # These move a result by rounding at most, or say which run of a method this is.
@@ -94,8 +94,7 @@ def without_seed(folder: Path, seed: int) -> Path:
 
 def read_run(folder: Path) -> Run:
     header = read_json(folder / "run.json", Header)
-    if header.format_version > NEWEST_FORMAT:
-        raise InputError(f"{folder} was written by a later fewsync. Upgrade fewsync.")
+    check_format(header.format_version, folder)
     config = read_toml(folder / "config.toml")
     outcome = read_json(folder / "outcome.json", Outcome)
     history = History(folder / "metrics.jsonl")

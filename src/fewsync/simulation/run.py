@@ -14,7 +14,7 @@ from fewsync.core.errors import InputError
 from fewsync.core.settings import check_same
 from fewsync.simulation import checkpoint
 from fewsync.simulation.assembly import Assembly
-from fewsync.simulation.progress import progress_bar
+from fewsync.simulation.progress import round_progress
 from fewsync.simulation.result import Callback, DivergedError, Record, Result
 from fewsync.simulation.run_folder import RunFolder
 from fewsync.simulation.state import RunState, Weights
@@ -54,7 +54,7 @@ class Run:
         with ExitStack() as stack:
             self._prepare(stack, resume)
             if progress and self._cluster.leads:
-                bar = progress_bar(self._state.round, self._options.rounds)
+                bar = round_progress(self._state.round, self._options.rounds)
                 self._show = stack.enter_context(bar)
             try:
                 while self._unfinished() and not self._play_round():

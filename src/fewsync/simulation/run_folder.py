@@ -12,15 +12,9 @@ from typing import Any
 from torch import nn
 
 from fewsync.core.errors import FewsyncError, InputError
+from fewsync.core.files import locked, replace_text
 from fewsync.core.state import State
-from fewsync.core.storage import (
-    load_checkpoint,
-    locked,
-    replace_text,
-    save_checkpoint,
-    save_tensors,
-    versions,
-)
+from fewsync.core.storage import load_checkpoint, save_checkpoint, save_tensors, versions
 from fewsync.simulation.result import Record
 
 

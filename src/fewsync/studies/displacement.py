@@ -15,13 +15,13 @@ from fewsync.algorithms.interface import Algorithm
 from fewsync.algorithms.server_optimizers import FedAdam, FedAdamom, FedAvg, FedAvgM
 from fewsync.core.errors import InputError
 from fewsync.core.figures import INK, PALETTE, new_figure
+from fewsync.core.progress import tracked
 from fewsync.core.seeding import generator
 from fewsync.core.settings import Range, Seed
 from fewsync.studies.arguments import Runs, Steps, check_size, checks_arguments
 from fewsync.studies.axes import legend_below
 from fewsync.studies.driver import Ensemble, normal, small_tensors
 from fewsync.studies.output import Study, text_table
-from fewsync.studies.progress import tracked
 
 Array = NDArray[np.float64]
 

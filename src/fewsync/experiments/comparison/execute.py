@@ -12,7 +12,9 @@ import torch
 
 from fewsync import data
 from fewsync.core.errors import InputError
-from fewsync.core.storage import checksum, locked
+from fewsync.core.files import locked
+from fewsync.core.progress import Progress, progress_bar
+from fewsync.core.storage import checksum
 from fewsync.experiments.comparison import tuning
 from fewsync.experiments.comparison.folder import ComparisonFolder
 from fewsync.experiments.comparison.plan import Plan
@@ -21,8 +23,6 @@ from fewsync.experiments.outcome import finished_outcome
 from fewsync.experiments.problem import build_problem, completed
 from fewsync.experiments.runner import rehearse
 from fewsync.experiments.user_code import source_of
-from fewsync.simulation.progress import progress_bar
-from fewsync.simulation.result import Record
 
 _PROCESS_BYTES = 1 << 30
 """What a process needs besides its data."""
@@ -61,11 +61,10 @@ def carry_out(
         size = min(processes or _processes(plan, splits), max(len(first), len(later)))
         with (
             pool(size, splits) as run,
-            progress_bar(0, sum(map(_rounds_left, first + later))) as show,
+            progress_bar("round", sum(map(_rounds_left, first + later))) as progress,
         ):
-            counted = _counting(run, show, size)
-            counted(first)
-            counted(_unfinished(finals(_winners(plan, trials, folder))))
+            _run_counting(run, first, progress, size)
+            _run_counting(run, _unfinished(finals(_winners(plan, trials, folder))), progress, size)
 
 
 def _settled(plan: Plan, splits: data.Splits) -> Plan:
@@ -119,29 +118,17 @@ def _rounds_left(job: Job) -> int:
     )
 
 
-def _counting(
-    run: RunJobs, show: Callable[[Record], None], processes: int
-) -> Callable[[Sequence[Job]], None]:
-    """`run`, showing the rounds of all jobs as one count."""
-    done = 0
+def _run_counting(run: RunJobs, jobs: Sequence[Job], progress: Progress, processes: int) -> None:
+    left = {job.folder: _rounds_left(job) for job in jobs}
 
-    def counted(jobs: Sequence[Job]) -> None:
-        nonlocal done
-        left = {job.folder: _rounds_left(job) for job in jobs}
+    def on_round(job: Job, number: int, seconds: float) -> None:
+        if job.config.rounds - number < left[job.folder]:  # else repeated since a checkpoint
+            left[job.folder] -= 1
+            progress.advance(seconds=seconds / processes)
 
-        def on_round(job: Job, number: int, seconds: float) -> None:
-            nonlocal done
-            if job.config.rounds - number < left[job.folder]:  # else repeated since a checkpoint
-                left[job.folder] -= 1
-                done += 1
-                show({"round": done, "seconds": seconds / processes})
-
-        run(jobs, on_round)
-        if never_run := sum(left.values()):  # of runs that diverged or stopped early
-            done += never_run
-            show({"round": done, "seconds": 0})
-
-    return counted
+    run(jobs, on_round)
+    if never_run := sum(left.values()):  # of runs that diverged or stopped early
+        progress.advance(never_run)
 
 
 def _winners(plan: Plan, trials: list[list[Job]], folder: ComparisonFolder) -> list[dict[str, Any]]:

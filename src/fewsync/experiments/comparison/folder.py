@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from fewsync.core.errors import InputError
+from fewsync.core.files import replace_text
 from fewsync.core.settings import check_same
-from fewsync.core.storage import replace_text
 from fewsync.experiments.comparison.plan import Method, Plan
 from fewsync.experiments.comparison.reading import read_plan
 from fewsync.experiments.config import read_file

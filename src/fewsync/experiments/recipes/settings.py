@@ -61,7 +61,7 @@ def _images(dataset: str, scale: str, partition: str) -> dict[str, Any]:
 
 def _recipes() -> dict[str, Recipe]:
     demo = {"dataset": "digits", "clients": 20, "clients_per_round": 5, "batch_size": 16}
-    demo |= {"rounds": 40, "eval_every": 2, "seeds": 3, "trials": 6, "tuning_rounds": 15}
+    demo |= {"rounds": 40, "eval_every": 2, "seeds": 3, "trials": 9, "tuning_rounds": 15}
     demo |= {"algorithms": ["fedavg", "fedadamom", "local-adam"]}
     recipes = {"demo": Recipe("Three optimizers on the built-in digits, tuned alike.", demo)}
 

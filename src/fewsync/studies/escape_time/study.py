@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 from fewsync.core.errors import InputError
 from fewsync.core.figures import INK, PALETTE, new_figure
+from fewsync.core.progress import tracked
 from fewsync.core.seeding import generator
 from fewsync.core.settings import Range, Seed
 from fewsync.studies.arguments import Runs, Steps, check_size, checks_arguments
@@ -18,7 +19,6 @@ from fewsync.studies.driver import small_tensors
 from fewsync.studies.escape_time.estimates import escape_rate, fit
 from fewsync.studies.escape_time.walks import METHODS, NoisyWells
 from fewsync.studies.output import Study, text_table
-from fewsync.studies.progress import tracked
 
 _LAWS: dict[float, str] = {1: "1/k", 0.5: "1/√k"}
 _PUBLISHED_PEARSON = 0.998

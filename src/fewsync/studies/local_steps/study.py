@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, get_args
 import pandas as pd
 from torch import Tensor
 
+from fewsync.core.progress import tracked
 from fewsync.core.seeding import generator
 from fewsync.core.settings import Range, Seed
 from fewsync.studies.arguments import Runs, Steps, check_size, checks_arguments
@@ -19,7 +20,6 @@ from fewsync.studies.local_steps.measures import MEASURES
 from fewsync.studies.local_steps.problems import Logistic, Rippled, Softplus
 from fewsync.studies.local_steps.summary import summarise
 from fewsync.studies.output import Study
-from fewsync.studies.progress import tracked
 
 _Name = Literal["strongly-convex", "convex", "weakly-convex", "logistic"]
 

@@ -12,13 +12,13 @@ from matplotlib.figure import Figure
 from scipy.stats import binomtest
 
 from fewsync.core.figures import INK, PALETTE, new_figure
+from fewsync.core.progress import tracked
 from fewsync.core.seeding import generator
 from fewsync.core.settings import Range, Seed
 from fewsync.studies.arguments import Runs, Steps, check_size, checks_arguments
 from fewsync.studies.axes import legend_below, log_x_axis
 from fewsync.studies.driver import small_tensors
 from fewsync.studies.output import Study, text_table
-from fewsync.studies.progress import tracked
 from fewsync.studies.tails.failures import LastKick, StudentT, Trial, count_failures
 
 _Moment = Annotated[float, Range(2, 100, "(]")]

@@ -35,7 +35,9 @@ def window_codes(windows: Sequence[str]) -> Codes:
 
 
 def next_codes(targets: NDArray[Any]) -> Codes:
-    if targets.ndim != 1 or not all(isinstance(y, str) and len(y) == 1 for y in set(targets.tolist())):
+    if targets.ndim != 1 or not all(
+        isinstance(y, str) and len(y) == 1 for y in set(targets.tolist())
+    ):
         raise InputError(
             "Text is read only for predicting its next character, "
             "so every target must be one character."
@@ -65,7 +67,9 @@ def from_tokens(windows: NDArray[np.signedinteger]) -> MakeInputs:
     def make(train: Indices, test: Indices) -> Inputs:
         check_memory((len(train) + len(test), windows.shape[1]), windows.itemsize)
         note = f"windows of {windows.shape[1]:,} characters; the target is the next one."
-        return Inputs(torch.from_numpy(windows[train]), torch.from_numpy(windows[test]), "lstm", note)
+        return Inputs(
+            torch.from_numpy(windows[train]), torch.from_numpy(windows[test]), "lstm", note
+        )
 
     return make
 

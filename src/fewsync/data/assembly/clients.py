@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from fewsync.core.errors import InputError
@@ -64,7 +65,8 @@ def thinned(splits: Splits, max_clients: int | None) -> Splits:
     """`splits` with the examples of a sample of its clients."""
     if max_clients is None or splits.owners is None:
         return splits
-    owners, train, test, note = sample(splits.owners, max_clients)
+    owners, *masks, note = sample(splits.owners, max_clients)
+    train, test = map(torch.from_numpy, masks)
     return replace(
         splits,
         train=(splits.train[0][train], splits.train[1][train]),

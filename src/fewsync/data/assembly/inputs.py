@@ -69,7 +69,9 @@ def standardised(
     train: NDArray[Any], test: NDArray[Any], what: str, over: tuple[int, ...]
 ) -> tuple[Tensor, Tensor]:
     """Both as float32, by the training mean and deviation. The work is float64, in chunks."""
-    if not all(np.isfinite(array[rows]).all() for array in (train, test) for rows in _chunks(array)):
+    if not all(
+        np.isfinite(array[rows]).all() for array in (train, test) for rows in _chunks(array)
+    ):
         raise InputError(f"The {what} include NaN or infinity. Fill those in, or leave them out.")
     mean = train.mean(over, np.float64, keepdims=True)
     squares = sum(((train[rows] - mean) ** 2).sum(over, keepdims=True) for rows in _chunks(train))

@@ -57,7 +57,7 @@ def decode_pictures(
         for row, file in enumerate(with_progress(chosen, "Decoding pictures")):
             picture = _opened(file, size).resize(size, Resampling.BICUBIC)
             any_colour |= picture.mode == "RGB"
-            pixels[row] = np.atleast_3d(picture).transpose(2, 0, 1)
+            pixels[row] = np.atleast_3d(np.asarray(picture)).transpose(2, 0, 1)
         return {"pixels": pixels if any_colour else pixels[:, :1].copy()}
 
     pixels = cached(f"pictures {size} {name}", chosen, decode)["pixels"]

@@ -60,7 +60,7 @@ def _one_a_row(values: NDArray[Any]) -> NDArray[Any]:
     if values.shape[1] == 1:
         return values[:, 0]
     is_one_hot = ((values == 0) | (values == 1)).all() and (values.sum(1) == 1).all()
-    return values.argmax(1) if is_one_hot else values  # type: ignore[no-any-return]
+    return values.argmax(1) if is_one_hot else values
 
 
 def _evident_task(values: NDArray[Any], distinct: int) -> Task:

@@ -53,8 +53,8 @@ def _find(root: Path) -> tuple[Classes, Classes, str]:
         tests = f", and {test}/ is the test set" if testing else ""
         return training, testing, f"Each folder in {train}/ is a class{tests}."
     classes = _classes(root)
-    if len(classes) == 1 and subfolders(inner := root / next(iter(classes))):
-        return _find(inner)  # Archives often unpack into one folder more.
+    if classes and len(folders) == 1 and subfolders(folders[0]):
+        return _find(folders[0])  # Archives often unpack into one folder more.
     if len(classes) < 2 or all(_is_named(name, _TRAIN, _TEST, _VALIDATION) for name in classes):
         raise InputError(
             f"Found no data set in {root}. Pictures need a folder for each of at least two "

@@ -45,7 +45,9 @@ def _input_column(train: Any, free: list[str], request: Request) -> str | None:
     """The one column that holds the inputs, or None for a table."""
     pictures = [name for name in free if isinstance(train.features[name], datasets.Image)]
     if len(pictures) > 1:
-        raise InputError(f"Several columns hold pictures: {', '.join(pictures)}. Ignore all but one.")
+        raise InputError(
+            f"Several columns hold pictures: {', '.join(pictures)}. Ignore all but one."
+        )
     if pictures:
         return pictures[0]
     if len(free) != 1 and not ("x" in free and request.target == "y"):
@@ -155,5 +157,7 @@ def _frame(dataset: Any) -> Any:
     frame = dataset.with_format("arrow")[:].to_pandas()
     for name, feature in dataset.features.items():
         if isinstance(feature, datasets.ClassLabel):
-            frame[name] = pd.Categorical.from_codes(frame[name].fillna(-1).astype(int), feature.names)
+            frame[name] = pd.Categorical.from_codes(
+                frame[name].fillna(-1).astype(int), feature.names
+            )
     return frame

@@ -62,11 +62,11 @@ def read_leaf(folder: Path, request: Request) -> Splits:
 def by_content(x: list[Any]) -> NDArray[Any]:
     """Names of pictures as strings, windows of text as unsigned codes, or else float32."""
     if not all(isinstance(value, str) for value in x):
-        return numbers(x)
-    return _names(x) if all(map(is_picture, x)) else window_codes(x)
+        return _numbers(x)
+    return _names(x) if all(is_picture(Path(name).name) for name in x) else window_codes(x)
 
 
-def numbers(x: list[Any]) -> NDArray[np.float32]:
+def _numbers(x: list[Any]) -> NDArray[np.float32]:
     try:
         return np.array(x, np.float32)
     except (OverflowError, TypeError, ValueError):

@@ -45,11 +45,11 @@ def windows_of(train: str, test: str | None, request: Request) -> Splits:
             f"The text is too short: training and testing each need more than {WINDOW} "
             f"characters, and have {len(train):,} and {len(test):,}."
         )
+    # The windows are views here, but are copied when they are shared among clients.
+    check_memory((len(train), WINDOW), item_bytes=1)
     codes = code_points(train), code_points(test)
     symbols = symbols_in(*codes)
     training, testing = (torch.from_numpy(tokens(part, symbols)) for part in codes)
-    # The windows are views until they are shared among clients.
-    check_memory((len(train), WINDOW), training.itemsize)
     stride = -(-(len(test) - WINDOW) // MAX_TEST_WINDOWS)
     train_pair, test_pair = _windows(training, stride=1), _windows(testing, stride)
     notes = (

@@ -10,10 +10,10 @@ import numpy as np
 
 from fewsync.core.errors import InputError
 from fewsync.data.files import File, reading
-from fewsync.data.published.locate import Layout, locate
 from fewsync.data.published import class_names
-from fewsync.data.splits import Images, Splits, check_labels, standardise
+from fewsync.data.published.locate import Layout, locate
 from fewsync.data.published.unpickle import unpickle_dict
+from fewsync.data.splits import Images, Splits, check_labels, standardise
 
 _SHAPE = (3, 32, 32)
 _PIXELS = math.prod(_SHAPE)
@@ -73,7 +73,9 @@ class Cifar:
         return Images(rows.reshape(-1, *_SHAPE), labels)
 
 
-CIFAR_10 = Cifar(class_names.CIFAR_10, (*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"), "labels", 1)
+CIFAR_10 = Cifar(
+    class_names.CIFAR_10, (*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"), "labels", 1
+)
 CIFAR_100 = Cifar(class_names.CIFAR_100, ("train", "test"), "fine_labels", 2)
 
 

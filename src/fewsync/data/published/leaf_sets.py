@@ -16,11 +16,10 @@ from fewsync.data.assembly.request import Request
 from fewsync.data.assembly.rows import Rows, assemble
 from fewsync.data.assembly.targets import Targets
 from fewsync.data.files import MAX_DEPTH, reading
-from fewsync.data.formats.leaf import Leaf, by_content, json_files, numbers, parse, picture_files
+from fewsync.data.formats.leaf import Leaf, by_content, json_files, parse, picture_files
 from fewsync.data.partition import Indices
-from fewsync.data.splits import Splits, check_labels
-
 from fewsync.data.published.class_names import CELEBA, FEMNIST, SHAKESPEARE
+from fewsync.data.splits import Splits, check_labels
 
 
 def read_femnist(root: Path, request: Request) -> Splits:
@@ -71,7 +70,7 @@ def read_shakespeare(root: Path, request: Request) -> Splits:
 
 def _femnist_pixels(x: list[Any]) -> NDArray[np.uint8]:
     """LEAF's floats are bytes divided by 255, so nothing is lost."""
-    levels = numbers(x)
+    levels: NDArray[np.float32] = by_content(x)
     if levels.size != len(x) * 28 * 28 or not 0 <= levels.min() <= levels.max() <= 1:
         raise InputError("it is not femnist, whose inputs are 784 numbers from 0 to 1")
     return np.rint(levels * 255).astype(np.uint8).reshape(-1, 1, 28, 28)

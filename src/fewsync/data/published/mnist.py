@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from fewsync.core.errors import InputError
 from fewsync.data.files import File, check_size, reading
-from fewsync.data.published.locate import Layout, locate
 from fewsync.data.published.class_names import DIGITS, FASHION_MNIST
+from fewsync.data.published.locate import Layout, locate
 from fewsync.data.splits import Images, Splits, check_labels, standardise
 
 CLASSES = 10

@@ -9,7 +9,7 @@ demo: .venv/.package
 	$(BIN)/fewsync compare demo
 
 test: lint
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses 2 --dist worksteal
 
 lint: .venv/.development
 	$(BIN)/ruff check .

@@ -16,6 +16,11 @@ os.environ |= {
 multiprocessing.set_forkserver_preload(["torch", "torch._dynamo", "fewsync._api", "pytest"])
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["FEWSYNC_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 def _ranks_fixture(size):
     @pytest.fixture(scope="session")
     def ranks():

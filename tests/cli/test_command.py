@@ -140,6 +140,15 @@ def test_a_run_that_diverges_says_so_in_its_folder():
     assert read("a/outcome.json")["diverged"]
 
 
+def test_a_long_job_gives_its_time_before_its_first_round(monkeypatch):
+    def interrupted(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("fewsync.experiments.runner.run_problem", interrupted)
+    assert "should take about" in fewsync("run --set local_epochs=500", code=130)
+    assert "should take about" not in fewsync("run", code=130)
+
+
 def test_early_stopping_reports_the_model_that_it_kept():
     settings = "--set validation_share=0.2 --set patience=1 --set lr=1 --set partition=shards"
     output = fewsync(f"run {settings} --set augment=true --set crop_padding=1 --out a")

@@ -9,15 +9,16 @@ from tests.tiny_data import write_tiny
 
 
 @pytest.mark.parametrize("name", [name for name in RECIPES if name != "demo"])
-def test_each_recipe_runs_a_round(name, tmp_path, monkeypatch):
-    monkeypatch.setenv("FEWSYNC_CACHE", str(tmp_path / "cache"))
+def test_each_recipe_runs_a_round(name, tmp_path):
     settings = RECIPES[name].settings
     path = write_tiny(settings["dataset"], tmp_path)
     clients = "--clients 2" if "clients" in settings else ""
+    # The sweeps' ResNet-18 is that of cifar-10-moderate-0.3, and building one takes a while.
+    model = "--model linear" if name.startswith("sweep") else ""
     small = "--set local_steps=1 --set batch_size=1 --set engine=loop --set evaluate_test=false"
     method = next(iter(settings["methods"]))
     flags = f"--algorithm {method} {clients} --clients-per-round 1 --rounds 1 {small}"
-    fewsync(f"run {name} --data {path} {flags} --out a")
+    fewsync(f"run {name} --data {path} {model} {flags} --out a")
     assert history("a")[0]["participants"] == 1
     assert "rounds is 1, and 1000 in the paper." in departures(name, read("a/config.toml"))
 

@@ -130,5 +130,5 @@ def test_nodes_that_connect_during_the_wait_take_part():
 def test_without_flower_the_import_says_what_to_install(monkeypatch):
     monkeypatch.delitem(sys.modules, "fewsync.flower")
     monkeypatch.setitem(sys.modules, "flwr.serverapp.strategy", None)
-    with pytest.raises(ImportError, match=r'pip install "\.\[flower\]"'):
+    with pytest.raises(ImportError, match=r"pip install 'fewsync\[flower\]'"):
         importlib.import_module("fewsync.flower")

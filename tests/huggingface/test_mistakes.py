@@ -24,7 +24,7 @@ def accelerator():
 def test_a_missing_extra_gives_the_install_command(monkeypatch, missing):
     monkeypatch.setitem(sys.modules, missing, None)
     monkeypatch.delitem(sys.modules, "fewsync.huggingface")
-    with pytest.raises(ImportError, match=r'pip install "\.\[transformers\]"'):
+    with pytest.raises(ImportError, match=r"pip install 'fewsync\[transformers\]'"):
         importlib.import_module("fewsync.huggingface")
 
 

@@ -1,15 +1,13 @@
 """`fewsync compare`."""
 
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Option
 
 from fewsync.cli import flags
 from fewsync.cli.messages import errors_as_messages, resumable, say
-
-if TYPE_CHECKING:
-    from fewsync.experiments.comparison.plan import Plan
 
 
 def compare(
@@ -66,20 +64,9 @@ def compare(
         folder = resume or folder_for(plan.shared, "comparison")
 
         with resumable("compare", folder / PLAN):
-            splits = load_data(plan.shared)
-            opening = "\n".join([*splits.notes, _outline(plan, folder)])
-            carry_out(plan, splits, folder, jobs, on_start=lambda: say(opening, err=True))
+            carry_out(plan, load_data(plan.shared), folder, jobs, partial(say, err=True))
 
         from fewsync.reports import write_report
 
         report = write_report([folder])
     say(f"{report.summary}\n\nReport: {report.page}")
-
-
-def _outline(plan: "Plan", folder: Path) -> str:
-    tuning, seeds = plan.tuning, len(plan.seeds)
-    trials = f"{tuning.trials} trials of {tuning.tuning_rounds} rounds, then " * bool(tuning.trials)
-    return (
-        f"Comparing {', '.join(method.label for method in plan.methods)} in {folder}\n"
-        f"Each gets {trials}{seeds} seed{'s' * (seeds > 1)} of {plan.shared.rounds} rounds."
-    )

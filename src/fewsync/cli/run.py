@@ -7,6 +7,7 @@ from typer import Option
 
 from fewsync.cli import flags
 from fewsync.cli.messages import errors_as_messages, resumable, say
+from fewsync.core.launch import is_launched
 
 if TYPE_CHECKING:
     from fewsync.experiments.config import RunConfig
@@ -38,6 +39,7 @@ def run(
     from fewsync.experiments import recipes, runner
     from fewsync.experiments.config import read_file, resolve
     from fewsync.experiments.problem import build_problem
+    from fewsync.experiments.rehearsal import time_estimate
 
     given = {"algorithm": algorithm, "model": model, "dataset": dataset, "data": data}
     given |= {"target": target, "client_column": client_column, "device": device, "out": out}
@@ -56,7 +58,8 @@ def run(
 
         with resumable("run", folder / runner.CONFIG):
             problem = build_problem(config)
-            for note in problem.splits.notes:
+            estimate = [] if resume or is_launched() else time_estimate(problem, config.rounds)
+            for note in (*problem.splits.notes, *estimate):
                 say(note, err=True)
             result = runner.run_problem(problem, folder, resume=resume is not None, progress=True)
     say(_summary(problem.config, result, folder))

@@ -13,10 +13,13 @@ from numpy.typing import NDArray
 
 from fewsync.core.errors import FewsyncError
 from fewsync.core.files import replace_file
+from fewsync.core.progress import tracked
 from fewsync.core.version import __version__
 from fewsync.data.files import File, reading
 
 Arrays = dict[str, NDArray[Any]]
+_WORTH_SHOWING = 20
+
 Item = TypeVar("Item")
 
 # Less than this decodes in a moment, and would only litter the cache.
@@ -52,13 +55,7 @@ def cached(name: str, files: Sequence[File], decode: Callable[[], Arrays]) -> Ar
 
 
 def with_progress(items: Sequence[Item], description: str) -> Iterator[Item]:
-    from rich.console import Console
-    from rich.progress import track
-
-    console = Console(stderr=True)
-    yield from track(
-        items, description, console=console, transient=True, disable=not console.is_terminal
-    )
+    return tracked(items, description, shown=len(items) >= _WORTH_SHOWING)
 
 
 def _stamp(files: Iterable[File]) -> tuple[str, int]:

@@ -74,7 +74,8 @@ def build_problem(config: RunConfig, splits: data.Splits | None = None) -> Probl
 def completed(config: RunConfig, splits: data.Splits) -> RunConfig:
     """`config` with the model, the partition and the number of clients that suit the data."""
     by_label = splits.classes is not None and splits.train[1].dim() == 1
-    fallback = "natural" if splits.owners else "dirichlet" if by_label else "iid"
+    is_text = splits.model == "lstm"  # Dealing it out by the next character would mean nothing.
+    fallback = "natural" if splits.owners else "dirichlet" if by_label and not is_text else "iid"
     partition, clients = config.partition or fallback, config.clients
     if partition == "natural":
         if splits.owners is None:

@@ -73,7 +73,7 @@ def run_problem(
         if config.tensorboard:
             callbacks = [*callbacks, stack.enter_context(TensorBoard(folder / "tensorboard"))]
         try:
-            result = _simulate(
+            result = simulate_problem(
                 problem,
                 checkpoint=RunFolder(folder, {CONFIG: config.to_toml()}),
                 resume=resume,
@@ -89,23 +89,7 @@ def run_problem(
     return result
 
 
-def rehearse(problem: Problem) -> None:
-    """Take one step and keep nothing, to learn now if the run could not start."""
-    _simulate(
-        problem,
-        rounds=1,
-        local_steps=1,
-        local_epochs=None,
-        checkpoint_every=None,
-        test=None,
-        validation=None,
-        patience=None,
-        engine="loop",
-        workers=1,
-    )
-
-
-def _simulate(problem: Problem, **more: Any) -> Result:
+def simulate_problem(problem: Problem, **more: Any) -> Result:
     config = problem.config
     arguments: dict[str, Any] = {
         **config.model_dump(include=_PASSED_ON),

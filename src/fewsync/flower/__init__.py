@@ -3,9 +3,7 @@
 try:
     import flwr.serverapp.strategy  # noqa: F401
 except ImportError as error:
-    raise ImportError(
-        'fewsync.flower needs Flower. In a clone of fewsync, run: pip install ".[flower]"'
-    ) from error
+    raise ImportError("fewsync.flower needs Flower. Run: pip install 'fewsync[flower]'") from error
 
 from fewsync.flower.client import train
 from fewsync.flower.records import from_record, to_record

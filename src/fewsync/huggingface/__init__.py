@@ -5,8 +5,8 @@ try:
     import transformers  # noqa: F401
 except ImportError as error:
     raise ImportError(
-        "fewsync.huggingface needs transformers and accelerate. In a clone of fewsync, run: "
-        'pip install ".[transformers]"'
+        "fewsync.huggingface needs transformers and accelerate. "
+        "Run: pip install 'fewsync[transformers]'"
     ) from error
 
 from fewsync.huggingface.accelerator import Accelerator

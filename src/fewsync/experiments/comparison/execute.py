@@ -1,6 +1,5 @@
 """Carrying out a comparison: the trials, and then each winner on every seed."""
 
-import os
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -13,15 +12,16 @@ import torch
 from fewsync import data
 from fewsync.core.errors import InputError
 from fewsync.core.files import locked
+from fewsync.core.launch import is_launched
 from fewsync.core.progress import Progress, progress_bar
 from fewsync.core.storage import checksum
 from fewsync.experiments.comparison import tuning
 from fewsync.experiments.comparison.folder import ComparisonFolder
 from fewsync.experiments.comparison.plan import Plan
-from fewsync.experiments.comparison.pool import Job, RunJobs, pool, quiet
+from fewsync.experiments.comparison.pool import Job, RunJobs, pool
 from fewsync.experiments.outcome import finished_outcome
 from fewsync.experiments.problem import build_problem, completed
-from fewsync.experiments.runner import rehearse
+from fewsync.experiments.rehearsal import check_starts, time_estimate
 from fewsync.experiments.user_code import source_of
 
 _PROCESS_BYTES = 1 << 30
@@ -29,10 +29,10 @@ _PROCESS_BYTES = 1 << 30
 
 
 def carry_out(
-    plan: Plan, splits: data.Splits, path: Path, processes: int | None, on_start: Callable[[], None]
+    plan: Plan, splits: data.Splits, path: Path, processes: int | None, say: Callable[[str], None]
 ) -> None:
     """Runs that have finished in `path` are skipped, and those that have begun are resumed."""
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+    if is_launched():
         raise InputError("fewsync compare shares the cores by itself. Run it without torchrun.")
     folder = ComparisonFolder(path)
     plan = _settled(plan, splits)
@@ -54,17 +54,30 @@ def carry_out(
 
     with locked(path):
         folder.begin(plan, _fingerprints(plan, splits))
-        on_start()
+        for line in (*splits.notes, *_outline(plan, path)):
+            say(line)
         # The methods take turns, so that an early estimate of the time holds for all of them.
         first = _unfinished([job for turn in zip(*trials, strict=True) for job in turn])
         later = _unfinished(finals([{}] * len(plan.methods)))
         size = min(processes or _processes(plan, splits), max(len(first), len(later)))
-        with (
-            pool(size, splits) as run,
-            progress_bar("round", sum(map(_rounds_left, first + later))) as progress,
-        ):
+        rounds = sum(map(_rounds_left, first + later))
+        if size:
+            for line in time_estimate(
+                build_problem((first + later)[0].config, splits), rounds / size
+            ):
+                say(line)
+        with pool(size, splits) as run, progress_bar("round", rounds) as progress:
             _run_counting(run, first, progress, size)
             _run_counting(run, _unfinished(finals(_winners(plan, trials, folder))), progress, size)
+
+
+def _outline(plan: Plan, path: Path) -> list[str]:
+    trials, rounds, seeds = plan.tuning.trials, plan.tuning.tuning_rounds, len(plan.seeds)
+    first = f"{trials} trials of {rounds} rounds, then " if trials else ""
+    return [
+        f"Comparing {', '.join(method.label for method in plan.methods)} in {path}",
+        f"Each gets {first}{seeds} seed{'s' * (seeds > 1)} of {plan.shared.rounds} rounds.",
+    ]
 
 
 def _settled(plan: Plan, splits: data.Splits) -> Plan:
@@ -84,8 +97,7 @@ def _rehearse(plan: Plan, splits: data.Splits, folder: ComparisonFolder) -> None
     for method in plan.methods:
         if not folder.has_begun(method):
             point = next(iter(plan.trials(method)), {})
-            with quiet():
-                rehearse(build_problem(plan.final_config(method, point, plan.seeds[0]), splits))
+            check_starts(build_problem(plan.final_config(method, point, plan.seeds[0]), splits))
 
 
 def _fingerprints(plan: Plan, splits: data.Splits) -> dict[str, int]:

@@ -4,7 +4,6 @@ Unlike the standard library's pools, this one hears of every round, lets its run
 when it is stopped, and leaves no process behind when it is killed.
 """
 
-import logging
 import multiprocessing
 import os
 import signal
@@ -21,6 +20,7 @@ from fewsync import data
 from fewsync.core.errors import FewsyncError
 from fewsync.experiments.config import RunConfig
 from fewsync.experiments.problem import build_problem, load_data
+from fewsync.experiments.rehearsal import quiet
 from fewsync.experiments.runner import run_problem
 from fewsync.simulation.result import DivergedError
 
@@ -33,18 +33,6 @@ class Job(NamedTuple):
 OnRound = Callable[[Job, int, float], None]
 """Takes the job, the round that it has ended and the seconds that the round took."""
 RunJobs = Callable[[Iterable[Job], OnRound], None]
-
-
-@contextmanager
-def quiet() -> Iterator[None]:
-    """Trials at too high a rate are meant to fail, and their warnings would bury the progress."""
-    logger = logging.getLogger("fewsync")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
 
 
 def _run(job: Job, splits: data.Splits, on_round: Callable[[int, float], None]) -> None:

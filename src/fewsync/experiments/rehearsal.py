@@ -1,0 +1,62 @@
+"""A few steps that are not kept, to learn whether a run can start and how long it will take."""
+
+import logging
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from datetime import timedelta
+from statistics import fmean
+
+import torch
+
+from fewsync.core.errors import InputError
+from fewsync.experiments.problem import Problem
+from fewsync.experiments.runner import simulate_problem
+from fewsync.simulation.result import Record
+
+_SLOW_ROUND = 1e8
+"""Parameters times steps. A lighter round ends within seconds, and then gives a better estimate."""
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Without the warnings that a real run gives, or that trials at too high a rate would."""
+    logger = logging.getLogger("fewsync")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+def check_starts(problem: Problem) -> None:
+    _rehearse(problem, rounds=1, local_steps=1, engine="loop", workers=1)
+
+
+def time_estimate(problem: Problem, rounds: float) -> list[str]:
+    """A line on how long `rounds` will take, if the first would keep the user waiting."""
+    config, sizes = problem.config, [len(targets) for _, targets in problem.clients]
+    cohort = config.clients_per_round or len(sizes)
+    batch = max(1, max(sizes) if config.batch_size == "full" else config.batch_size)
+    batches = fmean(math.ceil(size / batch) for size in sizes)
+    steps = cohort * (config.local_steps or (config.local_epochs or 1) * batches)
+    if rounds < 2 or steps * sum(p.numel() for p in problem.model.parameters()) < _SLOW_ROUND:
+        return []
+    threads = torch.get_num_threads() if config.workers == "auto" else config.workers
+    few = sorted(problem.clients, key=lambda client: -len(client[1]))[: min(cohort, threads)]
+    try:  # The first round is a warm-up.
+        last = _rehearse(
+            replace(problem, clients=few), rounds=2, local_steps=2, clients_per_round=None
+        )
+    except InputError:  # If the run has that fault too, it will say so.
+        return []
+    seconds = last["seconds"] / (2 * len(few)) * steps * rounds
+    return [f"Training should take about {timedelta(seconds=round(seconds))}, from a few steps."]
+
+
+def _rehearse(problem: Problem, **changes: object) -> Record:
+    unset = dict.fromkeys(("local_epochs", "checkpoint_every", "test", "validation", "patience"))
+    with quiet():
+        return simulate_problem(problem, **unset, **changes, distributed=False).history[-1]

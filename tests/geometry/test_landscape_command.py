@@ -31,7 +31,7 @@ def train(folder, **settings):
 
 
 def landscape(*arguments, code=0):
-    line = ["landscape", *QUICK, *map(str, arguments)]
+    line = ["landscape", "--out", "landscape", *QUICK, *map(str, arguments)]
     result = CliRunner().invoke(app, line, catch_exceptions=False)
     assert result.exit_code == code, result.output
     return result.output

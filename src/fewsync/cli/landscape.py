@@ -13,9 +13,9 @@ def landscape(
     folders: Annotated[
         list[Path], Argument(metavar="DIR...", help="The folders of runs, or of a comparison.")
     ],
-    out: Annotated[Path, Option(metavar="DIR", help="For the figures and tables.")] = Path(
-        "landscape"
-    ),
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="For the results. Else a new folder in runs/.")
+    ] = None,
     examples: Annotated[int, Option(help="The size of the sample of training data.")] = 1000,
     points: Annotated[int, Option(help="Along each side of the grid. Odd.")] = 21,
     radius: Annotated[float, Option(help="The furthest step, in filter norms.")] = 1.0,
@@ -30,6 +30,7 @@ def landscape(
     Runs that differ only in their seed are one method: their sharpness is averaged, and the lowest
     seed is drawn. Every method gets the same directions and the same scale.
     """
+    from fewsync.core.output import OutputFolder, new_folder
     from fewsync.geometry import findings, output
     from fewsync.geometry.runs import find_methods
     from fewsync.geometry.survey import Survey, measure
@@ -46,8 +47,9 @@ def landscape(
             device=device,
         )
         methods = find_methods(folders, data, note)
-        output.claim(out)
+        folder = OutputFolder(out or new_folder("landscape"), "landscape")
+        folder.claim(output.FILES)
         runs, surfaces = measure(methods, survey, note)
         say("\n".join([findings.table(runs), "", *findings.remarks(runs, methods), ""]))
-        output.write(out, runs, surfaces)
-    say(f"Saved in {out}: {', '.join(output.FILES)}")
+        folder.write(output.files(runs, surfaces))
+    say(f"Saved in {folder.path}: {', '.join(output.FILES)}")

@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fewsync.core.errors import FewsyncError, InputError
+from fewsync.core.progress import Progress, progress_bar
 from fewsync.core.seeding import generator
 from fewsync.core.settings import Range, checked
 from fewsync.geometry.filters import filter_sizes
 from fewsync.geometry.objective import BATCH_SIZE, Objective, Part, objective_of
-from fewsync.geometry.progress import Advance, progress_bar
 from fewsync.geometry.streams import Stream
 from fewsync.simulation.options import Loss
 
@@ -29,6 +29,8 @@ _TOLERANCE = 1e-3
 """Of Lanczos's residual, relative to the eigenvalue."""
 _LANCZOS_VECTORS = 10
 _RESTARTS = 200
+_TRACE_SHARE = 2 / 3
+"""Of the time, roughly. The number of Lanczos steps is not known beforehand."""
 
 
 @dataclass(frozen=True)
@@ -78,12 +80,12 @@ def sharpness(
     probes = checked("probes", probes, Probes)
     with (
         objective_of(model, data, loss, batch_size, seed) as objective,
-        progress_bar("sharpness", 1, progress) as advance,
+        progress_bar("sharpness", 1, shown=progress) as bar,
     ):
-        return sharpness_of(objective, probes, advance)
+        return sharpness_of(objective, probes, bar)
 
 
-def sharpness_of(objective: Objective, probes: int, advance: Advance) -> Sharpness:
+def sharpness_of(objective: Objective, probes: int, bar: Progress) -> Sharpness:
     # Fused attention, cuDNN's recurrent layers and sparse gradients have no second derivative.
     layers = list(objective.replica.module.modules())
     for layer in layers:
@@ -95,9 +97,9 @@ def sharpness_of(objective: Objective, probes: int, advance: Advance) -> Sharpne
         sdpa_kernel(SDPBackend.MATH),
         torch.backends.cudnn.flags(enabled=False) if recurrent else nullcontext(),
     ):
-        estimates = _trace_estimates(objective, probes, lambda share: advance(0.5 * share))
+        estimates = _trace_estimates(objective, probes, bar)
         top = _top_eigenvalue(objective)
-    advance(0.5)
+    bar.advance(1 - _TRACE_SHARE)
     trace, normalised = estimates.mean(0).tolist()
     error, normalised_error = (estimates.std(0, ddof=1) / math.sqrt(probes)).tolist()
     return Sharpness(objective.centre_loss, top, trace, error, normalised, normalised_error)
@@ -128,7 +130,7 @@ def _products(objective: Objective, part: Part) -> Callable[[Tensor], Tensor]:
     return product
 
 
-def _trace_estimates(objective: Objective, probes: int, advance: Advance) -> NDArray[np.float64]:
+def _trace_estimates(objective: Objective, probes: int, bar: Progress) -> NDArray[np.float64]:
     """Hutchinson's estimates of the trace and of the normalised trace, a row for each probe."""
     centre = objective.centre
     sizes = filter_sizes(centre, objective.layout)
@@ -141,7 +143,7 @@ def _trace_estimates(objective: Objective, probes: int, advance: Advance) -> NDA
             bits = torch.from_numpy(random.integers(2, size=len(centre), dtype=np.bool_))
             signs = bits.to(centre).mul_(2).sub_(1)
             estimate += [probe.dot(product(probe)).item() for probe in (signs, signs * sizes)]
-            advance(part.share / probes)
+            bar.advance(_TRACE_SHARE * part.share / probes)
         del product  # so that two batches' graphs are never held at once
     if not np.isfinite(estimates).all():
         raise InputError("The loss's second derivative is not finite at the model's weights.")

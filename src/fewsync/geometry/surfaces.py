@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from torch import nn
 
 from fewsync.core.errors import InputError
+from fewsync.core.progress import Progress, progress_bar
 from fewsync.core.seeding import generator
 from fewsync.core.settings import Positive, Range, checked
 from fewsync.geometry import plots
 from fewsync.geometry.filters import filter_normalised
 from fewsync.geometry.objective import BATCH_SIZE, Objective, objective_of, weights_of
-from fewsync.geometry.progress import Advance, progress_bar
 from fewsync.geometry.streams import Stream
 from fewsync.simulation.options import Loss
 
@@ -79,10 +79,10 @@ def landscape(
     named = models if isinstance(models, Mapping) else {"model": models}
     axis, surfaces = grid_axis(points, radius), {}
     check_comparable(named)
-    with progress_bar("surfaces", len(named), progress) as advance:
+    with progress_bar("surfaces", len(named), shown=progress) as bar:
         for name, model in named.items():
             with objective_of(model, data, loss, batch_size, seed) as objective:
-                surfaces[name] = surface_of(objective, axis, advance)
+                surfaces[name] = surface_of(objective, axis, bar)
     return Landscape(axis, surfaces)
 
 
@@ -115,7 +115,7 @@ def check_comparable(models: Mapping[str, nn.Module]) -> None:
 
 @torch.no_grad()
 def surface_of(
-    objective: Objective, axis: NDArray[np.float64], advance: Advance
+    objective: Objective, axis: NDArray[np.float64], bar: Progress
 ) -> NDArray[np.float64]:
     centre, layout = objective.centre, objective.layout
     random = generator(objective.seed, Stream.DIRECTIONS)
@@ -127,5 +127,5 @@ def surface_of(
             middle = centre.add(second, alpha=y)
             losses = [objective.loss(part, middle.add(first, alpha=x)) for x in axis.tolist()]
             row += (torch.stack(losses) * part.share).tolist()
-            advance(part.share / len(axis))
+            bar.advance(part.share / len(axis))
     return surface

@@ -10,10 +10,10 @@ import pandas as pd
 from torch import nn
 
 from fewsync.core.errors import InputError
+from fewsync.core.progress import progress_bar
 from fewsync.core.settings import Count, Seed, Settings
 from fewsync.geometry.hessian import Probes, sharpness_of
 from fewsync.geometry.objective import Objective, objective_of
-from fewsync.geometry.progress import progress_bar
 from fewsync.geometry.runs import StoredRun
 from fewsync.geometry.samples import Pool, Pools
 from fewsync.geometry.surfaces import Landscape, check_comparable, grid_axis, surface_of
@@ -65,13 +65,13 @@ def measure(
             yield objective
 
     rows = []
-    with progress_bar("sharpness", len(everyone), shown=True) as advance:
+    with progress_bar("sharpness", len(everyone)) as bar:
         for one in everyone:
             with objective_for(one) as objective:
                 row = {
                     "method": one.method,
                     "seed": one.run.config.seed,
-                    **asdict(sharpness_of(objective, survey.probes, advance)),
+                    **asdict(sharpness_of(objective, survey.probes, bar)),
                     "weight_norm": objective.centre.norm().item(),
                     "examples": len(samples[one.pool][1]),
                     "data_set": one.pool.number,
@@ -80,11 +80,11 @@ def measure(
             rows.append(row)
 
     axis, surfaces = grid_axis(survey.points, survey.radius), {}
-    with progress_bar("surfaces", len(methods), shown=True) as advance:
+    with progress_bar("surfaces", len(methods)) as bar:
         for one in everyone:
             if one.method not in surfaces:
                 with objective_for(one) as objective:
-                    surfaces[one.method] = surface_of(objective, axis, advance)
+                    surfaces[one.method] = surface_of(objective, axis, bar)
     return pd.DataFrame(rows), Landscape(axis, surfaces)
 
 

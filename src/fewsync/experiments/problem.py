@@ -60,15 +60,19 @@ def build_problem(config: RunConfig, splits: data.Splits | None = None) -> Probl
         seed_globals(derive(config.seed, Purpose.WEIGHTS), CPU)
         model = find_model(config.model, inputs.shape[1:], splits.classes or 1)
 
-    shuffled = generator(config.seed, Purpose.VALIDATION).permutation(len(targets))
-    held, kept = np.split(shuffled, [round(config.validation_share * len(targets))])
+    held = validation_rows(config, len(targets))
     if config.patience is not None and not len(held):
         raise InputError("patience needs a validation set: set validation_share, such as 0.1.")
-    kept.sort()
+    kept = np.delete(np.arange(len(targets)), held)
     parts = [kept[part] for part in _partition(config, splits, kept)]
     validation = (inputs[held], targets[held]) if len(held) else None
     loss: Loss = F.mse_loss if splits.classes is None else F.cross_entropy
     return Problem(config, splits, model, loss, data.split(splits.train, parts), validation)
+
+
+def validation_rows(config: RunConfig, size: int) -> np.ndarray:
+    shuffled = generator(config.seed, Purpose.VALIDATION).permutation(size)
+    return shuffled[: round(config.validation_share * size)]
 
 
 def completed(config: RunConfig, splits: data.Splits) -> RunConfig:
@@ -98,7 +102,7 @@ def _partition(config: RunConfig, splits: data.Splits, kept: np.ndarray) -> list
     labels = splits.train[1][kept]
     if config.partition == "natural":
         assert splits.owners is not None
-        return rows_by_owner(splits.owners.train[kept], config.clients)
+        return _rows_by_owner(splits.owners.train[kept], config.clients)
     if config.partition == "dirichlet":
         return data.dirichlet(labels, config.clients, config.dirichlet_alpha, seed=config.seed)
     if config.partition == "shards":
@@ -106,7 +110,7 @@ def _partition(config: RunConfig, splits: data.Splits, kept: np.ndarray) -> list
     return data.iid(kept, config.clients, seed=config.seed)
 
 
-def rows_by_owner(owners: np.ndarray, count: int) -> list[np.ndarray]:
+def _rows_by_owner(owners: np.ndarray, count: int) -> list[np.ndarray]:
     """Unlike `data.natural`, it keeps the place of a client that has no rows."""
     ends = np.bincount(owners, minlength=count).cumsum()
     return np.split(np.argsort(owners, kind="stable"), ends[:-1])

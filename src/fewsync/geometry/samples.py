@@ -4,11 +4,11 @@ import numpy as np
 import torch
 
 from fewsync.core.errors import InputError
-from fewsync.core.seeding import Purpose, generator
+from fewsync.core.seeding import generator
 from fewsync.core.storage import checksum
 from fewsync.data import Splits
 from fewsync.experiments.config import RunConfig
-from fewsync.experiments.problem import Pair, load_data
+from fewsync.experiments.problem import Pair, load_data, validation_rows
 from fewsync.geometry.streams import Stream
 
 _SOURCE = {
@@ -24,9 +24,7 @@ class Pool:
         self._trained = np.ones(len(splits.train[1]), dtype=bool)
 
     def add(self, config: RunConfig) -> None:
-        size = len(self._trained)
-        shuffled = generator(config.seed, Purpose.VALIDATION).permutation(size)
-        self._trained[shuffled[: round(config.validation_share * size)]] = False
+        self._trained[validation_rows(config, len(self._trained))] = False
 
     def sample(self, size: int, seed: int) -> Pair:
         if not self._trained.any():

@@ -1,10 +1,12 @@
 """`LocalOptimizer` with no process group, as an ordinary torch optimizer."""
 
 import copy
+import gc
 
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_model, save_model
 from torch import nn
 
 import fewsync
@@ -157,3 +159,16 @@ def test_another_optimizers_state_is_refused():
         optimizer.load_state_dict(
             LocalOptimizer(model, fewsync.DiLoCo(), sync_every=2).state_dict()
         )
+
+
+def test_the_model_saves_whole_with_safetensors_and_outlives_its_optimizer(tmp_path):
+    model, loaded = (nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2)) for _ in range(2))
+    optimizer = fewsync.LocalOptimizer(model, fewsync.LocalAdam(), sync_every=2)
+    model(torch.ones(1, 3)).sum().backward()
+    optimizer.step()
+    expected = {name: value.clone() for name, value in model.state_dict().items()}
+    del optimizer
+    gc.collect()
+    save_model(model, tmp_path / "model.safetensors")
+    load_model(loaded, tmp_path / "model.safetensors")
+    torch.testing.assert_close(dict(loaded.state_dict()), expected, rtol=0, atol=0)

@@ -12,6 +12,7 @@ from torch import nn
 
 import fewsync
 from benchmarks.slow_link import slow_link
+from tests import command
 from tests.ranks import can_make_namespaces, started
 from tests.support import assert_same_history, assert_same_model, make_clients, make_mlp
 
@@ -93,9 +94,6 @@ def test_every_rank_hears_of_a_refusal(two_ranks, tmp_path):
 @pytest.mark.slow
 @pytest.mark.skipif(not can_make_namespaces(), reason="needs Linux, root and iproute2")
 def test_the_command_across_two_network_namespaces(tmp_path):
-    from fewsync.experiments.config import resolve
-    from fewsync.experiments.runner import run_config
-
     with slow_link() as hosts, ExitStack() as stack:
         launchers = [
             host.command(
@@ -119,7 +117,6 @@ def test_the_command_across_two_network_namespaces(tmp_path):
 
     assert ["saved in" in output for output in outputs] == [True, False]
     assert [path.name for path in tmp_path.iterdir()] == ["rank0"]
-    config = resolve({"algorithm": "scaffold", "rounds": 5})
-    alone = run_config(config, tmp_path / "alone", resume=False, progress=False)
-    found = load_file(tmp_path / "rank0" / "model.safetensors")
-    torch.testing.assert_close(found, dict(alone.model.state_dict()), rtol=1e-4, atol=1e-5)
+    command.fewsync(f"run --algorithm scaffold --rounds 5 --out {tmp_path / 'alone'}")
+    found, alone = (load_file(tmp_path / run / "model.safetensors") for run in ("rank0", "alone"))
+    torch.testing.assert_close(found, alone, rtol=1e-4, atol=1e-5)

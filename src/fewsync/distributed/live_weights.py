@@ -8,6 +8,14 @@ from torch import Tensor, nn
 from fewsync.core.layout import layout_of
 
 
+def _with_own_storage(view: Tensor) -> Tensor:
+    """The same memory. Savers take tensors of one storage to be tied, and keep only the first."""
+    start = int(view.storage_offset()) * view.element_size()
+    return view.new_empty(0).set_(
+        view.untyped_storage()[start : start + view.nbytes], 0, view.shape
+    )
+
+
 class LiveWeights:
     """A parameter becomes a view of `y` where it can, so that neither is ever copied to the other.
 
@@ -37,7 +45,7 @@ class LiveWeights:
         for position, (parameter, view) in enumerate(zip(self.parameters, self.views, strict=True)):
             if position not in self.mastered:
                 if parameter.data_ptr() != view.data_ptr():
-                    parameter.data = view.copy_(parameter)
+                    parameter.data = _with_own_storage(view.copy_(parameter))
             elif everything or parameter._version != self._versions[position]:
                 torch.where(view.to(parameter.dtype) == parameter, view, parameter, out=view)
 

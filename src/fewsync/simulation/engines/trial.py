@@ -106,7 +106,8 @@ class Trial:
 
     def _close(self, found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
         for a, b in zip(found, expected, strict=True):
-            a, b = (t.to(self._weights.dtype).nan_to_num_(0, 0, 0) for t in (a, b))
+            dtype = torch.promote_types(b.dtype, self._weights.dtype)  # A buffer may be complex.
+            a, b = (t.to(dtype).nan_to_num_(0, 0, 0) for t in (a, b))
             if not torch.dist(a, b) <= self._tolerance * (torch.linalg.vector_norm(b) + 1e-6):
                 return False
         return True

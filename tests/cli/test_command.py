@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import tomllib
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -195,6 +196,10 @@ def test_bad_input_gets_one_line_and_leaves_nothing(arguments, message):
     assert message in output
     assert output.count("\n") == 1
     assert not Path("runs").exists()
+
+
+def test_the_version_is_the_packages():
+    assert fewsync("--version") == f"fewsync {metadata.version('fewsync')}\n"
 
 
 def test_list_names_everything():

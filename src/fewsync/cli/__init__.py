@@ -1,5 +1,7 @@
 """The `fewsync` command. Each subcommand imports torch only once it runs, so `--help` is quick."""
 
+from typing import Annotated
+
 import typer
 import typer.core
 
@@ -9,12 +11,12 @@ from fewsync.cli.landscape import landscape
 from fewsync.cli.listing import list_choices
 from fewsync.cli.report import report
 from fewsync.cli.run import run
+from fewsync.core.version import __version__
 
 # Help is plain text, for speed. Typer 0.20 would still escape it for Rich, with stray backslashes.
 typer.core.HAS_RICH = False
 
 app = typer.Typer(
-    help="Train PyTorch models with few synchronisations.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -26,6 +28,21 @@ app.command("report")(report)
 app.command("landscape")(landscape)
 app.add_typer(study.app, name="study")
 app.command("list")(list_choices)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"fewsync {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Train PyTorch models with few synchronisations."""
 
 
 def main() -> None:

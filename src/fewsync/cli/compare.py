@@ -35,7 +35,7 @@ def compare(
         int | None, Option(min=1, max=1024, help="Runs at once. Else as cores and memory allow.")
     ] = None,
 ) -> None:
-    """Tune algorithms equally, run each on several seeds, and write a report.
+    """Tune algorithms equally, and compare them over seeds.
 
     Try `fewsync compare demo`. Use --set lr=[0.01,0.1] to search your own values, and
     --set fedadam.beta1=0.8 for one method. Repeat a command with the same --out to carry on.

@@ -11,7 +11,7 @@ from fewsync.core.errors import InputError, unknown_name
 Source = Annotated[
     str | None,
     Argument(
-        help="A TOML file of settings, or a recipe. Flags override it.", metavar="[FILE|RECIPE]"
+        help="A TOML file of settings, or a recipe. Flags override it.", metavar="FILE|RECIPE"
     ),
 ]
 Model = Annotated[str | None, Option(help="A name, or module:function.")]

@@ -25,7 +25,7 @@ def landscape(
     data: Annotated[str | None, Option(help="Where the runs' data is, if it has moved.")] = None,
     device: Annotated[str, Option(help="cpu, cuda or cuda:N.")] = "cpu",
 ) -> None:
-    """Draw the loss around trained models, and measure their sharpness.
+    """Draw the loss around trained models, with their sharpness.
 
     Runs that differ only in their seed are one method: their sharpness is averaged, and the lowest
     seed is drawn. Every method gets the same directions and the same scale.

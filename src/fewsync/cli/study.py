@@ -11,7 +11,7 @@ from typer import Context, Option
 from fewsync.cli.messages import errors_as_messages, say
 
 app = typer.Typer(
-    help="Test a claim of the two papers: draw figures, and print what was measured.",
+    help="Test a claim of the two papers, and draw what was measured.",
     no_args_is_help=True,
     rich_markup_mode=None,
 )

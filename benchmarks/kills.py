@@ -27,6 +27,8 @@ SETTINGS_FILE = {"run": "config.toml", "compare": "comparison.toml"}
 def start(kind: str, folder: Path) -> subprocess.Popen:
     begun = (folder / SETTINGS_FILE[kind]).exists()
     arguments = ["--resume", folder] if begun else [*JOBS[kind].split(), "--out", folder]
+    # New processes would be killed in their imports. The tests kill a comparison that has some.
+    arguments += ["--jobs", "1"] if kind == "compare" else []
     command = [sys.executable, "-m", "fewsync", kind, *arguments]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
@@ -35,7 +37,8 @@ def complete(kind: str, folder: Path, kills: int, draws: random.Random) -> int:
     """Bring a job to its end through at most `kills` kills, and return how many it took."""
 
     def last_write() -> int:
-        return max((path.stat().st_mtime_ns for path in folder.glob("**/.lock")), default=0)
+        settings = folder / SETTINGS_FILE[kind]  # Each start writes it anew.
+        return settings.stat().st_mtime_ns if settings.exists() else 0
 
     for taken in range(kills + 1):
         before = last_write()
@@ -44,7 +47,7 @@ def complete(kind: str, folder: Path, kills: int, draws: random.Random) -> int:
                 # Most of a short job's life is imports, in which a kill would prove nothing.
                 while process.poll() is None and last_write() == before:
                     time.sleep(0.01)
-                time.sleep(draws.uniform(0, 0.5 if kind == "run" else 4))
+                time.sleep(draws.uniform(0, 1.5))
                 process.send_signal(draws.choice([signal.SIGKILL] * 3 + [signal.SIGTERM]))
             output = process.communicate()[0]
         if process.returncode == 0:

@@ -179,6 +179,8 @@ def test_early_stopping_reports_the_model_that_it_kept():
         ("--model nowhere:net", "Cannot import nowhere:net"),
         ("--device cuda:99", "no device cuda:99"),
         ("--dataset cifar-10 --data cut", "data_batch_1.bin"),
+        ("--rounds 1000000000000000000000", "rounds must be in [1, 1000000000]"),
+        ("--set local_epochs=1000000000", "local_epochs must be in [1, 1000000]"),
         ("--target y", "target is for your own data"),
         ("--set partition=natural", "no natural clients"),
         ("cifar10-cnn", "Did you mean 'cifar-10-cnn'?"),

@@ -42,6 +42,11 @@ def test_a_typed_number_is_that_number(number):
     assert parse_assignments([f"lr = {number}"]) == {"lr": number}
 
 
+def test_a_list_may_be_typed_loosely():
+    typed = parse_assignments(["lr=[.1, 1e-2]", "delays=[mild,large]"])
+    assert typed == {"lr": [0.1, 0.01], "delays": ["mild", "large"]}
+
+
 @quick
 @given(
     st.fixed_dictionaries(

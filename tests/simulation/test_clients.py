@@ -201,7 +201,7 @@ def with_label(label):
     ("arguments", "message"),
     [
         ({"clients_per_round": 3}, "only 2 clients"),
-        ({"rounds": 0}, "rounds must be at least 1"),
+        ({"rounds": 0}, "rounds must be in"),
         ({"batch_size": 2.5}, "batch_size must be a whole number"),
         ({"local_steps": 1, "local_epochs": 1}, "not both"),
         ({"weighting": "example"}, "Did you mean 'examples'"),
@@ -237,3 +237,8 @@ def test_bad_input_gets_one_message_before_any_round(arguments, message):
     with pytest.raises(fewsync.InputError, match=message):
         fewsync.simulate(**job | arguments, callbacks=[lambda *_: rounds.append(1)])
     assert not rounds
+
+
+def test_a_round_past_the_limit_is_refused_at_once():
+    with pytest.raises(fewsync.InputError, match="200,000,000 examples in a round"):
+        fewsync.simulate(make_mlp(), make_clients([200]), fewsync.FedAvg(), local_epochs=10**6)

@@ -37,7 +37,7 @@ def compare(
 ) -> None:
     """Tune algorithms equally, and compare them over seeds.
 
-    Try `fewsync compare demo`. Use --set lr=[0.01,0.1] to search your own values, and
+    Try `fewsync compare demo`. Use --set "lr=[0.01,0.1]" to search your own values, and
     --set fedadam.beta1=0.8 for one method. Repeat a command with the same --out to carry on.
     """
     from fewsync.experiments.comparison.execute import carry_out

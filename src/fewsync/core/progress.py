@@ -12,6 +12,10 @@ T = TypeVar("T")
 _LIVE_SECONDS, _LOG_SECONDS = 0.1, 10
 
 
+def duration(seconds: float) -> timedelta:
+    return timedelta(seconds=round(min(seconds, timedelta.max.total_seconds() / 2)))
+
+
 class Progress:
     def __init__(self, total: int, done: int, draw: Callable[[int, str], None], gap: float) -> None:
         self._total, self._before, self._draw, self._gap = total, done, draw, gap
@@ -27,7 +31,7 @@ class Progress:
         left = max(0, round(self._total - self._before - self._made, 6))
         if self._made and (now - self._drawn_at >= self._gap or not left):
             self._drawn_at = now
-            eta = timedelta(seconds=round((now - self._began) / self._made * left))
+            eta = duration((now - self._began) / self._made * left)
             self._draw(int(self._total - left), f"{eta} left  {note}".strip())
 
 

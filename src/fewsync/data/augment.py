@@ -18,8 +18,8 @@ class FlipCrop:
     padding: int = 4
 
     def __post_init__(self) -> None:
-        if not isinstance(self.padding, int) or self.padding < 0:
-            raise InputError(f"padding must be an integer of at least 0, not {self.padding!r}.")
+        if not isinstance(self.padding, int) or not 0 <= self.padding <= 256:
+            raise InputError(f"padding must be an integer from 0 to 256, not {self.padding!r}.")
 
     def __call__(self, inputs: Tensor, generator: torch.Generator) -> Tensor:
         """A new NCHW batch. `generator` is on the CPU, so every device gives the same result."""

@@ -1,6 +1,5 @@
 """The description of a run. A TOML file and the command's flags fill in the same one."""
 
-import os
 import re
 import tomllib
 from collections.abc import Iterable, Mapping
@@ -139,7 +138,7 @@ def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
             return value
         is_code = key in ("model", "algorithm", "algorithms") and ".py:" in value
         is_path = is_code or key in ("data", "out")
-        return os.path.normpath(folder / Path(value).expanduser()) if is_path else value
+        return str(folder / Path(value).expanduser()) if is_path else value
 
     return {key: placed(key, value) for key, value in values.items()}
 
@@ -169,7 +168,8 @@ def _typed(text: str) -> Any:
             return parse(text)
         except ValueError:
             continue
-    return text
+    is_list = text.startswith("[") and text.endswith("]")  # but no TOML, as in [.1, .3] or [a, b]
+    return [_typed(item) for item in names_in(text)] if is_list else text
 
 
 def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:

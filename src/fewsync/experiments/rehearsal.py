@@ -5,12 +5,12 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from datetime import timedelta
 from statistics import fmean
 
 import torch
 
 from fewsync.core.errors import InputError
+from fewsync.core.progress import duration
 from fewsync.experiments.problem import Problem
 from fewsync.experiments.runner import simulate_problem
 from fewsync.simulation.result import Record
@@ -53,7 +53,7 @@ def time_estimate(problem: Problem, rounds: float) -> list[str]:
     except InputError:  # If the run has that fault too, it will say so.
         return []
     seconds = last["seconds"] / (2 * len(few)) * steps * rounds
-    return [f"Training should take about {timedelta(seconds=round(seconds))}, from a few steps."]
+    return [f"Training should take about {duration(seconds)}, from a few steps."]
 
 
 def _rehearse(problem: Problem, **changes: object) -> Record:

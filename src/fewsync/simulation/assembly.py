@@ -98,6 +98,8 @@ class Assembly:
     def _check_data(self) -> None:
         self._inspected = self.population.inspectable()
         named = {f"client {index}": examples for index, examples in self._inspected.items()}
+        # It refuses a round that is too long.
+        self.options.steps(max(examples.size for examples in self._inspected.values()))
         self._trial_size = check_fit(self._replica, named, self.options)
         for name, examples in self._splits.items():
             replica = self._new_replica()

@@ -21,6 +21,8 @@ from fewsync.simulation.worker_lane import WorkerLane
 
 # Lazy clients are loaded in groups of at most this many, or this many examples.
 _GROUP_CLIENTS, _GROUP_EXAMPLES = 256, 1 << 14
+# The order of a stack's examples takes about 60 bytes for each.
+_STACK_DRAWS = 1 << 22
 # A step of a stack has a fixed cost, about that of this share of a full stack's clients.
 _STEP_OVERHEAD = 0.2
 
@@ -115,7 +117,8 @@ class CohortTrainer:
             alike.setdefault((job.sent_in, job.examples.signature, size), []).append(job)
         stacks = []
         for group in alike.values():
-            count = -(-len(group) // self._plan.stack)
+            draws = sum(job.steps * job.batch_size for job in group)
+            count = max(-(-len(group) // self._plan.stack), -(-draws // _STACK_DRAWS))
             if len(alike) < self._lanes.count:
                 count = min(len(group), count + -count % self._lanes.count)
             stacks += self._cut(group, count)

@@ -18,16 +18,21 @@ Augment: TypeAlias = Callable[[Any, torch.Generator], Any]
 Sampler: TypeAlias = Callable[[int, np.random.Generator], Sequence[int] | Mapping[int, float]]
 EngineName: TypeAlias = Literal["auto", "loop", "tuned", "batched"]
 
+Rounds = Annotated[int, Range(1, 10**9, "[]")]
+LocalWork = Annotated[int, Range(1, 10**6, "[]")]
+_MOST_DRAWS = 10**8
+"""Examples that a client may see in a round. Their order is drawn at once, and takes memory."""
+
 # These may change when a run resumes, as they move its result by rounding at most.
 FREE_ON_RESUME = {"rounds", "engine", "workers", "memory_budget", "checkpoint_every", "metrics"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options(Settings):
-    rounds: Count
+    rounds: Rounds
     clients_per_round: Count | None
-    local_epochs: Count | None
-    local_steps: Count | None
+    local_epochs: LocalWork | None
+    local_steps: LocalWork | None
     batch_size: Count | None
     loss: Loss
     weighting: Literal["examples", "uniform"]
@@ -59,7 +64,14 @@ class Options(Settings):
 
     def steps(self, size: int) -> int:
         """The local steps of a client with `size` examples."""
-        return self.local_steps or (self.local_epochs or 1) * -(-size // self.batch_of(size))
+        batch = self.batch_of(size)
+        steps = self.local_steps or (self.local_epochs or 1) * -(-size // batch)
+        if steps * batch > _MOST_DRAWS:
+            raise InputError(
+                f"A client would see {steps * batch:,} examples in a round, and the limit is "
+                f"{_MOST_DRAWS:,}. Take fewer local steps, over more rounds."
+            )
+        return steps
 
     def batch_of(self, size: int) -> int:
         return min(self.batch_size or size, size)

@@ -62,9 +62,8 @@ def carry_out(
         size = min(processes or _processes(plan, splits), max(len(first), len(later)))
         rounds = sum(map(_rounds_left, first + later))
         if size:
-            for line in time_estimate(
-                build_problem((first + later)[0].config, splits), rounds / size
-            ):
+            config = (first + later)[0].config
+            for line in time_estimate(build_problem(config, splits), rounds / size):
                 say(line)
         with pool(size, splits) as run, progress_bar("round", rounds) as progress:
             _run_counting(run, first, progress, size)

@@ -21,7 +21,9 @@ class Tuning(BaseModel):
 
     trials: int = Field(15, ge=0, le=10_000, description="For each method. 0 turns tuning off.")
     search: Literal["grid", "random"] = Field("grid", description="Or random.")
-    tuning_rounds: int = Field(100, ge=1, description="A trial's rounds, or rounds if fewer.")
+    tuning_rounds: int = Field(
+        100, ge=1, le=10**9, description="A trial's rounds, or rounds if fewer."
+    )
     tuning_share: float = Field(0.1, gt=0, lt=1, description="Training data that judges trials.")
     tuning_measure: Literal["validation_loss", "validation_accuracy"] = Field(
         "validation_loss", description="Or validation_accuracy."

@@ -11,9 +11,8 @@ from fewsync.core.layout import layout_of
 def _with_own_storage(view: Tensor) -> Tensor:
     """The same memory. Savers take tensors of one storage to be tied, and keep only the first."""
     start = int(view.storage_offset()) * view.element_size()
-    return view.new_empty(0).set_(
-        view.untyped_storage()[start : start + view.nbytes], 0, view.shape
-    )
+    storage: torch.UntypedStorage = view.untyped_storage()[start : start + view.nbytes]
+    return view.new_empty(0).set_(storage, 0, view.shape, view.stride())
 
 
 class LiveWeights:

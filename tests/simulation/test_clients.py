@@ -201,7 +201,7 @@ def with_label(label):
     ("arguments", "message"),
     [
         ({"clients_per_round": 3}, "only 2 clients"),
-        ({"rounds": 0}, "rounds must be in"),
+        ({"rounds": 0}, r"rounds must be in \[1, 1000000000\]"),
         ({"batch_size": 2.5}, "batch_size must be a whole number"),
         ({"local_steps": 1, "local_epochs": 1}, "not both"),
         ({"weighting": "example"}, "Did you mean 'examples'"),

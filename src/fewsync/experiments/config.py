@@ -13,8 +13,10 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from fewsync.algorithms.catalogue import ALGORITHMS
 from fewsync.algorithms.interface import Algorithm
 from fewsync.core.errors import InputError, unknown_name
+from fewsync.core.settings import checked
 from fewsync.core.version import FORMAT, __version__, check_format
 from fewsync.experiments.user_code import find_algorithm
+from fewsync.simulation.options import LocalWork, Rounds
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -209,6 +211,10 @@ def resolve(*layers: Mapping[str, Any]) -> RunConfig:
     if values.get("dataset") is None and values.get("data") is None:
         values["dataset"] = "digits"
     config = validated(RunConfig, values)
+    # Plans and time estimates use these before a simulation can check them.
+    checked("rounds", config.rounds, Rounds)
+    checked("local_epochs", config.local_epochs, LocalWork | None)
+    checked("local_steps", config.local_steps, LocalWork | None)
 
     known = [field.name for field in fields(find_algorithm(config.algorithm, {}))]
     for key in hyperparameters:

@@ -14,7 +14,7 @@ from fewsync.experiments.config import RunConfig
 from fewsync.experiments.user_code import find_model
 from fewsync.simulation.checks import checked_device
 from fewsync.simulation.examples import CPU
-from fewsync.simulation.options import LocalWork, Loss, Rounds
+from fewsync.simulation.options import Loss
 
 Pair = tuple[Tensor, Tensor]
 
@@ -52,9 +52,6 @@ def load_data(config: RunConfig) -> data.Splits:
 def build_problem(config: RunConfig, splits: data.Splits | None = None) -> Problem:
     """None of it depends on the algorithm, so runs that share a seed start alike."""
     checked("seed", config.seed, Seed)
-    checked("rounds", config.rounds, Rounds)
-    for name in ("local_epochs", "local_steps"):  # A rehearsal puts its own in their place.
-        checked(name, getattr(config, name), LocalWork | None)
     splits = splits or load_data(config)
     config = completed(config, splits)
     inputs, targets = splits.train

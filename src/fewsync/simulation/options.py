@@ -18,7 +18,8 @@ Augment: TypeAlias = Callable[[Any, torch.Generator], Any]
 Sampler: TypeAlias = Callable[[int, np.random.Generator], Sequence[int] | Mapping[int, float]]
 EngineName: TypeAlias = Literal["auto", "loop", "tuned", "batched"]
 
-Rounds = Annotated[int, Range(1, 10**9, "[]")]
+MOST_ROUNDS = 10**9
+Rounds = Annotated[int, Range(1, MOST_ROUNDS, "[]")]
 LocalWork = Annotated[int, Range(1, 10**6, "[]")]
 _MOST_DRAWS = 10**8
 """Examples that a client may see in a round. Their order is drawn at once, and takes memory."""

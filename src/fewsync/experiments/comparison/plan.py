@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from fewsync.experiments.comparison import search
 from fewsync.experiments.comparison.search import Space, Span
 from fewsync.experiments.config import RunConfig, resolve
+from fewsync.simulation.options import MOST_ROUNDS
 
 OF_A_METHOD = {"algorithm", "lr_decay", "compression", "local_epochs", "local_steps", "batch_size"}
 """What may differ between methods, besides hyperparameters."""
@@ -22,7 +23,7 @@ class Tuning(BaseModel):
     trials: int = Field(15, ge=0, le=10_000, description="For each method. 0 turns tuning off.")
     search: Literal["grid", "random"] = Field("grid", description="Or random.")
     tuning_rounds: int = Field(
-        100, ge=1, le=10**9, description="A trial's rounds, or rounds if fewer."
+        100, ge=1, le=MOST_ROUNDS, description="A trial's rounds, or rounds if fewer."
     )
     tuning_share: float = Field(0.1, gt=0, lt=1, description="Training data that judges trials.")
     tuning_measure: Literal["validation_loss", "validation_accuracy"] = Field(

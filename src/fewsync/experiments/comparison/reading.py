@@ -12,7 +12,6 @@ from fewsync.experiments.comparison.plan import OF_A_METHOD, Method, Plan, Tunin
 from fewsync.experiments.comparison.search import Span, dimension, has_spans, listed_points
 from fewsync.experiments.config import RunConfig, anchored, merged, names_in, resolve, validated
 from fewsync.experiments.user_code import find_algorithm
-from fewsync.simulation.options import Rounds
 
 _DEFAULT_ALGORITHMS = ("fedavg", "fedadam", "fedadamom")
 _DEFAULT_SEEDS = 3
@@ -50,7 +49,6 @@ def read_plan(*written: Mapping[str, Any]) -> Plan:
     layers = [_Layer(layer) for layer in written]
     own = merged(*(layer.own for layer in layers))
     shared = resolve(*(layer.shared for layer in layers)).located()
-    checked("rounds", shared.rounds, Rounds)
     labels = _labels(own.pop("algorithms", None), layers)
     methods = [_method(label, layers) for label in labels]
     _check_all_used(layers, labels, methods)

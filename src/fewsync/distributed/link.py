@@ -9,10 +9,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from fewsync.algorithms.compression import BLOCK, Codec
 from fewsync.core.errors import FewsyncError
 from fewsync.core.ranks import Ranks
 from fewsync.core.state import State
+from fewsync.rounds.compress import BLOCK, Codec
 
 
 class SyncError(FewsyncError, RuntimeError):

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fewsync.algorithms.compression import Codec
 from fewsync.algorithms.interface import Algorithm, Round
 from fewsync.core.buffers import buffer_changes, changed_buffers, shared_buffers
 from fewsync.core.ranks import Ranks
@@ -19,6 +18,7 @@ from fewsync.distributed.link import Link, SyncError, failures_explained
 from fewsync.distributed.live_weights import LiveWeights
 from fewsync.distributed.rates import GroupRate
 from fewsync.distributed.stepping import Backward, Stepper
+from fewsync.rounds.compress import Codec
 
 logger = logging.getLogger("fewsync")
 

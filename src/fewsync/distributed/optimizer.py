@@ -11,7 +11,6 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from fewsync.algorithms.compression import Compression, codec_for
 from fewsync.algorithms.interface import Algorithm
 from fewsync.core.buffers import shared_buffers
 from fewsync.core.errors import InputError
@@ -27,6 +26,7 @@ from fewsync.distributed.link import Link, failures_explained
 from fewsync.distributed.live_weights import LiveWeights
 from fewsync.distributed.member import Member, SyncStats
 from fewsync.distributed.stepping import Backward, RuleStepper, Stepper
+from fewsync.rounds.compress import Compression, codec_for
 
 logger = logging.getLogger("fewsync")
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import transformers
 
-from fewsync.algorithms.compression import Compression
 from fewsync.algorithms.interface import Algorithm
 from fewsync.core.errors import InputError
 from fewsync.distributed.checks import check_inner
@@ -15,6 +14,7 @@ from fewsync.distributed.optimizer import LocalOptimizer
 from fewsync.huggingface.accelerator import Accelerator, PreparedOptimizer
 from fewsync.huggingface.own_rule import parameter_groups
 from fewsync.huggingface.rank_state import load_rank_state, save_rank_state
+from fewsync.rounds.compress import Compression
 
 
 class Trainer(transformers.Trainer):

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from fewsync.algorithms.compression import codec_for
 from fewsync.algorithms.interface import Algorithm, Round
 from fewsync.algorithms.rehearsal import blank_upload
 from fewsync.core.buffers import shared_buffers
@@ -17,6 +16,7 @@ from fewsync.core.layout import structure_of, trainable_parameters
 from fewsync.core.ranks import local_gpu
 from fewsync.core.settings import settings_of
 from fewsync.core.state import cloned, size_in_bytes
+from fewsync.rounds.compress import codec_for
 from fewsync.simulation import identity
 from fewsync.simulation.checks import check_client_state, check_fit, checked_device, sample_batch
 from fewsync.simulation.cluster import Cluster

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fewsync.algorithms.compression import Compression
 from fewsync.core.errors import InputError
 from fewsync.core.settings import Count, Decay, Range, Seed, Settings, checked
+from fewsync.rounds.compress import Compression
 
 Loss: TypeAlias = Callable[[Any, Any], Tensor]
 Metric: TypeAlias = Callable[[Any, Any], Tensor | float]

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fewsync.algorithms.compression import Compression
 from fewsync.algorithms.interface import Algorithm
 from fewsync.core.errors import InputError
 from fewsync.core.seeding import preserved_generators
+from fewsync.rounds.compress import Compression
 from fewsync.simulation.assembly import Assembly, devices_for
 from fewsync.simulation.cluster import Cluster
 from fewsync.simulation.options import Augment, EngineName, Loss, Metric, Options, Sampler

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fewsync.algorithms.compression import codec_for
 from fewsync.algorithms.interface import Algorithm, Round, Worker
 from fewsync.core.buffers import buffer_changes
 from fewsync.core.state import State, prefixed, size_in_bytes, under
+from fewsync.rounds.compress import codec_for
 from fewsync.simulation.batches import Job, Order, single_steps, stacked_steps
 from fewsync.simulation.engines.engine import Engine
 from fewsync.simulation.examples import moved
@@ -127,7 +127,12 @@ class WorkerLane:
         table[:, Column.BYTES] = sent + size_in_bytes(buffers)
 
         now = stacked(self._engine.buffers())
-        sums |= prefixed("upload", upload) | prefixed("buffer", buffer_changes(now, buffers))
+        sums |= prefixed("upload", upload) | prefixed(
+            "buffer",
+            buffer_changes(
+                {n: now[n] for n in buffers}, {n: b.expand_as(now[n]) for n, b in buffers.items()}
+            ),
+        )
         finite = self.totals.add([job.row for job in jobs], sums, table)
 
         memory = stacked(worker.memory)

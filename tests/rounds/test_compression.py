@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import fewsync
-from fewsync.algorithms.compression import BFloat16, Int8
+from fewsync.rounds.compress import BFloat16, Int8
 from tests.support import flat, make_clients, make_mlp
 
 

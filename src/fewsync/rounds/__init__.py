@@ -1,0 +1,11 @@
+"""One round, written once. A driver adds only scheduling and transport.
+
+::
+
+    broadcast = server.broadcast(round)                      # server.py
+    client = Client(algorithm, y, broadcast, memory, round)  # client.py
+    for each batch: client.step(gradient)                    # gradient.py
+    update = client.finish(buffers)
+    if is_finite(update.values()): total.add(update, weight) # aggregate.py
+    server = server.step(total.mean(), round) or server
+"""

@@ -1,0 +1,117 @@
+"""From the clients' updates to the one that the server steps on: check, encode, add, average."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from fewsync.core.errors import InputError
+from fewsync.core.state import State, size_in_bytes
+from fewsync.rounds.compress import Compression, codec_for
+
+Update: TypeAlias = State
+"""What a client reports: the algorithm's tensors under "upload/", and changes under "buffer/"."""
+
+
+def is_finite(tensors: Iterable[Tensor], stacked: bool = False) -> Tensor:
+    """One boolean, or if `stacked`, one for each row. Asking for its value makes a GPU's host wait.
+
+    It goes by norms, which also overflow on values whose squares a server rule could not hold.
+    """
+    floating = (tensor for tensor in tensors if tensor.is_floating_point() and tensor.numel())
+    norms = [
+        torch.linalg.vector_norm(
+            tensor.reshape(len(tensor), -1) if stacked else tensor.flatten(), dim=-1
+        )
+        for tensor in floating
+    ]
+    return sum(norms[1:], norms[0]) < torch.inf if norms else torch.tensor(True)
+
+
+class Total:
+    """A running weighted sum. It keeps memory flat, and adds up across threads and ranks."""
+
+    def __init__(self, sums: State | None = None, weight: float = 0.0) -> None:
+        self.sums: State = sums or {}
+        self.weight: Tensor | float = weight
+
+    def add(self, update: Update, weight: Tensor | float) -> None:
+        """Add one update, or with a vector of weights, a stack of them."""
+        stacked = isinstance(weight, Tensor) and weight.dim() == 1
+        for name, value in update.items():
+            total = self._sum_like(name, value[0] if stacked else value)
+            if not isinstance(weight, Tensor):
+                total.add_(value, alpha=weight)
+            elif stacked:
+                total.view(-1).addmv_(value.reshape(len(value), -1).T, weight.to(value.dtype))
+            else:
+                total.addcmul_(value, weight.to(value.dtype))
+        self.weight = self.weight + (weight.sum() if isinstance(weight, Tensor) else weight)
+
+    def merge(self, other: "Total") -> None:
+        """Take over `other`, which may be on another device."""
+        for name, value in other.sums.items():
+            if name in self.sums:
+                self._sum_like(name, value).add_(value.to(self.sums[name].device))
+            else:
+                self.sums[name] = value
+        self.weight = float(self.weight) + float(other.weight)
+
+    def mean(self) -> Update:
+        """It takes the place of the sums."""
+        sums, self.sums, weight = self.sums, {}, float(self.weight)
+        return {name: value.div_(weight) for name, value in sums.items()}
+
+    def _sum_like(self, name: str, value: Tensor) -> Tensor:
+        if name not in self.sums:
+            self.sums[name] = value.new_zeros(value.shape)
+        if (shape := self.sums[name].shape) != value.shape:
+            raise InputError(
+                f"Clients end with different shapes for {name.replace('/', ' ', 1)}, "
+                f"{list(shape)} and {list(value.shape)}, so it has no mean. If it is a cache, "
+                "register it with persistent=False."
+            )
+        return self.sums[name]
+
+
+class Message(NamedTuple):
+    """Some tensors as they travel."""
+
+    exact: State
+    """These can be summed on the way."""
+    coded: State
+    """Rows of bytes, which must be gathered, and decoded before they are summed."""
+
+    @property
+    def nbytes(self) -> int:
+        return size_in_bytes(self.exact) + size_in_bytes(self.coded)
+
+
+class Aggregator:
+    """The weighted mean, of uploads that may be compressed."""
+
+    def __init__(self, compression: Compression | None = None) -> None:
+        self.codec = codec_for(compression)
+
+    @property
+    def keeps_residuals(self) -> bool:
+        return self.codec is not None and self.codec.has_residual
+
+    def encode(self, upload: Mapping[str, Tensor], residuals: State) -> Message:
+        """One client's message. It keeps `residuals`, whose entries are replaced, not changed."""
+        message, codec = Message({}, {}), self.codec
+        for name, values in upload.items():
+            if codec is not None and codec.applies_to(values):
+                message.coded[name] = codec.encode(values, name, residuals)
+            else:
+                message.exact[name] = values
+        return message
+
+    def decode(self, message: Message, like: Mapping[str, Tensor]) -> State:
+        """What arrives, in the shapes and dtypes of `like`."""
+        arrived = dict(message.exact)
+        for name, rows in message.coded.items():
+            assert self.codec is not None
+            arrived[name] = self.codec.decode(rows)[: len(like[name])].to(like[name].dtype)
+        return arrived

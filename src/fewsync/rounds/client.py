@@ -1,0 +1,68 @@
+"""A client's side of a round: the only caller of an algorithm's `start`, `step` and `finish`."""
+
+from collections.abc import Callable, Mapping
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from fewsync.algorithms.interface import Algorithm, Gradient, Round, Worker
+from fewsync.core.buffers import buffer_changes
+from fewsync.core.state import State, prefixed
+from fewsync.rounds.aggregate import Update
+from fewsync.rounds.server import Broadcast
+
+
+class Client:
+    """One client ``[D]`` in mid-round, or a stack of them ``[C, D]``."""
+
+    def __init__(self, algorithm: Algorithm, broadcast: Broadcast, worker: Worker) -> None:
+        self.algorithm, self.broadcast, self.worker = algorithm, broadcast, worker
+
+    @classmethod
+    def start(
+        cls, algorithm: Algorithm, broadcast: Broadcast, y: Tensor, memory: State, round: Round
+    ) -> Self:
+        """A client whose local model lives in `y`. It takes over `memory`."""
+        worker = algorithm.start(y, broadcast.x, broadcast.received, memory, round)
+        client = cls(algorithm, broadcast, worker)
+        client._keep_in(y)
+        return client
+
+    def step(self, gradient: Gradient) -> None:
+        y = self.worker.y
+        self.algorithm.step(self.worker, gradient)
+        self._keep_in(y)
+
+    def finish(self, buffers: Mapping[str, Tensor]) -> Update:
+        """The update, given the buffers as they ended. It may take over the local model.
+
+        Afterwards `worker.memory` is what to keep, if the update counts.
+        """
+        changes = buffer_changes(buffers, self.broadcast.buffers)
+        return prefixed("upload", self.algorithm.finish(self.worker)) | prefixed("buffer", changes)
+
+    def _keep_in(self, y: Tensor) -> None:
+        """A hook may assign to `worker.y`, while the module computes with the old one."""
+        if self.worker.y is not y:
+            self.worker.y = y.copy_(self.worker.y)
+
+
+class FunctionGradient(Gradient):
+    """A gradient that is given as a plain function."""
+
+    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+        self._function = function
+
+    def __call__(self, at: Tensor) -> Tensor:
+        return self._function(at)
+
+
+def blank_update(algorithm: Algorithm, broadcast: Broadcast, round: Round) -> Update:
+    """Zeros in the shape of this round's update, for a process that has nothing to add."""
+    x = broadcast.x
+    client = Client.start(
+        algorithm, broadcast, torch.empty_like(x), algorithm.init_memory(x), round
+    )
+    client.step(FunctionGradient(torch.zeros_like))
+    return {name: torch.zeros_like(v) for name, v in client.finish(broadcast.buffers).items()}

@@ -1,0 +1,75 @@
+"""The gradient function that an algorithm's step is given, from a module's own `backward`."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from fewsync.algorithms.interface import Gradient, Rate
+from fewsync.core.buffers import set_buffers
+from fewsync.rounds.weights import FlatWeights
+
+
+class ModuleGradient(Gradient):
+    """The gradient on one step's batch, as often as the algorithm asks for it.
+
+    Args:
+        backward: Fills the parameters' `grad` and returns the loss. Each call must see the same
+            batch and make the same random draws.
+        taken: Whether `grad` already holds the gradient at `weights.y`, as in a user's own loop.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        weights: FlatWeights,
+        backward: Callable[[], Tensor | None],
+        taken: bool = False,
+    ) -> None:
+        self._module, self._weights, self._backward = module, weights, backward
+        self._at_hand, self._buffers_moved = taken, taken
+        self.calls = 0
+        self.loss: Tensor | None = None
+        """At the first point that `backward` ran at."""
+
+    def __call__(self, at: Tensor) -> Tensor:
+        self._fill_grad(at)
+        return self._weights.gradient()[0]
+
+    def descend(self, y: Tensor, lr: Rate, weight_decay: Rate) -> None:
+        weights = self._weights
+        if y is not weights.y or isinstance(lr, Tensor) or isinstance(weight_decay, Tensor):
+            super().descend(y, lr, weight_decay)
+            return
+        self._fill_grad(y)
+        if weight_decay:
+            y.mul_(1 - lr * weight_decay)
+        for parameter, view in zip(weights.parameters, weights.views, strict=True):
+            if parameter.grad is not None and lr:
+                view.add_(parameter.grad.detach().to(view.dtype), alpha=-lr)
+
+    def _fill_grad(self, at: Tensor) -> None:
+        y = self._weights.y
+        if at.data_ptr() != y.data_ptr():
+            local = y.clone()
+            y.copy_(at)
+            self._differentiate()
+            y.copy_(local)
+        elif not self._at_hand:
+            self._differentiate()
+        self._at_hand = False
+        self.calls += 1
+
+    def _differentiate(self) -> None:
+        # Only a step's first gradient may move the buffers.
+        buffers = self._module.named_buffers() if self._buffers_moved else ()
+        kept = {name: buffer.detach().clone() for name, buffer in buffers}
+        self._weights.push()
+        self._weights.clear_gradients()
+        with torch.enable_grad():
+            loss = self._backward()
+        self._weights.pull()
+        set_buffers(self._module, kept)
+        self._buffers_moved = True
+        if self.loss is None and isinstance(loss, Tensor):
+            self.loss = loss.detach()

@@ -13,7 +13,7 @@ from fewsync.core.errors import InputError
 from fewsync.core.progress import duration
 from fewsync.experiments.problem import Problem
 from fewsync.experiments.runner import simulate_problem
-from fewsync.simulation.result import Record
+from fewsync.runs.folder import Record
 
 _SLOW_ROUND = 1e8
 """Parameters times steps. A lighter round ends within seconds, and then gives a better estimate."""

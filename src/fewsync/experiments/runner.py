@@ -12,9 +12,9 @@ from fewsync.core.output import new_folder
 from fewsync.experiments.config import RunConfig, read_file, resolve
 from fewsync.experiments.outcome import write_outcome
 from fewsync.experiments.problem import Problem
+from fewsync.runs.folder import RunFolder
 from fewsync.simulation.options import FREE_ON_RESUME
 from fewsync.simulation.result import Callback, DivergedError, Result
-from fewsync.simulation.run_folder import RunFolder
 from fewsync.simulation.simulate import simulate
 from fewsync.simulation.tensorboard import TensorBoard
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from fewsync.core.progress import progress_bar
-from fewsync.simulation.result import Record
+from fewsync.runs.folder import Record
 
 _SHOWN = ("train_loss", "validation_loss", "test_loss", "test_accuracy")
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from torch import nn
 
 from fewsync.core.errors import FewsyncError
+from fewsync.runs.folder import Record
 
-Record: TypeAlias = dict[str, Any]
 Callback: TypeAlias = Callable[[Record, nn.Module], object]
 
 

@@ -12,11 +12,11 @@ import torch
 
 from fewsync.core.errors import InputError
 from fewsync.core.settings import check_same
+from fewsync.runs.folder import Record, RunFolder
 from fewsync.simulation import checkpoint
 from fewsync.simulation.assembly import Assembly
 from fewsync.simulation.progress import round_progress
-from fewsync.simulation.result import Callback, DivergedError, Record, Result
-from fewsync.simulation.run_folder import RunFolder
+from fewsync.simulation.result import Callback, DivergedError, Result
 from fewsync.simulation.state import RunState, Weights
 
 _CHECKPOINT_SECONDS = 30

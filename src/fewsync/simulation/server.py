@@ -13,12 +13,12 @@ from fewsync.algorithms.rehearsal import blank_upload
 from fewsync.core.buffers import buffer_changes, changed_buffers
 from fewsync.core.seeding import Purpose, derive, seed_globals
 from fewsync.core.state import State, cloned, prefixed, size_in_bytes, under
+from fewsync.runs.folder import Record
 from fewsync.simulation.cluster import Cluster
 from fewsync.simulation.cohort import CohortTrainer
 from fewsync.simulation.lanes import Lanes
 from fewsync.simulation.options import Options
 from fewsync.simulation.population import Population
-from fewsync.simulation.result import Record
 from fewsync.simulation.schedule import Member, Schedule, stays
 from fewsync.simulation.state import RunState, Version, Weights
 from fewsync.simulation.totals import Column, Totals

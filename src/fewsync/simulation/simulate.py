@@ -12,12 +12,12 @@ from fewsync.algorithms.interface import Algorithm
 from fewsync.core.errors import InputError
 from fewsync.core.seeding import preserved_generators
 from fewsync.rounds.compress import Compression
+from fewsync.runs.folder import RunFolder
 from fewsync.simulation.assembly import Assembly, devices_for
 from fewsync.simulation.cluster import Cluster
 from fewsync.simulation.options import Augment, EngineName, Loss, Metric, Options, Sampler
 from fewsync.simulation.result import Callback, Result
 from fewsync.simulation.run import Run
-from fewsync.simulation.run_folder import RunFolder
 
 
 def simulate(

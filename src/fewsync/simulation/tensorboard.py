@@ -6,7 +6,7 @@ from typing import Any, Self
 from torch import nn
 
 from fewsync.core.errors import InputError
-from fewsync.simulation.result import Record
+from fewsync.runs.folder import Record
 
 
 class TensorBoard:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from torch import nn
 
@@ -15,7 +15,8 @@ from fewsync.core.errors import FewsyncError, InputError
 from fewsync.core.files import locked, replace_text
 from fewsync.core.state import State
 from fewsync.core.storage import load_checkpoint, save_checkpoint, save_tensors, versions
-from fewsync.simulation.result import Record
+
+Record: TypeAlias = dict[str, Any]
 
 
 def _line(record: Record) -> str:

@@ -1,0 +1,137 @@
+"""A batch, from the forms that users' data and `collate_fn`s give."""
+
+import inspect
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils import _pytree as pytree
+
+from fewsync.core.errors import InputError
+
+CPU = torch.device("cpu")
+
+TARGET_KEYS = ("labels", "label", "targets", "target", "y")
+"""A dict's targets are under the first of these that it has."""
+_ROW_NUMBERS = {"id", "idx", "index"}
+_TWO_TENSORS = pytree.tree_structure((0, 0))
+
+
+def moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """`tensor` on `device`. The host does not wait for a copy to a GPU."""
+    return tensor if tensor.device == device else tensor.to(device, non_blocking=device != CPU)
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """An ``(inputs, targets)`` pair of any nesting, held as a flat list."""
+
+    leaves: list[Any]
+    """Tensors, and whatever else a `collate_fn` made."""
+    structure: pytree.TreeSpec
+    target_key: Hashable | None = None
+    """If it was a dict: the key that the targets were under."""
+
+    @staticmethod
+    def of(inputs: Any, targets: Any, target_key: Hashable | None = None) -> "Batch":
+        if isinstance(inputs, Tensor) and isinstance(targets, Tensor):
+            return Batch([inputs, targets], _TWO_TENSORS)
+        plain = tuple(dict(x) if isinstance(x, Mapping) else x for x in (inputs, targets))
+        return Batch(*pytree.tree_flatten(plain, is_leaf=_is_whole), target_key)
+
+    def pair(self) -> tuple[Any, Any]:
+        simple = self.structure is _TWO_TENSORS
+        inputs, targets = self.leaves if simple else self.structure.unflatten(self.leaves)
+        return inputs, targets
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
+
+    def holding(self, tensors: Iterable[Tensor]) -> "Batch":
+        """This batch with other tensors in the places of its own."""
+        others = iter(tensors)
+        return self.map(lambda _: next(others))
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
+        leaves = [function(leaf) if isinstance(leaf, Tensor) else leaf for leaf in self.leaves]
+        return Batch(leaves, self.structure, self.target_key)
+
+    def to(self, device: torch.device) -> "Batch":
+        def move(leaf: Any) -> Any:
+            if isinstance(leaf, Tensor):
+                return moved(leaf, device)
+            return leaf.to(device) if hasattr(leaf, "to") else leaf
+
+        return Batch(list(map(move, self.leaves)), self.structure, self.target_key)
+
+    @property
+    def rows(self) -> int:
+        """The number of examples, as far as the batch itself tells: the targets' rows."""
+        return next((len(tensor) for tensor in reversed(self.tensors) if tensor.dim()), 1)
+
+    def describe(self) -> str:
+        return ", ".join(f"{x.dtype} {list(x.shape)}" for x in self.tensors).replace("torch.", "")
+
+
+def _is_whole(node: Any) -> bool:
+    """A packed sequence moves itself, and a column of text is one thing however long."""
+    is_text = isinstance(node, list | tuple) and all(isinstance(item, str) for item in node)
+    return is_text or isinstance(node, PackedSequence)
+
+
+def forward_signature(model: nn.Module) -> inspect.Signature:
+    try:
+        return inspect.signature(model.forward)
+    except ValueError:  # TorchScript keeps a schema in its place.
+        arguments = model.forward.schema.arguments[1:]  # type: ignore[attr-defined]
+        kind, empty = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
+        return inspect.Signature(
+            [
+                inspect.Parameter(a.name, kind, default=None if a.has_default_value() else empty)
+                for a in arguments
+            ]
+        )
+
+
+def as_batch(data: Any, name: str, model: nn.Module) -> Batch:
+    """Read an ``(inputs, targets)`` pair or a dict of columns, called `name` in messages."""
+    key = None
+    if isinstance(data, Mapping):
+        columns = {key: _as_tensor(value) for key, value in data.items()}
+        key = _target_key(columns, model)
+        data = columns, None if key is None else columns.pop(key)
+    if not isinstance(data, tuple | list) or len(data) != 2:
+        found = type(data).__name__ + (f" of {len(data)}" if isinstance(data, tuple | list) else "")
+        raise InputError(
+            f"Expected a batch of {name} to be (inputs, targets) or a dict, not a {found}. Give "
+            "several inputs as ((first, second), targets), from a collate_fn if need be."
+        )
+    batch = Batch.of(data[0], data[1], key)
+    return Batch(list(map(_as_tensor, batch.leaves)), batch.structure, key)
+
+
+def _as_tensor(value: Any) -> Any:
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        return torch.as_tensor(value)
+    return value.detach() if isinstance(value, Tensor) and value.requires_grad else value
+
+
+def _target_key(columns: Mapping[Any, Any], model: nn.Module) -> Hashable | None:
+    """None if there is no telling, which is fine for a model that computes its own loss."""
+    if known := [key for key in TARGET_KEYS if key in columns]:
+        return known[0]
+    sizes = {k: v.numel() for k, v in columns.items() if isinstance(v, Tensor)}
+    sizes = {key: size for key, size in sizes.items() if key not in _ROW_NUMBERS}
+    named = forward_signature(model).parameters
+    unnamed = [key for key in sizes if key not in named]
+    if len(sizes) > 2 and len(unnamed) > 1:
+        return None
+    # What `forward` does not ask for, if it is smaller than the inputs, or is all that is left.
+    smaller = [key for key in unnamed if sizes[key] < max(sizes.values())]
+    is_pair = len(sizes) == 2 and len(unnamed) == 1
+    return next(iter(unnamed if is_pair else smaller), None)

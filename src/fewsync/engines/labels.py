@@ -1,0 +1,73 @@
+"""What a loss does with class labels, learnt by watching it, wherever it calls cross-entropy."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from fewsync.core.errors import InputError
+
+_SIGNATURES = {function: inspect.signature(function) for function in (F.cross_entropy, F.nll_loss)}
+
+
+class Classification(NamedTuple):
+    """One call of cross-entropy."""
+
+    scores: Tensor
+    labels: Tensor
+    class_weights: Tensor | None
+    ignored: int
+    reduction: str
+
+    @property
+    def classes(self) -> int:
+        return self.scores.shape[min(1, self.scores.dim() - 1)]
+
+    def is_on(self, targets: Any) -> bool:
+        """Whether the labels are a batch's `targets`, at most reshaped."""
+        if not isinstance(targets, Tensor) or targets.numel() != self.labels.numel():
+            return False
+        return targets.flatten().to(self.labels).equal(self.labels.flatten())
+
+    def denominator(self) -> Tensor:
+        """What its mean divides by."""
+        counted = self.labels != self.ignored
+        if self.class_weights is None:
+            return counted.sum().double()
+        return self.class_weights[self.labels[counted]].double().sum()
+
+    def check_labels(self, labels: Tensor, name: str) -> None:
+        low, high = (bound.item() for bound in labels.aminmax())
+        if low < 0 or high >= self.classes:
+            wrong = labels[((labels < 0) | (labels >= self.classes)) & (labels != self.ignored)]
+            if len(wrong):
+                raise InputError(
+                    f"There is a label {wrong[0].item()} in {name}, but the model has "
+                    f"{self.classes} outputs, for labels 0 to {self.classes - 1}."
+                )
+
+
+class LabelWatch(TorchFunctionMode):
+    """Notes each call of cross-entropy, and shows it to `check` before it runs."""
+
+    def __init__(self, check: Callable[[Classification], None] | None = None) -> None:
+        super().__init__()
+        self._check = check
+        self.calls: list[Classification] = []
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if func is F.cross_entropy or func is F.nll_loss:
+            bound = _SIGNATURES[func].bind(*args, **kwargs or {})
+            bound.apply_defaults()
+            names = "input", "target", "weight", "ignore_index", "reduction"
+            call = Classification(*(bound.arguments[name] for name in names))
+            if isinstance(call.scores, Tensor) and isinstance(call.labels, Tensor):
+                self.calls.append(call)
+                if self._check is not None and call.scores.dim():
+                    self._check(call)
+        return func(*args, **kwargs or {})

@@ -1,0 +1,262 @@
+"""How a batch goes into a model, and how a loss comes out. Every driver calls a model this way."""
+
+import inspect
+import logging
+import warnings
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping
+from functools import partial
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fewsync.core.buffers import set_buffers
+from fewsync.core.errors import InputError
+from fewsync.engines.batch import TARGET_KEYS, Batch, forward_signature
+from fewsync.engines.labels import Classification, LabelWatch
+
+logger = logging.getLogger("fewsync")
+
+Loss: TypeAlias = Callable[..., Tensor]
+"""``loss(output, target)``, or ``loss(output, target, model)``."""
+
+
+class Call(NamedTuple):
+    """One way to apply a model and a loss to batches of some form."""
+
+    inputs: Literal["whole", "positional", "keywords", "only"]
+    keys: tuple[Any, ...]
+    """The entries of a dict that are passed by keyword, or the only one that is passed."""
+    labels: str | None = None
+    """The argument under which `forward` gets the targets, if it does."""
+    loss: Literal["given", "logits", "own"] = "given"
+
+
+class Objective:
+    """Finds the `Call` for each form of batch by trying them in a fixed order, and keeps to it.
+
+    It holds no model, so that copies of one can share it.
+    """
+
+    def __init__(self, loss: Loss) -> None:
+        self._is_default = loss is F.cross_entropy
+        self._model_argument = _model_argument(loss)
+        self._calls: dict[Hashable, Call] = {}
+        self._said: set[str] = set()
+
+    @property
+    def takes_model(self) -> bool:
+        return self._model_argument is not None
+
+    def __call__(self, model: nn.Module, loss: Loss, batch: Batch) -> tuple[Any, Tensor]:
+        """The model's output, and the loss."""
+        if (call := self._calls.get(batch.structure)) is None:
+            return self._first_call(model, loss, batch)
+        return self._apply(call, model, loss, batch)
+
+    def call_for(self, batch: Batch) -> Call:
+        return self._calls[batch.structure]
+
+    def loss_of(
+        self, call: Call, model: nn.Module, loss: Loss, output: Any, targets: Any
+    ) -> Tensor:
+        if call.loss == "own":
+            value = own_loss(output)
+        elif self._model_argument is None:
+            value = loss(logits_of(output) if call.loss == "logits" else output, targets)
+        else:
+            value = loss(output, targets, **{self._model_argument: model})
+        if not isinstance(value, Tensor) or value.numel() != 1:
+            raise TypeError("loss(output, target) must return one number, the mean, as a tensor.")
+        return value.reshape(()) if value.dim() else value
+
+    def _apply(self, call: Call, model: nn.Module, loss: Loss, batch: Batch) -> tuple[Any, Tensor]:
+        inputs, targets = batch.pair()
+        args, kwargs = _arguments(call, inputs, targets)
+        output = model(*args, **kwargs)
+        return output, self.loss_of(call, model, loss, output, targets)
+
+    def _first_call(self, model: nn.Module, loss: Loss, batch: Batch) -> tuple[Any, Tensor]:
+        inputs, targets = batch.pair()
+        buffers = {name: buffer.detach().clone() for name, buffer in model.named_buffers()}
+        errors: list[Exception] = []
+        for call in self._candidates(model, inputs, targets):
+            try:
+                with LabelWatch(partial(self._check, targets)), warnings.catch_warnings():
+                    # Losses only warn when they broadcast [N, 1] against [N], which is never meant.
+                    warnings.filterwarnings("error", "Using a target size")
+                    result = self._apply(call, model, loss, batch)
+            except InputError:
+                raise
+            except Exception as error:
+                errors.append(error)
+                set_buffers(model, buffers)
+            else:
+                self._calls[batch.structure] = call
+                self._note_guesses(call, batch)
+                return result
+        if not isinstance(inputs, dict):
+            # An output that is no tensor fails the first way, and that is seldom the cause.
+            raise next((e for e in errors if not isinstance(e, TypeError)), errors[0])
+        raise _no_way(inputs, batch.target_key, targets, errors) from errors[0]
+
+    def _candidates(self, model: nn.Module, inputs: Any, targets: Any) -> Iterator[Call]:
+        signature = forward_signature(model)
+        named = signature.parameters
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in named.values())
+        free = [key for key in TARGET_KEYS if not (isinstance(inputs, dict) and key in inputs)]
+        labels = next((key for key in free if key in named), "labels" if takes_any else None)
+        ways: list[tuple[str | None, Any]] = [(None, "given")]
+        if targets is None:
+            ways = [(None, "own")] if self._is_default else ways
+        elif self._is_default:
+            ways += [(labels, "own")] if labels else []
+            ways += [(None, "logits"), (labels, "logits")]
+        elif getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+            ways.insert(0, (labels, "given"))  # Without them, some would decode their own inputs.
+        else:
+            ways.append((labels, "given"))
+        for form in _forms(inputs, named):
+            for name, source in dict.fromkeys(ways):
+                call = form._replace(labels=name, loss=source)
+                # One is tried regardless, so that there is an error to show.
+                if (call.inputs, name) == ("whole", None) or _binds(signature, call, inputs):
+                    yield call
+
+    def _check(self, targets: Any, call: Classification) -> None:
+        if not call.is_on(targets):
+            return
+        soft = call.labels.is_floating_point()
+        if call.classes == 1 or (soft and call.scores.dim() == targets.dim() == 1):
+            raise InputError(
+                "The model has one output for each example, and cross-entropy over one class "
+                "teaches nothing. Pass loss=F.binary_cross_entropy_with_logits for two classes, or "
+                "loss=F.mse_loss for a regression."
+            )
+        if soft and self._is_default and call.labels.shape == call.scores.shape:
+            totals = call.labels.sum(min(1, call.labels.dim() - 1))
+            if ((totals - 1).abs() > 0.01).any():
+                self._say(
+                    "the targets are not class probabilities, yet the loss is the default, "
+                    "cross-entropy. For a regression, pass loss=F.mse_loss."
+                )
+
+    def _note_guesses(self, call: Call, batch: Batch) -> None:
+        if batch.target_key not in (None, *TARGET_KEYS):
+            self._say(f'{batch.target_key!r} is taken for the targets, as no key is "labels".')
+        if call.keys:
+            inputs = batch.pair()[0].items()
+            if unused := [k for k, v in inputs if k not in call.keys and isinstance(v, Tensor)]:
+                self._say(f"the model's forward does not take {unused}, so they go unused.")
+
+    def _say(self, line: str) -> None:
+        if line not in self._said:
+            self._said.add(line)
+            logger.warning("fewsync: %s", line)
+
+
+def _model_argument(loss: Loss) -> str | None:
+    """The parameter by which a loss asks for the model: `model`, or a third that has no default."""
+    try:
+        signature = inspect.signature(loss.forward if isinstance(loss, nn.Module) else loss)
+    except (TypeError, ValueError):  # It is built in.
+        return None
+    for parameter in list(signature.parameters.values())[2:]:
+        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY) and (
+            parameter.default is parameter.empty
+            or (parameter.name == "model" and parameter.default is None)
+        ):
+            return parameter.name
+    return None
+
+
+def _forms(inputs: Any, named: Container[str]) -> Iterator[Call]:
+    if isinstance(inputs, dict):
+        tensors = [key for key, value in inputs.items() if isinstance(value, Tensor)]
+        forms = [
+            Call("keywords", tuple(key for key in inputs if key in tensors or key in named)),
+            Call("whole", ()),
+            Call("keywords", tuple(key for key in inputs if key in named)),
+            *([Call("only", tuple(tensors))] if len(tensors) == 1 else []),
+        ]
+        yield from dict.fromkeys(form for form in forms if form.keys or form.inputs == "whole")
+        return
+    if isinstance(inputs, tuple | list) and not isinstance(inputs, nn.utils.rnn.PackedSequence):
+        yield Call("positional", ())
+    yield Call("whole", ())
+
+
+def _arguments(call: Call, inputs: Any, targets: Any) -> tuple[Any, dict[str, Any]]:
+    labels = {call.labels: targets} if call.labels else {}
+    if call.inputs == "keywords":
+        return (), {key: inputs[key] for key in call.keys} | labels
+    if call.inputs == "positional":
+        return inputs, labels
+    return (inputs if call.inputs == "whole" else inputs[call.keys[0]],), labels
+
+
+def _binds(signature: inspect.Signature, call: Call, inputs: Any) -> bool:
+    args, kwargs = _arguments(call, inputs, None)
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
+
+
+def _no_way(inputs: dict[Any, Any], key: Any, targets: Any, errors: list[Exception]) -> InputError:
+    causes = "; ".join(list(dict.fromkeys(str(error).strip().rstrip(".") for error in errors))[:3])
+    if targets is None:
+        advice = 'No key holds targets: call them "labels" (for a language model, its input_ids)'
+    else:
+        advice = f"The targets are {'given apart' if key is None else repr(key)}"
+    return InputError(
+        f"The model and loss fail on a batch with the keys {list(inputs)}: {causes}. {advice}. "
+        "The other keys go to forward by name; or give a collate_fn that returns (inputs, targets)."
+    )
+
+
+def logits_of(output: Any) -> Any:
+    """The scores in a Hugging Face model's output, or the output itself."""
+    if isinstance(output, Mapping):
+        return output.get("logits", output)
+    return getattr(output, "logits", output)
+
+
+def own_loss(output: Any) -> Any:
+    """The loss that a model has computed: `loss`, or the one scalar that it returns."""
+    if isinstance(output, Mapping):
+        loss = output.get("loss")
+    elif hasattr(output, "loss"):
+        loss = output.loss
+    else:
+        parts = output if isinstance(output, tuple | list) else [output]
+        scalars = [part for part in parts if isinstance(part, Tensor) and not part.dim()]
+        loss = scalars[0] if len(scalars) == 1 else None
+    if loss is None:
+        raise TypeError("the model returns no loss of its own")
+    return loss
+
+
+def start_training(model: nn.Module) -> None:
+    """A layer that is in eval mode within a training model stays so, as in a plain loop."""
+    if not model.training:
+        model.train()
+
+
+def warn_of_dropout_left_off(model: nn.Module) -> None:
+    """`from_pretrained` gives a model in eval mode, and adapters wrap it in one that is not."""
+
+    def drops(layer: nn.Module) -> bool:
+        rates = [rate for name, rate in vars(layer).items() if "dropout" in name]
+        rates += [layer.p] if isinstance(layer, nn.modules.dropout._DropoutNd) else []
+        return any(isinstance(rate, float) and rate > 0 for rate in rates)
+
+    off = [name for name, layer in model.named_modules() if not layer.training and drops(layer)]
+    if model.training and off:
+        logger.warning(
+            "fewsync: dropout is off in %s%s, which is in eval mode. To turn it on, call "
+            "model.train() first.",
+            off[0],
+            f" and {len(off) - 1} more" if len(off) > 1 else "",
+        )

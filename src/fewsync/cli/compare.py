@@ -41,12 +41,13 @@ def compare(
     --set fedadam.beta1=0.8 for one method. Repeat a command with the same --out to carry on.
     """
     from fewsync.experiments.comparison.execute import carry_out
-    from fewsync.experiments.comparison.folder import PLAN, ComparisonFolder
     from fewsync.experiments.comparison.reading import read_plan
+    from fewsync.experiments.comparison.resuming import stored_settings
     from fewsync.experiments.config import read_file
     from fewsync.experiments.problem import load_data
     from fewsync.experiments.recipes import RECIPES
     from fewsync.experiments.runner import folder_for
+    from fewsync.runs.comparison import ComparisonFolder
 
     given: dict[str, Any] = {"model": model, "dataset": dataset, "data": data, "target": target}
     given |= {"client_column": client_column, "device": device, "out": out, "rounds": rounds}
@@ -56,14 +57,14 @@ def compare(
         changes = flags.typed_settings(assignments, given)
         if resume is not None:
             flags.check_resumes_alone(source, out)
-            plan = read_plan(ComparisonFolder(resume).stored_settings(), changes)
+            plan = read_plan(stored_settings(ComparisonFolder(resume)), changes)
         elif source is not None and flags.is_recipe(source):
             plan = read_plan(RECIPES[source].settings, changes)
         else:
             plan = read_plan(read_file(Path(source)) if source else {}, changes)
         folder = resume or folder_for(plan.shared, "comparison")
 
-        with resumable("compare", folder / PLAN):
+        with resumable("compare", folder, ComparisonFolder(folder).has_plan):
             carry_out(plan, load_data(plan.shared), folder, jobs, partial(say, err=True))
 
         from fewsync.reports import write_report

@@ -2,7 +2,7 @@
 
 import shlex
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -29,14 +29,14 @@ def errors_as_messages() -> Iterator[None]:
 
 
 @contextmanager
-def resumable(command: str, settings: Path) -> Iterator[None]:
-    """On Ctrl-C or a scheduler's SIGTERM, say how to carry on from the folder of `settings`."""
+def resumable(command: str, folder: Path, has_begun: Callable[[], bool]) -> Iterator[None]:
+    """On Ctrl-C or a scheduler's SIGTERM, say how to carry on from `folder`."""
     handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield
     except KeyboardInterrupt:
-        hint = f" Carry on with: fewsync {command} --resume {shlex.quote(str(settings.parent))}"
-        say(f"Interrupted.{hint if settings.exists() else ''}", err=True)
+        hint = f" Carry on with: fewsync {command} --resume {shlex.quote(str(folder))}"
+        say(f"Interrupted.{hint if has_begun() else ''}", err=True)
         raise typer.Exit(130) from None
     finally:
         signal.signal(signal.SIGTERM, handler)

@@ -38,8 +38,9 @@ def run(
     """
     from fewsync.experiments import recipes, runner
     from fewsync.experiments.config import read_file, resolve
+    from fewsync.experiments.dry_run import time_estimate
     from fewsync.experiments.problem import build_problem
-    from fewsync.experiments.rehearsal import time_estimate
+    from fewsync.runs.descriptions import has_config
 
     given = {"algorithm": algorithm, "model": model, "dataset": dataset, "data": data}
     given |= {"target": target, "client_column": client_column, "device": device, "out": out}
@@ -56,7 +57,7 @@ def run(
             config = resolve(read_file(Path(source)) if source else {}, changes)
         folder = resume or runner.folder_for(config, runner.method_name(config))
 
-        with resumable("run", folder / runner.CONFIG):
+        with resumable("run", folder, lambda: has_config(folder)):
             problem = build_problem(config)
             estimate = [] if resume or is_launched() else time_estimate(problem, config.rounds)
             for note in (*problem.splits.notes, *estimate):

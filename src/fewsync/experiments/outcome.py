@@ -1,50 +1,34 @@
-"""`outcome.json`: how a run ended, and how well its model serves each client."""
+"""How a run ended, and how well its model serves each client."""
 
-import json
 import math
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fewsync.core.files import replace_text
-from fewsync.experiments.config import RunConfig
 from fewsync.experiments.problem import Problem
+from fewsync.runs.descriptions import ClientOutcome, Outcome
 from fewsync.simulation.checks import checked_device
 from fewsync.simulation.replica import Replica
-
-OUTCOME = "outcome.json"
 
 _BATCH = 128
 
 
-def write_outcome(folder: Path, problem: Problem, model: nn.Module, failure: str | None) -> None:
+def outcome_of(problem: Problem, model: nn.Module, failure: str | None) -> Outcome:
     splits = problem.splits
     measure, clients = _clients(problem, model) if problem.config.evaluate_test else (None, [])
-    outcome = {
-        "rounds": problem.config.rounds,
-        "diverged": failure is not None,
-        "message": failure,
-        "class_names": splits.class_names or [str(n) for n in range(splits.classes or 0)],
-        "client_measure": measure,
-        "clients": clients,
-    }
-    replace_text(folder / OUTCOME, json.dumps(outcome) + "\n")
+    return Outcome(
+        rounds=problem.config.rounds,
+        diverged=failure is not None,
+        message=failure,
+        class_names=[str(name) for name in splits.class_names or range(splits.classes or 0)],
+        client_measure=measure,
+        clients=clients,
+    )
 
 
-def finished_outcome(folder: Path, config: RunConfig) -> dict[str, Any] | None:
-    """None unless the run has ended at these rounds. A resumed run writes a damaged one anew."""
-    try:
-        outcome: dict[str, Any] = json.loads((folder / OUTCOME).read_text(encoding="utf-8"))
-        return outcome if outcome["rounds"] == config.rounds else None
-    except (OSError, ValueError, KeyError):
-        return None
-
-
-def _clients(problem: Problem, model: nn.Module) -> tuple[str | None, list[dict[str, Any]]]:
+def _clients(problem: Problem, model: nn.Module) -> tuple[str | None, list[ClientOutcome]]:
     splits, count = problem.splits, len(problem.clients)
     owners = splits.owners if problem.config.partition == "natural" else None
     labels = [targets.flatten().numpy() for _, targets in problem.clients]
@@ -65,13 +49,13 @@ def _clients(problem: Problem, model: nn.Module) -> tuple[str | None, list[dict[
             tested = np.unique(classes)
             means = mixes[:, tested] @ by_class[tested] / mixes[:, tested].sum(1, keepdims=True)
     return measure, [
-        {
-            "name": owners.names[client] if owners else str(client),
-            "examples": len(problem.clients[client][1]),
-            "classes": None if mixes is None else mixes[client].tolist(),
-            "loss": loss if math.isfinite(loss) else None,
-            "accuracy": accuracy if math.isfinite(accuracy) else None,
-        }
+        ClientOutcome(
+            name=owners.names[client] if owners else str(client),
+            examples=len(problem.clients[client][1]),
+            classes=None if mixes is None else mixes[client].tolist(),
+            loss=loss if math.isfinite(loss) else None,
+            accuracy=accuracy if math.isfinite(accuracy) else None,
+        )
         for client, (loss, accuracy) in enumerate(means.tolist())
     ]
 

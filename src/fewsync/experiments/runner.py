@@ -9,16 +9,15 @@ from fewsync import data
 from fewsync.core.errors import InputError
 from fewsync.core.launch import is_first_rank
 from fewsync.core.output import new_folder
-from fewsync.experiments.config import RunConfig, read_file, resolve
-from fewsync.experiments.outcome import write_outcome
+from fewsync.experiments.config import RunConfig, anchored, resolve
+from fewsync.experiments.outcome import outcome_of
 from fewsync.experiments.problem import Problem
+from fewsync.runs.descriptions import read_config, write_outcome
 from fewsync.runs.folder import RunFolder
 from fewsync.simulation.options import FREE_ON_RESUME
 from fewsync.simulation.result import Callback, DivergedError, Result
 from fewsync.simulation.simulate import simulate
 from fewsync.simulation.tensorboard import TensorBoard
-
-CONFIG = "config.toml"
 
 FREE = (FREE_ON_RESUME | {"data", "device", "tensorboard"}) & set(RunConfig.model_fields)
 """The settings that may change when a run resumes."""
@@ -46,9 +45,7 @@ def folder_for(config: RunConfig, subject: str) -> Path:
 
 def stored_config(folder: Path, changes: Mapping[str, Any]) -> RunConfig:
     """The configuration of the run in `folder`, with such `changes` as leave it the same run."""
-    if not (folder / CONFIG).is_file():
-        raise InputError(f"There is no run to resume in {folder}: it has no {CONFIG}.")
-    stored = read_file(folder / CONFIG)
+    stored = anchored(read_config(folder), folder)
     before, after = resolve(stored).located(), resolve(stored, changes).located()
     for name in RunConfig.model_fields.keys() - FREE:
         if getattr(before, name) != getattr(after, name):
@@ -69,23 +66,24 @@ def run_problem(
     config = problem.config.located()
     if config.algorithm != method_name(config):  # so that reports do not show a whole path
         config = config.model_copy(update={"label": method_name(config)})
+    run_folder = RunFolder(folder, config.to_toml())
     with ExitStack() as stack:
         if config.tensorboard:
-            callbacks = [*callbacks, stack.enter_context(TensorBoard(folder / "tensorboard"))]
+            callbacks = [*callbacks, stack.enter_context(TensorBoard(run_folder.tensorboard))]
         try:
             result = simulate_problem(
                 problem,
-                checkpoint=RunFolder(folder, {CONFIG: config.to_toml()}),
+                checkpoint=run_folder,
                 resume=resume,
                 progress=progress,
                 callbacks=callbacks,
             )
         except DivergedError as error:
             if is_first_rank():
-                write_outcome(folder, problem, error.result.model, str(error))
+                write_outcome(folder, outcome_of(problem, error.result.model, str(error)))
             raise
     if is_first_rank():
-        write_outcome(folder, problem, result.model, None)
+        write_outcome(folder, outcome_of(problem, result.model, None))
     return result
 
 

@@ -6,20 +6,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file
-
 from fewsync.core.errors import InputError
 from fewsync.data import Splits
-from fewsync.experiments.comparison.folder import PLAN
 from fewsync.experiments.config import RunConfig
-from fewsync.experiments.outcome import finished_outcome
 from fewsync.experiments.problem import Problem, build_problem
-from fewsync.experiments.runner import CONFIG, FREE, method_name, stored_config
+from fewsync.experiments.runner import FREE, method_name, stored_config
+from fewsync.runs.descriptions import finished_outcome, read_data_fingerprint
+from fewsync.runs.discovery import find_rebuildable_runs
+from fewsync.runs.folder import RunFolder
 from fewsync.simulation.examples import CPU, as_examples
 from fewsync.simulation.identity import fingerprint
 
-_MODEL, _HEADER = "model.safetensors", "run.json"
 # Runs may differ in these, and still be seeds of one method.
 _INCIDENTAL = (FREE - {"rounds", "data"}) | {"seed", "out"}
 
@@ -32,20 +29,12 @@ class StoredRun:
     def rebuild(self, splits: Splits) -> Problem:
         """The run's problem, with the trained weights in its model."""
         problem = build_problem(self.config, splits)
-        try:
-            problem.model.load_state_dict(load_file(self.folder / _MODEL))
-        except (OSError, SafetensorError, RuntimeError) as error:
-            raise InputError(
-                f"{_MODEL} is missing or damaged, or does not fit the model in {CONFIG}: {error}"
-            ) from error
+        RunFolder(self.folder).load_model(problem.model)
         return problem
 
     def data_changed(self, problem: Problem) -> bool:
         """Whether `problem`'s data differs from the fingerprint that the run recorded."""
-        try:
-            recorded = json.loads((self.folder / _HEADER).read_bytes())["identity"]["the data"]
-        except (OSError, ValueError, KeyError) as error:
-            raise InputError(f"{_HEADER} is missing or damaged: {error}") from error
+        recorded = read_data_fingerprint(self.folder)
         test = problem.test if self.config.evaluate_test else None
         parts = (part for part in (*problem.clients, problem.validation, test) if part)
         examples = (as_examples(part, "the data", CPU) for part in parts if len(part[1]))
@@ -60,15 +49,10 @@ def find_methods(
     changes = {"device": "cpu"} | ({"data": data} if data else {})
     runs: dict[Path, StoredRun] = {}
     for given in folders:
-        for folder in _run_folders(given):
-            if not (folder / CONFIG).is_file():
-                raise InputError(
-                    f"{folder} has no {CONFIG}, so its model and data cannot be rebuilt. For a run "
-                    "made from Python, use fewsync.geometry.landscape and sharpness."
-                )
+        for folder in find_rebuildable_runs(given):
             run = StoredRun(folder, stored_config(folder, changes))
-            outcome = finished_outcome(folder, run.config)
-            if outcome is not None and not outcome.get("diverged"):
+            outcome = finished_outcome(folder, run.config.rounds)
+            if outcome is not None and not outcome.diverged:
                 runs.setdefault(folder.resolve(), run)
                 continue
             fault = "is unfinished" if outcome is None else "diverged"
@@ -80,23 +64,6 @@ def find_methods(
     if not runs:
         raise InputError("None of the runs has finished.")
     return _named(_grouped(list(runs.values())))
-
-
-def _run_folders(folder: Path) -> list[Path]:
-    """A run's own folder, or those in a comparison's or in one method's part of it."""
-    if not folder.is_dir():
-        raise InputError(f"{folder} is not a folder.")
-    for place in (folder.resolve(), *folder.resolve().parents):
-        if place.name == "tuning" and place.with_name(PLAN).is_file():
-            raise InputError(f"{folder} holds tuning trials. Give the comparison's own folder.")
-    if any((folder / name).exists() for name in (_HEADER, _MODEL)):
-        return [folder]
-    configs = sorted([*folder.glob(f"runs/*/seed-*/{CONFIG}"), *folder.glob(f"seed-*/{CONFIG}")])
-    if not configs:
-        raise InputError(
-            f"There is no trained run in {folder}. Give the folder of a run or of a comparison."
-        )
-    return [config.parent for config in configs]
 
 
 def _grouped(runs: Sequence[StoredRun]) -> list[list[StoredRun]]:

@@ -7,7 +7,7 @@ from typing import Any
 from fewsync.reports.methods import Method, data_differs, written
 from fewsync.reports.runs import Run, Status
 
-# What makes the problem, as run.json records it and as config.toml does.
+# What makes the problem, as a run's identity records it and as its config does.
 _SIMULATED = ("clients", "clients_per_round", "sampler", "drop_rate", "augment")
 _CONFIGURED = (
     *("dataset", "data", "target", "client_column", "ignore", "task", "test_share"),

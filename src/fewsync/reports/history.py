@@ -1,13 +1,11 @@
 """A run's history, as columns."""
 
 from collections import defaultdict, deque
-from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-
-from fewsync.reports.files import blamed_on, read_records
 
 Array: TypeAlias = NDArray[np.float64]
 
@@ -24,23 +22,21 @@ class Series(NamedTuple):
 
 
 class History:
-    def __init__(self, path: Path) -> None:
-        scores: dict[str, dict[int, float | None]] = {key: {} for key in SCORES}
+    def __init__(self, records: Iterable[Mapping[str, Any]]) -> None:
+        scores: dict[str, dict[int, float]] = {key: {} for key in SCORES}
         costs = defaultdict(list)
         failures: deque[bool] = deque(maxlen=_FAILURES_TO_DIVERGE)
         self.rounds = 0
-        with blamed_on(path):
-            for record in read_records(path):
-                self.rounds += 1
-                if record["round"] != self.rounds:
-                    raise ValueError(f"round {record['round']} stands in place of {self.rounds}.")
-                for key in scores.keys() & record.keys():
+        for record in records:
+            self.rounds += 1
+            for key in scores.keys() & record.keys():
+                if not isinstance(record[key], list):  # A value for each class makes no curve.
                     scores[key][self.rounds] = record[key]
-                for key in _COSTS:
-                    costs[key].append(float(record.get(key, 0)))
-                costs["dropped"].append(len(record.get("dropped", ())))
-                failures.append("dropped" in record and not record.get("participants"))
-            self.scores = {key: _series(values) for key, values in scores.items()}
+            for key in _COSTS:
+                costs[key].append(float(record.get(key, 0)))
+            costs["dropped"].append(len(record.get("dropped", ())))
+            failures.append("dropped" in record and not record.get("participants"))
+        self.scores = {key: _series(values) for key, values in scores.items()}
         self.costs: dict[str, Array] = {key: np.array(values) for key, values in costs.items()}
         """What each round took."""
         last_losses = [self.scores[key].values[-1:] for key in ("test_loss", "validation_loss")]
@@ -48,6 +44,6 @@ class History:
         """Whether the last rounds had no finite update, or the last evaluation no finite loss."""
 
 
-def _series(by_round: dict[int, float | None]) -> Series:
+def _series(by_round: dict[int, float]) -> Series:
     values = np.array(list(by_round.values()), dtype=np.float64)
     return Series(np.array(list(by_round), np.int64), np.where(np.isinf(values), np.nan, values))

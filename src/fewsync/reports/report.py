@@ -12,7 +12,6 @@ from fewsync.reports import choices, inventory, results
 from fewsync.reports.clients import client_pictures, client_tables
 from fewsync.reports.comparability import mismatch
 from fewsync.reports.curves import curves
-from fewsync.reports.discovery import find_runs
 from fewsync.reports.estimates import summarise
 from fewsync.reports.link import DEFAULT_LINK, Link
 from fewsync.reports.measures import Measure, Metric, best_score, final_score, rounds_to, score_at
@@ -23,6 +22,7 @@ from fewsync.reports.partition import partition_pictures
 from fewsync.reports.runs import Run, Status, read_run
 from fewsync.reports.tables import Cell, one_line, to_csv, to_latex, to_markdown, to_text
 from fewsync.reports.tuning import tuning_tables
+from fewsync.runs.discovery import find_runs
 
 _PAGE = "index.html"
 _MOST_DRAWN = 24

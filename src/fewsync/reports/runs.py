@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fewsync.core.version import check_format
-from fewsync.reports.files import Header, Outcome, blamed_on, read_json, read_toml
 from fewsync.reports.history import Array, History
+from fewsync.runs.descriptions import Outcome, has_config, read_config, read_header, read_outcome
+from fewsync.runs.files import blamed_on
+from fewsync.runs.history import read_history
 
 # These move a result by rounding at most, or say which run of a method this is.
 _NOT_SETTINGS = {
@@ -93,12 +94,11 @@ def without_seed(folder: Path, seed: int) -> Path:
 
 
 def read_run(folder: Path) -> Run:
-    header = read_json(folder / "run.json", Header)
-    check_format(header.format_version, folder)
-    config = read_toml(folder / "config.toml")
-    outcome = read_json(folder / "outcome.json", Outcome)
-    history = History(folder / "metrics.jsonl")
+    header = read_header(folder)
+    config = read_config(folder) if has_config(folder) else {}
+    outcome = read_outcome(folder)
     with blamed_on(folder):
+        history = History(read_history(folder))
         given = config | config.get("hyperparameters", {}) or {
             name.removeprefix("algorithm."): value for name, value in header.identity.items()
         }

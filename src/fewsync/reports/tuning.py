@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fewsync.reports.discovery import comparison_of
 from fewsync.reports.estimates import shown
-from fewsync.reports.files import Search, Trial, Tuning, read_json
 from fewsync.reports.measures import Metric
 from fewsync.reports.methods import assignments
 from fewsync.reports.runs import Run
 from fewsync.reports.tables import Cell, Table, Tone
+from fewsync.runs.comparison import ComparisonFolder, Search, TrialScore, comparison_of
 
 
 class Tuned(NamedTuple):
@@ -18,7 +17,7 @@ class Tuned(NamedTuple):
     cautions: list[str]
 
 
-def _score(trial: Trial | None, metric: Metric) -> Cell:
+def _score(trial: TrialScore | None, metric: Metric) -> Cell:
     if trial is None or trial.score is None:
         return Cell("diverged" if trial else "", tone=Tone.BAD)
     value = trial.score * metric.scale
@@ -39,13 +38,14 @@ def _winner_row(label: str, search: Search, metric: Metric) -> list[Cell]:
 
 def tuning_tables(runs: Sequence[Run]) -> Tuned:
     comparisons = dict.fromkeys(filter(None, (comparison_of(run.folder) for run in runs)))
-    paths = [path for folder in comparisons if (path := folder / "tuning.json").is_file()]
+    found = [
+        (path, result) for path in comparisons if (result := ComparisonFolder(path).read_tuning())
+    ]
     tuned = Tuned([], [], [])
-    for number, path in enumerate(paths, 1):
-        tuning = read_json(path, Tuning)
+    for number, (path, tuning) in enumerate(found, 1):
         metric, searches = Metric(tuning.measure), tuning.methods.items()
         score = metric.titled(metric.name.capitalize())
-        suffix, where = (f"-{number}", f" in {path.parent.name}") if paths[1:] else ("", "")
+        suffix, where = (f"-{number}", f" in {path.name}") if found[1:] else ("", "")
         note = (
             f"Each trial was judged by its {metric.name} over {tuning.rounds} rounds. Where the "
             "winning value is the least or the greatest tried, a better one may lie beyond."

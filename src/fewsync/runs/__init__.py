@@ -1,1 +1,4 @@
-"""The run folder: nothing else knows the names and formats of its files."""
+"""Runs and comparisons on disk: nothing else knows the names and formats of their files.
+
+Only `folder` loads torch, which reports do without. It does not load pydantic.
+"""

@@ -16,44 +16,50 @@ from fewsync.core.launch import is_launched
 from fewsync.core.progress import Progress, progress_bar
 from fewsync.core.storage import checksum
 from fewsync.experiments.comparison import tuning
-from fewsync.experiments.comparison.folder import ComparisonFolder
-from fewsync.experiments.comparison.plan import Plan
-from fewsync.experiments.comparison.pool import Job, RunJobs, pool
-from fewsync.experiments.outcome import finished_outcome
+from fewsync.experiments.comparison.plan import ComparisonPlan
+from fewsync.experiments.comparison.pool import PlannedRun, RunAll, pool
+from fewsync.experiments.comparison.resuming import record_plan
+from fewsync.experiments.dry_run import check_starts, time_estimate
 from fewsync.experiments.problem import build_problem, completed
-from fewsync.experiments.rehearsal import check_starts, time_estimate
 from fewsync.experiments.user_code import source_of
+from fewsync.runs.comparison import ComparisonFolder, TuningResult
+from fewsync.runs.descriptions import finished_outcome
+from fewsync.runs.history import count_rounds
 
 _PROCESS_BYTES = 1 << 30
 """What a process needs besides its data."""
 
 
 def carry_out(
-    plan: Plan, splits: data.Splits, path: Path, processes: int | None, say: Callable[[str], None]
+    plan: ComparisonPlan,
+    splits: data.Splits,
+    path: Path,
+    processes: int | None,
+    say: Callable[[str], None],
 ) -> None:
     """Runs that have finished in `path` are skipped, and those that have begun are resumed."""
     if is_launched():
         raise InputError("fewsync compare shares the cores by itself. Run it without torchrun.")
     folder = ComparisonFolder(path)
     plan = _settled(plan, splits)
-    _rehearse(plan, splits, folder)
+    _check_all_start(plan, splits, folder)
     trials = [
         [
-            Job(plan.trial_config(method, point), folder.trial(method, number))
+            PlannedRun(plan.trial_config(method, point), folder.trial(method.slug, number))
             for number, point in enumerate(plan.trials(method), start=1)
         ]
         for method in plan.methods
     ]
 
-    def finals(winners: Sequence[dict[str, Any]]) -> list[Job]:
+    def finals(winners: Sequence[dict[str, Any]]) -> list[PlannedRun]:
         return [
-            Job(plan.final_config(method, winner, seed), folder.final(method, seed))
+            PlannedRun(plan.final_config(method, winner, seed), folder.final(method.slug, seed))
             for seed in plan.seeds
             for method, winner in zip(plan.methods, winners, strict=True)
         ]
 
     with locked(path):
-        folder.begin(plan, _fingerprints(plan, splits))
+        record_plan(folder, plan, _fingerprints(plan, splits))
         for line in (*splits.notes, *_outline(plan, path)):
             say(line)
         # The methods take turns, so that an early estimate of the time holds for all of them.
@@ -70,7 +76,7 @@ def carry_out(
             _run_counting(run, _unfinished(finals(_winners(plan, trials, folder))), progress, size)
 
 
-def _outline(plan: Plan, path: Path) -> list[str]:
+def _outline(plan: ComparisonPlan, path: Path) -> list[str]:
     trials, rounds, seeds = plan.tuning.trials, plan.tuning.tuning_rounds, len(plan.seeds)
     first = f"{trials} trials of {rounds} rounds, then " if trials else ""
     return [
@@ -79,7 +85,7 @@ def _outline(plan: Plan, path: Path) -> list[str]:
     ]
 
 
-def _settled(plan: Plan, splits: data.Splits) -> Plan:
+def _settled(plan: ComparisonPlan, splits: data.Splits) -> ComparisonPlan:
     """With a fixed number of threads a run, since rounding must not depend on what else runs."""
     shared = completed(plan.shared, splits)
     if shared.workers == "auto" and shared.device == "cpu":
@@ -92,14 +98,14 @@ def _settled(plan: Plan, splits: data.Splits) -> Plan:
     return replace(plan, shared=shared)
 
 
-def _rehearse(plan: Plan, splits: data.Splits, folder: ComparisonFolder) -> None:
+def _check_all_start(plan: ComparisonPlan, splits: data.Splits, folder: ComparisonFolder) -> None:
     for method in plan.methods:
-        if not folder.has_begun(method):
+        if not folder.has_begun(method.slug):
             point = next(iter(plan.trials(method)), {})
             check_starts(build_problem(plan.final_config(method, point, plan.seeds[0]), splits))
 
 
-def _fingerprints(plan: Plan, splits: data.Splits) -> dict[str, int]:
+def _fingerprints(plan: ComparisonPlan, splits: data.Splits) -> dict[str, int]:
     """What finished runs stand for, but no setting shows."""
     owners = [torch.from_numpy(splits.owners.train)] if splits.owners else []
     references = [plan.shared.model, *(method.fixed["algorithm"] for method in plan.methods)]
@@ -109,7 +115,7 @@ def _fingerprints(plan: Plan, splits: data.Splits) -> dict[str, int]:
     }
 
 
-def _processes(plan: Plan, splits: data.Splits) -> int:
+def _processes(plan: ComparisonPlan, splits: data.Splits) -> int:
     if plan.shared.device != "cpu" or plan.shared.workers == "auto":
         return 1
     # Each reads the data, and copies it once more into clients.
@@ -118,21 +124,20 @@ def _processes(plan: Plan, splits: data.Splits) -> int:
     return max(1, min(torch.get_num_threads() // max(1, plan.shared.workers), room))
 
 
-def _unfinished(jobs: Sequence[Job]) -> list[Job]:
-    return [job for job in jobs if finished_outcome(job.folder, job.config) is None]
+def _unfinished(jobs: Sequence[PlannedRun]) -> list[PlannedRun]:
+    return [job for job in jobs if finished_outcome(job.folder, job.config.rounds) is None]
 
 
-def _rounds_left(job: Job) -> int:
-    metrics = job.folder / "metrics.jsonl"
-    return max(
-        0, job.config.rounds - (metrics.read_bytes().count(b"\n") if metrics.exists() else 0)
-    )
+def _rounds_left(job: PlannedRun) -> int:
+    return max(0, job.config.rounds - count_rounds(job.folder))
 
 
-def _run_counting(run: RunJobs, jobs: Sequence[Job], progress: Progress, processes: int) -> None:
+def _run_counting(
+    run: RunAll, jobs: Sequence[PlannedRun], progress: Progress, processes: int
+) -> None:
     left = {job.folder: _rounds_left(job) for job in jobs}
 
-    def on_round(job: Job, number: int, seconds: float) -> None:
+    def on_round(job: PlannedRun, number: int, seconds: float) -> None:
         if job.config.rounds - number < left[job.folder]:  # else repeated since a checkpoint
             left[job.folder] -= 1
             progress.advance(seconds=seconds / processes)
@@ -142,16 +147,18 @@ def _run_counting(run: RunJobs, jobs: Sequence[Job], progress: Progress, process
         progress.advance(never_run)
 
 
-def _winners(plan: Plan, trials: list[list[Job]], folder: ComparisonFolder) -> list[dict[str, Any]]:
+def _winners(
+    plan: ComparisonPlan, trials: list[list[PlannedRun]], folder: ComparisonFolder
+) -> list[dict[str, Any]]:
     if not plan.tuning.trials:
         return [{}] * len(plan.methods)
     measure = plan.tuning.tuning_measure
-    verdicts = {
-        method.label: tuning.verdict(
+    searches = {
+        method.label: tuning.choose(
             plan.trials(method), [tuning.score(job, measure) for job in jobs], measure
         )
         for method, jobs in zip(plan.methods, trials, strict=True)
     }
     rounds = plan.tuning.tuning_rounds
-    folder.write_tuning({"measure": measure, "rounds": rounds, "methods": verdicts})
-    return [verdict["winner"] for verdict in verdicts.values()]
+    folder.write_tuning(TuningResult(measure=measure, rounds=rounds, methods=searches))
+    return [search.winner or {} for search in searches.values()]

@@ -45,7 +45,7 @@ class Method:
 
 
 @dataclass(frozen=True)
-class Plan:
+class ComparisonPlan:
     shared: RunConfig
     methods: list[Method]
     seeds: list[int]

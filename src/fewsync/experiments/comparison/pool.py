@@ -19,24 +19,24 @@ from typing import NamedTuple, cast
 from fewsync import data
 from fewsync.core.errors import FewsyncError
 from fewsync.experiments.config import RunConfig
+from fewsync.experiments.dry_run import quiet
 from fewsync.experiments.problem import build_problem, load_data
-from fewsync.experiments.rehearsal import quiet
 from fewsync.experiments.runner import run_problem
 from fewsync.simulation.result import DivergedError
 
 
-class Job(NamedTuple):
+class PlannedRun(NamedTuple):
     config: RunConfig
     folder: Path
 
 
-OnRound = Callable[[Job, int, float], None]
+OnRound = Callable[[PlannedRun, int, float], None]
 """Takes the job, the round that it has ended and the seconds that the round took."""
-RunJobs = Callable[[Iterable[Job], OnRound], None]
+RunAll = Callable[[Iterable[PlannedRun], OnRound], None]
 
 
-def _run(job: Job, splits: data.Splits, on_round: Callable[[int, float], None]) -> None:
-    with quiet(), suppress(DivergedError):  # Its outcome.json says so.
+def _run(job: PlannedRun, splits: data.Splits, on_round: Callable[[int, float], None]) -> None:
+    with quiet(), suppress(DivergedError):  # Its outcome says so.
         run_problem(
             build_problem(job.config, splits),
             job.folder,
@@ -67,9 +67,9 @@ def _serve(pipe: Connection) -> None:
     os._exit(0)  # Everything is on disk, and unloading torch is slow.
 
 
-def _share(pipes: list[Connection], jobs: Iterable[Job], on_round: OnRound) -> None:
+def _share(pipes: list[Connection], jobs: Iterable[PlannedRun], on_round: OnRound) -> None:
     waiting, idle = deque(jobs), list(pipes)
-    busy: dict[Connection, Job] = {}
+    busy: dict[Connection, PlannedRun] = {}
     while waiting or busy:
         while waiting and idle:
             pipe = idle.pop()
@@ -93,10 +93,10 @@ def _share(pipes: list[Connection], jobs: Iterable[Job], on_round: OnRound) -> N
 
 
 @contextmanager
-def pool(size: int, splits: data.Splits) -> Iterator[RunJobs]:
+def pool(size: int, splits: data.Splits) -> Iterator[RunAll]:
     """A function that runs jobs on `splits`. With a `size` of 1, it does so in this process."""
 
-    def in_turn(jobs: Iterable[Job], on_round: OnRound) -> None:
+    def in_turn(jobs: Iterable[PlannedRun], on_round: OnRound) -> None:
         for job in jobs:
             _run(job, splits, partial(on_round, job))
 

@@ -1,4 +1,4 @@
-"""A `Plan` from layers of settings: a recipe or a file, and then the flags."""
+"""A `ComparisonPlan` from layers of settings: a recipe or a file, and then the flags."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 
 from fewsync.core.errors import InputError, unknown_name
 from fewsync.core.settings import Seed, checked
-from fewsync.experiments.comparison.plan import OF_A_METHOD, Method, Plan, Tuning
+from fewsync.experiments.comparison.plan import OF_A_METHOD, ComparisonPlan, Method, Tuning
 from fewsync.experiments.comparison.search import Span, dimension, has_spans, listed_points
 from fewsync.experiments.config import RunConfig, anchored, merged, names_in, resolve, validated
 from fewsync.experiments.user_code import find_algorithm
@@ -45,7 +45,7 @@ class _Layer:
         self.for_every_method = values
 
 
-def read_plan(*written: Mapping[str, Any]) -> Plan:
+def read_plan(*written: Mapping[str, Any]) -> ComparisonPlan:
     layers = [_Layer(layer) for layer in written]
     own = merged(*(layer.own for layer in layers))
     shared = resolve(*(layer.shared for layer in layers)).located()
@@ -64,7 +64,9 @@ def read_plan(*written: Mapping[str, Any]) -> Plan:
         settled["tuning_rounds"] = min(tuning.tuning_rounds, shared.rounds)
     tuning = validated(Tuning, tuning.model_dump() | settled)
     common = merged(*(layer.for_every_method for layer in layers))
-    plan = Plan(shared, methods, seeds, tuning, {k: v for k, v in common.items() if v is not None})
+    plan = ComparisonPlan(
+        shared, methods, seeds, tuning, {k: v for k, v in common.items() if v is not None}
+    )
     for method in methods:  # Every value is checked before any training.
         for trial in plan.trials(method) or [{}]:
             plan.final_config(method, trial, seeds[0])

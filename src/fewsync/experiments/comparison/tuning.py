@@ -1,38 +1,38 @@
 """Choosing each method's settings from its trials, on validation data alone."""
 
-import json
 import math
 from statistics import fmean
 from typing import Any
 
-from fewsync.experiments.comparison.pool import Job
+from fewsync.core.errors import InputError
+from fewsync.experiments.comparison.pool import PlannedRun
 from fewsync.experiments.comparison.search import edges
-from fewsync.experiments.outcome import finished_outcome
+from fewsync.runs.comparison import Search, TrialScore
+from fewsync.runs.descriptions import finished_outcome
+from fewsync.runs.history import read_history
 
 # One evaluation would reward a lucky last cohort.
 _EVALUATIONS_AVERAGED = 3
 
 
-def score(trial: Job, measure: str) -> float | None:
+def score(trial: PlannedRun, measure: str) -> float | None:
     """None if the trial diverged."""
-    outcome = finished_outcome(trial.folder, trial.config)
-    if outcome is None or outcome["diverged"]:
+    outcome = finished_outcome(trial.folder, trial.config.rounds)
+    if outcome is None or outcome.diverged:
         return None
-    lines = (trial.folder / "metrics.jsonl").read_text(encoding="utf-8").splitlines()
-    values = [record[measure] for record in map(json.loads, lines) if measure in record]
-    last = values[-_EVALUATIONS_AVERAGED:]
-    return None if None in last else fmean(last)
+    try:
+        history = list(read_history(trial.folder, trial.config.rounds))
+    except InputError as error:
+        raise InputError(f"{error} Delete {trial.folder}, and it will be run again.") from error
+    values = [record[measure] for record in history if measure in record]
+    mean = fmean(values[-_EVALUATIONS_AVERAGED:])
+    return mean if math.isfinite(mean) else None
 
 
-def verdict(
-    points: list[dict[str, Any]], scores: list[float | None], measure: str
-) -> dict[str, Any]:
+def choose(points: list[dict[str, Any]], scores: list[float | None], measure: str) -> Search:
     """If every trial diverged, the first stands, and its final runs record what becomes of it."""
     sign = -1 if measure == "validation_accuracy" else 1
     ranks = [math.inf if value is None else sign * value for value in scores]
     winner = points[ranks.index(min(ranks))]
-    return {
-        "trials": [{"settings": p, "score": s} for p, s in zip(points, scores, strict=True)],
-        "winner": winner,
-        "edges": edges(winner, points),
-    }
+    trials = [TrialScore(settings=p, score=s) for p, s in zip(points, scores, strict=True)]
+    return Search(trials=trials, winner=winner, edges=edges(winner, points))

@@ -32,7 +32,7 @@ def quiet() -> Iterator[None]:
 
 
 def check_starts(problem: Problem) -> None:
-    _rehearse(problem, rounds=1, local_steps=1, engine="loop", workers=1)
+    _dry_run(problem, rounds=1, local_steps=1, engine="loop", workers=1)
 
 
 def time_estimate(problem: Problem, rounds: float) -> list[str]:
@@ -47,7 +47,7 @@ def time_estimate(problem: Problem, rounds: float) -> list[str]:
     threads = torch.get_num_threads() if config.workers == "auto" else config.workers
     few = sorted(problem.clients, key=lambda client: -len(client[1]))[: min(cohort, threads)]
     try:  # The first round is a warm-up.
-        last = _rehearse(
+        last = _dry_run(
             replace(problem, clients=few), rounds=2, local_steps=2, clients_per_round=None
         )
     except InputError:  # If the run has that fault too, it will say so.
@@ -56,7 +56,7 @@ def time_estimate(problem: Problem, rounds: float) -> list[str]:
     return [f"Training should take about {duration(seconds)}, from a few steps."]
 
 
-def _rehearse(problem: Problem, **changes: object) -> Record:
+def _dry_run(problem: Problem, **changes: object) -> Record:
     unset = dict.fromkeys(("local_epochs", "checkpoint_every", "test", "validation", "patience"))
     with quiet():
         return simulate_problem(problem, **unset, **changes, distributed=False).history[-1]

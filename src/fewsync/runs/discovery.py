@@ -6,18 +6,11 @@ from pathlib import Path
 
 from fewsync.core.errors import InputError
 from fewsync.core.output import OutputFolder
+from fewsync.runs.comparison import final_runs, holds_trials
+from fewsync.runs.descriptions import has_config
+from fewsync.runs.files import CONFIG, HEADER, HISTORY, MODEL
 
 _DEEPEST = 4
-
-
-def comparison_of(run: Path) -> Path | None:
-    """The folder of the comparison that `run` lies in, if any."""
-    return next((above for above in run.parents if (above / "comparison.toml").is_file()), None)
-
-
-def _is_tuning(folder: Path) -> bool:
-    comparison = comparison_of(folder)
-    return comparison is not None and folder.is_relative_to(comparison / "tuning")
 
 
 def _by_number(path: Path) -> list[str]:
@@ -26,9 +19,9 @@ def _by_number(path: Path) -> list[str]:
 
 
 def _runs_in(folder: Path, depth: int) -> Iterator[Path]:
-    if _is_tuning(folder):
+    if holds_trials(folder):
         return
-    if (folder / "metrics.jsonl").is_file() or (folder / "run.json").is_file():
+    if (folder / HISTORY).is_file() or (folder / HEADER).is_file():
         yield folder
     elif depth:
         for inner in sorted(folder.iterdir(), key=_by_number):
@@ -45,7 +38,7 @@ def find_runs(folders: Iterable[Path]) -> list[Path]:
             raise InputError(
                 f"{given} {'is not a folder' if given.exists() else 'does not exist'}."
             )
-        if _is_tuning(folder):
+        if holds_trials(folder):
             raise InputError(
                 f"{given} holds tuning trials, which are not results. Report the comparison's "
                 "own folder."
@@ -53,8 +46,28 @@ def find_runs(folders: Iterable[Path]) -> list[Path]:
         runs = list(_runs_in(folder, _DEEPEST))
         # `runs/*` also names the report that an earlier `fewsync report runs` left there.
         if not runs and not OutputFolder(folder, "report").ledger.is_file():
-            raise InputError(f"There is no run in {given}: a run's folder has a metrics.jsonl.")
+            raise InputError(f"There is no run in {given}: a run's folder has a {HISTORY}.")
         found += runs
     if not found:
         raise InputError("Name a folder that holds a run, several runs or a comparison.")
     return list(dict.fromkeys(found))
+
+
+def find_rebuildable_runs(folder: Path) -> list[Path]:
+    """The run in `folder`, or a comparison's final runs. Each has the config of its model."""
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder.")
+    if holds_trials(folder.resolve()):
+        raise InputError(f"{folder} holds tuning trials. Give the comparison's own folder.")
+    if any((folder / name).exists() for name in (HEADER, MODEL)):
+        if not has_config(folder):
+            raise InputError(
+                f"{folder} has no {CONFIG}, so its model and data cannot be rebuilt. For a run "
+                "made from Python, use fewsync.geometry.landscape and sharpness."
+            )
+        return [folder]
+    if not (runs := final_runs(folder)):
+        raise InputError(
+            f"There is no trained run in {folder}. Give the folder of a run or of a comparison."
+        )
+    return runs

@@ -1,0 +1,99 @@
+"""A comparison on disk: its plan, what its tuning found, and where its runs lie."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, RootModel
+
+from fewsync.core.errors import InputError
+from fewsync.core.files import replace_text
+from fewsync.runs.descriptions import read_json, read_toml
+from fewsync.runs.files import CONFIG, HEADER
+
+_PLAN, _FINGERPRINTS, _TUNING = "comparison.toml", "fingerprints.json", "tuning.json"
+_FINALS, _TRIALS = "runs", "tuning"
+
+
+class TrialScore(BaseModel):
+    settings: dict[str, Any]
+    score: float | None
+    """None if the trial diverged."""
+
+
+class Search(BaseModel):
+    trials: list[TrialScore]
+    winner: dict[str, Any] | None = None
+    edges: list[str] = []
+
+
+class TuningResult(BaseModel):
+    measure: Literal["validation_loss", "validation_accuracy"]
+    rounds: int
+    methods: dict[str, Search]
+
+
+class ComparisonFolder:
+    """A method's folders go by its `slug`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def final(self, slug: str, seed: int) -> Path:
+        return self.path / _FINALS / slug / f"seed-{seed}"
+
+    def trial(self, slug: str, number: int) -> Path:
+        return self.path / _TRIALS / slug / f"trial-{number}"
+
+    def has_plan(self) -> bool:
+        return (self.path / _PLAN).is_file()
+
+    def has_begun(self, slug: str) -> bool:
+        return any((self.path / stage / slug).exists() for stage in (_TRIALS, _FINALS))
+
+    def has_runs(self) -> bool:
+        return (self.path / _FINGERPRINTS).exists() and any(self.path.glob(f"*/*/*/{HEADER}"))
+
+    def check_no_other_work(self) -> None:
+        if (self.path / _FINGERPRINTS).exists():
+            return
+        if any(self.path.glob("*.json*")) or any(self.path.glob(f"{_FINALS}/*")):
+            raise InputError(f"{self.path} holds other work. Use another folder.")
+        if self.has_plan():
+            raise InputError(f"{self.path} has a {_PLAN} of yours. Use another folder.")
+
+    def read_plan(self) -> dict[str, Any]:
+        if not self.has_plan():
+            raise InputError(f"There is no comparison to resume in {self.path}: it has no {_PLAN}.")
+        return read_toml(self.path / _PLAN)
+
+    def read_fingerprints(self) -> dict[str, int]:
+        return read_json(self.path / _FINGERPRINTS, RootModel[dict[str, int]]).root
+
+    def write_plan(self, toml: str, fingerprints: Mapping[str, int]) -> None:
+        replace_text(self.path / _FINGERPRINTS, json.dumps(fingerprints, indent=2) + "\n")
+        replace_text(self.path / _PLAN, toml)
+
+    def read_tuning(self) -> TuningResult | None:
+        path = self.path / _TUNING
+        return read_json(path, TuningResult) if path.is_file() else None
+
+    def write_tuning(self, tuning: TuningResult) -> None:
+        replace_text(self.path / _TUNING, json.dumps(tuning.model_dump(), indent=2) + "\n")
+
+
+def comparison_of(run: Path) -> Path | None:
+    """The folder of the comparison that `run` lies in, if any."""
+    return next((above for above in run.parents if ComparisonFolder(above).has_plan()), None)
+
+
+def holds_trials(folder: Path) -> bool:
+    comparison = comparison_of(folder)
+    return comparison is not None and folder.is_relative_to(comparison / _TRIALS)
+
+
+def final_runs(folder: Path) -> list[Path]:
+    """Those in a comparison's folder, or in one method's part of it."""
+    patterns = (f"{_FINALS}/*/seed-*/{CONFIG}", f"seed-*/{CONFIG}")
+    return sorted(config.parent for pattern in patterns for config in folder.glob(pattern))

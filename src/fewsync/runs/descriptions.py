@@ -1,0 +1,102 @@
+"""The files that describe a run: its header, its configuration and how it ended."""
+
+import json
+import tomllib
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, NonNegativeInt, ValidationError
+
+from fewsync.core.errors import InputError
+from fewsync.core.files import replace_text
+from fewsync.core.version import FORMAT, check_format
+from fewsync.runs.files import CONFIG, HEADER, OUTCOME, blamed_on, check_size
+
+Schema = TypeVar("Schema", bound=BaseModel)
+
+
+class Header(BaseModel):
+    format_version: int = FORMAT
+    identity: dict[str, Any] = {}
+
+
+class ClientOutcome(BaseModel):
+    name: str
+    examples: NonNegativeInt
+    classes: list[NonNegativeInt] | None = None
+    loss: float | None = None
+    accuracy: float | None = None
+
+
+class Outcome(BaseModel):
+    rounds: int | None = None
+    """The rounds that the run was asked for when it ended."""
+    diverged: bool = False
+    message: str | None = None
+    class_names: list[str] = []
+    client_measure: str | None = None
+    clients: list[ClientOutcome] = []
+
+
+def _text(path: Path) -> str:
+    check_size(path)
+    return path.read_text(encoding="utf-8-sig")
+
+
+def read_json(path: Path, schema: type[Schema]) -> Schema:
+    """An absent file counts as an empty object."""
+    with blamed_on(path):
+        try:
+            return schema.model_validate(json.loads(_text(path)) if path.exists() else {})
+        except ValidationError as error:
+            problem = error.errors()[0]
+            where = ".".join(map(str, problem["loc"]))
+            raise ValueError(f"{where} {problem['msg']}.".strip()) from error
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    with blamed_on(path):
+        values = tomllib.loads(_text(path))
+        check_format(values.get("format_version", FORMAT), path)
+    return values
+
+
+def read_header(folder: Path) -> Header:
+    header = read_json(folder / HEADER, Header)
+    check_format(header.format_version, folder)
+    return header
+
+
+def read_data_fingerprint(folder: Path) -> object:
+    identity = read_header(folder).identity
+    if "the data" not in identity:
+        raise InputError(f"{folder / HEADER} is missing or damaged: it does not identify the data.")
+    return identity["the data"]
+
+
+def has_config(folder: Path) -> bool:
+    """A run made from Python has none."""
+    return (folder / CONFIG).is_file()
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    if not has_config(folder):
+        raise InputError(f"There is no run to resume in {folder}: it has no {CONFIG}.")
+    return read_toml(folder / CONFIG)
+
+
+def read_outcome(folder: Path) -> Outcome:
+    return read_json(folder / OUTCOME, Outcome)
+
+
+def finished_outcome(folder: Path, rounds: int) -> Outcome | None:
+    """None unless the run has ended at these rounds. A resumed run writes a damaged one anew."""
+    try:
+        outcome = read_outcome(folder)
+    except InputError:
+        return None
+    return outcome if outcome.rounds == rounds else None
+
+
+def write_outcome(folder: Path, outcome: Outcome) -> None:
+    replace_text(folder / OUTCOME, json.dumps(outcome.model_dump()) + "\n")

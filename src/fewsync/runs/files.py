@@ -1,0 +1,37 @@
+"""The names of a run's files, and one way to say that a file is damaged."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from fewsync.core.errors import InputError
+
+CHECKPOINT = "checkpoint.safetensors"
+CONFIG = "config.toml"
+HEADER = "run.json"
+HISTORY = "metrics.jsonl"
+MODEL = "model.safetensors"
+OUTCOME = "outcome.json"
+TENSORBOARD = "tensorboard"
+
+_LARGEST_FILE = 1 << 30
+
+
+@contextmanager
+def blamed_on(place: object) -> Iterator[None]:
+    """Turn the errors that malformed contents cause into one that names `place`."""
+    try:
+        yield
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"Cannot read {place}: {error.strerror}.") from error
+    except KeyError as error:
+        raise InputError(f"{place} is damaged: {error} is missing.") from error
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{place} is damaged: {error}") from error
+
+
+def check_size(path: Path) -> None:
+    if path.stat().st_size > _LARGEST_FILE:
+        raise InputError(f"{path} is over 1 GiB, which is more than fewsync reads.")

@@ -1,0 +1,85 @@
+"""A run's history: a line of strict JSON for each round, with null for what is not finite."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from fewsync.core.errors import InputError
+from fewsync.runs.files import HISTORY, blamed_on, check_size
+
+_SUMMARIES = (
+    *("train_loss", "test_loss", "test_accuracy", "validation_loss", "validation_accuracy"),
+    *("bytes_up", "bytes_down", "gradient_evaluations", "seconds", "participants"),
+)
+
+
+def to_line(record: Mapping[str, Any]) -> str:
+    return json.dumps(_nulled(record), default=str) + "\n"
+
+
+def _nulled(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # A callback may have added a tensor or an array.
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {name: _nulled(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_nulled(each) for each in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _with_nans(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _with_nans(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_with_nans(each) for each in value]
+    return math.nan if value is None else value
+
+
+def _records(path: Path) -> Iterator[dict[str, Any]]:
+    """Without a last line that the run is still writing."""
+    with blamed_on(path), path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                record = json.loads(line)
+            except ValueError:
+                if not line.strip() or not line.endswith(b"\n"):
+                    continue
+                record = None
+            if not isinstance(record, dict):
+                raise ValueError(f"line {number} is not a JSON object.")
+            yield _with_nans(record)
+
+
+def first_rounds(folder: Path, rounds: int) -> list[dict[str, Any]]:
+    """The records of rounds that the run is known to have ended. Whatever follows is not read."""
+    path = folder / HISTORY
+    history = list(islice(_records(path), rounds))
+    if len(history) < rounds:
+        raise InputError(f"{path} is damaged: it has {len(history)} rounds of the run's {rounds}.")
+    return history
+
+
+def read_history(folder: Path, rounds: int | None = None) -> Iterator[dict[str, Any]]:
+    """The records so far, or exactly `rounds` of them, checked for whatever computes with them."""
+    path = folder / HISTORY
+    if rounds is None and not path.exists():
+        return
+    with blamed_on(path):
+        check_size(path)
+        records = _records(path) if rounds is None else first_rounds(folder, rounds)
+        for number, record in enumerate(records, 1):
+            if record["round"] != number:
+                raise ValueError(f"round {record['round']} stands in place of {number}.")
+            for name in _SUMMARIES:
+                if not isinstance(record.get(name, 0), int | float | list):
+                    raise ValueError(f"{name} is no number in round {number}.")
+            yield record
+
+
+def count_rounds(folder: Path) -> int:
+    """For estimates of progress. It counts lines, so damage past the checkpoint does no harm."""
+    path = folder / HISTORY
+    return path.read_bytes().count(b"\n") if path.exists() else 0

@@ -24,10 +24,10 @@ class FlatWeights:
 
     One in half precision, with a memory format of its own, or whose place in `y` is not aligned,
     is `separate`. Call `push` after changing `y`, and `pull` after anything that may have changed
-    the parameters, as a forward pass may.
+    the parameters, as a forward pass may. With `share` off all are separate, and keep their memory.
     """
 
-    def __init__(self, parameters: Mapping[str, nn.Parameter]) -> None:
+    def __init__(self, parameters: Mapping[str, nn.Parameter], share: bool = True) -> None:
         self.layout = layout_of(parameters)
         self.parameters = list(parameters.values())
         self.y = self.layout.flatten(self.parameters)
@@ -36,7 +36,7 @@ class FlatWeights:
         self._shared: list[tuple[int, Tensor]] = []
         for position, (parameter, view) in enumerate(zip(self.parameters, self.views, strict=True)):
             alike = parameter.dtype == view.dtype and parameter.is_contiguous()
-            if alike and view.data_ptr() % _ALIGNMENT == 0:
+            if share and alike and view.data_ptr() % _ALIGNMENT == 0:
                 parameter.data = own = _with_own_storage(view)
                 self._shared.append((position, own))
             else:

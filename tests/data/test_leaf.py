@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fewsync.core.errors import InputError
-from fewsync.data import load, natural, read
+from fewsync.data import cache, load, natural, read
 from tests.tiny_data import write_leaf_file, write_picture, write_tiny
 
 
@@ -161,3 +161,41 @@ def test_the_real_shakespeare(real_data):
     first = next(iter(written["user_data"].values()))
     assert spelt(splits, splits.test[0][0]) == first["x"][0]
     assert spelt(splits, splits.test[1]).startswith("".join(first["y"]))
+
+
+@pytest.mark.parametrize(
+    ("claims", "said"),
+    [
+        ({"num_samples": [2, 9]}, "train/1.json counts 9 examples for 'b', who has 1."),
+        ({"num_samples": [3, 2]}, "counts 3 examples for 'a', who has 2 (and 1 more)."),
+        ({"num_samples": [2]}, "has 1 num_samples for 2 users."),
+        ({"users": ["a", "c"], "num_samples": [2, 1]}, "lists 'c', who has no user_data (and 1"),
+        ({"users": ["b", "a"], "num_samples": [1, 2]}, None),
+    ],
+)
+def test_wrong_counts_are_noted_also_from_the_cache(tmp_path, monkeypatch, claims, said):
+    monkeypatch.setattr(cache, "MIN_SOURCE_BYTES", 0)
+    write_leaf_file(tmp_path / "train/1.json", {"a": digits(1, 2), "b": digits(3)}, **claims)
+    for splits in (read(tmp_path), read(tmp_path), load("femnist", tmp_path)):
+        notes = [note for note in splits.notes if "num_samples" in note]
+        assert [said in note for note in notes] == [True] * bool(said)
+
+
+@pytest.mark.parametrize(
+    ("train", "test", "overlap"),
+    [
+        (range(200), range(200, 250), True),
+        (range(200), range(220, 400), True),
+        (range(0, 400, 2), range(1, 400, 2), True),
+        (range(200), (), True),  # Held out at random.
+        (range(200), range(280, 400), False),
+    ],
+)
+def test_windows_that_overlap_are_noted(tmp_path, train, test, overlap):
+    text = "".join(np.random.default_rng(0).choice(list("abcdefgh "), 500))
+    for folder, starts in {"train": train, "test": test}.items():
+        if starts:
+            role = [text[at : at + 80] for at in starts], [text[at + 80] for at in starts]
+            write_leaf_file(tmp_path / folder / "1.json", {"role": role})
+    for splits in (read(tmp_path), load("shakespeare", tmp_path)):
+        assert ("overlap" in splits.notes[-1]) == overlap

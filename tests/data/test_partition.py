@@ -1,10 +1,12 @@
 from functools import partial
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from fewsync.core.errors import InputError
 from fewsync.data import dirichlet, iid, natural, shards, split
@@ -123,7 +125,10 @@ def test_two_shards_hold_at_most_two_classes():
         (partial(iid, [0, 1], 0), "clients must be"),
         (partial(iid, [0, 1], 1.5), "clients must be"),
         (partial(iid, [0, 1], 1, seed=-1), "seed must be"),
-        (partial(iid, np.eye(3), 1), "one value an example"),
+        (partial(shards, np.ones((3, 2)), 1), "one value an example"),
+        (partial(iid, 80, 4), "the labels or a data set, not 80"),
+        (partial(split, {"a": [1, 2], "b": [1]}, [[0]]), "2 rows of 'a' but 1 rows of 'b'"),
+        (partial(split, DataLoader([1, 2]), [[0]]), "of type DataLoader"),
         (partial(natural, []), "one value an example"),
         (partial(natural, ["a", None]), "one sortable kind"),
         (partial(dirichlet, [0, 1], 10**12, 0.1), "2 examples among"),
@@ -151,3 +156,60 @@ def test_split_keeps_inputs_with_their_targets():
         [[], []],
         [[[10]], [1]],
     ]
+
+
+@pytest.mark.parametrize(
+    "partition", [natural, partial(dirichlet, clients=4, alpha=0.3), partial(shards, clients=4)]
+)
+def test_columns_and_one_hot_rows_are_labels(partition):
+    labels = torch.arange(60) % 3
+    for form in (labels[:, None], labels[:, None, None], torch.eye(3)[labels]):
+        assert as_lists(partition(form)) == as_lists(partition(labels))
+    assert as_lists(partition(labels.numpy().astype(str)[:, None])) == as_lists(partition(labels))
+
+
+def test_iid_needs_only_a_length():
+    masks = torch.zeros(10, 4, 4, dtype=torch.bfloat16)
+    for labels in (masks, TensorDataset(masks), [[1] * n for n in range(10)]):
+        assert as_lists(iid(labels, 3)) == as_lists(iid(np.arange(10), 3))
+
+
+class Squares(Dataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, row):
+        return row, row**2
+
+
+class Doubled(TensorDataset):
+    def __getitem__(self, row):
+        return row, 2 * self.tensors[0][row]
+
+
+@pytest.mark.parametrize(
+    "whole",
+    [
+        TensorDataset(torch.arange(4), torch.arange(4) ** 2),
+        Squares(),
+        Doubled(torch.arange(4) ** 2 / 2),
+        [(row, row**2) for row in range(4)],
+    ],
+)
+def test_split_of_a_data_set(whole):
+    clients = split(whole, [[3, 0], [], [2]])
+    examples = [[tuple(map(int, own[row])) for row in range(len(own))] for own in clients]
+    assert examples == [[(3, 9), (0, 0)], [], [(2, 4)]]
+
+
+def test_split_of_nested_columns():
+    inputs = {"tokens": [[1], [2, 2], [3, 3, 3]], "age": pd.Series([10, 20, 30], index=[2, 1, 0])}
+    ((own, targets),) = split([inputs, np.eye(3)], [[2]])
+    assert (own["tokens"], own["age"].tolist()) == ([[3, 3, 3]], [30])
+    assert targets.tolist() == [[0, 0, 1]]
+
+
+def test_split_of_a_hugging_face_set():
+    whole = pytest.importorskip("datasets").Dataset.from_dict({"x": [[1], [2, 2]], "y": [0, 1]})
+    assert split(whole, natural(whole["y"]))[1].to_dict() == {"x": [[2, 2]], "y": [1]}
+    assert split((whole["x"], whole["y"]), [[1]]) == [([[2, 2]], [1])]

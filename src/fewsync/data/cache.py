@@ -19,6 +19,8 @@ from fewsync.data.files import File, reading
 
 Arrays = dict[str, NDArray[Any]]
 _WORTH_SHOWING = 20
+# Raise it when a decoder changes what it stores.
+_REVISION = 1
 
 Item = TypeVar("Item")
 
@@ -60,7 +62,7 @@ def with_progress(items: Sequence[Item], description: str) -> Iterator[Item]:
 
 def _stamp(files: Iterable[File]) -> tuple[str, int]:
     """A digest that changes with the files or with the decoder, and the files' size in bytes."""
-    digest, total = hashlib.sha256(__version__.encode()), 0
+    digest, total = hashlib.sha256(f"{__version__} {_REVISION}".encode()), 0
     for file in files:
         digest.update(os.fsencode(file.path))
         with reading(file.path):

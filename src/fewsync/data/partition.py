@@ -4,15 +4,15 @@ Each partition returns one sorted array of indices a client, and uses every inde
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sized
 from numbers import Integral
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from fewsync.core.errors import InputError
+from fewsync.data.assembly.targets import one_a_row
 
 Indices = NDArray[np.int64]
 
@@ -20,11 +20,17 @@ Indices = NDArray[np.int64]
 _MAX_CLIENT_CLASS_PAIRS = 100_000_000
 
 
-def iid(labels: Tensor | ArrayLike, clients: int, seed: int = 0) -> list[Indices]:
-    """Deal the examples at random, so that sizes differ by at most 1."""
-    examples = len(_encode(labels))
+def iid(labels: Sized, clients: int, seed: int = 0) -> list[Indices]:
+    """Deal the examples at random, so that sizes differ by at most 1.
+
+    Only the length of `labels` counts, so they may have any shape, or be the data set itself.
+    """
+    try:
+        examples = len(labels)
+    except TypeError:
+        raise InputError(f"Expected the labels or a data set, not {labels!r}.") from None
     _check_clients(clients, examples)
-    return _group(_deal(examples, clients, _generator(seed)))
+    return rows_by_owner(_deal(examples, clients, _generator(seed)))
 
 
 def dirichlet(
@@ -51,7 +57,7 @@ def dirichlet(
     taken = _take_classes(turns, _log_gamma(alpha, (clients, len(supply)), rng), supply, rng)
     owners = np.empty_like(turns)
     owners[_shuffle_within(classes, rng)] = turns[np.argsort(taken, kind="stable")]
-    return _group(owners)
+    return rows_by_owner(owners)
 
 
 def shards(
@@ -71,31 +77,18 @@ def shards(
     shard_of_rank = np.arange(len(classes)) * count // len(classes)
     owners = np.empty_like(classes)
     owners[_shuffle_within(classes, rng)] = _deal(count, clients, rng)[shard_of_rank]
-    return _group(owners)
+    return rows_by_owner(owners)
 
 
 def natural(ids: Tensor | ArrayLike) -> list[Indices]:
     """One client for each distinct id, such as a writer or a hospital, in the ids' sorted order."""
-    return _group(_encode(ids, "ids"))
+    return rows_by_owner(_encode(ids, "ids"))
 
 
-def split(
-    data: tuple[Tensor, Tensor], parts: Iterable[Tensor | ArrayLike]
-) -> list[tuple[Tensor, Tensor]]:
-    """Copy `(inputs, targets)` into one such pair for each client's indices."""
-    inputs, targets = data
-    if len(inputs) != len(targets):
-        raise InputError(f"There are {len(inputs):,} inputs but {len(targets):,} targets.")
-    clients = []
-    for client, part in enumerate(parts):
-        index = torch.as_tensor(part)
-        if index.numel() and (index.is_floating_point() or index.dtype == torch.bool):
-            raise InputError(f"Client {client} needs integer indices, not {index.dtype}.")
-        index = index.long()
-        if ((index < 0) | (index >= len(inputs))).any():
-            raise InputError(f"Client {client} has indices outside the {len(inputs):,} examples.")
-        clients.append((inputs[index], targets[index]))
-    return clients
+def rows_by_owner(owners: Indices, count: int = 0) -> list[Indices]:
+    """Each owner's rows. One that has none keeps its place, up to at least `count`."""
+    ends = np.bincount(owners, minlength=count).cumsum()
+    return np.split(np.argsort(owners, kind="stable"), ends[:-1])
 
 
 def _log_gamma(
@@ -139,6 +132,7 @@ def _encode(values: Tensor | ArrayLike, name: str = "labels") -> Indices:
     """Number the distinct values from 0, in sorted order."""
     try:
         array = values.numpy(force=True) if isinstance(values, Tensor) else np.asarray(values)
+        array = one_a_row(array)
         codes = np.unique(array, return_inverse=True)[1]
     except (TypeError, ValueError) as error:
         raise InputError(f"The {name} must be values of one sortable kind: {error}") from error
@@ -156,10 +150,6 @@ def _shuffle_within(classes: Indices, rng: np.random.Generator) -> Indices:
     """Indices sorted by class, in random order within a class."""
     shuffled = rng.permutation(len(classes))
     return shuffled[np.argsort(classes[shuffled], kind="stable")]
-
-
-def _group(owners: Indices) -> list[Indices]:
-    return np.split(np.argsort(owners, kind="stable"), np.bincount(owners).cumsum()[:-1])
 
 
 def _generator(seed: int) -> np.random.Generator:

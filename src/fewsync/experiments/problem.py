@@ -10,6 +10,7 @@ from fewsync import data
 from fewsync.core.errors import InputError
 from fewsync.core.seeding import Purpose, derive, generator, preserved_generators, seed_globals
 from fewsync.core.settings import Seed, checked
+from fewsync.data.partition import rows_by_owner
 from fewsync.experiments.config import RunConfig
 from fewsync.experiments.user_code import find_model
 from fewsync.simulation.checks import checked_device
@@ -102,15 +103,9 @@ def _partition(config: RunConfig, splits: data.Splits, kept: np.ndarray) -> list
     labels = splits.train[1][kept]
     if config.partition == "natural":
         assert splits.owners is not None
-        return _rows_by_owner(splits.owners.train[kept], config.clients)
+        return rows_by_owner(splits.owners.train[kept], config.clients)
     if config.partition == "dirichlet":
         return data.dirichlet(labels, config.clients, config.dirichlet_alpha, seed=config.seed)
     if config.partition == "shards":
         return data.shards(labels, config.clients, config.shards_per_client, seed=config.seed)
     return data.iid(kept, config.clients, seed=config.seed)
-
-
-def _rows_by_owner(owners: np.ndarray, count: int) -> list[np.ndarray]:
-    """Unlike `data.natural`, it keeps the place of a client that has no rows."""
-    ends = np.bincount(owners, minlength=count).cumsum()
-    return np.split(np.argsort(owners, kind="stable"), ends[:-1])

@@ -12,10 +12,14 @@ from fewsync.core.errors import InputError
 from fewsync.data.assembly.inputs import Inputs, MakeInputs
 from fewsync.data.assembly.targets import MAX_CLASSES, Targets
 from fewsync.data.files import check_memory
-from fewsync.data.partition import Indices
+from fewsync.data.partition import Indices, rows_by_owner
+from fewsync.data.splits import Owners
 
 Codes = NDArray[np.unsignedinteger]
 """Unicode code points, in the narrowest type that holds them."""
+
+# A shorter passage than this recurs by chance.
+_SHORTEST_PASSAGE = 16
 
 
 def code_points(text: str) -> Codes:
@@ -79,3 +83,31 @@ def next_character(windows: Codes, following: NDArray[Any]) -> tuple[MakeInputs,
     nexts = next_codes(following)
     symbols = symbols_in(windows, nexts)
     return from_tokens(tokens(windows, symbols)), Targets(tokens(nexts, symbols), symbols)
+
+
+def overlap_notes(train: NDArray[Any], test: NDArray[Any], owners: Owners | None) -> list[str]:
+    """A caution if test windows were cut from the same passages as training windows."""
+    if owners is None:
+        owners = Owners(("",), np.zeros(len(train), np.int64), np.zeros(len(test), np.int64))
+    count = len(owners.names)
+    rows = zip(rows_by_owner(owners.train, count), rows_by_owner(owners.test, count), strict=True)
+    found = sum(_overlaps(train[training], test[testing]) for training, testing in rows)
+    if not found:
+        return []
+    where = f", in {found:,} of {count:,} clients" if count > 1 else ""
+    return [
+        f"Test windows overlap training windows{where}, which flatters test scores. "
+        "Split by user, or leave a window's length between training and test text."
+    ]
+
+
+def _overlaps(train: NDArray[Any], test: NDArray[Any]) -> bool:
+    """Whether half of a test window occurs in training.
+
+    A split at random shows in nearly any test window, and a cut with no gap in the first or last.
+    """
+    length = max(test.shape[1] // 2, _SHORTEST_PASSAGE)
+    if not len(test) or length >= test.shape[1]:
+        return False
+    text, probes = train.tobytes(), test[[0, len(test) // 2, -1]]
+    return any(half.tobytes() in text for half in (*probes[:, :length], *probes[:, -length:]))

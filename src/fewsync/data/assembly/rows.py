@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from fewsync.core.errors import InputError
+from fewsync.data.assembly.characters import overlap_notes
 from fewsync.data.assembly.clients import Clients, Mask, sample
 from fewsync.data.assembly.inputs import MakeInputs, standardised
 from fewsync.data.assembly.request import Request
-from fewsync.data.assembly.targets import Targets
+from fewsync.data.assembly.targets import Targets, about_guess
 from fewsync.data.holdout import held_out
 from fewsync.data.partition import Indices
 from fewsync.data.splits import Owners, Splits
@@ -45,6 +46,9 @@ def assemble(rows: Rows, request: Request) -> Splits:
     inputs, class_names = rows.inputs(train, test), rows.targets.class_names
     train_targets, test_targets = _target_tensors(rows.targets, train, test)
     task = f"{len(class_names):,} classes" if class_names else "regression, standardised"
+    if rows.targets.guessed:
+        task += f" (task inferred){about_guess(bool(class_names))}"
+    is_text = inputs.model == "lstm"
     return Splits(
         train=(inputs.train, train_targets),
         test=(inputs.test, test_targets),
@@ -58,6 +62,7 @@ def assemble(rows: Rows, request: Request) -> Splits:
             f"Targets: {task}.",
             f"Examples: {len(train):,} for training and {len(test):,} for testing, {origin}.",
             *about_clients,
+            *(overlap_notes(inputs.train.numpy(), inputs.test.numpy(), owners) if is_text else ()),
         ),
     )
 

@@ -16,20 +16,30 @@ class Targets(NamedTuple):
     values: NDArray[Any]
     """One an example: indices into `class_names` or, if there are none, quantities."""
     class_names: tuple[str, ...]
+    guessed: bool = False
+    """Whether they could as well be read for the other task."""
 
 
 def targets_from(values: NDArray[Any], task: Task | None) -> Targets:
-    values = _one_a_row(values)
+    is_one_hot = values.ndim == 2 and values.shape[1] > 1
+    values = one_a_row(values)
     if task == "regression" and values.dtype.kind not in "biuf":
         raise InputError(f"Regression needs numbers as targets, not {str(values[0])!r}.")
     names, indices = numbered(values, "targets")
     if len(names) < 2:
         raise InputError(f"Every target is {names[0]}, so there is nothing to learn.")
+    guessed = task is None and values.dtype.kind in "iuf" and not is_one_hot
     if (task or _evident_task(values, len(names))) == "regression":
-        return Targets(values, ())
+        return Targets(values, (), guessed)
     if len(names) > MAX_CLASSES:
         raise InputError(f"{len(names):,} classes are past the limit of {MAX_CLASSES:,}.")
-    return Targets(indices, names)
+    return Targets(indices, names, guessed)
+
+
+def about_guess(classes: bool) -> str:
+    """The end of a note on a task that nobody named."""
+    other, meaning = ("regression", "quantities") if classes else ("classification", "classes")
+    return f"; that is a guess, so set task to {other!r} if the values are {meaning}"
 
 
 def numbered(values: NDArray[Any], what: str) -> tuple[tuple[str, ...], NDArray[np.int64]]:
@@ -54,11 +64,12 @@ def _name(value: object) -> str:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
-def _one_a_row(values: NDArray[Any]) -> NDArray[Any]:
+def one_a_row(values: NDArray[Any]) -> NDArray[Any]:
+    """A column as a vector, and one-hot rows as their classes. Anything else is left as it is."""
+    if values.ndim > 1 and values.size == len(values):
+        return values.reshape(-1)
     if values.ndim != 2 or values.dtype.kind not in "biuf":
         return values
-    if values.shape[1] == 1:
-        return values[:, 0]
     is_one_hot = ((values == 0) | (values == 1)).all() and (values.sum(1) == 1).all()
     return values.argmax(1) if is_one_hot else values
 

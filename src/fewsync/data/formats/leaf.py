@@ -31,6 +31,7 @@ class Leaf(NamedTuple):
     targets: NDArray[Any]
     is_test: Mask | None
     clients: Clients
+    notes: list[str]
 
 
 class _User(NamedTuple):
@@ -55,7 +56,7 @@ def read_leaf(folder: Path, request: Request) -> Splits:
             if leaf.inputs.dtype.kind == "U"
             else from_numbers(leaf.inputs)
         )
-    notes = ["LEAF's layout, with a client for each user."]
+    notes = ["LEAF's layout, with a client for each user.", *leaf.notes]
     return assemble(Rows(inputs, targets, leaf.is_test, leaf.clients, notes), request)
 
 
@@ -88,10 +89,14 @@ def parse(folder: Path, encode: Encode) -> Leaf:
 
     def decode() -> Arrays:
         names, in_test, users = [], [], list[_User]()
-        held = 0
+        held, miscounts = 0, list[str]()
         for number, file in enumerate(with_progress(train + test, "Reading LEAF's files")):
             with reading(file.path):
-                for name, user in _users(file, encode):
+                found, wrong = _users(file, encode)
+                miscounts += [
+                    f"{file.path.relative_to(folder).as_posix()} {each}" for each in wrong
+                ]
+                for name, user in found.items():
                     _check_alike(name, user, users[0] if users else user)
                     names.append(name)
                     in_test.append(number >= len(train))
@@ -108,14 +113,18 @@ def parse(folder: Path, encode: Encode) -> Leaf:
             "is_test": np.repeat(in_test, sizes),
             "clients": np.repeat(clients.astype(np.int32), sizes),
             "names": distinct,
+            "notes": np.array(_about(miscounts), np.str_),
         }
 
     arrays = cached(f"leaf {encode.__name__} {folder}", train + test, decode)
     clients = Clients(arrays["names"].tolist(), arrays["clients"])
-    return Leaf(arrays["inputs"], arrays["targets"], arrays["is_test"] if test else None, clients)
+    is_test = arrays["is_test"] if test else None
+    return Leaf(arrays["inputs"], arrays["targets"], is_test, clients, arrays["notes"].tolist())
 
 
-def _users(file: File, encode: Encode) -> Iterator[tuple[str, _User]]:
+def _users(file: File, encode: Encode) -> tuple[dict[str, _User], list[str]]:
+    """The users that have examples, and what the file says wrongly of its users."""
+
     def compact(entry: dict[str, Any]) -> object:
         # Each user becomes arrays once parsed, as Python's floats take 32 bytes each.
         x, y = entry.get("x"), entry.get("y")
@@ -134,10 +143,32 @@ def _users(file: File, encode: Encode) -> Iterator[tuple[str, _User]]:
         raise InputError("it has no 'user_data', so it is not in LEAF's layout")
     _check_lengths(list(users))
     for name, user in users.items():
-        if isinstance(user, _User):
-            yield name, user
-        elif user is not None:
+        if not isinstance(user, _User | None):
             raise InputError(f"the user {name!r} lacks the lists x and y")
+    held = {name: len(user.y) if user else 0 for name, user in users.items()}
+    wrong = list(_miscounts(content.get("users"), content.get("num_samples"), held))
+    return {name: user for name, user in users.items() if user}, wrong
+
+
+def _miscounts(users: object, counts: object, held: dict[str, int]) -> Iterator[str]:
+    names = list(map(str, users)) if isinstance(users, list) else list(held)
+    yield from (f"lists {name!r}, who has no user_data" for name in names if name not in held)
+    yield from (f"leaves {name!r} out of users" for name in sorted(held.keys() - names))
+    if not isinstance(counts, list):
+        return
+    if len(counts) != len(names):
+        yield f"has {len(counts):,} num_samples for {len(names):,} users"
+        return
+    for name, count in zip(names, counts, strict=True):
+        if held.get(name, count) != count:
+            yield f"counts {count} examples for {name!r}, who has {held[name]}"
+
+
+def _about(miscounts: list[str]) -> list[str]:
+    if not miscounts:
+        return []
+    more = f" (and {len(miscounts) - 1:,} more)" if len(miscounts) > 1 else ""
+    return [f"users or num_samples disagree with user_data, which is used: {miscounts[0]}{more}."]
 
 
 def _labels(y: list[Any]) -> NDArray[Any]:

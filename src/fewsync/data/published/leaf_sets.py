@@ -26,7 +26,8 @@ def read_femnist(root: Path, request: Request) -> Splits:
     folder = _find("femnist", root)
     leaf = parse(folder, _femnist_pixels)
     targets = _labelled(folder, leaf, FEMNIST)
-    return assemble(Rows(from_numbers(leaf.inputs), targets, leaf.is_test, leaf.clients), request)
+    rows = Rows(from_numbers(leaf.inputs), targets, leaf.is_test, leaf.clients, leaf.notes)
+    return assemble(rows, request)
 
 
 def read_celeba(root: Path, request: Request) -> Splits:
@@ -42,12 +43,12 @@ def read_celeba(root: Path, request: Request) -> Splits:
         training, testing = map(torch.from_numpy, pixels)
         return Inputs(training, testing, "celeba-cnn", "pictures resized to 84×84, as bytes.")
 
-    return assemble(Rows(as_bytes, targets, leaf.is_test, leaf.clients), request)
+    return assemble(Rows(as_bytes, targets, leaf.is_test, leaf.clients, leaf.notes), request)
 
 
 def read_shakespeare(root: Path, request: Request) -> Splits:
     folder = _find("shakespeare", root)
-    codes, following, is_test, clients = parse(folder, by_content)
+    codes, following, is_test, clients, miscounts = parse(folder, by_content)
     if codes.dtype.kind != "u":
         raise InputError(f"{folder} is not shakespeare, whose inputs are windows of text.")
     windows, targets = tokens(codes, SHAKESPEARE), tokens(next_codes(following), SHAKESPEARE)
@@ -64,7 +65,9 @@ def read_shakespeare(root: Path, request: Request) -> Splits:
         windows, targets = windows[known], targets[known]
         is_test = None if is_test is None else is_test[known]
         clients = Clients(clients.names, clients.of_row[known])
-    rows = Rows(from_tokens(windows), Targets(targets, SHAKESPEARE), is_test, clients, notes)
+    rows = Rows(
+        from_tokens(windows), Targets(targets, SHAKESPEARE), is_test, clients, notes + miscounts
+    )
     return assemble(rows, request)
 
 

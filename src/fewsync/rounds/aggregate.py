@@ -29,6 +29,16 @@ def is_finite(tensors: Iterable[Tensor], stacked: bool = False) -> Tensor:
     return sum(norms[1:], norms[0]) < torch.inf if norms else torch.tensor(True)
 
 
+def check_same_shape(name: str, one: torch.Size, other: torch.Size) -> None:
+    """For one entry of two clients' updates."""
+    if one != other:
+        raise InputError(
+            f"Clients end with different shapes for {name.replace('/', ' ', 1)}, {list(one)} and "
+            f"{list(other)}, so it has no mean. If it is a cache, register it with "
+            "persistent=False."
+        )
+
+
 class Total:
     """A running weighted sum. It keeps memory flat, and adds up across threads and ranks."""
 
@@ -66,12 +76,7 @@ class Total:
     def _sum_like(self, name: str, value: Tensor) -> Tensor:
         if name not in self.sums:
             self.sums[name] = value.new_zeros(value.shape)
-        if (shape := self.sums[name].shape) != value.shape:
-            raise InputError(
-                f"Clients end with different shapes for {name.replace('/', ' ', 1)}, "
-                f"{list(shape)} and {list(value.shape)}, so it has no mean. If it is a cache, "
-                "register it with persistent=False."
-            )
+        check_same_shape(name, self.sums[name].shape, value.shape)
         return self.sums[name]
 
 
@@ -115,3 +120,12 @@ class Aggregator:
             assert self.codec is not None
             arrived[name] = self.codec.decode(rows)[: len(like[name])].to(like[name].dtype)
         return arrived
+
+    def sum_rows(self, rows_by_client: Tensor, dtype: torch.dtype) -> Tensor:
+        """The sum of the same rows of several messages, with the padding of the last block."""
+        assert self.codec is not None
+        first, *others = rows_by_client
+        total = self.codec.decode(first).to(dtype)
+        for rows in others:
+            total += self.codec.decode(rows)
+        return total

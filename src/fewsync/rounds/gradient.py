@@ -17,6 +17,7 @@ class ModuleGradient(Gradient):
         backward: Fills the parameters' `grad` and returns the loss. Each call must see the same
             batch and make the same random draws.
         taken: Whether `grad` already holds the gradient at `weights.y`, as in a user's own loop.
+        scale: The factor that a `GradScaler` leaves on `grad`.
     """
 
     def __init__(
@@ -25,20 +26,29 @@ class ModuleGradient(Gradient):
         weights: FlatWeights,
         backward: Callable[[], Tensor | None],
         taken: bool = False,
+        scale: Tensor | None = None,
     ) -> None:
         self._module, self._weights, self._backward = module, weights, backward
-        self._at_hand, self._buffers_moved = taken, taken
+        self._buffers_moved, self._scale = taken, scale
+        # A step may move `y` before it asks, as one that looks ahead does.
+        self._taken_at = weights.y._version if taken else None
         self.calls = 0
         self.loss: Tensor | None = None
         """At the first point that `backward` ran at."""
 
     def __call__(self, at: Tensor) -> Tensor:
         self._fill_grad(at)
-        return self._weights.gradient()[0]
+        return self._weights.gradient(self._scale)[0]
 
     def descend(self, y: Tensor, lr: Rate, weight_decay: Rate) -> None:
         weights = self._weights
-        if y is not weights.y or isinstance(lr, Tensor) or isinstance(weight_decay, Tensor):
+        scaled = self._scale is not None
+        if (
+            y is not weights.y
+            or scaled
+            or isinstance(lr, Tensor)
+            or isinstance(weight_decay, Tensor)
+        ):
             super().descend(y, lr, weight_decay)
             return
         self._fill_grad(y)
@@ -55,9 +65,9 @@ class ModuleGradient(Gradient):
             y.copy_(at)
             self._differentiate()
             y.copy_(local)
-        elif not self._at_hand:
+        elif self._taken_at is None or self._taken_at != y._version:
             self._differentiate()
-        self._at_hand = False
+        self._taken_at = None
         self.calls += 1
 
     def _differentiate(self) -> None:

@@ -1,6 +1,6 @@
 """The flat vector that an algorithm steps, tied to the parameters that a module computes with."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -19,24 +19,55 @@ def _with_own_storage(view: Tensor) -> Tensor:
     return view.new_empty(0).set_(storage, 0, view.shape, view.stride())
 
 
+def _held_by(module: nn.Module) -> Iterator[Tensor]:
+    for part in module.modules():
+        for value in (*part.parameters(False), *part.buffers(recurse=False), *vars(part).values()):
+            plain = type(value) in (Tensor, nn.Parameter)
+            if plain and value.layout == torch.strided and not value.is_nested:
+                yield value
+
+
+def _overlapping(tensors: Sequence[Tensor]) -> set[int]:
+    """The positions of those whose span of memory reaches into another's."""
+    found: set[int] = set()
+    end = last = 0
+    for start, position in sorted((t.data_ptr(), i) for i, t in enumerate(tensors) if t.numel()):
+        tensor = tensors[position]
+        if start < end:
+            found |= {last, position}
+        reach = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+        end, last = max((end, last), (start + (reach + 1) * tensor.element_size(), position))
+    return found
+
+
 class FlatWeights:
     """A parameter shares its memory with `y` where it could not tell the difference.
 
-    One in half precision, with a memory format of its own, or whose place in `y` is not aligned,
-    is `separate`. Call `push` after changing `y`, and `pull` after anything that may have changed
-    the parameters, as a forward pass may. With `share` off all are separate, and keep their memory.
+    One in half precision, with a memory format of its own, whose place in `y` is not aligned, or
+    of which `module` holds a view, is `separate`. Call `push` after changing `y`, and `pull` after
+    anything that may have changed the parameters, as a forward pass may. With `share` off all are
+    separate, and keep their memory.
     """
 
-    def __init__(self, parameters: Mapping[str, nn.Parameter], share: bool = True) -> None:
+    def __init__(
+        self,
+        parameters: Mapping[str, nn.Parameter],
+        share: bool = True,
+        module: nn.Module | None = None,
+    ) -> None:
         self.layout = layout_of(parameters)
         self.parameters = list(parameters.values())
         self.y = self.layout.flatten(self.parameters)
         self.views = self.layout.views(self.y)
+        self.aliased = sorted(_overlapping(self.parameters))
+        """Parameters that are tied by their memory, as by ``b.data = a.data.t()``."""
+        held = () if module is None else _held_by(module)
+        viewed = _overlapping(list({id(t): t for t in (*self.parameters, *held)}.values()))
         self.separate: list[int] = []
         self._shared: list[tuple[int, Tensor]] = []
         for position, (parameter, view) in enumerate(zip(self.parameters, self.views, strict=True)):
             alike = parameter.dtype == view.dtype and parameter.is_contiguous()
-            if share and alike and view.data_ptr() % _ALIGNMENT == 0:
+            if share and alike and view.data_ptr() % _ALIGNMENT == 0 and position not in viewed:
                 parameter.data = own = _with_own_storage(view)
                 self._shared.append((position, own))
             else:
@@ -47,6 +78,14 @@ class FlatWeights:
         for position in self.separate:
             # Through `data`, so that a graph which the user has yet to differentiate survives.
             self.parameters[position].data.copy_(self.views[position])
+
+    def add_up_aliased_steps(self) -> None:
+        """Call after a step and before `push`. Each aliased parameter moves the memory of all."""
+        pairs = [(self.parameters[i].data, self.views[i]) for i in self.aliased]
+        for values, step in [(values, view - values) for values, view in pairs]:
+            values.add_(step)
+        for values, view in pairs:
+            view.copy_(values)
 
     def pull(self) -> None:
         """Take in whatever was done to the parameters, such as loading, clamping or `.data = `."""
@@ -74,8 +113,8 @@ class FlatWeights:
         for parameter in self.parameters:
             parameter.grad = None
 
-    def gradient(self) -> tuple[Tensor, list[Tensor]]:
-        """The parameters' gradients in scratch space, flat and as views. A missing one is zero."""
+    def gradient(self, scale: Tensor | None = None) -> tuple[Tensor, list[Tensor]]:
+        """The gradients over `scale`, in scratch space, flat and as views. A missing one is 0."""
         if self._gradient is None:
             flat = torch.empty_like(self.y)
             self._gradient = flat, self.layout.views(flat)
@@ -84,4 +123,9 @@ class FlatWeights:
                 view.zero_()
             else:
                 view.copy_(parameter.grad.detach().to_dense())
+        if scale is not None:
+            self._gradient[0].div_(scale.to(self.y.device))
         return self._gradient
+
+    def free_scratch(self) -> None:
+        self._gradient = None

@@ -1,12 +1,15 @@
 """What an algorithm is: the one interface that the simulator, the optimizer and Flower drive.
 
-A round, as every driver runs it::
+The round itself is in `fewsync.rounds`. It calls the hooks in this order::
 
-    received = algorithm.broadcast(state, round)          # server
-    worker = algorithm.start(y, x, received, memory, round)  # each worker, or a stack
-    for each batch: algorithm.step(worker, gradient)
-    upload = algorithm.finish(worker)
-    algorithm.apply(x, state, weighted mean of the uploads, round)   # server
+    broadcast                 on the server
+    start, which calls begin  on each worker, or a stack of them
+    step                      once a batch; most call prepare, which calls clip
+    finish                    on each worker
+    apply                     on the server, with the weighted mean of the uploads
+
+A hook may run more than once, run on stand-in data, or be recorded once and replayed. It must
+therefore have no side effects outside the worker or the state that it is given.
 
 An algorithm knows nothing of models, data or transport. Tensors are flat, ``[..., D]``, and
 reductions run over the last axis only.
@@ -14,17 +17,23 @@ reductions run over the last axis only.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import MISSING, Field, dataclass, field, fields
 from typing import Any, ClassVar, Literal, Self, TypeAlias
 
 import torch
 from torch import Tensor
 
+from fewsync.core.errors import InputError
 from fewsync.core.settings import NonNegative, Positive, Settings
 from fewsync.core.state import State
 
 Rate: TypeAlias = float | Tensor
 """One number, or one per coordinate when an optimizer's parameter groups differ."""
+
+_ALWAYS_CALLED = (
+    *("init_server", "broadcast", "apply"),
+    *("init_memory", "step_limit", "start", "begin", "step", "finish"),
+)
 
 
 def add_scaled(target: Tensor, values: Tensor, rate: Rate, sign: float = 1.0) -> Tensor:
@@ -106,10 +115,28 @@ class Algorithm(Settings, ABC):
     def __new__(cls, *_: Any, **settings: Any) -> Self:
         self = super().__new__(cls)
         # Tells a setting that was given from one left at its default, even where they are equal.
-        self.__dict__["_given"] = frozenset(settings)
+        given = set(settings)
+        declared = [setting for setting in fields(cls) if setting.init]
+        if given >= {setting.name for setting in declared}:  # as `dataclasses.replace` calls it
+            given -= {s.name for s in declared if _is_default(settings[s.name], s)}
+        self.__dict__["_given"] = frozenset(given)
         return self
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Unpickling makes new floats, which `_is_default` would take for the caller's.
+        self.__dict__.update(state)
+        for setting in fields(self):
+            name, default = setting.name, setting.default
+            if type(default) is float and not self.was_given(name) and state.get(name) == default:
+                self.__dict__[name] = default
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for hook in _ALWAYS_CALLED:
+            _check_not_hidden(self, hook)
+
     def was_given(self, setting: str) -> bool:
+        """Whether the caller chose `setting`. `dataclasses.replace` chooses no default."""
         return setting in self.__dict__["_given"]
 
     @property
@@ -179,6 +206,7 @@ class Algorithm(Settings, ABC):
 
     def prepare(self, g: Tensor, at: Tensor, round: Round) -> Tensor:
         """Clip the gradient `g`, taken at `at`, and then add weight decay. In place."""
+        _check_not_hidden(self, "clip")
         return add_scaled(self.clip(g, round), at, round.weight_decay)
 
     def clip(self, g: Tensor, round: Round) -> Tensor:
@@ -192,3 +220,34 @@ class Algorithm(Settings, ABC):
         if round.on_clip:
             round.on_clip((g != before).sum(-1) / g.shape[-1])
         return g
+
+
+def overrides(algorithm: Algorithm, base: type, *hooks: str) -> bool:
+    """Whether any of these hooks is not the one that `base` has."""
+    return any(
+        callable(own := getattr(algorithm, hook))
+        and getattr(own, "__func__", None) is not getattr(base, hook)
+        for hook in hooks
+    )
+
+
+def changes_gradients(algorithm: Algorithm) -> bool:
+    """Whether `prepare` does more than add weight decay. If not, a shortcut may leave it out."""
+    clips = algorithm.clip_value is not None or algorithm.clip_norm is not None
+    return clips or overrides(algorithm, Algorithm, "prepare", "clip")
+
+
+def _is_default(value: Any, setting: Field[Any]) -> bool:
+    """A float must be the very object: an equal one, such as ``lr=0.1``, is the caller's."""
+    default = setting.default if setting.default_factory is MISSING else setting.default_factory()
+    if type(default) is float or not isinstance(value, int | float | str | tuple | Settings):
+        return value is default
+    return bool(value == default)
+
+
+def _check_not_hidden(algorithm: Algorithm, hook: str) -> None:
+    if not callable(getattr(algorithm, hook)):
+        raise InputError(
+            f"{type(algorithm).__name__} has a setting called {hook}, which hides the method "
+            f"Algorithm.{hook}. Give the setting another name."
+        )

@@ -1,6 +1,6 @@
 """Momentum or Adam on the workers (Cheng and Glasgow, arXiv 2409.13155), and what builds on it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -101,8 +101,9 @@ class DiLoCo(LocalSteps):
 
     def step(self, worker: Worker, gradient: Gradient) -> None:
         y, round = worker.y, worker.round
-        direction = self._worker_rule.update(self.clip(gradient(y), round), worker.state)
         # The decay is decoupled: it joins after the rule, and so stays out of the moments.
+        g = self.prepare(gradient(y), y, replace(round, weight_decay=0.0))
+        direction = self._worker_rule.update(g, worker.state)
         add_scaled(y, add_scaled(direction, y, round.weight_decay), round.lr, -1)
 
 

@@ -1,12 +1,21 @@
 """The shape that most algorithms share: a worker rule, a server rule and a state policy."""
 
+import copy
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import ClassVar, Literal, TypeAlias
+from typing import ClassVar, Literal, NoReturn, TypeAlias
 
 from torch import Tensor
 
-from fewsync.algorithms.interface import Algorithm, Gradient, Round, Worker, add_scaled
+from fewsync.algorithms.interface import (
+    Algorithm,
+    Gradient,
+    Round,
+    Worker,
+    add_scaled,
+    changes_gradients,
+    overrides,
+)
 from fewsync.core.errors import InputError
 from fewsync.core.settings import NonNegative
 from fewsync.core.state import State, cloned, prefixed, under
@@ -28,7 +37,10 @@ class LocalSteps(Algorithm):
     server_lr: NonNegative = 1.0
 
     worker_settings: ClassVar[tuple[str, ...]] = ()
-    """The settings that only the worker rule reads, besides `lr` and `weight_decay`."""
+    """The settings that only the worker rule reads, besides `lr` and `weight_decay`.
+
+    A class that sets this, even to ``()``, allows an inner optimizer to replace its `worker_rule`.
+    """
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -82,7 +94,7 @@ class LocalSteps(Algorithm):
 
     def step(self, worker: Worker, gradient: Gradient) -> None:
         y, round = worker.y, worker.round
-        if self._is_plain_sgd():
+        if self._is_plain_sgd:
             gradient.descend(y, round.lr, round.weight_decay)
         else:
             g = self.prepare(gradient(y), y, round)
@@ -96,15 +108,15 @@ class LocalSteps(Algorithm):
 
     @property
     def only_descends(self) -> bool:
-        cls = type(self)
-        return self._is_plain_sgd() and (cls.begin, cls.step) == (LocalSteps.begin, LocalSteps.step)
+        return self._is_plain_sgd and not overrides(self, LocalSteps, "start", "begin", "step")
 
     @cached_property
     def _worker_rule(self) -> Rule:
         return self.worker_rule()
 
+    @cached_property
     def _is_plain_sgd(self) -> bool:
-        return type(self._worker_rule) is SGD and self.clip_value is None and self.clip_norm is None
+        return type(self._worker_rule) is SGD and not changes_gradients(self)
 
     def _averaged(self, state: State, round_number: int) -> State:
         return {name: value for name, value in state.items() if self.averages(name, round_number)}
@@ -132,3 +144,57 @@ class Composed(LocalSteps):
 
     def state_policy(self) -> StatePolicy:
         return self.state
+
+
+def for_inner_optimizer(algorithm: Algorithm) -> LocalSteps:
+    """`algorithm` with no worker rule, whose state would be held and sent for nothing.
+
+    It is refused if anything that its caller chose or wrote would be lost with its step.
+    """
+    name = type(algorithm).__name__
+    if not isinstance(algorithm, LocalSteps):
+        raise InputError(f"{name} is defined by its workers' step, so it cannot take inner=.")
+    if _users_class(algorithm, "step"):
+        raise InputError(
+            f"{name} overrides step, which the inner optimizer would replace. Leave out inner=, or "
+            "move the change to prepare or finish."
+        )
+    if (cls := _users_class(algorithm, "worker_rule")) and "worker_settings" not in vars(cls):
+        raise InputError(
+            f"{name} overrides worker_rule, which the inner optimizer would replace. Leave out "
+            f"inner=, or to allow it, list that rule's settings in {cls.__name__}.worker_settings."
+        )
+    settings = ("lr", "weight_decay", *algorithm.worker_settings)
+    if twice := [setting for setting in settings if algorithm.was_given(setting)]:
+        raise InputError(
+            f"The inner optimizer's settings rule the local steps, so {name}'s "
+            f"{' and '.join(twice)} would be ignored. Give such settings to the inner one alone."
+        )
+    chosen = algorithm.was_given("state") or _users_class(algorithm, "state_policy")
+    if chosen and algorithm.state_policy() == "reset":
+        raise InputError(
+            f"{name}'s state_policy is 'reset'. An inner optimizer's state can be kept or "
+            "averaged, but not reset."
+        )
+    stripped = copy.copy(algorithm)
+    vars(stripped).update(worker_rule=_Replaced, _worker_rule=_Replaced())
+    return stripped
+
+
+def _users_class(algorithm: Algorithm, hook: str) -> type | None:
+    """The class that defines `hook`, unless it is built in."""
+    cls = next(cls for cls in type(algorithm).__mro__ if hook in vars(cls))
+    return None if cls.__module__.startswith("fewsync.algorithms.") else cls
+
+
+class _NoState(dict[str, Tensor]):
+    def __missing__(self, name: str) -> NoReturn:
+        raise InputError(
+            f"The algorithm reads worker.state[{name!r}], but with inner= the worker rule has no "
+            "state: the inner optimizer holds its own. Leave out inner=."
+        )
+
+
+class _Replaced(SGD):
+    def init(self, x: Tensor) -> State:
+        return _NoState()

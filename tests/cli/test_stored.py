@@ -36,3 +36,29 @@ def test_a_newer_format_is_refused(command, name):
     file = Path("old", name)
     file.write_text(file.read_text().replace("format_version = 1", "format_version = 2"))
     assert "Upgrade fewsync" in fewsync(f"{command} --resume {file.parent}", code=2)
+
+
+TRIAL = "comparison/tuning/fedadamom/trial-1"
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("run/metrics.jsonl", b'"round": 2', b'"round": 3'),
+        ("run/metrics.jsonl", b"{", b"\xff"),
+        ("run/config.toml", b"rounds =", b"rounds"),
+        ("run/config.toml", b"rounds =", b"ruonds ="),
+        ("run/checkpoint.safetensors", b"crc32", b"crc33"),
+        ("comparison/comparison.toml", b"seeds =", b"seeds"),
+        ("comparison/comparison.toml", b"trials =", b"trails ="),
+        ("comparison/fingerprints.json", b"{", b"["),
+        (f"{TRIAL}/metrics.jsonl", b"{", b"["),
+        (f"{TRIAL}/metrics.jsonl", b'"validation_loss"', b'"validation_loss": "low", "was"'),
+    ],
+)
+def test_a_damaged_file_is_named(name, old, new):
+    shutil.copytree(STORED, "old")
+    file = Path("old", name)
+    file.write_bytes(file.read_bytes().replace(old, new))
+    resume = "run --resume old/run" if name[:3] == "run" else "compare --resume old/comparison"
+    assert str(file) in fewsync(resume, code=2)

@@ -37,7 +37,11 @@ def typed_settings(assignments: Sequence[str] | None, flags: Mapping[str, Any]) 
     from fewsync.experiments.config import parse_assignments
 
     given = {name: value for name, value in flags.items() if value is not None}
-    return parse_assignments(assignments or []) | given
+    values = parse_assignments(assignments or []) | given
+    # Kept under their heading too, which says that they are meant for the algorithm.
+    headed = parse_assignments(a for a in assignments or [] if a.startswith("hyperparameters."))
+    table = {key.replace("-", "_"): values[key] for key in headed if "." not in key}
+    return {"hyperparameters": table, **values} if table else values
 
 
 def is_recipe(source: str) -> bool:

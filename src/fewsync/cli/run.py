@@ -1,7 +1,7 @@
 """`fewsync run`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
@@ -36,8 +36,7 @@ def run(
     With no arguments, FedAdamom trains on the built-in digits. `fewsync list` shows the names and
     the settings that you can choose from.
     """
-    from fewsync.experiments import recipes, runner
-    from fewsync.experiments.config import read_file, resolve
+    from fewsync.experiments import runner
     from fewsync.experiments.dry_run import time_estimate
     from fewsync.experiments.problem import build_problem
     from fewsync.runs.descriptions import has_config
@@ -50,11 +49,8 @@ def run(
         if resume is not None:
             flags.check_resumes_alone(source, out)
             config = runner.stored_config(resume, changes)
-        elif source is not None and flags.is_recipe(source):
-            method = changes.pop("algorithm", resolve().algorithm)
-            config = resolve(recipes.for_one_run(source, str(method)), changes)
         else:
-            config = resolve(read_file(Path(source)) if source else {}, changes)
+            config = _new_config(source, changes)
         folder = resume or runner.folder_for(config, runner.method_name(config))
 
         with resumable("run", folder, lambda: has_config(folder)):
@@ -64,6 +60,20 @@ def run(
                 say(note, err=True)
             result = runner.run_problem(problem, folder, resume=resume is not None, progress=True)
     say(_summary(problem.config, result, folder))
+
+
+def _new_config(source: str | None, changes: dict[str, Any]) -> "RunConfig":
+    from fewsync.experiments import recipes
+    from fewsync.experiments.config import RunConfig, merged, read_file, resolve
+    from fewsync.experiments.name_clashes import check_names
+
+    if source is not None and flags.is_recipe(source):
+        base = recipes.for_one_run(source, str(changes.pop("algorithm", resolve().algorithm)))
+    else:
+        base = read_file(Path(source)) if source else {}
+    if isinstance(algorithm := merged(base, changes).get("algorithm"), str):
+        check_names(algorithm, RunConfig.model_fields, [base, changes])
+    return resolve(base, changes)
 
 
 def _summary(config: "RunConfig", result: "Result", folder: Path) -> str:

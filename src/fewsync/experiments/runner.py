@@ -12,7 +12,8 @@ from fewsync.core.output import new_folder
 from fewsync.experiments.config import RunConfig, anchored, resolve
 from fewsync.experiments.outcome import outcome_of
 from fewsync.experiments.problem import Problem
-from fewsync.runs.descriptions import read_config, write_outcome
+from fewsync.runs.descriptions import config_path, read_config, write_outcome
+from fewsync.runs.files import settings_in
 from fewsync.runs.folder import RunFolder
 from fewsync.simulation.options import FREE_ON_RESUME
 from fewsync.simulation.result import Callback, DivergedError, Result
@@ -46,7 +47,9 @@ def folder_for(config: RunConfig, subject: str) -> Path:
 def stored_config(folder: Path, changes: Mapping[str, Any]) -> RunConfig:
     """The configuration of the run in `folder`, with such `changes` as leave it the same run."""
     stored = anchored(read_config(folder), folder)
-    before, after = resolve(stored).located(), resolve(stored, changes).located()
+    with settings_in(config_path(folder)):
+        before = resolve(stored).located()
+    after = resolve(stored, changes).located()
     for name in RunConfig.model_fields.keys() - FREE:
         if getattr(before, name) != getattr(after, name):
             raise InputError(

@@ -1,12 +1,9 @@
 """Models and algorithms by name: built in, or the user's own as ``module:object``."""
 
-import importlib
 import inspect
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from torch import nn
@@ -15,34 +12,21 @@ from fewsync import models
 from fewsync.algorithms.catalogue import algorithm, configured
 from fewsync.algorithms.interface import Algorithm
 from fewsync.core.errors import FewsyncError, InputError, unknown_name
-
-
-def _module(reference: str) -> ModuleType:
-    """``package.module:name``, looked for in the current folder too, or ``path/file.py:name``."""
-    module_name = reference.rpartition(":")[0]
-    folder = Path.cwd()
-    if module_name.endswith(".py"):
-        file = Path(module_name).expanduser().resolve()
-        folder, module_name = file.parent, file.stem
-    if str(folder) not in sys.path:
-        sys.path.insert(0, str(folder))
-    try:
-        return importlib.import_module(module_name)
-    except Exception as error:
-        raise InputError(f"Cannot import {reference}: {type(error).__name__}: {error}") from error
+from fewsync.experiments.importing import module_of
 
 
 def _imported(reference: str) -> Any:
-    module, name = _module(reference), reference.rpartition(":")[2]
+    module = module_of(reference)
+    place, _, name = reference.rpartition(":")
     if not hasattr(module, name):
         public = (known for known in vars(module) if not known.startswith("_"))
-        raise unknown_name(f"name in {module.__name__}:", name, public)
+        raise unknown_name(f"name in {Path(place).name.removesuffix('.py')}:", name, public)
     return getattr(module, name)
 
 
 def source_of(reference: str) -> Path | None:
     """The file that a reference is imported from."""
-    file = getattr(_module(reference), "__file__", None)
+    file = getattr(module_of(reference), "__file__", None)
     return Path(file) if file else None
 
 

@@ -30,8 +30,7 @@ class History:
         for record in records:
             self.rounds += 1
             for key in scores.keys() & record.keys():
-                if not isinstance(record[key], list):  # A value for each class makes no curve.
-                    scores[key][self.rounds] = record[key]
+                scores[key][self.rounds] = record[key]
             for key in _COSTS:
                 costs[key].append(float(record.get(key, 0)))
             costs["dropped"].append(len(record.get("dropped", ())))

@@ -93,15 +93,22 @@ def without_seed(folder: Path, seed: int) -> Path:
     return folder.parent / name
 
 
+def _flat(identity: dict[str, Any]) -> dict[str, Any]:
+    """The algorithm's settings lose their prefix, unless the run has one of that name."""
+    taken = identity.keys() | _NOT_SETTINGS
+    return {
+        name if (short := name.removeprefix("algorithm.")) in taken else short: value
+        for name, value in identity.items()
+    }
+
+
 def read_run(folder: Path) -> Run:
     header = read_header(folder)
     config = read_config(folder) if has_config(folder) else {}
     outcome = read_outcome(folder)
     with blamed_on(folder):
         history = History(read_history(folder))
-        given = config | config.get("hyperparameters", {}) or {
-            name.removeprefix("algorithm."): value for name, value in header.identity.items()
-        }
+        given = config | config.get("hyperparameters", {}) or _flat(header.identity)
         settings = {
             name: value
             for name, value in given.items()

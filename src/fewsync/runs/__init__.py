@@ -1,4 +1,5 @@
 """Runs and comparisons on disk: nothing else knows the names and formats of their files.
 
-Only `folder` loads torch, which reports do without. It does not load pydantic.
+Reports run without torch, so only `folder` may load it. `simulate` runs without pydantic, so
+`folder`, `files` and `history` must not load that.
 """

@@ -39,6 +39,7 @@ class ComparisonFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.plan_path = path / _PLAN
 
     def final(self, slug: str, seed: int) -> Path:
         return self.path / _FINALS / slug / f"seed-{seed}"
@@ -47,7 +48,7 @@ class ComparisonFolder:
         return self.path / _TRIALS / slug / f"trial-{number}"
 
     def has_plan(self) -> bool:
-        return (self.path / _PLAN).is_file()
+        return self.plan_path.is_file()
 
     def has_begun(self, slug: str) -> bool:
         return any((self.path / stage / slug).exists() for stage in (_TRIALS, _FINALS))
@@ -66,14 +67,14 @@ class ComparisonFolder:
     def read_plan(self) -> dict[str, Any]:
         if not self.has_plan():
             raise InputError(f"There is no comparison to resume in {self.path}: it has no {_PLAN}.")
-        return read_toml(self.path / _PLAN)
+        return read_toml(self.plan_path)
 
     def read_fingerprints(self) -> dict[str, int]:
         return read_json(self.path / _FINGERPRINTS, RootModel[dict[str, int]]).root
 
     def write_plan(self, toml: str, fingerprints: Mapping[str, int]) -> None:
         replace_text(self.path / _FINGERPRINTS, json.dumps(fingerprints, indent=2) + "\n")
-        replace_text(self.path / _PLAN, toml)
+        replace_text(self.plan_path, toml)
 
     def read_tuning(self) -> TuningResult | None:
         path = self.path / _TUNING

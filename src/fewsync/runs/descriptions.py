@@ -74,15 +74,19 @@ def read_data_fingerprint(folder: Path) -> object:
     return identity["the data"]
 
 
+def config_path(folder: Path) -> Path:
+    return folder / CONFIG
+
+
 def has_config(folder: Path) -> bool:
     """A run made from Python has none."""
-    return (folder / CONFIG).is_file()
+    return config_path(folder).is_file()
 
 
 def read_config(folder: Path) -> dict[str, Any]:
     if not has_config(folder):
         raise InputError(f"There is no run to resume in {folder}: it has no {CONFIG}.")
-    return read_toml(folder / CONFIG)
+    return read_toml(config_path(folder))
 
 
 def read_outcome(folder: Path) -> Outcome:

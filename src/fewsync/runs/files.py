@@ -28,8 +28,17 @@ def blamed_on(place: object) -> Iterator[None]:
         raise InputError(f"Cannot read {place}: {error.strerror}.") from error
     except KeyError as error:
         raise InputError(f"{place} is damaged: {error} is missing.") from error
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"{place} is damaged: {error}") from error
+
+
+@contextmanager
+def settings_in(path: Path) -> Iterator[None]:
+    """Add the file's name to a complaint about a setting that it stores."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
 
 
 def check_size(path: Path) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from fewsync.core.errors import InputError
 from fewsync.runs.files import HISTORY, blamed_on, check_size
 
-_SUMMARIES = (
+_NUMBERS = (
     *("train_loss", "test_loss", "test_accuracy", "validation_loss", "validation_accuracy"),
     *("bytes_up", "bytes_down", "gradient_evaluations", "seconds", "participants"),
 )
@@ -40,6 +40,7 @@ def _with_nans(value: Any) -> Any:
 
 def _records(path: Path) -> Iterator[dict[str, Any]]:
     """Without a last line that the run is still writing."""
+    expected = 1
     with blamed_on(path), path.open("rb") as file:
         for number, line in enumerate(file, 1):
             try:
@@ -50,6 +51,9 @@ def _records(path: Path) -> Iterator[dict[str, Any]]:
                 record = None
             if not isinstance(record, dict):
                 raise ValueError(f"line {number} is not a JSON object.")
+            if record["round"] != expected:
+                raise ValueError(f"round {record['round']} stands in place of {expected}.")
+            expected += 1
             yield _with_nans(record)
 
 
@@ -63,19 +67,19 @@ def first_rounds(folder: Path, rounds: int) -> list[dict[str, Any]]:
 
 
 def read_history(folder: Path, rounds: int | None = None) -> Iterator[dict[str, Any]]:
-    """The records so far, or exactly `rounds` of them, checked for whatever computes with them."""
+    """The records so far, or exactly `rounds` of them.
+
+    The built-in figures are sure to be numbers. A user's metric may be a list, a value a class.
+    """
     path = folder / HISTORY
     if rounds is None and not path.exists():
         return
     with blamed_on(path):
         check_size(path)
-        records = _records(path) if rounds is None else first_rounds(folder, rounds)
-        for number, record in enumerate(records, 1):
-            if record["round"] != number:
-                raise ValueError(f"round {record['round']} stands in place of {number}.")
-            for name in _SUMMARIES:
-                if not isinstance(record.get(name, 0), int | float | list):
-                    raise ValueError(f"{name} is no number in round {number}.")
+        for record in _records(path) if rounds is None else first_rounds(folder, rounds):
+            for name in _NUMBERS:
+                if not isinstance(record.get(name, 0), int | float):
+                    raise ValueError(f"{name} is no number in round {record['round']}.")
             yield record
 
 

@@ -20,6 +20,7 @@ from fewsync.experiments.comparison.plan import ComparisonPlan
 from fewsync.experiments.comparison.pool import PlannedRun, RunAll, pool
 from fewsync.experiments.comparison.resuming import record_plan
 from fewsync.experiments.dry_run import check_starts, time_estimate
+from fewsync.experiments.importing import short_names
 from fewsync.experiments.problem import build_problem, completed
 from fewsync.experiments.user_code import source_of
 from fewsync.runs.comparison import ComparisonFolder, TuningResult
@@ -110,8 +111,9 @@ def _fingerprints(plan: ComparisonPlan, splits: data.Splits) -> dict[str, int]:
     owners = [torch.from_numpy(splits.owners.train)] if splits.owners else []
     references = [plan.shared.model, *(method.fixed["algorithm"] for method in plan.methods)]
     sources = [source_of(name) for name in references if name and ":" in name]
+    names = short_names(str(file) for file in sources if file)
     return {"the data": checksum([*splits.train, *splits.test, *owners])} | {
-        f"the code in {file.name}": zlib.crc32(file.read_bytes()) for file in sources if file
+        f"the code in {name}": zlib.crc32(Path(file).read_bytes()) for file, name in names.items()
     }
 
 

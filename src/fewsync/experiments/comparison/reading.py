@@ -11,6 +11,8 @@ from fewsync.core.settings import Seed, checked
 from fewsync.experiments.comparison.plan import OF_A_METHOD, ComparisonPlan, Method, Tuning
 from fewsync.experiments.comparison.search import Span, dimension, has_spans, listed_points
 from fewsync.experiments.config import RunConfig, anchored, merged, names_in, resolve, validated
+from fewsync.experiments.importing import short_names
+from fewsync.experiments.name_clashes import check_names
 from fewsync.experiments.user_code import find_algorithm
 
 _DEFAULT_ALGORITHMS = ("fedavg", "fedadam", "fedadamom")
@@ -18,12 +20,14 @@ _DEFAULT_SEEDS = 3
 _MOST_SEEDS, _MOST_METHODS = 1000, 100
 _SHARED = RunConfig.model_fields.keys() - OF_A_METHOD - {"label", "seed"}
 _OWN = {"algorithms", "seeds", *Tuning.model_fields}
+_RESERVED = {*RunConfig.model_fields, *_OWN, "methods"}
 
 
 class _Layer:
     """One source's settings, sorted by whom they are for."""
 
     def __init__(self, written: Mapping[str, Any]) -> None:
+        self.written = written
         tables = written.get("methods", {})
         if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
             raise InputError("methods holds a table for each method, such as [methods.fedavg].")
@@ -44,13 +48,21 @@ class _Layer:
         self.shared = {key: values.pop(key) for key in _SHARED & values.keys()}
         self.for_every_method = values
 
+    def table_for(self, name: str, label: str) -> dict[str, Any]:
+        """A file's method goes by its path, by its label, or by any ending between the two."""
+        parts = Path(name).parts
+        endings = ("/".join(parts[start:]) for start in range(len(parts)))
+        keys = [name, *(ending for ending in endings if len(ending) >= len(label))]
+        return next((self.methods[key] for key in keys if self.methods.get(key)), {})
+
 
 def read_plan(*written: Mapping[str, Any]) -> ComparisonPlan:
     layers = [_Layer(layer) for layer in written]
     own = merged(*(layer.own for layer in layers))
-    shared = resolve(*(layer.shared for layer in layers)).located()
     labels = _labels(own.pop("algorithms", None), layers)
-    methods = [_method(label, layers) for label in labels]
+    short = short_names(name for name in labels if ".py:" in name)
+    methods = [_method(name, short.get(name, name), layers) for name in labels]
+    shared = resolve(*(layer.shared for layer in layers)).located()
     _check_all_used(layers, labels, methods)
     if len({method.slug for method in methods}) < len(methods):
         raise InputError(f"The methods' names must differ in letters or digits: {labels}.")
@@ -101,12 +113,12 @@ def _takes(algorithm: str) -> set[str]:
     return OF_A_METHOD | {field.name for field in fields(find_algorithm(algorithm, {}))}
 
 
-def _method(name: str, layers: Sequence[_Layer]) -> Method:
-    label = Path(name).name if ".py:" in name else name
-    tables = [layer.methods.get(name) or layer.methods.get(label, {}) for layer in layers]
+def _method(name: str, label: str, layers: Sequence[_Layer]) -> Method:
+    tables = [layer.table_for(name, label) for layer in layers]
     algorithm = merged({"algorithm": name}, *tables)["algorithm"]
     if not isinstance(algorithm, str):
         raise InputError(f"{label}'s algorithm must be one name, not {algorithm!r}.")
+    check_names(algorithm, _RESERVED, [*(layer.written for layer in layers), *tables])
     takes = _takes(algorithm)
     settings = {"algorithm": algorithm}
     for layer, table in zip(layers, tables, strict=True):
@@ -140,7 +152,13 @@ def _with_space(method: Method, tuning: Tuning) -> Method:
     """Where the user searches nothing, the algorithm's own ranges, less whatever is fixed."""
     if method.space or not tuning.trials:
         return method
-    ranges = find_algorithm(method.fixed["algorithm"], {}).search_space()
+    algorithm = find_algorithm(method.fixed["algorithm"], {})
+    ranges = algorithm.search_space()
+    if clashes := ranges.keys() & _RESERVED & {field.name for field in fields(algorithm)}:
+        raise InputError(
+            f"{method.label} cannot tune its {min(clashes)}, since the command has a setting of "
+            "that name. Rename the algorithm's."
+        )
     space = {
         name: Span(float(f"{low:.2g}"), float(f"{high:.2g}"))
         for name, (low, high) in ranges.items()

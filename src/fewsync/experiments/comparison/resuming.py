@@ -8,12 +8,17 @@ from fewsync.core.settings import check_same
 from fewsync.experiments.comparison.plan import ComparisonPlan
 from fewsync.experiments.comparison.reading import read_plan
 from fewsync.experiments.config import anchored
+from fewsync.experiments.dry_run import quiet
 from fewsync.experiments.runner import FREE
 from fewsync.runs.comparison import ComparisonFolder
+from fewsync.runs.files import settings_in
 
 
 def stored_settings(folder: ComparisonFolder) -> dict[str, Any]:
-    return anchored(folder.read_plan(), folder.path)
+    settings = anchored(folder.read_plan(), folder.path)
+    with quiet(), settings_in(folder.plan_path):
+        read_plan(settings)
+    return settings
 
 
 def record_plan(
@@ -21,7 +26,8 @@ def record_plan(
 ) -> None:
     folder.check_no_other_work()
     if folder.has_runs():
-        _check_adds_to(read_plan(stored_settings(folder)), plan, folder)
+        with quiet():
+            _check_adds_to(read_plan(stored_settings(folder)), plan, folder)
         saved = folder.read_fingerprints()
         check_same(saved, saved | dict(fingerprints), folder.path)
     folder.write_plan(plan.to_toml(), fingerprints)

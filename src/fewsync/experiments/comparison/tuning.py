@@ -21,10 +21,12 @@ def score(trial: PlannedRun, measure: str) -> float | None:
     if outcome is None or outcome.diverged:
         return None
     try:
-        history = list(read_history(trial.folder, trial.config.rounds))
+        history = read_history(trial.folder, trial.config.rounds)
+        values = [record[measure] for record in history if measure in record]
+        if not values:
+            raise InputError(f"A trial's history is damaged: it has no {measure}.")
     except InputError as error:
         raise InputError(f"{error} Delete {trial.folder}, and it will be run again.") from error
-    values = [record[measure] for record in history if measure in record]
     mean = fmean(values[-_EVALUATIONS_AVERAGED:])
     return mean if math.isfinite(mean) else None
 

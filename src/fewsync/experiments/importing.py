@@ -1,0 +1,91 @@
+"""Importing the user's code, from folders whose files may have the same names."""
+
+import importlib
+import importlib.util
+import os
+import sys
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from types import ModuleType
+
+from fewsync.core.errors import InputError
+
+_set_aside: dict[Path, dict[str, ModuleType]] = {}
+"""For each folder imported from, the modules whose names another folder has taken over."""
+
+
+def module_of(reference: str) -> ModuleType:
+    """``package.module:name``, looked for in the current folder too, or ``path/file.py:name``."""
+    place = reference.rpartition(":")[0]
+    try:
+        if place.endswith(".py"):
+            return _import_file(Path(place).expanduser().resolve())
+        _enter(Path.cwd())
+        return importlib.import_module(place)
+    except Exception as error:
+        raise InputError(f"Cannot import {reference}: {type(error).__name__}: {error}") from error
+
+
+def short_names(paths: Iterable[str]) -> dict[str, str]:
+    """Each file's name, with as much of its folder as tells it from its namesakes."""
+    namesakes: dict[str, dict[str, Path]] = defaultdict(dict)
+    for path in paths:
+        file = Path(path).expanduser()
+        namesakes[file.name][path] = file.parent.resolve() / file.name
+    names: dict[str, str] = {}
+    for files in namesakes.values():
+        root = os.path.commonpath([file.parent for file in files.values()])
+        names |= {path: file.relative_to(root).as_posix() for path, file in files.items()}
+    return names
+
+
+def _import_file(file: Path) -> ModuleType:
+    if not file.is_file():
+        raise FileNotFoundError(f"there is no {file}.")
+    _enter(file.parent)
+    if _is_found_by_name(file):
+        return importlib.import_module(file.stem)
+    name = f"_user_{zlib.crc32(os.fsencode(file)):x}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, file)
+        assert spec is not None
+        assert spec.loader is not None
+        # Dataclasses look their module up while it runs.
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _is_found_by_name(file: Path) -> bool:
+    """Not so for `random.py`, whose name is taken, or for `rule.v2.py`."""
+    if "." in file.stem or file.stem == "__main__":
+        return False
+    spec = importlib.util.find_spec(file.stem)
+    return spec is not None and Path(spec.origin or "").resolve() == file
+
+
+def _enter(folder: Path) -> None:
+    """Make imports find what `folder` holds, not namesakes from the user's other folders."""
+    if folder in _set_aside and sys.path[:1] == [str(folder)]:
+        return
+    ours = _set_aside.setdefault(folder, {})
+    for name in {entry.stem for entry in folder.iterdir()} & sys.modules.keys():
+        home = _home(sys.modules[name])
+        if home in _set_aside and home != folder:
+            for part in [part for part in sys.modules if part.partition(".")[0] == name]:
+                _set_aside[home][part] = sys.modules.pop(part)
+    sys.modules.update(ours)
+    ours.clear()
+    sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
+
+
+def _home(module: ModuleType) -> Path | None:
+    """The folder that a top-level module or package lies in."""
+    place = next(iter(getattr(module, "__path__", ())), getattr(module, "__file__", None))
+    return Path(place).parent if place else None

@@ -4,8 +4,8 @@ from scipy import stats
 
 from fewsync.core.errors import InputError
 from fewsync.reports.choices import default_rounds, default_targets, parse_target
-from fewsync.reports.estimates import Verdict, judged, paired_gap, summarise
-from fewsync.reports.link import Link
+from fewsync.reports.estimates import Conclusion, judged, paired_gap, summarise
+from fewsync.reports.link import LinkModel
 from fewsync.reports.measures import Metric, best_score, final_score, rounds_to, score_at
 from fewsync.reports.results import conclusion, gap_cell, ranked
 from tests.reports.folders import ACCURACY, method_of
@@ -19,15 +19,15 @@ def cell(method, measure):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_intervals_and_verdicts_are_scipys(seed):
+def test_intervals_and_conclusions_are_scipys(seed):
     rng = np.random.default_rng(seed)
     theirs = rng.normal(size=rng.integers(2, 9))
     ours = theirs + rng.normal(rng.uniform(-2, 2), size=len(theirs))
     expected = stats.ttest_rel(ours, theirs)
     gap = judged((ours - theirs).tolist(), sign=1)
     assert gap.interval == pytest.approx(tuple(expected.confidence_interval()))
-    clear = Verdict.BETTER if expected.statistic > 0 else Verdict.WORSE
-    assert gap.verdict == (clear if expected.pvalue < 0.05 else Verdict.NOISE)
+    clear = Conclusion.BETTER if expected.statistic > 0 else Conclusion.WORSE
+    assert gap.conclusion == (clear if expected.pvalue < 0.05 else Conclusion.NOISE)
 
 
 def test_the_papers_cells_by_hand(tmp_path):
@@ -81,8 +81,8 @@ def test_pairing_finds_a_gap_that_the_spread_hides(tmp_path):
     better = method_of(tmp_path, [0.51], [0.711], [0.909], label="b")
     # The differences are 1, 1.1 and 0.9, and t is 4.303 at two degrees of freedom.
     assert str(gap_cell(better, baseline, FINAL)) == "+1.00 [+0.75, +1.25] (better)"
-    assert paired_gap(baseline, better, FINAL).verdict is Verdict.WORSE
-    assert paired_gap(better, baseline, final_score(LOSS)).verdict is Verdict.BETTER
+    assert paired_gap(baseline, better, FINAL).conclusion is Conclusion.WORSE
+    assert paired_gap(better, baseline, final_score(LOSS)).conclusion is Conclusion.BETTER
     assert "more than noise" in conclusion(ranked([baseline, better], ACCURACY), ACCURACY)
 
 
@@ -106,7 +106,7 @@ def test_no_winner_is_named_across_different_problems(tmp_path):
     assert gap_cell(easy, longer, score_at(ACCURACY, 1)).note == "better"
 
 
-def test_bad_seeds_are_not_dropped_from_a_verdict(tmp_path):
+def test_bad_seeds_are_not_dropped_from_a_conclusion(tmp_path):
     baseline = method_of(tmp_path, [0.5], [0.5], [0.5])
     risky = method_of(tmp_path, [0.9], [0.901], [0.1], label="b", diverged={2})
     assert str(gap_cell(risky, baseline, FINAL)) == "no verdict (diverged in 1 of 3 pairs)"
@@ -154,18 +154,18 @@ def test_a_target_for_a_loss_is_no_percentage():
     ],
 )
 def test_links_as_typed(typed, rate, delay):
-    link = Link.parse(typed)
+    link = LinkModel.parse(typed)
     assert (link.bits_per_second, link.round_trip) == pytest.approx((rate, delay))
-    assert Link.parse(str(link)) == link
+    assert LinkModel.parse(str(link)) == link
 
 
 @pytest.mark.parametrize("typed", ["100", "fast", "0 Mbit", "1,5 Gbit", "20 ms", "1 Gbit, 20", ""])
 def test_bad_links(typed):
     with pytest.raises(InputError, match="100Mbit"):
-        Link.parse(typed)
+        LinkModel.parse(typed)
 
 
 def test_modelled_time_by_hand(tmp_path):
     (run,) = method_of(tmp_path, [0.5, 0.6]).runs
     # Each of four clients moves 3,000 bytes and trains for 0.05 s.
-    assert Link.parse("1 Mbit, 10 ms").seconds(run) == pytest.approx([0.01 + 0.024 + 0.05] * 2)
+    assert LinkModel.parse("1 Mbit, 10 ms").seconds(run) == pytest.approx([0.01 + 0.024 + 0.05] * 2)

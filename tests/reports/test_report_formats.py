@@ -8,7 +8,7 @@ from markdown_it import MarkdownIt
 from matplotlib.figure import Figure
 
 from fewsync.core.figures import line_style, literal, save_png
-from fewsync.reports.tables import Cell, Table, to_csv, to_latex, to_markdown, to_text
+from fewsync.reports.tables import Cell, ReportTable, to_csv, to_latex, to_markdown, to_text
 
 NAMES = st.text("ab1 \\`*_{}[]()<>&;#|~$%^!=+-@\"',:/.é", min_size=1, max_size=12).filter(
     lambda name: name == name.strip()
@@ -18,7 +18,7 @@ QUICK = settings(max_examples=60, deadline=None, derandomize=True, database=None
 
 def table(name):
     rows = [[Cell(name), Cell("1.5", numbers={"mean": -1.5})]]
-    return Table("t", "Title", ["Method", "Score"], rows)
+    return ReportTable("t", "Title", ["Method", "Score"], rows)
 
 
 @QUICK

@@ -10,12 +10,12 @@ from matplotlib.ticker import PercentFormatter
 
 from fewsync.core.figures import GRID, MUTED, line_style
 from fewsync.reports.history import Array
-from fewsync.reports.measures import Measure, Metric, Reading, State
+from fewsync.reports.measures import Metric, Reading, RunMeasure, State
 from fewsync.reports.methods import Method
 from fewsync.reports.pictures import Picture, figure_with_legend, label, picture
 from fewsync.reports.results import summary_rows
 from fewsync.reports.runs import Run
-from fewsync.reports.tables import Cell, Table
+from fewsync.reports.tables import Cell, ReportTable
 
 _MOST_NAMED = 8
 _OWN = "own test examples"
@@ -38,14 +38,14 @@ def _scored(methods: Sequence[Method], metric: Metric) -> list[Run]:
     return [run for method in methods for run in method.runs if len(_scores(run, metric))]
 
 
-def _measures(runs: Sequence[Run], metric: Metric) -> list[Measure]:
-    def measure(title: str, of: Callable[[Run], float]) -> Measure:
+def _measures(runs: Sequence[Run], metric: Metric) -> list[RunMeasure]:
+    def measure(title: str, of: Callable[[Run], float]) -> RunMeasure:
         def read(run: Run) -> Reading:
             if run in runs and math.isfinite(value := of(run)):
                 return Reading(State.EXACT, float(value))
             return Reading(State.DIVERGED if run.diverged else State.NOT_EVALUATED)
 
-        return Measure(metric.titled(title), read, metric.sign, metric.digits)
+        return RunMeasure(metric.titled(title), read, metric.sign, metric.digits)
 
     def worst(share: int) -> Callable[[Run], float]:
         return lambda run: (scores := _scores(run, metric))[: -(-len(scores) // share)].mean()
@@ -63,13 +63,13 @@ def _measures(runs: Sequence[Run], metric: Metric) -> list[Measure]:
     return [*measures, measure("Worst client", lambda run: _scores(run, metric)[0])]
 
 
-def client_tables(methods: Sequence[Method], metric: Metric) -> list[Table]:
+def client_tables(methods: Sequence[Method], metric: Metric) -> list[ReportTable]:
     if not (runs := _scored(methods, metric)):
         return []
     measures = _measures(runs, metric)
     rows = summary_rows(methods, measures)
     ways = dict.fromkeys(run.clients.measured_on or "" for run in runs)
-    table = Table(
+    table = ReportTable(
         "clients",
         f"The final model's {metric.noun} for each client",
         ["Method", *(measure.title for measure in measures)],

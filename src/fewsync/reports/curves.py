@@ -12,7 +12,7 @@ from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator
 
 from fewsync.core.figures import line_style
 from fewsync.reports.history import Array
-from fewsync.reports.link import Link
+from fewsync.reports.link import LinkModel
 from fewsync.reports.measures import Metric
 from fewsync.reports.methods import Method
 from fewsync.reports.pictures import Picture, figure_with_legend, label, picture
@@ -124,7 +124,7 @@ def _gradients(run: Run) -> Array:
     return run.history.costs["gradient_evaluations"]
 
 
-def curves(methods: Sequence[Method], metric: Metric, link: Link) -> list[Picture]:
+def curves(methods: Sequence[Method], metric: Metric, link: LinkModel) -> list[Picture]:
     runs = [run for method in methods for run in method.runs]
     longest = max(link.seconds(run).sum() for run in runs)
     unit, seconds = ("h", 3600) if longest > 18_000 else ("min", 60) if longest > 600 else ("s", 1)

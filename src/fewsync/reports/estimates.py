@@ -9,7 +9,7 @@ from statistics import fmean, stdev
 
 from scipy.special import stdtrit
 
-from fewsync.reports.measures import Measure, Reading, State
+from fewsync.reports.measures import Reading, RunMeasure, State
 from fewsync.reports.methods import Method
 from fewsync.reports.tables import Cell, Tone
 
@@ -24,7 +24,7 @@ def shown(value: float, digits: str) -> str:
     return format(value, digits).removesuffix(".0").removesuffix(".")
 
 
-def summarise(method: Method, measure: Measure) -> Cell:
+def summarise(method: Method, measure: RunMeasure) -> Cell:
     """Mean ± sd over seeds. A cell that does not stand for every seed says so."""
     readings = [measure.read(run) for run in method.runs]
     exact, bounds = _values(readings, State.EXACT), _values(readings, State.CENSORED)
@@ -55,7 +55,7 @@ def summarise(method: Method, measure: Measure) -> Cell:
     return Cell(text, note if exact else f"{note} so far".strip(), Tone.CAUTION, numbers)
 
 
-class Verdict(StrEnum):
+class Conclusion(StrEnum):
     BETTER = "better"
     WORSE = "worse"
     NOISE = "within noise"
@@ -68,33 +68,33 @@ class Verdict(StrEnum):
 class Gap:
     """A method's value less another's, seed by seed."""
 
-    verdict: Verdict
+    conclusion: Conclusion
     differences: Sequence[float] = ()
     interval: tuple[float, float] | None = None
     reason: str = ""
-    """Why there is no verdict."""
+    """Why there is no conclusion."""
 
     @property
     def mean(self) -> float:
         return fmean(self.differences)
 
 
-def paired_gap(method: Method, baseline: Method, measure: Measure) -> Gap:
+def paired_gap(method: Method, baseline: Method, measure: RunMeasure) -> Gap:
     theirs = {run.seed: measure.read(run) for run in baseline.runs}
     pairs = [(measure.read(run), theirs[run.seed]) for run in method.runs if run.seed in theirs]
     if not pairs:
-        return Gap(Verdict.NONE, reason="no seed in common")
+        return Gap(Conclusion.NONE, reason="no seed in common")
     # To drop these pairs would keep only the seeds that went well.
     if count := sum(State.DIVERGED in (a.state, b.state) for a, b in pairs):
-        return Gap(Verdict.NONE, reason=f"diverged in {count} of {len(pairs)} pairs")
+        return Gap(Conclusion.NONE, reason=f"diverged in {count} of {len(pairs)} pairs")
     if any(State.CENSORED in (a.state, b.state) for a, b in pairs):
         ours, other = (len(_values(side, State.EXACT)) for side in zip(*pairs, strict=True))
         reason = f"{ours} reached, baseline {other}" if ours or other else "neither reached"
-        return Gap(Verdict.NONE, reason=reason)
+        return Gap(Conclusion.NONE, reason=reason)
     differences = [a.value - b.value for a, b in pairs if a.state is b.state is State.EXACT]
     if not differences:
         state = next(reading.state for reading in pairs[0] if reading.state is not State.EXACT)
-        return Gap(Verdict.NONE, reason="unfinished" if state is State.PARTIAL else state)
+        return Gap(Conclusion.NONE, reason="unfinished" if state is State.PARTIAL else state)
     return judged(differences, measure.sign)
 
 
@@ -102,13 +102,13 @@ def judged(differences: Sequence[float], sign: int) -> Gap:
     """Student's interval for the mean difference, and whether it leaves out zero."""
     count, mean = len(differences), fmean(differences)
     if count == 1:
-        return Gap(Verdict.ONE_SEED, differences)
+        return Gap(Conclusion.ONE_SEED, differences)
     spread = stdev(differences)
     # Counts tie by chance, and an interval of no width would then claim certainty.
     if spread <= 1e-9 * abs(mean):
-        return Gap(Verdict.SAME, differences)
+        return Gap(Conclusion.SAME, differences)
     half = float(stdtrit(count - 1, (1 + _CONFIDENCE) / 2)) * spread / math.sqrt(count)
-    clear = Verdict.BETTER if sign * mean > 0 else Verdict.WORSE
+    clear = Conclusion.BETTER if sign * mean > 0 else Conclusion.WORSE
     return Gap(
-        clear if abs(mean) > half else Verdict.NOISE, differences, (mean - half, mean + half)
+        clear if abs(mean) > half else Conclusion.NOISE, differences, (mean - half, mean + half)
     )

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from fewsync.reports.estimates import summarise
-from fewsync.reports.measures import Measure
+from fewsync.reports.measures import RunMeasure
 from fewsync.reports.methods import Method, assignments, differing, short_paths, written
 from fewsync.reports.runs import Run
-from fewsync.reports.tables import Cell, Table, Tone
+from fewsync.reports.tables import Cell, ReportTable, Tone
 
 
 def _shared(methods: Sequence[Method]) -> dict[str, Any]:
@@ -37,16 +37,16 @@ def heading(methods: Sequence[Method]) -> tuple[str, list[str]]:
     return title, [text.format(written(shared[n])) for n, text in phrases.items() if n in shared]
 
 
-def settings_table(methods: Sequence[Method]) -> Table:
+def settings_table(methods: Sequence[Method]) -> ReportTable:
     apart = differing([method.settings for method in methods])
     own = [{n: m.settings[n] for n in apart if n in m.settings} for m in methods]
     rows = [[Cell(m.name), Cell(assignments(each))] for m, each in zip(methods, own, strict=True)]
     shared = [Cell("All methods"), Cell(assignments(_shared(methods)))]
     rows = [shared, *rows] if apart else [shared]
-    return Table("settings", "Settings", ["Method", "Settings"], rows, text_columns=2)
+    return ReportTable("settings", "Settings", ["Method", "Settings"], rows, text_columns=2)
 
 
-def runs_table(methods: Sequence[Method], measures: Sequence[Measure]) -> Table:
+def runs_table(methods: Sequence[Method], measures: Sequence[RunMeasure]) -> ReportTable:
     short = short_paths(run.folder for method in methods for run in method.runs)
 
     def row(name: str, run: Run) -> list[Cell]:
@@ -63,7 +63,7 @@ def runs_table(methods: Sequence[Method], measures: Sequence[Measure]) -> Table:
             ),
         ]
 
-    return Table(
+    return ReportTable(
         "runs",
         "Each run",
         ["Method", "Folder", "Status", "Seed", "Rounds run", *(m.title for m in measures)],

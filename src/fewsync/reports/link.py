@@ -21,13 +21,13 @@ _SECONDS = {"s": 1.0, "ms": 1e-3}
 
 
 @dataclass(frozen=True)
-class Link:
+class LinkModel:
     bits_per_second: float
     round_trip: float
     """In seconds."""
 
     @classmethod
-    def parse(cls, text: str) -> "Link":
+    def parse(cls, text: str) -> "LinkModel":
         found = _LINK.fullmatch(text.strip())
         if found is None or not 0 < float(found["rate"]) < 1e15:
             raise InputError(

@@ -77,7 +77,7 @@ class Reading(NamedTuple):
     value: float = math.nan
 
 
-class Measure(NamedTuple):
+class RunMeasure(NamedTuple):
     title: str
     read: Callable[[Run], Reading]
     sign: int
@@ -96,7 +96,7 @@ def _known(value: float, *, partial: bool = False) -> Reading:
     return Reading(State.PARTIAL if partial else State.EXACT, float(value))
 
 
-def rounds_to(metric: Metric, target: float) -> Measure:
+def rounds_to(metric: Metric, target: float) -> RunMeasure:
     """The first evaluated round at or past `target`, which is in the unit that is shown."""
 
     def read(run: Run) -> Reading:
@@ -109,12 +109,12 @@ def rounds_to(metric: Metric, target: float) -> Measure:
         return Reading(State.CENSORED, float(rounds[-1]))
 
     goal = f"{target:g}%" if metric.is_accuracy else f"loss {target:g}"
-    return Measure(
+    return RunMeasure(
         f"Rounds to {goal}", read, -1, ".1f", counts_rounds=True, depends_on_length=False
     )
 
 
-def score_at(metric: Metric, round_number: int) -> Measure:
+def score_at(metric: Metric, round_number: int) -> RunMeasure:
     def read(run: Run) -> Reading:
         if round_number > run.history.rounds:
             return _absent(run, State.NOT_RUN)
@@ -123,10 +123,10 @@ def score_at(metric: Metric, round_number: int) -> Measure:
         return _known(found[0]) if len(found) else Reading(State.NOT_EVALUATED)
 
     title = metric.titled(f"At round {round_number}")
-    return Measure(title, read, metric.sign, metric.digits, depends_on_length=False)
+    return RunMeasure(title, read, metric.sign, metric.digits, depends_on_length=False)
 
 
-def best_score(metric: Metric) -> Measure:
+def best_score(metric: Metric) -> RunMeasure:
     def read(run: Run) -> Reading:
         values = metric.of(run).values
         if not np.isfinite(values).any():
@@ -135,10 +135,10 @@ def best_score(metric: Metric) -> Measure:
         return _known(best, partial=run.status is Status.UNFINISHED)
 
     title = metric.titled("Top accuracy" if metric.is_accuracy else "Lowest loss")
-    return Measure(title, read, metric.sign, metric.digits)
+    return RunMeasure(title, read, metric.sign, metric.digits)
 
 
-def final_score(metric: Metric) -> Measure:
+def final_score(metric: Metric) -> RunMeasure:
     def read(run: Run) -> Reading:
         rounds, values = metric.of(run)
         values = values[rounds <= run.best_round]
@@ -146,4 +146,4 @@ def final_score(metric: Metric) -> Measure:
             return _absent(run)
         return _known(values[-1], partial=run.status is Status.UNFINISHED)
 
-    return Measure(metric.titled(f"Final {metric.noun}"), read, metric.sign, metric.digits)
+    return RunMeasure(metric.titled(f"Final {metric.noun}"), read, metric.sign, metric.digits)

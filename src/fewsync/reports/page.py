@@ -8,14 +8,14 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from fewsync.core.version import __version__
 from fewsync.reports.pictures import Picture
-from fewsync.reports.tables import Table
+from fewsync.reports.tables import ReportTable
 
 
 class Section(NamedTuple):
     title: str
-    tables: Sequence[Table] = ()
+    tables: Sequence[ReportTable] = ()
     pictures: Sequence[Picture] = ()
-    folded: Sequence[Table] = ()
+    folded: Sequence[ReportTable] = ()
     """Tables that stay closed until the reader opens them."""
 
 

@@ -3,22 +3,22 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from fewsync.experiments.recipes import Published, departures, published
+from fewsync.experiments.recipes import PublishedFigure, departures, published
 from fewsync.reports.estimates import summarise
-from fewsync.reports.measures import Measure, Metric, best_score, rounds_to, score_at
+from fewsync.reports.measures import Metric, RunMeasure, best_score, rounds_to, score_at
 from fewsync.reports.methods import Method
-from fewsync.reports.tables import Cell, Table, Tone
+from fewsync.reports.tables import Cell, ReportTable, Tone
 
 _METRIC = Metric("test_accuracy")
 
 
-def _measure(kind: str, at: float) -> Measure:
+def _measure(kind: str, at: float) -> RunMeasure:
     if kind == "rounds_to":
         return rounds_to(_METRIC, at)
     return score_at(_METRIC, int(at)) if kind == "accuracy_at" else best_score(_METRIC)
 
 
-def _column(figure: Published) -> tuple[str, float]:
+def _column(figure: PublishedFigure) -> tuple[str, float]:
     scale = _METRIC.scale if figure.measure == "rounds_to" else 1
     return figure.measure, round(scale * (figure.at or 0), 10)
 
@@ -38,7 +38,7 @@ class Paper:
         columns = (_column(figure) for each in self._figures.values() for figure in each)
         return sorted({at for measure, at in columns if measure == kind})
 
-    def tables(self) -> list[Table]:
+    def tables(self) -> list[ReportTable]:
         labels = {recipe: {f.label for f in figures} for recipe, figures in self._figures.items()}
         recipes = [r for r in labels if any(m.label in labels[r] for m in self._methods[r])]
         return [
@@ -46,7 +46,7 @@ class Paper:
             for number, recipe in enumerate(recipes, 1)
         ]
 
-    def _table(self, recipe: str, name: str) -> Table:
+    def _table(self, recipe: str, name: str) -> ReportTable:
         figures, methods = self._figures[recipe], self._methods[recipe]
         measures = {column: _measure(*column) for column in map(_column, figures)}
         rows = []
@@ -59,7 +59,7 @@ class Paper:
                 source = f"published, Table {table}" if table else "published"
                 texts = [source, *(values.get(c, "") for c in measures)]
                 rows.append([Cell(text, tone=Tone.QUOTED) for text in (method.name, *texts)])
-        return Table(
+        return ReportTable(
             name,
             f"Measured and published: {recipe}",
             ["Method", "Source", *(measure.title for measure in measures.values())],

@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from fewsync.core.figures import PALETTE, new_figure
 from fewsync.reports.methods import Method
 from fewsync.reports.pictures import Picture, label, picture
-from fewsync.reports.runs import Clients
+from fewsync.reports.runs import ClientColumns
 
 _MOST_NAMED = 20
 _LONGEST_NAME = 18
@@ -39,7 +39,7 @@ def _draw_sizes(axes: Axes, sizes: Sequence[int]) -> None:
     axes.grid(visible=False, axis="x")
 
 
-def plot(clients: Clients) -> Figure:
+def plot(clients: ClientColumns) -> Figure:
     counts = clients.classes
     if counts is None:
         order = np.argsort(-clients.examples, kind="stable")

@@ -13,8 +13,15 @@ from fewsync.reports.clients import client_pictures, client_tables
 from fewsync.reports.comparability import mismatch
 from fewsync.reports.curves import curves
 from fewsync.reports.estimates import summarise
-from fewsync.reports.link import DEFAULT_LINK, Link
-from fewsync.reports.measures import Measure, Metric, best_score, final_score, rounds_to, score_at
+from fewsync.reports.link import DEFAULT_LINK, LinkModel
+from fewsync.reports.measures import (
+    Metric,
+    RunMeasure,
+    best_score,
+    final_score,
+    rounds_to,
+    score_at,
+)
 from fewsync.reports.methods import Method, pool
 from fewsync.reports.page import Page, Section, to_html
 from fewsync.reports.paper import Paper
@@ -62,7 +69,7 @@ def write_report(
     """
     several = [folders] if isinstance(folders, str | os.PathLike) else folders
     given = [Path(folder).expanduser() for folder in several]
-    network = Link.parse(DEFAULT_LINK if link is None else link)
+    network = LinkModel.parse(DEFAULT_LINK if link is None else link)
     methods, left_out = pool([read_run(folder) for folder in find_runs(given)])
     if not methods:
         raise InputError("No run has finished a round yet.")
@@ -110,7 +117,7 @@ def _measures(
     paper: Paper,
     targets: Iterable[float | str],
     rounds: Iterable[int],
-) -> list[Measure]:
+) -> list[RunMeasure]:
     longest = max(run.history.rounds for run in runs)
     goals = (
         [choices.parse_target(target, metric) for target in targets]
@@ -155,7 +162,7 @@ def _files(page: Page) -> dict[str, bytes]:
 
 
 def _summary(
-    page: Page, methods: Sequence[Method], baseline: Method, measures: Sequence[Measure]
+    page: Page, methods: Sequence[Method], baseline: Method, measures: Sequence[RunMeasure]
 ) -> str:
     """Few enough columns for a terminal: the hardest target met, the final score and its gap."""
     final, goals = measures[-1], [measure for measure in measures if measure.counts_rounds]

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fewsync.reports.comparability import mismatch
-from fewsync.reports.estimates import Gap, Verdict, paired_gap, shown, summarise
-from fewsync.reports.measures import Measure, Metric, final_score
+from fewsync.reports.estimates import Conclusion, Gap, paired_gap, shown, summarise
+from fewsync.reports.measures import Metric, RunMeasure, final_score
 from fewsync.reports.methods import Method
 from fewsync.reports.runs import Status
-from fewsync.reports.tables import Cell, Table, Tone
+from fewsync.reports.tables import Cell, ReportTable, Tone
 
-_TONES = {Verdict.BETTER: Tone.GOOD, Verdict.WORSE: Tone.BAD}
+_TONES = {Conclusion.BETTER: Tone.GOOD, Conclusion.WORSE: Tone.BAD}
 
 
 def ranked(methods: Sequence[Method], metric: Metric) -> list[Method]:
@@ -37,7 +37,7 @@ def _rounds_cell(method: Method) -> Cell:
     return Cell(" to ".join(map(str, sorted({min(lengths), max(lengths)}))))
 
 
-def summary_rows(methods: Sequence[Method], measures: Sequence[Measure]) -> list[list[Cell]]:
+def summary_rows(methods: Sequence[Method], measures: Sequence[RunMeasure]) -> list[list[Cell]]:
     """A row for each method, with the best whole cell of each column marked."""
     rows = [[summarise(method, measure) for measure in measures] for method in methods]
     for index, measure in enumerate(measures):
@@ -50,7 +50,9 @@ def summary_rows(methods: Sequence[Method], measures: Sequence[Measure]) -> list
     return rows
 
 
-def results_table(methods: Sequence[Method], metric: Metric, measures: Sequence[Measure]) -> Table:
+def results_table(
+    methods: Sequence[Method], metric: Metric, measures: Sequence[RunMeasure]
+) -> ReportTable:
     runs = [run for method in methods for run in method.runs]
     cells = summary_rows(methods, measures)
     notes = ["Mean ± sample standard deviation over seeds. Bold is the best mean, noise or not."]
@@ -67,7 +69,7 @@ def results_table(methods: Sequence[Method], metric: Metric, measures: Sequence[
     if (intervals := sorted({run.settings.get("eval_every", 1) for run in runs})) != [1]:
         every = " or ".join(map(str, intervals))
         notes.append(f"Runs were evaluated every {every} rounds, and only those rounds count.")
-    return Table(
+    return ReportTable(
         "results",
         metric.name.capitalize(),
         ["Method", "Seeds", "Rounds run", *(measure.title for measure in measures)],
@@ -79,29 +81,29 @@ def results_table(methods: Sequence[Method], metric: Metric, measures: Sequence[
     )
 
 
-def _gap_text(gap: Gap, measure: Measure) -> str:
+def _gap_text(gap: Gap, measure: RunMeasure) -> str:
     digits = "+" + measure.digits.replace("4g", "2g")
     bounds = ", ".join(shown(bound, digits) for bound in gap.interval or ())
     return shown(gap.mean, digits) + (f" [{bounds}]" if bounds else "")
 
 
-def gap_cell(method: Method, baseline: Method, measure: Measure) -> Cell:
+def gap_cell(method: Method, baseline: Method, measure: RunMeasure) -> Cell:
     gap = paired_gap(method, baseline, measure)
     if not gap.differences:
-        return Cell(gap.verdict, gap.reason, Tone.FAINT)
+        return Cell(gap.conclusion, gap.reason, Tone.FAINT)
     count = len(gap.differences)
     numbers = {"difference": gap.mean, "n": count}
     numbers |= zip(("low", "high"), gap.interval or (), strict=False)
     if mismatch([method, baseline], in_length=measure.depends_on_length):
         return Cell(_gap_text(gap, measure), "not comparable", Tone.CAUTION, numbers)
-    note = f"{gap.verdict}, in {count} pairs" if 1 < count < len(method.runs) else gap.verdict
-    return Cell(_gap_text(gap, measure), note, _TONES.get(gap.verdict, Tone.PLAIN), numbers)
+    note = f"{gap.conclusion}, in {count} pairs" if 1 < count < len(method.runs) else gap.conclusion
+    return Cell(_gap_text(gap, measure), note, _TONES.get(gap.conclusion, Tone.PLAIN), numbers)
 
 
 def differences_table(
-    methods: Sequence[Method], baseline: Method, measures: Sequence[Measure]
-) -> Table:
-    return Table(
+    methods: Sequence[Method], baseline: Method, measures: Sequence[RunMeasure]
+) -> ReportTable:
+    return ReportTable(
         "differences",
         f"Difference from {baseline.name}",
         ["Method", *(measure.title.replace("(%)", "(points)") for measure in measures)],
@@ -135,11 +137,11 @@ def conclusion(methods: Sequence[Method], metric: Metric) -> str:
         return "No method is named the best, because more than the method differs between the runs."
     lead = f"Best final {metric.name}: {leader.name}, at {value}."
     gap = paired_gap(leader, methods[1], final)
-    if gap.verdict is Verdict.ONE_SEED:
+    if gap.conclusion is Conclusion.ONE_SEED:
         return f"{lead} With one seed, its lead over {methods[1].name} cannot be told from noise."
     if gap.interval is None:
-        reason = gap.reason or gap.verdict
+        reason = gap.reason or gap.conclusion
         return f"{lead} There is no verdict on its lead over {methods[1].name} ({reason})."
-    verdict = "within noise" if gap.verdict is Verdict.NOISE else "more than noise"
+    conclusion = "within noise" if gap.conclusion is Conclusion.NOISE else "more than noise"
     size = _gap_text(gap, final) + (" points" if unit else "")
-    return f"{lead} Its gap to the next, {methods[1].name}, is {verdict}: {size}."
+    return f"{lead} Its gap to the next, {methods[1].name}, is {conclusion}: {size}."

@@ -30,7 +30,7 @@ class Status(StrEnum):
     DIVERGED = "diverged"
 
 
-class Clients:
+class ClientColumns:
     """The clients of a run that has ended, as columns."""
 
     def __init__(self, outcome: Outcome) -> None:
@@ -61,7 +61,7 @@ class Run:
     planned: int | None
     history: History
     diverged: bool
-    clients: Clients
+    clients: ClientColumns
 
     @cached_property
     def status(self) -> Status:
@@ -129,5 +129,5 @@ def read_run(folder: Path) -> Run:
             planned=int(config["rounds"]) if "rounds" in config else None,
             history=history,
             diverged=outcome.diverged or history.ends_badly,
-            clients=Clients(outcome),
+            clients=ClientColumns(outcome),
         )

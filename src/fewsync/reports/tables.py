@@ -35,7 +35,7 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Table:
+class ReportTable:
     name: str
     """Of its files."""
     title: str
@@ -55,7 +55,7 @@ def _no_formula(text: str) -> str:
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
-def to_csv(table: Table) -> str:
+def to_csv(table: ReportTable) -> str:
     extras = [
         (index, name)
         for index in range(len(table.columns))
@@ -76,7 +76,7 @@ def _markdown(text: str) -> str:
     return html.escape(escaped, quote=False)
 
 
-def to_markdown(table: Table) -> str:
+def to_markdown(table: ReportTable) -> str:
     def cell(cell: Cell) -> str:
         return f"**{_markdown(str(cell))}**" if cell.tone is Tone.BEST else _markdown(str(cell))
 
@@ -114,7 +114,7 @@ def _latex(text: str) -> str:
     return re.sub(r"-(?=-)", "-{}", one_line(text).translate(_LATEX))
 
 
-def to_latex(table: Table) -> str:
+def to_latex(table: ReportTable) -> str:
     def cell(cell: Cell) -> str:
         return rf"\textbf{{{_latex(str(cell))}}}" if cell.tone is Tone.BEST else _latex(str(cell))
 

@@ -7,13 +7,13 @@ from fewsync.reports.estimates import shown
 from fewsync.reports.measures import Metric
 from fewsync.reports.methods import assignments
 from fewsync.reports.runs import Run
-from fewsync.reports.tables import Cell, Table, Tone
+from fewsync.reports.tables import Cell, ReportTable, Tone
 from fewsync.runs.comparison import ComparisonFolder, Search, TrialScore, comparison_of
 
 
 class Tuned(NamedTuple):
-    winners: list[Table]
-    trials: list[Table]
+    winners: list[ReportTable]
+    trials: list[ReportTable]
     cautions: list[str]
 
 
@@ -53,7 +53,7 @@ def tuning_tables(runs: Sequence[Run]) -> Tuned:
         winners = [_winner_row(label, search, metric) for label, search in searches]
         columns = ["Method", "Winner", "At an edge", "Trials", score]
         tuned.winners.append(
-            Table(f"tuning{suffix}", f"Tuning{where}", columns, winners, [note], 3)
+            ReportTable(f"tuning{suffix}", f"Tuning{where}", columns, winners, [note], 3)
         )
         trials = [
             [Cell(label), Cell(assignments(trial.settings)), _score(trial, metric)]
@@ -61,7 +61,9 @@ def tuning_tables(runs: Sequence[Run]) -> Tuned:
             for trial in search.trials
         ]
         columns = ["Method", "Settings", score]
-        tuned.trials.append(Table(f"trials{suffix}", f"Each trial{where}", columns, trials, (), 2))
+        tuned.trials.append(
+            ReportTable(f"trials{suffix}", f"Each trial{where}", columns, trials, (), 2)
+        )
         if edges := [f"{label} ({', '.join(s.edges)})" for label, s in searches if s.edges]:
             tuned.cautions.append(
                 f"Tuning{where} ended at the edge of what was tried for {'; '.join(edges)}."

@@ -64,7 +64,7 @@ def carry_out(
         for line in (*splits.notes, *_outline(plan, path)):
             say(line)
         # The methods take turns, so that an early estimate of the time holds for all of them.
-        first = _unfinished([job for turn in zip(*trials, strict=True) for job in turn])
+        first = _unfinished([run for turn in zip(*trials, strict=True) for run in turn])
         later = _unfinished(finals([{}] * len(plan.methods)))
         size = min(processes or _processes(plan, splits), max(len(first), len(later)))
         rounds = sum(map(_rounds_left, first + later))
@@ -72,9 +72,11 @@ def carry_out(
             config = (first + later)[0].config
             for line in time_estimate(build_problem(config, splits), rounds / size):
                 say(line)
-        with pool(size, splits) as run, progress_bar("round", rounds) as progress:
-            _run_counting(run, first, progress, size)
-            _run_counting(run, _unfinished(finals(_winners(plan, trials, folder))), progress, size)
+        with pool(size, splits) as run_all, progress_bar("round", rounds) as progress:
+            _run_counting(run_all, first, progress, size)
+            _run_counting(
+                run_all, _unfinished(finals(_winners(plan, trials, folder))), progress, size
+            )
 
 
 def _outline(plan: ComparisonPlan, path: Path) -> list[str]:
@@ -126,25 +128,25 @@ def _processes(plan: ComparisonPlan, splits: data.Splits) -> int:
     return max(1, min(torch.get_num_threads() // max(1, plan.shared.workers), room))
 
 
-def _unfinished(jobs: Sequence[PlannedRun]) -> list[PlannedRun]:
-    return [job for job in jobs if finished_outcome(job.folder, job.config.rounds) is None]
+def _unfinished(runs: Sequence[PlannedRun]) -> list[PlannedRun]:
+    return [run for run in runs if finished_outcome(run.folder, run.config.rounds) is None]
 
 
-def _rounds_left(job: PlannedRun) -> int:
-    return max(0, job.config.rounds - count_rounds(job.folder))
+def _rounds_left(run: PlannedRun) -> int:
+    return max(0, run.config.rounds - count_rounds(run.folder))
 
 
 def _run_counting(
-    run: RunAll, jobs: Sequence[PlannedRun], progress: Progress, processes: int
+    run_all: RunAll, runs: Sequence[PlannedRun], progress: Progress, processes: int
 ) -> None:
-    left = {job.folder: _rounds_left(job) for job in jobs}
+    left = {run.folder: _rounds_left(run) for run in runs}
 
-    def on_round(job: PlannedRun, number: int, seconds: float) -> None:
-        if job.config.rounds - number < left[job.folder]:  # else repeated since a checkpoint
-            left[job.folder] -= 1
+    def on_round(run: PlannedRun, number: int, seconds: float) -> None:
+        if run.config.rounds - number < left[run.folder]:  # else repeated since a checkpoint
+            left[run.folder] -= 1
             progress.advance(seconds=seconds / processes)
 
-    run(jobs, on_round)
+    run_all(runs, on_round)
     if never_run := sum(left.values()):  # of runs that diverged or stopped early
         progress.advance(never_run)
 
@@ -157,9 +159,9 @@ def _winners(
     measure = plan.tuning.tuning_measure
     searches = {
         method.label: tuning.choose(
-            plan.trials(method), [tuning.score(job, measure) for job in jobs], measure
+            plan.trials(method), [tuning.score(run, measure) for run in runs], measure
         )
-        for method, jobs in zip(plan.methods, trials, strict=True)
+        for method, runs in zip(plan.methods, trials, strict=True)
     }
     rounds = plan.tuning.tuning_rounds
     folder.write_tuning(TuningResult(measure=measure, rounds=rounds, methods=searches))

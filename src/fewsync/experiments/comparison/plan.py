@@ -32,7 +32,7 @@ class Tuning(BaseModel):
 
 
 @dataclass(frozen=True)
-class Method:
+class PlannedMethod:
     label: str
     slug: str
     """The name of its folders."""
@@ -47,7 +47,7 @@ class Method:
 @dataclass(frozen=True)
 class ComparisonPlan:
     shared: RunConfig
-    methods: list[Method]
+    methods: list[PlannedMethod]
     seeds: list[int]
     tuning: Tuning
     common: dict[str, Any]
@@ -57,18 +57,18 @@ class ComparisonPlan:
         others = OF_A_METHOD | {"hyperparameters", "label", "seed", "out"}
         return self.shared.model_dump(exclude=others, exclude_none=True)
 
-    def trials(self, method: Method) -> list[dict[str, Any]]:
+    def trials(self, method: PlannedMethod) -> list[dict[str, Any]]:
         if not self.tuning.trials:
             return []
         if self.tuning.search == "grid":
             return search.grid(method.space, self.tuning.trials)
         return search.random_points(method.space, self.tuning.trials, self.seeds[0])
 
-    def final_config(self, method: Method, chosen: dict[str, Any], seed: int) -> RunConfig:
+    def final_config(self, method: PlannedMethod, chosen: dict[str, Any], seed: int) -> RunConfig:
         own = {"label": method.label, "seed": seed}
         return resolve(self.shared_settings(), method.fixed, chosen, own)
 
-    def trial_config(self, method: Method, trial: dict[str, Any]) -> RunConfig:
+    def trial_config(self, method: PlannedMethod, trial: dict[str, Any]) -> RunConfig:
         rounds = self.tuning.tuning_rounds
         return self.final_config(method, trial, self.seeds[0]).model_copy(
             update={

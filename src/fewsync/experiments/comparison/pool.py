@@ -31,22 +31,22 @@ class PlannedRun(NamedTuple):
 
 
 OnRound = Callable[[PlannedRun, int, float], None]
-"""Takes the job, the round that it has ended and the seconds that the round took."""
+"""Takes the run, the round that it has ended and the seconds that the round took."""
 RunAll = Callable[[Iterable[PlannedRun], OnRound], None]
 
 
-def _run(job: PlannedRun, splits: data.Splits, on_round: Callable[[int, float], None]) -> None:
+def _run(run: PlannedRun, splits: data.Splits, on_round: Callable[[int, float], None]) -> None:
     with quiet(), suppress(DivergedError):  # Its outcome says so.
         run_problem(
-            build_problem(job.config, splits),
-            job.folder,
+            build_problem(run.config, splits),
+            run.folder,
             resume=True,
             callbacks=[lambda record, _: on_round(record["round"], record["seconds"])],
         )
 
 
 def _serve(pipe: Connection) -> None:
-    """Answer each job with its rounds, and then with None or an error."""
+    """Answer each run with its rounds, and then with None or an error."""
 
     def die_with_parent() -> None:
         if parent := multiprocessing.parent_process():
@@ -57,18 +57,18 @@ def _serve(pipe: Connection) -> None:
     splits = None
     with suppress(KeyboardInterrupt, EOFError):
         signal.signal(signal.SIGTERM, signal.default_int_handler)
-        while job := pipe.recv():
+        while run := pipe.recv():
             try:
-                splits = splits or load_data(job.config)
-                _run(job, splits, lambda *round: pipe.send(round))
+                splits = splits or load_data(run.config)
+                _run(run, splits, lambda *round: pipe.send(round))
                 pipe.send(None)
             except (FewsyncError, OSError) as error:
                 pipe.send(error)
     os._exit(0)  # Everything is on disk, and unloading torch is slow.
 
 
-def _share(pipes: list[Connection], jobs: Iterable[PlannedRun], on_round: OnRound) -> None:
-    waiting, idle = deque(jobs), list(pipes)
+def _share(pipes: list[Connection], runs: Iterable[PlannedRun], on_round: OnRound) -> None:
+    waiting, idle = deque(runs), list(pipes)
     busy: dict[Connection, PlannedRun] = {}
     while waiting or busy:
         while waiting and idle:
@@ -94,11 +94,11 @@ def _share(pipes: list[Connection], jobs: Iterable[PlannedRun], on_round: OnRoun
 
 @contextmanager
 def pool(size: int, splits: data.Splits) -> Iterator[RunAll]:
-    """A function that runs jobs on `splits`. With a `size` of 1, it does so in this process."""
+    """A function that trains runs on `splits`. With a `size` of 1, it does so in this process."""
 
-    def in_turn(jobs: Iterable[PlannedRun], on_round: OnRound) -> None:
-        for job in jobs:
-            _run(job, splits, partial(on_round, job))
+    def in_turn(runs: Iterable[PlannedRun], on_round: OnRound) -> None:
+        for run in runs:
+            _run(run, splits, partial(on_round, run))
 
     if size <= 1:
         yield in_turn

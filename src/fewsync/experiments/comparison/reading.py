@@ -8,7 +8,7 @@ from typing import Any
 
 from fewsync.core.errors import InputError, unknown_name
 from fewsync.core.settings import Seed, checked
-from fewsync.experiments.comparison.plan import OF_A_METHOD, ComparisonPlan, Method, Tuning
+from fewsync.experiments.comparison.plan import OF_A_METHOD, ComparisonPlan, PlannedMethod, Tuning
 from fewsync.experiments.comparison.search import Span, dimension, has_spans, listed_points
 from fewsync.experiments.config import RunConfig, anchored, merged, names_in, resolve, validated
 from fewsync.experiments.importing import short_names
@@ -113,7 +113,7 @@ def _takes(algorithm: str) -> set[str]:
     return OF_A_METHOD | {field.name for field in fields(find_algorithm(algorithm, {}))}
 
 
-def _method(name: str, label: str, layers: Sequence[_Layer]) -> Method:
+def _method(name: str, label: str, layers: Sequence[_Layer]) -> PlannedMethod:
     tables = [layer.table_for(name, label) for layer in layers]
     algorithm = merged({"algorithm": name}, *tables)["algorithm"]
     if not isinstance(algorithm, str):
@@ -130,10 +130,12 @@ def _method(name: str, label: str, layers: Sequence[_Layer]) -> Method:
     space = {k: dimension(k, v) for k, v in settings.items() if isinstance(v, list | dict)}
     fixed = {key: value for key, value in settings.items() if key not in space}
     slug = re.sub(r"[^\w.]+", "-", label.lower()).strip("-.")[:60] or "method"
-    return Method(label, slug, fixed, space)
+    return PlannedMethod(label, slug, fixed, space)
 
 
-def _check_all_used(layers: Sequence[_Layer], names: list[str], methods: list[Method]) -> None:
+def _check_all_used(
+    layers: Sequence[_Layer], names: list[str], methods: list[PlannedMethod]
+) -> None:
     labels = {*names, *(method.label for method in methods)}
     taken = set().union(*(_takes(method.fixed["algorithm"]) for method in methods))
     for layer in layers:
@@ -148,7 +150,7 @@ def _check_all_used(layers: Sequence[_Layer], names: list[str], methods: list[Me
                 raise unknown_name("setting", key, taken | _SHARED | _OWN)
 
 
-def _with_space(method: Method, tuning: Tuning) -> Method:
+def _with_space(method: PlannedMethod, tuning: Tuning) -> PlannedMethod:
     """Where the user searches nothing, the algorithm's own ranges, less whatever is fixed."""
     if method.space or not tuning.trials:
         return method
@@ -167,7 +169,7 @@ def _with_space(method: Method, tuning: Tuning) -> Method:
     return replace(method, space=space)
 
 
-def _budget(methods: Sequence[Method], tuning: Tuning, asked: int | None) -> int:
+def _budget(methods: Sequence[PlannedMethod], tuning: Tuning, asked: int | None) -> int:
     """The one number of trials that every method gets."""
     tuned = [method for method in methods if method.space]
     if not tuned:

@@ -15,7 +15,7 @@ _SWEEPS = {
 }
 
 
-class Published(NamedTuple):
+class PublishedFigure(NamedTuple):
     table: int | None
     """None for the sensitivity sweeps."""
     label: str
@@ -26,14 +26,14 @@ class Published(NamedTuple):
     """As printed."""
 
 
-def published(recipe: str) -> list[Published]:
+def published(recipe: str) -> list[PublishedFigure]:
     if recipe in _SWEEPS:
         pairs = zip(RECIPES[recipe].settings["methods"], _SWEEPS[recipe], strict=True)
-        return [Published(None, label, "top_accuracy", None, value) for label, value in pairs]
+        return [PublishedFigure(None, label, "top_accuracy", None, value) for label, value in pairs]
     text = files(__package__).joinpath("tables.csv").read_text(encoding="utf-8")
     header, *rows = csv.reader(text.splitlines())
     return [
-        Published(int(table), label, cast(Measure, measure), float(at) if at else None, value)
+        PublishedFigure(int(table), label, cast(Measure, measure), float(at) if at else None, value)
         for name, table, measure, at, *values in rows
         if name == recipe
         for label, value in zip(header[4:], values, strict=True)

@@ -1,24 +1,30 @@
 """A client's side of a round, for any algorithm."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import count, islice
 from typing import Annotated, Any
 
 import torch
 import torch.nn.functional as F
 from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
-from torch import nn
+from torch import Tensor, nn
 
 from fewsync.algorithms.interface import Algorithm, Round
-from fewsync.core.buffers import buffer_changes, shared_buffers
+from fewsync.core.buffers import set_buffers, shared_buffers
 from fewsync.core.errors import InputError
-from fewsync.core.layout import Layout, parameter_layout, trainable_parameters
+from fewsync.core.layout import parameter_layout, trainable_parameters
+from fewsync.core.seeding import GeneratorStates
 from fewsync.core.settings import Count, Range, checked
-from fewsync.core.state import cloned
-from fewsync.flower.gradient import Loss, ModelGradient
+from fewsync.engines.batch import Batch, as_batch
+from fewsync.engines.objective import Loss, Objective, start_training, warn_of_dropout_left_off
 from fewsync.flower.memory import recall, remember
-from fewsync.flower.protocol import BROADCAST, TASK, UPDATE, Task, as_update, describe, fingerprint
+from fewsync.flower.protocol import BROADCAST, UPDATE, Task, describe, fingerprint
 from fewsync.flower.records import from_record, to_record
+from fewsync.rounds.client import Client
+from fewsync.rounds.gradient import ModuleGradient
+from fewsync.rounds.server import Broadcast
+from fewsync.rounds.weights import FlatWeights
 
 
 def train(
@@ -40,64 +46,93 @@ def train(
         context: Its `state` keeps what the algorithm remembers between this node's rounds.
         algorithm: The same as the server's, settings included.
         model: It takes the server's weights, and ends as this node's local model.
-        batches: One pass of ``(inputs, targets)`` pairs, such as a `DataLoader`, with one step on
-            each. Inputs that are a tuple or a dict are unpacked into the model's arguments.
+        batches: One pass of ``(inputs, targets)`` pairs or of dicts, such as a `DataLoader`, with
+            one step on each. They go into the model as in `simulate`.
         examples: How many this node has.
         local_epochs: Passes over `batches`. By default, 1.
         local_steps: Steps in all, in place of `local_epochs`.
-        loss: ``loss(output, target)``, the mean over a batch.
+        loss: ``loss(output, target)`` or ``loss(output, target, model)``, the mean over a batch.
 
     Raises:
         InputError: If the server runs another algorithm, or trains other parameters.
     """
     examples = checked("examples", examples, Annotated[int, Range(0)])
     steps = _steps(batches, local_epochs, local_steps)
-    layout = parameter_layout(model)
-    task = _task_in(message, algorithm, layout)
+    task = _task_in(message, algorithm, model)
     metrics = MetricRecord({task.examples_key: examples})
     if task.count_only or not examples:
         return Message(RecordDict({"metrics": metrics}), reply_to=message)
 
     records = message.content.array_records
-    _load(model, records[task.arrays_key])
-    parameters = list(trainable_parameters(model).values())
-    x, buffers = layout.flatten(parameters), cloned(shared_buffers(model))
+    arrays = records[task.arrays_key]
+    _load(model, arrays, task.new_buffers)
+    start_training(model)
+    warn_of_dropout_left_off(model)
+    weights = FlatWeights(trainable_parameters(model), share=False)
+    x = weights.y.clone()
+    buffers = {n: b.detach().clone() for n, b in shared_buffers(model).items() if n in arrays}
     received = {name: v.to(x) for name, v in from_record(records.get(BROADCAST) or {}).items()}
     round = Round(task.number, task.lr, algorithm.weight_decay)
     memory = recall(context, task, algorithm, x)
 
-    worker = algorithm.start(torch.empty_like(x), x, received, memory, round)
-    gradient = ModelGradient(model, loss)
-    for inputs, targets in islice(steps, algorithm.step_limit(round)):
-        gradient.advance(inputs, targets)
-        algorithm.step(worker, gradient)
-    layout.write(worker.y, parameters)
-    update = as_update(algorithm.finish(worker), buffer_changes(shared_buffers(model), buffers))
+    client = Client.start(algorithm, Broadcast(x, buffers, received), weights.y, memory, round)
+    steps = islice(steps, algorithm.step_limit(round))
+    metrics["train_loss"] = _take_steps(client, model, weights, loss, steps)
+    weights.push()
+    if task.as_stock:
+        state = model.state_dict()
+        trained = to_record({key: state[key] for key in arrays})
+        content = RecordDict({task.arrays_key: trained, "metrics": metrics})
+    else:
+        update = client.finish(shared_buffers(model))
+        remember(context, task, client.worker.memory)
+        content = RecordDict({UPDATE: to_record(update), "metrics": metrics})
+    return Message(content, reply_to=message)
 
-    remember(context, task, worker.memory)
-    metrics["train_loss"] = gradient.mean_loss()
-    return Message(RecordDict({UPDATE: to_record(update), "metrics": metrics}), reply_to=message)
 
-
-def _task_in(message: Message, algorithm: Algorithm, layout: Layout) -> Task:
-    if TASK not in message.content:
-        raise InputError("fewsync.flower.train answers only a fewsync.flower.Strategy's training.")
-    fields: dict[str, Any] = dict(message.content.config_records[TASK])
-    task = Task(**fields)
+def _task_in(message: Message, algorithm: Algorithm, model: nn.Module) -> Task:
+    task = Task.read(message.content)
     if task.algorithm != describe(algorithm):
         raise InputError(f"The server runs {task.algorithm}, but this node {describe(algorithm)}.")
-    if task.layout != fingerprint(layout):
+    if task.layout != fingerprint(parameter_layout(model)):
         raise InputError("This node's trainable parameters are not those of the server's model.")
     return task
 
 
-def _load(model: nn.Module, arrays: ArrayRecord) -> None:
+def _load(model: nn.Module, arrays: ArrayRecord, new_buffers: list[str]) -> None:
+    state, device = from_record(arrays), next(model.parameters()).device
+    # `load_state_dict` neither makes nor resizes a buffer.
+    names = [name for name in (*shared_buffers(model), *new_buffers) if name in state]
+    set_buffers(model, {name: state[name].to(device) for name in names})
     # Not strict, because a server may leave frozen weights out.
-    if unknown := model.load_state_dict(from_record(arrays), strict=False).unexpected_keys:
+    if unknown := model.load_state_dict(state, strict=False).unexpected_keys:
         raise InputError(f"The server sent {unknown[0]}, which this node's model does not have.")
-    # A layer that the user put in eval mode within a training model stays so.
-    if not model.training:
-        model.train()
+
+
+def _take_steps(
+    client: Client, model: nn.Module, weights: FlatWeights, loss: Loss, steps: Iterable[Any]
+) -> float:
+    """Returns the mean loss over the steps' examples."""
+    objective, device = Objective(loss), weights.y.device
+
+    def backward(batch: Batch, generators: GeneratorStates) -> Tensor:
+        generators.restore()
+        value = objective(model, loss, batch)[1]
+        if value.requires_grad:  # A branch may bypass every trainable parameter.
+            value.backward()
+        return value
+
+    losses, sizes = [], []
+    for data in steps:
+        batch = as_batch(data, "this node's data", model).to(device)
+        gradient = ModuleGradient(model, weights, partial(backward, batch, GeneratorStates(device)))
+        client.step(gradient)
+        if gradient.loss is not None:
+            losses.append(gradient.loss)
+            sizes.append(batch.rows)
+    values, counts = torch.tensor(losses, dtype=torch.float64), torch.tensor(sizes)
+    # A batch whose labels are all ignored has a NaN loss, and a gradient of zero.
+    return float((values * counts).nansum() / counts[~values.isnan()].sum())
 
 
 def _steps(batches: Iterable[Any], epochs: int | None, steps: int | None) -> Iterator[Any]:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fewsync.core.buffers import shared_buffers
 from fewsync.core.layout import parameter_layout, trainable_parameters
 from fewsync.core.state import State
-from fewsync.flower.records import RecordError, check_shapes, from_record, to_array
+from fewsync.flower.records import RecordError, check_names, check_shapes, from_record, to_array
 
 
 class ModelMap:
@@ -17,6 +17,8 @@ class ModelMap:
 
     def __init__(self, model: nn.Module) -> None:
         self.layout = parameter_layout(model)
+        self.new_buffers: list[str] = []
+        """Those that the model lacks, since a forward pass makes them."""
         changing = {**trainable_parameters(model), **shared_buffers(model)}
         self._templates = {name: tensor.detach().to("meta") for name, tensor in changing.items()}
         names = {id(tensor): name for name, tensor in changing.items()}
@@ -25,17 +27,25 @@ class ModelMap:
             key: names.get(id(tensor)) for key, tensor in model.state_dict(keep_vars=True).items()
         }
 
+    def add_buffers(self, buffers: Mapping[str, Tensor]) -> None:
+        for name, buffer in buffers.items():
+            if name not in self._names:
+                self.new_buffers.append(name)
+                self._names[name], self._templates[name] = name, buffer.to("meta")
+
     def read(self, record: ArrayRecord) -> tuple[Tensor, State]:
         """The flat trainable parameters, and the buffers. Frozen weights are not even decoded."""
         tensors = from_record(
             {name: array for key, array in record.items() if (name := self._names.get(key, key))}
         )
-        check_shapes(tensors, self._templates)
-        x = self.layout.flatten(tensors.pop(name) for name in self.layout.names)
+        check_names(tensors, self._templates.keys() - (set(self.new_buffers) - set(tensors)))
+        parameters = {name: tensors.pop(name) for name in self.layout.names}
+        check_shapes(parameters, self._templates)  # A forward pass may resize a buffer.
+        x = self.layout.flatten(parameters.values())
         return x, {name: self._as_buffer(name, tensor) for name, tensor in tensors.items()}
 
     def write(self, x: Tensor, buffers: Mapping[str, Tensor], like: ArrayRecord) -> ArrayRecord:
-        """A record with the keys, the dtypes and the frozen weights of `like`."""
+        """A record with the keys, the dtypes and the frozen weights of `like`, and new buffers."""
         tensors = {**dict(zip(self.layout.names, self.layout.views(x), strict=True)), **buffers}
         record = ArrayRecord()
         for key, array in like.items():
@@ -44,6 +54,9 @@ class ModelMap:
                 rounded = tensors[name].to(self._templates[name].dtype)
                 array = to_array(rounded.to(getattr(torch, array.dtype)))
             record[key] = array
+        for name in self.new_buffers:
+            if name in buffers and name not in record:
+                record[name] = to_array(buffers[name])
         return record
 
     def _as_buffer(self, name: str, tensor: Tensor) -> Tensor:

@@ -1,13 +1,16 @@
 """What the strategy and `train` say to each other, beside the records that stock clients read."""
 
+import json
 import logging
 import re
 import zlib
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
+
+from flwr.app import ConfigRecord, RecordDict
 
 from fewsync.algorithms.interface import Algorithm
+from fewsync.core.errors import InputError
 from fewsync.core.layout import Layout
-from fewsync.core.state import State, prefixed
 
 TASK = "fewsync.task"
 """To a node: its `Task`."""
@@ -22,7 +25,7 @@ logger = logging.getLogger("flwr.fewsync")
 
 @dataclass(frozen=True)
 class Task:
-    """One node's orders for one round."""
+    """What one node is to do in one round."""
 
     algorithm: str
     layout: int
@@ -35,10 +38,24 @@ class Task:
     """The `number` of this node's last update that the server used, or 0."""
     count_only: bool
     """The node is outside the cohort, and is only asked how many examples it has."""
+    new_buffers: list[str] = field(default_factory=list)
+    """Buffers that a forward pass made in an earlier round, and that a fresh model lacks."""
+    as_stock: bool = False
+    """Flower's clipping needs the form of its own messages: one config out, a state dict back."""
 
+    def records(self, config_key: str, config: ConfigRecord) -> dict[str, ConfigRecord]:
+        if self.as_stock:
+            return {config_key: ConfigRecord({**config, TASK: json.dumps(asdict(self))})}
+        return {config_key: config, TASK: ConfigRecord(asdict(self))}
 
-def as_update(upload: State, buffer_changes: State) -> State:
-    return prefixed("upload", upload) | prefixed("buffer", buffer_changes)
+    @staticmethod
+    def read(content: RecordDict) -> "Task":
+        for key, record in content.config_records.items():
+            if key == TASK:
+                return Task(**record)  # type: ignore[arg-type]
+            if TASK in record:
+                return Task(**json.loads(str(record[TASK])))
+        raise InputError("fewsync.flower.train answers only a fewsync.flower.Strategy's training.")
 
 
 def describe(algorithm: Algorithm) -> str:

@@ -1,6 +1,6 @@
 """Tensors in Flower's records. Flower stores NumPy arrays, and NumPy has no bfloat16."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from io import BytesIO
 
 import numpy as np
@@ -40,11 +40,14 @@ def to_array(tensor: Tensor) -> Array:
     return Array("bfloat16", bits.shape, _BFLOAT16_BITS, bits.data)
 
 
-def check_shapes(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:
-    if missing := expected.keys() - found.keys():
+def check_names(found: Collection[str], expected: Collection[str]) -> None:
+    if missing := set(expected) - set(found):
         raise RecordError(f"{min(missing)} is missing")
-    if unknown := found.keys() - expected.keys():
+    if unknown := set(found) - set(expected):
         raise RecordError(f"{min(unknown)} is not expected")
+
+
+def check_shapes(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:
     for name, tensor in found.items():
         if tensor.shape != (shape := expected[name].shape):
             raise RecordError(f"{name} has shape {list(tensor.shape)}, not {list(shape)}")

@@ -1,7 +1,7 @@
 """Reading the nodes' replies, whether they come from `train` or from a stock client."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 
@@ -9,13 +9,14 @@ import torch
 from flwr.app import ArrayRecord, Message
 
 from fewsync.algorithms.interface import Round
-from fewsync.algorithms.rehearsal import blank_upload
-from fewsync.core.buffers import buffer_changes
 from fewsync.core.errors import InputError
-from fewsync.core.state import State
-from fewsync.flower.protocol import UPDATE, as_update, describe, logger
-from fewsync.flower.records import RecordError, check_shapes, from_record
-from fewsync.flower.server import Server
+from fewsync.core.state import State, prefixed, under
+from fewsync.flower.global_model import GlobalModel
+from fewsync.flower.protocol import UPDATE, describe, logger
+from fewsync.flower.records import RecordError, check_names, check_shapes, from_record
+from fewsync.rounds.aggregate import Update, is_finite
+from fewsync.rounds.client import Client, blank_update
+from fewsync.rounds.server import Server
 
 
 def sender(reply: Message) -> int:
@@ -52,17 +53,28 @@ def require_examples(examples: float) -> float:
     return examples
 
 
-class UpdateSum:
-    """The weighted sum of one round's updates. Only one is decoded at a time."""
+def suits_stock_clients(server: Server, round: Round) -> bool:
+    """Whether the state dict after plain SGD steps is all that the algorithm needs of a client."""
+    algorithm = server.algorithm
+    return (
+        algorithm.only_descends
+        and not algorithm.weight_decay
+        and algorithm.step_limit(round) is None
+        and not algorithm.init_memory(server.x)
+    )
 
-    def __init__(self, server: Server, round: Round) -> None:
-        self._server, self._algorithm, self._round = server, server.algorithm, round
-        self._received = server.algorithm.broadcast(server.state, round)
-        self._sums: State = {}
-        self._weight = 0.0
 
-    def add(self, reply: Message, weight: float) -> None:
-        """Add the update in `reply`, or raise a `RecordError` and add none of it."""
+class UpdateReader:
+    """Decodes and checks one round's replies, one at a time."""
+
+    def __init__(self, model: GlobalModel, round: Round, replies: Iterable[Message]) -> None:
+        self._model, self._round, self._algorithm = model, round, model.server.algorithm
+        self._broadcast = model.broadcast(round)
+        contents = [reply.content for reply in replies if not reply.has_error()]
+        self._records = [record for c in contents for record in c.array_records.values()]
+
+    def update_in(self, reply: Message) -> Update:
+        """Raises a `RecordError` if it has none that can be used."""
         records = reply.content.array_records
         if UPDATE in records:
             update = self._from_train(records[UPDATE])
@@ -70,50 +82,51 @@ class UpdateSum:
             update = self._from_stock(next(iter(records.values())), sender(reply))
         else:
             raise RecordError(f"it must send one ArrayRecord, not {len(records)}")
-        # A norm also overflows on values whose squares a server rule could not hold.
-        if not all(torch.linalg.vector_norm(value).isfinite() for value in update.values()):
+        if not is_finite(update.values()):
             raise RecordError("its update is NaN or infinite")
-        for name, value in update.items():
-            if name not in self._sums:
-                self._sums[name] = torch.zeros_like(value)
-            self._sums[name].add_(value, alpha=weight)
-        self._weight += weight
+        return update
 
-    def mean(self) -> State:
-        return {name: total / self._weight for name, total in self._sums.items()}
+    def _from_train(self, record: ArrayRecord) -> Update:
+        update, blank = from_record(record), self._blank
+        # A forward pass may resize a buffer, or make one on every node.
+        buffers = {
+            key: value
+            for key, value in prefixed("buffer", under("buffer", update)).items()
+            if key in blank or self._is_new_buffer(key)
+        }
+        check_names(update, blank | buffers)
+        check_shapes(update, blank | buffers)
+        return {name: value.to(blank.get(name, value).dtype) for name, value in update.items()}
 
-    def _from_train(self, record: ArrayRecord) -> State:
-        update = from_record(record)
-        check_shapes(update, self._blank)
-        return {name: value.to(self._blank[name].dtype) for name, value in update.items()}
+    def _is_new_buffer(self, key: str) -> bool:
+        is_new = key.removeprefix("buffer/") not in self._model.arrays
+        return is_new and all(key in record for record in self._records)
 
-    def _from_stock(self, record: ArrayRecord, node: int) -> State:
-        """The update of a worker whose steps ended at the state dict in `record`."""
-        if not self._suits_stock_clients:
+    def _from_stock(self, record: ArrayRecord, node: int) -> Update:
+        """The update of a client whose steps ended at the state dict in `record`."""
+        if not suits_stock_clients(self._model.server, self._round):
             raise InputError(
                 f"Node {node} replied with a state dict, as a stock Flower client does, but "
                 f"{describe(self._algorithm)} needs more of a client than plain SGD. Have the "
                 "ClientApp return fewsync.flower.train(...)."
             )
-        y, buffers = self._server.map.read(record)
-        sent = self._server.sent
-        worker = self._algorithm.start(torch.empty_like(y), sent, self._received, {}, self._round)
-        worker.y.copy_(y)
-        changes = buffer_changes(buffers, self._server.buffers)
-        return as_update(self._algorithm.finish(worker), changes)
-
-    @cached_property
-    def _suits_stock_clients(self) -> bool:
-        algorithm = self._algorithm
-        return (
-            algorithm.only_descends
-            and not algorithm.weight_decay
-            and algorithm.step_limit(self._round) is None
-            and not algorithm.init_memory(self._server.sent)
+        y, buffers = self._model.map.read(record)
+        check_shapes(buffers, buffers | self._buffers_of_fixed_shape)
+        client = Client.start(
+            self._algorithm, self._broadcast, torch.empty_like(y), {}, self._round
         )
+        client.worker.y.copy_(y)
+        return client.finish(buffers)
 
     @cached_property
-    def _blank(self) -> State:
-        server = self._server
-        upload = blank_upload(self._algorithm, server.sent, self._received, self._round)
-        return as_update(upload, buffer_changes(server.buffers, server.buffers))
+    def _buffers_of_fixed_shape(self) -> State:
+        """If some node sends a buffer in its old shape, another shape is a fault, not a resize."""
+        return {
+            name: buffer
+            for name, buffer in self._broadcast.buffers.items()
+            if any(name in r and tuple(r[name].shape) == buffer.shape for r in self._records)
+        }
+
+    @cached_property
+    def _blank(self) -> Update:
+        return blank_update(self._algorithm, self._broadcast, self._round)

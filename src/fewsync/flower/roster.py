@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Literal, TypeAlias
 
-from torch import Tensor
-
-from fewsync.algorithms.interface import Algorithm, Round
-from fewsync.algorithms.rehearsal import blank_upload
+from fewsync.algorithms.interface import Round
 from fewsync.flower.protocol import logger
+from fewsync.rounds.client import blank_update
+from fewsync.rounds.server import Server
 
 Weighting: TypeAlias = Literal["examples", "uniform"]
 
@@ -51,7 +50,7 @@ class Roster:
         return sum(known[node_id] for node_id in cohort) / (fmean(known.values()) * len(self.nodes))
 
 
-def asks_for_share(algorithm: Algorithm, x: Tensor) -> bool:
+def asks_for_share(server: Server) -> bool:
     """Whether the server's step, in a dry run, calls `Round.share`."""
     asked = False
 
@@ -60,7 +59,6 @@ def asks_for_share(algorithm: Algorithm, x: Tensor) -> bool:
         asked = True
         return 1.0
 
-    round, state = Round(1, algorithm.lr, share=share), algorithm.init_server(x)
-    upload = blank_upload(algorithm, x, algorithm.broadcast(state, round), round)
-    algorithm.apply(x.clone(), state, upload, round)
+    round = Round(1, server.algorithm.lr, share=share)
+    server.unchecked_step(blank_update(server.algorithm, server.broadcast(round), round), round)
     return asked

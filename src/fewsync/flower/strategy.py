@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.common.constant import SUPERLINK_NODE_ID
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg
 from flwr.serverapp.strategy.strategy_utils import sample_nodes
@@ -16,11 +17,18 @@ from fewsync.algorithms.interface import Algorithm
 from fewsync.core.errors import InputError
 from fewsync.core.settings import NonNegative, Range, check_same, checked, settings_of
 from fewsync.core.storage import load_checkpoint, save_checkpoint
-from fewsync.flower.exchange import Exchange
+from fewsync.flower import dp_wrappers
+from fewsync.flower.global_model import GlobalModel
 from fewsync.flower.protocol import describe, fingerprint, logger
-from fewsync.flower.replies import examples_in, leaving_out, require_examples, sender
+from fewsync.flower.replies import (
+    examples_in,
+    leaving_out,
+    require_examples,
+    sender,
+    suits_stock_clients,
+)
 from fewsync.flower.roster import Node, Roster, Weighting, asks_for_share
-from fewsync.flower.server import Server
+from fewsync.flower.training_round import TrainingRound
 
 
 class Strategy(FedAvg):
@@ -46,15 +54,18 @@ class Strategy(FedAvg):
     ) -> None:
         super().__init__(**options)
         _check_arguments(algorithm, model, self.fraction_train)
-        self._algorithm, self._server = algorithm, Server(algorithm, model)
+        self._algorithm, self._model = algorithm, GlobalModel(algorithm, model)
         self._lr_decay: float = checked("lr_decay", lr_decay, Annotated[float, Range(0, 1, "(]")])
         self._roster = Roster(checked("weighting", weighting, Weighting))
-        self._needs_all_sizes = asks_for_share(algorithm, self._server.x)
-        self._exchange: Exchange | None = None
+        self._needs_all_sizes = asks_for_share(self._model.server)
+        self._round: TrainingRound | None = None
+        self._dp_wrapper: str | None = None
+        self._has_stepped = False
+        """Since the caller last showed its arrays, which a wrapper may have changed."""
         self._rounds_done = 0
         self._identity: dict[str, Any] = {
             **settings_of("algorithm", algorithm),
-            "the parameter layout": fingerprint(self._server.map.layout),
+            "the parameter layout": fingerprint(self._model.map.layout),
             "weighting": weighting,
             "lr_decay": self._lr_decay,
         }
@@ -71,35 +82,40 @@ class Strategy(FedAvg):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        self._server.adopt(arrays)
+        self._adopt(arrays)
         if not self.fraction_train:
             return []
-        exchange = self._exchange = self._begin(server_round, config)
-        config = ConfigRecord({**config, "lr": exchange.lr})
+        round = self._round = self._begin(server_round, config)
+        round.as_stock = self._serves_clipping(round, config)
+        config = ConfigRecord({**config, "lr": round.lr})
         # Flower sizes its sample before it waits for the nodes, and so could take too few.
         _, connected = sample_nodes(grid, self.min_available_nodes, 0)
-        sampled = super().configure_train(exchange.number, arrays, config, grid)
-        exchange.cohort = {message.metadata.dst_node_id for message in sampled}
-        self._roster.enrol([*connected, *exchange.cohort])
+        sampled = super().configure_train(round.number, arrays, config, grid)
+        round.cohort = {message.metadata.dst_node_id for message in sampled}
+        self._roster.enrol([*connected, *round.cohort])
         if self._needs_all_sizes:
-            exchange.count_only = self._roster.unsized().intersection(connected) - exchange.cohort
-        return list(exchange.messages(config, self.configrecord_key, self.arrayrecord_key))
+            round.count_only = self._roster.unsized().intersection(connected) - round.cohort
+        return list(round.messages(config, self.configrecord_key, self.arrayrecord_key))
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         if not self.fraction_train:
             return None, None
-        exchange = self._exchange or self._begin(server_round, ConfigRecord())
-        used = [reply.content for reply in exchange.conclude(replies)]
-        self._exchange, self._rounds_done = None, exchange.number
+        round = self._round or self._begin(server_round, ConfigRecord())
+        used = [reply.content for reply in round.conclude(replies)]
+        self._round, self._rounds_done = None, round.number
         if not used:
             return None, None
-        return self._server.arrays.copy(), self.train_metrics_aggr_fn(used, self.weighted_by_key)
+        self._has_stepped = True
+        return self._model.arrays.copy(), self.train_metrics_aggr_fn(used, self.weighted_by_key)
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
+        # Flower shows the round's outcome here first, and `save` must write that one.
+        if self._has_stepped and arrays.keys() == self._model.arrays.keys():
+            self._adopt(arrays)
         number = max(server_round, self._rounds_done)
         return super().configure_evaluate(number, arrays, config, grid)
 
@@ -115,7 +131,9 @@ class Strategy(FedAvg):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model, the algorithm's state and the round count to one safetensors file."""
-        tensors, fields = self._server.pack()
+        if self._dp_wrapper:
+            dp_wrappers.check_saving(self._dp_wrapper, self._model.server, self._has_stepped)
+        tensors, fields = self._model.pack()
         nodes = {node_id: asdict(node) for node_id, node in self._roster.nodes.items()}
         fields |= {"rounds": self._rounds_done, "nodes": nodes}
         save_checkpoint(Path(path), tensors, fields | {"identity": self._identity})
@@ -126,18 +144,36 @@ class Strategy(FedAvg):
         if "nodes" not in fields:
             raise InputError(f"{path} was not saved by a Flower strategy.")
         check_same(fields["identity"], self._identity, path)
-        self._server.unpack(tensors, fields)
-        self._exchange, self._rounds_done = None, fields["rounds"]
+        self._model.unpack(tensors, fields)
+        self._round, self._rounds_done, self._has_stepped = None, fields["rounds"], False
         self._roster.nodes = {int(key): Node(**node) for key, node in fields["nodes"].items()}
-        if self._algorithm.init_memory(self._server.x):
+        if SUPERLINK_NODE_ID in self._roster.unsized():  # Older files may count it as a node.
+            del self._roster.nodes[SUPERLINK_NODE_ID]
+        if self._algorithm.init_memory(self._model.server.x):
             logger.warning(
                 "fewsync: %s keeps memory on the nodes, and a new Flower run starts without it. "
                 "Only the server's state was resumed.",
                 type(self._algorithm).__name__,
             )
-        return self._server.arrays.copy()
+        return self._model.arrays.copy()
 
-    def _begin(self, server_round: int, config: ConfigRecord) -> Exchange:
+    def _adopt(self, arrays: ArrayRecord) -> None:
+        # A master copy would keep what the noise, once rounded, has failed to change.
+        self._model.adopt(arrays, keep_master=self._dp_wrapper is None)
+        self._has_stepped = False
+
+    def _serves_clipping(self, round: TrainingRound, config: ConfigRecord) -> bool:
+        """Whether Flower's own clipping, on the server or in a mod, is to work on this round."""
+        wrapper, server = dp_wrappers.calling_wrapper(), self._model.server
+        if wrapper is None and dp_wrappers.CLIPPING_NORM not in config:
+            return False
+        suits = suits_stock_clients(server, round.for_algorithm())
+        if wrapper and wrapper != self._dp_wrapper:
+            dp_wrappers.check_training(wrapper, server, suits)
+            self._dp_wrapper = wrapper
+        return suits
+
+    def _begin(self, server_round: int, config: ConfigRecord) -> TrainingRound:
         # Apps written for Flower's own strategies give the rate in the config.
         lr = checked('config["lr"]', config.get("lr", self._algorithm.lr), NonNegative)
         if lr != self._algorithm.lr and self._algorithm.was_given("lr"):
@@ -146,7 +182,7 @@ class Strategy(FedAvg):
             )
         number = max(server_round, self._rounds_done + 1)
         lr *= self._lr_decay ** (number - 1)
-        return Exchange(self._server, self._roster, number, lr, self.weighted_by_key)
+        return TrainingRound(self._model, self._roster, number, lr, self.weighted_by_key)
 
 
 def _check_arguments(algorithm: Algorithm, model: nn.Module, fraction_train: float) -> None:

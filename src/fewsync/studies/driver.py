@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
@@ -9,7 +10,9 @@ import torch
 from torch import Tensor
 
 from fewsync.algorithms.interface import Algorithm, Round
-from fewsync.algorithms.rehearsal import FunctionGradient
+from fewsync.core.state import State
+from fewsync.rounds.client import Client, FunctionGradient
+from fewsync.rounds.server import Broadcast, Server
 
 Batch: TypeAlias = Callable[[Tensor], Tensor]
 """One step's stochastic gradient, as a new tensor, at the workers' models ``[M, ..., D]``."""
@@ -25,34 +28,40 @@ class Ensemble:
     def __init__(
         self, algorithm: Algorithm, start: Tensor, workers: int = 1, lr: Tensor | None = None
     ) -> None:
-        self.x = start.clone(memory_format=torch.contiguous_format)
-        self.state = algorithm.init_server(self.x)
-        self._algorithm, self._workers, self._done = algorithm, workers, 0
+        x = start.clone(memory_format=torch.contiguous_format)
+        self._server, self._workers = Server.start(algorithm, x, {}), workers
         self._lr = algorithm.lr if lr is None else lr
+
+    @property
+    def x(self) -> Tensor:
+        return self._server.x
+
+    @property
+    def state(self) -> State:
+        return self._server.state
 
     def round(
         self, batches: Iterable[Batch], watch: Callable[[Tensor], None] | None = None
     ) -> None:
         """Take a local step for each batch, then the server's. `watch` sees each step's outcome."""
-        algorithm, shape = self._algorithm, (self._workers, *self.x.shape)
-        self._done += 1
-        round = Round(self._done, self._lr, algorithm.weight_decay)
-        received = {
-            name: value.expand(self._workers, *value.shape)
-            for name, value in algorithm.broadcast(self.state, round).items()
-        }
-        worker = algorithm.start(self.x.new_empty(shape), self.x.expand(shape), received, {}, round)
+        server, algorithm = self._server, self._server.algorithm
+        round = Round(server.steps + 1, self._lr, algorithm.weight_decay)
+        sent = server.broadcast(round)
+        x = sent.x.expand(self._workers, *sent.x.shape)
+        received = {name: v.expand(self._workers, *v.shape) for name, v in sent.received.items()}
+        y = x.new_empty(x.shape)
+        client = Client.start(algorithm, Broadcast(x, {}, received), y, {}, round)
         for batch in batches:
-            algorithm.step(worker, FunctionGradient(batch))
+            client.step(FunctionGradient(batch))
             if watch:
-                watch(worker.y)
-        mean = {name: worker_mean(value) for name, value in algorithm.finish(worker).items()}
-        algorithm.apply(self.x, self.state, mean, round)
+                watch(y)
+        mean = {name: worker_mean(value) for name, value in client.finish({}).items()}
+        self._server = server.unchecked_step(mean, round)
 
     def keep(self, rows: Tensor) -> None:
         """Carry on with these rows alone. Not for runs with rates of their own."""
-        self.x = self.x[rows]
-        self.state = {name: value[rows] for name, value in self.state.items()}
+        state = {name: value[rows] for name, value in self.state.items()}
+        self._server = replace(self._server, x=self.x[rows], state=state)
 
 
 def worker_mean(stack: Tensor) -> Tensor:

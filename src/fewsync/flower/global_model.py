@@ -1,0 +1,70 @@
+"""The server's model in its two forms: Flower's arrays, and the flat vector that is stepped."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from flwr.app import ArrayRecord
+from torch import nn
+
+from fewsync.algorithms.interface import Algorithm, Round
+from fewsync.core.errors import InputError
+from fewsync.core.state import State, prefixed, under
+from fewsync.flower.model_map import ModelMap
+from fewsync.flower.records import RecordError, from_record, to_record
+from fewsync.rounds.server import Broadcast, Server
+
+
+class GlobalModel:
+    def __init__(self, algorithm: Algorithm, model: nn.Module) -> None:
+        self.map = ModelMap(model)
+        self.arrays = to_record(model.state_dict())
+        """The model as the clients get it."""
+        self._sent, buffers = self.map.read(self.arrays)
+        self.server = Server.start(algorithm, self._sent, buffers)
+        """Its `x` is a master copy, which keeps the steps too small for a half-precision model."""
+        self._just_loaded = False
+
+    def broadcast(self, round: Round) -> Broadcast:
+        """As the clients get it, rounded to the model's dtypes."""
+        return self.server.broadcast(round)._replace(x=self._sent)
+
+    def commit(self, server: Server) -> None:
+        self.map.add_buffers(server.buffers)
+        self._publish(server, like=self.arrays)
+
+    def adopt(self, arrays: ArrayRecord, keep_master: bool = True) -> None:
+        """Carry on from `arrays`, since in Flower the caller holds the model between rounds."""
+        try:
+            x, buffers = self.map.read(arrays)
+        except RecordError as error:
+            raise InputError(f"The arrays are not the model's state dict: {error}.") from error
+        if self._just_loaded and not x.equal(self._sent):
+            raise InputError("To resume, start from the arrays that load() returned.")
+        server = self.server
+        if keep_master:
+            x = server.x.where(x == self._sent, x)
+        if not server.steps:  # The first state may depend on the first model.
+            server = Server.start(server.algorithm, x, buffers)
+        self._publish(replace(server, x=x, buffers=buffers), like=arrays)
+
+    def pack(self) -> tuple[State, dict[str, Any]]:
+        server = self.server
+        tensors = prefixed("arrays", from_record(self.arrays)) | prefixed("state", server.state)
+        # The file sorts its tensors, and a client may rely on the order of the keys.
+        fields = {"steps": server.steps, "keys": list(self.arrays)}
+        return tensors | {"x": server.x}, fields | {"new_buffers": self.map.new_buffers}
+
+    def unpack(self, tensors: State, fields: Mapping[str, Any]) -> None:
+        saved, state = under("arrays", tensors), under("state", tensors)
+        self.map.add_buffers({name: saved[name] for name in fields.get("new_buffers", ())})
+        arrays = to_record({key: saved[key] for key in fields["keys"]})
+        buffers = self.map.read(arrays)[1]
+        server = Server(self.server.algorithm, tensors["x"], buffers, state, fields["steps"])
+        self._publish(server, like=arrays)
+        self._just_loaded = True
+
+    def _publish(self, server: Server, like: ArrayRecord) -> None:
+        self.arrays = self.map.write(server.x, server.buffers, like)
+        self._sent, buffers = self.map.read(self.arrays)
+        self.server, self._just_loaded = replace(server, buffers=buffers), False

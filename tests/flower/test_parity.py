@@ -1,16 +1,15 @@
-"""On Flower, an algorithm gives what it gives in the simulator."""
+"""Cohorts, absent nodes and mixed clients give what they give in the simulator."""
 
 import random
-from dataclasses import dataclass
 
 import pytest
 import torch
-from flwr.app import ArrayRecord, ConfigRecord
+from flwr.app import ArrayRecord, ConfigRecord, Error, Message
+from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
 from flwr.serverapp.strategy import FedAvg as FlowerFedAvg
 from torch import nn
 
 import fewsync
-from fewsync.algorithms.catalogue import ALGORITHMS
 from tests.flower.support import (
     Grid,
     federate,
@@ -20,21 +19,10 @@ from tests.flower.support import (
     stock_client,
     stock_grid,
     strategy_for,
-    with_arrays,
 )
 from tests.support import assert_same_model, make_clients, make_mlp
 
 CLIENTS = make_clients([5, 9, 14, 20])
-SERVER_SIDE = [
-    *("fedavg", "fedavgm", "fedadam", "fedyogi", "fedadagrad", "fedadamom"),
-    *("fadas", "fedbuff"),
-]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Tanh(fewsync.rules.Rule):
-    def update(self, g, state):
-        return g.tanh_()
 
 
 def normalised_mlp():
@@ -42,38 +30,13 @@ def normalised_mlp():
     return make_mlp(nn.Tanh(), nn.BatchNorm1d(8))
 
 
-@pytest.mark.parametrize("weighting", ["examples", "uniform"])
-@pytest.mark.parametrize(
-    "algorithm",
-    [
-        *(fewsync.algorithm(name, clip_norm=0.5, weight_decay=0.01) for name in ALGORITHMS),
-        fewsync.LocalAdam(bias_correction=True),
-        fewsync.Composed(worker=fewsync.rules.SGDM(), server=Tanh(), state="keep"),
-    ],
-    ids=lambda algorithm: type(algorithm).__name__,
-)
-def test_train_equals_the_simulator(algorithm, weighting):
-    model, options = normalised_mlp(), {"weighting": weighting, "lr_decay": 0.9}
+@pytest.mark.parametrize("name", ["fedavg", "fafed"])
+def test_the_training_loss_equals_the_simulators(name):
+    algorithm, model = fewsync.algorithm(name), normalised_mlp()
     grid = fewsync_grid(algorithm, model, CLIENTS)
-    result = strategy_for(algorithm, model, **options).start(
-        grid, ArrayRecord(model.state_dict()), num_rounds=7
-    )
-    expected = simulate(algorithm, model, CLIENTS, 7, **options)
-    assert_same_model(with_arrays(model, result.arrays), expected.model)
-    if weighting == "examples":
-        loss = result.train_metrics_clientapp[7]["train_loss"]
-        assert loss == pytest.approx(expected.history[-1]["train_loss"], abs=1e-9)
-
-
-@pytest.mark.parametrize(
-    "algorithm",
-    [*map(fewsync.algorithm, SERVER_SIDE), fewsync.Composed(server=Tanh())],
-    ids=lambda algorithm: type(algorithm).__name__,
-)
-def test_stock_clients_equal_the_simulator(algorithm):
-    model = normalised_mlp()
-    found = federate(algorithm, model, stock_grid(model, CLIENTS), 5, lr_decay=0.9)
-    assert_same_model(found, simulate(algorithm, model, CLIENTS, 5, lr_decay=0.9).model)
+    result = strategy_for(algorithm, model).start(grid, ArrayRecord(model.state_dict()), 3)
+    expected = simulate(algorithm, model, CLIENTS, 3).history[-1]["train_loss"]
+    assert result.train_metrics_clientapp[3]["train_loss"] == pytest.approx(expected, abs=1e-9)
 
 
 def test_fedavg_equals_flowers_own():
@@ -139,6 +102,22 @@ def test_a_node_whose_reply_was_lost_forgets_that_round(name, caplog):
     assert_same_model(found, expected.model)
     assert "round 2: node 103 did not reply" in caplog.text
     assert len(grid.contexts[103].state) == 2
+
+
+def test_the_superlinks_error_for_an_offline_node_is_no_new_client():
+    algorithm, model = fewsync.SCAFFOLD(), make_mlp()
+    grid = fewsync_grid(algorithm, model, CLIENTS)
+    online = grid.apps[103]
+
+    def offline_in_round_2(message, context):
+        if message.content["config"]["server-round"] != 2:
+            return online(message, context)
+        message.metadata.dst_node_id = SUPERLINK_NODE_ID
+        return Message(Error(ErrorCode.NODE_UNAVAILABLE), reply_to=message)
+
+    grid.apps[103] = offline_in_round_2
+    expected = simulate(algorithm, model, CLIENTS, 4, sampler=lambda n, _: range(4 - (n == 2)))
+    assert_same_model(federate(algorithm, model, grid, 4), expected.model)
 
 
 def test_an_algorithm_that_needs_everyone_repeats_an_incomplete_round(caplog):

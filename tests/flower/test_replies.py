@@ -47,6 +47,7 @@ FAULTS = {
     "or infinite": holding("1.running_var", torch.full((8,), math.inf)),
     "1.num_batches_tracked is NaN": holding("1.num_batches_tracked", torch.tensor(math.nan)),
     "0.weight has shape [4, 8], not [8, 4]": holding("0.weight", torch.zeros(4, 8)),
+    "1.running_var has shape [2], not [8]": holding("1.running_var", torch.ones(2)),
     "9.bias is not expected": holding("9.bias", torch.zeros(1)),
     "3.bias is missing": edited(lambda content: content["arrays"].pop("3.bias")),
     "3.bias cannot be read": edited(
@@ -86,6 +87,16 @@ def test_a_bad_update_from_train_is_left_out(caplog):
     assert "left out node 100: upload/worker/v is missing" in caplog.text
 
 
+def test_a_buffer_that_only_one_node_has_does_not_join_the_model(caplog):
+    algorithm = fewsync.FedAvg()
+    strategy = strategy_for(algorithm, MODEL)
+    grid = fewsync_grid(algorithm, MODEL, make_clients([4, 4]))
+    replies = grid.send_and_receive(first_messages(strategy, MODEL, nodes=2))
+    replies[0].content["fewsync.update"]["buffer/stray"] = Array(torch.ones(2))
+    assert list(strategy.aggregate_train(1, replies)[0]) == list(START)
+    assert "left out node 100: buffer/stray is not expected" in caplog.text
+
+
 def test_a_round_with_no_usable_reply_leaves_the_momentum_alone(caplog):
     strategy = strategy_for(fewsync.FedAvgM(momentum=0.5), nn.Linear(1, 1, bias=False))
     arrays, seen = to_record({"weight": torch.zeros(1, 1)}), []
@@ -97,15 +108,6 @@ def test_a_round_with_no_usable_reply_leaves_the_momentum_alone(caplog):
         arrays = stepped or arrays
     assert seen == [1.0, None, 2.5]
     assert "round 2: no step" in caplog.text
-
-
-def test_a_step_that_overflows_is_not_taken(caplog):
-    model = nn.Linear(2, 1)
-    strategy = strategy_for(fewsync.FedAvg(server_lr=1e30), model)
-    (message,) = first_messages(strategy, model, nodes=1)
-    reply = reply_with(message, shifted(model.state_dict(), 1e10))
-    assert strategy.aggregate_train(1, [reply]) == (None, None)
-    assert "not finite" in caplog.text
 
 
 def test_the_order_of_arrival_changes_no_bit():

@@ -1,5 +1,7 @@
 """Saving the server, and carrying on."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
@@ -7,8 +9,8 @@ from torch import nn
 import fewsync
 from fewsync import InputError
 from fewsync.flower import to_record
-from tests.flower.support import fewsync_grid, strategy_for
-from tests.support import make_clients, make_mlp
+from tests.flower.support import fewsync_grid, simulate, strategy_for, with_arrays
+from tests.support import assert_same_model, make_clients, make_mlp
 
 MODEL, CLIENTS = make_mlp(), make_clients([5, 9])
 ARRAYS = to_record(MODEL.state_dict())
@@ -42,6 +44,35 @@ def test_a_resumed_run_is_the_same_to_the_bit(name, dtype, path):
     found = second.start(grid, second.load(path), 7 - second.rounds_done).arrays
     assert list(found.items()) == list(expected.items())
     assert grid.sent[-1][0].content["config"]["server-round"] == second.rounds_done == 7
+
+
+def test_a_file_of_the_first_release_resumes():
+    """It holds two rounds, and lists the SuperLink among its nodes."""
+    algorithm = fewsync.LocalAdamom()
+    strategy = strategy_for(algorithm, MODEL)
+    arrays = strategy.load(Path(__file__).with_name("format-1.safetensors"))
+    found = strategy.start(fewsync_grid(algorithm, MODEL, CLIENTS), arrays, 2).arrays
+    assert_same_model(with_arrays(MODEL, found), simulate(algorithm, MODEL, CLIENTS, 4).model)
+    assert strategy.rounds_done == 4
+    assert set(strategy._roster.nodes) == {100, 101}
+
+
+class MakesABuffer(nn.Module):
+    def forward(self, x):
+        if not hasattr(self, "centre"):
+            self.register_buffer("centre", torch.zeros_like(x[0]))
+        return x - self.centre.lerp_(x.detach().mean(0), 0.5)
+
+
+def test_a_buffer_that_a_forward_pass_made_is_resumed(path):
+    algorithm, model = fewsync.FedAdam(), make_mlp(MakesABuffer())
+    first, second = (strategy_for(algorithm, model) for _ in range(2))
+    grid, start = fewsync_grid(algorithm, model, CLIENTS), to_record(model.state_dict())
+    expected = first.start(
+        grid, start, 3, evaluate_fn=lambda n, _: first.save(path) if n == 2 else None
+    )
+    assert "1.centre" in expected.arrays
+    assert second.start(grid, second.load(path), 1).arrays == expected.arrays
 
 
 @pytest.mark.parametrize(("name", "warned"), [("diloco", 1), ("local-adam", 0)])

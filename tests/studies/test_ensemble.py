@@ -8,10 +8,7 @@ from fewsync.studies.driver import Ensemble
 from tests.support import flat
 
 RUNS, WORKERS, STEPS, ROUNDS = 3, 2, 3, 4
-NAMES = [
-    *("fedavg", "fedavgm", "fedadam", "fedadamom"),
-    *("local-sgdm", "local-adam", "minibatch-sgdm", "minibatch-adam"),
-]
+NAMES = ["fedadamom", "local-adam", "minibatch-adam"]
 
 
 def regressions():

@@ -1,0 +1,88 @@
+"""Plain loops, which share no code with any driver."""
+
+import torch
+from torch import nn
+
+from fewsync.algorithms import Gradient, Round
+from tests.support import flat
+
+
+def assert_same(found, expected, tolerance=1e-9):
+    torch.testing.assert_close(dict(found), dict(expected), rtol=tolerance, atol=tolerance)
+
+
+def _mean(job, states):
+    sizes = [len(targets) if job.weighting == "examples" else 1 for _, targets in job.clients]
+    mean = {}
+    for name, first in states[0].items():
+        value = sum(s[name].double() * n for s, n in zip(states, sizes, strict=True)) / sum(sizes)
+        mean[name] = (value if first.is_floating_point() else value.round()).to(first.dtype)
+    return mean
+
+
+def _model_with(job, state):
+    model = job.make_model()
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    for name, value in state.items():
+        if name in parameters:
+            parameters[name].data.copy_(value)
+        else:
+            path, _, key = name.rpartition(".")
+            model.get_submodule(path).register_buffer(key, value.clone())
+    return model
+
+
+def fedavg(job, lr=0.1, upload=None):
+    """`torch.optim.SGD` and state dicts. `upload` may alter the change of each parameter."""
+    state = job.make_model().state_dict()
+    for number in range(job.rounds):
+        ends = []
+        for inputs, targets in job.clients:
+            model = _model_with(job, state)
+            optimizer = torch.optim.SGD(model.parameters(), lr=lr * job.lr_decay**number)
+            for _ in range(job.steps):
+                optimizer.zero_grad()
+                job.loss(model(inputs), targets).backward()
+                optimizer.step()
+            for name, parameter in model.named_parameters() if upload else ():
+                parameter.data = state[name] + upload(parameter.data - state[name])
+            ends.append(model.state_dict())
+        state = _mean(job, ends)
+    return state
+
+
+class _Autograd(Gradient):
+    def __init__(self, job, model, data):
+        self.loss, self.model, self.data, self.is_first = job.loss, model, data, True
+
+    def __call__(self, at):
+        model = self.model
+        nn.utils.vector_to_parameters(at.clone(), model.parameters())
+        # Only a step's first gradient moves the buffers.
+        buffers = {} if self.is_first else {n: b.clone() for n, b in model.named_buffers()}
+        self.is_first = False
+        output = torch.func.functional_call(model, buffers, self.data[0])
+        gradients = torch.autograd.grad(self.loss(output, self.data[1]), model.parameters())
+        return nn.utils.parameters_to_vector(gradients)
+
+
+def any_algorithm(job):
+    """The algorithm's hooks, called in the documented order."""
+    algorithm, model = job.algorithm, job.make_model()
+    x, buffers = flat(model), dict(model.named_buffers())
+    state, memories = algorithm.init_server(x), [algorithm.init_memory(x) for _ in job.clients]
+    for number in range(job.rounds):
+        round = Round(number + 1, algorithm.lr * job.lr_decay**number, algorithm.weight_decay)
+        received, uploads, ends = algorithm.broadcast(state, round), [], []
+        for i, data in enumerate(job.clients):
+            model = _model_with(job, buffers)
+            worker = algorithm.start(x.clone(), x, received, memories[i], round)
+            for _ in range(algorithm.step_limit(round) or job.steps):
+                algorithm.step(worker, _Autograd(job, model, data))
+            uploads.append(algorithm.finish(worker))
+            memories[i] = worker.memory
+            ends.append(dict(model.named_buffers()))
+        algorithm.apply(x, state, _mean(job, uploads), round)
+        buffers = _mean(job, ends)
+    nn.utils.vector_to_parameters(x, model.parameters())
+    return model.state_dict() | buffers

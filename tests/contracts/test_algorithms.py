@@ -1,0 +1,93 @@
+"""An algorithm gives the numbers of a plain loop, whoever drives it."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+from torch import nn
+
+import fewsync
+from tests.contracts import reference
+from tests.contracts.drivers import Federation, needs
+from tests.contracts.reference import assert_same
+from tests.support import make_mlp
+
+
+@dataclass(frozen=True, kw_only=True)
+class SoftSign(fewsync.rules.Rule):
+    def init(self, x):
+        return {"m": torch.zeros_like(x)}
+
+    def update(self, g, state):
+        state["m"] = 0.5 * state["m"] + g
+        return state["m"] / (state["m"].abs() + 0.1)
+
+
+BUILT_IN = [
+    value
+    for value in (getattr(fewsync, name) for name in fewsync.__all__)
+    if isinstance(value, type) and issubclass(value, fewsync.Algorithm)
+    if value not in (fewsync.Algorithm, fewsync.LocalSteps, fewsync.Composed)
+]
+ALGORITHMS = [
+    *(cls(clip_norm=0.5, weight_decay=0.01) for cls in BUILT_IN),
+    fewsync.LocalAdam(clip_value=0.01, bias_correction=True),
+    fewsync.Composed(worker=SoftSign(), server=SoftSign(), state="keep", server_lr=0.01),
+]
+ON_THE_SERVER = [
+    *(algorithm for algorithm in (cls() for cls in BUILT_IN) if algorithm.only_descends),
+    fewsync.Composed(server=SoftSign(), server_lr=0.01),
+]
+STATELESS = [
+    algorithm
+    for algorithm in ALGORITHMS
+    if not algorithm.init_memory(torch.zeros(1)) and not isinstance(algorithm, fewsync.FAFED)
+]
+
+
+def over(algorithms):
+    assert len(algorithms) > 5
+    return pytest.mark.parametrize("algorithm", algorithms, ids=lambda one: type(one).__name__)
+
+
+def normalised_mlp():
+    # A bias before BatchNorm has a gradient of rounding noise, which Adam would magnify.
+    return make_mlp(nn.Tanh(), nn.BatchNorm1d(8))
+
+
+def test_fedavg_is_torchs_sgd_and_a_mean(train):
+    job = Federation()
+    assert_same(train(job), reference.fedavg(job))
+
+
+@needs("own step", "memory", "module", "lr_decay")
+@over(ALGORITHMS)
+def test_every_algorithm_with_buffers_and_a_decaying_rate(algorithm, train):
+    job = Federation(algorithm, normalised_mlp, rounds=7, steps=2, lr_decay=0.9)
+    assert_same(train(job), reference.any_algorithm(job))
+
+
+@needs("own step")
+@over(STATELESS)
+def test_algorithms_whose_clients_remember_nothing(algorithm, train):
+    job = Federation(algorithm, steps=2)
+    assert_same(train(job), reference.any_algorithm(job))
+
+
+@over(ON_THE_SERVER)
+def test_algorithms_whose_clients_take_plain_sgd_steps(algorithm, train):
+    job = Federation(algorithm, steps=2)
+    assert_same(train(job), reference.any_algorithm(job))
+
+
+@needs("weighting", "module", "lr_decay")
+def test_weights_and_buffers_count_by_examples(train):
+    job = Federation(make_model=normalised_mlp, weighting="examples", lr_decay=0.9)
+    assert_same(train(job), reference.fedavg(job))
+
+
+@needs("weighting", "own step", "memory")
+@pytest.mark.parametrize("name", ["local-adam", "scaffold", "fafed", "minibatch-sgd"])
+def test_every_part_of_an_upload_counts_by_examples(name, train):
+    job = Federation(fewsync.algorithm(name), weighting="examples")
+    assert_same(train(job), reference.any_algorithm(job))

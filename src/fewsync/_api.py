@@ -25,8 +25,8 @@ from fewsync.algorithms.server_optimizers import (
     FedYogi,
 )
 from fewsync.core.errors import FewsyncError, InputError
-from fewsync.distributed.link import SyncError
 from fewsync.distributed.optimizer import LocalOptimizer
+from fewsync.distributed.transport import SyncError
 from fewsync.simulation.result import DivergedError, Result
 from fewsync.simulation.simulate import simulate
 from fewsync.simulation.tensorboard import TensorBoard

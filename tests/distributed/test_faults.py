@@ -182,7 +182,7 @@ def test_the_applied_rate_follows_a_schedule_through_saving_and_loading(schedule
 @pytest.mark.parametrize(
     "name", ["local-adamom", "diloco", "scaffold", "fafed", "des-loc", "inner"]
 )
-def test_resuming_in_mid_window_equals_an_unbroken_run(name, dtype, two_ranks):
+def test_resuming_in_mid_round_equals_an_unbroken_run(name, dtype, two_ranks):
     def build(seed):
         model = make_mlp(nn.BatchNorm1d(70), width=70, seed=seed).to(dtype)
         inner = torch.optim.AdamW(model.parameters()) if name == "inner" else None
@@ -211,14 +211,14 @@ def test_resuming_in_mid_window_equals_an_unbroken_run(name, dtype, two_ranks):
         assert syncs == ([2, 2, 3, 3, 3, 3, 4] if name == "fafed" else [1, 2, 2, 2, 2, 3, 3])
 
 
-def test_another_ranks_state_is_refused_in_mid_window_only(two_ranks):
+def test_another_ranks_state_is_refused_in_mid_round_only(two_ranks):
     def work(rank):
         model = make_mlp()
         optimizer = local_adam(model, False, sync_every=4)
         train(model, optimizer, DATA[rank], 2)
         states = [None, None]
         dist.all_gather_object(states, optimizer.state_dict())
-        with pytest.raises(fewsync.InputError, match="mid-window"):
+        with pytest.raises(fewsync.InputError, match="mid-round"):
             optimizer.load_state_dict(states[1 - rank])
         optimizer.sync()
         dist.all_gather_object(states, optimizer.state_dict())
@@ -268,16 +268,16 @@ def test_a_rank_that_turns_nan_is_left_out_and_recovers(wrapped, two_ranks):
             climb(model, optimizer, torch.nan, spoilt_steps)
         else:
             optimizer.sync()
-        after_window = flat(model)
-        return after_window, flat(train(model, optimizer, DATA[rank], 2))
+        after_round = flat(model)
+        return after_round, flat(train(model, optimizer, DATA[rank], 2))
 
     found, absent = two_ranks(lambda rank: work(rank, 2)), two_ranks(lambda rank: work(rank, 0))
-    for after_window, later in found:
-        assert torch.equal(after_window, absent[0][0])
+    for after_round, later in found:
+        assert torch.equal(after_round, absent[0][0])
         assert torch.equal(later, found[0][1])
 
 
-def test_the_shared_model_can_be_read_in_mid_window(two_ranks):
+def test_the_shared_model_can_be_read_in_mid_round(two_ranks):
     def work(rank, peek):
         model = make_mlp(nn.BatchNorm1d(8))
         optimizer = local_adam(model, False, sync_every=4)

@@ -1,4 +1,4 @@
-"""The language-model example under torchrun, with a rank killed in mid-window."""
+"""The language-model example under torchrun, with a rank killed in mid-round."""
 
 import re
 from pathlib import Path

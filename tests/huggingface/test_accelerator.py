@@ -72,7 +72,7 @@ def test_sgd_with_a_sync_on_every_step_is_the_stock_accelerator(ranks):
     ranks(run)
 
 
-def test_a_state_saved_in_mid_window_holds_the_shared_model_and_resumes_exactly(ranks, tmp_path):
+def test_a_state_saved_in_mid_round_holds_the_shared_model_and_resumes_exactly(ranks, tmp_path):
     def run(rank):
         def script(seed):
             project = ProjectConfiguration(str(tmp_path), automatic_checkpoint_naming=True)

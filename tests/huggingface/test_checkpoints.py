@@ -58,7 +58,7 @@ def test_the_best_model_outlasts_an_early_stop(ranks, tmp_path):
     ],
     ids=["inner", "bf16 weights", "own rule"],
 )
-def test_resuming_is_exact_in_mid_window_and_at_a_sync(ranks, tmp_path, options, dtype):
+def test_resuming_is_exact_in_mid_round_and_at_a_sync(ranks, tmp_path, options, dtype):
     def run(rank):
         def train(seed, checkpoint=None, **arguments):
             model = make_lm(seed, attention_dropout=0.2).to(dtype)

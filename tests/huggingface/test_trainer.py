@@ -158,3 +158,17 @@ def test_ranks_agree_when_the_data_run_out_early(ranks, tmp_path):
         return flat(trainer.model)
 
     assert torch.equal(*ranks(run))
+
+
+class ClipsItsUpdate(fewsync.FedAvg):
+    def finish(self, worker):
+        return {"delta": super().finish(worker)["delta"].clamp(-1e-3, 1e-3)}
+
+
+def test_an_algorithms_finish_acts_on_the_trainers_own_optimizer(ranks, tmp_path):
+    def run(rank):
+        trainer = make_trainer(tmp_path, algorithm=ClipsItsUpdate(), sync_every=4)
+        trainer.train()
+        return (flat(trainer.model) - flat(make_lm())).abs().max().item()
+
+    assert ranks(run) == [pytest.approx(2e-3, rel=1e-3)] * 2

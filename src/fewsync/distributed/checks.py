@@ -8,7 +8,6 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fewsync.algorithms.interface import Algorithm
-from fewsync.algorithms.local_steps import LocalSteps
 from fewsync.core.errors import InputError
 from fewsync.core.layout import trainable_parameters
 from fewsync.core.ranks import Ranks
@@ -56,21 +55,6 @@ def check_algorithm(algorithm: Algorithm, ranks: Ranks) -> None:
         raise InputError("A sync waits for every rank, so concurrency is for simulations only.")
 
 
-def check_inner(algorithm: Algorithm) -> LocalSteps:
-    name = type(algorithm).__name__
-    if not isinstance(algorithm, LocalSteps):
-        raise InputError(f"{name} is defined by its workers' step, so it cannot take inner=.")
-    settings = ("lr", "weight_decay", *algorithm.worker_settings)
-    if twice := [setting for setting in settings if algorithm.was_given(setting)]:
-        raise InputError(
-            f"The inner optimizer's settings rule the local steps, so {name}'s "
-            f"{' and '.join(twice)} would be ignored. Give such settings to the inner one alone."
-        )
-    if algorithm.was_given("state") and algorithm.state_policy() == "reset":
-        raise InputError("An inner optimizer's state can be kept or averaged, but not reset.")
-    return algorithm
-
-
 def check_group(group: Mapping[str, Any], known: set[nn.Parameter], own_rule: bool) -> None:
     if any(parameter.requires_grad and parameter not in known for parameter in group["params"]):
         raise InputError(
@@ -95,7 +79,7 @@ def check_saved(state_dict: Mapping[str, Any], identity: Mapping[str, Any], rank
     check_same(own["identity"], identity, "this optimizer")
     if own["training"] and own["training"]["progress"]["steps"] and own["rank"] != rank:
         raise InputError(
-            f"Rank {own['rank']} saved this state in mid-window, where each rank's differs. Save "
+            f"Rank {own['rank']} saved this state in mid-round, where each rank's differs. Save "
             "one for each rank, or call optimizer.sync() before saving."
         )
     return own

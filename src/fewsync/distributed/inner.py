@@ -1,157 +1,170 @@
-"""A rank's local steps by any torch optimizer, under an algorithm's server rule."""
+"""A torch optimizer in place of a worker's step, and the averaging of its state."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fewsync.algorithms.interface import Round
+from fewsync.algorithms.interface import Round, changes_gradients
 from fewsync.algorithms.local_steps import LocalSteps
-from fewsync.core.state import State, prefixed
-from fewsync.distributed.link import Link
-from fewsync.distributed.live_weights import LiveWeights
-from fewsync.distributed.stepping import Backward, Stepper
+from fewsync.core.errors import InputError
+from fewsync.core.state import State
+from fewsync.distributed.closure import Closure
+from fewsync.distributed.transport import Transport
+from fewsync.rounds.weights import FlatWeights
 
 InnerState: TypeAlias = Literal["keep", "average"]
 _Slot: TypeAlias = tuple[str, int]
 """An entry of the optimizer's state: its name, and its parameter's place in the layout."""
 
-# What the papers call torch's states, for algorithms that treat the two moments differently.
-_SYMBOLS = {"exp_avg_sq": "v", "max_exp_avg_sq": "v", "square_avg": "v"}
+_SECOND_MOMENTS = {"exp_avg_sq", "max_exp_avg_sq", "square_avg"}
+"""The states of torch's that the papers call v. Any other is treated as u."""
 
 
-class InnerStepper(Stepper):
-    _algorithm: LocalSteps
+def _assign(target: Tensor, values: Tensor) -> None:
+    """A sparse embedding has sparse gradients, and under SGD a sparse momentum."""
+    target.copy_(values.to_sparse(target.sparse_dim()) if target.is_sparse else values)
 
+
+class InnerOptimizer:
     def __init__(
         self,
         algorithm: LocalSteps,
-        weights: LiveWeights,
+        weights: FlatWeights,
         inner: Optimizer,
         policy: InnerState | None,
     ) -> None:
-        super().__init__(algorithm, weights)
+        self._algorithm, self._weights = algorithm, weights
         self._inner, self._policy = inner, policy
-        # The optimizer steps a master copy in place of a half-precision parameter.
-        self._stepped: list[Tensor] = list(weights.parameters)
-        for position in weights.mastered:
-            self._stepped[position] = weights.views[position].detach().requires_grad_()
-        self._masters = {weights.parameters[p]: self._stepped[p] for p in weights.mastered}
-        for parameter, master in self._masters.items():
+        self._prepares = changes_gradients(algorithm)
+        # It steps a master copy, in `y`, of a parameter in another dtype or memory format.
+        self._masters: dict[Tensor, Tensor] = {}
+        for position, parameter in enumerate(weights.parameters):
+            view = weights.views[position]
+            alike = parameter.dtype == view.dtype and parameter.is_contiguous()
+            if alike or position in weights.aliased:
+                continue
+            self._masters[parameter] = master = view.detach().requires_grad_()
+            master.__dict__ = parameter.__dict__  # such as Opacus's gradients of each example
             for name, value in inner.state.pop(parameter, {}).items():
                 widen = isinstance(value, Tensor) and value.dim() and value.is_floating_point()
                 inner.state[master][name] = value.to(master.dtype).contiguous() if widen else value
-        self._x: Tensor
-        self._round: Round
+        self._stepped = [self._masters.get(p, p) for p in weights.parameters]
 
     @contextmanager
     def on_masters(self) -> Iterator[None]:
-        groups = self._inner.param_groups
-        originals = [group["params"] for group in groups]
-        for group in groups:
-            group["params"] = [self._masters.get(p, p) for p in group["params"]]
+        # In place, since an optimizer may hold on to a list, as L-BFGS does.
+        lists = [group["params"] for group in self._inner.param_groups]
+        originals = [list(parameters) for parameters in lists]
+        for parameters in lists:
+            parameters[:] = [self._masters.get(p, p) for p in parameters]
         try:
             yield
         finally:
-            # Loading a state dict replaces the groups, so these may be others than above.
-            for group, parameters in zip(self._inner.param_groups, originals, strict=True):
-                group["params"] = parameters
+            for parameters, original in zip(lists, originals, strict=True):
+                parameters[:] = original
 
-    def init_server(self, x: Tensor) -> State:
-        return prefixed("server", self._algorithm.server_rule().init(x))
+    def step(self, round: Round, closure: Closure | None, scale: Tensor | None) -> None:
+        """Afterwards the parameters are up to date, and `y` is once it has been pulled."""
+        prepared = self._prepare(round, scale)
+        losses = [closure.loss] if closure else []
 
-    def begin(self, x: Tensor, server: State, round: Round) -> None:
-        self.restore(x, server, round, {})
-        self._weights.y.copy_(x)
-
-    def step(self, round: Round, backward: Backward) -> None:
-        def prepare() -> None:
-            algorithm, weights = self._algorithm, self._weights
-            if (
-                self._masters
-                or backward.scale is not None
-                or algorithm.clip_value
-                or algorithm.clip_norm
-            ):
-                flat, views = weights.gradient(backward.scale)
-                algorithm.clip(flat, round)
-                for parameter, stepped, view in zip(
-                    weights.parameters, self._stepped, views, strict=True
-                ):
-                    if stepped is not parameter:
-                        stepped.grad = None if parameter.grad is None else view
-                    elif parameter.grad is not None:
-                        parameter.grad.copy_(
-                            view.to_sparse(1) if parameter.grad.is_sparse else view
-                        )
-
-        def closure() -> Any:
+        def evaluate() -> Any:
             # For an optimizer that evaluates several points, as L-BFGS does. The first is done.
-            if not losses:
-                self._weights.push()
-                assert backward.closure is not None
-                losses.append(backward.closure())
-                prepare()
+            if closure and not losses:
+                self._push_masters()
+                for parameter in self._masters:  # The closure's `zero_grad` now sees the masters.
+                    parameter.grad = None
+                losses.append(closure.function())
+                with torch.no_grad():
+                    prepared[:] = self._prepare(round, scale)
             return losses.pop()
 
-        prepare()
-        losses = [backward.loss]
         with self.on_masters():
-            self._inner.step() if backward.closure is None else self._inner.step(closure)
+            self._inner.step(evaluate) if closure else self._inner.step()
+        self._push_masters()
+        if any(p.grad is not None and p.grad is not grad for p, grad in prepared):
+            raise InputError(
+                f"{type(self._inner).__name__} makes its own gradients, so "
+                f"{type(self._algorithm).__name__}'s clip_norm, clip_value, prepare or clip would "
+                "be ignored. Leave the clipping to the inner optimizer."
+            )
+        for master in self._masters.values():
+            master.grad = None  # It is scratch space, which a sync frees.
 
-    def upload(self) -> State:
-        return {"delta": self._weights.y.sub_(self._x)}
+    def _prepare(self, round: Round, scale: Tensor | None) -> list[tuple[Tensor, Tensor | None]]:
+        """Make the gradients that the optimizer steps on. Returns those the algorithm has seen."""
+        weights = self._weights
+        if not (self._masters or self._prepares or scale is not None):
+            return []
+        weights.pull()
+        flat, views = weights.gradient(scale)
+        if self._prepares:  # The weight decay is the optimizer's to apply.
+            flat.copy_(self._algorithm.prepare(flat, weights.y, replace(round, weight_decay=0.0)))
+        for parameter, stepped, view in zip(weights.parameters, self._stepped, views, strict=True):
+            if stepped is not parameter:
+                stepped.grad = None if parameter.grad is None else view
+            elif parameter.grad is not None:
+                _assign(parameter.grad, view)
+        return [(stepped, stepped.grad) for stepped in self._stepped if self._prepares]
 
-    def blank(self) -> State:
-        return {"delta": torch.zeros_like(self._x)}
+    def _push_masters(self) -> None:
+        for parameter, master in self._masters.items():
+            parameter.data.copy_(master.detach())
 
-    def forget(self) -> None:
-        for tensor in self._floating_state().values():
-            tensor.nan_to_num_(0, 0, 0)
-
-    def is_finite(self) -> bool:
-        return all(tensor.sum().isfinite() for tensor in self._averaged_state().values())
-
-    def share_state(self, link: Link, counts: bool, total: Callable[[State, State], State]) -> None:
-        if self._policy == "keep" or not (self._policy or self._algorithm.averages("u", 0)):
+    def average(
+        self, round_number: int, counts: bool, transport: Transport, total: Callable[[State], State]
+    ) -> None:
+        """Give each entry of the state that is due the mean over the ranks that hold it."""
+        if not any(self._averages(symbol, round_number) for symbol in "uv"):
             return
-        own, x = self._averaged_state(), self._x
+        own, y = self.averaged_state(round_number), self._weights.y
         # An optimizer makes its state as gradients come, so ranks may hold different entries.
         shapes: dict[_Slot, torch.Size] = {}
-        for known in link.objects({slot: tensor.shape for slot, tensor in own.items()}):
+        for known in transport.gather_objects({slot: value.shape for slot, value in own.items()}):
             shapes |= known
         if not shapes:
             return
-        slots = sorted(shapes)
-        given = own if counts else {}
+        slots, given = sorted(shapes), own if counts else {}
+
+        def values(slot: _Slot) -> Tensor:
+            value = given[slot].to_dense().to(y) if slot in given else y.new_zeros(shapes[slot])
+            return value.flatten()
 
         # One vector for each name. Counts of steps are kept apart, since they must not be rounded.
         vectors: dict[str, list[_Slot]] = {}
         for slot in slots:
             vectors.setdefault(f"inner/{slot[0]}" if shapes[slot] else "scalars", []).append(slot)
-        flat = {
-            name: torch.cat(
-                [
-                    given[s].to(x).flatten() if s in given else x.new_zeros(shapes[s].numel())
-                    for s in members
-                ]
-            )
-            for name, members in vectors.items()
-        }
-        exact = {"holders": x.new_tensor([slot in given for slot in slots])}
-        if "scalars" in flat:
-            exact["scalars"] = flat.pop("scalars")
-        sums = total(flat, exact)
-
+        sums = total(
+            {"holders": y.new_tensor([slot in given for slot in slots])}
+            | {name: torch.cat([values(slot) for slot in part]) for name, part in vectors.items()}
+        )
         holders = dict(zip(slots, sums["holders"].tolist(), strict=True))
-        for name, members in vectors.items():
-            pieces = sums[name].split([shapes[slot].numel() for slot in members])
-            for slot, piece in zip(members, pieces, strict=True):
+        for name, part in vectors.items():
+            pieces = sums[name].split([shapes[slot].numel() for slot in part])
+            for slot, piece in zip(part, pieces, strict=True):
                 if slot in own and holders[slot]:
-                    own[slot].copy_(piece.view(shapes[slot]) / holders[slot])
+                    _assign(own[slot], piece.view(shapes[slot]) / holders[slot])
+
+    def averaged_state(self, round_number: int) -> dict[_Slot, Tensor]:
+        return {
+            slot: value
+            for slot, value in self._floating_state().items()
+            if self._averages("v" if slot[0] in _SECOND_MOMENTS else "u", round_number)
+        }
+
+    def clear_non_finite_state(self) -> None:
+        for tensor in self._floating_state().values():
+            _assign(tensor, tensor.to_dense().nan_to_num(0, 0, 0))
+
+    def _averages(self, symbol: str, round_number: int) -> bool:
+        if self._policy is not None:
+            return self._policy == "average"
+        return self._algorithm.averages(symbol, round_number)
 
     def _floating_state(self) -> dict[_Slot, Tensor]:
         return {
@@ -160,17 +173,3 @@ class InnerStepper(Stepper):
             for name, value in self._inner.state.get(parameter, {}).items()
             if isinstance(value, Tensor) and value.is_floating_point()
         }
-
-    def _averaged_state(self) -> dict[_Slot, Tensor]:
-        def averaged(name: str) -> bool:
-            if self._policy is not None:
-                return self._policy == "average"
-            return self._algorithm.averages(_SYMBOLS.get(name, "u"), self._round.number)
-
-        return {slot: value for slot, value in self._floating_state().items() if averaged(slot[0])}
-
-    def tensors(self) -> State:
-        return {}
-
-    def restore(self, x: Tensor, server: State, round: Round, tensors: State) -> None:
-        self._x, self._round = x, round

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -12,21 +13,22 @@ from torch import nn
 from torch.optim import Optimizer
 
 from fewsync.algorithms.interface import Algorithm
-from fewsync.core.buffers import shared_buffers
+from fewsync.algorithms.local_steps import LocalSteps, for_inner_optimizer
+from fewsync.core.buffers import set_buffers, shared_buffers
 from fewsync.core.errors import InputError
 from fewsync.core.layout import structure_of, trainable_parameters
 from fewsync.core.ranks import launched_ranks
-from fewsync.core.seeding import GeneratorStates
 from fewsync.core.settings import Count, checked, settings_of
 from fewsync.core.state import cloned
 from fewsync.core.version import FORMAT
 from fewsync.distributed import checks
-from fewsync.distributed.inner import InnerState, InnerStepper
-from fewsync.distributed.link import Link, failures_explained
-from fewsync.distributed.live_weights import LiveWeights
-from fewsync.distributed.member import Member, SyncStats
-from fewsync.distributed.stepping import Backward, RuleStepper, Stepper
-from fewsync.rounds.compress import Compression, codec_for
+from fewsync.distributed.closure import Closure
+from fewsync.distributed.driver import Driver, SyncStats
+from fewsync.distributed.inner import InnerOptimizer, InnerState
+from fewsync.distributed.transport import Transport, failures_explained, shapes_of
+from fewsync.rounds.aggregate import Aggregator
+from fewsync.rounds.compress import Compression
+from fewsync.rounds.weights import FlatWeights
 
 logger = logging.getLogger("fewsync")
 
@@ -52,7 +54,7 @@ class LocalOptimizer(Optimizer):
         model: The model, whole on each rank. All ranks start from rank 0's weights.
         algorithm: The same object that `simulate` takes.
         sync_every: Calls of `step` between syncs.
-        inner: A torch optimizer to take the local steps, in place of the algorithm's worker rule.
+        inner: A torch optimizer to take the local steps, in place of the algorithm's `step`.
         inner_state: Whether a sync averages that optimizer's state. By default, as the algorithm
             would its own, and otherwise each rank keeps it.
         param_groups: As for any optimizer, with their own `lr` and `weight_decay`.
@@ -93,22 +95,25 @@ class LocalOptimizer(Optimizer):
             raise InputError("Give the parameter groups to the inner optimizer.")
         super().__init__(self._trainable if param_groups is None else param_groups, defaults)
         if inner is not None:
-            checks.check_inner(algorithm)
+            self._algorithm = for_inner_optimizer(algorithm)
             for inner_group in inner.param_groups:
                 checks.check_group(inner_group, set(self._trainable), own_rule=False)
             self._inner, self.defaults, self.state = inner, inner.defaults, inner.state
 
-        self._codec = codec_for(compression)
+        self._aggregator = Aggregator(compression)
         self._ranks = launched_ranks(self._trainable[0].device, group)
-        self._link = Link(self._ranks, checked("bucket_bytes", bucket_bytes, Count))
+        self._transport = Transport(self._ranks, checked("bucket_bytes", bucket_bytes, Count))
         self._site = checks.site_of(model, self._ranks)
         checks.check_algorithm(algorithm, self._ranks)
+        parameters = [(tuple(p.shape), p.dtype, p.requires_grad) for p in model.parameters()]
         self._identity = {
             "algorithm": type(algorithm).__name__,
             "inner": inner and type(inner).__name__,
-            "the model's structure": structure_of(model),
+            "the shape of the model's parameters": zlib.crc32(str(parameters).encode()),
         }
-        shared = settings_of("algorithm", algorithm) | self._identity
+        # This covers buffers too, which training may resize. Only version 0.1 saved it.
+        self._structure = {"the model's structure": structure_of(model)}
+        shared = settings_of("algorithm", algorithm) | self._structure | self._identity
         shared |= {"compression": compression, "bucket_bytes": bucket_bytes}
         shared |= {"inner_state": inner_state, "parameter groups": len(self.param_groups)}
         self._ranks.check_agreement(shared)
@@ -116,7 +121,7 @@ class LocalOptimizer(Optimizer):
             self._ranks.copy_from_first([*model.parameters(), *model.buffers()])
 
         # Until the first step, the model may still be moved, or have weights loaded.
-        self._member: Member | None = None
+        self._driver: Driver | None = None
         self._loaded: dict[str, Any] | None = None
 
     @property
@@ -141,17 +146,19 @@ class LocalOptimizer(Optimizer):
         """This rank's syncs, bytes sent and seconds spent waiting."""
         if self._loaded is not None:
             return SyncStats(**self._loaded["stats"])
-        return SyncStats() if self._member is None else self._member.stats
+        return SyncStats() if self._driver is None else self._driver.stats
+
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        """The inner optimizer's, if there is one, which may have more to clear."""
+        clear = super().zero_grad if self._inner is None else self._inner.zero_grad
+        clear() if set_to_none is None else clear(set_to_none=set_to_none)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Take a local step, and then synchronise if the window is over."""
+        """Take a local step, and then synchronise if the round is over."""
         replaced = self._is_new() and self._start()
-        member, loss, generators = self._joined(), None, None
-        if closure is not None:
-            generators = GeneratorStates(member.x.device)
-            with torch.enable_grad():
-                loss = closure()
+        driver = self._current_driver()
+        evaluated = None if closure is None else Closure(closure, driver.weights.y.device)
         if replaced and closure is None:
             logger.warning(
                 "fewsync: rank %d skips its first step, whose gradient was taken at weights other "
@@ -159,14 +166,14 @@ class LocalOptimizer(Optimizer):
                 self._ranks.rank,
             )
         elif not getattr(self, "found_inf", False):
-            member.step(Backward(getattr(self, "grad_scale", None), closure, loss, generators))
-        member.progress.ticks += 1
-        if member.progress.ticks >= member.window_length(self.sync_every):
-            member.sync(finished=False)
-        return loss
+            driver.step(evaluated, getattr(self, "grad_scale", None))
+        driver.ticks += 1
+        if driver.ticks >= driver.round_length(self.sync_every):
+            driver.sync(finished=False)
+        return evaluated and evaluated.loss
 
     def sync(self) -> None:
-        """End the window now. Every rank must call this at the same point."""
+        """End the round now. Every rank must call this at the same point."""
         self._sync(finished=False)
 
     def finish(self) -> None:
@@ -182,88 +189,89 @@ class LocalOptimizer(Optimizer):
     def shared_model(self) -> Iterator[nn.Module]:
         """Within this, the model has the weights of the last sync, which all ranks share.
 
-        It is for evaluating or saving in mid-window. Nothing is sent, so one rank alone may use it.
+        It is for evaluating or saving in mid-round. Nothing is sent, so one rank alone may use it.
         """
         if self._is_new():
             yield self._model
             return
         with torch.no_grad():
-            member = self._joined()
-            y, buffers = member.weights.y.clone(), cloned(shared_buffers(self._model))
-            member.show(member.x, member.buffers)
+            driver = self._current_driver()
+            driver.weights.pull()
+            y, buffers = driver.weights.y.clone(), cloned(shared_buffers(self._model))
+            shared = {name: b for name, b in driver.server.buffers.items() if name in buffers}
+            driver.show(driver.server.x, shared)
         try:
             yield self._model
         finally:
-            member.show(y, buffers)
+            driver.show(y, buffers)
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's state. As with any optimizer, save the model's own state dict beside it."""
         with self._on_masters():
             saved = super().state_dict() if self._inner is None else self._inner.state_dict()
         training = self._loaded
-        if training is None and self._member is not None:
-            training = self._joined().state_dict()
+        if training is None and self._driver is not None:
+            training = self._driver.state_dict()
         own = {"format_version": FORMAT, "rank": self._ranks.rank, "training": training}
         return saved | {"fewsync": own | {"identity": self._identity}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Carry on from `state_dict`. The model's weights may be loaded before or after."""
-        own = checks.check_saved(state_dict, self._identity, self._ranks.rank)
+        own = checks.check_saved(state_dict, self._identity | self._structure, self._ranks.rank)
         rest = copy.deepcopy({name: part for name, part in state_dict.items() if name != "fewsync"})
-        self._member = None
+        self._driver = None
         if self._inner is None:
             super().load_state_dict(rest)
             self._groups = self.__dict__.pop("param_groups")  # torch writes past the property
         else:
             # torch would round the state of a half-precision parameter, so it goes to the master.
-            self._member = self._new_member() if own["training"] else None
+            self._driver = self._new_driver() if own["training"] else None
             with self._on_masters():
                 self._inner.load_state_dict(rest)
             self.state = self._inner.state
         self._loaded = copy.deepcopy(own["training"])
 
     def _is_new(self) -> bool:
-        return self._member is None and self._loaded is None
+        return self._driver is None and self._loaded is None
 
     @torch.no_grad()
     def _sync(self, finished: bool) -> bool:
         if self._is_new():
             self._start()
-        return self._joined().sync(finished)
+        return self._current_driver().sync(finished)
 
     def _start(self) -> bool:
         """Begin from rank 0's weights as they now stand. Returns whether this rank's differed."""
         own = cloned(shared_buffers(self._model))
-        common = cloned(own)
+        # A first batch may have made or resized a buffer on only some ranks.
+        first, *others = self._transport.gather_objects(shapes_of(own))
+        common = {n: own[n].clone() for n in first if all(o.get(n) == first[n] for o in others)}
         with failures_explained():
             replaced = self._ranks.copy_from_first(list(self._model.parameters()))
             self._ranks.copy_from_first(list(common.values()))
-        self._member = self._new_member()
-        self._member.start(common)
+        self._driver = self._new_driver()
+        self._driver.start(common)
         if not replaced:  # Its first batch has already moved its statistics, and must count.
-            self._member.show(self._member.x, own)
+            set_buffers(self._model, own)
         return replaced
 
-    def _joined(self) -> Member:
-        """The rank's state, up to date with the model."""
-        if self._member is None:
-            self._member = self._new_member()
-        self._member.weights.pull(everything=self._loaded is not None)
+    def _current_driver(self) -> Driver:
+        """A state dict is taken in only now, when the model's weights have been loaded too."""
+        self._driver = self._driver or self._new_driver()
         if self._loaded is not None:
-            self._member.load_state_dict(self._loaded)
+            self._driver.load_state_dict(self._loaded)
             self._loaded = None
-        return self._member
+        return self._driver
 
-    def _new_member(self) -> Member:
-        algorithm, model = self._algorithm, self._model
-        weights = LiveWeights(self._named)
-        stepper: Stepper = RuleStepper(algorithm, weights, model)
+    def _new_driver(self) -> Driver:
+        algorithm, inner = self._algorithm, None
+        weights = FlatWeights(self._named, module=self._model)
         if self._inner is not None:
-            local_steps = checks.check_inner(algorithm)
-            stepper = InnerStepper(local_steps, weights, self._inner, self._inner_state)
-        transport = self._ranks, self._site, self._link, self._codec
-        return Member(algorithm, model, weights, stepper, lambda: self.param_groups, *transport)
+            assert isinstance(algorithm, LocalSteps)
+            inner = InnerOptimizer(algorithm, weights, self._inner, self._inner_state)
+        sending = self._transport, self._site, self._aggregator
+        return Driver(algorithm, self._model, weights, inner, lambda: self.param_groups, *sending)
 
     def _on_masters(self) -> AbstractContextManager[None]:
-        stepper = self._member and self._member.stepper
-        return stepper.on_masters() if isinstance(stepper, InnerStepper) else nullcontext()
+        inner = self._driver and self._driver.inner
+        return inner.on_masters() if inner else nullcontext()

@@ -6,13 +6,13 @@ from typing import Any
 from torch import Tensor
 
 from fewsync.algorithms.interface import Rate
-from fewsync.distributed.live_weights import LiveWeights
+from fewsync.rounds.weights import FlatWeights
 
 
 class GroupRate:
     """One setting: a number if every parameter shares it, and otherwise a vector."""
 
-    def __init__(self, weights: LiveWeights) -> None:
+    def __init__(self, weights: FlatWeights) -> None:
         self._weights = weights
         self._positions = {parameter: i for i, parameter in enumerate(weights.parameters)}
         self._values: list[float] = []

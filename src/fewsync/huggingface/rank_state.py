@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from accelerate import Accelerator  # type: ignore[import-untyped]
 
-from fewsync.core.buffers import shared_buffers
+from fewsync.core.buffers import set_buffers, shared_buffers
 from fewsync.core.errors import InputError
 from fewsync.core.files import replace_file
 from fewsync.core.layout import trainable_parameters
-from fewsync.core.state import State, prefixed
+from fewsync.core.state import State, prefixed, under
 
 
 def save_rank_state(accelerator: Accelerator, folder: Path, *others: Any) -> None:
@@ -33,8 +33,11 @@ def load_rank_state(accelerator: Accelerator, folder: Path, *others: Any) -> Non
             "as many ranks. From any other, load the model and start a new run."
         )
     state = torch.load(file, map_location="cpu", weights_only=True)
-    for name, tensor in _local_weights(accelerator).items():
-        tensor.copy_(state["weights"][name])
+    for position, prepared in enumerate(accelerator._optimizers):
+        model, saved = prepared.optimizer._model, under(str(position), state["weights"])
+        for name, parameter in trainable_parameters(model).items():
+            parameter.detach().copy_(saved.pop(name))
+        set_buffers(model, {name: buffer.to(accelerator.device) for name, buffer in saved.items()})
     for part, saved in zip((*_parts(accelerator), *others), state["parts"], strict=True):
         part.load_state_dict(saved)
 

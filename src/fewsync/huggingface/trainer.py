@@ -7,8 +7,8 @@ from typing import Any
 import transformers
 
 from fewsync.algorithms.interface import Algorithm
+from fewsync.algorithms.local_steps import for_inner_optimizer
 from fewsync.core.errors import InputError
-from fewsync.distributed.checks import check_inner
 from fewsync.distributed.inner import InnerState
 from fewsync.distributed.optimizer import LocalOptimizer
 from fewsync.huggingface.accelerator import Accelerator, PreparedOptimizer
@@ -61,7 +61,7 @@ class Trainer(transformers.Trainer):
             raise InputError("Trainer makes the LocalOptimizer. Pass only its inner optimizer.")
         if self._inner:
             try:
-                check_inner(self._algorithm)
+                for_inner_optimizer(self._algorithm)
             except InputError as error:
                 raise InputError(
                     f"{error} The inner optimizer is the one of TrainingArguments. To step by the "

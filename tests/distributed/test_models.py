@@ -1,0 +1,235 @@
+"""What trains in a plain loop trains under `LocalOptimizer`, to the same weights."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils import parametrizations, prune
+
+import fewsync
+from fewsync import LocalOptimizer, rules
+from tests.distributed.loops import DATA, train, train_with_closure
+from tests.support import assert_same_model, make_mlp
+
+WIDTH = 8
+
+
+class Layer(nn.Linear):
+    def __init__(self):
+        super().__init__(WIDTH, WIDTH, dtype=torch.float64)
+
+
+class MaxNorm(Layer):
+    def forward(self, x):
+        self.weight.data = self.weight.data.renorm(2, 0, 0.3)
+        self.bias.data.clamp_(-0.1, 0.1)
+        return super().forward(x)
+
+
+class Reassigned(Layer):
+    def forward(self, x):
+        self.weight = nn.Parameter(self.weight.detach() * 0.9)
+        return super().forward(x)
+
+
+class Attributed(Layer):
+    def __init__(self):
+        super().__init__()
+        self.weight.passes = 0
+        self.weight.register_hook(lambda grad: grad.tril())
+        self.bias.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", -p.grad))
+
+    def forward(self, x):
+        self.weight.passes += 1
+        return super().forward(x) / self.weight.passes
+
+
+class Resized(Layer):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("level", torch.zeros(0, dtype=torch.float64))
+
+    def forward(self, x):
+        if not len(self.level):
+            self.level.resize_(WIDTH).zero_()
+        self.level = 0.5 * self.level + x.detach().mean(0)
+        return super().forward(x - self.level)
+
+
+class Spectral(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(1, dtype=torch.float64))
+        self.pairs = nn.Parameter(torch.randn(WIDTH, WIDTH, 2, dtype=torch.float64))
+
+    def forward(self, x):
+        return (x.cdouble() @ torch.view_as_complex(self.pairs)).abs() * self.gain
+
+
+class Sparse(nn.Embedding):
+    def __init__(self):
+        super().__init__(WIDTH, WIDTH, sparse=True, dtype=torch.float64)
+
+    def forward(self, x):
+        return x + super().forward(x.argmax(1))
+
+
+class Unused(Layer):
+    def forward(self, x):
+        return F.linear(x, self.weight)
+
+
+class Viewed(Layer):
+    def __init__(self):
+        super().__init__()
+        self.row = self.weight.detach()[1]
+
+    def forward(self, x):
+        return super().forward(x) + self.row
+
+
+class ChannelsLast(nn.Conv2d):
+    def __init__(self):
+        super().__init__(2, 2, 3, padding=1, dtype=torch.float64)
+        self.to(memory_format=torch.channels_last)
+
+    def forward(self, x):
+        return super().forward(x.view(-1, 2, 2, 2)).flatten(1)
+
+
+def tied():
+    first, second = Layer(), Layer()
+    second.weight = first.weight
+    return nn.Sequential(first, second)
+
+
+def tied_by_memory():
+    first, second = Layer(), Layer()
+    second.weight.data = first.weight.data.t()
+    return nn.Sequential(first, second)
+
+
+PARTS = {
+    **{cls.__name__: cls for cls in (MaxNorm, Reassigned, Attributed, Resized, Spectral)},
+    **{f.__name__: f for f in (Sparse, Unused, Viewed, ChannelsLast, tied, tied_by_memory)},
+    "weight_norm": lambda: nn.utils.weight_norm(Layer()),
+    "pruned": lambda: prune.l1_unstructured(Layer(), "weight", 0.5),
+    "spectral_norm": lambda: parametrizations.spectral_norm(Layer()),
+    "scripted": lambda: torch.jit.script(make_normalised()),
+}
+
+
+def make_normalised():
+    return nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH)).double()
+
+
+def build(name):
+    torch.manual_seed(0)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch deprecates weight_norm and TorchScript.
+        return nn.Sequential(nn.Linear(4, WIDTH).double(), PARTS[name](), nn.Tanh(), Layer())
+
+
+def sgd(model, momentum=0.9):
+    return torch.optim.SGD(model.parameters(), lr=0.1, momentum=momentum)
+
+
+WAYS = {
+    "plain step": (lambda m: {"algorithm": fewsync.FedAvg()}, 0),
+    "rule": (
+        lambda m: {"algorithm": fewsync.Composed(worker=rules.HeavyBall(), state="keep")},
+        0.9,
+    ),
+    "inner": (lambda m: {"algorithm": fewsync.LocalSGDM(clip_norm=1e9), "inner": sgd(m)}, 0.9),
+}
+
+
+@pytest.mark.parametrize("loop", [train, train_with_closure])
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("name", PARTS)
+def test_alone_it_is_the_plain_loop(name, way, loop):
+    (options, momentum), ours, theirs = WAYS[way], build(name), build(name)
+    optimizer = LocalOptimizer(ours, sync_every=2, **options(ours))
+    loop(ours, optimizer, DATA[0], 5)
+    optimizer.finish()
+    loop(theirs, sgd(theirs, momentum), DATA[0], 5)
+    assert_same_model(ours, theirs)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("name", PARTS)
+def test_two_ranks_are_two_plain_loops_averaged(name, way, two_ranks):
+    options, momentum = WAYS[way]
+
+    def work(rank):
+        model = build(name)
+        train(model, LocalOptimizer(model, sync_every=3, **options(model)), DATA[rank], 3)
+        return model.state_dict()
+
+    models = [build(name), build(name)]
+    first, second = (
+        train(model, sgd(model, momentum), DATA[rank], 3).state_dict()
+        for rank, model in enumerate(models)
+    )
+    expected = {key: ((first[key] + second[key]) / 2).to(first[key].dtype) for key in first}
+    for found in two_ranks(work):
+        torch.testing.assert_close(dict(found), expected, rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize("name", ["Resized", "pruned", "scripted", "tied_by_memory", "MaxNorm"])
+def test_resuming_is_exact(name):
+    runs = [(m, LocalOptimizer(m, fewsync.DiLoCo(), sync_every=2)) for m in map(build, [name] * 2)]
+    train(*runs[0], DATA[0], 3)
+    runs[1][0](DATA[0][0])  # so that its buffers have their sizes
+    for old, new in zip(*runs, strict=True):
+        new.load_state_dict(copy.deepcopy(old.state_dict()))
+    assert_same_model(*(train(*run, DATA[0], 4) for run in runs), tolerance=0)
+
+
+@pytest.mark.parametrize("name", ["ChannelsLast", "Spectral"])
+def test_lbfgs_reaches_parameters_outside_the_flat_vector(name):
+    def lbfgs(model):
+        return torch.optim.LBFGS(model.parameters(), lr=0.1, max_iter=3)
+
+    ours, theirs = build(name), build(name)
+    optimizer = LocalOptimizer(ours, fewsync.FedAvg(), sync_every=2, inner=lbfgs(ours))
+    train_with_closure(ours, optimizer, DATA[0], 3)
+    for parameter in theirs.parameters():  # torch's own takes contiguous ones only.
+        parameter.data = parameter.data.contiguous()
+    train_with_closure(theirs, lbfgs(theirs), DATA[0], 3)
+    assert_same_model(ours, theirs, tolerance=1e-7)
+
+
+def test_pruning_may_begin_and_end_in_mid_round():
+    ours, theirs = make_mlp(), make_mlp()
+    local = LocalOptimizer(ours, fewsync.FedAvg(), sync_every=2)
+    for model, optimizer in ((ours, local), (theirs, sgd(theirs, 0))):
+        train(model, optimizer, DATA[0], 1)
+        prune.l1_unstructured(model[0], "weight", 0.5)
+        train(model, optimizer, DATA[0], 2)
+        prune.remove(model[0], "weight")
+        with local.shared_model():
+            model(DATA[0][0])
+        train(model, optimizer, DATA[0], 2)
+    assert_same_model(ours, theirs)
+
+
+def test_a_replaced_parameter_is_named_once(caplog):
+    model = build("Reassigned")
+    train(model, LocalOptimizer(model, fewsync.FedAvg(), sync_every=1), DATA[0], 3)
+    assert caplog.text.count("1.weight was replaced") == 1
+
+
+def test_a_buffer_whose_size_differs_between_ranks_is_named(two_ranks):
+    def work(rank):
+        model = make_mlp()
+        model.register_buffer("cache", torch.zeros(1))
+        optimizer = LocalOptimizer(model, fewsync.FedAvg(), sync_every=1)
+        model.cache = torch.zeros(2 + rank)
+        with pytest.raises(fewsync.InputError, match=r"buffer cache, \[2\] and \[3\]"):
+            train(model, optimizer, DATA[rank], 1)
+
+    two_ranks(work)

@@ -233,3 +233,14 @@ def test_a_buffer_whose_size_differs_between_ranks_is_named(two_ranks):
             train(model, optimizer, DATA[rank], 1)
 
     two_ranks(work)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_an_edit_of_half_precision_weights_reaches_their_master_copy(way):
+    model = make_mlp().bfloat16()
+    optimizer = LocalOptimizer(model, sync_every=9, **WAYS[way][0](model))
+    train(model, optimizer, (DATA[0][0].bfloat16(), DATA[0][1]), 2)
+    model[0].weight.data[0] = 0
+    expected = copy.deepcopy(model)
+    optimizer.finish()
+    assert_same_model(model, expected, tolerance=0)

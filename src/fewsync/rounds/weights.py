@@ -106,8 +106,13 @@ class FlatWeights:
             )
         if values.dtype == view.dtype:
             view.copy_(values)
-        else:  # Where it is only `y` rounded, the small steps that `y` holds are kept.
-            torch.where(view.to(values.dtype) == values, view, values.to(view.dtype), out=view)
+            return
+        rounded = view.to(values.dtype)
+        # On a CPU, asking is several times cheaper than `where`. On a GPU the host would wait.
+        if values.is_cpu and values.numel() and not (rounded - values).abs_().max():
+            return
+        # Where it is only `y` rounded, the small steps that `y` holds are kept.
+        torch.where(rounded == values, view, values.to(view.dtype), out=view)
 
     def clear_gradients(self) -> None:
         for parameter in self.parameters:

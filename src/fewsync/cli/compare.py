@@ -24,6 +24,10 @@ def compare(
     data: flags.Data = None,
     target: flags.Target = None,
     client_column: flags.ClientColumn = None,
+    task: flags.Task = None,
+    sheet: flags.Sheet = None,
+    encoding: flags.Encoding = None,
+    header: flags.Header = None,
     clients: flags.Clients = None,
     clients_per_round: flags.ClientsPerRound = None,
     rounds: flags.Rounds = None,
@@ -51,6 +55,7 @@ def compare(
 
     given: dict[str, Any] = {"model": model, "dataset": dataset, "data": data, "target": target}
     given |= {"client_column": client_column, "device": device, "out": out, "rounds": rounds}
+    given |= {"task": task, "sheet": sheet, "encoding": encoding, "header": header}
     given |= {"clients": clients, "clients_per_round": clients_per_round, "seeds": seeds}
     given |= {"algorithms": ",".join(algorithms or []) or None, "trials": trials, "search": search}
     with errors_as_messages():

@@ -22,6 +22,10 @@ def run(
     data: flags.Data = None,
     target: flags.Target = None,
     client_column: flags.ClientColumn = None,
+    task: flags.Task = None,
+    sheet: flags.Sheet = None,
+    encoding: flags.Encoding = None,
+    header: flags.Header = None,
     clients: flags.Clients = None,
     clients_per_round: flags.ClientsPerRound = None,
     rounds: flags.Rounds = None,
@@ -41,8 +45,9 @@ def run(
     from fewsync.experiments.problem import build_problem
     from fewsync.runs.descriptions import has_config
 
-    given = {"algorithm": algorithm, "model": model, "dataset": dataset, "data": data}
+    given: dict[str, Any] = {"algorithm": algorithm, "model": model, "dataset": dataset}
     given |= {"target": target, "client_column": client_column, "device": device, "out": out}
+    given |= {"data": data, "task": task, "sheet": sheet, "encoding": encoding, "header": header}
     counts = {"clients": clients, "clients_per_round": clients_per_round, "rounds": rounds}
     with errors_as_messages():
         changes = flags.typed_settings(assignments, {**given, **counts, "seed": seed})

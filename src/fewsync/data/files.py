@@ -23,6 +23,8 @@ MAX_DATA_BYTES = 32 * 2**30
 MAX_TAR_BYTES = 2 * 2**30
 MAX_DEPTH = 3
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+PARQUET_SUFFIXES = (".parquet", ".pq")
 COMPRESSIONS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
 _READ_ERRORS = (
@@ -99,6 +101,28 @@ def read_plain(path: Path) -> bytes:
             raise InputError(f"it expands past the limit of {MAX_FILE_BYTES:,} bytes")
         stream.seek(0)
         return stream.read()
+
+
+def check_encoding(encoding: str) -> None:
+    try:
+        "a".encode(encoding)
+    except (LookupError, TypeError, ValueError):
+        raise InputError(
+            f"Unknown encoding {encoding!r}. Give one such as cp1252, latin-1 or utf-16."
+        ) from None
+
+
+def wrong_encoding(encoding: str | None, save_as: str) -> InputError:
+    return InputError(
+        f"it is not {encoding or 'UTF-8'} text; give its encoding, such as encoding='cp1252' "
+        f"(--encoding cp1252) for a Western European Windows file, or save it as {save_as}"
+    )
+
+
+def plain_suffix(path: Path) -> str:
+    """In lower case, and without that of any compression."""
+    name = path.name.lower()
+    return Path(Path(name).stem if name.endswith(tuple(COMPRESSIONS)) else name).suffix
 
 
 def is_litter(name: str) -> bool:

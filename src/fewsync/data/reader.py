@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,24 +11,28 @@ from fewsync.data.assembly.pictures import is_picture
 from fewsync.data.assembly.request import Request, Task
 from fewsync.data.files import (
     ARCHIVE_SUFFIXES,
-    COMPRESSIONS,
+    PARQUET_SUFFIXES,
+    WORKBOOK_SUFFIXES,
     existing,
     in_folder,
     open_plain,
+    plain_suffix,
     reading,
     subfolders,
 )
 from fewsync.data.formats import huggingface
-from fewsync.data.formats.folders import read_folders
+from fewsync.data.formats.folders import has_classes, read_folders
 from fewsync.data.formats.leaf import json_files, read_leaf
 from fewsync.data.formats.libsvm import is_libsvm, read_libsvm
 from fewsync.data.formats.npz import read_npz
+from fewsync.data.formats.sites import Sites, as_sites, files_by_client
 from fewsync.data.formats.table import read_tabular
 from fewsync.data.formats.text import read_text
 from fewsync.data.splits import Splits
 
-# Workbooks too, for the advice that the reader of tables gives on them.
-_TABLES = (".csv", ".tsv", ".parquet", ".pq", ".xlsx", ".xls", ".ods")
+_TABLES = (".csv", ".tsv", *PARQUET_SUFFIXES, *WORKBOOK_SUFFIXES)
+# The UCI repository's suffix for CSV, which LIBSVM files have too.
+_UCI = ".data"
 _LIBSVM = (".libsvm", ".svm", ".svmlight")
 _TEXTS = (".txt", ".text", ".md", "")
 _SNIFFED_BYTES = 2**16
@@ -50,24 +54,43 @@ def read(
     task: Task | None = None,
     test_share: float = 0.2,
     max_clients: int | None = None,
+    sheet: str | None = None,
+    encoding: str | None = None,
+    header: bool = True,
+    merge_clients: bool = False,
 ) -> Splits:
     """Read your own data, scaled by its training examples alone. The result's `notes` say how.
 
     Args:
-        source: A CSV, TSV, Parquet, NPZ, LIBSVM or text file; a folder of pictures by class, in
-            LEAF's layout, or saved by `datasets`; a pandas DataFrame; a Hugging Face `Dataset`
-            or `DatasetDict`; or ``"hf:OWNER/NAME"``.
+        source: A CSV, TSV, Parquet, NPZ, LIBSVM or text file, or a workbook; a folder with a file
+            a client, of pictures by class, in LEAF's layout, or saved by `datasets`; a pandas
+            DataFrame; a Hugging Face `Dataset` or `DatasetDict`; or ``"hf:OWNER/NAME"``.
         target: The column, or the key of an NPZ file, to predict.
         client_column: The column or key that says whose each example is.
         ignore: Columns that are not to be inputs.
-        task: "classification" or "regression". By default the targets decide.
+        task: "classification" or "regression". By default it is guessed from the targets.
         test_share: The share to hold out, if the source has no test set.
         max_clients: Keep a sample of the natural clients, the same for every run.
+        sheet: The name of a workbook's sheet, if several could be meant.
+        encoding: That of a CSV or text file, such as "cp1252". By default UTF-8.
+        header: False if a table's first row is data. Its columns are then c1, c2 and so on.
+        merge_clients: Take a table's clients 1E3 and 1000, which are equal as numbers, for one.
 
     An option that the source has no use for is an error.
     """
     ignored = (ignore,) if isinstance(ignore, str) else tuple(ignore)
-    request = Request(target, client_column, ignored, task, test_share, max_clients)
+    request = Request(
+        target,
+        client_column,
+        ignored,
+        task,
+        test_share,
+        max_clients,
+        sheet,
+        encoding,
+        header,
+        merge_clients,
+    )
     if isinstance(source, str) and source.startswith(huggingface.PREFIX):
         return huggingface.read_named(source, request)
     if isinstance(source, str | os.PathLike):
@@ -94,19 +117,45 @@ def _read_folder(folder: Path, request: Request) -> Splits:
             return read_leaf(base, request)
     for file in in_folder(folder, lambda name: not is_picture(name)):
         _refuse_published(file.path, folder)
+    sites = files_by_client(folder, (*_TABLES, _UCI, ".npz", *_LIBSVM))
+    # Folders of pictures may have tables beside their classes.
+    if sites and not has_classes(folder):
+        return _read_sites(folder, sites, request)
     return read_folders(folder, request)
+
+
+def _read_sites(folder: Path, files: list[tuple[str, Path]], request: Request) -> Splits:
+    first_for = {_reader_of(path): path for _, path in reversed(files)}
+    if len(first_for) > 1:
+        names = " and ".join(sorted(path.name for path in first_for.values()))
+        raise InputError(f"{folder} has {names}, which cannot be clients of one data set.")
+    (reader,) = first_for
+    assert reader is not None
+    return reader(as_sites(folder, files), request)
 
 
 def _read_file(path: Path, request: Request) -> Splits:
     _refuse_published(path, path)
-    name = path.name.lower()
-    if name.endswith(ARCHIVE_SUFFIXES):
+    if path.name.lower().endswith(ARCHIVE_SUFFIXES):
         raise InputError(f"{path} is an archive. Extract it, and give the file or folder inside.")
-    suffix = Path(Path(name).stem if name.endswith(tuple(COMPRESSIONS)) else name).suffix
+    if reader := _reader_of(path):
+        return reader(path, request)
+    if plain_suffix(path) in _TEXTS:
+        return read_text(path, request)
+    raise InputError(
+        f"Cannot tell how to read {path}. Give a table (.csv, .tsv, .xlsx, .parquet), arrays "
+        "(.npz), a LIBSVM file, running text (.txt), or a folder: with a file a client, of "
+        "pictures by class, or in LEAF's layout."
+    )
+
+
+def _reader_of(path: Path) -> Callable[[Path | Sites, Request], Splits] | None:
+    """For the kinds of file that can also be one client among others."""
+    suffix = plain_suffix(path)
     if suffix in _TABLES:
-        return read_tabular(path, request)
+        return read_tabular
     if suffix == ".npz":
-        return read_npz(path, request)
+        return read_npz
     with reading(path):
         if not path.is_file():
             raise InputError("it is not a regular file")
@@ -114,13 +163,8 @@ def _read_file(path: Path, request: Request) -> Splits:
             start = stream.read(_SNIFFED_BYTES)
     # LIBSVM's own files have any suffix or none.
     if suffix in _LIBSVM or is_libsvm(start):
-        return read_libsvm(path, request)
-    if suffix in _TEXTS:
-        return read_text(path, request)
-    raise InputError(
-        f"Cannot tell how to read {path}. Give a table (.csv, .tsv, .parquet), arrays (.npz), "
-        "a LIBSVM file, running text (.txt), or a folder of pictures by class or in LEAF's layout."
-    )
+        return read_libsvm
+    return read_tabular if suffix == _UCI else None
 
 
 def _refuse_published(file: Path, given: Path) -> None:

@@ -21,6 +21,8 @@ from fewsync.simulation.options import LocalWork, Rounds
 Model = TypeVar("Model", bound=BaseModel)
 
 _LARGEST_FILE = 1 << 20
+# What a stored run means by leaving these out. Writing them would set it apart from older runs.
+_IMPLIED = {"header": True}
 
 
 class RunConfig(BaseModel):
@@ -41,6 +43,10 @@ class RunConfig(BaseModel):
     task: Literal["classification", "regression"] | None = Field(
         None, description="Your own data: classification or regression."
     )
+    sheet: str | None = Field(None, description="Your own data: the workbook's sheet, by name.")
+    encoding: str | None = Field(None, description="Your own data: such as cp1252. Else UTF-8.")
+    header: bool = Field(True, description="Your own data: false if the first row is data.")
+    merge_clients: bool = Field(False, description="Your own data: 1E3 and 1000 are one client.")
     test_share: float | None = Field(None, description="Your own data: the share to test on.")
     max_clients: int | None = Field(None, description="Keep this many of the natural clients.")
     partition: Literal["natural", "dirichlet", "iid", "shards"] | None = Field(
@@ -90,7 +96,7 @@ class RunConfig(BaseModel):
     def _as_list(cls, value: Any) -> Any:
         return names_in(value) if isinstance(value, str) else value
 
-    @field_validator("label", "target", "client_column", mode="before")
+    @field_validator("label", "target", "client_column", "sheet", "encoding", mode="before")
     @classmethod
     def _as_text(cls, value: Any) -> Any:
         return str(value) if type(value) is int else value  # such as a column called 2024
@@ -104,7 +110,8 @@ class RunConfig(BaseModel):
 
     def to_toml(self) -> str:
         """Complete, so that a later change of a default cannot change this run."""
-        values = self.model_dump(exclude={"out"}, exclude_none=True)
+        unused = {name for name, value in _IMPLIED.items() if getattr(self, name) == value}
+        values = self.model_dump(exclude={"out", *unused}, exclude_none=True)
         if self.algorithm in ALGORITHMS:
             algorithm = self.build_algorithm()
             every = {field.name: getattr(algorithm, field.name) for field in fields(algorithm)}
@@ -181,6 +188,9 @@ def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
         flat = {key.replace("-", "_"): value for key, value in layer.items()}
         if isinstance(flat.get("hyperparameters"), dict):
             flat |= flat.pop("hyperparameters")
+        # A run that was stored without this setting had its clients read so.
+        if "format_version" in flat and "client_column" in flat:
+            flat.setdefault("merge_clients", True)
         # Steps and epochs are two ways to say one thing, so a later one replaces an earlier.
         if len(given := {"local_steps", "local_epochs"} & set(flat)) == 1:
             values.pop(({"local_steps", "local_epochs"} - given).pop(), None)

@@ -19,7 +19,10 @@ from fewsync.simulation.options import Loss
 
 Pair = tuple[Tensor, Tensor]
 
-_OF_OWN_DATA = {"target", "client_column", "ignore", "task", "test_share"}
+OF_OWN_DATA = {
+    *("target", "client_column", "ignore", "task", "test_share"),
+    *("sheet", "encoding", "header", "merge_clients"),
+}
 _DEFAULT_CLIENTS = 20
 
 
@@ -40,7 +43,7 @@ class Problem:
 
 def load_data(config: RunConfig) -> data.Splits:
     checked_device(config.device)  # before a large data set is read for nothing
-    given = config.model_dump(include=_OF_OWN_DATA, exclude_defaults=True)
+    given = config.model_dump(include=OF_OWN_DATA, exclude_defaults=True)
     if config.dataset is None:
         return data.read(config.data, max_clients=config.max_clients, **given)
     if given:

@@ -8,12 +8,10 @@ from fewsync.core.seeding import generator
 from fewsync.core.storage import checksum
 from fewsync.data import Splits
 from fewsync.experiments.config import RunConfig
-from fewsync.experiments.problem import Pair, load_data, validation_rows
+from fewsync.experiments.problem import OF_OWN_DATA, Pair, load_data, validation_rows
 from fewsync.geometry.streams import Stream
 
-_SOURCE = {
-    *("dataset", "data", "target", "client_column", "ignore", "task", "test_share", "max_clients")
-}
+_SOURCE = {"dataset", "data", "max_clients", *OF_OWN_DATA}
 
 
 class Pool:

@@ -18,7 +18,7 @@ from fewsync.runs.history import read_history
 # These move a result by rounding at most, or say which run of a method this is.
 _NOT_SETTINGS = {
     *("engine", "workers", "memory_budget", "device", "out", "checkpoint_every", "diagnostics"),
-    *("tensorboard", "format_version", "hyperparameters", "label", "seed"),
+    *("tensorboard", "format_version", "hyperparameters", "label", "seed", "merge_clients"),
     *("the data", "the model's frozen weights"),
 }
 

@@ -161,9 +161,9 @@ def test_a_category_called_total_is_data(read_text):
 @pytest.mark.parametrize(
     ("name", "encoding", "message"),
     [
-        ("a.csv", "cp1252", "save it as CSV UTF-8"),
+        ("a.csv", "cp1252", "not UTF-8 text; .*encoding='cp1252'"),
         ("a.csv", "utf-16", "save it as CSV UTF-8"),
-        ("a.XLSX", "utf-8", "save the sheet as CSV"),
+        ("a.XLSX", "utf-8", "does not open as a workbook"),
         ("a.parquet", "utf-8", "Cannot read .*a.parquet"),
     ],
 )

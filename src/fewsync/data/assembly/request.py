@@ -5,6 +5,7 @@ from typing import Literal
 
 from fewsync.core.errors import InputError
 from fewsync.core.settings import Count, checked
+from fewsync.data.files import check_encoding
 from fewsync.data.holdout import check_share
 
 Task = Literal["classification", "regression"]
@@ -18,11 +19,19 @@ class Request:
     task: Task | None = None
     test_share: float = 0.2
     max_clients: int | None = None
+    sheet: str | None = None
+    encoding: str | None = None
+    header: bool = True
+    merge_clients: bool = False
 
     def __post_init__(self) -> None:
         checked("task", self.task, Task | None)
         checked("max_clients", self.max_clients, Count | None)
         check_share(checked("test_share", self.test_share, float))
+        checked("header", self.header, bool)
+        checked("merge_clients", self.merge_clients, bool)
+        if self.encoding is not None:
+            check_encoding(self.encoding)
 
     def refuse(self, *options: str, because: str) -> None:
         """Fail if any of `options` was set, since the source would ignore it."""
@@ -32,6 +41,9 @@ class Request:
 
     def refuse_columns(self, because: str) -> None:
         self.refuse("target", "client_column", "ignore", because=because)
+
+    def refuse_layout(self, because: str) -> None:
+        self.refuse("sheet", "encoding", "header", because=because)
 
     def refuse_regression(self, because: str) -> None:
         if self.task == "regression":

@@ -15,12 +15,13 @@ from fewsync.data.splits import Splits
 
 Classes = dict[str, list[File]]
 
-_TRAIN, _TEST, _VALIDATION = "train(ing)?", "test(ing)?", "val(id(ation)?)?|dev"
+TRAIN, TEST, VALIDATION = "train(ing)?", "test(ing)?", "val(id(ation)?)?|dev"
 
 
 def read_folders(root: Path, request: Request) -> Splits:
     train, test, note = _find(root)
     request.refuse_columns(because="folders of pictures have no columns")
+    request.refuse_layout(because="the data is pictures")
     request.refuse_regression(because="the folders' names are classes")
     if unknown := sorted(test.keys() - train.keys()):
         raise InputError(f"In {root}, the class {unknown[0]!r} has test pictures but no others.")
@@ -43,29 +44,38 @@ def read_folders(root: Path, request: Request) -> Splits:
     )
 
 
+def has_classes(root: Path) -> bool:
+    try:
+        _find(root)
+    except InputError:
+        return False
+    return True
+
+
 def _find(root: Path) -> tuple[Classes, Classes, str]:
     """The training and the test pictures, and where they are."""
     folders = subfolders(root)
     # A folder called `train` with no classes in it is itself a class, perhaps beside `car`.
-    train, training = _first_with_classes(folders, _TRAIN)
+    train, training = _first_with_classes(folders, TRAIN)
     if len(training) > 1:
-        test, testing = _first_with_classes(folders, _TEST, _VALIDATION)
+        test, testing = _first_with_classes(folders, TEST, VALIDATION)
         tests = f", and {test}/ is the test set" if testing else ""
         return training, testing, f"Each folder in {train}/ is a class{tests}."
     classes = _classes(root)
     if classes and len(folders) == 1 and subfolders(folders[0]):
         return _find(folders[0])  # Archives often unpack into one folder more.
-    if len(classes) < 2 or all(_is_named(name, _TRAIN, _TEST, _VALIDATION) for name in classes):
+    if len(classes) < 2 or all(is_named(name, TRAIN, TEST, VALIDATION) for name in classes):
         raise InputError(
             f"Found no data set in {root}. Pictures need a folder for each of at least two "
             "classes, such as cat/ and dog/ or train/cat/ and train/dog/. LEAF's layout needs "
-            "JSON files in train/. For a table, an NPZ, LIBSVM or text file, give the file itself."
+            "JSON files in train/. A file a client needs at least two tables, NPZ files or .libsvm "
+            "files. For a single table, NPZ, LIBSVM or text file, give the file itself."
         )
     return classes, {}, f"Each folder in {root.name}/ is a class."
 
 
 def _first_with_classes(folders: list[Path], *patterns: str) -> tuple[str, Classes]:
-    for folder in (f for pattern in patterns for f in folders if _is_named(f.name, pattern)):
+    for folder in (f for pattern in patterns for f in folders if is_named(f.name, pattern)):
         classes = _classes(folder)
         # Unlabelled test pictures often sit in one folder, such as `images` or `unknown`.
         if len(classes) > 1 or any(_trained_on(name, folders) for name in classes):
@@ -74,10 +84,10 @@ def _first_with_classes(folders: list[Path], *patterns: str) -> tuple[str, Class
 
 
 def _trained_on(name: str, folders: list[Path]) -> bool:
-    return any((folder / name).is_dir() for folder in folders if _is_named(folder.name, _TRAIN))
+    return any((folder / name).is_dir() for folder in folders if is_named(folder.name, TRAIN))
 
 
-def _is_named(name: str, *patterns: str) -> bool:
+def is_named(name: str, *patterns: str) -> bool:
     """Whether a word of the name matches, as in `Train`, `seg_train` and `training_set`."""
     return any(re.fullmatch("|".join(patterns), word) for word in re.split("[^a-z]", name.lower()))
 

@@ -41,6 +41,7 @@ def read_dataset(source: Any, request: Request) -> Splits:
 
     from fewsync.data.formats.huggingface_columns import read_columns
 
+    request.refuse_layout(because="a Hugging Face data set is not a CSV file or a workbook")
     splits = dict(source) if isinstance(source, Mapping) else {"train": source}
     if not splits or not all(isinstance(split, datasets.Dataset) for split in splits.values()):
         raise InputError(

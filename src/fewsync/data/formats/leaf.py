@@ -45,6 +45,7 @@ def json_files(folder: Path) -> list[File]:
 
 def read_leaf(folder: Path, request: Request) -> Splits:
     request.refuse_columns(because="LEAF's layout has no columns")
+    request.refuse_layout(because="LEAF's layout is JSON")
     leaf = parse(folder, by_content)
     if leaf.inputs.dtype.kind == "u":
         request.refuse_regression(because="the targets are characters")

@@ -12,6 +12,7 @@ from fewsync.data.assembly.request import Request
 from fewsync.data.assembly.rows import Rows, assemble
 from fewsync.data.assembly.targets import targets_from
 from fewsync.data.files import COMPRESSIONS, check_memory, read_plain, reading
+from fewsync.data.formats.sites import Sites, clients_of
 from fewsync.data.splits import Splits
 
 _NUMBER = rb"[-+]?[\d.]+(?:[eE][-+]?\d+)?"
@@ -30,16 +31,15 @@ def is_libsvm(start: bytes) -> bool:
     return False
 
 
-def read_libsvm(path: Path, request: Request) -> Splits:
+def read_libsvm(source: Path | Sites, request: Request) -> Splits:
     from scipy.sparse import vstack
     from sklearn.datasets import load_svmlight_file
 
     request.refuse_columns(because="a LIBSVM file has no named columns")
-    # By LIBSVM's convention, a9a.t is the test set of a9a, and mnist.t.bz2 that of mnist.bz2.
-    compression = path.suffix if path.suffix.lower() in COMPRESSIONS else ""
-    test = path.with_name(f"{path.name.removesuffix(compression)}.t{compression}")
+    request.refuse_layout(because="a LIBSVM file is not a table")
+    files = _with_test_set(source) if isinstance(source, Path) else list(source.values())
     matrices, targets = [], []
-    for file in [path, test] if test.is_file() else [path]:
+    for file in files:
         with reading(file):
             content = io.BytesIO(read_plain(file).removeprefix(_BYTE_ORDER_MARK))
             try:
@@ -61,7 +61,19 @@ def read_libsvm(path: Path, request: Request) -> Splits:
     rows = Rows(
         from_numbers(vstack(matrices, "csr", np.float32)[:, first:].toarray()),
         targets_from(np.concatenate(targets), request.task),
-        np.repeat([False, True], sizes) if len(sizes) == 2 else None,
-        notes=[f"LIBSVM, with {test.name} as the test set." if len(sizes) == 2 else "LIBSVM."],
+        notes=["LIBSVM."],
     )
+    if not isinstance(source, Path):
+        note = f"LIBSVM. Each of {len(files):,} files is a client."
+        rows = rows._replace(clients=clients_of(source, sizes), notes=[note])
+    elif len(files) == 2:
+        note = f"LIBSVM, with {files[1].name} as the test set."
+        rows = rows._replace(is_test=np.repeat([False, True], sizes), notes=[note])
     return assemble(rows, request)
+
+
+def _with_test_set(path: Path) -> list[Path]:
+    """By LIBSVM's convention, a9a.t is the test set of a9a, and mnist.t.bz2 that of mnist.bz2."""
+    compression = path.suffix if path.suffix.lower() in COMPRESSIONS else ""
+    test = path.with_name(f"{path.name.removesuffix(compression)}.t{compression}")
+    return [path, test] if test.is_file() else [path]

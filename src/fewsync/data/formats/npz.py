@@ -4,19 +4,20 @@ import re
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from fewsync.core.errors import InputError
-from fewsync.data.assembly.clients import clients_from
+from fewsync.data.assembly.clients import Mask, clients_from
 from fewsync.data.assembly.inputs import from_numbers
 from fewsync.data.assembly.request import Request
 from fewsync.data.assembly.rows import Rows, assemble
 from fewsync.data.assembly.targets import targets_from
 from fewsync.data.files import check_memory, reading
+from fewsync.data.formats.sites import Sites, clients_of
 from fewsync.data.splits import Splits
 
 _INPUTS = ("x", "inputs", "features", "images", "data", "arr_0")
@@ -25,26 +26,69 @@ _CLIENTS = ("clients", "client", "client_ids", "client_id", "users")
 _TESTS = ("test", "val", "valid", "validation")
 
 
-def read_npz(path: Path, request: Request) -> Splits:
+class _Loaded(NamedTuple):
+    arrays: dict[str, NDArray[Any]]
+    """Inputs, targets and any clients, with the test rows last."""
+    is_test: Mask
+    note: str
+
+
+def read_npz(source: Path | Sites, request: Request) -> Splits:
     request.refuse("ignore", because="an NPZ file has no columns")
-    with reading(path), zipfile.ZipFile(path) as archive:
+    request.refuse_layout(because="an NPZ file holds arrays")
+    paths = [source] if isinstance(source, Path) else list(source.values())
+    files, held = list[_Loaded](), 0
+    for path in paths:
+        with reading(path):
+            files.append(_load(path, request))
+            _check_alike(files[-1], files[0], paths[0])
+        held += files[-1].arrays["inputs"].nbytes
+        check_memory([held], item_bytes=1)
+    whole = {
+        role: np.concatenate([file.arrays.pop(role) for file in files])
+        for role in list(files[0].arrays)
+    }
+    is_test = np.concatenate([file.is_test for file in files])
+    notes = [f"NPZ: {files[0].note}."]
+    clients = clients_from(whole["clients"]) if "clients" in whole else None
+    if clients is None and not isinstance(source, Path):
+        clients = clients_of(source, [len(file.is_test) for file in files])
+        notes.append(f"Each of {len(files):,} files is a client.")
+    inputs, targets = from_numbers(whole["inputs"]), targets_from(whole["targets"], request.task)
+    return assemble(
+        Rows(inputs, targets, is_test if is_test.any() else None, clients, notes), request
+    )
+
+
+def _load(path: Path, request: Request) -> _Loaded:
+    with zipfile.ZipFile(path) as archive:
         keys = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
         chosen = _choose(keys, request)
         _check_headers(archive, chosen)
         arrays = {role: [_array(archive, key) for key in pair] for role, pair in chosen.items()}
     sizes = [len(array) for array in arrays["inputs"]]
-    whole = {role: np.concatenate(arrays.pop(role)) for role in chosen}
     note = "; ".join(f"{role} from {' and '.join(pair)}" for role, pair in chosen.items())
     if unused := [key for key in keys if not any(key in pair for pair in chosen.values())]:
         note += f"; not used: {', '.join(unused)}"
-    rows = Rows(
-        from_numbers(whole["inputs"]),
-        targets_from(whole["targets"], request.task),
-        np.repeat([False, True], sizes) if len(sizes) == 2 else None,
-        clients_from(whole["clients"]) if "clients" in whole else None,
-        [f"NPZ: {note}."],
-    )
-    return assemble(rows, request)
+    whole = {role: np.concatenate(arrays.pop(role)) for role in chosen}
+    return _Loaded(whole, np.repeat([False, True][: len(sizes)], sizes), note)
+
+
+def _check_alike(file: _Loaded, first: _Loaded, first_path: Path) -> None:
+    def traits(of: _Loaded) -> list[str]:
+        said = [f"{'a' if of.is_test.any() else 'no'} test set"]
+        said.append("client ids" if "clients" in of.arrays else "no client ids")
+        for role, array in of.arrays.items():
+            kind = "text" if array.dtype.kind in "SU" else "numbers"
+            # Beside pixels from 0 to 1, those from 0 to 255 would be on another scale.
+            is_pixels = role == "inputs" and array.dtype == np.uint8 and array.ndim > 2
+            shape = array.shape[1:]
+            said.append(f"{role} of {'bytes' if is_pixels else kind} in rows of shape {shape}")
+        return said
+
+    for mine, other in zip(traits(file), traits(first), strict=True):
+        if mine != other:
+            raise InputError(f"it has {mine}, but {first_path} has {other}")
 
 
 def _choose(keys: list[str], request: Request) -> dict[str, list[str]]:

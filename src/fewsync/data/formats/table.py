@@ -10,7 +10,7 @@ from fewsync.data.splits import Splits
 def read_tabular(source: Any, request: Request) -> Splits:
     from fewsync.data.tables import read_table
 
-    if request.client_column is None:
+    if request.client_column is None and not isinstance(source, dict):
         request.refuse("max_clients", because="no client_column is named")
     splits = read_table(
         source,
@@ -19,5 +19,9 @@ def read_tabular(source: Any, request: Request) -> Splits:
         ignore=request.ignore,
         task=request.task,
         test_share=request.test_share,
+        sheet=request.sheet,
+        encoding=request.encoding,
+        header=request.header,
+        merge_clients=request.merge_clients,
     )
     return thinned(splits, request.max_clients)

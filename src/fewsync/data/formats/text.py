@@ -9,7 +9,7 @@ from torch import Tensor
 from fewsync.core.errors import InputError
 from fewsync.data.assembly.characters import code_points, symbols_in, tokens
 from fewsync.data.assembly.request import Request
-from fewsync.data.files import check_memory, read_plain, reading
+from fewsync.data.files import check_memory, read_plain, reading, wrong_encoding
 from fewsync.data.splits import Splits
 
 WINDOW = 80
@@ -21,12 +21,14 @@ def read_text(path: Path, request: Request) -> Splits:
     request.refuse_columns(
         because=f"{path.name} is read as running text (a table's name ends in .csv or .tsv)"
     )
+    request.refuse("sheet", "header", because=f"{path.name} is read as running text")
     with reading(path):
+        content = io.BytesIO(read_plain(path))
         try:
-            text = io.TextIOWrapper(io.BytesIO(read_plain(path)), encoding="utf-8-sig").read()
-        except UnicodeDecodeError:
-            raise InputError("it is not UTF-8 text; save it as UTF-8") from None
-    return windows_of(text, None, request)
+            text = io.TextIOWrapper(content, request.encoding or "utf-8").read()
+        except UnicodeError:
+            raise wrong_encoding(request.encoding, "UTF-8") from None
+    return windows_of(text.removeprefix("\ufeff"), None, request)
 
 
 def windows_of(train: str, test: str | None, request: Request) -> Splits:

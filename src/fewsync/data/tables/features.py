@@ -2,16 +2,17 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from fewsync.data.tables.labels import read_labels
-from fewsync.data.tables.numbers import all_whole, varies
+from fewsync.data.tables.numbers import all_whole, are_padded, varies
 from fewsync.data.tables.table import Column, Floats, Mask, listing, matches
 
 MAX_CATEGORIES = 100
@@ -59,10 +60,17 @@ def is_named_as_id(column: Column) -> bool:
     return bool(_ID_NAME.fullmatch(column.name))
 
 
-def from_numbers(values: Floats, train: Mask, table_rows: int) -> Feature:
-    """`table_rows` includes the rows without a target, which leave gaps in a row number."""
-    if _numbers_the_rows(values, table_rows):
-        return Feature("left out (row numbers)")
+def are_row_numbers(values: Floats, column: Column, whole: Column) -> bool:
+    """In each file. `whole` has the rows without a target too, which leave gaps in the numbers."""
+    if whole.files is None or column.files is None:
+        return _numbers_the_rows(values, len(whole.places))
+    sizes = np.bincount(whole.files)
+    return _numbers_the_rows(values, len(whole.places)) or all(
+        _numbers_the_rows(values[span], sizes[column.files[span.start]]) for span in column.spans()
+    )
+
+
+def from_numbers(values: Floats, train: Mask) -> Feature:
     empty = np.isnan(values)
     known = values[train & ~empty]
     informative, marked = varies(known), 0 < known.size < train.sum()
@@ -87,9 +95,21 @@ def _numbers_the_rows(values: Floats, table_rows: int) -> bool:
 
 
 def from_categories(column: Column, train: Mask) -> Feature:
+    feature = _from_categories(column, train)
+    if column.is_text and not column.categorical and are_padded(column.cells.unique()):
+        guess = "; guessed to be codes, so remove the leading zeros if they are quantities"
+        return replace(feature, remark=feature.remark + guess)
+    return feature
+
+
+def _from_categories(column: Column, train: Mask) -> Feature:
     known = column.cells.filter(train).drop_null()
     distinct = len(known.unique())
-    never_repeats = 1 < distinct == len(known)
+    # Each site may count its patients from 1.
+    within_files = sum(pc.count_distinct(column.cells[span]).as_py() for span in column.spans())
+    never_repeats = 1 < distinct == len(known) or (
+        distinct > _MANY and within_files == column.filled.sum()
+    )
     seldom_repeats = distinct > max(_MANY, len(known) / 2)
     if not column.categorical and (never_repeats or seldom_repeats):
         return Feature("left out (identifiers or free text)")

@@ -6,7 +6,16 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from fewsync.data.tables.table import MAYBE_EMPTY, Column, Floats, Integers, Mask, clean_name, fold
+from fewsync.data.tables.table import (
+    MAYBE_EMPTY,
+    Column,
+    Floats,
+    Integers,
+    Mask,
+    clean_name,
+    fold,
+    matches,
+)
 
 
 class Labels(NamedTuple):
@@ -23,7 +32,10 @@ def read_labels(column: Column, numbers: Floats | None = None) -> Labels:
     if numbers is not None and not (np.abs(numbers) >= 2**53).any():
         values = np.unique(numbers[~np.isnan(numbers)]) + 0.0
         names = tuple(np.format_float_positional(value, trim="-") for value in values)
-        return Labels(names, values.searchsorted(numbers))
+        remark = ""
+        if (coded := like_codes(column)).any():
+            remark = _remark(column, coded, f"is read as the number {numbers[coded.argmax()]:g}")
+        return Labels(names, values.searchsorted(numbers), remark)
 
     encoded = column.cells.cast(pa.large_string()).dictionary_encode()
     spellings = [clean_name(text) for text in encoded.dictionary.to_pylist()]
@@ -47,6 +59,13 @@ def read_labels(column: Column, numbers: Floats | None = None) -> Labels:
     if (lone := (counts[codes] == 1) & column.filled).any() and 2 * lone.sum() < len(order):
         remark += _remark(column, lone, "occurs only once")
     return Labels(tuple(named[key] for key in order), codes, remark)
+
+
+def like_codes(column: Column) -> Mask:
+    """The cells that read as numbers, but that no program writes for one: 1E3 may be a room."""
+    if not column.is_text:
+        return np.zeros(len(column.places), np.bool_)
+    return matches(column.cells, r"\d+[eE]\d+")
 
 
 def _remark(column: Column, rows: Mask, said: str) -> str:

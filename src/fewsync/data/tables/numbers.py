@@ -1,12 +1,13 @@
 """Numbers as people write them: either decimal mark, thousands separators, currency, per cent."""
 
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fewsync.data.tables.table import MAYBE_EMPTY, Column, Floats, Integers, Table, matches
+from fewsync.data.tables.table import MAYBE_EMPTY, Column, Floats, Integers, Mask, Table, matches
 
 _GAPS = " '’\u00a0\u2009\u202f"
 _UNITS = "%$€£¥₹"
@@ -40,11 +41,27 @@ class NumberReader:
             raise column.error(huge, f"is infinite or beyond {_LARGEST:g}; correct or empty it")
         return values
 
+    def with_points(self, column: Column) -> Column:
+        """Its numbers with a decimal point and no thousands separator. Other cells are kept."""
+        if not column.is_text or column.categorical:
+            return column
+        encoded = column.cells.dictionary_encode(null_encoding="encode")
+        text, codes = encoded.dictionary, np.asarray(encoded.indices)
+        point, comma = _readings(text)
+        numbers = ~(np.isnan(point) & np.isnan(comma))
+        words = np.asarray(text.is_valid()) & ~numbers & ~_maybe_empty(text)
+        if numbers.sum() <= words.sum() and numbers[codes].sum() <= words[codes].sum():
+            return column
+        by_comma = self._choose(column, codes, point, comma) is comma
+        mark, thousands = (",", ".") if by_comma else (".", ",")
+        plain = pc.replace_substring(pc.replace_substring(text, thousands, ""), mark, ".")
+        return replace(column, cells=pc.if_else(numbers, plain, text).take(codes))
+
     def _parse(self, column: Column, required: bool, labels: bool) -> Floats | None:
         # Each distinct text is parsed once. `mask[codes]` then gives the rows that it stands for.
         encoded = column.cells.dictionary_encode(null_encoding="encode")
         text, codes = encoded.dictionary, np.asarray(encoded.indices)
-        text = pc.if_else(pc.is_in(pc.utf8_lower(text), pa.array(MAYBE_EMPTY)), None, text)
+        text = pc.if_else(_maybe_empty(text), None, text)
         point, comma = _readings(text)
         numbers = ~(np.isnan(point) & np.isnan(comma))
         words = np.asarray(text.is_valid()) & ~numbers
@@ -59,8 +76,8 @@ class NumberReader:
                 words[codes],
                 "is not a number; correct or empty it, or, if it is a feature, ignore the column",
             )
-        if not required and matches(text, r"0\d+").any() and matches(text, r"\d+")[numbers].all():
-            return None  # Codes, such as 007.
+        if not required and are_padded(text):
+            return None
 
         units = pc.replace_substring_regex(text.filter(numbers), f"[^{_UNITS}]+", "")
         if len(units.unique()) > 1:
@@ -104,6 +121,22 @@ class NumberReader:
                     proofs = {".": point & ~comma, ",": comma & ~point}
                     marks |= {mark for mark, proof in proofs.items() if proof.any()}
         return marks
+
+
+def are_numbers(text: pa.Array) -> Mask:
+    point, comma = _readings(text)
+    return np.asarray(~(np.isnan(point) & np.isnan(comma)))
+
+
+def are_padded(text: pa.Array) -> bool:
+    """Whether these are digits, some with leading zeros: codes such as 007, by the look of them."""
+    filled = text.drop_null()
+    digits = matches(filled, r"\d+") | _maybe_empty(filled)
+    return bool(digits.all() and matches(filled, r"0\d+").any())
+
+
+def _maybe_empty(text: pa.Array) -> Mask:
+    return np.asarray(pc.is_in(pc.utf8_lower(text), pa.array(MAYBE_EMPTY)))
 
 
 def varies(values: Floats) -> bool:

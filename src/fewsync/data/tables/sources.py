@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -12,32 +13,60 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from fewsync.core.errors import InputError
-from fewsync.data.files import reading
+from fewsync.data.files import PARQUET_SUFFIXES, WORKBOOK_SUFFIXES, reading
 from fewsync.data.tables.delimited import read_delimited
 from fewsync.data.tables.limits import check_limit
 from fewsync.data.tables.table import Column, Table, clean_name, clean_text
+from fewsync.data.tables.workbooks import read_workbook
 
 Source = str | os.PathLike[str] | pd.DataFrame
 
-_WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
+
+@dataclass(frozen=True)
+class Opening:
+    """What the caller has said of how a table is stored."""
+
+    target: str | None
+    sheet: str | None
+    encoding: str | None
+    header: bool
+
+    def check_applies(self, sources: Sequence[Source]) -> None:
+        """Refuse an option that every one of the sources would ignore."""
+        kinds = set(map(_kind, sources))
+        if self.sheet is not None and "workbook" not in kinds:
+            raise InputError("sheet does not apply, because the data is not a workbook.")
+        if self.encoding is not None and "text" not in kinds:
+            raise InputError("encoding does not apply, because the data is not a text file.")
+        if not self.header and not kinds & {"text", "workbook"}:
+            raise InputError("header does not apply, because the data names its own columns.")
 
 
-def open_table(source: Source, target: str | None) -> Table:
-    """`target` helps to tell a text file's header from the titles above it."""
+def open_table(source: Source, how: Opening) -> Table:
     if isinstance(source, pd.DataFrame):
         return _from_frame(source)
-    if not isinstance(source, str | os.PathLike):
-        raise InputError(f"A table is a path or a pandas DataFrame, not {type(source).__name__}.")
     path = Path(source).expanduser()
     with reading(path):
-        if path.suffix.lower() in _WORKBOOKS:
-            raise InputError("it is a workbook; save the sheet as CSV UTF-8")
         if not path.is_file():
             raise InputError("it is not a file" if path.exists() else "there is no such file")
         check_limit(path.stat().st_size, "bytes")
-        if path.suffix.lower() in (".parquet", ".pq"):
-            return _from_parquet(path)
-        return read_delimited(path, target)
+        match _kind(path):
+            case "parquet":
+                return _from_parquet(path)
+            case "workbook":
+                return read_workbook(path, how.target, how.header, how.sheet)
+        return read_delimited(path, how.target, how.header, how.encoding)
+
+
+def _kind(source: Source) -> str:
+    if isinstance(source, pd.DataFrame):
+        return "frame"
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"A table is a path or a pandas DataFrame, not {type(source).__name__}.")
+    suffix = Path(source).suffix.lower()
+    if suffix in WORKBOOK_SUFFIXES:
+        return "workbook"
+    return "parquet" if suffix in PARQUET_SUFFIXES else "text"
 
 
 def _from_frame(frame: pd.DataFrame) -> Table:
@@ -93,7 +122,7 @@ def _from_arrays(
             cells = values.take(cells.indices)
         else:
             cells = _plain(cells)
-        columns.append(Column(clean_name(name), cells, places, "row", declared))
+        columns.append(Column(clean_name(name), cells, places, ("row",), declared))
     return Table(columns)
 
 

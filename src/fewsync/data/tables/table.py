@@ -4,6 +4,7 @@ import reprlib
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Self
 
 import numpy as np
@@ -44,9 +45,12 @@ class Column:
     """Null where empty. Text has no spaces around it."""
     places: Integers
     """The number of each cell's line or row, from 1."""
-    unit: str = "line"
+    units: tuple[str, ...] = ("line",)
+    """What `places` count, for each file that the rows come from."""
     categorical: bool = False
     """Whether the source says that these are categories, even if they look like numbers."""
+    files: Integers | None = None
+    """For each cell an index into `units`, if there are several."""
 
     @property
     def is_text(self) -> bool:
@@ -63,11 +67,20 @@ class Column:
     def take(self, rows: Mask) -> Self:
         if rows.all():
             return self
-        return replace(self, cells=self.cells.filter(rows), places=self.places[rows])
+        files = None if self.files is None else self.files[rows]
+        return replace(self, cells=self.cells.filter(rows), places=self.places[rows], files=files)
+
+    def spans(self) -> list[slice]:
+        """The rows of each file."""
+        ends = [] if self.files is None else (np.flatnonzero(np.diff(self.files)) + 1).tolist()
+        return [slice(*pair) for pair in pairwise([0, *ends, len(self.places)])]
+
+    def place(self, row: int) -> str:
+        return f"{self.units[0 if self.files is None else self.files[row]]} {self.places[row]}"
 
     def first(self, rows: Mask) -> str:
         """Where the first of these rows is, such as "line 12"."""
-        return f"{self.unit} {self.places[rows.argmax()]}"
+        return self.place(int(rows.argmax()))
 
     def quote(self, rows: Mask) -> str:
         """The first of these cells, shortened."""
@@ -85,6 +98,8 @@ class Table:
     notes: Sequence[str] = ()
     semicolons: bool = False
     """Spreadsheets separate with semicolons where the decimal mark is a comma."""
+    doubt: str = ""
+    """A sentence on why the columns' names may be wrong, for a note and for any error."""
 
 
 def clean_name(name: object) -> str:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from fewsync.core.errors import InputError
+from fewsync.data.assembly.targets import about_guess
 from fewsync.data.tables.labels import read_labels
 from fewsync.data.tables.limits import check_limit
-from fewsync.data.tables.numbers import NumberReader, all_whole, varies
+from fewsync.data.tables.numbers import NumberReader, all_whole, are_padded, varies
 from fewsync.data.tables.table import Column, Floats, Mask, listing
 
 TASKS = ("classification", "regression")
@@ -38,22 +39,28 @@ class Target:
     def encode(self, train: Mask) -> tuple[Tensor, tuple[str, ...], str]:
         """The targets, the names of the classes if there are any, and a note."""
         name, numbers = self.column.name, self.numbers
-        inferred = " (task inferred)" if self.task is None and numbers is not None else ""
+        padded = numbers is None and self.column.is_text and are_padded(self.column.cells.unique())
+        guessed = self.task is None and (numbers is not None or padded)
+        inferred = " (task inferred)" if guessed else ""
         if numbers is not None and (self.task or _infer_task(numbers)) == "regression":
             if not varies(numbers[train]):
                 raise InputError(f"The target {name!r} has one value in all training rows.")
             mean, deviation = numbers[train].mean(), numbers[train].std()
             scaled = torch.from_numpy((numbers - mean) / deviation).float()[:, None]
             scale = f"standardised by mean {mean:.7g} and deviation {deviation:.7g}"
-            return scaled, (), f"target, regression{inferred}, {scale}"
+            advice = about_guess(classes=False) if guessed else ""
+            return scaled, (), f"target, regression{inferred}, {scale}{advice}"
 
         names, codes, remark = read_labels(self.column, numbers)
+        advice = about_guess(classes=True) if guessed else ""
         check_limit(len(names), "classes")
         if len(names) == 1:
             raise InputError(f"The target {name!r} has only one class, {names[0]!r}.")
         if len(names) == len(codes):
-            raise InputError(f"The target {name!r} differs in every row, so it is not classes.")
-        note = f"target, {len(names):,} classes{inferred}: {listing(names)}{remark}"
+            raise InputError(
+                f"The target {name!r} differs in every row, so it is not classes{advice}."
+            )
+        note = f"target, {len(names):,} classes{inferred}: {listing(names)}{remark}{advice}"
         return torch.from_numpy(codes), names, note
 
 

@@ -41,7 +41,8 @@ def _check_adds_to(stored: ComparisonPlan, plan: ComparisonPlan, folder: Compari
         raise InputError(f"{folder.path} has seeds {stored.seeds}. More can only follow those.")
 
     def identity(of: ComparisonPlan) -> dict[str, Any]:
-        shared = of.shared.model_dump(exclude=FREE | {"out"})
+        # Where merge_clients matters, the data's fingerprint shows it.
+        shared = of.shared.model_dump(exclude=FREE | {"out", "merge_clients"})
         methods = {m.label: m.as_written() for m in of.methods if folder.has_begun(m.slug)}
         return shared | of.tuning.model_dump() | methods
 

@@ -1,0 +1,99 @@
+"""A table for each client as one, so that a column is encoded alike for all of them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from fewsync.core.errors import InputError, unknown_name
+from fewsync.data.files import reading
+from fewsync.data.tables.limits import check_limit
+from fewsync.data.tables.numbers import NumberReader
+from fewsync.data.tables.selection import doubting, select
+from fewsync.data.tables.sources import Opening, open_table
+from fewsync.data.tables.table import Column, Table, fold, listing
+
+_MAX_NOTES = 20
+
+
+def join(
+    sites: dict[str, Path], how: Opening, client_column: str | None, ignore: Sequence[str]
+) -> tuple[Table, Column]:
+    """The rows of every file, without the ignored columns, and the client that each came from."""
+    labels = _labels(list(sites.values()))
+    tables, cells = list[dict[str, Column]](), 0
+    notes: dict[str, list[str]] = {}
+    offered: set[str] = set()
+    for label, path in zip(labels, sites.values(), strict=True):
+        table = open_table(path, how)
+        names = {column.name for column in table.columns if column.name}
+        offered |= names
+        # A column that only some of the files have can be ignored.
+        own = [name for name in ignore if fold(name) in map(fold, names)]
+        with reading(path), doubting(table):
+            table, _, _ = select(table, how.target, client_column, own)
+            if not len(table.columns[0].places):
+                raise InputError("it has no rows")
+            # Each site has its own way to write a number.
+            reader = NumberReader(table)
+            columns = {column.name: reader.with_points(column) for column in table.columns}
+            tables.append(_aligned(columns, tables[0], labels[0]) if tables else columns)
+        cells += len(columns) * len(table.columns[0].places)
+        check_limit(cells, "cells")
+        for note in filter(None, (table.doubt, *table.notes)):
+            notes.setdefault(note, []).append(label)
+    for name in ignore:
+        if fold(name) not in map(fold, offered):
+            raise unknown_name("column", name, offered)
+
+    firsts = [next(iter(table.values())) for table in tables]
+    places = np.concatenate([column.places for column in firsts])
+    files = np.repeat(np.arange(len(firsts)), [len(column.places) for column in firsts])
+    units = tuple(f"{label}, {own.units[0]}" for label, own in zip(labels, firsts, strict=True))
+    joined = []
+    for name in list(tables[0]):
+        parts = [table.pop(name) for table in tables]
+        categorical = any(part.categorical for part in parts)
+        joined.append(Column(name, _stacked(parts), places, units, categorical, files))
+    clients = pa.array(list(sites), pa.large_string()).take(files)
+    said = [f"{listing(where, 3)}: {note}" for note, where in notes.items()]
+    return Table(joined, said[:_MAX_NOTES]), Column("files", clients, places, units, True, files)
+
+
+def _labels(paths: list[Path]) -> list[str]:
+    """For messages: each file's name, and its folder's if they are in several."""
+    apart = len({path.parent for path in paths}) > 1
+    return [f"{path.parent.name}/{path.name}" if apart else path.name for path in paths]
+
+
+def _aligned(columns: dict[str, Column], first: dict[str, Column], label: str) -> dict[str, Column]:
+    """`columns` by the names that they have in the first file, whatever their order and case."""
+    spelt = {fold(name): name for name in first if name not in columns}
+    aligned = {
+        name if name in first else spelt.pop(fold(name), name): column
+        for name, column in columns.items()
+    }
+    lacking = [name for name in first if name not in aligned]
+    extra = [name for name in aligned if name not in first]
+    if lacking or extra:
+        differences = [f"lacks {listing(lacking)}"] * bool(lacking)
+        differences += [f"has {listing(extra)}"] * bool(extra)
+        raise InputError(
+            f"unlike {label}, it {' and '.join(differences)}; give every client's file the same "
+            "columns, or ignore those"
+        )
+    return aligned
+
+
+def _stacked(parts: list[Column]) -> pa.Array:
+    kinds = {part.cells.type for part in parts}
+    if len(kinds) == 1:
+        kind = kinds.pop()
+    elif all(part.is_numeric for part in parts):
+        kind = pa.int64() if all(map(pa.types.is_integer, kinds)) else pa.float64()
+    elif all(p.is_numeric or p.is_text or pa.types.is_temporal(p.cells.type) for p in parts):
+        kind = pa.large_string()
+    else:
+        return pa.nulls(sum(len(part.places) for part in parts), pa.binary())
+    return pa.concat_arrays([part.cells.cast(kind, safe=False) for part in parts])

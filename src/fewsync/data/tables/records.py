@@ -1,0 +1,147 @@
+"""Rows of text, from a CSV file or a sheet: find the header, then gather the cells below it."""
+
+import statistics
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fewsync.core.errors import InputError
+from fewsync.data.tables.limits import check_limit
+from fewsync.data.tables.numbers import are_numbers
+from fewsync.data.tables.summaries import rows_above_footer
+from fewsync.data.tables.table import (
+    MAYBE_EMPTY,
+    Column,
+    Table,
+    clean_name,
+    clean_text,
+    counted,
+    fold,
+)
+
+Record = tuple[int, list[str]]
+"""The line on which a row starts, and its cells."""
+
+HEADER_ROWS = 50
+"""The header is among this many rows from the top."""
+
+_BATCH_CELLS = 2**18
+_COMPARED_ROWS, _COMPARED_COLUMNS = 1000, 100
+
+
+def from_records(records: Iterator[Record], target: str | None, header: bool, unit: str) -> Table:
+    """`target` helps to tell the header from titles above it. `unit` is "line" or "row"."""
+    start = list(islice(records, HEADER_ROWS))
+    if not start:
+        raise InputError("it is empty")
+    titles = _find_header(start, target)
+    if not header:
+        line, first = start[0]
+        names = [f"c{number}" for number in range(1, len(first) + 1)]
+        columns, notes = _gather((line, names), chain(start, records), unit, "the first row")
+        return Table(columns, [f"With no header, the columns are c1 to c{len(names)}.", *notes])
+    columns, notes = _gather(start[titles], chain(start[titles + 1 :], records), unit, "the header")
+    place = f"{unit.capitalize()} {start[titles][0]}"
+    if titles:
+        notes.insert(0, f"{place} is the header; the text above it is left out.")
+    if not _named_by_data(columns):
+        return Table(columns, notes)
+    doubt = (
+        f"{place} is read as the header, but looks like data. If there is no header, set "
+        f"header=False (--no-header): the columns are then c1 to c{len(start[titles][1])}."
+    )
+    return Table(columns, notes, doubt=doubt)
+
+
+def _named_by_data(columns: Sequence[Column]) -> bool:
+    """Whether the columns' names are like their cells: numbers over numbers, or a value again."""
+    columns = columns[:_COMPARED_COLUMNS]
+    names = [column.name for column in columns]
+    numbered = [int(name) for name in names if name.isdecimal() and len(name) < 10]
+    # pandas numbers the columns that it has no names for.
+    if len(numbered) > 1 and numbered[0] < 2 and (np.diff(numbered) == 1).all():
+        return False
+    titles, alike = clean_text(pa.array(names, pa.string())), []
+    for column, title, is_number in zip(columns, titles, are_numbers(titles), strict=True):
+        cells = column.cells[:_COMPARED_ROWS].drop_null()
+        if not (title.is_valid and len(cells)) or column.name.lower() in MAYBE_EMPTY:
+            continue
+        if are_numbers(cells).mean() > 0.5:
+            alike.append(bool(is_number))
+        elif pc.min(cells.value_counts().field("counts")).as_py() > 1:  # No value is rare.
+            alike.append(pc.equal(cells, title).true_count > 0)
+    return bool(alike) and all(alike)
+
+
+def _find_header(records: list[Record], target: str | None) -> int:
+    """Titles fill few cells. Of the other rows: the first that names the target, else the first."""
+    filled = [sum(bool(cell.strip()) for cell in row) for _, row in records]
+    enough = max(statistics.median(filled) / 2, 1)
+    wide = [index for index, count in enumerate(filled) if count > enough]
+    if not wide:
+        raise InputError("it has no columns separated by commas, semicolons, tabs or bars")
+    naming = (i for i in wide if target and fold(target) in map(fold, records[i][1]))
+    return next(naming, wide[0])
+
+
+def _gather(
+    header: Record, body: Iterable[Record], unit: str, top: str
+) -> tuple[list[Column], list[str]]:
+    header_line, titles = header
+    names = [clean_name(title) for title in titles]
+    # A sheet has no ragged rows: what stands beside its table is in columns with no name.
+    while unit == "line" and not names[-1]:
+        names.pop()
+    width = len(names)
+    check_limit(width, "columns")
+
+    def ragged(line: int, cells: int, expected: int) -> InputError:
+        fix = (
+            "quote any cell that holds the separator" if cells > expected else "add the empty cells"
+        )
+        return InputError(
+            f"{unit} {line} has {counted(cells, 'cell')}, but {top} on {unit} {header_line} has "
+            f"{expected}; {fix}, or delete the {unit}"
+        )
+
+    lines, lengths, repeats = array("q"), array("q"), 0
+    # Python's strings are large, so cells move to Arrow in batches.
+    batches: list[pa.Array] = []
+    batch: list[str] = []
+    for line, row in body:
+        if row == titles and not all(name.isdigit() for name in names):
+            repeats += 1
+            continue
+        lines.append(line)
+        lengths.append(len(row))
+        check_limit(len(lines) * width, "cells")
+        if len(row) != width:
+            if any(map(str.strip, row[width:])):
+                raise ragged(line, len(row), width)
+            row = row[:width] + [""] * (width - len(row))
+        batch += row
+        if len(batch) >= _BATCH_CELLS:
+            batches.append(clean_text(pa.array(batch, pa.large_string())))
+            batch = []
+    cells = pa.concat_arrays([*batches, clean_text(pa.array(batch, pa.large_string()))])
+    batches.clear()
+
+    places, starts = np.array(lines), np.arange(0, len(cells), width)
+    columns = [
+        Column(name, cells.take(starts + at), places, (unit,)) for at, name in enumerate(names)
+    ]
+    sizes = np.array(lengths)
+    kept = rows_above_footer(columns, short=sizes < width)
+    # Extra empty cells are harmless in every row. In a few, they may have been pushed there.
+    unusual = (sizes != len(titles)) & (sizes != np.bincount(sizes[kept], minlength=1).argmax())
+    if (odd := kept & (unusual | (sizes < width))).any():
+        raise ragged(lines[odd.argmax()], lengths[odd.argmax()], len(titles))
+
+    notes = [f"Left out {counted(repeats, 'repeat')} of the header."] if repeats else []
+    if not kept.all():
+        notes.append(f"Totals or remarks from {columns[0].first(~kept)} on are left out.")
+    return [column.take(kept) for column in columns], notes

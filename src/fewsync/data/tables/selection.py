@@ -1,0 +1,70 @@
+"""Finding the columns that the caller has named, and dropping those that are not wanted."""
+
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from fewsync.core.errors import InputError, unknown_name
+from fewsync.data.tables.table import Table, clean_name, fold, listing
+
+
+@contextmanager
+def doubting(table: Table) -> Iterator[None]:
+    """Add to any error the doubt about the header, which is then its likely cause."""
+    try:
+        yield
+    except InputError as error:
+        if not table.doubt or table.doubt in str(error):
+            raise
+        raise InputError(f"{table.doubt} {error}") from None
+
+
+def select(
+    table: Table, target: str | None, client_column: str | None, ignore: Iterable[str]
+) -> tuple[Table, str, str | None]:
+    """The table without ignored or unnamed columns, and its names for the target and the client."""
+    names = dict.fromkeys(column.name for column in table.columns if column.name)
+    if target is None:
+        raise InputError(
+            f"Name the target, the column to predict: one of {listing([*names], 100)}."
+        )
+    target = _find(target, names)
+    client = None if client_column is None else _find(client_column, names)
+    if target == client:
+        raise InputError(f"{target!r} cannot be both the target and the client column.")
+    ignored = {_find(name, names) for name in ignore}
+    return _without(table, {target, client}, ignored), target, client
+
+
+def _find(wanted: str, names: Collection[str]) -> str:
+    """The column of that name, or else the only one that differs from it just in case."""
+    wanted = clean_name(wanted)
+    if wanted in names:
+        return wanted
+    alike = {name for name in names if fold(name) == fold(wanted)}
+    if len(alike) != 1:
+        raise unknown_name("column", wanted, names)
+    return alike.pop()
+
+
+def _without(table: Table, roles: set[str | None], ignored: set[str]) -> Table:
+    notes, dropped = list(table.notes), ignored - roles
+    if dropped:
+        notes.append(f"Ignored {listing(sorted(dropped))}.")
+    positions: dict[str, int] = {}
+    unnamed = []
+    for position, column in enumerate(table.columns, 1):
+        if not column.name:
+            unnamed += [str(position)] if column.filled.any() else []
+        elif column.name in positions:
+            raise InputError(
+                f"Columns {positions[column.name]} and {position} are both named "
+                f"{column.name!r} in the header. Rename or delete one."
+            )
+        elif column.name not in dropped:
+            positions[column.name] = position
+        if column.name in roles and not (column.is_text or column.is_numeric):
+            raise InputError(f"Column {column.name!r} must hold numbers or text.")
+    if unnamed:
+        notes.append(f"Left out for having no name: column {', '.join(unnamed[:10])}.")
+    return replace(table, columns=[table.columns[at - 1] for at in positions.values()], notes=notes)

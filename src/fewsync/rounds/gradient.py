@@ -65,6 +65,7 @@ class ModuleGradient(Gradient):
             y.copy_(at)
             self._differentiate()
             y.copy_(local)
+            self._weights.push()
         elif self._taken_at is None or self._taken_at != y._version:
             self._differentiate()
         self._taken_at = None

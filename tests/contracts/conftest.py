@@ -5,14 +5,11 @@ import pytest
 from tests.contracts.drivers import ABILITIES, DRIVERS
 
 NOT_YET = {
-    "test_a_server_step_that_overflows_is_not_taken": ("simulate", "optimizer"),
-    "test_an_awkward_model": ("simulate", "optimizer"),
+    "test_a_server_step_that_overflows_is_not_taken": ("simulate",),
+    "test_a_second_gradient_leaves_no_trace_in_the_model": ("simulate",),
+    "test_an_awkward_model": ("simulate",),
     "test_a_buffer_that_a_forward_pass_shapes": ("simulate",),
     "test_a_client_whose_labels_are_all_ignored_counts_as_unmoved": ("simulate",),
-    "test_the_last_finite_model_is_kept_when_the_servers_state_fails": ("optimizer",),
-    "test_hooks_after_the_steps_act": ("optimizer-inner",),
-    "test_begin_may_move_the_local_model": ("optimizer",),
-    "test_with_another_optimizer_a_hook_acts_or_is_refused": ("optimizer",),
 }
 
 

@@ -1,6 +1,7 @@
 """What trains in a plain loop trains on every driver, to the same weights."""
 
 import math
+from dataclasses import dataclass
 from functools import partial
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
+import fewsync
 from tests.contracts import reference
 from tests.contracts.drivers import Federation, needs
 from tests.contracts.reference import assert_same
@@ -64,6 +66,12 @@ def frozen_and_tied():
     return model
 
 
+def tied_by_memory():
+    model = make_mlp(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
+    model[3].weight.data = model[1].weight.data.t()
+    return model
+
+
 def unused_parameter():
     model = make_mlp()
     model.spare = nn.Parameter(torch.ones(2, dtype=torch.float64))
@@ -80,6 +88,7 @@ MODELS = {
     "batchnorm": lambda: make_mlp(nn.BatchNorm1d(8)),
     "odd buffers": lambda: make_mlp(OddBuffers()),
     "frozen and tied": frozen_and_tied,
+    "tied by memory": tied_by_memory,
     "unused parameter": unused_parameter,
     "assigns weight.data": lambda: make_mlp(MaxNorm(8, 8)),
     "clamps weight.data": lambda: make_mlp(ClampsInPlace(8, 8)),
@@ -93,6 +102,21 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_an_awkward_model(name, train):
     job = Federation(make_model=MODELS[name])
+    assert_same(train(job), reference.fedavg(job))
+
+
+@dataclass(frozen=True, kw_only=True)
+class LooksElsewhere(fewsync.FedAvg):
+    def step(self, worker, gradient):
+        g = gradient(worker.y).clone()
+        gradient(worker.x / 2)
+        worker.y.sub_(g, alpha=worker.round.lr)
+
+
+@needs("own step")
+@pytest.mark.parametrize("name", ["odd buffers", "assigns weight.data", "tied by memory"])
+def test_a_second_gradient_leaves_no_trace_in_the_model(name, train):
+    job = Federation(LooksElsewhere(), MODELS[name])
     assert_same(train(job), reference.fedavg(job))
 
 

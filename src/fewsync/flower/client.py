@@ -127,6 +127,7 @@ def _take_steps(
         batch = as_batch(data, "this node's data", model).to(device)
         gradient = ModuleGradient(model, weights, partial(backward, batch, GeneratorStates(device)))
         client.step(gradient)
+        weights.add_up_aliased_steps()
         if gradient.loss is not None:
             losses.append(gradient.loss)
             sizes.append(batch.rows)

@@ -45,6 +45,8 @@ class NumberReader:
         """Its numbers with a decimal point and no thousands separator. Other cells are kept."""
         if not column.is_text or column.categorical:
             return column
+        if not any(pc.match_substring(column.cells, mark).true_count for mark in ".,"):
+            return column
         encoded = column.cells.dictionary_encode(null_encoding="encode")
         text, codes = encoded.dictionary, np.asarray(encoded.indices)
         point, comma = _readings(text)

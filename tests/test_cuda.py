@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch import nn
 
 import fewsync
-from fewsync.simulation.worker_lane import WorkerLane
+from fewsync.engines.threads import Threads
 from tests.distributed.loops import DATA, train
 from tests.support import ENGINES, assert_same_model, flat, make_clients, make_mlp
 
@@ -28,7 +28,7 @@ def test_a_gpu_equals_the_cpu(name, engine):
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_the_host_does_not_wait_while_clients_train(engine, monkeypatch):
-    train_stack, calls = WorkerLane.train, []
+    train_stack, calls = Threads.run, []
 
     def strictly(*arguments):
         torch.cuda.set_sync_debug_mode("error")
@@ -37,7 +37,7 @@ def test_the_host_does_not_wait_while_clients_train(engine, monkeypatch):
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(WorkerLane, "train", strictly)
+    monkeypatch.setattr(Threads, "run", strictly)
     run("scaffold", device="cuda", engine=engine)
     assert calls
 

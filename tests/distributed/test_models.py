@@ -5,125 +5,14 @@ import warnings
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
-from torch.nn.utils import parametrizations, prune
+from torch.nn.utils import prune
 
 import fewsync
 from fewsync import LocalOptimizer, rules
+from tests.awkward import PARTS, WIDTH, Layer
 from tests.distributed.loops import DATA, train, train_with_closure
 from tests.support import assert_same_model, make_mlp
-
-WIDTH = 8
-
-
-class Layer(nn.Linear):
-    def __init__(self):
-        super().__init__(WIDTH, WIDTH, dtype=torch.float64)
-
-
-class MaxNorm(Layer):
-    def forward(self, x):
-        self.weight.data = self.weight.data.renorm(2, 0, 0.3)
-        self.bias.data.clamp_(-0.1, 0.1)
-        return super().forward(x)
-
-
-class Reassigned(Layer):
-    def forward(self, x):
-        self.weight = nn.Parameter(self.weight.detach() * 0.9)
-        return super().forward(x)
-
-
-class Attributed(Layer):
-    def __init__(self):
-        super().__init__()
-        self.weight.passes = 0
-        self.weight.register_hook(lambda grad: grad.tril())
-        self.bias.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", -p.grad))
-
-    def forward(self, x):
-        self.weight.passes += 1
-        return super().forward(x) / self.weight.passes
-
-
-class Resized(Layer):
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("level", torch.zeros(0, dtype=torch.float64))
-
-    def forward(self, x):
-        if not len(self.level):
-            self.level.resize_(WIDTH).zero_()
-        self.level = 0.5 * self.level + x.detach().mean(0)
-        return super().forward(x - self.level)
-
-
-class Spectral(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.gain = nn.Parameter(torch.ones(1, dtype=torch.float64))
-        self.pairs = nn.Parameter(torch.randn(WIDTH, WIDTH, 2, dtype=torch.float64))
-
-    def forward(self, x):
-        return (x.cdouble() @ torch.view_as_complex(self.pairs)).abs() * self.gain
-
-
-class Sparse(nn.Embedding):
-    def __init__(self):
-        super().__init__(WIDTH, WIDTH, sparse=True, dtype=torch.float64)
-
-    def forward(self, x):
-        return x + super().forward(x.argmax(1))
-
-
-class Unused(Layer):
-    def forward(self, x):
-        return F.linear(x, self.weight)
-
-
-class Viewed(Layer):
-    def __init__(self):
-        super().__init__()
-        self.row = self.weight.detach()[1]
-
-    def forward(self, x):
-        return super().forward(x) + self.row
-
-
-class ChannelsLast(nn.Conv2d):
-    def __init__(self):
-        super().__init__(2, 2, 3, padding=1, dtype=torch.float64)
-        self.to(memory_format=torch.channels_last)
-
-    def forward(self, x):
-        return super().forward(x.view(-1, 2, 2, 2)).flatten(1)
-
-
-def tied():
-    first, second = Layer(), Layer()
-    second.weight = first.weight
-    return nn.Sequential(first, second)
-
-
-def tied_by_memory():
-    first, second = Layer(), Layer()
-    second.weight.data = first.weight.data.t()
-    return nn.Sequential(first, second)
-
-
-PARTS = {
-    **{cls.__name__: cls for cls in (MaxNorm, Reassigned, Attributed, Resized, Spectral)},
-    **{f.__name__: f for f in (Sparse, Unused, Viewed, ChannelsLast, tied, tied_by_memory)},
-    "weight_norm": lambda: nn.utils.weight_norm(Layer()),
-    "pruned": lambda: prune.l1_unstructured(Layer(), "weight", 0.5),
-    "spectral_norm": lambda: parametrizations.spectral_norm(Layer()),
-    "scripted": lambda: torch.jit.script(make_normalised()),
-}
-
-
-def make_normalised():
-    return nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH)).double()
 
 
 def build(name):
@@ -160,7 +49,7 @@ def test_alone_it_is_the_plain_loop(name, way, loop):
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("name", PARTS)
+@pytest.mark.parametrize("name", [name for name in PARTS if name not in ("Teacher", "Renormed")])
 def test_two_ranks_are_two_plain_loops_averaged(name, way, two_ranks):
     options, momentum = WAYS[way]
 

@@ -67,3 +67,46 @@ def test_adapters_train_on_dict_batches_and_the_base_stays_at_home(problem, chos
     trainable_bytes = sum(p.nbytes for p in model.parameters() if p.requires_grad)
     assert last["bytes_up"] == last["bytes_down"] == len(clients) * trainable_bytes
     assert last["test_loss"] == pytest.approx(auto.model.eval()(**test).loss.item())
+
+
+def lines(count, seed):
+    random = torch.Generator().manual_seed(seed)
+    lengths = torch.randint(2, 8, (count,), generator=random).tolist()
+    return [torch.randint(1, 20, (n,), generator=random).tolist() for n in lengths]
+
+
+def test_a_tokenised_set_trains_as_it_comes_on_the_models_own_loss():
+    datasets = pytest.importorskip("datasets")
+    model, texts = make_lm().double(), [lines(5, 0), lines(5, 1)]
+    clients = [datasets.Dataset.from_dict({"text": ["a"] * 5, "input_ids": t}) for t in texts]
+
+    def padded(rows):
+        labels = nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), True, -100)
+        return {"input_ids": labels.clamp(0), "attention_mask": labels > 0, "labels": labels}
+
+    metrics = {"tokens": lambda output, labels: (labels > 0).sum() + 0 * output.logits.sum()}
+    options = {"rounds": 1, "test": clients[0], "metrics": metrics, "memory_budget": 1}
+    result = fewsync.simulate(model, clients, fewsync.FedAvg(lr=0.5), **options)
+    (sum(model(**padded(rows)).loss for rows in texts) / 2).backward()
+    torch.optim.SGD(model.parameters(), lr=0.5).step()
+    assert_same_model(result.model, model, tolerance=1e-6)
+    last = result.history[-1]
+    assert last["test_loss"] == pytest.approx(model(**padded(texts[0])).loss.item())
+    assert last["test_tokens"] == sum(map(len, texts[0]))
+
+
+def test_a_classifier_and_an_encoder_decoder_need_no_loss():
+    classifier, examples, loss = classification()
+    found, expected = (
+        fewsync.simulate(classifier, [examples], fewsync.FedAvg(), rounds=1, test=examples, **o)
+        for o in ({}, {"loss": loss})
+    )
+    assert_same_model(found.model, expected.model, tolerance=1e-6)
+    assert found.history[-1]["test_accuracy"] == expected.history[-1]["test_accuracy"]
+
+    sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(vocab_size=20, decoder_start_token_id=0, dropout_rate=0, **sizes)
+    model = transformers.T5ForConditionalGeneration(config)
+    data = {"input_ids": torch.randint(1, 20, (4, 5)), "labels": torch.randint(1, 20, (4, 3))}
+    record = fewsync.simulate(model, [data], fewsync.FedAvg(), rounds=1).history[0]
+    assert record["train_loss"] == pytest.approx(model(**data).loss.item())

@@ -50,7 +50,8 @@ def test_steps_run_through_as_many_passes_as_they_need():
 
 
 def test_shuffles_are_uniform_and_differ_by_round():
-    orders = [tuple(batch) for batch in batches_seen(3, local_epochs=600)]
+    seen = batches_seen(3, local_epochs=600, batch_size=2)
+    orders = [(*first, *rest) for first, rest in zip(seen[::2], seen[1::2], strict=True)]
     assert all(70 < orders.count(order) < 130 for order in set(orders))
     assert batches_seen(10, rounds=1) != batches_seen(10, rounds=2)
 

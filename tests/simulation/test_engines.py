@@ -11,21 +11,21 @@ from torch import nn
 
 import fewsync
 from fewsync.algorithms.catalogue import ALGORITHMS
-from fewsync.simulation.engines import plan
-from fewsync.simulation.lanes import balanced, waves
+from fewsync.engines import choice
+from fewsync.engines.threads import balanced, waves
 from tests.support import assert_same_history, assert_same_model, flat, make_clients, make_mlp
 
 
 @pytest.fixture
-def plans(monkeypatch):
-    """The plans that were chosen, so that a test can tell that it reached the path it is about."""
-    chosen, choose = [], plan.Planner.plan
+def choices(monkeypatch):
+    """What was chosen, so that a test can tell that it reached the path it is about."""
+    chosen, choose = [], choice.Chooser.choose
 
-    def spy(self, asked):
-        chosen.append(choose(self, asked))
+    def spy(*arguments):
+        chosen.append(choose(*arguments))
         return chosen[-1]
 
-    monkeypatch.setattr(plan.Planner, "plan", spy)
+    monkeypatch.setattr(choice.Chooser, "choose", spy)
     return chosen
 
 
@@ -35,6 +35,7 @@ def assert_agrees_with_loop(model, clients, algorithm, engine, workers=1, **opti
     found = fewsync.simulate(model, clients, algorithm, engine=engine, workers=workers, **options)
     assert_same_model(found.model, expected.model, tolerance=1e-8)
     assert_same_history(found.history, expected.history)
+    assert engine in ("auto", found.engine)
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)
@@ -65,29 +66,7 @@ def test_engines_agree(sizes, width, layers, name, extras, work, batch_size, eng
     )
 
 
-@pytest.mark.parametrize("epochs", [1, 4], ids=["within the rank limit", "past it"])
-def test_deferred_updates(epochs, plans):
-    model = make_mlp(nn.Linear(100, 100, bias=False), nn.GELU(), nn.Linear(100, 100), width=100)
-    clients = make_clients([1, 7, 18, 18, 33])
-    assert_agrees_with_loop(model, clients, fewsync.FedAdamom(), "auto", local_epochs=epochs)
-    assert plans[-1].defers
-    assert plans[-1].pads
-
-
-def test_a_weight_that_is_read_elsewhere_is_not_deferred(plans):
-    class Peeks(nn.Linear):
-        def __init__(self):
-            super().__init__(4, 100)
-            self.inner = nn.Linear(100, 100)
-
-        def forward(self, x):
-            return self.inner(super().forward(x)) / self.inner.weight.detach().norm()
-
-    assert_agrees_with_loop(Peeks().double(), make_clients([9, 9, 9]), fewsync.FedAvg(), "auto")
-    assert (plans[-1].engine, plans[-1].defers) == ("batched", False)
-
-
-def test_a_step_that_reads_the_model_is_not_deferred():
+def test_a_step_may_change_the_model_itself():
     class Projected(fewsync.FedAvg):
         def step(self, worker, gradient):
             super().step(worker, gradient)
@@ -97,11 +76,10 @@ def test_a_step_that_reads_the_model_is_not_deferred():
     assert_agrees_with_loop(model, make_clients([9, 9, 9]), Projected(), "batched")
 
 
-def test_padding_is_kept_out_of_batch_statistics(plans):
+def test_unequal_clients_keep_their_own_batch_statistics():
     model = nn.Sequential(nn.BatchNorm1d(2), nn.Flatten(), nn.Linear(8, 3)).double()
     clients = make_clients([1, 3, 33, 33], shape=(2, 4))
     assert_agrees_with_loop(model, clients, fewsync.FedAvg(), "batched", batch_size=32)
-    assert not plans[-1].pads
 
 
 @pytest.mark.parametrize(
@@ -112,7 +90,7 @@ def test_padding_is_kept_out_of_batch_statistics(plans):
     ],
     ids=["class weights", "not a mean over examples"],
 )
-def test_padding_is_kept_out_of_any_loss(loss):
+def test_unequal_clients_under_any_loss(loss):
     clients = make_clients([1, 3, 3, 6, 9])
     assert_agrees_with_loop(make_mlp(), clients, fewsync.FedAvg(), "batched", loss=loss)
 
@@ -132,14 +110,31 @@ class ConvNet(nn.Module):
         return self.head(x.view(x.size(0), -1) if self.views else x.flatten(1))
 
 
-@pytest.mark.parametrize(
-    ("model", "rewrites"),
-    [(ConvNet(), "graph"), (ConvNet(True, views=False), "layout"), (ConvNet(True), "none")],
-)
-def test_convolutions_are_rewritten_as_far_as_the_model_allows(model, rewrites, plans):
+@pytest.mark.parametrize("model", [ConvNet(), ConvNet(True, views=False), ConvNet(True)])
+def test_convolutions_run_channels_last_whatever_the_code_around_them(model, choices):
     clients = make_clients([5, 8, 11], shape=(1, 10, 10))
     assert_agrees_with_loop(model.double(), clients, fewsync.FedAvg(), "tuned", workers=2)
-    assert plans[-1].rewrites == rewrites
+    assert choices[-1].engine.reorders
+
+
+def test_a_write_through_a_view_keeps_the_plain_layout(caplog):
+    class Writes(ConvNet):
+        def forward(self, x):
+            x = self.first(x)
+            if x.mean() > 0.3:  # in no trial
+                x.view(len(x), -1)[:, 0] = 0
+            return self.head(x.flatten(1)[:, :16])
+
+    clients = make_clients([5, 8, 11], shape=(1, 10, 10))
+    model = Writes().double()
+    nn.init.constant_(model.first.weight, 0.1)
+    clients[0][0].add_(1)
+    found, expected = (
+        fewsync.simulate(model, clients, fewsync.FedAvg(), rounds=2, engine=engine)
+        for engine in ("tuned", "loop")
+    )
+    assert_same_model(found.model, expected.model)
+    assert "in place" in caplog.text
 
 
 @pytest.mark.parametrize("engine", ["tuned", "batched"])
@@ -167,10 +162,10 @@ def test_a_float32_round_is_within_1e_4_of_the_loop(name, shape):
     assert (flat(found.model) - flat(expected.model)).norm() < 1e-4 * flat(expected.model).norm()
 
 
-def test_a_memory_budget_limits_the_clients_at_work(plans):
+def test_a_memory_budget_limits_the_clients_at_work(choices):
     model, clients = make_mlp(width=1000), make_clients([4] * 30)  # 64 kB of weights
     assert_agrees_with_loop(model, clients, fewsync.FedAvg(), "auto", 2, memory_budget=600_000)
-    assert 1 < plans[-1].stack * plans[-1].lanes <= 600_000 // 64_000
+    assert 1 < choices[-1].engine.stack * choices[-1].threads <= 600_000 // 64_000
 
 
 def test_work_is_balanced_and_leftovers_get_every_core():

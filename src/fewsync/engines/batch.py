@@ -74,8 +74,22 @@ class Batch:
         """The number of examples, as far as the batch itself tells: the targets' rows."""
         return next((len(tensor) for tensor in reversed(self.tensors) if tensor.dim()), 1)
 
+    @property
+    def form(self) -> Hashable:
+        """Equal for batches that differ in their tensors' values alone."""
+        nesting = None if self.structure is _TWO_TENSORS else str(self.structure)
+        return nesting, *(
+            (leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else _fixed(leaf)
+            for leaf in self.leaves
+        )
+
     def describe(self) -> str:
         return ", ".join(f"{x.dtype} {list(x.shape)}" for x in self.tensors).replace("torch.", "")
+
+
+def _fixed(leaf: Any) -> Hashable:
+    """An object that may hide tensors is unlike any other."""
+    return leaf if leaf is None or isinstance(leaf, int | float | str) else object()
 
 
 def _is_whole(node: Any) -> bool:

@@ -67,7 +67,7 @@ class Objective:
         else:
             value = loss(output, targets, **{self._model_argument: model})
         if not isinstance(value, Tensor) or value.numel() != 1:
-            raise TypeError("loss(output, target) must return one number, the mean, as a tensor.")
+            raise TypeError("loss(output, target) must return one number, the batch's mean.")
         return value.reshape(()) if value.dim() else value
 
     def _apply(self, call: Call, model: nn.Module, loss: Loss, batch: Batch) -> tuple[Any, Tensor]:

@@ -22,7 +22,7 @@ Model = TypeVar("Model", bound=BaseModel)
 
 _LARGEST_FILE = 1 << 20
 # What a stored run means by leaving these out. Writing them would set it apart from older runs.
-_IMPLIED = {"header": True}
+_IMPLIED = {"header": True, "drop_last": False}
 
 
 class RunConfig(BaseModel):
@@ -70,6 +70,7 @@ class RunConfig(BaseModel):
     local_epochs: int | None = Field(None, description="Passes over a client's data. Else 1.")
     local_steps: int | None = Field(None, description="Steps a round, in place of epochs.")
     batch_size: int | Literal["full"] = Field(50, description='A number, or "full".')
+    drop_last: bool = Field(False, description="Leave out the short batch that ends a pass.")
     weighting: Literal["examples", "uniform"] = Field("examples", description="Or uniform.")
     lr_decay: float = Field(1.0, description="The factor on the workers' rate each round.")
     drop_rate: float = Field(0.0, description="The chance that a client never reports back.")

@@ -7,10 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from fewsync.engines.batch import Batch
+from fewsync.engines.objective import Objective
+from fewsync.engines.replica import Replica, Template
 from fewsync.experiments.problem import Problem
 from fewsync.runs.descriptions import ClientOutcome, Outcome
 from fewsync.simulation.checks import checked_device
-from fewsync.simulation.replica import Replica
 
 _BATCH = 128
 
@@ -69,12 +71,12 @@ def _means(scores: np.ndarray, groups: np.ndarray, count: int) -> np.ndarray:
 def _scores(problem: Problem, model: nn.Module) -> np.ndarray:
     """``[test examples, 2]``: each one's loss, and whether it was classified rightly."""
     device = checked_device(problem.config.device)
-    replica = Replica(model, problem.loss, device, problem.config.autocast)
-    replica.module.eval()
+    template = Template(model, problem.loss, Objective(problem.loss), problem.config.autocast)
+    replica = Replica(template, device, training=False)
     scores = []
     for inputs, targets in zip(*(part.split(_BATCH) for part in problem.test), strict=True):
-        with replica.precision():
-            outputs = replica(inputs.to(device, copy=True)).cpu().double()
+        batch = Batch.of(inputs, targets).map(lambda x: x.to(device, copy=True))
+        outputs = replica.forward(batch)[0].cpu().double()
         if problem.splits.classes is None:
             losses = (outputs - targets).square()
             hits = torch.full_like(losses, math.nan)

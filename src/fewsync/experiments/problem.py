@@ -11,11 +11,11 @@ from fewsync.core.errors import InputError
 from fewsync.core.seeding import Purpose, derive, generator, preserved_generators, seed_globals
 from fewsync.core.settings import Seed, checked
 from fewsync.data.partition import rows_by_owner
+from fewsync.engines.batch import CPU
+from fewsync.engines.objective import Loss
 from fewsync.experiments.config import RunConfig
 from fewsync.experiments.user_code import find_model
 from fewsync.simulation.checks import checked_device
-from fewsync.simulation.examples import CPU
-from fewsync.simulation.options import Loss
 
 Pair = tuple[Tensor, Tensor]
 

@@ -26,7 +26,7 @@ FREE = (FREE_ON_RESUME | {"data", "device", "tensorboard"}) & set(RunConfig.mode
 _PASSED_ON = {
     *("rounds", "clients_per_round", "local_epochs", "local_steps", "weighting", "lr_decay"),
     *("drop_rate", "compression", "eval_every", "patience", "diagnostics", "seed", "engine"),
-    *("workers", "memory_budget", "device", "autocast", "checkpoint_every"),
+    *("workers", "memory_budget", "device", "autocast", "checkpoint_every", "drop_last"),
 }
 
 

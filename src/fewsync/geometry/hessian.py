@@ -18,10 +18,10 @@ from fewsync.core.errors import FewsyncError, InputError
 from fewsync.core.progress import Progress, progress_bar
 from fewsync.core.seeding import generator
 from fewsync.core.settings import Range, checked
+from fewsync.engines.objective import Loss
 from fewsync.geometry.filters import filter_sizes
-from fewsync.geometry.objective import BATCH_SIZE, Objective, Part, objective_of
+from fewsync.geometry.objective import BATCH_SIZE, DataLoss, Part, objective_of
 from fewsync.geometry.streams import Stream
-from fewsync.simulation.options import Loss
 
 Probes = Annotated[int, Range(2, 100_000, "[]")]
 
@@ -85,7 +85,7 @@ def sharpness(
         return sharpness_of(objective, probes, bar)
 
 
-def sharpness_of(objective: Objective, probes: int, bar: Progress) -> Sharpness:
+def sharpness_of(objective: DataLoss, probes: int, bar: Progress) -> Sharpness:
     # Fused attention, cuDNN's recurrent layers and sparse gradients have no second derivative.
     layers = list(objective.replica.module.modules())
     for layer in layers:
@@ -105,10 +105,10 @@ def sharpness_of(objective: Objective, probes: int, bar: Progress) -> Sharpness:
     return Sharpness(objective.centre_loss, top, trace, error, normalised, normalised_error)
 
 
-def _products(objective: Objective, part: Part) -> Callable[[Tensor], Tensor]:
+def _products(objective: DataLoss, part: Part) -> Callable[[Tensor], Tensor]:
     """Multiplication by `part`'s term of the Hessian. Its graph is built once, and kept."""
-    parameters, layout = objective.replica.parameters, objective.layout
-    loss = objective.loss(part, objective.centre.clone()) * part.share
+    parameters, layout = objective.replica.weights.parameters, objective.layout
+    loss = objective.loss(part, objective.centre) * part.share
     if not loss.requires_grad:  # A branch may bypass every trainable parameter.
         return torch.zeros_like
     gradients = torch.autograd.grad(loss, parameters, create_graph=True, allow_unused=True)
@@ -130,7 +130,7 @@ def _products(objective: Objective, part: Part) -> Callable[[Tensor], Tensor]:
     return product
 
 
-def _trace_estimates(objective: Objective, probes: int, bar: Progress) -> NDArray[np.float64]:
+def _trace_estimates(objective: DataLoss, probes: int, bar: Progress) -> NDArray[np.float64]:
     """Hutchinson's estimates of the trace and of the normalised trace, a row for each probe."""
     centre = objective.centre
     sizes = filter_sizes(centre, objective.layout)
@@ -150,7 +150,7 @@ def _trace_estimates(objective: Objective, probes: int, bar: Progress) -> NDArra
     return estimates
 
 
-def _top_eigenvalue(objective: Objective) -> float:
+def _top_eigenvalue(objective: DataLoss) -> float:
     def hessian(vector: NDArray[np.float64]) -> NDArray[np.float64]:
         placed = torch.tensor(vector).to(objective.centre)
         total = torch.zeros_like(placed)

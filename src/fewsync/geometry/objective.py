@@ -1,6 +1,5 @@
 """A model's mean loss on a data set, as a function of its trainable weights."""
 
-import copy
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,10 +12,13 @@ from fewsync.core.errors import InputError
 from fewsync.core.layout import trainable_parameters
 from fewsync.core.seeding import derive, preserved_generators, seed_globals
 from fewsync.core.settings import Count, Seed, checked
+from fewsync.core.state import cloned
+from fewsync.engines.batch import Batch
+from fewsync.engines.copying import copy_model
+from fewsync.engines.examples import Examples, Reader
+from fewsync.engines.objective import Loss, Objective
+from fewsync.engines.replica import Replica, Template
 from fewsync.geometry.streams import Stream
-from fewsync.simulation.examples import CPU, Batch, Examples, as_examples
-from fewsync.simulation.options import Loss
-from fewsync.simulation.replica import Replica
 
 BATCH_SIZE = 256
 
@@ -30,18 +32,18 @@ class Part(NamedTuple):
     seed: int
 
 
-class Objective:
+class DataLoss:
     """The loss in eval mode, so with buffers fixed and dropout off. It works on its own copy."""
 
     def __init__(self, replica: Replica, examples: Examples, batch_size: int, seed: int) -> None:
-        replica.module.eval()
-        self.replica, self.layout, self.seed = replica, replica.layout, seed
+        self.replica, self.layout, self.seed = replica, replica.weights.layout, seed
+        self._buffers = cloned(replica.buffers())
         self._examples, self._batch_size = examples, batch_size
-        self.centre = self.layout.flatten(replica.parameters)
+        self.centre = replica.weights.y.clone()
         """The weights that the model came with."""
         with torch.no_grad():
             self.centre_loss = sum(
-                part.share * self.loss(part, self.centre.clone()).item() for part in self.parts()
+                part.share * self.loss(part, self.centre).item() for part in self.parts()
             )
         if not math.isfinite(self.centre_loss):
             raise InputError(
@@ -58,37 +60,39 @@ class Objective:
             yield Part(batch, len(indices) / size, seed)
 
     def loss(self, part: Part, weights: Tensor) -> Tensor:
-        """The mean loss on `part`. The model may write to `weights`."""
+        """The mean loss on `part`."""
         # A forward may draw noise, or change its buffers and inputs, even in eval mode. Every
         # call starts alike, so that the loss depends on the weights alone.
-        replica, leaves = self.replica, part.batch.leaves
-        replica.bind(weights)
-        replica.load_buffers({})
+        replica = self.replica
+        replica.load(weights, self._buffers)
         seed_globals(part.seed, replica.device)
-        inputs, targets = part.batch.holding([leaf.clone() for leaf in leaves]).pair()
         try:
-            loss = replica.loss(replica(inputs), replica.widen(targets))
+            with replica.acting():
+                return replica.forward(part.batch.map(torch.clone))[1]
+        except InputError:
+            raise
         except Exception as error:
-            shapes = ", ".join(str(list(leaf.shape)) for leaf in leaves)
+            shapes = ", ".join(str(list(tensor.shape)) for tensor in part.batch.tensors)
             raise InputError(f"The model and loss fail on a batch ({shapes}): {error}") from error
-        if not isinstance(loss, Tensor) or loss.dim():
-            raise InputError("loss(output, target) must return the batch's mean, as one tensor.")
-        return loss
 
 
 @contextmanager
 def objective_of(
     model: nn.Module, data: Any, loss: Loss, batch_size: int, seed: int
-) -> Iterator[Objective]:
+) -> Iterator[DataLoss]:
     """Leaves the caller's model and the global generators as they were."""
     batch_size, seed = checked("batch_size", batch_size, Count), checked("seed", seed, Seed)
     device = next(iter(weights_of(model).values())).device
     with preserved_generators(device), torch.inference_mode(False):
-        examples = as_examples(data, "the data", CPU)
+        examples = Reader(model)(data, "the data", is_scored=True)
         if not examples.size:
             raise InputError("The data is empty.")
-        replica = Replica(copy.deepcopy(model), loss, device, autocast=False)
-        yield Objective(replica, examples, batch_size, seed)
+        replica = Replica(
+            Template(*copy_model(model, loss), Objective(loss), original=model),
+            device,
+            training=False,
+        )
+        yield DataLoss(replica, examples, batch_size, seed)
 
 
 def weights_of(model: nn.Module) -> dict[str, nn.Parameter]:

@@ -6,16 +6,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from torch import nn
+
 from fewsync.core.errors import InputError
 from fewsync.data import Splits
+from fewsync.engines.examples import Reader, fingerprint
 from fewsync.experiments.config import RunConfig
 from fewsync.experiments.problem import Problem, build_problem
 from fewsync.experiments.runner import FREE, method_name, stored_config
 from fewsync.runs.descriptions import finished_outcome, read_data_fingerprint
 from fewsync.runs.discovery import find_rebuildable_runs
 from fewsync.runs.folder import RunFolder
-from fewsync.simulation.examples import CPU, as_examples
-from fewsync.simulation.identity import fingerprint
 
 # Runs may differ in these, and still be seeds of one method.
 _INCIDENTAL = (FREE - {"rounds", "data"}) | {"seed", "out"}
@@ -37,7 +38,7 @@ class StoredRun:
         recorded = read_data_fingerprint(self.folder)
         test = problem.test if self.config.evaluate_test else None
         parts = (part for part in (*problem.clients, problem.validation, test) if part)
-        examples = (as_examples(part, "the data", CPU) for part in parts if len(part[1]))
+        examples = (Reader(nn.Identity())(part, "the data") for part in parts if len(part[1]))
         return bool(fingerprint(examples) != recorded)
 
 

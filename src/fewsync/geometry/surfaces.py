@@ -15,11 +15,11 @@ from fewsync.core.errors import InputError
 from fewsync.core.progress import Progress, progress_bar
 from fewsync.core.seeding import generator
 from fewsync.core.settings import Positive, Range, checked
+from fewsync.engines.objective import Loss
 from fewsync.geometry import plots
 from fewsync.geometry.filters import filter_normalised
-from fewsync.geometry.objective import BATCH_SIZE, Objective, objective_of, weights_of
+from fewsync.geometry.objective import BATCH_SIZE, DataLoss, objective_of, weights_of
 from fewsync.geometry.streams import Stream
-from fewsync.simulation.options import Loss
 
 _MOST_PANELS = 64
 
@@ -115,7 +115,7 @@ def check_comparable(models: Mapping[str, nn.Module]) -> None:
 
 @torch.no_grad()
 def surface_of(
-    objective: Objective, axis: NDArray[np.float64], bar: Progress
+    objective: DataLoss, axis: NDArray[np.float64], bar: Progress
 ) -> NDArray[np.float64]:
     centre, layout = objective.centre, objective.layout
     random = generator(objective.seed, Stream.DIRECTIONS)

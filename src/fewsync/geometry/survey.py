@@ -12,13 +12,13 @@ from torch import nn
 from fewsync.core.errors import InputError
 from fewsync.core.progress import progress_bar
 from fewsync.core.settings import Count, Seed, Settings
+from fewsync.engines.objective import Loss
 from fewsync.geometry.hessian import Probes, sharpness_of
-from fewsync.geometry.objective import Objective, objective_of
+from fewsync.geometry.objective import DataLoss, objective_of
 from fewsync.geometry.runs import StoredRun
 from fewsync.geometry.samples import Pool, Pools
 from fewsync.geometry.surfaces import Landscape, check_comparable, grid_axis, surface_of
 from fewsync.simulation.checks import checked_device
-from fewsync.simulation.options import Loss
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +58,7 @@ def measure(
     device = checked_device(survey.device)
 
     @contextmanager
-    def objective_for(one: _Trained) -> Iterator[Objective]:
+    def objective_for(one: _Trained) -> Iterator[DataLoss]:
         arguments = samples[one.pool], one.loss, survey.batch_size, survey.seed
         with _blaming(one.run.folder), objective_of(one.model.to(device), *arguments) as objective:
             one.model.cpu()  # The objective has its own copy.

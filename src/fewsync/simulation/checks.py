@@ -1,16 +1,22 @@
 """Checks that the model, the loss and the data fit together, made before any training."""
 
-import warnings
-from collections.abc import Hashable, Mapping
+import logging
+from collections.abc import Hashable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fewsync.core.errors import InputError
-from fewsync.simulation.engines.stacked_loss import IGNORED, is_cross_entropy
-from fewsync.simulation.examples import Batch, Examples, TensorExamples
+from fewsync.core.layout import trainable_parameters
+from fewsync.core.ranks import local_gpu
+from fewsync.engines.batch import Batch
+from fewsync.engines.examples import Examples, OneBatch, TensorExamples
+from fewsync.engines.labels import Classification, LabelWatch
+from fewsync.engines.objective import Loss
+from fewsync.engines.replica import Replica
 from fewsync.simulation.options import Options
-from fewsync.simulation.replica import Replica
+
+logger = logging.getLogger("fewsync")
 
 _SAMPLE = 3
 
@@ -33,79 +39,98 @@ def checked_device(device: str | torch.device) -> torch.device:
     )
 
 
-def sample_batch(
-    examples: Examples, count: int, replica: Replica, options: Options, start: int = 0
-) -> Batch:
-    """`count` examples as the model would get them, going round again if there are too few."""
-    batch = examples.take(torch.arange(start, start + count) % examples.size, 0).to(replica.device)
-    if options.augment is None or not replica.module.training:
-        return batch
-    inputs, targets = batch.pair()
-    return Batch.of(options.augment(inputs, torch.Generator().manual_seed(0)), targets)
+def devices_for(
+    model: nn.Module, asked: str | torch.device | None, options: Options
+) -> list[torch.device]:
+    """The CPU, or the GPUs that share the clients. The first holds the server."""
+    if asked is None:
+        asked = next(iter(trainable_parameters(model).values())).device
+    elif str(asked) == "cuda" and local_gpu() is not None:
+        asked = f"cuda:{local_gpu()}"
+    first = checked_device(asked)
+    if first.type == "cpu" or options.workers == "auto":
+        return [first]
+    return [checked_device(f"cuda:{first.index + n}") for n in range(options.workers)]
 
 
-def check_fit(replica: Replica, data: Mapping[str, Examples], options: Options) -> int:
-    """Run the model on each kind of data, named by the keys. Returns a batch size that it takes."""
-    kinds: dict[Hashable, list[str]] = {}
-    for name, examples in data.items():
-        kinds.setdefault(examples.signature, []).append(name)
-    for names in kinds.values():
-        group = {name: data[name] for name in names}
-        size = options.batch_of(max(examples.size for examples in group.values()))
-        try:
-            _check_batch(replica, group, min(size, _SAMPLE), options)
-            size = min(size, _SAMPLE)
-        except InputError:  # The model may take only full batches.
-            _check_batch(replica, group, size, options)
-        for name, examples in group.items():
+class Fit:
+    """Runs the model and the loss on each kind of data."""
+
+    def __init__(self, replica: Replica, options: Options) -> None:
+        self._replica, self._options = replica, options
+        self.classification: Classification | None = None
+        """What the loss does with the targets, if they are class labels."""
+
+    def check(self, data: Sequence[Examples]) -> list[OneBatch]:
+        """Returns two small batches of the largest set, which the model is known to take."""
+        kinds: dict[Hashable, list[Examples]] = {}
+        for examples in data:
+            kinds.setdefault(examples.kind, []).append(examples)
+        samples = {}
+        for group in kinds.values():
+            largest = max(group, key=lambda examples: examples.size)
+            is_graph = isinstance(largest, TensorExamples) and largest.is_one_graph
+            count = largest.size if is_graph else min(largest.batch_size, _SAMPLE)
+            try:
+                self._run(largest, count, group)
+            except InputError:  # The model may take only full batches.
+                self._run(largest, count := largest.batch_size, group)
+            samples[largest] = count
             # BatchNorm refuses a batch of one, which may first come up hours into a run.
-            if (examples.size - 1) % options.batch_of(examples.size) == 0:
-                _check_batch(replica, {name: examples}, 1, options)
-                break
-    return size
+            if alone := next(filter(self._ends_on_one, group), None):
+                self._run(alone, 1, [], " If it cannot take one example, pass drop_last=True.")
+        largest = max(samples, key=lambda examples: examples.size)
+        count = samples[largest]
+        return [OneBatch(largest.name, self._sample(largest, count, at)) for at in (0, count)]
+
+    def _ends_on_one(self, examples: Examples) -> bool:
+        is_reached = self._options.steps(examples) >= examples.batches
+        last = examples.size - (examples.batches - 1) * examples.batch_size
+        return self._replica.module.training and is_reached and last == 1
+
+    def _sample(self, examples: Examples, count: int, start: int = 0) -> Batch:
+        """`count` examples as the model would get them, going round again if there are too few."""
+        indices = torch.arange(start, start + count) % examples.size
+        batch, augment = examples.take(indices, 0).to(self._replica.device), self._options.augment
+        if augment is not None and self._replica.module.training:
+            inputs, targets = batch.pair()
+            inputs = augment(inputs, torch.Generator().manual_seed(0))
+            batch = Batch.of(inputs, targets, batch.target_key)
+        return batch.map(lambda x: x.nan_to_num(0, 0, 0) if x.is_floating_point() else x)
+
+    def _run(self, examples: Examples, count: int, group: list[Examples], advice: str = "") -> None:
+        described = f"{examples.name} (a batch of {count})"
+
+        def check_labels(call: Classification) -> None:
+            targets = batch.pair()[1]
+            is_hard = isinstance(targets, Tensor) and not targets.is_floating_point()
+            if is_hard and call.classes > 1 and call.is_on(targets) and targets.equal(given):
+                self.classification = call._replace(scores=call.scores.detach())
+                for each in group:
+                    each.check_labels(self.classification)
+
+        try:
+            batch = self._sample(examples, count)
+            described = f"a batch of {examples.name} ({batch.describe()})"
+            given = batch.tensors[-1].clone()
+            with self._replica.acting(), LabelWatch(check_labels):
+                self._replica.forward(batch)
+        except InputError:
+            raise
+        except Exception as error:
+            cause = str(error).strip().rstrip(".")
+            raise InputError(f"The model and loss fail on {described}: {cause}.{advice}") from error
 
 
-def _check_batch(
-    replica: Replica, group: Mapping[str, Examples], count: int, options: Options
-) -> None:
-    name, examples = next(iter(group.items()))
-    described = f"{name} (a batch of {count})"
-    try:
-        batch = sample_batch(examples, count, replica, options)
-        shapes = ", ".join(f"{x.dtype} {list(x.shape)}" for x in batch.leaves)
-        described = f"a batch of {name} ({shapes.replace('torch.', '')})"
-        inputs, targets = batch.pair()
-        with torch.no_grad(), replica.precision(), warnings.catch_warnings():
-            # Losses only warn when they broadcast [N, 1] against [N], which is never meant.
-            warnings.filterwarnings("error", "Using a target size")
-            output = replica(inputs)
-            if is_cross_entropy(replica.loss) and isinstance(output, Tensor) and output.dim() > 1:
-                _check_labels(group, classes=output.shape[1])
-            loss = replica.loss(output, replica.widen(targets))
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(f"The model and loss fail on {described}: {error}") from error
-    if not isinstance(loss, Tensor) or loss.dim():
-        raise InputError(
-            "loss(output, target) must return one number, the batch's mean, as a tensor."
+def warn_of_untrained_loss(model: nn.Module, loss: Loss) -> None:
+    own = set(model.parameters())
+    parameters = loss.named_parameters() if isinstance(loss, nn.Module) else ()
+    if names := [name for name, p in parameters if p.requires_grad and p not in own]:
+        logger.warning(
+            "fewsync: the loss's own parameter %s is not trained. To train it, make the loss a "
+            "part of the model, as in model.criterion = loss.",
+            names[0],
         )
-
-
-def _check_labels(group: Mapping[str, Examples], classes: int) -> None:
-    for name, examples in group.items():
-        if isinstance(examples, TensorExamples):
-            labels = examples.whole.leaves[-1]
-            if labels.is_floating_point():
-                return
-            low, high = (bound.item() for bound in labels.aminmax())
-            if low < 0 or high >= classes:
-                wrong = labels[((labels < 0) | (labels >= classes)) & (labels != IGNORED)]
-                if len(wrong):
-                    raise InputError(
-                        f"There is a label {wrong[0].item()} in {name}, but the model has "
-                        f"{classes} outputs, for labels 0 to {classes - 1}."
-                    )
 
 
 def check_client_state(each: int, clients: int, saved: bool, device: torch.device) -> None:

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from fewsync.core.errors import FewsyncError
 from fewsync.core.ranks import Ranks, launched_ranks
 from fewsync.core.state import State
-from fewsync.simulation.examples import CPU
-from fewsync.simulation.totals import Totals
+from fewsync.engines.batch import CPU
+from fewsync.engines.engine import Tally
 
 Value = TypeVar("Value")
 
@@ -42,22 +42,22 @@ class Cluster:
             raise box[0]
         return cast(Value, box[0])
 
-    def reduce(self, totals: Totals, blank: Callable[[], State], dtype: torch.dtype) -> None:
-        """Sum `totals` over the ranks, in one all-reduce. `blank` gives zeros to an idle rank."""
+    def reduce(self, tally: Tally, blank: Callable[[], State], dtype: torch.dtype) -> None:
+        """Sum `tally` over the ranks, in one all-reduce. `blank` gives zeros to an idle rank."""
         if self.size == 1:
             return
-        sums = dict(sorted((totals.sums or blank()).items()))
-        # One rank alone fills each cell of the table, so two floats carry it without loss.
-        coarse = totals.table.to(dtype)
-        parts = [*sums.values(), coarse, totals.table - coarse]
+        sums = dict(sorted((tally.total.sums or blank()).items()))
+        # One rank alone fills each cell of the figures, so two floats carry it without loss.
+        coarse = tally.figures.to(dtype)
+        parts = [*sums.values(), coarse, tally.figures - coarse]
         message = torch.cat([part.flatten().to(dtype) for part in parts])
         dist.all_reduce(message)
         pieces = message.split([part.numel() for part in parts])
         *summed, coarse, fine = (
             piece.view(p.shape) for piece, p in zip(pieces, parts, strict=True)
         )
-        totals.sums = dict(zip(sums, summed, strict=True))
-        totals.table = coarse.double() + fine
+        tally.total.sums = dict(zip(sums, summed, strict=True))
+        tally.figures = coarse.double() + fine
 
     def gather_memories(self, own: dict[int, State]) -> dict[int, State]:
         """Every rank's clients' state, on rank 0."""

@@ -1,145 +1,153 @@
-"""Training a whole cohort: sharing it among ranks, stacks and threads, and summing the result."""
+"""Training a whole cohort: sharing it among ranks and threads, on an engine that stays right."""
 
-import math
-from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from itertools import accumulate, pairwise
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
 
-from fewsync.algorithms.interface import Algorithm, Round
+import numpy as np
+
+from fewsync.algorithms.interface import Round
 from fewsync.core.seeding import derive
 from fewsync.core.state import State
-from fewsync.simulation.batches import Job
+from fewsync.engines.batch import Batch
+from fewsync.engines.choice import Chooser
+from fewsync.engines.engine import Engine, Figure, Job, Tally
+from fewsync.engines.loop import LoopEngine
+from fewsync.engines.order import Task
+from fewsync.engines.threads import Threads, balanced
+from fewsync.engines.trace import NoShortcut
+from fewsync.rounds.server import Broadcast
 from fewsync.simulation.cluster import Cluster
-from fewsync.simulation.engines.plan import Plan
-from fewsync.simulation.lanes import Lanes, balanced
+from fewsync.simulation.model import RunModel
 from fewsync.simulation.options import Options
 from fewsync.simulation.population import Population
-from fewsync.simulation.schedule import Member
-from fewsync.simulation.state import Version
-from fewsync.simulation.totals import Totals
-from fewsync.simulation.worker_lane import WorkerLane
+from fewsync.simulation.schedule import Participant
 
 # Lazy clients are loaded in groups of at most this many, or this many examples.
 _GROUP_CLIENTS, _GROUP_EXAMPLES = 256, 1 << 14
-# The order of a stack's examples takes about 60 bytes for each.
-_STACK_DRAWS = 1 << 22
-# A step of a stack has a fixed cost, about that of this share of a full stack's clients.
-_STEP_OVERHEAD = 0.2
+
+Sent = tuple[Broadcast, Round]
 
 
 class CohortTrainer:
     def __init__(
         self,
-        algorithm: Algorithm,
+        job: Job,
+        model: RunModel,
+        sample: Batch,
         population: Population,
         options: Options,
-        plan: Plan,
-        lanes: Lanes,
-        workers: Sequence[WorkerLane],
         cluster: Cluster,
-        stateful: bool,
+        clients_keep_state: bool,
     ) -> None:
-        self._algorithm, self._population, self._options = algorithm, population, options
-        self._plan, self._lanes, self._workers = plan, lanes, workers
-        self._cluster, self._stateful = cluster, stateful
-        self._overhead = _STEP_OVERHEAD * plan.stack
+        self._job, self._model, self._sample = job, model, sample
+        self._population, self._options, self._cluster = population, options, cluster
+        self._clients_keep_state = clients_keep_state
+        self.threads = Threads(job.cancelled)
+        self.engine: Engine
+
+    def start(self, chooser: Chooser, sent: Sent) -> None:
+        self._chooser = chooser
+        self._choose(sent)
+
+    def _choose(self, sent: Sent) -> None:
+        job = replace(self._job, template=self._model.template)
+        self.engine, threads, cores = self._chooser.choose(job, *sent)
+        self._loop = self.engine if isinstance(self.engine, LoopEngine) else LoopEngine(job)
+        self.threads.resize(threads, cores)
 
     def train(
-        self,
-        members: Sequence[Member],
-        versions: Mapping[int, Version],
-        round_of: Callable[[int], Round],
-        memories: Mapping[int, State],
-    ) -> tuple[Totals, dict[int, State]]:
-        """This rank's totals, and its clients' new state. `round_of` takes `Member.sent_in`."""
-        rounds = {sent_in: round_of(sent_in) for sent_in in {member.sent_in for member in members}}
-        for worker in self._workers:
-            worker.begin_round(len(members), memories)
+        self, cohort: Sequence[Participant], sent: Mapping[int, Sent], memories: Mapping[int, State]
+    ) -> Tally:
+        """This rank's share. `sent` is by `Participant.sent_in`."""
+        latest, model = sent[max(sent)], self._model
+        while True:
+            try:
+                if model.has_changed() or not self.engine.is_current():
+                    model.probe(self._sample, self._job.device(0))
+                    self._choose(latest)
+                tally = self._train(cohort, sent, memories)
+            except NoShortcut as reason:
+                self._chooser.refuse(self.engine, reason)
+            else:
+                model.check_untouched()
+                if model.template.is_stateful or not self._loop.have_changed():
+                    return tally
+                # One client has left something behind for the next.
+                model.template = replace(model.template, is_stateful=True)
+            self._choose(latest)
 
-        def work(lane: int, stack: list[Job]) -> None:
-            sent_in = stack[0].sent_in
-            self._workers[lane].train(stack, versions[sent_in], rounds[sent_in])
+    def _train(
+        self, cohort: Sequence[Participant], sent: Mapping[int, Sent], memories: Mapping[int, State]
+    ) -> Tally:
+        engine, threads = self.engine, self.threads
+        tallies = [Tally(len(cohort), self._job.device(n)) for n in range(threads.count)]
 
-        for jobs in self._groups(members, rounds):
-            stacks = self._stacks(jobs)
-            costs = [self._cost(stack) for stack in stacks]
-            self._lanes.run(work, stacks, costs, regroup=self._plan.stack == 1)
+        def work(engine: Engine, sent: Sent, thread: int, group: Sequence[Task]) -> None:
+            engine.train(thread, group, *sent, tallies[thread])
 
-        totals, changed = self._workers[0].totals, self._workers[0].new_memories
-        for worker in self._workers[1:]:
-            totals.absorb(worker.totals)
-            changed |= worker.new_memories
-        for worker in self._workers:
-            del worker.totals
-        return totals, changed
+        rows = sorted(self._own_rows(cohort), key=lambda row: cohort[row].sent_in)
+        for sent_in, alike in groupby(rows, lambda row: cohort[row].sent_in):
+            engine.prepare(*sent[sent_in])
+            for tasks in self._tasks(cohort, list(alike), sent[sent_in][1], memories):
+                groups = engine.groups(tasks, threads.count)
+                costs = [sum(task.cost for task in group) for group in groups]
+                regroup = not engine.is_shortcut
+                threads.run(partial(work, engine, sent[sent_in]), groups, costs, regroup)
+                if engine.is_shortcut and (failed := _failed(tasks, tallies)):
+                    again = partial(work, self._loop, sent[sent_in])
+                    threads.run(again, [[task] for task in failed], [1] * len(failed))
+        for other in tallies[1:]:
+            tallies[0].merge(other)
+        return tallies[0]
 
-    def _own_rows(self, members: Sequence[Member]) -> Sequence[int]:
+    def _own_rows(self, cohort: Sequence[Participant]) -> Sequence[int]:
         cluster, loaded = self._cluster, self._population.loaded
-        if self._stateful:  # A client's state stays on one rank, and so never travels.
-            return [row for row, member in enumerate(members) if cluster.owns(member.client)]
-        if loaded is None or cluster.size == 1:
-            return range(cluster.rank, len(members), cluster.size)
-        sizes = [loaded[member.client].size for member in members]
-        costs = [self._options.steps(size) * self._options.batch_of(size) for size in sizes]
+        if cluster.size == 1:
+            return range(len(cohort))
+        if self._clients_keep_state:  # It stays on one rank, and so never travels.
+            return [row for row, one in enumerate(cohort) if cluster.owns(one.client)]
+        if loaded is None:
+            return range(cluster.rank, len(cohort), cluster.size)
+        sets = [loaded[one.client] for one in cohort]
+        costs = [self._options.steps(examples) * examples.batch_size for examples in sets]
         return sorted(balanced(costs, cluster.size)[cluster.rank])
 
-    def _groups(
-        self, members: Sequence[Member], rounds: Mapping[int, Round]
-    ) -> Iterator[list[Job]]:
-        options, lazy = self._options, self._population.loaded is None
-        limits = {sent_in: self._algorithm.step_limit(r) for sent_in, r in rounds.items()}
-        seeds = {sent_in: derive(options.seed, sent_in) for sent_in in rounds}
-        jobs: list[Job] = []
+    def _tasks(
+        self,
+        cohort: Sequence[Participant],
+        rows: Sequence[int],
+        round: Round,
+        memories: Mapping[int, State],
+    ) -> Iterator[list[Task]]:
+        options, population = self._options, self._population
+        limit = self._job.algorithm.step_limit(round)
+        round_seed = derive(options.seed, cohort[rows[0]].sent_in)
+        tasks: list[Task] = []
         held = 0
-        for row in self._own_rows(members):
-            client, sent_in, importance = members[row]
-            examples = self._population[client]
-            if size := examples.size:
-                steps = options.steps(size)
-                steps = min(steps, limits[sent_in] or steps)
-                weight, seed = options.weight(size) * importance, derive(seeds[sent_in], client)
-                batch_size = options.batch_of(size)
-                jobs.append(Job(row, client, sent_in, weight, examples, batch_size, steps, seed))
-                held += size
-            full = len(jobs) >= _GROUP_CLIENTS or held >= _GROUP_EXAMPLES
-            if lazy and full and len(jobs) >= self._lanes.count:
-                yield jobs
-                jobs, held = [], 0
-        yield jobs
+        for row in rows:
+            client, _, importance = cohort[row]
+            examples = population[client]
+            if examples.size:
+                steps, weight = options.steps(examples), options.weight(examples.size) * importance
+                seed, kept = derive(round_seed, client), memories.get(client, {})
+                tasks.append(Task(row, weight, examples, min(steps, limit or steps), seed, kept))
+                held += examples.size
+            is_full = len(tasks) >= _GROUP_CLIENTS or held >= _GROUP_EXAMPLES
+            if population.loaded is None and is_full and len(tasks) >= self.threads.count:
+                yield tasks
+                tasks, held = [], 0
+        if tasks:
+            yield tasks
 
-    def _stacks(self, jobs: list[Job]) -> list[list[Job]]:
-        if self._plan.stack == 1:
-            return [[job] for job in jobs]
-        alike: dict[Hashable, list[Job]] = {}
-        for job in sorted(jobs, key=lambda job: (-job.steps, -job.examples.size)):
-            # Without padding, a stack's clients must have the same batches all the way.
-            size = None if self._plan.pads else job.examples.size
-            alike.setdefault((job.sent_in, job.examples.signature, size), []).append(job)
-        stacks = []
-        for group in alike.values():
-            draws = sum(job.steps * job.batch_size for job in group)
-            count = max(-(-len(group) // self._plan.stack), -(-draws // _STACK_DRAWS))
-            if len(alike) < self._lanes.count:
-                count = min(len(group), count + -count % self._lanes.count)
-            stacks += self._cut(group, count)
-        return stacks
 
-    def _cut(self, jobs: list[Job], count: int) -> list[list[Job]]:
-        """At most `count` runs of `jobs`, the costliest as cheap as it can be."""
-        steps = list(accumulate((job.steps for job in jobs), initial=0))
-
-        def runs(limit: int) -> list[list[Job]]:
-            edges = [0]
-            while (start := edges[-1]) < len(jobs):
-                room = limit - self._overhead * jobs[start].steps
-                stop = bisect_right(steps, steps[start] + room) - 1
-                edges.append(min(max(stop, start + 1), start + self._plan.stack))
-            return [jobs[start:stop] for start, stop in pairwise(edges)]
-
-        limits = range(math.ceil(self._cost(jobs)) + 2)
-        return runs(bisect_left(limits, True, key=lambda limit: len(runs(limit)) <= count))
-
-    def _cost(self, stack: list[Job]) -> float:
-        if self._plan.stack == 1:
-            return stack[0].steps * stack[0].batch_size
-        return sum(job.steps for job in stack) + self._overhead * stack[0].steps
+def _failed(tasks: Sequence[Task], tallies: Sequence[Tally]) -> list[Task]:
+    """Those whose updates did not count. What was noted of them is wiped."""
+    weights = np.sum([t.figures.cpu().numpy()[:, Figure.WEIGHT] for t in tallies], 0).tolist()
+    if failed := [task for task in tasks if not weights[task.row]]:
+        for tally in tallies:
+            tally.figures[[task.row for task in failed]] = 0
+            for task in failed:
+                tally.kept.pop(task.row, None)
+    return failed

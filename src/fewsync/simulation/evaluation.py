@@ -1,141 +1,129 @@
-"""Loss, accuracy and the user's metrics on held-out data."""
+"""Running the server's model on held-out data."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from contextlib import nullcontext
+from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from fewsync.core.errors import InputError
 from fewsync.core.seeding import Purpose, derive, seed_globals
-from fewsync.simulation.checks import sample_batch
-from fewsync.simulation.engines.plan import Plan
-from fewsync.simulation.engines.stacked_loss import IGNORED
-from fewsync.simulation.examples import Examples, TensorExamples, moved
-from fewsync.simulation.lanes import Lanes
+from fewsync.engines.batch import Batch, moved
+from fewsync.engines.engine import Engine
+from fewsync.engines.examples import Examples, TensorExamples
+from fewsync.engines.labels import LabelWatch
+from fewsync.engines.replica import Replica, Template
+from fewsync.engines.threads import Threads
+from fewsync.engines.trace import NoShortcut
+from fewsync.engines.tuned import channels_last, gains_from_channels_last
 from fewsync.simulation.options import Options
-from fewsync.simulation.replica import Replica
+from fewsync.simulation.scores import (
+    Part,
+    joined,
+    mean_scores,
+    metric_scores,
+    part_of,
+    tensors_only,
+)
 from fewsync.simulation.state import Weights
 
 _BATCH_BYTES = {"cpu": 16 << 20, "cuda": 1 << 30}
 _LARGEST_BATCH = 2048
-
-
-class _Scores(NamedTuple):
-    loss: Tensor
-    """Summed over the batch."""
-    hits: Tensor | None
-    """The right predictions, and the labels that count."""
-    pair: tuple[Any, Any] | None
-
-
-def _hits(output: Any, targets: Any) -> Tensor | None:
-    """None unless this is classification, with the classes on axis 1 or on the last."""
-    if not isinstance(targets, Tensor) or targets.is_floating_point():
-        return None
-    if isinstance(output, Mapping) and targets.dim() == 1:
-        output = output.get("logits")
-    if not isinstance(output, Tensor) or output.dim() != targets.dim() + 1:
-        return None
-    for axis in (1, output.dim() - 1):
-        rest = output.shape[:axis] + output.shape[axis + 1 :]
-        if output.shape[axis] > 1 and rest == targets.shape:
-            return torch.stack([(output.argmax(axis) == targets).sum(), (targets != IGNORED).sum()])
-    return None
+# Within these limits the loss is taken of a whole set at once, so it need not be a mean.
+_WHOLE_ROWS, _WHOLE_BYTES = 1 << 15, 256 << 20
 
 
 class Evaluator:
-    def __init__(
-        self,
-        new_replica: Callable[[int], Replica],
-        splits: Mapping[str, Examples],
-        options: Options,
-        plan: Plan,
-        lanes: Lanes,
-        weights: Weights,
-        activation_bytes: int,
-    ) -> None:
-        self._splits, self._options, self._lanes = splits, options, lanes
-        self._replicas = [new_replica(lane) for lane in range(lanes.count if splits else 0)]
-        if not splits:
-            return
-        room = min(_BATCH_BYTES[weights.x.device.type], options.memory_budget or 2**62)
-        self._batch_size = max(1, min(room // max(1, activation_bytes), _LARGEST_BATCH))
-        for replica in self._replicas:
-            replica.module.eval()
-        if plan.rewrites != "none":
-            self._try_rewrites(new_replica, plan, weights)
-        for name in options.metrics:
-            if name in ("loss", "accuracy"):
-                raise InputError(
-                    f"A metric cannot be called {name!r}: the history has that already."
-                )
+    def __init__(self, splits: Mapping[str, Examples], options: Options, threads: Threads) -> None:
+        self._splits, self._options, self._threads = splits, options, threads
+        self._template: Template | None = None
+        self._replicas: list[Replica] = []
+        self._may_reorder = True
 
-    def _try_rewrites(self, new_replica: Callable[[int], Replica], plan: Plan, at: Weights) -> None:
-        """The trial ran in training mode, and a model may take another path in this one."""
-        plain = self._replicas[0]
-        inputs = sample_batch(next(iter(self._splits.values())), 2, plain, self._options).pair()[0]
-        rewritten = [new_replica(lane) for lane in range(self._lanes.count)]
-        try:
-            for replica in rewritten:
-                replica.module.eval()
-                plan.rewritten(replica)
-            for replica in (plain, rewritten[0]):
-                replica.bind(at.x)
-            with torch.no_grad():
-                torch.testing.assert_close(
-                    rewritten[0](inputs), plain(inputs), rtol=1e-3, atol=1e-4
-                )
-        except Exception:
-            return
-        self._replicas = rewritten
-
-    def __call__(self, weights: Weights, round_number: int) -> dict[str, float]:
-        for replica in self._replicas:
-            replica.bind(moved(weights.x, replica.device))
-            replica.load_buffers({n: moved(b, replica.device) for n, b in weights.buffers.items()})
+    def __call__(self, engine: Engine, weights: Weights, round_number: int) -> dict[str, Any]:
+        if not self._splits:
+            return {}
+        job, template = engine.job, engine.job.template
+        if template is not self._template or template.is_stateful:
+            devices = map(job.device, range(self._threads.count))
+            self._replicas = [Replica(template, device, training=False) for device in devices]
+            self._template = template
+        room = min(_BATCH_BYTES[weights.x.device.type], self._options.memory_budget or 2**62)
+        self._batch_size = max(3, min(room // max(1, template.activation_bytes), _LARGEST_BATCH))
+        self._reorders = (
+            self._may_reorder
+            and engine.name != "loop"
+            and weights.x.is_cpu
+            and gains_from_channels_last(template, self._batch_size)
+        )
         seed = derive(self._options.seed, Purpose.EVALUATION, round_number)
-        seed_globals(seed, weights.x.device)
-        return {
-            f"{split}_{name}": value
-            for split, examples in self._splits.items()
-            for name, value in self._summary(self._score(examples, seed), examples.size).items()
-        }
+        record: dict[str, Any] = {}
+        for split, examples in self._splits.items():
+            seed_globals(seed, weights.x.device)
+            for replica in self._replicas:
+                replica.load(*weights)
+            try:
+                scores = self._scores(examples, seed)
+            except (NoShortcut, RuntimeError):
+                if not self._reorders:
+                    raise
+                self._may_reorder = False
+                return self(engine, weights, round_number)
+            record |= {f"{split}_{name}": value for name, value in scores.items()}
+        return record
 
-    def _score(self, examples: Examples, seed: int) -> list[_Scores]:
-        scores: dict[int, _Scores] = {}
-        home = self._replicas[0].device
+    def _scores(self, examples: Examples, seed: int) -> dict[str, Any]:
+        is_graph = isinstance(examples, TensorExamples) and examples.is_one_graph
+        count = 1 if is_graph else -(-examples.size // self._batch_size)
+        # Even batches, so that none is of one example, which `squeeze` would spoil.
+        spans = list(pairwise(examples.size * n // count for n in range(count + 1)))
+        found: dict[int, tuple[Part, Batch]] = {}
+        home = self._replicas[0]
 
-        def work(lane: int, start: int) -> None:
-            replica, stop = self._replicas[lane], min(start + self._batch_size, examples.size)
-            if isinstance(examples, TensorExamples):
-                # Copies, because a model may change its input in place.
-                batch = examples.whole.holding(
-                    [x[start:stop].clone() for x in examples.whole.leaves]
-                )
-            else:
-                batch = examples.take(torch.arange(start, stop), derive(seed, start))
-            inputs, targets = batch.to(replica.device).pair()
-            with torch.no_grad(), replica.precision():
-                output = replica(inputs)
-                loss = replica.loss(output, replica.widen(targets)).double() * (stop - start)
-            pair = (output, targets) if self._options.metrics else None
-            found = _Scores(loss, _hits(output, targets), pair)
-            scores[start] = pytree.tree_map_only(Tensor, lambda x: moved(x, home), found)
+        def work(thread: int, span: tuple[int, int]) -> None:
+            replica, rows = self._replicas[thread], span[1] - span[0]
+            batch = examples.take(torch.arange(*span), derive(seed, span[0])).to(replica.device)
+            part = self._part(replica, batch, rows, examples.size)
+            part = pytree.tree_map_only(Tensor, lambda x: moved(x, home.device), part)
+            found[span[0]] = part, batch.map(lambda tensor: tensor.new_empty(0))
 
-        starts = range(0, examples.size, self._batch_size)
-        self._lanes.run(work, starts, [1] * len(starts))
-        return [scores[start] for start in starts]
+        self._threads.run(work, spans, [1] * count)
+        parts = [found[start][0] for start, _ in spans]
+        scores = mean_scores(parts)
+        with torch.no_grad(), home.acting():
+            if count > 1 and (loss := self._whole_loss(parts, found[0][1])) is not None:
+                scores["loss"] = loss
+            if self._options.metrics:
+                scores |= metric_scores(self._options.metrics, parts)
+        return scores
 
-    def _summary(self, scores: Sequence[_Scores], size: int) -> dict[str, float]:
-        summary = {"loss": torch.stack([score.loss for score in scores]).sum().item() / size}
-        if hits := [score.hits for score in scores if score.hits is not None]:
-            right, counted = torch.stack(hits).sum(0).tolist()
-            summary["accuracy"] = right / max(1, counted)
-        if self._options.metrics:
-            # Metrics see the whole set at once, since F1 and AUC are not means over batches.
-            whole = pytree.tree_map(lambda *parts: torch.cat(parts), *(s.pair for s in scores))
-            for name, metric in self._options.metrics.items():
-                summary[name] = float(metric(*whole))
-        return summary
+    def _part(self, replica: Replica, batch: Batch, rows: int, size: int) -> Part:
+        watch = LabelWatch()
+        layout = channels_last(nullcontext()) if self._reorders else nullcontext()
+        with torch.no_grad(), replica.acting(), layout, watch:
+            output, loss = replica.forward(batch)
+        targets = replica.widened(batch).pair()[1]
+        part = part_of(rows, output, targets, loss, watch.calls)
+        pair = tensors_only(output), targets
+        nbytes = sum(x.nbytes for x in pytree.tree_leaves(pair) if isinstance(x, Tensor))
+        if self._options.metrics or (size <= _WHOLE_ROWS and nbytes * size <= _WHOLE_BYTES * rows):
+            return part._replace(output=pair[0], targets=pair[1])
+        return part
+
+    def _whole_loss(self, parts: list[Part], form: Batch) -> float | None:
+        """None where the mean over batches must do."""
+        replica = self._replicas[0]
+        template, call = replica.template, replica.template.objective.call_for(form)
+        is_kept = all(part.output is not None for part in parts)
+        # A loss that reads what the last forward pass left behind belongs with that batch.
+        if not is_kept or call.loss == "own" or template.is_stateful:
+            return None
+        if sum(part.rows for part in parts) > _WHOLE_ROWS or not (whole := joined(parts, False)):
+            return None
+        try:
+            with replica.precision():
+                return template.objective.loss_of(call, replica.module, replica.loss, *whole).item()
+        except (RuntimeError, ValueError):  # It may count on the size of a batch.
+            return None

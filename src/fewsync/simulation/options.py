@@ -5,18 +5,17 @@ from dataclasses import dataclass, fields
 from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from fewsync.core.errors import InputError
 from fewsync.core.settings import Count, Decay, Range, Seed, Settings, checked
+from fewsync.engines.choice import EngineName
+from fewsync.engines.examples import Examples
+from fewsync.engines.objective import Loss
+from fewsync.engines.order import Augment
 from fewsync.rounds.compress import Compression
 
-Loss: TypeAlias = Callable[[Any, Any], Tensor]
-Metric: TypeAlias = Callable[[Any, Any], Tensor | float]
-Augment: TypeAlias = Callable[[Any, torch.Generator], Any]
+Metric: TypeAlias = Callable[[Any, Any], Any]
 Sampler: TypeAlias = Callable[[int, np.random.Generator], Sequence[int] | Mapping[int, float]]
-EngineName: TypeAlias = Literal["auto", "loop", "tuned", "batched"]
 
 MOST_ROUNDS = 10**9
 Rounds = Annotated[int, Range(1, MOST_ROUNDS, "[]")]
@@ -35,6 +34,8 @@ class Options(Settings):
     local_epochs: LocalWork | None
     local_steps: LocalWork | None
     batch_size: Count | None
+    drop_last: bool
+    collate_fn: Callable[[list[Any]], Any] | None
     loss: Loss
     weighting: Literal["examples", "uniform"]
     lr_decay: Annotated[float, Range(0, 1, "(]")]
@@ -62,20 +63,19 @@ class Options(Settings):
             raise InputError("Give local_epochs or local_steps, not both.")
         if self.sampler is not None and self.clients_per_round is not None:
             raise InputError("A sampler chooses the cohort, so leave clients_per_round out.")
+        for name in self.metrics.keys() & {"loss", "accuracy"}:
+            raise InputError(f"A metric cannot be called {name!r}: the history has that already.")
 
-    def steps(self, size: int) -> int:
-        """The local steps of a client with `size` examples."""
-        batch = self.batch_of(size)
-        steps = self.local_steps or (self.local_epochs or 1) * -(-size // batch)
+    def steps(self, examples: Examples) -> int:
+        """A client's local steps."""
+        steps = self.local_steps or (self.local_epochs or 1) * examples.batches
+        batch = examples.batch_size
         if steps * batch > _MOST_DRAWS:
             raise InputError(
                 f"A client would see {steps * batch:,} examples in a round, and the limit is "
                 f"{_MOST_DRAWS:,}. Take fewer local steps, over more rounds."
             )
         return steps
-
-    def batch_of(self, size: int) -> int:
-        return min(self.batch_size or size, size)
 
     def weight(self, size: int) -> int:
         return size if self.weighting == "examples" else min(size, 1)

@@ -1,15 +1,21 @@
 """All the clients of a run."""
 
+import logging
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import islice
 from typing import Any
-
-import torch
 
 from fewsync.core.errors import InputError
 from fewsync.core.seeding import Purpose, derive, seed_globals
-from fewsync.simulation.examples import CPU, Examples, as_examples
+from fewsync.engines.batch import CPU
+from fewsync.engines.examples import Examples, Reader
+from fewsync.engines.labels import Classification
 from fewsync.simulation.options import Options
+
+logger = logging.getLogger("fewsync")
+
+_NOBODY = "There is no client with any examples, or under drop_last, with a whole batch."
 
 
 class Population:
@@ -19,22 +25,30 @@ class Population:
     change nothing. Any other sequence is lazy: a client is loaded each time that it trains.
     """
 
-    def __init__(self, clients: Sequence[Any], options: Options, device: torch.device) -> None:
+    def __init__(self, clients: Sequence[Any], options: Options, read: Reader) -> None:
         if not (hasattr(clients, "__len__") and hasattr(clients, "__getitem__")):
             raise InputError(f"clients must be a sequence, not {type(clients).__name__}.")
         if isinstance(clients, dict):
             raise InputError("clients must be a sequence; pass list(clients.values()).")
-        self._clients, self._options, self._device = clients, options, device
+        self._clients, self._options, self._read = clients, options, read
+        self.classification: Classification | None = None
+        """What a lazy client's labels are checked against."""
         self.loaded: list[Examples] | None = None
         self.ids: Sequence[int] = range(len(clients))
         """For each client's number, its index in the user's sequence."""
         if isinstance(clients, list | tuple):
-            everyone = [as_examples(data, f"client {i}", device) for i, data in enumerate(clients)]
+            everyone = [read(data, f"client {i}") for i, data in enumerate(clients)]
             self.ids = [i for i, examples in enumerate(everyone) if examples.size]
             self.loaded = [everyone[i] for i in self.ids]
+            if self.ids and (small := [each.name for each in everyone if each.is_left_out]):
+                logger.warning(
+                    "fewsync: drop_last leaves out %s%s, for want of a whole batch.",
+                    small[0],
+                    f" and {len(small) - 1} more" if len(small) > 1 else "",
+                )
         self.given = len(clients)
         if not self.ids:
-            raise InputError("There is no client with any examples.")
+            raise InputError(_NOBODY)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -43,7 +57,10 @@ class Population:
         if self.loaded is not None:
             return self.loaded[client]
         seed_globals(derive(self._options.seed, Purpose.LOADING, client), CPU)
-        return as_examples(self._clients[client], f"client {client}", self._device)
+        examples = self._read(self._clients[client], f"client {client}")
+        if examples.size and self.classification is not None:
+            examples.check_labels(self.classification)
+        return examples
 
     @cached_property
     def total_weight(self) -> int:
@@ -51,16 +68,12 @@ class Population:
             return len(self)
         return sum(self[client].size for client in range(len(self)))
 
-    def inspectable(self) -> dict[int, Examples]:
-        """The clients to check before training, by the user's index: all, or a few lazy ones."""
+    @cached_property
+    def inspected(self) -> list[Examples]:
+        """The clients to check before training: all, or a few lazy ones."""
         if self.loaded is not None:
-            return dict(zip(self.ids, self.loaded, strict=True))
-        found = {}
-        for client in range(len(self)):
-            if (examples := self[client]).size:
-                found[client] = examples
-            if len(found) == 4:
-                break
-        if not found:
-            raise InputError("There is no client with any examples.")
-        return found
+            return self.loaded
+        everyone = map(self.__getitem__, range(len(self)))
+        if found := list(islice((examples for examples in everyone if examples.size), 4)):
+            return found
+        raise InputError(_NOBODY)

@@ -5,30 +5,22 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from fewsync.core.errors import InputError
+from fewsync.core.progress import progress_bar
 from fewsync.core.settings import check_same
+from fewsync.rounds.server import DIVERGED, FAILURES_TO_STOP
 from fewsync.runs.folder import Record, RunFolder
-from fewsync.simulation import checkpoint
-from fewsync.simulation.assembly import Assembly
-from fewsync.simulation.progress import round_progress
 from fewsync.simulation.result import Callback, DivergedError, Result
-from fewsync.simulation.state import RunState, Weights
+from fewsync.simulation.setup import Setup
+from fewsync.simulation.state import RunState, Weights, pack, unpack
 
 _CHECKPOINT_SECONDS = 30
-_FAILURES_TO_STOP = 5
-
-
-class Verdict(NamedTuple):
-    """What rank 0 makes of a round."""
-
-    record: Record
-    stop: bool
-    save: bool
+_SHOWN = ("train_loss", "validation_loss", "test_loss", "test_accuracy")
 
 
 def _is_yes(answer: object) -> bool:
@@ -40,11 +32,11 @@ def _is_yes(answer: object) -> bool:
 
 class Run:
     def __init__(
-        self, job: Assembly, folder: RunFolder | None, callbacks: Sequence[Callback]
+        self, setup: Setup, folder: RunFolder | None, callbacks: Sequence[Callback]
     ) -> None:
-        self._job, self._options, self._cluster = job, job.options, job.cluster
+        self._setup, self._options, self._cluster = setup, setup.options, setup.cluster
         self._folder, self._callbacks = folder, callbacks
-        self._state = job.initial
+        self._state = RunState(setup.take_server())
         self._history: list[Record] = []
         self._best_round, self._best_loss, self._evaluations_since_best = 0, math.inf, 0
         self._show: Callable[[Record], None] | None = None
@@ -54,64 +46,70 @@ class Run:
         with ExitStack() as stack:
             self._prepare(stack, resume)
             if progress and self._cluster.leads:
-                bar = round_progress(self._state.round, self._options.rounds)
-                self._show = stack.enter_context(bar)
+                self._show = self._progress(stack)
             try:
                 while self._unfinished() and not self._play_round():
                     pass
-            except KeyboardInterrupt:
-                # Ranks are interrupted at different points, so they cannot gather clients' state.
+            except (KeyboardInterrupt, Exception):
+                # Ranks stop at different points, so they cannot gather clients' state.
                 if self._cluster.size == 1:
                     self._save()
                 raise
             self._save()
         number, weights = self._chosen()
-        result = Result(self._job.model_at(weights), self._history, number, self._engine)
-        if self._state.failures >= _FAILURES_TO_STOP:
-            error = DivergedError(
-                f"Stopped in round {self._state.round}: {_FAILURES_TO_STOP} rounds in a row gave "
-                "only NaN or infinite updates. The likely cause is a learning rate that is too "
-                "high, or NaN in the data; lower lr or server_lr, or set clip_norm. The last "
-                "finite model is kept."
-            )
+        engine = self._setup.trainer.engine.name
+        result = Result(self._setup.model.at(weights), self._history, number, engine)
+        if self._state.failures >= FAILURES_TO_STOP:
+            error = DivergedError(f"Stopped in round {self._state.round}: {DIVERGED}")
             error.result = result
             raise error
         return result
 
     def _prepare(self, stack: ExitStack, resume: bool) -> None:
-        options, folder = self._options, self._folder
-        engine = options.engine
+        options, folder, engine = self._options, self._folder, None
         cores = torch.get_num_threads() if options.workers == "auto" else options.workers
         if folder is not None:
 
             def open_folder() -> Any:
                 stack.enter_context(folder.claimed(resume))
-                self._header["identity"] = self._job.identity()
+                self._header["identity"] = self._setup.identity()
                 if saved := folder.read():
-                    check_same(saved[1]["identity"], self._header["identity"], folder.path)
+                    # A run that has no such entry was made without them.
+                    before = {"drop_last": False, "collate_fn": None} | saved[1]["identity"]
+                    check_same(before, self._header["identity"], folder.path)
                 return saved
 
             if saved := self._cluster.from_leader(open_folder):
                 self._restore(*saved)
                 # Rounding depends on the engine and on the sharing of work, so a run keeps both.
-                engine = saved[1]["engine"] if engine == "auto" else engine
+                engine = saved[1]["engine"]
                 cores = min(cores, saved[1]["cores"]) if options.workers == "auto" else cores
 
-        plan, self._lanes, self._server, self._evaluate = self._job.build(engine, cores)
-        del self._job.initial  # as large as the model, and soon out of date
-        self._engine = plan.engine
-        self._header |= {"engine": plan.engine, "cores": cores}
+        stack.enter_context(self._setup.trainer.threads.open())
+        self._setup.choose_engine(self._state.server, engine, cores)
+        self._header |= {"engine": self._setup.trainer.engine.name, "cores": cores}
         self._saved_at = time.monotonic()
         if folder is not None and self._cluster.leads:
             folder.describe(self._header)
             if not self._state.round:
                 self._write_checkpoint(self._state)
             folder.write_history(self._history)
-        stack.enter_context(self._lanes.open())
+
+    def _progress(self, stack: ExitStack) -> Callable[[Record], None]:
+        bar = stack.enter_context(progress_bar("round", self._options.rounds, self._state.round))
+        latest: Record = {}
+
+        def show(record: Record) -> None:
+            latest.update(record)
+            figures = [f"{n.replace('_', ' ')} {latest[n]:.3f}" for n in _SHOWN if n in latest]
+            bar.advance(1, "  ".join([*figures[:1], *figures[1:][-1:]]), record["seconds"])
+
+        return show
 
     def _restore(self, tensors: Any, fields: dict[str, Any], history: list[Record]) -> None:
-        placed = {name: tensor.to(self._job.device) for name, tensor in tensors.items()}
-        state = checkpoint.unpack(placed, fields["state"])
+        initial = self._state.server
+        placed = {name: tensor.to(initial.x.device) for name, tensor in tensors.items()}
+        state = unpack(placed, fields["state"], initial)
         if state.round > self._options.rounds:
             raise InputError(
                 f"The run is at round {state.round}, so rounds cannot be {self._options.rounds}."
@@ -128,40 +126,41 @@ class Run:
     def _unfinished(self) -> bool:
         return (
             self._state.round < self._options.rounds
-            and self._state.failures < _FAILURES_TO_STOP
+            and self._state.failures < FAILURES_TO_STOP
             and self._evaluations_since_best < (self._options.patience or math.inf)
         )
 
     def _play_round(self) -> bool:
         """Returns whether a callback asked to stop."""
         began = time.perf_counter()
-        state, record = self._server.play(self._state)
+        state, record = self._setup.rounds.play(self._state)
         record["seconds"] = time.perf_counter() - began
-        verdict = self._cluster.from_leader(lambda: self._judge(state, record))
-        if self._track_validation(verdict.record) and self._options.patience:
+        record, stops, saves = self._cluster.from_leader(lambda: self._conclude(state, record))
+        if self._track_validation(record) and self._options.patience:
             state = replace(state, best=state.weights)
-        self._history.append(verdict.record)
+        self._history.append(record)
         self._state = state
-        if verdict.save:
+        if saves:
             self._save()
-        return verdict.stop
+        return stops
 
-    def _judge(self, state: RunState, record: Record) -> Verdict:
-        options = self._options
+    def _conclude(self, state: RunState, record: Record) -> tuple[Record, bool, bool]:
+        """On rank 0: the whole record, whether to stop, and whether to save a checkpoint."""
+        options, setup = self._options, self._setup
         if state.round % options.eval_every == 0 or state.round == options.rounds:
-            record |= self._evaluate(state.weights, state.round)
+            record |= setup.evaluate(setup.trainer.engine, state.weights, state.round)
         stop = False
         if self._callbacks:
-            model = self._job.model_at(state.weights)
-            answers = [callback(record, model) for callback in self._callbacks]
+            with setup.model.shown(state.weights) as model:
+                answers = [callback(record, model) for callback in self._callbacks]
             stop = any(map(_is_yes, answers))
         if self._folder is not None:
             self._folder.append(record)
         if self._show is not None:
             self._show(record)
         if options.checkpoint_every is None:
-            return Verdict(record, stop, time.monotonic() - self._saved_at > _CHECKPOINT_SECONDS)
-        return Verdict(record, stop, state.round % options.checkpoint_every == 0)
+            return record, stop, time.monotonic() - self._saved_at > _CHECKPOINT_SECONDS
+        return record, stop, state.round % options.checkpoint_every == 0
 
     def _track_validation(self, record: Record) -> bool:
         """Returns whether `record` is the best so far."""
@@ -189,10 +188,11 @@ class Run:
         memories = self._cluster.gather_memories(self._state.memories)
         if self._cluster.leads:
             self._write_checkpoint(replace(self._state, memories=memories))
-            self._folder.write_model(self._job.model_at(self._chosen()[1]))
+            self._folder.write_model(self._setup.model.at(self._chosen()[1]))
         self._saved_at = time.monotonic()
 
     def _write_checkpoint(self, state: RunState) -> None:
         assert self._folder is not None
-        tensors, fields = checkpoint.pack(state)
+        tensors, fields = pack(state)
+        self._header["engine"] = self._setup.trainer.engine.name
         self._folder.write_checkpoint(tensors, self._header | {"state": fields})

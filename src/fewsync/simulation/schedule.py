@@ -16,14 +16,14 @@ from fewsync.simulation.options import Options, Sampler
 from fewsync.simulation.population import Population
 
 
-class Member(NamedTuple):
+class Participant(NamedTuple):
     client: int
     sent_in: int
     """The round whose model the client starts from."""
     importance: float = 1.0
 
 
-class Flight(NamedTuple):
+class Pending(NamedTuple):
     """A client that is still training."""
 
     arrives_at: float
@@ -33,11 +33,11 @@ class Flight(NamedTuple):
 
 @dataclass(frozen=True)
 class Cohort:
-    members: list[Member]
+    participants: list[Participant]
     """Those whose updates arrive in this round."""
     sent: int
     """How many clients were sent the model in this round."""
-    flights: tuple[Flight, ...] = ()
+    pending: tuple[Pending, ...] = ()
     clock: float | None = None
 
 
@@ -46,7 +46,7 @@ class Schedule(Protocol):
     def size(self) -> int:
         """The most clients in a cohort."""
 
-    def cohort(self, number: int, flights: tuple[Flight, ...], clock: float) -> Cohort:
+    def cohort(self, number: int, pending: tuple[Pending, ...], clock: float) -> Cohort:
         """Round `number`'s cohort. A schedule keeps no state: the run hands it back."""
 
 
@@ -63,9 +63,9 @@ class Uniform:
     size: int
     seed: int
 
-    def cohort(self, number: int, flights: tuple[Flight, ...], clock: float) -> Cohort:
+    def cohort(self, number: int, pending: tuple[Pending, ...], clock: float) -> Cohort:
         clients = _draw(self.seed, number, self.population, self.size).tolist()
-        return Cohort([Member(client, number) for client in clients], self.size)
+        return Cohort([Participant(client, number) for client in clients], self.size)
 
 
 class Sampled:
@@ -75,10 +75,10 @@ class Sampled:
         self._sampler, self._population, self._seed = sampler, population, seed
         self.size = len(population)
 
-    def cohort(self, number: int, flights: tuple[Flight, ...], clock: float) -> Cohort:
+    def cohort(self, number: int, pending: tuple[Pending, ...], clock: float) -> Cohort:
         picked = self._sampler(number, generator(self._seed, Purpose.COHORT, number))
         pairs = picked.items() if isinstance(picked, Mapping) else ((i, 1.0) for i in picked)
-        ids, members, seen = self._population.ids, [], set()
+        ids, participants, seen = self._population.ids, [], set()
         for index, importance in pairs:
             if index != int(index) or not 0 <= index < self._population.given or int(index) in seen:
                 raise InputError(
@@ -89,8 +89,8 @@ class Sampled:
             importance = checked(f"The weight of client {index}", float(importance), Positive)
             client = bisect_left(ids, index)
             if client < len(ids) and ids[client] == index:  # An empty client has no number.
-                members.append(Member(client, number, importance))
-        return Cohort(sorted(members), len(members))
+                participants.append(Participant(client, number, importance))
+        return Cohort(sorted(participants), len(participants))
 
 
 @dataclass(frozen=True)
@@ -103,19 +103,19 @@ class Arrivals:
     concurrency: int
     large_delays: bool
 
-    def cohort(self, number: int, flights: tuple[Flight, ...], clock: float) -> Cohort:
-        busy = np.sort([flight.client for flight in flights]).astype(np.int64)
+    def cohort(self, number: int, pending: tuple[Pending, ...], clock: float) -> Cohort:
+        busy = np.sort([one.client for one in pending]).astype(np.int64)
         free = self.concurrency - len(busy)
         ranks = _draw(self.seed, number, self.population - len(busy), free)
         # The idle client of rank r is r plus the busy ones before it. Listing the idle ones would
         # take time in proportion to the population.
         clients = ranks + np.searchsorted(busy - np.arange(len(busy)), ranks, side="right")
-        queue = [Flight(clock + self.duration(c, number), c, number) for c in clients.tolist()]
-        queue += flights
+        queue = [Pending(clock + self.duration(c, number), c, number) for c in clients.tolist()]
+        queue += pending
         heapq.heapify(queue)
         arrived = [heapq.heappop(queue) for _ in range(self.size)]
-        members = sorted(Member(flight.client, flight.sent_in) for flight in arrived)
-        return Cohort(members, free, tuple(queue), arrived[-1].arrives_at)
+        participants = sorted(Participant(one.client, one.sent_in) for one in arrived)
+        return Cohort(participants, free, tuple(queue), arrived[-1].arrives_at)
 
     def duration(self, client: int, number: int) -> float:
         """A client's class is fixed: 64% are fast, 28% medium and 8% slow (Wang et al.)."""
@@ -160,9 +160,9 @@ def _arrivals(asynchrony: Asynchrony, population: Population, size: int, seed: i
     return Arrivals(len(population), size, seed, concurrency, asynchrony.delays == "large")
 
 
-def stays(member: Member, options: Options) -> bool:
+def stays(participant: Participant, options: Options) -> bool:
     """Whether a client that was sent the model reports back."""
     if not options.drop_rate:
         return True
-    draw = derive(options.seed, Purpose.DROPPING, member.sent_in, member.client) / 2**64
+    draw = derive(options.seed, Purpose.DROPPING, participant.sent_in, participant.client) / 2**64
     return draw >= options.drop_rate

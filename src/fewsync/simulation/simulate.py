@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from contextvars import ContextVar
+from functools import wraps
+from typing import Any, Literal, ParamSpec
 
 import torch
 import torch.nn.functional as F
@@ -11,15 +13,36 @@ from torch import nn
 from fewsync.algorithms.interface import Algorithm
 from fewsync.core.errors import InputError
 from fewsync.core.seeding import preserved_generators
+from fewsync.engines.choice import EngineName
+from fewsync.engines.examples import Batching, Reader
+from fewsync.engines.objective import Loss
+from fewsync.engines.order import Augment
 from fewsync.rounds.compress import Compression
 from fewsync.runs.folder import RunFolder
-from fewsync.simulation.assembly import Assembly, devices_for
+from fewsync.simulation.checks import devices_for
 from fewsync.simulation.cluster import Cluster
-from fewsync.simulation.options import Augment, EngineName, Loss, Metric, Options, Sampler
+from fewsync.simulation.options import Metric, Options, Sampler
 from fewsync.simulation.result import Callback, Result
 from fewsync.simulation.run import Run
+from fewsync.simulation.setup import Setup
+
+Arguments = ParamSpec("Arguments")
+
+_GIVEN: ContextVar[frozenset[str]] = ContextVar("given")
 
 
+def _noting_what_is_given(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """A `DataLoader`'s settings yield to an argument, even one that equals its default."""
+
+    @wraps(function)
+    def noted(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        _GIVEN.set(frozenset(kwargs))
+        return function(*args, **kwargs)
+
+    return noted
+
+
+@_noting_what_is_given
 def simulate(
     model: nn.Module,
     clients: Sequence[Any],
@@ -30,6 +53,8 @@ def simulate(
     local_epochs: int | None = None,
     local_steps: int | None = None,
     batch_size: int | None = 50,
+    drop_last: bool = False,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
     loss: Loss = F.cross_entropy,
     weighting: Literal["examples", "uniform"] = "examples",
     lr_decay: float = 1.0,
@@ -67,16 +92,20 @@ def simulate(
 
     Args:
         model: Any module. It is never changed.
-        clients: Each an ``(inputs, targets)`` pair or a map-style `Dataset`. Inputs may be a
-            tensor, or a tuple or dict of them. A sequence other than a list or a tuple is loaded
-            lazily, as its clients are sampled.
+        clients: Each an ``(inputs, targets)`` pair, a dict of columns, a map-style `Dataset` or a
+            `DataLoader`. Inputs may be a tensor, or a tuple or dict of them. A sequence other than
+            a list or a tuple is loaded lazily, as its clients are sampled.
         algorithm: Such as ``fewsync.FedAdamom(lr=0.1)``.
         rounds: The round to stop at, counted from the start of the run.
         clients_per_round: Sampled without replacement. By default, all.
         local_epochs: Passes over a client's data in each round. By default, 1.
         local_steps: Steps in each round, in place of `local_epochs`.
-        batch_size: None takes a client's whole data.
-        loss: ``loss(output, target)``, the mean over a batch.
+        batch_size: None takes a client's whole data. If not given, a `DataLoader` keeps its own.
+        drop_last: Leave out the short batch that ends a pass. The same holds of a `DataLoader`.
+        collate_fn: Makes a batch of a list of examples, as for a `DataLoader`.
+        loss: ``loss(output, target)``, the mean over a batch. For a penalty on the weights,
+            ``loss(output, target, model)`` gets the model in training. Under the default, a model
+            that takes `labels` and returns a loss, as Hugging Face's do, uses its own.
         weighting: Whether clients count by their number of examples, or equally.
         lr_decay: The workers' rate in round t is ``lr * lr_decay ** (t - 1)``.
         lr_schedule: ``lr_schedule(round)`` is a further factor on that rate.
@@ -88,11 +117,12 @@ def simulate(
         test: Data to evaluate on, in any form that a client may have.
         validation: The same. It alone drives early stopping.
         eval_every: Rounds between evaluations. The last round is always evaluated.
-        metrics: Named functions ``metric(outputs, targets)`` of a whole evaluation set.
+        metrics: Named functions ``metric(outputs, targets)`` of a whole evaluation set. Each
+            returns a number, or a list of them.
         patience: Stop after this many evaluations without a lower validation loss, and return
             the model that had the lowest.
-        callbacks: Each is called as ``callback(record, model)`` after every round, and may add to
-            the record. Returning True stops the run.
+        callbacks: Each is called as ``callback(record, model)`` after every round, with the
+            model in eval mode, and may add to the record. Returning True stops the run.
         diagnostics: Add the cohort, the workers' drift, the share of coordinates clipped and the
             server rule's own figures to the history.
         progress: Show progress on standard error.
@@ -124,6 +154,8 @@ def simulate(
         local_epochs=1 if local_epochs is None and local_steps is None else local_epochs,
         local_steps=local_steps,
         batch_size=batch_size,
+        drop_last=drop_last,
+        collate_fn=collate_fn,
         loss=loss,
         weighting=weighting,
         lr_decay=lr_decay,
@@ -149,7 +181,10 @@ def simulate(
         checkpoint = RunFolder(checkpoint)
     devices = devices_for(model, device, options)
     cluster = Cluster(distributed, devices[0])
+    overruled = sorted(_GIVEN.get() & {"batch_size", "drop_last"})
+    batching = Batching(options.batch_size, options.drop_last)
+    read = Reader(model, devices[0], batching, overruled, collate_fn)
     with preserved_generators(*devices), torch.inference_mode(False), torch.enable_grad():
         saved = checkpoint is not None
-        job = Assembly(model, clients, algorithm, splits, options, devices, cluster, saved)
-        return Run(job, checkpoint, callbacks).complete(resume, progress)
+        setup = Setup(model, clients, algorithm, splits, read, options, devices, cluster, saved)
+        return Run(setup, checkpoint, callbacks).complete(resume, progress)

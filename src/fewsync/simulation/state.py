@@ -1,12 +1,15 @@
-"""Everything that a run carries from one round to the next."""
+"""Everything that a run carries from one round to the next, and its form in a checkpoint."""
 
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from fewsync.core.state import State
-from fewsync.simulation.schedule import Flight
+from fewsync.core.state import State, prefixed, under
+from fewsync.rounds.server import Broadcast, Server
+from fewsync.simulation.schedule import Pending
 
 
 class Weights(NamedTuple):
@@ -17,8 +20,7 @@ class Weights(NamedTuple):
 class Version(NamedTuple):
     """What the server sent out in one round."""
 
-    weights: Weights
-    received: State
+    broadcast: Broadcast
     steps: int
     """The server's steps until then."""
 
@@ -28,18 +30,73 @@ class RunState:
     """Nothing in it is ever changed in place. A round makes a new one, so an interrupt at any
     moment finds a whole state to save."""
 
-    weights: Weights
-    server: State
+    server: Server
     round: int = 0
-    steps: int = 0
-    """Fewer than the rounds, if some had no usable update."""
     memories: dict[int, State] = field(default_factory=dict)
     """The state of each client that has any, on the rank that owns it."""
-    flights: tuple[Flight, ...] = ()
+    pending: tuple[Pending, ...] = ()
     versions: dict[int, Version] = field(default_factory=dict)
-    """What the flights started from, by round."""
+    """The models that the pending clients were sent, by round."""
     clock: float = 0.0
     failures: int = 0
     """Rounds in a row whose every update was non-finite."""
     best: Weights | None = None
     """The model with the lowest validation loss, kept for early stopping."""
+
+    @property
+    def weights(self) -> Weights:
+        return Weights(self.server.x, self.server.buffers)
+
+
+def pack(state: RunState) -> tuple[State, dict[str, Any]]:
+    """Named tensors and JSON, which is what a safetensors file holds."""
+    tensors = _named("model", *state.weights) | prefixed("server", state.server.state)
+    if state.best is not None:
+        tensors |= _named("best", *state.best)
+    for sent_in, ((x, buffers, received), _) in state.versions.items():
+        tensors |= _named(f"version/{sent_in}", x, buffers)
+        tensors |= prefixed(f"version/{sent_in}/received", received)
+    # One tensor for each name, because a file's header could not list a million clients.
+    for name in {name for memory in state.memories.values() for name in memory}:
+        owners = [client for client, memory in state.memories.items() if name in memory]
+        tensors[f"owners/{name}"] = torch.tensor(owners)
+        tensors[f"clients/{name}"] = torch.stack([state.memories[c][name].cpu() for c in owners])
+    return tensors, {
+        "round": state.round,
+        "steps": state.server.steps,
+        "flights": state.pending,
+        "versions": [[sent_in, version.steps] for sent_in, version in state.versions.items()],
+        "clock": state.clock,
+        "failures": state.failures,
+    }
+
+
+def unpack(tensors: State, fields: Mapping[str, Any], initial: Server) -> RunState:
+    def weights(prefix: str) -> Weights:
+        buffers = initial.buffers | under(f"{prefix}/buffers", tensors)
+        return Weights(tensors[f"{prefix}/x"], buffers)
+
+    memories: dict[int, State] = {}
+    for name, owners in under("owners", tensors).items():
+        for client, value in zip(owners.tolist(), tensors[f"clients/{name}"], strict=True):
+            memories.setdefault(client, {})[name] = value.clone()
+    versions = {
+        n: Version(Broadcast(*weights(f"version/{n}"), under(f"version/{n}/received", tensors)), at)
+        for n, at in fields["versions"]
+    }
+    x, buffers = weights("model")
+    own = under("server", tensors)
+    return RunState(
+        server=replace(initial, x=x, buffers=buffers, state=own, steps=fields["steps"]),
+        round=fields["round"],
+        memories=memories,
+        pending=tuple(Pending(*one) for one in fields["flights"]),
+        versions=versions,
+        clock=fields["clock"],
+        failures=fields["failures"],
+        best=weights("best") if "best/x" in tensors else None,
+    )
+
+
+def _named(prefix: str, x: Tensor, buffers: State) -> State:
+    return {f"{prefix}/x": x} | prefixed(f"{prefix}/buffers", buffers)

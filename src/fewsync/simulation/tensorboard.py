@@ -3,6 +3,7 @@
 import os
 from typing import Any, Self
 
+import torch
 from torch import nn
 
 from fewsync.core.errors import InputError
@@ -33,6 +34,9 @@ class TensorBoard:
         for name, value in record.items():
             if name != "round" and isinstance(value, int | float):
                 self._writer.add_scalar(name, value, number)
+            elif isinstance(value, list) and name.startswith(("test_", "validation_")):
+                for index, each in enumerate(torch.tensor(value).flatten().tolist()):
+                    self._writer.add_scalar(f"{name}/{index}", each, number)
         self._writer.flush()
 
     def __enter__(self) -> Self:

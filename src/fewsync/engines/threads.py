@@ -4,22 +4,21 @@ Threads, unlike processes, need no `__main__` guard, no pickled model and no sec
 data. torch releases the interpreter's lock while it computes.
 """
 
-import ctypes
 import heapq
 import math
-import platform
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from typing import TypeVar
 
 import torch
 
-Task = TypeVar("Task")
+Item = TypeVar("Item")
 
 # What each further thread within one operation adds, as a share of a core.
 _INTRA_OP_GAIN = 0.6
+_MOST_THREADS = 1024
 
 
 def balanced(costs: Sequence[float], bins: int) -> list[list[int]]:
@@ -33,24 +32,24 @@ def balanced(costs: Sequence[float], bins: int) -> list[list[int]]:
     return shares
 
 
-def waves(costs: Sequence[float], lanes: int) -> list[list[list[int]]]:
-    """The lanes' shares, in one or two waves.
+def waves(costs: Sequence[float], threads: int) -> list[list[list[int]]]:
+    """The threads' shares, in one or two waves.
 
-    Five equal tasks would leave one of two cores idle for a third of the time. So tasks left over
+    Five equal items would leave one of two cores idle for a third of the time. So items left over
     get a wave of their own, with several cores each, where that looks quicker.
     """
 
     def duration(wave: list[list[int]]) -> float:
         longest = max(sum(costs[position] for position in share) for share in wave)
-        return longest / (1 + _INTRA_OP_GAIN * (lanes // len(wave) - 1))
+        return longest / (1 + _INTRA_OP_GAIN * (threads // len(wave) - 1))
 
     def shared(positions: list[int]) -> list[list[int]]:
-        shares = balanced([costs[p] for p in positions], min(lanes, len(positions)))
+        shares = balanced([costs[p] for p in positions], min(threads, len(positions)))
         return [[positions[i] for i in share] for share in shares]
 
     by_cost = sorted(range(len(costs)), key=lambda position: -costs[position])
     plans = [[shared(by_cost)]]
-    if (left := len(costs) % lanes) and len(costs) > lanes:
+    if (left := len(costs) % threads) and len(costs) > threads:
         plans.append([shared(by_cost[left:]), shared(by_cost[:left])])
     return min(plans, key=lambda plan: sum(map(duration, plan)))
 
@@ -61,84 +60,79 @@ def _use_threads(count: int) -> None:
         torch.set_num_threads(count)
 
 
-class _Cancelled(Exception):
-    """Another lane has failed."""
-
-
-class Lanes:
+class Threads:
     """`count` threads that share `cores`. The calling thread is the first of them."""
 
-    def __init__(self, count: int, cores: int) -> None:
-        self.count, self._cores = count, cores
-        self._pool = ThreadPoolExecutor(max(1, count - 1), thread_name_prefix="fewsync")
-        self._cancelled = threading.Event()
-        self._callers_threads = torch.get_num_threads()
+    def __init__(self, cancelled: threading.Event) -> None:
+        self.count = self.cores = 1
+        self._cancelled = cancelled
+        self._pool = ThreadPoolExecutor(_MOST_THREADS, thread_name_prefix="fewsync")
 
     @contextmanager
     def open(self) -> Iterator[None]:
-        # Between waves the first lane keeps to its own share of the cores too: after a parallel
-        # operation, OpenMP's idle threads would spin on the cores that other lanes need.
-        _use_threads(self._cores // self.count)
+        callers = torch.get_num_threads()
+        _keep_freed_memory()
         try:
-            with self._pool, _memory_kept():
+            with self._pool:
                 yield
         finally:
-            torch.set_num_threads(self._callers_threads)
+            torch.set_num_threads(callers)
+
+    def resize(self, count: int, cores: int) -> None:
+        # Between waves the first thread keeps to its own share of the cores too: after a parallel
+        # operation, OpenMP's idle threads would spin on the cores that the others need.
+        self.count, self.cores = count, cores
+        _use_threads(cores // count)
 
     @contextmanager
     def all_cores(self) -> Iterator[None]:
         """For large work on the calling thread alone."""
-        _use_threads(self._cores)
+        _use_threads(self.cores)
         try:
             yield
         finally:
-            _use_threads(self._cores // self.count)
-
-    def check(self) -> None:
-        """Called between steps, so that a failure or Ctrl-C stops every lane promptly."""
-        if self._cancelled.is_set():
-            raise _Cancelled
+            _use_threads(self.cores // self.count)
 
     def run(
         self,
-        work: Callable[[int, Task], None],
-        tasks: Sequence[Task],
+        work: Callable[[int, Item], None],
+        items: Sequence[Item],
         costs: Sequence[float],
         regroup: bool = False,
     ) -> None:
-        """Call ``work(lane, task)`` for each task. The sharing is fixed, so that sums repeat.
+        """Call ``work(thread, item)`` for each item. The sharing is fixed, so that sums repeat.
 
-        With `regroup`, a wave of fewer tasks than lanes gives each task more cores.
+        With `regroup`, a wave of fewer items than threads gives each item more cores.
         """
 
-        def lane(number: int, share: list[int], threads: int) -> None:
+        def serve(thread: int, share: list[int], cores: int) -> None:
             try:
-                _use_threads(threads)
+                _use_threads(cores)
                 # OpenMP's threads would inherit the setting, and keep it after the run.
-                with _denormals_flushed() if threads == 1 else nullcontext():
+                with _denormals_flushed() if cores == 1 else nullcontext():
                     for position in share:
-                        self.check()
-                        work(number, tasks[position])
+                        if not self._cancelled.is_set():
+                            work(thread, items[position])
             except BaseException:
                 self._cancelled.set()
                 raise
 
-        if not tasks:
+        if not items:
             return
+        self._cancelled.clear()
         for wave in waves(costs, self.count) if regroup else [balanced(costs, self.count)]:
-            threads = self._cores // len(wave)
-            others = [self._pool.submit(lane, n, s, threads) for n, s in enumerate(wave) if n and s]
+            cores = self.cores // len(wave)
+            others = [self._pool.submit(serve, n, s, cores) for n, s in enumerate(wave) if n and s]
             try:
-                with suppress(_Cancelled):
-                    lane(0, wave[0], threads)
+                serve(0, wave[0], cores)
                 wait(others)
             except BaseException:
                 self._cancelled.set()
+                wait(others)
                 raise
             for other in others:
-                with suppress(_Cancelled):
-                    other.result()
-        _use_threads(self._cores // self.count)
+                other.result()
+        _use_threads(self.cores // self.count)
 
 
 @contextmanager
@@ -155,22 +149,7 @@ def _denormals_flushed() -> Iterator[None]:
         torch.set_flush_denormal(was_flushing)
 
 
-@contextmanager
-def _memory_kept() -> Iterator[None]:
-    """Stop glibc from handing each step's activations back to the system, to fault them in anew."""
-    if platform.libc_ver()[0] != "glibc":
-        yield
-        return
-    libc = ctypes.CDLL(None)
-    trim_threshold, top_pad, mmap_threshold = -1, -2, -3  # from malloc.h
-    libc.mallopt(mmap_threshold, 32 << 20)
-    libc.mallopt(trim_threshold, 1 << 30)
-    libc.mallopt(top_pad, 64 << 20)
-    try:
-        yield
-    finally:
-        # The old values cannot be read. These are the ones that glibc settles on by itself in a
-        # process that frees large tensors.
-        libc.mallopt(trim_threshold, 64 << 20)
-        libc.mallopt(top_pad, 128 << 10)
-        libc.malloc_trim(0)
+def _keep_freed_memory() -> None:
+    """glibc hands a freed block back to the system, to fault it in anew at the next step, unless
+    it has seen a larger one freed. So free the largest that counts. No setting is changed."""
+    torch.empty(31 << 20, dtype=torch.uint8)

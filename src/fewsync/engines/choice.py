@@ -1,0 +1,162 @@
+"""The choice of an engine. It follows a rule, because a choice by timing would not repeat."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal, NamedTuple, TypeAlias
+
+from torch import nn
+
+from fewsync.algorithms.interface import Round
+from fewsync.core.errors import InputError
+from fewsync.engines.batched import BatchedEngine
+from fewsync.engines.engine import Engine, Job
+from fewsync.engines.examples import Examples
+from fewsync.engines.loop import LoopEngine
+from fewsync.engines.randomness import Randomness
+from fewsync.engines.trace import NoGraph, NoShortcut
+from fewsync.engines.trial import try_engine
+from fewsync.engines.tuned import TunedEngine, gains_from_channels_last
+from fewsync.rounds.server import Broadcast
+
+logger = logging.getLogger("fewsync")
+
+EngineName: TypeAlias = Literal["auto", "loop", "tuned", "batched"]
+
+# The sizes below were set from timings on a CPU; docs/performance.md has the method.
+_STACK_BYTES = {"cpu": 24 << 20, "cuda": 1 << 30}
+"""What a stack may hold. A larger one saves more overhead, but falls out of the cache."""
+_LEAST_STACK = 3
+_LEAST_CONVOLUTION_STACK = 32
+_THREADED_BYTES = 1 << 20
+"""Steps that touch less than this spend their time in Python, where threads only queue."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What the rule looks at, besides the model."""
+
+    cohort: int
+    rows: int
+    """In the largest batch."""
+    state_bytes: int
+    """The weights and the algorithm's state, for one client at work."""
+    cores: int
+    threads_asked_for: bool
+    memory_budget: int | None
+    samples: Sequence[Examples]
+    """Small clients for the trial."""
+
+
+class Choice(NamedTuple):
+    engine: Engine
+    threads: int
+    cores: int
+
+
+class Chooser:
+    """`asked` is the user's wish, and `stored` the engine that a resumed run has had so far."""
+
+    def __init__(self, load: Workload, asked: EngineName, stored: str | None) -> None:
+        self._load, self._asked, self._stored = load, asked, stored
+        self._refused: dict[str, NoShortcut] = {}
+        self._tried: set[str] = set()
+        self._announced: str | None = None
+
+    def refuse(self, engine: Engine, reason: NoShortcut) -> None:
+        self._refused[engine.name] = reason.with_traceback(None)
+
+    def choose(self, job: Job, start: Broadcast, round: Round) -> Choice:
+        """The first engine that can be proved right for `job` as it now stands."""
+        for name in self._candidates(job):
+            if name in self._refused:
+                continue
+            try:
+                choice = self._built(name, job, start, round)
+            except NoShortcut as reason:
+                self._refused[name] = reason.with_traceback(None)
+                continue
+            self._announce(name, job)
+            return choice
+        raise AssertionError("The loop engine takes every job.")
+
+    def _candidates(self, job: Job) -> Iterator[str]:
+        if self._asked != "auto":
+            yield from (self._asked, "loop")
+        if self._stored is not None:  # Rounding depends on the engine, so a run keeps it.
+            yield self._stored
+        if self._gains_from_stack(job):
+            yield "batched"
+        is_heavy = self._client_bytes(job) >= _THREADED_BYTES
+        if job.device(0).type == "cpu" and (
+            is_heavy or gains_from_channels_last(job.template, self._load.rows)
+        ):
+            yield "tuned"
+        yield "loop"
+
+    def _client_bytes(self, job: Job) -> int:
+        return self._load.state_bytes + job.template.activation_bytes * self._load.rows
+
+    def _stack_room(self, job: Job) -> int:
+        return _STACK_BYTES[job.device(0).type] // self._client_bytes(job)
+
+    def _gains_from_stack(self, job: Job) -> bool:
+        parts = list(job.template.model.modules())
+        if self._load.cohort == 1:
+            return False
+        convolves = any(isinstance(part, nn.Conv1d | nn.Conv2d | nn.Conv3d) for part in parts)
+        return self._stack_room(job) >= (_LEAST_CONVOLUTION_STACK if convolves else _LEAST_STACK)
+
+    def _built(self, name: str, job: Job, start: Broadcast, round: Round) -> Choice:
+        stack = max(2, self._stack_room(job)) if name == "batched" else 1
+        threads, cores, stack = self._sizes(name, job, stack)
+        builders: dict[str, Callable[[Job], Engine]] = {
+            "loop": LoopEngine,
+            "tuned": partial(TunedEngine, rows=self._load.rows),
+            "batched": partial(BatchedEngine, stack=stack),
+        }
+        engine = builders[name](job)
+        engine.prepare(start, round)
+        if name not in self._tried and (engine.is_shortcut or getattr(engine, "reorders", False)):
+            try_engine(builders[name], job, start, self._load.samples)
+            self._tried.add(name)
+        return Choice(engine, threads, cores)
+
+    def _sizes(self, name: str, job: Job, stack: int) -> tuple[int, int, int]:
+        """Threads, cores and clients in a stack, within the user's budget."""
+        load, template, each = self._load, job.template, self._client_bytes(job)
+        cores, threads = load.cores, min(load.cores, load.cohort)
+        if not load.threads_asked_for:
+            on_cpu = job.device(0).type == "cpu"
+            if on_cpu and min(stack, -(-load.cohort // cores)) * each < _THREADED_BYTES:
+                cores = threads = 1
+            # Threads would share any global or closure that a forward pass changes.
+            elif name == "loop" or not on_cpu or template.is_stateful:
+                threads = 1
+        if template.randomness is Randomness.GLOBAL:
+            threads = 1
+        if load.memory_budget is not None:
+            room = max(1, load.memory_budget // each)
+            threads = min(threads, room)
+            stack = min(stack, room // threads)
+        return threads, cores, stack
+
+    def _announce(self, name: str, job: Job) -> None:
+        if name == self._announced:
+            return
+        is_first, self._announced = self._announced is None, name
+        if not self._refused:
+            return
+        refused, reason = next(iter(self._refused.items()))
+        if is_first and self._asked == "batched" and isinstance(reason, NoGraph):
+            raise InputError(
+                f"The batched engine cannot run this job: it cannot be batched, as {reason}. Use "
+                "engine 'auto'."
+            )
+        logger.warning(
+            "fewsync: clients train on the %s engine, as the job cannot be %s: %s.",
+            name,
+            refused,
+            reason,
+        )

@@ -1,0 +1,145 @@
+"""Copies of a model that behave as the model does, where `copy.deepcopy` alone would not."""
+
+import copy
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from fewsync.engines.objective import Loss
+from fewsync.engines.python_state import PythonState
+
+_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+
+
+def copy_model(
+    model: nn.Module,
+    loss: Loss,
+    place: Callable[[Tensor], Tensor] = lambda tensor: tensor.detach().clone(),
+) -> tuple[nn.Module, Loss]:
+    """A model and its loss. `place` gives the memory for each parameter and buffer."""
+    both = model, loss if isinstance(loss, nn.Module) else None
+    roots = [root for root in both if root is not None]
+    modules = {id(part): part for root in roots for part in root.modules()}
+    tensors = {id(t): t for root in roots for t in chain(root.parameters(), root.buffers())}
+    own = modules.keys() | tensors.keys()
+
+    # What a loss reads, or a hook writes to, outside the model is to stay one object.
+    hooks = [h for part in modules.values() for kind in _HOOKS for h in vars(part)[kind].values()]
+    owners = [getattr(hook, "__self__", hook) for hook in hooks if not hasattr(hook, "func")]
+    outside = PythonState(loss, *owners, stop_at=own).objects
+    memo = {key: item for key, item in outside.items() if key not in own}
+    plain = {key: tensor for key, tensor in tensors.items() if type(tensor.data) is Tensor}
+    copied: dict[int, list[tuple[Tensor, Tensor]]] = {}
+    for key, tensor in plain.items():
+        same_memory = copied.setdefault(memory_of(tensor), [])
+        tied = _view_among(same_memory, tensor)
+        memo[key] = _like(tensor, place(tensor) if tied is None else tied.detach())
+        same_memory.append((tensor, memo[key]))
+    for key, item in PythonState(*roots).objects.items():
+        if isinstance(item, Tensor) and key not in memo:
+            if (view := _view_among(copied.get(memory_of(item), []), item)) is not None:
+                memo[key] = view
+            elif not item.is_leaf:  # as `weight_norm` and pruning leave
+                memo[key] = item.detach().clone()
+
+    try:
+        copies = copy.deepcopy(both, attempt := dict(memo))
+    except (TypeError, RuntimeError, copy.Error):
+        attributes = (value for part in modules.values() for value in vars(part).values())
+        memo |= {id(value): value for value in attributes if _resists(value, memo | modules)}
+        copies = copy.deepcopy(both, attempt := dict(memo))
+    for key, tensor in tensors.items():
+        if key in memo:
+            vars(memo[key]).update(copy.deepcopy(vars(tensor), attempt))
+    for old, new in zip(model.modules(), copies[0].modules(), strict=True):
+        if isinstance(old, torch.jit.ScriptModule):  # It copies its tensors without the memo.
+            for name, held in chain(old._parameters.items(), old._buffers.items()):
+                if held is not None:
+                    setattr(new, name, memo[id(held)])
+    return copies[0], loss if copies[1] is None else copies[1]
+
+
+def memory_of(tensor: Tensor) -> int:
+    """Equal for views of one tensor."""
+    is_dense = tensor.layout == torch.strided and type(tensor.data) is Tensor
+    return tensor.untyped_storage().data_ptr() if is_dense else id(tensor)
+
+
+def _view_among(copied: list[tuple[Tensor, Tensor]], tensor: Tensor) -> Tensor | None:
+    """If `tensor` views one that has been copied: the same view of the copy."""
+    for old, new in copied if tensor.numel() else ():
+        start = int(tensor.storage_offset() - old.storage_offset())
+        if old.dtype == tensor.dtype and old.stride() == new.stride() and 0 <= start < old.numel():
+            base = new.data if tensor.is_leaf else new
+            return base.as_strided(tensor.shape, tensor.stride(), int(new.storage_offset()) + start)
+    return None
+
+
+def _like(tensor: Tensor, values: Tensor) -> Tensor:
+    """`values` with the class and the hooks of `tensor`."""
+    new = values.as_subclass(type(tensor))
+    if tensor.requires_grad and tensor.is_leaf:
+        new.requires_grad_()
+        for hook in (tensor._backward_hooks or {}).values():
+            new.register_hook(hook)
+        for hook in (tensor._post_accumulate_grad_hooks or {}).values():
+            new.register_post_accumulate_grad_hook(hook)
+    return new
+
+
+def _resists(value: Any, memo: dict[int, Any]) -> bool:
+    """Whether `value` cannot be copied, as a lock or an open file cannot."""
+    try:
+        copy.deepcopy(value, memo)
+    except (TypeError, RuntimeError, copy.Error):
+        return True
+    return False
+
+
+class Redirection(TorchFunctionMode):
+    """Lets code that holds on to a model, as a penalty in a loss does, act on a copy of it."""
+
+    lock = threading.RLock()
+
+    def __init__(self, original: nn.Module, replica: nn.Module) -> None:
+        super().__init__()
+        parts = dict(replica.named_modules())
+        self._modules = [(old, parts[n]) for n, old in original.named_modules() if n in parts]
+        self._places = {
+            id(tensor): (new, name)
+            for old, new in self._modules
+            for name, tensor in chain(old._parameters.items(), old._buffers.items())
+            if tensor is not None
+        }
+
+    def is_needed_by(self, state: PythonState) -> bool:
+        held = chain((id(old) for old, _ in self._modules), self._places)
+        return not state.objects.keys().isdisjoint(held)
+
+    @contextmanager
+    def in_force(self) -> Iterator[None]:
+        with self.lock, self:
+            attributes = [vars(old) for old, _ in self._modules]
+            try:
+                for old, new in self._modules:
+                    object.__setattr__(old, "__dict__", vars(new))
+                yield
+            finally:
+                for (old, _), own in zip(self._modules, attributes, strict=True):
+                    object.__setattr__(old, "__dict__", own)
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        def redirected(tensor: Tensor) -> Any:
+            return getattr(*self._places[id(tensor)]) if id(tensor) in self._places else tensor
+
+        args, kwargs = pytree.tree_map_only(Tensor, redirected, (args, kwargs or {}))
+        return func(*args, **kwargs)

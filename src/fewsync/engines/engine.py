@@ -1,0 +1,207 @@
+"""What an engine is given, and what it gives back."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fewsync.algorithms.interface import Algorithm, Round
+from fewsync.core.state import State, cloned, prefixed, size_in_bytes, under
+from fewsync.engines.batch import moved
+from fewsync.engines.order import Augment, Task
+from fewsync.engines.replica import Template
+from fewsync.rounds.aggregate import Aggregator, Total, Update, is_finite
+from fewsync.rounds.client import Client
+from fewsync.rounds.server import Broadcast
+
+
+@dataclass(frozen=True)
+class Job:
+    """What stays the same from round to round."""
+
+    template: Template
+    algorithm: Algorithm
+    devices: Sequence[torch.device]
+    augment: Augment | None = None
+    aggregator: Aggregator = field(default_factory=Aggregator)
+    diagnostics: bool = False
+    cancelled: threading.Event = field(default_factory=threading.Event)
+    """Set when a thread has failed, or on Ctrl-C. The others then stop between two steps."""
+
+    def device(self, thread: int) -> torch.device:
+        return self.devices[thread % len(self.devices)]
+
+
+class Figure(IntEnum):
+    """What is noted of each client of the cohort."""
+
+    WEIGHT = 0
+    """Zero for a client whose update was left out."""
+    LOSS = 1
+    SQUARED_DISTANCE = 2
+    CLIPPED = 3
+    GRADIENTS = 4
+    BYTES = 5
+
+
+class Tally:
+    """What one thread's clients add up to."""
+
+    def __init__(self, cohort: int, device: torch.device) -> None:
+        self.total = Total()
+        self.figures = torch.zeros(cohort, len(Figure), dtype=torch.float64, device=device)
+        self.kept: dict[int, State] = {}
+        """By `Task.row`: what a client is to keep, if its update counts."""
+
+    def merge(self, other: "Tally") -> None:
+        self.total.merge(other.total)
+        self.figures += other.figures.to(self.figures.device)
+        self.kept |= other.kept
+
+
+class Report(NamedTuple):
+    """Of a client that has finished, or of a stack of them."""
+
+    counts: Tensor
+    """Whether its update was finite, and so was added."""
+    squared_distance: Tensor | None
+    nbytes: int
+    kept: State
+
+
+class Engine(ABC):
+    """One serves all the threads of a run. Where it cannot be right, it raises `NoShortcut`."""
+
+    name: ClassVar[str]
+    is_shortcut: ClassVar[bool] = True
+    """A shortcut never has the last word on a failure: `loop` takes that client again."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    def groups(self, tasks: Sequence[Task], threads: int) -> list[Sequence[Task]]:
+        """The tasks in the groups that `train` is to get."""
+        return [[task] for task in tasks]
+
+    def prepare(self, broadcast: Broadcast, round: Round) -> None:  # noqa: B027
+        """Called on the main thread, before any client trains from `broadcast`."""
+
+    def is_current(self) -> bool:
+        """Whether it still does what the user's code would. Asked between rounds."""
+        return True
+
+    @abstractmethod
+    def train(
+        self, thread: int, tasks: Sequence[Task], broadcast: Broadcast, round: Round, tally: Tally
+    ) -> None: ...
+
+    def memory_of(self, task: Task, x: Tensor) -> State:
+        """A copy that the algorithm may change."""
+        kept = under("memory", task.kept)
+        fresh = {} if kept else self.job.algorithm.init_memory(x)
+        return fresh | {name: value.to(x.device, copy=True) for name, value in kept.items()}
+
+    def report(
+        self,
+        client: Client,
+        buffers: Mapping[str, Tensor],
+        residuals: Sequence[State],
+        weight: Tensor,
+        is_sound: Tensor,
+        total: Total,
+        may_wait: bool,
+    ) -> Report:
+        """Finish a client, or a stack of them, and add its update to `total` if that is finite.
+
+        Unless it `may_wait` for a tensor's value, it never asks for one, so it can be traced.
+        """
+        worker, stacked = client.worker, weight.dim() == 1
+        travel = {"travel": worker.y - worker.x} if self.job.diagnostics else {}
+        distance = travel["travel"].square().sum(-1) if travel else None
+        update = client.finish(buffers)
+        nbytes = self._transmit(update, residuals, stacked) * len(residuals)
+        nbytes = (nbytes + size_in_bytes(buffers)) // len(residuals)
+        update |= travel
+        counts = is_finite(update.values(), stacked) & is_sound
+        if not (may_wait and counts.all()):
+            for name, value in update.items():
+                spread = counts.view([*counts.shape] + [1] * (value.dim() - counts.dim()))
+                update[name] = value.where(spread, 0)
+        total.add(update, weight)
+        return Report(counts, distance, nbytes, prefixed("memory", worker.memory))
+
+    def _transmit(self, update: Update, residuals: Sequence[State], stacked: bool) -> int:
+        """Replace the upload by what would arrive, and return the bytes that each client sends."""
+        aggregator, upload = self.job.aggregator, under("upload", update)
+        if aggregator.codec is None:
+            return size_in_bytes(upload) // len(residuals)
+        arrived = []
+        for row, own in enumerate(residuals):
+            sent = {name: value[row] for name, value in upload.items()} if stacked else upload
+            message = aggregator.encode(sent, own)
+            arrived.append(aggregator.decode(message, sent))
+        for name in upload:
+            rows = [each[name] for each in arrived]
+            update[f"upload/{name}"] = torch.stack(rows) if stacked else rows[0]
+        return message.nbytes
+
+    def finish(
+        self,
+        tasks: Sequence[Task],
+        client: Client,
+        buffers: Mapping[str, Tensor],
+        steps: "Steps",
+        tally: Tally,
+    ) -> None:
+        """`report`, and take note. `tasks` are the rows of a stack, or there is one."""
+        device, stacked = client.worker.y.device, client.worker.y.dim() == 2
+        figures = steps.figures()
+        weights = torch.tensor([task.weight for task in tasks], dtype=torch.float64)
+        weights, is_sound = moved(weights, device), ~steps.losses.isinf().any(1)
+        residuals = [
+            {name: moved(value, device) for name, value in under("residual", task.kept).items()}
+            for task in tasks
+        ]
+        ours = (weights, is_sound) if stacked else (weights[0], is_sound[0])
+        report = self.report(client, buffers, residuals, *ours, tally.total, device.type == "cpu")
+        figures[:, Figure.WEIGHT] = weights * report.counts
+        figures[:, Figure.BYTES] = report.nbytes
+        if report.squared_distance is not None:
+            figures[:, Figure.SQUARED_DISTANCE] = report.squared_distance
+        rows = moved(torch.tensor([task.row for task in tasks]), device)
+        tally.figures.index_copy_(0, rows, figures)
+        for row, task in enumerate(tasks):
+            own = {name: v[row] for name, v in report.kept.items()} if stacked else report.kept
+            if kept := cloned(own) | prefixed("residual", residuals[row]):
+                tally.kept[task.row] = kept
+
+
+class Steps:
+    """Figures for each step of some clients, ``[clients, steps]``, which stay on the device."""
+
+    def __init__(self, counts: Tensor, device: torch.device) -> None:
+        self._counts = moved(counts, device)
+        self.losses = torch.zeros(counts.shape, dtype=torch.float64, device=device)
+        self.clipped = torch.zeros_like(self.losses)
+        self.gradients = torch.zeros(len(counts), dtype=torch.float64)
+
+    def figures(self) -> Tensor:
+        figures = self.losses.new_zeros(len(self.losses), len(Figure))
+        # A batch with no label has a loss of NaN and a gradient of 0.
+        counts = self._counts * ~self.losses.isnan()
+        figures[:, Figure.LOSS] = (self.losses * counts).nansum(1) / counts.sum(1)
+        figures[:, Figure.CLIPPED] = self.clipped.sum(1) / self._counts.count_nonzero(1)
+        figures[:, Figure.GRADIENTS] = moved(self.gradients, figures.device)
+        return figures
+
+
+def on_device(broadcast: Broadcast, device: torch.device) -> Broadcast:
+    x, *states = broadcast
+    return Broadcast(
+        moved(x, device), *({n: moved(v, device) for n, v in s.items()} for s in states)
+    )

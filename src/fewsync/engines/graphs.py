@@ -1,0 +1,128 @@
+"""A model's gradient as a graph, for each shape of batch, and the guards that keep it true."""
+
+import threading
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fewsync.core.state import State
+from fewsync.engines.batch import Batch
+from fewsync.engines.randomness import Dropout, Randomness
+from fewsync.engines.replica import Replica, Template
+from fewsync.engines.trace import NoGraph, NoShortcut, Recorder, Trace, Value, first_line
+
+_MOST_SHAPES = 1024
+
+
+class Mask(NamedTuple):
+    value: Value
+    keep: float
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """One forward and backward pass. It changes `buffers` in place, and may change `batch`."""
+
+    trace: Trace
+    parameters: list[Value]
+    buffers: dict[str, Value]
+    batch: list[Value]
+    masks: list[Mask]
+    loss: Value
+    gradients: list[Value | None]
+
+    def is_same_as(self, other: "Graph") -> bool:
+        ends = (self.masks, self.loss, self.gradients) == (other.masks, other.loss, other.gradients)
+        return ends and self.trace.is_same_as(other.trace)
+
+
+def check_traceable(template: Template) -> None:
+    if template.randomness is Randomness.GLOBAL:
+        raise NoGraph("the model makes random draws other than plain dropout")
+    if template.is_stateful:
+        raise NoShortcut("a forward pass changes Python values, such as an attribute or a list")
+    if template.written:
+        raise NoShortcut(f"a forward pass changes the frozen {min(template.written)}")
+
+
+class Graphs:
+    """Each shape is traced by itself, so nothing is padded, and Python may do as it likes with
+    a batch's size. Any thread may ask."""
+
+    def __init__(self, template: Template, device: torch.device) -> None:
+        check_traceable(template)
+        self.replica = Replica(template, device)
+        if self.replica.weights.aliased:
+            raise NoShortcut("two parameters share their memory")
+        for parameter in self.replica.weights.parameters:
+            # Every engine holds them as they lie in the flat vector.
+            if not parameter.is_contiguous():
+                parameter.data = parameter.data.contiguous()
+        self._buffers: State = {n: b.clone() for n, b in self.replica.buffers().items()}
+        self._graphs: dict[Hashable, Graph] = {}
+        self._witness: Batch | None = None
+        self._lock = threading.Lock()
+
+    def of(self, batch: Batch) -> Graph:
+        with self._lock:
+            if (graph := self._graphs.get(batch.form)) is None:
+                if len(self._graphs) == _MOST_SHAPES:
+                    raise NoShortcut(f"batches come in more than {_MOST_SHAPES:,} forms")
+                graph = self._graphs[batch.form] = self._trace(batch)
+                if self.replica.has_changed():
+                    raise NoShortcut("a forward pass changes Python values")
+                if self._witness is None:
+                    self._witness = batch.map(torch.clone)
+                    if not graph.is_same_as(self._trace(batch)):
+                        raise NoShortcut("two passes on one batch run different operations")
+            return graph
+
+    def are_current(self) -> bool:
+        """Whether one more pass in Python runs just what its graph does. Between rounds only."""
+        if self.replica.python_state.is_stock or self._witness is None:
+            return True
+        return self._trace(self._witness).is_same_as(self._graphs[self._witness.form])
+
+    def _trace(self, batch: Batch) -> Graph:
+        if batch.form != batch.form:
+            raise NoShortcut("a batch holds something other than tensors and numbers")
+        replica, recorder = self.replica, Recorder()
+        replica.weights.clear_gradients()
+        replica.load_buffers(self._buffers)
+        buffers = dict(replica.module.named_buffers())
+        batch = batch.map(lambda tensor: tensor.clone(memory_format=torch.contiguous_format))
+        parameters = list(map(recorder.input, replica.weights.parameters))
+        held = {name: recorder.input(buffer) for name, buffer in buffers.items()}
+        inputs = list(map(recorder.input, batch.tensors))
+        masks: list[Mask] = []
+
+        def mask(_: int, shape: Sequence[int], keep: float, like: Tensor) -> Tensor:
+            with recorder.paused():
+                ones = like.new_ones(shape)
+            masks.append(Mask(recorder.input(ones), keep))
+            return ones
+
+        try:
+            with recorder.recording():
+                loss = replica.backward(batch, Dropout(mask))
+                for name, buffer in replica.module.named_buffers():
+                    if buffer.shape != held[name].shape or buffer.dtype != held[name].dtype:
+                        raise NoShortcut(f"the buffer {name} changes its shape or dtype")
+                    if buffer is not buffers[name]:
+                        buffers[name].copy_(buffer.detach())
+        except NoShortcut:
+            raise
+        except Exception as error:  # The loop engine will report it, if it is the model's.
+            raise NoShortcut(first_line(error)) from error
+
+        trace, grads = recorder.trace, (p.grad for p in replica.weights.parameters)
+        gradients = [None if grad is None else recorder.value(grad) for grad in grads]
+        replica.weights.clear_gradients()
+        changed = {value.memory for operation in trace.operations for value in operation.written}
+        for name, value in zip(replica.weights.layout.names, parameters, strict=True):
+            if value.memory in changed:
+                raise NoShortcut(f"a forward pass changes {name}")
+        return Graph(trace, parameters, held, inputs, masks, recorder.value(loss), gradients)

@@ -1,0 +1,88 @@
+"""The plain engine: one client at a time, through the user's module and `backward`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from fewsync.algorithms.interface import Round
+from fewsync.core.errors import FewsyncError, InputError
+from fewsync.engines.batch import Batch
+from fewsync.engines.engine import Engine, Job, Steps, Tally, on_device
+from fewsync.engines.order import Order, Task
+from fewsync.engines.replica import Replica
+from fewsync.rounds.client import Client
+from fewsync.rounds.gradient import ModuleGradient
+from fewsync.rounds.server import Broadcast
+
+
+class LoopEngine(Engine):
+    name = "loop"
+    is_shortcut = False
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._replicas: dict[int, Replica] = {}
+
+    def train(
+        self, thread: int, tasks: Sequence[Task], broadcast: Broadcast, round: Round, tally: Tally
+    ) -> None:
+        for task in tasks:
+            if thread not in self._replicas:
+                self._replicas[thread] = Replica(self.job.template, self.job.device(thread))
+            replica = self._replicas[thread]
+            if self.job.template.is_stateful:
+                del self._replicas[thread]
+            try:
+                self._train(replica, task, on_device(broadcast, replica.device), round, tally)
+            except FewsyncError:
+                raise
+            except IndexError as error:
+                raise InputError(
+                    f"A label or an index in {task.examples.name} is out of the model's range: "
+                    f"{error}"
+                ) from error
+            except Exception as error:
+                error.add_note(f"This happened while {task.examples.name} was training.")
+                raise
+
+    def have_changed(self) -> bool:
+        """Whether training has changed Python values in a replica, which a probe did not show."""
+        return any(replica.has_changed() for replica in self._replicas.values())
+
+    def _train(
+        self, replica: Replica, task: Task, broadcast: Broadcast, round: Round, tally: Tally
+    ) -> None:
+        job, weights, order = self.job, replica.weights, Order([task])
+        clipped: list[Tensor] = []
+        if job.diagnostics:
+            round = replace(round, on_clip=clipped.append)
+        replica.load_buffers(broadcast.buffers)
+        memory = self.memory_of(task, broadcast.x)
+        client = Client.start(job.algorithm, broadcast, weights.y, memory, round)
+        steps, gradients = Steps(torch.from_numpy(order.counts)[None], replica.device), 0
+        for step in range(task.steps):
+            if job.cancelled.is_set():
+                return
+            batch = task.load(order.indices(0, step), step, job.augment, replica.device)
+            backward = partial(self._backward, replica, batch, task.seed, step)
+            client.step(gradient := ModuleGradient(replica.module, weights, backward))
+            weights.add_up_aliased_steps()
+            if gradient.loss is not None:
+                steps.losses[0, step] = gradient.loss
+            if clipped:
+                steps.clipped[0, step] = torch.stack(clipped).mean(0)
+                clipped.clear()
+            gradients += gradient.calls
+        weights.clear_gradients()
+        if job.template.is_stateful:
+            replica.take_reassigned()
+        steps.gradients[0] = gradients
+        self.finish([task], client, replica.buffers(), steps, tally)
+
+    def _backward(self, replica: Replica, batch: Batch, seed: int, step: int) -> Tensor:
+        draws = self.job.template.randomness.of(seed, step, replica.device)
+        # A model may change its input in place, and a step may ask for a second gradient.
+        return replica.backward(batch.map(torch.clone), draws)

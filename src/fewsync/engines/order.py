@@ -1,0 +1,88 @@
+"""A client's work in a round: which examples it sees at each step, and fetching them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fewsync.core.seeding import Purpose, derive, scramble
+from fewsync.core.state import State
+from fewsync.engines.batch import Batch
+from fewsync.engines.examples import Examples
+
+Augment: TypeAlias = Callable[[Any, torch.Generator], Any]
+
+
+class Task(NamedTuple):
+    """One client's work in one round."""
+
+    row: int
+    """Its place in the cohort."""
+    weight: float
+    examples: Examples
+    steps: int
+    seed: int
+    """Derived from the run's seed, the round and the client."""
+    kept: State
+    """From its last round: the algorithm's "memory/" and compression's "residual/". Read only."""
+
+    @property
+    def cost(self) -> int:
+        return self.steps * self.examples.batch_size
+
+    def load(
+        self, indices: Tensor, step: int, augment: Augment | None, device: torch.device
+    ) -> Batch:
+        batch = self.examples.take(indices, derive(self.seed, Purpose.LOADING, step)).to(device)
+        if augment is None:
+            return batch
+        inputs, targets = batch.pair()
+        random = torch.Generator().manual_seed(derive(self.seed, Purpose.AUGMENT, step))
+        return Batch.of(augment(inputs, random), targets, batch.target_key)
+
+
+class Order:
+    """The steps of some tasks, one task after another, with the examples of each.
+
+    A pass sorts the examples by a hash of (seed, pass, position). That shuffles a whole cohort in
+    one sort, where a generator for each client would cost as much as a small client's training.
+    """
+
+    def __init__(self, tasks: Sequence[Task]) -> None:
+        sets = [task.examples for task in tasks]
+        sizes, widths, per_pass, shuffles = np.array(
+            [(e.size, e.batch_size, e.batches, e.batching.shuffle) for e in sets]
+        ).T
+        steps = np.array([task.steps for task in tasks])
+        totals = -(-steps // per_pass) * sizes
+        starts = np.cumsum(totals) - totals
+
+        position = np.arange(totals.sum()) - starts.repeat(totals)
+        example = position % sizes.repeat(totals)
+        seeds = np.array([task.seed for task in tasks], dtype=np.uint64)
+        streams = scramble(seeds ^ np.uint64(Purpose.SHUFFLE))
+        hashes = scramble(streams.repeat(totals) + position.astype(np.uint64)) >> np.uint64(28)
+        # One batch that holds everything keeps its order, which a graph's rows need.
+        hashes *= ((shuffles > 0) & (widths < sizes)).repeat(totals)
+        # High bits keep each pass in its place, and low bits shuffle within it.
+        keys = np.cumsum(example == 0, dtype=np.uint64) << np.uint64(36) | hashes
+        self.examples = example[np.argsort(keys, kind="stable")]
+
+        self.first = np.concatenate([[0], np.cumsum(steps)])
+        """Where each task's steps begin, and where the last one's end."""
+        self.owners = owner = np.arange(len(tasks)).repeat(steps)
+        passes, batch = np.divmod(np.arange(len(owner)) - self.first[owner], per_pass[owner])
+        before = batch * widths[owner]
+        self.counts = np.minimum(sizes[owner] - before, widths[owner])
+        """The size of each step's batch."""
+        self.places = starts[owner] + passes * sizes[owner] + before
+        """Where it begins in `examples`."""
+
+    def indices(self, task: int, step: int) -> Tensor:
+        at = self.first[task] + step
+        return torch.from_numpy(self.examples[self.places[at] : self.places[at] + self.counts[at]])
+
+    def counts_of(self, task: int) -> np.ndarray:
+        return np.asarray(self.counts[self.first[task] : self.first[task + 1]])

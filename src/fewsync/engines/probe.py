@@ -1,0 +1,78 @@
+"""One watched training pass, which finds out what a model does besides computing."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fewsync.core.seeding import GeneratorStates
+from fewsync.engines.batch import Batch
+from fewsync.engines.copying import memory_of
+from fewsync.engines.randomness import Dropout, Randomness, draw_mask
+from fewsync.engines.replica import Replica, Template
+from fewsync.engines.trace import OperationMode, written_by
+
+
+class Watch(OperationMode):
+    """Notes draws from the global generators, and writes to frozen weights, which it undoes."""
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+        frozen = ((name, p) for name, p in model.named_parameters() if not p.requires_grad)
+        self._frozen = {memory_of(p): (name, p.detach()) for name, p in frozen}
+        self.draws = False
+        self.overwritten: dict[str, tuple[Tensor, Tensor]] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        for tensor in written_by(func, args, kwargs):
+            if found := self._frozen.pop(memory_of(tensor), None):
+                self.overwritten[found[0]] = found[1], found[1].clone()
+        if torch.Tag.nondeterministic_seeded not in func.tags:
+            return func(*args, **kwargs)
+        # Around the operation itself, since activation checkpointing rewinds the generators.
+        generators = GeneratorStates(self._device)
+        result = func(*args, **kwargs)
+        self.draws |= generators.have_moved()
+        return result
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
+        for tensor, values in self.overwritten.values():
+            tensor.copy_(values)
+
+
+def probe(template: Template, batch: Batch, device: torch.device) -> Template:
+    """`template`, with what a pass on `batch` shows."""
+    replica = Replica(template, device)
+    parameters = dict(replica.module.named_parameters())
+    frozen = {name: p for name, p in parameters.items() if not p.requires_grad}
+    places = {name: memory_of(p) for name, p in parameters.items()}
+    saved: dict[int, int] = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        if tensor.layout == torch.strided:
+            saved[memory_of(tensor)] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    generators = GeneratorStates(device)
+    dropout, watch = Dropout(partial(draw_mask, 0)), Watch(replica.module, device)
+    try:
+        with watch, torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            replica.backward(batch.map(torch.clone), dropout)
+    except Exception:  # The loop engine will report it, unless it came of being watched.
+        return replace(template, randomness=Randomness.GLOBAL, is_stateful=True)
+
+    randomness = Randomness.DROPOUT if dropout.drawn else Randomness.NONE
+    reassigned = {name for name, p in frozen.items() if memory_of(p) != places[name]}
+    activations = sum(saved[place] for place in saved.keys() - places.values())
+    return replace(
+        template,
+        randomness=Randomness.GLOBAL if watch.draws or generators.have_moved() else randomness,
+        is_stateful=template.is_stateful or replica.has_changed(),
+        written=template.written | reassigned | watch.overwritten.keys(),
+        activation_bytes=activations // batch.rows,
+    )

@@ -1,0 +1,152 @@
+"""The Python values that a model or a loss can reach: attributes, closures and named globals.
+
+They show whether a forward pass or a callback has changed something that a copy or a graph would
+miss, and whether a loss reaches the caller's own model.
+"""
+
+import dis
+import random
+import sys
+import sysconfig
+from collections import OrderedDict, deque
+from collections.abc import Container, Iterable
+from functools import cache, partial
+from itertools import islice
+from pathlib import Path
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+_PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
+_COLLECTIONS = frozenset({dict, OrderedDict, list, tuple, set})
+_MOST_ITEMS = 1000
+"""Of a longer collection, which is likely to be data, the rest counts by its length alone."""
+_MOST_OBJECTS = 200_000
+_LIBRARIES = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    str(Path(torch.__file__).parent),
+    str(Path(__file__).parents[1]),
+)
+
+
+class PythonState:
+    """A snapshot. Two are equal if nothing that `roots` reach has changed in between.
+
+    The values of parameters and buffers are left out, as training accounts for those.
+    """
+
+    def __init__(self, *roots: Any, stop_at: Container[int] = (), with_code: bool = True) -> None:
+        self._with_code = with_code
+        self.objects: dict[int, Any] = {}
+        """All that was reached, by `id`, which holding on to it keeps unique."""
+        self.is_stock = True
+        """Whether all the code is torch's or fewsync's, which has no state out of reach."""
+        self._values: list[Any] = []
+        waiting = list(roots)
+        while waiting and len(self.objects) < _MOST_OBJECTS:
+            item = waiting.pop()
+            if type(item) in _PLAIN:
+                self._values.append(item)
+            elif type(item) in _COLLECTIONS and not item:
+                self._values.append(())
+                self.objects[id(item)] = item
+            else:
+                self._values.append(id(item))
+                if id(item) not in self.objects:
+                    self.objects[id(item)] = item
+                    if id(item) not in stop_at:
+                        waiting += self._parts(item)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, PythonState) and self._values == other._values
+
+    def _parts(self, item: Any) -> Iterable[Any]:
+        if isinstance(item, Tensor):
+            is_counted = not (isinstance(item, nn.Parameter) or item.is_inference())
+            hooks = item._backward_hooks, item._post_accumulate_grad_hooks
+            return is_counted and item._version, item.requires_grad, *hooks, *vars(item).values()
+        if isinstance(item, nn.Module):
+            self._values += [(name, b is None) for name, b in item._buffers.items()]
+            return type(item), *(value for name, value in vars(item).items() if name != "_buffers")
+        if isinstance(item, dict | list | tuple | set | frozenset | deque):
+            values = item.values() if isinstance(item, dict) else item
+            return len(item), *islice(values, _MOST_ITEMS)
+        if isinstance(item, MethodType):
+            return item.__self__, item.__func__
+        if isinstance(item, partial):
+            return item.func, item.args, item.keywords
+        if isinstance(item, staticmethod | classmethod):
+            return (item.__func__,)
+        if isinstance(item, property):
+            return (item.fget,)
+        if isinstance(item, FunctionType | type):
+            self.is_stock &= _is_stock(item.__module__)
+            if not self._with_code:
+                return ()
+            return _class_parts(item) if isinstance(item, type) else _function_parts(item)
+        return self._object_parts(item)
+
+    def _object_parts(self, item: Any) -> Iterable[Any]:
+        if isinstance(item, np.ndarray | np.generic):
+            return (item.tobytes() if item.size <= _MOST_ITEMS else None,)
+        if isinstance(item, np.random.Generator):
+            return (str(item.bit_generator.state),)
+        if isinstance(item, random.Random):
+            return (hash(item.getstate()),)
+        if isinstance(item, ModuleType):
+            return ()
+        attributes = getattr(item, "__dict__", {}).values()
+        self.is_stock &= _is_stock(type(item).__module__)
+        if isinstance(item, SimpleNamespace) or _is_users(type(item).__module__):
+            return type(item), *attributes
+        # A library's object, such as a logger, may lead anywhere.
+        return [value for value in attributes if type(value) in _PLAIN]
+
+
+def _is_stock(module: str | None) -> bool:
+    return str(module).partition(".")[0] in ("torch", "fewsync", "builtins")
+
+
+@cache
+def _is_users(module: str) -> bool:
+    file = getattr(sys.modules.get(module), "__file__", None)
+    return module not in sys.builtin_module_names and not str(file).startswith(_LIBRARIES)
+
+
+def _class_parts(cls: type) -> Iterable[Any]:
+    if not _is_users(cls.__module__):
+        return ()
+    # Copying an instance adds `__slotnames__`.
+    return *cls.__bases__, *(value for name, value in vars(cls).items() if name != "__slotnames__")
+
+
+def _function_parts(function: FunctionType) -> Iterable[Any]:
+    parts = [function.__defaults__, function.__kwdefaults__, *vars(function).values()]
+    for cell in function.__closure__ or ():
+        try:
+            parts.append(cell.cell_contents)
+        except ValueError:  # The variable has no value yet.
+            parts.append(None)
+    if not function.__code__.co_filename.startswith(_LIBRARIES):
+        global_names, attributes = _names_in(function.__code__)
+        for value in map(function.__globals__.get, global_names):
+            if isinstance(value, ModuleType) and _is_users(value.__name__):
+                parts += map(vars(value).get, attributes)
+            else:
+                parts.append(value)
+    return parts
+
+
+@cache
+def _names_in(code: CodeType) -> tuple[list[str], list[str]]:
+    """The globals that `code` uses, and all of its names, attributes among them."""
+    global_names = [i.argval for i in dis.get_instructions(code) if i.opname.endswith("_GLOBAL")]
+    names = list(code.co_names)
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            global_names += _names_in(inner)[0]
+            names += _names_in(inner)[1]
+    return global_names, names

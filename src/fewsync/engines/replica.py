@@ -1,0 +1,153 @@
+"""The working copies of a user's model: one for each thread, and one for each purpose."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fewsync.core.buffers import set_buffers, shared_buffers
+from fewsync.core.layout import layout_of, trainable_parameters
+from fewsync.core.state import State
+from fewsync.engines.batch import Batch
+from fewsync.engines.copying import Redirection, copy_model
+from fewsync.engines.objective import Loss, Objective, start_training
+from fewsync.engines.python_state import PythonState
+from fewsync.engines.randomness import Randomness
+from fewsync.rounds.weights import FlatWeights
+
+
+@dataclass(frozen=True)
+class Template:
+    """What replicas are made from, and what a `probe` has found out about it."""
+
+    model: nn.Module
+    loss: Loss
+    objective: Objective
+    autocast: bool = False
+    original: nn.Module | None = None
+    """The caller's own model, which a loss or a hook may hold on to."""
+    metrics: Mapping[str, Any] = field(default_factory=dict)
+
+    randomness: Randomness = Randomness.NONE
+    is_stateful: bool = False
+    """Whether a forward pass changes Python values, so that each client needs a new replica."""
+    written: frozenset[str] = frozenset()
+    """Frozen parameters that a forward pass writes to. They travel as buffers do."""
+    activation_bytes: int = 0
+    """What the backward pass keeps for each example."""
+
+
+class Replica:
+    """It has its own trainable weights and buffers, and shares the frozen weights."""
+
+    def __init__(self, template: Template, device: torch.device, training: bool = True) -> None:
+        self.template, self.device = template, device
+        with Redirection.lock:  # No other thread has the models redirected.
+            self._build(template, training)
+
+    def _build(self, template: Template, training: bool) -> None:
+        model, trained = template.model, trainable_parameters(template.model)
+        self._dtype = layout_of(trained).dtype
+        # A half-precision model trains as float32, in which small steps are not lost.
+        self._widens = any(parameter.dtype != self._dtype for parameter in trained.values())
+        own = trained.keys() | template.written
+        frozen = {id(p) for name, p in model.named_parameters() if name not in own}
+
+        def place(tensor: Tensor) -> Tensor:
+            return self._placed(tensor, copy=id(tensor) not in frozen)
+
+        self.module, self.loss = copy_model(model, template.loss, place)
+        if training:
+            start_training(self.module)
+        else:
+            self.module.eval()
+        self.weights = FlatWeights(trainable_parameters(self.module), module=self.module)
+        if isinstance(self.loss, nn.Module):
+            for parameter in set(self.loss.parameters()) - set(self.weights.parameters):
+                parameter.requires_grad_(False)
+        self._has_buffers = any(len(part._buffers) for part in self.module.modules())
+        shared = shared_buffers(self.module)
+        self.local_buffers = {
+            name: buffer.clone()
+            for name, buffer in self.module.named_buffers()
+            if name not in shared
+        }
+        """The first values of the buffers that do not travel."""
+
+        self.python_state = PythonState(self.module, self.loss)
+        # A loss that asks for the model in training means the other one by the caller's.
+        loss = None if template.objective.takes_model else self.loss
+        reach = PythonState(self.module, loss, None if training else template.metrics)
+        holders = template.original, model
+        redirections = (Redirection(held, self.module) for held in holders if held is not None)
+        self.redirections = [each for each in redirections if each.is_needed_by(reach)]
+
+    def _placed(self, tensor: Tensor, copy: bool = False) -> Tensor:
+        widen = self._widens and tensor.is_floating_point()
+        return tensor.detach().to(self.device, self._dtype if widen else tensor.dtype, copy=copy)
+
+    def has_changed(self) -> bool:
+        """Whether any Python value that it reaches has, since it was made."""
+        return PythonState(self.module, self.loss) != self.python_state
+
+    def load(self, x: Tensor, buffers: Mapping[str, Tensor]) -> None:
+        self.weights.pull()
+        self.weights.y.copy_(x)
+        self.weights.push()
+        self.load_buffers(buffers)
+
+    def load_buffers(self, shared: Mapping[str, Tensor]) -> None:
+        """Take copies of the server's buffers, and reset those that do not travel."""
+        set_buffers(self.module, self.local_buffers | dict(shared))
+
+    def buffers(self) -> State:
+        """Those that travel. They are read afresh, as a forward pass may make or replace one."""
+        buffers: State = {}
+        if self.template.written:
+            parameters = dict(self.module.named_parameters())
+            buffers = {name: parameters[name] for name in sorted(self.template.written)}
+        if self._has_buffers or self.template.is_stateful:
+            buffers |= shared_buffers(self.module)
+        return buffers
+
+    def take_reassigned(self) -> None:
+        """A parameter that a forward pass has replaced counts with its new value."""
+        now = dict(self.module.named_parameters(remove_duplicate=False))
+        weights = self.weights
+        for name, old, view in zip(
+            weights.layout.names, weights.parameters, weights.views, strict=True
+        ):
+            if now.get(name, old) is not old:
+                view.copy_(now[name].detach())
+
+    @contextmanager
+    def acting(self) -> Iterator[None]:
+        """The context for all of the user's code that may reach the model."""
+        with ExitStack() as stack:
+            for redirection in self.redirections:
+                stack.enter_context(redirection.in_force())
+            yield
+
+    def widened(self, batch: Batch) -> Batch:
+        return batch.map(self._placed) if self._widens else batch
+
+    def precision(self) -> AbstractContextManager[Any]:
+        is_on = self.template.autocast
+        return torch.autocast(self.device.type, torch.bfloat16) if is_on else nullcontext()
+
+    def forward(self, batch: Batch) -> tuple[Any, Tensor]:
+        """The output and the loss."""
+        with self.precision():
+            return self.template.objective(self.module, self.loss, self.widened(batch))
+
+    def backward(self, batch: Batch, draws: AbstractContextManager[Any]) -> Tensor:
+        """Fill the parameters' `grad`, and return the loss. `draws` is from `Randomness.of`."""
+        with self.acting():
+            with draws:
+                loss = self.forward(batch)[1]
+            if loss.requires_grad:  # A branch may bypass every trainable parameter.
+                torch.autograd.backward(loss)
+        return loss

@@ -1,0 +1,69 @@
+"""The proof that an algorithm treats each worker of a stack as it would treat one alone.
+
+Its hooks are traced on one worker and on two. Both traces must have the same operations and
+numbers, and each operation must work on a row by itself. ``g.norm()``, for one, does not.
+"""
+
+from typing import Any
+
+import torch
+
+from fewsync.algorithms.interface import Algorithm, Round
+from fewsync.engines.trace import NoGraph, Operation, Recorder, Trace, Value, first_line, leaves
+from fewsync.rounds.client import Client, FunctionGradient
+from fewsync.rounds.server import Broadcast
+
+_ROW_BY_ROW = {
+    *("copy", "fill", "zero", "clone", "_to_copy", "masked_fill", "where", "scalar_tensor"),
+    *("zeros_like", "ones_like", "full_like", "empty_like"),
+}
+
+
+def check_stacks(algorithm: Algorithm, broadcast: Broadcast, round: Round) -> None:
+    workers = 3 if len(broadcast.x) == 2 else 2
+    try:
+        alone, stacked = (_traced(algorithm, broadcast, round, rows) for rows in ((), (workers,)))
+    except (RuntimeError, ValueError, TypeError, IndexError) as error:
+        raise NoGraph(f"the algorithm fails on a stack ({first_line(error)})") from error
+    ones, twos = ([op for op in t.operations if not op.is_view] for t in (alone, stacked))
+    if len(ones) != len(twos) or str(alone.numbers) != str(stacked.numbers):
+        raise NoGraph("the algorithm does something else on a stack of workers")
+    for one, two in zip(ones, twos, strict=True):
+        pairs = zip(leaves(one[:4]), leaves(two[:4]), strict=True)
+        if not (_keeps_rows_apart(one) and all(_match(a, b, workers) for a, b in pairs)):
+            raise NoGraph(
+                f"the algorithm mixes the workers of a stack in {one.target} (reduce over the "
+                "last axis only)"
+            )
+
+
+def _traced(algorithm: Algorithm, sent: Broadcast, round: Round, rows: tuple[int, ...]) -> Trace:
+    x, recorder = sent.x, Recorder()
+    y, g = x.new_zeros(2, *rows, len(x)).unbind()
+    memory = {n: v.expand(*rows, *v.shape).clone() for n, v in algorithm.init_memory(x).items()}
+    for tensor in (x, y, *sent.received.values(), *memory.values()):
+        recorder.input(tensor)
+    with recorder.recording():
+        client = Client.start(algorithm, sent._replace(buffers={}), y, memory, round)
+        for _ in range(min(2, algorithm.step_limit(round) or 2)):
+            client.step(FunctionGradient(g.copy_))
+        client.finish({})
+    return recorder.trace
+
+
+def _match(one: Any, two: Any, workers: int) -> bool:
+    if not isinstance(one, Value):
+        return bool(one == two)
+    if two.shape == one.shape:  # Every worker gets the same.
+        return True
+    return two.shape == (workers, *one.shape) and two.strides[1:] in (one.strides, (1,))
+
+
+def _keeps_rows_apart(operation: Operation) -> bool:
+    target = operation.target
+    if torch.Tag.pointwise in target.tags or target._opname.rstrip("_") in _ROW_BY_ROW:
+        return True
+    names = [argument.name for argument in target._schema.arguments]
+    defaults = {argument.name: argument.default_value for argument in target._schema.arguments}
+    given = defaults | dict(zip(names, operation.args, strict=False)) | dict(operation.kwargs)
+    return given.get("dim") in (-1, (-1,))

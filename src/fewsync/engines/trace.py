@@ -1,0 +1,283 @@
+"""A record of the operations that really run, below Python, hooks and autograd.
+
+Tensors are known by the memory that they view, so aliases and writes in place are explicit. Floats
+are kept apart from the structure, so that one structure serves every rate and setting.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+aten = torch.ops.aten
+
+_MOST_OPERATIONS = 20_000
+_READS_VALUES = "a tensor's value is read in Python, as in a branch on data"
+
+
+class NoShortcut(Exception):
+    """Only the `loop` engine is known to be right. The message says why."""
+
+
+class NoGraph(NoShortcut):
+    """No fixed sequence of operations could do it: they depend on the data, or on chance."""
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().split("\n")[0].split(". ")[0] or type(error).__name__
+
+
+class Value(NamedTuple):
+    """A tensor: a strided view of a numbered block of memory, counted in elements."""
+
+    memory: int
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True, slots=True)
+class Number:
+    """A float, by its place in `Trace.numbers`."""
+
+    index: int
+
+
+def leaves(items: tuple[Any, ...]) -> list[Any]:
+    found = []
+    for item in items:
+        found += leaves(item) if type(item) is tuple else [item]
+    return found
+
+
+class Operation(NamedTuple):
+    target: Any
+    args: tuple[Any, ...]
+    kwargs: tuple[tuple[str, Any], ...]
+    results: tuple[Value | None, ...]
+    written: tuple[Value, ...]
+    """The arguments that it changes."""
+
+    @property
+    def operands(self) -> list[Value]:
+        return [leaf for leaf in leaves((self.args, self.kwargs)) if type(leaf) is Value]
+
+    @property
+    def is_view(self) -> bool:
+        return getattr(self.target, "is_view", False) or self.target is aten._unsafe_view.default
+
+
+@dataclass
+class Trace:
+    operations: list[Operation] = field(default_factory=list)
+    numbers: list[float] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
+    """The bytes of each block of memory."""
+    constants: dict[Value, Tensor] = field(default_factory=dict)
+    """Tensors from outside, such as frozen weights. They are read anew at each use."""
+
+    def is_same_as(self, other: "Trace") -> bool:
+        pairs = zip(self.constants.values(), other.constants.values(), strict=False)
+        return (
+            self.operations == other.operations
+            and str(self.numbers) == str(other.numbers)  # NaN is then equal to itself.
+            and all(a.data_ptr() == b.data_ptr() or a.equal(b) for a, b in pairs)
+        )
+
+
+class OperationMode(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise torch imports its compiler, which takes seconds.
+
+
+@cache
+def _writable(target: Any) -> list[tuple[int, str]]:
+    arguments = enumerate(target._schema.arguments)
+    return [(i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write]
+
+
+def written_by(target: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    """The tensors that an operation changes in place."""
+    if target in _BATCH_NORMS:  # Their schemas do not say so.
+        found = list(args[3:5]) if args[5] else []
+    else:
+        found = [args[i] if i < len(args) else kwargs.get(name) for i, name in _writable(target)]
+    flat = (each for item in found for each in (item if isinstance(item, list) else [item]))
+    return [item for item in flat if isinstance(item, Tensor)]
+
+
+_BATCH_NORMS = aten.native_batch_norm.default, aten.cudnn_batch_norm.default
+_RESHAPES_IN_PLACE = {
+    aten.squeeze_.dim: aten.squeeze.dim,
+    aten.unsqueeze_.default: aten.unsqueeze.default,
+    aten.transpose_.default: aten.transpose.int,
+    aten.t_.default: aten.t.default,
+}
+# Their floats choose a formula.
+_LITERAL = {aten.pow.Tensor_Scalar, aten.pow_.Scalar, aten.linalg_vector_norm.default}
+
+
+@cache
+def _is_suspect(target: Any) -> bool:
+    tags = torch.Tag
+    suspect = tags.data_dependent_output, tags.dynamic_output_shape, tags.nondeterministic_seeded
+    return any(tag in target.tags for tag in (*suspect, tags.inplace_view))
+
+
+def _check(target: Any, args: Any, kwargs: Any) -> None:
+    if target is aten.index.Tensor:
+        if any(i is not None and i.dtype in (torch.bool, torch.uint8) for i in args[1]):
+            raise NoShortcut("indexing by a mask gives a shape that depends on the data")
+    elif torch.Tag.data_dependent_output in target.tags:
+        raise NoGraph(_READS_VALUES)
+    elif torch.Tag.nondeterministic_seeded in target.tags:
+        given = dict(zip((a.name for a in target._schema.arguments), args, strict=False)) | kwargs
+        if "attention" not in str(target) or given.get("dropout_p"):
+            raise NoGraph(f"{target} makes random draws other than plain dropout")
+    elif target not in _RESHAPES_IN_PLACE:
+        raise NoShortcut(f"{target} gives a shape that is not known beforehand")
+
+
+class _Escapes(TorchFunctionMode):
+    """Catches the ways in which values enter or leave a tensor without any operation."""
+
+    def __init__(self, recorder: "Recorder") -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in ("tolist", "numpy", "__array__", "__dlpack__") or (
+            name in ("tensor", "as_tensor", "new_tensor") and _lists_tensors(args)
+        ):
+            self._recorder.refuse(NoGraph(_READS_VALUES))
+        if name == "__set__" and func.__self__ is Tensor.data:
+            self._recorder.refuse(NoShortcut("a tensor's .data is assigned"))
+        return func(*args, **kwargs or {})
+
+
+def _lists_tensors(items: Any, depth: int = 0) -> bool:
+    if isinstance(items, list | tuple):
+        return any(_lists_tensors(item, depth + 1) for item in items)
+    return depth > 1 and isinstance(items, Tensor)
+
+
+class Recorder(OperationMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.trace = Trace()
+        self._memories: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+        self._outside: set[int] = set()
+        self._fixed: set[int] = set()
+        """Memory whose values come of shapes alone, as positions do. Python may read them."""
+        self._refusal: NoShortcut | None = None
+        self._is_paused = False
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        with _Escapes(self), self:
+            yield
+        if self._refusal is not None:  # The user's code has caught it.
+            raise self._refusal
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._is_paused = False
+
+    def refuse(self, refusal: NoShortcut) -> None:
+        self._refusal = refusal
+        raise refusal
+
+    def input(self, tensor: Tensor) -> Value:
+        """Declare memory that whoever runs the trace will provide."""
+        return self._describe(tensor, is_known=True)
+
+    def value(self, tensor: Tensor) -> Value:
+        """A tensor that is an input, or a result. Any other becomes a constant."""
+        return self._describe(tensor, is_known=False)
+
+    def note(self, target: Any, *args: Any, written: tuple[Tensor, ...] = ()) -> None:
+        """Record something as one operation, without running it."""
+        changed = tuple(map(self.value, written))
+        self.trace.operations.append(Operation(target, self._encode(args, False), (), (), changed))
+
+    def _describe(self, tensor: Tensor, is_known: bool) -> Value:
+        with torch._C.DisableTorchFunction():
+            is_plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+            if not is_plain or tensor.layout != torch.strided or tensor.is_nested:
+                self.refuse(NoShortcut("a tensor is sparse, nested or of a class of its own"))
+            if tensor.is_complex() or tensor.is_quantized:
+                self.refuse(NoShortcut(f"a tensor is {tensor.dtype}"))
+            storage = tensor.untyped_storage()
+            if (memory := self._memories.get(storage)) is None:
+                memory = self._memories[storage] = len(self.trace.sizes)
+                self.trace.sizes.append(storage.nbytes())
+                if not is_known:
+                    self._outside.add(memory)
+            offset = int(tensor.storage_offset())
+            value = Value(memory, offset, tuple(tensor.shape), tensor.stride(), tensor.dtype)
+            if memory in self._outside and not is_known:
+                if tensor.requires_grad and torch.is_grad_enabled():
+                    self.refuse(NoShortcut("a tensor needs a gradient, but is not the model's"))
+                self.trace.constants.setdefault(value, tensor)
+        return value
+
+    def _encode(self, item: Any, is_literal: bool) -> Any:
+        if isinstance(item, Tensor):
+            return self.value(item)
+        if isinstance(item, list | tuple):
+            return tuple(self._encode(each, is_literal) for each in item)
+        if isinstance(item, float) and not is_literal:
+            self.trace.numbers.append(item)
+            return Number(len(self.trace.numbers) - 1)
+        return item
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self._is_paused or func is aten.detach.default:
+            return func(*args, **kwargs)
+        if func is aten._local_scalar_dense.default and self.value(args[0]).memory in self._fixed:
+            return func(*args)
+        is_new = func is aten.lift_fresh.default  # a constant, which may then be changed in place
+        func = aten.clone.default if is_new else func
+        try:
+            if _is_suspect(func):
+                _check(func, args, kwargs)
+            if len(self.trace.operations) > _MOST_OPERATIONS:
+                raise NoShortcut(f"there are more than {_MOST_OPERATIONS:,} operations in a step")
+        except NoShortcut as refusal:
+            self.refuse(refusal)
+        target = _RESHAPES_IN_PLACE.get(func, func)
+        written = tuple(map(self.value, written_by(target, args, kwargs)))
+        if any(value.memory in self._outside for value in written):
+            self.refuse(NoShortcut(f"{func} changes a tensor that is no buffer of the model"))
+        is_literal = func in _LITERAL
+        encoded = self._encode(args, is_literal)
+        named = tuple((name, self._encode(item, is_literal)) for name, item in kwargs.items())
+        result = func(*args, **kwargs)
+        results = result if isinstance(result, list | tuple) else (result,)
+        values = tuple(self.input(r) if isinstance(r, Tensor) else None for r in results)
+        operation = Operation(target, encoded, named, values, written)
+        self.trace.operations.append(operation)
+        made = {value.memory for value in (*values, *written) if value is not None}
+        is_fixed = is_new or all(value.memory in self._fixed for value in operation.operands)
+        (self._fixed.update if is_fixed else self._fixed.difference_update)(made)
+        return result

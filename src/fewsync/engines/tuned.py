@@ -1,0 +1,91 @@
+"""The loop with convolutions run channels-last, which a CPU does faster, and pools much faster."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from fewsync.engines.batch import Batch
+from fewsync.engines.engine import Job
+from fewsync.engines.loop import LoopEngine
+from fewsync.engines.randomness import Randomness
+from fewsync.engines.replica import Replica, Template
+from fewsync.engines.trace import NoShortcut, first_line
+
+_SEES_LAYOUT = {"as_strided", "stride", "is_contiguous", "data_ptr", "untyped_storage", "resize_"}
+_RESHAPES = {"view": "reshape", "view_as": "reshape_as", "reshape": None, "reshape_as": None}
+_RESHAPES |= {"flatten": None, "ravel": None, "contiguous": None}
+
+
+class ChannelsLast(TorchFunctionMode):
+    """The user's own code runs, so nothing is frozen. Only a view that becomes a copy can make a
+    difference, and only if one of the two is then changed, which `check` finds out."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._copies: list[tuple[Tensor, int]] = []
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        name = getattr(func, "__name__", "")
+        if func is torch.conv2d and args and args[0].dim() == 4:
+            # `contiguous` would leave a one-channel image, and all that follows, channels-first.
+            args = args[0].to(memory_format=torch.channels_last), *args[1:]
+        elif name in _SEES_LAYOUT and _is_channels_last(args[0]):
+            raise NoShortcut(f"the model looks at a tensor's layout, with {name}")
+        elif name in _RESHAPES and args and not args[0].is_contiguous():
+            if any(isinstance(argument, torch.dtype) for argument in args):
+                raise NoShortcut("the model views a tensor as another dtype")
+            result = getattr(Tensor, _RESHAPES[name] or name)(*args, **kwargs or {})
+            if result.data_ptr() != args[0].data_ptr():
+                self._copies += [(tensor, tensor._version) for tensor in (args[0], result)]
+            return result
+        return func(*args, **kwargs or {})
+
+    def check(self) -> None:
+        copies, self._copies = self._copies, []
+        if any(tensor._version != version for tensor, version in copies):
+            raise NoShortcut("the model changes a reshaped tensor in place")
+
+
+def _is_channels_last(tensor: Any) -> bool:
+    return isinstance(tensor, Tensor) and tensor.dim() == 4 and not tensor.is_contiguous()
+
+
+@contextmanager
+def channels_last(within: AbstractContextManager[Any]) -> Iterator[None]:
+    with within, ChannelsLast() as mode:
+        yield
+    mode.check()
+
+
+def gains_from_channels_last(template: Template, rows: int) -> bool:
+    """It speeds up the work on activations, but reorders the filters at every step."""
+    filters = (part.weight for part in template.model.modules() if isinstance(part, nn.Conv2d))
+    weights = sum(parameter.nbytes for parameter in template.model.parameters())
+    touched = weights + template.activation_bytes * rows
+    # A draw such as `randn_like` follows the layout.
+    is_plain = template.randomness is not Randomness.GLOBAL
+    return is_plain and 0 < 10 * sum(weight.nbytes for weight in filters) < touched
+
+
+class TunedEngine(LoopEngine):
+    name = "tuned"
+
+    def __init__(self, job: Job, rows: int) -> None:
+        super().__init__(job)
+        on_cpu = job.device(0).type == "cpu"
+        self.reorders = on_cpu and gains_from_channels_last(job.template, rows)
+
+    def _backward(self, replica: Replica, batch: Batch, seed: int, step: int) -> Tensor:
+        if not self.reorders:
+            return super()._backward(replica, batch, seed, step)
+        draws = self.job.template.randomness.of(seed, step, replica.device)
+        try:
+            return replica.backward(batch.map(torch.clone), channels_last(draws))
+        except RuntimeError as error:  # The plain layout will show whether it is the model's.
+            raise NoShortcut(f"the model fails channels-last ({first_line(error)})") from error

@@ -1,0 +1,132 @@
+"""From the outputs on each batch to the scores of a whole set, which no batching may change."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from fewsync.core.errors import InputError
+from fewsync.engines.collate import IGNORED
+from fewsync.engines.labels import Classification
+from fewsync.engines.objective import logits_of
+from fewsync.simulation.options import Metric
+
+
+class Part(NamedTuple):
+    """What one batch gave."""
+
+    rows: int
+    loss: Tensor
+    weight: Tensor
+    """What the loss is a mean over: the rows, or the labels that count, by their class weights."""
+    hits: Tensor | None
+    """The right predictions, and the labels that count."""
+    output: Any = None
+    targets: Any = None
+
+
+def part_of(
+    rows: int, output: Any, targets: Any, loss: Tensor, calls: Sequence[Classification]
+) -> Part:
+    """`calls` are those that the loss made to cross-entropy."""
+    hard = [call for call in calls if not call.labels.is_floating_point()]
+    weight = loss.new_tensor(rows, dtype=torch.float64)
+    if len(hard) == 1 and hard[0].reduction == "mean":
+        weight = hard[0].denominator()
+    return Part(rows, loss.double(), weight, _hits(logits_of(output), targets, hard))
+
+
+def _hits(scores: Any, targets: Any, calls: Sequence[Classification]) -> Tensor | None:
+    """None unless this is classification."""
+    ignored = next((call.ignored for call in calls if call.is_on(targets)), IGNORED)
+    is_hard = isinstance(targets, Tensor) and not targets.is_floating_point()
+    axes = []
+    if is_hard and isinstance(scores, Tensor) and scores.dim() == targets.dim() + 1:
+        rests = {a: scores.shape[:a] + scores.shape[a + 1 :] for a in (1, scores.dim() - 1)}
+        axes = [axis for axis, rest in rests.items() if rest == targets.shape]
+    if len(calls) == 1 and not (axes and targets.dim() == 1):
+        # The loss knows best, as when a language model's labels are shifted by one.
+        scores, targets, _, ignored, _ = calls[0]
+        axes = [min(1, scores.dim() - 1)]
+    if not axes or scores.shape[axes[0]] == 1:
+        return None
+    counted = targets != ignored
+    return torch.stack([(counted & (scores.argmax(axes[0]) == targets)).sum(), counted.sum()])
+
+
+def mean_scores(parts: Sequence[Part]) -> dict[str, Any]:
+    losses, weights = (torch.stack(column) for column in zip(*(p[1:3] for p in parts), strict=True))
+    scores = {"loss": ((losses * weights)[weights > 0].sum() / weights.sum()).item()}
+    if hits := [part.hits for part in parts if part.hits is not None]:
+        right, counted = torch.stack(hits).sum(0).tolist()
+        scores["accuracy"] = right / counted if counted else math.nan
+    return scores
+
+
+def tensors_only(output: Any) -> Any:
+    """Without what cannot be joined, such as a language model's cache."""
+
+    def kept(leaf: Any) -> Any:
+        return leaf.contiguous() if isinstance(leaf, Tensor) else None
+
+    is_opaque = pytree.tree_is_leaf(output) and not isinstance(output, Tensor)
+    return output if is_opaque else pytree.tree_map(kept, output)
+
+
+def joined(parts: Sequence[Part], pads: bool) -> tuple[Any, Any] | None:
+    """The output and the targets of the whole set, or None if they do not join.
+
+    With `pads`, sequences are filled up to one length, the targets with the ignored label.
+    """
+    if len(parts) == 1:
+        return parts[0].output, parts[0].targets
+    rows = [part.rows for part in parts]
+
+    def join(pieces: Sequence[Any], fill: int) -> Any:
+        if pieces[0] is None:
+            return None
+        if not pieces[0].dim():
+            return sum(piece * n for piece, n in zip(pieces, rows, strict=True)) / sum(rows)
+        if pads:
+            most = [max(sizes) for sizes in zip(*(piece.shape for piece in pieces), strict=True)]
+            pieces = [F.pad(piece, _gaps(piece, most), value=fill) for piece in pieces]
+        elif list(map(len, pieces)) != rows:
+            raise ValueError("these are not a row an example")
+        return torch.cat(list(pieces))
+
+    try:
+        outputs = pytree.tree_map(lambda *each: join(each, 0), *(p.output for p in parts))
+        return outputs, pytree.tree_map(lambda *e: join(e, IGNORED), *(p.targets for p in parts))
+    except (ValueError, RuntimeError, AttributeError):
+        return None
+
+
+def _gaps(piece: Tensor, sizes: Sequence[int]) -> list[int]:
+    return [
+        n for axis in range(piece.dim() - 1, 0, -1) for n in (0, sizes[axis] - piece.shape[axis])
+    ]
+
+
+def metric_scores(metrics: Mapping[str, Metric], parts: Sequence[Part]) -> dict[str, Any]:
+    """Metrics see the whole set at once, since F1 and AUC are not means over batches."""
+    if (whole := joined(parts, pads=True)) is None:
+        raise InputError(
+            "Metrics need the model's outputs for a whole set, and those of its batches do not "
+            "join. Return tensors, or tuples or dicts of them, with a row for each example."
+        )
+    scores = {}
+    for name, metric in metrics.items():
+        value = metric(*whole)
+        try:
+            numbers = torch.as_tensor(value, dtype=torch.float64)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InputError(
+                f"The metric {name!r} must return a number, or a list of them, not "
+                f"{type(value).__name__}."
+            ) from error
+        scores[name] = numbers.item() if numbers.numel() == 1 else numbers.tolist()
+    return scores

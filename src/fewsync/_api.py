@@ -24,6 +24,7 @@ from fewsync.algorithms.server_optimizers import (
     FedAvgM,
     FedYogi,
 )
+from fewsync.algorithms.sparseloco import SparseLoCo
 from fewsync.core.errors import FewsyncError, InputError
 from fewsync.distributed.optimizer import LocalOptimizer
 from fewsync.distributed.transport import SyncError
@@ -60,6 +61,7 @@ __all__ = [
     "MinibatchSGD",
     "MinibatchSGDM",
     "Result",
+    "SparseLoCo",
     "SyncError",
     "TensorBoard",
     "algorithm",

@@ -1,5 +1,8 @@
 """Plain loops, which share no code with any driver."""
 
+import math
+from statistics import fmean
+
 import torch
 from torch import nn
 
@@ -86,3 +89,43 @@ def any_algorithm(job):
         buffers = _mean(job, ends)
     nn.utils.vector_to_parameters(x, model.parameters())
     return model.state_dict() | buffers
+
+
+def largest_quantised(values, density, bits):
+    """In plain Python, a chunk at a time."""
+    sent = [0.0] * len(values)
+    for start in range(0, len(values), 4096):
+        chunk = dict(enumerate(values[start : start + 4096].tolist(), start))
+        kept = sorted(chunk, key=lambda i: -abs(chunk[i]))[: math.ceil(density * len(chunk))]
+        middle = fmean(abs(chunk[i]) for i in kept)
+        larger = {i for i in kept if abs(chunk[i]) > middle}
+        groups = {None: [[i] for i in kept], 1: [kept], 2: [larger, set(kept) - larger]}[bits]
+        for group in filter(None, groups):
+            size = fmean(abs(chunk[i]) for i in group)
+            for i in group:
+                sent[i] = math.copysign(size, chunk[i]) if chunk[i] else 0.0
+    return torch.tensor(sent, dtype=values.dtype)
+
+
+def sparseloco(job, make_optimizer):
+    """Each client has a model and a torch optimizer of its own."""
+    settings, models = job.algorithm, [job.make_model() for _ in job.clients]
+    optimizers = [make_optimizer(model.parameters()) for model in models]
+    x = flat(models[0])
+    errors = [torch.zeros_like(x) for _ in models]
+    for _ in range(job.rounds):
+        uploads = []
+        for i, (inputs, targets) in enumerate(job.clients):
+            start = x + settings.retain * errors[i]
+            nn.utils.vector_to_parameters(start.clone(), models[i].parameters())
+            for _ in range(job.steps):
+                optimizers[i].zero_grad()
+                job.loss(models[i](inputs), targets).backward()
+                optimizers[i].step()
+            error = settings.error_decay * errors[i] + flat(models[i]) - start
+            sent = largest_quantised(error, settings.density, settings.bits)
+            errors[i] = error - sent
+            uploads.append({"sent": sent})
+        x = x + settings.server_lr * _mean(job, uploads)["sent"]
+    nn.utils.vector_to_parameters(x, models[0].parameters())
+    return models[0].state_dict()

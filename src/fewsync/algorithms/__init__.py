@@ -1,6 +1,6 @@
 """The algorithms, each defined once, and the parts from which to write another."""
 
-from fewsync.algorithms.interface import Algorithm, Gradient, Round, Worker
+from fewsync.algorithms.interface import Algorithm, Gradient, Packing, Round, Worker
 from fewsync.algorithms.local_steps import Composed, LocalSteps
 
-__all__ = ["Algorithm", "Composed", "Gradient", "LocalSteps", "Round", "Worker"]
+__all__ = ["Algorithm", "Composed", "Gradient", "LocalSteps", "Packing", "Round", "Worker"]

@@ -24,6 +24,7 @@ from fewsync.algorithms.server_optimizers import (
     FedAvgM,
     FedYogi,
 )
+from fewsync.algorithms.sparseloco import SparseLoCo
 from fewsync.core.errors import unknown_name
 
 ALGORITHMS: dict[str, type[Algorithm]] = {
@@ -44,6 +45,7 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "fadas": FADAS,
     "local-adamom": LocalAdamom,
     "diloco": DiLoCo,
+    "sparseloco": SparseLoCo,
     "des-loc": DESLOC,
     "fedprox": FedProx,
     "scaffold": SCAFFOLD,

@@ -32,7 +32,7 @@ Rate: TypeAlias = float | Tensor
 
 _ALWAYS_CALLED = (
     *("init_server", "broadcast", "apply"),
-    *("init_memory", "step_limit", "start", "begin", "step", "finish"),
+    *("init_memory", "step_limit", "start", "begin", "step", "finish", "packings"),
 )
 
 
@@ -90,6 +90,28 @@ class Gradient(ABC):
     def descend(self, y: Tensor, lr: Rate, weight_decay: Rate) -> None:
         """One plain SGD step, which a driver may be able to take without forming the gradient."""
         add_scaled(y, add_scaled(self(y), y, weight_decay), lr, -1)
+
+
+class Packing(ABC):
+    """How a vector of some special form, such as a sparse one, travels in fewer bytes.
+
+    It loses nothing: whatever is to be lost is lost in `Algorithm.finish`. Zeros must fit too.
+    """
+
+    always_fits = False
+    """Whether the algorithm is sure to upload that form, so a simulation need only count bytes."""
+
+    @abstractmethod
+    def nbytes(self, like: Tensor) -> int:
+        """The size of every message for a vector of this length and dtype."""
+
+    @abstractmethod
+    def pack(self, values: Tensor) -> Tensor:
+        """One worker's vector as bytes. Raises an `InputError` if it does not have the form."""
+
+    @abstractmethod
+    def add(self, messages: Tensor, total: Tensor) -> Tensor:
+        """Add to `total`, in order and in place, the vectors in ``[workers, nbytes]``."""
 
 
 @dataclass(frozen=True)
@@ -203,6 +225,10 @@ class Algorithm(Settings, ABC):
     @abstractmethod
     def finish(self, worker: Worker) -> State:
         """Update `worker.memory` and return the upload, which may take over `worker.y`."""
+
+    def packings(self) -> dict[str, Packing]:
+        """The entries of the upload that travel packed, by name. `compression` passes over them."""
+        return {}
 
     def prepare(self, g: Tensor, at: Tensor, round: Round) -> Tensor:
         """Clip the gradient `g`, taken at `at`, and then add weight decay. In place."""

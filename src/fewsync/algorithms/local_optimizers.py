@@ -78,23 +78,18 @@ class DESLOC(LocalAdam):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DiLoCo(LocalSteps):
-    """AdamW on the workers, each with its own state; Nesterov on the server (Douillard et al.)."""
+class AdamWSteps(LocalSteps):
+    """AdamW on the workers, each with its own state."""
 
     lr: NonNegative = 1e-3
     beta1: Decay = 0.9
     beta2: Decay = 0.999
     eps: Positive = 1e-8
-    server_lr: NonNegative = 0.7
-    momentum: Decay = 0.9
 
     worker_settings = ("beta1", "beta2", "eps")
 
     def worker_rule(self) -> rules.Rule:
         return rules.Adam(beta1=self.beta1, beta2=self.beta2, eps=self.eps, bias_correction=True)
-
-    def server_rule(self) -> rules.Rule:
-        return rules.Nesterov(momentum=self.momentum)
 
     def state_policy(self) -> StatePolicy:
         return "keep"
@@ -105,6 +100,17 @@ class DiLoCo(LocalSteps):
         g = self.prepare(gradient(y), y, replace(round, weight_decay=0.0))
         direction = self._worker_rule.update(g, worker.state)
         add_scaled(y, add_scaled(direction, y, round.weight_decay), round.lr, -1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiLoCo(AdamWSteps):
+    """AdamW on the workers, each with its own state; Nesterov on the server (Douillard et al.)."""
+
+    server_lr: NonNegative = 0.7
+    momentum: Decay = 0.9
+
+    def server_rule(self) -> rules.Rule:
+        return rules.Nesterov(momentum=self.momentum)
 
 
 @dataclass(frozen=True, kw_only=True)

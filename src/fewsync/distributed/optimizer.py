@@ -100,7 +100,7 @@ class LocalOptimizer(Optimizer):
                 checks.check_group(inner_group, set(self._trainable), own_rule=False)
             self._inner, self.defaults, self.state = inner, inner.defaults, inner.state
 
-        self._aggregator = Aggregator(compression)
+        self._aggregator = Aggregator(compression, algorithm.packings())
         self._ranks = launched_ranks(self._trainable[0].device, group)
         self._transport = Transport(self._ranks, checked("bucket_bytes", bucket_bytes, Count))
         self._site = checks.site_of(model, self._ranks)

@@ -60,6 +60,9 @@ class Transport:
             (length,), dtype = shapes[name]
             buckets = rows.split(max(1, self._bucket_bytes // rows.shape[1]))
             sums[name] = torch.cat([self._sum_rows(b, aggregator, dtype) for b in buckets])[:length]
+        for name, packed in message.packed.items():
+            total = packed.new_zeros(shapes[name][0], dtype=shapes[name][1])
+            sums[name] = aggregator.add_packed(name, self._gather(packed), total)
         return sums | self._all_reduce(message.exact)
 
     def _all_reduce(self, tensors: Mapping[str, Tensor]) -> State:

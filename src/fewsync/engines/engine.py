@@ -138,8 +138,15 @@ class Engine(ABC):
     def _transmit(self, update: Update, residuals: Sequence[State], stacked: bool) -> int:
         """Replace the upload by what would arrive, and return the bytes that each client sends."""
         aggregator, upload = self.job.aggregator, under("upload", update)
-        if aggregator.codec is None:
-            return size_in_bytes(upload) // len(residuals)
+        nbytes = 0
+        for name, values in list(upload.items()):
+            packing = aggregator.packing(name)
+            if packing.always_fits if packing else aggregator.codec is None:
+                one = values[0] if stacked else values
+                nbytes += packing.nbytes(one) if packing else one.nbytes
+                del upload[name]  # It would arrive as it is.
+        if not upload:
+            return nbytes
         arrived = []
         for row, own in enumerate(residuals):
             sent = {name: value[row] for name, value in upload.items()} if stacked else upload
@@ -148,7 +155,7 @@ class Engine(ABC):
         for name in upload:
             rows = [each[name] for each in arrived]
             update[f"upload/{name}"] = torch.stack(rows) if stacked else rows[0]
-        return message.nbytes
+        return nbytes + message.nbytes
 
     def finish(
         self,

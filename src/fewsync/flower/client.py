@@ -85,6 +85,9 @@ def train(
         content = RecordDict({task.arrays_key: trained, "metrics": metrics})
     else:
         update = client.finish(shared_buffers(model))
+        for name, packing in algorithm.packings().items():
+            if (key := f"upload/{name}") in update:
+                update[key] = packing.pack(update[key])
         remember(context, task, client.worker.memory)
         content = RecordDict({UPDATE: to_record(update), "metrics": metrics})
     return Message(content, reply_to=message)

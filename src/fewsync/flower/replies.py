@@ -95,6 +95,12 @@ class UpdateReader:
             if key in blank or self._is_new_buffer(key)
         }
         check_names(update, blank | buffers)
+        for name, packing in self._algorithm.packings().items():
+            if (key := f"upload/{name}") in update:
+                packed, nbytes = update[key], packing.nbytes(blank[key])
+                if (packed.dtype, packed.shape) != (torch.uint8, (nbytes,)):
+                    raise RecordError(f"{key} is not packed in {nbytes} bytes")
+                update[key] = packing.add(packed[None], torch.zeros_like(blank[key]))
         check_shapes(update, blank | buffers)
         return {name: value.to(blank.get(name, value).dtype) for name, value in update.items()}
 

@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from fewsync.algorithms.interface import Packing
 from fewsync.core.errors import InputError
 from fewsync.core.state import State, size_in_bytes
 from fewsync.rounds.compress import Compression, codec_for
@@ -87,17 +88,25 @@ class Message(NamedTuple):
     """These can be summed on the way."""
     coded: State
     """Rows of bytes, which must be gathered, and decoded before they are summed."""
+    packed: State
+    """Bytes in the algorithm's own `Packing`, which must be gathered too, each entry whole."""
 
     @property
     def nbytes(self) -> int:
-        return size_in_bytes(self.exact) + size_in_bytes(self.coded)
+        return sum(map(size_in_bytes, self))
 
 
 class Aggregator:
     """The weighted mean, of uploads that may be compressed."""
 
-    def __init__(self, compression: Compression | None = None) -> None:
-        self.codec = codec_for(compression)
+    def __init__(
+        self, compression: Compression | None = None, packings: Mapping[str, Packing] | None = None
+    ) -> None:
+        self.codec, self._packings = codec_for(compression), packings or {}
+
+    def packing(self, name: str) -> Packing | None:
+        """For an entry of an upload, or of an update."""
+        return self._packings.get(name.removeprefix("upload/"))
 
     @property
     def keeps_residuals(self) -> bool:
@@ -105,9 +114,11 @@ class Aggregator:
 
     def encode(self, upload: Mapping[str, Tensor], residuals: State) -> Message:
         """One client's message. It keeps `residuals`, whose entries are replaced, not changed."""
-        message, codec = Message({}, {}), self.codec
+        message, codec = Message({}, {}, {}), self.codec
         for name, values in upload.items():
-            if codec is not None and codec.applies_to(values):
+            if packing := self.packing(name):
+                message.packed[name] = packing.pack(values)
+            elif codec is not None and codec.applies_to(values):
                 message.coded[name] = codec.encode(values, name, residuals)
             else:
                 message.exact[name] = values
@@ -119,7 +130,15 @@ class Aggregator:
         for name, rows in message.coded.items():
             assert self.codec is not None
             arrived[name] = self.codec.decode(rows)[: len(like[name])].to(like[name].dtype)
+        for name, packed in message.packed.items():
+            arrived[name] = self.add_packed(name, packed[None], torch.zeros_like(like[name]))
         return arrived
+
+    def add_packed(self, name: str, packed_by_client: Tensor, total: Tensor) -> Tensor:
+        """Add the same entry of several messages to `total`."""
+        packing = self.packing(name)
+        assert packing is not None
+        return packing.add(packed_by_client, total)
 
     def sum_rows(self, rows_by_client: Tensor, dtype: torch.dtype) -> Tensor:
         """The sum of the same rows of several messages, with the padding of the last block."""

@@ -74,7 +74,7 @@ class Setup:
 
         replica = Replica(self.model.template, devices[0])
         self._server = Server.start(algorithm, replica.weights.y, cloned(replica.buffers()))
-        aggregator = Aggregator(options.compression)
+        aggregator = Aggregator(options.compression, algorithm.packings())
         keeps_state = self._check_state(aggregator, is_saved)
         job = Job(
             self.model.template,

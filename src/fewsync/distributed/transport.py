@@ -17,6 +17,9 @@ from fewsync.rounds.compress import BLOCK
 
 Shapes: TypeAlias = dict[str, tuple[torch.Size, torch.dtype]]
 
+_SMALL = 1 << 20
+"""Bytes up to which a gather is sent straight to each rank: gloo's ring has twice the headers."""
+
 
 def shapes_of(tensors: Mapping[str, Tensor]) -> Shapes:
     return {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
@@ -95,5 +98,9 @@ class Transport:
         if self.ranks.size == 1:
             return own[None]
         everyone = own.new_empty(self.ranks.size, *own.shape)
-        dist.all_gather(list(everyone), own, group=self.ranks.group)
+        if everyone.nbytes <= _SMALL:
+            copies = own.expand_as(everyone).contiguous()
+            dist.all_to_all_single(everyone, copies, group=self.ranks.group)
+        else:
+            dist.all_gather(list(everyone), own, group=self.ranks.group)
         return everyone

@@ -3,8 +3,10 @@
 from fewsync import algorithms, data, models, rules
 from fewsync.algorithms.asynchronous import FADAS, FedBuff
 from fewsync.algorithms.catalogue import algorithm
-from fewsync.algorithms.drift_control import SCAFFOLD, FedProx
+from fewsync.algorithms.ditto import Ditto
+from fewsync.algorithms.drift_control import SCAFFOLD, FedCM, FedDyn, FedProx
 from fewsync.algorithms.fafed import FAFED
+from fewsync.algorithms.fedsam import FedSAM
 from fewsync.algorithms.interface import Algorithm
 from fewsync.algorithms.local_optimizers import (
     DESLOC,
@@ -16,6 +18,7 @@ from fewsync.algorithms.local_optimizers import (
 )
 from fewsync.algorithms.local_steps import Composed, LocalSteps
 from fewsync.algorithms.minibatch import MinibatchAdam, MinibatchSGD, MinibatchSGDM
+from fewsync.algorithms.moon import MOON
 from fewsync.algorithms.server_optimizers import (
     FedAdagrad,
     FedAdam,
@@ -24,6 +27,7 @@ from fewsync.algorithms.server_optimizers import (
     FedAvgM,
     FedYogi,
 )
+from fewsync.algorithms.server_steps import FedExP, FedNova
 from fewsync.algorithms.sparseloco import SparseLoCo
 from fewsync.core.errors import FewsyncError, InputError
 from fewsync.distributed.optimizer import LocalOptimizer
@@ -36,10 +40,12 @@ __all__ = [
     "DESLOC",
     "FADAS",
     "FAFED",
+    "MOON",
     "SCAFFOLD",
     "Algorithm",
     "Composed",
     "DiLoCo",
+    "Ditto",
     "DivergedError",
     "FedAdagrad",
     "FedAdam",
@@ -48,7 +54,12 @@ __all__ = [
     "FedAvgM",
     "FedBuff",
     "FedCAda",
+    "FedCM",
+    "FedDyn",
+    "FedExP",
+    "FedNova",
     "FedProx",
+    "FedSAM",
     "FedYogi",
     "FewsyncError",
     "InputError",

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import fewsync
 from fewsync.algorithms import Round
 from fewsync.algorithms.catalogue import ALGORITHMS
+from tests.algorithms.test_baselines import SETTINGS as WITH_PLAIN_LOOPS
 from tests.support import ENGINES, VECTORS, double, trajectory, vectors_problem
 
 
@@ -47,4 +48,5 @@ def test_every_algorithm_has_reference_values():
     cases = VECTORS["cases"] + VECTORS["stale_cases"]["cases"]
     covered = {ALGORITHMS[case["algorithm"]] for case in cases}
     # It needs a model of several chunks, and so has a plain loop among the contracts.
+    covered |= {ALGORITHMS[name] for name in WITH_PLAIN_LOOPS}
     assert covered | {fewsync.SparseLoCo} == set(ALGORITHMS.values())

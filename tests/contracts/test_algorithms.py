@@ -27,7 +27,7 @@ BUILT_IN = [
     value
     for value in (getattr(fewsync, name) for name in fewsync.__all__)
     if isinstance(value, type) and issubclass(value, fewsync.Algorithm)
-    if value not in (fewsync.Algorithm, fewsync.LocalSteps, fewsync.Composed)
+    if value not in (fewsync.Algorithm, fewsync.LocalSteps, fewsync.Composed, fewsync.MOON)
 ]
 ALGORITHMS = [
     *(cls(clip_norm=0.5, weight_decay=0.01) for cls in BUILT_IN),

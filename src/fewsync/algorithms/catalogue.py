@@ -4,8 +4,10 @@ from dataclasses import fields
 from typing import Any
 
 from fewsync.algorithms.asynchronous import FADAS, FedBuff
-from fewsync.algorithms.drift_control import SCAFFOLD, FedProx
+from fewsync.algorithms.ditto import Ditto
+from fewsync.algorithms.drift_control import SCAFFOLD, FedCM, FedDyn, FedProx
 from fewsync.algorithms.fafed import FAFED
+from fewsync.algorithms.fedsam import FedSAM
 from fewsync.algorithms.interface import Algorithm
 from fewsync.algorithms.local_optimizers import (
     DESLOC,
@@ -16,6 +18,7 @@ from fewsync.algorithms.local_optimizers import (
     LocalSGDM,
 )
 from fewsync.algorithms.minibatch import MinibatchAdam, MinibatchSGD, MinibatchSGDM
+from fewsync.algorithms.moon import MOON
 from fewsync.algorithms.server_optimizers import (
     FedAdagrad,
     FedAdam,
@@ -24,6 +27,7 @@ from fewsync.algorithms.server_optimizers import (
     FedAvgM,
     FedYogi,
 )
+from fewsync.algorithms.server_steps import FedExP, FedNova
 from fewsync.algorithms.sparseloco import SparseLoCo
 from fewsync.core.errors import unknown_name
 
@@ -50,6 +54,13 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "fedprox": FedProx,
     "scaffold": SCAFFOLD,
     "fedbuff": FedBuff,
+    "feddyn": FedDyn,
+    "fednova": FedNova,
+    "fedsam": FedSAM,
+    "fedcm": FedCM,
+    "fedexp": FedExP,
+    "moon": MOON,
+    "ditto": Ditto,
 }
 
 

@@ -5,23 +5,24 @@ The round itself is in `fewsync.rounds`. It calls the hooks in this order::
     broadcast                 on the server
     start, which calls begin  on each worker, or a stack of them
     step                      once a batch; most call prepare, which calls clip
+    added_loss                within each gradient, if it is overridden
     finish                    on each worker
     apply                     on the server, with the weighted mean of the uploads
 
 A hook may run more than once, run on stand-in data, or be recorded once and replayed. It must
 therefore have no side effects outside the worker or the state that it is given.
 
-An algorithm knows nothing of models, data or transport. Tensors are flat, ``[..., D]``, and
-reductions run over the last axis only.
+Outside `added_loss`, an algorithm knows nothing of models, data or transport. Tensors are flat,
+``[..., D]``, and reductions run over the last axis only.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import MISSING, Field, dataclass, field, fields
-from typing import Any, ClassVar, Literal, Self, TypeAlias
+from typing import Any, ClassVar, Literal, Protocol, Self, TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fewsync.core.errors import InputError
 from fewsync.core.settings import NonNegative, Positive, Settings
@@ -29,6 +30,11 @@ from fewsync.core.state import State
 
 Rate: TypeAlias = float | Tensor
 """One number, or one per coordinate when an optimizer's parameter groups differ."""
+
+NO_FORWARD = (
+    "The algorithm adds a term to the loss, as MOON does, so it needs to run the model on each "
+    "batch. simulate and fewsync.flower.train can do that."
+)
 
 _ALWAYS_CALLED = (
     *("init_server", "broadcast", "apply"),
@@ -77,6 +83,23 @@ class Worker:
     """What lasts for this round only."""
 
 
+class Forward(Protocol):
+    """The model, on one step's batch."""
+
+    @property
+    def model(self) -> nn.Module: ...
+
+    @property
+    def batch(self) -> tuple[Any, Any]:
+        """The inputs and the targets."""
+
+    def __call__(self, at: Tensor | None = None) -> Any:
+        """The model's output, with the step's dropout masks. It leaves the buffers as they are.
+
+        It can be differentiated, unless it is taken `at` other weights.
+        """
+
+
 class Gradient(ABC):
     """The gradient of the loss on one step's batch, as a function of the parameters."""
 
@@ -90,6 +113,10 @@ class Gradient(ABC):
     def descend(self, y: Tensor, lr: Rate, weight_decay: Rate) -> None:
         """One plain SGD step, which a driver may be able to take without forming the gradient."""
         add_scaled(y, add_scaled(self(y), y, weight_decay), lr, -1)
+
+    def add_to_loss(self, term: Callable[[Forward], Tensor]) -> None:
+        """From now on, be the gradient of the loss plus `term`."""
+        raise InputError(NO_FORWARD)
 
 
 class Packing(ABC):
@@ -133,6 +160,8 @@ class Algorithm(Settings, ABC):
 
     needs_everyone: ClassVar[bool] = False
     """Whether every client must take part in every round."""
+    steps_on_server: ClassVar[bool] = False
+    """Whether workers only gather gradients, so that their model never moves."""
 
     def __new__(cls, *_: Any, **settings: Any) -> Self:
         self = super().__new__(cls)
@@ -230,6 +259,14 @@ class Algorithm(Settings, ABC):
         """The entries of the upload that travel packed, by name. `compression` passes over them."""
         return {}
 
+    def added_loss(self, worker: Worker, forward: Forward) -> Tensor:
+        """A term that joins the loss in each gradient. The history's loss stays without it."""
+        return worker.y.new_zeros(())
+
+    def client_weights(self, x: Tensor, memory: State) -> Tensor:
+        """The model that a client with this `memory` would use, and is scored with. Read only."""
+        return x
+
     def prepare(self, g: Tensor, at: Tensor, round: Round) -> Tensor:
         """Clip the gradient `g`, taken at `at`, and then add weight decay. In place."""
         _check_not_hidden(self, "clip")
@@ -261,6 +298,24 @@ def changes_gradients(algorithm: Algorithm) -> bool:
     """Whether `prepare` does more than add weight decay. If not, a shortcut may leave it out."""
     clips = algorithm.clip_value is not None or algorithm.clip_norm is not None
     return clips or overrides(algorithm, Algorithm, "prepare", "clip")
+
+
+def adds_to_loss(algorithm: Algorithm) -> bool:
+    return overrides(algorithm, Algorithm, "added_loss")
+
+
+def has_client_models(algorithm: Algorithm) -> bool:
+    """Whether a client would use anything but the server's model."""
+    return overrides(algorithm, Algorithm, "client_weights")
+
+
+def sgd_step(algorithm: Algorithm, worker: Worker, gradient: Gradient) -> None:
+    """y −= lr·g, on the prepared gradient."""
+    y, round = worker.y, worker.round
+    if changes_gradients(algorithm):
+        add_scaled(y, algorithm.prepare(gradient(y), y, round), round.lr, -1)
+    else:
+        gradient.descend(y, round.lr, round.weight_decay)
 
 
 def _is_default(value: Any, setting: Field[Any]) -> bool:

@@ -27,6 +27,19 @@ _SGD = SGD()
 
 
 @dataclass(frozen=True, kw_only=True)
+class MeanChange(Algorithm):
+    """x += η·D, for an algorithm that is defined by its workers' step."""
+
+    server_lr: NonNegative = 1.0
+
+    def finish(self, worker: Worker) -> State:
+        return {"delta": worker.y.sub_(worker.x)}
+
+    def apply(self, x: Tensor, state: State, mean: State, round: Round) -> None:
+        x.add_(mean["delta"], alpha=self.server_lr)
+
+
+@dataclass(frozen=True, kw_only=True)
 class LocalSteps(Algorithm):
     """Workers step with one rule, and the server feeds their mean change D to another.
 
@@ -108,7 +121,8 @@ class LocalSteps(Algorithm):
 
     @property
     def only_descends(self) -> bool:
-        return self._is_plain_sgd and not overrides(self, LocalSteps, "start", "begin", "step")
+        hooks = "start", "begin", "step", "added_loss"
+        return self._is_plain_sgd and not overrides(self, LocalSteps, *hooks)
 
     @cached_property
     def _worker_rule(self) -> Rule:

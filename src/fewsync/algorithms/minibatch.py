@@ -15,6 +15,8 @@ from fewsync.core.state import State
 class MinibatchSGD(Algorithm):
     """Every gradient of the round is taken at x; their mean is clipped and makes one step."""
 
+    steps_on_server = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self.rule()  # A rule checks its own settings.

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from fewsync.algorithms.interface import Algorithm
+from fewsync.algorithms.interface import NO_FORWARD, Algorithm, adds_to_loss
 from fewsync.core.errors import InputError
 from fewsync.core.layout import trainable_parameters
 from fewsync.core.ranks import Ranks
@@ -51,6 +51,8 @@ def site_of(model: nn.Module, ranks: Ranks) -> Ranks | None:
 
 
 def check_algorithm(algorithm: Algorithm, ranks: Ranks) -> None:
+    if adds_to_loss(algorithm):
+        raise InputError(NO_FORWARD)
     if algorithm.asynchrony and algorithm.asynchrony.concurrency not in (None, ranks.size):
         raise InputError("A sync waits for every rank, so concurrency is for simulations only.")
 

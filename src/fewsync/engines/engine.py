@@ -10,11 +10,12 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from fewsync.algorithms.interface import Algorithm, Round
+from fewsync.algorithms.interface import Algorithm, Round, adds_to_loss
 from fewsync.core.state import State, cloned, prefixed, size_in_bytes, under
 from fewsync.engines.batch import moved
 from fewsync.engines.order import Augment, Task
 from fewsync.engines.replica import Template
+from fewsync.engines.trace import NoGraph
 from fewsync.rounds.aggregate import Aggregator, Total, Update, is_finite
 from fewsync.rounds.client import Client
 from fewsync.rounds.server import Broadcast
@@ -82,6 +83,8 @@ class Engine(ABC):
     """A shortcut never has the last word on a failure: `loop` takes that client again."""
 
     def __init__(self, job: Job) -> None:
+        if self.is_shortcut and adds_to_loss(job.algorithm):
+            raise NoGraph("the algorithm adds a term to the loss")
         self.job = job
 
     def groups(self, tasks: Sequence[Task], threads: int) -> list[Sequence[Task]]:

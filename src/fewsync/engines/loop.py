@@ -3,18 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fewsync.algorithms.interface import Round
+from fewsync.algorithms.interface import Round, adds_to_loss
 from fewsync.core.errors import FewsyncError, InputError
 from fewsync.engines.batch import Batch
 from fewsync.engines.engine import Engine, Job, Steps, Tally, on_device
 from fewsync.engines.order import Order, Task
 from fewsync.engines.replica import Replica
 from fewsync.rounds.client import Client
-from fewsync.rounds.gradient import ModuleGradient
+from fewsync.rounds.gradient import ModuleForward, ModuleGradient
 from fewsync.rounds.server import Broadcast
 
 
@@ -63,12 +64,17 @@ class LoopEngine(Engine):
         memory = self.memory_of(task, broadcast.x)
         client = Client.start(job.algorithm, broadcast, weights.y, memory, round)
         steps, gradients = Steps(torch.from_numpy(order.counts)[None], replica.device), 0
+        has_term, forward = adds_to_loss(job.algorithm), None
         for step in range(task.steps):
             if job.cancelled.is_set():
                 return
             batch = task.load(order.indices(0, step), step, job.augment, replica.device)
             backward = partial(self._backward, replica, batch, task.seed, step)
-            client.step(gradient := ModuleGradient(replica.module, weights, backward))
+            if has_term:
+                run = partial(self._output, replica, batch, task.seed, step)
+                forward = ModuleForward(replica.module, weights, replica.widened(batch).pair(), run)
+            gradient = ModuleGradient(replica.module, weights, backward, forward=forward)
+            client.step(gradient)
             weights.add_up_aliased_steps()
             if gradient.loss is not None:
                 steps.losses[0, step] = gradient.loss
@@ -81,6 +87,10 @@ class LoopEngine(Engine):
             replica.take_reassigned()
         steps.gradients[0] = gradients
         self.finish([task], client, replica.buffers(), steps, tally)
+
+    def _output(self, replica: Replica, batch: Batch, seed: int, step: int) -> Any:
+        with replica.acting(), self.job.template.randomness.of(seed, step, replica.device):
+            return replica.forward(batch.map(torch.clone))[0]
 
     def _backward(self, replica: Replica, batch: Batch, seed: int, step: int) -> Tensor:
         draws = self.job.template.randomness.of(seed, step, replica.device)

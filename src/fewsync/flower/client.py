@@ -22,7 +22,7 @@ from fewsync.flower.memory import recall, remember
 from fewsync.flower.protocol import BROADCAST, UPDATE, Task, describe, fingerprint
 from fewsync.flower.records import from_record, to_record
 from fewsync.rounds.client import Client
-from fewsync.rounds.gradient import ModuleGradient
+from fewsync.rounds.gradient import ModuleForward, ModuleGradient
 from fewsync.rounds.server import Broadcast
 from fewsync.rounds.weights import FlatWeights
 
@@ -118,6 +118,10 @@ def _take_steps(
     """Returns the mean loss over the steps' examples."""
     objective, device = Objective(loss), weights.y.device
 
+    def output(batch: Batch, generators: GeneratorStates) -> Any:
+        generators.restore()
+        return objective(model, loss, batch)[0]
+
     def backward(batch: Batch, generators: GeneratorStates) -> Tensor:
         generators.restore()
         value = objective(model, loss, batch)[1]
@@ -128,7 +132,9 @@ def _take_steps(
     losses, sizes = [], []
     for data in steps:
         batch = as_batch(data, "this node's data", model).to(device)
-        gradient = ModuleGradient(model, weights, partial(backward, batch, GeneratorStates(device)))
+        step = batch, GeneratorStates(device)
+        forward = ModuleForward(model, weights, batch.pair(), partial(output, *step))
+        gradient = ModuleGradient(model, weights, partial(backward, *step), forward=forward)
         client.step(gradient)
         weights.add_up_aliased_steps()
         if gradient.loss is not None:

@@ -1,12 +1,13 @@
 """A client's side of a round: the only caller of an algorithm's `start`, `step` and `finish`."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from fewsync.algorithms.interface import Algorithm, Gradient, Round, Worker
+from fewsync.algorithms.interface import Algorithm, Forward, Gradient, Round, Worker, adds_to_loss
 from fewsync.core.buffers import buffer_changes
 from fewsync.core.state import State, prefixed
 from fewsync.rounds.aggregate import Update
@@ -31,6 +32,8 @@ class Client:
 
     def step(self, gradient: Gradient) -> None:
         y = self.worker.y
+        if adds_to_loss(self.algorithm):
+            gradient.add_to_loss(partial(self.algorithm.added_loss, self.worker))
         self.algorithm.step(self.worker, gradient)
         self._keep_in(y)
 
@@ -58,11 +61,22 @@ class FunctionGradient(Gradient):
         return self._function(at)
 
 
-def blank_update(algorithm: Algorithm, broadcast: Broadcast, round: Round) -> Update:
-    """Zeros in the shape of this round's update, for a process that has nothing to add."""
+class _StandIn(FunctionGradient):
+    def add_to_loss(self, term: Callable[[Forward], Tensor]) -> None:
+        """It stands for the gradient of the whole."""
+
+
+def stand_in_update(algorithm: Algorithm, broadcast: Broadcast, round: Round, g: float) -> Update:
+    """The update after one step on a gradient that is `g` everywhere."""
     x = broadcast.x
     client = Client.start(
         algorithm, broadcast, torch.empty_like(x), algorithm.init_memory(x), round
     )
-    client.step(FunctionGradient(torch.zeros_like))
-    return {name: torch.zeros_like(v) for name, v in client.finish(broadcast.buffers).items()}
+    client.step(_StandIn(lambda at: torch.full_like(at, g)))
+    return client.finish(broadcast.buffers)
+
+
+def blank_update(algorithm: Algorithm, broadcast: Broadcast, round: Round) -> Update:
+    """Zeros in the shape of this round's update, for a process that has nothing to add."""
+    update = stand_in_update(algorithm, broadcast, round, 0.0)
+    return {name: torch.zeros_like(value) for name, value in update.items()}

@@ -1,13 +1,52 @@
 """The gradient function that an algorithm's step is given, from a module's own `backward`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fewsync.algorithms.interface import Gradient, Rate
+from fewsync.algorithms.interface import Forward, Gradient, Rate
 from fewsync.core.buffers import set_buffers
 from fewsync.rounds.weights import FlatWeights
+
+
+@contextmanager
+def _weights_at(weights: FlatWeights, at: Tensor) -> Iterator[None]:
+    local = weights.y.clone()
+    weights.y.copy_(at)
+    weights.push()
+    try:
+        yield
+    finally:
+        weights.y.copy_(local)
+        weights.push()
+
+
+def _buffers_of(module: nn.Module) -> dict[str, Tensor]:
+    return {name: buffer.detach().clone() for name, buffer in module.named_buffers()}
+
+
+@dataclass(frozen=True)
+class ModuleForward:
+    """A `Forward`. Each call of `run` must see the same batch and make the same random draws."""
+
+    model: nn.Module
+    weights: FlatWeights
+    batch: tuple[Any, Any]
+    run: Callable[[], Any]
+
+    def __call__(self, at: Tensor | None = None) -> Any:
+        buffers = _buffers_of(self.model)
+        if at is None:
+            output = self.run()
+        else:
+            with _weights_at(self.weights, at), torch.no_grad():
+                output = self.run()
+        set_buffers(self.model, buffers)
+        return output
 
 
 class ModuleGradient(Gradient):
@@ -18,6 +57,7 @@ class ModuleGradient(Gradient):
             batch and make the same random draws.
         taken: Whether `grad` already holds the gradient at `weights.y`, as in a user's own loop.
         scale: The factor that a `GradScaler` leaves on `grad`.
+        forward: For an algorithm that adds to the loss.
     """
 
     def __init__(
@@ -27,7 +67,10 @@ class ModuleGradient(Gradient):
         backward: Callable[[], Tensor | None],
         taken: bool = False,
         scale: Tensor | None = None,
+        forward: Forward | None = None,
     ) -> None:
+        self._forward = forward
+        self._term: Callable[[Forward], Tensor] | None = None
         self._module, self._weights, self._backward = module, weights, backward
         self._buffers_moved, self._scale = taken, scale
         # A step may move `y` before it asks, as one that looks ahead does.
@@ -58,14 +101,16 @@ class ModuleGradient(Gradient):
             if parameter.grad is not None and lr:
                 view.add_(parameter.grad.detach().to(view.dtype), alpha=-lr)
 
+    def add_to_loss(self, term: Callable[[Forward], Tensor]) -> None:
+        if self._forward is None:
+            super().add_to_loss(term)
+        self._term = term
+
     def _fill_grad(self, at: Tensor) -> None:
         y = self._weights.y
         if at.data_ptr() != y.data_ptr():
-            local = y.clone()
-            y.copy_(at)
-            self._differentiate()
-            y.copy_(local)
-            self._weights.push()
+            with _weights_at(self._weights, at):
+                self._differentiate()
         elif self._taken_at is None or self._taken_at != y._version:
             self._differentiate()
         self._taken_at = None
@@ -73,13 +118,16 @@ class ModuleGradient(Gradient):
 
     def _differentiate(self) -> None:
         # Only a step's first gradient may move the buffers.
-        buffers = self._module.named_buffers() if self._buffers_moved else ()
-        kept = {name: buffer.detach().clone() for name, buffer in buffers}
+        kept = _buffers_of(self._module) if self._buffers_moved else {}
         self._weights.push()
         self._weights.clear_gradients()
         with torch.enable_grad():
             loss = self._backward()
         self._weights.pull()
+        if self._term is not None and self._forward is not None:
+            with torch.enable_grad():
+                if (term := self._term(self._forward)).requires_grad:
+                    torch.autograd.backward(term)
         set_buffers(self._module, kept)
         self._buffers_moved = True
         if self.loss is None and isinstance(loss, Tensor):

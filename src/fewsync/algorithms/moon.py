@@ -1,0 +1,66 @@
+"""MOON (Li, He and Song)."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from fewsync.algorithms.interface import Forward, Gradient, Worker, sgd_step
+from fewsync.algorithms.local_steps import MeanChange
+from fewsync.core.errors import InputError, unknown_name
+from fewsync.core.settings import NonNegative, Positive
+from fewsync.core.state import State, cloned
+
+
+@dataclass(frozen=True, kw_only=True)
+class MOON(MeanChange):
+    """A contrastive loss keeps a client's features near the server's model's (Li, He and Song).
+
+    a and b are the cosines of the features with the server's model's and with those of this
+    client's previous model. The loss gains μ times the cross-entropy of (a, b)/T, with a as the
+    target. The features are the output of `layer`, or by default the input of the last layer.
+    """
+
+    mu: NonNegative = 1.0
+    temperature: Positive = 0.5
+    layer: str | None = None
+
+    def search_space(self) -> dict[str, tuple[float, float]]:
+        return super().search_space() | {"mu": (0.1, 10)}
+
+    def init_memory(self, x: Tensor) -> State:
+        return {"previous": x.clone()}
+
+    def begin(self, worker: Worker) -> None:
+        worker.state = cloned(worker.memory)
+
+    def step(self, worker: Worker, gradient: Gradient) -> None:
+        sgd_step(self, worker, gradient)
+        worker.memory["previous"].copy_(worker.y)
+
+    def added_loss(self, worker: Worker, forward: Forward) -> Tensor:
+        servers = self._features(forward, worker.x)
+        previous = self._features(forward, worker.state["previous"])
+        own = self._features(forward, None)
+        gap = F.cosine_similarity(own, previous) - F.cosine_similarity(own, servers)
+        return -self.mu * F.logsigmoid(-gap / self.temperature).mean()
+
+    def _features(self, forward: Forward, at: Tensor | None) -> Tensor:
+        layers, seen = dict(forward.model.named_modules()), []
+        if self.layer is not None and self.layer not in layers:
+            raise unknown_name("layer", str(self.layer), filter(None, layers))
+        weighted = [name for name, layer in layers.items() if list(layer.parameters(False))]
+        name = weighted[-1] if self.layer is None else self.layer
+
+        def note(_: Any, inputs: Any, output: Any) -> None:
+            value = inputs if self.layer is None else output
+            value = value[0] if isinstance(value, tuple) and value else value
+            if isinstance(value, Tensor) and value.is_floating_point():
+                seen.append(value.reshape(len(value), -1).clone())  # A ReLU may work in place.
+
+        with layers[name].register_forward_hook(note):
+            forward(at)
+        if not seen:
+            raise InputError(f"MOON finds no features at {name!r}. Give it another layer.")
+        return seen[-1]

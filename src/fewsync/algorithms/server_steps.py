@@ -1,0 +1,58 @@
+"""Plain SGD on the workers, and a server that works out the length of its own step."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fewsync.algorithms.interface import Algorithm, Gradient, Round, Worker, sgd_step
+from fewsync.core.settings import NonNegative, Positive
+from fewsync.core.state import State
+
+
+@dataclass(frozen=True, kw_only=True)
+class FedNova(Algorithm):
+    """Each worker's change counts by the step, however many steps it took (Wang et al.).
+
+    With K a worker's steps and Δ its change, x += η · mean(K) · mean(Δ / K).
+    """
+
+    server_lr: NonNegative = 1.0
+
+    def begin(self, worker: Worker) -> None:
+        worker.state = {"steps": torch.zeros_like(worker.y[..., :1])}
+
+    def step(self, worker: Worker, gradient: Gradient) -> None:
+        sgd_step(self, worker, gradient)
+        worker.state["steps"].add_(1)
+
+    def finish(self, worker: Worker) -> State:
+        steps = worker.state["steps"]
+        return {"delta": worker.y.sub_(worker.x).div_(steps), "steps": steps}
+
+    def apply(self, x: Tensor, state: State, mean: State, round: Round) -> None:
+        x.addcmul_(mean["delta"], mean["steps"], value=self.server_lr)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FedExP(Algorithm):
+    """The more the workers disagree, the longer the server's step (Jhunjhunwala et al.).
+
+    With Δ a worker's change and D their mean, x += max(1, mean‖Δ‖² / (2·(‖D‖² + ε))) · D.
+    """
+
+    eps: Positive = 1e-3
+
+    def search_space(self) -> dict[str, tuple[float, float]]:
+        return super().search_space() | {"eps": (1e-4, 1e-2)}
+
+    def step(self, worker: Worker, gradient: Gradient) -> None:
+        sgd_step(self, worker, gradient)
+
+    def finish(self, worker: Worker) -> State:
+        delta = worker.y.sub_(worker.x)
+        return {"delta": delta, "squared_norm": delta.square().sum(-1, keepdim=True)}
+
+    def apply(self, x: Tensor, state: State, mean: State, round: Round) -> None:
+        agreed = mean["delta"].square().sum(-1, keepdim=True)
+        x.addcmul_(mean["delta"], (mean["squared_norm"] / (2 * (agreed + self.eps))).clamp_(min=1))

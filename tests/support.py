@@ -56,6 +56,21 @@ def make_mlp(*middle, width=8, seed=0):
     return nn.Sequential(nn.Linear(4, width), *middle, nn.Tanh(), nn.Linear(width, 3)).double()
 
 
+class Tables(nn.Module):
+    """Its first batch fills two buffers, which then stay as they are."""
+
+    def __init__(self, start):
+        super().__init__()
+        self.register_buffer("order", start)
+        self.register_buffer("scale", start)
+
+    def forward(self, x):
+        if self.order is None or not self.order.numel():
+            self.order = torch.arange(x.shape[1])
+            self.scale = self.order / 2
+        return x[:, self.order] * self.scale
+
+
 def plain_fedavg(model, clients, rounds, steps, loss=F.cross_entropy, **sgd):
     """Full-batch FedAvg, weighted by examples, with `torch.optim.SGD` and state dicts."""
     model = copy.deepcopy(model)

@@ -38,15 +38,23 @@ def with_setting(base, name):
 
 @pytest.mark.parametrize(
     ("base", "name"),
-    [(fewsync.LocalAdam, "clip"), (fewsync.DiLoCo, "clip"), (fewsync.FedAvg, "start")],
+    [
+        (fewsync.LocalAdam, "clip"),
+        (fewsync.DiLoCo, "clip"),
+        (fewsync.FedAvg, "start"),
+        (fewsync.LocalAdam, "prepare"),
+        (fewsync.MinibatchSGD, "prepare"),
+        (fewsync.FedAvg, "server_rate"),
+    ],
 )
 def test_a_setting_that_hides_a_hook_is_named(base, name):
     with pytest.raises(fewsync.InputError, match=f"Mine has a setting called {name}"):
         distance_moved(with_setting(base, name)())
 
 
-def test_a_setting_may_hide_a_hook_that_is_not_needed():
-    mine = with_setting(fewsync.FedAvg, "clip")()
+@pytest.mark.parametrize("name", ["clip", "prepare"])
+def test_a_setting_may_hide_a_hook_that_is_not_needed(name):
+    mine = with_setting(fewsync.FedAvg, name)()
     assert distance_moved(mine) == distance_moved(fewsync.FedAvg())
 
 

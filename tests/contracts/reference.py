@@ -18,8 +18,10 @@ def _mean(job, states):
     sizes = [len(targets) if job.weighting == "examples" else 1 for _, targets in job.clients]
     mean = {}
     for name, first in states[0].items():
-        value = sum(s[name].double() * n for s, n in zip(states, sizes, strict=True)) / sum(sizes)
-        mean[name] = (value if first.is_floating_point() else value.round()).to(first.dtype)
+        wide = torch.promote_types(first.dtype, torch.float64)
+        value = sum(s[name].to(wide) * n for s, n in zip(states, sizes, strict=True)) / sum(sizes)
+        is_whole = not (first.is_floating_point() or first.is_complex())
+        mean[name] = (value.round() if is_whole else value).to(first.dtype)
     return mean
 
 

@@ -59,6 +59,22 @@ class Centres(nn.Module):
         return x - self.centre
 
 
+class Shuffles(nn.Module):
+    """Its first batch makes an integer, a boolean and a complex buffer."""
+
+    def __init__(self, start):
+        super().__init__()
+        for name in ("order", "kept", "turn"):
+            self.register_buffer(name, start)
+
+    def forward(self, x):
+        if self.order is None or not self.order.numel():
+            self.order = torch.arange(x.shape[1])
+            self.kept, self.turn = self.order > 1, self.order * 0.5j
+        self.order = self.order.roll(1)
+        return x[:, self.order] * self.kept + self.turn.imag
+
+
 def frozen_and_tied():
     model = make_mlp(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
     model[3].weight = model[1].weight
@@ -122,8 +138,9 @@ def test_a_second_gradient_leaves_no_trace_in_the_model(name, train):
 
 @needs("new buffers")
 @pytest.mark.parametrize("start", [torch.zeros(0), None], ids=["resized", "made"])
-def test_a_buffer_that_a_forward_pass_shapes(start, train):
-    job = Federation(make_model=lambda: make_mlp(Centres(start)))
+@pytest.mark.parametrize("layer", [Centres, Shuffles])
+def test_a_buffer_that_a_forward_pass_shapes(layer, start, train):
+    job = Federation(make_model=lambda: make_mlp(layer(start)))
     assert_same(train(job), reference.fedavg(job))
 
 

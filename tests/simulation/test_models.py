@@ -12,7 +12,17 @@ from torch.utils.checkpoint import checkpoint
 
 import fewsync
 from fewsync.algorithms.catalogue import ALGORITHMS
-from tests.support import ENGINES, assert_same_model, flat, make_clients, make_mlp, plain_fedavg
+from fewsync.engines.batch import Batch
+from fewsync.engines.objective import Objective
+from tests.support import (
+    ENGINES,
+    Tables,
+    assert_same_model,
+    flat,
+    make_clients,
+    make_mlp,
+    plain_fedavg,
+)
 
 every_engine = pytest.mark.parametrize("engine", ENGINES)
 FULL = {"rounds": 2, "local_steps": 3, "batch_size": None}
@@ -263,3 +273,26 @@ def test_simulating_inside_no_grad_still_trains():
     with torch.no_grad():
         found = trained(model, clients)
     assert_same_model(found, plain_fedavg(model, clients, 2, 3, lr=0.1))
+
+
+@pytest.mark.parametrize("start", [torch.zeros(0), None], ids=["resized", "made"])
+def test_stale_clients_do_not_add_a_new_buffer_to_itself(start):
+    model, algorithm = make_mlp(Tables(start)), fewsync.FedBuff(concurrency=6)
+    result = fewsync.simulate(
+        model, make_clients([4] * 8), algorithm, clients_per_round=2, rounds=6
+    )
+    assert result.history[1]["staleness"] == 1
+    torch.testing.assert_close(result.model[1].order, torch.arange(8))
+    torch.testing.assert_close(result.model[1].scale, torch.arange(8) / 2)
+
+
+def test_a_way_of_calling_the_model_that_fails_draws_nothing():
+    class Noisy(nn.Linear):
+        def forward(self, x):
+            return {"logits": super().forward(x) + torch.randn(len(x), 3)}
+
+    model, ((x, y),) = Noisy(4, 3).double(), make_clients([5])
+    torch.manual_seed(0)
+    expected = F.cross_entropy(model(x)["logits"], y)
+    torch.manual_seed(0)
+    assert Objective(F.cross_entropy)(model, F.cross_entropy, Batch.of(x, y))[1] == expected

@@ -14,7 +14,7 @@ import fewsync
 from benchmarks.slow_link import slow_link
 from tests import command
 from tests.ranks import can_make_namespaces, started
-from tests.support import assert_same_history, assert_same_model, make_clients, make_mlp
+from tests.support import Tables, assert_same_history, assert_same_model, make_clients, make_mlp
 
 
 def run(algorithm, model_seed=0, spoil=False, **options):
@@ -120,3 +120,13 @@ def test_the_command_across_two_network_namespaces(tmp_path):
     command.fewsync(f"run --algorithm scaffold --rounds 5 --out {tmp_path / 'alone'}")
     found, alone = (load_file(tmp_path / run / "model.safetensors") for run in ("rank0", "alone"))
     torch.testing.assert_close(found, alone, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("algorithm", [fewsync.FedAvg(), fewsync.FedBuff(concurrency=4)])
+def test_a_buffer_that_only_one_rank_has_made(algorithm, two_ranks):
+    def work(rank):
+        model, clients = make_mlp(Tables(None)), make_clients([4] * 5)
+        return fewsync.simulate(model, clients, algorithm, clients_per_round=1, rounds=4)
+
+    for found in two_ranks(work):
+        assert_same_run(found, work(0))

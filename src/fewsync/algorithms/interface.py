@@ -19,6 +19,7 @@ Outside `added_loss`, an algorithm knows nothing of models, data or transport. T
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import MISSING, Field, dataclass, field, fields
+from inspect import isfunction
 from typing import Any, ClassVar, Literal, Protocol, Self, TypeAlias
 
 import torch
@@ -269,7 +270,6 @@ class Algorithm(Settings, ABC):
 
     def prepare(self, g: Tensor, at: Tensor, round: Round) -> Tensor:
         """Clip the gradient `g`, taken at `at`, and then add weight decay. In place."""
-        _check_not_hidden(self, "clip")
         return add_scaled(self.clip(g, round), at, round.weight_decay)
 
     def clip(self, g: Tensor, round: Round) -> Tensor:
@@ -326,9 +326,17 @@ def _is_default(value: Any, setting: Field[Any]) -> bool:
     return bool(value == default)
 
 
+def blame_hidden_hook(algorithm: Algorithm, error: TypeError) -> None:
+    """A setting may have the name of a hook that is never called, so this waits for the call."""
+    if "is not callable" in str(error):
+        for setting in fields(algorithm):
+            if any(isfunction(vars(base).get(setting.name)) for base in type(algorithm).__mro__):
+                _check_not_hidden(algorithm, setting.name)
+
+
 def _check_not_hidden(algorithm: Algorithm, hook: str) -> None:
     if not callable(getattr(algorithm, hook)):
         raise InputError(
             f"{type(algorithm).__name__} has a setting called {hook}, which hides the method "
-            f"Algorithm.{hook}. Give the setting another name."
+            "of that name. Give the setting another name."
         )

@@ -4,6 +4,9 @@ Workers report how much each buffer changed. A buffer that nobody changes theref
 as it was, even one that holds infinities or integers too large for a float. Where there is nothing
 to measure from, they report the value itself: a forward pass may make a buffer, resize it, or
 replace the infinity that an observer of ranges starts from.
+
+A buffer that was made or resized comes with ones, under a name such as "table.torch.int64". That
+tells the server its dtype, and their mean is the share of workers that sent a value, not a change.
 """
 
 from collections.abc import Mapping
@@ -23,6 +26,11 @@ def shared_buffers(model: nn.Module) -> State:
     return {name: buffer for name, buffer in model.named_buffers() if name in saved}
 
 
+def is_placeholder(held: Tensor, value: Tensor) -> bool:
+    """Whether `held` only kept a place, as ``torch.empty(0)`` does, and its dtype means nothing."""
+    return held.dtype != value.dtype and not held.numel() and value.numel() > 0
+
+
 def set_buffers(model: nn.Module, values: Mapping[str, Tensor]) -> None:
     """Copy `values` into the model's tensors of those names, resizing them where need be."""
     for name, value in values.items():
@@ -31,7 +39,8 @@ def set_buffers(model: nn.Module, values: Mapping[str, Tensor]) -> None:
         for step in filter(None, path.split(".")):  # TorchScript has no `get_submodule`.
             owner = getattr(owner, step)
         held = getattr(owner, key, None)
-        if held is None or held.requires_grad:  # A forward pass makes it, or left a graph on it.
+        # A forward pass makes it, fills a placeholder, or left a graph on it.
+        if held is None or is_placeholder(held, value) or held.requires_grad:
             vars(owner).pop(key, None)
             owner._buffers[key] = value.clone()
         elif held.shape == value.shape and held.is_contiguous():
@@ -42,21 +51,36 @@ def set_buffers(model: nn.Module, values: Mapping[str, Tensor]) -> None:
 
 def buffer_changes(after: Mapping[str, Tensor], before: Mapping[str, Tensor]) -> State:
     """What a worker reports. Both may have a leading axis of workers."""
-    return {
-        name: _change(new.detach(), before.get(name))
-        for name, new in after.items()
-        if name in before or new.is_floating_point()  # A change does not tell an integer's dtype.
-    }
+    changes: State = {}
+    for name, new in after.items():
+        if name in before and before[name].shape == new.shape:
+            changes[name] = _change(new.detach(), before[name])
+        else:
+            changes[name] = _change(new.detach(), torch.zeros_like(new))
+            changes[f"{name}.{new.dtype}"] = torch.ones_like(changes[name])
+    return changes
 
 
 def changed_buffers(before: Mapping[str, Tensor], mean_changes: Mapping[str, Tensor]) -> State:
     """The buffers after a round: integers take the nearest value and booleans the majority's."""
-    return dict(before) | {n: _changed(before.get(n), change) for n, change in mean_changes.items()}
+    buffers, changes = dict(before), dict(mean_changes)
+    for key, share in mean_changes.items():
+        name, _, dtype = key.rpartition(".torch.")
+        if name in mean_changes:
+            del changes[key]
+            old, zeros = before.get(name), _zeros(share, getattr(torch, dtype))
+            if old is None or old.shape != zeros.shape:
+                buffers[name], changes[name] = zeros, changes[name] / share
+            else:  # They are stale: the server has had the buffer from others since they began.
+                changes[name] = changes[name] - share * _change(old, zeros).nan_to_num(0, 0, 0)
+    return buffers | {name: _changed(buffers[name], change) for name, change in changes.items()}
 
 
-def _change(new: Tensor, old: Tensor | None) -> Tensor:
-    if old is None or old.shape != new.shape:
-        old = torch.zeros_like(new)
+def _zeros(change: Tensor, dtype: torch.dtype) -> Tensor:
+    return change.new_zeros(change.shape[:-1] if dtype.is_complex else change.shape, dtype=dtype)
+
+
+def _change(new: Tensor, old: Tensor) -> Tensor:
     if new.is_complex():
         return _change(torch.view_as_real(new), torch.view_as_real(old))
     if not old.is_floating_point():
@@ -68,13 +92,9 @@ def _change(new: Tensor, old: Tensor | None) -> Tensor:
     return torch.where((new == old) | ((new != new) & (old != old)), 0, change)
 
 
-def _changed(old: Tensor | None, change: Tensor) -> Tensor:
-    if old is None:
-        return change
+def _changed(old: Tensor, change: Tensor) -> Tensor:
     if old.is_complex():
         return torch.view_as_complex(_changed(torch.view_as_real(old), change))
-    if old.shape != change.shape:
-        old = old.new_zeros(change.shape)
     if not old.is_floating_point():
         return (old.long() + change.round().long()).to(old.dtype)
     return torch.where(old.isfinite() | (change == 0), old + change, change).to(old.dtype)

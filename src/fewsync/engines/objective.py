@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from fewsync.core.buffers import set_buffers
 from fewsync.core.errors import InputError
+from fewsync.core.seeding import GeneratorStates
 from fewsync.engines.batch import TARGET_KEYS, Batch, forward_signature
 from fewsync.engines.labels import Classification, LabelWatch
 
@@ -79,6 +80,7 @@ class Objective:
     def _first_call(self, model: nn.Module, loss: Loss, batch: Batch) -> tuple[Any, Tensor]:
         inputs, targets = batch.pair()
         buffers = {name: buffer.detach().clone() for name, buffer in model.named_buffers()}
+        generators = GeneratorStates(*{parameter.device for parameter in model.parameters()})
         errors: list[Exception] = []
         for call in self._candidates(model, inputs, targets):
             try:
@@ -91,6 +93,7 @@ class Objective:
             except Exception as error:
                 errors.append(error)
                 set_buffers(model, buffers)
+                generators.restore()
             else:
                 self._calls[batch.structure] = call
                 self._note_guesses(call, batch)

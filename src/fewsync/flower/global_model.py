@@ -57,7 +57,8 @@ class GlobalModel:
 
     def unpack(self, tensors: State, fields: Mapping[str, Any]) -> None:
         saved, state = under("arrays", tensors), under("state", tensors)
-        self.map.add_buffers({name: saved[name] for name in fields.get("new_buffers", ())})
+        names = [*fields.get("new_buffers", ()), *self.server.buffers.keys() & saved.keys()]
+        self.map.add_buffers({name: saved[name] for name in names})
         arrays = to_record({key: saved[key] for key in fields["keys"]})
         buffers = self.map.read(arrays)[1]
         server = Server(self.server.algorithm, tensors["x"], buffers, state, fields["steps"])

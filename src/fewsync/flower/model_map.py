@@ -6,7 +6,7 @@ import torch
 from flwr.app import ArrayRecord
 from torch import Tensor, nn
 
-from fewsync.core.buffers import shared_buffers
+from fewsync.core.buffers import is_placeholder, shared_buffers
 from fewsync.core.layout import parameter_layout, trainable_parameters
 from fewsync.core.state import State
 from fewsync.flower.records import RecordError, check_names, check_shapes, from_record, to_array
@@ -32,6 +32,8 @@ class ModelMap:
             if name not in self._names:
                 self.new_buffers.append(name)
                 self._names[name], self._templates[name] = name, buffer.to("meta")
+            elif name in self._templates and is_placeholder(self._templates[name], buffer):
+                self._templates[name] = buffer.to("meta")
 
     def read(self, record: ArrayRecord) -> tuple[Tensor, State]:
         """The flat trainable parameters, and the buffers. Frozen weights are not even decoded."""
@@ -52,7 +54,8 @@ class ModelMap:
             if name := self._names[key]:
                 # Rounded here, or a client's own rounding would come back as part of its change.
                 rounded = tensors[name].to(self._templates[name].dtype)
-                array = to_array(rounded.to(getattr(torch, array.dtype)))
+                was_empty = 0 in array.shape
+                array = to_array(rounded if was_empty else rounded.to(getattr(torch, array.dtype)))
             record[key] = array
         for name in self.new_buffers:
             if name in buffers and name not in record:

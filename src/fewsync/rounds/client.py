@@ -7,7 +7,15 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from fewsync.algorithms.interface import Algorithm, Forward, Gradient, Round, Worker, adds_to_loss
+from fewsync.algorithms.interface import (
+    Algorithm,
+    Forward,
+    Gradient,
+    Round,
+    Worker,
+    adds_to_loss,
+    blame_hidden_hook,
+)
 from fewsync.core.buffers import buffer_changes
 from fewsync.core.state import State, prefixed
 from fewsync.rounds.aggregate import Update
@@ -34,7 +42,11 @@ class Client:
         y = self.worker.y
         if adds_to_loss(self.algorithm):
             gradient.add_to_loss(partial(self.algorithm.added_loss, self.worker))
-        self.algorithm.step(self.worker, gradient)
+        try:
+            self.algorithm.step(self.worker, gradient)
+        except TypeError as error:
+            blame_hidden_hook(self.algorithm, error)
+            raise
         self._keep_in(y)
 
     def finish(self, buffers: Mapping[str, Tensor]) -> Update:

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 from torch import Tensor
 
-from fewsync.algorithms.interface import Algorithm, Round
+from fewsync.algorithms.interface import Algorithm, Round, blame_hidden_hook
 from fewsync.core.buffers import changed_buffers
 from fewsync.core.state import State, cloned, size_in_bytes, under
 from fewsync.rounds.aggregate import Update, is_finite
@@ -57,6 +57,10 @@ class Server:
     def unchecked_step(self, mean: Update, round: Round) -> "Server":
         """For many runs in one tensor, where one that diverges must not stop the others."""
         x, state = self.x.clone(), cloned(self.state)
-        self.algorithm.apply(x, state, under("upload", mean), round)
+        try:
+            self.algorithm.apply(x, state, under("upload", mean), round)
+        except TypeError as error:
+            blame_hidden_hook(self.algorithm, error)
+            raise
         buffers = changed_buffers(self.buffers, under("buffer", mean))
         return Server(self.algorithm, x, buffers, state, self.steps + 1)

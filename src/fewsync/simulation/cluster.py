@@ -11,6 +11,7 @@ from fewsync.core.ranks import Ranks, launched_ranks
 from fewsync.core.state import State
 from fewsync.engines.batch import CPU
 from fewsync.engines.engine import Tally
+from fewsync.rounds.aggregate import check_same_shape
 
 Value = TypeVar("Value")
 
@@ -42,11 +43,18 @@ class Cluster:
             raise box[0]
         return cast(Value, box[0])
 
-    def reduce(self, tally: Tally, blank: Callable[[], State], dtype: torch.dtype) -> None:
-        """Sum `tally` over the ranks, in one all-reduce. `blank` gives zeros to an idle rank."""
+    def reduce(self, tally: Tally, dtype: torch.dtype) -> None:
+        """Sum `tally` over the ranks, in one all-reduce."""
         if self.size == 1:
             return
-        sums = dict(sorted((tally.total.sums or blank()).items()))
+        # A rank may have been idle, or its clients may have made a buffer that others have not.
+        sums = dict(tally.total.sums)
+        for shapes in self.ranks.gather({name: part.shape for name, part in sums.items()}):
+            for name, shape in shapes.items():
+                if name not in sums:
+                    sums[name] = tally.figures.new_zeros(shape, dtype=dtype)
+                check_same_shape(name, sums[name].shape, shape)
+        sums = dict(sorted(sums.items()))
         # One rank alone fills each cell of the figures, so two floats carry it without loss.
         coarse = tally.figures.to(dtype)
         parts = [*sums.values(), coarse, tally.figures - coarse]

@@ -6,15 +6,12 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from fewsync.algorithms.interface import Round
 from fewsync.core.seeding import Purpose, derive, seed_globals
-from fewsync.core.state import State
 from fewsync.engines.engine import Figure
 from fewsync.rounds.aggregate import Total
-from fewsync.rounds.client import blank_update
 from fewsync.rounds.server import Server
 from fewsync.runs.folder import Record
 from fewsync.simulation.cluster import Cluster
@@ -52,12 +49,8 @@ class Rounds:
             for n in {one.sent_in for one in training} - {number}
         } | {number: (broadcast, round)}
 
-        def blank() -> State:
-            travel = {"travel": torch.zeros_like(server.x)} if self.options.diagnostics else {}
-            return blank_update(server.algorithm, broadcast, round) | travel
-
         tally = self.trainer.train(training, sent, state.memories)
-        self.cluster.reduce(tally, blank, server.x.dtype)
+        self.cluster.reduce(tally, server.x.dtype)
         figures = tally.figures.cpu().numpy()
         weights, arrived = figures[:, Figure.WEIGHT], figures[:, Figure.BYTES] > 0
         counted = [training[row] for row in np.flatnonzero(weights).tolist()]

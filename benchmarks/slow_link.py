@@ -40,6 +40,7 @@ def slow_link(rate: str = "100mbit") -> Iterator[tuple[Host, Host]]:
         for host in (near, far):
             host.run(f"ip address add {host.address}/24 dev {DEVICE}")
             host.run("ip link set lo up")
-            host.run(f"ip link set {DEVICE} up")
+            # With offloading, many packets would be counted under one header.
+            host.run(f"ip link set {DEVICE} gso_max_segs 1 up")
             host.run(f"tc qdisc add dev {DEVICE} root tbf rate {rate} burst 64kb latency 50ms")
         yield near, far

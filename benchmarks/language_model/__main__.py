@@ -1,106 +1,78 @@
 """Run it as root with `python -m benchmarks.language_model TEXT`. Finished runs are kept."""
 
 import argparse
-import json
-import math
-import subprocess
-import sys
-from contextlib import ExitStack
 from pathlib import Path
+from statistics import fmean
 
-from benchmarks.language_model.methods import BASELINE, COMMON_PERIOD, METHODS
-from benchmarks.slow_link import slow_link
+from benchmarks.language_model.methods import LADDERS, METHODS
+from benchmarks.language_model.runs import Runs
+from benchmarks.language_model.search import search
 
-RATES = (2e-3, 6e-3, 1.8e-2)
-
-
-def complete(runs: list[dict], text: Path, results: Path, rate: str) -> list[dict]:
-    """`runs` with their curves, training those that `results` lacks."""
-
-    def curve_of(run: dict) -> list[dict] | None:
-        lines = results.read_text().splitlines() if results.exists() else []
-        return next((r["curve"] for r in map(json.loads, lines) if run.items() <= r.items()), None)
-
-    if missing := [run for run in runs if curve_of(run) is None]:
-        with slow_link(rate) as hosts, ExitStack() as stack:
-            ranks = []
-            for rank, host in enumerate(hosts):
-                command = host.command(
-                    *(f"MASTER_ADDR={hosts[0].address}", "MASTER_PORT=29500"),
-                    *("WORLD_SIZE=2", f"RANK={rank}", sys.executable),
-                    *("-m", "benchmarks.language_model.rank", str(text), str(results)),
-                    json.dumps(missing),
-                )
-                ranks.append(stack.enter_context(subprocess.Popen(command)))
-                stack.callback(ranks[-1].kill)
-            if any(rank.wait() for rank in ranks):
-                sys.exit("A rank failed.")
-    return [run | {"curve": curve_of(run)} for run in runs]
+STEPS, TIMED_STEPS, TRIALS, FIRST_RATE = 1152, 192, 8, 0.006
+TUNING_SEED, SEEDS = 0, (1, 2, 3)
+FAST = "1gbit"
+"""The link's rate changes no loss, so only the timed runs have a slow one."""
 
 
-def final_loss(run: dict) -> float:
-    loss = run["curve"][-1]["loss"]
-    return loss if math.isfinite(loss) else math.inf
+def tuned(runs: Runs, name: str) -> dict:
+    method = METHODS[name]
+    if method.tuned_as:
+        return tuned(runs, method.tuned_as)
+    lr = FIRST_RATE if method.baseline == name else tuned(runs, method.baseline)["lr"]
+
+    def loss_of(settings: dict) -> float:
+        run = {"method": name, "settings": settings, "seed": TUNING_SEED}
+        return runs.result(run | {"steps": STEPS, "stage": "tuning"}, FAST)["loss"]
+
+    return search(loss_of, method.start | {"lr": lr}, LADDERS, TRIALS)
 
 
-def table(runs: list[dict]) -> str:
-    baseline = next(run["curve"][-1] for run in runs if run["method"] == BASELINE)
-    lines = [
-        "| method | rate | final loss | over DDP's | MB | times fewer | seconds | share of DDP's |",
-        "|---|--:|--:|--:|--:|--:|--:|--:|",
+def final(runs: Runs, name: str) -> list[dict]:
+    run = {"method": name, "settings": tuned(runs, name), "steps": STEPS, "stage": "final"}
+    return [runs.result(run | {"seed": seed}, FAST) for seed in SEEDS]
+
+
+def loss_row(runs: Runs, name: str) -> list[str]:
+    both = final(runs, METHODS[name].baseline), final(runs, name)
+    (base_loss, loss), (base_bytes, nbytes) = (
+        [fmean(run[key] for run in seeds) for seeds in both] for key in ("loss", "bytes")
+    )
+    each = [own["loss"] / base["loss"] - 1 for base, own in zip(*both, strict=True)]
+    return [
+        ", ".join(f"`{key}` {value:g}" for key, value in tuned(runs, name).items()),
+        f"{loss:.3f}",
+        f"{loss / base_loss - 1:+.1%} ({min(each):+.1%} to {max(each):+.1%})",
+        f"{nbytes / 1e6:,.2f}",
+        f"{base_bytes / nbytes:,.0f}",
     ]
-    for run in runs:
-        end, edge = run["curve"][-1], "†" if run["lr"] in (RATES[0], RATES[-1]) else ""
-        lines.append(
-            f"| {run['method']} | {run['lr']}{edge} | {end['loss']:.3f} "
-            f"| {end['loss'] / baseline['loss'] - 1:+.1%} | {end['bytes'] / 1e6:,.0f} "
-            f"| {baseline['bytes'] / end['bytes']:.1f} | {end['seconds']:.0f} "
-            f"| {end['seconds'] / baseline['seconds']:.2f} |"
-        )
-    return "\n".join([*lines, "", "† at the edge of the grid"])
 
 
-def draw(runs: list[dict], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure((10, 4), layout="constrained")
-    by_time, by_bytes = figure.subplots(1, 2, sharey=True)
-    for run in runs:
-        seconds, sent, loss = (
-            [p[key] for p in run["curve"]] for key in ("seconds", "bytes", "loss")
-        )
-        style = {"color": "black"} if run["method"] == BASELINE else {}
-        by_time.plot(seconds, loss, ".-", label=run["method"], **style)
-        by_bytes.plot([count / 1e6 for count in sent], loss, ".-", **style)
-    by_time.set(xlabel="seconds", ylabel="validation loss (nats a character)")
-    by_bytes.set(xlabel="MB on the link, both directions", xscale="log")
-    figure.legend(loc="outside right center", frameon=False)
-    figure.savefig(path, dpi=130)
+def time_row(runs: Runs, name: str, link: str) -> list[str]:
+    run = {"method": name, "settings": tuned(runs, name), "seed": TUNING_SEED}
+    result = runs.result(run | {"steps": TIMED_STEPS, "stage": "tuning"}, link)
+    shares = (
+        result.get(f"seconds_{part}", 0) / result["seconds"] for part in ("waiting", "coding")
+    )
+    milliseconds = 1000 * result["seconds"] / TIMED_STEPS
+    return [f"{milliseconds:.1f}", *(f"{share:.1%}" if share else "" for share in shares)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="such as Tiny Shakespeare")
-    parser.add_argument("--periods", type=int, default=12, help=f"of {COMMON_PERIOD} steps each")
-    parser.add_argument("--tuning-periods", type=int, default=4)
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--time-on", metavar="RATE", help="time them on a link such as 100mbit")
     parser.add_argument("--out", type=Path, default=Path("runs/language-model"))
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
-    results = arguments.out / "runs.jsonl"
-
-    # The link's rate changes no loss, so tuning has a fast one.
-    tuning = {"stage": "tuning", "steps": arguments.tuning_periods * COMMON_PERIOD}
-    grid = [tuning | {"method": method, "lr": lr} for method in METHODS for lr in RATES]
-    tried = complete(grid, arguments.text, results, "10gbit")
-    winners = (
-        min((r for r in tried if r["method"] == method), key=final_loss) for method in METHODS
-    )
-    final = {"stage": "final", "steps": arguments.periods * COMMON_PERIOD}
-    chosen = [final | {"method": run["method"], "lr": run["lr"]} for run in winners]
-    runs = complete(chosen, arguments.text, results, "100mbit")
-
-    print(table(runs))
-    draw(runs, arguments.out / "slow-link.png")
+    link = arguments.time_on
+    columns = ["tuned", "loss", "over DDP's", "MB", "times fewer"]
+    columns = ["ms a step", "in syncs", "coding"] if link else columns
+    print("| method |", " | ".join(columns), "|\n|---|" + "--:|" * len(columns))
+    with Runs(arguments.text, arguments.out / "runs.jsonl") as runs:
+        for name in arguments.methods:
+            row = time_row(runs, name, link) if link else loss_row(runs, name)
+            print("|", " | ".join([name, *row]), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,17 +1,18 @@
-"""One rank's side: it trains each run that it is given, and rank 0 writes down the curves."""
+"""One rank's side. It reads runs, and prints what it measured of each, as lines of JSON."""
 
 import json
 import os
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
-from benchmarks.language_model.methods import COMMON_PERIOD, METHODS
+from benchmarks.language_model.methods import METHODS
 from examples import char_transformer as example
+from fewsync.algorithms.sparse import Sparse
 
 
 def bytes_on_the_link() -> int:
@@ -20,42 +21,59 @@ def bytes_on_the_link() -> int:
     return sum(int((counters / name).read_text()) for name in ("tx_bytes", "rx_bytes"))
 
 
-def train(text: Tensor, symbols: int, method: str, lr: float, steps: int, stage: str) -> list[dict]:
-    # Rates are chosen on one held-out part, and results are reported on another.
+class Stopwatch:
+    """The time spent in some methods of a class."""
+
+    def __init__(self, cls: type, *names: str) -> None:
+        self.seconds = 0.0
+        for name in names:
+            setattr(cls, name, self._timed(getattr(cls, name)))
+
+    def _timed(self, method: Callable) -> Callable:
+        def timed(*args: object, **kwargs: object) -> object:
+            began = time.perf_counter()
+            result = method(*args, **kwargs)
+            self.seconds += time.perf_counter() - began
+            return result
+
+        return timed
+
+
+CODING = Stopwatch(Sparse, "largest", "pack", "add")
+
+
+def train(path: Path, method: str, settings: dict, seed: int, steps: int, stage: str) -> dict:
+    text, symbols = example.read_text(path)
+    # Settings are chosen on one held-out part, and results are reported on another.
     training, tuning, final = text.tensor_split([len(text) * 90 // 100, len(text) * 95 // 100])
-    torch.manual_seed(0)
-    model = example.CharTransformer(symbols)
-    module, optimizer, scheduled = METHODS[method](model, lr)
-    scheduler = example.warm_up_and_decay(scheduled, steps)
-    period = steps if stage == "tuning" else COMMON_PERIOD
-    curve, seconds, sent = [], 0.0, 0
-    for start in range(0, steps, period):
-        dist.barrier()
-        began, counted = time.perf_counter(), bytes_on_the_link()
-        for step in range(start, start + period):
+    torch.manual_seed(seed)
+    model, rank = example.CharTransformer(symbols), dist.get_rank()
+    dist.barrier()
+    counted = bytes_on_the_link()
+    with METHODS[method].setup(model, **settings) as (module, optimizer, scheduled):
+        scheduler = example.warm_up_and_decay(scheduled, steps)
+        began, CODING.seconds = time.perf_counter(), 0.0
+        for step in range(seed * steps, (seed + 1) * steps):
             optimizer.zero_grad()
-            example.loss_on(module, example.draw_batch(training, step, dist.get_rank())).backward()
+            example.loss_on(module, example.draw_batch(training, step, rank)).backward()
             optimizer.step()
             scheduler.step()
-        dist.barrier()
-        seconds += time.perf_counter() - began
-        sent += bytes_on_the_link() - counted
-        loss = example.validation_loss(model, tuning if stage == "tuning" else final)
-        curve.append({"step": start + period, "seconds": seconds, "bytes": sent, "loss": loss})
-    return curve
+        measured = {"seconds": time.perf_counter() - began, "seconds_coding": CODING.seconds}
+    dist.barrier()
+    measured["bytes"] = bytes_on_the_link() - counted
+    if stats := getattr(optimizer, "stats", None):
+        measured |= {"uploaded": stats.bytes_sent, "seconds_waiting": stats.seconds_waiting}
+    if rank == 0:
+        held_out = tuning if stage == "tuning" else final
+        measured["loss"] = example.validation_loss(model, held_out, at_most=len(held_out))
+    return measured
 
 
 def main() -> None:
-    text_path, results_path, runs = Path(sys.argv[1]), Path(sys.argv[2]), json.loads(sys.argv[3])
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
-    text, symbols = example.read_text(text_path)
-    for run in runs:
-        curve = train(text, symbols, **run)
-        if dist.get_rank() == 0:
-            print(run, curve[-1], flush=True)
-            with results_path.open("a") as file:
-                file.write(json.dumps(run | {"curve": curve}) + "\n")
+    for line in sys.stdin:
+        print(json.dumps(train(Path(sys.argv[1]), **json.loads(line))), flush=True)
     dist.destroy_process_group()
 
 

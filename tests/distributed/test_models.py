@@ -133,3 +133,17 @@ def test_an_edit_of_half_precision_weights_reaches_their_master_copy(way):
     expected = copy.deepcopy(model)
     optimizer.finish()
     assert_same_model(model, expected, tolerance=0)
+
+
+def test_a_sparse_buffer_stays_as_it_is(two_ranks):
+    def work(rank):
+        model = nn.Linear(4, 1)
+        model.register_buffer("edges", torch.eye(4).to_sparse())
+        optimizer = fewsync.LocalOptimizer(model, fewsync.FedAvg(), sync_every=1)
+        model(model.edges @ torch.full((4, 4), rank + 1.0)).sum().backward()
+        optimizer.step()
+        optimizer.finish()
+        return model.weight.detach(), model.edges.to_dense()
+
+    first, second = two_ranks(work)
+    torch.testing.assert_close(first, (second[0], torch.eye(4)))

@@ -243,3 +243,12 @@ def test_bad_input_gets_one_message_before_any_round(arguments, message):
 def test_a_round_past_the_limit_is_refused_at_once():
     with pytest.raises(fewsync.InputError, match="200,000,000 examples in a round"):
         fewsync.simulate(make_mlp(), make_clients([200]), fewsync.FedAvg(), local_epochs=10**6)
+
+
+def test_arrays_that_run_backwards():
+    ((inputs, targets),) = make_clients([9])
+    found, expected = (
+        fewsync.simulate(make_mlp(), [client], fewsync.FedAvg(), rounds=1).model
+        for client in [(inputs.numpy()[::-1], targets.numpy()[::-1]), (inputs, targets)]
+    )
+    assert_same_model(found, expected)

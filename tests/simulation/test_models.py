@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -296,3 +297,28 @@ def test_a_way_of_calling_the_model_that_fails_draws_nothing():
     expected = F.cross_entropy(model(x)["logits"], y)
     torch.manual_seed(0)
     assert Objective(F.cross_entropy)(model, F.cross_entropy, Batch.of(x, y))[1] == expected
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr], ids=str)
+def test_a_sparse_buffer(layout, tmp_path):
+    class Mixes(nn.Module):
+        def __init__(self, edges):
+            super().__init__()
+            self.register_buffer("edges", edges)
+
+        def forward(self, x):
+            return (self.edges @ x.T).T
+
+    edges, clients = torch.ones(8, 8).tril(), make_clients([5, 7])
+    sparse = make_mlp(Mixes(edges.to_sparse(layout=layout)))
+    found = trained(sparse, clients, test=clients[0], checkpoint=tmp_path)
+    torch.testing.assert_close(flat(found), flat(trained(make_mlp(Mixes(edges)), clients)))
+    assert load_file(tmp_path / "model.safetensors").keys() >= dict(found.named_parameters()).keys()
+
+
+@every_engine
+def test_a_model_with_marks_for_the_profiler(engine):
+    model, clients = make_mlp(), make_clients([5, 7])
+    found = trained(nn.DataParallel(model), clients, engine=engine)
+    assert_same_model(found.module, trained(model, clients))

@@ -183,3 +183,33 @@ def test_what_will_not_act_is_named(caplog):
     assert "dropout is off in 1" in off
     assert "temperature is not trained" in untrained
     assert "no effect" in edited
+
+
+def with_closure(way):
+    model = make_mlp()
+    first, forward = model[0], model[0].forward
+    if way == "patched forward":
+        first.forward = lambda x: 2 * forward(x)
+    elif way == "hook":
+        model[1].register_forward_hook(lambda _, __, output: output * first.bias)
+    elif way == "default":
+        model[1].register_forward_hook(lambda _, __, output, bias=first.bias: output * bias)
+    else:
+        held = [first]
+        model[1].register_forward_hook(lambda _, __, output: output * held[0].bias)
+    return model
+
+
+@pytest.mark.parametrize("way", ["patched forward", "hook", "default", "container"])
+def test_the_result_computes_with_its_own_weights_or_says_that_it_cannot(way, caplog):
+    (inputs, targets), expected = CLIENTS[0], with_closure(way)
+    optimizer = torch.optim.SGD(expected.parameters(), lr=0.1)
+    for _ in range(3):
+        optimizer.zero_grad()
+        F.cross_entropy(expected(inputs), targets).backward()
+        optimizer.step()
+    found = fewsync.simulate(with_closure(way), CLIENTS[:1], fewsync.FedAvg(), rounds=3).model
+    assert_same_model(found, expected)
+    assert ("load_state_dict" in caplog.text) == (way == "container")
+    if way != "container":
+        torch.testing.assert_close(found(inputs), expected(inputs))

@@ -16,6 +16,7 @@ LOSSES = {
     "class weights": nn.CrossEntropyLoss(WEIGHTS),
     "ignored class": nn.CrossEntropyLoss(ignore_index=0),
     "in a function": lambda output, target: F.nll_loss(output.log_softmax(1), target, WEIGHTS),
+    "a sum": nn.CrossEntropyLoss(reduction="sum"),
     "no mean": lambda output, target: (output[:, 0] - target).square().mean().sqrt(),
 }
 
@@ -37,6 +38,36 @@ def test_the_loss_of_a_sorted_set(name, fits, monkeypatch):
     counted = test[1] != (0 if name == "ignored class" else -1)
     right = model(inputs).argmax(1) == test[1]
     assert record["test_accuracy"] == pytest.approx(right[counted].double().mean().item())
+
+
+MASKED = {
+    "mean": lambda output, target: (output - target)[target > 0].square().mean(),
+    "mse_loss": lambda output, target: F.mse_loss(output[target > 0], target[target > 0]),
+    "quotient": lambda output, target: ((output - target) * target).sum() / (target > 0).sum(),
+}
+
+
+@pytest.mark.parametrize("name", MASKED)
+def test_a_masked_loss_on_sequences_of_unequal_length(name):
+    def collate(rows):
+        padded = nn.utils.rnn.pad_sequence(rows, batch_first=True)
+        return padded, padded.float()
+
+    model, loss = nn.Sequential(nn.Embedding(9, 1), nn.Flatten()), MASKED[name]
+    test = [torch.full((length,), length) for length in range(1, 9) for _ in range(600)]
+    record = scores(model, test, test[-9:], loss=loss, collate_fn=collate)
+    inputs, targets = collate(test)
+    assert record["test_loss"] == pytest.approx(loss(model(inputs), targets).item(), rel=1e-5)
+
+
+def test_a_loss_that_takes_a_gradient_is_scored():
+    def loss(output, target, model):
+        plain = F.cross_entropy(output, target)
+        return plain + torch.autograd.grad(plain, model[0].bias, create_graph=True)[0].norm()
+
+    model, ((inputs, targets),) = make_mlp(), make_clients([9])
+    expected = loss(model(inputs), targets, model).item()
+    assert scores(model, (inputs, targets), loss=loss)["test_loss"] == pytest.approx(expected)
 
 
 def test_accuracy_leaves_out_void_pixels():

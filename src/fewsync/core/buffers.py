@@ -14,16 +14,16 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from fewsync.core.state import State
+from fewsync.core.state import State, is_dense
 
 _NEARLY_ZERO = 1e-30
 """Stands for an infinity that has become 0, since a change of 0 would keep the infinity."""
 
 
 def shared_buffers(model: nn.Module) -> State:
-    """The buffers that belong to the model's state dict, and so travel with it."""
+    """The dense buffers in the model's state dict, which travel with it."""
     saved = model.state_dict(keep_vars=True)
-    return {name: buffer for name, buffer in model.named_buffers() if name in saved}
+    return {n: b for n, b in model.named_buffers() if n in saved and is_dense(b)}
 
 
 def is_placeholder(held: Tensor, value: Tensor) -> bool:
@@ -43,6 +43,8 @@ def set_buffers(model: nn.Module, values: Mapping[str, Tensor]) -> None:
         if held is None or is_placeholder(held, value) or held.requires_grad:
             vars(owner).pop(key, None)
             owner._buffers[key] = value.clone()
+        elif not is_dense(held):
+            held.copy_(value)
         elif held.shape == value.shape and held.is_contiguous():
             held.data.copy_(value)
         else:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import TypeAlias
 
+import torch
 from torch import Tensor
 
 State: TypeAlias = dict[str, Tensor]
@@ -25,3 +26,8 @@ def cloned(state: Mapping[str, Tensor]) -> State:
 
 def size_in_bytes(state: Mapping[str, Tensor]) -> int:
     return sum(value.nbytes for value in state.values())
+
+
+def is_dense(value: object) -> bool:
+    """False for a sparse tensor, and for whatever else a state dict may hold."""
+    return isinstance(value, Tensor) and value.layout == torch.strided

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fewsync.core.errors import InputError
 from fewsync.core.files import replace_file
-from fewsync.core.state import State
+from fewsync.core.state import State, is_dense
 from fewsync.core.version import FORMAT, __version__, check_format
 
 
@@ -21,6 +21,9 @@ def versions() -> dict[str, int | str]:
 
 def checksum(tensors: Iterable[Tensor], start: int = 0) -> int:
     for tensor in tensors:
+        if not is_dense(tensor):
+            entries = tensor.to_sparse().coalesce()
+            tensor, start = entries.values(), checksum([entries.indices()], start)
         flat = tensor.detach().cpu().contiguous().view(-1)
         start = zlib.crc32(flat.view(torch.uint8).numpy().data, start) if len(flat) else start
     return start

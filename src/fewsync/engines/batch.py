@@ -131,7 +131,7 @@ def as_batch(data: Any, name: str, model: nn.Module) -> Batch:
 
 def _as_tensor(value: Any) -> Any:
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-        return torch.as_tensor(value)
+        return torch.as_tensor(value.copy() if min(value.strides, default=0) < 0 else value)
     return value.detach() if isinstance(value, Tensor) and value.requires_grad else value
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fewsync.algorithms.interface import Gradient, Round, Worker
-from fewsync.core.state import State
+from fewsync.core.state import State, is_dense
 from fewsync.engines.batch import Batch, moved
 from fewsync.engines.engine import Engine, Job, Steps, Tally, on_device
 from fewsync.engines.graphs import Graph, Graphs
@@ -90,6 +90,8 @@ class BatchedEngine(Engine):
         shared = {name: b.expand(len(tasks), *b.shape) for name, b in sent.buffers.items()}
         every = self._graphs[sent.x.device].replica.local_buffers | sent.buffers
         y = sent.x.new_empty(len(tasks), len(sent.x))
+        if not all(map(is_dense, every.values())):
+            raise NoShortcut("a buffer is sparse")
         client = Client.start(self.job.algorithm, sent._replace(buffers=shared), y, memory, round)
         return client, {name: torch.stack([b] * len(tasks)) for name, b in every.items()}
 

@@ -2,9 +2,11 @@
 
 import copy
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from itertools import chain
+from operator import is_
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -42,8 +44,11 @@ def copy_model(
         tied = _view_among(same_memory, tensor)
         memo[key] = _like(tensor, place(tensor) if tied is None else tied.detach())
         same_memory.append((tensor, memo[key]))
+    closures = {}
     for key, item in PythonState(*roots).objects.items():
-        if isinstance(item, Tensor) and key not in memo:
+        if isinstance(item, FunctionType) and (closure := _reopened(item, own)):
+            closures[item] = memo[key] = closure
+        elif isinstance(item, Tensor) and key not in memo:
             if (view := _view_among(copied.get(memory_of(item), []), item)) is not None:
                 memo[key] = view
             elif not item.is_leaf:  # as `weight_norm` and pruning leave
@@ -55,6 +60,8 @@ def copy_model(
         attributes = (value for part in modules.values() for value in vars(part).values())
         memo |= {id(value): value for value in attributes if _resists(value, memo | modules)}
         copies = copy.deepcopy(both, attempt := dict(memo))
+    for function, closure in closures.items():
+        _close(closure, function, lambda x: copy.deepcopy(x, attempt) if _is_among(x, own) else x)
     for key, tensor in tensors.items():
         if key in memo:
             vars(memo[key]).update(copy.deepcopy(vars(tensor), attempt))
@@ -64,6 +71,30 @@ def copy_model(
                 if held is not None:
                     setattr(new, name, memo[id(held)])
     return copies[0], loss if copies[1] is None else copies[1]
+
+
+def _is_among(value: Any, own: Container[int]) -> bool:
+    return id(value.__self__ if isinstance(value, MethodType) else value) in own
+
+
+def _reopened(function: FunctionType, own: Container[int]) -> FunctionType | None:
+    """A copy with empty cells where `function` closes over the model, if it does anywhere."""
+    empty, old = CellType(), function.__closure__ or ()
+    cells = [CellType() if c != empty and _is_among(c.cell_contents, own) else c for c in old]
+    defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
+    if all(map(is_, cells, old)) and not any(_is_among(value, own) for value in defaults):
+        return None
+    new = FunctionType(function.__code__, function.__globals__, closure=tuple(cells))
+    vars(new).update(vars(function))
+    return new
+
+
+def _close(new: FunctionType, old: FunctionType, copied: Callable[[Any], Any]) -> None:
+    for cell, was in zip(new.__closure__ or (), old.__closure__ or (), strict=True):
+        if cell is not was:
+            cell.cell_contents = copied(was.cell_contents)
+    new.__defaults__ = tuple(map(copied, old.__defaults__ or ()))
+    new.__kwdefaults__ = {name: copied(x) for name, x in (old.__kwdefaults__ or {}).items()}
 
 
 def memory_of(tensor: Tensor) -> int:
@@ -84,7 +115,7 @@ def _view_among(copied: list[tuple[Tensor, Tensor]], tensor: Tensor) -> Tensor |
 
 def _like(tensor: Tensor, values: Tensor) -> Tensor:
     """`values` with the class and the hooks of `tensor`."""
-    new = values.as_subclass(type(tensor))
+    new = values.as_subclass(type(tensor)) if values.layout == torch.strided else values
     if tensor.requires_grad and tensor.is_leaf:
         new.requires_grad_()
         for hook in (tensor._backward_hooks or {}).values():

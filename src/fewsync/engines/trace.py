@@ -252,7 +252,7 @@ class Recorder(OperationMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._is_paused or func is aten.detach.default:
+        if self._is_paused or func is aten.detach.default or func.namespace == "profiler":
             return func(*args, **kwargs)
         if func is aten._local_scalar_dense.default and self.value(args[0]).memory in self._fixed:
             return func(*args)

@@ -11,7 +11,7 @@ from torch import nn
 
 from fewsync.core.errors import FewsyncError, InputError
 from fewsync.core.files import locked, replace_text
-from fewsync.core.state import State
+from fewsync.core.state import State, is_dense
 from fewsync.core.storage import load_checkpoint, save_checkpoint, save_tensors, versions
 from fewsync.runs.files import CHECKPOINT, CONFIG, HEADER, HISTORY, MODEL, TENSORBOARD
 from fewsync.runs.history import first_rounds, to_line
@@ -77,7 +77,8 @@ class RunFolder(os.PathLike[str]):
         save_checkpoint(self._checkpoint, tensors, fields)
 
     def write_model(self, model: nn.Module) -> None:
-        save_tensors(self._model, model.state_dict(), {"format": "pt"})
+        dense = {n: t for n, t in model.state_dict().items() if is_dense(t)}
+        save_tensors(self._model, dense, {"format": "pt"})
 
     def load_model(self, model: nn.Module) -> None:
         """Give `model` the run's trained weights."""

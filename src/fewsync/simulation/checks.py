@@ -10,9 +10,11 @@ from fewsync.core.errors import InputError
 from fewsync.core.layout import trainable_parameters
 from fewsync.core.ranks import local_gpu
 from fewsync.engines.batch import Batch
+from fewsync.engines.copying import Redirection
 from fewsync.engines.examples import Examples, OneBatch, TensorExamples
 from fewsync.engines.labels import Classification, LabelWatch
 from fewsync.engines.objective import Loss
+from fewsync.engines.python_state import PythonState
 from fewsync.engines.replica import Replica
 from fewsync.simulation.options import Options
 
@@ -130,6 +132,16 @@ def warn_of_untrained_loss(model: nn.Module, loss: Loss) -> None:
             "fewsync: the loss's own parameter %s is not trained. To train it, make the loss a "
             "part of the model, as in model.criterion = loss.",
             names[0],
+        )
+
+
+def warn_of_ties_to_original(original: nn.Module, copy: nn.Module) -> None:
+    """Training redirects these, but the copy that the user gets cannot."""
+    if Redirection(original, copy).is_needed_by(PythonState(copy)):
+        logger.warning(
+            "fewsync: a hook or a function in the model refers to your own model, as through a "
+            "global. Training allows for that, but result.model and a callback's model do not. "
+            "To use the result, call model.load_state_dict(result.model.state_dict())."
         )
 
 

@@ -13,13 +13,13 @@ from fewsync.core.seeding import Purpose, derive, seed_globals
 from fewsync.engines.batch import Batch, moved
 from fewsync.engines.engine import Engine
 from fewsync.engines.examples import Examples, TensorExamples
-from fewsync.engines.labels import LabelWatch
 from fewsync.engines.replica import Replica, Template
 from fewsync.engines.threads import Threads
 from fewsync.engines.trace import NoShortcut
 from fewsync.engines.tuned import channels_last, gains_from_channels_last
 from fewsync.simulation.options import Options
 from fewsync.simulation.scores import (
+    LossWatch,
     Part,
     joined,
     mean_scores,
@@ -41,6 +41,8 @@ class Evaluator:
         self._template: Template | None = None
         self._replicas: list[Replica] = []
         self._may_reorder = True
+        self._differentiates = False
+        """Whether the model or the loss takes a gradient of its own, as a penalty on one does."""
 
     def __call__(self, engine: Engine, weights: Weights, round_number: int) -> dict[str, Any]:
         if not self._splits:
@@ -66,10 +68,13 @@ class Evaluator:
                 replica.load(*weights)
             try:
                 scores = self._scores(examples, seed)
-            except (NoShortcut, RuntimeError):
-                if not self._reorders:
+            except (NoShortcut, RuntimeError) as error:
+                if "require grad" in str(error) and not self._differentiates:
+                    self._differentiates = True
+                elif self._reorders:
+                    self._may_reorder = False
+                else:
                     raise
-                self._may_reorder = False
                 return self(engine, weights, round_number)
             record |= {f"{split}_{name}": value for name, value in scores.items()}
         return record
@@ -86,7 +91,7 @@ class Evaluator:
             replica, rows = self._replicas[thread], span[1] - span[0]
             batch = examples.take(torch.arange(*span), derive(seed, span[0])).to(replica.device)
             part = self._part(replica, batch, rows, examples.size)
-            part = pytree.tree_map_only(Tensor, lambda x: moved(x, home.device), part)
+            part = pytree.tree_map_only(Tensor, lambda x: moved(x.detach(), home.device), part)
             found[span[0]] = part, batch.map(lambda tensor: tensor.new_empty(0))
 
         self._threads.run(work, spans, [1] * count)
@@ -100,12 +105,12 @@ class Evaluator:
         return scores
 
     def _part(self, replica: Replica, batch: Batch, rows: int, size: int) -> Part:
-        watch = LabelWatch()
+        watch = LossWatch()
         layout = channels_last(nullcontext()) if self._reorders else nullcontext()
-        with torch.no_grad(), replica.acting(), layout, watch:
+        with torch.set_grad_enabled(self._differentiates), replica.acting(), layout, watch:
             output, loss = replica.forward(batch)
         targets = replica.widened(batch).pair()[1]
-        part = part_of(rows, output, targets, loss, watch.calls)
+        part = part_of(rows, size, output, targets, loss, watch)
         pair = tensors_only(output), targets
         nbytes = sum(x.nbytes for x in pytree.tree_leaves(pair) if isinstance(x, Tensor))
         if self._options.metrics or (size <= _WHOLE_ROWS and nbytes * size <= _WHOLE_BYTES * rows):

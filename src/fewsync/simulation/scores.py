@@ -11,9 +11,15 @@ from torch.utils import _pytree as pytree
 
 from fewsync.core.errors import InputError
 from fewsync.engines.collate import IGNORED
-from fewsync.engines.labels import Classification
+from fewsync.engines.labels import Classification, LabelWatch
 from fewsync.engines.objective import logits_of
 from fewsync.simulation.options import Metric
+
+_ELEMENTWISE = {
+    *(F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss),
+    *(F.binary_cross_entropy, F.binary_cross_entropy_with_logits),
+}
+_SUM = object()
 
 
 class Part(NamedTuple):
@@ -22,21 +28,50 @@ class Part(NamedTuple):
     rows: int
     loss: Tensor
     weight: Tensor
-    """What the loss is a mean over: the rows, or the labels that count, by their class weights."""
+    """What the loss is a mean over: such as the rows, or the labels that count."""
     hits: Tensor | None
     """The right predictions, and the labels that count."""
     output: Any = None
     targets: Any = None
 
 
-def part_of(
-    rows: int, output: Any, targets: Any, loss: Tensor, calls: Sequence[Classification]
-) -> Part:
-    """`calls` are those that the loss made to cross-entropy."""
-    hard = [call for call in calls if not call.labels.is_floating_point()]
-    weight = loss.new_tensor(rows, dtype=torch.float64)
-    if len(hard) == 1 and hard[0].reduction == "mean":
-        weight = hard[0].denominator()
+class LossWatch(LabelWatch):
+    """Also notes each sum and each mean, and so what a masked loss divides by."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._scalars: dict[Tensor, Any] = {}
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        result = super().__torch_function__(func, types, args, kwargs)
+        if isinstance(result, Tensor) and not result.dim() and args:
+            name, reduction = getattr(func, "__name__", ""), (kwargs or {}).get("reduction")
+            if "sum" in (name, reduction):
+                self._scalars[result] = _SUM
+            elif name == "mean" or (reduction == "mean" and func in _ELEMENTWISE):
+                self._scalars[result] = args[0].numel()
+            elif name in ("div", "__truediv__") and len(args) == 2 and self.is_sum(args[0]):
+                self._scalars[result] = args[1]
+        return result
+
+    def is_sum(self, loss: Tensor) -> bool:
+        return self._scalars.get(loss) is _SUM
+
+    def denominator(self, loss: Tensor) -> Tensor | float | None:
+        return None if self.is_sum(loss) else self._scalars.get(loss)
+
+
+def part_of(rows: int, size: int, output: Any, targets: Any, loss: Tensor, seen: LossWatch) -> Part:
+    """For `rows` of a set of `size`."""
+    hard = [call for call in seen.calls if not call.labels.is_floating_point()]
+    count = seen.denominator(loss)
+    if seen.is_sum(loss):
+        loss = loss * (size / rows)
+    elif count is None and len(hard) == 1 and hard[0].reduction == "mean":
+        count = hard[0].denominator()
+    weight = torch.as_tensor(rows if count is None else count).to(loss.device, torch.float64)
     return Part(rows, loss.double(), weight, _hits(logits_of(output), targets, hard))
 
 

@@ -21,7 +21,12 @@ from fewsync.engines.replica import Replica
 from fewsync.rounds.aggregate import Aggregator
 from fewsync.rounds.client import blank_update
 from fewsync.rounds.server import Server
-from fewsync.simulation.checks import Fit, check_client_state, warn_of_untrained_loss
+from fewsync.simulation.checks import (
+    Fit,
+    check_client_state,
+    warn_of_ties_to_original,
+    warn_of_untrained_loss,
+)
 from fewsync.simulation.cluster import Cluster
 from fewsync.simulation.cohort import CohortTrainer
 from fewsync.simulation.evaluation import Evaluator
@@ -71,6 +76,7 @@ class Setup:
         self._check_data(devices[0])
         warn_of_dropout_left_off(model)
         warn_of_untrained_loss(model, options.loss)
+        warn_of_ties_to_original(model, copy)
 
         replica = Replica(self.model.template, devices[0])
         self._server = Server.start(algorithm, replica.weights.y, cloned(replica.buffers()))

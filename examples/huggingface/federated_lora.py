@@ -18,6 +18,7 @@ import fewsync
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("text", type=Path, help="Tiny Shakespeare, from Karpathy's char-rnn")
+parser.add_argument("--out", default="runs/lora", help="a folder for the trained adapters")
 parser.add_argument("--rounds", type=int, default=10)
 arguments = parser.parse_args()
 
@@ -33,8 +34,15 @@ clients = [own for number, own in enumerate(speakers) if number % 10]
 test = {"input_ids": [line for own in speakers[::10] for line in own["input_ids"][:10]]}
 
 torch.manual_seed(0)
-base = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
-model = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True))
+base = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+tokenizer.pad_token = tokenizer.eos_token
+padded = tokenizer.pad(test, return_tensors="pt")
+with torch.no_grad():
+    loss = base(**padded, labels=padded.input_ids.where(padded.attention_mask == 1, -100)).loss
+print(f"{len(clients)} clients; before training: perplexity {loss.exp():.0f} on unseen speakers")
+
+adapters = peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True)
+model = peft.get_peft_model(base, adapters).train()  # from_pretrained leaves dropout off
 
 
 def show(record, model):
@@ -55,3 +63,4 @@ result = fewsync.simulate(
     test=test,
     callbacks=[show],
 )
+result.model.save_pretrained(arguments.out)

@@ -5,6 +5,7 @@ import pickle
 from dataclasses import dataclass, fields, replace
 
 import pytest
+import torch
 
 import fewsync
 from fewsync.algorithms.catalogue import ALGORITHMS
@@ -45,11 +46,19 @@ def with_setting(base, name):
         (fewsync.LocalAdam, "prepare"),
         (fewsync.MinibatchSGD, "prepare"),
         (fewsync.FedAvg, "server_rate"),
+        (fewsync.FedAvg, "state_policy"),
     ],
 )
 def test_a_setting_that_hides_a_hook_is_named(base, name):
     with pytest.raises(fewsync.InputError, match=f"Mine has a setting called {name}"):
         distance_moved(with_setting(base, name)())
+
+
+@pytest.mark.parametrize("name", ["clip", "prepare"])
+def test_a_hidden_hook_is_named_before_an_inner_optimizer_needs_it(name):
+    model, mine = make_mlp(), with_setting(fewsync.FedAvg, name)(clip_norm=1.0)
+    with pytest.raises(fewsync.InputError, match=f"Mine has a setting called {name}"):
+        fewsync.LocalOptimizer(model, mine, sync_every=2, inner=torch.optim.SGD(model.parameters()))
 
 
 @pytest.mark.parametrize("name", ["clip", "prepare"])

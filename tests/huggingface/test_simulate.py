@@ -110,3 +110,31 @@ def test_a_classifier_and_an_encoder_decoder_need_no_loss():
     data = {"input_ids": torch.randint(1, 20, (4, 5)), "labels": torch.randint(1, 20, (4, 3))}
     record = fewsync.simulate(model, [data], fewsync.FedAvg(), rounds=1).history[0]
     assert record["train_loss"] == pytest.approx(model(**data).loss.item())
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("LoraConfig", {"modules_to_save": ["norm"]}),
+        ("LoraConfig", {"use_dora": True}),
+        ("IA3Config", {}),
+        ("PromptTuningConfig", {"num_virtual_tokens": 3}),
+        ("PrefixTuningConfig", {"num_virtual_tokens": 3}),
+    ],
+    ids=["LoRA", "DoRA", "IA3", "prompts", "prefixes"],
+)
+def test_pefts_adapters_train_as_in_a_plain_loop_and_save(kind, settings, tmp_path):
+    peft = pytest.importorskip("peft")
+    config = getattr(peft, kind)(task_type="CAUSAL_LM", **settings)
+    model, examples = peft.get_peft_model(make_lm(), config), make_examples(6)
+    result = fewsync.simulate(model, [examples], fewsync.FedAvg(lr=1), rounds=3, engine="loop")
+
+    batch, optimizer = default_collate(examples), torch.optim.SGD(model.parameters(), lr=1)
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(**batch).loss.backward()
+        optimizer.step()
+    assert_same_model(result.model, model, tolerance=1e-5)
+    result.model.save_pretrained(tmp_path)
+    loaded = peft.PeftModel.from_pretrained(make_lm(), tmp_path)
+    torch.testing.assert_close(loaded(**batch).loss, model(**batch).loss)

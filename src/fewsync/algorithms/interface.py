@@ -184,8 +184,7 @@ class Algorithm(Settings, ABC):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for hook in _ALWAYS_CALLED:
-            _check_not_hidden(self, hook)
+        check_not_hidden(self, *_ALWAYS_CALLED)
 
     def was_given(self, setting: str) -> bool:
         """Whether the caller chose `setting`. `dataclasses.replace` chooses no default."""
@@ -331,11 +330,11 @@ def blame_hidden_hook(algorithm: Algorithm, error: TypeError) -> None:
     if "is not callable" in str(error):
         for setting in fields(algorithm):
             if any(isfunction(vars(base).get(setting.name)) for base in type(algorithm).__mro__):
-                _check_not_hidden(algorithm, setting.name)
+                check_not_hidden(algorithm, setting.name)
 
 
-def _check_not_hidden(algorithm: Algorithm, hook: str) -> None:
-    if not callable(getattr(algorithm, hook)):
+def check_not_hidden(algorithm: Algorithm, *hooks: str) -> None:
+    if hook := next((hook for hook in hooks if not callable(getattr(algorithm, hook))), None):
         raise InputError(
             f"{type(algorithm).__name__} has a setting called {hook}, which hides the method "
             "of that name. Give the setting another name."

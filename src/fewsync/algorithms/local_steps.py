@@ -14,6 +14,7 @@ from fewsync.algorithms.interface import (
     Worker,
     add_scaled,
     changes_gradients,
+    check_not_hidden,
     overrides,
 )
 from fewsync.core.errors import InputError
@@ -57,6 +58,7 @@ class LocalSteps(Algorithm):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_not_hidden(self, "worker_rule", "server_rule", "state_policy")
         for rule in (self.worker_rule(), self.server_rule()):
             if not isinstance(rule, Rule):
                 raise InputError(f"Expected a rule, such as fewsync.rules.Adam(), not {rule!r}.")
@@ -190,6 +192,8 @@ def for_inner_optimizer(algorithm: Algorithm) -> LocalSteps:
             f"{name}'s state_policy is 'reset'. An inner optimizer's state can be kept or "
             "averaged, but not reset."
         )
+    if changes_gradients(algorithm):
+        check_not_hidden(algorithm, "prepare", "clip")
     stripped = copy.copy(algorithm)
     vars(stripped).update(worker_rule=_Replaced, _worker_rule=_Replaced())
     return stripped

@@ -28,5 +28,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.development: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[dev,datasets,flower,tensorboard,transformers]"
+	$(INSTALL) ".[dev,datasets,flower,privacy,tensorboard,transformers]"
 	touch $@ .venv/.package

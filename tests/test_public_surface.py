@@ -63,7 +63,7 @@ def flags(command, path):
 
 
 def surface():
-    for package in ("fewsync", *(f"fewsync.{name}" for name in (*PACKAGES, "studies"))):
+    for package in ("fewsync", *(f"fewsync.{name}" for name in (*PACKAGES, "studies", "robust"))):
         yield from names(importlib.import_module(package))
     yield from flags(typer.main.get_command(app), "$ fewsync")
     for name, field in (RunConfig.model_fields | Tuning.model_fields).items():

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 else:
     _SUBPACKAGES = (
         *("algorithms", "data", "flower", "geometry", "huggingface"),
-        *("models", "reports", "rules", "studies"),
+        *("models", "reports", "robust", "rules", "studies"),
     )
 
     def __getattr__(name: str) -> Any:

@@ -1,6 +1,6 @@
 """The public names. They load on first use, so that `fewsync --help` needs no torch."""
 
-from fewsync import algorithms, data, models, rules
+from fewsync import algorithms, data, models, robust, rules
 from fewsync.algorithms.asynchronous import FADAS, FedBuff
 from fewsync.algorithms.catalogue import algorithm
 from fewsync.algorithms.ditto import Ditto
@@ -32,6 +32,7 @@ from fewsync.algorithms.sparseloco import SparseLoCo
 from fewsync.core.errors import FewsyncError, InputError
 from fewsync.distributed.optimizer import LocalOptimizer
 from fewsync.distributed.transport import SyncError
+from fewsync.rounds.privacy import Privacy
 from fewsync.simulation.result import DivergedError, Result
 from fewsync.simulation.simulate import simulate
 from fewsync.simulation.tensorboard import TensorBoard
@@ -71,6 +72,7 @@ __all__ = [
     "MinibatchAdam",
     "MinibatchSGD",
     "MinibatchSGDM",
+    "Privacy",
     "Result",
     "SparseLoCo",
     "SyncError",
@@ -79,6 +81,7 @@ __all__ = [
     "algorithms",
     "data",
     "models",
+    "robust",
     "rules",
     "simulate",
 ]

@@ -63,6 +63,11 @@ def buffer_changes(after: Mapping[str, Tensor], before: Mapping[str, Tensor]) ->
     return changes
 
 
+def buffer_of(change: str) -> str:
+    """The buffer that an entry of `buffer_changes` belongs to."""
+    return change.rpartition(".torch.")[0] or change
+
+
 def changed_buffers(before: Mapping[str, Tensor], mean_changes: Mapping[str, Tensor]) -> State:
     """The buffers after a round: integers take the nearest value and booleans the majority's."""
     buffers, changes = dict(before), dict(mean_changes)

@@ -29,6 +29,10 @@ class Purpose(IntEnum):
     EVALUATION = 9
     WEIGHTS = 10
     VALIDATION = 11
+    NOISE = 12
+    BUCKETS = 13
+    FINETUNING = 14
+    CLIENT_TEST = 15
 
 
 def scramble(bits: Bits) -> Bits:

@@ -27,6 +27,7 @@ _MOST_DRAWS = 1 << 22
 
 class BatchedEngine(Engine):
     name = "batched"
+    has_personal_buffers = True
 
     def __init__(self, job: Job, stack: int) -> None:
         super().__init__(job)
@@ -88,12 +89,13 @@ class BatchedEngine(Engine):
         each = [self.memory_of(task, sent.x) for task in tasks]
         memory = {name: torch.stack([one[name] for one in each]) for name in each[0]}
         shared = {name: b.expand(len(tasks), *b.shape) for name, b in sent.buffers.items()}
-        every = self._graphs[sent.x.device].replica.local_buffers | sent.buffers
+        local = self._graphs[sent.x.device].replica.local_buffers
+        every = [local | self.buffers_of(task, sent) for task in tasks]
         y = sent.x.new_empty(len(tasks), len(sent.x))
-        if not all(map(is_dense, every.values())):
+        if not all(map(is_dense, local.values())):
             raise NoShortcut("a buffer is sparse")
         client = Client.start(self.job.algorithm, sent._replace(buffers=shared), y, memory, round)
-        return client, {name: torch.stack([b] * len(tasks)) for name, b in every.items()}
+        return client, {name: torch.stack([one[name] for one in every]) for name in every[0]}
 
 
 def _step_first(client: Client, count: int, gradient: Gradient) -> None:

@@ -20,7 +20,7 @@ class Collate:
     def __init__(self, model: nn.Module) -> None:
         config = getattr(model, "config", None)
         self._padding = getattr(config, "pad_token_id", None) or 0
-        self._named = forward_signature(model).parameters
+        self._named = set(forward_signature(model).parameters)
         generates = getattr(model, "can_generate", bool)()
         self._is_causal = generates and not getattr(config, "is_encoder_decoder", False)
         doubles = any(parameter.dtype == torch.float64 for parameter in model.parameters())

@@ -16,9 +16,9 @@ from fewsync.engines.batch import moved
 from fewsync.engines.order import Augment, Task
 from fewsync.engines.replica import Template
 from fewsync.engines.trace import NoGraph
-from fewsync.rounds.aggregate import Aggregator, Total, Update, is_finite
+from fewsync.rounds.aggregate import Aggregator, Total, Update, is_finite, without_buffers
 from fewsync.rounds.client import Client
-from fewsync.rounds.server import Broadcast
+from fewsync.rounds.server import CLIP, Broadcast
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,8 @@ class Job:
     augment: Augment | None = None
     aggregator: Aggregator = field(default_factory=Aggregator)
     diagnostics: bool = False
+    personal_buffers: frozenset[str] = frozenset()
+    """Each client has its own, in `Task.kept` under "buffer/"."""
     cancelled: threading.Event = field(default_factory=threading.Event)
     """Set when a thread has failed, or on Ctrl-C. The others then stop between two steps."""
 
@@ -57,7 +59,8 @@ class Tally:
         self.total = Total()
         self.figures = torch.zeros(cohort, len(Figure), dtype=torch.float64, device=device)
         self.kept: dict[int, State] = {}
-        """By `Task.row`: what a client is to keep, if its update counts."""
+        """By `Task.row`: what a client is to keep, if its update counts. Where the aggregator
+        gathers, that update is here too, under "update/", and not in `total`."""
 
     def merge(self, other: "Tally") -> None:
         self.total.merge(other.total)
@@ -81,10 +84,14 @@ class Engine(ABC):
     name: ClassVar[str]
     is_shortcut: ClassVar[bool] = True
     """A shortcut never has the last word on a failure: `loop` takes that client again."""
+    has_personal_buffers: ClassVar[bool] = False
+    """Whether it starts each client from `buffers_of`."""
 
     def __init__(self, job: Job) -> None:
         if self.is_shortcut and adds_to_loss(job.algorithm):
             raise NoGraph("the algorithm adds a term to the loss")
+        if job.personal_buffers and not self.has_personal_buffers:
+            raise NoGraph("each client has buffers of its own")
         self.job = job
 
     def groups(self, tasks: Sequence[Task], threads: int) -> list[Sequence[Task]]:
@@ -109,6 +116,11 @@ class Engine(ABC):
         fresh = {} if kept else self.job.algorithm.init_memory(x)
         return fresh | {name: value.to(x.device, copy=True) for name, value in kept.items()}
 
+    def buffers_of(self, task: Task, broadcast: Broadcast) -> State:
+        """Those that the client starts from. Read only."""
+        own = under("buffer", task.kept)
+        return broadcast.buffers | {name: moved(v, broadcast.x.device) for name, v in own.items()}
+
     def report(
         self,
         client: Client,
@@ -127,16 +139,25 @@ class Engine(ABC):
         travel = {"travel": worker.y - worker.x} if self.job.diagnostics else {}
         distance = travel["travel"].square().sum(-1) if travel else None
         update = client.finish(buffers)
+        own = {name: b for name, b in buffers.items() if name in self.job.personal_buffers}
         nbytes = self._transmit(update, residuals, stacked) * len(residuals)
-        nbytes = (nbytes + size_in_bytes(buffers)) // len(residuals)
+        nbytes = (nbytes + size_in_bytes(buffers) - size_in_bytes(own)) // len(residuals)
         update |= travel
         counts = is_finite(update.values(), stacked) & is_sound
+        update = without_buffers(update, own)
+        kept = prefixed("memory", worker.memory) | prefixed("buffer", own)
+        if self.job.aggregator.gathers:
+            kept |= {f"update/{n}": update.pop(n) for n in list(update) if n not in travel}
         if not (may_wait and counts.all()):
             for name, value in update.items():
                 spread = counts.view([*counts.shape] + [1] * (value.dim() - counts.dim()))
                 update[name] = value.where(spread, 0)
+        if CLIP in client.broadcast.received and not self.job.aggregator.gathers:
+            unclipped = {name: update.pop(name) for name in travel}
+            total.add_clipped(update, client.broadcast.received[CLIP], weight * counts)
+            update = unclipped
         total.add(update, weight)
-        return Report(counts, distance, nbytes, prefixed("memory", worker.memory))
+        return Report(counts, distance, nbytes, kept)
 
     def _transmit(self, update: Update, residuals: Sequence[State], stacked: bool) -> int:
         """Replace the upload by what would arrive, and return the bytes that each client sends."""
@@ -187,6 +208,7 @@ class Engine(ABC):
         tally.figures.index_copy_(0, rows, figures)
         for row, task in enumerate(tasks):
             own = {name: v[row] for name, v in report.kept.items()} if stacked else report.kept
+            own = {name: value.detach() for name, value in own.items()}
             if kept := cloned(own) | prefixed("residual", residuals[row]):
                 tally.kept[task.row] = kept
 

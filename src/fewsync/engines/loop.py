@@ -22,6 +22,7 @@ from fewsync.rounds.server import Broadcast
 class LoopEngine(Engine):
     name = "loop"
     is_shortcut = False
+    has_personal_buffers = True
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -60,7 +61,7 @@ class LoopEngine(Engine):
         clipped: list[Tensor] = []
         if job.diagnostics:
             round = replace(round, on_clip=clipped.append)
-        replica.load_buffers(broadcast.buffers)
+        replica.load_buffers(self.buffers_of(task, broadcast))
         memory = self.memory_of(task, broadcast.x)
         client = Client.start(job.algorithm, broadcast, weights.y, memory, round)
         steps, gradients = Steps(torch.from_numpy(order.counts)[None], replica.device), 0

@@ -26,7 +26,8 @@ class Task(NamedTuple):
     seed: int
     """Derived from the run's seed, the round and the client."""
     kept: State
-    """From its last round: the algorithm's "memory/" and compression's "residual/". Read only."""
+    """From its last round: the algorithm's "memory/", compression's "residual/" and its personal
+    "buffer/". Read only."""
 
     @property
     def cost(self) -> int:

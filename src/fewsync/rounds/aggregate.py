@@ -1,18 +1,25 @@
 """From the clients' updates to the one that the server steps on: check, encode, add, average."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from fewsync.algorithms.interface import Packing
+from fewsync.core.buffers import buffer_of
 from fewsync.core.errors import InputError
-from fewsync.core.state import State, size_in_bytes
+from fewsync.core.state import State, size_in_bytes, under
 from fewsync.rounds.compress import Compression, codec_for
 
 Update: TypeAlias = State
 """What a client reports: the algorithm's tensors under "upload/", and changes under "buffer/"."""
+
+WITHIN = "within"
+"""In clipped sums: ½ for each client whose norm was within the bound, and −½ for each other."""
+
+_LONG = 1 << 20
+"""From this length, a norm in float32 can come out too small by more than rounding."""
 
 
 def is_finite(tensors: Iterable[Tensor], stacked: bool = False) -> Tensor:
@@ -28,6 +35,14 @@ def is_finite(tensors: Iterable[Tensor], stacked: bool = False) -> Tensor:
         for tensor in floating
     ]
     return sum(norms[1:], norms[0]) < torch.inf if norms else torch.tensor(True)
+
+
+def without_buffers(update: Update, names: Container[str]) -> Update:
+    return {
+        key: value
+        for key, value in update.items()
+        if not (key.startswith("buffer/") and buffer_of(key.removeprefix("buffer/")) in names)
+    }
 
 
 def check_same_shape(name: str, one: torch.Size, other: torch.Size) -> None:
@@ -49,16 +64,34 @@ class Total:
 
     def add(self, update: Update, weight: Tensor | float) -> None:
         """Add one update, or with a vector of weights, a stack of them."""
-        stacked = isinstance(weight, Tensor) and weight.dim() == 1
+        self._accumulate(update, weight)
+        self.weight = self.weight + (weight.sum() if isinstance(weight, Tensor) else weight)
+
+    def add_clipped(self, update: Update, bound: Tensor | float, weight: Tensor) -> None:
+        """Add a finite update, or a stack, with each one's whole upload scaled down to `bound`."""
+        norms = [
+            torch.linalg.vector_norm(
+                value.reshape(*weight.shape, -1),
+                dim=-1,
+                dtype=torch.float64 if value.numel() > _LONG * weight.numel() else None,
+            )
+            for value in under("upload", update).values()
+        ]
+        norm = norms[0] if len(norms) == 1 else sum(each.square() for each in norms) ** 0.5
+        self._accumulate(update, weight * (bound / norm).clamp(max=1))
+        dtype = next(iter(update.values())).dtype
+        self.add({WITHIN: ((norm <= bound).to(dtype) - 0.5).unsqueeze(-1)}, weight)
+
+    def _accumulate(self, update: Update, factor: Tensor | float) -> None:
+        stacked = isinstance(factor, Tensor) and factor.dim() == 1
         for name, value in update.items():
             total = self._sum_like(name, value[0] if stacked else value)
-            if not isinstance(weight, Tensor):
-                total.add_(value, alpha=weight)
+            if not isinstance(factor, Tensor):
+                total.add_(value, alpha=factor)
             elif stacked:
-                total.view(-1).addmv_(value.reshape(len(value), -1).T, weight.to(value.dtype))
+                total.view(-1).addmv_(value.reshape(len(value), -1).T, factor.to(value.dtype))
             else:
-                total.addcmul_(value, weight.to(value.dtype))
-        self.weight = self.weight + (weight.sum() if isinstance(weight, Tensor) else weight)
+                total.addcmul_(value, factor.to(value.dtype))
 
     def merge(self, other: "Total") -> None:
         """Take over `other`, which may be on another device."""
@@ -97,12 +130,15 @@ class Message(NamedTuple):
 
 
 class Aggregator:
-    """The weighted mean, of uploads that may be compressed."""
+    """How uploads travel: compressed or not, and summed on the way unless it `gathers` them."""
 
     def __init__(
-        self, compression: Compression | None = None, packings: Mapping[str, Packing] | None = None
+        self,
+        compression: Compression | None = None,
+        packings: Mapping[str, Packing] | None = None,
+        gathers: bool = False,
     ) -> None:
-        self.codec, self._packings = codec_for(compression), packings or {}
+        self.codec, self._packings, self.gathers = codec_for(compression), packings or {}, gathers
 
     def packing(self, name: str) -> Packing | None:
         """For an entry of an upload, or of an update."""

@@ -19,7 +19,7 @@ from fewsync.algorithms.interface import (
 from fewsync.core.buffers import buffer_changes
 from fewsync.core.state import State, prefixed
 from fewsync.rounds.aggregate import Update
-from fewsync.rounds.server import Broadcast
+from fewsync.rounds.server import CLIP, Broadcast
 
 
 class Client:
@@ -33,7 +33,8 @@ class Client:
         cls, algorithm: Algorithm, broadcast: Broadcast, y: Tensor, memory: State, round: Round
     ) -> Self:
         """A client whose local model lives in `y`. It takes over `memory`."""
-        worker = algorithm.start(y, broadcast.x, broadcast.received, memory, round)
+        received = {name: value for name, value in broadcast.received.items() if name != CLIP}
+        worker = algorithm.start(y, broadcast.x, received, memory, round)
         client = cls(algorithm, broadcast, worker)
         client._keep_in(y)
         return client

@@ -18,6 +18,9 @@ DIVERGED = (
     "The last finite model is kept."
 )
 
+CLIP = "privacy/clip"
+"""In `Broadcast.received`: the bound on an upload's norm. The algorithm does not see it."""
+
 
 class Broadcast(NamedTuple):
     """What a client starts its round from. Read only."""

@@ -6,9 +6,11 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor, nn
 
+from fewsync.core.buffers import buffer_changes, buffer_of
 from fewsync.core.errors import InputError
 from fewsync.core.layout import trainable_parameters
 from fewsync.core.ranks import local_gpu
+from fewsync.core.state import cloned
 from fewsync.engines.batch import Batch
 from fewsync.engines.copying import Redirection
 from fewsync.engines.examples import Examples, OneBatch, TensorExamples
@@ -16,6 +18,7 @@ from fewsync.engines.labels import Classification, LabelWatch
 from fewsync.engines.objective import Loss
 from fewsync.engines.python_state import PythonState
 from fewsync.engines.replica import Replica
+from fewsync.rounds.privacy import leaking_buffer
 from fewsync.simulation.options import Options
 
 logger = logging.getLogger("fewsync")
@@ -149,13 +152,7 @@ def check_client_state(each: int, clients: int, saved: bool, device: torch.devic
     """Refuse a run whose `clients` would each keep `each` bytes, if that cannot fit."""
     if not each:
         return
-    import psutil
-
-    free = (
-        torch.cuda.mem_get_info(device)[0]
-        if device.type == "cuda"
-        else psutil.virtual_memory().available
-    )
+    free = _free_bytes(device)
     needed = each * clients * (2 if saved else 1)
     if needed > free:
         raise InputError(
@@ -164,3 +161,33 @@ def check_client_state(each: int, clients: int, saved: bool, device: torch.devic
             f"{free / 1e9:,.1f} GB is free. Use an algorithm whose clients keep no state, fewer "
             "clients, or more machines."
         )
+
+
+def check_cohort_fits(
+    holder: str, each: int, cohort: int, device: torch.device, says: bool
+) -> None:
+    """For what holds a whole cohort's updates of `each` bytes, and a working copy of them."""
+    needed, free = 2 * each * cohort, _free_bytes(device)
+    size = f"{needed / 1e6:,.1f} MB" if needed < 1e9 else f"{needed / 1e9:,.1f} GB"
+    line = f"{holder} holds a whole cohort in memory: about {size} for {cohort:,} updates"
+    if needed > free:
+        raise InputError(f"The {line}, and {free / 1e9:,.1f} GB is free. Lower clients_per_round.")
+    if says:
+        logger.warning("fewsync: the %s.", line)
+
+
+def _free_bytes(device: torch.device) -> int:
+    import psutil
+
+    is_gpu = device.type == "cuda"
+    return torch.cuda.mem_get_info(device)[0] if is_gpu else psutil.virtual_memory().available
+
+
+def check_no_buffer_leaks(replica: Replica, batch: Batch, personal: frozenset[str]) -> None:
+    """Under privacy. The server looks again in every round, for one that changes only at times."""
+    before = cloned(replica.buffers())
+    with replica.acting():
+        replica.forward(batch.map(torch.clone))
+    for name, change in buffer_changes(replica.buffers(), before).items():
+        if buffer_of(name) not in personal and change.any():
+            raise leaking_buffer(buffer_of(name))

@@ -71,9 +71,16 @@ class Cluster:
         """Every rank's clients' state, on rank 0."""
         if self.size == 1:
             return own
-        on_host = {
-            client: {n: v.to(CPU) for n, v in state.items()} for client, state in own.items()
-        }
         parts: list[Any] = [{}] * self.size
-        dist.gather_object(on_host, parts if self.leads else None)
+        dist.gather_object(_on_host(own), parts if self.leads else None)
         return {client: state for part in parts for client, state in part.items()}
+
+    def share_states(self, own: dict[int, State]) -> dict[int, State]:
+        """Every rank's entries, on every rank."""
+        if self.size == 1:
+            return own
+        return {key: s for part in self.ranks.gather(_on_host(own)) for key, s in part.items()}
+
+
+def _on_host(states: dict[int, State]) -> dict[int, State]:
+    return {key: {n: v.to(CPU) for n, v in state.items()} for key, state in states.items()}

@@ -128,7 +128,7 @@ class CohortTrainer:
         held = 0
         for row in rows:
             client, _, importance = cohort[row]
-            examples = population[client]
+            examples = population.in_training(client)
             if examples.size:
                 steps, weight = options.steps(examples), options.weight(examples.size) * importance
                 seed, kept = derive(round_seed, client), memories.get(client, {})

@@ -7,12 +7,24 @@ from typing import Annotated, Any, Literal, TypeAlias
 import numpy as np
 
 from fewsync.core.errors import InputError
-from fewsync.core.settings import Count, Decay, Range, Seed, Settings, checked
+from fewsync.core.settings import (
+    Count,
+    Decay,
+    NonNegative,
+    Range,
+    Seed,
+    Settings,
+    checked,
+    settings_of,
+)
 from fewsync.engines.choice import EngineName
 from fewsync.engines.examples import Examples
 from fewsync.engines.objective import Loss
 from fewsync.engines.order import Augment
+from fewsync.robust.attacks import Attack
+from fewsync.robust.rules import RobustRule
 from fewsync.rounds.compress import Compression
+from fewsync.rounds.privacy import Privacy
 
 Metric: TypeAlias = Callable[[Any, Any], Any]
 Sampler: TypeAlias = Callable[[int, np.random.Generator], Sequence[int] | Mapping[int, float]]
@@ -25,6 +37,8 @@ _MOST_DRAWS = 10**8
 
 # These may change when a run resumes, as they move its result by rounding at most.
 FREE_ON_RESUME = {"rounds", "engine", "workers", "memory_budget", "checkpoint_every", "metrics"}
+# A run's identity has these only where they are set, so that of every other run stays as it was.
+ONLY_IF_SET = ("privacy", "aggregator", "attack", "personal", "finetune_epochs", "finetune_lr")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +58,12 @@ class Options(Settings):
     drop_rate: Decay
     augment: Augment | None
     compression: Compression | None
+    privacy: Privacy | None
+    aggregator: RobustRule | None
+    attack: Attack | None
+    personal: tuple[str, ...]
+    finetune_epochs: Annotated[int, Range(0, 10**6, "[]")]
+    finetune_lr: NonNegative | None
     eval_every: Count
     metrics: Mapping[str, Metric]
     patience: Count | None
@@ -65,6 +85,31 @@ class Options(Settings):
             raise InputError("A sampler chooses the cohort, so leave clients_per_round out.")
         for name in self.metrics.keys() & {"loss", "accuracy"}:
             raise InputError(f"A metric cannot be called {name!r}: the history has that already.")
+        if self.attack is not None and not isinstance(self.attack, Attack):
+            raise InputError(
+                f"attack must be such as fewsync.robust.SignFlip([0, 3]), not {self.attack!r}."
+            )
+        if self.privacy is not None and self.sampler is not None:
+            raise InputError(
+                "privacy is accounted for clients that join each round independently, so it cannot "
+                "take a sampler. Give clients_per_round."
+            )
+        if self.privacy is not None and self.attack is not None and self.attack.sees_others:
+            raise InputError(
+                f"The attack {type(self.attack).__name__} repeats what honest clients send, so one "
+                "of them could move the sum by more than the clip, which voids the privacy."
+            )
+        if self.personal and self.patience is not None:
+            raise InputError(
+                "patience judges the server's model, whose personal tensors are never trained. "
+                "Leave out patience or personal."
+            )
+        if self.finetune_lr is not None and not self.finetune_epochs:
+            raise InputError("finetune_lr needs finetune_epochs.")
+
+    @property
+    def counts_equally(self) -> bool:
+        return self.weighting == "uniform" or bool(self.privacy) or self.aggregator is not None
 
     def steps(self, examples: Examples) -> int:
         """A client's local steps."""
@@ -78,7 +123,7 @@ class Options(Settings):
         return steps
 
     def weight(self, size: int) -> int:
-        return size if self.weighting == "examples" else min(size, 1)
+        return min(size, 1) if self.counts_equally else size
 
     def rate_factor(self, round_number: int) -> float:
         factor = self.lr_decay ** (round_number - 1)
@@ -91,4 +136,10 @@ class Options(Settings):
         """What a resumed run must share with the original. Of a function, only that it is given."""
         names = (field.name for field in fields(self) if field.name not in FREE_ON_RESUME)
         values = {name: getattr(self, name) for name in names}
-        return {name: "given" if callable(value) else value for name, value in values.items()}
+        chosen = {name: value for name in ONLY_IF_SET if (value := values.pop(name))}
+        identity = {name: "given" if callable(value) else value for name, value in values.items()}
+        for name, value in chosen.items():
+            identity |= settings_of(name, value)
+        if self.attack is not None:
+            identity["attack.clients"] = list(self.attack.clients)
+        return identity | ({"personal": list(self.personal)} if self.personal else {})

@@ -1,6 +1,7 @@
 """All the clients of a run."""
 
 import logging
+from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import islice
@@ -11,6 +12,8 @@ from fewsync.core.seeding import Purpose, derive, seed_globals
 from fewsync.engines.batch import CPU
 from fewsync.engines.examples import Examples, Reader
 from fewsync.engines.labels import Classification
+from fewsync.robust.attacks import LabelFlip
+from fewsync.simulation.attack import with_flipped_labels
 from fewsync.simulation.options import Options
 
 logger = logging.getLogger("fewsync")
@@ -47,6 +50,9 @@ class Population:
                     f" and {len(small) - 1} more" if len(small) > 1 else "",
                 )
         self.given = len(clients)
+        attack = options.attack
+        self._flips = frozenset(attack.clients if isinstance(attack, LabelFlip) else ())
+        self._flipped: dict[int, Examples] = {}
         if not self.ids:
             raise InputError(_NOBODY)
 
@@ -62,9 +68,26 @@ class Population:
             examples.check_labels(self.classification)
         return examples
 
+    def number_of(self, index: int) -> int | None:
+        """For the client at `index` in the user's sequence. An empty one may have none."""
+        client = bisect_left(self.ids, index)
+        return client if client < len(self.ids) and self.ids[client] == index else None
+
+    def in_training(self, client: int) -> Examples:
+        """Its examples, with the labels that an attack gives them."""
+        examples = self[client]
+        if self.ids[client] not in self._flips or not examples.size:
+            return examples
+        assert self.classification is not None
+        if self.loaded is None:
+            return with_flipped_labels(examples, self.classification)
+        if client not in self._flipped:
+            self._flipped[client] = with_flipped_labels(examples, self.classification)
+        return self._flipped[client]
+
     @cached_property
     def total_weight(self) -> int:
-        if self._options.weighting == "uniform":
+        if self._options.counts_equally:
             return len(self)
         return sum(self[client].size for client in range(len(self)))
 

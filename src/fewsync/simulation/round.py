@@ -11,9 +11,10 @@ from torch import Tensor
 from fewsync.algorithms.interface import Round
 from fewsync.core.seeding import Purpose, derive, seed_globals
 from fewsync.engines.engine import Figure
-from fewsync.rounds.aggregate import Total
-from fewsync.rounds.server import Server
+from fewsync.rounds.aggregate import Update
+from fewsync.rounds.server import CLIP, Broadcast, Server
 from fewsync.runs.folder import Record
+from fewsync.simulation.aggregation import Aggregation
 from fewsync.simulation.cluster import Cluster
 from fewsync.simulation.cohort import CohortTrainer
 from fewsync.simulation.options import Options
@@ -34,13 +35,23 @@ class Rounds:
     schedule: Schedule
     trainer: CohortTrainer
     cluster: Cluster
+    aggregation: Aggregation
+    personal_bytes: int
+    """What a broadcast holds that a real server would not send."""
+
+    def broadcast(self, state: RunState, round: Round) -> Broadcast:
+        broadcast = state.server.broadcast(round)
+        if state.clip is None:
+            return broadcast
+        clip = {CLIP: broadcast.x.new_tensor(state.clip)}
+        return broadcast._replace(received=broadcast.received | clip)
 
     def play(self, state: RunState) -> tuple[RunState, Record]:
         """The next round: the state after it, and its line of the history."""
         number, server = state.round + 1, state.server
         seed_globals(derive(self.options.seed, Purpose.FORWARD, number), server.x.device)
         round = self._round(server, number, server.steps)
-        broadcast = server.broadcast(round)
+        broadcast = self.broadcast(state, round)
         versions = state.versions | {number: Version(broadcast, server.steps)}
         cohort = self.schedule.cohort(number, state.pending, state.clock)
         training = [one for one in cohort.participants if stays(one, self.options)]
@@ -56,32 +67,45 @@ class Rounds:
         counted = [training[row] for row in np.flatnonzero(weights).tolist()]
         staleness = max((sent[n][1].staleness for n in {c.sent_in for c in counted}), default=0)
 
+        unsent = self.personal_bytes + (0 if state.clip is None else server.x.element_size())
         record: Record = {
             "round": number,
             "train_loss": _mean(figures, Figure.LOSS),
             "participants": len(counted),
             "gradient_evaluations": int(figures[:, Figure.GRADIENTS].sum()),
             "bytes_up": int(figures[:, Figure.BYTES].sum()),
-            "bytes_down": cohort.sent * broadcast.nbytes,
+            "bytes_down": cohort.sent * (broadcast.nbytes - unsent),
         }
         if cohort.clock is not None:
             record |= {"virtual_time": cohort.clock, "staleness": staleness}
         if dropped := np.flatnonzero(arrived & (weights == 0)).tolist():
             record["dropped"] = self._name_dropped([training[row] for row in dropped], number)
 
-        stepped = None
-        if counted:
+        if self.options.privacy is not None and self.options.privacy.adaptive:
+            record["clip"] = state.clip
+
+        def client_of(row: int) -> int:
+            return self.population.ids[training[row].client]
+
+        is_large = len(server.x) >= _LARGE_MODEL or self.options.aggregator is not None
+        with self.trainer.threads.all_cores() if is_large else nullcontext():
+            travel = tally.total.sums.pop("travel", None)
+            mean, clip = self.aggregation.result(
+                tally, weights.tolist(), client_of, (broadcast, round), number, state.clip
+            )
             round = replace(round, staleness=staleness, share=lambda: self._share(counted))
-            is_large = len(server.x) >= _LARGE_MODEL
-            with self.trainer.threads.all_cores() if is_large else nullcontext():
-                total = Total(tally.total.sums, weights.sum())
-                stepped = self._step(server, total, round, figures, record)
+            stepped = None if mean is None else self._step(server, mean, round, figures, record)
         if stepped is None:
-            state = replace(state, failures=state.failures + bool(arrived.any()))
+            has_failed = mean is not None or bool(dropped)
+            state = replace(state, failures=state.failures + has_failed, clip=clip)
         else:
-            kept = {training[row].client: own for row, own in tally.kept.items() if weights[row]}
+            kept = {training[r].client: own for r, own in tally.kept.items() if own and weights[r]}
             memories = state.memories | kept if kept else state.memories
-            state = replace(state, server=stepped, memories=memories, failures=0)
+            state = replace(state, server=stepped, memories=memories, failures=0, clip=clip)
+            if travel is not None and counted:
+                # The weighted variance of the workers' final models.
+                centre = travel.div_(float(weights.sum())).square().sum().item()
+                record["drift"] = max(0.0, _mean(figures, Figure.SQUARED_DISTANCE) - centre)
         if self.options.diagnostics:
             record["cohort"] = [self.population.ids[one.client] for one in cohort.participants]
         return replace(
@@ -98,22 +122,20 @@ class Rounds:
         return Round(steps + 1, lr, server.algorithm.weight_decay, server.steps - steps)
 
     def _share(self, counted: list[Participant]) -> float:
+        if self.aggregation.mechanism is not None:  # The true share would give a user away.
+            return self.aggregation.mechanism.rate
         population, weight = self.population, self.options.weight
         return sum(weight(population[c.client].size) for c in counted) / population.total_weight
 
     def _step(
-        self, server: Server, total: Total, round: Round, figures: np.ndarray, record: Record
+        self, server: Server, mean: Update, round: Round, figures: np.ndarray, record: Record
     ) -> Server | None:
-        mean = total.mean()
         clipped: list[Tensor] = []
         if self.options.diagnostics:
             round = replace(round, on_clip=clipped.append)
         if (stepped := server.step(mean, round)) is None:
             logger.warning("fewsync: round %d: the server's step was not finite.", record["round"])
         elif self.options.diagnostics:
-            # The weighted variance of the workers' final models.
-            drift = _mean(figures, Figure.SQUARED_DISTANCE) - mean["travel"].square().sum().item()
-            record["drift"] = max(0.0, drift)
             record["clipped"] = clipped[0].item() if clipped else _mean(figures, Figure.CLIPPED)
             record |= server.algorithm.describe(stepped.state)
         return stepped

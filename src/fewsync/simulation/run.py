@@ -15,12 +15,14 @@ from fewsync.core.progress import progress_bar
 from fewsync.core.settings import check_same
 from fewsync.rounds.server import DIVERGED, FAILURES_TO_STOP
 from fewsync.runs.folder import Record, RunFolder
+from fewsync.simulation.client_models import Scores, summary
+from fewsync.simulation.options import ONLY_IF_SET
 from fewsync.simulation.result import Callback, DivergedError, Result
-from fewsync.simulation.setup import Setup
+from fewsync.simulation.setup import CLIENT_TESTS, Setup
 from fewsync.simulation.state import RunState, Weights, pack, unpack
 
 _CHECKPOINT_SECONDS = 30
-_SHOWN = ("train_loss", "validation_loss", "test_loss", "test_accuracy")
+_SHOWN = ("train_loss", "validation_loss", "test_loss", "test_accuracy", "client_accuracy")
 
 
 def _is_yes(answer: object) -> bool:
@@ -36,7 +38,9 @@ class Run:
     ) -> None:
         self._setup, self._options, self._cluster = setup, setup.options, setup.cluster
         self._folder, self._callbacks = folder, callbacks
-        self._state = RunState(setup.take_server())
+        privacy = setup.options.privacy
+        self._state = RunState(setup.take_server(), clip=privacy.clip if privacy else None)
+        self._scored: tuple[int, list[Scores]] | None = None
         self._history: list[Record] = []
         self._best_round, self._best_loss, self._evaluations_since_best = 0, math.inf, 0
         self._show: Callable[[Record], None] | None = None
@@ -56,17 +60,34 @@ class Run:
                     self._save()
                 raise
             self._save()
-        number, weights = self._chosen()
-        engine = self._setup.trainer.engine.name
-        result = Result(self._setup.model.at(weights), self._history, number, engine)
+            result = self._result()
         if self._state.failures >= FAILURES_TO_STOP:
             error = DivergedError(f"Stopped in round {self._state.round}: {DIVERGED}")
             error.result = result
             raise error
         return result
 
+    def _result(self) -> Result:
+        setup, (number, weights), memories = self._setup, self._chosen(), self._state.memories
+        scores: list[Scores] = []
+        if self._scored is not None and self._scored[0] == number == self._state.round:
+            scores = self._scored[1]
+        elif setup.client_tests:
+            scores = setup.score_clients(weights, memories)
+        mechanism = setup.aggregation.mechanism
+        return Result(
+            setup.model.at(weights),
+            self._history,
+            number,
+            setup.trainer.engine.name,
+            scores,
+            None if mechanism is None else mechanism.multiplier,
+            setup.clients,
+            setup.client_models(weights, memories),
+        )
+
     def _prepare(self, stack: ExitStack, resume: bool) -> None:
-        options, folder, engine = self._options, self._folder, None
+        options, folder, engine, multiplier = self._options, self._folder, None, None
         cores = torch.get_num_threads() if options.workers == "auto" else options.workers
         if folder is not None:
 
@@ -75,18 +96,26 @@ class Run:
                 self._header["identity"] = self._setup.identity()
                 if saved := folder.read():
                     # A run that has no such entry was made without them.
-                    before = {"drop_last": False, "collate_fn": None} | saved[1]["identity"]
+                    before = {"drop_last": False, "collate_fn": None}
+                    before |= dict.fromkeys((*ONLY_IF_SET, CLIENT_TESTS)) | saved[1]["identity"]
                     check_same(before, self._header["identity"], folder.path)
                 return saved
 
             if saved := self._cluster.from_leader(open_folder):
                 self._restore(*saved)
                 # Rounding depends on the engine and on the sharing of work, so a run keeps both.
-                engine = saved[1]["engine"]
+                engine, multiplier = saved[1]["engine"], saved[1].get("noise_multiplier")
                 cores = min(cores, saved[1]["cores"]) if options.workers == "auto" else cores
 
+        aggregation = self._setup.aggregation
+        aggregation.start(multiplier)
+        if aggregation.mechanism is not None:
+            self._header["noise_multiplier"] = aggregation.mechanism.multiplier
+            for record in self._history:  # A file holds no infinity, and the last round may differ.
+                record["epsilon"] = aggregation.epsilon(record["round"])
+
         stack.enter_context(self._setup.trainer.threads.open())
-        self._setup.choose_engine(self._state.server, engine, cores)
+        self._setup.choose_engine(self._state, engine, cores)
         self._header |= {"engine": self._setup.trainer.engine.name, "cores": cores}
         self._saved_at = time.monotonic()
         if folder is not None and self._cluster.leads:
@@ -120,7 +149,7 @@ class Run:
             self._track_validation(record)
         if history and self._unfinished() and state.round % self._options.eval_every:
             # A run is evaluated at its end, but the longer run would not have been at this round.
-            evaluated = ("test_", "validation_")
+            evaluated = ("test_", "validation_", *["client_"] * bool(self._setup.client_tests))
             history[-1] = {n: v for n, v in history[-1].items() if not n.startswith(evaluated)}
 
     def _unfinished(self) -> bool:
@@ -135,6 +164,11 @@ class Run:
         began = time.perf_counter()
         state, record = self._setup.rounds.play(self._state)
         record["seconds"] = time.perf_counter() - began
+        if self._options.privacy is not None:
+            record["epsilon"] = self._setup.aggregation.epsilon(state.round)
+        if self._setup.client_tests and self._is_evaluated(state.round):
+            self._scored = state.round, self._setup.score_clients(state.weights, state.memories)
+            record |= summary(self._scored[1])
         record, stops, saves = self._cluster.from_leader(lambda: self._conclude(state, record))
         if self._track_validation(record) and self._options.patience:
             state = replace(state, best=state.weights)
@@ -144,10 +178,13 @@ class Run:
             self._save()
         return stops
 
+    def _is_evaluated(self, number: int) -> bool:
+        return number % self._options.eval_every == 0 or number == self._options.rounds
+
     def _conclude(self, state: RunState, record: Record) -> tuple[Record, bool, bool]:
         """On rank 0: the whole record, whether to stop, and whether to save a checkpoint."""
         options, setup = self._options, self._setup
-        if state.round % options.eval_every == 0 or state.round == options.rounds:
+        if self._is_evaluated(state.round):
             record |= setup.evaluate(setup.trainer.engine, state.weights, state.round)
         stop = False
         if self._callbacks:

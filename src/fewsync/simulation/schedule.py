@@ -1,7 +1,6 @@
 """Who trains in each round, and from which version of the model."""
 
 import heapq
-from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -44,7 +43,7 @@ class Cohort:
 class Schedule(Protocol):
     @property
     def size(self) -> int:
-        """The most clients in a cohort."""
+        """The most clients in a cohort, or where they join independently, the expected number."""
 
     def cohort(self, number: int, pending: tuple[Pending, ...], clock: float) -> Cohort:
         """Round `number`'s cohort. A schedule keeps no state: the run hands it back."""
@@ -68,6 +67,22 @@ class Uniform:
         return Cohort([Participant(client, number) for client in clients], self.size)
 
 
+@dataclass(frozen=True)
+class Poisson:
+    """Each client joins independently. Empty ones count too: who is empty is private."""
+
+    population: Population
+    size: int
+    seed: int
+
+    def cohort(self, number: int, pending: tuple[Pending, ...], clock: float) -> Cohort:
+        rng, given = generator(self.seed, Purpose.COHORT, number), self.population.given
+        joined = np.sort(rng.choice(given, rng.binomial(given, self.size / given), replace=False))
+        clients = (c for c in map(self.population.number_of, joined.tolist()) if c is not None)
+        participants = [Participant(client, number) for client in clients]
+        return Cohort(participants, len(participants))
+
+
 class Sampled:
     """The cohorts that a user's sampler picks."""
 
@@ -78,7 +93,7 @@ class Sampled:
     def cohort(self, number: int, pending: tuple[Pending, ...], clock: float) -> Cohort:
         picked = self._sampler(number, generator(self._seed, Purpose.COHORT, number))
         pairs = picked.items() if isinstance(picked, Mapping) else ((i, 1.0) for i in picked)
-        ids, participants, seen = self._population.ids, [], set()
+        participants, seen = [], set()
         for index, importance in pairs:
             if index != int(index) or not 0 <= index < self._population.given or int(index) in seen:
                 raise InputError(
@@ -87,8 +102,7 @@ class Sampled:
                 )
             seen.add(int(index))
             importance = checked(f"The weight of client {index}", float(importance), Positive)
-            client = bisect_left(ids, index)
-            if client < len(ids) and ids[client] == index:  # An empty client has no number.
+            if (client := self._population.number_of(index)) is not None:
                 participants.append(Participant(client, number, importance))
         return Cohort(sorted(participants), len(participants))
 
@@ -131,7 +145,7 @@ def make_schedule(algorithm: Algorithm, population: Population, options: Options
         raise InputError(
             f"clients_per_round is {size}, but there are only {population.given} clients."
         )
-    size = min(size, len(population))
+    asked, size = size, min(size, len(population))
     if algorithm.needs_everyone and (
         size < len(population) or options.sampler or options.drop_rate
     ):
@@ -139,6 +153,8 @@ def make_schedule(algorithm: Algorithm, population: Population, options: Options
             f"{type(algorithm).__name__} needs every client in every round, so leave out "
             "clients_per_round, sampler and drop_rate."
         )
+    if options.privacy is not None:
+        return Poisson(population, asked, options.seed)
     asynchrony = algorithm.asynchrony
     if options.sampler is None:
         if asynchrony is None:

@@ -17,7 +17,11 @@ from fewsync.engines.choice import EngineName
 from fewsync.engines.examples import Batching, Reader
 from fewsync.engines.objective import Loss
 from fewsync.engines.order import Augment
+from fewsync.robust.attacks import Attack
+from fewsync.robust.rules import RobustRule, as_rule
 from fewsync.rounds.compress import Compression
+from fewsync.rounds.personal import checked_patterns
+from fewsync.rounds.privacy import Privacy, checked_privacy
 from fewsync.runs.folder import RunFolder
 from fewsync.simulation.checks import devices_for
 from fewsync.simulation.cluster import Cluster
@@ -63,8 +67,15 @@ def simulate(
     drop_rate: float = 0.0,
     augment: Augment | None = None,
     compression: Compression | None = None,
+    privacy: Privacy | None = None,
+    aggregator: RobustRule | Callable[[torch.Tensor], torch.Tensor] | None = None,
+    attack: Attack | None = None,
+    personal: Sequence[str] | None = None,
     test: Any = None,
     validation: Any = None,
+    client_test: Sequence[Any] | None = None,
+    finetune_epochs: int = 0,
+    finetune_lr: float | None = None,
     eval_every: int = 1,
     metrics: Mapping[str, Metric] | None = None,
     patience: int | None = None,
@@ -114,8 +125,19 @@ def simulate(
         drop_rate: The chance that a client which was sent the model never reports back.
         augment: ``augment(inputs, torch_generator)`` changes each training batch.
         compression: Of uploads: "bf16", or "int8" with error feedback.
+        privacy: Such as ``fewsync.Privacy(clip=1.0, epsilon=2.0)``. Clients then join each round
+            independently, `clients_per_round` on average, and count equally.
+        aggregator: In place of the mean: a rule of `fewsync.robust`, or a function from the
+            cohort's updates ``[n, D]`` to one ``[D]``. Clients then count equally.
+        attack: One of `fewsync.robust`, which makes some clients hostile.
+        personal: Shell patterns on the state dict's names, such as ``["head.*"]``. Each client
+            trains and keeps its own copy of those parameters and buffers, and never sends it.
         test: Data to evaluate on, in any form that a client may have.
         validation: The same. It alone drives early stopping.
+        client_test: A test set for each client, or None, to score its own model on.
+        finetune_epochs: Passes of SGD over a client's data that make its own model, for
+            `client_test` and `Result.client_model`. Training goes on without them.
+        finetune_lr: Their rate. By default, the algorithm's `lr`.
         eval_every: Rounds between evaluations. The last round is always evaluated.
         metrics: Named functions ``metric(outputs, targets)`` of a whole evaluation set. Each
             returns a number, or a list of them.
@@ -164,6 +186,12 @@ def simulate(
         drop_rate=drop_rate,
         augment=augment,
         compression=compression,
+        privacy=checked_privacy(privacy),
+        aggregator=as_rule(aggregator),
+        attack=attack,
+        personal=checked_patterns(personal),
+        finetune_epochs=finetune_epochs,
+        finetune_lr=finetune_lr,
         eval_every=eval_every,
         metrics=metrics or {},
         patience=patience,
@@ -186,5 +214,7 @@ def simulate(
     read = Reader(model, devices[0], batching, overruled, collate_fn)
     with preserved_generators(*devices), torch.inference_mode(False), torch.enable_grad():
         saved = checkpoint is not None
-        setup = Setup(model, clients, algorithm, splits, read, options, devices, cluster, saved)
+        setup = Setup(
+            model, clients, algorithm, splits, client_test, read, options, devices, cluster, saved
+        )
         return Run(setup, checkpoint, callbacks).complete(resume, progress)

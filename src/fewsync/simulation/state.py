@@ -42,6 +42,8 @@ class RunState:
     """Rounds in a row whose every update was non-finite."""
     best: Weights | None = None
     """The model with the lowest validation loss, kept for early stopping."""
+    clip: float | None = None
+    """Under privacy, the bound on the next round's uploads."""
 
     @property
     def weights(self) -> Weights:
@@ -68,7 +70,7 @@ def pack(state: RunState) -> tuple[State, dict[str, Any]]:
         "versions": [[sent_in, version.steps] for sent_in, version in state.versions.items()],
         "clock": state.clock,
         "failures": state.failures,
-    }
+    } | ({} if state.clip is None else {"clip": state.clip})
 
 
 def unpack(tensors: State, fields: Mapping[str, Any], initial: Server) -> RunState:
@@ -95,6 +97,7 @@ def unpack(tensors: State, fields: Mapping[str, Any], initial: Server) -> RunSta
         clock=fields["clock"],
         failures=fields["failures"],
         best=weights("best") if "best/x" in tensors else None,
+        clip=fields.get("clip"),
     )
 
 

@@ -1,0 +1,85 @@
+"""The ε of Gaussian noise on Poisson samples, from the PLD accountant of `dp-accounting`."""
+
+import math
+from bisect import bisect_left
+from functools import lru_cache
+
+from fewsync.core.errors import InputError
+
+_KNOTS = sorted({base << power for base in (1, 3) for power in range(32)})
+"""1, 2, 3, 4, 6, 8, 12 and so on."""
+_MULTIPLIERS = 1e-2, 1e6
+
+
+class Accountant:
+    """For neighbours that differ by adding or removing one user."""
+
+    def __init__(self, rate: float, multiplier: float, delta: float) -> None:
+        self._delta, self._known = delta, {0: 0.0}
+        self._round = None
+        if multiplier < _MULTIPLIERS[0]:  # Its ε would be in the thousands.
+            return
+        try:
+            from dp_accounting.pld.privacy_loss_distribution import from_gaussian_mechanism
+        except ImportError as error:
+            raise InputError(
+                "Privacy needs dp-accounting. Run: pip install 'fewsync[privacy]'"
+            ) from error
+        # The grid follows the spread of one round's loss. Its rounding only ever raises ε.
+        inverse = 1 / multiplier
+        spread = min(
+            rate * math.sqrt(math.expm1(min(inverse**2, 50))),
+            math.sqrt(rate) * (inverse + inverse**2 / 2),
+        )
+        interval = min(spread / 5, max(spread / 50, 1e-4))
+        self._round = from_gaussian_mechanism(
+            multiplier, sampling_prob=rate, value_discretization_interval=max(interval, 1e-6)
+        )
+
+    def epsilon(self, rounds: int) -> float:
+        if rounds not in self._known:
+            if self._round is None:
+                return math.inf
+            composed = self._round.self_compose(rounds)
+            self._known[rounds] = float(composed.get_epsilon_for_delta(self._delta))
+        return self._known[rounds]
+
+    def estimate(self, rounds: int) -> float:
+        """`epsilon`, interpolated in logarithms, as it takes far longer than a small round."""
+        above = bisect_left(_KNOTS, rounds)
+        knots = _KNOTS[max(0, above - 2) : above + 2]
+        if rounds in knots or not all(0 < self.epsilon(knot) < math.inf for knot in knots):
+            return self.epsilon(rounds)
+        shares = (
+            math.prod(math.log(rounds / k) / math.log(knot / k) for k in knots if k != knot)
+            for knot in knots
+        )
+        return math.prod(self.epsilon(k) ** share for k, share in zip(knots, shares, strict=True))
+
+
+accountant = lru_cache(maxsize=4)(Accountant)
+
+
+@lru_cache
+def multiplier_for(epsilon: float, rate: float, rounds: int, delta: float) -> float:
+    """The least multiplier, to four digits, whose ε after `rounds` is within `epsilon`."""
+    from scipy.optimize import brentq
+
+    @lru_cache
+    def excess(multiplier: float) -> float:
+        return min(Accountant(rate, multiplier, delta).epsilon(rounds) / epsilon, 1e6) - 1
+
+    # From above, since a small multiplier is slow to account.
+    low, high = 2.0, 4.0
+    while excess(high) > 0 and high < _MULTIPLIERS[1]:
+        low, high = high, 2 * high
+    if excess(high) > 0:
+        raise InputError(f"No noise reaches epsilon={epsilon} at delta={delta}. Raise either.")
+    while excess(low) <= 0:
+        low, high = low / 1.5, low
+    root = brentq(excess, low, high, rtol=1e-4)
+    unit = 10.0 ** (math.floor(math.log10(root)) - 3)
+    units = math.ceil(root / unit)
+    while excess(multiplier := float(f"{units * unit:.4g}")) > 0:
+        units += 1
+    return multiplier

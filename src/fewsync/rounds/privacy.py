@@ -1,0 +1,183 @@
+"""User-level differential privacy: its settings, the server's noise, and what it refuses."""
+
+import math
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Annotated, TypeAlias
+
+import torch
+from torch import Tensor
+
+from fewsync.algorithms.interface import Round
+from fewsync.algorithms.local_steps import LocalSteps
+from fewsync.core.buffers import buffer_of
+from fewsync.core.errors import InputError
+from fewsync.core.settings import NonNegative, Positive, Range, Settings
+from fewsync.core.state import State, under
+from fewsync.rounds.accounting import Accountant, accountant, multiplier_for
+from fewsync.rounds.aggregate import WITHIN, Update
+from fewsync.rounds.client import stand_in_update
+from fewsync.rounds.personal import as_given
+from fewsync.rounds.server import Server
+
+Noise: TypeAlias = Callable[[Tensor], Tensor]
+"""Standard normal draws, in the likeness of a tensor."""
+
+UNPROTECTED = (
+    "epsilon covers the trained model alone. The training loss, the cohorts, clients' own scores "
+    "and models, diagnostics and checkpoints carry no noise, and neither do a table's pooled means "
+    "and category names, or tuning on private data. A simulation's noise derives from its seed, "
+    "so whoever has the seed can subtract it."
+)
+
+_QUANTILE, _CLIP_RATE, _COHORT_PER_DEVIATION = 0.5, 0.2, 20
+
+
+@dataclass(frozen=True)
+class Privacy(Settings):
+    """User-level differential privacy (McMahan et al., arXiv 1710.06963).
+
+    Each client joins a round independently. Its whole upload is scaled down to norm C, and the
+    server steps on (the sum + N(0, z²C²)) / the expected cohort.
+
+    >>> privacy = Privacy(clip=1.0, epsilon=2.0, delta=1e-5)
+
+    Args:
+        clip: C, or if `adaptive`, its first value.
+        noise_multiplier: z.
+        epsilon: The ε to reach at the last round, in place of z.
+        delta: δ. It should be well below 1 / clients.
+        adaptive: C follows the median norm, at no further ε (Andrew et al., arXiv 1905.03871).
+    """
+
+    clip: Positive = 1.0
+    noise_multiplier: NonNegative | None = None
+    epsilon: Positive | None = None
+    delta: Annotated[float, Range(1e-12, 1, "[)")] = 1e-5
+    adaptive: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.noise_multiplier is None) == (self.epsilon is None):
+            raise InputError("Privacy needs either a noise_multiplier or an epsilon, and not both.")
+
+    def multiplier(self, rate: float, rounds: int) -> float:
+        """z, for so many `rounds` that each client joins with probability `rate`."""
+        if self.noise_multiplier is not None:
+            return self.noise_multiplier
+        return multiplier_for(self.epsilon, rate, rounds, self.delta)
+
+
+@dataclass(frozen=True)
+class Mechanism:
+    """The server's part. `Total.add_clipped` has clipped what it gets."""
+
+    privacy: Privacy
+    multiplier: float
+    rate: float
+    cohort: float
+    """The expected one. Its true size would give a user away."""
+
+    def __post_init__(self) -> None:
+        least = _COHORT_PER_DEVIATION / 2 * self.multiplier
+        if self.privacy.adaptive and self.cohort <= least:
+            raise InputError(
+                f"Adaptive clipping at a noise multiplier of {self.multiplier:g} needs more than "
+                f"{least:g} clients a round, not {self.cohort:g}. Take more, or a fixed clip."
+            )
+        self.accountant.epsilon(1)  # Without its library, a run must not start.
+
+    @property
+    def accountant(self) -> Accountant:
+        return accountant(self.rate, self.multiplier, self.privacy.delta)
+
+    def check_budget(self, rounds: int) -> None:
+        target = self.privacy.epsilon
+        if target is not None and (spent := self.accountant.epsilon(rounds)) > target:
+            raise InputError(
+                f"The noise was fixed when the run began, so {rounds} rounds would take epsilon to "
+                f"{spent:.4g}, past its target of {target:g}. Start a new run for that many rounds."
+            )
+
+    def release(self, sums: State, clip: float, noise: Noise) -> tuple[Update, float]:
+        """The noised mean of the uploads, which takes over `sums`, and the next round's clip."""
+        for name, change in under("buffer", sums).items():
+            if change.any():
+                raise leaking_buffer(buffer_of(name))
+        multiplier, next_clip = self.multiplier, clip
+        if self.privacy.adaptive:
+            deviation = self.cohort / _COHORT_PER_DEVIATION
+            multiplier /= math.sqrt(1 - (multiplier / (2 * deviation)) ** 2)
+            count = sums[WITHIN] + deviation * noise(sums[WITHIN])
+            next_clip *= math.exp(-_CLIP_RATE * (count.item() / self.cohort + 0.5 - _QUANTILE))
+        uploads = sorted(name for name in sums if name.startswith("upload/"))
+        return {
+            name: sums[name].add_(noise(sums[name]), alpha=multiplier * clip).div_(self.cohort)
+            for name in uploads
+        }, next_clip
+
+
+def seeded_noise(seed: int) -> Noise:
+    generator = torch.Generator().manual_seed(seed)
+    return lambda like: torch.randn(like.shape, generator=generator, dtype=like.dtype).to(like)
+
+
+def system_noise(like: Tensor) -> Tensor:
+    """From the system's entropy, with no generator whose state could be learnt."""
+    bits = torch.frombuffer(bytearray(os.urandom(8 * like.numel())), dtype=torch.int64)
+    uniform = ((bits & (2**52 - 1)).double() + 0.5) / 2**52
+    return torch.special.ndtri(uniform).view(like.shape).to(like)  # type: ignore[no-any-return]
+
+
+def leaking_buffer(name: str) -> InputError:
+    layer = name.rpartition(".")[0]
+    return InputError(
+        f"Training changes {name}, which would reach the model with no noise and void the privacy. "
+        f'Keep it on the clients, with personal=["{f"{layer}.*" if layer else name}"], or use a '
+        "layer with no running statistics, such as GroupNorm."
+    )
+
+
+def checked_privacy(privacy: object) -> Privacy | None:
+    if privacy is None or isinstance(privacy, Privacy):
+        return privacy
+    raise InputError(f"privacy must be such as fewsync.Privacy(epsilon=2), not {privacy!r}.")
+
+
+def check_private(server: Server, robust_rule: object) -> None:
+    """Refuse what would void the guarantee, or could not bear the noise."""
+    if robust_rule is not None:
+        raise InputError(
+            "privacy and aggregator do not combine: the noise is sized for a sum, and one user "
+            "can move a robust rule further than that."
+        )
+    asynchrony = server.algorithm.asynchrony
+    if asynchrony is not None and asynchrony.concurrency is not None:
+        raise InputError(
+            "privacy needs synchronous rounds, since an asynchronous cohort is no independent "
+            "sample. Leave concurrency out."
+        )
+    for name in _magnitudes(server):
+        raise InputError(
+            f"{type(as_given(server.algorithm)).__name__} averages {name!r}, a second moment or "
+            "a count, which privacy's noise would drown, and could make negative. Use an algorithm "
+            "that adapts on the server, such as FedAdam."
+        )
+
+
+def _magnitudes(server: Server) -> Iterable[str]:
+    """The entries of an upload that are positive whichever way the gradient points."""
+    algorithm = server.algorithm
+    # Round 0 is one in which a `LocalSteps` averages all that it ever does.
+    averages = isinstance(as_given(algorithm), LocalSteps) and under("worker", server.state)
+    for number in (1, 2, 0) if averages else (1, 2):
+        round = Round(number, lr=1.0)
+        broadcast = server.broadcast(round)
+        up, down = (
+            under("upload", stand_in_update(algorithm, broadcast, round, g)) for g in (1, -1)
+        )
+        # Largest first, so that a second moment is named before a count of steps.
+        for name in sorted(up, key=lambda name: -up[name].numel()):
+            if up[name].numel() and (up[name] > 0).all() and (down[name] > 0).all():
+                yield name

@@ -1,0 +1,131 @@
+"""From what a cohort sent to what the server steps on: its mean, a private one, or a robust one."""
+
+import logging
+from collections.abc import Callable, Sequence
+
+import torch
+
+from fewsync.algorithms.interface import Round
+from fewsync.core.errors import InputError
+from fewsync.core.seeding import Purpose, derive
+from fewsync.core.state import size_in_bytes, under
+from fewsync.engines.engine import Tally
+from fewsync.robust.attacks import Forgery
+from fewsync.rounds.aggregate import WITHIN, Aggregator, Total, Update, is_finite
+from fewsync.rounds.client import blank_update
+from fewsync.rounds.combine import combined, least_cohort
+from fewsync.rounds.privacy import UNPROTECTED, Mechanism, check_private, seeded_noise
+from fewsync.rounds.server import Broadcast, Server
+from fewsync.simulation.attack import Forger
+from fewsync.simulation.checks import check_cohort_fits
+from fewsync.simulation.cluster import Cluster
+from fewsync.simulation.options import Options
+
+logger = logging.getLogger("fewsync")
+
+
+class Aggregation:
+    def __init__(
+        self,
+        options: Options,
+        server: Server,
+        personal: frozenset[str],
+        clients: int,
+        cohort: int,
+        cluster: Cluster,
+    ) -> None:
+        self._options, self._cluster, self._personal = options, cluster, personal
+        self._algorithm, self._rule, attack = server.algorithm, options.aggregator, options.attack
+        self._expected = options.clients_per_round or clients
+        self._rate = self._expected / clients
+        self.mechanism: Mechanism | None = None
+        if options.privacy is not None:
+            check_private(server, self._rule)
+        self._forger = Forger(attack, server) if isinstance(attack, Forgery) else None
+        gathers = self._rule is not None or self._forger is not None
+        self.aggregator = Aggregator(options.compression, server.algorithm.packings(), gathers)
+        if self._rule is not None and cohort < (least := least_cohort(self._rule)):
+            raise InputError(f"{self._rule} needs at least {least} clients a round, not {cohort}.")
+        if gathers:
+            first = Round(1, lr=0.0)
+            each = size_in_bytes(self._blank_update(server.broadcast(first), first))
+            holder = "aggregator" if self._rule else "attack"
+            check_cohort_fits(holder, each, cohort, server.x.device, says=cluster.leads)
+
+    def start(self, multiplier: float | None) -> None:
+        """`multiplier` is the one that a resumed run has had so far."""
+        privacy, rounds = self._options.privacy, self._options.rounds
+        if privacy is None:
+            return
+        if multiplier is None:
+            multiplier = privacy.multiplier(self._rate, rounds)
+        self.mechanism = Mechanism(privacy, multiplier, self._rate, self._expected)
+        self.mechanism.check_budget(rounds)
+        if self._cluster.leads:
+            logger.warning("fewsync: the noise multiplier is %g. %s", multiplier, UNPROTECTED)
+
+    def epsilon(self, number: int) -> float:
+        """After round `number`."""
+        assert self.mechanism is not None
+        accountant, is_last = self.mechanism.accountant, number == self._options.rounds
+        return accountant.epsilon(number) if is_last else accountant.estimate(number)
+
+    def _blank_update(self, broadcast: Broadcast, round: Round) -> Update:
+        shared = {n: b for n, b in broadcast.buffers.items() if n not in self._personal}
+        return blank_update(self._algorithm, broadcast._replace(buffers=shared), round)
+
+    def result(
+        self,
+        tally: Tally,
+        weights: Sequence[float],
+        client_of: Callable[[int], int],
+        sent: tuple[Broadcast, Round],
+        number: int,
+        clip: float | None,
+    ) -> tuple[Update | None, float | None]:
+        """What the server is to step on in round `number`, if anything, and the next clip.
+
+        `weights` are by `Task.row`, and `client_of` gives a row's index in the user's sequence.
+        """
+        total, seed = Total(tally.total.sums, sum(weights)), self._options.seed
+        if self.aggregator.gathers:
+            rows, updates = self._gathered(tally, weights, sent[0].x.device)
+            if self._forger is not None:
+                self._forger.forge(updates, list(map(client_of, rows)))
+            if self._rule is not None:
+                return self._robust(updates, number), clip
+            total = Total()
+            for row, update in zip(rows, updates, strict=True):
+                if clip is None:
+                    total.add(update, weights[row])
+                elif is_finite(update.values()):  # A forged one may have overflowed.
+                    total.add_clipped(update, clip, sent[0].x.new_ones(()))
+        if self.mechanism is None or clip is None:
+            return total.mean() if total.sums and any(weights) else None, clip
+        noise = seeded_noise(derive(seed, Purpose.NOISE, number))
+        sums = total.sums or self._blank_update(*sent) | {WITHIN: sent[0].x.new_zeros(1)}
+        return self.mechanism.release(sums, clip, noise)
+
+    def _gathered(
+        self, tally: Tally, weights: Sequence[float], device: torch.device
+    ) -> tuple[list[int], list[Update]]:
+        """The rows that count, and their updates, which leave `tally`."""
+        own = {
+            row: {name: kept.pop(f"update/{name}") for name in under("update", kept)}
+            for row, kept in tally.kept.items()
+            if weights[row]
+        }
+        everyone = self._cluster.share_states(own)
+        rows = sorted(everyone)
+        return rows, [{n: v.to(device) for n, v in everyone[row].items()} for row in rows]
+
+    def _robust(self, updates: list[Update], number: int) -> Update | None:
+        assert self._rule is not None
+        if len(updates) >= least_cohort(self._rule):
+            return combined(self._rule, updates, self._options.seed, number)
+        if updates and self._cluster.leads:
+            logger.warning(
+                "fewsync: round %d: no step, as %d updates are too few for %s.",
+                *(number, len(updates), self._rule),
+            )
+        return None

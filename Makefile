@@ -28,5 +28,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.development: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[dev,datasets,flower,privacy,tensorboard,transformers]"
+	$(INSTALL) ".[dev,datasets,flower,privacy,tensorboard,torchft,transformers]"
 	touch $@ .venv/.package

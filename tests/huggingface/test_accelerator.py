@@ -93,3 +93,17 @@ def test_a_state_saved_in_mid_round_holds_the_shared_model_and_resumes_exactly(r
             assert_close(list(resumed.steps()), weights[4:], rtol=0, atol=0)
 
     ranks(run)
+
+
+def test_a_step_that_overflowed_is_known_as_skipped():
+    reset_accelerate()
+    accelerator, model, skipped = Accelerator(cpu=True), torch.nn.Linear(2, 1), []
+    accelerator.scaler = torch.amp.GradScaler("cpu")
+    model, optimizer = accelerator.prepare(model, diloco(model))
+    for factor in (1, torch.inf, 1):
+        optimizer.zero_grad()
+        accelerator.backward(factor * model(torch.ones(2)).sum())
+        optimizer.step()
+        skipped.append(accelerator.optimizer_step_was_skipped)
+    assert skipped == [False, True, False]
+    assert optimizer.stats.syncs == 1

@@ -13,6 +13,12 @@ EVERY_FOUR = {"save_strategy": "steps", "save_steps": 4, "eval_strategy": "steps
 DILOCO = {"algorithm": fewsync.DiLoCo(), "sync_every": 3}
 
 
+class Stands(transformers.TrainerCallback):
+    def on_pre_optimizer_step(self, *args, optimizer, **kwargs):
+        for group in optimizer.param_groups:
+            group["lr"] = 0.0
+
+
 def loss_of(weights):
     """The mean over the ranks' evaluation batches, of four examples each."""
     model, examples = make_lm(), make_examples(8)
@@ -55,8 +61,9 @@ def test_the_best_model_outlasts_an_early_stop(ranks, tmp_path):
         (DILOCO, torch.float32),
         (DILOCO, torch.bfloat16),
         (DILOCO | {"inner": False, "compression": "int8"}, torch.float32),
+        (DILOCO | {"overlap": 2, "timeout": 60}, torch.float32),
     ],
-    ids=["inner", "bf16 weights", "own rule"],
+    ids=["inner", "bf16 weights", "own rule", "in flight"],
 )
 def test_resuming_is_exact_in_mid_round_and_at_a_sync(ranks, tmp_path, options, dtype):
     def run(rank):
@@ -80,3 +87,23 @@ def test_a_checkpoint_without_the_ranks_files_is_refused(ranks, tmp_path):
             make_trainer(tmp_path, **DILOCO).train(resume_from_checkpoint=True)
 
     ranks(run)
+
+
+@pytest.mark.parametrize("overlap", [0, 2])
+def test_one_rank_goes_on_from_the_last_sync_of_two(ranks, tmp_path, overlap, caplog):
+    blocking = {"algorithm": fewsync.FedAvg(), "sync_every": 3}
+    options = blocking | {"overlap": overlap}
+
+    def run(rank):
+        trainer = make_trainer(tmp_path, {"save_strategy": "steps", "save_steps": 4}, **options)
+        trainer.train()
+        trainer = make_trainer(tmp_path, **blocking)
+        return watched(trainer).weights[3]
+
+    first_sync = ranks(run)[0]
+    alone = make_trainer(tmp_path, {"max_steps": 5}, model=make_lm(1), **options)
+    alone.add_callback(Stands())
+    alone.train(str(tmp_path / "checkpoint-4"))
+    assert flat(alone.model).equal(first_sync)
+    assert (alone.optimizer.steps, alone.optimizer.stats.syncs) == (5, 2)
+    assert "Steps dropped: 1." in caplog.text

@@ -1,3 +1,5 @@
+import time
+
 import pytest
 import torch
 import transformers
@@ -172,3 +174,19 @@ def test_an_algorithms_finish_acts_on_the_trainers_own_optimizer(ranks, tmp_path
         return (flat(trainer.model) - flat(make_lm())).abs().max().item()
 
     assert ranks(run) == [pytest.approx(2e-3, rel=1e-3)] * 2
+
+
+def test_with_auto_the_ranks_take_equal_rounds_since_they_also_meet_to_log(ranks, tmp_path):
+    def run(rank):
+        class Slow(transformers.TrainerCallback):
+            def on_step_end(self, *args, **kwargs):
+                time.sleep(0.05 * rank)
+
+        options = {"algorithm": fewsync.DiLoCo(), "sync_every": "auto", "callbacks": [Slow()]}
+        trainer = make_trainer(tmp_path, {"max_steps": 24, "logging_steps": 1}, **options)
+        trainer.train()
+        return flat(trainer.model), trainer.optimizer.stats.syncs
+
+    (first, syncs), (second, _) = ranks(run)
+    assert first.equal(second)
+    assert syncs >= 3

@@ -41,6 +41,8 @@ class SCAFFOLD(Algorithm):
 
     server_lr: NonNegative = 1.0
 
+    pools_memory = True
+
     def init_server(self, x: Tensor) -> State:
         return {"c": torch.zeros_like(x)}
 
@@ -83,6 +85,8 @@ class FedDyn(Algorithm):
     """
 
     alpha: NonNegative = 0.01
+
+    pools_memory = True
 
     def search_space(self) -> dict[str, tuple[float, float]]:
         return super().search_space() | {"alpha": (0.001, 0.1)}

@@ -163,6 +163,14 @@ class Algorithm(Settings, ABC):
     """Whether every client must take part in every round."""
     steps_on_server: ClassVar[bool] = False
     """Whether workers only gather gradients, so that their model never moves."""
+    pools_memory: ClassVar[bool] = False
+    """Whether the server holds the mean of all clients' memory, so that none may leave for good."""
+    can_overlap: ClassVar[bool] = True
+    """Whether a worker may begin a round from its own model, and move to the server's later.
+
+    It speaks for the `start`, `begin` and `broadcast` of the class that sets it. A subclass that
+    overrides one of them sets it again, if what it sets up does not depend on the server.
+    """
 
     def __new__(cls, *_: Any, **settings: Any) -> Self:
         self = super().__new__(cls)

@@ -11,6 +11,14 @@ from fewsync.core.settings import Count, Decay, Fraction, NonNegative, Positive
 from fewsync.rules.adam import average_square
 
 
+def _decoupled_step(algorithm: LocalSteps, worker: Worker, gradient: Gradient) -> None:
+    """The weight decay joins after the rule, and so stays out of the moments."""
+    y, round = worker.y, worker.round
+    g = algorithm.prepare(gradient(y), y, replace(round, weight_decay=0.0))
+    direction = algorithm._worker_rule.update(g, worker.state)
+    add_scaled(y, add_scaled(direction, y, round.weight_decay), round.lr, -1)
+
+
 @dataclass(frozen=True, kw_only=True)
 class LocalSGDM(LocalSteps):
     """SGD with momentum on the workers, the momentum averaged too (Cheng and Glasgow)."""
@@ -31,6 +39,8 @@ class LocalAdam(LocalSteps):
     """Adam on the workers, both moments averaged too (Cheng and Glasgow).
 
     Without `bias_correction`, early steps are several times larger than `torch.optim.Adam`'s.
+    `weight_decay` joins the gradient, as in that optimizer. With `decoupled_weight_decay` it is
+    AdamW's, which is the one to use with settings that were tuned for AdamW.
     """
 
     lr: NonNegative = 1e-3
@@ -38,8 +48,9 @@ class LocalAdam(LocalSteps):
     beta2: Fraction = 0.999
     lam: Positive = 1e-8
     bias_correction: bool = False
+    decoupled_weight_decay: bool = False
 
-    worker_settings = ("beta1", "beta2", "lam", "bias_correction")
+    worker_settings = ("beta1", "beta2", "lam", "bias_correction", "decoupled_weight_decay")
 
     def worker_rule(self) -> rules.Rule:
         return rules.SmoothAdam(
@@ -48,6 +59,12 @@ class LocalAdam(LocalSteps):
 
     def state_policy(self) -> StatePolicy:
         return "average"
+
+    def step(self, worker: Worker, gradient: Gradient) -> None:
+        if self.decoupled_weight_decay:
+            _decoupled_step(self, worker, gradient)
+        else:
+            super().step(worker, gradient)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,11 +112,7 @@ class AdamWSteps(LocalSteps):
         return "keep"
 
     def step(self, worker: Worker, gradient: Gradient) -> None:
-        y, round = worker.y, worker.round
-        # The decay is decoupled: it joins after the rule, and so stays out of the moments.
-        g = self.prepare(gradient(y), y, replace(round, weight_decay=0.0))
-        direction = self._worker_rule.update(g, worker.state)
-        add_scaled(y, add_scaled(direction, y, round.weight_decay), round.lr, -1)
+        _decoupled_step(self, worker, gradient)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -55,6 +55,7 @@ class LocalSteps(Algorithm):
 
     A class that sets this, even to ``()``, allows an inner optimizer to replace its `worker_rule`.
     """
+    can_overlap = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -19,6 +19,8 @@ class FedNova(Algorithm):
 
     server_lr: NonNegative = 1.0
 
+    can_overlap = True
+
     def begin(self, worker: Worker) -> None:
         worker.state = {"steps": torch.zeros_like(worker.y[..., :1])}
 

@@ -43,6 +43,8 @@ class SparseLoCo(AdamWSteps):
     bits: Annotated[int, Range(1, 2, "[]")] | None = 2
     retain: Fraction = 0.0
 
+    can_overlap = True
+
     def packings(self) -> dict[str, Packing]:
         as_made_here = not overrides(self, SparseLoCo, "finish")
         return {"delta": Sparse(self.density, self.bits, always_fits=as_made_here)}

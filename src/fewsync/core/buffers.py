@@ -91,7 +91,8 @@ def _change(new: Tensor, old: Tensor) -> Tensor:
     if new.is_complex():
         return _change(torch.view_as_real(new), torch.view_as_real(old))
     if not old.is_floating_point():
-        return (new.long() - old.long()).double()
+        # Apple's GPUs have no float64.
+        return (new.long() - old.long()).to(torch.float32 if new.is_mps else torch.float64)
     wide = torch.promote_types(old.dtype, torch.float32)
     new, old = new.to(wide), old.to(wide)
     from_infinity = torch.where(new == 0, _NEARLY_ZERO, new)

@@ -11,8 +11,6 @@ from fewsync.algorithms.interface import NO_FORWARD, Algorithm, adds_to_loss
 from fewsync.core.errors import InputError
 from fewsync.core.layout import trainable_parameters
 from fewsync.core.ranks import Ranks
-from fewsync.core.settings import check_same
-from fewsync.core.version import check_format
 
 _SHARDING = {"DTensor", "ShardedTensor", "FlatParameter", "FullyShardedDataParallel", "FSDPModule"}
 
@@ -70,18 +68,13 @@ def check_group(group: Mapping[str, Any], known: set[nn.Parameter], own_rule: bo
         )
 
 
-def check_saved(state_dict: Mapping[str, Any], identity: Mapping[str, Any], rank: int) -> Any:
-    """Returns the part of `state_dict` that is fewsync's own."""
-    if "fewsync" not in state_dict:
+def check_elastic(algorithm: Algorithm, model: nn.Module, group: object) -> None:
+    """For `lighthouse=`."""
+    name = type(algorithm).__name__
+    if algorithm.needs_everyone or algorithm.pools_memory:
+        raise InputError(f"{name} counts on a fixed set of workers, so it cannot take lighthouse=.")
+    if group is not None or any(isinstance(m, DistributedDataParallel) for m in model.modules()):
         raise InputError(
-            "This state is not a LocalOptimizer's. If it is the inner optimizer's, load it there."
+            "With lighthouse=, a site is one process, and the lighthouse says who takes part. "
+            "Leave out group= and DistributedDataParallel."
         )
-    own = state_dict["fewsync"]
-    check_format(own["format_version"], "The optimizer's state")
-    check_same(own["identity"], identity, "this optimizer")
-    if own["training"] and own["training"]["progress"]["steps"] and own["rank"] != rank:
-        raise InputError(
-            f"Rank {own['rank']} saved this state in mid-round, where each rank's differs. Save "
-            "one for each rank, or call optimizer.sync() before saving."
-        )
-    return own

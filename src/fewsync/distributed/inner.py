@@ -1,6 +1,6 @@
 """A torch optimizer in place of a worker's step, and the averaging of its state."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Literal, TypeAlias
@@ -12,14 +12,11 @@ from torch.optim import Optimizer
 from fewsync.algorithms.interface import Round, changes_gradients
 from fewsync.algorithms.local_steps import LocalSteps
 from fewsync.core.errors import InputError
-from fewsync.core.state import State
 from fewsync.distributed.closure import Closure
-from fewsync.distributed.transport import Transport
+from fewsync.distributed.moments import Moments, Slot
 from fewsync.rounds.weights import FlatWeights
 
 InnerState: TypeAlias = Literal["keep", "average"]
-_Slot: TypeAlias = tuple[str, int]
-"""An entry of the optimizer's state: its name, and its parameter's place in the layout."""
 
 _SECOND_MOMENTS = {"exp_avg_sq", "max_exp_avg_sq", "square_avg"}
 """The states of torch's that the papers call v. Any other is treated as u."""
@@ -116,41 +113,36 @@ class InnerOptimizer:
         for parameter, master in self._masters.items():
             parameter.data.copy_(master.detach())
 
-    def average(
-        self, round_number: int, counts: bool, transport: Transport, total: Callable[[State], State]
-    ) -> None:
-        """Give each entry of the state that is due the mean over the ranks that hold it."""
-        if not any(self._averages(symbol, round_number) for symbol in "uv"):
-            return
-        own, y = self.averaged_state(round_number), self._weights.y
-        # An optimizer makes its state as gradients come, so ranks may hold different entries.
-        shapes: dict[_Slot, torch.Size] = {}
-        for known in transport.gather_objects({slot: value.shape for slot, value in own.items()}):
-            shapes |= known
-        if not shapes:
-            return
-        slots, given = sorted(shapes), own if counts else {}
+    def assign(self, means: Moments) -> None:
+        for slot, value in self._floating_state().items():
+            if slot in means:
+                _assign(value, means[slot])
 
-        def values(slot: _Slot) -> Tensor:
-            value = given[slot].to_dense().to(y) if slot in given else y.new_zeros(shapes[slot])
-            return value.flatten()
+    def correct(self, means: Moments, sent: Moments, steps: int) -> None:
+        """Make the state what it would be, had it been `means` and not `sent`, `steps` ago."""
+        own = self._floating_state()
+        for slot, decay in self.decays(slot for slot in means if slot in own).items():
+            gap = (means[slot] - sent[slot].to(means[slot])) if slot in sent else means[slot]
+            _assign(
+                own[slot], own[slot].to_dense().add(gap.to(own[slot].device), alpha=decay**steps)
+            )
 
-        # One vector for each name. Counts of steps are kept apart, since they must not be rounded.
-        vectors: dict[str, list[_Slot]] = {}
-        for slot in slots:
-            vectors.setdefault(f"inner/{slot[0]}" if shapes[slot] else "scalars", []).append(slot)
-        sums = total(
-            {"holders": y.new_tensor([slot in given for slot in slots])}
-            | {name: torch.cat([values(slot) for slot in part]) for name, part in vectors.items()}
-        )
-        holders = dict(zip(slots, sums["holders"].tolist(), strict=True))
-        for name, part in vectors.items():
-            pieces = sums[name].split([shapes[slot].numel() for slot in part])
-            for slot, piece in zip(part, pieces, strict=True):
-                if slot in own and holders[slot]:
-                    _assign(own[slot], piece.view(shapes[slot]) / holders[slot])
+    def decays(self, slots: Iterable[Slot]) -> dict[Slot, float]:
+        groups = {p: group for group in self._inner.param_groups for p in group["params"]}
+        decays = {}
+        for name, position in slots:
+            group = groups[self._weights.parameters[position]]
+            known = dict(zip(("exp_avg", "exp_avg_sq"), group.get("betas", ()), strict=False))
+            known |= {"momentum_buffer": group.get("momentum"), "square_avg": group.get("alpha")}
+            if (decay := (known | {"step": 1, "sum": 1}).get(name)) is None:
+                raise InputError(
+                    f"overlap= cannot average {type(self._inner).__name__}'s {name}, whose decay "
+                    'is unknown. Pass inner_state="keep".'
+                )
+            decays[name, position] = float(decay)
+        return decays
 
-    def averaged_state(self, round_number: int) -> dict[_Slot, Tensor]:
+    def averaged_state(self, round_number: int) -> Moments:
         return {
             slot: value
             for slot, value in self._floating_state().items()
@@ -166,7 +158,7 @@ class InnerOptimizer:
             return self._policy == "average"
         return self._algorithm.averages(symbol, round_number)
 
-    def _floating_state(self) -> dict[_Slot, Tensor]:
+    def _floating_state(self) -> Moments:
         return {
             (name, position): value
             for position, parameter in enumerate(self._stepped)

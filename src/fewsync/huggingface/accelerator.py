@@ -19,6 +19,11 @@ from fewsync.huggingface.rank_state import load_rank_state, save_rank_state
 class PreparedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
     """Accelerate's wrapper, through which `finish`, `shared_model` and the rest can be reached."""
 
+    @property
+    def step_was_skipped(self) -> bool:
+        # Accelerate goes by whether the scaler called `step`, which here it always does.
+        return bool(self.optimizer._skipped)
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
@@ -49,6 +54,10 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
         if isinstance(optimizer, LocalOptimizer):
+            if optimizer._lighthouse is not None and self.num_processes > 1:
+                raise InputError("With lighthouse=, a site is one process. Start each by itself.")
+            if optimizer._pace is not None and self.num_processes > 1:
+                optimizer._pace.even = True  # Ranks also meet to log, evaluate and save.
             # It makes its own tensors where the model is at the first step.
             optimizer = PreparedOptimizer(optimizer, device_placement=False, scaler=self.scaler)
         if not isinstance(optimizer, PreparedOptimizer):
@@ -85,7 +94,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return folder
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
-        """Carry on exactly where `save_state` was called, on as many ranks."""
+        """Carry on exactly where it was saved, or on more or fewer ranks, from the last sync."""
         folders: list[str] = []  # Accelerate may choose the folder, and tells only its hooks.
         hook = self.register_load_state_pre_hook(lambda models, folder: folders.append(folder))
         with hook, self._without_optimizers():

@@ -1,5 +1,6 @@
 """The part of a checkpoint that differs between ranks. Each rank writes and reads its own file."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,9 @@ from fewsync.core.errors import InputError
 from fewsync.core.files import replace_file
 from fewsync.core.layout import trainable_parameters
 from fewsync.core.state import State, prefixed, under
+from fewsync.distributed.checkpoints import from_last_sync
+
+logger = logging.getLogger("fewsync")
 
 
 def save_rank_state(accelerator: Accelerator, folder: Path, *others: Any) -> None:
@@ -26,13 +30,19 @@ def save_rank_state(accelerator: Accelerator, folder: Path, *others: Any) -> Non
 
 
 def load_rank_state(accelerator: Accelerator, folder: Path, *others: Any) -> None:
-    file = _file(accelerator, folder)
-    if not file.exists():
+    file, size = _file(accelerator, folder), accelerator.num_processes
+    saved_files = sorted(folder.glob("fewsync_rank_*_of_*.pt"))
+    resized = saved_files and not any(f.name.endswith(f"_of_{size}.pt") for f in saved_files)
+    if resized:
+        file = saved_files[accelerator.process_index % len(saved_files)]
+    elif not file.exists():
         raise InputError(
-            f"Cannot resume: {file} is missing. It needs a full checkpoint that fewsync saved with "
-            "as many ranks. From any other, load the model and start a new run."
+            f"Rank {accelerator.process_index} cannot resume: {file} is missing. It needs a full "
+            "checkpoint that fewsync saved. From any other, load the model and start a new run."
         )
     state = torch.load(file, map_location="cpu", weights_only=True)
+    if resized:
+        _from_last_sync(accelerator, state["parts"])
     for position, prepared in enumerate(accelerator._optimizers):
         model, saved = prepared.optimizer._model, under(str(position), state["weights"])
         for name, parameter in trainable_parameters(model).items():
@@ -40,6 +50,20 @@ def load_rank_state(accelerator: Accelerator, folder: Path, *others: Any) -> Non
         set_buffers(model, {name: buffer.to(accelerator.device) for name, buffer in saved.items()})
     for part, saved in zip((*_parts(accelerator), *others), state["parts"], strict=True):
         part.load_state_dict(saved)
+
+
+def _from_last_sync(accelerator: Accelerator, parts: list[Any]) -> None:
+    for prepared, saved in zip(accelerator._optimizers, parts, strict=False):
+        if (algorithm := prepared.optimizer._algorithm).pools_memory:
+            raise InputError(
+                f"{type(algorithm).__name__} must resume on as many ranks as saved it."
+            )
+        if (dropped := from_last_sync(saved)) and accelerator.is_main_process:
+            logger.warning(
+                "fewsync: the number of ranks has changed, so they go on from the last sync. "
+                "Steps dropped: %d.",
+                dropped,
+            )
 
 
 def _file(accelerator: Accelerator, folder: Path) -> Path:

@@ -2,9 +2,11 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import transformers
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+from transformers.optimization import GreedyLR
 
 from fewsync.algorithms.interface import Algorithm
 from fewsync.algorithms.local_steps import for_inner_optimizer
@@ -17,6 +19,19 @@ from fewsync.huggingface.rank_state import load_rank_state, save_rank_state
 from fewsync.rounds.compress import Compression
 
 
+class _KeepUp(transformers.TrainerCallback):
+    """Counts the steps that other sites took while this one was away, so that all end together."""
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        schedule = parts["lr_scheduler"]
+        while state.global_step < min(parts["optimizer"].steps, state.max_steps):
+            state.global_step += 1
+            if not isinstance(schedule, (ReduceLROnPlateau, GreedyLR)):
+                schedule.step()
+        if state.global_step >= state.max_steps:
+            control.should_training_stop = True
+
+
 class Trainer(transformers.Trainer):
     """`transformers.Trainer` with a `LocalOptimizer` in place of DistributedDataParallel.
 
@@ -25,20 +40,27 @@ class Trainer(transformers.Trainer):
 
     Args:
         algorithm: Such as ``fewsync.DiLoCo()``.
-        sync_every: Optimizer steps between syncs.
+        sync_every: Optimizer steps between syncs, or "auto".
         inner: Whether Trainer's optimizer takes the local steps, or the algorithm's worker rule.
         inner_state: As for `LocalOptimizer`.
         compression: As for `LocalOptimizer`.
+        overlap: As for `LocalOptimizer`.
+        timeout: As for `LocalOptimizer`.
+        lighthouse: As for `LocalOptimizer`. A site that joins late takes up the run's step count
+            and schedule.
     """
 
     def __init__(
         self,
         *args: Any,
         algorithm: Algorithm,
-        sync_every: int,
+        sync_every: int | Literal["auto"],
         inner: bool = True,
         inner_state: InnerState | None = None,
         compression: Compression | None = None,
+        overlap: int = 0,
+        timeout: float | None = None,
+        lighthouse: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
@@ -52,7 +74,12 @@ class Trainer(transformers.Trainer):
             "sync_every": sync_every,
             "inner_state": inner_state,
             "compression": compression,
+            "overlap": overlap,
+            "timeout": timeout,
+            "lighthouse": lighthouse,
         }
+        if lighthouse is not None:
+            self.add_callback(_KeepUp())
         self._unfinished: LocalOptimizer | None = None
         self._check_local_steps()
 

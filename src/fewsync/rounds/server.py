@@ -5,9 +5,10 @@ from typing import NamedTuple, Self
 
 from torch import Tensor
 
-from fewsync.algorithms.interface import Algorithm, Round, blame_hidden_hook
+from fewsync.algorithms.interface import Algorithm, Round, blame_hidden_hook, overrides
+from fewsync.algorithms.local_steps import LocalSteps
 from fewsync.core.buffers import changed_buffers
-from fewsync.core.state import State, cloned, size_in_bytes, under
+from fewsync.core.state import State, size_in_bytes, under
 from fewsync.rounds.aggregate import Update, is_finite
 
 FAILURES_TO_STOP = 5
@@ -59,9 +60,15 @@ class Server:
 
     def unchecked_step(self, mean: Update, round: Round) -> "Server":
         """For many runs in one tensor, where one that diverges must not stop the others."""
-        x, state = self.x.clone(), cloned(self.state)
+        x, upload = self.x.clone(), under("upload", mean)
+        # The workers' averaged state is replaced unread, and a copy of it would set the peak.
+        replaced = () if overrides(self.algorithm, LocalSteps, "apply") else upload
+        state = {
+            name: value if name.startswith("worker/") and name in replaced else value.clone()
+            for name, value in self.state.items()
+        }
         try:
-            self.algorithm.apply(x, state, under("upload", mean), round)
+            self.algorithm.apply(x, state, upload, round)
         except TypeError as error:
             blame_hidden_hook(self.algorithm, error)
             raise

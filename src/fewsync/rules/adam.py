@@ -52,6 +52,9 @@ class _Moments(Rule):
         v = torch.div(v, _bias(self.beta2, steps), out=g)
         return self._divide(u, v, out=g).div_(_bias(self.beta1, steps))
 
+    def decays(self) -> dict[str, float]:
+        return {"u": self.beta1, "v": self.beta2, "steps": 1.0}
+
     def _second_moment(self, g: Tensor, state: State) -> Tensor:
         return average_square(state["v"], g, self.beta2)
 
@@ -87,6 +90,9 @@ class Adam(_Moments):
 @dataclass(frozen=True, kw_only=True)
 class Yogi(Adam):
     """Adam with v −= (1−β2)·g²·sign(v − g²) (Zaheer et al.)."""
+
+    def decays(self) -> dict[str, float]:
+        return {"u": self.beta1, "steps": 1.0}
 
     def _second_moment(self, g: Tensor, state: State) -> Tensor:
         v, square = state["v"], g.square_()

@@ -30,6 +30,9 @@ class SGDM(Rule):
     def update(self, g: Tensor, state: State) -> Tensor:
         return state["u"].lerp_(g, 1 - self.beta1)
 
+    def decays(self) -> dict[str, float]:
+        return {"u": self.beta1}
+
 
 @dataclass(frozen=True, kw_only=True)
 class HeavyBall(Rule):
@@ -42,6 +45,9 @@ class HeavyBall(Rule):
 
     def update(self, g: Tensor, state: State) -> Tensor:
         return torch.add(g, state["m"], alpha=self.momentum, out=state["m"])
+
+    def decays(self) -> dict[str, float]:
+        return {"m": self.momentum}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -35,6 +35,10 @@ class Rule(Settings, ABC):
         `g` is scratch space: the rule may overwrite it, and must not keep it.
         """
 
+    def decays(self) -> dict[str, float]:
+        """The entries of the state that are running sums, and what each step multiplies them by."""
+        return {}
+
     def describe(self, state: State) -> dict[str, float]:
         """Figures about a server's `state` for the history, when diagnostics are asked for."""
         return {}

@@ -1,0 +1,1 @@
+"""Three sites and a lighthouse, as real processes in network namespaces, while things go wrong."""

@@ -1,0 +1,83 @@
+"""A rank's peak memory in copies of the model: `python -m benchmarks.memory`. It needs Linux.
+
+It is the growth of the process's peak resident size, from before the model is made until two ranks
+have made three syncs. Weights and gradients count; activations are next to nothing.
+"""
+
+import multiprocessing
+import os
+import re
+import tempfile
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import fewsync
+
+SETTINGS = {
+    "Local Adam": ("local-adam", False, {}),
+    "Local Adam, int8": ("local-adam", False, {"compression": "int8"}),
+    "Local Adam, int8, AdamW inside": ("local-adam", True, {"compression": "int8"}),
+    "Local Adam, int8, overlap": ("local-adam", False, {"compression": "int8", "overlap": 1}),
+    "DiLoCo, AdamW inside": ("diloco", True, {}),
+    "DiLoCo, int8, AdamW inside": ("diloco", True, {"compression": "int8"}),
+    "DiLoCo, int8, AdamW inside, overlap": ("diloco", True, {"compression": "int8", "overlap": 1}),
+    "SparseLoCo": ("sparseloco", False, {}),
+    "SparseLoCo, AdamW inside": ("sparseloco", True, {}),
+    "SparseLoCo, AdamW inside, overlap": ("sparseloco", True, {"overlap": 1}),
+}
+
+
+def _status(field: str) -> int:
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def _layer(width: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(width, width, bias=False), nn.Tanh())
+
+
+def _train(setting: str, width: int, layers: int, **more: object) -> int:
+    name, wrapped, options = SETTINGS[setting]
+    torch.manual_seed(0)
+    model = nn.Sequential(*(_layer(width) for _ in range(layers)))
+    inner = torch.optim.AdamW(model.parameters(), fused=True) if wrapped else None
+    algorithm = fewsync.algorithm(name)
+    optimizer = fewsync.LocalOptimizer(
+        model, algorithm, sync_every=2, inner=inner, **options | more
+    )
+    for _ in range(6):
+        optimizer.zero_grad()
+        model(torch.randn(1, width)).sum().backward()
+        optimizer.step()
+    optimizer.finish()
+    return sum(parameter.nbytes for parameter in model.parameters())
+
+
+def peak_copies(setting: str, layers: int = 24, **more: object) -> float:
+    """Every rank calls this."""
+    _train(setting, 64, 2, **more)  # This pays for the imports and the threads.
+    Path("/proc/self/clear_refs").write_text("5")
+    before = _status("VmRSS")
+    size = _train(setting, 1024, layers, **more)
+    return (_status("VmHWM") - before) / size
+
+
+def _rank(rank: int, store: Path, setting: str) -> None:
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    peak = torch.tensor(peak_copies(setting))
+    dist.all_reduce(peak, dist.ReduceOp.MAX)
+    if rank == 0:
+        print(f"{setting}: {peak:.1f}", flush=True)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    multiprocessing.set_forkserver_preload(["torch", "torch._dynamo", "fewsync._api"])
+    for setting in SETTINGS:
+        with tempfile.TemporaryDirectory() as folder:
+            arguments = Path(folder, "store"), setting
+            torch.multiprocessing.start_processes(_rank, arguments, 2, start_method="forkserver")

@@ -1,0 +1,71 @@
+"""`sync_every="auto"`: the shortest round in which ranks wait for a tenth of their time."""
+
+import logging
+import math
+from collections import deque
+from collections.abc import Sequence
+from statistics import median_low
+from typing import NamedTuple
+
+logger = logging.getLogger("fewsync")
+
+_WORK_PER_WAIT = 9
+_FIRST_ROUND = 4
+
+
+class Times(NamedTuple):
+    """One rank's seconds. They are 0 until it has measured them."""
+
+    step: float = 0.0
+    meeting: float = 0.0
+    """Until every rank has spoken. For the last to come, this is the link's delay."""
+    transfer: float = 0.0
+    local: float = 0.0
+    """A sync's own computing, which overlap does not hide."""
+
+
+def round_lengths(everyone: Sequence[Times], overlap: int, even: bool) -> list[int] | None:
+    """Each rank's steps, such that all end together, or if `even`, the same for all."""
+    known = [times for times in everyone if times.step and times.transfer]
+    if not known:
+        return None
+    steps = [times.step for times in everyone if times.step]
+    step = max(steps) if even else min(steps)
+    link = min(times.meeting for times in known) + max(times.transfer for times in known)
+    wait = max(times.local for times in known) + max(0.0, link - overlap * step)
+    most = max(overlap, math.ceil(_WORK_PER_WAIT * wait / step), round(max(steps) / step))
+    return [
+        max(1, round(most * step / times.step)) if times.step and not even else most
+        for times in everyone
+    ]
+
+
+class Pace:
+    def __init__(self, overlap: int) -> None:
+        self.length, self._overlap, self._logged = max(_FIRST_ROUND, overlap), overlap, 0
+        self.even = False
+        """For a loop with collectives of its own, in which uneven rounds would deadlock."""
+        # A median forgets a pause for evaluation, and the first steps' warming up.
+        self._recent = {name: deque[float](maxlen=3) for name in Times._fields}
+
+    def measured(self, **seconds: float) -> None:
+        for name, value in seconds.items():
+            self._recent[name].append(value)
+
+    def times(self) -> Times:
+        return Times._make(median_low(recent or [0.0]) for recent in self._recent.values())
+
+    def agree(self, everyone: Sequence[Sequence[float]], rank: int) -> None:
+        """All ranks work out the same lengths from the same figures."""
+        times = [Times._make(row) for row in everyone]
+        if (lengths := round_lengths(times, self._overlap, self.even)) is None:
+            return
+        self.length = lengths[rank]
+        if rank == 0 and abs(max(lengths) - self._logged) > max(1, self._logged / 2):
+            self._logged = max(lengths)
+            transfer = max(each.transfer for each in times)
+            logger.warning(
+                "fewsync: a sync takes %.2g s, so sync_every is now %s.",
+                transfer,
+                lengths[0] if len(set(lengths)) == 1 else f"{lengths}, by rank",
+            )

@@ -1,0 +1,98 @@
+"""The sum of the ranks' tensors, in place and a bucket at a time, so that it needs little room."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fewsync.core.state import State
+from fewsync.distributed.link import Link
+from fewsync.rounds.aggregate import Aggregator
+from fewsync.rounds.compress import BLOCK
+
+_SMALL = 1 << 20
+"""Bytes under which saving room is not worth a round trip."""
+_COMPRESSED = "upload/", "inner/"
+
+
+@dataclass(frozen=True)
+class Summation:
+    """Every rank adds in the same order, and nothing is rounded a second time."""
+
+    aggregator: Aggregator
+    bucket_bytes: int
+
+    def __call__(self, link: Link, tensors: State, residuals: State) -> int:
+        """Overwrite the contiguous `tensors`, and `residuals`. Returns the upload's bytes."""
+        aggregator, nbytes = self.aggregator, 0
+        small: dict[torch.dtype, list[Tensor]] = {}
+        for name, values in tensors.items():
+            codec = aggregator.codec if name.startswith(_COMPRESSED) else None
+            if name.startswith("upload/") and (packing := aggregator.packing(name)):
+                packed = packing.pack(values)
+                packing.add(link.gather_tensor(packed), values.zero_())
+                nbytes += packed.nbytes
+            elif codec is not None and codec.applies_to(values):
+                if codec.has_residual and name not in residuals:
+                    residuals[name] = torch.zeros_like(values, dtype=torch.float32)
+                nbytes += self._coded(link, values, residuals.get(name))
+            elif values.nbytes > _SMALL:
+                nbytes += self._exact(link, values.view(-1))
+            else:
+                small.setdefault(values.dtype, []).append(values.view(-1))
+        for alike in small.values():
+            nbytes += self._exact(link, vector := torch.cat(alike))
+            for values, piece in zip(alike, vector.split(list(map(len, alike))), strict=True):
+                values.copy_(piece)
+        return nbytes
+
+    def _bucket(self, values: Tensor) -> int:
+        """In bytes."""
+        return min(self.bucket_bytes, max(_SMALL, values.nbytes // 16))
+
+    def _exact(self, link: Link, values: Tensor) -> int:
+        length = max(1, self._bucket(values) // values.itemsize)
+        for bucket in values.split(length) if link.size > 1 and len(values) else ():
+            if link.size == 2:
+                torch.add(*link.gather_tensor(bucket), out=bucket)
+                continue
+            # With more ranks, fewer bytes move if each sums one shard, and then shares that sum.
+            shards = F.pad(bucket, (0, -len(bucket) % link.size)).view(link.size, -1)
+            total, *others = link.all_to_all(shards)
+            for shard in others:
+                total += shard
+            bucket.copy_(link.gather_tensor(total).view(-1)[: len(bucket)])
+        return values.nbytes
+
+    def _coded(self, link: Link, values: Tensor, residual: Tensor | None) -> int:
+        codec, nbytes = self.aggregator.codec, 0
+        assert codec is not None
+        # Coding makes several float temporaries, so it takes a slab of a bucket at a time.
+        slab = BLOCK * max(256, len(values) // BLOCK // 256)
+        length = BLOCK * max(1, self._bucket(values) // 2 // BLOCK)
+        for start in range(0, len(values), length):
+            bucket, coded = values[start : start + length], []
+            for offset in range(0, len(bucket), slab):
+                part = bucket[offset : offset + slab]
+                span = slice(start + offset, start + offset + len(part))
+                carried = {} if residual is None else {"": residual[span]}
+                coded.append(codec.encode(part, "", carried))
+                if residual is not None:
+                    residual[span] = carried[""]
+            rows = torch.cat(coded)
+            del coded
+            nbytes += rows.nbytes
+            if (link.size - 1) * rows.shape[1] <= BLOCK * values.itemsize:
+                self._decode(link.gather_tensor(rows), bucket, slab)
+                continue
+            shards = F.pad(rows, (0, 0, 0, -len(rows) % link.size))
+            arrived = link.all_to_all(shards.view(link.size, -1, rows.shape[1]))
+            total = self._decode(arrived, values.new_empty(arrived.shape[1] * BLOCK), slab)
+            bucket.copy_(link.gather_tensor(total).view(-1)[: len(bucket)])
+        return nbytes
+
+    def _decode(self, rows_by_rank: Tensor, out: Tensor, slab: int) -> Tensor:
+        for rows, part in zip(rows_by_rank.split(slab // BLOCK, 1), out.split(slab), strict=True):
+            part.copy_(self.aggregator.sum_rows(rows, out.dtype)[: len(part)])
+        return out

@@ -11,10 +11,12 @@ from torch.nn.parallel import DistributedDataParallel
 import fewsync
 from fewsync import LocalOptimizer, rules
 from fewsync.algorithms.catalogue import ALGORITHMS
+from fewsync.algorithms.interface import adds_to_loss
 from tests.distributed.loops import DATA, train, train_with_closure
 from tests.support import assert_same_model, make_clients, make_mlp
 
 ROUNDS, STEPS = 7, 3
+NEED_NO_FORWARD = [cls for cls in dict.fromkeys(ALGORITHMS.values()) if not adds_to_loss(cls())]
 
 
 def make_model():
@@ -39,7 +41,7 @@ class SoftSign(rules.Rule):
 @pytest.mark.parametrize(
     "algorithm",
     [
-        *(cls(clip_norm=0.5, weight_decay=0.01) for cls in dict.fromkeys(ALGORITHMS.values())),
+        *(cls(clip_norm=0.5, weight_decay=0.01) for cls in NEED_NO_FORWARD),
         fewsync.LocalAdam(clip_value=0.01, bias_correction=True, weight_decay=0.01),
         fewsync.Composed(worker=SoftSign(), server=SoftSign(), state="keep", server_lr=0.01),
     ],

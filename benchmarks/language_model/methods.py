@@ -114,6 +114,7 @@ def local(
     lr: float,
     compression: str | None = None,
     inner: Callable | None = None,
+    overlap: int = 0,
     **settings: float,
 ) -> Iterator[Setup]:
     if inner is None:
@@ -124,6 +125,7 @@ def local(
         sync_every=sync_every,
         compression=compression,
         inner=inner and inner(model, lr),
+        overlap=overlap,
     )
     yield model, optimizer, optimizer
     optimizer.finish()

@@ -2,7 +2,6 @@
 
 import multiprocessing
 import time
-from dataclasses import replace
 from importlib.util import find_spec
 
 import pytest
@@ -49,12 +48,10 @@ def test_sparse_syncs_in_flight_outlive_the_lighthouse_and_a_stranger():
     job = Job("sparseloco", {"retain": 0.5}, {"overlap": 4}, timeout=6, width=64)
     with Cluster(job) as cluster:
         scenarios.begin(cluster)
-        stranger = cluster.start(2, replace(job, settings={"retain": 0.25}))
-        cluster.until(lambda: stranger.process.exitcode == 1)
-        del cluster.sites[2]
+        (refusal,) = in_processes(_error_for, (cluster.hosts[2], cluster.address))
         assert scenarios.cost_of(scenarios.lighthouse_restarts, cluster).rounds_lost == 0
         first, second = cluster.finish()
-    assert not stranger.reports
+    assert "algorithm is FedAvg here, and something else in the run" in refusal
     assert first["weights"] == second["weights"]
 
 
@@ -98,10 +95,9 @@ def test_an_algorithm_for_a_fixed_set_of_workers_is_refused(name):
 
 def _error_for(host, address):
     enter(host.namespace)
+    options = {"sync_every": 2, "lighthouse": address, "timeout": 2}
     with pytest.raises(FewsyncError) as raised:
-        fewsync.LocalOptimizer(
-            make_mlp(), fewsync.FedAvg(), sync_every=2, lighthouse=address, timeout=1
-        )
+        fewsync.LocalOptimizer(make_mlp(), fewsync.FedAvg(), **options).step()
     return str(raised.value)
 
 

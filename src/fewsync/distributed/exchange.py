@@ -121,7 +121,7 @@ def exchange(link: Link, summation: Summation, offer: Offer) -> Outcome:
         slots = _common_slots(held)
     vectors = moments.flattened(offer.moments, slots, x)
     # A rank that does not count sends zeros, with none of its past rounding errors.
-    residuals = offer.residuals if own.counts else {}
+    residuals = offer.residuals if own.counts else None
     outcome.nbytes = summation(link, outcome.sums | vectors, residuals)
     outcome.moments = moments.means(vectors, slots)
     outcome.seconds = met - began, time.perf_counter() - met

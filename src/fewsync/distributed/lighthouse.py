@@ -7,8 +7,8 @@ This uses torchft's coordination API and not its `Manager`, which tells groups a
 that a restarted lighthouse gives out again, and histories only by their length.
 """
 
-import json
 import logging
+import math
 import socket
 import threading
 import time
@@ -56,6 +56,7 @@ class _Heart:
     def __init__(self, client: Any, name: str, timeout: float) -> None:
         self._client, self._name, self._timeout = client, name, timeout
         self.last_sign, self.syncing, self._stopped = time.monotonic(), False, threading.Event()
+        self.last_refused = -math.inf
         self._thread = threading.Thread(target=self._beat, name="fewsync-heart", daemon=True)
         self._thread.start()
 
@@ -64,8 +65,10 @@ class _Heart:
             if self.syncing or time.monotonic() - self.last_sign < self._timeout:
                 try:
                     self._client.heartbeat(self._name, timedelta(seconds=2))
-                except (RuntimeError, TimeoutError):
-                    continue  # The client connects again by itself.
+                except TimeoutError:
+                    continue
+                except RuntimeError:  # The client connects again by itself.
+                    self.last_refused = time.monotonic()
 
     def stop(self) -> None:
         self._stopped.set()
@@ -123,9 +126,8 @@ class Lighthouse:
                     exiting = not threading.main_thread().is_alive()
                     if newcomer or exiting or time.monotonic() > deadline:
                         raise
-                    logger.warning(
-                        "fewsync: trying the sync again. %s", str(error).split(" The c")[0]
-                    )
+                    cause = str(error).partition(" The cause:")[0]
+                    logger.warning("fewsync: trying the sync again. %s", cause)
         finally:
             self._heart.syncing = False
         self.alive()
@@ -136,11 +138,12 @@ class Lighthouse:
     def _attempt(self, offer: Offer, deadline: float) -> Outcome:
         """It changes `offer` only if this site is healed."""
         began, shared = time.perf_counter(), offer.shared
-        own = {
+        checksums = [f"{zlib.crc32(str(value).encode()):x}" for value in self.settings.values()]
+        own: dict[str, Any] = {
             "group": self._group,
             "version": shared.version,
             "progress": [shared.server.steps, shared.steps, offer.status.ticks > 0],
-            "settings": zlib.crc32(json.dumps(self.settings, sort_keys=True).encode()),
+            "settings": " ".join(checksums),
             "request": uuid.uuid4().hex[:6],
         }
         quorum = self._quorum(own, deadline)
@@ -152,9 +155,11 @@ class Lighthouse:
         if everyone[self._name].data != own:
             raise SyncError("The lighthouse answered an earlier request.")
         if self._name not in names:
+            pairs = zip(self.settings.items(), checksums, settings.split(), strict=False)
+            name, value = next(setting for setting, ours, theirs in pairs if ours != theirs)
             raise InputError(
-                f"This site's settings are not those of the run at {self._url}. The sites must "
-                f"agree on all of these: {self.settings}"
+                f"The sites must agree, but {name} is {value} here, and something else in the run "
+                f"at {self._url}."
             )
 
         groups = {everyone[name].data["group"] for name in names}
@@ -186,14 +191,16 @@ class Lighthouse:
         request = partial(request, step=own["progress"][0], world_size=1, data=own)
         answer = None
         while time.monotonic() < deadline and threading.main_thread().is_alive():
-            if answer is None:  # In a thread, since the call hears no Ctrl-C.
+            # A new lighthouse gives the first site a quorum alone, unless it has heard the others.
+            if answer is None and time.monotonic() - self._heart.last_refused < 3 * _BEAT:
+                time.sleep(_BEAT / 5)
+            elif answer is None:  # In a thread, since the call hears no Ctrl-C.
                 limit = timedelta(seconds=deadline - time.monotonic())
                 answer = in_background(partial(request, timeout=limit), daemon=True)
-            if wait([answer], _BEAT).done:
+            elif wait([answer], _BEAT).done:
                 if answer.exception() is None:
                     return answer.result()
-                answer = None
-                time.sleep(_BEAT)
+                answer, self._heart.last_refused = None, time.monotonic()
             if not said and time.monotonic() - began > min(PATIENCE, self._timeout):
                 logger.warning(
                     "fewsync: waiting for a quorum from the lighthouse at %s.", self._url

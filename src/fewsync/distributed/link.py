@@ -34,7 +34,7 @@ class Link(Ranks):
     Args:
         timeout: Seconds of silence that it bears. By default, the group's.
         names: What to call each rank in a message.
-        nccl: Whether tensors go by NCCL, through `device`, and not through the host.
+        nccl: The device through which tensors go by NCCL. Without it, they go by gloo.
     """
 
     def __init__(
@@ -45,6 +45,7 @@ class Link(Ranks):
         nccl: torch.device | None = None,
     ) -> None:
         self.group, self.device = group, nccl or torch.device("cpu")
+        self.on_gloo = nccl is None
         self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
         self.names = list(names) or [f"rank {rank}" for rank in range(self.size)]
         self._timeout, self._tag, self._pieces = timeout, _FIRST_TAG, 0
@@ -125,7 +126,7 @@ class Link(Ranks):
     ) -> list[tuple[int, Any]]:
         """Start every transfer. Returns each one's rank and work, in the order to await them."""
         group: Any = self.group
-        if self.device.type != "cpu":  # NCCL deadlocks unless they start as one batch.
+        if not self.on_gloo:  # NCCL deadlocks unless they start as one batch.
             kinds = (dist.irecv, arriving), (dist.isend, sent)
             batch = [
                 dist.P2POp(call, tensor, dist.get_global_rank(group, rank), group)

@@ -155,7 +155,7 @@ class LocalOptimizer(Optimizer):
         self._site = None if site is None else Link.over(site, timeout)
         # NCCL orders its calls, so it cannot carry a sync beside the script's own collectives.
         self._link = Link.over(ranks, timeout, on_host=self._overlap > 0)
-        if self._overlap and ranks.size > 1 and self._link.device.type != "cpu":
+        if self._overlap and ranks.size > 1 and not self._link.on_gloo:
             raise InputError('overlap= needs gloo. Give the group backend="cpu:gloo,cuda:nccl".')
         self._exchange = self._lighthouse or partial(exchange, self._link, summation)
         self._link.check_agreement(shared)

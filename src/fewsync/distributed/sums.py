@@ -23,7 +23,7 @@ class Summation:
     aggregator: Aggregator
     bucket_bytes: int
 
-    def __call__(self, link: Link, tensors: State, residuals: State) -> int:
+    def __call__(self, link: Link, tensors: State, residuals: State | None) -> int:
         """Overwrite the contiguous `tensors`, and `residuals`. Returns the upload's bytes."""
         aggregator, nbytes = self.aggregator, 0
         small: dict[torch.dtype, list[Tensor]] = {}
@@ -34,9 +34,9 @@ class Summation:
                 packing.add(link.gather_tensor(packed), values.zero_())
                 nbytes += packed.nbytes
             elif codec is not None and codec.applies_to(values):
-                if codec.has_residual and name not in residuals:
+                if codec.has_residual and residuals is not None and name not in residuals:
                     residuals[name] = torch.zeros_like(values, dtype=torch.float32)
-                nbytes += self._coded(link, values, residuals.get(name))
+                nbytes += self._coded(link, values, (residuals or {}).get(name))
             elif values.nbytes > _SMALL:
                 nbytes += self._exact(link, values.view(-1))
             else:

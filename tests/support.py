@@ -11,7 +11,7 @@ from torch import nn
 
 import fewsync
 
-ENGINES = ["loop", "tuned", "batched"]
+ENGINES = ["loop", "tuned", "batched", "compiled"]
 VECTORS = json.loads((Path(__file__).parent / "vectors.json").read_text())
 
 

@@ -47,7 +47,7 @@ def assert_agrees_with_loop(model, clients, algorithm, engine, workers=1, **opti
     extras=st.sampled_from([{}, {}, {"weight_decay": 0.1}, {"clip_norm": 0.5}]),
     work=st.sampled_from([{"local_epochs": 1}, {"local_epochs": 2}, {"local_steps": 5}]),
     batch_size=st.sampled_from([4, 16, None]),
-    engine=st.sampled_from(["tuned", "batched", "batched"]),
+    engine=st.sampled_from(["tuned", "batched", "compiled", "compiled"]),
     workers=st.integers(1, 3),
 )
 def test_engines_agree(sizes, width, layers, name, extras, work, batch_size, engine, workers):
@@ -137,7 +137,7 @@ def test_a_write_through_a_view_keeps_the_plain_layout(caplog):
     assert "in place" in caplog.text
 
 
-@pytest.mark.parametrize("engine", ["tuned", "batched"])
+@pytest.mark.parametrize("engine", ["tuned", "batched", "compiled"])
 def test_augmentation_is_the_same_on_every_engine(engine):
     model, clients = ConvNet().double(), make_clients([6, 6, 11], shape=(1, 10, 10))
     augment = fewsync.data.FlipCrop(2)

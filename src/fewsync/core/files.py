@@ -6,7 +6,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import platformdirs
+
 from fewsync.core.errors import FewsyncError, InputError
+
+
+def cache_folder() -> Path:
+    given = os.environ.get("FEWSYNC_CACHE")
+    return Path(given or platformdirs.user_cache_dir("fewsync")).expanduser()
 
 
 @contextmanager

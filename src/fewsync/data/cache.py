@@ -1,4 +1,4 @@
-"""The user's cache folder, and decoded arrays kept there. A cache that fails only costs time."""
+"""Decoded arrays, kept in the user's cache folder. A cache that fails only costs time."""
 
 import hashlib
 import logging
@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewsync.core.errors import FewsyncError
-from fewsync.core.files import replace_file
+from fewsync.core.files import cache_folder, replace_file
 from fewsync.core.progress import tracked
 from fewsync.core.version import __version__
 from fewsync.data.files import File, reading
@@ -28,12 +28,6 @@ Item = TypeVar("Item")
 MIN_SOURCE_BYTES = 2**20
 
 logger = logging.getLogger("fewsync")
-
-
-def cache_folder() -> Path:
-    import pooch
-
-    return Path(os.environ.get("FEWSYNC_CACHE") or pooch.os_cache("fewsync")).expanduser()
 
 
 def cached(name: str, files: Sequence[File], decode: Callable[[], Arrays]) -> Arrays:

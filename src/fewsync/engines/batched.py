@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fewsync.algorithms.interface import Gradient, Round, Worker
 from fewsync.core.state import State, is_dense
 from fewsync.engines.batch import Batch, moved
-from fewsync.engines.engine import Engine, Job, Steps, Tally, on_device
+from fewsync.engines.engine import GroupEngine, Job, Steps, Tally, on_device
 from fewsync.engines.graphs import Graph, Graphs
 from fewsync.engines.order import Order, Task
 from fewsync.engines.randomness import draw_mask, forward_seed
@@ -25,9 +25,8 @@ from fewsync.rounds.server import Broadcast
 _MOST_DRAWS = 1 << 22
 
 
-class BatchedEngine(Engine):
+class BatchedEngine(GroupEngine):
     name = "batched"
-    has_personal_buffers = True
 
     def __init__(self, job: Job, stack: int) -> None:
         super().__init__(job)
@@ -50,7 +49,7 @@ class BatchedEngine(Engine):
     def is_current(self) -> bool:
         return all(graphs.are_current() for graphs in self._graphs.values())
 
-    def train(
+    def train_group(
         self, thread: int, tasks: Sequence[Task], broadcast: Broadcast, round: Round, tally: Tally
     ) -> None:
         """`tasks` come longest first, and all end together. Those at work are then always the

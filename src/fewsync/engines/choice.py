@@ -1,7 +1,10 @@
 """The choice of an engine. It follows a rule, because a choice by timing would not repeat."""
 
 import logging
+import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal, NamedTuple, TypeAlias
@@ -11,6 +14,7 @@ from torch import nn
 from fewsync.algorithms.interface import Round
 from fewsync.core.errors import InputError
 from fewsync.engines.batched import BatchedEngine
+from fewsync.engines.compiled.engine import CompiledEngine
 from fewsync.engines.engine import Engine, Job
 from fewsync.engines.examples import Examples
 from fewsync.engines.loop import LoopEngine
@@ -22,7 +26,7 @@ from fewsync.rounds.server import Broadcast
 
 logger = logging.getLogger("fewsync")
 
-EngineName: TypeAlias = Literal["auto", "loop", "tuned", "batched"]
+EngineName: TypeAlias = Literal["auto", "loop", "tuned", "batched", "compiled"]
 
 # The sizes below were set from timings on a CPU; docs/performance.md has the method.
 _STACK_BYTES = {"cpu": 24 << 20, "cuda": 1 << 30}
@@ -31,6 +35,27 @@ _LEAST_STACK = 3
 _LEAST_CONVOLUTION_STACK = 32
 _THREADED_BYTES = 1 << 20
 """Steps that touch less than this spend their time in Python, where threads only queue."""
+_COMPILING_SECONDS = 1.5
+"""Of a small model, with nothing in the cache."""
+_STEP_SECONDS, _BYTE_SECONDS = 100e-6, 0.3e-9
+"""What compiled code saves on a step, and on each byte that the step touches."""
+_OPERATION_SECONDS = 0.5e-3
+"""To trace and lower one operation, for one shape of batch."""
+_MOST_FILTER_BYTES, _MOST_COMPILED_BYTES = 2 << 20, 128 << 20
+"""Beyond these, torch's libraries block for the caches better than the kernels do."""
+
+_CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
+_JOB_ROUNDS: ContextVar[float] = ContextVar("job_rounds", default=0)
+
+
+@contextmanager
+def within_job_of(rounds: float) -> Iterator[None]:
+    """Runs are part of a longer job, such as a comparison, which shares what is compiled."""
+    token = _JOB_ROUNDS.set(rounds)
+    try:
+        yield
+    finally:
+        _JOB_ROUNDS.reset(token)
 
 
 @dataclass(frozen=True)
@@ -38,6 +63,9 @@ class Workload:
     """What the rule looks at, besides the model."""
 
     cohort: int
+    rounds: int
+    steps: float
+    """Of an average client."""
     rows: int
     """In the largest batch."""
     state_bytes: int
@@ -86,6 +114,8 @@ class Chooser:
             yield from (self._asked, "loop")
         if self._stored is not None:  # Rounding depends on the engine, so a run keeps it.
             yield self._stored
+        if self._gains_from_compiling(job):
+            yield "compiled"
         if self._gains_from_stack(job):
             yield "batched"
         is_heavy = self._client_bytes(job) >= _THREADED_BYTES
@@ -98,6 +128,24 @@ class Chooser:
     def _client_bytes(self, job: Job) -> int:
         return self._load.state_bytes + job.template.activation_bytes * self._load.rows
 
+    def _saving(self, job: Job) -> float:
+        """The seconds that compiled code should save the whole job."""
+        load = self._load
+        steps = max(load.rounds, _JOB_ROUNDS.get()) * load.cohort * load.steps
+        return steps * (_STEP_SECONDS + _BYTE_SECONDS * self._client_bytes(job))
+
+    def _gains_from_compiling(self, job: Job) -> bool:
+        load, each = self._load, self._client_bytes(job)
+        if job.device(0).type != "cpu" or job.template.autocast or each > _MOST_COMPILED_BYTES:
+            return False
+        # It gives a client one core, where torch would share a large one among those left over.
+        if each >= _THREADED_BYTES and load.cores > 3 * load.cohort:
+            return False
+        filters = [part for part in job.template.model.modules() if isinstance(part, _CONVOLUTIONS)]
+        if any(part.groups > 1 or part.weight.nbytes > _MOST_FILTER_BYTES for part in filters):
+            return False
+        return self._saving(job) >= _COMPILING_SECONDS
+
     def _stack_room(self, job: Job) -> int:
         return _STACK_BYTES[job.device(0).type] // self._client_bytes(job)
 
@@ -105,16 +153,19 @@ class Chooser:
         parts = list(job.template.model.modules())
         if self._load.cohort == 1:
             return False
-        convolves = any(isinstance(part, nn.Conv1d | nn.Conv2d | nn.Conv3d) for part in parts)
+        convolves = any(isinstance(part, _CONVOLUTIONS) for part in parts)
         return self._stack_room(job) >= (_LEAST_CONVOLUTION_STACK if convolves else _LEAST_STACK)
 
     def _built(self, name: str, job: Job, start: Broadcast, round: Round) -> Choice:
         stack = max(2, self._stack_room(job)) if name == "batched" else 1
         threads, cores, stack = self._sizes(name, job, stack)
+        seconds = max(self._saving(job), 10) if self._asked == "auto" else math.inf
+        budget = seconds / _OPERATION_SECONDS
         builders: dict[str, Callable[[Job], Engine]] = {
             "loop": LoopEngine,
             "tuned": partial(TunedEngine, rows=self._load.rows),
             "batched": partial(BatchedEngine, stack=stack),
+            "compiled": partial(CompiledEngine, most_operations=budget),
         }
         engine = builders[name](job)
         engine.prepare(start, round)
@@ -127,7 +178,9 @@ class Chooser:
         """Threads, cores and clients in a stack, within the user's budget."""
         load, template, each = self._load, job.template, self._client_bytes(job)
         cores, threads = load.cores, min(load.cores, load.cohort)
-        if not load.threads_asked_for:
+        if name == "compiled":
+            cores = threads
+        elif not load.threads_asked_for:
             on_cpu = job.device(0).type == "cpu"
             if on_cpu and min(stack, -(-load.cohort // cores)) * each < _THREADED_BYTES:
                 cores = threads = 1

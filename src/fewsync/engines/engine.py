@@ -2,10 +2,10 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -19,6 +19,10 @@ from fewsync.engines.trace import NoGraph
 from fewsync.rounds.aggregate import Aggregator, Total, Update, is_finite, without_buffers
 from fewsync.rounds.client import Client
 from fewsync.rounds.server import CLIP, Broadcast
+
+Sent: TypeAlias = tuple[Broadcast, Round]
+Run: TypeAlias = Callable[[Callable[[int, Any], None], Sequence[Any], Sequence[float]], None]
+"""As `Threads.run`: it calls ``work(thread, item)`` for items that have these costs."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,17 @@ class Tally:
         """By `Task.row`: what a client is to keep, if its update counts. Where the aggregator
         gathers, that update is here too, under "update/", and not in `total`."""
 
+    def note(
+        self, tasks: Sequence[Task], weights: Tensor, steps: "Steps", report: "Report"
+    ) -> None:
+        figures = steps.figures()
+        figures[:, Figure.WEIGHT] = weights * report.counts
+        figures[:, Figure.BYTES] = report.nbytes
+        if report.squared_distance is not None:
+            figures[:, Figure.SQUARED_DISTANCE] = report.squared_distance
+        rows = moved(torch.tensor([task.row for task in tasks]), figures.device)
+        self.figures.index_copy_(0, rows, figures)
+
     def merge(self, other: "Tally") -> None:
         self.total.merge(other.total)
         self.figures += other.figures.to(self.figures.device)
@@ -84,19 +99,11 @@ class Engine(ABC):
     name: ClassVar[str]
     is_shortcut: ClassVar[bool] = True
     """A shortcut never has the last word on a failure: `loop` takes that client again."""
-    has_personal_buffers: ClassVar[bool] = False
-    """Whether it starts each client from `buffers_of`."""
 
     def __init__(self, job: Job) -> None:
         if self.is_shortcut and adds_to_loss(job.algorithm):
             raise NoGraph("the algorithm adds a term to the loss")
-        if job.personal_buffers and not self.has_personal_buffers:
-            raise NoGraph("each client has buffers of its own")
         self.job = job
-
-    def groups(self, tasks: Sequence[Task], threads: int) -> list[Sequence[Task]]:
-        """The tasks in the groups that `train` is to get."""
-        return [[task] for task in tasks]
 
     def prepare(self, broadcast: Broadcast, round: Round) -> None:  # noqa: B027
         """Called on the main thread, before any client trains from `broadcast`."""
@@ -106,9 +113,8 @@ class Engine(ABC):
         return True
 
     @abstractmethod
-    def train(
-        self, thread: int, tasks: Sequence[Task], broadcast: Broadcast, round: Round, tally: Tally
-    ) -> None: ...
+    def train(self, tasks: Sequence[Task], sent: Sent, tallies: Sequence[Tally], run: Run) -> None:
+        """There is a tally for each thread of `run`."""
 
     def memory_of(self, task: Task, x: Tensor) -> State:
         """A copy that the algorithm may change."""
@@ -191,7 +197,6 @@ class Engine(ABC):
     ) -> None:
         """`report`, and take note. `tasks` are the rows of a stack, or there is one."""
         device, stacked = client.worker.y.device, client.worker.y.dim() == 2
-        figures = steps.figures()
         weights = torch.tensor([task.weight for task in tasks], dtype=torch.float64)
         weights, is_sound = moved(weights, device), ~steps.losses.isinf().any(1)
         residuals = [
@@ -200,17 +205,31 @@ class Engine(ABC):
         ]
         ours = (weights, is_sound) if stacked else (weights[0], is_sound[0])
         report = self.report(client, buffers, residuals, *ours, tally.total, device.type == "cpu")
-        figures[:, Figure.WEIGHT] = weights * report.counts
-        figures[:, Figure.BYTES] = report.nbytes
-        if report.squared_distance is not None:
-            figures[:, Figure.SQUARED_DISTANCE] = report.squared_distance
-        rows = moved(torch.tensor([task.row for task in tasks]), device)
-        tally.figures.index_copy_(0, rows, figures)
+        tally.note(tasks, weights, steps, report)
         for row, task in enumerate(tasks):
             own = {name: v[row] for name, v in report.kept.items()} if stacked else report.kept
             own = {name: value.detach() for name, value in own.items()}
             if kept := cloned(own) | prefixed("residual", residuals[row]):
                 tally.kept[task.row] = kept
+
+
+class GroupEngine(Engine):
+    """One whose threads each take a group of clients by themselves."""
+
+    def train(self, tasks: Sequence[Task], sent: Sent, tallies: Sequence[Tally], run: Run) -> None:
+        def work(thread: int, group: Sequence[Task]) -> None:
+            self.train_group(thread, group, *sent, tallies[thread])
+
+        groups = self.groups(tasks, len(tallies))
+        run(work, groups, [sum(task.cost for task in group) for group in groups])
+
+    def groups(self, tasks: Sequence[Task], threads: int) -> list[Sequence[Task]]:
+        return [[task] for task in tasks]
+
+    @abstractmethod
+    def train_group(
+        self, thread: int, tasks: Sequence[Task], broadcast: Broadcast, round: Round, tally: Tally
+    ) -> None: ...
 
 
 class Steps:

@@ -1,9 +1,10 @@
 """A model's gradient as a graph, for each shape of batch, and the guards that keep it true."""
 
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ from fewsync.engines.batch import Batch
 from fewsync.engines.randomness import Dropout, Randomness
 from fewsync.engines.replica import Replica, Template
 from fewsync.engines.trace import NoGraph, NoShortcut, Recorder, Trace, Value, first_line
+
+Context: TypeAlias = AbstractContextManager[Any]
 
 _MOST_SHAPES = 1024
 
@@ -87,9 +90,14 @@ class Graphs:
         return self._trace(self._witness).is_same_as(self._graphs[self._witness.form])
 
     def _trace(self, batch: Batch) -> Graph:
+        return self._record(batch, Recorder(), lambda draws: draws)
+
+    def _record(
+        self, batch: Batch, recorder: Recorder, around: Callable[[Context], Context]
+    ) -> Graph:
         if batch.form != batch.form:
             raise NoShortcut("a batch holds something other than tensors and numbers")
-        replica, recorder = self.replica, Recorder()
+        replica = self.replica
         replica.weights.clear_gradients()
         replica.load_buffers(self._buffers)
         buffers = dict(replica.module.named_buffers())
@@ -107,7 +115,7 @@ class Graphs:
 
         try:
             with recorder.recording():
-                loss = replica.backward(batch, Dropout(mask))
+                loss = replica.backward(batch, around(Dropout(mask)))
                 for name, buffer in replica.module.named_buffers():
                     if buffer.shape != held[name].shape or buffer.dtype != held[name].dtype:
                         raise NoShortcut(f"the buffer {name} changes its shape or dtype")

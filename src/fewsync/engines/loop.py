@@ -11,7 +11,7 @@ from torch import Tensor
 from fewsync.algorithms.interface import Round, adds_to_loss
 from fewsync.core.errors import FewsyncError, InputError
 from fewsync.engines.batch import Batch
-from fewsync.engines.engine import Engine, Job, Steps, Tally, on_device
+from fewsync.engines.engine import GroupEngine, Job, Steps, Tally, on_device
 from fewsync.engines.order import Order, Task
 from fewsync.engines.replica import Replica
 from fewsync.rounds.client import Client
@@ -19,16 +19,15 @@ from fewsync.rounds.gradient import ModuleForward, ModuleGradient
 from fewsync.rounds.server import Broadcast
 
 
-class LoopEngine(Engine):
+class LoopEngine(GroupEngine):
     name = "loop"
     is_shortcut = False
-    has_personal_buffers = True
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self._replicas: dict[int, Replica] = {}
 
-    def train(
+    def train_group(
         self, thread: int, tasks: Sequence[Task], broadcast: Broadcast, round: Round, tally: Tally
     ) -> None:
         for task in tasks:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,14 @@ from fewsync.engines.trace import NoShortcut, Number, Value, aten, first_line
 def _embedding(weight: Tensor, indices: Tensor, *_: Any) -> Tensor:
     """vmap's own would read a neighbour's rows for an index out of range."""
     return weight.index_select(0, indices.flatten()).reshape(*indices.shape, weight.shape[1])
+
+
+def _decoded(tensors: dict[Value, Tensor], numbers: list[float], item: Any) -> Any:
+    if type(item) is Value:
+        return tensors[item]
+    if type(item) is tuple:
+        return [_decoded(tensors, numbers, each) for each in item]
+    return numbers[item.index] if type(item) is Number else item
 
 
 class Replay:
@@ -50,13 +59,7 @@ class Replay:
         given = *graph.parameters, *graph.buffers.values(), *graph.batch, *masks
         tensors = graph.trace.constants | dict(zip(given, inputs, strict=True))
 
-        def decoded(item: Any) -> Any:
-            if type(item) is Value:
-                return tensors[item]
-            if type(item) is tuple:
-                return list(map(decoded, item))
-            return numbers[item.index] if type(item) is Number else item
-
+        decoded = partial(_decoded, tensors, numbers)
         for target, args, kwargs, values, _ in self._operations:
             result = target(*map(decoded, args), **{name: decoded(item) for name, item in kwargs})
             results = result if isinstance(result, list | tuple) else (result,)

@@ -4,8 +4,8 @@ Tensors are known by the memory that they view, so aliases and writes in place a
 are kept apart from the structure, so that one structure serves every rate and setting.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torch._decomp import decomposition_table
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -177,9 +178,11 @@ def _lists_tensors(items: Any, depth: int = 0) -> bool:
 
 
 class Recorder(OperationMode):
-    def __init__(self) -> None:
+    """An operation that `is_wanted` turns down is recorded as torch's decomposition of it."""
+
+    def __init__(self, is_wanted: Callable[[Any], bool] = lambda _: True) -> None:
         super().__init__()
-        self.trace = Trace()
+        self.trace, self._is_wanted = Trace(), is_wanted
         self._memories: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
         self._outside: set[int] = set()
         self._fixed: set[int] = set()
@@ -202,6 +205,11 @@ class Recorder(OperationMode):
         finally:
             self._is_paused = False
 
+    def cut(self) -> int:
+        """End a part that may be run any number of times. Returns where the next begins."""
+        self._fixed.clear()
+        return len(self.trace.operations)
+
     def refuse(self, refusal: NoShortcut) -> None:
         self._refusal = refusal
         raise refusal
@@ -217,6 +225,7 @@ class Recorder(OperationMode):
     def note(self, target: Any, *args: Any, written: tuple[Tensor, ...] = ()) -> None:
         """Record something as one operation, without running it."""
         changed = tuple(map(self.value, written))
+        self._fixed -= {value.memory for value in changed}
         self.trace.operations.append(Operation(target, self._encode(args, False), (), (), changed))
 
     def _describe(self, tensor: Tensor, is_known: bool) -> Value:
@@ -229,9 +238,10 @@ class Recorder(OperationMode):
             storage = tensor.untyped_storage()
             if (memory := self._memories.get(storage)) is None:
                 memory = self._memories[storage] = len(self.trace.sizes)
-                self.trace.sizes.append(storage.nbytes())
+                self.trace.sizes.append(0)
                 if not is_known:
                     self._outside.add(memory)
+            self.trace.sizes[memory] = storage.nbytes()  # `out=` may have resized it.
             offset = int(tensor.storage_offset())
             value = Value(memory, offset, tuple(tensor.shape), tensor.stride(), tensor.dtype)
             if memory in self._outside and not is_known:
@@ -266,6 +276,8 @@ class Recorder(OperationMode):
         except NoShortcut as refusal:
             self.refuse(refusal)
         target = _RESHAPES_IN_PLACE.get(func, func)
+        if not self._is_wanted(target):
+            return self._decomposed(func, args, kwargs)
         written = tuple(map(self.value, written_by(target, args, kwargs)))
         if any(value.memory in self._outside for value in written):
             self.refuse(NoShortcut(f"{func} changes a tensor that is no buffer of the model"))
@@ -280,4 +292,12 @@ class Recorder(OperationMode):
         made = {value.memory for value in (*values, *written) if value is not None}
         is_fixed = is_new or all(value.memory in self._fixed for value in operation.operands)
         (self._fixed.update if is_fixed else self._fixed.difference_update)(made)
+        return result
+
+    def _decomposed(self, func: Any, args: Any, kwargs: Any) -> Any:
+        result = NotImplemented
+        with suppress(NoShortcut), self:  # The user knows this operation, and not its parts.
+            result = decomposition_table.get(func, func.decompose)(*args, **kwargs)
+        if result is NotImplemented:
+            self.refuse(NoShortcut(f"{func} has no kernel"))
         return result

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -55,11 +56,15 @@ def _agree(expected: State, found: State, start: Broadcast) -> bool:
     return True
 
 
+def _in_turn(work: Callable[[int, Any], None], items: Sequence[Any], _: object) -> None:
+    for item in items:
+        work(0, item)
+
+
 def _outcome(engine: Engine, tasks: list[Task], broadcast: Broadcast) -> State:
     tally, round = Tally(len(tasks), broadcast.x.device), Round(1, lr=1.0)
     engine.prepare(broadcast, round)
-    for group in engine.groups(tasks, 1):
-        engine.train(0, group, broadcast, round, tally)
+    engine.train(tasks, (broadcast, round), [tally], _in_turn)
     counted = tally.figures[:, Figure.WEIGHT] > 0
     return tally.total.sums | {"loss": tally.figures[:, Figure.LOSS].where(counted, 0).nan_to_num()}
 

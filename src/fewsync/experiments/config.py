@@ -81,7 +81,7 @@ class RunConfig(BaseModel):
     diagnostics: bool = Field(False, description="Record drift, clipping and momentum.")
     seed: int = Field(0, description="Decides the partition, the weights and every draw.")
 
-    engine: Literal["auto", "loop", "tuned", "batched"] = Field(
+    engine: Literal["auto", "loop", "tuned", "batched", "compiled"] = Field(
         "auto", description="auto, loop, tuned or batched."
     )
     workers: int | Literal["auto"] = Field("auto", description="Cores or GPUs to use.")

@@ -11,6 +11,7 @@ import torch
 
 from fewsync.core.errors import InputError
 from fewsync.core.progress import duration
+from fewsync.engines.choice import within_job_of
 from fewsync.experiments.problem import Problem
 from fewsync.experiments.runner import simulate_problem
 from fewsync.runs.folder import Record
@@ -47,9 +48,10 @@ def time_estimate(problem: Problem, rounds: float) -> list[str]:
     threads = torch.get_num_threads() if config.workers == "auto" else config.workers
     few = sorted(problem.clients, key=lambda client: -len(client[1]))[: min(cohort, threads)]
     try:  # The first round is a warm-up.
-        last = _dry_run(
-            replace(problem, clients=few), rounds=2, local_steps=2, clients_per_round=None
-        )
+        with within_job_of(steps * rounds / (2 * len(few))):
+            last = _dry_run(
+                replace(problem, clients=few), rounds=2, local_steps=2, clients_per_round=None
+            )
     except InputError:  # If the run has that fault too, it will say so.
         return []
     seconds = last["seconds"] / (2 * len(few)) * steps * rounds

@@ -88,7 +88,7 @@ class ClientModels:
         task = Task(0, 1.0, examples, options.finetune_epochs * examples.batches, seed, {})
         alone, tally = Server.start(engine.job.algorithm, *start), Tally(1, device)
         seed_globals(seed, device)
-        engine.train(0, [task], alone.broadcast(round), round, tally)
+        engine.train_group(0, [task], alone.broadcast(round), round, tally)
         stepped = alone.step(tally.total.mean(), round) if tally.figures[0, Figure.WEIGHT] else None
         return start if stepped is None else Weights(stepped.x, stepped.buffers)
 

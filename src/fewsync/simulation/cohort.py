@@ -12,12 +12,11 @@ from fewsync.core.seeding import derive
 from fewsync.core.state import State
 from fewsync.engines.batch import Batch
 from fewsync.engines.choice import Chooser
-from fewsync.engines.engine import Engine, Figure, Job, Tally
+from fewsync.engines.engine import Engine, Figure, Job, Sent, Tally
 from fewsync.engines.loop import LoopEngine
 from fewsync.engines.order import Task
 from fewsync.engines.threads import Threads, balanced
 from fewsync.engines.trace import NoShortcut
-from fewsync.rounds.server import Broadcast
 from fewsync.simulation.cluster import Cluster
 from fewsync.simulation.model import RunModel
 from fewsync.simulation.options import Options
@@ -26,8 +25,6 @@ from fewsync.simulation.schedule import Participant
 
 # Lazy clients are loaded in groups of at most this many, or this many examples.
 _GROUP_CLIENTS, _GROUP_EXAMPLES = 256, 1 << 14
-
-Sent = tuple[Broadcast, Round]
 
 
 class CohortTrainer:
@@ -84,20 +81,14 @@ class CohortTrainer:
         engine, threads = self.engine, self.threads
         tallies = [Tally(len(cohort), self._job.device(n)) for n in range(threads.count)]
 
-        def work(engine: Engine, sent: Sent, thread: int, group: Sequence[Task]) -> None:
-            engine.train(thread, group, *sent, tallies[thread])
-
+        run = partial(threads.run, regroup=not engine.is_shortcut)
         rows = sorted(self._own_rows(cohort), key=lambda row: cohort[row].sent_in)
         for sent_in, alike in groupby(rows, lambda row: cohort[row].sent_in):
             engine.prepare(*sent[sent_in])
             for tasks in self._tasks(cohort, list(alike), sent[sent_in][1], memories):
-                groups = engine.groups(tasks, threads.count)
-                costs = [sum(task.cost for task in group) for group in groups]
-                regroup = not engine.is_shortcut
-                threads.run(partial(work, engine, sent[sent_in]), groups, costs, regroup)
+                engine.train(tasks, sent[sent_in], tallies, run)
                 if engine.is_shortcut and (failed := _failed(tasks, tallies)):
-                    again = partial(work, self._loop, sent[sent_in])
-                    threads.run(again, [[task] for task in failed], [1] * len(failed))
+                    self._loop.train(failed, sent[sent_in], tallies, run)
         for other in tallies[1:]:
             tallies[0].merge(other)
         return tallies[0]

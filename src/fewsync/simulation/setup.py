@@ -1,6 +1,7 @@
 """The parts of a simulation, checked and put together."""
 
 from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -201,6 +202,8 @@ class Setup:
         options, clients = self.options, self._population.inspected
         load = Workload(
             cohort=-(-self._schedule.size // self.cluster.size),
+            rounds=options.rounds,
+            steps=fmean(map(options.steps, clients)),
             rows=max(examples.batch_size for examples in clients),
             state_bytes=self._state_bytes,
             cores=cores,

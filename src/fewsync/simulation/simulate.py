@@ -152,7 +152,8 @@ def simulate(
         checkpoint_every: Rounds between checkpoints. By default there is one every 30 seconds.
         resume: Carry on from `checkpoint`, if it holds a run. Without this, that is an error.
         seed: Decides cohorts, batches, augmentation and dropout.
-        engine: "loop" is the plain one. "batched" and "tuned" are faster, and "auto" chooses.
+        engine: "loop" is the plain one. "compiled", "batched" and "tuned" are faster, and "auto"
+            chooses.
         workers: The cores or GPUs of this machine that share a cohort. "auto" is
             `torch.get_num_threads()` cores, or one GPU.
         memory_budget: Bytes for the clients that train at once. At least one always does.

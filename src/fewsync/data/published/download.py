@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
 from fewsync.core.errors import InputError
-from fewsync.data.cache import cache_folder
+from fewsync.core.files import cache_folder
 
 _TIMEOUT_SECONDS = 30
 

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -44,9 +45,11 @@ def carry_out(
     folder = ComparisonFolder(path)
     plan = _settled(plan, splits)
     _check_all_start(plan, splits, folder)
+    each = plan.tuning.trials * plan.tuning.tuning_rounds + len(plan.seeds) * plan.shared.rounds
+    planned = partial(PlannedRun, job_rounds=len(plan.methods) * each)
     trials = [
         [
-            PlannedRun(plan.trial_config(method, point), folder.trial(method.slug, number))
+            planned(plan.trial_config(method, point), folder.trial(method.slug, number))
             for number, point in enumerate(plan.trials(method), start=1)
         ]
         for method in plan.methods
@@ -54,7 +57,7 @@ def carry_out(
 
     def finals(winners: Sequence[dict[str, Any]]) -> list[PlannedRun]:
         return [
-            PlannedRun(plan.final_config(method, winner, seed), folder.final(method.slug, seed))
+            planned(plan.final_config(method, winner, seed), folder.final(method.slug, seed))
             for seed in plan.seeds
             for method, winner in zip(plan.methods, winners, strict=True)
         ]

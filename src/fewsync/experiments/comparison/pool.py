@@ -18,6 +18,7 @@ from typing import NamedTuple, cast
 
 from fewsync import data
 from fewsync.core.errors import FewsyncError
+from fewsync.engines.choice import within_job_of
 from fewsync.experiments.config import RunConfig
 from fewsync.experiments.dry_run import quiet
 from fewsync.experiments.problem import build_problem, load_data
@@ -28,6 +29,8 @@ from fewsync.simulation.result import DivergedError
 class PlannedRun(NamedTuple):
     config: RunConfig
     folder: Path
+    job_rounds: int = 0
+    """Of the whole comparison."""
 
 
 OnRound = Callable[[PlannedRun, int, float], None]
@@ -36,7 +39,8 @@ RunAll = Callable[[Iterable[PlannedRun], OnRound], None]
 
 
 def _run(run: PlannedRun, splits: data.Splits, on_round: Callable[[int, float], None]) -> None:
-    with quiet(), suppress(DivergedError):  # Its outcome says so.
+    # A run that diverges says so in its outcome.
+    with quiet(), suppress(DivergedError), within_job_of(run.job_rounds):
         run_problem(
             build_problem(run.config, splits),
             run.folder,

@@ -1,0 +1,106 @@
+"""The programs for a structure of hooks: one to start, one to end, and a step for each graph."""
+
+import threading
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fewsync.engines.compiled.expressions import dense
+from fewsync.engines.compiled.gradient import Call, Frozen, Pass, descent, gradient
+from fewsync.engines.compiled.hooks import DESCENT, GRADIENT, NoReport, Structure
+from fewsync.engines.compiled.lowering import Lowering, Place
+from fewsync.engines.compiled.program import Machine, Program, Slots
+from fewsync.engines.graphs import Graph
+from fewsync.engines.trace import NoShortcut, Operation
+
+NUMBERS = "numbers"
+
+
+@dataclass(frozen=True)
+class Held:
+    """A block that lasts from one program to the next. Each thread has its own."""
+
+    memory: int
+
+
+def held_blocks(structure: Structure) -> set[int]:
+    uses: Counter[int] = Counter(structure.lasting)
+    for part in structure[:3]:
+        uses.update({v.memory for op in part for v in (*op.operands, *op.results) if v is not None})
+    lasting = {memory for memory, count in uses.items() if count > 1} | structure.lasting
+    return lasting - dict(structure.outside).keys()
+
+
+@lru_cache(maxsize=1024)
+def _program(structure: Structure, part: str, graph: Pass | None = None) -> Program:
+    """Runs of one model, as in a comparison, share them."""
+    places = {memory: Place(name) for memory, name in structure.outside}
+    places |= {memory: Place(Held(memory)) for memory in held_blocks(structure)}
+    numbers = [dense(NUMBERS, (), torch.float64, at) for at in range(structure.numbers)]
+    lowering = Lowering(structure.sizes, places, numbers)
+    operations: Iterable[Operation] = getattr(structure, part)
+    for operation in operations:
+        if operation.target not in (GRADIENT, DESCENT):
+            lowering.lower([operation])
+            continue
+        if graph is None:
+            raise NoShortcut("the algorithm asks for a gradient after its step")
+        at, buffers, loss, *others = lowering.decoded(operation.args)
+        call = Call(at, dict(zip(structure.buffers, buffers, strict=True)), loss)
+        passed = gradient if operation.target == GRADIENT else descent
+        lowering.statements += passed(graph, call, *others)
+        for value in operation.written:
+            lowering.wrote(lowering.view(value))
+    return Program(lowering.statements)
+
+
+class Code:
+    """The addresses of tables, which are linked for one run's memory."""
+
+    def __init__(self, structure: Structure) -> None:
+        self._structure, self._slots = structure, Slots()
+        self.held = {memory: structure.sizes[memory] for memory in held_blocks(structure)}
+        self._frozen: dict[Frozen, Tensor] = {}
+        self._lock = threading.Lock()
+        self._workspace = 0
+        self._tables: list[tuple[Program, np.ndarray]] = []
+        self._steps: dict[tuple[Graph, bool], int] = {}
+        self.start = self._linked(_program(structure, "start"), {})
+        try:
+            self.end = self._linked(_program(structure, "end"), {})
+        except NoShortcut as reason:
+            raise NoReport(str(reason)) from None
+
+    def step(self, graph: Graph, gathers: bool) -> int:
+        """Any thread may ask."""
+        with self._lock:
+            if (graph, gathers) not in self._steps:
+                program = _program(self._structure, "step", Pass.of(graph, gathers))
+                constants = {value.memory: x for value, x in graph.trace.constants.items()}
+                self._steps[graph, gathers] = self._linked(program, constants)
+            return self._steps[graph, gathers]
+
+    def run(self, machine: Machine, bound: Mapping[Hashable, Tensor], rows: np.ndarray) -> None:
+        with self._lock:
+            for memory, tensor in (*bound.items(), *self._frozen.items()):
+                machine.bind(self._slots[memory], tensor)
+        if not machine.run(rows, self._workspace):
+            raise NoShortcut("an index or a probability is out of range")
+
+    def _linked(self, program: Program, constants: dict[int, Tensor]) -> int:
+        def slot_of(memory: Hashable) -> int:
+            if not isinstance(memory, Frozen):
+                return self._slots[memory]
+            tensor = constants[memory.memory]
+            self._frozen[shared := Frozen(tensor.untyped_storage().data_ptr())] = tensor
+            return self._slots[shared]
+
+        table = program.linked(slot_of)
+        self._tables.append((program, table))
+        self._workspace = max(self._workspace, program.workspace)
+        return table.ctypes.data

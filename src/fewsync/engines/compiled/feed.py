@@ -1,0 +1,103 @@
+"""For each step: its graph, and the addresses of its batch and its dropout masks."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fewsync.engines.batch import CPU
+from fewsync.engines.compiled.gradient import FIRST_TENSOR, INDICES
+from fewsync.engines.examples import Examples, TensorExamples
+from fewsync.engines.graphs import Graph, Graphs
+from fewsync.engines.order import Augment, Order, Task
+from fewsync.engines.randomness import draw_mask, forward_seed
+
+TableOf = Callable[[Graph, bool], int]
+
+
+class Rows(NamedTuple):
+    """Each is a table's address, and then the columns that it is given."""
+
+    values: np.ndarray
+    tensors: list[Tensor]
+    """What they point to."""
+
+
+class Feed:
+    def __init__(self, graphs: Graphs, augment: Augment | None) -> None:
+        self._graphs, self._augment = graphs, augment
+        self._kinds: dict[Hashable, int] = {}
+        self._sources: WeakKeyDictionary[Examples, tuple[int, ...]] = WeakKeyDictionary()
+        self._by_size: dict[tuple[int, int], Graph] = {}
+
+    def sources(self, tasks: Sequence[Task]) -> np.ndarray | None:
+        """For each task: a number for its kind of example, and its tensors' addresses.
+
+        None unless compiled code can gather every batch by itself.
+        """
+        found = [self._sources.get(task.examples) or self._source(task.examples) for task in tasks]
+        return np.array(found) if all(found) and len({each[0] for each in found}) == 1 else None
+
+    def _source(self, examples: Examples) -> tuple[int, ...]:
+        if self._augment or not isinstance(examples, TensorExamples) or examples.is_one_graph:
+            return ()
+        tensors = examples.whole.tensors
+        if not all(x.layout == torch.strided and x.is_contiguous() for x in tensors):
+            return ()
+        kind = self._kinds.setdefault((examples.kind, examples.whole.target_key), len(self._kinds))
+        return self._sources.setdefault(examples, (kind, *(x.data_ptr() for x in tensors)))
+
+    def gathered(
+        self,
+        tasks: Sequence[Task],
+        sources: np.ndarray,
+        order: Order,
+        span: slice,
+        table_of: TableOf,
+    ) -> Rows:
+        owners, counts, kind = order.owners[span], order.counts[span], int(sources[0, 0])
+        sizes, first, which = np.unique(counts, return_index=True, return_inverse=True)
+        graphs = []
+        for size, owner in zip(sizes.tolist(), owners[first].tolist(), strict=True):
+            if (kind, size) not in self._by_size:
+                batch = tasks[owner].examples.take(torch.arange(size), 0)
+                self._by_size[kind, size] = self._graphs.of(batch)
+            graphs.append(self._by_size[kind, size])
+        after, most = FIRST_TENSOR + sources.shape[1], max(len(graph.masks) for graph in graphs)
+        rows = Rows(np.zeros((len(owners), after + most), np.int64), [])
+        rows.values[:, 0] = np.array([table_of(graph, True) for graph in graphs])[which]
+        rows.values[:, 1 + INDICES] = order.examples.ctypes.data + 8 * order.places[span]
+        rows.values[:, 1 + FIRST_TENSOR : after] = sources[owners, 1:]
+        steps = np.arange(span.start, span.stop) - order.first[owners]
+        for at, (owner, step) in (
+            enumerate(zip(owners.tolist(), steps.tolist(), strict=True)) if most else ()
+        ):
+            masks = _masks(graphs[which[at]], tasks[owner], step)
+            rows.values[at, after : after + len(masks)] = [mask.data_ptr() for mask in masks]
+            rows.tensors.extend(masks)
+        return rows
+
+    def loaded(self, tasks: Sequence[Task], order: Order, span: slice, table_of: TableOf) -> Rows:
+        lists, held = [], []
+        for at, owner in enumerate(order.owners[span].tolist(), span.start):
+            task, step = tasks[owner], at - int(order.first[owner])
+            batch = task.load(order.indices(owner, step), step, self._augment, CPU)
+            graph = self._graphs.of(batch)
+            tensors = [*(x.contiguous() for x in batch.tensors), *_masks(graph, task, step)]
+            lists.append(
+                [table_of(graph, False), *[0] * FIRST_TENSOR, *map(Tensor.data_ptr, tensors)]
+            )
+            held += tensors
+        width = max(map(len, lists))
+        return Rows(np.array([row + [0] * (width - len(row)) for row in lists], np.int64), held)
+
+
+def _masks(graph: Graph, task: Task, step: int) -> list[Tensor]:
+    seed = forward_seed(task.seed, step)
+    return [
+        draw_mask(seed, number, value.shape, keep, torch.empty(0, dtype=value.dtype))
+        for number, (value, keep) in enumerate(graph.masks, 1)
+    ]

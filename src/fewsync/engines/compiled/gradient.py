@@ -1,0 +1,172 @@
+"""A graph as statements: within a step, either the gradient, or a step of SGD without it."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import torch
+
+from fewsync.engines.compiled.expressions import Constant, Index, View, dense
+from fewsync.engines.compiled.lowering import Lowering, Place
+from fewsync.engines.compiled.program import Given
+from fewsync.engines.compiled.statements import Loop, Product, Statement, conflict
+from fewsync.engines.graphs import Graph
+from fewsync.engines.trace import NoShortcut, Operation, Value
+
+INDICES, FIRST_TENSOR = 2, 3
+"""Columns of a step's row. The batch's tensors are followed by the dropout masks."""
+
+
+@dataclass(frozen=True)
+class Frozen:
+    """A block of a graph's memory that holds a constant."""
+
+    memory: int
+
+
+class Pass(NamedTuple):
+    """All of a graph that decides its code, so that equal models share that."""
+
+    operations: tuple[Operation, ...]
+    numbers: tuple[float, ...]
+    sizes: tuple[int, ...]
+    constants: frozenset[int]
+    parameters: tuple[Value, ...]
+    buffers: tuple[tuple[str, Value], ...]
+    batch: tuple[Value, ...]
+    masks: tuple[Value, ...]
+    loss: Value
+    gradients: tuple[Value | None, ...]
+    gathers: bool
+    """Whether a step is given a client's whole tensors and some indices, and not a batch."""
+
+    @classmethod
+    def of(cls, graph: Graph, gathers: bool) -> Self:
+        trace = graph.trace
+        return cls(
+            tuple(trace.operations),
+            tuple(trace.numbers),
+            tuple(trace.sizes),
+            frozenset(value.memory for value in trace.constants),
+            tuple(graph.parameters),
+            tuple(graph.buffers.items()),
+            tuple(graph.batch),
+            tuple(mask.value for mask in graph.masks),
+            graph.loss,
+            tuple(graph.gradients),
+            gathers,
+        )
+
+    def parts(self, flat: View) -> list[View]:
+        """Each parameter's part of a flat vector."""
+        parts, start = [], flat.offset
+        for parameter in self.parameters:
+            parts.append(dense(flat.memory, parameter.shape, flat.dtype, start))
+            start += parts[-1].size
+        return parts
+
+
+class Call(NamedTuple):
+    """What the step gives to a pass."""
+
+    at: View
+    buffers: dict[str, View]
+    loss: View | None
+    """Only a step's first pass has its loss noted, and may move the buffers."""
+
+
+def gradient(graph: Pass, call: Call, g: View) -> list[Statement]:
+    lowering, places = _begun(graph, call)
+    parts = graph.parts(g)
+    for value, part in zip(graph.gradients, parts, strict=True):
+        if value is not None and value.memory not in places and _fills(graph, value):
+            places[value.memory] = Place(part.memory, part.offset)
+    for found, part in zip(_finished(lowering, graph, call), parts, strict=True):
+        if found != part:
+            lowering.assign(part, found or 0)
+    return lowering.statements
+
+
+def descent(graph: Pass, call: Call, scale: View, keep: View | None) -> list[Statement]:
+    """y = keep · y + scale · gradient, where y is `call.at`."""
+    lowering, _ = _begun(graph, call)
+    gradients, parts = _finished(lowering, graph, call), graph.parts(call.at)
+    memories = [found.memory for found in gradients if found]
+    gradients = [
+        lowering.new(found) if found and found.memory == call.at.memory else found
+        for found in gradients
+    ]
+    for found, value, y in zip(gradients, graph.gradients, parts, strict=True):
+        is_own = found and value and _fills(graph, value) and memories.count(found.memory) == 1
+        makers = _makers(lowering.statements, found.memory) if found and is_own else []
+        match makers:
+            case [Product(addend=None) as product] if found and product.out.size == y.size:
+                out = _moved(product.out, y)
+                lowering.statements.append(Product(out, product.a, product.b, out, scale, keep))
+            case [Loop(_, [zeros]), Loop(shape, [rows])] if (
+                zeros.value == Constant(0, y.dtype)
+                and rows.combine == "add"
+                and rows.target.indices
+            ) and zeros.target.size == y.size:
+                if keep is not None:
+                    lowering.assign(y, y * keep.to(y.dtype))
+                value_times = rows.value * scale.expand(shape).to(y.dtype)
+                lowering.assign(_moved(rows.target, y), value_times, "add")
+            case _:
+                stays = y if keep is None else y * keep.to(y.dtype)
+                if found or keep:
+                    lowering.assign(y, stays + found * scale.to(y.dtype) if found else stays)
+    return lowering.statements
+
+
+def _moved(view: View, y: View) -> View:
+    return replace(view, memory=y.memory, offset=y.offset + view.offset)
+
+
+def _makers(statements: Sequence[Statement], memory: Hashable) -> list[Statement]:
+    """What writes `memory`, if the last of that could as well run now and write elsewhere."""
+    found = [n for n, s in enumerate(statements) if any(v.memory == memory for v in s.writes)]
+    if not found or any(conflict(statements[found[-1]], s) for s in statements[found[-1] + 1 :]):
+        return []
+    return [statements[n] for n in found]
+
+
+def _fills(graph: Pass, value: Value) -> bool:
+    """Whether it is the whole of its memory, in order."""
+    view = View(None, *value[1:])
+    return view.is_contiguous and view.size * value.dtype.itemsize == graph.sizes[value.memory]
+
+
+def _begun(graph: Pass, call: Call) -> tuple[Lowering, dict[int, Place]]:
+    """With the inputs in their places."""
+    places = {memory: Place(Frozen(memory)) for memory in graph.constants}
+    numbers = [Constant(number, torch.float64) for number in graph.numbers]
+    lowering = Lowering(graph.sizes, places, numbers)
+
+    def place(value: Value, view: View) -> None:
+        own = Place(view.memory, view.offset - value.offset)
+        is_alike = View(None, *value[1:]).is_contiguous and value.dtype == view.dtype
+        if not is_alike or places.setdefault(value.memory, own) != own:
+            raise NoShortcut("a buffer shares its memory, or does not lie in order")
+
+    for value, part in zip(graph.parameters, graph.parts(call.at), strict=True):
+        place(value, part)
+    for name, value in graph.buffers:
+        place(value, call.buffers[name] if call.loss else lowering.new(call.buffers[name]))
+    for column, value in enumerate(graph.masks, FIRST_TENSOR + len(graph.batch)):
+        place(value, dense(Given(column), value.shape, value.dtype))
+    for column, value in enumerate(graph.batch, FIRST_TENSOR):
+        source = dense(Given(column), value.shape, value.dtype)
+        if graph.gathers:
+            indices = dense(Given(INDICES), value.shape[:1], torch.int64)
+            rows = Index(indices.unsqueeze(1, len(value.shape) - 1), source.strides[0], 2**62)
+            source = source.select(0, 0).unsqueeze(0).at(rows)
+        lowering.assign(lowering.view(value), source)
+    return lowering, places
+
+
+def _finished(lowering: Lowering, graph: Pass, call: Call) -> list[View | None]:
+    lowering.lower(graph.operations)
+    if call.loss is not None:
+        lowering.assign(call.loss, lowering.view(graph.loss))
+    return [value and lowering.view(value) for value in graph.gradients]

@@ -1,0 +1,79 @@
+"""A model's graphs, traced in the operations and the layout that the kernels are good at."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+
+from fewsync.engines.batch import CPU, Batch
+from fewsync.engines.compiled.lowering import has_rule
+from fewsync.engines.graphs import Context, Graph, Graphs
+from fewsync.engines.replica import Template
+from fewsync.engines.trace import NoShortcut, Recorder
+from fewsync.engines.tuned import channels_last
+
+
+class _PlainForms(TorchFunctionMode):
+    """For functions whose own operations read values in Python, or make shapes of them."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        forms: dict[Any, Any] = {F.one_hot: _one_hot, F.embedding_bag: _embedding_bag}
+        plain = forms.get(func)
+        result = plain(*args, **kwargs or {}) if plain else None
+        return func(*args, **kwargs or {}) if result is None else result
+
+
+def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor | None:
+    if num_classes < 1 or input.dtype != torch.int64:
+        return None
+    return input.new_zeros(*input.shape, num_classes).scatter_(-1, input[..., None], 1)
+
+
+def _embedding_bag(
+    input: Tensor, weight: Tensor, mode: str = "mean", **others: Any
+) -> Tensor | None:
+    unusual = {name for name, value in others.items() if value is not None and value is not False}
+    if input.dim() != 2 or mode == "max" or not unusual <= {"norm_type", "padding_idx"}:
+        return None
+    rows, padding = F.embedding(input, weight), others.get("padding_idx")
+    if padding is None:
+        return rows.mean(1) if mode == "mean" else rows.sum(1)
+    counts = (input != padding % len(weight))[..., None]
+    total = rows.where(counts, 0).sum(1)
+    return total / counts.sum(1).clamp(min=1) if mode == "mean" else total
+
+
+@contextmanager
+def plain_forms(within: Context) -> Iterator[None]:
+    with within, sdpa_kernel(SDPBackend.MATH), _PlainForms():
+        yield
+
+
+class KernelGraphs(Graphs):
+    """It gives up once its graphs have `most_operations` in all."""
+
+    def __init__(self, template: Template, most_operations: float) -> None:
+        super().__init__(template, CPU)
+        self._room = most_operations
+
+    def of(self, batch: Batch) -> Graph:
+        if batch.form not in self._graphs:
+            self._room -= len(super().of(batch).trace.operations)
+            if self._room < 0:
+                raise NoShortcut("its batches have too many shapes for that to pay")
+        return super().of(batch)
+
+    def _trace(self, batch: Batch) -> Graph:
+        if any(isinstance(part, nn.Conv2d) for part in self.replica.module.modules()):
+            with suppress(NoShortcut):
+                return self._record(
+                    batch, Recorder(has_rule), lambda draws: channels_last(plain_forms(draws))
+                )
+        return self._record(batch, Recorder(has_rule), plain_forms)

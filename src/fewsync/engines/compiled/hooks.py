@@ -1,0 +1,323 @@
+"""A trace of one client's round: its start, one step, and its report.
+
+It is taken anew whenever a round could make a difference, so rates, schedules and settings are
+never stale. Mostly only its numbers have changed, and the code is found again by the structure.
+"""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fewsync.algorithms.interface import Gradient, Rate, Round, Worker
+from fewsync.core.state import State, cloned, prefixed, under
+from fewsync.engines.compiled.lowering import has_rule
+from fewsync.engines.compiled.program import Given
+from fewsync.engines.engine import Engine
+from fewsync.engines.trace import NoShortcut, Operation, Recorder, Value, first_line
+from fewsync.rounds.aggregate import Total
+from fewsync.rounds.client import Client
+from fewsync.rounds.server import Broadcast
+
+GRADIENT, DESCENT = "gradient", "descent"
+"""Stand in a step's operations for a pass through the model."""
+LOSS, CLIPPED = 0, 1
+"""Columns of a step's row."""
+WEIGHT, COUNTS, DISTANCE, FIRST_MEMORY = 0, 1, 2, 3
+"""Columns of a client's row. What it remembers is followed by what it is to keep."""
+
+
+class _Untouchable:
+    """A value of which any use fails."""
+
+    __eq__ = __ne__ = __hash__ = __bool__ = None  # type: ignore[assignment]
+
+
+ANY_NUMBER: Any = _Untouchable()
+"""As a round's number: a trace that succeeds with it holds for every round."""
+
+
+class NoReport(NoShortcut):
+    """The steps can be compiled, but the report must be made in Python."""
+
+
+@dataclass(frozen=True)
+class Sum:
+    """The memory of an entry of the thread's total."""
+
+    name: str
+
+
+class Structure(NamedTuple):
+    """All of a trace that decides its code."""
+
+    start: tuple[Operation, ...]
+    step: tuple[Operation, ...]
+    end: tuple[Operation, ...]
+    sizes: tuple[int, ...]
+    numbers: int
+    buffers: tuple[str, ...]
+    outside: tuple[tuple[int, Hashable], ...]
+    """The blocks that are read or written for others: by a column, a `Sum`, or their number."""
+    lasting: frozenset[int]
+    """The blocks that Python reads after the last step."""
+
+
+class _NotedGradient(Gradient):
+    def __init__(self, recorder: Recorder, y: Tensor, buffers: State, loss: Tensor) -> None:
+        self._recorder, self._y, self._buffers, self._loss = recorder, y, buffers, loss
+        with recorder.paused():
+            self.g = torch.zeros_like(y)
+        recorder.input(self.g)
+        self.calls = 0
+
+    def __call__(self, at: Tensor) -> Tensor:
+        if at.shape != self.g.shape or at.dtype != self.g.dtype:
+            raise NoShortcut("the algorithm asks for a gradient at an unusual point")
+        is_scratch = self._recorder.value(at).memory == self._recorder.value(self.g).memory
+        self._note(GRADIENT, at.clone() if is_scratch else at.contiguous(), self.g, self.g)
+        return self.g
+
+    def descend(self, y: Tensor, lr: Rate, weight_decay: Rate) -> None:
+        if y is not self._y or isinstance(lr, Tensor) or isinstance(weight_decay, Tensor):
+            super().descend(y, lr, weight_decay)
+        else:
+            keep = float(1 - lr * weight_decay) if weight_decay else None
+            self._note(DESCENT, y, y, -float(lr), keep)
+
+    def _note(self, what: str, at: Tensor, result: Tensor, *arguments: object) -> None:
+        buffers, loss = tuple(self._buffers.values()), None if self.calls else self._loss
+        written = result, self._loss, *buffers
+        self._recorder.note(what, at, buffers, loss, *arguments, written=written)
+        self.calls += 1
+
+
+def _entries(worker: Worker) -> State:
+    return prefixed("state", worker.state) | prefixed("memory", worker.memory)
+
+
+class Hooks:
+    """For clients that remember something in the form of `memory`, which is as `Task.kept`.
+
+    Args:
+        buffers: The first values of all the model's buffers.
+        separate: Entries of the worker that need memory of their own. It grows if one is found.
+        reports: Whether to trace the report as well.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        broadcast: Broadcast,
+        round: Round,
+        buffers: State,
+        memory: State,
+        separate: set[str],
+        reports: bool,
+    ) -> None:
+        self._engine, self.broadcast, self.round = engine, broadcast, round
+        self.constants: dict[int, Tensor] = {}
+        self.sums: State = {}
+        self.kept: State = {}
+        """Like `sums`, these tell only shapes and dtypes."""
+        try:
+            while not self._trace(buffers, memory, separate, reports):
+                pass
+        except NoShortcut:
+            raise
+        except Exception as error:  # The loop engine will report it, if it is the algorithm's.
+            raise NoShortcut(first_line(error)) from error
+
+    def is_same_as(self, other: "Hooks") -> bool:
+        numbers = (str(hooks.numbers.tolist()) for hooks in (self, other))  # NaN equals itself.
+        return self.structure == other.structure and len(set(numbers)) == 1
+
+    def move_on(self, broadcast: Broadcast, round: Round) -> bool:
+        """Read `broadcast` from now on, if the trace holds for that round. Returns whether."""
+        rates = [(each.lr, each.weight_decay, each.staleness) for each in (self.round, round)]
+        if self.round.number is not ANY_NUMBER or rates[0] != rates[1]:
+            return False
+        (old, before), (new, now) = _blocks(self.broadcast), _blocks(broadcast)
+        if before != now:
+            return False
+        successors = dict(zip(old, new.values(), strict=True))
+        self.constants = {n: successors.get(_address(v), v) for n, v in self.constants.items()}
+        self.broadcast = broadcast
+        return True
+
+    def _trace(self, first: State, remembered: State, separate: set[str], reports: bool) -> bool:
+        job, sent, round = self._engine.job, self.broadcast, self.round
+        self._recorder = recorder = Recorder(has_rule)
+        self._outside: dict[int, Hashable] = {}
+        given = {
+            n: self._column(at, v) for at, (n, v) in enumerate(remembered.items(), FIRST_MEMORY)
+        }
+        loss, share = (self._column(at, _scalar()) for at in (LOSS, CLIPPED))
+        clipped: list[Tensor] = []
+        if job.diagnostics:
+            round = replace(round, on_clip=clipped.append)
+        recorder.input(y := torch.empty_like(sent.x))
+
+        with recorder.recording():
+            first = first | under("buffer", given)
+            buffers = {n: v.clone(memory_format=torch.contiguous_format) for n, v in first.items()}
+            client = Client.start(job.algorithm, sent, y, cloned(under("memory", given)), round)
+            worker, is_sound = client.worker, torch.ones((), dtype=torch.bool)
+            shared = self._separated(worker, separate)
+            before, fields, begins = _entries(worker), self._fields(worker), recorder.cut()
+            gradient = _NotedGradient(recorder, y, buffers, loss)
+            known = len(recorder.trace.sizes)
+            client.step(gradient)
+            if fields != self._fields(worker):
+                raise NoShortcut("the algorithm's step changes a Python value in the worker")
+            if job.algorithm.step_limit(round) != 1:
+                changed = {
+                    v.memory for op in recorder.trace.operations[begins:] for v in op.written
+                }
+                if not changed.isdisjoint(shared):
+                    raise NoShortcut("the algorithm both changes and replaces a shared tensor")
+                if not self._carry(worker, before, known, separate):
+                    return False
+            if gradient.calls:
+                is_sound &= ~loss.isinf()
+            if clipped:
+                share.copy_(torch.stack(clipped).mean(0))
+        self.gradients, ends = gradient.calls, recorder.cut()
+
+        held = _entries(worker) | prefixed("buffer", buffers) | {"x": worker.x, "y": y}
+        held |= prefixed("received", worker.received)
+        self._held = {} if reports else {name: recorder.value(v) for name, v in held.items()}
+        if reports:
+            self._report(client, {n: buffers[n] for n in sent.buffers}, is_sound, len(given))
+
+        trace = recorder.trace
+        self.numbers = torch.tensor([*trace.numbers, 0.0], dtype=torch.float64)
+        self.constants = {value.memory: tensor for value, tensor in trace.constants.items()}
+        sums = {memory for memory, name in self._outside.items() if isinstance(name, Sum)}
+        # The total is not this client's to make.
+        end = (op for op in trace.operations[ends:] if op.written or not _makes(op, sums))
+        self.structure = Structure(
+            tuple(trace.operations[:begins]),
+            tuple(trace.operations[begins:ends]),
+            tuple(end),
+            tuple(trace.sizes),
+            len(trace.numbers),
+            tuple(buffers),
+            (*self._outside.items(), *((memory, memory) for memory in self.constants)),
+            frozenset(value.memory for value in self._held.values()),
+        )
+        del self._recorder
+        return True
+
+    def _column(self, column: int, like: Tensor) -> Tensor:
+        """A stand-in for the tensor whose address will be in that column."""
+        with self._recorder.paused():
+            tensor = like.clone(memory_format=torch.contiguous_format)
+        self._outside[self._recorder.input(tensor).memory] = Given(column)
+        return tensor
+
+    def _fields(self, worker: Worker) -> list[int]:
+        """The identities of what a step may not replace."""
+        fields = vars(worker) | {"state": None, "memory": None}
+        tensors = *_entries(worker).values(), *worker.received.values()
+        is_plain = type(worker) is Worker and fields.keys() == Worker.__dataclass_fields__.keys()
+        if not (is_plain and all(isinstance(tensor, Tensor) for tensor in tensors)):
+            raise NoShortcut("the algorithm keeps a Python value in the worker")
+        return list(map(id, (*fields.values(), *worker.received.values())))
+
+    def _separated(self, worker: Worker, names: set[str]) -> set[int]:
+        """Gives those entries copies. Returns the blocks of both, which a step must not change."""
+        blocks = set()
+        for part, name, tensor in _each_entry(worker):
+            if name in names:
+                part[name.partition("/")[2]] = own = tensor.clone()
+                blocks |= {self._recorder.value(each).memory for each in (tensor, own)}
+        return blocks
+
+    def _carry(self, worker: Worker, before: State, known: int, separate: set[str]) -> bool:
+        """Put what the step has assigned where the next step will look for it.
+
+        Returns False if that place is shared, so that the round must be traced again.
+        """
+        value, after = self._recorder.value, _entries(worker)
+        if before.keys() != after.keys():
+            raise NoShortcut("the algorithm adds to its state in mid-round")
+        taken = [value(tensor).memory for tensor in (worker.y, *before.values(), *after.values())]
+        for part, name, tensor in _each_entry(worker):
+            old, new = value(before[name]), value(tensor)
+            if old == new:
+                continue
+            is_fresh = new.memory >= known and taken.count(new.memory) == 1
+            if not is_fresh or (old.shape, old.dtype) != (new.shape, new.dtype):
+                raise NoShortcut(f"the algorithm gives its {name} a shared tensor or a new shape")
+            is_outside = old in self._recorder.trace.constants or old.memory in self._outside
+            if is_outside or taken.count(old.memory) > 1 or not before[name].is_contiguous():
+                if name in separate:
+                    raise NoShortcut(f"the algorithm's {name} cannot be carried from step to step")
+                separate.add(name)
+                return False
+            part[name.partition("/")[2]] = before[name].copy_(tensor)
+        return True
+
+    def _report(self, client: Client, buffers: State, is_sound: Tensor, remembered: int) -> None:
+        total, recorder = Total(), self._recorder
+        weight, counts, distance = (self._column(c, _scalar()) for c in (WEIGHT, COUNTS, DISTANCE))
+        try:
+            with recorder.recording():
+                report = self._engine.report(client, buffers, [{}], weight, is_sound, total, False)
+                counts.copy_(report.counts)
+                if report.squared_distance is not None:
+                    distance.copy_(report.squared_distance)
+                for column, tensor in enumerate(report.kept.values(), FIRST_MEMORY + remembered):
+                    self._column(column, tensor).copy_(tensor)
+        except NoShortcut as reason:
+            raise NoReport(str(reason)) from None
+        self._outside |= {recorder.value(v).memory: Sum(name) for name, v in total.sums.items()}
+        self.sums = {name: v.to("meta") for name, v in total.sums.items()}
+        self.kept = {name: v.to("meta") for name, v in report.kept.items()}
+        self.nbytes = report.nbytes
+
+    def client_in(self, blocks: dict[int, Tensor]) -> tuple[Client, State]:
+        """Without a traced report: the client that has taken its steps there, and its buffers."""
+
+        def tensor(value: Value) -> Tensor:
+            storage = (blocks | self.constants)[value.memory].untyped_storage()
+            return torch.empty(0, dtype=value.dtype).set_(storage, *value[1:4])
+
+        held = {name: tensor(value) for name, value in self._held.items()}
+        received, memory, state = (under(part, held) for part in ("received", "memory", "state"))
+        worker = Worker(held["x"], held["y"], received, memory, self.round, state)
+        buffers = {name: held[f"buffer/{name}"] for name in self.broadcast.buffers}
+        return Client(self._engine.job.algorithm, self.broadcast, worker), buffers
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _blocks(broadcast: Broadcast) -> tuple[dict[int, Tensor], list[object]]:
+    """A tensor for each block of memory, and how all lie in those."""
+    blocks: dict[int, Tensor] = {}
+    numbers: dict[int, int] = {}
+    layout: list[object] = [*broadcast.buffers, None, *broadcast.received]
+    for x in (broadcast.x, *broadcast.buffers.values(), *broadcast.received.values()):
+        blocks[address := _address(x)] = x
+        number = numbers.setdefault(address, len(numbers))
+        layout.append((number, x.storage_offset(), x.shape, x.stride(), x.dtype))
+    return blocks, layout
+
+
+def _scalar() -> Tensor:
+    return torch.zeros((), dtype=torch.float64)
+
+
+def _makes(operation: Operation, blocks: set[int]) -> bool:
+    return any(value is not None and value.memory in blocks for value in operation.results)
+
+
+def _each_entry(worker: Worker) -> Iterator[tuple[State, str, Tensor]]:
+    for prefix, part in (("state", worker.state), ("memory", worker.memory)):
+        for name, tensor in list(part.items()):
+            yield part, f"{prefix}/{name}", tensor

@@ -1,0 +1,93 @@
+"""From a kernel's code to its address, through a cache on disk.
+
+A file is named by a hash of the code, the CPU and the compiler, begins with a hash of its name and
+contents, and appears by a rename. So processes may share the cache, and damage is compiled over.
+"""
+
+import hashlib
+import tempfile
+import threading
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from fewsync.core.files import cache_folder
+from fewsync.engines.compiled.kernels.function import NAME, target
+from fewsync.engines.compiled.statements import Kernel
+from fewsync.engines.trace import NoShortcut
+
+_LOCK = threading.Lock()
+_ADDRESSES: dict[Kernel, int] = {}
+_LOADED: dict[str, int] = {}
+
+
+def address_of(kernel: Kernel) -> int:
+    with _LOCK:
+        if kernel not in _ADDRESSES:
+            _ADDRESSES[kernel] = _load(kernel.code())
+        return _ADDRESSES[kernel]
+
+
+def check_compiler() -> None:
+    try:
+        with _LOCK:
+            _compiler()
+    except (ImportError, OSError) as error:
+        raise NoShortcut(f"llvmlite does not run here ({error})") from error
+
+
+@cache
+def _compiler() -> tuple[Any, Any, Any]:
+    """llvmlite, what writes machine code, and what loads it."""
+    from llvmlite import binding
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    binding.check_jit_execution()
+
+    def machine() -> Any:
+        options = {"cpu": target().cpu, "features": target().features, "opt": 2, "jit": True}
+        return binding.Target.from_default_triple().create_target_machine(**options)
+
+    return binding, machine(), binding.create_mcjit_compiler(binding.parse_assembly(""), machine())
+
+
+def _load(code: str) -> int:
+    binding, machine, loader = _compiler()
+    identity = code, target(), machine.triple, binding.llvm_version_info
+    name = "k" + hashlib.sha256(repr(identity).encode()).hexdigest()[:40]
+    if name not in _LOADED:
+        if (contents := _read(name)) is None:
+            module = binding.parse_assembly(code.replace(NAME, name))
+            module.triple, module.data_layout = machine.triple, str(machine.target_data)
+            module.verify()
+            _write(name, contents := machine.emit_object(module))
+        loader.add_object_file(binding.ObjectFileRef.from_data(contents))
+        loader.finalize_object()
+        _LOADED[name] = loader.get_function_address(name)
+    return _LOADED[name]
+
+
+def _folder() -> Path:
+    return cache_folder() / "kernels"
+
+
+def _seal(name: str, contents: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + contents).digest()
+
+
+def _read(name: str) -> bytes | None:
+    try:
+        stored = (_folder() / name).read_bytes()
+    except (OSError, RuntimeError):  # The second comes of having no home.
+        return None
+    return stored[32:] if stored[:32] == _seal(name, stored[32:]) else None
+
+
+def _write(name: str, contents: bytes) -> None:
+    with suppress(OSError, RuntimeError):  # Without a cache, the next process compiles again.
+        _folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=_folder(), delete=False) as file:
+            file.write(_seal(name, contents) + contents)
+        Path(file.name).replace(_folder() / name)

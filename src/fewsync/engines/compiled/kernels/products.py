@@ -1,0 +1,236 @@
+"""Matrix products, a tile of registers at a time, on operands as they lie: nothing is packed.
+
+Where `b`'s rows are contiguous, a tile adds up outer products. Where its columns are, as a linear
+layer's weight has them in the forward pass, it takes dot products.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fewsync.engines.compiled.expressions import View, offsets
+from fewsync.engines.compiled.kernels.function import TYPES, Function, Register, target
+from fewsync.engines.compiled.statements import Call, Product
+
+_DOT_COLUMNS = 4
+_BLOCK_BYTES = 32 << 10
+"""Of `b`, which stays in the first cache while all the rows pass."""
+
+
+def product_calls(product: Product) -> Iterator[Call]:
+    b, machine = product.b, target()
+    lanes, columns = machine.lanes(b.dtype), b.shape[2]
+    if b.strides[2] != 1:
+        yield _call(product, 0, columns, 6 if machine.registers == 32 else 3, 0)
+        return
+    widths = (4, 3) if machine.registers == 32 else (2,)
+    vectors = next((n for n in widths if columns % (n * lanes) == 0), widths[0])
+    whole = columns - columns % (vectors * lanes)
+    if whole:
+        yield _call(product, 0, whole, 8 if vectors == 3 else 6, vectors)
+    if rest := -(-(columns - whole) // lanes):
+        yield _call(product, whole, columns - whole, 8 if rest < widths[0] else 6, rest)
+
+
+def _call(product: Product, start: int, columns: int, most_rows: int, vectors: int) -> Call:
+    a, b, out = product.a, product.b.narrow(2, start, columns), product.out
+    split, lanes = len(out.shape) - 1, target().lanes(b.dtype)
+    count = math.prod(out.shape[1:-1])
+    rows = -(-count // -(-count // most_rows))
+    results = [v.narrow(split, start, columns) for v in (out, product.addend) if v is not None]
+    kernel = (_OuterKernel if vectors else _DotKernel)(
+        TYPES[b.dtype],
+        lanes,
+        rows,
+        vectors,
+        is_masked=bool((columns if vectors else b.shape[1]) % lanes),
+        has_addend=product.addend is not None,
+        has_scale=product.scale is not None,
+        has_keep=product.keep is not None,
+    )
+
+    def row_table(view: View) -> View:
+        return offsets(view.shape[1:split], view.strides[1:split], rows)
+
+    runs = offsets(a.shape[split:-1], a.strides[split:-1])
+    factors = [factor for factor in (product.scale, product.keep) if factor is not None]
+    operands = [b, runs, *(v for view in (a, *results) for v in (view, row_table(view))), *factors]
+    panel = max(1, vectors) * lanes
+    block = max(1, _BLOCK_BYTES // (b.shape[1] * panel * b.dtype.itemsize)) * panel
+    sizes = [out.shape[0], count, columns, runs.size, a.shape[-1], a.strides[-1]]
+    steps = [b.strides[1 if vectors else 2], block, *(view.strides[0] for view in (b, a, *results))]
+    return Call(kernel, operands, sizes + steps)
+
+
+class _Rows(NamedTuple):
+    """A matrix whose rows begin where a table says."""
+
+    start: Register
+    table: Register
+
+
+@dataclass(frozen=True)
+class _ProductKernel:
+    element: str
+    lanes: int
+    rows: int
+    vectors: int
+    is_masked: bool
+    has_addend: bool
+    has_scale: bool
+    has_keep: bool
+
+    def code(self) -> str:
+        w = _Writer(self)
+        with w.f.loop(0, w.items) as item:
+            w.select(item.index)
+            self.write(w)
+        return w.f.code()
+
+    def write(self, w: "_Writer") -> None:
+        raise NotImplementedError
+
+
+class _Writer:
+    def __init__(self, kernel: _ProductKernel) -> None:
+        self.kernel, self.f = kernel, (f := Function())
+        self.b, self.runs = f.address(), f.address()
+        self.matrices = [_Rows(f.address(), f.address()) for _ in range(2 + kernel.has_addend)]
+        self.scale, self.keep = (
+            self._factor() if is_given else None for is_given in (kernel.has_scale, kernel.has_keep)
+        )
+        self.items, self.count, self.columns = (f.argument() for _ in range(3))
+        self.run_count, self.run_length, self.a_step = (f.argument() for _ in range(3))
+        self.b_step, self.block = f.argument(), f.argument()
+        self.item_steps = [f.argument() for _ in range(1 + len(self.matrices))]
+        self.zero = Register("zeroinitializer", kernel.element, kernel.lanes)
+
+    def _factor(self) -> Register:
+        value = self.f.load(self.f.address(), "double")
+        return (
+            value if self.kernel.element == "double" else self.f.convert("fptrunc", value, "float")
+        )
+
+    def select(self, item: Register) -> None:
+        self.b = self.offset(self.b, self.f.mul(item, self.item_steps[0]))
+        self.matrices = [
+            rows._replace(start=self.offset(rows.start, self.f.mul(item, step)))
+            for rows, step in zip(self.matrices, self.item_steps[1:], strict=True)
+        ]
+
+    def offset(self, pointer: Register, count: Register | int) -> Register:
+        return self.f.offset(pointer, self.kernel.element, count)
+
+    def entry(self, table: Register, number: Register) -> Register:
+        return self.f.load(self.f.offset(table, "i64", number), "i64")
+
+    def row(self, matrix: int, number: Register) -> Register:
+        start, table = self.matrices[matrix]
+        return self.offset(start, self.entry(table, number))
+
+    def finish(
+        self, row: Register, column: Register, sums: list[Register], mask: Register | None
+    ) -> None:
+        """One row of a tile. Rows that overlap, as a convolution's gradient has, add up rightly."""
+        f = self.f
+        with f.only_if(f.compare("slt", row, self.count)):
+            starts = [self.offset(self.row(n, row), column) for n in range(1, len(self.matrices))]
+            for number, value in enumerate(sums):
+                out, *addend = (self.offset(start, number * value.lanes) for start in starts)
+                own = mask if number == len(sums) - 1 else None
+                if self.scale is not None:
+                    value = f.mul(value, f.splat(self.scale, value.lanes))
+                if addend:
+                    other = f.load(addend[0], value.element, value.lanes, own)
+                    if self.keep is not None:
+                        other = f.mul(other, f.splat(self.keep, value.lanes))
+                    value = f.add(value, other)
+                f.store(out, value, own)
+
+
+class _OuterKernel(_ProductKernel):
+    def write(self, w: _Writer) -> None:
+        f = w.f
+        mask = None
+        if self.is_masked:
+            mask = f.mask(f.binary("and", w.columns, self.lanes - 1), self.lanes)
+        with f.loop(0, w.columns, w.block) as block, f.loop(0, w.count, self.rows) as tile:
+            rows = [f.add(tile.index, n) for n in range(self.rows)]
+            end = f.least(f.add(block.index, w.block), w.columns)
+            with f.loop(block.index, end, self.vectors * self.lanes) as panel:
+                sums = self._tile(w, [w.row(0, row) for row in rows], panel.index, mask)
+                for n, row in enumerate(rows):
+                    w.finish(row, panel.index, sums[n * self.vectors :][: self.vectors], mask)
+
+    def _tile(
+        self, w: _Writer, rows: list[Register], column: Register, mask: Register | None
+    ) -> list[Register]:
+        f, masks = w.f, [None] * (self.vectors - 1) + [mask]
+        start = [w.offset(w.b, column), *[w.zero] * (self.rows * self.vectors)]
+        with f.loop(0, w.run_count, 1, start) as run:
+            first = w.entry(w.runs, run.index)
+            with f.loop(0, w.run_length, 1, [first, *run.values]) as turn:
+                at, b, *before = turn.values
+                vectors = [
+                    f.load(w.offset(b, n * self.lanes), self.element, self.lanes, own)
+                    for n, own in enumerate(masks)
+                ]
+                sums: list[Register] = []
+                for row in rows:
+                    a = f.splat(f.load(w.offset(row, at), self.element), self.lanes)
+                    for vector in vectors:
+                        sums.append(f.add(f.mul(a, vector), before[len(sums)]))
+                turn.values = [f.add(at, w.a_step), w.offset(b, w.b_step), *sums]
+            run.values = turn.values[1:]
+        return run.values[1:]
+
+
+class _DotKernel(_ProductKernel):
+    def write(self, w: _Writer) -> None:
+        f, last = w.f, w.f.add(w.columns, -1)
+        whole = f.binary("and", w.run_length, -self.lanes)
+        tail = f.mask(f.binary("sub", w.run_length, whole), self.lanes)
+        with f.loop(0, w.columns, _DOT_COLUMNS) as panel:
+            numbers = [f.least(f.add(panel.index, n), last) for n in range(_DOT_COLUMNS)]
+            columns = [w.offset(w.b, f.mul(number, w.b_step)) for number in numbers]
+            mask = f.mask(f.binary("sub", w.columns, panel.index), _DOT_COLUMNS)
+            with f.loop(0, w.count, self.rows) as tile:
+                rows = [f.add(tile.index, n) for n in range(self.rows)]
+                starts = [w.row(0, row) for row in rows]
+                with f.loop(0, whole, self.lanes, [w.zero] * (self.rows * _DOT_COLUMNS)) as turn:
+                    turn.values = self._step(w, starts, columns, turn.index, turn.values, None)
+                sums = turn.values
+                if self.is_masked:
+                    sums = self._step(w, starts, columns, whole, sums, tail)
+                for n, row in enumerate(rows):
+                    totals = _totals(f, sums[n * _DOT_COLUMNS :][:_DOT_COLUMNS])
+                    w.finish(row, panel.index, [totals], mask)
+
+    def _step(
+        self,
+        w: _Writer,
+        rows: list[Register],
+        columns: list[Register],
+        at: Register,
+        before: list[Register],
+        mask: Register | None,
+    ) -> list[Register]:
+        def vectors(starts: list[Register]) -> list[Register]:
+            return [w.f.load(w.offset(each, at), self.element, self.lanes, mask) for each in starts]
+
+        b = vectors(columns)
+        products = [w.f.mul(one, other) for one in vectors(rows) for other in b]
+        return [w.f.add(*pair) for pair in zip(products, before, strict=True)]
+
+
+def _totals(f: Function, vectors: list[Register]) -> Register:
+    """The sum of each vector, in one. Each level halves the lanes that hold a part of a sum."""
+    width = vectors[0].lanes
+    while width > 1:
+        pairs = list(zip(vectors[::2], vectors[1::2], strict=False)) or [(vectors[0], vectors[0])]
+        lanes, width = vectors[0].lanes * min(2, len(vectors)), width // 2
+        low = [lane for lane in range(lanes) if lane // width % 2 == 0]
+        high = [lane + width for lane in low]
+        vectors = [f.add(f.shuffle(*pair, low), f.shuffle(*pair, high)) for pair in pairs]
+    return vectors[0]

@@ -1,0 +1,244 @@
+"""Convolutions as products over patches, channels last and an image at a time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from fewsync.engines.compiled.expressions import Temporary, View, offsets
+from fewsync.engines.compiled.kernels.function import TYPES, target
+from fewsync.engines.compiled.kernels.sparse import ListKernel, SparseKernel
+from fewsync.engines.compiled.lowering.pooling import Convolved, Unpooled
+from fewsync.engines.compiled.lowering.products import product
+from fewsync.engines.compiled.lowering.rules import Lowering, rule
+from fewsync.engines.compiled.lowering.windows import Window, as_images
+from fewsync.engines.compiled.statements import Call
+from fewsync.engines.trace import NoShortcut
+
+_CACHED_BYTES = 32 << 10
+"""What one call of the sparse kernel may read, so that it stays in the first cache."""
+
+
+class _Convolution:
+    def __init__(
+        self,
+        lowering: Lowering,
+        x: View,
+        weight: View,
+        result: View,
+        settings: Sequence[Sequence[int]],
+        transposed: bool,
+        groups: int,
+    ) -> None:
+        if transposed or not x.size:
+            raise NoShortcut("a transposed convolution")
+        self.lowering, self.groups, self.dtype = lowering, groups, x.dtype
+        self.images, self.filters = as_images(x), as_images(weight)
+        if len(x.shape) == 3:
+            settings = [(first, each[0]) for first, each in zip((1, 0, 1), settings, strict=True)]
+        self.window = Window.of(result, self.filters.shape[1:3], *settings)
+        self.count = self.images.shape[0]
+        self.has_rows = groups == 1 and self.window.dilation[1] == 1
+        """Whether each row of a patch is one run of memory."""
+
+    def padded(self) -> View:
+        """In a temporary, past whose end the sparse kernel may read."""
+        padded = self.window.padded(self.lowering, self.images, 0)
+        if isinstance(padded.memory, Temporary):
+            return self.lowering.contiguous(padded)
+        return self.lowering.assign(self.lowering.empty(padded.shape, self.dtype), padded)
+
+    def by_group(self, view: View) -> View:
+        """From ``[..., channels]`` to ``[groups, ..., channels of a group]``."""
+        last = len(view.shape) - 1
+        split = view.split(last, self.groups, view.shape[last] // self.groups)
+        return split.permute(last, *range(last), last + 1)
+
+    def patches(self, image: View) -> View:
+        """``[groups, *places, rows, runs, run]``"""
+        patches = self.by_group(self.window.patches(image))
+        if not self.has_rows:
+            return patches
+        *outer, columns, channels = patches.shape
+        return patches.strided([*outer, 1, columns * channels], [*patches.strides[:-2], 0, 1])
+
+    def filters_by_group(self, filters: View) -> View:
+        return filters.split(0, self.groups, filters.shape[0] // self.groups)
+
+
+@rule("convolution")
+def _forward(
+    lowering: Lowering,
+    out: View,
+    x: View,
+    weight: View,
+    bias: View | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Any,
+    groups: int,
+) -> None:
+    result = as_images(out)
+    c = _Convolution(lowering, x, weight, result, (stride, padding, dilation), transposed, groups)
+    padded = c.padded()
+    packed = lowering.contiguous(c.filters_by_group(c.filters).permute(0, 2, 3, 4, 1))
+    packed = packed.reshape(groups, weight.size // weight.shape[0], weight.shape[0] // groups)
+    bias = bias and lowering.contiguous(bias)
+
+    def into(image: View) -> None:
+        addend = bias and c.by_group(bias.expand(image.shape))
+        product(lowering, c.by_group(image), c.patches(padded.each()), packed, addend)
+
+    whole = result if result.is_contiguous else lowering.empty(result.shape, out.dtype)
+    with lowering.repeat(c.count):
+        into(whole.each())
+    if whole is not result:
+        lowering.assign(result, whole)
+    sources = [padded, packed, *([bias] if bias else [])]
+    lowering.remember(out, Convolved(into, sources), *sources)
+
+
+@rule("convolution_backward")
+def _backward(
+    lowering: Lowering,
+    out: Sequence[View | None],
+    grad: View,
+    x: View,
+    weight: View,
+    bias_sizes: Any,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Any,
+    groups: int,
+    output_mask: Sequence[bool],
+) -> None:
+    gradient = as_images(grad)
+    c = _Convolution(lowering, x, weight, gradient, (stride, padding, dilation), transposed, groups)
+    way: _Dense | _Sparse
+    unpooled = lowering.recall(grad, Unpooled) if len(x.shape) == 4 and c.has_rows else None
+    if unpooled and unpooled.maxima.window.padded_shape(gradient) == gradient.shape:
+        way = _Sparse(c, unpooled)
+    else:
+        way = _Dense(c, lowering.contiguous(gradient))
+    of_images, of_filters, of_bias = (
+        o if on else None for o, on in zip(out, output_mask, strict=True)
+    )
+    if of_images:
+        images, shape = as_images(of_images), c.window.padded_shape(c.images)
+        is_fit = images.shape == shape and images.is_contiguous
+        is_fit &= isinstance(images.memory, Temporary)
+        padded = images if is_fit else lowering.empty(shape, c.dtype)
+        way.add_to_images(lowering.assign(padded, 0))
+        if not is_fit:
+            lowering.assign(images, c.window.interior(padded, images))
+    if of_filters:
+        filters = way.of_filters()
+        if len(x.shape) == 3:
+            lowering.copy(of_filters, filters.select(1, 0).permute(0, 2, 1))
+        else:
+            lowering.copy(of_filters, filters.permute(0, 3, 1, 2))
+    if of_bias:
+        lowering.assign(of_bias, lowering.sum(way.gradient, [0, 1, 2]).reshape(of_bias.size))
+
+
+class _Dense:
+    def __init__(self, c: _Convolution, gradient: View) -> None:
+        self.c, self.gradient = c, gradient
+
+    def add_to_images(self, padded: View) -> None:
+        c, lowering = self.c, self.c.lowering
+        patches, gradient = c.patches(padded.each()), c.by_group(self.gradient.each())
+        filters = c.filters_by_group(lowering.contiguous(c.filters))
+        filters = filters.reshape(*filters.shape[:2], *patches.shape[3:])
+        with lowering.repeat(c.count):
+            for row, run in np.ndindex(patches.shape[3:5]):
+                part = patches.select(3, row).select(3, run)
+                product(lowering, part, gradient, filters.select(2, row).select(2, run), part)
+
+    def of_filters(self) -> View:
+        c, lowering = self.c, self.c.lowering
+        patches = c.patches(c.padded().each()).permute(0, 3, 4, 5, 1, 2)
+        _, rows, columns, channels = self.gradient.shape
+        gradient = c.by_group(self.gradient.reshape(c.count, rows * columns, channels).each())
+        sums = lowering.assign(lowering.empty([*c.filters.shape[1:], channels], c.dtype), 0)
+        by_run = c.by_group(sums.reshape(*patches.shape[1:4], channels))
+        with lowering.repeat(c.count):
+            product(lowering, by_run, patches, gradient, by_run)
+        return sums.permute(3, 0, 1, 2)
+
+
+class _Sparse:
+    """Each entry of the gradient that is not zero adds a patch to a filter, and the reverse."""
+
+    def __init__(self, c: _Convolution, unpooled: Unpooled) -> None:
+        lowering, self.c, self._pool = c.lowering, c, unpooled.maxima.window
+        self.gradient = lowering.contiguous(unpooled.gradient)
+        self._winners = lowering.contiguous(unpooled.maxima.winners)
+        self._lanes, self._channels = target().lanes(c.dtype), c.filters.shape[0]
+        self._windows = self._pool.places[0] * self._pool.places[1]
+        self._run = c.filters.shape[2] * c.filters.shape[3]
+        self._width = -(-self._run // self._lanes) * self._lanes
+
+    def _blank_filters(self) -> tuple[View, View]:
+        """Zeros, with each row filled up to whole vectors; and the part that is the filters."""
+        lowering, shape = self.c.lowering, self.c.filters.shape
+        blank = lowering.assign(lowering.empty([*shape[:2], self._width], self.c.dtype), 0)
+        return blank, blank.narrow(2, 0, self._run).split(2, *shape[2:])
+
+    def add_to_images(self, padded: View) -> None:
+        packed, filters = self._blank_filters()
+        self.c.lowering.assign(filters, self.c.filters)
+        self._visit(padded, packed, by_channel=False)
+
+    def of_filters(self) -> View:
+        packed, filters = self._blank_filters()
+        self._visit(self.c.padded(), packed, by_channel=True)
+        return filters
+
+    def _visit(self, padded: View, packed: View, by_channel: bool) -> None:
+        c, lowering, lanes = self.c, self.c.lowering, self._lanes
+        image, element, taps = padded.each(), TYPES[c.dtype], len(self._pool.taps)
+        corners = c.window.patches(image).select(2, 0).select(2, 0)
+        pooled = self._pool.patches(corners)
+        starts = offsets(pooled.shape[:4], pooled.strides[:4])
+        filter_starts = offsets(packed.shape[:1], packed.strides[:1])
+        row_step = image.strides[0] * c.window.dilation[0]
+        within = list(np.ndindex(c.window.size[0], self._width // lanes))
+        in_image = [row * row_step + vector * lanes for row, vector in within]
+        in_filter = [row * self._width + vector * lanes for row, vector in within]
+        sides = [(packed, filter_starts, in_filter), (image, starts, in_image)]
+        (out, rows, out_vectors), (b, places, b_vectors) = sides if by_channel else sides[::-1]
+        room = self._windows if by_channel else self._channels
+        counts = lowering.empty([rows.size], torch.int64)
+        listed, values = (lowering.empty([rows.size * room + 1], t) for t in (torch.int32, c.dtype))
+        most = target().registers - 4
+        if not by_channel:
+            most = max(8, min(most, _CACHED_BYTES // (room * lanes * c.dtype.itemsize)))
+        chunk = -(-len(within) // -(-len(within) // most))
+        lists = counts, listed, values
+        with lowering.repeat(c.count):
+            operands = self.gradient.each(), self._winners.each(), places, *lists
+            sizes = self._windows, self._channels
+            lowering.statements.append(
+                Call(ListKernel(element, taps, by_channel), operands, sizes, lists)
+            )
+            for at in range(0, len(within), chunk):
+                ours, theirs = (vectors[at : at + chunk] for vectors in (out_vectors, b_vectors))
+                kernel = SparseKernel(element, lanes, _from_first(ours), _from_first(theirs))
+                pair = _skipped(out, ours[0]), _skipped(b, theirs[0])
+                lowering.statements.append(
+                    Call(kernel, (*pair, rows, *lists), (rows.size, room), [out])
+                )
+
+
+def _from_first(vectors: Sequence[int]) -> tuple[int, ...]:
+    return tuple(each - vectors[0] for each in vectors)
+
+
+def _skipped(view: View, count: int) -> View:
+    return view.strided(view.shape, view.strides, count)

@@ -1,0 +1,183 @@
+"""Layer, group and batch normalisation, which differ only in their axes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fewsync.engines.compiled.expressions import Expression, View, apply
+from fewsync.engines.compiled.lowering.reductions import count, mean
+from fewsync.engines.compiled.lowering.rules import Lowering, number, rule
+
+Three = tuple[View, View, View]
+Gradients = Sequence[View | None]
+
+
+def _moments(lowering: Lowering, x: View, axes: Sequence[int]) -> tuple[View, View]:
+    centre = mean(lowering, x, x, axes)
+    return centre, mean(lowering, (x - centre) * (x - centre), x, axes)
+
+
+def _inverse_std(lowering: Lowering, variance: View, eps: Any) -> View:
+    return lowering.new(1 / apply("sqrt", variance + number(eps, variance.dtype)))
+
+
+def _affine(value: Expression, weight: View | None, bias: View | None) -> Expression:
+    value = value if weight is None else value * weight
+    return value if bias is None else value + bias
+
+
+def _backward(
+    lowering: Lowering,
+    out: Gradients,
+    grad: View,
+    x: View,
+    centre: View,
+    inverse_std: View,
+    weight: View | None,
+    axes: Sequence[int] | None,
+) -> None:
+    """All broadcast against `x`. `axes` are those of the statistics, if they came from `x`."""
+    normal, scaled = (x - centre) * inverse_std, _affine(grad, weight, None)
+    if out[0] is not None:
+        if axes is not None:
+            shift, stretch = (mean(lowering, v, x, axes) for v in (scaled, scaled * normal))
+            scaled = scaled - shift - normal * stretch
+        lowering.assign(out[0], scaled * inverse_std)
+    for total, terms in zip(out[1:], (grad * normal, grad), strict=True):
+        if total is not None:
+            lowering.assign(lowering.assign(total, 0), terms, "add")
+
+
+@rule("native_layer_norm")
+def _layer_norm(
+    lowering: Lowering,
+    out: Three,
+    x: View,
+    normalized_shape: Sequence[int],
+    weight: View | None,
+    bias: View | None,
+    eps: Any,
+) -> None:
+    centre, variance = _moments(lowering, x, range(len(x.shape))[-len(normalized_shape) :])
+    lowering.assign(out[1], centre)
+    lowering.assign(out[2], _inverse_std(lowering, variance, eps))
+    lowering.assign(out[0], _affine((x - out[1]) * out[2], weight, bias))
+
+
+@rule("native_layer_norm_backward")
+def _layer_norm_backward(
+    lowering: Lowering,
+    out: Gradients,
+    grad: View,
+    x: View,
+    normalized_shape: Sequence[int],
+    mean: View,
+    rstd: View,
+    weight: View | None,
+    bias: View | None,
+    output_mask: Sequence[bool],
+) -> None:
+    axes = range(len(x.shape))[-len(normalized_shape) :]
+    _backward(lowering, out, grad, x, mean, rstd, weight, axes)
+
+
+def _by_channel(view: View | None, x: View) -> Any:
+    return None if view is None else view.unsqueeze(len(view.shape), len(x.shape) - 2)
+
+
+def _grouped(view: View | None, axis: int, groups: int) -> Any:
+    return None if view is None else view.split(axis, groups, view.shape[axis] // groups)
+
+
+@rule("native_group_norm")
+def _group_norm(
+    lowering: Lowering,
+    out: Three,
+    x: View,
+    weight: View | None,
+    bias: View | None,
+    N: int,
+    C: int,
+    HxW: int,
+    group: int,
+    eps: Any,
+) -> None:
+    weight, bias = (_grouped(_by_channel(each, x), 0, group) for each in (weight, bias))
+    x = _grouped(x, 1, group)
+    centre, variance = _moments(lowering, x, range(2, len(x.shape)))
+    inverse_std = _inverse_std(lowering, variance, eps)
+    lowering.assign(_by_channel(out[1], x), centre)
+    lowering.assign(_by_channel(out[2], x), inverse_std)
+    lowering.assign(_grouped(out[0], 1, group), _affine((x - centre) * inverse_std, weight, bias))
+
+
+@rule("native_group_norm_backward")
+def _group_norm_backward(
+    lowering: Lowering,
+    out: Gradients,
+    grad: View,
+    x: View,
+    mean: View,
+    rstd: View,
+    weight: View | None,
+    N: int,
+    C: int,
+    HxW: int,
+    group: int,
+    output_mask: Sequence[bool],
+) -> None:
+    weight, *own = (_grouped(_by_channel(each, x), 0, group) for each in (weight, *out[1:]))
+    first, grad, x = (_grouped(each, 1, group) for each in (out[0], grad, x))
+    statistics = _by_channel(mean, x), _by_channel(rstd, x)
+    _backward(lowering, [first, *own], grad, x, *statistics, weight, range(2, len(x.shape)))
+
+
+@rule("native_batch_norm")
+def _batch_norm(
+    lowering: Lowering,
+    out: Three,
+    x: View,
+    weight: View | None,
+    bias: View | None,
+    running_mean: View | None,
+    running_var: View | None,
+    training: bool,
+    momentum: Any,
+    eps: Any,
+) -> None:
+    axes, share = [0, *range(2, len(x.shape))], number(momentum, x.dtype)
+    running = _by_channel(running_mean, x), _by_channel(running_var, x)
+    centre, variance = running
+    if training:
+        centre, variance = (each.select(0, 0) for each in _moments(lowering, x, axes))
+    inverse_std = _inverse_std(lowering, variance, eps)
+    if training:
+        lowering.assign(_by_channel(out[1], x), centre)
+        lowering.assign(_by_channel(out[2], x), inverse_std)
+        unbiased = variance * count(x, axes) / (count(x, axes) - 1)
+        for old, new in zip(running, (centre, unbiased), strict=True):
+            if old is not None:
+                lowering.assign(old, new * share + old * (1 - share))
+    normal = (x - centre) * inverse_std
+    lowering.assign(out[0], _affine(normal, _by_channel(weight, x), _by_channel(bias, x)))
+
+
+@rule("native_batch_norm_backward")
+def _batch_norm_backward(
+    lowering: Lowering,
+    out: Gradients,
+    grad: View,
+    x: View,
+    weight: View | None,
+    running_mean: View,
+    running_var: View,
+    save_mean: View,
+    save_invstd: View,
+    train: bool,
+    eps: Any,
+    output_mask: Sequence[bool],
+) -> None:
+    if not train:
+        save_mean, save_invstd = running_mean, _inverse_std(lowering, running_var, eps)
+    own = [_by_channel(each, x) for each in (*out[1:], save_mean, save_invstd, weight)]
+    axes = [0, *range(2, len(x.shape))] if train else None
+    _backward(lowering, [out[0], *own[:2]], grad, x, own[2], own[3], own[4], axes)

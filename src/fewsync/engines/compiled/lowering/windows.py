@@ -1,0 +1,68 @@
+"""A window that slides over images, which are ``[images, rows, columns, channels]``."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Self
+
+from fewsync.engines.compiled.expressions import View
+from fewsync.engines.compiled.lowering.rules import Lowering
+from fewsync.engines.trace import NoShortcut
+
+Pair = tuple[int, int]
+
+
+def as_images(view: View) -> View:
+    """From torch's order of axes. A sequence is an image of one row."""
+    if len(view.shape) not in (3, 4):
+        raise NoShortcut("volumes")
+    return view.unsqueeze(2, 4 - len(view.shape)).permute(0, 2, 3, 1)
+
+
+@dataclass(frozen=True)
+class Window:
+    size: Pair
+    stride: Pair
+    padding: Pair
+    dilation: Pair
+    places: Pair
+    """The rows and columns of the result."""
+
+    @classmethod
+    def of(cls, result: View, *settings: Sequence[int]) -> Self:
+        size, stride, padding, dilation = ((each[0], each[-1]) for each in settings)
+        return cls(size, stride, padding, dilation, (result.shape[1], result.shape[2]))
+
+    @property
+    def taps(self) -> list[Pair]:
+        return list(product(range(self.size[0]), range(self.size[1])))
+
+    def padded_shape(self, images: View) -> tuple[int, ...]:
+        def length(n: int) -> int:
+            reach = (self.places[n] - 1) * self.stride[n] + (self.size[n] - 1) * self.dilation[n]
+            return max(reach + 1, images.shape[n + 1] + self.padding[n])
+
+        return images.shape[0], length(0), length(1), images.shape[3]
+
+    def interior(self, padded: View, images: View) -> View:
+        rows = padded.narrow(1, self.padding[0], images.shape[1])
+        return rows.narrow(2, self.padding[1], images.shape[2])
+
+    def padded(self, lowering: Lowering, images: View, fill: float) -> View:
+        if (shape := self.padded_shape(images)) == images.shape:
+            return images
+        padded = lowering.assign(lowering.empty(shape, images.dtype), fill)
+        lowering.assign(self.interior(padded, images), images)
+        return padded
+
+    def patches(self, padded: View) -> View:
+        """``[..., *places, *size, channels]``, which overlap."""
+        *outer, row, column, channel = padded.strides
+        moves = row * self.stride[0], column * self.stride[1]
+        within = row * self.dilation[0], column * self.dilation[1]
+        shape = *padded.shape[:-3], *self.places, *self.size, padded.shape[-1]
+        return padded.strided(shape, (*outer, *moves, *within, channel))
+
+    def tap(self, padded: View, tap: Pair) -> View:
+        """The same element of every patch."""
+        return self.patches(padded).select(-3, tap[0]).select(-2, tap[1])

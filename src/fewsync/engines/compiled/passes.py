@@ -1,0 +1,164 @@
+"""From lowered statements to fewer and faster ones, and the places of their temporaries."""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+
+from fewsync.engines.compiled.expressions import Temporary, View, dense_strides
+from fewsync.engines.compiled.statements import Assignment, Loop, Repeat, Statement, conflict
+
+_REACH = 8
+"""How many statements a loop may move up, to join another."""
+_MOST_ASSIGNMENTS = 40
+_SLACK = 64
+"""Bytes after each temporary, which a kernel's last vector may run into."""
+
+
+def optimised(statements: Sequence[Statement]) -> list[Statement]:
+    return _pruned(_fused(_pruned(statements, set())), set())
+
+
+def _fused(statements: Sequence[Statement]) -> list[Statement]:
+    done: list[Statement] = []
+    for statement in statements:
+        if isinstance(statement, Repeat):
+            done.append(replace(statement, body=_fused(statement.body)))
+        elif isinstance(statement, Loop):
+            _place(statement, done)
+        else:
+            done.append(statement)
+    return done
+
+
+def _place(loop: Loop, done: list[Statement]) -> None:
+    position = len(done)
+    while position > max(0, len(done) - _REACH):
+        other = done[position - 1]
+        if isinstance(other, Loop) and (joined := _joined(other, loop)):
+            done[position - 1] = joined
+            return
+        if conflict(other, loop):
+            break
+        position -= 1
+    # Scalars, and the starts of reductions, go first, so as not to stand between two large loops.
+    done.insert(position if not loop.shape or not loop.reads else len(done), loop)
+
+
+def _joined(first: Loop, second: Loop) -> Loop | None:
+    """One loop for both, if each element then sees what it saw before."""
+    if math.prod(first.shape) != math.prod(second.shape):
+        return None
+    if len(first.assignments) + len(second.assignments) > _MOST_ASSIGNMENTS:
+        return None
+    if first.shape != second.shape:
+        if len((flat := collapsed(second)).shape) == 1:
+            second = _spread(flat, first.shape)
+        elif len((flat := collapsed(first)).shape) == 1:
+            first = _spread(flat, second.shape)
+        else:
+            return None
+    # An index, or an axis with gaps, would make scalar code of both.
+    if is_vector(first) != is_vector(second):
+        return None
+    is_related = False
+    for one, other in ((first, second), (second, first)):
+        positions = [i.positions for view in (*other.reads, *other.writes) for i in view.indices]
+        for written in one.writes:
+            for view in (*other.reads, *other.writes):
+                if written.overlaps(view):
+                    if written != view or view.indices or 0 in view.strides or view in positions:
+                        return None
+                    is_related = True
+    # Strangers gain nothing, and would each need a kernel of their own.
+    if is_related or not set(first.reads).isdisjoint(second.reads):
+        return Loop(first.shape, first.assignments + second.assignments)
+    return None
+
+
+def _spread(flat: Loop, shape: tuple[int, ...]) -> Loop:
+    steps = dense_strides(shape)
+    return flat.map(shape, lambda v: v.strided(shape, [v.strides[0] * step for step in steps]))
+
+
+def collapsed(loop: Loop) -> Loop:
+    """With neighbouring axes as one, wherever every view runs through them evenly."""
+    every = {view.strides for view in (*loop.reads, *loop.writes)}
+    shape: list[int] = []
+    axes: list[int] = []
+    for axis, size in enumerate(loop.shape):
+        if axes and all(strides[axes[-1]] == strides[axis] * size for strides in every):
+            shape[-1], axes[-1] = shape[-1] * size, axis
+        else:
+            shape, axes = [*shape, size], [*axes, axis]
+    if len(shape) == len(loop.shape):
+        return loop
+    return loop.map(shape, lambda view: view.strided(shape, [view.strides[a] for a in axes]))
+
+
+def is_vector(loop: Loop) -> bool:
+    """Whether its last axis can run in vectors."""
+    views = (*loop.reads, *loop.writes)
+    return bool(loop.shape) and all(
+        view.strides[-1] in (0, 1) and not any(i.positions.strides[-1] for i in view.indices)
+        for view in views
+    )
+
+
+def _pruned(statements: Sequence[Statement], live: set[Hashable]) -> list[Statement]:
+    """Without what nothing reads. `live` holds the temporaries that are read afterwards."""
+
+    def is_live(view: View) -> bool:
+        return view.memory in live or not isinstance(view.memory, Temporary)
+
+    kept: list[Statement] = []
+    for statement in reversed(statements):
+        if isinstance(statement, Repeat):
+            statement = replace(statement, body=_pruned(statement.body, live))
+        elif isinstance(statement, Loop):
+            needed: list[Assignment] = []
+            for each in reversed(statement.assignments):
+                is_read = any(each.target in later.reads() for later in needed)
+                is_replaced = any(each.target == later.target for later in needed)
+                if is_read or is_live(each.target):
+                    is_stored = is_live(each.target) and not is_replaced
+                    needed.insert(0, each._replace(is_stored=is_stored))
+            statement = Loop(statement.shape, tuple(needed))
+        if any(map(is_live, statement.writes)):
+            kept.append(statement)
+            live |= {view.memory for view in _read_from_memory(statement)}
+    return kept[::-1]
+
+
+def _read_from_memory(statement: Statement) -> list[View]:
+    if isinstance(statement, Repeat):
+        return [view for each in statement.body for view in _read_from_memory(each)]
+    if not isinstance(statement, Loop):
+        return list(statement.reads)
+    found, assigned = [], set()
+    for each in statement.assignments:
+        found += [view for view in each.reads() if view not in assigned]
+        assigned.add(each.target)
+    return found
+
+
+def plan(uses: Sequence[Sequence[Hashable]]) -> tuple[dict[Hashable, int], int]:
+    """From the memory that each statement uses: the temporaries' offsets, and the bytes in all.
+
+    One takes the first gap that is free for its whole life, so that little memory is touched.
+    """
+    last = {memory: number for number, memories in enumerate(uses) for memory in memories}
+    places: dict[Hashable, int] = {}
+    taken: list[tuple[int, int, int]] = []
+    total = 0
+    for number, memories in enumerate(uses):
+        taken = [block for block in taken if block[2] >= number]
+        for memory in memories:
+            if isinstance(memory, Temporary) and memory not in places:
+                start, size = 0, -(-memory.nbytes // 64) * 64 + _SLACK
+                for begins, ends, _ in sorted(taken):
+                    if begins - start >= size:
+                        break
+                    start = ends
+                places[memory], total = start, max(total, start + size)
+                taken.append((start, start + size, last[memory]))
+    return places, total

@@ -1,0 +1,208 @@
+"""Some clients' steps as one list, which is shared among threads and run a stretch at a time."""
+
+import threading
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fewsync.core.state import State
+from fewsync.engines.batch import CPU
+from fewsync.engines.compiled import hooks as columns
+from fewsync.engines.compiled.code import NUMBERS, Code, Held
+from fewsync.engines.compiled.feed import Feed, Rows
+from fewsync.engines.compiled.hooks import Hooks, Sum
+from fewsync.engines.compiled.program import Machine
+from fewsync.engines.engine import Engine, Report, Run, Steps, Tally
+from fewsync.engines.order import Order, Task
+from fewsync.engines.randomness import Randomness
+from fewsync.engines.threads import balanced
+from fewsync.rounds.aggregate import check_same_shape
+
+Member: TypeAlias = tuple[Task, State]
+"""With what it remembers."""
+
+_CALL_BYTES = 256 << 20
+"""What the steps of one call may touch, so that Ctrl-C is soon heard."""
+_LOADED_BYTES = 16 << 20
+"""The same, where Python makes their batches or masks beforehand."""
+_STEP_COST, _CLIENT_COST = 8, 16
+"""In examples."""
+_EVEN = 1.03
+
+
+class Stretch(NamedTuple):
+    """Steps that one thread takes in a row."""
+
+    begin: int
+    end: int
+    relay: int | None = None
+    """For part of a client: the thread that takes its first steps. The next takes the rest."""
+
+
+def stretches(costs: np.ndarray, first: np.ndarray, ends: Sequence[int]) -> list[list[Stretch]]:
+    """For each thread. Client n has the steps from ``first[n]``, and thread t those to ``ends[t]``.
+
+    Five equal clients would leave one of two cores idle for a third of the time. So a client may be
+    relayed: one thread begins with its first steps, and the next ends with its last (McNaughton).
+    """
+    spent = np.concatenate([[0], np.cumsum(costs)])
+    share, cuts = spent[-1] / len(ends), [0, *ends]
+    if np.diff(spent[cuts]).max() <= _EVEN * share or np.diff(spent[first]).max() > share:
+        return [[Stretch(*pair)] for pair in pairwise(cuts)]
+    cuts = [0, *np.searchsorted(spent, share * np.arange(1, len(ends))).tolist(), len(costs)]
+    plans = []
+    for thread, (begin, end) in enumerate(pairwise(cuts)):
+        after, before = first[first >= begin][0], first[first <= end][-1]
+        if after > before:
+            return [[Stretch(*pair)] for pair in pairwise([0, *ends])]
+        parts = (
+            Stretch(before, end, thread),
+            Stretch(after, before),
+            Stretch(begin, after, thread - 1),
+        )
+        plans.append([part for part in parts if part.begin < part.end])
+    return plans
+
+
+class Roster:
+    """For clients whose hooks are the same. As far as can be, the calling thread does all that
+    needs Python, once for all: threads that took turns at it would each be slower."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        hooks: Hooks,
+        code: Code,
+        feed: Feed,
+        members: Sequence[Member],
+        threads: int,
+    ) -> None:
+        self._engine, self._hooks, self._code, self._feed = engine, hooks, code, feed
+        self._reports = bool(hooks.structure.end)
+        costs = [task.cost + _STEP_COST * task.steps + _CLIENT_COST for task, _ in members]
+        shares = balanced(costs, min(threads, len(members)))
+        tasks, self._memories = zip(*(members[n] for share in shares for n in share), strict=True)
+        self._tasks, self._order = tasks, (order := Order(tasks))
+        self._numbers = np.arange(len(order.owners)) - order.first[order.owners]
+        ends = order.first[np.cumsum([len(share) for share in shares])].tolist()
+        step_costs = order.counts + _STEP_COST + _CLIENT_COST * (self._numbers == 0)
+        self._stretches = stretches(step_costs, order.first, ends)
+
+        counts = np.zeros((len(tasks), self._numbers.max() + 1), np.int64)
+        counts[order.owners, self._numbers] = order.counts
+        self._counts = torch.from_numpy(counts)
+        self._steps = Steps(self._counts, CPU)
+        self._steps.gradients = torch.from_numpy(np.diff(order.first) * float(hooks.gradients))
+        self._outcomes = np.zeros((len(tasks), columns.FIRST_MEMORY))
+        self._outcomes[:, columns.WEIGHT] = [task.weight for task in tasks]
+        self._clients = self._addresses()
+
+        template, self._sources = engine.job.template, feed.sources(tasks)
+        touched = template.activation_bytes * int(order.counts.max()) + 4096
+        self._needs_python = self._sources is None or template.randomness is not Randomness.NONE
+        reach = _CALL_BYTES // (touched + hooks.broadcast.x.nbytes)
+        self._reach = max(1, min(reach, _LOADED_BYTES // touched) if self._needs_python else reach)
+
+    def _addresses(self) -> np.ndarray:
+        """The columns of each client's row."""
+        places = self._outcomes.ctypes.data + 8 * np.arange(self._outcomes.size)
+        places, like = places.reshape(self._outcomes.shape), self._hooks.kept
+        self._kept = [{n: torch.empty_like(like[n], device=CPU) for n in like} for _ in self._tasks]
+        if not (like or self._memories[0]):
+            return places
+        tensors = (
+            (*a.values(), *b.values()) for a, b in zip(self._memories, self._kept, strict=True)
+        )
+        return np.hstack([places, np.array([[*map(Tensor.data_ptr, each)] for each in tensors])])
+
+    def work(self, machines: Sequence[Machine], tallies: Sequence[Tally], run: Run) -> None:
+        cancelled, code = self._engine.job.cancelled, self._code
+        handed_over = [threading.Event() for _ in machines]
+
+        def blocks(thread: int, relay: int | None) -> dict[int, Tensor]:
+            machine, is_relayed = machines[thread if relay is None else relay], relay is not None
+            return {n: machine.block((n, is_relayed), size) for n, size in code.held.items()}
+
+        def serve(thread: int, _: object) -> None:
+            for stretch, own, calls in plans[thread]:
+                if stretch.relay is not None and stretch.relay != thread:
+                    while not (handed_over[stretch.relay].wait(0.05) or cancelled.is_set()):
+                        pass
+                bound = shared[thread] | {Held(n): block for n, block in own.items()}
+                for end, rows in calls:
+                    if cancelled.is_set():
+                        return
+                    code.run(machines[thread], bound, rows.values)
+                    if not self._reports and end in self._order.first:
+                        self._finish(int(self._order.owners[end - 1]), own, tallies[thread])
+                if stretch.relay == thread:
+                    handed_over[thread].set()
+
+        plans = [
+            [(each, blocks(thread, each.relay), self._calls(each)) for each in own]
+            for thread, own in enumerate(self._stretches)
+        ]
+        shared = [self._bound(tally) for tally in tallies[: len(plans)]]
+        run(serve, plans, [1] * len(plans))
+        if self._reports:
+            self._note(tallies[0])
+
+    def _bound(self, tally: Tally) -> dict[Hashable, Tensor]:
+        hooks, sums = self._hooks, tally.total.sums
+        for name, like in hooks.sums.items():
+            if name not in sums:
+                sums[name] = torch.zeros(like.shape, dtype=like.dtype)
+            check_same_shape(name, sums[name].shape, like.shape)
+        own = {Sum(name): sums[name] for name in hooks.sums}
+        return dict([*own.items(), *hooks.constants.items(), (NUMBERS, hooks.numbers)])
+
+    def _calls(self, stretch: Stretch) -> Iterable[tuple[int, Rows]]:
+        """Each with the step that it stops before."""
+        stops = {*range(stretch.begin, stretch.end, self._reach), stretch.end}
+        if not self._reports:
+            stops |= {n for n in self._order.first.tolist() if stretch.begin < n < stretch.end}
+        calls: Iterator[tuple[int, Rows]] = (
+            (end, self._rows(slice(begin, end))) for begin, end in pairwise(sorted(stops))
+        )
+        return calls if self._needs_python else list(calls)
+
+    def _rows(self, span: slice) -> Rows:
+        """With one to start before each client's first step, and one to end after its last."""
+        code, order, numbers = self._code, self._order, self._numbers[span]
+        if self._sources is None:
+            steps, tensors = self._feed.loaded(self._tasks, order, span, code.step)
+        else:
+            steps, tensors = self._feed.gathered(self._tasks, self._sources, order, span, code.step)
+        owners = order.owners[span]
+        cells = 8 * (owners * self._counts.shape[1] + numbers)
+        steps[:, 1 + columns.LOSS] = self._steps.losses.data_ptr() + cells
+        steps[:, 1 + columns.CLIPPED] = self._steps.clipped.data_ptr() + cells
+        firsts, lasts = numbers == 0, order.first[owners + 1] - order.first[owners] == numbers + 1
+        places = np.arange(len(steps)) + np.cumsum(firsts) + np.cumsum(lasts) - lasts
+        width = 1 + self._clients.shape[1]
+        rows = np.zeros((places[-1] + 1 + lasts[-1], max(width, steps.shape[1])), np.int64)
+        rows[places, : steps.shape[1]] = steps
+        for table, chosen, side in ((code.start, firsts, -1), (code.end, lasts, 1)):
+            rows[places[chosen] + side, 0] = table
+            rows[places[chosen] + side, 1:width] = self._clients[owners[chosen]]
+        return Rows(rows, tensors)
+
+    def _finish(self, owner: int, blocks: dict[int, Tensor], tally: Tally) -> None:
+        own = slice(owner, owner + 1)
+        steps = Steps(self._counts[own], CPU)
+        steps.losses, steps.clipped = self._steps.losses[own], self._steps.clipped[own]
+        steps.gradients = self._steps.gradients[own]
+        self._engine.finish(self._tasks[own], *self._hooks.client_in(blocks), steps, tally)
+
+    def _note(self, tally: Tally) -> None:
+        weights, counts, distances = torch.from_numpy(self._outcomes).T
+        tally.note(
+            self._tasks, weights, self._steps, Report(counts, distances, self._hooks.nbytes, {})
+        )
+        tally.total.weight += self._outcomes[:, columns.WEIGHT].sum()
+        if self._hooks.kept:
+            tally.kept |= {task.row: own for task, own in zip(self._tasks, self._kept, strict=True)}

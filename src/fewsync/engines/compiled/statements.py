@@ -1,0 +1,200 @@
+"""What operations are lowered to: loops, matrix products, and calls of other kernels."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple, Protocol, TypeAlias
+
+import torch
+
+from fewsync.engines.compiled.expressions import (
+    Constant,
+    Expression,
+    Operand,
+    Temporary,
+    View,
+    apply,
+    dense,
+    shape_of,
+)
+
+
+class Assignment(NamedTuple):
+    target: View
+    value: Expression
+    combine: str | None = None
+    """How `value` joins what is there: "add", "max" or "min". A broadcast target reduces."""
+    is_stored: bool = True
+    """If not, only later assignments of the same loop read it."""
+
+    def map(self, change: Callable[[View], View]) -> "Assignment":
+        return self._replace(target=self.target.map(change), value=self.value.map(change))
+
+    def reads(self) -> list[View]:
+        target, *indices = self.target.views()
+        return [*self.value.views(), *indices, *([target] if self.combine else [])]
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Every view in it has its shape. The assignments run in order, for each element."""
+
+    shape: tuple[int, ...]
+    assignments: tuple[Assignment, ...]
+
+    @cached_property
+    def reads(self) -> list[View]:
+        return [view for each in self.assignments for view in each.reads()]
+
+    @cached_property
+    def writes(self) -> list[View]:
+        return [each.target for each in self.assignments]
+
+    def map(self, shape: Sequence[int], change: Callable[[View], View]) -> "Loop":
+        return Loop(tuple(shape), tuple(each.map(change) for each in self.assignments))
+
+
+@dataclass(frozen=True)
+class Product:
+    """out = scale · a b + keep · addend, for each item of the first axis.
+
+    `out` and `addend` are ``[items, *rows, columns]``, `a` is ``[items, *rows, *depth]`` and `b` is
+    ``[items, depth, columns]``. With several axes of rows and of depth, it is a convolution.
+    """
+
+    out: View
+    a: View
+    b: View
+    addend: View | None = None
+    scale: View | None = None
+    keep: View | None = None
+
+    @property
+    def reads(self) -> list[View]:
+        return [v for v in (self.a, self.b, self.addend, self.scale, self.keep) if v is not None]
+
+    @property
+    def writes(self) -> list[View]:
+        return [self.out]
+
+
+class Kernel(Protocol):
+    """A hashable description of a function."""
+
+    def code(self) -> str: ...
+
+
+@dataclass(frozen=True)
+class Call:
+    """The kernel gets the addresses of `operands`, and then `integers`."""
+
+    kernel: Kernel
+    operands: Sequence[View]
+    integers: Sequence[int]
+    writes: Sequence[View] = ()
+
+    @property
+    def reads(self) -> Sequence[View]:
+        return self.operands
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """Some statements for one example after another, so that what they share stays in the cache."""
+
+    count: int
+    body: list["Statement"] = field(default_factory=list)
+
+    @property
+    def reads(self) -> list[View]:
+        return [view for each in self.body for view in each.reads]
+
+    @property
+    def writes(self) -> list[View]:
+        return [view for each in self.body for view in each.writes]
+
+
+Statement: TypeAlias = Loop | Product | Call | Repeat
+
+
+def conflict(one: Statement, other: Statement) -> bool:
+    """Whether their order matters."""
+    return any(w.overlaps(v) for w in one.writes for v in (*other.reads, *other.writes)) or any(
+        w.overlaps(v) for w in other.writes for v in one.reads
+    )
+
+
+_IDENTITIES = {"add": 0.0, "max": -math.inf, "min": math.inf}
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.statements: list[Statement] = []
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> View:
+        return dense(Temporary(math.prod(shape) * dtype.itemsize), shape, dtype)
+
+    def empty_like(self, value: Expression, dtype: torch.dtype | None = None) -> View:
+        """With its axes in the order of the largest view that `value` reads."""
+        shape = shape_of(value)
+        order = _order([view.expand(shape) for view in value.views()], len(shape))
+        memory = self.empty([shape[axis] for axis in order], dtype or value.dtype)
+        return memory.permute(*map(order.index, range(len(shape))))
+
+    def new(self, value: Expression) -> View:
+        return self.assign(self.empty_like(value), value)
+
+    def contiguous(self, view: View) -> View:
+        return view if view.is_contiguous else self.assign(self.empty(view.shape, view.dtype), view)
+
+    def assign(self, target: View, value: Operand, combine: str | None = None) -> View:
+        if not isinstance(value, Expression):
+            value = Constant(value, target.dtype)
+        shape = shape_of(target + value.to(target.dtype))
+        if combine and not target.indices and target.size == math.prod(shape):
+            value, combine = apply(combine, target, value.to(target.dtype)), None
+        if math.prod(shape):
+            whole = Assignment(target, value.to(target.dtype), combine).map(
+                lambda v: v.expand(shape)
+            )
+            views = [*whole.value.views(), whole.target] if combine else [whole.target]
+            axes = [axis for axis in _order(views, len(shape)) if shape[axis] > 1]
+            loop = Loop(shape, (whole,)).map([shape[a] for a in axes], lambda v: v.permute(*axes))
+            self.statements.append(loop)
+        return target
+
+    def reduce(self, combine: str, value: Expression, axes: Sequence[int] | None = None) -> View:
+        """The reduced axes are kept, with size 1. By default all are reduced."""
+        shape = shape_of(value)
+        gone = {axis % len(shape) for axis in axes} if axes and shape else range(len(shape))
+        target = self.empty([1 if a in gone else n for a, n in enumerate(shape)], value.dtype)
+        start = _IDENTITIES[combine]
+        if start and not value.dtype.is_floating_point:
+            limits = (0, 1) if value.dtype == torch.bool else _limits(value.dtype)
+            start = limits[start > 0]
+        return self.assign(self.assign(target, start), value, combine)
+
+    def sum(self, value: Expression, axes: Sequence[int] | None = None) -> View:
+        return self.reduce("add", value, axes)
+
+    @contextmanager
+    def repeat(self, count: int) -> Iterator[None]:
+        outer, repeat = self.statements, Repeat(count)
+        self.statements = repeat.body
+        yield
+        self.statements = outer
+        outer.append(repeat)
+
+
+def _limits(dtype: torch.dtype) -> tuple[int, int]:
+    return torch.iinfo(dtype).min, torch.iinfo(dtype).max
+
+
+def _order(views: Sequence[View], rank: int) -> list[int]:
+    """The axes, outermost first, as they lie in the first of the views that is least broadcast."""
+    if not views:
+        return list(range(rank))
+    strides = min(views, key=lambda view: view.strides.count(0)).strides
+    return sorted(range(rank), key=lambda axis: -(strides[axis] or math.inf))

@@ -5,8 +5,8 @@ try:
 except ImportError as error:
     raise ImportError("fewsync.flower needs Flower. Run: pip install 'fewsync[flower]'") from error
 
-from fewsync.flower.client import train
+from fewsync.flower.client import client_model, train
 from fewsync.flower.records import from_record, to_record
 from fewsync.flower.strategy import Strategy
 
-__all__ = ["Strategy", "from_record", "to_record", "train"]
+__all__ = ["Strategy", "client_model", "from_record", "to_record", "train"]

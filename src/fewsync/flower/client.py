@@ -16,15 +16,20 @@ from fewsync.core.errors import InputError
 from fewsync.core.layout import parameter_layout, trainable_parameters
 from fewsync.core.seeding import GeneratorStates
 from fewsync.core.settings import Count, Range, checked
+from fewsync.core.state import State, prefixed, under
 from fewsync.engines.batch import Batch, as_batch
 from fewsync.engines.objective import Loss, Objective, start_training, warn_of_dropout_left_off
 from fewsync.flower.memory import recall, remember
-from fewsync.flower.protocol import BROADCAST, UPDATE, Task, describe, fingerprint
+from fewsync.flower.protocol import BROADCAST, TASK, UPDATE, Task, describe, fingerprint
 from fewsync.flower.records import from_record, to_record
+from fewsync.rounds.aggregate import without_buffers
 from fewsync.rounds.client import Client
 from fewsync.rounds.gradient import ModuleForward, ModuleGradient
+from fewsync.rounds.personal import personalise
 from fewsync.rounds.server import Broadcast
 from fewsync.rounds.weights import FlatWeights
+
+_BUFFER = "fewsync.buffer"
 
 
 def train(
@@ -73,7 +78,8 @@ def train(
     buffers = {n: b.detach().clone() for n, b in shared_buffers(model).items() if n in arrays}
     received = {name: v.to(x) for name, v in from_record(records.get(BROADCAST) or {}).items()}
     round = Round(task.number, task.lr, algorithm.weight_decay)
-    memory = recall(context, task, algorithm, x)
+    algorithm, personal, _ = personalise(algorithm, model, task.personal)
+    memory = _recall(context, task, algorithm, model, personal, x)
 
     client = Client.start(algorithm, Broadcast(x, buffers, received), weights.y, memory, round)
     steps = islice(steps, algorithm.step_limit(round))
@@ -84,13 +90,53 @@ def train(
         trained = to_record({key: state[key] for key in arrays})
         content = RecordDict({task.arrays_key: trained, "metrics": metrics})
     else:
-        update = client.finish(shared_buffers(model))
+        update = without_buffers(client.finish(shared_buffers(model)), personal)
         for name, packing in algorithm.packings().items():
             if (key := f"upload/{name}") in update:
                 update[key] = packing.pack(update[key])
-        remember(context, task, client.worker.memory)
+        remember(context, task, client.worker.memory | _own_buffers(model, personal))
         content = RecordDict({UPDATE: to_record(update), "metrics": metrics})
     return Message(content, reply_to=message)
+
+
+def client_model(
+    message: Message, context: Context, algorithm: Algorithm, model: nn.Module
+) -> nn.Module:
+    """Give `model` the weights that this node would use, for a ClientApp's evaluate function.
+
+    They are the server's, with this node's `personal` tensors, or the algorithm's own for it, as
+    Ditto's. The arguments are as for `train`.
+    """
+    if TASK not in message.content:  # Every node uses the server's model.
+        _load(model, next(iter(message.content.array_records.values())), [])
+        return model
+    task = _task_in(message, algorithm, model)
+    _load(model, message.content.array_records[task.arrays_key], task.new_buffers)
+    algorithm, personal, _ = personalise(algorithm, model, task.personal)
+    layout, parameters = parameter_layout(model), list(trainable_parameters(model).values())
+    x = layout.flatten(parameters)
+    memory = _recall(context, task, algorithm, model, personal, x)
+    layout.write(algorithm.client_weights(x, memory), parameters)
+    return model
+
+
+def _own_buffers(model: nn.Module, personal: frozenset[str]) -> State:
+    return prefixed(_BUFFER, {n: b for n, b in shared_buffers(model).items() if n in personal})
+
+
+def _recall(
+    context: Context,
+    task: Task,
+    algorithm: Algorithm,
+    model: nn.Module,
+    personal: frozenset[str],
+    x: Tensor,
+) -> State:
+    """The algorithm's memory. The node's personal buffers go into `model`."""
+    fresh = algorithm.init_memory(x) | _own_buffers(model, personal)
+    kept = recall(context, task, fresh, x.device)
+    set_buffers(model, {name: kept.pop(f"{_BUFFER}/{name}") for name in under(_BUFFER, kept)})
+    return kept
 
 
 def _task_in(message: Message, algorithm: Algorithm, model: nn.Module) -> Task:

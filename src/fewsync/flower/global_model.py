@@ -1,6 +1,6 @@
 """The server's model in its two forms: Flower's arrays, and the flat vector that is stepped."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,11 +12,16 @@ from fewsync.core.errors import InputError
 from fewsync.core.state import State, prefixed, under
 from fewsync.flower.model_map import ModelMap
 from fewsync.flower.records import RecordError, from_record, to_record
+from fewsync.rounds.personal import personalise
 from fewsync.rounds.server import Broadcast, Server
 
 
 class GlobalModel:
-    def __init__(self, algorithm: Algorithm, model: nn.Module) -> None:
+    def __init__(
+        self, algorithm: Algorithm, model: nn.Module, patterns: Sequence[str] = ()
+    ) -> None:
+        algorithm, self.personal, _ = personalise(algorithm, model, patterns)
+        self.patterns = list(patterns)
         self.map = ModelMap(model)
         self.arrays = to_record(model.state_dict())
         """The model as the clients get it."""

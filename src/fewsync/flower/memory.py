@@ -5,31 +5,38 @@ keeps its memory from both before and after a round, and the next task says whic
 Otherwise SCAFFOLD's control variates would part from the server's for good.
 """
 
+import torch
 from flwr.app import Context
-from torch import Tensor
 
-from fewsync.algorithms.interface import Algorithm
 from fewsync.core.state import State
-from fewsync.flower.protocol import Task, logger
+from fewsync.flower.protocol import LATEST, Task, logger
 from fewsync.flower.records import from_record, to_record
 
 _PREFIX = "fewsync.memory."
 
 
-def recall(context: Context, task: Task, algorithm: Algorithm, x: Tensor) -> State:
-    fresh = algorithm.init_memory(x)
-    if not fresh or not task.last_used:
+def _standing(context: Context, task: Task) -> int:
+    """The `Task.number` of the memory to go on from, or 0."""
+    if task.last_used != LATEST:
+        return task.last_used
+    kept = (key.removeprefix(_PREFIX) for key in context.state if key.startswith(_PREFIX))
+    return max(map(int, kept), default=0)
+
+
+def recall(context: Context, task: Task, fresh: State, device: torch.device) -> State:
+    if not fresh or not (number := _standing(context, task)):
         return fresh
-    record = context.state.array_records.get(f"{_PREFIX}{task.last_used}")
+    record = context.state.array_records.get(f"{_PREFIX}{number}")
     if record is None:
         logger.warning("fewsync: this node has lost its memory of earlier rounds, and starts anew.")
         return fresh
-    return {name: value.to(x.device) for name, value in from_record(record).items()}
+    return {name: value.to(device) for name, value in from_record(record).items()}
 
 
 def remember(context: Context, task: Task, memory: State) -> None:
+    standing = f"{_PREFIX}{_standing(context, task)}"
     for key in list(context.state):
-        if key.startswith(_PREFIX) and key != f"{_PREFIX}{task.last_used}":
+        if key.startswith(_PREFIX) and key != standing:
             del context.state[key]
     if memory:
         context.state[f"{_PREFIX}{task.number}"] = to_record(memory)

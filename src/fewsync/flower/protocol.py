@@ -19,6 +19,9 @@ BROADCAST = "fewsync.broadcast"
 UPDATE = "fewsync.update"
 """From a node: the algorithm's upload and the buffers' changes, in place of a state dict."""
 
+LATEST = -1
+"""As `Task.last_used`: the server has kept no record, so the node's latest memory stands."""
+
 # A child of Flower's logger, so that its lines appear wherever Flower's do.
 logger = logging.getLogger("flwr.fewsync")
 
@@ -35,18 +38,22 @@ class Task:
     """`Round.number`."""
     lr: float
     last_used: int
-    """The `number` of this node's last update that the server used, or 0."""
+    """The `number` of this node's last update that the server used, 0 for none, or `LATEST`."""
     count_only: bool
     """The node is outside the cohort, and is only asked how many examples it has."""
     new_buffers: list[str] = field(default_factory=list)
     """Buffers that a forward pass made in an earlier round, and that a fresh model lacks."""
     as_stock: bool = False
     """Flower's clipping needs the form of its own messages: one config out, a state dict back."""
+    personal: list[str] = field(default_factory=list)
+    """The patterns of the tensors that the node is to keep."""
 
     def records(self, config_key: str, config: ConfigRecord) -> dict[str, ConfigRecord]:
+        # Without it where it is empty, for nodes that run an older fewsync.
+        fields = {name: v for name, v in asdict(self).items() if name != "personal" or v}
         if self.as_stock:
-            return {config_key: ConfigRecord({**config, TASK: json.dumps(asdict(self))})}
-        return {config_key: config, TASK: ConfigRecord(asdict(self))}
+            return {config_key: ConfigRecord({**config, TASK: json.dumps(fields)})}
+        return {config_key: config, TASK: ConfigRecord(fields)}
 
     @staticmethod
     def read(content: RecordDict) -> "Task":

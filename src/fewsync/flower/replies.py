@@ -14,7 +14,7 @@ from fewsync.core.state import State, prefixed, under
 from fewsync.flower.global_model import GlobalModel
 from fewsync.flower.protocol import UPDATE, describe, logger
 from fewsync.flower.records import RecordError, check_names, check_shapes, from_record
-from fewsync.rounds.aggregate import Update, is_finite
+from fewsync.rounds.aggregate import Update, is_finite, without_buffers
 from fewsync.rounds.client import Client, blank_update
 from fewsync.rounds.server import Server
 
@@ -87,7 +87,7 @@ class UpdateReader:
         return update
 
     def _from_train(self, record: ArrayRecord) -> Update:
-        update, blank = from_record(record), self._blank
+        update, blank = from_record(record), self.blank
         # A forward pass may resize a buffer, or make one on every node.
         buffers = {
             key: value
@@ -110,6 +110,11 @@ class UpdateReader:
 
     def _from_stock(self, record: ArrayRecord, node: int) -> Update:
         """The update of a client whose steps ended at the state dict in `record`."""
+        if self._model.personal:
+            raise InputError(
+                f"Node {node} replied with a whole state dict, as a stock Flower client does, so "
+                "it keeps nothing personal. Have the ClientApp return fewsync.flower.train(...)."
+            )
         if not suits_stock_clients(self._model.server, self._round):
             raise InputError(
                 f"Node {node} replied with a state dict, as a stock Flower client does, but "
@@ -134,5 +139,6 @@ class UpdateReader:
         }
 
     @cached_property
-    def _blank(self) -> Update:
-        return blank_update(self._algorithm, self._broadcast, self._round)
+    def blank(self) -> Update:
+        update = blank_update(self._algorithm, self._broadcast, self._round)
+        return without_buffers(update, self._model.personal)

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Literal, TypeAlias
 
 from fewsync.algorithms.interface import Round
-from fewsync.flower.protocol import logger
+from fewsync.flower.protocol import LATEST, logger
 from fewsync.rounds.client import blank_update
 from fewsync.rounds.server import Server
 
@@ -27,10 +27,12 @@ class Roster:
     def __init__(self, weighting: Weighting) -> None:
         self._weighting = weighting
         self.nodes: dict[int, Node] = {}
+        self.has_forgotten = False
+        """Whether nodes may have trained in rounds of which there is no record."""
 
     def enrol(self, node_ids: Iterable[int]) -> None:
         for node_id in node_ids:
-            self.nodes.setdefault(node_id, Node())
+            self.nodes.setdefault(node_id, Node(last_used=LATEST if self.has_forgotten else 0))
 
     def unsized(self) -> set[int]:
         return {node_id for node_id, node in self.nodes.items() if node.examples is None}

@@ -2,16 +2,28 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
+from statistics import mode
+from typing import NamedTuple
 
 from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 
 from fewsync.algorithms.interface import Round
 from fewsync.flower.global_model import GlobalModel
+from fewsync.flower.ledger import Ledger
 from fewsync.flower.protocol import BROADCAST, Task, describe, fingerprint, logger
-from fewsync.flower.records import to_record
+from fewsync.flower.records import RecordError, to_record
 from fewsync.flower.replies import UpdateReader, examples_in, leaving_out, require_examples, sender
 from fewsync.flower.roster import Roster
-from fewsync.rounds.aggregate import Total
+from fewsync.robust.rules import RobustRule
+from fewsync.rounds.aggregate import WITHIN, Total, Update
+from fewsync.rounds.combine import combined, least_cohort
+
+
+class Arrival(NamedTuple):
+    reply: Message
+    update: Update
+    weight: float
 
 
 @dataclass
@@ -22,34 +34,48 @@ class TrainingRound:
     """Unlike `Round.number`, this counts the rounds that took no step too."""
     lr: float
     examples_key: str
+    ledger: Ledger | None = None
+    rule: RobustRule | None = None
     cohort: set[int] = field(default_factory=set)
     count_only: set[int] = field(default_factory=set)
     as_stock: bool = False
+    has_stepped: bool = False
 
     def for_algorithm(self, used: Iterable[int] = ()) -> Round:
         server = self.model.server
         number, weight_decay = server.steps + 1, server.algorithm.weight_decay
-        return Round(number, self.lr, weight_decay, share=lambda: self.roster.share(used))
+
+        def share() -> float:  # Under privacy, the true share would give a user away.
+            return self.roster.share(used) if self.ledger is None else self.ledger.rate
+
+        return Round(number, self.lr, weight_decay, share=share)
+
+    def task(self, node: int, arrays_key: str) -> Task:
+        return Task(
+            algorithm=describe(self.model.server.algorithm),
+            layout=self._layout,
+            arrays_key=arrays_key,
+            examples_key=self.examples_key,
+            number=self.model.server.steps + 1,
+            lr=self.lr,
+            last_used=self.roster.nodes[node].last_used,
+            count_only=node in self.count_only,
+            new_buffers=self.model.map.new_buffers,
+            as_stock=self.as_stock,
+            personal=self.model.patterns,
+        )
+
+    @cached_property
+    def _layout(self) -> int:
+        return fingerprint(self.model.map.layout)
 
     def messages(self, config: ConfigRecord, config_key: str, arrays_key: str) -> Iterator[Message]:
         model, round = self.model, self.for_algorithm()
         shared = {arrays_key: model.arrays.copy()}
         if received := model.broadcast(round).received:
             shared[BROADCAST] = to_record(received)
-        described, layout = describe(model.server.algorithm), fingerprint(model.map.layout)
         for node in sorted(self.cohort | self.count_only):
-            task = Task(
-                algorithm=described,
-                layout=layout,
-                arrays_key=arrays_key,
-                examples_key=self.examples_key,
-                number=round.number,
-                lr=self.lr,
-                last_used=self.roster.nodes[node].last_used,
-                count_only=node in self.count_only,
-                new_buffers=model.map.new_buffers,
-                as_stock=self.as_stock,
-            )
+            task = self.task(node, arrays_key)
             content = RecordDict({**shared, **task.records(config_key, config)})
             yield Message(content, node, MessageType.TRAIN)
 
@@ -61,33 +87,71 @@ class TrainingRound:
         self.roster.enrol(sender(reply) for reply in replies if not reply.has_error())
         for node in sorted(self.cohort - set(map(sender, replies))):
             logger.warning("fewsync: round %d: node %d did not reply.", self.number, node)
-        total, used = self._add_up(replies)
-        if obstacle := self._step(total, [sender(reply) for reply in used]):
+        reader = UpdateReader(self.model, self.for_algorithm(), replies)
+        used, mean = self._combine(reader, self._updates(reader, replies))
+        if obstacle := self._step(mean, [sender(reply) for reply in used]):
             logger.warning("fewsync: round %d: no step, as %s.", self.number, obstacle)
             return []
+        self.has_stepped = True
         return used
 
-    def _add_up(self, replies: list[Message]) -> tuple[Total, list[Message]]:
-        reader = UpdateReader(self.model, self.for_algorithm(), replies)
-        total, used = Total(), []
+    def _updates(self, reader: UpdateReader, replies: list[Message]) -> Iterator[Arrival]:
         for reply in replies:
             with leaving_out(reply, self.number):
                 examples = examples_in(reply, self.examples_key)
                 self.roster.nodes[sender(reply)].examples = examples
                 if sender(reply) not in self.count_only:
                     weight = self.roster.weight(require_examples(examples))
-                    total.add(reader.update_in(reply), weight)
-                    used.append(reply)
-        return total, used
+                    yield Arrival(reply, reader.update_in(reply), weight)
 
-    def _step(self, total: Total, used: list[int]) -> str | None:
+    def _combine(
+        self, reader: UpdateReader, arrivals: Iterable[Arrival]
+    ) -> tuple[list[Message], Update | None]:
+        """The replies that count, and what the server is to step on."""
+        if self.rule is not None:
+            return self._combine_robustly(self.rule, list(arrivals))
+        total, used, x = Total(), list[Message](), self.model.server.x
+        awaited = set(self.cohort)
+        for reply, update, weight in arrivals:
+            if self.ledger is None:
+                total.add(update, weight)
+            elif sender(reply) in awaited:  # A node counts once, and only if it was sampled.
+                awaited.remove(sender(reply))
+                total.add_clipped(update, self.ledger.clip, x.new_ones(()))
+            else:
+                continue
+            used.append(reply)
+        if self.ledger is not None:
+            return used, self.ledger.release(total.sums or reader.blank | {WITHIN: x.new_zeros(1)})
+        return used, total.mean() if used else None
+
+    def _combine_robustly(
+        self, rule: RobustRule, arrivals: list[Arrival]
+    ) -> tuple[list[Message], Update | None]:
+        # A forward pass may resize a buffer, so the majority decides what an update looks like.
+        forms = [frozenset((n, v.shape) for n, v in each.update.items()) for each in arrivals]
+        usual = mode(forms) if forms else None
+        used, updates = [], []
+        for (reply, update, _), form in zip(arrivals, forms, strict=True):
+            with leaving_out(reply, self.number):
+                if form != usual:
+                    raise RecordError("its buffers are unlike most nodes'")
+                used.append(reply)
+                updates.append(update)
+        arrivals.clear()
+        is_enough = len(updates) >= least_cohort(rule)
+        return used, combined(rule, updates, 0, self.number) if is_enough else None
+
+    def _step(self, mean: Update | None, used: list[int]) -> str | None:
         """Step, or else return why not."""
-        if not used:
-            return "no reply could be used"
+        if mean is None:
+            few = f"{len(used)} updates are too few for {self.rule}"
+            return few if used else "no reply could be used"
         absent = [node for node in self.cohort - set(used) if self.roster.nodes[node].examples != 0]
-        if absent and self.model.server.algorithm.needs_everyone:
+        # Under privacy, whether the server steps must not depend on any one node.
+        if absent and self.model.server.algorithm.needs_everyone and self.ledger is None:
             return f"the algorithm needs nodes {sorted(absent)} too"
-        stepped = self.model.server.step(total.mean(), self.for_algorithm(used))
+        stepped = self.model.server.step(mean, self.for_algorithm(used))
         if stepped is None:
             return "the result was not finite"
         self.model.commit(stepped)

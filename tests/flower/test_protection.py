@@ -1,0 +1,162 @@
+"""Privacy, robust rules and personal tensors on Flower."""
+
+import copy
+import random
+
+import pytest
+import torch
+from flwr.app import ConfigRecord
+from flwr.serverapp.strategy import DifferentialPrivacyServerSideFixedClipping
+from torch import nn
+
+import fewsync
+from fewsync import Privacy, robust
+from fewsync.core.storage import load_checkpoint
+from fewsync.flower import client_model, from_record, to_record
+from fewsync.rounds.accounting import Accountant
+from tests.flower.support import (
+    Grid,
+    federate,
+    fewsync_grid,
+    reply_with,
+    simulate,
+    stock_grid,
+    strategy_for,
+    with_arrays,
+)
+from tests.support import assert_same_model, flat, make_clients, make_mlp
+
+pytest.importorskip("dp_accounting")
+
+CLIENTS = make_clients([4, 9, 6, 12, 5, 7])
+
+
+def arrays_of(model):
+    return to_record(model.state_dict())
+
+
+def own_models(strategy, algorithm, model, arrays, grid):
+    strategy.fraction_evaluate = 1
+    messages = strategy.configure_evaluate(1, arrays, ConfigRecord(), grid)
+    nodes = sorted((message.metadata.dst_node_id, message) for message in messages)
+    return [client_model(m, grid.contexts[n], algorithm, copy.deepcopy(model)) for n, m in nodes]
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "options"),
+    [
+        (fewsync.FedAdam(), {"privacy": Privacy(0.05, 0), "personal": ["1.*"]}),
+        (fewsync.SCAFFOLD(), {"privacy": Privacy(0.5, 0), "personal": ["1.*", "3.bias"]}),
+        (fewsync.LocalAdam(), {"aggregator": robust.Median(bucket=2)}),
+        (fewsync.SCAFFOLD(), {"aggregator": robust.Krum(1, 2)}),
+        (fewsync.SparseLoCo(), {"personal": ["3.*"]}),
+        (fewsync.FedAvg(), {"personal": ["1.running_*"]}),
+        (fewsync.Ditto(), {}),
+    ],
+)
+def test_flower_has_the_simulators_numbers(algorithm, options):
+    model = make_mlp(nn.BatchNorm1d(8))
+    grid = fewsync_grid(algorithm, model, CLIENTS)
+    strategy = strategy_for(algorithm, model, **options)
+    arrays = strategy.start(grid, arrays_of(model), 3).arrays
+    expected = simulate(algorithm, model, CLIENTS, 3, **options)
+    assert_same_model(with_arrays(model, arrays), expected.model, 1e-7)
+    for client, own in enumerate(own_models(strategy, algorithm, model, arrays, grid)):
+        assert_same_model(own, expected.client_model(client), 1e-7)
+
+
+def test_the_server_clips_a_stock_node_and_a_median_outvotes_one():
+    model, algorithm = make_mlp(), fewsync.FedAvg()
+    wild = {name: value + 1e9 for name, value in model.state_dict().items()}
+
+    def moved(state, **options):
+        grid = Grid(
+            [*stock_grid(model, CLIENTS).apps.values(), lambda m, _: reply_with(m, state, 10**9)]
+        )
+        return flat(federate(algorithm, model, grid, 1, **options)) - flat(model)
+
+    still, hostile = (moved(s, privacy=Privacy(0.1, 0)) for s in (model.state_dict(), wild))
+    assert 7 * torch.dist(still, hostile).item() == pytest.approx(0.1)
+    assert moved(wild, aggregator=robust.Median()).abs().max() < 1
+
+
+def test_the_noise_has_its_size_in_an_empty_round_and_follows_no_seed():
+    model, ends = nn.Linear(4, 8000).double(), []
+    for _ in range(2):
+        random.seed(0), torch.manual_seed(0)
+        options = {"privacy": Privacy(3, 2), "fraction_train": 0.5}
+        ends.append(federate(fewsync.FedAvg(), model, Grid([lambda *_: None] * 8), 1, **options))
+    assert (flat(ends[0]) - flat(model)).std().item() == pytest.approx(3 * 2 / 4, rel=0.03)
+    assert not flat(ends[0]).equal(flat(ends[1]))
+
+
+def test_nodes_join_independently():
+    model, grid, cohorts = make_mlp(), Grid([None] * 400), []
+    strategy = strategy_for(fewsync.FedAvg(), model, privacy=Privacy(1, 1), fraction_train=0.25)
+    for _ in range(12):
+        random.seed(0)
+        cohorts.append(len(strategy.configure_train(1, arrays_of(model), ConfigRecord(), grid)))
+    assert len(set(cohorts)) > 1
+    assert sum(cohorts) / 12 == pytest.approx(100, abs=18)  # Seven standard errors.
+
+
+def test_a_replayed_round_is_charged_again_and_no_file_tells_who_trained(tmp_path):
+    model, algorithm, path = make_mlp(), fewsync.FedAdam(), tmp_path / "server"
+    options = {"privacy": Privacy(epsilon=3), "fraction_train": 0.5}
+    grid, first = stock_grid(model, CLIENTS), strategy_for(algorithm, model, **options)
+
+    def save_then_crash(number, arrays):
+        if number == 3:
+            raise KeyboardInterrupt
+        first.save(path)
+
+    with pytest.raises(KeyboardInterrupt):
+        first.start(grid, arrays_of(model), 5, evaluate_fn=save_then_crash)
+    fields = load_checkpoint(path)[1]
+    assert fields["nodes"] == {}
+    second = strategy_for(algorithm, model, **options)
+    arrays = second.load(path)
+    accountant = Accountant(0.5, fields["privacy"]["multiplier"], 1e-5)
+    assert (second.rounds_done, second.epsilon) == (2, accountant.epsilon(3))
+    with pytest.raises(fewsync.InputError, match="has had 3, and can have 2 more"):
+        second.start(grid, arrays, 3)
+    metrics = second.start(grid, arrays, 2).train_metrics_clientapp
+    assert 2.99 < metrics[2]["epsilon"] == accountant.epsilon(5) <= 3
+    with pytest.raises(fewsync.InputError, match="privacy changed"):
+        strategy_for(algorithm, model).load(path)
+
+
+def test_nodes_keep_their_personal_tensors_when_a_private_server_resumes(tmp_path):
+    model, algorithm = make_mlp(), fewsync.FedAvg()
+    options = {"privacy": Privacy(0.05, 0), "personal": ["2.*"]}
+    grid, first = fewsync_grid(algorithm, model, CLIENTS), strategy_for(algorithm, model, **options)
+    first.start(grid, arrays_of(model), 2)
+    first.save(tmp_path / "server")
+    second = strategy_for(algorithm, model, **options)
+    arrays = second.start(grid, second.load(tmp_path / "server"), 1).arrays
+    expected = simulate(algorithm, model, CLIENTS, 3, **options).client_model(0)
+    assert_same_model(own_models(second, algorithm, model, arrays, grid)[0], expected)
+    assert from_record(arrays)["2.weight"].equal(model[2].weight)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"privacy": Privacy(1, 1), "aggregator": robust.Median()}, "do not combine"),
+        ({"privacy": Privacy(1, 1)}, "1.running_mean"),
+        ({"privacy": Privacy(1, 1, adaptive=True), "personal": "1.*"}, "more than 10 clients"),
+        ({"personal": "1.running_*"}, "keeps nothing personal"),
+    ],
+)
+def test_refusals(options, message):
+    model = make_mlp(nn.BatchNorm1d(8))
+    with pytest.raises(fewsync.InputError, match=message):
+        federate(fewsync.FedAvg(), model, stock_grid(model, CLIENTS), 1, **options)
+
+
+def test_flowers_own_privacy_is_not_stacked_on_ours():
+    model = make_mlp()
+    strategy = strategy_for(fewsync.FedAvg(), model, privacy=Privacy(1, 1))
+    wrapper = DifferentialPrivacyServerSideFixedClipping(strategy, 1.0, 1.0, 6)
+    with pytest.raises(fewsync.InputError, match="Flower's clipping does not combine"):
+        wrapper.start(stock_grid(model, CLIENTS), arrays_of(model), 1)

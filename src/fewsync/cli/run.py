@@ -69,7 +69,7 @@ def run(
 
 def _new_config(source: str | None, changes: dict[str, Any]) -> "RunConfig":
     from fewsync.experiments import recipes
-    from fewsync.experiments.config import RunConfig, merged, read_file, resolve
+    from fewsync.experiments.config import YIELDING, RunConfig, merged, read_file, resolve
     from fewsync.experiments.name_clashes import check_names
 
     if source is not None and flags.is_recipe(source):
@@ -77,13 +77,14 @@ def _new_config(source: str | None, changes: dict[str, Any]) -> "RunConfig":
     else:
         base = read_file(Path(source)) if source else {}
     if isinstance(algorithm := merged(base, changes).get("algorithm"), str):
-        check_names(algorithm, RunConfig.model_fields, [base, changes])
+        check_names(algorithm, RunConfig.model_fields.keys() - YIELDING, [base, changes])
     return resolve(base, changes)
 
 
 def _summary(config: "RunConfig", result: "Result", folder: Path) -> str:
     from rich.filesize import decimal
 
+    from fewsync.experiments.protection import privacy_of
     from fewsync.experiments.runner import data_name, method_name
 
     history = result.history
@@ -95,11 +96,21 @@ def _summary(config: "RunConfig", result: "Result", folder: Path) -> str:
     final = history[result.round - 1]
     if result.round < len(history):
         lines["model"] = f"from round {result.round}, which had the lowest validation loss"
-    for split in ("validation", "test"):
+    # The server's personal tensors are never trained, so its scores would mislead.
+    for split in () if config.personal and config.client_test else ("validation", "test"):
         if f"{split}_accuracy" in final:
             lines[f"{split} accuracy"] = f"{final[f'{split}_accuracy']:.2%}"
         if f"{split}_loss" in final:
             lines[f"{split} loss"] = f"{final[f'{split}_loss']:.4f}"
+    for noun, form in (("accuracy", ".2%"), ("loss", ".4f")):
+        if (key := f"client_{noun}") in final:
+            mean, worst, spread = (f"{final[key + end]:{form}}" for end in ("", "_worst", "_std"))
+            lines[f"client {noun}"] = f"{mean}, worst tenth {worst}, deviation {spread}"
+    if privacy := privacy_of(config):
+        lines["privacy"] = (
+            f"epsilon {history[-1]['epsilon']:.4g} at delta {privacy.delta:g}, with a noise "
+            f"multiplier of {result.noise_multiplier:g}"
+        )
     up, down = (decimal(sum(r[key] for r in history)) for key in ("bytes_up", "bytes_down"))
     lines |= {"traffic": f"{up} up, {down} down", "saved in": str(folder)}
     width = max(map(len, lines))

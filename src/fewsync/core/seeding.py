@@ -32,7 +32,6 @@ class Purpose(IntEnum):
     NOISE = 12
     BUCKETS = 13
     FINETUNING = 14
-    CLIENT_TEST = 15
 
 
 def scramble(bits: Bits) -> Bits:

@@ -11,10 +11,11 @@ import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from fewsync.algorithms.catalogue import ALGORITHMS
-from fewsync.algorithms.interface import Algorithm
+from fewsync.algorithms.interface import Algorithm, has_client_models
 from fewsync.core.errors import InputError, unknown_name
 from fewsync.core.settings import checked
 from fewsync.core.version import FORMAT, __version__, check_format
+from fewsync.experiments.protection import aggregator_of, attack_of, privacy_of
 from fewsync.experiments.user_code import find_algorithm
 from fewsync.simulation.options import LocalWork, Rounds
 
@@ -75,6 +76,33 @@ class RunConfig(BaseModel):
     lr_decay: float = Field(1.0, description="The factor on the workers' rate each round.")
     drop_rate: float = Field(0.0, description="The chance that a client never reports back.")
     compression: Literal["bf16", "int8"] | None = Field(None, description="bf16 or int8 uploads.")
+
+    privacy_epsilon: float | None = Field(None, description="The ε to reach at the last round.")
+    privacy_noise_multiplier: float | None = Field(None, description="In place of that ε.")
+    privacy_clip: float | None = Field(None, description="The bound on an upload's norm. Else 1.")
+    privacy_delta: float | None = Field(None, description="Else 1e-5.")
+    privacy_adaptive: bool | None = Field(None, description="The clip follows the median norm.")
+    aggregator: str | None = Field(
+        None, description="mean, median, trimmed-mean, krum, geometric-median or module:object."
+    )
+    aggregator_bucket: int | None = Field(None, description="First average groups of this many.")
+    aggregator_share: float | None = Field(None, description="trimmed-mean: each end's. Else 0.2.")
+    aggregator_faulty: int | None = Field(None, description="krum: how many may be hostile.")
+    aggregator_keep: int | None = Field(None, description="krum: how many to average. Else 1.")
+    attack: Literal["label-flip", "sign-flip", "little-is-enough", "mimic"] | None = Field(
+        None, description="label-flip, sign-flip, little-is-enough or mimic."
+    )
+    attack_clients: int | list[int] | None = Field(None, description="The first so many, or which.")
+    attack_scale: float | None = Field(None, description="sign-flip: the factor. Else 1.")
+    attack_z: float | None = Field(None, description="little-is-enough: the deviations.")
+    personal: list[str] | None = Field(None, description="Tensors that clients keep, as head.*")
+    client_test: bool | None = Field(None, description="Score clients on examples of their own.")
+    client_test_share: float | None = Field(
+        None, gt=0, lt=1, description="The share held out for that. Else 0.2."
+    )
+    finetune_epochs: int | None = Field(None, description="Passes before a client is scored.")
+    finetune_lr: float | None = Field(None, description="Their rate. Else lr.")
+
     eval_every: int = Field(1, description="Rounds between evaluations.")
     evaluate_test: bool = Field(True, description="False leaves the test set untouched.")
     patience: int | None = Field(None, description="Evaluations without gain before stopping.")
@@ -91,6 +119,11 @@ class RunConfig(BaseModel):
     checkpoint_every: int | None = Field(None, description="In rounds. Else every 30 seconds.")
     tensorboard: bool = Field(False, description="Stream metrics to the run's tensorboard/.")
     out: str | None = Field(None, description="The run's folder. Else a new one under runs/.")
+
+    @field_validator("personal", mode="before")
+    @classmethod
+    def _as_patterns(cls, value: Any) -> Any:
+        return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
     @field_validator("ignore", mode="before")
     @classmethod
@@ -121,6 +154,14 @@ class RunConfig(BaseModel):
         return header + tomli_w.dumps(values)
 
 
+_SUBJECTS = ("privacy", "aggregator", "attack", "personal", "client_test", "finetune")
+YIELDING = frozenset(name for name in RunConfig.model_fields if name.startswith(_SUBJECTS))
+"""An algorithm's setting of such a name is the algorithm's, as it was before the command had one.
+
+They all default to None, which is never written, so that no default reaches an algorithm.
+"""
+
+
 def read_file(path: Path) -> dict[str, Any]:
     """The settings in a TOML file. Paths in it count from the file's own folder."""
     try:
@@ -146,7 +187,7 @@ def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
             return [placed(key, each) for each in value]
         if not isinstance(value, str) or value.startswith("hf:"):
             return value
-        is_code = key in ("model", "algorithm", "algorithms") and ".py:" in value
+        is_code = key in ("model", "algorithm", "algorithms", "aggregator") and ".py:" in value
         is_path = is_code or key in ("data", "out")
         return str(folder / Path(value).expanduser()) if is_path else value
 
@@ -215,7 +256,9 @@ def validated(kind: type[Model], values: Mapping[str, Any]) -> Model:
 def resolve(*layers: Mapping[str, Any]) -> RunConfig:
     """Merge layers of settings, the last winning. A hyperparameter may stand among the others."""
     values = merged(*layers)
-    hyperparameters = {n: values.pop(n) for n in list(values) if n not in RunConfig.model_fields}
+    reference = values.get("algorithm")
+    own = RunConfig.model_fields.keys() - (claimed_by(reference) if type(reference) is str else ())
+    hyperparameters = {name: values.pop(name) for name in list(values) if name not in own}
     values.setdefault(
         "hyperparameters", {n: v for n, v in hyperparameters.items() if v is not None}
     )
@@ -231,8 +274,15 @@ def resolve(*layers: Mapping[str, Any]) -> RunConfig:
     for key in hyperparameters:
         if key not in known:
             raise _unknown_key(key, config.algorithm, known)
-    config.build_algorithm()
+    privacy_of(config), aggregator_of(config), attack_of(config)
+    is_personal = config.personal or config.finetune_epochs or config.client_test_share
+    if (has_client_models(config.build_algorithm()) or is_personal) and config.client_test is None:
+        return config.model_copy(update={"client_test": True})
     return config
+
+
+def claimed_by(algorithm: str) -> frozenset[str]:
+    return YIELDING & {field.name for field in fields(find_algorithm(algorithm, {}))}
 
 
 def _unknown_key(key: str, algorithm: str, known: list[str]) -> InputError:

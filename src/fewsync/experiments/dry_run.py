@@ -13,8 +13,10 @@ from fewsync.core.errors import InputError
 from fewsync.core.progress import duration
 from fewsync.engines.choice import within_job_of
 from fewsync.experiments.problem import Problem
+from fewsync.experiments.protection import with_noise_fixed
 from fewsync.experiments.runner import simulate_problem
 from fewsync.runs.folder import Record
+from fewsync.simulation.checks import memory_logger
 
 _SLOW_ROUND = 1e8
 """Parameters times steps. A lighter round ends within seconds, and then gives a better estimate."""
@@ -33,7 +35,13 @@ def quiet() -> Iterator[None]:
 
 
 def check_starts(problem: Problem) -> None:
-    _dry_run(problem, rounds=1, local_steps=1, engine="loop", workers=1)
+    """Of a run's warnings, only that of the memory which it will need gets through."""
+    problem = replace(problem, config=with_noise_fixed(problem.config))
+    memory_logger.setLevel(logging.WARNING)
+    try:
+        _dry_run(problem, rounds=1, local_steps=1, engine="loop", workers=1)
+    finally:
+        memory_logger.setLevel(logging.NOTSET)
 
 
 def time_estimate(problem: Problem, rounds: float) -> list[str]:
@@ -47,11 +55,10 @@ def time_estimate(problem: Problem, rounds: float) -> list[str]:
         return []
     threads = torch.get_num_threads() if config.workers == "auto" else config.workers
     few = sorted(problem.clients, key=lambda client: -len(client[1]))[: min(cohort, threads)]
+    unset = dict.fromkeys(("clients_per_round", "privacy", "aggregator", "attack"))
     try:  # The first round is a warm-up.
         with within_job_of(steps * rounds / (2 * len(few))):
-            last = _dry_run(
-                replace(problem, clients=few), rounds=2, local_steps=2, clients_per_round=None
-            )
+            last = _dry_run(replace(problem, clients=few), rounds=2, local_steps=2, **unset)
     except InputError:  # If the run has that fault too, it will say so.
         return []
     seconds = last["seconds"] / (2 * len(few)) * steps * rounds
@@ -61,4 +68,6 @@ def time_estimate(problem: Problem, rounds: float) -> list[str]:
 def _dry_run(problem: Problem, **changes: object) -> Record:
     unset = dict.fromkeys(("local_epochs", "checkpoint_every", "test", "validation", "patience"))
     with quiet():
-        return simulate_problem(problem, **unset, **changes, distributed=False).history[-1]
+        return simulate_problem(
+            replace(problem, client_test=None), **unset, **changes, distributed=False
+        ).history[-1]

@@ -13,13 +13,14 @@ from fewsync.engines.replica import Replica, Template
 from fewsync.experiments.problem import Problem
 from fewsync.runs.descriptions import ClientOutcome, Outcome
 from fewsync.simulation.checks import checked_device
+from fewsync.simulation.result import Result
 
 _BATCH = 128
 
 
-def outcome_of(problem: Problem, model: nn.Module, failure: str | None) -> Outcome:
+def outcome_of(problem: Problem, result: Result, failure: str | None) -> Outcome:
     splits = problem.splits
-    measure, clients = _clients(problem, model) if problem.config.evaluate_test else (None, [])
+    measure, clients = _clients(problem, result) if problem.config.evaluate_test else (None, [])
     return Outcome(
         rounds=problem.config.rounds,
         diverged=failure is not None,
@@ -30,8 +31,8 @@ def outcome_of(problem: Problem, model: nn.Module, failure: str | None) -> Outco
     )
 
 
-def _clients(problem: Problem, model: nn.Module) -> tuple[str | None, list[ClientOutcome]]:
-    splits, count = problem.splits, len(problem.clients)
+def _clients(problem: Problem, result: Result) -> tuple[str | None, list[ClientOutcome]]:
+    splits, count, model = problem.splits, len(problem.clients), result.model
     owners = splits.owners if problem.config.partition == "natural" else None
     labels = [targets.flatten().numpy() for _, targets in problem.clients]
     mixes = None
@@ -40,7 +41,10 @@ def _clients(problem: Problem, model: nn.Module) -> tuple[str | None, list[Clien
 
     measure, means = None, np.full((count, 2), np.nan)
     with np.errstate(invalid="ignore"):  # A client with nothing to test on gets NaN.
-        if owners is not None:
+        if scores := result.client_scores:
+            measure = "own test examples"
+            means = np.array([[s.get(key, np.nan) for key in ("loss", "accuracy")] for s in scores])
+        elif owners is not None:
             measure, means = (
                 "own test examples",
                 _means(_scores(problem, model), owners.test, count),

@@ -10,6 +10,7 @@ from fewsync import data
 from fewsync.core.errors import InputError
 from fewsync.core.seeding import Purpose, derive, generator, preserved_generators, seed_globals
 from fewsync.core.settings import Seed, checked
+from fewsync.data.holdout import held_out
 from fewsync.data.partition import rows_by_owner
 from fewsync.engines.batch import CPU
 from fewsync.engines.objective import Loss
@@ -23,7 +24,7 @@ OF_OWN_DATA = {
     *("target", "client_column", "ignore", "task", "test_share"),
     *("sheet", "encoding", "header", "merge_clients"),
 }
-_DEFAULT_CLIENTS = 20
+_DEFAULT_CLIENTS, _CLIENT_TEST_SHARE = 20, 0.2
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Problem:
     loss: Loss
     clients: list[Pair]
     validation: Pair | None
+    client_test: list[Pair] | None = None
+    """Where the test set is to stay untouched, each client's validation examples."""
 
     @property
     def test(self) -> Pair:
@@ -65,13 +68,51 @@ def build_problem(config: RunConfig, splits: data.Splits | None = None) -> Probl
         model = find_model(config.model, inputs.shape[1:], splits.classes or 1)
 
     held = validation_rows(config, len(targets))
+    held = held[~np.isin(held, client_test_rows(config, splits))]
     if config.patience is not None and not len(held):
         raise InputError("patience needs a validation set: set validation_share, such as 0.1.")
-    kept = np.delete(np.arange(len(targets)), held)
-    parts = [kept[part] for part in _partition(config, splits, kept)]
     validation = (inputs[held], targets[held]) if len(held) else None
     loss: Loss = F.mse_loss if splits.classes is None else F.cross_entropy
+    if config.client_test:
+        clients, own = _with_own_tests(config, splits, held)
+        return Problem(config, splits, model, loss, clients, validation, own)
+    kept = np.delete(np.arange(len(targets)), held)
+    parts = [kept[part] for part in _partition(config, splits, kept)]
     return Problem(config, splits, model, loss, data.split(splits.train, parts), validation)
+
+
+def _with_own_tests(
+    config: RunConfig, splits: data.Splits, validating: np.ndarray
+) -> tuple[list[Pair], list[Pair] | None]:
+    """Every row is dealt out, so that a client is scored on examples like those it trains on."""
+    rows = np.arange(len(splits.train[1]))
+    parts = _partition(config, splits, rows)
+    is_test, is_validation = (
+        np.isin(rows, client_test_rows(config, splits)),
+        np.isin(rows, validating),
+    )
+
+    def each(chosen: np.ndarray) -> list[Pair]:
+        return data.split(splits.train, [part[chosen[part]] for part in parts])
+
+    clients = each(~is_test & ~is_validation)
+    if not config.evaluate_test:
+        return clients, each(is_validation) if len(validating) else None
+    if is_test.any():
+        return clients, each(is_test)
+    assert splits.owners is not None
+    return clients, data.split(splits.test, rows_by_owner(splits.owners.test, len(parts)))
+
+
+def client_test_rows(config: RunConfig, splits: data.Splits) -> np.ndarray:
+    """Of the training set. They follow no seed, so that no tuning trial has trained on them."""
+    has_own = splits.owners is not None and config.partition in (None, "natural")
+    if has_own and config.client_test_share is not None:
+        raise InputError("These clients have test examples already: leave out client_test_share.")
+    if has_own or not config.client_test:
+        return np.arange(0)
+    share = config.client_test_share or _CLIENT_TEST_SHARE
+    return np.flatnonzero(held_out(len(splits.train[1]), share))
 
 
 def validation_rows(config: RunConfig, size: int) -> np.ndarray:

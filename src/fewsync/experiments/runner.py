@@ -12,6 +12,7 @@ from fewsync.core.output import new_folder
 from fewsync.experiments.config import RunConfig, anchored, resolve
 from fewsync.experiments.outcome import outcome_of
 from fewsync.experiments.problem import Problem
+from fewsync.experiments.protection import aggregator_of, attack_of, privacy_of
 from fewsync.runs.descriptions import config_path, read_config, write_outcome
 from fewsync.runs.files import settings_in
 from fewsync.runs.folder import RunFolder
@@ -27,6 +28,7 @@ _PASSED_ON = {
     *("rounds", "clients_per_round", "local_epochs", "local_steps", "weighting", "lr_decay"),
     *("drop_rate", "compression", "eval_every", "patience", "diagnostics", "seed", "engine"),
     *("workers", "memory_budget", "device", "autocast", "checkpoint_every", "drop_last"),
+    *("personal", "finetune_lr"),
 }
 
 
@@ -83,10 +85,10 @@ def run_problem(
             )
         except DivergedError as error:
             if is_first_rank():
-                write_outcome(folder, outcome_of(problem, error.result.model, str(error)))
+                write_outcome(folder, outcome_of(problem, error.result, str(error)))
             raise
     if is_first_rank():
-        write_outcome(folder, outcome_of(problem, result.model, None))
+        write_outcome(folder, outcome_of(problem, result, None))
     return result
 
 
@@ -99,5 +101,10 @@ def simulate_problem(problem: Problem, **more: Any) -> Result:
         "augment": data.FlipCrop(config.crop_padding) if config.augment else None,
         "test": problem.test if config.evaluate_test else None,
         "validation": problem.validation,
+        "privacy": privacy_of(config),
+        "aggregator": aggregator_of(config),
+        "attack": attack_of(config),
+        "client_test": problem.client_test,
+        "finetune_epochs": config.finetune_epochs or 0,
     }
     return simulate(problem.model, problem.clients, config.build_algorithm(), **arguments | more)

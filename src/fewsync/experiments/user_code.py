@@ -15,7 +15,7 @@ from fewsync.core.errors import FewsyncError, InputError, unknown_name
 from fewsync.experiments.importing import module_of
 
 
-def _imported(reference: str) -> Any:
+def imported(reference: str) -> Any:
     module = module_of(reference)
     place, _, name = reference.rpartition(":")
     if not hasattr(module, name):
@@ -33,7 +33,7 @@ def source_of(reference: str) -> Path | None:
 def find_algorithm(name: str, settings: Mapping[str, Any]) -> Algorithm:
     if ":" not in name:
         return algorithm(name, **settings)
-    found = _imported(name)
+    found = imported(name)
     try:
         if isinstance(found, Algorithm):
             return replace(found, **settings)
@@ -48,7 +48,7 @@ def find_model(name: str, input_shape: Sequence[int], outputs: int) -> nn.Module
     """A user's function takes no arguments, or the shape of one input and the number of outputs."""
     if ":" not in name:
         return models.build(name, input_shape, outputs)
-    make = _imported(name)
+    make = imported(name)
     try:
         parameters = inspect.signature(make).parameters.values()
         needs_sizes = any(

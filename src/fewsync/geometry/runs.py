@@ -29,6 +29,10 @@ class StoredRun:
 
     def rebuild(self, splits: Splits) -> Problem:
         """The run's problem, with the trained weights in its model."""
+        if self.config.personal:
+            raise InputError(
+                f"{self.folder} has personal tensors, so it has no one trained model to measure."
+            )
         problem = build_problem(self.config, splits)
         RunFolder(self.folder).load_model(problem.model)
         return problem

@@ -8,14 +8,20 @@ from fewsync.core.seeding import generator
 from fewsync.core.storage import checksum
 from fewsync.data import Splits
 from fewsync.experiments.config import RunConfig
-from fewsync.experiments.problem import OF_OWN_DATA, Pair, load_data, validation_rows
+from fewsync.experiments.problem import (
+    OF_OWN_DATA,
+    Pair,
+    client_test_rows,
+    load_data,
+    validation_rows,
+)
 from fewsync.geometry.streams import Stream
 
 _SOURCE = {"dataset", "data", "max_clients", *OF_OWN_DATA}
 
 
 class Pool:
-    """The examples of a data set that none of its runs held out for validation."""
+    """The examples of a data set that none of its runs held out."""
 
     def __init__(self, splits: Splits, number: int) -> None:
         self.splits, self.number = splits, number
@@ -23,6 +29,7 @@ class Pool:
 
     def add(self, config: RunConfig) -> None:
         self._trained[validation_rows(config, len(self._trained))] = False
+        self._trained[client_test_rows(config, self.splits)] = False
 
     def sample(self, size: int, seed: int) -> Pair:
         if not self._trained.any():

@@ -53,7 +53,22 @@ def _measures(runs: Sequence[Run], metric: Metric) -> list[RunMeasure]:
     def client(index: int) -> Callable[[Run], float]:
         return lambda run: metric.scale * run.clients.scores[metric.noun][index]
 
+    def recorded(ending: str) -> Callable[[Run], float]:
+        def of(run: Run) -> float:
+            rounds, values = run.history.scores[metric.key + ending]
+            return metric.scale * float([math.nan, *values[rounds <= run.best_round]][-1])
+
+        return of
+
     measures = [measure("Mean client", worst(1)), measure("Worst tenth", worst(10))]
+    if metric.is_of_clients:
+        measures = [
+            measure("Mean client", recorded("")),
+            measure("Worst tenth", recorded("_worst")),
+            measure("Standard deviation", recorded("_std"))._replace(sign=-1),
+        ]
+    if not all(len(_scores(run, metric)) for run in runs):  # One made from Python lists no client.
+        return measures
     names = runs[0].clients.names
     # A client drawn by a partition is another client in each seed, so it has no column.
     if len(names) <= _MOST_NAMED and all(
@@ -64,7 +79,8 @@ def _measures(runs: Sequence[Run], metric: Metric) -> list[RunMeasure]:
 
 
 def client_tables(methods: Sequence[Method], metric: Metric) -> list[ReportTable]:
-    if not (runs := _scored(methods, metric)):
+    complete = [run for method in methods for run in method.runs if run.complete]
+    if not (runs := complete if metric.is_of_clients else _scored(methods, metric)):
         return []
     measures = _measures(runs, metric)
     rows = summary_rows(methods, measures)

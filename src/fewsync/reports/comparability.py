@@ -9,10 +9,14 @@ from fewsync.reports.runs import Run, Status
 
 # What makes the problem, as a run's identity records it and as its config does.
 _SIMULATED = ("clients", "clients_per_round", "sampler", "drop_rate", "augment")
+_THREATS = (
+    *("privacy.epsilon", "privacy.noise_multiplier", "privacy.delta"),
+    *("attack", "attack.scale", "attack.z"),
+)
 _CONFIGURED = (
     *("dataset", "data", "target", "client_column", "ignore", "task", "test_share"),
     *("max_clients", "validation_share", "model"),
-    *("partition", "dirichlet_alpha", "shards_per_client"),
+    *("partition", "dirichlet_alpha", "shards_per_client", "client_test_share"),
 )
 
 
@@ -21,6 +25,8 @@ def _conditions(run: Run) -> dict[str, Any]:
     conditions = {name: recorded.get(name) for name in _SIMULATED}
     conditions["clients_per_round"] = conditions["clients_per_round"] or conditions["clients"]
     conditions["augment"] = bool(conditions["augment"])
+    conditions |= {name: run.identity.get(name) for name in _THREATS}
+    conditions["hostile clients"] = len(run.identity.get("attack.clients", ()))
     if run.config:
         conditions |= {name: run.settings.get(name) for name in _CONFIGURED}
     return conditions

@@ -9,7 +9,11 @@ from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[np.float64]
 
-SCORES = ("test_accuracy", "test_loss", "validation_accuracy", "validation_loss", "train_loss")
+SCORES = (
+    *("client_accuracy", "client_loss", "test_accuracy", "test_loss"),
+    *("validation_accuracy", "validation_loss", "train_loss"),
+)
+_SPREADS = [f"client_{noun}_{kind}" for noun in ("accuracy", "loss") for kind in ("worst", "std")]
 _COSTS = ("bytes_up", "bytes_down", "gradient_evaluations", "seconds", "participants")
 _FAILURES_TO_DIVERGE = 5
 
@@ -22,20 +26,25 @@ class Series(NamedTuple):
 
 
 class History:
-    def __init__(self, records: Iterable[Mapping[str, Any]]) -> None:
-        scores: dict[str, dict[int, float]] = {key: {} for key in SCORES}
+    def __init__(self, records: Iterable[Mapping[str, Any]], is_private: bool = False) -> None:
+        scores: dict[str, dict[int, float]] = {key: {} for key in (*SCORES, *_SPREADS)}
+        epsilon = []
         costs = defaultdict(list)
         failures: deque[bool] = deque(maxlen=_FAILURES_TO_DIVERGE)
         self.rounds = 0
         for record in records:
             self.rounds += 1
             for key in scores.keys() & record.keys():
-                scores[key][self.rounds] = record[key]
+                # Without its spread, a client's score is a callback's, of no known meaning.
+                if not key.startswith("client_") or "client_loss_std" in record:
+                    scores[key][self.rounds] = record[key]
+            epsilon += [float(record["epsilon"])] if is_private else []
             for key in _COSTS:
                 costs[key].append(float(record.get(key, 0)))
             costs["dropped"].append(len(record.get("dropped", ())))
             failures.append("dropped" in record and not record.get("participants"))
         self.scores = {key: _series(values) for key, values in scores.items()}
+        self.epsilon: Array = np.array(epsilon)
         self.costs: dict[str, Array] = {key: np.array(values) for key, values in costs.items()}
         """What each round took."""
         last_losses = [self.scores[key].values[-1:] for key in ("test_loss", "validation_loss")]

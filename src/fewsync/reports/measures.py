@@ -36,6 +36,10 @@ class Metric:
         return self.key.rpartition("_")[2]
 
     @property
+    def is_of_clients(self) -> bool:
+        return self.key.startswith("client_")
+
+    @property
     def is_accuracy(self) -> bool:
         return self.noun == "accuracy"
 

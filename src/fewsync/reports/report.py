@@ -26,6 +26,7 @@ from fewsync.reports.methods import Method, pool
 from fewsync.reports.page import Page, Section, to_html
 from fewsync.reports.paper import Paper
 from fewsync.reports.partition import partition_pictures
+from fewsync.reports.privacy import privacy_cautions, privacy_section
 from fewsync.reports.runs import Run, Status, read_run
 from fewsync.reports.tables import Cell, one_line, to_csv, to_latex, to_markdown, to_text
 from fewsync.reports.tuning import tuning_tables
@@ -85,6 +86,7 @@ def write_report(
         Section("Results", [results.results_table(methods, metric, measures), *differences]),
         Section("Beside the paper", paper.tables()),
         Section("Curves", pictures=curves(drawn, metric, network)),
+        privacy_section(methods, drawn, metric),
         Section(
             "Clients",
             client_tables(methods, metric),
@@ -100,7 +102,12 @@ def write_report(
     page = Page(
         *inventory.heading(methods),
         conclusion=results.conclusion(methods, metric),
-        cautions=[*_cautions(methods), *tuned.cautions, *left_out],
+        cautions=[
+            *_cautions(methods, metric),
+            *privacy_cautions(methods),
+            *tuned.cautions,
+            *left_out,
+        ],
         sections=[section for section in sections if section.tables or section.pictures],
         colours={method.name: line_style(index)["color"] for index, method in enumerate(drawn)},
     )
@@ -137,8 +144,14 @@ def _measures(
     ]
 
 
-def _cautions(methods: Sequence[Method]) -> list[str]:
+def _cautions(methods: Sequence[Method], metric: Metric) -> list[str]:
     cautions = [sentence] if (sentence := mismatch(methods)) else []
+    personal = [m.name for m in methods if "personal" in m.runs[0].identity]
+    if personal and not metric.is_of_clients and metric.key != "train_loss":
+        cautions.append(
+            f"The {metric.name} of {', '.join(personal)} is that of the server's model, whose "
+            "personal tensors are never trained. Give every run client_test."
+        )
     for status in (Status.DIVERGED, Status.UNFINISHED):
         counts = {method: sum(run.status is status for run in method.runs) for method in methods}
         if named := [

@@ -19,7 +19,7 @@ from fewsync.runs.history import read_history
 _NOT_SETTINGS = {
     *("engine", "workers", "memory_budget", "device", "out", "checkpoint_every", "diagnostics"),
     *("tensorboard", "format_version", "hyperparameters", "label", "seed", "merge_clients"),
-    *("the data", "the model's frozen weights"),
+    *("the data", "the model's frozen weights", "the clients' test data"),
 }
 
 
@@ -62,6 +62,7 @@ class Run:
     history: History
     diverged: bool
     clients: ClientColumns
+    noise_multiplier: float | None = None
 
     @cached_property
     def status(self) -> Status:
@@ -107,7 +108,7 @@ def read_run(folder: Path) -> Run:
     config = read_config(folder) if has_config(folder) else {}
     outcome = read_outcome(folder)
     with blamed_on(folder):
-        history = History(read_history(folder))
+        history = History(read_history(folder), "privacy" in header.identity)
         given = config | config.get("hyperparameters", {}) or _flat(header.identity)
         settings = {
             name: value
@@ -130,4 +131,5 @@ def read_run(folder: Path) -> Run:
             history=history,
             diverged=outcome.diverged or history.ends_badly,
             clients=ClientColumns(outcome),
+            noise_multiplier=header.noise_multiplier,
         )

@@ -2,6 +2,7 @@
 
 import math
 import os
+from bisect import bisect_right
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Annotated, TypeAlias
@@ -23,13 +24,6 @@ from fewsync.rounds.server import Server
 
 Noise: TypeAlias = Callable[[Tensor], Tensor]
 """Standard normal draws, in the likeness of a tensor."""
-
-UNPROTECTED = (
-    "epsilon covers the trained model alone. The training loss, the cohorts, clients' own scores "
-    "and models, diagnostics and checkpoints carry no noise, and neither do a table's pooled means "
-    "and category names, or tuning on private data. A simulation's noise derives from its seed, "
-    "so whoever has the seed can subtract it."
-)
 
 _QUANTILE, _CLIP_RATE, _COHORT_PER_DEVIATION = 0.5, 0.2, 20
 
@@ -92,12 +86,15 @@ class Mechanism:
     def accountant(self) -> Accountant:
         return accountant(self.rate, self.multiplier, self.privacy.delta)
 
-    def check_budget(self, rounds: int) -> None:
-        target = self.privacy.epsilon
-        if target is not None and (spent := self.accountant.epsilon(rounds)) > target:
+    def check_budget(self, rounds: int, done: int) -> None:
+        """Refuse so many `rounds` in all, of which some are `done`, if they pass the target."""
+        target, epsilon = self.privacy.epsilon, self.accountant.epsilon
+        if target is not None and epsilon(rounds) > target:
+            left = bisect_right(range(done + 1, rounds), target, key=epsilon)
             raise InputError(
                 f"The noise was fixed when the run began, so {rounds} rounds would take epsilon to "
-                f"{spent:.4g}, past its target of {target:g}. Start a new run for that many rounds."
+                f"{epsilon(rounds):.4g}, past its target of {target:g}. It has had {done}, and can "
+                f"have {left} more. For a longer run, start a new one."
             )
 
     def release(self, sums: State, clip: float, noise: Noise) -> tuple[Update, float]:

@@ -18,6 +18,7 @@ Schema = TypeVar("Schema", bound=BaseModel)
 class Header(BaseModel):
     format_version: int = FORMAT
     identity: dict[str, Any] = {}
+    noise_multiplier: float | None = None
 
 
 class ClientOutcome(BaseModel):

@@ -14,8 +14,9 @@ from fewsync.robust.attacks import Forgery
 from fewsync.rounds.aggregate import WITHIN, Aggregator, Total, Update, is_finite
 from fewsync.rounds.client import blank_update
 from fewsync.rounds.combine import combined, least_cohort
-from fewsync.rounds.privacy import UNPROTECTED, Mechanism, check_private, seeded_noise
+from fewsync.rounds.privacy import Mechanism, check_private, seeded_noise
 from fewsync.rounds.server import Broadcast, Server
+from fewsync.runs.history import UNPROTECTED
 from fewsync.simulation.attack import Forger
 from fewsync.simulation.checks import check_cohort_fits
 from fewsync.simulation.cluster import Cluster
@@ -52,15 +53,15 @@ class Aggregation:
             holder = "aggregator" if self._rule else "attack"
             check_cohort_fits(holder, each, cohort, server.x.device, says=cluster.leads)
 
-    def start(self, multiplier: float | None) -> None:
-        """`multiplier` is the one that a resumed run has had so far."""
+    def start(self, multiplier: float | None, done: int) -> None:
+        """A resumed run has had this `multiplier` in the rounds that are `done`."""
         privacy, rounds = self._options.privacy, self._options.rounds
         if privacy is None:
             return
         if multiplier is None:
             multiplier = privacy.multiplier(self._rate, rounds)
         self.mechanism = Mechanism(privacy, multiplier, self._rate, self._expected)
-        self.mechanism.check_budget(rounds)
+        self.mechanism.check_budget(rounds, done)
         if self._cluster.leads:
             logger.warning("fewsync: the noise multiplier is %g. %s", multiplier, UNPROTECTED)
 

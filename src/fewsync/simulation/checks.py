@@ -22,6 +22,7 @@ from fewsync.rounds.privacy import leaking_buffer
 from fewsync.simulation.options import Options
 
 logger = logging.getLogger("fewsync")
+memory_logger = logger.getChild("memory")
 
 _SAMPLE = 3
 
@@ -173,7 +174,7 @@ def check_cohort_fits(
     if needed > free:
         raise InputError(f"The {line}, and {free / 1e9:,.1f} GB is free. Lower clients_per_round.")
     if says:
-        logger.warning("fewsync: the %s.", line)
+        memory_logger.warning("fewsync: the %s.", line)
 
 
 def _free_bytes(device: torch.device) -> int:

@@ -108,7 +108,7 @@ class Run:
                 cores = min(cores, saved[1]["cores"]) if options.workers == "auto" else cores
 
         aggregation = self._setup.aggregation
-        aggregation.start(multiplier)
+        aggregation.start(multiplier, self._state.round)
         if aggregation.mechanism is not None:
             self._header["noise_multiplier"] = aggregation.mechanism.multiplier
             for record in self._history:  # A file holds no infinity, and the last round may differ.

@@ -115,6 +115,8 @@ def _fingerprints(plan: ComparisonPlan, splits: data.Splits) -> dict[str, int]:
     """What finished runs stand for, but no setting shows."""
     owners = [torch.from_numpy(splits.owners.train)] if splits.owners else []
     references = [plan.shared.model, *(method.fixed["algorithm"] for method in plan.methods)]
+    rules = (str(method.fixed.get("aggregator")) for method in plan.methods)
+    references += [name for name in rules if ".py:" in name]
     sources = [source_of(name) for name in references if name and ":" in name]
     names = short_names(str(file) for file in sources if file)
     return {"the data": checksum([*splits.train, *splits.test, *owners])} | {

@@ -9,9 +9,14 @@ from pydantic import BaseModel, ConfigDict, Field
 from fewsync.experiments.comparison import search
 from fewsync.experiments.comparison.search import Space, Span
 from fewsync.experiments.config import RunConfig, resolve
+from fewsync.experiments.protection import with_noise_fixed
 from fewsync.simulation.options import MOST_ROUNDS
 
-OF_A_METHOD = {"algorithm", "lr_decay", "compression", "local_epochs", "local_steps", "batch_size"}
+OF_A_METHOD = {
+    *("algorithm", "lr_decay", "compression", "local_epochs", "local_steps", "batch_size"),
+    *("privacy_clip", "privacy_adaptive", "personal", "finetune_epochs", "finetune_lr"),
+    *(name for name in RunConfig.model_fields if name.startswith("aggregator")),
+}
 """What may differ between methods, besides hyperparameters."""
 
 _TUNING_EVALUATIONS = 12
@@ -70,7 +75,7 @@ class ComparisonPlan:
 
     def trial_config(self, method: PlannedMethod, trial: dict[str, Any]) -> RunConfig:
         rounds = self.tuning.tuning_rounds
-        return self.final_config(method, trial, self.seeds[0]).model_copy(
+        return with_noise_fixed(self.final_config(method, trial, self.seeds[0])).model_copy(
             update={
                 "rounds": rounds,
                 "eval_every": max(1, rounds // _TUNING_EVALUATIONS),

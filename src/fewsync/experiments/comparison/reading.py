@@ -1,7 +1,7 @@
 """A `ComparisonPlan` from layers of settings: a recipe or a file, and then the flags."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,16 @@ from fewsync.core.errors import InputError, unknown_name
 from fewsync.core.settings import Seed, checked
 from fewsync.experiments.comparison.plan import OF_A_METHOD, ComparisonPlan, PlannedMethod, Tuning
 from fewsync.experiments.comparison.search import Span, dimension, has_spans, listed_points
-from fewsync.experiments.config import RunConfig, anchored, merged, names_in, resolve, validated
+from fewsync.experiments.config import (
+    YIELDING,
+    RunConfig,
+    anchored,
+    claimed_by,
+    merged,
+    names_in,
+    resolve,
+    validated,
+)
 from fewsync.experiments.importing import short_names
 from fewsync.experiments.name_clashes import check_names
 from fewsync.experiments.user_code import find_algorithm
@@ -20,13 +29,13 @@ _DEFAULT_SEEDS = 3
 _MOST_SEEDS, _MOST_METHODS = 1000, 100
 _SHARED = RunConfig.model_fields.keys() - OF_A_METHOD - {"label", "seed"}
 _OWN = {"algorithms", "seeds", *Tuning.model_fields}
-_RESERVED = {*RunConfig.model_fields, *_OWN, "methods"}
+_RESERVED = {*RunConfig.model_fields, *_OWN, "methods"} - YIELDING
 
 
 class _Layer:
     """One source's settings, sorted by whom they are for."""
 
-    def __init__(self, written: Mapping[str, Any]) -> None:
+    def __init__(self, written: Mapping[str, Any], claimed: Set[str] = frozenset()) -> None:
         self.written = written
         tables = written.get("methods", {})
         if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
@@ -45,7 +54,7 @@ class _Layer:
             if one in values:
                 values.setdefault(many, [values.pop(one)])
         self.own = {key: values.pop(key) for key in _OWN & values.keys()}
-        self.shared = {key: values.pop(key) for key in _SHARED & values.keys()}
+        self.shared = {key: values.pop(key) for key in _SHARED & values.keys() - claimed}
         self.for_every_method = values
 
     def table_for(self, name: str, label: str) -> dict[str, Any]:
@@ -61,7 +70,11 @@ def read_plan(*written: Mapping[str, Any]) -> ComparisonPlan:
     own = merged(*(layer.own for layer in layers))
     labels = _labels(own.pop("algorithms", None), layers)
     short = short_names(name for name in labels if ".py:" in name)
-    methods = [_method(name, short.get(name, name), layers) for name in labels]
+    algorithms = {name: _algorithm(name, short.get(name, name), layers) for name in labels}
+    # Such a name is for the algorithms that have it, and means nothing to the others.
+    claimed = frozenset().union(*map(claimed_by, algorithms.values()))
+    layers = [_Layer(layer, claimed) for layer in written]
+    methods = [_method(name, short.get(name, name), layers, claimed) for name in labels]
     shared = resolve(*(layer.shared for layer in layers)).located()
     _check_all_used(layers, labels, methods)
     if len({method.slug for method in methods}) < len(methods):
@@ -81,8 +94,10 @@ def read_plan(*written: Mapping[str, Any]) -> ComparisonPlan:
     )
     for method in methods:  # Every value is checked before any training.
         for trial in plan.trials(method) or [{}]:
-            plan.final_config(method, trial, seeds[0])
-    return plan
+            # If one method has a model for each client, all are scored by client.
+            if plan.final_config(method, trial, seeds[0]).client_test:
+                shared = shared.model_copy(update={"client_test": True})
+    return replace(plan, shared=shared)
 
 
 def _labels(asked: Any, layers: Sequence[_Layer]) -> list[str]:
@@ -113,21 +128,30 @@ def _takes(algorithm: str) -> set[str]:
     return OF_A_METHOD | {field.name for field in fields(find_algorithm(algorithm, {}))}
 
 
-def _method(name: str, label: str, layers: Sequence[_Layer]) -> PlannedMethod:
-    tables = [layer.table_for(name, label) for layer in layers]
+def _algorithm(name: str, label: str, layers: Sequence[_Layer]) -> str:
+    tables = (layer.table_for(name, label) for layer in layers)
     algorithm = merged({"algorithm": name}, *tables)["algorithm"]
     if not isinstance(algorithm, str):
         raise InputError(f"{label}'s algorithm must be one name, not {algorithm!r}.")
+    return algorithm
+
+
+def _method(name: str, label: str, layers: Sequence[_Layer], claimed: Set[str]) -> PlannedMethod:
+    tables = [layer.table_for(name, label) for layer in layers]
+    algorithm = _algorithm(name, label, layers)
     check_names(algorithm, _RESERVED, [*(layer.written for layer in layers), *tables])
-    takes = _takes(algorithm)
+    its_own = claimed_by(algorithm)
+    takes = _takes(algorithm) - claimed | its_own
     settings = {"algorithm": algorithm}
     for layer, table in zip(layers, tables, strict=True):
-        if unfair := merged(table).keys() & (_SHARED | _OWN | {"label", "seed"}):
+        if unfair := merged(table).keys() & (_SHARED - its_own | _OWN | {"label", "seed"}):
             raise InputError(f"{min(unfair)} must be the same for all, so {label} cannot set it.")
         common = {key: value for key, value in layer.for_every_method.items() if key in takes}
         settings = merged(settings, common, table)
     settings = anchored({k: v for k, v in settings.items() if v is not None}, Path.cwd())
-    space = {k: dimension(k, v) for k, v in settings.items() if isinstance(v, list | dict)}
+    searched = {key for key, value in settings.items() if isinstance(value, list | dict)}
+    searched -= {"personal"} - its_own  # Its one value is a list.
+    space = {key: dimension(key, value) for key, value in settings.items() if key in searched}
     fixed = {key: value for key, value in settings.items() if key not in space}
     slug = re.sub(r"[^\w.]+", "-", label.lower()).strip("-.")[:60] or "method"
     return PlannedMethod(label, slug, fixed, space)

@@ -20,6 +20,8 @@ def score(trial: PlannedRun, measure: str) -> float | None:
     outcome = finished_outcome(trial.folder, trial.config.rounds)
     if outcome is None or outcome.diverged:
         return None
+    if trial.config.client_test:  # A trial scores each client on its validation examples.
+        measure = measure.replace("validation", "client")
     try:
         history = read_history(trial.folder, trial.config.rounds)
         values = [record[measure] for record in history if measure in record]

@@ -1,0 +1,96 @@
+"""The privacy, the robust rule and the attack that a configuration's flat settings describe."""
+
+from collections.abc import Mapping
+from dataclasses import MISSING, fields, replace
+from typing import TYPE_CHECKING, Any
+
+from fewsync import robust
+from fewsync.core.errors import InputError, unknown_name
+from fewsync.experiments.user_code import imported
+from fewsync.robust.attacks import Attack
+from fewsync.robust.rules import RobustRule, as_rule
+from fewsync.rounds.privacy import Privacy
+
+if TYPE_CHECKING:
+    from fewsync.experiments.config import RunConfig
+
+RULES: dict[str, type[RobustRule]] = {
+    "median": robust.Median,
+    "trimmed-mean": robust.TrimmedMean,
+    "krum": robust.Krum,
+    "geometric-median": robust.GeometricMedian,
+}
+ATTACKS: dict[str, type[Attack]] = {
+    "label-flip": robust.LabelFlip,
+    "sign-flip": robust.SignFlip,
+    "little-is-enough": robust.LittleIsEnough,
+    "mimic": robust.Mimic,
+}
+
+
+def privacy_of(config: "RunConfig") -> Privacy | None:
+    given = _under("privacy", config)
+    if given and ("epsilon" in given) == ("noise_multiplier" in given):
+        raise InputError(
+            "Privacy needs either privacy_epsilon or privacy_noise_multiplier, and not both."
+        )
+    return Privacy(**given) if given else None
+
+
+def aggregator_of(config: "RunConfig") -> RobustRule | None:
+    name, given = config.aggregator or "mean", _under("aggregator", config)
+    if name == "mean":
+        _check_takes(None, "aggregator", name, given)
+        return None
+    if ":" not in name and name not in RULES:
+        raise unknown_name("aggregator", name, ["mean", *RULES])
+    found = RULES.get(name) or imported(name)
+    if isinstance(found, type) and issubclass(found, RobustRule):
+        _check_takes(found, "aggregator", name, given)
+        return found(**given)
+    if (rule := as_rule(found)) is None:
+        raise InputError(f"{name} is None, and so no aggregator.")
+    held = {setting.name: None for setting in fields(rule)}
+    _check_takes(type(rule), "aggregator", name, held | given)
+    return replace(rule, **given) if given else rule
+
+
+def attack_of(config: "RunConfig") -> Attack | None:
+    given = _under("attack", config)
+    _check_takes(ATTACKS.get(config.attack or ""), "attack", config.attack or "none", given)
+    if config.attack is None:
+        return None
+    if isinstance(count := given["clients"], int):
+        if not 0 <= count <= (config.clients or 10**6):
+            raise InputError(f"attack_clients must be from 0 to all the clients, not {count}.")
+        given["clients"] = range(count)
+    return ATTACKS[config.attack](**given)
+
+
+def with_noise_fixed(config: "RunConfig") -> "RunConfig":
+    """With the multiplier of its full length, for a run that stands in for it in fewer rounds."""
+    privacy, clients = privacy_of(config), config.clients
+    if privacy is None:
+        return config
+    assert clients is not None
+    if not 0 < (cohort := config.clients_per_round or clients) <= clients:
+        return config  # The run will refuse it.
+    multiplier = privacy.multiplier(cohort / clients, config.rounds)
+    return config.model_copy(
+        update={"privacy_epsilon": None, "privacy_noise_multiplier": multiplier}
+    )
+
+
+def _under(subject: str, config: "RunConfig") -> dict[str, Any]:
+    start = f"{subject}_"
+    return {n.removeprefix(start): v for n, v in config if n.startswith(start) and v is not None}
+
+
+def _check_takes(cls: type | None, subject: str, name: str, given: Mapping[str, Any]) -> None:
+    settings = fields(cls) if cls else ()
+    for key in given.keys() - {setting.name for setting in settings}:
+        raise InputError(f"{subject} is {name}, which has no {subject}_{key}.")
+    for setting in settings:
+        is_needed = setting.default is MISSING and setting.default_factory is MISSING
+        if is_needed and setting.name not in given:
+            raise InputError(f"{subject} is {name}, which needs {subject}_{setting.name}.")

@@ -1,0 +1,179 @@
+"""Privacy, robust rules and personal models, from the command and in its report."""
+
+import csv
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import fewsync as library
+from fewsync.experiments.comparison.reading import read_plan
+from fewsync.experiments.config import resolve
+from fewsync.experiments.problem import build_problem
+from fewsync.reports import write_report
+from tests.command import assert_same_weights, fewsync, history, read
+from tests.support import make_clients, make_mlp
+
+pytest.importorskip("dp_accounting")
+
+SMALL = "--clients 8 --rounds 3 --model linear --set engine=loop"
+OWN = """
+from dataclasses import dataclass
+import fewsync
+
+@dataclass(frozen=True, kw_only=True)
+class Mine(fewsync.FedAvg):
+    {name}: float = 0.25
+
+def midrange(updates):
+    return (updates.amin(0) + updates.amax(0)) / 2
+"""
+
+
+def table(folder, name):
+    with Path(folder, "report", "tables", f"{name}.csv").open(encoding="utf-8-sig") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.mark.parametrize(
+    ("settings", "options"),
+    [
+        (
+            "privacy_noise_multiplier=0.5 privacy_clip=0.2 privacy_adaptive=true",
+            {"privacy": library.Privacy(0.2, 0.5, adaptive=True)},
+        ),
+        (
+            "aggregator=krum aggregator_faulty=1 aggregator_keep=2 aggregator_bucket=2 "
+            "attack=sign-flip attack_clients=2 attack_scale=3",
+            {
+                "aggregator": library.robust.Krum(1, 2, bucket=2),
+                "attack": library.robust.SignFlip([0, 1], 3),
+            },
+        ),
+        (
+            "aggregator=own.py:midrange attack=little-is-enough attack_clients=[1,5] attack_z=1",
+            {
+                "aggregator": lambda updates: (updates.amin(0) + updates.amax(0)) / 2,
+                "attack": library.robust.LittleIsEnough([1, 5], 1),
+            },
+        ),
+    ],
+    ids=["private", "robust", "own"],
+)
+def test_the_command_is_the_library_and_resumes(settings, options):
+    Path("own.py").write_text(OWN.format(name="unused"))
+    fewsync(f"run {SMALL} --rounds 2 --out a --set " + " --set ".join(settings.split()))
+    fewsync("run --resume a --rounds 3")
+    problem = build_problem(resolve({"clients": 8, "model": "linear"}))
+    algorithm = library.FedAdamom()
+    result = library.simulate(
+        problem.model, problem.clients, algorithm, rounds=3, engine="loop", **options
+    )
+    torch.testing.assert_close(load_file("a/model.safetensors"), result.model.state_dict())
+    fewsync("run a/config.toml --out b")
+    assert_same_weights("a", "b")
+
+
+def test_trials_have_the_full_runs_noise_and_the_report_has_epsilon():
+    said = fewsync(
+        f"compare {SMALL} --algorithms fedavg --seeds 1 --set tuning_rounds=1 --out a "
+        "--set privacy_epsilon=3 --set privacy_clip=[0.1,1] --clients-per-round 4"
+    )
+    multipliers = [read(path)["noise_multiplier"] for path in Path("a").rglob("run.json")]
+    assert (len(multipliers), len(set(multipliers))) == (3, 1)
+    (row,) = table("a", "privacy")
+    assert 2.99 < float(row["ε"]) <= 3
+    assert float(row["Noise multiplier"]) == multipliers[0]
+    assert "carry no noise" in said
+    assert Path("a/report/figures/epsilon.png").exists()
+    assert "past its target" in fewsync("compare --resume a --rounds 4", code=2)
+
+
+def test_clients_are_scored_on_rows_of_their_own_that_no_trial_has_seen():
+    def rows(sets):
+        return {row.numpy().tobytes() for inputs, _ in sets for row in inputs}
+
+    settings = {"client_test": True, "dirichlet_alpha": 0.1, "clients": 5}
+    final, other = (build_problem(resolve(settings | {"seed": seed})) for seed in (0, 1))
+    trial = build_problem(resolve(settings | {"validation_share": 0.1, "evaluate_test": False}))
+    tested = rows(final.client_test)
+    assert len(tested) == round(0.2 * len(final.splits.train[1]))
+    assert tested == rows(other.client_test)
+    assert not tested & rows([*final.clients, *trial.clients, *trial.client_test, trial.validation])
+    assert not rows(trial.client_test) & rows(trial.clients)
+    for (_, trained), (_, held) in zip(final.clients, final.client_test, strict=True):
+        assert torch.isin(held, trained).double().mean() > 0.9
+
+
+def test_natural_clients_keep_their_own_test_rows():
+    lines = [f"{'ab'[n % 2]},{n * 7 % 11 / 3},{n % 2}" for n in range(40)]
+    Path("t.csv").write_text("\n".join(["site,x,y", *lines]))
+    settings = {"data": "t.csv", "target": "y", "client_column": "site", "finetune_epochs": 1}
+    problem = build_problem(resolve(settings))
+    assert [labels.tolist() for _, labels in problem.client_test] == [[0] * 4, [1] * 4]
+    assert [len(labels) for _, labels in problem.clients] == [16, 16]
+
+
+def test_a_comparison_with_a_personal_method_scores_all_by_client():
+    Path("p.toml").write_text(
+        "lr = [0.01, 0.1]\n[methods.fedavg]\n"
+        '[methods.fedper]\nalgorithm = "fedavg"\npersonal = ["*.bias"]\n'
+    )
+    said = fewsync(f"compare p.toml {SMALL} --seeds 1 --out a")
+    assert "Best final client accuracy" in said
+    assert "not comparable" not in said
+    for row in table("a", "clients"):
+        (folder,) = Path("a").glob(f"**/{row['Method']}/seed*0")
+        last = history(folder)[-1]
+        accuracies = [client["accuracy"] for client in read(folder, "outcome.json")["clients"]]
+        assert last["client_accuracy"] == pytest.approx(sum(accuracies) / 8)
+        spread = next(value for name, value in row.items() if name.startswith("Standard"))
+        assert float(spread) == pytest.approx(100 * last["client_accuracy_std"], abs=0.01)
+    fewsync("compare --resume a")
+
+
+def test_a_report_of_runs_made_from_python():
+    clients = make_clients([6] * 4)
+    for name, options in {"plain": {}, "private": {"privacy": library.Privacy(1, 0)}}.items():
+        options |= {"rounds": 2, "client_test": clients, "checkpoint": f"a/{name}"}
+        library.simulate(make_mlp(), clients, library.FedAvg(), engine="loop", **options)
+    summary = write_report("a").summary
+    assert "they differ in privacy.noise_multiplier" in summary
+    assert "ε is above ∞" in summary
+    assert len(table("a", "clients")) == 2
+
+
+@pytest.mark.parametrize("name", ["personal", "attack", "privacy_epsilon"])
+def test_an_algorithms_own_setting_of_such_a_name_is_still_its_own(name, caplog):
+    Path("own.py").write_text(OWN.format(name=name))
+    fewsync(f"run {SMALL} --rounds 1 --algorithm own.py:Mine --set {name}=0.5 --out a")
+    fewsync("run --resume a --rounds 2")
+    assert read("a/run.json")["identity"][f"algorithm.{name}"] == 0.5
+    assert "setting called" not in caplog.text
+    plan = read_plan(
+        {"algorithms": "own.py:Mine,fedavg", name: [0.1, 0.2], "lr": [1, 2], "search": "random"}
+    )
+    mine, other = (plan.final_config(m, plan.trials(m)[0], 0) for m in plan.methods)
+    assert mine.hyperparameters[name] in (0.1, 0.2)
+    assert (getattr(mine, name), getattr(other, name)) == (None, None)
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("run --set privacy_clip=1", "either privacy_epsilon or"),
+        ("run --set aggregator=krum", "needs aggregator_faulty"),
+        ("run --set aggregator=medain", "Did you mean 'median'"),
+        ("run --set aggregator_bucket=2", "has no aggregator_bucket"),
+        ("run --set attack=mimic", "needs attack_clients"),
+        ("run --set attack=mimic --set attack_clients=9", "attack_clients must be"),
+        ("run --set personal=head", "Unknown personal tensor"),
+        ("run --algorithm local-adam --set privacy_epsilon=1", "such as FedAdam"),
+        ("compare --set fedavg.privacy_epsilon=1", "must be the same for all"),
+        ("compare --set privacy_noise_multiplier=1 --set aggregator=median", "do not combine"),
+    ],
+)
+def test_refusals_come_before_any_file(command, message):
+    assert message in fewsync(f"{command} {SMALL} --out a", code=2)
+    assert not Path("a").exists()

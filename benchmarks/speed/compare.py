@@ -1,10 +1,13 @@
 """Run one workload's contenders, interleaved."""
 
+import os
 import platform
 import statistics
 import sys
+import tempfile
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 from benchmarks.speed.contenders import Contender
 from benchmarks.speed.environments import environment_for
@@ -20,12 +23,15 @@ def compare(
     libraries = {entry.contender.library for entry in entries if not entry.absence}
     pythons = {library: _python(library, job.device, cache) for library in sorted(libraries)}
     flops_per_round, peak_flops, device_name = measure_arithmetic(job, logs / "arithmetic.log")
-    for index in range(passes):
-        # There and back again, so that a machine that drifts favours nobody.
-        for entry in reversed(entries) if index % 2 else entries:
-            if not entry.absence:
-                outcome = _add_run(entry, pythons[entry.contender.library], job, logs)
-                print(f"{job.workload.name}, pass {index + 1}, {entry.contender}: {outcome}")
+    # fewsync's first run finds no kernels, and its later ones find that one's.
+    with tempfile.TemporaryDirectory() as kernels, patch.dict(os.environ, FEWSYNC_CACHE=kernels):
+        for index in range(passes):
+            # There and back again, so that a machine that drifts favours nobody.
+            for entry in reversed(entries) if index % 2 else entries:
+                if not entry.absence:
+                    outcome = _add_run(entry, pythons[entry.contender.library], job, logs)
+                    print(f"{job.workload.name}, pass {index + 1}, {entry.contender}: {outcome}")
+
     machine = f"{device_name}, {cores()} CPU cores, Python {platform.python_version()}"
     return Comparison(job.workload, machine, job.arrays.name, flops_per_round, peak_flops, entries)
 

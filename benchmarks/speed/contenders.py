@@ -17,7 +17,7 @@ PEER_VARIANTS = {
     "blazefl": ("serial", "threads", "processes"),
     "fedjax": ("jit", "pmap"),
 }
-ENGINES = ("loop", "tuned", "batched")
+ENGINES = ("loop", "tuned", "batched", "compiled")
 
 # The variants that won, or came within the noise of winning, in short runs on two cores. "serial"
 # gives one client all the cores; the others give each core a client.
@@ -30,6 +30,9 @@ BEST_VARIANTS = {
     "paper-cnn": _LARGE_MODEL | {"blazefl": ("serial", "threads"), "fedjax": ()},
     "own-module": _SMALL_MODEL,
     "own-module-adam": _SMALL_MODEL,
+    "scaffold-clip": _SMALL_MODEL,
+    "embedding": _SMALL_MODEL,
+    "femnist-cnn": _LARGE_MODEL | {"fedjax": ("pmap",)},
     "shakespeare-lstm": _LARGE_MODEL | {"fedjax": ("pmap",)},
     "resnet18": _LARGE_MODEL | {"fedjax": ()},
 }

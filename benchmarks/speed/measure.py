@@ -79,7 +79,7 @@ def _execute(
             env=os.environ | _settings(job.device),
             stdout=output,
             stderr=subprocess.STDOUT,
-            start_new_session=True,
+            process_group=0,
         )
         try:
             samples = _watch(process, SECONDS_ALLOWED_A_ROUND * job.workload.rounds)

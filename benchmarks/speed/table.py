@@ -18,7 +18,8 @@ ENTRY_COLUMNS = (
     "contender",
     "s a round",
     "quartiles",
-    "s to end of round 1",
+    "s to end of round 1, cold",
+    "warm",
     "peak MB",
     "share of peak",
     "test accuracy",
@@ -80,12 +81,14 @@ def _section(comparison: Comparison) -> str:
 def _entry_row(comparison: Comparison, entry: Entry) -> list[str]:
     if not entry.runs:
         return [str(entry.contender), "n/a", *[""] * (len(ENTRY_COLUMNS) - 2)]
+    cold, *warm = (run.seconds_to_first_round for run in entry.runs)
     peak_bytes = max(run.peak_bytes for run in entry.runs)
     return [
         str(entry.contender),
         three_digits(entry.median),
         "–".join(map(three_digits, entry.quartiles)),
-        f"{min(run.seconds_to_first_round for run in entry.runs):.1f}",
+        f"{cold:.1f}",
+        f"{min(warm):.1f}" if warm else "–",
         f"{peak_bytes / 1e6:,.0f}" if peak_bytes else "–",
         f"{comparison.share_of_peak(entry):.1%}",
         f"{statistics.mean(run.test_accuracy for run in entry.runs):.1%}",

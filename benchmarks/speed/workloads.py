@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from statistics import NormalDist
 from typing import Literal
 
+JOB_ROUNDS = 1000
+
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
@@ -21,7 +23,10 @@ class Workload:
     batch_size: int
     optimizer: Literal["sgd", "adam"] = "sgd"
     lr: float = 0.1
+    scaffold_clip: float | None = None
+    """If given: SCAFFOLD, with each gradient clipped to this norm."""
     rounds: int
+    """Those that are timed, of `JOB_ROUNDS`."""
     test_size: int = 500
 
     @property
@@ -41,12 +46,27 @@ class Workload:
 
     def describe(self) -> str:
         sizes = f"log-normal sizes, mean {self.mean_size}" if self.size_sigma else self.mean_size
+        scaffold = (
+            f" SCAFFOLD, clipped to norm {self.scaffold_clip}, for fewsync and the plain loop; the "
+            "peers do the lesser work of FedAvg."
+        )
         return (
             f"Model `{self.model}` on {self.dataset}; {self.cohort} of {self.clients:,} clients a "
             f"round; examples a client: {sizes}; epochs × batch: {self.epochs} × "
             f"{self.batch_size}; {self.optimizer} at {self.lr}."
-        )
+        ) + (scaffold if self.scaffold_clip else "")
 
+
+_MANY_SMALL = Workload(
+    name="many-small",
+    dataset="fashion-mnist",
+    model="mlp",
+    clients=1000,
+    mean_size=60,
+    cohort=100,
+    batch_size=10,
+    rounds=40,
+)
 
 _OWN_MODULE = Workload(
     name="own-module",
@@ -57,22 +77,13 @@ _OWN_MODULE = Workload(
     size_sigma=0.8,
     cohort=100,
     batch_size=16,
-    rounds=12,  # a cohort's work varies by about 9%, so the median needs more rounds
+    rounds=30,  # a cohort's work varies by about 9%, so the median needs many rounds
 )
 
 WORKLOADS = {
     workload.name: workload
     for workload in (
-        Workload(
-            name="many-small",
-            dataset="fashion-mnist",
-            model="mlp",
-            clients=1000,
-            mean_size=60,
-            cohort=100,
-            batch_size=10,
-            rounds=20,
-        ),
+        _MANY_SMALL,
         Workload(
             name="device-cnn",
             dataset="fashion-mnist",
@@ -96,6 +107,9 @@ WORKLOADS = {
         ),
         _OWN_MODULE,
         replace(_OWN_MODULE, name="own-module-adam", optimizer="adam", lr=1e-3),
+        replace(_MANY_SMALL, name="scaffold-clip", scaffold_clip=1.0),
+        replace(_MANY_SMALL, name="embedding", dataset="text", model="pairs", lr=0.5, rounds=20),
+        replace(_MANY_SMALL, name="femnist-cnn", model="femnist-cnn", cohort=10, lr=0.05, rounds=3),
         Workload(
             name="shakespeare-lstm",
             dataset="text",

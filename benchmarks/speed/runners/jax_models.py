@@ -28,6 +28,18 @@ def paper_cnn(images: Array) -> Array:
     return _dense(relu(_dense(hidden, 192)), 10)
 
 
+def femnist_cnn(images: Array) -> Array:
+    features = _pool(relu(_conv(_channels_last(images), 32, 5, "SAME")))
+    features = _pool(relu(_conv(features, 64, 5, "SAME")))
+    return _dense(relu(_dense(_flatten(features), 2048)), 10)
+
+
+def pairs(windows: Array) -> Array:
+    embed = hk.Embed(ALPHABET**2, 16, w_init=hk.initializers.RandomNormal())
+    vectors = embed(windows[:, -9:-1] * ALPHABET + windows[:, -8:])
+    return _dense(relu(_dense(_flatten(vectors), 64)), ALPHABET)
+
+
 def own_module(images: Array) -> Array:
     hidden = jax.nn.gelu(_dense(_flatten(images), 96), approximate=False)
     return _dense(jax.nn.tanh(_dense(hidden, 48)), 10)
@@ -59,8 +71,8 @@ def _normalised_conv(features: Array, channels: int, kernel: int, stride: int) -
     return hk.GroupNorm(groups=2)(conv(features))
 
 
-def _conv(features: Array, channels: int, kernel: int) -> Array:
-    return hk.Conv2D(channels, kernel, padding="VALID", w_init=WEIGHTS)(features)
+def _conv(features: Array, channels: int, kernel: int, padding: str = "VALID") -> Array:
+    return hk.Conv2D(channels, kernel, padding=padding, w_init=WEIGHTS)(features)
 
 
 def _dense(features: Array, size: int) -> Array:
@@ -83,6 +95,8 @@ MODELS = {
     "mlp": mlp,
     "device-cnn": device_cnn,
     "paper-cnn": paper_cnn,
+    "femnist-cnn": femnist_cnn,
+    "pairs": pairs,
     "own-module": own_module,
     "lstm": next_character,
     "resnet18": resnet18,

@@ -30,6 +30,30 @@ def paper_cnn() -> nn.Module:
     )
 
 
+def femnist_cnn() -> nn.Module:
+    """LEAF's, for ten classes."""
+    return nn.Sequential(
+        *(nn.Conv2d(1, 32, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(32, 64, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Flatten(), nn.Linear(64 * 7 * 7, 2048), nn.ReLU()),
+        nn.Linear(2048, 10),
+    )
+
+
+class Pairs(nn.Module):
+    """The next character, from embeddings of the last eight pairs of characters."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(ALPHABET**2, 16)
+        self.hidden = nn.Linear(8 * 16, 64)
+        self.head = nn.Linear(64, ALPHABET)
+
+    def forward(self, windows: Tensor) -> Tensor:
+        pairs = windows[:, -9:-1] * ALPHABET + windows[:, -8:]
+        return self.head(F.relu(self.hidden(self.embedding(pairs).flatten(1))))
+
+
 class OwnModule(nn.Module):
     """Its structure is in `forward`, so it cannot be read off a list of layers."""
 
@@ -84,6 +108,8 @@ MODELS = {
     "mlp": mlp,
     "device-cnn": device_cnn,
     "paper-cnn": paper_cnn,
+    "femnist-cnn": femnist_cnn,
+    "pairs": Pairs,
     "own-module": OwnModule,
     "lstm": NextCharacter,
     "resnet18": resnet18,

@@ -1,13 +1,18 @@
 """fewsync through its public API, at its defaults unless the variant forces an engine."""
 
+from functools import partial
+
 import fewsync
 from benchmarks.speed.runners import torch_setup
 from benchmarks.speed.runners.job import Job, reply
+from benchmarks.speed.workloads import JOB_ROUNDS
 
 
 def run(job: Job) -> None:
     workload = job.workload
     algorithm = fewsync.LocalAdam if workload.optimizer == "adam" else fewsync.FedAvg
+    if workload.scaffold_clip:
+        algorithm = partial(fewsync.SCAFFOLD, clip_norm=workload.scaffold_clip)
     model, clients = torch_setup.initial_model(job), torch_setup.load_clients(job)
     forced = {"engine": job.variant} if job.variant else {}
     clock = torch_setup.start_clock(job)
@@ -16,12 +21,12 @@ def run(job: Job) -> None:
             model,
             clients,
             algorithm(lr=workload.lr),
-            rounds=workload.rounds,
+            rounds=max(JOB_ROUNDS, workload.rounds),
             clients_per_round=workload.cohort,
             local_epochs=workload.epochs,
             batch_size=workload.batch_size,
             device=job.device,
-            callbacks=[lambda record, model: clock.tick()],
+            callbacks=[lambda record, model: clock.tick() or len(clock.ticks) == workload.rounds],
             **forced,
         )
     except ValueError as error:

@@ -45,8 +45,12 @@ def parted(state_dict: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any
 
 def check_saved(own: Mapping[str, Any], identity: Mapping[str, Any], rank: int) -> None:
     check_format(own["format_version"], "The optimizer's state")
-    check_same(own["identity"], identity, "this optimizer")
+    check_same({"personal": None} | own["identity"], identity, "this optimizer")
     training = own["training"]
+    if training and own["rank"] != rank and "personal" in identity:
+        raise InputError(
+            f"This state holds rank {own['rank']}'s personal tensors. Save one for each rank."
+        )
     if training and own["rank"] != rank and not training.get("from_last_sync"):  # noqa: SIM102
         if training["progress"]["steps"] or "flight" in training:
             raise InputError(

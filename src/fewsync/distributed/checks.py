@@ -13,6 +13,14 @@ from fewsync.core.layout import trainable_parameters
 from fewsync.core.ranks import Ranks
 
 _SHARDING = {"DTensor", "ShardedTensor", "FlatParameter", "FullyShardedDataParallel", "FSDPModule"}
+_FOR_A_SERVER = {
+    "privacy": "every rank holds the server, and so would see the sum before its noise. Use "
+    "fewsync.flower.Strategy, whose server stands apart.",
+    "aggregator": "ranks sum their updates on the way, and trust one another. Use "
+    "fewsync.flower.Strategy, whose server sees each update.",
+    "attack": "hostile clients are for simulate.",
+    "client_test": "each rank can score its own model, within shared_model().",
+}
 
 
 def check_model(model: nn.Module) -> None:
@@ -78,3 +86,17 @@ def check_elastic(algorithm: Algorithm, model: nn.Module, group: object) -> None
             "With lighthouse=, a site is one process, and the lighthouse says who takes part. "
             "Leave out group= and DistributedDataParallel."
         )
+
+
+def check_personal(**others: object) -> None:
+    for name in (name for name, value in others.items() if value not in (None, 0)):
+        raise InputError(f"personal= does not combine with {name}=. Leave out one of them.")
+
+
+def refuse(options: Mapping[str, object]) -> None:
+    """Say why an option of `simulate` has no place here."""
+    for name, value in options.items():
+        if name not in _FOR_A_SERVER:
+            raise TypeError(f"LocalOptimizer got an unexpected keyword argument {name!r}")
+        if value is not None:
+            raise InputError(f"LocalOptimizer takes no {name}=: {_FOR_A_SERVER[name]}")

@@ -15,7 +15,7 @@ from fewsync.distributed.closure import Closure, refuse_second_gradient
 from fewsync.distributed.inner import InnerOptimizer
 from fewsync.distributed.link import Link
 from fewsync.distributed.moments import Moments
-from fewsync.rounds.aggregate import Update, is_finite
+from fewsync.rounds.aggregate import Update, is_finite, without_buffers
 from fewsync.rounds.client import Client
 from fewsync.rounds.gradient import ModuleGradient
 from fewsync.rounds.server import Broadcast, Server
@@ -50,12 +50,14 @@ class LocalClient:
     weights: FlatWeights
     inner: InnerOptimizer | None
     site: Link | None
+    personal: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
         self.steps = 0
         # As the last round that counted left it. It waits on the host.
         self._memory: State | None = None
         self._warned_of: set[str] = set()
+        self._own_buffers: State = {}
 
     def open(self, server: Server, round: Round) -> None:
         """Begin at the server's model, with the memory of the last round that counted."""
@@ -68,6 +70,15 @@ class LocalClient:
         self._client = Client.start(self.algorithm, server.broadcast(round), y, memory, round)
         self.steps = 0
         self.show(y, server.buffers)
+        self._own_buffers = cloned(self._personal_buffers())
+
+    def shared_weights(self, server: Server) -> Tensor:
+        """Those of the last sync, with this rank's personal ones as they then were."""
+        return self._client.worker.x if self.personal else server.x
+
+    def _personal_buffers(self) -> State:
+        buffers = shared_buffers(self.model) if self.personal else {}
+        return {name: buffer for name, buffer in buffers.items() if name in self.personal}
 
     def step(self, round: Round, closure: Closure | None, scale: Tensor | None) -> None:
         """Step on the gradients that the parameters hold, which are too large by `scale`."""
@@ -94,7 +105,7 @@ class LocalClient:
         if not self.steps:
             return Closed({}, {}, None)
         self._warn_of_new_parameters()
-        update, worker = client.finish(buffers), client.worker
+        update, worker = without_buffers(client.finish(buffers), self.personal), client.worker
         moments = inner.averaged_state(round.number) if inner else {}
         if is_finite([*update.values(), *(value.to_dense() for value in moments.values())]):
             lasting = worker.x, *worker.received.values(), *worker.memory.values()
@@ -102,6 +113,7 @@ class LocalClient:
             return Closed(update, moments, worker.memory)
         if inner is not None:
             inner.clear_non_finite_state()
+        set_buffers(self.model, self._own_buffers)
         return Closed({}, {}, None)
 
     def remember(self, memory: State) -> None:
@@ -170,12 +182,14 @@ class LocalClient:
     def tensors(self, in_flight: bool) -> State:
         """For a checkpoint, beside the model's own state dict."""
         worker, weights = self._client.worker, self.weights
+        in_flight |= bool(self.personal)  # Either way, its round did not begin at the server's x.
         weights.pull()
         tensors = prefixed("worker/memory", worker.memory) | prefixed("worker/state", worker.state)
         if self.steps or in_flight:  # What the rank falls back on, should this round not count.
             tensors |= prefixed("memory", self._memory or {})
         if in_flight:
             tensors |= {"worker/x": worker.x} | prefixed("worker/received", worker.received)
+        tensors |= prefixed("personal", self._own_buffers)
         # What `y` holds beyond half-precision parameters, which a model's state dict lacks.
         for position in weights.separate:
             view, parameter = weights.views[position], weights.parameters[position]
@@ -200,6 +214,7 @@ class LocalClient:
         self._client = Client(algorithm, sent, worker)
         kept = under("memory", tensors) if steps or in_flight else memory
         self._memory = copied(kept, "cpu") or None
+        self._own_buffers = under("personal", tensors)
 
 
 def _own(update: Update, spent: Iterable[Tensor], lasting: Iterable[Tensor]) -> None:

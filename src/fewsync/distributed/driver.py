@@ -100,7 +100,7 @@ class Driver:
                 self._ticks = 0
                 self._open()
             if all_finished:  # `begin` may have moved each rank's model its own way.
-                self.client.show(self.server.x, {})
+                self.client.show(self.client.shared_weights(self.server), {})
         return all_finished
 
     def _length(self, sync_every: int | str) -> int:

@@ -3,10 +3,10 @@
 import copy
 import logging
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Never
 
 import torch
 import torch.distributed as dist
@@ -35,6 +35,7 @@ from fewsync.distributed.rates import settings_of_groups
 from fewsync.distributed.sums import Summation
 from fewsync.rounds.aggregate import Aggregator
 from fewsync.rounds.compress import Compression
+from fewsync.rounds.personal import checked_patterns, personalise
 from fewsync.rounds.weights import FlatWeights
 
 logger = logging.getLogger("fewsync")
@@ -74,6 +75,8 @@ class LocalOptimizer(Optimizer):
             may take longer. By default the process group's, or 60 with a lighthouse.
         lighthouse: The "host:port" of a torchft lighthouse. Each process is then a site that may
             join late, die or come back, and no process group is used.
+        personal: Shell patterns on the state dict's names, as for `simulate`. Each rank trains and
+            keeps its own copy of those parameters and buffers, and never sends it.
     """
 
     # With this, a GradScaler calls `step` even when it overflowed, and every rank reaches its sync.
@@ -94,7 +97,10 @@ class LocalOptimizer(Optimizer):
         overlap: int = 0,
         timeout: float | None = None,
         lighthouse: str | None = None,
+        personal: Sequence[str] | None = None,
+        **refused: Never,
     ) -> None:
+        checks.refuse(refused)
         checks.check_model(model)
         if not isinstance(algorithm, Algorithm):
             raise InputError(f"algorithm must be such as fewsync.LocalAdam(), not {algorithm!r}.")
@@ -122,16 +128,22 @@ class LocalOptimizer(Optimizer):
             self._inner, self.defaults = inner, inner.defaults
         if self._overlap:
             check_can_overlap(self._algorithm)
+        if patterns := checked_patterns(personal):
+            checks.check_personal(
+                inner=inner, param_groups=param_groups, overlap=overlap, lighthouse=lighthouse
+            )
+        self._algorithm, self._personal, _ = personalise(self._algorithm, model, patterns)
 
         parameters = [(tuple(p.shape), p.dtype, p.requires_grad) for p in model.parameters()]
         self._identity = {
             "algorithm": type(algorithm).__name__,
             "inner": inner and type(inner).__name__,
             "the shape of the model's parameters": zlib.crc32(str(parameters).encode()),
-        }
+        } | ({"personal": list(patterns)} if patterns else {})
         # This covers buffers too, which training may resize. Only version 0.1 saved it.
         self._structure = {"the model's structure": structure_of(model)}
         shared = settings_of("algorithm", algorithm) | self._structure | self._identity
+        shared |= {"personal": self._identity.get("personal")}
         shared |= {"compression": compression, "bucket_bytes": bucket_bytes}
         shared |= {"inner_state": inner_state, "parameter groups": len(self.param_groups)}
         shared |= {"overlap": self._overlap, "whether sync_every is auto": bool(self._pace)}
@@ -238,7 +250,7 @@ class LocalOptimizer(Optimizer):
         self._sync(finished=False)
 
     def finish(self) -> None:
-        """Call after the last step. Every rank then holds the same model.
+        """Call after the last step. Every rank then holds the same model, `personal` apart.
 
         Ranks may take different numbers of steps: one that is done waits here, taking part in the
         others' syncs without counting in them.
@@ -261,7 +273,7 @@ class LocalOptimizer(Optimizer):
             client.weights.pull()
             y, buffers = client.weights.y.clone(), cloned(shared_buffers(self._model))
             shared = {name: b for name, b in driver.server.buffers.items() if name in buffers}
-            client.show(driver.server.x, shared)
+            client.show(client.shared_weights(driver.server), shared)
         try:
             yield self._model
         finally:
@@ -327,7 +339,7 @@ class LocalOptimizer(Optimizer):
         replaced = self._link.copy_from_first(list(self._model.parameters()))
         self._link.copy_from_first(list(common.values()))
         self._driver = self._new_driver()
-        self._driver.start(common)
+        self._driver.start({n: b for n, b in common.items() if n not in self._personal})
         if self._lighthouse is not None:
             x = self._driver.server.x
             self._driver.sync(finished=False)
@@ -350,7 +362,7 @@ class LocalOptimizer(Optimizer):
         if self._inner is not None:
             assert isinstance(algorithm, LocalSteps)
             inner = InnerOptimizer(algorithm, weights, self._inner, self._inner_state)
-        client = LocalClient(algorithm, self._model, weights, inner, self._site)
+        client = LocalClient(algorithm, self._model, weights, inner, self._site, self._personal)
         return Driver(client, lambda: self.param_groups, self._exchange, self._overlap, self._pace)
 
     def _on_masters(self) -> AbstractContextManager[None]:

@@ -1,7 +1,7 @@
 """Every random draw derives from (seed, purpose, round, client), so the order of work is free."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
 from typing import Any, TypeVar
@@ -48,6 +48,12 @@ def derive(seed: int, *path: int) -> int:
     for step in path:
         bits = scramble(bits ^ step)
     return bits
+
+
+def derive_each(seed: int, steps: Sequence[int]) -> list[int]:
+    """``derive(seed, step)`` for each step."""
+    seeds: list[int] = scramble(np.array(steps, np.uint64) ^ np.uint64(scramble(seed))).tolist()
+    return seeds
 
 
 def generator(seed: int, *path: int) -> np.random.Generator:

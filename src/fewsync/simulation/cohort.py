@@ -8,7 +8,7 @@ from itertools import groupby
 import numpy as np
 
 from fewsync.algorithms.interface import Round
-from fewsync.core.seeding import derive
+from fewsync.core.seeding import derive, derive_each
 from fewsync.core.state import State
 from fewsync.engines.batch import Batch
 from fewsync.engines.choice import Chooser
@@ -115,18 +115,20 @@ class CohortTrainer:
         options, population = self._options, self._population
         limit = self._job.algorithm.step_limit(round)
         round_seed = derive(options.seed, cohort[rows[0]].sent_in)
+        seeds = derive_each(round_seed, [cohort[row].client for row in rows])
+        is_lazy = population.loaded is None
         tasks: list[Task] = []
         held = 0
-        for row in rows:
+        for row, seed in zip(rows, seeds, strict=True):
             client, _, importance = cohort[row]
             examples = population.in_training(client)
             if examples.size:
                 steps, weight = options.steps(examples), options.weight(examples.size) * importance
-                seed, kept = derive(round_seed, client), memories.get(client, {})
+                kept = memories.get(client, {})
                 tasks.append(Task(row, weight, examples, min(steps, limit or steps), seed, kept))
                 held += examples.size
-            is_full = len(tasks) >= _GROUP_CLIENTS or held >= _GROUP_EXAMPLES
-            if population.loaded is None and is_full and len(tasks) >= self.threads.count:
+            is_full = is_lazy and (len(tasks) >= _GROUP_CLIENTS or held >= _GROUP_EXAMPLES)
+            if is_full and len(tasks) >= self.threads.count:
                 yield tasks
                 tasks, held = [], 0
         if tasks:

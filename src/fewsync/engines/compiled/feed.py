@@ -59,22 +59,19 @@ class Feed:
         table_of: TableOf,
     ) -> Rows:
         owners, counts, kind = order.owners[span], order.counts[span], int(sources[0, 0])
-        sizes, first, which = np.unique(counts, return_index=True, return_inverse=True)
-        graphs = []
-        for size, owner in zip(sizes.tolist(), owners[first].tolist(), strict=True):
+        sizes = sorted(set(counts.tolist()))
+        for size in sizes:
             if (kind, size) not in self._by_size:
-                batch = tasks[owner].examples.take(torch.arange(size), 0)
+                batch = tasks[0].examples.take(torch.zeros(size, dtype=torch.int64), 0)
                 self._by_size[kind, size] = self._graphs.of(batch)
-            graphs.append(self._by_size[kind, size])
+        graphs, which = [self._by_size[kind, n] for n in sizes], np.searchsorted(sizes, counts)
         after, most = FIRST_TENSOR + sources.shape[1], max(len(graph.masks) for graph in graphs)
         rows = Rows(np.zeros((len(owners), after + most), np.int64), [])
         rows.values[:, 0] = np.array([table_of(graph, True) for graph in graphs])[which]
         rows.values[:, 1 + INDICES] = order.examples.ctypes.data + 8 * order.places[span]
         rows.values[:, 1 + FIRST_TENSOR : after] = sources[owners, 1:]
-        steps = np.arange(span.start, span.stop) - order.first[owners]
-        for at, (owner, step) in (
-            enumerate(zip(owners.tolist(), steps.tolist(), strict=True)) if most else ()
-        ):
+        for at, owner in enumerate(owners.tolist() if most else ()):
+            step = span.start + at - int(order.first[owner])
             masks = _masks(graphs[which[at]], tasks[owner], step)
             rows.values[at, after : after + len(masks)] = [mask.data_ptr() for mask in masks]
             rows.tensors.extend(masks)

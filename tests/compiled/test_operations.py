@@ -140,6 +140,8 @@ CASES = {
     "products": (lambda a, b, c: F.linear(a, b, c) @ b, ROWS, (7, 19), (7,)),
     "scaled products": (lambda a, b, c: c.addmm(a.T, b, beta=0.5, alpha=2), ROWS, (5, 7), (19, 1)),
     "stacks of products": (lambda a, b: a @ b.mT, CUBE, CUBE),
+    "the zeros of a ReLU": (lambda x, w: F.linear(x, w).relu(), (3, 1003), (9, 1003)),
+    "transposes": (lambda x: x.permute(2, 0, 1).contiguous(), (3, 9, 19)),
     "vectors": (lambda a, b: a @ b + b @ b, ROWS, (19,)),
     "a weight used twice": (lambda x, w: (x @ w).tanh() @ w, (3, 4), (4, 4)),
     "a gradient that is shared": (lambda a, b, c: (a + b) @ c, (3, 4), (3, 4), (4, 2)),

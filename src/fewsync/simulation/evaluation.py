@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 
 from fewsync.core.seeding import Purpose, derive, seed_globals
 from fewsync.engines.batch import Batch, moved
+from fewsync.engines.compiled.linear import CompiledLinear
 from fewsync.engines.engine import Engine
 from fewsync.engines.examples import Examples, TensorExamples
 from fewsync.engines.replica import Replica, Template
@@ -60,6 +61,7 @@ class Evaluator:
             and weights.x.is_cpu
             and gains_from_channels_last(template, self._batch_size)
         )
+        self._is_compiled = engine.name == "compiled"
         seed = derive(self._options.seed, Purpose.EVALUATION, round_number)
         record: dict[str, Any] = {}
         for split, examples in self._splits.items():
@@ -107,7 +109,14 @@ class Evaluator:
     def _part(self, replica: Replica, batch: Batch, rows: int, size: int) -> Part:
         watch = LossWatch()
         layout = channels_last(nullcontext()) if self._reorders else nullcontext()
-        with torch.set_grad_enabled(self._differentiates), replica.acting(), layout, watch:
+        products = CompiledLinear() if self._is_compiled else nullcontext()
+        with (
+            torch.set_grad_enabled(self._differentiates),
+            replica.acting(),
+            products,
+            layout,
+            watch,
+        ):
             output, loss = replica.forward(batch)
         targets = replica.widened(batch).pair()[1]
         part = part_of(rows, size, output, targets, loss, watch)

@@ -102,7 +102,9 @@ def descent(graph: Pass, call: Call, scale: View, keep: View | None) -> list[Sta
         match makers:
             case [Product(addend=None) as product] if found and product.out.size == y.size:
                 out = _moved(product.out, y)
-                lowering.statements.append(Product(out, product.a, product.b, out, scale, keep))
+                lowering.statements.append(
+                    replace(product, out=out, addend=out, scale=scale, keep=keep)
+                )
             case [Loop(_, [zeros]), Loop(shape, [rows])] if (
                 zeros.value == Constant(0, y.dtype)
                 and rows.combine == "add"

@@ -15,6 +15,7 @@ from fewsync.engines.compiled.jit import address_of
 from fewsync.engines.compiled.kernels.function import Function
 from fewsync.engines.compiled.kernels.loops import FAULT, loop_call
 from fewsync.engines.compiled.kernels.products import product_calls
+from fewsync.engines.compiled.kernels.transposes import transpose_call
 from fewsync.engines.compiled.passes import optimised, plan
 from fewsync.engines.compiled.statements import Call, Loop, Product, Repeat, Statement
 
@@ -37,7 +38,11 @@ def _calls(statement: Statement) -> Iterator[Call]:
     elif isinstance(statement, Product):
         yield from product_calls(statement)
     else:
-        yield loop_call(statement) if isinstance(statement, Loop) else statement
+        yield (
+            (transpose_call(statement) or loop_call(statement))
+            if isinstance(statement, Loop)
+            else statement
+        )
 
 
 class Program:

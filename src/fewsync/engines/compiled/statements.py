@@ -70,6 +70,8 @@ class Product:
     addend: View | None = None
     scale: View | None = None
     keep: View | None = None
+    is_sparse: bool = False
+    """Whether much of `a` is likely to be zero, as a ReLU's gradient is."""
 
     @property
     def reads(self) -> list[View]:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from fewsync.engines.compiled.expressions import View, offsets
 from fewsync.engines.compiled.kernels.function import TYPES, Function, Register, target
+from fewsync.engines.compiled.kernels.sparse import skips_zeros, sparse_calls
 from fewsync.engines.compiled.statements import Call, Product
 
 _DOT_COLUMNS = 4
@@ -24,20 +25,27 @@ def product_calls(product: Product) -> Iterator[Call]:
     if b.strides[2] != 1:
         yield _call(product, 0, columns, 6 if machine.registers == 32 else 3, 0)
         return
-    widths = (4, 3) if machine.registers == 32 else (2,)
-    vectors = next((n for n in widths if columns % (n * lanes) == 0), widths[0])
-    whole = columns - columns % (vectors * lanes)
-    if whole:
-        yield _call(product, 0, whole, 8 if vectors == 3 else 6, vectors)
-    if rest := -(-(columns - whole) // lanes):
-        yield _call(product, whole, columns - whole, 8 if rest < widths[0] else 6, rest)
+    if skips_zeros(product):
+        start = columns - columns % lanes
+        yield from sparse_calls(product, start // lanes)
+    else:
+        widths = (4, 3) if machine.registers == 32 else (2,)
+        vectors = next((n for n in widths if columns % (n * lanes) == 0), widths[0])
+        if start := columns - columns % (vectors * lanes):
+            yield _call(product, 0, start, 8 if vectors == 3 else 6, vectors)
+    if rest := -(-(columns - start) // lanes):
+        yield _call(
+            product, start, columns - start, 8 if rest < machine.registers // 8 else 6, rest
+        )
 
 
 def _call(product: Product, start: int, columns: int, most_rows: int, vectors: int) -> Call:
     a, b, out = product.a, product.b.narrow(2, start, columns), product.out
     split, lanes = len(out.shape) - 1, target().lanes(b.dtype)
     count = math.prod(out.shape[1:-1])
-    rows = -(-count // -(-count // most_rows))
+    # Each tile costs about a further half of a row.
+    rows = min(range(1, most_rows + 1), key=lambda n: -(-count // n) * (n + 0.5 + 4 * (n < 4)))
+    rows = min(rows, count)
     results = [v.narrow(split, start, columns) for v in (out, product.addend) if v is not None]
     kernel = (_OuterKernel if vectors else _DotKernel)(
         TYPES[b.dtype],

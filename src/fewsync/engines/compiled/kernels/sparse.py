@@ -1,23 +1,122 @@
-"""Products with the gradient that max-pooling leaves, of which most is zero.
+"""Products with a gradient of which much is zero, as max-pooling and ReLU leave it.
 
 One kernel lists the entries that are not, row by row, and another visits only those.
 """
 
+from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from fewsync.engines.compiled.kernels.function import Function, Register
+import torch
+
+from fewsync.engines.compiled.expressions import View, offsets
+from fewsync.engines.compiled.kernels.function import TYPES, Function, Register, target
+from fewsync.engines.compiled.statements import Builder, Call, Product
+
+_CACHED_BYTES = 32 << 10
+"""What the lists may point to in one sweep, so that it stays in the first cache."""
+_LEAST_VECTORS = 16
+"""In a row of the result. With fewer, listing costs more than it saves."""
+
+
+class Lists(NamedTuple):
+    """Each list has the same room, and `ends` counts from the start of the first."""
+
+    ends: View
+    places: View
+    values: View
+
+
+def empty_lists(count: int, room: int, dtype: torch.dtype) -> Lists:
+    sizes = (count, torch.int64), (count * room + 1, torch.int32), (count * room + 1, dtype)
+    return Lists(*(Builder().empty([size], kind) for size, kind in sizes))
+
+
+def sweep_vectors(sources: int) -> int:
+    """How many vectors of a row to take at a time, if its list may point to so many rows."""
+    machine = target()
+    return max(8, min(machine.registers - 4, _CACHED_BYTES // (sources * machine.vector_bytes)))
+
+
+def skips_zeros(product: Product) -> bool:
+    b, vector_bytes = product.b, target().vector_bytes
+    is_plain = len(product.a.shape) == 3 and b.shape[0] == 1 and product.keep is None
+    return (
+        product.is_sparse
+        and is_plain
+        and product.addend in (None, product.out)
+        and b.shape[1] * 8 * vector_bytes <= _CACHED_BYTES
+        and b.shape[2] * b.dtype.itemsize >= _LEAST_VECTORS * vector_bytes
+        and b.shape[1] * b.strides[1] < 2**31
+    )
+
+
+def sparse_calls(product: Product, vectors: int) -> Iterator[Call]:
+    """For the first `vectors` of each row."""
+    out, a, b = product.out, product.a, product.b
+    (_, rows, depth), element, lanes = a.shape, TYPES[a.dtype], target().lanes(a.dtype)
+    lists, scale = empty_lists(rows, depth, a.dtype), [product.scale] if product.scale else []
+    sizes = rows, depth, *a.strides[1:], b.strides[1]
+    yield Call(_RowListKernel(element, bool(scale)), (a, *lists, *scale), sizes)
+    starts, sweeps = offsets((rows,), out.strides[1:2]), -(-vectors // sweep_vectors(depth))
+    width, wider = divmod(vectors, sweeps)
+    for first, count, own in ((0, wider, width + 1), (wider * (width + 1), sweeps - wider, width)):
+        if count:
+            within = tuple(range(0, own * lanes, lanes))
+            kernel = SparseKernel(element, lanes, within, within, product.addend is not None)
+            parts = (view.narrow(2, first * lanes, count * own * lanes) for view in (out, b))
+            yield Call(kernel, (*parts, starts, *lists), (rows, depth, count, own * lanes))
 
 
 def _at(f: Function, start: Register, element: str, number: Register | int) -> Register:
     return f.load(f.offset(start, element, number), element)
 
 
+class _Appender:
+    def __init__(self, f: Function) -> None:
+        self._f = f
+        self._ends, self._places, self._values = (f.address() for _ in range(3))
+
+    def end_of(self, number: Register) -> Register:
+        return self._f.offset(self._ends, "i64", number)
+
+    def __call__(self, value: Register, place: Register, end: Register) -> Register:
+        """It always writes, and moves on unless the value is 0, so there is no branch."""
+        f = self._f
+        f.store(f.offset(self._values, value.element, end), value)
+        f.store(f.offset(self._places, "i32", end), f.convert("trunc", place, "i32"))
+        return f.add(end, f.convert("zext", f.compare("une", value, 0), "i64"))
+
+
 @dataclass(frozen=True)
-class ListKernel:
+class _RowListKernel:
+    element: str
+    has_scale: bool
+
+    def code(self) -> str:
+        f = Function()
+        a, append = f.address(), _Appender(f)
+        scale = f.load(f.address(), "double") if self.has_scale else None
+        if scale is not None and self.element == "float":
+            scale = f.convert("fptrunc", scale, "float")
+        rows, depth, row_step, step, b_step = (f.argument() for _ in range(5))
+        with f.loop(0, rows) as row:
+            start = f.offset(a, self.element, f.mul(row.index, row_step))
+            with f.loop(0, depth, 1, [f.mul(row.index, depth)]) as entry:
+                value = _at(f, start, self.element, f.mul(entry.index, step))
+                value = value if scale is None else f.mul(value, scale)
+                entry.values = [append(value, f.mul(entry.index, b_step), *entry.values)]
+            f.store(append.end_of(row.index), *entry.values)
+        return f.code()
+
+
+@dataclass(frozen=True)
+class PoolListKernel:
     """From a gradient ``[windows, channels]``, and which of its `taps` each window's maximum was.
 
     `by_channel`: a list for each channel, which holds ``places[window, tap]``. Otherwise a list for
-    each (window, tap), which holds ``places[channel]``. Each list has room for all.
+    each (window, tap), which holds ``places[channel]``.
     """
 
     element: str
@@ -26,65 +125,68 @@ class ListKernel:
 
     def code(self) -> str:
         f = Function()
-        gradient, winners, places, counts, listed, values = (f.address() for _ in range(6))
-        windows, channels = f.argument(), f.argument()
+        gradient, winners, places = (f.address() for _ in range(3))
+        append, windows, channels = _Appender(f), f.argument(), f.argument()
 
-        def append(source: Register, place: Register, end: Register) -> Register:
-            """It always writes, and moves on unless the value is 0, so there is no branch."""
-            value = _at(f, gradient, self.element, source)
-            f.store(f.offset(values, self.element, end), value)
-            f.store(f.offset(listed, "i32", end), f.convert("trunc", place, "i32"))
-            return f.add(end, f.convert("zext", f.compare("une", value, 0), "i64"))
-
-        def tap(window: Register, source: Register) -> Register:
+        def visit(window: Register, channel: Register) -> None:
+            source = f.add(f.mul(window, channels), channel)
             winner = f.convert("zext", _at(f, winners, "i32", source), "i64")
-            return f.add(f.mul(window, self.taps), winner)
+            tap = f.add(f.mul(window, self.taps), winner)
+            number, place = (channel, tap) if self.by_channel else (tap, channel)
+            value, end = _at(f, gradient, self.element, source), append.end_of(number)
+            f.store(end, append(value, _at(f, places, "i64", place), f.load(end, "i64")))
 
+        count, room = (
+            (channels, windows) if self.by_channel else (f.mul(windows, self.taps), channels)
+        )
+        with f.loop(0, count) as row:
+            f.store(append.end_of(row.index), f.mul(row.index, room))
+        # In these orders, neighbours go to different lists, and so need not wait for each other.
         if self.by_channel:
-            with f.loop(0, channels) as channel:
-                with f.loop(0, windows, 1, [f.mul(channel.index, windows)]) as window:
-                    source = f.add(f.mul(window.index, channels), channel.index)
-                    place = _at(f, places, "i64", tap(window.index, source))
-                    window.values = [append(source, place, window.values[0])]
-                f.store(f.offset(counts, "i64", channel.index), window.values[0])
-            return f.code()
-        with f.loop(0, f.mul(windows, self.taps)) as row:
-            f.store(f.offset(counts, "i64", row.index), f.mul(row.index, channels))
-        with f.loop(0, channels) as channel, f.loop(0, windows) as window:
-            source = f.add(f.mul(window.index, channels), channel.index)
-            end = f.offset(counts, "i64", tap(window.index, source))
-            place = _at(f, places, "i64", channel.index)
-            f.store(end, append(source, place, f.load(end, "i64")))
+            with f.loop(0, windows) as window, f.loop(0, channels) as channel:
+                visit(window.index, channel.index)
+        else:
+            with f.loop(0, windows, 8) as block, f.loop(0, channels) as channel:
+                stop = f.least(f.add(block.index, 8), windows)
+                with f.loop(block.index, stop) as window:
+                    visit(window.index, channel.index)
         return f.code()
 
 
 @dataclass(frozen=True)
 class SparseKernel:
-    """out[rows[r] + ·] += Σ value · b[place + ·], over list r, for some vectors of each row."""
+    """out[starts[r] + ·] (+)= Σ value · b[place + ·], over list r, for some vectors of each row.
+
+    Each further sweep does the same a step further along the rows.
+    """
 
     element: str
     lanes: int
     out_vectors: tuple[int, ...]
     b_vectors: tuple[int, ...]
+    adds: bool = True
 
     def code(self) -> str:
         f, element, lanes = Function(), self.element, self.lanes
-        out, b, rows, counts, listed, values = (f.address() for _ in range(6))
-        lists, room = f.argument(), f.argument()
-        with f.loop(0, lists) as row:
-            start = f.offset(out, element, _at(f, rows, "i64", row.index))
-            places = [f.offset(start, element, n) for n in self.out_vectors]
-            sums = [Register("zeroinitializer", element, lanes)] * len(places)
-            end = _at(f, counts, "i64", row.index)
-            with f.loop(f.mul(row.index, room), end, 1, sums) as entry:
-                value = f.splat(_at(f, values, element, entry.index), lanes)
-                place = f.convert("zext", _at(f, listed, "i32", entry.index), "i64")
-                source = f.offset(b, element, place)
-                vectors = (
-                    f.load(f.offset(source, element, n), element, lanes) for n in self.b_vectors
-                )
-                pairs = zip(vectors, entry.values, strict=True)
-                entry.values = [f.add(f.mul(vector, value), total) for vector, total in pairs]
-            for place, total in zip(places, entry.values, strict=True):
-                f.store(place, f.add(f.load(place, element, lanes), total))
+        out, b, starts, ends, listed, values = (f.address() for _ in range(6))
+        lists, room, sweeps, step = (f.argument() for _ in range(4))
+        with f.loop(0, f.mul(sweeps, step), step) as sweep, f.loop(0, lists) as row:
+            begin, end = f.mul(row.index, room), _at(f, ends, "i64", row.index)
+            with f.only_if(f.compare("slt", begin, end)) if self.adds else nullcontext():
+                start = f.offset(out, element, f.add(_at(f, starts, "i64", row.index), sweep.index))
+                places = [f.offset(start, element, n) for n in self.out_vectors]
+                sums = [Register("zeroinitializer", element, lanes)] * len(places)
+                with f.loop(begin, end, 1, sums) as entry:
+                    value = f.splat(_at(f, values, element, entry.index), lanes)
+                    place = f.convert("zext", _at(f, listed, "i32", entry.index), "i64")
+                    source = f.offset(b, element, f.add(place, sweep.index))
+                    sources = (f.offset(source, element, n) for n in self.b_vectors)
+                    entry.values = [
+                        f.add(f.mul(f.load(each, element, lanes), value), total)
+                        for each, total in zip(sources, entry.values, strict=True)
+                    ]
+                for place, total in zip(places, entry.values, strict=True):
+                    f.store(
+                        place, f.add(f.load(place, element, lanes), total) if self.adds else total
+                    )
         return f.code()

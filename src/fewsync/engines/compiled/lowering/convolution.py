@@ -4,20 +4,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from fewsync.engines.compiled.expressions import Temporary, View, offsets
 from fewsync.engines.compiled.kernels.function import TYPES, target
-from fewsync.engines.compiled.kernels.sparse import ListKernel, SparseKernel
+from fewsync.engines.compiled.kernels.sparse import (
+    PoolListKernel,
+    SparseKernel,
+    empty_lists,
+    sweep_vectors,
+)
 from fewsync.engines.compiled.lowering.pooling import Convolved, Unpooled
 from fewsync.engines.compiled.lowering.products import product
 from fewsync.engines.compiled.lowering.rules import Lowering, rule
 from fewsync.engines.compiled.lowering.windows import Window, as_images
 from fewsync.engines.compiled.statements import Call
 from fewsync.engines.trace import NoShortcut
-
-_CACHED_BYTES = 32 << 10
-"""What one call of the sparse kernel may read, so that it stays in the first cache."""
 
 
 class _Convolution:
@@ -214,25 +215,23 @@ class _Sparse:
         sides = [(packed, filter_starts, in_filter), (image, starts, in_image)]
         (out, rows, out_vectors), (b, places, b_vectors) = sides if by_channel else sides[::-1]
         room = self._windows if by_channel else self._channels
-        counts = lowering.empty([rows.size], torch.int64)
-        listed, values = (lowering.empty([rows.size * room + 1], t) for t in (torch.int32, c.dtype))
-        most = target().registers - 4
-        if not by_channel:
-            most = max(8, min(most, _CACHED_BYTES // (room * lanes * c.dtype.itemsize)))
+        lists, most = (
+            empty_lists(rows.size, room, c.dtype),
+            sweep_vectors(1 if by_channel else room),
+        )
         chunk = -(-len(within) // -(-len(within) // most))
-        lists = counts, listed, values
         with lowering.repeat(c.count):
             operands = self.gradient.each(), self._winners.each(), places, *lists
             sizes = self._windows, self._channels
             lowering.statements.append(
-                Call(ListKernel(element, taps, by_channel), operands, sizes, lists)
+                Call(PoolListKernel(element, taps, by_channel), operands, sizes, lists)
             )
             for at in range(0, len(within), chunk):
                 ours, theirs = (vectors[at : at + chunk] for vectors in (out_vectors, b_vectors))
                 kernel = SparseKernel(element, lanes, _from_first(ours), _from_first(theirs))
                 pair = _skipped(out, ours[0]), _skipped(b, theirs[0])
                 lowering.statements.append(
-                    Call(kernel, (*pair, rows, *lists), (rows.size, room), [out])
+                    Call(kernel, (*pair, rows, *lists), (rows.size, room, 1, 1), [out])
                 )
 
 

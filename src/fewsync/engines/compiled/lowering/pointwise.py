@@ -208,7 +208,7 @@ def _relu(lowering: Lowering, out: View, x: View) -> None:
 def _threshold_backward(lowering: Lowering, out: View, grad: View, x: View, threshold: Any) -> None:
     threshold = number(threshold, x.dtype)
     if not threshold_gradient(lowering, out, grad, x, threshold):
-        lowering.assign(out, where(x <= threshold, 0, grad))
+        lowering.sparse.add(lowering.assign(out, where(x <= threshold, 0, grad)).memory)
 
 
 @rule("clone", "_to_copy")

@@ -12,7 +12,7 @@ def product(lowering: Lowering, out: View, a: View, b: View, addend: View | None
     if not out.dtype.is_floating_point:
         raise NoShortcut("integers")
     lowering.wrote(out)
-    lowering.statements.append(Product(out, a, b, addend))
+    lowering.statements.append(Product(out, a, b, addend, is_sparse=a.memory in lowering.sparse))
 
 
 def _runs(view: View, axis: int) -> bool:
@@ -24,21 +24,21 @@ def _stepping(view: View, columns: int) -> View:
     return view.strided(view.shape, (*view.strides[:2], columns)) if view.shape[2] == 1 else view
 
 
-def _matmul(lowering: Lowering, out: View, a: View, b: View, addend: View | None = None) -> None:
+def matmul(lowering: Lowering, out: View, a: View, b: View, addend: View | None = None) -> None:
     """Of stacks of matrices."""
     (_, rows, depth), columns = a.shape, b.shape[2]
     if not (out.size and depth):
         lowering.assign(out, addend or 0)
         return
     if not _runs(out, 2) or out.overlaps(a) or out.overlaps(b):
-        _matmul(lowering, whole := lowering.empty(out.shape, out.dtype), a, b, addend)
+        matmul(lowering, whole := lowering.empty(out.shape, out.dtype), a, b, addend)
         lowering.assign(out, whole)
         return
     if addend is not None and not _runs(addend := addend.expand(out.shape), 2):
         addend = lowering.assign(out, addend)
     # Dot products end with a sum across lanes, and packing `b` pays only over many rows.
     takes_dots = _runs(a, 2) and _runs(b, 1) and (columns == 1 or b.strides[2] != 1)
-    if takes_dots and (columns == 1 or rows < (128 if depth >= 256 else 32)):
+    if takes_dots and (columns == 1 or rows < min(128, depth // 3)):
         b = _stepping(b, 0)
     else:
         b = _stepping(b if _runs(b, 2) else lowering.contiguous(b), 1)
@@ -47,9 +47,9 @@ def _matmul(lowering: Lowering, out: View, a: View, b: View, addend: View | None
 
 def _added(lowering: Lowering, out: View, a: View, b: View, x: View, beta: Any, alpha: Any) -> None:
     if beta == 1 and alpha == 1:
-        _matmul(lowering, out, a, b, x)
+        matmul(lowering, out, a, b, x)
         return
-    _matmul(lowering, whole := lowering.empty(out.shape, out.dtype), a, b)
+    matmul(lowering, whole := lowering.empty(out.shape, out.dtype), a, b)
     scaled = whole * number(alpha, out.dtype)
     lowering.assign(out, scaled if beta == 0 else scaled + x * number(beta, out.dtype))
 
@@ -60,7 +60,7 @@ def _stack(view: View) -> View:
 
 @rule("mm", "bmm")
 def _mm(lowering: Lowering, out: View, x: View, mat2: View) -> None:
-    _matmul(lowering, _stack(out), _stack(x), _stack(mat2))
+    matmul(lowering, _stack(out), _stack(x), _stack(mat2))
 
 
 @rule("addmm")

@@ -88,6 +88,8 @@ class Lowering(Builder):
     ) -> None:
         super().__init__()
         self._sizes, self._places, self._numbers = sizes, places, numbers
+        self.sparse: set[Hashable] = set()
+        """Memory that is likely to be half zeros. It is only a hint."""
         self._writes: Counter[Hashable] = Counter()
         self._facts: dict[tuple[View, type], tuple[Any, list[tuple[Hashable, int]]]] = {}
 

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
 
 from fewsync.algorithms.interface import Round
 from fewsync.core.seeding import GeneratorStates
@@ -11,7 +10,7 @@ from fewsync.engines.batch import CPU
 from fewsync.engines.compiled.code import Code
 from fewsync.engines.compiled.feed import Feed
 from fewsync.engines.compiled.graphs import KernelGraphs
-from fewsync.engines.compiled.hooks import ANY_NUMBER, Hooks, NoReport, Structure
+from fewsync.engines.compiled.hooks import Hooks, NoReport, Structure, any_round
 from fewsync.engines.compiled.jit import check_compiler
 from fewsync.engines.compiled.program import Machine
 from fewsync.engines.compiled.roster import Member, Roster
@@ -104,9 +103,7 @@ class CompiledEngine(Engine):
         # Only the library's own code is known to have no state that could change meanwhile.
         if self._may_last and self._reports:
             try:
-                return Hooks(self, broadcast, replace(round, number=ANY_NUMBER), *given)
-            except NoReport:
-                raise
+                return Hooks(self, broadcast, any_round(round), *given)
             except NoShortcut:
                 self._may_last = False
         return Hooks(self, broadcast, round, *given)

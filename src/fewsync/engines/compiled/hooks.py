@@ -6,7 +6,7 @@ never stale. Mostly only its numbers have changed, and the code is found again b
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -35,8 +35,10 @@ class _Untouchable:
     __eq__ = __ne__ = __hash__ = __bool__ = None  # type: ignore[assignment]
 
 
-ANY_NUMBER: Any = _Untouchable()
-"""As a round's number: a trace that succeeds with it holds for every round."""
+def any_round(round: Round) -> Round:
+    """A trace that succeeds with this holds for every round's number and rate."""
+    number: Any = _Untouchable()
+    return replace(round, number=number, lr=torch.tensor(round.lr, dtype=torch.float64))
 
 
 class NoReport(NoShortcut):
@@ -81,11 +83,12 @@ class _NotedGradient(Gradient):
         return self.g
 
     def descend(self, y: Tensor, lr: Rate, weight_decay: Rate) -> None:
-        if y is not self._y or isinstance(lr, Tensor) or isinstance(weight_decay, Tensor):
+        is_scalar = not isinstance(lr, Tensor) or (not lr.dim() and lr.dtype == torch.float64)
+        if y is not self._y or not is_scalar or isinstance(weight_decay, Tensor):
             super().descend(y, lr, weight_decay)
         else:
-            keep = float(1 - lr * weight_decay) if weight_decay else None
-            self._note(DESCENT, y, y, -float(lr), keep)
+            keep = 1.0 - lr * weight_decay if weight_decay else None
+            self._note(DESCENT, y, y, lr * -1.0, keep)
 
     def _note(self, what: str, at: Tensor, result: Tensor, *arguments: object) -> None:
         buffers, loss = tuple(self._buffers.values()), None if self.calls else self._loss
@@ -136,8 +139,8 @@ class Hooks:
 
     def move_on(self, broadcast: Broadcast, round: Round) -> bool:
         """Read `broadcast` from now on, if the trace holds for that round. Returns whether."""
-        rates = [(each.lr, each.weight_decay, each.staleness) for each in (self.round, round)]
-        if self.round.number is not ANY_NUMBER or rates[0] != rates[1]:
+        rate, others = self.round.lr, [(r.weight_decay, r.staleness) for r in (self.round, round)]
+        if not isinstance(self.round.number, _Untouchable) or others[0] != others[1]:
             return False
         (old, before), (new, now) = _blocks(self.broadcast), _blocks(broadcast)
         if before != now:
@@ -145,6 +148,7 @@ class Hooks:
         successors = dict(zip(old, new.values(), strict=True))
         self.constants = {n: successors.get(_address(v), v) for n, v in self.constants.items()}
         self.broadcast = broadcast
+        cast(Tensor, rate).fill_(round.lr)
         return True
 
     def _trace(self, first: State, remembered: State, separate: set[str], reports: bool) -> bool:

@@ -150,24 +150,28 @@ class Method:
     baseline: str = BASELINE
     """Its loss is measured against this method's, and its rate begins at this one's best."""
     tuned_as: str | None = None
-    """A method with the same arithmetic, whose settings it takes."""
+    """A method whose settings it takes, with no trials of its own."""
 
 
 sparse = partial(local, "sparseloco", 8, density=88 / 4096)
+retaining = partial(sparse, error_decay=1.0)
 adam = partial(local, bias_correction=True)
-RETAINING = {"server_lr": 1.0, "retain": 0.5}
 
 METHODS = {
     BASELINE: Method(data_parallel),
-    "SparseLoCo, retain": Method(partial(sparse, error_decay=1.0), RETAINING),
+    "SparseLoCo, retain": Method(retaining, {"server_lr": 1.0, "retain": 0.5}),
     "SparseLoCo": Method(sparse, {"server_lr": 1.0, "error_decay": 0.95}),
     "DiLoCo, every 32": Method(partial(local, "diloco", 32), {"server_lr": 1.0, "momentum": 0.5}),
     "Local Adam, int8, every 24": Method(
         partial(adam, "local-adam", 24, compression="int8"), {"server_lr": 1.0}
     ),
-    MUON_BASELINE: Method(partial(data_parallel, inner=MuonWithAdamW), baseline=MUON_BASELINE),
+    MUON_BASELINE: Method(
+        partial(data_parallel, inner=MuonWithAdamW), baseline=MUON_BASELINE, tuned_as=BASELINE
+    ),
     "SparseLoCo, retain, Muon": Method(
-        partial(sparse, error_decay=1.0, inner=MuonWithAdamW), RETAINING, MUON_BASELINE
+        partial(retaining, inner=MuonWithAdamW),
+        baseline=MUON_BASELINE,
+        tuned_as="SparseLoCo, retain",
     ),
     "post-local SGD, every 32": Method(post_local_sgd),
     "torchft's DiLoCo, every 32": Method(torchft_diloco, tuned_as="DiLoCo, every 32"),

@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_left
 from functools import lru_cache
+from typing import Any
 
 from fewsync.core.errors import InputError
 
@@ -16,7 +17,8 @@ class Accountant:
 
     def __init__(self, rate: float, multiplier: float, delta: float) -> None:
         self._delta, self._known = delta, {0: 0.0}
-        self._round = None
+        self._round: Any = None
+        self._knots: dict[int, tuple[Any, float]] = {}
         if multiplier < _MULTIPLIERS[0]:  # Its ε would be in the thousands.
             return
         try:
@@ -48,13 +50,25 @@ class Accountant:
         """`epsilon`, interpolated in logarithms, as it takes far longer than a small round."""
         above = bisect_left(_KNOTS, rounds)
         knots = _KNOTS[max(0, above - 2) : above + 2]
-        if rounds in knots or not all(0 < self.epsilon(knot) < math.inf for knot in knots):
+        values = [self._at_knot(knot) for knot in knots] if self._round else [math.inf]
+        if not all(0 < value < math.inf for value in values):
             return self.epsilon(rounds)
         shares = (
             math.prod(math.log(rounds / k) / math.log(knot / k) for k in knots if k != knot)
             for knot in knots
         )
-        return math.prod(self.epsilon(k) ** share for k, share in zip(knots, shares, strict=True))
+        return math.prod(map(math.pow, values, shares))
+
+    def _at_knot(self, knot: int) -> float:
+        if knot not in self._knots:
+            composed = self._round
+            if knot > 1:  # From two earlier ones, which is several times quicker than afresh.
+                halves = knot // 2, knot - knot // 2
+                for half in halves:
+                    self._at_knot(half)
+                composed = self._knots[halves[0]][0].compose(self._knots[halves[1]][0])
+            self._knots[knot] = composed, float(composed.get_epsilon_for_delta(self._delta))
+        return self._knots[knot][1]
 
 
 accountant = lru_cache(maxsize=4)(Accountant)

@@ -142,6 +142,7 @@ CASES = {
     "stacks of products": (lambda a, b: a @ b.mT, CUBE, CUBE),
     "the zeros of a ReLU": (lambda x, w: F.linear(x, w).relu(), (3, 1003), (9, 1003)),
     "transposes": (lambda x: x.permute(2, 0, 1).contiguous(), (3, 9, 19)),
+    "large products": (lambda x, w, b: F.linear(x, w, b) / 9, (130, 150), (140, 150), (140,)),
     "vectors": (lambda a, b: a @ b + b @ b, ROWS, (19,)),
     "a weight used twice": (lambda x, w: (x @ w).tanh() @ w, (3, 4), (4, 4)),
     "a gradient that is shared": (lambda a, b, c: (a + b) @ c, (3, 4), (3, 4), (4, 2)),

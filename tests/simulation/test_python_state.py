@@ -1,7 +1,10 @@
 """Losses, hooks and callbacks that reach a model, or change what its code reads."""
 
 import itertools
+import math
+import os
 import threading
+import time
 
 import pytest
 import torch
@@ -9,6 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fewsync
+from fewsync.engines.python_state import PythonState
 from tests.support import ENGINES, assert_same_model, flat, make_clients, make_mlp, plain_fedavg
 
 every_engine = pytest.mark.parametrize("engine", ENGINES)
@@ -91,6 +95,39 @@ def test_a_value_that_a_callback_anneals(place, engine):
     result = run(model, callbacks=[anneal], engine=engine)
     torch.testing.assert_close(flat(result.model), flat(expected))
     assert result.engine == engine
+
+
+SETTINGS = {"scale": 1.0}
+
+
+def _imports():
+    from os import environ
+
+    return float(environ["SCALE"])
+
+
+class _Slotted:
+    __slots__ = ("scale",)
+
+
+@pytest.mark.parametrize(
+    ("read", "is_closed"),
+    [
+        (lambda: max(SETTINGS["scale"], math.pi, torch.pi), True),
+        (lambda: float(os.environ["SCALE"]), False),
+        (lambda: globals()["SETTINGS"]["scale"], False),
+        (_imports, False),
+        (time.time, False),
+        (itertools.count().__next__, False),
+        (lambda held=_Slotted(): held.scale, False),  # noqa: B008
+        (lambda held=threading.local(): held.scale, False),  # noqa: B008
+        (lambda held=[1.0] * 2000: held[-1], False),
+    ],
+)
+def test_a_graph_goes_unchecked_only_if_the_model_can_read_nothing_else(read, is_closed):
+    model = Scaled(read)
+    del model.lock
+    assert PythonState(vars(model), Scaled.forward).is_closed == is_closed
 
 
 @every_engine

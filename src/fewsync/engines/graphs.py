@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fewsync.core.state import State
 from fewsync.engines.batch import Batch
@@ -84,8 +85,12 @@ class Graphs:
             return graph
 
     def are_current(self) -> bool:
-        """Whether one more pass in Python runs just what its graph does. Between rounds only."""
-        if self.replica.python_state.is_stock or self._witness is None:
+        """Whether one more pass in Python runs just what its graph does. Between rounds only.
+
+        There is no need of one where a change would show in a `PythonState`.
+        """
+        state = self.replica.python_state
+        if state.is_stock or state.is_closed or self._witness is None:
             return True
         return self._trace(self._witness).is_same_as(self._graphs[self._witness.form])
 
@@ -114,7 +119,8 @@ class Graphs:
             return ones
 
         try:
-            with recorder.recording():
+            # Fused attention has neither a kernel of ours, nor a form for a stack.
+            with sdpa_kernel(SDPBackend.MATH), recorder.recording():
                 loss = replica.backward(batch, around(Dropout(mask)))
                 for name, buffer in replica.module.named_buffers():
                     if buffer.shape != held[name].shape or buffer.dtype != held[name].dtype:

@@ -8,12 +8,23 @@ import dis
 import random
 import sys
 import sysconfig
+import weakref
+from abc import ABCMeta
 from collections import OrderedDict, deque
 from collections.abc import Container, Iterable
 from functools import cache, partial
 from itertools import islice
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    GenericAlias,
+    GetSetDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
@@ -22,6 +33,11 @@ from torch import Tensor, nn
 
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
 _COLLECTIONS = frozenset({dict, OrderedDict, list, tuple, set})
+_PURE_BUILTINS = {
+    *("abs", "all", "any", "bool", "dict", "enumerate", "float", "int", "isinstance", "len"),
+    *("list", "map", "max", "min", "range", "reversed", "slice", "sorted", "str", "sum", "super"),
+    *("tuple", "zip", "AssertionError", "NotImplementedError", "TypeError", "ValueError"),
+}
 _MOST_ITEMS = 1000
 """Of a longer collection, which is likely to be data, the rest counts by its length alone."""
 _MOST_OBJECTS = 200_000
@@ -44,6 +60,8 @@ class PythonState:
         """All that was reached, by `id`, which holding on to it keeps unique."""
         self.is_stock = True
         """Whether all the code is torch's or fewsync's, which has no state out of reach."""
+        self.is_closed = True
+        """Whether the user's code, if any, can read nothing but what the snapshot holds."""
         self._values: list[Any] = []
         waiting = list(roots)
         while waiting and len(self.objects) < _MOST_OBJECTS:
@@ -59,6 +77,7 @@ class PythonState:
                     self.objects[id(item)] = item
                     if id(item) not in stop_at:
                         waiting += self._parts(item)
+        self.is_closed &= not waiting
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, PythonState) and self._values == other._values
@@ -72,7 +91,12 @@ class PythonState:
             self._values += [(name, b is None) for name, b in item._buffers.items()]
             return type(item), *(value for name, value in vars(item).items() if name != "_buffers")
         if isinstance(item, dict | list | tuple | set | frozenset | deque):
+            self.is_closed &= len(item) <= _MOST_ITEMS and (
+                type(item) in _COLLECTIONS or isinstance(item, tuple)
+            )
             values = item.values() if isinstance(item, dict) else item
+            if isinstance(item, dict):
+                self._values.append(hash(tuple(islice(item, _MOST_ITEMS))))
             return len(item), *islice(values, _MOST_ITEMS)
         if isinstance(item, MethodType):
             return item.__self__, item.__func__
@@ -80,16 +104,20 @@ class PythonState:
             return item.func, item.args, item.keywords
         if isinstance(item, staticmethod | classmethod):
             return (item.__func__,)
+        if type(item) is weakref.ref and isinstance(target := item(), Tensor):  # as an RNN has
+            return (target,)
         if isinstance(item, property):
             return (item.fget,)
         if isinstance(item, FunctionType | type):
-            self.is_stock &= _is_stock(item.__module__)
+            self.is_stock &= (is_stock := _is_stock(item.__module__))
+            self.is_closed &= is_stock or _is_closed(item)
             if not self._with_code:
                 return ()
             return _class_parts(item) if isinstance(item, type) else _function_parts(item)
         return self._object_parts(item)
 
     def _object_parts(self, item: Any) -> Iterable[Any]:
+        self.is_closed &= _is_transparent(item)
         if isinstance(item, np.ndarray | np.generic):
             return (item.tobytes() if item.size <= _MOST_ITEMS else None,)
         if isinstance(item, np.random.Generator):
@@ -108,6 +136,29 @@ class PythonState:
 
 def _is_stock(module: str | None) -> bool:
     return str(module).partition(".")[0] in ("torch", "fewsync", "builtins")
+
+
+def _is_transparent(item: Any) -> bool:
+    if isinstance(item, ModuleType):
+        return item.__name__.partition(".")[0] in ("torch", "math")
+    if isinstance(item, BuiltinFunctionType):
+        return str(item.__module__).partition(".")[0] in ("torch", "math")
+    # The class of a user's object is looked at in its turn.
+    is_known = isinstance(item, SimpleNamespace | GetSetDescriptorType | GenericAlias)
+    return is_known or _is_users(type(item).__module__)
+
+
+def _is_closed(code: FunctionType | type) -> bool:
+    """Whether its own parts, once listed, are all that it can read."""
+    if isinstance(code, type):
+        has_hidden_state = hasattr(code, "__slots__") or type(code) not in (type, ABCMeta)
+        is_wrapped = code.__mro__[-2].__module__ == "builtins"
+        return _is_users(code.__module__) and not (has_hidden_state or is_wrapped)
+    if code.__code__.co_filename.startswith(_LIBRARIES):
+        return False
+    names, known = _names_in(code.__code__)[0], code.__globals__
+    modules = (known[name] for name in names if isinstance(known.get(name), ModuleType))
+    return {*names} - known.keys() <= _PURE_BUILTINS and all(map(_is_transparent, modules))
 
 
 @cache
@@ -143,7 +194,9 @@ def _function_parts(function: FunctionType) -> Iterable[Any]:
 @cache
 def _names_in(code: CodeType) -> tuple[list[str], list[str]]:
     """The globals that `code` uses, and all of its names, attributes among them."""
-    global_names = [i.argval for i in dis.get_instructions(code) if i.opname.endswith("_GLOBAL")]
+    instructions = list(dis.get_instructions(code))
+    global_names = [i.argval for i in instructions if i.opname.endswith("_GLOBAL")]
+    global_names += ["__import__" for i in instructions if i.opname == "IMPORT_NAME"]
     names = list(code.co_names)
     for inner in code.co_consts:
         if isinstance(inner, CodeType):

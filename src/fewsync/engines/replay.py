@@ -1,6 +1,5 @@
 """A graph run on a stack of clients, each with its own weights, under `torch.vmap`."""
 
-import warnings
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -17,6 +16,12 @@ def _embedding(weight: Tensor, indices: Tensor, *_: Any) -> Tensor:
     return weight.index_select(0, indices.flatten()).reshape(*indices.shape, weight.shape[1])
 
 
+def _is_batchable(target: Any) -> bool:
+    """For any other, vmap would loop over the stack, with a warning at every call."""
+    keys = "FuncTorchBatched", "FuncTorchBatchedDecomposition", "CompositeImplicitAutograd"
+    return any(torch._C._dispatch_has_kernel_for_dispatch_key(target.name(), key) for key in keys)
+
+
 def _decoded(tensors: dict[Value, Tensor], numbers: list[float], item: Any) -> Any:
     if type(item) is Value:
         return tensors[item]
@@ -28,12 +33,15 @@ def _decoded(tensors: dict[Value, Tensor], numbers: list[float], item: Any) -> A
 class Replay:
     def __init__(self, graph: Graph) -> None:
         self._graph, self._operations = graph, []
+        torch.vmap(torch.neg)(torch.zeros(1))  # Its first use registers some of its rules.
         operations = graph.trace.operations
         changed = {value.memory for operation in operations for value in operation.written}
         for operation in operations:
             target = operation.target
             if "as_strided" in str(target):
                 raise NoShortcut(f"{target} depends on a layout, which a stack does not keep")
+            if operation.operands and not _is_batchable(target):
+                raise NoShortcut(f"{target} has no form for a stack")
             is_reshape = target in (aten.view.default, aten._unsafe_view.default)
             if is_reshape and operation.args[0].memory not in changed:
                 target = torch.reshape
@@ -44,9 +52,7 @@ class Replay:
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """From stacked parameters, buffers, batch and masks: the losses, then the gradients."""
         try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("error", "There is a performance drop")
-                outputs: list[Tensor] = torch.vmap(self._run)(*inputs)
+            outputs: list[Tensor] = torch.vmap(self._run)(*inputs)
         except KeyError as error:
             raise NoShortcut("the model holds a view of a parameter or a buffer") from error
         except Exception as error:  # The loop engine will report it, if it is the model's.

@@ -125,6 +125,7 @@ _RESHAPES_IN_PLACE = {
     aten.unsqueeze_.default: aten.unsqueeze.default,
     aten.transpose_.default: aten.transpose.int,
     aten.t_.default: aten.t.default,
+    aten.as_strided_.default: aten.as_strided.default,
 }
 # Their floats choose a formula.
 _LITERAL = {aten.pow.Tensor_Scalar, aten.pow_.Scalar, aten.linalg_vector_norm.default}

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from fewsync.engines.batch import CPU, Batch
@@ -52,7 +51,7 @@ def _embedding_bag(
 
 @contextmanager
 def plain_forms(within: Context) -> Iterator[None]:
-    with within, sdpa_kernel(SDPBackend.MATH), _PlainForms():
+    with within, _PlainForms():
         yield
 
 

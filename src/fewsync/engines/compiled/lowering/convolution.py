@@ -1,6 +1,7 @@
 """Convolutions as products over patches, channels last and an image at a time."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,11 @@ from fewsync.engines.compiled.lowering.rules import Lowering, rule
 from fewsync.engines.compiled.lowering.windows import Window, as_images
 from fewsync.engines.compiled.statements import Call
 from fewsync.engines.trace import NoShortcut
+
+
+def _in_rows(patches: View) -> View:
+    *outer, columns, channels = patches.shape
+    return patches.strided([*outer, 1, columns * channels], [*patches.strides[:-2], 0, 1])
 
 
 class _Convolution:
@@ -59,10 +65,7 @@ class _Convolution:
     def patches(self, image: View) -> View:
         """``[groups, *places, rows, runs, run]``"""
         patches = self.by_group(self.window.patches(image))
-        if not self.has_rows:
-            return patches
-        *outer, columns, channels = patches.shape
-        return patches.strided([*outer, 1, columns * channels], [*patches.strides[:-2], 0, 1])
+        return _in_rows(patches) if self.has_rows else patches
 
     def filters_by_group(self, filters: View) -> View:
         return filters.split(0, self.groups, filters.shape[0] // self.groups)
@@ -129,7 +132,9 @@ def _backward(
     of_images, of_filters, of_bias = (
         o if on else None for o, on in zip(out, output_mask, strict=True)
     )
-    if of_images:
+    if of_images and isinstance(way, _Dense) and way.is_reversible:
+        way.reverse_into(as_images(of_images))
+    elif of_images:
         images, shape = as_images(of_images), c.window.padded_shape(c.images)
         is_fit = images.shape == shape and images.is_contiguous
         is_fit &= isinstance(images.memory, Temporary)
@@ -149,7 +154,30 @@ def _backward(
 
 class _Dense:
     def __init__(self, c: _Convolution, gradient: View) -> None:
-        self.c, self.gradient = c, gradient
+        self.c, self.gradient, window = c, gradient, c.window
+        self._margins = (
+            window.size[0] - 1 - window.padding[0],
+            window.size[1] - 1 - window.padding[1],
+        )
+        is_plain = window.stride == window.dilation == (1, 1) and c.groups == 1
+        self.is_reversible = is_plain and min(self._margins) >= 0
+
+    def reverse_into(self, images: View) -> None:
+        """The images' gradient is then a convolution too, with the filters turned round."""
+        c, lowering, (_, rows, columns, channels) = self.c, self.c.lowering, images.shape
+        window = replace(c.window, padding=self._margins, places=(rows, columns))
+        turned = lowering.empty([*window.size, c.filters.shape[0], channels], c.dtype)
+        filters = lowering.contiguous(c.filters)
+        for (row, column), opposite in zip(window.taps, reversed(window.taps), strict=True):
+            tap = filters.select(1, opposite[0]).select(1, opposite[1])
+            lowering.assign(turned.select(0, row).select(0, column), tap)
+        patches = _in_rows(window.patches(window.padded(lowering, self.gradient, 0).each()))
+        whole = images if images.is_contiguous else lowering.empty(images.shape, c.dtype)
+        with lowering.repeat(c.count):
+            packed = turned.reshape(1, turned.size // channels, channels)
+            product(lowering, whole.each().unsqueeze(0), patches.unsqueeze(0), packed)
+        if whole is not images:
+            lowering.assign(images, whole)
 
     def add_to_images(self, padded: View) -> None:
         c, lowering = self.c, self.c.lowering

@@ -204,7 +204,14 @@ CASES = {
         lambda x: F.avg_pool2d(x, 3, 2, 1, True, False) + F.avg_pool2d(x, 3, 2, 1, True),
         (2, 3, 8, 7),
     ),
-    "adaptive pooling": (lambda x: F.adaptive_avg_pool2d(x, 1), (2, 3, 4, 4)),
+    "adaptive pooling": (
+        lambda x: (
+            F.adaptive_avg_pool2d(x, 1)
+            + F.adaptive_avg_pool2d(x, (2, 1))
+            + F.adaptive_max_pool2d(x, 2)
+        ),
+        (2, 3, 4, 6),
+    ),
     "sequences": (
         lambda x, w, b: F.max_pool1d(F.conv1d(x, w, b, 2, 1).relu(), 2),
         *((2, 3, 11), (4, 3, 3), (4,)),

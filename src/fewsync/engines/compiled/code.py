@@ -15,8 +15,9 @@ from fewsync.engines.compiled.gradient import Call, Frozen, Pass, descent, gradi
 from fewsync.engines.compiled.hooks import DESCENT, GRADIENT, NoReport, Structure
 from fewsync.engines.compiled.lowering import Lowering, Place
 from fewsync.engines.compiled.program import Machine, Program, Slots
+from fewsync.engines.compiled.statements import Statement
 from fewsync.engines.graphs import Graph
-from fewsync.engines.trace import NoShortcut, Operation
+from fewsync.engines.trace import NoShortcut, Operation, first_line
 
 NUMBERS = "numbers"
 
@@ -39,6 +40,15 @@ def held_blocks(structure: Structure) -> set[int]:
 @lru_cache(maxsize=1024)
 def _program(structure: Structure, part: str, graph: Pass | None = None) -> Program:
     """Runs of one model, as in a comparison, share them."""
+    try:
+        return Program(_lowered(structure, part, graph))
+    except NoShortcut:
+        raise
+    except Exception as error:  # A gap in the compiler is no reason to stop a run.
+        raise NoShortcut(f"the compiler fails on it ({first_line(error)})") from error
+
+
+def _lowered(structure: Structure, part: str, graph: Pass | None) -> list[Statement]:
     places = {memory: Place(name) for memory, name in structure.outside}
     places |= {memory: Place(Held(memory)) for memory in held_blocks(structure)}
     numbers = [dense(NUMBERS, (), torch.float64, at) for at in range(structure.numbers)]
@@ -56,7 +66,7 @@ def _program(structure: Structure, part: str, graph: Pass | None = None) -> Prog
         lowering.statements += passed(graph, call, *others)
         for value in operation.written:
             lowering.wrote(lowering.view(value))
-    return Program(lowering.statements)
+    return lowering.statements
 
 
 class Code:

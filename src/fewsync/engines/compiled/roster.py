@@ -111,7 +111,9 @@ class Roster:
         """The columns of each client's row."""
         places = self._outcomes.ctypes.data + 8 * np.arange(self._outcomes.size)
         places, like = places.reshape(self._outcomes.shape), self._hooks.kept
-        self._kept = [{n: torch.empty_like(like[n], device=CPU) for n in like} for _ in self._tasks]
+        self._kept = [
+            {n: torch.empty(x.shape, dtype=x.dtype) for n, x in like.items()} for _ in self._tasks
+        ]
         if not (like or self._memories[0]):
             return places
         tensors = (

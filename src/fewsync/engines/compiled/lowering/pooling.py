@@ -137,19 +137,11 @@ def _unpool(lowering: Lowering, out: View, maxima: Maxima, value: Expression) ->
     lowering.remember(out, Unpooled(maxima, gradient))
 
 
-@rule("max_pool2d_with_indices_backward")
+@rule("max_pool2d_with_indices_backward", "adaptive_max_pool2d_backward")
 def _max_pool_backward(
-    lowering: Lowering,
-    out: View,
-    grad: View,
-    x: View,
-    kernel_size: Any,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    ceil_mode: bool,
-    indices: View,
+    lowering: Lowering, out: View, grad: View, x: View, indices: View, **window: Any
 ) -> None:
+    """The window is the one that made `indices`."""
     if (maxima := lowering.recall(indices, Maxima)) is None:
         raise NoShortcut("indices from elsewhere")
     _unpool(lowering, out, maxima, _planes(grad))
@@ -223,3 +215,27 @@ def _average_pool_backward(
     window = _window(gradient, kernel_size, stride, padding, [1])
     divisor = _divisor(lowering, window, images, count_include_pad, divisor_override)
     _spread(lowering, images, window, [lowering.new(gradient / divisor)] * len(window.taps))
+
+
+def _even_window(images: View, result: View) -> list[int]:
+    sides = list(zip(images.shape[-2:], result.shape[-2:], strict=True))
+    if any(not places or length % places for length, places in sides):
+        raise NoShortcut("windows of unequal sizes")
+    return [length // places for length, places in sides]
+
+
+@rule("_adaptive_avg_pool2d")
+def _adaptive_average(lowering: Lowering, out: View, x: View, output_size: Any) -> None:
+    _average_pool(lowering, out, x, _even_window(x, out), [], [0], False, True, None)
+
+
+@rule("_adaptive_avg_pool2d_backward")
+def _adaptive_average_backward(lowering: Lowering, out: View, grad: View, x: View) -> None:
+    _average_pool_backward(
+        lowering, out, grad, x, _even_window(x, grad), [], [0], False, True, None
+    )
+
+
+@rule("adaptive_max_pool2d")
+def _adaptive_max(lowering: Lowering, out: tuple[View, View], x: View, output_size: Any) -> None:
+    _max_pool(lowering, out, x, _even_window(x, out[0]), [], [0], [1], False)

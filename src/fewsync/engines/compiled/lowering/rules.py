@@ -65,8 +65,12 @@ def _rule_for(target: Any) -> Callable[..., object] | None:
 
 @cache
 def _is_view(target: Any) -> bool:
+    """A composite, such as `reshape`, may be marked as one and yet copy."""
+    if target.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
+        return False
     unmarked = aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes
-    return (target.is_view and target is not aten.view.dtype) or target.overloadpacket in unmarked
+    reinterprets = target in (aten.view.dtype, aten._neg_view.default)
+    return (target.is_view and not reinterprets) or target.overloadpacket in unmarked
 
 
 def has_rule(target: Any) -> bool:

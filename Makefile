@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark gpu
 
 demo: .venv/.package
 	$(BIN)/fewsync compare demo
@@ -19,6 +19,12 @@ lint: .venv/.development
 
 benchmark: .venv/.development
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+gpu: .venv/.development
+	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch finds no GPU.')"
+	$(BIN)/pytest -q tests/test_cuda.py
+	$(BIN)/python -m benchmarks.speed --device cuda --contenders plain fewsync \
+		--workloads many-small paper-resnet18 --out runs/gpu
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

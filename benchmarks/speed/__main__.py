@@ -11,7 +11,7 @@ from benchmarks.speed.compare import compare
 from benchmarks.speed.contenders import TITLES, line_up
 from benchmarks.speed.results import Comparison
 from benchmarks.speed.runners.job import Job
-from benchmarks.speed.workloads import WORKLOADS
+from benchmarks.speed.workloads import ON_A_CPU, WORKLOADS
 
 USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 
@@ -19,7 +19,13 @@ USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
     add = parser.add_argument
-    add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="default: all")
+    add(
+        "--workloads",
+        nargs="+",
+        choices=WORKLOADS,
+        default=ON_A_CPU,
+        help="default: all that a CPU can do",
+    )
     add("--contenders", nargs="+", choices=TITLES, default=list(TITLES), help="default: all")
     add("--all-variants", action="store_true", help="run each peer at all of its settings")
     add("--engines", action="store_true", help="also run fewsync with each engine forced")

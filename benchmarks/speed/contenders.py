@@ -35,6 +35,7 @@ BEST_VARIANTS = {
     "femnist-cnn": _LARGE_MODEL | {"fedjax": ("pmap",)},
     "shakespeare-lstm": _LARGE_MODEL | {"fedjax": ("pmap",)},
     "resnet18": _LARGE_MODEL | {"fedjax": ()},
+    "paper-resnet18": _LARGE_MODEL | {"fedjax": ()},
 }
 TOO_SLOW = "left out, as it takes two to three times as long; `--all-variants` runs it"
 

@@ -68,6 +68,18 @@ _MANY_SMALL = Workload(
     rounds=40,
 )
 
+_PAPER_CNN = Workload(
+    name="paper-cnn",
+    dataset="faint-blocks",
+    model="paper-cnn",
+    clients=100,
+    mean_size=500,
+    cohort=5,
+    epochs=5,
+    batch_size=50,
+    rounds=3,
+)
+
 _OWN_MODULE = Workload(
     name="own-module",
     dataset="fashion-mnist",
@@ -94,17 +106,7 @@ WORKLOADS = {
             batch_size=10,
             rounds=3,
         ),
-        Workload(
-            name="paper-cnn",
-            dataset="faint-blocks",
-            model="paper-cnn",
-            clients=100,
-            mean_size=500,
-            cohort=5,
-            epochs=5,
-            batch_size=50,
-            rounds=3,
-        ),
+        _PAPER_CNN,
         _OWN_MODULE,
         replace(_OWN_MODULE, name="own-module-adam", optimizer="adam", lr=1e-3),
         replace(_MANY_SMALL, name="scaffold-clip", scaffold_clip=1.0),
@@ -133,5 +135,9 @@ WORKLOADS = {
             rounds=3,
             test_size=100,
         ),
+        replace(
+            _PAPER_CNN, name="paper-resnet18", dataset="bold-textures", model="resnet18", lr=0.01
+        ),
     )
 }
+ON_A_CPU = [name for name in WORKLOADS if name != "paper-resnet18"]

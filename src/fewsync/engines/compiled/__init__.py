@@ -2,13 +2,15 @@
 
 ::
 
-    client.py, ../graphs.py   trace the algorithm's hooks, and the model's gradient
-    lowering/                 turns their operations into statements (statements.py)
-    passes.py                 fuses those, drops what is dead, and plans the memory
-    kernels/                  writes a kernel for each kind of statement, in LLVM's language
-    jit.py                    compiles kernels, and keeps them on disk
-    program.py                links calls of kernels into a table, and runs tables
-    engine.py                 lists the tables that a thread's clients need, step by step
+    engine.py            keeps the traces current
+    hooks.py, graphs.py  trace the algorithm's hooks, and the model's gradient
+    lowering/            turns their operations into statements.py, over expressions.py
+    gradient.py          puts a graph's statements within a step, and code.py makes the programs
+    passes.py            fuses statements, drops what is dead, and plans the memory
+    kernels/             writes a kernel for each kind of statement, in LLVM's language
+    jit.py               compiles kernels, and keeps them on disk
+    program.py           links calls of kernels into a table, and runs rows of tables
+    roster.py, feed.py   list a cohort's steps as such rows, and share them among threads
 
 Kernels take their sizes and numbers at run time, so few are needed, and models share them.
 """

@@ -33,7 +33,7 @@ logger = logging.getLogger("fewsync")
 def cached(name: str, files: Sequence[File], decode: Callable[[], Arrays]) -> Arrays:
     """What `decode` makes of `files`. Each `name` keeps one entry, replaced when they change."""
     stamp, size = _stamp(files)
-    if size < MIN_SOURCE_BYTES:
+    if files and size < MIN_SOURCE_BYTES:
         return decode()
     from filelock import FileLock
 
@@ -46,7 +46,7 @@ def cached(name: str, files: Sequence[File], decode: Callable[[], Arrays]) -> Ar
         arrays = _load(path, stamp)
         if arrays is None:
             arrays = decode()
-            _save(path, stamp, arrays)
+            _save(path, stamp, arrays, warns=bool(files))
     return arrays
 
 
@@ -80,10 +80,9 @@ def _load(path: Path, stamp: str) -> Arrays | None:
     return None
 
 
-def _save(path: Path, stamp: str, arrays: dict[str, Any]) -> None:
+def _save(path: Path, stamp: str, arrays: dict[str, Any], warns: bool) -> None:
     try:
         replace_file(path, lambda partial: np.savez(partial, stamp=stamp, **arrays))
     except FewsyncError as error:
-        logger.warning(
-            "%s. The data will be decoded again next time; FEWSYNC_CACHE moves the cache.", error
-        )
+        line = "%s. The data will be decoded again next time; FEWSYNC_CACHE moves the cache."
+        logger.log(logging.WARNING if warns else logging.INFO, line, error)

@@ -35,10 +35,10 @@ _LEAST_STACK = 3
 _LEAST_CONVOLUTION_STACK = 32
 _THREADED_BYTES = 1 << 20
 """Steps that touch less than this spend their time in Python, where threads only queue."""
-_COMPILING_SECONDS = 1.5
+_COMPILING_SECONDS = 1.0
 """Of a small model, with nothing in the cache."""
-_STEP_SECONDS, _BYTE_SECONDS = 100e-6, 0.3e-9
-"""What compiled code saves on a step, and on each byte that the step touches."""
+_ROUND_SECONDS, _STEP_SECONDS, _BYTE_SECONDS = 8e-3, 100e-6, 0.3e-9
+"""What compiled code saves on a round, on a step, and on each byte that the step touches."""
 _OPERATION_SECONDS = 0.5e-3
 """To trace and lower one operation, for one shape of batch."""
 _MOST_FILTER_BYTES, _MOST_COMPILED_BYTES = 2 << 20, 128 << 20
@@ -131,8 +131,9 @@ class Chooser:
     def _saving(self, job: Job) -> float:
         """The seconds that compiled code should save the whole job."""
         load = self._load
-        steps = max(load.rounds, _JOB_ROUNDS.get()) * load.cohort * load.steps
-        return steps * (_STEP_SECONDS + _BYTE_SECONDS * self._client_bytes(job))
+        step = _STEP_SECONDS + _BYTE_SECONDS * self._client_bytes(job)
+        round = _ROUND_SECONDS + load.cohort * load.steps * step
+        return max(load.rounds, _JOB_ROUNDS.get()) * round
 
     def _gains_from_compiling(self, job: Job) -> bool:
         load, each = self._load, self._client_bytes(job)

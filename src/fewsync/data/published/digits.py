@@ -2,11 +2,21 @@
 
 import numpy as np
 
+from fewsync.data.cache import Arrays, cached
 from fewsync.data.published.class_names import DIGITS
 from fewsync.data.splits import Images, Splits, standardise
 
 
 def read_digits() -> Splits:
+    # Importing scikit-learn takes longer than a small run does.
+    arrays = cached("digits", [], _decode)
+    train, test = (
+        Images(arrays["pixels"][arrays[s]], arrays["labels"][arrays[s]]) for s in ("train", "test")
+    )
+    return standardise(train, test, DIGITS)
+
+
+def _decode() -> Arrays:
     from sklearn.datasets import load_digits
     from sklearn.model_selection import train_test_split
 
@@ -15,6 +25,4 @@ def read_digits() -> Splits:
     train, test = train_test_split(
         np.arange(len(labels)), test_size=0.2, stratify=labels, random_state=0
     )
-    return standardise(
-        Images(pixels[train], labels[train]), Images(pixels[test], labels[test]), DIGITS
-    )
+    return {"pixels": pixels, "labels": labels, "train": train, "test": test}

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, nullcontext
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import torch
 
@@ -60,6 +60,17 @@ def _use_threads(count: int) -> None:
         torch.set_num_threads(count)
 
 
+@contextmanager
+def at_most(cores: int | Literal["auto"]) -> Iterator[None]:
+    """For torch's operations. Afterwards its count of threads is as it was."""
+    callers = torch.get_num_threads()
+    try:
+        _use_threads(callers if cores == "auto" else min(cores, callers))
+        yield
+    finally:
+        torch.set_num_threads(callers)
+
+
 class Threads:
     """`count` threads that share `cores`. The calling thread is the first of them."""
 
@@ -70,13 +81,9 @@ class Threads:
 
     @contextmanager
     def open(self) -> Iterator[None]:
-        callers = torch.get_num_threads()
         _keep_freed_memory()
-        try:
-            with self._pool:
-                yield
-        finally:
-            torch.set_num_threads(callers)
+        with at_most("auto"), self._pool:
+            yield
 
     def resize(self, count: int, cores: int) -> None:
         # Between waves the first thread keeps to its own share of the cores too: after a parallel

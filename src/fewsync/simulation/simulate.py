@@ -17,6 +17,7 @@ from fewsync.engines.choice import EngineName
 from fewsync.engines.examples import Batching, Reader
 from fewsync.engines.objective import Loss
 from fewsync.engines.order import Augment
+from fewsync.engines.threads import at_most
 from fewsync.robust.attacks import Attack
 from fewsync.robust.rules import RobustRule, as_rule
 from fewsync.rounds.compress import Compression
@@ -215,7 +216,18 @@ def simulate(
     read = Reader(model, devices[0], batching, overruled, collate_fn)
     with preserved_generators(*devices), torch.inference_mode(False), torch.enable_grad():
         saved = checkpoint is not None
-        setup = Setup(
-            model, clients, algorithm, splits, client_test, read, options, devices, cluster, saved
-        )
-        return Run(setup, checkpoint, callbacks).complete(resume, progress)
+        # Runs side by side would otherwise spin on each other's cores while they set up.
+        with at_most(options.workers if devices[0].type == "cpu" else "auto"):
+            setup = Setup(
+                model,
+                clients,
+                algorithm,
+                splits,
+                client_test,
+                read,
+                options,
+                devices,
+                cluster,
+                saved,
+            )
+            return Run(setup, checkpoint, callbacks).complete(resume, progress)

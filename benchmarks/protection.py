@@ -36,7 +36,11 @@ def main() -> None:
     parser.add_argument("--passes", type=int, default=3)
     parser.add_argument("--rounds", type=int, default=100)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--one-core", action="store_true", help="CPU time, for a busy machine.")
     arguments = parser.parse_args()
+    clock = time.process_time if arguments.one_core else time.perf_counter
+    if arguments.one_core:
+        torch.set_num_threads(1)
     logging.getLogger("fewsync").setLevel(logging.ERROR)
     workload = WORKLOADS["many-small"]
     inputs, labels = fewsync.data.load("fashion-mnist", arguments.data).train
@@ -54,7 +58,7 @@ def main() -> None:
             rounds=arguments.rounds,
             clients_per_round=workload.cohort,
             batch_size=workload.batch_size,
-            callbacks=[lambda *_: ticks.append(time.perf_counter())],
+            callbacks=[lambda *_: ticks.append(clock())],
             **CASES[name],
         ).engine
         return np.diff(ticks)

@@ -170,7 +170,9 @@ def _mean_of_middle(updates: Tensor, dropped: int) -> Tensor:
     starts = range(0, size, width)
     threads = max(1, min(torch.get_num_threads(), len(starts)))
     with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(fill, (starts[n::threads] for n in range(threads))))
+        others = pool.map(fill, (starts[n::threads] for n in range(1, threads)))
+        fill(starts[::threads])
+        list(others)
     return result.div_(count - 2 * dropped)
 
 

@@ -20,11 +20,14 @@ JOBS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", default=list(JOBS), metavar="JOB", help=", ".join(JOBS))
+    names = [scenario.__name__ for scenario in SCENARIOS]
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    arguments = parser.parse_args()
     multiprocessing.set_forkserver_preload(["torch._dynamo", "fewsync._api", "torchft"])
-    for name in parser.parse_args().jobs:
+    for name in arguments.jobs:
         with Cluster(JOBS[name]) as cluster:
             begin(cluster)
-            for scenario in SCENARIOS:
+            for scenario in (s for s in SCENARIOS if s.__name__ in {names[0], *arguments.only}):
                 pause, lost = cost_of(scenario, cluster)
                 print(f"{name}, {scenario.__name__}: {pause:.1f} s, {lost} rounds lost", flush=True)
             ends = cluster.finish()

@@ -95,6 +95,7 @@ class Cluster(ExitStack):
         self.lighthouse = self.enter_context(subprocess.Popen(command, **quiet))
         self.callback(self.lighthouse.kill)
         self.until(lambda: self.address in self.hub.run("ss -ltn"))
+        self.lighthouse_since = time.monotonic()
 
     def start(self, number: int, job: site.Job | None = None) -> Site:
         self._started += 1

@@ -79,7 +79,7 @@ SCENARIOS = [
 
 class Cost(NamedTuple):
     pause: float
-    """The first site's longest, in seconds."""
+    """The first site's longest, in seconds, while there was a lighthouse."""
     rounds_lost: int
     """By the first site."""
 
@@ -101,4 +101,5 @@ def cost_of(scenario: Callable[[Cluster], None], cluster: Cluster) -> Cost:
     reports = [report for report in cluster.sites[0].reports if report["time"] > began]
     times = [began, *(report["time"] for report in reports)]
     lost = sum("missed a sync" in line for report in reports for line in report["lines"])
-    return Cost(max(after - before for before, after in pairwise(times)), lost)
+    pauses = [after - max(before, cluster.lighthouse_since) for before, after in pairwise(times)]
+    return Cost(max(pauses), lost)

@@ -115,6 +115,7 @@ def local(
     compression: str | None = None,
     inner: Callable | None = None,
     overlap: int = 0,
+    every: int | None = None,
     **settings: float,
 ) -> Iterator[Setup]:
     if inner is None:
@@ -122,7 +123,7 @@ def local(
     optimizer = fewsync.LocalOptimizer(
         model,
         fewsync.algorithm(name, clip_norm=1.0, **settings),
-        sync_every=sync_every,
+        sync_every=every or sync_every,
         compression=compression,
         inner=inner and inner(model, lr),
         overlap=overlap,

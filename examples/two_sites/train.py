@@ -77,4 +77,4 @@ print(
     f"test loss {test_loss():.3f}; {stats.bytes_sent / 1e6:.1f} MB sent in {stats.syncs} syncs; "
     f"waited {stats.seconds_waiting:.1f} of {seconds:.0f} s; adapters {checksum:08x}"
 )
-model.save_pretrained(arguments.out)
+model.save_pretrained(arguments.out, save_embedding_layers=False)

@@ -1,6 +1,9 @@
 """`fewsync compare` is fair, and loses nothing."""
 
+import shutil
 import signal
+import time
+from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
 from types import SimpleNamespace
@@ -64,6 +67,21 @@ def test_tuning_is_equal_and_never_sees_the_test_set():
         assert found["winner"].items() <= used.items()
 
 
+@pytest.mark.parametrize("search", ["grid", "random"])
+def test_the_defaults_are_a_trial_and_a_deleted_trial_is_redone_as_it_was(search):
+    fewsync(f"compare {SMALL} --algorithms fedprox --trials 5 --search {search} --seeds 1 --out a")
+    before = read("a/tuning.json")
+    trials = [trial["settings"] for trial in before["methods"]["fedprox"]["trials"]]
+    assert trials[0] == {"lr": 0.1, "mu": 0.01, "server_lr": 1.0}
+    assert len({trial["mu"] for trial in trials}) > 1
+    shutil.rmtree("a/tuning/fedprox/trial-2")
+    fewsync("compare --resume a --jobs 1")
+    assert read("a/tuning.json") == before
+    for number, settings in enumerate(trials, 1):
+        used = read(f"a/tuning/fedprox/trial-{number}/config.toml")["hyperparameters"]
+        assert settings.items() <= used.items()
+
+
 def test_a_winner_at_the_edge_is_flagged_and_divergence_stops_nothing():
     Path("my.toml").write_text(
         'seeds = 1\ntuning_measure = "validation_accuracy"\n'
@@ -107,6 +125,7 @@ def test_a_restart_skips_what_has_finished_and_may_add_to_it():
         ("--set clip_norm=1", "fedavg changed"),
         ("--algorithms fedadam", "also compares fedavg"),
         ("--seeds 5,6", "has seeds [0]"),
+        ("--rounds 2", "is at round 3"),
     ],
 )
 def test_a_folder_never_mixes_two_comparisons(change, message):
@@ -165,7 +184,7 @@ def test_a_runs_folder_is_not_taken_over():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_processes_share_the_runs_and_end_with_the_command(ending):
     settings = f"compare {SMALL} --algorithms fedadamom,scaffold --seeds 1 --trials 0"
     with fewsync_process(f"{settings} --jobs 2 --rounds 99999 --out a") as process:
@@ -174,10 +193,18 @@ def test_processes_share_the_runs_and_end_with_the_command(ending):
         children = psutil.Process(process.pid).children()
         assert "Another process" in fewsync("compare --resume a", code=2)
         process.send_signal(ending)
+        # As a scheduler does, and again and again, so that some signal falls within a save.
+        while ending == signal.SIGTERM and process.poll() is None:
+            for child in children:
+                with suppress(psutil.NoSuchProcess):
+                    child.terminate()
+            time.sleep(0.001)
         output = process.communicate(timeout=60)[0]  # It ends once no child holds the pipe.
     assert len(children) >= 2
     assert "Traceback" not in output
-    assert ("compare --resume a" in output) == (ending == signal.SIGINT)
+    assert ("compare --resume a" in output) == (ending != signal.SIGKILL)
+    saved = list(Path("a").rglob("model.safetensors"))
+    assert len(saved) == 2 or ending == signal.SIGKILL
 
     rounds = 2 + max(path.read_text().count("\n") for path in Path("a").rglob("metrics.jsonl"))
     fewsync(f"compare --resume a --rounds {rounds} --jobs 1")

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from fewsync import data, models
+from fewsync.reports.runs import read_run
 from tests.command import fewsync, history, read
 
 
@@ -125,3 +126,14 @@ def test_the_heart_disease_example():
     fewsync(f"compare {example} --data {table} --seeds 1 --trials 0 --rounds 2 --jobs 1 --out a")
     clients = read("a/runs/fedavg/seed-0/outcome.json")["clients"]
     assert len(clients) == 4
+
+
+def test_an_outcome_lists_only_the_classes_that_a_client_has():
+    rows = "".join(f"{n / 600},s{n % 50},c{n % 150}\n" for n in range(600))
+    Path("many.csv").write_text("x,site,y\n" + rows)
+    fewsync("run --data many.csv --target y --client-column site --rounds 1 --out a")
+    clients = read("a/outcome.json")["clients"]
+    assert max(len(client["classes"]) for client in clients) == 3
+    drawn = read_run(Path("a")).clients.classes
+    assert drawn.shape == (50, 150)
+    assert drawn.sum(axis=1).tolist() == [client["examples"] for client in clients]

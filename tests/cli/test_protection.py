@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 import fewsync as library
 from fewsync.experiments.comparison.reading import read_plan
+from fewsync.experiments.comparison.search import samples
 from fewsync.experiments.config import resolve
 from fewsync.experiments.problem import build_problem
 from fewsync.reports import write_report
@@ -154,7 +155,7 @@ def test_an_algorithms_own_setting_of_such_a_name_is_still_its_own(name, caplog)
     plan = read_plan(
         {"algorithms": "own.py:Mine,fedavg", name: [0.1, 0.2], "lr": [1, 2], "search": "random"}
     )
-    mine, other = (plan.final_config(m, plan.trials(m)[0], 0) for m in plan.methods)
+    mine, other = (plan.final_config(m, samples(m.space)[0], 0) for m in plan.methods)
     assert mine.hyperparameters[name] in (0.1, 0.2)
     assert (getattr(mine, name), getattr(other, name)) == (None, None)
 

@@ -28,6 +28,13 @@ def test_a_stored_comparison_is_extended_and_reported():
     assert len(history("old/runs/fedadamom/seed-0")) == 3
 
 
+def test_the_command_that_made_a_stored_comparison_keeps_its_trials():
+    shutil.copytree(STORED / "comparison", "old")
+    flags = "--algorithms fedadamom --model linear --clients 3 --rounds 2 --seeds 1 --trials 2"
+    fewsync(f"compare {flags} --jobs 1 --out old")
+    assert read("old/tuning.json") == read(STORED / "comparison" / "tuning.json")
+
+
 @pytest.mark.parametrize(
     ("command", "name"), [("run", "run/config.toml"), ("compare", "comparison/comparison.toml")]
 )

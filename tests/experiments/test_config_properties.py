@@ -58,15 +58,14 @@ def test_a_list_may_be_typed_loosely():
         optional={key: values for key, values in shared.items() if key != "lr"},
     )
 )
-def test_a_plan_is_fair_and_survives_its_file(values):
+def test_a_plan_survives_its_file(values):
     plan = read_plan(values)
-    assert {len(plan.trials(method)) for method in plan.methods} == {values["trials"]}
+    assert plan.tuning.trials == values["trials"]
     assert read_plan(tomllib.loads(plan.to_toml())) == plan
 
 
-def test_the_default_grid_is_five_by_three_and_holds_the_defaults():
-    plan = read_plan({"algorithms": ["fedadam"]})
-    points = plan.trials(plan.methods[0])
+def test_two_ranges_make_a_grid_of_five_by_three():
+    points = grid({"lr": Span(0.01, 1), "server_lr": Span(0.0032, 0.032)}, 15)
     assert sorted({point["lr"] for point in points}) == [0.01, 0.032, 0.1, 0.32, 1]
     assert sorted({point["server_lr"] for point in points}) == [0.0032, 0.01, 0.032]
 

@@ -20,6 +20,9 @@ class FedProx(Algorithm):
     mu: NonNegative = 0.01
     server_lr: NonNegative = 1.0
 
+    def search_space(self) -> dict[str, tuple[float, float]]:
+        return super().search_space() | {"mu": (0.001, 1), "server_lr": (0.32, 3.2)}
+
     def step(self, worker: Worker, gradient: Gradient) -> None:
         y, round = worker.y, worker.round
         g = self.prepare(gradient(y), y, round)
@@ -42,6 +45,9 @@ class SCAFFOLD(Algorithm):
     server_lr: NonNegative = 1.0
 
     pools_memory = True
+
+    def search_space(self) -> dict[str, tuple[float, float]]:
+        return super().search_space() | {"server_lr": (0.32, 3.2)}
 
     def init_server(self, x: Tensor) -> State:
         return {"c": torch.zeros_like(x)}

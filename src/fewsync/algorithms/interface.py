@@ -209,7 +209,7 @@ class Algorithm(Settings, ABC):
         return False
 
     def search_space(self) -> dict[str, tuple[float, float]]:
-        """The ranges that `fewsync compare` tunes over. The first gets the most grid points."""
+        """The settings that a comparison tunes, the chief first, and their likely ranges."""
         return {"lr": (self.lr / 10, self.lr * 10)}
 
     # The server.

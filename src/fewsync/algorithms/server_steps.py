@@ -21,6 +21,9 @@ class FedNova(Algorithm):
 
     can_overlap = True
 
+    def search_space(self) -> dict[str, tuple[float, float]]:
+        return super().search_space() | {"server_lr": (0.32, 3.2)}
+
     def begin(self, worker: Worker) -> None:
         worker.state = {"steps": torch.zeros_like(worker.y[..., :1])}
 

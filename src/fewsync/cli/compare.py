@@ -44,11 +44,10 @@ def compare(
     Try `fewsync compare demo`. Use --set "lr=[0.01,0.1]" to search your own values, and
     --set fedadam.beta1=0.8 for one method. Repeat a command with the same --out to carry on.
     """
+    from fewsync.experiments.comparison.configured import Configured, Source, stored_settings
     from fewsync.experiments.comparison.execute import carry_out
     from fewsync.experiments.comparison.reading import read_plan
-    from fewsync.experiments.comparison.resuming import stored_settings
     from fewsync.experiments.config import read_file
-    from fewsync.experiments.problem import load_data
     from fewsync.experiments.recipes import RECIPES
     from fewsync.experiments.runner import folder_for
     from fewsync.runs.comparison import ComparisonFolder
@@ -70,7 +69,9 @@ def compare(
         folder = resume or folder_for(plan.shared, "comparison")
 
         with resumable("compare", folder, ComparisonFolder(folder).has_plan):
-            carry_out(plan, load_data(plan.shared), folder, jobs, partial(say, err=True))
+            loaded = Source(plan.shared)
+            contests = [Configured(plan, loaded, folder)]
+            carry_out(contests, folder, jobs, partial(say, err=True), loaded.splits.notes)
 
         from fewsync.reports import write_report
 

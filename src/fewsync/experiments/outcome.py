@@ -16,6 +16,7 @@ from fewsync.simulation.checks import checked_device
 from fewsync.simulation.result import Result
 
 _BATCH = 128
+_MOST_LISTED = 100
 
 
 def outcome_of(problem: Problem, result: Result, failure: str | None) -> Outcome:
@@ -35,9 +36,6 @@ def _clients(problem: Problem, result: Result) -> tuple[str | None, list[ClientO
     splits, count, model = problem.splits, len(problem.clients), result.model
     owners = splits.owners if problem.config.partition == "natural" else None
     labels = [targets.flatten().numpy() for _, targets in problem.clients]
-    mixes = None
-    if splits.classes is not None:
-        mixes = np.stack([np.bincount(own, minlength=splits.classes) for own in labels])
 
     measure, means = None, np.full((count, 2), np.nan)
     with np.errstate(invalid="ignore"):  # A client with nothing to test on gets NaN.
@@ -49,21 +47,29 @@ def _clients(problem: Problem, result: Result) -> tuple[str | None, list[ClientO
                 "own test examples",
                 _means(_scores(problem, model), owners.test, count),
             )
-        elif mixes is not None and splits.test[1].dim() == 1:
+        elif splits.classes is not None and splits.test[1].dim() == 1:
             measure, classes = "test set weighted by class mix", splits.test[1].numpy()
-            by_class = _means(_scores(problem, model), classes, mixes.shape[1])
-            tested = np.unique(classes)
-            means = mixes[:, tested] @ by_class[tested] / mixes[:, tested].sum(1, keepdims=True)
+            by_class = _means(_scores(problem, model), classes, splits.classes)
+            is_tested = np.bincount(classes, minlength=splits.classes) > 0
+            tested = [own[is_tested[own]] for own in labels]
+            means = np.stack([by_class[own].sum(0) / len(own) for own in tested])
     return measure, [
         ClientOutcome(
             name=owners.names[client] if owners else str(client),
             examples=len(problem.clients[client][1]),
-            classes=None if mixes is None else mixes[client].tolist(),
+            classes=None if splits.classes is None else _mix(labels[client], splits.classes),
             loss=loss if math.isfinite(loss) else None,
             accuracy=accuracy if math.isfinite(accuracy) else None,
         )
         for client, (loss, accuracy) in enumerate(means.tolist())
     ]
+
+
+def _mix(labels: np.ndarray, classes: int) -> list[int] | dict[int, int]:
+    if classes <= _MOST_LISTED:
+        return list(np.bincount(labels, minlength=classes).tolist())
+    held, counts = np.unique(labels, return_counts=True)
+    return dict(zip(held.tolist(), counts.tolist(), strict=True))
 
 
 def _means(scores: np.ndarray, groups: np.ndarray, count: int) -> np.ndarray:

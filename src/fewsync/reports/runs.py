@@ -43,10 +43,25 @@ class ClientColumns:
             key: np.array([getattr(client, key) for client in clients], np.float64)
             for key in ("accuracy", "loss")
         }
-        counts = [client.classes for client in clients]
-        self.classes: NDArray[np.float32] | None = None
-        if counts and all(counts):
-            self.classes = np.array(counts, np.float32)
+        self._mixes = [client.classes for client in clients]
+        for mix in self._mixes:
+            if isinstance(mix, dict) and max(mix, default=0) >= len(self.class_names):
+                raise ValueError("a client holds a class that has no name.")
+        if len({len(mix) for mix in self._mixes if isinstance(mix, list) and mix}) > 1:
+            raise ValueError("its clients differ in their number of classes.")
+
+    @property
+    def classes(self) -> NDArray[np.float32] | None:
+        """``[clients, classes]``, which may be large, so it is made only to be drawn."""
+        if self._mixes and all(isinstance(mix, list) and mix for mix in self._mixes):
+            return np.array(self._mixes, np.float32)
+        sparse = [mix for mix in self._mixes if isinstance(mix, dict)]
+        if not sparse or len(sparse) < len(self._mixes):
+            return None
+        counts = np.zeros((len(sparse), len(self.class_names)), np.float32)
+        for row, mix in zip(counts, sparse, strict=True):
+            row[list(mix)] = list(mix.values())
+        return counts
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,9 +1,10 @@
 """A comparison on disk: its plan, what its tuning found, and where its runs lie."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import BaseModel, RootModel
 
@@ -13,7 +14,7 @@ from fewsync.runs.descriptions import read_json, read_toml
 from fewsync.runs.files import CONFIG, HEADER
 
 _PLAN, _FINGERPRINTS, _TUNING = "comparison.toml", "fingerprints.json", "tuning.json"
-_FINALS, _TRIALS = "runs", "tuning"
+_FINALS, _TRIALS, _POINTS = "runs", "tuning", "trials.json"
 
 
 class TrialScore(BaseModel):
@@ -29,9 +30,13 @@ class Search(BaseModel):
 
 
 class TuningResult(BaseModel):
-    measure: Literal["validation_loss", "validation_accuracy"]
+    measure: str
     rounds: int
     methods: dict[str, Search]
+
+
+def slug_of(label: str) -> str:
+    return re.sub(r"[^\w.]+", "-", label.lower()).strip("-.")[:60] or "method"
 
 
 class ComparisonFolder:
@@ -73,8 +78,21 @@ class ComparisonFolder:
         return read_json(self.path / _FINGERPRINTS, RootModel[dict[str, int]]).root
 
     def write_plan(self, toml: str, fingerprints: Mapping[str, int]) -> None:
+        if not self.has_runs():  # Trials that never began were chosen for another plan.
+            for path in self.path.glob(f"{_TRIALS}/*/{_POINTS}"):
+                path.unlink()
         replace_text(self.path / _FINGERPRINTS, json.dumps(fingerprints, indent=2) + "\n")
         replace_text(self.plan_path, toml)
+
+    def read_trials(self, slug: str) -> list[dict[str, Any]]:
+        """The settings that a search has chosen so far."""
+        path = self.path / _TRIALS / slug / _POINTS
+        return read_json(path, RootModel[list[dict[str, Any]]]).root if path.exists() else []
+
+    def write_trials(self, slug: str, points: Sequence[Mapping[str, Any]]) -> None:
+        path = self.path / _TRIALS / slug / _POINTS
+        path.parent.mkdir(parents=True, exist_ok=True)
+        replace_text(path, json.dumps(points) + "\n")
 
     def read_tuning(self) -> TuningResult | None:
         path = self.path / _TUNING

@@ -24,7 +24,8 @@ class Header(BaseModel):
 class ClientOutcome(BaseModel):
     name: str
     examples: NonNegativeInt
-    classes: list[NonNegativeInt] | None = None
+    classes: list[NonNegativeInt] | dict[NonNegativeInt, NonNegativeInt] | None = None
+    """Its examples of each class. Where classes are many, only of those that it has."""
     loss: float | None = None
     accuracy: float | None = None
 

@@ -1,173 +1,155 @@
-"""Carrying out a comparison: the trials, and then each winner on every seed."""
+"""Carrying out a comparison: each method's trials, and then its winner on every seed."""
 
-import zlib
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import psutil
-import torch
-
-from fewsync import data
 from fewsync.core.errors import InputError
 from fewsync.core.files import locked
 from fewsync.core.launch import is_launched
 from fewsync.core.progress import Progress, progress_bar
-from fewsync.core.storage import checksum
-from fewsync.experiments.comparison import tuning
-from fewsync.experiments.comparison.plan import ComparisonPlan
-from fewsync.experiments.comparison.pool import PlannedRun, RunAll, pool
-from fewsync.experiments.comparison.resuming import record_plan
-from fewsync.experiments.dry_run import check_starts, time_estimate
-from fewsync.experiments.importing import short_names
-from fewsync.experiments.problem import build_problem, completed
-from fewsync.experiments.user_code import source_of
-from fewsync.runs.comparison import ComparisonFolder, TuningResult
+from fewsync.engines.choice import within_job_of
+from fewsync.experiments.comparison.contest import Contest
+from fewsync.experiments.comparison.plan import PlannedMethod
+from fewsync.experiments.comparison.pool import PlannedRun, run_all
+from fewsync.experiments.comparison.resuming import record_plans
+from fewsync.experiments.comparison.tuning import tune
+from fewsync.experiments.dry_run import quiet
+from fewsync.runs.comparison import Search, TuningResult
 from fewsync.runs.descriptions import finished_outcome
 from fewsync.runs.history import count_rounds
-
-_PROCESS_BYTES = 1 << 30
-"""What a process needs besides its data."""
+from fewsync.simulation.result import DivergedError
 
 
 def carry_out(
-    plan: ComparisonPlan,
-    splits: data.Splits,
+    contests: Sequence[Contest],
     path: Path,
     processes: int | None,
-    say: Callable[[str], None],
+    say: Callable[[str], None] | None,
+    notes: Sequence[str] = (),
 ) -> None:
     """Runs that have finished in `path` are skipped, and those that have begun are resumed."""
     if is_launched():
-        raise InputError("fewsync compare shares the cores by itself. Run it without torchrun.")
-    folder = ComparisonFolder(path)
-    plan = _settled(plan, splits)
-    _check_all_start(plan, splits, folder)
-    each = plan.tuning.trials * plan.tuning.tuning_rounds + len(plan.seeds) * plan.shared.rounds
-    planned = partial(PlannedRun, job_rounds=len(plan.methods) * each)
-    trials = [
-        [
-            planned(plan.trial_config(method, point), folder.trial(method.slug, number))
-            for number, point in enumerate(plan.trials(method), start=1)
-        ]
-        for method in plan.methods
-    ]
-
-    def finals(winners: Sequence[dict[str, Any]]) -> list[PlannedRun]:
-        return [
-            planned(plan.final_config(method, winner, seed), folder.final(method.slug, seed))
-            for seed in plan.seeds
-            for method, winner in zip(plan.methods, winners, strict=True)
-        ]
+        raise InputError("A comparison shares the cores by itself. Run it without torchrun.")
+    for contest in contests:
+        for method in contest.methods:
+            if not contest.folder.has_begun(method.slug):
+                contest.check_starts(method)
 
     with locked(path):
-        record_plan(folder, plan, _fingerprints(plan, splits))
-        for line in (*splits.notes, *_outline(plan, path)):
-            say(line)
-        # The methods take turns, so that an early estimate of the time holds for all of them.
-        first = _unfinished([run for turn in zip(*trials, strict=True) for run in turn])
-        later = _unfinished(finals([{}] * len(plan.methods)))
-        size = min(processes or _processes(plan, splits), max(len(first), len(later)))
-        rounds = sum(map(_rounds_left, first + later))
-        if size:
-            config = (first + later)[0].config
-            for line in time_estimate(build_problem(config, splits), rounds / size):
+        record_plans(contests)
+        trials = {place: c.tuning.tuning_rounds for c in contests for place in _trial_folders(c)}
+        finals = {place: c.rounds for c in contests for place in _final_folders(c)}
+        stages = _rounds_left(trials), _rounds_left(finals)
+        left = stages[0] | stages[1]
+        size = min(processes or min(c.processes() for c in contests), max(map(len, stages)))
+        if say is not None:
+            for line in (*notes, *_outline(contests, path)):
                 say(line)
-        with pool(size, splits) as run_all, progress_bar("round", rounds) as progress:
-            _run_counting(run_all, first, progress, size)
-            _run_counting(
-                run_all, _unfinished(finals(_winners(plan, trials, folder))), progress, size
-            )
+            for line in contests[0].time_estimate(sum(left.values()) / size) if size else ():
+                say(line)
+        train = partial(_train, contests, sum((trials | finals).values()))
+        with progress_bar("round", sum(left.values()), shown=say is not None) as progress:
+            count = _Count(left, progress, size)
+            chains = []
+            for number, contest in enumerate(contests):
+                searches: dict[str, Search] = {}
+                chains += [_runs_of(contest, number, m, searches, count) for m in contest.methods]
+            run_all(chains, train, size, count.on_round)
+            count.forget(list(left))
 
 
-def _outline(plan: ComparisonPlan, path: Path) -> list[str]:
-    trials, rounds, seeds = plan.tuning.trials, plan.tuning.tuning_rounds, len(plan.seeds)
+def _outline(contests: Sequence[Contest], path: Path) -> list[str]:
+    one = contests[0]
+    trials, rounds, seeds = one.tuning.trials, one.tuning.tuning_rounds, len(one.seeds)
     first = f"{trials} trials of {rounds} rounds, then " if trials else ""
+    where = f", in each of {len(contests)} settings" if contests[1:] else ""
     return [
-        f"Comparing {', '.join(method.label for method in plan.methods)} in {path}",
-        f"Each gets {first}{seeds} seed{'s' * (seeds > 1)} of {plan.shared.rounds} rounds.",
+        f"Comparing {', '.join(method.label for method in one.methods)} in {path}",
+        f"Each gets {first}{seeds} seed{'s' * (seeds > 1)} of {one.rounds} rounds{where}.",
     ]
 
 
-def _settled(plan: ComparisonPlan, splits: data.Splits) -> ComparisonPlan:
-    """With a fixed number of threads a run, since rounding must not depend on what else runs."""
-    shared = completed(plan.shared, splits)
-    if shared.workers == "auto" and shared.device == "cpu":
-        cores = torch.get_num_threads() // (len(plan.methods) * len(plan.seeds))
-        shared = shared.model_copy(update={"workers": max(1, cores)})
-    if splits.classes is None and plan.tuning.tuning_measure == "validation_accuracy":
-        raise InputError("Regression has no accuracy, so tuning_measure must be validation_loss.")
-    if plan.tuning.trials and not round(plan.tuning.tuning_share * len(splits.train[1])):
-        raise InputError("tuning_share leaves no example to judge the trials on.")
-    return replace(plan, shared=shared)
+def _trial_folders(contest: Contest) -> list[Path]:
+    numbers = range(1, contest.tuning.trials + 1)
+    return [contest.folder.trial(m.slug, number) for m in contest.methods for number in numbers]
 
 
-def _check_all_start(plan: ComparisonPlan, splits: data.Splits, folder: ComparisonFolder) -> None:
-    for method in plan.methods:
-        if not folder.has_begun(method.slug):
-            point = next(iter(plan.trials(method)), {})
-            check_starts(build_problem(plan.final_config(method, point, plan.seeds[0]), splits))
+def _final_folders(contest: Contest) -> list[Path]:
+    return [contest.folder.final(m.slug, seed) for m in contest.methods for seed in contest.seeds]
 
 
-def _fingerprints(plan: ComparisonPlan, splits: data.Splits) -> dict[str, int]:
-    """What finished runs stand for, but no setting shows."""
-    owners = [torch.from_numpy(splits.owners.train)] if splits.owners else []
-    references = [plan.shared.model, *(method.fixed["algorithm"] for method in plan.methods)]
-    rules = (str(method.fixed.get("aggregator")) for method in plan.methods)
-    references += [name for name in rules if ".py:" in name]
-    sources = [source_of(name) for name in references if name and ":" in name]
-    names = short_names(str(file) for file in sources if file)
-    return {"the data": checksum([*splits.train, *splits.test, *owners])} | {
-        f"the code in {name}": zlib.crc32(Path(file).read_bytes()) for file, name in names.items()
+def _rounds_left(planned: dict[Path, int]) -> dict[Path, int]:
+    """Of the runs that have not finished."""
+    return {
+        folder: max(0, rounds - count_rounds(folder))
+        for folder, rounds in planned.items()
+        if finished_outcome(folder, rounds) is None
     }
 
 
-def _processes(plan: ComparisonPlan, splits: data.Splits) -> int:
-    if plan.shared.device != "cpu" or plan.shared.workers == "auto":
-        return 1
-    # Each reads the data, and copies it once more into clients.
-    each = _PROCESS_BYTES + 2 * sum(tensor.nbytes for tensor in (*splits.train, *splits.test))
-    room = psutil.virtual_memory().available // each
-    return max(1, min(torch.get_num_threads() // max(1, plan.shared.workers), room))
+class _Count:
+    """The rounds that each unfinished run has left."""
+
+    def __init__(self, left: dict[Path, int], progress: Progress, processes: int) -> None:
+        self.left, self._progress, self._processes = left, progress, processes
+
+    def on_round(self, run: PlannedRun, number: int, seconds: float) -> None:
+        if run.rounds - number < self.left[run.folder]:  # else repeated since a checkpoint
+            self.left[run.folder] -= 1
+            self._progress.advance(seconds=seconds / self._processes)
+
+    def forget(self, folders: Iterable[Path]) -> None:
+        """Runs that diverged or stopped early leave rounds that are never run."""
+        if never_run := sum(self.left.pop(folder) for folder in folders):
+            self._progress.advance(never_run)
 
 
-def _unfinished(runs: Sequence[PlannedRun]) -> list[PlannedRun]:
-    return [run for run in runs if finished_outcome(run.folder, run.config.rounds) is None]
+def _runs_of(
+    contest: Contest, number: int, method: PlannedMethod, searches: dict[str, Search], count: _Count
+) -> Iterator[list[PlannedRun]]:
+    """One method's runs, in waves. The last method to end its search writes all `searches`."""
+
+    def wave(specs: Iterable[tuple[Any, Path]], rounds: int) -> Iterator[list[PlannedRun]]:
+        runs = [PlannedRun(number, spec, at, rounds) for spec, at in specs if at in count.left]
+        yield runs
+        count.forget(run.folder for run in runs)
+
+    winner = {}
+    if contest.tuning.trials:
+        trials = tune(contest, method)
+        try:
+            while True:
+                yield from wave(next(trials), contest.tuning.tuning_rounds)
+        except StopIteration as end:
+            searches[method.label], winner = end.value, end.value.winner
+        if len(searches) == len(contest.methods):
+            _write_tuning(contest, searches)
+    finals = [
+        (contest.final_spec(method, winner, seed), contest.folder.final(method.slug, seed))
+        for seed in contest.seeds
+    ]
+    yield from wave(finals, contest.rounds)
 
 
-def _rounds_left(run: PlannedRun) -> int:
-    return max(0, run.config.rounds - count_rounds(run.folder))
+def _write_tuning(contest: Contest, searches: dict[str, Search]) -> None:
+    in_order = {method.label: searches[method.label] for method in contest.methods}
+    rounds = contest.tuning.tuning_rounds
+    contest.folder.write_tuning(
+        TuningResult(measure=contest.measure, rounds=rounds, methods=in_order)
+    )
 
 
-def _run_counting(
-    run_all: RunAll, runs: Sequence[PlannedRun], progress: Progress, processes: int
+def _train(
+    contests: Sequence[Contest],
+    job_rounds: int,
+    run: PlannedRun,
+    on_round: Callable[[int, float], None],
 ) -> None:
-    left = {run.folder: _rounds_left(run) for run in runs}
-
-    def on_round(run: PlannedRun, number: int, seconds: float) -> None:
-        if run.config.rounds - number < left[run.folder]:  # else repeated since a checkpoint
-            left[run.folder] -= 1
-            progress.advance(seconds=seconds / processes)
-
-    run_all(runs, on_round)
-    if never_run := sum(left.values()):  # of runs that diverged or stopped early
-        progress.advance(never_run)
-
-
-def _winners(
-    plan: ComparisonPlan, trials: list[list[PlannedRun]], folder: ComparisonFolder
-) -> list[dict[str, Any]]:
-    if not plan.tuning.trials:
-        return [{}] * len(plan.methods)
-    measure = plan.tuning.tuning_measure
-    searches = {
-        method.label: tuning.choose(
-            plan.trials(method), [tuning.score(run, measure) for run in runs], measure
+    # A run that diverges says so in its outcome.
+    with quiet(), suppress(DivergedError), within_job_of(job_rounds):
+        contests[run.contest].train(
+            run.spec, run.folder, lambda record, _: on_round(record["round"], record["seconds"])
         )
-        for method, runs in zip(plan.methods, trials, strict=True)
-    }
-    rounds = plan.tuning.tuning_rounds
-    folder.write_tuning(TuningResult(measure=measure, rounds=rounds, methods=searches))
-    return [search.winner or {} for search in searches.values()]

@@ -6,10 +6,11 @@ from typing import Any, Literal
 import tomli_w
 from pydantic import BaseModel, ConfigDict, Field
 
-from fewsync.experiments.comparison import search
+from fewsync.core.errors import InputError
 from fewsync.experiments.comparison.search import Space, Span
 from fewsync.experiments.config import RunConfig, resolve
 from fewsync.experiments.protection import with_noise_fixed
+from fewsync.runs.comparison import slug_of
 from fewsync.simulation.options import MOST_ROUNDS
 
 OF_A_METHOD = {
@@ -35,17 +36,31 @@ class Tuning(BaseModel):
         "validation_loss", description="Or validation_accuracy."
     )
 
+    @property
+    def eval_every(self) -> int:
+        return max(1, self.tuning_rounds // _TUNING_EVALUATIONS)
+
 
 @dataclass(frozen=True)
 class PlannedMethod:
     label: str
-    slug: str
-    """The name of its folders."""
     fixed: dict[str, Any]
     space: Space
 
+    def __post_init__(self) -> None:
+        if len({isinstance(d, Span) and d.open for d in self.space.values()}) > 1:
+            raise InputError(f"Of what {self.label} searches, all must be open ranges, or none.")
+
+    @property
+    def slug(self) -> str:
+        return slug_of(self.label)
+
+    @property
+    def is_open(self) -> bool:
+        return any(isinstance(values, Span) and values.open for values in self.space.values())
+
     def as_written(self) -> dict[str, Any]:
-        searched = {n: d._asdict() if isinstance(d, Span) else d for n, d in self.space.items()}
+        searched = {n: d.as_written() if isinstance(d, Span) else d for n, d in self.space.items()}
         return self.fixed | searched
 
 
@@ -62,23 +77,15 @@ class ComparisonPlan:
         others = OF_A_METHOD | {"hyperparameters", "label", "seed", "out"}
         return self.shared.model_dump(exclude=others, exclude_none=True)
 
-    def trials(self, method: PlannedMethod) -> list[dict[str, Any]]:
-        if not self.tuning.trials:
-            return []
-        if self.tuning.search == "grid":
-            return search.grid(method.space, self.tuning.trials)
-        return search.random_points(method.space, self.tuning.trials, self.seeds[0])
-
     def final_config(self, method: PlannedMethod, chosen: dict[str, Any], seed: int) -> RunConfig:
         own = {"label": method.label, "seed": seed}
         return resolve(self.shared_settings(), method.fixed, chosen, own)
 
     def trial_config(self, method: PlannedMethod, trial: dict[str, Any]) -> RunConfig:
-        rounds = self.tuning.tuning_rounds
         return with_noise_fixed(self.final_config(method, trial, self.seeds[0])).model_copy(
             update={
-                "rounds": rounds,
-                "eval_every": max(1, rounds // _TUNING_EVALUATIONS),
+                "rounds": self.tuning.tuning_rounds,
+                "eval_every": self.tuning.eval_every,
                 "validation_share": self.tuning.tuning_share,
                 "evaluate_test": False,
                 "patience": None,

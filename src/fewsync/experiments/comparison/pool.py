@@ -4,49 +4,92 @@ Unlike the standard library's pools, this one hears of every round, lets its run
 when it is stopped, and leaves no process behind when it is killed.
 """
 
+import heapq
 import multiprocessing
 import os
 import signal
 import threading
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
-from fewsync import data
+import psutil
+import torch
+
 from fewsync.core.errors import FewsyncError
-from fewsync.engines.choice import within_job_of
-from fewsync.experiments.config import RunConfig
-from fewsync.experiments.dry_run import quiet
-from fewsync.experiments.problem import build_problem, load_data
-from fewsync.experiments.runner import run_problem
-from fewsync.simulation.result import DivergedError
+
+_PROCESS_BYTES = 1 << 30
+"""What a process needs besides its data."""
 
 
 class PlannedRun(NamedTuple):
-    config: RunConfig
+    contest: int
+    spec: Any
     folder: Path
-    job_rounds: int = 0
-    """Of the whole comparison."""
+    rounds: int
 
 
+Chain = Iterator[list[PlannedRun]]
+"""Waves of runs. The next is asked for once every run of the last has ended."""
+Train = Callable[[PlannedRun, Callable[[int, float], None]], None]
 OnRound = Callable[[PlannedRun, int, float], None]
 """Takes the run, the round that it has ended and the seconds that the round took."""
-RunAll = Callable[[Iterable[PlannedRun], OnRound], None]
 
 
-def _run(run: PlannedRun, splits: data.Splits, on_round: Callable[[int, float], None]) -> None:
-    # A run that diverges says so in its outcome.
-    with quiet(), suppress(DivergedError), within_job_of(run.job_rounds):
-        run_problem(
-            build_problem(run.config, splits),
-            run.folder,
-            resume=True,
-            callbacks=[lambda record, _: on_round(record["round"], record["seconds"])],
-        )
+def threads_for(runs: int) -> int:
+    """A fixed number for each run, since rounding must not depend on what else runs."""
+    return max(1, torch.get_num_threads() // runs)
+
+
+def processes_for(threads: int, data_bytes: int) -> int:
+    # Each holds the data, and copies it once more into clients.
+    room = psutil.virtual_memory().available // (_PROCESS_BYTES + 2 * data_bytes)
+    return max(1, min(torch.get_num_threads() // max(1, threads), room))
+
+
+class _Queue:
+    """A contest's chains take turns, so that an early estimate of the time holds for them all."""
+
+    def __init__(self, chains: Sequence[Chain]) -> None:
+        self._chains = chains
+        self._turns, self._unfinished = [0] * len(chains), [0] * len(chains)
+        self._waiting: list[tuple[int, int, int, PlannedRun]] = []
+        for chain in range(len(chains)):
+            self._extend(chain)
+
+    def __bool__(self) -> bool:
+        return bool(self._waiting)
+
+    def take(self) -> tuple[int, PlannedRun]:
+        return heapq.heappop(self._waiting)[2:]
+
+    def note_ended(self, chain: int) -> None:
+        self._unfinished[chain] -= 1
+        if not self._unfinished[chain]:
+            self._extend(chain)
+
+    def _extend(self, chain: int) -> None:
+        for run in next(filter(None, self._chains[chain]), []):
+            self._turns[chain] += 1
+            self._unfinished[chain] += 1
+            heapq.heappush(self._waiting, (run.contest, self._turns[chain], chain, run))
+
+
+def run_all(chains: Sequence[Chain], train: Train, size: int, on_round: OnRound) -> None:
+    """With a `size` of 1, in this process. Otherwise the processes last, and keep compiled code."""
+    queue = _Queue(chains)
+    if size > 1:
+        with _processes(size) as pipes:
+            for pipe in pipes:
+                pipe.send(train)
+            _share(pipes, queue, on_round)
+    while queue:
+        chain, run = queue.take()
+        train(run, partial(on_round, run))
+        queue.note_ended(chain)
 
 
 def _serve(pipe: Connection) -> None:
@@ -57,56 +100,54 @@ def _serve(pipe: Connection) -> None:
             parent.join()
             os._exit(1)
 
+    def stop(*_: object) -> None:
+        # A scheduler signals every process, and the parent passes its own signal on as well.
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        raise KeyboardInterrupt
+
     threading.Thread(target=die_with_parent, daemon=True).start()
-    splits = None
     with suppress(KeyboardInterrupt, EOFError):
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        signal.signal(signal.SIGTERM, stop)
+        train = pipe.recv()
         while run := pipe.recv():
             try:
-                splits = splits or load_data(run.config)
-                _run(run, splits, lambda *round: pipe.send(round))
+                train(run, lambda *round: pipe.send(round))
                 pipe.send(None)
             except (FewsyncError, OSError) as error:
                 pipe.send(error)
     os._exit(0)  # Everything is on disk, and unloading torch is slow.
 
 
-def _share(pipes: list[Connection], runs: Iterable[PlannedRun], on_round: OnRound) -> None:
-    waiting, idle = deque(runs), list(pipes)
-    busy: dict[Connection, PlannedRun] = {}
-    while waiting or busy:
-        while waiting and idle:
+def _share(pipes: list[Connection], queue: _Queue, on_round: OnRound) -> None:
+    idle = list(pipes)
+    busy: dict[Connection, tuple[int, PlannedRun]] = {}
+    while queue or busy:
+        while queue and idle:
             pipe = idle.pop()
-            busy[pipe] = waiting.popleft()
-            pipe.send(busy[pipe])
+            busy[pipe] = queue.take()
+            with suppress(OSError):  # Its death shows below.
+                pipe.send(busy[pipe][1])
         for pipe in cast(list[Connection], wait(list(busy))):
+            chain, run = busy[pipe]
             try:
                 message = pipe.recv()
             except (EOFError, OSError):
                 raise FewsyncError(
-                    f"The process that ran {busy[pipe].folder} died. If it ran out of memory, "
-                    "carry on with fewer --jobs."
+                    f"The process that ran {run.folder} died. If it ran out of memory, "
+                    "carry on with fewer jobs."
                 ) from None
             if isinstance(message, Exception):
                 raise message
             if message is None:
                 del busy[pipe]
                 idle.append(pipe)
+                queue.note_ended(chain)
             else:
-                on_round(busy[pipe], *message)
+                on_round(run, *message)
 
 
 @contextmanager
-def pool(size: int, splits: data.Splits) -> Iterator[RunAll]:
-    """A function that trains runs on `splits`. With a `size` of 1, it does so in this process."""
-
-    def in_turn(runs: Iterable[PlannedRun], on_round: OnRound) -> None:
-        for run in runs:
-            _run(run, splits, partial(on_round, run))
-
-    if size <= 1:
-        yield in_turn
-        return
+def _processes(size: int) -> Iterator[list[Connection]]:
     context = multiprocessing.get_context("spawn")  # A fork of torch's threads can hang.
     pipes, processes = [], []
     try:
@@ -122,7 +163,7 @@ def pool(size: int, splits: data.Splits) -> Iterator[RunAll]:
                 processes.append(process)
         finally:
             signal.signal(signal.SIGINT, handler)
-        yield partial(_share, pipes)
+        yield pipes
     finally:
         for process in processes:
             process.terminate()

@@ -1,15 +1,14 @@
 """A `ComparisonPlan` from layers of settings: a recipe or a file, and then the flags."""
 
-import re
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 from fewsync.core.errors import InputError, unknown_name
-from fewsync.core.settings import Seed, checked
+from fewsync.experiments.comparison.budget import default_space, seeds_from, settled_tuning
 from fewsync.experiments.comparison.plan import OF_A_METHOD, ComparisonPlan, PlannedMethod, Tuning
-from fewsync.experiments.comparison.search import Span, dimension, has_spans, listed_points
+from fewsync.experiments.comparison.search import dimension, samples
 from fewsync.experiments.config import (
     YIELDING,
     RunConfig,
@@ -25,8 +24,7 @@ from fewsync.experiments.name_clashes import check_names
 from fewsync.experiments.user_code import find_algorithm
 
 _DEFAULT_ALGORITHMS = ("fedavg", "fedadam", "fedadamom")
-_DEFAULT_SEEDS = 3
-_MOST_SEEDS, _MOST_METHODS = 1000, 100
+_MOST_METHODS = 100
 _SHARED = RunConfig.model_fields.keys() - OF_A_METHOD - {"label", "seed"}
 _OWN = {"algorithms", "seeds", *Tuning.model_fields}
 _RESERVED = {*RunConfig.model_fields, *_OWN, "methods"} - YIELDING
@@ -77,23 +75,16 @@ def read_plan(*written: Mapping[str, Any]) -> ComparisonPlan:
     methods = [_method(name, short.get(name, name), layers, claimed) for name in labels]
     shared = resolve(*(layer.shared for layer in layers)).located()
     _check_all_used(layers, labels, methods)
-    if len({method.slug for method in methods}) < len(methods):
-        raise InputError(f"The methods' names must differ in letters or digits: {labels}.")
 
-    seeds = _seeds(own.pop("seeds", None))
-    asked = own.get("trials")
-    tuning = validated(Tuning, own)
-    methods = [_with_space(method, tuning) for method in methods]
-    settled = {"trials": _budget(methods, tuning, asked)}
-    if own.get("tuning_rounds") is None:
-        settled["tuning_rounds"] = min(tuning.tuning_rounds, shared.rounds)
-    tuning = validated(Tuning, tuning.model_dump() | settled)
+    seeds = seeds_from(own.pop("seeds", None))
+    methods = [_with_space(method, validated(Tuning, own)) for method in methods]
+    tuning = settled_tuning(own, methods, shared.rounds)
     common = merged(*(layer.for_every_method for layer in layers))
     plan = ComparisonPlan(
         shared, methods, seeds, tuning, {k: v for k, v in common.items() if v is not None}
     )
     for method in methods:  # Every value is checked before any training.
-        for trial in plan.trials(method) or [{}]:
+        for trial in samples(method.space):
             # If one method has a model for each client, all are scored by client.
             if plan.final_config(method, trial, seeds[0]).client_test:
                 shared = shared.model_copy(update={"client_test": True})
@@ -110,18 +101,6 @@ def _labels(asked: Any, layers: Sequence[_Layer]) -> list[str]:
     if len(labels) > _MOST_METHODS:
         raise InputError(f"A comparison may have {_MOST_METHODS} methods, not {len(labels)}.")
     return list(dict.fromkeys(labels))
-
-
-def _seeds(asked: Any) -> list[int]:
-    """From a count, or from the seeds themselves."""
-    if isinstance(asked, str):
-        seeds = [int(name) if name.isdecimal() else name for name in names_in(asked)]
-        asked = seeds if "," in asked or not seeds else seeds[0]
-    if not isinstance(asked, list):
-        asked = range(checked("seeds", _DEFAULT_SEEDS if asked is None else asked, Seed))
-    if not 0 < len(asked) <= _MOST_SEEDS:
-        raise InputError(f"A comparison needs 1 to {_MOST_SEEDS} seeds, not {len(asked)}.")
-    return list(dict.fromkeys(checked("seed", seed, Seed) for seed in asked))
 
 
 def _takes(algorithm: str) -> set[str]:
@@ -153,8 +132,7 @@ def _method(name: str, label: str, layers: Sequence[_Layer], claimed: Set[str]) 
     searched -= {"personal"} - its_own  # Its one value is a list.
     space = {key: dimension(key, value) for key, value in settings.items() if key in searched}
     fixed = {key: value for key, value in settings.items() if key not in space}
-    slug = re.sub(r"[^\w.]+", "-", label.lower()).strip("-.")[:60] or "method"
-    return PlannedMethod(label, slug, fixed, space)
+    return PlannedMethod(label, fixed, space)
 
 
 def _check_all_used(
@@ -179,42 +157,10 @@ def _with_space(method: PlannedMethod, tuning: Tuning) -> PlannedMethod:
     if method.space or not tuning.trials:
         return method
     algorithm = find_algorithm(method.fixed["algorithm"], {})
-    ranges = algorithm.search_space()
-    if clashes := ranges.keys() & _RESERVED & {field.name for field in fields(algorithm)}:
+    own = {field.name for field in fields(algorithm)}
+    if clashes := algorithm.search_space().keys() & _RESERVED & own:
         raise InputError(
             f"{method.label} cannot tune its {min(clashes)}, since the command has a setting of "
             "that name. Rename the algorithm's."
         )
-    space = {
-        name: Span(float(f"{low:.2g}"), float(f"{high:.2g}"))
-        for name, (low, high) in ranges.items()
-        if name not in method.fixed and low < high
-    }
-    return replace(method, space=space)
-
-
-def _budget(methods: Sequence[PlannedMethod], tuning: Tuning, asked: int | None) -> int:
-    """The one number of trials that every method gets."""
-    tuned = [method for method in methods if method.space]
-    if not tuned:
-        return 0
-    if not tuning.trials:
-        raise InputError(f"{tuned[0].label} has values to search, so trials cannot be 0.")
-    if len(tuned) < len(methods):
-        idle = next(method for method in methods if not method.space)
-        raise InputError(
-            f"{tuned[0].label} would be tuned, but {idle.label} has nothing left to search. "
-            "Give it values to search, or set trials to 0."
-        )
-    trials = tuning.trials
-    if tuning.search == "grid":
-        sizes = [listed_points(m.space) for m in methods if not has_spans(m.space)]
-        trials = sizes[0] if sizes and asked is None else trials
-        for method in methods:
-            points = listed_points(method.space)
-            if trials % points if has_spans(method.space) else trials != points:
-                raise InputError(
-                    f"Every method gets {trials} trials, and {method.label}'s grid of {points} "
-                    "does not make that. Change its values or trials, or set search to random."
-                )
-    return trials
+    return replace(method, space=default_space(algorithm, method.fixed))

@@ -1,49 +1,56 @@
 """Carrying on with a comparison: over runs that exist, a plan may only add to theirs."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from fewsync.core.errors import InputError
 from fewsync.core.settings import check_same
-from fewsync.experiments.comparison.plan import ComparisonPlan
-from fewsync.experiments.comparison.reading import read_plan
-from fewsync.experiments.config import anchored
-from fewsync.experiments.dry_run import quiet
-from fewsync.experiments.runner import FREE
-from fewsync.runs.comparison import ComparisonFolder
-from fewsync.runs.files import settings_in
+from fewsync.experiments.comparison.contest import Contest
+from fewsync.runs.comparison import ComparisonFolder, slug_of
+from fewsync.runs.history import count_rounds
 
 
-def stored_settings(folder: ComparisonFolder) -> dict[str, Any]:
-    settings = anchored(folder.read_plan(), folder.path)
-    with quiet(), settings_in(folder.plan_path):
-        read_plan(settings)
-    return settings
+class Terms(NamedTuple):
+    """A plan, as far as the runs that it has led to depend on it."""
+
+    settings: dict[str, Any]
+    methods: dict[str, Any]
+    seeds: list[int]
+    rounds: int
+    has_budget: bool = False
+    """Whether the privacy noise was worked out from the rounds."""
 
 
-def record_plan(
-    folder: ComparisonFolder, plan: ComparisonPlan, fingerprints: Mapping[str, int]
-) -> None:
-    folder.check_no_other_work()
-    if folder.has_runs():
-        with quiet():
-            _check_adds_to(read_plan(stored_settings(folder)), plan, folder)
-        saved = folder.read_fingerprints()
-        check_same(saved, saved | dict(fingerprints), folder.path)
-    folder.write_plan(plan.to_toml(), fingerprints)
+def record_plans(contests: Sequence[Contest]) -> None:
+    """If one is refused, none is written."""
+    found = [contest.fingerprints() for contest in contests]
+    for contest, fingerprints in zip(contests, found, strict=True):
+        folder = contest.folder
+        folder.check_no_other_work()
+        if folder.has_runs():
+            contest.check_adds_to_stored()
+            saved = folder.read_fingerprints()
+            check_same(saved, saved | fingerprints, folder.path)
+    for contest, fingerprints in zip(contests, found, strict=True):
+        contest.folder.write_plan(contest.to_toml(), fingerprints)
 
 
-def _check_adds_to(stored: ComparisonPlan, plan: ComparisonPlan, folder: ComparisonFolder) -> None:
-    begun = [method for method in stored.methods if folder.has_begun(method.slug)]
-    if lost := {m.label for m in begun} - {m.label for m in plan.methods}:
-        raise InputError(f"{folder.path} also compares {min(lost)}. Keep it, or change --out.")
-    if plan.seeds[: len(stored.seeds)] != stored.seeds:
+def check_adds_to(stored: Terms, now: Terms, folder: ComparisonFolder) -> None:
+    begun = {name: m for name, m in stored.methods.items() if folder.has_begun(slug_of(name))}
+    if lost := begun.keys() - now.methods.keys():
+        raise InputError(
+            f"{folder.path} also compares {min(lost)}. Keep it, or use another folder."
+        )
+    if now.seeds[: len(stored.seeds)] != stored.seeds:
         raise InputError(f"{folder.path} has seeds {stored.seeds}. More can only follow those.")
-
-    def identity(of: ComparisonPlan) -> dict[str, Any]:
-        # Where merge_clients matters, the data's fingerprint shows it.
-        shared = of.shared.model_dump(exclude=FREE | {"out", "merge_clients"})
-        methods = {m.label: m.as_written() for m in of.methods if folder.has_begun(m.slug)}
-        return shared | of.tuning.model_dump() | methods
-
-    check_same(identity(stored), identity(plan), folder.path)
+    check_same(stored.settings, now.settings, folder.path)
+    check_same(begun, now.methods, folder.path)
+    if stored.has_budget and now.rounds != stored.rounds:
+        raise InputError(
+            f"The noise in {folder.path} spends its ε in {stored.rounds} rounds, so rounds cannot "
+            f"be {now.rounds}."
+        )
+    if now.rounds < stored.rounds:
+        finals = (folder.final(slug_of(name), seed) for name in begun for seed in stored.seeds)
+        if (done := max(map(count_rounds, finals), default=0)) > now.rounds:
+            raise InputError(f"{folder.path} is at round {done}, so rounds cannot be {now.rounds}.")

@@ -2,23 +2,33 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from fewsync.core.errors import InputError
 from fewsync.core.settings import NonNegative, checked
 
+Point = dict[str, Any]
+"""A trial's settings."""
 
-class Span(NamedTuple):
+
+@dataclass(frozen=True)
+class Span:
     """A range of numbers, searched on a log scale unless it starts at 0."""
 
     low: float
     high: float
+    open: bool = False
+    """Whether the search starts at the algorithm's default, and may leave the range."""
+
+    def as_written(self) -> dict[str, Any]:
+        return {"low": self.low, "high": self.high} | ({"open": True} if self.open else {})
 
     def at(self, share: float) -> float:
-        low, high = self
+        low, high = self.low, self.high
         value = low * (high / low) ** share if low else high * share
         # Short enough to read and to type, but still fine within a narrow range.
         digits = 2 + int(math.log10(high / (high - low)))
@@ -33,14 +43,21 @@ def dimension(name: str, written: Any) -> Dimension:
     """From a list of values, or from a table with `low` and `high`."""
     if isinstance(written, list) and written:
         return [value for at, value in enumerate(written) if value not in written[:at]]
-    if isinstance(written, dict) and written.keys() == {"low", "high"}:
-        span = Span(*(checked(f"{name}.{end}", written[end], NonNegative) for end in Span._fields))
-        if span.low < span.high:
-            return span
+    if isinstance(written, dict) and written.keys() - {"open"} == {"low", "high"}:
+        low, high = (checked(f"{name}.{end}", written[end], NonNegative) for end in ("low", "high"))
+        if low < high:
+            return Span(low, high, checked(f"{name}.open", written.get("open", False), bool))
     raise InputError(
         f"To search {name}, give values such as [0.01, 0.1], or a range such as "
         f"{{low = 0.01, high = 1}}, not {written!r}."
     )
+
+
+def samples(space: Space) -> list[Point]:
+    """Enough points to hold every listed value, and both ends of every range."""
+    axes = {n: [d.low, d.high] if isinstance(d, Span) else d for n, d in space.items()}
+    count = max(map(len, axes.values()), default=1)
+    return [{n: values[at % len(values)] for n, values in axes.items()} for at in range(count)]
 
 
 def listed_points(space: Space) -> int:
@@ -52,11 +69,11 @@ def has_spans(space: Space) -> bool:
     return any(isinstance(values, Span) for values in space.values())
 
 
-def grid(space: Space, trials: int) -> list[dict[str, Any]]:
+def grid(space: Space, trials: int) -> list[Point]:
     """The ranges share what the lists leave of `trials`: 15 gives two of them 5 and 3 points."""
     spans = {name: span for name, span in space.items() if isinstance(span, Span)}
     counts = _factors(trials // listed_points(space), len(spans))
-    axes = dict(space)
+    axes: dict[str, Any] = dict(space)
     for (name, span), count in zip(spans.items(), counts, strict=True):
         shares = [step / (count - 1) for step in range(count)] if count > 1 else [0.5]
         axes[name] = [span.at(share) for share in shares]
@@ -72,7 +89,7 @@ def _factors(number: int, count: int) -> list[int]:
     return [*_factors(number // least, count - 1), least]
 
 
-def random_points(space: Space, trials: int, seed: int) -> list[dict[str, Any]]:
+def random_points(space: Space, trials: int, seed: int) -> list[Point]:
     """A Latin hypercube, so that no stretch of a range is missed by chance."""
     random = np.random.default_rng(seed)
     axes = {}

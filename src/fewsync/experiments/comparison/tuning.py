@@ -1,12 +1,16 @@
-"""Choosing each method's settings from its trials, on validation data alone."""
+"""Choosing a method's settings from its trials, on validation data alone."""
 
 import math
+from collections.abc import Generator
+from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
 from fewsync.core.errors import InputError
-from fewsync.experiments.comparison.pool import PlannedRun
-from fewsync.experiments.comparison.search import edges
+from fewsync.experiments.comparison.contest import Contest
+from fewsync.experiments.comparison.plan import PlannedMethod
+from fewsync.experiments.comparison.search import Point, Span, edges, grid, random_points
+from fewsync.experiments.comparison.walk import Walk
 from fewsync.runs.comparison import Search, TrialScore
 from fewsync.runs.descriptions import finished_outcome
 from fewsync.runs.history import read_history
@@ -15,28 +19,62 @@ from fewsync.runs.history import read_history
 _EVALUATIONS_AVERAGED = 3
 
 
-def score(trial: PlannedRun, measure: str) -> float | None:
+def tune(
+    contest: Contest, method: PlannedMethod
+) -> Generator[list[tuple[Any, Path]], None, Search]:
+    """Yields the specs and folders of trials that may run together, and goes on once they have.
+
+    If every trial diverged, the first stands, and its final runs record what becomes of it.
+    """
+    folder, budget = contest.folder, contest.tuning.trials
+    walk = None
+    if method.is_open:
+        walk = Walk(cast(dict[str, Span], method.space), contest.algorithm(method))
+    points: list[Point] = []
+    scores: list[float | None] = []
+    losses: list[float] = []
+    # Trials that are on disk keep their settings, whatever the search would now make of them.
+    wave = stored = folder.read_trials(method.slug) if walk else []
+    wave = wave or _opening(contest, method, walk)
+    while wave := wave[: budget - len(points)]:
+        places = [folder.trial(method.slug, len(points) + 1 + n) for n in range(len(wave))]
+        points += wave
+        if walk and len(points) > len(stored):
+            folder.write_trials(method.slug, points)
+        yield [(contest.trial_spec(method, p), at) for p, at in zip(wave, places, strict=True)]
+        scores += [_score(contest, place) for place in places]
+        losses = [math.inf if s is None else -s if contest.maximises else s for s in scores]
+        wave = walk.next(points, losses) if walk else []
+    winner = points[losses.index(min(losses))]
+    return Search(
+        trials=[TrialScore(settings=p, score=s) for p, s in zip(points, scores, strict=True)],
+        winner=winner,
+        edges=(walk.edges if walk else edges)(winner, points),
+    )
+
+
+def _opening(contest: Contest, method: PlannedMethod, walk: Walk | None) -> list[Point]:
+    trials, seed = contest.tuning.trials, contest.seeds[0]
+    if contest.tuning.search == "grid":
+        return walk.opening() if walk else grid(method.space, trials)
+    if walk:
+        return [walk.defaults, *random_points(method.space, trials // 2, seed)]
+    return random_points(method.space, trials, seed)
+
+
+def _score(contest: Contest, trial: Path) -> float | None:
     """None if the trial diverged."""
-    outcome = finished_outcome(trial.folder, trial.config.rounds)
+    rounds, measure = contest.tuning.tuning_rounds, contest.measure
+    outcome = finished_outcome(trial, rounds)
     if outcome is None or outcome.diverged:
         return None
-    if trial.config.client_test:  # A trial scores each client on its validation examples.
+    if contest.scores_clients:
         measure = measure.replace("validation", "client")
     try:
-        history = read_history(trial.folder, trial.config.rounds)
-        values = [record[measure] for record in history if measure in record]
+        values = [record[measure] for record in read_history(trial, rounds) if measure in record]
         if not values:
             raise InputError(f"A trial's history is damaged: it has no {measure}.")
     except InputError as error:
-        raise InputError(f"{error} Delete {trial.folder}, and it will be run again.") from error
+        raise InputError(f"{error} Delete {trial}, and it will be run again.") from error
     mean = fmean(values[-_EVALUATIONS_AVERAGED:])
     return mean if math.isfinite(mean) else None
-
-
-def choose(points: list[dict[str, Any]], scores: list[float | None], measure: str) -> Search:
-    """If every trial diverged, the first stands, and its final runs record what becomes of it."""
-    sign = -1 if measure == "validation_accuracy" else 1
-    ranks = [math.inf if value is None else sign * value for value in scores]
-    winner = points[ranks.index(min(ranks))]
-    trials = [TrialScore(settings=p, score=s) for p, s in zip(points, scores, strict=True)]
-    return Search(trials=trials, winner=winner, edges=edges(winner, points))

@@ -1,0 +1,155 @@
+"""A comparison that a file, a recipe or flags describe."""
+
+import zlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fewsync import data
+from fewsync.algorithms.interface import Algorithm
+from fewsync.core.errors import InputError
+from fewsync.core.storage import checksum
+from fewsync.experiments.comparison.contest import Contest
+from fewsync.experiments.comparison.plan import ComparisonPlan, PlannedMethod
+from fewsync.experiments.comparison.pool import processes_for, threads_for
+from fewsync.experiments.comparison.reading import read_plan
+from fewsync.experiments.comparison.resuming import Terms, check_adds_to
+from fewsync.experiments.comparison.search import Point, Span, samples
+from fewsync.experiments.config import RunConfig, anchored
+from fewsync.experiments.dry_run import check_starts, quiet, time_estimate
+from fewsync.experiments.importing import short_names
+from fewsync.experiments.problem import Problem, build_problem, completed, load_data
+from fewsync.experiments.runner import FREE, run_problem
+from fewsync.experiments.user_code import source_of
+from fewsync.runs.comparison import ComparisonFolder
+from fewsync.runs.files import settings_in
+from fewsync.simulation.result import Callback
+
+
+@dataclass
+class Source:
+    """The data. Another process reads it for itself."""
+
+    config: RunConfig
+    _splits: data.Splits | None = None
+
+    @property
+    def splits(self) -> data.Splits:
+        self._splits = self._splits or load_data(self.config)
+        return self._splits
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Source, (self.config,)
+
+
+def stored_settings(folder: ComparisonFolder) -> dict[str, Any]:
+    settings = anchored(folder.read_plan(), folder.path)
+    with quiet(), settings_in(folder.plan_path):
+        read_plan(settings)
+    return settings
+
+
+class Configured(Contest):
+    def __init__(self, plan: ComparisonPlan, source: Source, path: Path) -> None:
+        self.folder, self._source = ComparisonFolder(path), source
+        plan = _settled(plan, source.splits)
+        if self.folder.has_runs():
+            plan = _with_stored_ranges(plan, self._stored())
+        self._plan, self.rounds = plan, plan.shared.rounds
+        self.methods, self.seeds, self.tuning = plan.methods, plan.seeds, plan.tuning
+        self.measure = plan.tuning.tuning_measure
+        self.maximises = self.measure == "validation_accuracy"
+        self.scores_clients = bool(plan.shared.client_test)
+
+    def algorithm(self, method: PlannedMethod) -> Algorithm:
+        return self.final_spec(method, {}, self.seeds[0]).build_algorithm()
+
+    def trial_spec(self, method: PlannedMethod, point: Point) -> RunConfig:
+        return self._plan.trial_config(method, point)
+
+    def final_spec(self, method: PlannedMethod, point: Point, seed: int) -> RunConfig:
+        return self._plan.final_config(method, point, seed)
+
+    def train(self, spec: RunConfig, folder: Path, callback: Callback) -> None:
+        problem = build_problem(spec, self._source.splits)
+        run_problem(problem, folder, resume=True, callbacks=[callback])
+
+    def check_starts(self, method: PlannedMethod) -> None:
+        check_starts(self._problem(method))
+
+    def time_estimate(self, rounds: float) -> list[str]:
+        return time_estimate(self._problem(self.methods[0]), rounds)
+
+    def _problem(self, method: PlannedMethod) -> Problem:
+        point = {} if method.is_open else samples(method.space)[0]
+        return build_problem(self.final_spec(method, point, self.seeds[0]), self._source.splits)
+
+    def fingerprints(self) -> dict[str, int]:
+        plan, splits = self._plan, self._source.splits
+        owners = [torch.from_numpy(splits.owners.train)] if splits.owners else []
+        references = [plan.shared.model, *(method.fixed["algorithm"] for method in plan.methods)]
+        rules = (str(method.fixed.get("aggregator")) for method in plan.methods)
+        references += [name for name in rules if ".py:" in name]
+        sources = [source_of(name) for name in references if name and ":" in name]
+        names = short_names(str(file) for file in sources if file)
+        return {"the data": checksum([*splits.train, *splits.test, *owners])} | {
+            f"the code in {name}": zlib.crc32(Path(file).read_bytes())
+            for file, name in names.items()
+        }
+
+    def to_toml(self) -> str:
+        return self._plan.to_toml()
+
+    def check_adds_to_stored(self) -> None:
+        check_adds_to(_terms(self._stored()), _terms(self._plan), self.folder)
+
+    def _stored(self) -> ComparisonPlan:
+        with quiet():
+            return read_plan(stored_settings(self.folder))
+
+    def processes(self) -> int:
+        shared, splits = self._plan.shared, self._source.splits
+        if shared.device != "cpu" or shared.workers == "auto":
+            return 1
+        return processes_for(shared.workers, sum(x.nbytes for x in (*splits.train, *splits.test)))
+
+
+def _settled(plan: ComparisonPlan, splits: data.Splits) -> ComparisonPlan:
+    shared = completed(plan.shared, splits)
+    if shared.workers == "auto" and shared.device == "cpu":
+        threads = threads_for(len(plan.methods) * len(plan.seeds))
+        shared = shared.model_copy(update={"workers": threads})
+    if splits.classes is None and plan.tuning.tuning_measure == "validation_accuracy":
+        raise InputError("Regression has no accuracy, so tuning_measure must be validation_loss.")
+    if plan.tuning.trials and not round(plan.tuning.tuning_share * len(splits.train[1])):
+        raise InputError("tuning_share leaves no example to judge the trials on.")
+    return replace(plan, shared=shared)
+
+
+def _with_stored_ranges(plan: ComparisonPlan, stored: ComparisonPlan) -> ComparisonPlan:
+    """A comparison that began with a grid over the default ranges keeps that grid."""
+    before = {method.label: method.space for method in stored.methods}
+
+    def kept(method: PlannedMethod) -> PlannedMethod:
+        space = before.get(method.label, {})
+        is_default = all(
+            isinstance(span, Span) and replace(span, open=True) == method.space.get(name)
+            for name, span in space.items()
+        )
+        return replace(method, space=space) if space and is_default else method
+
+    return replace(plan, methods=list(map(kept, plan.methods)))
+
+
+def _terms(plan: ComparisonPlan) -> Terms:
+    # Where merge_clients matters, the data's fingerprint shows it.
+    settings = plan.shared.model_dump(exclude=FREE | {"out", "merge_clients"})
+    return Terms(
+        settings | plan.tuning.model_dump(),
+        {method.label: method.as_written() for method in plan.methods},
+        plan.seeds,
+        plan.shared.rounds,
+        has_budget=plan.shared.privacy_epsilon is not None,
+    )

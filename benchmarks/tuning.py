@@ -19,13 +19,13 @@ from fewsync.runs.history import read_history
 METHODS, BUDGETS, SEEDS = ["fedavg", "fedadam", "fedadamom"], (2, 4, 9), 5
 
 
-def problems(out):
+def problems(out, fashion):
     table = out / "diabetes.csv"
     load_diabetes(as_frame=True).frame.to_csv(table, index=False)
     return {
         "digits": {"dataset": "digits", "clients": 20, "batch_size": 16},
         "diabetes": {"data": str(table), "target": "target", "task": "regression", "clients": 10},
-        "fashion-mnist": {"dataset": "fashion-mnist", "clients": 100},
+        "fashion-mnist": {"dataset": "fashion-mnist", "data": fashion, "clients": 100},
     }
 
 
@@ -46,11 +46,13 @@ def final_scores(settings, trials, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs/tuning-benchmark"))
-    out = parser.parse_args().out.resolve()
+    parser.add_argument("--data", help="your copy of Fashion-MNIST; else it is downloaded")
+    arguments = parser.parse_args()
+    out = arguments.out.resolve()
     out.mkdir(parents=True, exist_ok=True)
     print("| problem | method | untuned |", " | ".join(f"{n} trials" for n in BUDGETS), "|")
     print("|---" * (3 + len(BUDGETS)) + "|")
-    for name, settings in problems(out).items():
+    for name, settings in problems(out, arguments.data).items():
         sign, digits = (-1, 3) if settings.get("task") == "regression" else (1, 1)
         untuned, *tuned = (final_scores(settings, n, out / f"{name}-{n}") for n in (0, *BUDGETS))
         for method in METHODS:

@@ -73,7 +73,7 @@ def test_the_defaults_are_a_trial_and_a_deleted_trial_is_redone_as_it_was(search
     before = read("a/tuning.json")
     trials = [trial["settings"] for trial in before["methods"]["fedprox"]["trials"]]
     assert trials[0] == {"lr": 0.1, "mu": 0.01, "server_lr": 1.0}
-    assert len({trial["mu"] for trial in trials}) > 1
+    assert len({str(trial) for trial in trials}) == 5
     shutil.rmtree("a/tuning/fedprox/trial-2")
     fewsync("compare --resume a --jobs 1")
     assert read("a/tuning.json") == before
@@ -187,6 +187,7 @@ def test_a_runs_folder_is_not_taken_over():
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_processes_share_the_runs_and_end_with_the_command(ending):
     settings = f"compare {SMALL} --algorithms fedadamom,scaffold --seeds 1 --trials 0"
+    settings += " --set engine=loop"  # The length of the job would choose one.
     with fewsync_process(f"{settings} --jobs 2 --rounds 99999 --out a") as process:
         for name in ("fedadamom", "scaffold"):
             wait_for_rounds(process, Path(f"a/runs/{name}/seed-0/metrics.jsonl"))

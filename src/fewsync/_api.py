@@ -29,6 +29,7 @@ from fewsync.algorithms.server_optimizers import (
 )
 from fewsync.algorithms.server_steps import FedExP, FedNova
 from fewsync.algorithms.sparseloco import SparseLoCo
+from fewsync.comparing import Comparison, compare
 from fewsync.core.errors import FewsyncError, InputError
 from fewsync.distributed.link import SyncError
 from fewsync.distributed.optimizer import LocalOptimizer
@@ -44,6 +45,7 @@ __all__ = [
     "MOON",
     "SCAFFOLD",
     "Algorithm",
+    "Comparison",
     "Composed",
     "DiLoCo",
     "Ditto",
@@ -79,6 +81,7 @@ __all__ = [
     "TensorBoard",
     "algorithm",
     "algorithms",
+    "compare",
     "data",
     "models",
     "robust",

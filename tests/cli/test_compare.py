@@ -98,6 +98,19 @@ def test_a_winner_at_the_edge_is_flagged_and_divergence_stops_nothing():
     assert not read("a/runs/edge/seed-0/outcome.json")["diverged"]
 
 
+def test_each_setting_of_vary_is_the_comparison_that_it_names():
+    command = f"compare {SMALL} --algorithms fedavg --seeds 1 --trials 2 --set engine=loop"
+    fewsync(f"{command} --vary local_steps=1 --vary compression=none,int8 --out a")
+    fewsync("compare --resume a --vary local_steps=1,2 --jobs 1")
+    fewsync(f"{command} --set local_steps=2 --out b")
+    setting = "a/compression=none,local_steps=2"
+    assert len(read("a/vary.json")) == 4
+    assert read(setting, "tuning.json") == read("b/tuning.json")
+    assert_same_weights(f"{setting}/runs/fedavg/seed-0", "b/runs/fedavg/seed-0")
+    assert "also has" in fewsync("compare --resume a --vary local_steps=2", code=2)
+    assert "holds other work" in fewsync(f"{command} --out a", code=2)
+
+
 def test_a_final_run_equals_fewsync_run():
     fewsync(f"compare {SMALL} --algorithms fedadam --seeds 4,7 --trials 0 --out a")
     fewsync("run a/runs/fedadam/seed-7/config.toml --out b")
@@ -162,6 +175,10 @@ def test_a_users_own_rule_is_compared_and_an_edit_of_it_is_noticed():
         ("--set fedavg.lr=[1,2] --set fedadam.lr=[1,2,3]", "Every method gets 2 trials"),
         ("--set lr=[1,2] --trials 0", "trials cannot be 0"),
         ("--set fedavg.lr=1 --set fedavg.server_lr=1", "fedavg has nothing left to search"),
+        ("--vary rounds=1,2", "rounds cannot be varied"),
+        ("--vary local_steps", "To vary local_steps"),
+        ("--vary local_step=1,2", "Did you mean 'local_steps'?"),
+        ("--vary local_steps=1,2 --set fedavg.local_epochs=2", "vary decides local_steps"),
         ("--seeds 0", "1 to 1000 seeds"),
         ("--seeds 99999999999", "1 to 1000 seeds"),
         ("--seeds two", "seeds must be a whole number"),

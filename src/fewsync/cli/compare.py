@@ -38,16 +38,19 @@ def compare(
     jobs: Annotated[
         int | None, Option(min=1, max=1024, help="Runs at once. Else as cores and memory allow.")
     ] = None,
+    vary: Annotated[
+        list[str] | None,
+        Option(metavar="KEY=A,B", help="Repeat it for each value, as local_steps=1,8. Repeatable."),
+    ] = None,
 ) -> None:
     """Tune algorithms equally, and compare them over seeds.
 
     Try `fewsync compare demo`. Use --set "lr=[0.01,0.1]" to search your own values, and
     --set fedadam.beta1=0.8 for one method. Repeat a command with the same --out to carry on.
     """
-    from fewsync.experiments.comparison.configured import Configured, Source, stored_settings
-    from fewsync.experiments.comparison.execute import carry_out
-    from fewsync.experiments.comparison.reading import read_plan
-    from fewsync.experiments.config import read_file
+    from fewsync.experiments.comparison.configured import carry_out_plans, stored_settings
+    from fewsync.experiments.comparison.reading import read_plans
+    from fewsync.experiments.config import parse_assignments, read_file
     from fewsync.experiments.recipes import RECIPES
     from fewsync.experiments.runner import folder_for
     from fewsync.runs.comparison import ComparisonFolder
@@ -59,19 +62,20 @@ def compare(
     given |= {"algorithms": ",".join(algorithms or []) or None, "trials": trials, "search": search}
     with errors_as_messages():
         changes = flags.typed_settings(assignments, given)
+        for assignment in vary or ():
+            key, _, values = assignment.partition("=")
+            changes |= parse_assignments([f"vary.{key.strip()}=[{values.strip().strip('[]')}]"])
         if resume is not None:
             flags.check_resumes_alone(source, out)
-            plan = read_plan(stored_settings(ComparisonFolder(resume)), changes)
+            plans = read_plans(stored_settings(ComparisonFolder(resume)), changes)
         elif source is not None and flags.is_recipe(source):
-            plan = read_plan(RECIPES[source].settings, changes)
+            plans = read_plans(RECIPES[source].settings, changes)
         else:
-            plan = read_plan(read_file(Path(source)) if source else {}, changes)
-        folder = resume or folder_for(plan.shared, "comparison")
+            plans = read_plans(read_file(Path(source)) if source else {}, changes)
+        folder = resume or folder_for(plans[0][1].shared, "comparison")
 
         with resumable("compare", folder, ComparisonFolder(folder).has_plan):
-            loaded = Source(plan.shared)
-            contests = [Configured(plan, loaded, folder)]
-            carry_out(contests, folder, jobs, partial(say, err=True), loaded.splits.notes)
+            carry_out_plans(plans, folder, jobs, partial(say, err=True))
 
         from fewsync.reports import write_report
 

@@ -47,6 +47,10 @@ class Examples(ABC):
     def take(self, indices: Tensor, seed: int) -> Batch:
         """Copies of the examples at `indices`. `seed` decides any randomness in loading them."""
 
+    def placed(self, device: torch.device, batching: Batching) -> "Examples":
+        """The same examples, for another run."""
+        return self
+
     def check_labels(self, classification: Classification) -> None:  # noqa: B027
         """Refuse labels that the model has no output for: now, or as they are loaded."""
 
@@ -79,6 +83,12 @@ class TensorExamples(Examples):
 
     def check_labels(self, classification: Classification) -> None:
         classification.check_labels(self.whole.tensors[-1], self.name)
+
+    def placed(self, device: torch.device, batching: Batching) -> "TensorExamples":
+        return TensorExamples(self.name, self.whole.to(device), batching)
+
+    def subset(self, rows: list[int]) -> "TensorExamples":
+        return TensorExamples(self.name, self.take(torch.tensor(rows), seed=0), self.batching)
 
     def _sample(self) -> Batch:
         return self.whole
@@ -113,6 +123,19 @@ class DatasetExamples(Examples):
 
     def check_labels(self, classification: Classification) -> None:
         self._classification = classification
+
+    def placed(self, device: torch.device, batching: Batching) -> "DatasetExamples":
+        return DatasetExamples(self.name, self._dataset, batching, self._collate, self._model)
+
+    def subset(self, rows: list[int]) -> "DatasetExamples":
+        dataset = torch_data.Subset(self._dataset, rows)
+        return DatasetExamples(self.name, dataset, self.batching, self._collate, self._model)
+
+    @staticmethod
+    def joined(name: str, parts: Sequence["DatasetExamples"]) -> "DatasetExamples":
+        """They are batched as the first is."""
+        first, dataset = parts[0], torch_data.ConcatDataset[Any](p._dataset for p in parts)
+        return DatasetExamples(name, dataset, first.batching, first._collate, first._model)
 
 
 class OneBatch(Examples):
@@ -180,6 +203,10 @@ class Reader:
     def __call__(self, data: Any, name: str, is_scored: bool = False) -> Examples:
         """`data` is called `name` in messages. Tensors move to the device, whole and once."""
         batching, collate = self._batching, self._collate_fn
+        if isinstance(data, Examples):  # A comparison has read it, to hold some of it out.
+            batching = replace(data.batching, **{n: getattr(batching, n) for n in self._given})
+            batching = replace(batching, drop_last=batching.drop_last and not is_scored)
+            return data.placed(self._device, batching)
         if isinstance(data, torch_data.DataLoader):
             if data.collate_fn is not torch_data.default_collate:
                 collate = collate or data.collate_fn

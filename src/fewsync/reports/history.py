@@ -28,6 +28,7 @@ class Series(NamedTuple):
 class History:
     def __init__(self, records: Iterable[Mapping[str, Any]], is_private: bool = False) -> None:
         scores: dict[str, dict[int, float]] = {key: {} for key in (*SCORES, *_SPREADS)}
+        own: dict[str, dict[int, float]] = defaultdict(dict)
         epsilon = []
         costs = defaultdict(list)
         failures: deque[bool] = deque(maxlen=_FAILURES_TO_DIVERGE)
@@ -38,12 +39,18 @@ class History:
                 # Without its spread, a client's score is a callback's, of no known meaning.
                 if not key.startswith("client_") or "client_loss_std" in record:
                     scores[key][self.rounds] = record[key]
+            for key, value in record.items():
+                is_own = key.startswith(("test_", "validation_")) and key not in scores
+                if is_own and type(value) in (int, float):
+                    own[key][self.rounds] = value
             epsilon += [float(record["epsilon"])] if is_private else []
             for key in _COSTS:
                 costs[key].append(float(record.get(key, 0)))
             costs["dropped"].append(len(record.get("dropped", ())))
             failures.append("dropped" in record and not record.get("participants"))
-        self.scores = {key: _series(values) for key, values in scores.items()}
+        self.scores = {key: _series(values) for key, values in (scores | own).items()}
+        self.metrics = list(own)
+        """The keys of the user's own scores."""
         self.epsilon: Array = np.array(epsilon)
         self.costs: dict[str, Array] = {key: np.array(values) for key, values in costs.items()}
         """What each round took."""

@@ -29,7 +29,7 @@ class Metric:
 
     @property
     def name(self) -> str:
-        return self.key.replace("train", "training").replace("_", " ")
+        return self.key.replace("train_loss", "training_loss").replace("_", " ")
 
     @property
     def noun(self) -> str:
@@ -41,7 +41,7 @@ class Metric:
 
     @property
     def is_accuracy(self) -> bool:
-        return self.noun == "accuracy"
+        return self.noun == "accuracy" and self.key in SCORES
 
     @property
     def sign(self) -> int:
@@ -61,7 +61,7 @@ class Metric:
 
     def of(self, run: Run) -> Series:
         """In the unit that is shown: accuracy is in percent."""
-        rounds, values = run.history.scores[self.key]
+        rounds, values = run.history.scores.get(self.key) or (np.empty(0, np.int64), np.empty(0))
         return Series(rounds, values * self.scale)
 
 

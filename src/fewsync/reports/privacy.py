@@ -66,4 +66,5 @@ def privacy_section(methods: Sequence[Method], drawn: Sequence[Method], metric: 
 def privacy_cautions(methods: Sequence[Method]) -> list[str]:
     if not (private := list(filter(_is_private, methods))):
         return []
-    return [f"No run's ε is above {_rounded_up(max(map(_epsilon, private)))}. {UNPROTECTED}"]
+    whose = "run's" if len(private) == len(methods) else "private run's"
+    return [f"No {whose} ε is above {_rounded_up(max(map(_epsilon, private)))}. {UNPROTECTED}"]

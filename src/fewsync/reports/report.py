@@ -8,7 +8,7 @@ from pathlib import Path
 from fewsync.core.errors import InputError
 from fewsync.core.figures import line_style
 from fewsync.core.output import OutputFolder
-from fewsync.reports import choices, inventory, results
+from fewsync.reports import ablation, choices, inventory, results
 from fewsync.reports.clients import client_pictures, client_tables
 from fewsync.reports.comparability import mismatch
 from fewsync.reports.curves import curves
@@ -23,13 +23,23 @@ from fewsync.reports.measures import (
     score_at,
 )
 from fewsync.reports.methods import Method, pool
+from fewsync.reports.own_metrics import own_metric_tables
 from fewsync.reports.page import Page, Section, to_html
 from fewsync.reports.paper import Paper
 from fewsync.reports.partition import partition_pictures
 from fewsync.reports.privacy import privacy_cautions, privacy_section
 from fewsync.reports.runs import Run, Status, read_run
-from fewsync.reports.tables import Cell, one_line, to_csv, to_latex, to_markdown, to_text
+from fewsync.reports.tables import (
+    Cell,
+    ReportTable,
+    one_line,
+    to_csv,
+    to_latex,
+    to_markdown,
+    to_text,
+)
 from fewsync.reports.tuning import tuning_tables
+from fewsync.runs.comparison import ComparisonFolder
 from fewsync.runs.discovery import find_runs
 
 _PAGE = "index.html"
@@ -71,7 +81,26 @@ def write_report(
     several = [folders] if isinstance(folders, str | os.PathLike) else folders
     given = [Path(folder).expanduser() for folder in several]
     network = LinkModel.parse(DEFAULT_LINK if link is None else link)
-    methods, left_out = pool([read_run(folder) for folder in find_runs(given)])
+    found = [read_run(folder) for folder in find_runs(given)]
+    if len(given) == 1 and ComparisonFolder(given[0]).read_varied():
+        page, summary = _by_setting(given[0].resolve(), found, targets, rounds, baseline)
+    else:
+        page, summary = _by_method(found, targets, rounds, network, baseline)
+    if out is None:
+        out = given[0] / "report" if len(given) == 1 else "report"
+    folder = Path(out).expanduser()
+    OutputFolder(folder, "report").write(_files(page))
+    return Report(folder / _PAGE, summary)
+
+
+def _by_method(
+    found: Sequence[Run],
+    targets: Iterable[float | str],
+    rounds: Iterable[int],
+    network: LinkModel,
+    baseline: str | None,
+) -> tuple[Page, str]:
+    methods, left_out = pool(found)
     if not methods:
         raise InputError("No run has finished a round yet.")
     reference = choices.choose_baseline(methods, baseline)
@@ -84,6 +113,7 @@ def write_report(
     differences = [results.differences_table(methods, reference, measures)] if methods[1:] else []
     sections = [
         Section("Results", [results.results_table(methods, metric, measures), *differences]),
+        Section("Your metrics", own_metric_tables(methods, reference)),
         Section("Beside the paper", paper.tables()),
         Section("Curves", pictures=curves(drawn, metric, network)),
         privacy_section(methods, drawn, metric),
@@ -111,11 +141,50 @@ def write_report(
         sections=[section for section in sections if section.tables or section.pictures],
         colours={method.name: line_style(index)["color"] for index, method in enumerate(drawn)},
     )
-    if out is None:
-        out = given[0] / "report" if len(given) == 1 else "report"
-    folder = Path(out).expanduser()
-    OutputFolder(folder, "report").write(_files(page))
-    return Report(folder / _PAGE, _summary(page, methods, reference, measures))
+    return page, _summary(page, methods, reference, measures)
+
+
+def _by_setting(
+    path: Path,
+    found: Sequence[Run],
+    targets: Iterable[float | str],
+    rounds: Iterable[int],
+    baseline: str | None,
+) -> tuple[Page, str]:
+    metric, columns, cautions = Metric.shared_by(found), [], []
+    for setting in ComparisonFolder(path).read_varied():
+        own = [run for run in found if run.folder.is_relative_to(path / setting.folder)]
+        methods, left_out = pool(own) if own else ([], ["There is no run yet."])
+        if methods:
+            reference = choices.choose_baseline(methods, baseline)
+            baseline = reference.name
+            columns.append(ablation.Column(setting, results.ranked(methods, metric), reference))
+        cautions += [f"{setting.folder}: {each}" for each in _cautions(methods, metric) + left_out]
+    if not columns:
+        raise InputError("No run has finished a round yet.")
+    asked = [rounds_to(metric, choices.parse_target(target, metric)) for target in targets]
+    asked += [score_at(metric, choices.checked_round(number)) for number in rounds]
+    methods = [method for column in columns for method in column.methods]
+    names, tuned = ablation.names_in(columns)[:_MOST_DRAWN], tuning_tables(found)
+    tables = ablation.tables(columns, metric, asked)
+    verdicts = [[Cell(c.title), Cell(results.conclusion(c.methods, metric))] for c in columns]
+    more = "For a setting's curves, clients and runs, report its own folder."
+    tables.append(ReportTable("verdicts", "Verdicts", ["Setting", "Verdict"], verdicts, [more], 2))
+    sections = [
+        Section("By setting", tables, ablation.pictures(columns, names, metric)),
+        Section("Tuning", tuned.winners, folded=tuned.trials),
+    ]
+    page = Page(
+        f"Methods by {', '.join(columns[0].setting.values)}",
+        inventory.heading(methods)[1],
+        conclusion=f"The final {metric.name} of each method, in {len(columns)} settings.",
+        cautions=[*cautions, *privacy_cautions(methods), *tuned.cautions],
+        sections=[section for section in sections if section.tables],
+        colours={name: line_style(index)["color"] for index, name in enumerate(names)},
+    )
+    lines = [*(f"{setting}: {verdict}" for setting, verdict in verdicts), *page.cautions]
+    table = to_text(tables[0].columns, tables[0].rows)
+    return page, "\n".join([tables[0].title, table, "", *map(one_line, lines)])
 
 
 def _measures(

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewsync.reports.history import Array, History
+from fewsync.runs.comparison import label_in_comparison
 from fewsync.runs.descriptions import Outcome, has_config, read_config, read_header, read_outcome
 from fewsync.runs.files import blamed_on
 from fewsync.runs.history import read_history
@@ -134,7 +135,8 @@ def read_run(folder: Path) -> Run:
             settings.pop("data", None)
         seed = int(given.get("seed", 0))
         algorithm = Path(config.get("algorithm", "")).name  # It may be a path, `own.py:Mine`.
-        label = config.get("label") or algorithm or without_seed(folder, seed).name
+        label = config.get("label") or algorithm or label_in_comparison(folder)
+        label = label or without_seed(folder, seed).name
         return Run(
             folder=folder,
             label=str(label),

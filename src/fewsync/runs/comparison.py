@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, RootModel
+from pydantic import BaseModel, Field, RootModel
 
 from fewsync.core.errors import InputError
 from fewsync.core.files import replace_text
@@ -14,6 +14,9 @@ from fewsync.runs.descriptions import read_json, read_toml
 from fewsync.runs.files import CONFIG, HEADER
 
 _PLAN, _FINGERPRINTS, _TUNING = "comparison.toml", "fingerprints.json", "tuning.json"
+_VARIED = "vary.json"
+FROM_PYTHON = "from_python"
+"""In a plan: it describes objects that only the program which made it has."""
 _FINALS, _TRIALS, _POINTS = "runs", "tuning", "trials.json"
 
 
@@ -33,6 +36,12 @@ class TuningResult(BaseModel):
     measure: str
     rounds: int
     methods: dict[str, Search]
+
+
+class VariedSetting(BaseModel):
+    folder: str = Field(pattern=r"^([^/\\:]*=[^/\\:]*)?$")
+    """It holds a whole comparison."""
+    values: dict[str, Any]
 
 
 def slug_of(label: str) -> str:
@@ -78,10 +87,20 @@ class ComparisonFolder:
         return read_json(self.path / _FINGERPRINTS, RootModel[dict[str, int]]).root
 
     def write_plan(self, toml: str, fingerprints: Mapping[str, int]) -> None:
+        self.path.mkdir(exist_ok=True)
         if not self.has_runs():  # Trials that never began were chosen for another plan.
             for path in self.path.glob(f"{_TRIALS}/*/{_POINTS}"):
                 path.unlink()
         replace_text(self.path / _FINGERPRINTS, json.dumps(fingerprints, indent=2) + "\n")
+        replace_text(self.plan_path, toml)
+
+    def read_varied(self) -> list[VariedSetting]:
+        path = self.path / _VARIED
+        return read_json(path, RootModel[list[VariedSetting]]).root if path.exists() else []
+
+    def write_varied(self, toml: str, settings: Sequence[VariedSetting]) -> None:
+        listed = [setting.model_dump() for setting in settings]
+        replace_text(self.path / _VARIED, json.dumps(listed, indent=2) + "\n")
         replace_text(self.plan_path, toml)
 
     def read_trials(self, slug: str) -> list[dict[str, Any]]:
@@ -105,6 +124,14 @@ class ComparisonFolder:
 def comparison_of(run: Path) -> Path | None:
     """The folder of the comparison that `run` lies in, if any."""
     return next((above for above in run.parents if ComparisonFolder(above).has_plan()), None)
+
+
+def label_in_comparison(run: Path) -> str | None:
+    """For a run made from Python, which has no config to hold its method's name."""
+    if (path := comparison_of(run)) is None:
+        return None
+    labels = ComparisonFolder(path).read_plan().get("methods", ())
+    return next((label for label in labels if slug_of(label) == run.parent.name), None)
 
 
 def holds_trials(folder: Path) -> bool:

@@ -10,7 +10,7 @@ from fewsync.runs.comparison import final_runs, holds_trials
 from fewsync.runs.descriptions import has_config
 from fewsync.runs.files import CONFIG, HEADER, HISTORY, MODEL
 
-_DEEPEST = 4
+_DEEPEST = 5
 
 
 def _by_number(path: Path) -> list[str]:

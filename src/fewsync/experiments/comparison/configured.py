@@ -1,6 +1,7 @@
 """A comparison that a file, a recipe or flags describe."""
 
 import zlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,18 +13,20 @@ from fewsync.algorithms.interface import Algorithm
 from fewsync.core.errors import InputError
 from fewsync.core.storage import checksum
 from fewsync.experiments.comparison.contest import Contest
+from fewsync.experiments.comparison.execute import carry_out
 from fewsync.experiments.comparison.plan import ComparisonPlan, PlannedMethod
 from fewsync.experiments.comparison.pool import processes_for, threads_for
-from fewsync.experiments.comparison.reading import read_plan
+from fewsync.experiments.comparison.reading import read_plan, read_plans
 from fewsync.experiments.comparison.resuming import Terms, check_adds_to
 from fewsync.experiments.comparison.search import Point, Span, samples
+from fewsync.experiments.comparison.variation import Setting, Variation
 from fewsync.experiments.config import RunConfig, anchored
 from fewsync.experiments.dry_run import check_starts, quiet, time_estimate
 from fewsync.experiments.importing import short_names
 from fewsync.experiments.problem import Problem, build_problem, completed, load_data
 from fewsync.experiments.runner import FREE, run_problem
 from fewsync.experiments.user_code import source_of
-from fewsync.runs.comparison import ComparisonFolder
+from fewsync.runs.comparison import FROM_PYTHON, ComparisonFolder
 from fewsync.runs.files import settings_in
 from fewsync.simulation.result import Callback
 
@@ -46,15 +49,31 @@ class Source:
 
 def stored_settings(folder: ComparisonFolder) -> dict[str, Any]:
     settings = anchored(folder.read_plan(), folder.path)
+    if settings.get(FROM_PYTHON):
+        raise InputError(f"fewsync.compare made {folder.path}. To carry on, call it again.")
     with quiet(), settings_in(folder.plan_path):
-        read_plan(settings)
+        read_plans(settings)
     return settings
 
 
+def carry_out_plans(
+    plans: Sequence[tuple[Setting, ComparisonPlan]],
+    path: Path,
+    processes: int | None,
+    say: Callable[[str], None] | None,
+) -> None:
+    settings, first = [setting for setting, _ in plans], plans[0][1]
+    source = Source(first.shared)
+    contests = [Configured(plan, source, path / s.stored.folder, len(plans)) for s, plan in plans]
+    vary = {key: list(dict.fromkeys(s.values[key] for s in settings)) for key in settings[0].values}
+    variation = Variation(ComparisonFolder(path), settings, first.to_toml(vary)) if vary else None
+    carry_out(contests, path, processes, say, source.splits.notes, variation)
+
+
 class Configured(Contest):
-    def __init__(self, plan: ComparisonPlan, source: Source, path: Path) -> None:
+    def __init__(self, plan: ComparisonPlan, source: Source, path: Path, settings: int = 1) -> None:
         self.folder, self._source = ComparisonFolder(path), source
-        plan = _settled(plan, source.splits)
+        plan = _settled(plan, source.splits, settings)
         if self.folder.has_runs():
             plan = _with_stored_ranges(plan, self._stored())
         self._plan, self.rounds = plan, plan.shared.rounds
@@ -116,10 +135,10 @@ class Configured(Contest):
         return processes_for(shared.workers, sum(x.nbytes for x in (*splits.train, *splits.test)))
 
 
-def _settled(plan: ComparisonPlan, splits: data.Splits) -> ComparisonPlan:
+def _settled(plan: ComparisonPlan, splits: data.Splits, settings: int) -> ComparisonPlan:
     shared = completed(plan.shared, splits)
     if shared.workers == "auto" and shared.device == "cpu":
-        threads = threads_for(len(plan.methods) * len(plan.seeds))
+        threads = threads_for(settings * len(plan.methods) * len(plan.seeds))
         shared = shared.model_copy(update={"workers": threads})
     if splits.classes is None and plan.tuning.tuning_measure == "validation_accuracy":
         raise InputError("Regression has no accuracy, so tuning_measure must be validation_loss.")

@@ -16,6 +16,7 @@ from fewsync.experiments.comparison.plan import PlannedMethod
 from fewsync.experiments.comparison.pool import PlannedRun, run_all
 from fewsync.experiments.comparison.resuming import record_plans
 from fewsync.experiments.comparison.tuning import tune
+from fewsync.experiments.comparison.variation import Variation
 from fewsync.experiments.dry_run import quiet
 from fewsync.runs.comparison import Search, TuningResult
 from fewsync.runs.descriptions import finished_outcome
@@ -29,6 +30,7 @@ def carry_out(
     processes: int | None,
     say: Callable[[str], None] | None,
     notes: Sequence[str] = (),
+    variation: Variation | None = None,
 ) -> None:
     """Runs that have finished in `path` are skipped, and those that have begun are resumed."""
     if is_launched():
@@ -39,7 +41,7 @@ def carry_out(
                 contest.check_starts(method)
 
     with locked(path):
-        record_plans(contests)
+        record_plans(contests, variation)
         trials = {place: c.tuning.tuning_rounds for c in contests for place in _trial_folders(c)}
         finals = {place: c.rounds for c in contests for place in _final_folders(c)}
         stages = _rounds_left(trials), _rounds_left(finals)

@@ -1,5 +1,6 @@
 """What a comparison is. It has no way to give one method other data, cohorts or budget."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -92,9 +93,14 @@ class ComparisonPlan:
             }
         )
 
-    def to_toml(self) -> str:
+    def to_toml(self, vary: Mapping[str, Sequence[Any]] | None = None) -> str:
         methods = {method.label: method.as_written() for method in self.methods}
         values = self.shared_settings() | self.common | {"seeds": self.seeds}
         values |= self.tuning.model_dump()
+        if vary:
+            for table in (values, *methods.values()):
+                for key in vary.keys() & table.keys():
+                    del table[key]
+            values["vary"] = {key: ["none" if v is None else v for v in vary[key]] for key in vary}
         header = "# Written by fewsync. Run it again with: fewsync compare FILE\n"
         return header + tomli_w.dumps(values | {"methods": methods})

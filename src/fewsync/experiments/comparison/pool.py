@@ -5,21 +5,26 @@ when it is stopped, and leaves no process behind when it is killed.
 """
 
 import heapq
+import io
 import multiprocessing
 import os
 import signal
+import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple, cast
 
+import cloudpickle
 import psutil
 import torch
 
-from fewsync.core.errors import FewsyncError
+from fewsync.core.errors import FewsyncError, InputError
 
 _PROCESS_BYTES = 1 << 30
 """What a process needs besides its data."""
@@ -82,14 +87,28 @@ def run_all(chains: Sequence[Chain], train: Train, size: int, on_round: OnRound)
     """With a `size` of 1, in this process. Otherwise the processes last, and keep compiled code."""
     queue = _Queue(chains)
     if size > 1:
-        with _processes(size) as pipes:
-            for pipe in pipes:
-                pipe.send(train)
+        with _processes(size, _pickled(train)) as pipes:
             _share(pipes, queue, on_round)
     while queue:
         chain, run = queue.take()
         train(run, partial(on_round, run))
         queue.note_ended(chain)
+
+
+def _pickled(thing: Any) -> bytes:
+    """cloudpickle sends what a notebook defines, and torch a storage once for all its views."""
+    file = io.BytesIO()
+    try:
+        torch.save(thing, file, pickle_module=cloudpickle, pickle_protocol=4)
+    except Exception as error:
+        raise InputError(
+            f"The comparison cannot be sent to other processes: {error}. Give jobs=1."
+        ) from error
+    return file.getvalue()
+
+
+def _received(pipe: Connection) -> Any:
+    return torch.load(io.BytesIO(pipe.recv_bytes()), weights_only=False)  # from our own parent
 
 
 def _serve(pipe: Connection) -> None:
@@ -106,15 +125,17 @@ def _serve(pipe: Connection) -> None:
         raise KeyboardInterrupt
 
     threading.Thread(target=die_with_parent, daemon=True).start()
-    with suppress(KeyboardInterrupt, EOFError):
+    with suppress(KeyboardInterrupt, OSError):
         signal.signal(signal.SIGTERM, stop)
-        train = pipe.recv()
-        while run := pipe.recv():
-            try:
-                train(run, lambda *round: pipe.send(round))
+        try:
+            train = _received(pipe)
+            while True:
+                train(_received(pipe), lambda *round: pipe.send(round))
                 pipe.send(None)
-            except (FewsyncError, OSError) as error:
-                pipe.send(error)
+        except (FewsyncError, OSError) as error:
+            pipe.send(error)
+        except Exception:  # A notebook would not show what this process prints.
+            pipe.send(FewsyncError(f"A run failed in its process.\n{traceback.format_exc()}"))
     os._exit(0)  # Everything is on disk, and unloading torch is slow.
 
 
@@ -126,7 +147,7 @@ def _share(pipes: list[Connection], queue: _Queue, on_round: OnRound) -> None:
             pipe = idle.pop()
             busy[pipe] = queue.take()
             with suppress(OSError):  # Its death shows below.
-                pipe.send(busy[pipe][1])
+                pipe.send_bytes(_pickled(busy[pipe][1]))
         for pipe in cast(list[Connection], wait(list(busy))):
             chain, run = busy[pipe]
             try:
@@ -147,13 +168,27 @@ def _share(pipes: list[Connection], queue: _Queue, on_round: OnRound) -> None:
 
 
 @contextmanager
-def _processes(size: int) -> Iterator[list[Connection]]:
+def _starting() -> Iterator[None]:
+    """Children that start now neither run the user's script again nor take Ctrl-C.
+
+    That is the parent's to handle, and it passes it on once.
+    """
+    with ExitStack() as stack:
+        stack.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
+        sys.modules["__main__"] = ModuleType("__main__")
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(
+                signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.SIG_IGN)
+            )
+        yield
+
+
+@contextmanager
+def _processes(size: int, train: bytes) -> Iterator[list[Connection]]:
     context = multiprocessing.get_context("spawn")  # A fork of torch's threads can hang.
     pipes, processes = [], []
     try:
-        # The children inherit this: Ctrl-C is the parent's to handle, and it passes it on once.
-        handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
-        try:
+        with _starting():
             for _ in range(size):
                 ours, theirs = context.Pipe()
                 process = context.Process(target=_serve, args=(theirs,))
@@ -161,8 +196,9 @@ def _processes(size: int) -> Iterator[list[Connection]]:
                 theirs.close()
                 pipes.append(ours)
                 processes.append(process)
-        finally:
-            signal.signal(signal.SIGINT, handler)
+        for pipe in pipes:
+            with suppress(OSError):  # Its death shows with its first run.
+                pipe.send_bytes(train)
         yield pipes
     finally:
         for process in processes:

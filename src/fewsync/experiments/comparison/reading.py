@@ -9,6 +9,7 @@ from fewsync.core.errors import InputError, unknown_name
 from fewsync.experiments.comparison.budget import default_space, seeds_from, settled_tuning
 from fewsync.experiments.comparison.plan import OF_A_METHOD, ComparisonPlan, PlannedMethod, Tuning
 from fewsync.experiments.comparison.search import dimension, samples
+from fewsync.experiments.comparison.variation import Setting, crossed
 from fewsync.experiments.config import (
     YIELDING,
     RunConfig,
@@ -21,6 +22,7 @@ from fewsync.experiments.config import (
 )
 from fewsync.experiments.importing import short_names
 from fewsync.experiments.name_clashes import check_names
+from fewsync.experiments.problem import OF_OWN_DATA
 from fewsync.experiments.user_code import find_algorithm
 
 _DEFAULT_ALGORITHMS = ("fedavg", "fedadam", "fedadamom")
@@ -28,6 +30,12 @@ _MOST_METHODS = 100
 _SHARED = RunConfig.model_fields.keys() - OF_A_METHOD - {"label", "seed"}
 _OWN = {"algorithms", "seeds", *Tuning.model_fields}
 _RESERVED = {*RunConfig.model_fields, *_OWN, "methods"} - YIELDING
+_LOCAL_WORK = {"local_epochs", "local_steps"}
+# Every setting has the same data, methods and budget.
+_NEVER_VARIED = {
+    *(*_OWN, *OF_OWN_DATA, "dataset", "data", "max_clients", "device", "rounds"),
+    *("algorithm", "methods", "hyperparameters", "label", "seed", "out"),
+}
 
 
 class _Layer:
@@ -61,6 +69,29 @@ class _Layer:
         endings = ("/".join(parts[start:]) for start in range(len(parts)))
         keys = [name, *(ending for ending in endings if len(ending) >= len(label))]
         return next((self.methods[key] for key in keys if self.methods.get(key)), {})
+
+
+def read_plans(*written: Mapping[str, Any]) -> list[tuple[Setting, ComparisonPlan]]:
+    """A plan for each setting of `vary`."""
+    vary: dict[str, Any] = {}
+    layers = []
+    for layer in written:
+        if not isinstance(table := layer.get("vary", {}), dict):
+            raise InputError(f"vary is a table, such as vary.local_steps = [1, 8], not {table!r}.")
+        dotted = {key[5:]: value for key, value in layer.items() if key.startswith("vary.")}
+        vary |= {key.replace("-", "_"): values for key, values in (table | dotted).items()}
+        layers.append({k: v for k, v in layer.items() if k.partition(".")[0] != "vary"})
+    for key, values in vary.items():
+        if key in _NEVER_VARIED or "." in key:
+            raise InputError(f"{key} cannot be varied. Make a comparison for each of its values.")
+        if not isinstance(values, list) or any(isinstance(v, list | dict) for v in values):
+            raise InputError(f"To vary {key}, give values such as [1, 8], not {values!r}.")
+        vary[key] = [None if value == "none" else value for value in values]
+        same = _LOCAL_WORK if key in _LOCAL_WORK else {key}
+        for label, table in (item for layer in layers for item in _Layer(layer).methods.items()):
+            if same & merged(table).keys():
+                raise InputError(f"vary decides {key}, so {label} cannot set it.")
+    return [(setting, read_plan(*layers, setting.values)) for setting in crossed(vary)]
 
 
 def read_plan(*written: Mapping[str, Any]) -> ComparisonPlan:

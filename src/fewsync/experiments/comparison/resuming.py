@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from fewsync.core.errors import InputError
 from fewsync.core.settings import check_same
 from fewsync.experiments.comparison.contest import Contest
+from fewsync.experiments.comparison.variation import Variation
 from fewsync.runs.comparison import ComparisonFolder, slug_of
 from fewsync.runs.history import count_rounds
 
@@ -21,8 +22,10 @@ class Terms(NamedTuple):
     """Whether the privacy noise was worked out from the rounds."""
 
 
-def record_plans(contests: Sequence[Contest]) -> None:
+def record_plans(contests: Sequence[Contest], variation: Variation | None) -> None:
     """If one is refused, none is written."""
+    if variation is not None:
+        variation.check_adds_to_stored()
     found = [contest.fingerprints() for contest in contests]
     for contest, fingerprints in zip(contests, found, strict=True):
         folder = contest.folder
@@ -31,6 +34,8 @@ def record_plans(contests: Sequence[Contest]) -> None:
             contest.check_adds_to_stored()
             saved = folder.read_fingerprints()
             check_same(saved, saved | fingerprints, folder.path)
+    if variation is not None:
+        variation.write()
     for contest, fingerprints in zip(contests, found, strict=True):
         contest.folder.write_plan(contest.to_toml(), fingerprints)
 

@@ -1,0 +1,78 @@
+"""Validation data for trials, taken from clients of any form."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from fewsync.core.errors import InputError
+from fewsync.core.seeding import Purpose, derive, generator, seed_globals
+from fewsync.engines.batch import CPU
+from fewsync.engines.examples import DatasetExamples, Examples, Reader, TensorExamples
+
+_MOST_LOADED = 100
+_REMEDY = "Give validation, to judge the trials on, or trials=0."
+
+
+class HeldOut(NamedTuple):
+    clients: Sequence[Any]
+    parts: list[Examples | None]
+    """What each client gave up."""
+
+
+class _Patched(Sequence[Any]):
+    """Lazy clients, with some of them replaced."""
+
+    def __init__(self, clients: Sequence[Any], replaced: dict[int, Examples]) -> None:
+        self._clients, self._replaced = clients, replaced
+
+    def __len__(self) -> int:
+        return len(self._clients)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._replaced[index] if index in self._replaced else self._clients[index]
+
+
+def opened(clients: Sequence[Any], read: Reader, seed: int, most: int) -> dict[int, Examples]:
+    """Every client of a list. Of lazy ones, `most` that are evenly spread."""
+    if isinstance(clients, list | tuple):
+        return {index: read(data, f"client {index}") for index, data in enumerate(clients)}
+    found = {}
+    for index in range(0, len(clients), -(-len(clients) // most) or 1):
+        seed_globals(derive(seed, Purpose.LOADING, index), CPU)
+        found[index] = read(clients[index], f"client {index}")
+    return found
+
+
+def hold_out(clients: Sequence[Any], read: Reader, share: float, seed: int) -> HeldOut:
+    """Each client gives `share` of its examples, rounded at random, and keeps at least a batch."""
+    random = generator(seed, Purpose.VALIDATION)
+    kept = opened(clients, read, seed, _MOST_LOADED)
+    parts: list[Examples | None] = [None] * len(clients)
+    for index, examples in kept.items():
+        if isinstance(examples, TensorExamples) and examples.is_one_graph:
+            raise InputError(f"The rows of {examples.name} make one graph. {_REMEDY}")
+        least = examples.batch_size if examples.batching.drop_last else 1
+        count = min(int(share * examples.size + random.random()), examples.size - least)
+        if count > 0:
+            held, rest = np.split(random.permutation(examples.size), [count])
+            assert isinstance(examples, TensorExamples | DatasetExamples)
+            parts[index] = examples.subset(np.sort(held).tolist())
+            kept[index] = examples.subset(np.sort(rest).tolist())
+    if not any(parts):
+        raise InputError("tuning_share leaves no example to judge the trials on.")
+    is_lazy = not isinstance(clients, list | tuple)
+    return HeldOut(_Patched(clients, kept) if is_lazy else list(kept.values()), parts)
+
+
+def pooled(parts: Sequence[Examples | None]) -> Examples:
+    given, name = [part for part in parts if part is not None], "the validation set"
+    datasets = [part for part in given if isinstance(part, DatasetExamples)]
+    if len(datasets) == len(given):
+        return DatasetExamples.joined(name, datasets)
+    wholes = [part.whole for part in given if isinstance(part, TensorExamples)]
+    if datasets or len({part.kind for part in given}) > 1:
+        raise InputError(f"The clients differ in form or shape, so they make no one set. {_REMEDY}")
+    columns = zip(*(whole.tensors for whole in wholes), strict=True)
+    return TensorExamples(name, wholes[0].holding(map(torch.cat, columns)), given[0].batching)

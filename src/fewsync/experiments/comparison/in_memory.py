@@ -1,0 +1,248 @@
+"""A comparison of the models, clients and algorithms that a program holds."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import tomli_w
+import torch
+from torch import nn
+
+from fewsync.algorithms.interface import Algorithm
+from fewsync.core.errors import InputError
+from fewsync.core.seeding import Purpose, derive, preserved_generators, seed_globals
+from fewsync.core.storage import checksum
+from fewsync.core.version import FORMAT
+from fewsync.engines import examples
+from fewsync.engines.batch import CPU
+from fewsync.engines.examples import Batching, Examples, Reader, TensorExamples
+from fewsync.experiments.comparison.contest import Contest
+from fewsync.experiments.comparison.fingerprint import fingerprint
+from fewsync.experiments.comparison.given import OPTIONS, configured, overlaid
+from fewsync.experiments.comparison.held_out import hold_out, opened, pooled
+from fewsync.experiments.comparison.plan import PlannedMethod, Tuning
+from fewsync.experiments.comparison.pool import processes_for
+from fewsync.experiments.comparison.resuming import Terms, check_adds_to
+from fewsync.experiments.comparison.search import Point, samples
+from fewsync.experiments.comparison.variation import shown
+from fewsync.experiments.dry_run import quiet
+from fewsync.rounds.privacy import checked_privacy
+from fewsync.runs.comparison import FROM_PYTHON, ComparisonFolder
+from fewsync.runs.descriptions import Outcome, write_outcome
+from fewsync.runs.files import blamed_on
+from fewsync.simulation.options import FREE_ON_RESUME
+from fewsync.simulation.result import Callback, DivergedError, Result
+from fewsync.simulation.simulate import simulate
+
+_FREE = FREE_ON_RESUME - {"metrics"} | {"device", "callbacks"}
+_DATA = ("test", "validation", "client_test")
+_LAZY_CLIENTS_SEEN = _EXAMPLES_SEEN = 4
+
+
+class Spec(NamedTuple):
+    algorithm: Algorithm
+    options: dict[str, Any]
+    seed: int
+    is_trial: bool
+
+
+@dataclass
+class InMemory(Contest):
+    model: Any
+    clients: Any
+    options: dict[str, Any]
+    """`simulate`'s."""
+    arguments: dict[str, Any]
+    """For `clients`, besides the seed."""
+    folder: ComparisonFolder
+    methods: list[PlannedMethod]
+    seeds: list[int]
+    rounds: int
+    tuning: Tuning
+    measure: str
+    maximises: bool
+    threads: int
+    """For each run, unless the options say."""
+    _dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
+    _last: dict[tuple[int, bool], tuple[Sequence[Any], dict[str, Any]]] = field(
+        default_factory=dict
+    )
+
+    def __post_init__(self) -> None:
+        self.scores_clients = self.options.get("client_test") is not None
+        self._is_made = callable(self.clients) and not hasattr(self.clients, "__getitem__")
+        if self._is_made:
+            try:
+                inspect.signature(self.clients).bind(seed=0, **self.arguments)
+            except TypeError as error:
+                names = ", ".join(["seed", *self.arguments])
+                raise InputError(f"clients must be a function of {names}: {error}.") from error
+        elif self.arguments:
+            raise InputError(
+                f"{min(self.arguments)} is no option of simulate, so to vary it, clients must be "
+                "a function of seed and of it."
+            )
+        model = self._model(self.seeds[0])
+        device = self.options.get("device") or next((p.device for p in model.parameters()), CPU)
+        self._is_on_cpu = str(device).startswith("cpu")
+        if self._is_on_cpu and self.options.get("workers", "auto") == "auto":
+            self.options = self.options | {"workers": self.threads}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_last": {}}
+
+    def algorithm(self, method: PlannedMethod) -> Algorithm:
+        return configured(method, {})[0]
+
+    def trial_spec(self, method: PlannedMethod, point: Point) -> Spec:
+        return Spec(*configured(method, point), self.seeds[0], is_trial=True)
+
+    def final_spec(self, method: PlannedMethod, point: Point, seed: int) -> Spec:
+        return Spec(*configured(method, point), seed, is_trial=False)
+
+    def train(self, spec: Spec, folder: Path, callback: Callback) -> None:
+        torch.set_default_dtype(self._dtype)  # Another process starts with float32.
+        rounds = self.tuning.tuning_rounds if spec.is_trial else self.rounds
+        callbacks = [*(() if spec.is_trial else self.options.get("callbacks", ())), callback]
+        try:
+            self._simulate(spec, rounds=rounds, checkpoint=folder, resume=True, callbacks=callbacks)
+        except DivergedError as error:
+            write_outcome(folder, Outcome(rounds=rounds, diverged=True, message=str(error)))
+        else:
+            write_outcome(folder, Outcome(rounds=rounds))
+
+    def check_starts(self, method: PlannedMethod) -> None:
+        point = {} if method.is_open else samples(method.space)[0]
+        brief = {"rounds": 1, "local_steps": 1, "engine": "loop", "workers": 1, "callbacks": ()}
+        brief |= dict.fromkeys(("local_epochs", "checkpoint_every"))
+        is_first = method is self.methods[0]
+        if is_first:  # The runs themselves keep their warnings, so this gives them once.
+            self._simulate(self.final_spec(method, point, self.seeds[0]), **brief)
+        spec = self.trial_spec(method, point)._replace(is_trial=self.tuning.trials > 0)
+        with quiet():
+            record = self._simulate(spec, **brief).history[-1]
+        key = self.measure.replace("validation", "client") if self.scores_clients else self.measure
+        if spec.is_trial and not isinstance(record.get(key), float):
+            known = [n for n, v in record.items() if n.startswith(key[:6]) and isinstance(v, float)]
+            raise InputError(
+                f"Trials record no single number as {key}, so it cannot judge them. They have: "
+                f"{', '.join(known)}."
+            )
+
+    def _simulate(self, spec: Spec, **changes: Any) -> Result:
+        model = self._model(spec.seed)
+        clients, data = self._data(spec.seed, spec.is_trial)
+        options = overlaid(self.options, spec.options) | data
+        if spec.is_trial:
+            options |= {"test": None, "patience": None, "eval_every": self.tuning.eval_every}
+        privacy = checked_privacy(options.get("privacy"))
+        if privacy is not None and changes["rounds"] != self.rounds:
+            # A shorter run stands in for the full one, and so has its noise.
+            rate = (options.get("clients_per_round") or len(clients)) / len(clients)
+            multiplier = privacy.multiplier(min(rate, 1), self.rounds)
+            options["privacy"] = replace(privacy, epsilon=None, noise_multiplier=multiplier)
+        options |= {"seed": spec.seed, "distributed": False} | changes
+        return simulate(model, clients, spec.algorithm, **options)
+
+    def _model(self, seed: int) -> nn.Module:
+        model = self.model
+        if callable(model) and not isinstance(model, nn.Module):
+            with preserved_generators():
+                seed_globals(derive(seed, Purpose.WEIGHTS), CPU)
+                model = model()
+        if not isinstance(model, nn.Module):
+            raise InputError(
+                "model must be a torch.nn.Module, or a function that returns one, not "
+                f"{type(model).__name__}."
+            )
+        return model
+
+    def _reader(self) -> Reader:
+        given = {n: self.options[n] for n in ("batch_size", "drop_last") if n in self.options}
+        batching = Batching(**{"batch_size": OPTIONS["batch_size"]} | given)
+        model = self._model(self.seeds[0])
+        return Reader(model, CPU, batching, sorted(given), self.options.get("collate_fn"))
+
+    def _data(self, seed: int, is_trial: bool) -> tuple[Sequence[Any], dict[str, Any]]:
+        """The clients, and the options that a trial changes. Runs in a row tend to share them."""
+        if (seed, is_trial) in self._last:
+            return self._last[seed, is_trial]
+        with preserved_generators():
+            seed_globals(derive(seed, Purpose.LOADING), CPU)
+            clients = self.clients(seed=seed, **self.arguments) if self._is_made else self.clients
+            if isinstance(clients, Mapping) or not hasattr(clients, "__getitem__"):
+                raise InputError(f"clients must be a sequence, not {type(clients).__name__}.")
+            changes: dict[str, Any] = {}
+            if is_trial and (self.scores_clients or self.options.get("validation") is None):
+                clients, parts = hold_out(clients, self._reader(), self.tuning.tuning_share, seed)
+                changes = (
+                    {"client_test": parts} if self.scores_clients else {"validation": pooled(parts)}
+                )
+        self._last = {(seed, is_trial): (clients, changes)}
+        return clients, changes
+
+    def _opened(self, seed: int) -> list[Examples]:
+        clients = self._data(seed, False)[0]
+        return list(opened(clients, self._reader(), seed, _LAZY_CLIENTS_SEEN).values())
+
+    def fingerprints(self) -> dict[str, int]:
+        read, found = self._reader(), {}
+        with preserved_generators():
+            for seed in self.seeds:
+                found[f"the model of seed {seed}, or its weights,"] = fingerprint(self._model(seed))
+                if self._is_made or seed == self.seeds[0]:
+                    found[f"the data of seed {seed}"] = _contents(self._opened(seed))
+            for name in _DATA:
+                given = self.options.get(name)
+                sets = given if name == "client_test" and given is not None else [given]
+                found[f"the {name} data"] = _contents(
+                    [read(each, f"the {name} set", True) for each in sets if each is not None]
+                )
+        found |= {f"the {name} option": fingerprint(v) for name, v in self._settings().items()}
+        return found | {f"the method {m.label}": fingerprint(m.as_written()) for m in self.methods}
+
+    def _settings(self) -> dict[str, Any]:
+        return {n: v for n, v in (OPTIONS | self.options).items() if n not in (*_FREE, *_DATA)}
+
+    def _terms(self) -> Terms:
+        settings = {name: repr(shown(value)) for name, value in self._settings().items()}
+        settings |= self.tuning.model_dump() | {"tuning_measure": self.measure}
+        settings["tuning_goal"] = "max" if self.maximises else "min"
+        methods = {
+            m.label: {n: repr(shown(v)) for n, v in m.as_written().items()} for m in self.methods
+        }
+        has_budget = getattr(self.options.get("privacy"), "epsilon", None) is not None
+        return Terms(settings, methods, self.seeds, self.rounds, has_budget)
+
+    def to_toml(self) -> str:
+        header = "# Written by fewsync.compare. Call it again with the same out to carry on.\n"
+        values = {"format_version": FORMAT, FROM_PYTHON: True} | self._terms()._asdict()
+        return header + tomli_w.dumps(values)
+
+    def check_adds_to_stored(self) -> None:
+        stored = self.folder.read_plan()
+        if not stored.get(FROM_PYTHON):
+            raise InputError(f"The command made {self.folder.path}. Use another folder.")
+        with blamed_on(self.folder.plan_path):
+            terms = Terms(*(stored[name] for name in Terms._fields))
+            check_adds_to(terms, self._terms(), self.folder)
+
+    def processes(self) -> int:
+        if not self._is_on_cpu:
+            return 1
+        with preserved_generators():
+            held = [e.whole for e in self._opened(self.seeds[0]) if isinstance(e, TensorExamples)]
+        size = sum(x.numel() * x.element_size() for whole in held for x in whole.tensors)
+        return processes_for(self.options["workers"], size)
+
+
+def _contents(data: Sequence[Examples]) -> int:
+    """Tensors count whole. Of a `Dataset`, its length and its first examples count."""
+    total = examples.fingerprint(data)
+    for each in data:
+        if each.size and not isinstance(each, TensorExamples):
+            first = each.take(torch.arange(min(each.size, _EXAMPLES_SEEN)), seed=0)
+            total = checksum(first.tensors, total)
+    return fingerprint([total, [each.batching for each in data]])

@@ -1,0 +1,141 @@
+"""Methods by setting, for a comparison with `vary`. Runs are paired within each setting."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from fewsync.core.figures import MUTED, line_style
+from fewsync.reports import results
+from fewsync.reports.estimates import paired_gap, summarise
+from fewsync.reports.measures import Metric, RunMeasure, final_score
+from fewsync.reports.methods import Method, assignments, written
+from fewsync.reports.own_metrics import own_measures, unsigned_gap_cell
+from fewsync.reports.pictures import Picture, figure_with_legend, label, picture
+from fewsync.reports.tables import Cell, ReportTable, Tone
+from fewsync.runs.comparison import VariedSetting
+
+_MARKERS = "os^Dv<>PX*"
+_NOT_RUN = Cell("not run", tone=Tone.FAINT)
+
+
+class Column(NamedTuple):
+    setting: VariedSetting
+    methods: list[Method]
+    """Best first."""
+    baseline: Method
+
+    @property
+    def title(self) -> str:
+        return assignments(self.setting.values)
+
+
+Estimate = Callable[[Method, Column], tuple[float, float, float] | None]
+"""A point, and the ends of its bar."""
+
+
+def names_in(columns: Sequence[Column]) -> list[str]:
+    return list(dict.fromkeys(method.name for column in columns for method in column.methods))
+
+
+def _table(
+    name: str, title: str, columns: Sequence[Column], cells: Sequence[dict[str, Cell]], note: str
+) -> ReportTable:
+    rows = [
+        [Cell(method), *(each.get(method, _NOT_RUN) for each in cells)]
+        for method in names_in(columns)
+        if any(method in each for each in cells)
+    ]
+    return ReportTable(name, title, ["Method", *(c.title for c in columns)], rows, [note])
+
+
+def _tables(
+    columns: Sequence[Column], measure: RunMeasure, suffix: str, *, is_own: bool = False
+) -> list[ReportTable]:
+    scores, gaps = [], []
+    gap_cell = unsigned_gap_cell if is_own else results.gap_cell
+    for _, methods, baseline in columns:
+        cells = [row[0] for row in results.summary_rows(methods, [measure])]
+        cells = [summarise(method, measure) for method in methods] if is_own else cells
+        scores.append({method.name: cell for method, cell in zip(methods, cells, strict=True)})
+        gaps.append({m.name: gap_cell(m, baseline, measure) for m in methods if m is not baseline})
+    spread = "Mean ± sample standard deviation over seeds. Each setting was run and tuned apart."
+    paired = (
+        "The mean difference between runs of the same seed and setting, with its 95% Student's t "
+        "interval. The intervals are not widened for their number."
+    )
+    title = (
+        f"{measure.title.replace('(%)', '(points)')}: difference from {columns[0].baseline.name}"
+    )
+    tables = [
+        _table(f"by-setting{suffix}", measure.title, columns, scores, spread),
+        _table(f"differences-by-setting{suffix}", title, columns, gaps, paired),
+    ]
+    return [table for table in tables if table.rows]
+
+
+def tables(
+    columns: Sequence[Column], metric: Metric, asked: Sequence[RunMeasure]
+) -> list[ReportTable]:
+    """The final score's come first."""
+    own = own_measures([run for c in columns for method in c.methods for run in method.runs])
+    found = _tables(columns, final_score(metric), "")
+    for number, measure in enumerate([*asked, *own], 2):
+        found += _tables(columns, measure, f"-{number}", is_own=measure in own)
+    return found
+
+
+def _plot(columns: Sequence[Column], names: Sequence[str], estimate: Estimate, up: str) -> Figure:
+    keys = list(columns[0].setting.values)
+    styles = [line_style(n) | {"marker": _MARKERS[n % len(_MARKERS)]} for n in range(len(names))]
+    if keys[1:]:  # Neighbouring settings then make no series.
+        styles = [style | {"linestyle": "none"} for style in styles]
+    figure, axes = figure_with_legend(
+        [Line2D([], [], label=label(name), **s) for name, s in zip(names, styles, strict=True)]
+    )
+    for index, (name, style) in enumerate(zip(names, styles, strict=True)):
+        shift = 0.4 * ((index + 0.5) / len(names) - 0.5)
+        points = [
+            (place + shift, *found)
+            for place, column in enumerate(columns)
+            for method in column.methods
+            if method.name == name and (found := estimate(method, column))
+        ]
+        if points:
+            x, y, low, high = zip(*points, strict=True)
+            axes.vlines(x, low, high, color=style["color"], linewidth=1)
+            axes.plot(x, y, ms=5, **style)
+    ticks = ["\n".join(label(written(c.setting.values[key]), 28) for key in keys) for c in columns]
+    is_crowded = len(ticks) * max(len(line) for tick in ticks for line in tick.split("\n")) > 70
+    axes.set_xticks(range(len(ticks)), ticks, rotation=90 * is_crowded)
+    axes.set(xlim=(-0.5, len(ticks) - 0.5), xlabel=label(", ".join(keys)), ylabel=up)
+    axes.grid(visible=False, axis="x")
+    return figure
+
+
+def pictures(columns: Sequence[Column], names: Sequence[str], metric: Metric) -> list[Picture]:
+    final = final_score(metric)
+
+    def score(method: Method, _: Column) -> tuple[float, float, float] | None:
+        cell, values = summarise(method, final), [final.read(run).value for run in method.runs]
+        return (cell.numbers["mean"], min(values), max(values)) if cell.tone is Tone.PLAIN else None
+
+    def gap(method: Method, column: Column) -> tuple[float, float, float] | None:
+        found = paired_gap(method, column.baseline, final)
+        return (found.mean, *(found.interval or (found.mean,) * 2)) if found.differences else None
+
+    caption = (
+        "Points are means over seeds, and bars run from the lowest seed to the highest. There is "
+        "no point where a seed diverged or has not finished."
+    )
+    drawn = [
+        picture("by-setting", "By setting", caption, _plot(columns, names, score, final.title))
+    ]
+    if names[1:]:
+        figure = _plot(columns, names, gap, final.title.replace("%", "points") + ": difference")
+        figure.axes[0].axhline(0, color=MUTED, linewidth=0.6, zorder=1)
+        title = f"Difference from {columns[0].baseline.name}"
+        caption = "Bars are paired 95% intervals, within each setting."
+        drawn.append(picture("differences-by-setting", title, caption, figure))
+    return drawn

@@ -1,0 +1,235 @@
+"""`fewsync.compare` gives the numbers that `simulate` does, and never mixes two comparisons."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from statistics import fmean
+from types import SimpleNamespace
+
+import pandas as pd
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Subset, TensorDataset
+
+import fewsync
+from fewsync import reports
+from fewsync.engines.examples import Reader
+from fewsync.experiments.comparison.fingerprint import fingerprint
+from fewsync.experiments.comparison.held_out import hold_out, pooled
+from tests.command import history, read
+
+X = torch.randn(200, 4, generator=torch.Generator().manual_seed(0))
+Y = X[:, :3].argmax(1)
+CLIENTS = [(X[n : n + 40], Y[n : n + 40]) for n in range(0, 160, 40)]
+SMALL = {"test": (X[160:], Y[160:]), "rounds": 2, "engine": "loop", "workers": 1}
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_without_reports(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    if "report" not in request.node.name:
+        nothing = SimpleNamespace(summary="", page="")
+        monkeypatch.setattr(reports, "write_report", lambda folders: nothing)
+
+
+def model():
+    return nn.Linear(4, 3)
+
+
+def margin(outputs, targets):
+    return outputs.gather(1, targets[:, None]).mean()
+
+
+def compare(methods=("fedavg",), model=model, clients=CLIENTS, **options):
+    quiet = {"seeds": 1, "trials": 0, "out": "a", "jobs": 1, "progress": False}
+    return fewsync.compare(model, clients, methods, **SMALL | quiet | options)
+
+
+def test_the_table_and_the_report_have_simulates_numbers_by_setting():
+    def clients(seed, count):
+        return CLIENTS[seed : seed + count]
+
+    net, methods = model(), {"Plain SGD": fewsync.FedAvg(), "mine": fewsync.FedAdamom(lr=0.5)}
+    vary, metrics = {"local_steps": [1, 3], "count": [2]}, {"margin": margin}
+    found = compare(methods, net, clients, seeds=2, vary=vary, metrics=metrics)
+    assert list(found.table.columns[:3]) == ["method", "local_steps", "count"]
+    assert len(found.table) == 4
+    scores = {}
+    for row in found.table.itertuples():
+        options = SMALL | {"local_steps": row.local_steps, "metrics": metrics}
+        lasts = [
+            fewsync.simulate(net, clients(s, 2), methods[row.method], seed=s, **options).history[-1]
+            for s in (0, 1)
+        ]
+        for key in ("test_accuracy", "test_margin"):
+            assert getattr(row, key) == pytest.approx(fmean(last[key] for last in lasts))
+        scores[row.method, row.local_steps] = 100 * row.test_accuracy
+    tables = found.report.parent / "tables"
+    gaps = pd.read_csv(tables / "differences-by-setting.csv").set_index("Method")
+    for steps in (1, 3):
+        gap = gaps.loc["mine", f"local_steps={steps}, count=2: difference"]
+        assert gap == pytest.approx(scores["mine", steps] - scores["Plain SGD", steps])
+    assert "Final test margin" in found.report.read_text(encoding="utf-8")
+    assert "<table" in found._repr_html_()
+
+
+@pytest.mark.parametrize(("goal", "best"), [("max", max), ("min", min)])
+def test_a_metric_decides_the_tuning_which_never_sees_the_test_set(goal, best):
+    tuning = {"tuning_measure": "validation_margin", "tuning_goal": goal, "trials": 3}
+    compare([fewsync.FedAvg(lr=0.2)], metrics={"margin": margin}, **tuning)
+    found = read("a/tuning.json")["methods"]["FedAvg"]
+    trials = [history(f"a/tuning/fedavg/trial-{number}") for number in (1, 2, 3)]
+    assert not any("test_loss" in record for trial in trials for record in trial)
+    scores = [fmean(record["validation_margin"] for record in trial) for trial in trials]
+    assert found["trials"][0]["settings"]["lr"] == 0.2
+    assert found["winner"] == found["trials"][scores.index(best(scores))]["settings"]
+    assert (
+        read("a/runs/fedavg/seed-0/run.json")["identity"]["algorithm.lr"] == found["winner"]["lr"]
+    )
+
+
+class Lazy:
+    def __len__(self):
+        return len(CLIENTS)
+
+    def __getitem__(self, index):
+        return CLIENTS[index]
+
+
+FORMS = {
+    "pairs": CLIENTS,
+    "lists": [list(zip(*client, strict=True)) for client in CLIENTS],
+    "loaders": [
+        DataLoader(Subset(TensorDataset(X, Y), range(n, n + 40)), 16, drop_last=True)
+        for n in range(0, 160, 40)
+    ],
+    "lazy": Lazy(),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_trials_are_judged_on_examples_that_they_never_train_on(form):
+    reader = Reader(model())
+    clients, parts = hold_out(FORMS[form], reader, 0.25, seed=0)
+
+    def rows(data):
+        examples = reader(data, "", is_scored=True)
+        return examples.take(torch.arange(examples.size), 0).tensors[0][:, 0].tolist()
+
+    held, kept = rows(pooled(parts)), [x for n in range(4) for x in rows(clients[n])]
+    assert len(held) == 40
+    assert sorted(held + kept) == sorted(X[:160, 0].tolist())
+    assert compare(clients=FORMS[form], trials=2).table["test_loss"].notna().all()
+
+
+def test_personal_methods_are_tuned_on_each_clients_own_share():
+    table = compare(["ditto"], client_test=CLIENTS, trials=1).table
+    score = fmean(record["client_loss"] for record in history("a/tuning/ditto/trial-1"))
+    assert read("a/tuning.json")["methods"]["ditto"]["trials"][0]["score"] == pytest.approx(score)
+    assert table["client_accuracy"].notna().all()
+
+
+def test_a_second_call_keeps_what_is_done_and_may_add_to_it():
+    compare(vary={"local_steps": [1]})
+    written = {path: path.stat().st_mtime_ns for path in Path("a").glob("*/runs/*/*/*")}
+    table = compare(["fedavg", "scaffold"], seeds=2, vary={"local_steps": [1, 2]}).table
+    assert written
+    assert written == {path: path.stat().st_mtime_ns for path in written}
+    assert table["seeds"].tolist() == [2] * 4
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model": lambda: nn.Linear(4, 3, bias=False)}, "the model of seed 0"),
+        ({"clients": CLIENTS[::-1]}, "the data of seed 0"),
+        ({"test": CLIENTS[0]}, "the test data"),
+        ({"lr_schedule": lambda round: 0.25}, "the lr_schedule option"),
+        ({"methods": {"fedavg": fewsync.FedAvg(lr=1)}}, "fedavg changed"),
+        ({"local_steps": 3}, "local_steps changed"),
+        ({"rounds": 1}, "is at round 2"),
+        ({"vary": {"local_steps": [1]}}, "without vary"),
+    ],
+)
+def test_a_change_is_refused_and_changes_nothing(change, message):
+    first = {"lr_schedule": lambda round: 0.5}
+    compare(**first)
+    before = {path: path.read_bytes() for path in Path("a").rglob("*.*") if path.is_file()}
+    with pytest.raises(fewsync.InputError, match=message):
+        compare(**first | change)
+    assert before == {path: path.read_bytes() for path in Path("a").rglob("*.*") if path.is_file()}
+
+
+def test_an_edit_in_a_notebook_is_noticed_and_running_a_cell_again_is_not():
+    def cell(source):
+        names = {"__name__": "__main__", "nn": nn}
+        exec(source, names)
+        return fingerprint(names["Net"]())
+
+    source = (
+        "SCALE = 2\ndef helper(x): return x * SCALE\n"
+        "class Net(nn.Module):\n def forward(self, x): return helper(x).relu()"
+    )
+    assert cell(source) == cell("\n\n" + source)
+    edits = [source.replace(*edit) for edit in (("2", "3"), ("*", "+"), ("relu", "tanh"))]
+    assert len(set(map(cell, [source, *edits]))) == 4
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"methods": [fewsync.FedAvg(), fewsync.FedAvg(lr=1)]}, "Two methods"),
+        ({"methods": {"fedavg": {"drop_rate": 0.5}}}, "same for all"),
+        ({"local_step": 1}, "Did you mean 'local_steps'"),
+        ({"seed": 1}, "Give seeds"),
+        ({"vary": {"alpha": [1]}}, "clients must be a function"),
+        ({"vary": {"local_steps": 3}}, "give values"),
+        ({"vary": {"clients_per_round": [2, 9]}}, "only 4 clients"),
+        ({"tuning_measure": "validation_f1"}, "tuning_goal"),
+        (
+            {"tuning_measure": "validation_f1", "tuning_goal": "max", "trials": 1},
+            "no single number",
+        ),
+    ],
+)
+def test_bad_input_is_refused_before_any_file(options, message):
+    with pytest.raises(fewsync.InputError, match=message):
+        compare(**options)
+    assert not Path("a").exists()
+
+
+SCRIPT = """
+from dataclasses import dataclass
+from types import SimpleNamespace
+import torch, fewsync, fewsync.reports
+fewsync.reports.write_report = lambda folders: SimpleNamespace(summary="", page="")
+
+class Net(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+@dataclass(frozen=True, kw_only=True)
+class Mine(fewsync.FedAvg):
+    def server_rule(self):
+        return fewsync.rules.Nesterov()
+
+x = torch.randn(60, 4)
+clients = [(part, part.argmax(1)) for part in x.split(20)]
+for jobs in (2, 1):
+    print(fewsync.compare(
+        lambda: Net(4, 4), clients, [Mine()], test=clients[0], rounds=2, seeds=2, trials=3,
+        engine="loop", workers=1, out=str(jobs), jobs=jobs, progress=False,
+    ).table.to_json(double_precision=15))
+"""
+
+
+@pytest.mark.slow
+def test_what_a_script_defines_runs_in_other_processes_with_the_same_result():
+    Path("script.py").write_text(SCRIPT)
+    done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    shared, alone = map(json.loads, done.stdout.splitlines())
+    assert shared == alone
+    assert read("2/tuning.json") == read("1/tuning.json")

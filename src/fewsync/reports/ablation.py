@@ -1,7 +1,7 @@
 """Methods by setting, for a comparison with `vary`. Runs are paired within each setting."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -88,7 +88,9 @@ def tables(
 
 def _plot(columns: Sequence[Column], names: Sequence[str], estimate: Estimate, up: str) -> Figure:
     keys = list(columns[0].setting.values)
-    styles = [line_style(n) | {"marker": _MARKERS[n % len(_MARKERS)]} for n in range(len(names))]
+    styles: list[dict[str, Any]] = [
+        line_style(n) | {"marker": _MARKERS[n % len(_MARKERS)]} for n in range(len(names))
+    ]
     if keys[1:]:  # Neighbouring settings then make no series.
         styles = [style | {"linestyle": "none"} for style in styles]
     figure, axes = figure_with_legend(

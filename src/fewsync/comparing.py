@@ -89,7 +89,7 @@ def compare(
     from fewsync.experiments.comparison import given
     from fewsync.experiments.comparison.budget import seeds_from, settled_tuning
     from fewsync.experiments.comparison.execute import carry_out
-    from fewsync.experiments.comparison.in_memory import InMemory
+    from fewsync.experiments.comparison.in_memory import InMemory, stored_tuning_rounds
     from fewsync.experiments.comparison.pool import threads_for
     from fewsync.experiments.comparison.variation import Variation, crossed
     from fewsync.reports import write_report
@@ -102,10 +102,12 @@ def compare(
     varied = [key for key in settings[0].values if key in given.OPTIONS]
     given.check_options([*options, *varied])
     planned = given.methods_from(methods, trials != 0, varied)
+    folder = new_folder("comparison") if out is None else Path(out).expanduser()
+    if tuning_rounds is None:  # More rounds then extend the runs, and leave the trials as they are.
+        tuning_rounds = stored_tuning_rounds(ComparisonFolder(folder))
     asked = {"trials": trials, "search": search, "tuning_rounds": tuning_rounds}
     tuning = settled_tuning(asked | {"tuning_share": tuning_share}, planned, rounds)
     numbers = seeds_from(list(seeds) if isinstance(seeds, tuple | range) else seeds)
-    folder = new_folder("comparison") if out is None else Path(out).expanduser()
     contests = [
         InMemory(
             model,

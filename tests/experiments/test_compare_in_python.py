@@ -138,6 +138,8 @@ def test_a_second_call_keeps_what_is_done_and_may_add_to_it():
     assert written
     assert written == {path: path.stat().st_mtime_ns for path in written}
     assert table["seeds"].tolist() == [2] * 4
+    compare(["fedavg", "scaffold"], seeds=2, vary={"local_steps": [1, 2]}, rounds=3)
+    assert len(history("a/local_steps=1/runs/fedavg/seed-0")) == 3
 
 
 @pytest.mark.parametrize(

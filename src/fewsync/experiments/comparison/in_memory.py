@@ -238,6 +238,12 @@ class InMemory(Contest):
         return processes_for(self.options["workers"], size)
 
 
+def stored_tuning_rounds(folder: ComparisonFolder) -> int | None:
+    stored = folder.read_plan() if folder.has_plan() else {}
+    with blamed_on(folder.plan_path):
+        return int(stored["settings"]["tuning_rounds"]) if stored.get(FROM_PYTHON) else None
+
+
 def _contents(data: Sequence[Examples]) -> int:
     """Tensors count whole. Of a `Dataset`, its length and its first examples count."""
     total = examples.fingerprint(data)

@@ -88,7 +88,7 @@ def test_trials_have_the_full_runs_noise_and_the_report_has_epsilon():
     assert float(row["Noise multiplier"]) == multipliers[0]
     assert "carry no noise" in said
     assert Path("a/report/figures/epsilon.png").exists()
-    assert "past its target" in fewsync("compare --resume a --rounds 4", code=2)
+    assert "spends its ε in 3 rounds" in fewsync("compare --resume a --rounds 4", code=2)
 
 
 def test_clients_are_scored_on_rows_of_their_own_that_no_trial_has_seen():

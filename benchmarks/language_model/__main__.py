@@ -50,9 +50,7 @@ def loss_row(runs: Runs, name: str) -> list[str]:
 def time_row(runs: Runs, name: str, link: str) -> list[str]:
     run = {"method": name, "settings": tuned(runs, name), "seed": TUNING_SEED}
     result = runs.result(run | {"steps": TIMED_STEPS, "stage": "tuning"}, link)
-    shares = (
-        result.get(f"seconds_{part}", 0) / result["seconds"] for part in ("waiting", "coding")
-    )
+    shares = result.get("seconds_waiting", 0) / result["seconds"], result["coding"]
     milliseconds = 1000 * result["seconds"] / TIMED_STEPS
     return [f"{milliseconds:.1f}", *(f"{share:.1%}" if share else "" for share in shares)]
 

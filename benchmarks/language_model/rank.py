@@ -22,7 +22,7 @@ def bytes_on_the_link() -> int:
 
 
 class Stopwatch:
-    """The time spent in some methods of a class."""
+    """The processor time spent in some methods of a class."""
 
     def __init__(self, cls: type, *names: str) -> None:
         self.seconds = 0.0
@@ -31,9 +31,9 @@ class Stopwatch:
 
     def _timed(self, method: Callable) -> Callable:
         def timed(*args: object, **kwargs: object) -> object:
-            began = time.perf_counter()
+            began = time.thread_time()
             result = method(*args, **kwargs)
-            self.seconds += time.perf_counter() - began
+            self.seconds += time.thread_time() - began
             return result
 
         return timed
@@ -52,13 +52,14 @@ def train(path: Path, method: str, settings: dict, seed: int, steps: int, stage:
     counted = bytes_on_the_link()
     with METHODS[method].setup(model, **settings) as (module, optimizer, scheduled):
         scheduler = example.warm_up_and_decay(scheduled, steps)
-        began, CODING.seconds = time.perf_counter(), 0.0
+        began, used, CODING.seconds = time.perf_counter(), time.thread_time(), 0.0
         for step in range(seed * steps, (seed + 1) * steps):
             optimizer.zero_grad()
             example.loss_on(module, example.draw_batch(training, step, rank)).backward()
             optimizer.step()
             scheduler.step()
-        measured = {"seconds": time.perf_counter() - began, "seconds_coding": CODING.seconds}
+        measured = {"seconds": time.perf_counter() - began}
+        measured["coding"] = CODING.seconds / (time.thread_time() - used)
     dist.barrier()
     measured["bytes"] = bytes_on_the_link() - counted
     if stats := getattr(optimizer, "stats", None):

@@ -45,8 +45,8 @@ def names(package):
     for name in sorted(package.__all__):
         thing, path = getattr(package, name), f"{package.__name__}.{name}"
         made_by = thing.__init__ if inspect.isclass(thing) else thing
-        if package is not fewsync and name in fewsync.__all__:
-            yield f"{path} is fewsync.{name}: {thing is getattr(fewsync, name)}"
+        if package is not fewsync and name in fewsync.__all__ and thing is getattr(fewsync, name):
+            yield f"{path} is fewsync.{name}: True"
         elif inspect.isfunction(made_by) and made_by.__module__.startswith("fewsync"):
             yield path + signature(made_by)
         else:

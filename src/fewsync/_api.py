@@ -33,6 +33,7 @@ from fewsync.comparing import Comparison, compare
 from fewsync.core.errors import FewsyncError, InputError
 from fewsync.distributed.link import SyncError
 from fewsync.distributed.optimizer import LocalOptimizer
+from fewsync.experiments.predictor import Predictor, load
 from fewsync.rounds.privacy import Privacy
 from fewsync.simulation.result import DivergedError, Result
 from fewsync.simulation.simulate import simulate
@@ -74,6 +75,7 @@ __all__ = [
     "MinibatchAdam",
     "MinibatchSGD",
     "MinibatchSGDM",
+    "Predictor",
     "Privacy",
     "Result",
     "SparseLoCo",
@@ -83,6 +85,7 @@ __all__ = [
     "algorithms",
     "compare",
     "data",
+    "load",
     "models",
     "robust",
     "rules",

@@ -151,7 +151,7 @@ def test_models_of_different_shapes_are_refused(run):
     ("spoil", "message"),
     [
         (lambda run: (run / "config.toml").unlink(), "made from Python"),
-        (lambda run: (run / "model.safetensors").unlink(), "run: model.safetensors is"),
+        (lambda run: (run / "model.safetensors").unlink(), "model.safetensors is missing"),
         (lambda run: (run / "model.safetensors").write_text("?"), "missing or damaged"),
         (lambda run: [path.unlink() for path in run.iterdir()], "no trained run in run"),
         (shutil.rmtree, "run is not a folder"),

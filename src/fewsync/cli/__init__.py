@@ -9,6 +9,7 @@ from fewsync.cli import study
 from fewsync.cli.compare import compare
 from fewsync.cli.landscape import landscape
 from fewsync.cli.listing import list_choices
+from fewsync.cli.predict import predict
 from fewsync.cli.report import report
 from fewsync.cli.run import run
 from fewsync.core.version import __version__
@@ -25,6 +26,7 @@ app = typer.Typer(
 app.command("run")(run)
 app.command("compare")(compare)
 app.command("report")(report)
+app.command("predict")(predict)
 app.command("landscape")(landscape)
 app.add_typer(study.app, name="study")
 app.command("list")(list_choices)

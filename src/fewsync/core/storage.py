@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fewsync.core.errors import InputError
 from fewsync.core.files import replace_file
@@ -40,6 +40,20 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, 
         separate[name] = tensor.clone() if storage in seen else tensor
         seen.add(storage)
     replace_file(path, lambda partial: save_file(separate, partial, metadata))
+
+
+def load_weights(model: nn.Module, path: Path) -> None:
+    from safetensors import SafetensorError
+    from safetensors.torch import load_file
+
+    try:
+        weights = load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"{path} is missing or damaged, or not safetensors: {error}") from error
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:
+        raise InputError(f"{path} does not fit the model: {error}") from error
 
 
 def save_checkpoint(path: Path, tensors: State, fields: Mapping[str, Any]) -> None:

@@ -91,6 +91,10 @@ def read(
         header,
         merge_clients,
     )
+    return read_source(source, request)
+
+
+def read_source(source: Any, request: Request) -> Splits:
     if isinstance(source, str) and source.startswith(huggingface.PREFIX):
         return huggingface.read_named(source, request)
     if isinstance(source, str | os.PathLike):

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fewsync.core.errors import InputError
+from fewsync.data.encoder import Arrays, Categories, Encoder
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Splits:
     """Whose each example is, if the data has natural clients."""
     notes: tuple[str, ...] = ()
     """How the source was read, a line each."""
+    encoder: Encoder | None = None
+    """How the examples became these tensors, for `fewsync.Predictor`."""
 
 
 class Owners(NamedTuple):
@@ -50,21 +53,16 @@ def check_labels(labels: NDArray[np.number], classes: int) -> None:
 
 
 def standardise(train: Images, test: Images, class_names: tuple[str, ...]) -> Splits:
-    inputs = standardised_pixels(train.pixels, test.pixels)
-    labels = (torch.from_numpy(images.labels.astype(np.int64)) for images in (train, test))
-    training, testing = zip(inputs, labels, strict=True)
-    return Splits(training, testing, len(class_names), class_names=class_names)
+    inputs = pixel_scale(train.pixels)
+    target = Categories("", tuple(int(n) if n.isdecimal() else n for n in class_names))
+    training, testing = ((inputs.encode(x), target.targets(y)) for x, y in (train, test))
+    encoder = Encoder(inputs, target)
+    return Splits(training, testing, len(class_names), class_names=class_names, encoder=encoder)
 
 
-def standardised_pixels(train: NDArray[np.uint8], test: NDArray[np.uint8]) -> tuple[Tensor, Tensor]:
-    """Scale each channel of both splits by the mean and deviation of the training split."""
-    moments = torch.tensor([_mean_and_std(channel) for channel in train.swapaxes(0, 1)])
-    mean, std = moments.T[..., None, None]
-
-    def convert(pixels: NDArray[np.uint8]) -> Tensor:
-        return torch.from_numpy(pixels.astype(np.float32, order="C")).sub_(mean).div_(std)
-
-    return convert(train), convert(test)
+def pixel_scale(train: NDArray[np.uint8]) -> Arrays:
+    mean, deviation = zip(*map(_mean_and_std, train.swapaxes(0, 1)), strict=True)
+    return Arrays(train.shape[1:], mean, deviation, brightest=int(train.max()))
 
 
 def _mean_and_std(pixels: NDArray[np.uint8]) -> tuple[float, float]:

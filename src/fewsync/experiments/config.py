@@ -17,6 +17,7 @@ from fewsync.core.settings import checked
 from fewsync.core.version import FORMAT, __version__, check_format
 from fewsync.experiments.protection import aggregator_of, attack_of, privacy_of
 from fewsync.experiments.user_code import find_algorithm
+from fewsync.runs.files import MODEL
 from fewsync.simulation.options import LocalWork, Rounds
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -63,6 +64,7 @@ class RunConfig(BaseModel):
     crop_padding: int = Field(4, description="Pixels of padding before a crop.")
 
     model: str | None = Field(None, description="A name or module:function. Else the data set's.")
+    start_from: str | None = Field(None, description="A run, or a .safetensors file of weights.")
     algorithm: str = Field("fedadamom", description="A name or module:object.")
     hyperparameters: dict[str, Any] = Field({}, description="The algorithm's, such as lr.")
 
@@ -154,7 +156,7 @@ class RunConfig(BaseModel):
         return header + tomli_w.dumps(values)
 
 
-_SUBJECTS = ("privacy", "aggregator", "attack", "personal", "client_test", "finetune")
+_SUBJECTS = ("privacy", "aggregator", "attack", "personal", "client_test", "finetune", "start_from")
 YIELDING = frozenset(name for name in RunConfig.model_fields if name.startswith(_SUBJECTS))
 """An algorithm's setting of such a name is the algorithm's, as it was before the command had one.
 
@@ -188,10 +190,16 @@ def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         if not isinstance(value, str) or value.startswith("hf:"):
             return value
         is_code = key in ("model", "algorithm", "algorithms", "aggregator") and ".py:" in value
-        is_path = is_code or key in ("data", "out")
+        # Not any text, since an algorithm may have a setting of this name.
+        is_weights = key == "start_from" and _holds_weights(folder / Path(value).expanduser())
+        is_path = is_code or is_weights or key in ("data", "out")
         return str(folder / Path(value).expanduser()) if is_path else value
 
     return {key: placed(key, value) for key, value in values.items()}
+
+
+def _holds_weights(path: Path) -> bool:
+    return path.suffix == ".safetensors" or (path / MODEL).is_file()
 
 
 def names_in(text: str) -> list[str]:

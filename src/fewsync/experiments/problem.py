@@ -10,11 +10,16 @@ from fewsync import data
 from fewsync.core.errors import InputError
 from fewsync.core.seeding import Purpose, derive, generator, preserved_generators, seed_globals
 from fewsync.core.settings import Seed, checked
+from fewsync.data.assembly.request import Request
+from fewsync.data.encoder import Columns
 from fewsync.data.holdout import held_out
 from fewsync.data.partition import rows_by_owner
+from fewsync.data.reader import read_source
+from fewsync.data.reencode import reencoded
 from fewsync.engines.batch import CPU
 from fewsync.engines.objective import Loss
 from fewsync.experiments.config import RunConfig
+from fewsync.experiments.trained import load_start, starting_encoder
 from fewsync.experiments.user_code import find_model
 from fewsync.simulation.checks import checked_device
 
@@ -47,13 +52,22 @@ class Problem:
 def load_data(config: RunConfig) -> data.Splits:
     checked_device(config.device)  # before a large data set is read for nothing
     given = config.model_dump(include=OF_OWN_DATA, exclude_defaults=True)
-    if config.dataset is None:
-        return data.read(config.data, max_clients=config.max_clients, **given)
-    if given:
+    if config.dataset is not None and given:
         raise InputError(
             f"{next(iter(given))} is for your own data: give --data PATH, without --dataset."
         )
-    return data.load(config.dataset, config.data, max_clients=config.max_clients)
+    start = starting_encoder(config.start_from) if config.start_from else None
+    if config.dataset is None:
+        columns = start.inputs if start and isinstance(start.inputs, Columns) else None
+        given["ignore"] = tuple(config.ignore)
+        request = Request(**given, max_clients=config.max_clients, columns=columns)
+        splits = read_source(config.data, request)
+    else:
+        splits = data.load(config.dataset, config.data, max_clients=config.max_clients)
+    try:
+        return reencoded(splits, start) if start else splits
+    except InputError as error:
+        raise InputError(f"Cannot start from {config.start_from}: {error}.") from None
 
 
 def build_problem(config: RunConfig, splits: data.Splits | None = None) -> Problem:
@@ -66,6 +80,8 @@ def build_problem(config: RunConfig, splits: data.Splits | None = None) -> Probl
     with preserved_generators():
         seed_globals(derive(config.seed, Purpose.WEIGHTS), CPU)
         model = find_model(config.model, inputs.shape[1:], splits.classes or 1)
+    if config.start_from:
+        load_start(model, config.start_from, splits.encoder)
 
     held = validation_rows(config, len(targets))
     held = held[~np.isin(held, client_test_rows(config, splits))]

@@ -13,6 +13,7 @@ from fewsync.experiments.config import RunConfig, anchored, resolve
 from fewsync.experiments.outcome import outcome_of
 from fewsync.experiments.problem import Problem
 from fewsync.experiments.protection import aggregator_of, attack_of, privacy_of
+from fewsync.experiments.trained import encoder_text
 from fewsync.runs.descriptions import config_path, read_config, write_outcome
 from fewsync.runs.files import settings_in
 from fewsync.runs.folder import RunFolder
@@ -71,7 +72,8 @@ def run_problem(
     config = problem.config.located()
     if config.algorithm != method_name(config):  # so that reports do not show a whole path
         config = config.model_copy(update={"label": method_name(config)})
-    run_folder = RunFolder(folder, config.to_toml())
+    encoder = problem.splits.encoder
+    run_folder = RunFolder(folder, config.to_toml(), encoder_text(encoder) if encoder else None)
     with ExitStack() as stack:
         if config.tensorboard:
             callbacks = [*callbacks, stack.enter_context(TensorBoard(run_folder.tensorboard))]

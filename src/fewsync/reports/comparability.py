@@ -15,7 +15,7 @@ _THREATS = (
 )
 _CONFIGURED = (
     *("dataset", "data", "target", "client_column", "ignore", "task", "test_share"),
-    *("max_clients", "validation_share", "model"),
+    *("max_clients", "validation_share", "model", "start_from"),
     *("partition", "dirichlet_alpha", "shards_per_client", "client_test_share"),
 )
 

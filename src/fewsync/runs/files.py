@@ -8,6 +8,7 @@ from fewsync.core.errors import InputError
 
 CHECKPOINT = "checkpoint.safetensors"
 CONFIG = "config.toml"
+ENCODER = "encoder.json"
 HEADER = "run.json"
 HISTORY = "metrics.jsonl"
 MODEL = "model.safetensors"

@@ -12,20 +12,29 @@ from torch import nn
 from fewsync.core.errors import FewsyncError, InputError
 from fewsync.core.files import locked, replace_text
 from fewsync.core.state import State, is_dense
-from fewsync.core.storage import load_checkpoint, save_checkpoint, save_tensors, versions
-from fewsync.runs.files import CHECKPOINT, CONFIG, HEADER, HISTORY, MODEL, TENSORBOARD
+from fewsync.core.storage import (
+    load_checkpoint,
+    load_weights,
+    save_checkpoint,
+    save_tensors,
+    versions,
+)
+from fewsync.runs.files import CHECKPOINT, CONFIG, ENCODER, HEADER, HISTORY, MODEL, TENSORBOARD
 from fewsync.runs.history import first_rounds, to_line
 
 Record: TypeAlias = dict[str, Any]
 
 
 class RunFolder(os.PathLike[str]):
-    """`config` is TOML, which is written once the run is known to be able to start."""
+    """`config` is TOML and `encoder` JSON. They are written once the run is known to start."""
 
-    def __init__(self, path: str | os.PathLike[str], config: str | None = None) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], config: str | None = None, encoder: str | None = None
+    ) -> None:
         self.path = Path(path).expanduser()
         self.tensorboard = self.path / TENSORBOARD
         self._config = config
+        self._encoder = encoder
         self._checkpoint = self.path / CHECKPOINT
         self._metrics = self.path / HISTORY
         self._model = self.path / MODEL
@@ -58,6 +67,8 @@ class RunFolder(os.PathLike[str]):
         """Write the config, and for people to read, what the checkpoint says of the run."""
         if self._config is not None:
             replace_text(self.path / CONFIG, self._config)
+        if self._encoder is not None:
+            replace_text(self.path / ENCODER, self._encoder)
         replace_text(self.path / HEADER, json.dumps(versions() | dict(header), indent=2) + "\n")
 
     def write_history(self, history: Sequence[Record]) -> None:
@@ -82,12 +93,4 @@ class RunFolder(os.PathLike[str]):
 
     def load_model(self, model: nn.Module) -> None:
         """Give `model` the run's trained weights."""
-        from safetensors import SafetensorError
-        from safetensors.torch import load_file
-
-        try:
-            model.load_state_dict(load_file(self._model))
-        except (OSError, SafetensorError, RuntimeError) as error:
-            raise InputError(
-                f"{MODEL} is missing or damaged, or does not fit the model in {CONFIG}: {error}"
-            ) from error
+        load_weights(model, self._model)

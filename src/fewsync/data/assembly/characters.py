@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from fewsync.core.errors import InputError
 from fewsync.data.assembly.inputs import Inputs, MakeInputs
 from fewsync.data.assembly.targets import MAX_CLASSES, Targets
+from fewsync.data.encoder import Characters
 from fewsync.data.files import check_memory
 from fewsync.data.partition import Indices, rows_by_owner
 from fewsync.data.splits import Owners
@@ -71,9 +72,8 @@ def from_tokens(windows: NDArray[np.signedinteger]) -> MakeInputs:
     def make(train: Indices, test: Indices) -> Inputs:
         check_memory((len(train) + len(test), windows.shape[1]), windows.itemsize)
         note = f"windows of {windows.shape[1]:,} characters; the target is the next one."
-        return Inputs(
-            torch.from_numpy(windows[train]), torch.from_numpy(windows[test]), "lstm", note
-        )
+        training, testing = torch.from_numpy(windows[train]), torch.from_numpy(windows[test])
+        return Inputs(training, testing, "lstm", note, Characters(windows.shape[1:]))
 
     return make
 

@@ -50,18 +50,27 @@ def decode_pictures(
     chosen = [files[row] for row in np.concatenate([train, test])]
 
     def decode() -> Arrays:
-        from PIL.Image import Resampling
-
-        check_memory((len(chosen), 3, *size), item_bytes=1)
-        pixels, any_colour = np.empty((len(chosen), 3, size[1], size[0]), np.uint8), False
-        for row, file in enumerate(with_progress(chosen, "Decoding pictures")):
-            picture = _opened(file, size).resize(size, Resampling.BICUBIC)
-            any_colour |= picture.mode == "RGB"
-            pixels[row] = np.atleast_3d(np.asarray(picture)).transpose(2, 0, 1)
+        pixels, any_colour = pixels_of(chosen, size)
         return {"pixels": pixels if any_colour else pixels[:, :1].copy()}
 
     pixels = cached(f"pictures {size} {name}", chosen, decode)["pixels"]
     return pixels[: len(train)], pixels[len(train) :]
+
+
+def pixels_of(
+    files: Sequence[File], size: Size, grey: bool = False
+) -> tuple[NDArray[np.uint8], bool]:
+    """NCHW bytes with three channels, and whether any picture is in colour."""
+    from PIL.Image import Resampling
+
+    check_memory((len(files), 3, *size), item_bytes=1)
+    pixels, any_colour = np.empty((len(files), 3, size[1], size[0]), np.uint8), False
+    for row, file in enumerate(with_progress(files, "Decoding pictures")):
+        picture = _opened(file, size).resize(size, Resampling.BICUBIC)
+        picture = picture.convert("L") if grey else picture
+        any_colour |= picture.mode == "RGB"
+        pixels[row] = np.atleast_3d(np.asarray(picture)).transpose(2, 0, 1)
+    return pixels, any_colour
 
 
 def _usual_size(files: Sequence[File]) -> Size:

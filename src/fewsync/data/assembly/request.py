@@ -5,6 +5,7 @@ from typing import Literal
 
 from fewsync.core.errors import InputError
 from fewsync.core.settings import Count, checked
+from fewsync.data.encoder import Columns
 from fewsync.data.files import check_encoding
 from fewsync.data.holdout import check_share
 
@@ -23,6 +24,8 @@ class Request:
     encoding: str | None = None
     header: bool = True
     merge_clients: bool = False
+    columns: Columns | None = None
+    """An earlier encoding of a table's features, to use in place of a new one."""
 
     def __post_init__(self) -> None:
         checked("task", self.task, Task | None)

@@ -4,15 +4,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from fewsync.core.errors import InputError
 from fewsync.data.assembly.characters import overlap_notes
 from fewsync.data.assembly.clients import Clients, Mask, sample
-from fewsync.data.assembly.inputs import MakeInputs, standardised
+from fewsync.data.assembly.inputs import MakeInputs, scale_of
 from fewsync.data.assembly.request import Request
 from fewsync.data.assembly.targets import Targets, about_guess
+from fewsync.data.encoder import Categories, Encoder, Number
 from fewsync.data.holdout import held_out
 from fewsync.data.partition import Indices
 from fewsync.data.splits import Owners, Splits
@@ -44,14 +43,14 @@ def assemble(rows: Rows, request: Request) -> Splits:
         owners, about_clients = kept.owners, [kept.note]
 
     inputs, class_names = rows.inputs(train, test), rows.targets.class_names
-    train_targets, test_targets = _target_tensors(rows.targets, train, test)
+    target = _encoding(rows.targets, request.target or "", train, test)
     task = f"{len(class_names):,} classes" if class_names else "regression, standardised"
     if rows.targets.guessed:
         task += f" (task inferred){about_guess(bool(class_names))}"
     is_text = inputs.model == "lstm"
     return Splits(
-        train=(inputs.train, train_targets),
-        test=(inputs.test, test_targets),
+        train=(inputs.train, target.targets(rows.targets.values[train])),
+        test=(inputs.test, target.targets(rows.targets.values[test])),
         classes=len(class_names) or None,
         model=inputs.model,
         class_names=class_names,
@@ -64,6 +63,7 @@ def assemble(rows: Rows, request: Request) -> Splits:
             *about_clients,
             *(overlap_notes(inputs.train.numpy(), inputs.test.numpy(), owners) if is_text else ()),
         ),
+        encoder=Encoder(inputs.encoding, target),
     )
 
 
@@ -79,9 +79,9 @@ def _test_rows(rows: Rows, request: Request) -> tuple[Mask, str]:
     return held_out(len(values), share), "held out at random"
 
 
-def _target_tensors(targets: Targets, train: Indices, test: Indices) -> tuple[Tensor, Tensor]:
+def _encoding(targets: Targets, name: str, train: Indices, test: Indices) -> Number | Categories:
     if targets.class_names:
-        labels = torch.from_numpy(targets.values.astype(np.int64))
-        return labels[train], labels[test]
+        return Categories(name, targets.labels or targets.class_names)
     column = targets.values.reshape(-1, 1)
-    return standardised(column[train], column[test], "targets", over=(0,))
+    scale = scale_of(column[train], column[test], "targets")
+    return Number(name, scale.mean[0], scale.deviation[0])

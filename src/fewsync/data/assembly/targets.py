@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from fewsync.core.errors import InputError
 from fewsync.data.assembly.request import Task
+from fewsync.data.encoder import Label
 
 MAX_CLASSES = 100_000
 _FEW_CLASSES = 20
@@ -18,6 +19,8 @@ class Targets(NamedTuple):
     class_names: tuple[str, ...]
     guessed: bool = False
     """Whether they could as well be read for the other task."""
+    labels: tuple[Label, ...] = ()
+    """The classes as the source has them, if not as text."""
 
 
 def targets_from(values: NDArray[Any], task: Task | None) -> Targets:
@@ -33,7 +36,8 @@ def targets_from(values: NDArray[Any], task: Task | None) -> Targets:
         return Targets(values, (), guessed)
     if len(names) > MAX_CLASSES:
         raise InputError(f"{len(names):,} classes are past the limit of {MAX_CLASSES:,}.")
-    return Targets(indices, names, guessed)
+    labels = np.unique(values).tolist() if values.dtype.kind in "biuf" else ()
+    return Targets(indices, names, guessed, tuple(labels))
 
 
 def about_guess(classes: bool) -> str:
@@ -55,10 +59,10 @@ def numbered(values: NDArray[Any], what: str) -> tuple[tuple[str, ...], NDArray[
         row = np.isfinite(values).argmin()
         raise InputError(f"The {what} include {values[row]}, first at index {row:,}.")
     distinct, indices = np.unique(values, return_inverse=True)
-    return tuple(map(_name, distinct.tolist())), indices.astype(np.int64, copy=False)
+    return tuple(map(label_name, distinct.tolist())), indices.astype(np.int64, copy=False)
 
 
-def _name(value: object) -> str:
+def label_name(value: object) -> str:
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)

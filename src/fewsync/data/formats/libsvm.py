@@ -3,8 +3,10 @@
 import io
 import re
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fewsync.core.errors import InputError
 from fewsync.data.assembly.inputs import MAX_FEATURES, check_features, from_numbers
@@ -33,24 +35,11 @@ def is_libsvm(start: bytes) -> bool:
 
 def read_libsvm(source: Path | Sites, request: Request) -> Splits:
     from scipy.sparse import vstack
-    from sklearn.datasets import load_svmlight_file
 
     request.refuse_columns(because="a LIBSVM file has no named columns")
     request.refuse_layout(because="a LIBSVM file is not a table")
     files = _with_test_set(source) if isinstance(source, Path) else list(source.values())
-    matrices, targets = [], []
-    for file in files:
-        with reading(file):
-            content = io.BytesIO(read_plain(file).removeprefix(_BYTE_ORDER_MARK))
-            try:
-                matrix, values = load_svmlight_file(content, zero_based=True)
-            except OverflowError:
-                raise InputError(f"an index is past the limit of {MAX_FEATURES:,}") from None
-            if not len(values):
-                raise InputError("it holds no examples")
-        matrices.append(matrix)
-        targets.append(values)
-
+    matrices, targets = zip(*map(_load, files), strict=True)
     width = max(matrix.shape[1] for matrix in matrices)
     first = 0 if any((matrix.indices == 0).any() for matrix in matrices) else 1
     check_features(width - first)
@@ -59,7 +48,7 @@ def read_libsvm(source: Path | Sites, request: Request) -> Splits:
         matrix.resize(matrix.shape[0], width)
     sizes = [len(values) for values in targets]
     rows = Rows(
-        from_numbers(vstack(matrices, "csr", np.float32)[:, first:].toarray()),
+        from_numbers(vstack(matrices, "csr", np.float32)[:, first:].toarray(), first),
         targets_from(np.concatenate(targets), request.task),
         notes=["LIBSVM."],
     )
@@ -70,6 +59,34 @@ def read_libsvm(source: Path | Sites, request: Request) -> Splits:
         note = f"LIBSVM, with {files[1].name} as the test set."
         rows = rows._replace(is_test=np.repeat([False, True], sizes), notes=[note])
     return assemble(rows, request)
+
+
+def read_new_libsvm(path: Path, first: int, count: int) -> NDArray[np.float32]:
+    """The `count` features from the index `first` on. The targets are not used."""
+    matrix, _ = _load(path)
+    unknown = matrix.indices[(matrix.indices < first) | (matrix.indices >= first + count)]
+    if unknown.size:
+        raise InputError(
+            f"{path} has the index {unknown[0]}, but the training examples had only "
+            f"{first} to {first + count - 1}."
+        )
+    check_memory((matrix.shape[0], count))
+    matrix.resize(matrix.shape[0], first + count)
+    return np.asarray(matrix.astype(np.float32)[:, first:].toarray())
+
+
+def _load(file: Path) -> tuple[Any, NDArray[np.float64]]:
+    from sklearn.datasets import load_svmlight_file
+
+    with reading(file):
+        content = io.BytesIO(read_plain(file).removeprefix(_BYTE_ORDER_MARK))
+        try:
+            matrix, values = load_svmlight_file(content, zero_based=True)
+        except OverflowError:
+            raise InputError(f"an index is past the limit of {MAX_FEATURES:,}") from None
+        if not len(values):
+            raise InputError("it holds no examples")
+    return matrix, values
 
 
 def _with_test_set(path: Path) -> list[Path]:

@@ -60,6 +60,22 @@ def read_npz(source: Path | Sites, request: Request) -> Splits:
     )
 
 
+def read_new_arrays(path: Path) -> NDArray[Any]:
+    """An NPY file's array, or an NPZ file's inputs. They need no targets."""
+    with reading(path):
+        if path.suffix.lower() == ".npy":
+            return np.asarray(npy.open_memmap(path, "r"))
+        with zipfile.ZipFile(path) as archive:
+            keys = [name.removesuffix(".npy") for name in archive.namelist()]
+            inputs = [key for key in keys if len(keys) == 1 or _split_and_stem(key)[1] in _INPUTS]
+            if len(inputs) != 1:
+                raise InputError(
+                    f"it needs one array of inputs, such as 'x'; its keys are {', '.join(keys)}"
+                )
+            _shape(archive, inputs[0])
+            return _array(archive, inputs[0])
+
+
 def _load(path: Path, request: Request) -> _Loaded:
     with zipfile.ZipFile(path) as archive:
         keys = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]

@@ -23,5 +23,6 @@ def read_tabular(source: Any, request: Request) -> Splits:
         encoding=request.encoding,
         header=request.header,
         merge_clients=request.merge_clients,
+        known=request.columns,
     )
     return thinned(splits, request.max_clients)

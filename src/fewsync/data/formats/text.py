@@ -9,6 +9,7 @@ from torch import Tensor
 from fewsync.core.errors import InputError
 from fewsync.data.assembly.characters import code_points, symbols_in, tokens
 from fewsync.data.assembly.request import Request
+from fewsync.data.encoder import Categories, Characters, Encoder
 from fewsync.data.files import check_memory, read_plain, reading, wrong_encoding
 from fewsync.data.splits import Splits
 
@@ -22,13 +23,16 @@ def read_text(path: Path, request: Request) -> Splits:
         because=f"{path.name} is read as running text (a table's name ends in .csv or .tsv)"
     )
     request.refuse("sheet", "header", because=f"{path.name} is read as running text")
+    return windows_of(text_in(path, request.encoding), None, request)
+
+
+def text_in(path: Path, encoding: str | None) -> str:
     with reading(path):
         content = io.BytesIO(read_plain(path))
         try:
-            text = io.TextIOWrapper(content, request.encoding or "utf-8").read()
+            return io.TextIOWrapper(content, encoding or "utf-8").read().removeprefix("\ufeff")
         except UnicodeError:
-            raise wrong_encoding(request.encoding, "UTF-8") from None
-    return windows_of(text.removeprefix("\ufeff"), None, request)
+            raise wrong_encoding(encoding, "UTF-8") from None
 
 
 def windows_of(train: str, test: str | None, request: Request) -> Splits:
@@ -60,7 +64,8 @@ def windows_of(train: str, test: str | None, request: Request) -> Splits:
         f"Examples: {len(train_pair[1]):,} for training, and {len(test_pair[1]):,} for testing "
         f"spread evenly over {origin}.",
     )
-    return Splits(train_pair, test_pair, len(symbols), "lstm", symbols, notes=notes)
+    encoder = Encoder(Characters((WINDOW,)), Categories("", symbols))
+    return Splits(train_pair, test_pair, len(symbols), "lstm", symbols, None, notes, encoder)
 
 
 def _windows(text: Tensor, stride: int) -> tuple[Tensor, Tensor]:

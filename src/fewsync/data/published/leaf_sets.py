@@ -15,6 +15,7 @@ from fewsync.data.assembly.pictures import decode_pictures
 from fewsync.data.assembly.request import Request
 from fewsync.data.assembly.rows import Rows, assemble
 from fewsync.data.assembly.targets import Targets
+from fewsync.data.encoder import Arrays
 from fewsync.data.files import MAX_DEPTH, reading
 from fewsync.data.formats.leaf import Leaf, by_content, json_files, parse, picture_files
 from fewsync.data.partition import Indices
@@ -41,7 +42,8 @@ def read_celeba(root: Path, request: Request) -> Splits:
         # As float32, the whole set would take 16 GiB.
         pixels = decode_pictures(files, train, test, (84, 84), f"{folder} {request.max_clients}")
         training, testing = map(torch.from_numpy, pixels)
-        return Inputs(training, testing, "celeba-cnn", "pictures resized to 84×84, as bytes.")
+        kept = Arrays(pixels[0].shape[1:], (), (), brightest=255)
+        return Inputs(training, testing, "celeba-cnn", "pictures resized to 84×84, as bytes.", kept)
 
     return assemble(Rows(as_bytes, targets, leaf.is_test, leaf.clients, leaf.notes), request)
 

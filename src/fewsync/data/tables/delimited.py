@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, islice
@@ -22,7 +22,9 @@ _SEPARATORS = "\t;,|"
 _SAMPLE_LINES = 200
 
 
-def read_delimited(path: Path, target: str | None, header: bool, encoding: str | None) -> Table:
+def read_delimited(
+    path: Path, target: str | None, header: bool, encoding: str | None, categories: Set[str]
+) -> Table:
     with open_plain(path) as stream:
         # A pass that keeps nothing measures a compressed file.
         stream.seek(LIMITS["bytes"])
@@ -34,7 +36,8 @@ def read_delimited(path: Path, target: str | None, header: bool, encoding: str |
             separator, sample[0] = declared[1], "\n"
         else:
             separator = max(_SEPARATORS, key=lambda each: _regularity(_preview(sample, each)))
-        table = from_records(_records(chain(sample, lines), separator), target, header, "line")
+        records = _records(chain(sample, lines), separator)
+        table = from_records(records, target, header, "line", categories)
     return replace(table, semicolons=separator == ";")
 
 

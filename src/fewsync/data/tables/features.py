@@ -11,8 +11,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fewsync.data.encoder import Categories, Number
 from fewsync.data.tables.labels import read_labels
-from fewsync.data.tables.numbers import all_whole, are_padded, varies
+from fewsync.data.tables.numbers import all_whole, are_padded, unit_of, varies
 from fewsync.data.tables.table import Column, Floats, Mask, listing, matches
 
 MAX_CATEGORIES = 100
@@ -27,19 +28,19 @@ _DATE = rf"(?i)({_DAY})([ T,]+\d.*)?|\d\d?:\d\d(:[\d.]+)?( ?[ap]m)?"
 
 @dataclass(frozen=True)
 class Feature:
-    """A scaled number, then `slots` indicators. A column that is left out has neither."""
+    """A scaled number, then indicators. A column that is left out has neither."""
 
     kind: str
     detail: str = ""
+    encoding: Number | Categories | None = None
     number: NDArray[np.float32] | None = None
-    slots: int = 0
     slot: NDArray[np.int8] | None = None
     """For each row, the indicator that is set, or -1."""
     remark: str = ""
 
     @property
     def width(self) -> int:
-        return (self.number is not None) + self.slots
+        return self.encoding.width if self.encoding else 0
 
 
 def unusable(column: Column) -> Feature | None:
@@ -70,22 +71,24 @@ def are_row_numbers(values: Floats, column: Column, whole: Column) -> bool:
     )
 
 
-def from_numbers(values: Floats, train: Mask) -> Feature:
+def from_numbers(column: Column, values: Floats, train: Mask) -> Feature:
     empty = np.isnan(values)
     known = values[train & ~empty]
     informative, marked = varies(known), 0 < known.size < train.sum()
     if not (informative or marked):
         return Feature("left out (constant)")
-    number, detail = None, ""
-    if informative:
-        mean, deviation = known.mean(), known.std()
-        number = np.where(empty, 0, (values - mean) / deviation).astype(np.float32)
-        detail = f", mean {mean:.4g}, deviation {deviation:.4g}"
+    mean, deviation = float(known.mean()), float(known.std()) if informative else 0.0
+    detail = f", mean {mean:.4g}, deviation {deviation:.4g}" if informative else ""
     if empty.any():
         detail += f"; {empty.sum():,} empty, filled{' and marked' if marked else ''}"
-    if marked:
-        return Feature("number", detail, number, 1, empty.astype(np.int8) - 1)
-    return Feature("number", detail, number)
+    encoding = Number(column.name, mean, deviation, bool(marked), unit_of(column))
+    return replace(of_number(encoding, values), detail=detail)
+
+
+def of_number(encoding: Number, values: Floats) -> Feature:
+    number = encoding.scaled(values) if encoding.deviation else None
+    marker = np.isnan(values).astype(np.int8) - 1 if encoding.marked else None
+    return Feature("number", "", encoding, number, marker)
 
 
 def _numbers_the_rows(values: Floats, table_rows: int) -> bool:
@@ -128,7 +131,8 @@ def _from_categories(column: Column, train: Mask) -> Feature:
         detail += f"; {column.cells.null_count:,} empty"
     if others := np.count_nonzero(slot < 0):
         detail += f"; {others:,} rare or unseen in training, as zeros"
-    return Feature("categories", detail, slots=len(kept), slot=slot, remark=remark)
+    labels = tuple(names[code] if code < len(names) else None for code in kept)
+    return Feature("categories", detail, Categories(column.name, labels), slot=slot, remark=remark)
 
 
 def assemble(features: Sequence[Feature], rows: Mask) -> Tensor:
@@ -137,9 +141,8 @@ def assemble(features: Sequence[Feature], rows: Mask) -> Tensor:
     for feature in features:
         if feature.number is not None:
             inputs[:, at] = feature.number[rows]
-            at += 1
         if feature.slot is not None:
             slot = feature.slot[rows].astype(np.intp)
-            inputs[slot >= 0, at + slot[slot >= 0]] = 1
-            at += feature.slots
+            inputs[slot >= 0, at + (feature.number is not None) + slot[slot >= 0]] = 1
+        at += feature.width
     return torch.from_numpy(inputs)

@@ -55,7 +55,8 @@ def join(
     for name in list(tables[0]):
         parts = [table.pop(name) for table in tables]
         categorical = any(part.categorical for part in parts)
-        joined.append(Column(name, _stacked(parts), places, units, categorical, files))
+        boolean = all(part.boolean for part in parts)
+        joined.append(Column(name, _stacked(parts), places, units, categorical, files, boolean))
     clients = pa.array(list(sites), pa.large_string()).take(files)
     said = [f"{listing(where, 3)}: {note}" for note, where in notes.items()]
     return Table(joined, said[:_MAX_NOTES]), Column("files", clients, places, units, True, files)

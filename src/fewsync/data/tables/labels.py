@@ -40,7 +40,7 @@ def read_labels(column: Column, numbers: Floats | None = None) -> Labels:
     encoded = column.cells.cast(pa.large_string()).dictionary_encode()
     spellings = [clean_name(text) for text in encoded.dictionary.to_pylist()]
     indices = np.asarray(encoded.indices.fill_null(len(spellings)))
-    keys = [_key(spelling) for spelling in spellings]
+    keys = [label_key(spelling) for spelling in spellings]
     # The commonest spelling names its label.
     named: dict[str, str] = {}
     remark = ""
@@ -72,7 +72,7 @@ def _remark(column: Column, rows: Mask, said: str) -> str:
     return f"; {column.quote(rows)} ({column.first(rows)}) {said}"
 
 
-def _key(text: str) -> str:
+def label_key(text: str) -> str:
     """Case is a slip in a word, but it has meaning in a short code such as "Aa"."""
     folded = fold(text)
     return folded if len(text) > 2 or folded == "no" else text

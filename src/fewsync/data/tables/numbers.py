@@ -130,6 +130,14 @@ def are_numbers(text: pa.Array) -> Mask:
     return np.asarray(~(np.isnan(point) & np.isnan(comma)))
 
 
+def unit_of(column: Column) -> str:
+    """The currency or per cent sign in a column of numbers, if it has one."""
+    if not column.is_text:
+        return ""
+    signs = pc.replace_substring_regex(column.cells.unique(), f"[^{_UNITS}]+", "")
+    return str(pc.max(signs).as_py() or "")
+
+
 def are_padded(text: pa.Array) -> bool:
     """Whether these are digits, some with leading zeros: codes such as 007, by the look of them."""
     filled = text.drop_null()

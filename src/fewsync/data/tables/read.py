@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from fewsync.core.errors import InputError, unknown_name
+from fewsync.data.encoder import Columns, Encoder
 from fewsync.data.holdout import held_out
 from fewsync.data.splits import Owners, Splits
 from fewsync.data.tables import features
@@ -16,6 +16,7 @@ from fewsync.data.tables.features import Feature
 from fewsync.data.tables.joining import join
 from fewsync.data.tables.labels import Labels, like_codes, read_labels
 from fewsync.data.tables.limits import check_limit
+from fewsync.data.tables.new_rows import encode_columns
 from fewsync.data.tables.numbers import NumberReader
 from fewsync.data.tables.selection import doubting, select
 from fewsync.data.tables.sources import Opening, Source, open_table
@@ -38,6 +39,7 @@ def read_table(
     encoding: str | None = None,
     header: bool = True,
     merge_clients: bool = False,
+    known: Columns | None = None,
 ) -> Splits:
     """Read a table's file, a DataFrame, or each client's file by name. `data.read` has the rest."""
     if task is not None and task not in TASKS:
@@ -48,15 +50,19 @@ def read_table(
     if isinstance(source, dict):
         how.check_applies(list(source.values()))
         table, owners = join(source, how, client_column, ignored)
-        ignored = []
+        width, ignored = len(table.columns) + len(ignored), []
     else:
         how.check_applies([source])
         table = open_table(source, how)
+        width = len(table.columns)
     with doubting(table):
         table, target, client = select(table, target, client_column, ignored)
         columns = {column.name: column for column in table.columns}
         owners = owners if client is None else columns.pop(client)
-        return _encode(table, columns, target, owners, task, test_share, merge_clients)
+        unnamed = 0 if header else width
+        return _encode(
+            table, columns, target, owners, task, test_share, merge_clients, known, unnamed
+        )
 
 
 def _encode(
@@ -67,6 +73,8 @@ def _encode(
     task: str | None,
     test_share: float,
     merge_clients: bool,
+    known: Columns | None,
+    unnamed: int,
 ) -> Splits:
     reader = NumberReader(table)
     notes = [table.doubt, *table.notes] if table.doubt else list(table.notes)
@@ -83,8 +91,12 @@ def _encode(
     test = held_out(size, test_share, None if clients is None else clients.codes)
     train = ~test
 
-    inputs = _read_features(columns.values(), reader, rows, train, outcome)
-    targets, class_names, target_note = outcome.encode(train)
+    if known is None:
+        inputs = _read_features(columns.values(), reader, rows, train, outcome)
+        known = Columns(tuple(f.encoding for f in inputs.values() if f.encoding), unnamed)
+    else:
+        inputs = encode_columns((column.take(rows) for column in columns.values()), known, reader)
+    targets, encoding, target_note = outcome.encode(train)
     notes.append(f"{target}: {target_note}")
     if owners is not None and clients is not None:
         count = counted(len(clients.names), "client")
@@ -94,16 +106,17 @@ def _encode(
         raise InputError("\n".join(["No column is left to learn from.", *notes]))
 
     training, testing = (
-        (features.assemble(list(inputs.values()), part), targets[torch.from_numpy(part)])
+        (features.assemble(list(inputs.values()), part), encoding.targets(targets.values[part]))
         for part in (train, test)
     )
     return Splits(
         training,
         testing,
-        classes=len(class_names) or None,
-        class_names=class_names,
+        classes=len(targets.class_names) or None,
+        class_names=targets.class_names,
         owners=clients and Owners(clients.names, clients.codes[train], clients.codes[test]),
         notes=tuple(notes),
+        encoder=Encoder(known, encoding),
     )
 
 
@@ -144,7 +157,7 @@ def _read_features(
                 if features.are_row_numbers(numbers, column, whole_column):
                     feature = Feature("left out (row numbers)")
                 else:
-                    feature = features.from_numbers(numbers, train)
+                    feature = features.from_numbers(column, numbers, train)
                 for span, found in zip(spans, sums, strict=True):
                     found += [] if np.isnan(numbers[span][-1]) else [ends_in_sum(numbers[span])]
         read[column.name] = feature

@@ -2,7 +2,7 @@
 
 import statistics
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from itertools import chain, islice
 
 import numpy as np
@@ -33,7 +33,9 @@ _BATCH_CELLS = 2**18
 _COMPARED_ROWS, _COMPARED_COLUMNS = 1000, 100
 
 
-def from_records(records: Iterator[Record], target: str | None, header: bool, unit: str) -> Table:
+def from_records(
+    records: Iterator[Record], target: str | None, header: bool, unit: str, categories: Set[str]
+) -> Table:
     """`target` helps to tell the header from titles above it. `unit` is "line" or "row"."""
     start = list(islice(records, HEADER_ROWS))
     if not start:
@@ -42,9 +44,11 @@ def from_records(records: Iterator[Record], target: str | None, header: bool, un
     if not header:
         line, first = start[0]
         names = [f"c{number}" for number in range(1, len(first) + 1)]
-        columns, notes = _gather((line, names), chain(start, records), unit, "the first row")
+        body = chain(start, records)
+        columns, notes = _gather((line, names), body, unit, "the first row", categories)
         return Table(columns, [f"With no header, the columns are c1 to c{len(names)}.", *notes])
-    columns, notes = _gather(start[titles], chain(start[titles + 1 :], records), unit, "the header")
+    body = chain(start[titles + 1 :], records)
+    columns, notes = _gather(start[titles], body, unit, "the header", categories)
     place = f"{unit.capitalize()} {start[titles][0]}"
     if titles:
         notes.insert(0, f"{place} is the header; the text above it is left out.")
@@ -82,6 +86,8 @@ def _find_header(records: list[Record], target: str | None) -> int:
     filled = [sum(bool(cell.strip()) for cell in row) for _, row in records]
     enough = max(statistics.median(filled) / 2, 1)
     wide = [index for index, count in enumerate(filled) if count > enough]
+    # New rows for a model of one feature have a single column.
+    wide = wide or [i for i, (_, row) in enumerate(records) if [fold(target)] == [*map(fold, row)]]
     if not wide:
         raise InputError("it has no columns separated by commas, semicolons, tabs or bars")
     naming = (i for i in wide if target and fold(target) in map(fold, records[i][1]))
@@ -89,7 +95,7 @@ def _find_header(records: list[Record], target: str | None) -> int:
 
 
 def _gather(
-    header: Record, body: Iterable[Record], unit: str, top: str
+    header: Record, body: Iterable[Record], unit: str, top: str, categories: Set[str]
 ) -> tuple[list[Column], list[str]]:
     header_line, titles = header
     names = [clean_name(title) for title in titles]
@@ -135,7 +141,7 @@ def _gather(
         Column(name, cells.take(starts + at), places, (unit,)) for at, name in enumerate(names)
     ]
     sizes = np.array(lengths)
-    kept = rows_above_footer(columns, short=sizes < width)
+    kept = rows_above_footer(columns, sizes < width, categories)
     # Extra empty cells are harmless in every row. In a few, they may have been pushed there.
     unusual = (sizes != len(titles)) & (sizes != np.bincount(sizes[kept], minlength=1).argmax())
     if (odd := kept & (unusual | (sizes < width))).any():

@@ -30,6 +30,8 @@ class Opening:
     sheet: str | None
     encoding: str | None
     header: bool
+    categories: frozenset[str] = frozenset()
+    """Known ones, by `label_key`. A last row that starts with "average" may then be data."""
 
     def check_applies(self, sources: Sequence[Source]) -> None:
         """Refuse an option that every one of the sources would ignore."""
@@ -54,8 +56,12 @@ def open_table(source: Source, how: Opening) -> Table:
             case "parquet":
                 return _from_parquet(path)
             case "workbook":
-                return read_workbook(path, how.target, how.header, how.sheet)
-        return read_delimited(path, how.target, how.header, how.encoding)
+                return read_workbook(path, how.target, how.header, how.sheet, how.categories)
+        return read_delimited(path, how.target, how.header, how.encoding, how.categories)
+
+
+def has_own_names(source: Source) -> bool:
+    return _kind(source) in ("frame", "parquet")
 
 
 def _kind(source: Source) -> str:
@@ -114,6 +120,7 @@ def _from_arrays(
     columns, size = [], 0
     for name, array, declared in zip(names, arrays, categorical, strict=True):
         cells = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+        boolean = pa.types.is_boolean(cells.type)
         if pa.types.is_dictionary(cells.type):
             values = _plain(cells.dictionary)
             if pa.types.is_large_string(values.type):
@@ -122,7 +129,7 @@ def _from_arrays(
             cells = values.take(cells.indices)
         else:
             cells = _plain(cells)
-        columns.append(Column(clean_name(name), cells, places, ("row",), declared))
+        columns.append(Column(clean_name(name), cells, places, ("row",), declared, None, boolean))
     return Table(columns)
 
 

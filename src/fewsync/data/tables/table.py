@@ -51,6 +51,8 @@ class Column:
     """Whether the source says that these are categories, even if they look like numbers."""
     files: Integers | None = None
     """For each cell an index into `units`, if there are several."""
+    boolean: bool = False
+    """Whether the source had booleans, which are the text "true" and "false" here."""
 
     @property
     def is_text(self) -> bool:

@@ -1,14 +1,14 @@
 """The column to predict: classes, or a number."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from fewsync.core.errors import InputError
-from fewsync.data.assembly.targets import about_guess
+from fewsync.data.assembly.targets import Targets, about_guess
+from fewsync.data.encoder import Categories, Label, Number
 from fewsync.data.tables.labels import read_labels
 from fewsync.data.tables.limits import check_limit
 from fewsync.data.tables.numbers import NumberReader, all_whole, are_padded, varies
@@ -36,8 +36,8 @@ class Target:
         rows = column.filled if numbers is None else ~np.isnan(numbers)
         return cls(column.take(rows), None if numbers is None else numbers[rows], task), rows
 
-    def encode(self, train: Mask) -> tuple[Tensor, tuple[str, ...], str]:
-        """The targets, the names of the classes if there are any, and a note."""
+    def encode(self, train: Mask) -> tuple[Targets, Number | Categories, str]:
+        """The targets, how they become tensors, and a note."""
         name, numbers = self.column.name, self.numbers
         padded = numbers is None and self.column.is_text and are_padded(self.column.cells.unique())
         guessed = self.task is None and (numbers is not None or padded)
@@ -46,10 +46,10 @@ class Target:
             if not varies(numbers[train]):
                 raise InputError(f"The target {name!r} has one value in all training rows.")
             mean, deviation = numbers[train].mean(), numbers[train].std()
-            scaled = torch.from_numpy((numbers - mean) / deviation).float()[:, None]
             scale = f"standardised by mean {mean:.7g} and deviation {deviation:.7g}"
             advice = about_guess(classes=False) if guessed else ""
-            return scaled, (), f"target, regression{inferred}, {scale}{advice}"
+            note = f"target, regression{inferred}, {scale}{advice}"
+            return Targets(numbers, ()), Number(name, float(mean), float(deviation)), note
 
         names, codes, remark = read_labels(self.column, numbers)
         advice = about_guess(classes=True) if guessed else ""
@@ -61,7 +61,17 @@ class Target:
                 f"The target {name!r} differs in every row, so it is not classes{advice}."
             )
         note = f"target, {len(names):,} classes{inferred}: {listing(names)}{remark}{advice}"
-        return torch.from_numpy(codes), names, note
+        return Targets(codes, names), Categories(name, self._labels(names)), note
+
+    def _labels(self, names: tuple[str, ...]) -> tuple[Label, ...]:
+        """The classes with the type that they have in the source."""
+        if self.column.boolean:
+            return tuple(name == "true" for name in names)
+        if self.numbers is not None:
+            for kind in (int, float):
+                with suppress(ValueError):
+                    return tuple(map(kind, names))
+        return names
 
 
 def _infer_task(numbers: Floats) -> str:

@@ -2,7 +2,7 @@
 
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,7 +17,9 @@ from fewsync.data.tables.records import HEADER_ROWS, Record, from_records
 from fewsync.data.tables.table import Column, Table, fold, listing
 
 
-def read_workbook(path: Path, target: str | None, header: bool, sheet: str | None) -> Table:
+def read_workbook(
+    path: Path, target: str | None, header: bool, sheet: str | None, categories: Set[str]
+) -> Table:
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             check_limit(sum(member.file_size for member in archive.infolist()), "bytes")
@@ -28,7 +30,7 @@ def read_workbook(path: Path, target: str | None, header: bool, sheet: str | Non
             cells = _cells(book, name)
     except CalamineError as error:
         raise InputError(f"it does not open as a workbook ({error})") from None
-    table = from_records(_records(cells), target, header, "row")
+    table = from_records(_records(cells), target, header, "row", categories)
     columns = [_typed(column, cells[:, at]) for at, column in enumerate(table.columns)]
     others = [other for other in names if other != name]
     notes = [f"Sheet {name!r} is read, and not {listing(others)}."] if others else []

@@ -25,6 +25,7 @@ from fewsync.experiments.dry_run import check_starts, quiet, time_estimate
 from fewsync.experiments.importing import short_names
 from fewsync.experiments.problem import Problem, build_problem, completed, load_data
 from fewsync.experiments.runner import FREE, run_problem
+from fewsync.experiments.trained import weights_file
 from fewsync.experiments.user_code import source_of
 from fewsync.runs.comparison import FROM_PYTHON, ComparisonFolder
 from fewsync.runs.files import settings_in
@@ -113,9 +114,11 @@ class Configured(Contest):
         references += [name for name in rules if ".py:" in name]
         sources = [source_of(name) for name in references if name and ":" in name]
         names = short_names(str(file) for file in sources if file)
+        files = {f"the code in {name}": Path(file) for file, name in names.items()}
+        if plan.shared.start_from:
+            files["the run that start_from names"] = weights_file(plan.shared.start_from)
         return {"the data": checksum([*splits.train, *splits.test, *owners])} | {
-            f"the code in {name}": zlib.crc32(Path(file).read_bytes())
-            for file, name in names.items()
+            name: zlib.crc32(file.read_bytes()) for name, file in files.items()
         }
 
     def to_toml(self) -> str:

@@ -1,0 +1,172 @@
+"""Examples that a model has not seen, encoded as its training examples were."""
+
+import io
+import logging
+import math
+import os
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+from PIL.Image import Image
+from torch import Tensor
+
+from fewsync.core.errors import InputError
+from fewsync.data.assembly.characters import code_points, tokens
+from fewsync.data.assembly.inputs import arranged, check_finite
+from fewsync.data.assembly.pictures import is_picture, pixels_of
+from fewsync.data.assembly.request import Request
+from fewsync.data.encoder import Arrays, Categories, Characters, Columns, Encoder
+from fewsync.data.files import File, check_memory, existing, in_folder, on_disk, plain_suffix
+from fewsync.data.formats.libsvm import read_new_libsvm
+from fewsync.data.formats.npz import read_new_arrays
+from fewsync.data.formats.text import text_in
+from fewsync.data.tables.new_rows import FAR, read_new_rows
+from fewsync.data.tables.sources import Opening, has_own_names
+
+# Pixels that never reach this level are not on a picture's scale, as the digits' 0 to 16 are not.
+_HALF_BRIGHT = 128
+
+logger = logging.getLogger("fewsync")
+
+
+class NewExamples(NamedTuple):
+    inputs: Tensor
+    places: "pd.Index[Any]"
+    """Where each is in its source: a line, a row or a file."""
+
+
+def read_new(
+    source: Any,
+    encoder: Encoder,
+    sheet: str | None = None,
+    encoding: str | None = None,
+    header: bool | None = None,
+) -> NewExamples:
+    request = Request(sheet=sheet, encoding=encoding, header=header is not False)
+    if isinstance(source, str | os.PathLike):
+        source = existing(source)
+    known = encoder.inputs
+    if isinstance(known, Columns):
+        is_other = isinstance(source, Path) and (source.is_dir() or is_picture(source.name))
+        if is_other or not isinstance(source, Path | pd.DataFrame):
+            raise InputError("The model was trained on a table: give a table's file or DataFrame.")
+        if header is None:
+            header = not known.unnamed or has_own_names(source)
+        how = Opening(None, sheet, encoding, header)
+        return NewExamples(*read_new_rows(source, known, encoder.target.name, how))
+    if isinstance(known, Characters):
+        request.refuse("sheet", "header", because="the model was trained on text")
+        assert isinstance(encoder.target, Categories)
+        texts = [text_in(source, encoding)] if isinstance(source, Path) else source
+        return _numbered(_windows(texts, known.shape[0], list(map(str, encoder.target.labels))))
+    request.refuse_layout(because="the model was not trained on a table")
+    if (files := _picture_files(source)) is not None:
+        names = pd.Index([str(file.path) for file in files], name="file")
+        return NewExamples(known.encode(_pictures(files, known)), names)
+    inputs = known.encode(_shaped(_numbers(source, known), known))
+    if known.mean and inputs.abs().mean() > FAR:
+        logger.warning("The inputs are far from the training examples. Is their scale the same?")
+    return _numbered(inputs)
+
+
+def _numbered(inputs: Tensor) -> NewExamples:
+    return NewExamples(inputs, pd.RangeIndex(1, len(inputs) + 1, name="row"))
+
+
+def _windows(texts: Any, length: int, symbols: list[str]) -> Tensor:
+    """The end of each text."""
+    texts = list(texts) if isinstance(texts, Iterable) else []
+    if not texts or not all(isinstance(text, str) for text in texts):
+        raise InputError("The model was trained on text: give a text file, or a list of strings.")
+    windows = []
+    for number, text in enumerate(texts, 1):
+        if len(text) < length:
+            raise InputError(f"Text {number} has {len(text)} characters, but needs {length}.")
+        windows.append(tokens(code_points(text[-length:]), symbols))
+        if windows[-1].min() < 0:
+            unknown = text[-length:][windows[-1].argmin()]
+            raise InputError(f"Text {number} has {unknown!r}, which the training text had not.")
+    return torch.from_numpy(np.stack(windows))
+
+
+def _picture_files(source: Any) -> list[File] | None:
+    """None if the source is not pictures."""
+    if isinstance(source, Path) and source.is_dir():
+        if not (files := list(in_folder(source, is_picture))):
+            raise InputError(f"There are no pictures in {source}.")
+        return files
+    if isinstance(source, Image) or (isinstance(source, Path) and is_picture(source.name)):
+        source = [source]
+    is_list = isinstance(source, list | tuple | pd.Series) and len(source)
+    if not is_list or not all(isinstance(each, str | os.PathLike | Image) for each in source):
+        return None
+    return [
+        File(Path(f"picture {number}"), partial(_as_tiff, each), None)
+        if isinstance(each, Image)
+        else on_disk(existing(each))
+        for number, each in enumerate(source, 1)
+    ]
+
+
+def _as_tiff(picture: Image) -> bytes:
+    """So that it takes a file's way. TIFF keeps every mode, but not a palette's transparency."""
+    from PIL.ImageOps import exif_transpose
+
+    upright, content = exif_transpose(picture) or picture, io.BytesIO()
+    upright = upright.convert("RGBA") if "transparency" in upright.info else upright
+    upright.save(content, "TIFF", compression="raw")
+    return content.getvalue()
+
+
+def _pictures(files: list[File], known: Arrays) -> NDArray[np.uint8]:
+    if (known.brightest or 0) < _HALF_BRIGHT or known.shape[0] not in (1, 3):
+        raise InputError(
+            "The model was not trained on pictures with levels from 0 to 255. Give arrays like "
+            f"its training examples, each of shape {known.shape}."
+        )
+    channels, height, width = known.shape
+    check_memory((len(files), *known.shape))
+    return pixels_of(files, (width, height), grey=channels == 1)[0][:, :channels]
+
+
+def _numbers(source: Any, known: Arrays) -> NDArray[Any]:
+    if isinstance(source, Tensor):
+        return source.numpy(force=True)
+    if not isinstance(source, Path):
+        try:
+            return np.asarray(source)
+        except ValueError:
+            raise InputError("The examples are not all of one shape.") from None
+    if plain_suffix(source) in (".npz", ".npy"):
+        return read_new_arrays(source)
+    if known.first_index is None:
+        kinds = "pictures, or " if (known.brightest or 0) >= _HALF_BRIGHT else ""
+        raise InputError(f"The model cannot take {source}. Give {kinds}an .npz or .npy file.")
+    return read_new_libsvm(source, known.first_index, known.shape[0])
+
+
+def _shaped(values: NDArray[Any], known: Arrays) -> NDArray[Any]:
+    if values.dtype.kind in "biuf" and values.ndim and len(values):
+        is_grey = len(known.shape) == 3 and known.shape[0] == 1
+        if is_grey and values.shape[1:] in (known.shape[1:], (math.prod(known.shape),)):
+            values = values.reshape(-1, *known.shape)
+        elif arranged(values).shape[1:] == known.shape:
+            values = arranged(values)
+    if values.dtype.kind not in "biuf" or values.shape[1:] != known.shape or not len(values):
+        raise InputError(
+            f"The model takes a batch of numbers, each example of shape {known.shape}, "
+            f"not {values.dtype} of shape {values.shape}."
+        )
+    check_finite(values, "inputs")
+    if known.brightest is not None and (values != values.astype(np.uint8)).any():
+        raise InputError(
+            f"The model was trained on whole levels from 0 to {known.brightest}. Give those, "
+            "not scaled: they are standardised as the training pixels were."
+        )
+    return values

@@ -1,0 +1,76 @@
+"""Data for a model that has been trained already, in the terms that it learnt."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fewsync.core.errors import InputError
+from fewsync.data.assembly.targets import label_name
+from fewsync.data.encoder import Arrays, Categories, Characters, Encoder, Number
+from fewsync.data.splits import Splits
+
+
+def reencoded(splits: Splits, wanted: Encoder) -> Splits:
+    """A table must have been read with the wanted columns. All else can be converted afterwards."""
+    own = splits.encoder
+    assert own is not None
+    if own == wanted:
+        return splits
+    if own.inputs.kind != wanted.inputs.kind or own.inputs.shape != wanted.inputs.shape:
+        raise InputError(
+            f"it takes {wanted.inputs.kind} of shape {wanted.inputs.shape}, but this data is "
+            f"{own.inputs.kind} of shape {own.inputs.shape}"
+        )
+    if own.target.kind != wanted.target.kind:
+        task = "regression" if isinstance(wanted.target, Number) else "classification"
+        raise InputError(f"its task is {task}, and this data's is not")
+    train, test = (
+        (_inputs(inputs, own, wanted), _targets(targets, own, wanted))
+        for inputs, targets in (splits.train, splits.test)
+    )
+    names = () if isinstance(wanted.target, Number) else map(label_name, wanted.target.labels)
+    return replace(
+        splits,
+        train=train,
+        test=test,
+        classes=splits.classes and wanted.outputs,
+        class_names=tuple(names),
+        notes=(*splits.notes, "The scales and classes are then made those of start_from."),
+        encoder=wanted,
+    )
+
+
+def _inputs(inputs: Tensor, own: Encoder, wanted: Encoder) -> Tensor:
+    if isinstance(own.inputs, Characters):
+        narrowest = np.min_scalar_type(-wanted.outputs)
+        return torch.from_numpy(_indices(own, wanted).numpy().astype(narrowest)[inputs.numpy()])
+    if not (isinstance(own.inputs, Arrays) and isinstance(wanted.inputs, Arrays)):
+        return inputs
+    if bool(own.inputs.mean) != bool(wanted.inputs.mean):
+        raise InputError("only one of its data and this data is standardised")
+    if not own.inputs.mean:
+        return inputs
+    (mean, deviation), (new_mean, new_deviation) = own.inputs.moments(), wanted.inputs.moments()
+    factor, shift = deviation / new_deviation, (mean - new_mean) / new_deviation
+    return torch.addcmul(torch.from_numpy(shift).float(), inputs, torch.from_numpy(factor).float())
+
+
+def _targets(targets: Tensor, own: Encoder, wanted: Encoder) -> Tensor:
+    if isinstance(own.target, Number):
+        return wanted.target.targets(own.target.decode(targets))
+    return _indices(own, wanted)[targets]
+
+
+def _indices(own: Encoder, wanted: Encoder) -> Tensor:
+    """For each of the data's classes, its index among the wanted ones."""
+    assert isinstance(own.target, Categories)
+    assert isinstance(wanted.target, Categories)
+    if own.target.labels == wanted.target.labels:  # Two classes may share a name.
+        return torch.arange(own.outputs)
+    index_of = {label_name(label): at for at, label in enumerate(wanted.target.labels)}
+    names = list(map(label_name, own.target.labels))
+    if unknown := [name for name in names if name not in index_of]:
+        raise InputError(f"it has no class {unknown[0]!r}")
+    return torch.tensor([index_of[name] for name in names])

@@ -1,0 +1,97 @@
+"""What a finished run leaves for later use: its weights, and how its examples were encoded."""
+
+import json
+import shlex
+from dataclasses import asdict
+from pathlib import Path
+
+from pydantic import BaseModel
+from torch import nn
+
+from fewsync.core.errors import InputError
+from fewsync.core.storage import load_weights
+from fewsync.core.version import FORMAT, check_format
+from fewsync.data.encoder import Encoder
+from fewsync.runs.comparison import final_runs
+from fewsync.runs.descriptions import (
+    finished_outcome,
+    has_config,
+    read_config,
+    read_header,
+    read_json,
+)
+from fewsync.runs.files import ENCODER, MODEL
+
+
+class _Versioned(BaseModel):
+    format_version: int = FORMAT
+
+
+class _Stored(_Versioned):
+    encoder: Encoder
+
+
+def encoder_text(encoder: Encoder) -> str:
+    return json.dumps({"format_version": FORMAT, "encoder": asdict(encoder)}) + "\n"
+
+
+def check_trained(folder: Path) -> None:
+    """Refuse a folder that has no model to rely on."""
+    if runs := final_runs(folder):
+        raise InputError(f"{folder} is a comparison. Name one of its runs, such as {runs[0]}.")
+    if has_config(folder):
+        outcome = finished_outcome(folder, read_config(folder).get("rounds", 0))
+        if outcome is None:
+            raise InputError(f"{folder} is unfinished. Finish it with: {_resuming(folder)}")
+        if outcome.diverged:
+            raise InputError(f"{folder} diverged, so its model is of no use.")
+    elif not (folder / MODEL).is_file():
+        raise InputError(f"{folder} is not the folder of a finished run: it has no {MODEL}.")
+
+
+def read_encoder(folder: Path) -> Encoder:
+    """Of a run that the command made."""
+    path = folder / ENCODER
+    if not path.exists():
+        config = read_config(folder)
+        raise InputError(
+            f"{folder} does not record how its examples were encoded, so it needs its training "
+            f"data once more ({config.get('data') or config.get('dataset')}). This adds "
+            f"{ENCODER}, and trains no further: {_resuming(folder)}\n"
+            "Add --data PATH if the data has moved."
+        )
+    check_format(read_json(path, _Versioned).format_version, path)
+    return read_json(path, _Stored).encoder
+
+
+def has_personal_tensors(folder: Path) -> bool:
+    return "personal" in read_header(folder).identity
+
+
+def starting_encoder(start_from: str) -> Encoder | None:
+    """None for bare weights, which say nothing of the data that they were trained on."""
+    source = Path(start_from).expanduser()
+    if not source.exists():
+        raise InputError(f"start_from names {source}, but there is no such run or file.")
+    if not source.is_dir():
+        return None
+    check_trained(source)
+    return read_encoder(source) if has_config(source) else None
+
+
+def load_start(model: nn.Module, start_from: str, encoder: Encoder | None) -> None:
+    if starting_encoder(start_from) not in (None, encoder):
+        raise InputError(
+            f"{start_from} encodes its data otherwise than this comparison. Set start_from for "
+            "the whole comparison."
+        )
+    load_weights(model, weights_file(start_from))
+
+
+def weights_file(start_from: str) -> Path:
+    source = Path(start_from).expanduser()
+    return source / MODEL if source.is_dir() else source
+
+
+def _resuming(folder: Path) -> str:
+    return f"fewsync run --resume {shlex.quote(str(folder))}"

@@ -22,6 +22,14 @@ def private_cache(tmp_path_factory):
     os.environ["FEWSYNC_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def blank_pdfs():
+    """Embedding fonts would multiply the time of every report. The test of PDFs undoes this."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fewsync.reports.pictures.save_pdf", lambda figure, target: None)
+        yield
+
+
 def _ranks_fixture(size):
     @pytest.fixture(scope="session")
     def ranks():

@@ -1,13 +1,19 @@
 import csv
 import io
 import re
+import shutil
+import subprocess
+import warnings
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
-from fewsync.core.figures import line_style, literal, save_png
+from fewsync.core.figures import line_style, literal, save_pdf, save_png
+from fewsync.reports.pictures import figure_with_legend, picture, series_style
 from fewsync.reports.tables import Cell, ReportTable, to_csv, to_latex, to_markdown, to_text
 
 NAMES = st.text("ab1 \\`*_{}[]()<>&;#|~$%^!=+-@\"',:/.é", min_size=1, max_size=12).filter(
@@ -44,7 +50,7 @@ def test_csv_holds_no_formula_and_keeps_numbers(name):
 def test_latex_has_no_live_special(name):
     line = to_latex(table(name)).split("\\midrule\n")[1].split(" & 1.5")[0]
     assert line[0] not in "[*"
-    rest = re.sub(r"\\[&%$#_{}]|\\text[a-z]+\{\}|\{[][*]?\}", "", line)
+    rest = re.sub(r"\\[&%$#_{}]|\\text[a-z]+\{\}|\{[][*]?\}|\$-\$", "", line)
     assert not set(rest) & set("\\&%$#_{}~^<>|")
 
 
@@ -68,3 +74,49 @@ def test_matplotlib_draws_names_as_they_are():
 def test_twelve_series_have_twelve_colours_and_more_still_differ():
     assert len({line_style(index)["color"] for index in range(12)}) == 12
     assert len({str(line_style(index)) for index in range(24)}) == 24
+
+
+def test_series_differ_without_their_colours():
+    styles = [series_style(index) for index in range(24)]
+    assert len({(style["linestyle"], style["marker"]) for style in styles}) == 24
+
+
+def test_a_pdf_is_a_column_wide_with_truetype_fonts_and_no_date(monkeypatch):
+    monkeypatch.setattr("fewsync.reports.pictures.save_pdf", save_pdf)
+    figure, _ = figure_with_legend([Line2D([], [], label="FedAvg")])
+    pdf = picture("a", "A", "", figure).pdf
+    assert re.search(rb"/MediaBox \[ 0 0 (\d+) ", pdf)[1] == b"234"
+    assert b"/FontFile2" in pdf
+    assert not re.search(rb"/Type3|/CreationDate", pdf)
+
+
+@pytest.mark.parametrize(("name", "language"), [("联邦平均", "zh-cn"), ("औसत", "hi")])
+def test_a_name_is_drawn_in_a_font_that_has_it(name, language):
+    if not shutil.which("fc-list") or not subprocess.check_output(["fc-list", f":lang={language}"]):
+        pytest.skip("needs a font for this script")
+    figure = Figure(figsize=(1, 1))
+    figure.text(0, 0, name)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Glyph .* missing")
+        save_png(figure, io.BytesIO())
+
+
+def test_a_character_that_no_font_has_is_pointed_out(caplog):
+    figure, _ = figure_with_legend([Line2D([], [], label="a\U000efffd")])
+    picture("a", "A", "", figure)
+    assert caplog.text.count("No installed font has") == 1
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs LaTeX")
+def test_latex_compiles_and_can_be_referred_to(tmp_path):
+    odd = r"[a]_b 5% \x {β} é & #~^<|> -- $ ∞ " * 3
+    rows = [[Cell(odd), Cell("-0.5 [-1.0, +0.1]", "*within noise")]] * 2
+    text = to_latex(ReportTable("t", "Title", ["Method", odd], rows, ["A long note."]))
+    assert "\\caption{Title.}\n\\label{tab:t}" in text
+    preamble = r"\documentclass[twocolumn]{article}\usepackage{booktabs,graphicx}\begin{document}"
+    (tmp_path / "a.tex").write_text(f"{preamble}x\n{text}\\end{{document}}", encoding="utf-8")
+    command = ["pdflatex", "-interaction=nonstopmode", "-draftmode", "a"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, check=False)
+    assert done.returncode == 0, done.stdout
+    assert b"Overfull" not in done.stdout
+    assert r"\newlabel{tab:t}{{1}" in (tmp_path / "a.aux").read_text()

@@ -99,6 +99,7 @@ def test_every_table_and_figure_is_a_file(report):
     figures = {path.stem: path for path in report.page.parent.glob("figures/*.png")}
     assert {"rounds", "bytes", "gradients", "time", "partition", "clients"} <= set(figures)
     for path in figures.values():
+        assert path.with_suffix(".pdf").exists()
         with Image.open(path) as image:
             assert image.width >= 900
 

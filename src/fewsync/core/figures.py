@@ -6,8 +6,11 @@ Nothing here touches pyplot or the global settings: a caller's own plots stay as
 import os
 from typing import Any, BinaryIO
 
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+
+from fewsync.core.fonts import add_fallbacks
 
 INK = "#1f2933"
 MUTED = "#616e7c"
@@ -17,7 +20,7 @@ PALETTE = (
     *("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"),
     *("#332288", "#882255", "#8c8c1f", "#222222", "#8c564b", "#8d99a6"),
 )
-_DASHES = ("solid", (0, (5, 1.5)), (0, (1.2, 1.2)), (0, (6, 1.5, 1.2, 1.5)))
+_DASHES = ("solid", (0, (5, 1.5)), (0, (1.2, 1.2)), (0, (6, 1.5, 1.2, 1.5)), (0, (2.5, 2.5)))
 _DPI = 150
 
 
@@ -40,7 +43,7 @@ def line_style(index: int) -> dict[str, Any]:
     """Arguments for `plot` that tell the `index`th series from the others, by colour and dash."""
     return {
         "color": PALETTE[index % len(PALETTE)],
-        "linestyle": _DASHES[index // 4 % len(_DASHES)],
+        "linestyle": _DASHES[index % len(_DASHES)],
         "linewidth": 1.6,
     }
 
@@ -51,5 +54,14 @@ def literal(text: str) -> str:
     return ("\N{ZERO WIDTH SPACE}" if text.startswith("_") else "") + text.replace("$", r"\$")
 
 
-def save_png(figure: Figure, target: str | os.PathLike[str] | BinaryIO) -> None:
-    figure.savefig(target, format="png", dpi=_DPI, metadata={"Software": None})
+def save_png(figure: Figure, target: str | os.PathLike[str] | BinaryIO, dpi: int = _DPI) -> None:
+    add_fallbacks(figure)
+    figure.savefig(target, format="png", dpi=dpi, metadata={"Software": None})
+
+
+def save_pdf(figure: Figure, target: BinaryIO) -> None:
+    """The same figure gives the same bytes."""
+    add_fallbacks(figure)
+    with rc_context({"pdf.fonttype": 42}):  # Many publishers refuse the default, Type 3.
+        undated = dict.fromkeys(("Creator", "Producer", "CreationDate"))
+        figure.savefig(target, format="pdf", dpi=600, metadata=undated)

@@ -6,17 +6,16 @@ from typing import Any, NamedTuple
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from fewsync.core.figures import MUTED, line_style
+from fewsync.core.figures import MUTED
 from fewsync.reports import results
 from fewsync.reports.estimates import paired_gap, summarise
 from fewsync.reports.measures import Metric, RunMeasure, final_score
 from fewsync.reports.methods import Method, assignments, written
 from fewsync.reports.own_metrics import own_measures, unsigned_gap_cell
-from fewsync.reports.pictures import Picture, figure_with_legend, label, picture
+from fewsync.reports.pictures import Picture, figure_with_legend, label, picture, series_style
 from fewsync.reports.tables import Cell, ReportTable, Tone
 from fewsync.runs.comparison import VariedSetting
 
-_MARKERS = "os^Dv<>PX*"
 _NOT_RUN = Cell("not run", tone=Tone.FAINT)
 
 
@@ -89,7 +88,7 @@ def tables(
 def _plot(columns: Sequence[Column], names: Sequence[str], estimate: Estimate, up: str) -> Figure:
     keys = list(columns[0].setting.values)
     styles: list[dict[str, Any]] = [
-        line_style(n) | {"marker": _MARKERS[n % len(_MARKERS)]} for n in range(len(names))
+        dict(series_style(index), markevery=None) for index in range(len(names))
     ]
     if keys[1:]:  # Neighbouring settings then make no series.
         styles = [style | {"linestyle": "none"} for style in styles]
@@ -106,10 +105,10 @@ def _plot(columns: Sequence[Column], names: Sequence[str], estimate: Estimate, u
         ]
         if points:
             x, y, low, high = zip(*points, strict=True)
-            axes.vlines(x, low, high, color=style["color"], linewidth=1)
-            axes.plot(x, y, ms=5, **style)
-    ticks = ["\n".join(label(written(c.setting.values[key]), 28) for key in keys) for c in columns]
-    is_crowded = len(ticks) * max(len(line) for tick in ticks for line in tick.split("\n")) > 70
+            axes.vlines(x, low, high, color=style["color"], linewidth=0.7)
+            axes.plot(x, y, **style)
+    ticks = ["\n".join(label(written(c.setting.values[key]), 16) for key in keys) for c in columns]
+    is_crowded = len(ticks) * max(len(line) for tick in ticks for line in tick.split("\n")) > 44
     axes.set_xticks(range(len(ticks)), ticks, rotation=90 * is_crowded)
     axes.set(xlim=(-0.5, len(ticks) - 0.5), xlabel=label(", ".join(keys)), ylabel=up)
     axes.grid(visible=False, axis="x")

@@ -8,11 +8,11 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
-from fewsync.core.figures import GRID, MUTED, line_style
+from fewsync.core.figures import GRID, MUTED
 from fewsync.reports.history import Array
 from fewsync.reports.measures import Metric, Reading, RunMeasure, State
 from fewsync.reports.methods import Method
-from fewsync.reports.pictures import Picture, figure_with_legend, label, picture
+from fewsync.reports.pictures import Picture, figure_with_legend, label, picture, series_style
 from fewsync.reports.results import summary_rows
 from fewsync.reports.runs import Run
 from fewsync.reports.tables import Cell, ReportTable
@@ -108,16 +108,14 @@ def plot(methods: Sequence[Method], metric: Metric) -> Figure:
             middles = (np.arange(count) + 0.5) / count
             mean = np.mean([each[(middles * len(each)).astype(int)] for each in scores], axis=0)
             edges, steps = np.linspace(0, 1, count + 1), np.append(mean, mean[-1])
-            style = line_style(index)
+            style = series_style(index)
             style.update(drawstyle="steps-post", label=label(method.name))
             lines.append((edges, steps, style))
     figure, axes = figure_with_legend([Line2D([], [], **style) for _, _, style in lines])
     for edges, steps, style in reversed(lines):
         axes.plot(edges, steps, **style)
     axes.axvspan(0, 0.1, color=GRID, alpha=0.7, linewidth=0, zorder=0)
-    axes.text(
-        0, 1.01, "worst tenth", transform=axes.transAxes, color=MUTED, fontsize=9, va="bottom"
-    )
+    axes.text(0, 1.01, "worst tenth", transform=axes.transAxes, color=MUTED, va="bottom")
     axes.set(xlim=(0, 1), xlabel="Clients, worst first", ylabel=metric.titled(metric.noun.title()))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     return figure

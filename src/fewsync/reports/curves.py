@@ -10,12 +10,11 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator
 
-from fewsync.core.figures import line_style
 from fewsync.reports.history import Array
 from fewsync.reports.link import LinkModel
 from fewsync.reports.measures import Metric
 from fewsync.reports.methods import Method
-from fewsync.reports.pictures import Picture, figure_with_legend, label, picture
+from fewsync.reports.pictures import Picture, figure_with_legend, label, picture, series_style
 from fewsync.reports.runs import Run
 
 Cost = Callable[[Run], Array]
@@ -45,20 +44,21 @@ def band(method: Method, metric: Metric, cost: Cost) -> Band | None:
 
 
 def _draw(axes: Axes, index: int, method: Method, metric: Metric, cost: Cost) -> Band | None:
-    style, pooled = line_style(index), band(method, metric, cost)
+    style, pooled = series_style(index), band(method, metric, cost)
     if pooled is not None:
         low, high = pooled.values.min(axis=0), pooled.values.max(axis=0)
         axes.fill_between(pooled.x, low, high, color=style["color"], alpha=0.13, linewidth=0)
-        marker = "o" if len(pooled.x) <= _FEW_POINTS else ""
+        if len(pooled.x) <= _FEW_POINTS:
+            style["markevery"] = None
         # The better a method, the nearer the front.
         front = 3 - index / 100
-        axes.plot(pooled.x, pooled.values.mean(axis=0), marker=marker, ms=3, zorder=front, **style)
+        axes.plot(pooled.x, pooled.values.mean(axis=0), zorder=front, **style)
     for run in method.runs:
         rounds, values = metric.of(run)
         finite = np.isfinite(values)
         if pooled is None or run not in pooled.runs or len(rounds) > len(pooled.x):
             x, y = cost(run).cumsum()[rounds[finite] - 1], values[finite]
-            axes.plot(x, y, alpha=0.7, color=style["color"], linewidth=0.7)
+            axes.plot(x, y, alpha=0.7, color=style["color"], linewidth=0.5)
             if run.diverged:
                 axes.plot(x[-1:], y[-1:], "x", color=style["color"])
     return pooled
@@ -94,7 +94,7 @@ def plot(
     methods: Sequence[Method], metric: Metric, cost: Cost, across: str, *, start: float = 0
 ) -> Figure:
     figure, axes = figure_with_legend(
-        [Line2D([], [], label=_legend(m), **line_style(i)) for i, m in enumerate(methods)]
+        [Line2D([], [], label=_legend(m), **series_style(i)) for i, m in enumerate(methods)]
     )
     bands = [_draw(axes, index, method, metric, cost) for index, method in enumerate(methods)]
     _limit(axes, metric, [band for band in bands if band is not None], start)
@@ -107,7 +107,7 @@ def plot(
     if cost is _rounds:
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
     elif cost in (_bytes, _gradients):
-        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 2.5, 5, 10]))
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 2.5, 5, 10]))
         axes.xaxis.set_major_formatter(EngFormatter("B" if cost is _bytes else ""))
     return figure
 

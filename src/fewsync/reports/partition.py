@@ -14,18 +14,17 @@ from fewsync.reports.pictures import Picture, label, picture
 from fewsync.reports.runs import ClientColumns
 
 _MOST_NAMED = 20
-_LONGEST_NAME = 18
+_LONGEST_NAME = 14
 
 
 def _name_clients(axes: Axes, names: Sequence[str]) -> None:
     axes.set_xlim(0.5, len(names) + 0.5)
     if len(names) <= _MOST_NAMED:
-        slanted = len(names) * max(map(len, names)) > 45
+        crowded = len(names) * max(map(len, names)) > 28
         axes.set_xticks(
             range(1, len(names) + 1),
             [label(name, _LONGEST_NAME) for name in names],
-            rotation=40 if slanted else 0,
-            horizontalalignment="right" if slanted else "center",
+            rotation=90 if crowded else 0,
         )
 
 
@@ -48,7 +47,7 @@ def plot(clients: ClientColumns) -> Figure:
     else:
         shares = counts / np.maximum(1, counts.sum(axis=1, keepdims=True))
         order = np.lexsort((-shares.max(axis=1), shares.argmax(axis=1)))
-        figure, (sizes, below) = new_figure(2, size=(6, 4.3), sharex=True, height_ratios=(1, 4))
+        figure, (sizes, below) = new_figure(2, size=(6, 5.6), sharex=True, height_ratios=(2, 5))
         across, classes = "Clients, by their commonest class", counts.shape[1]
         # Among many clients, a few tiny ones hold a single class, and would bleach the rest.
         darkest = float(np.quantile(shares.max(axis=1), 0.95, method="higher"))

@@ -3,18 +3,23 @@
 import io
 import warnings
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from rich.cells import cell_len
 
-from fewsync.core.figures import literal, new_figure, save_png
+from fewsync.core.figures import line_style, literal, new_figure, save_pdf, save_png
 from fewsync.reports.tables import one_line
 
-_WIDTH, _HEIGHT, _LEGEND_ROW = 6.0, 3.7, 0.2
-_LEGEND_WIDTH, _LEGEND_HANDLE = 84, 9  # in characters
+# In inches. ICML's column is the narrowest in common use.
+_COLUMN, _HEIGHT, _LEGEND_ROW = 3.25, 2.2, 0.15
+_LEGEND_WIDTH, _LEGEND_HANDLE = 56, 9  # in characters
+_LABEL_POINTS, _TICK_POINTS = 8, 7
+_DPI = 280
+_MARKERS = "os^DvP*X"
 
 
 class Picture(NamedTuple):
@@ -23,9 +28,10 @@ class Picture(NamedTuple):
     title: str
     caption: str
     png: bytes
+    pdf: bytes
 
 
-def label(name: str, longest: int = 64) -> str:
+def label(name: str, longest: int = 40) -> str:
     """A user's name, for a figure. Long names tend to differ at their ends, so those are kept."""
     name = one_line(name)
     if len(name) > longest:
@@ -33,30 +39,59 @@ def label(name: str, longest: int = 64) -> str:
     return literal(name)
 
 
+def series_style(index: int) -> dict[str, Any]:
+    """Arguments for `plot`. Dashes and markers tell the series apart in grey too."""
+    return line_style(index) | {
+        "linewidth": 1,
+        "marker": _MARKERS[index % len(_MARKERS)],
+        "markersize": 3.2,
+        "markeredgewidth": 0.4,
+        # Staggered, so that the markers of close curves do not hide each other.
+        "markevery": (0.03 * (index % 5), 0.15),
+    }
+
+
 def figure_with_legend(lines: Sequence[Line2D]) -> tuple[Figure, Axes]:
     """The legend lies below the axes, where it hides nothing, and the figure grows to hold it."""
-    widths = [len(str(line.get_label())) + _LEGEND_HANDLE for line in lines]
+    widths = [cell_len(str(line.get_label())) + _LEGEND_HANDLE for line in lines]
     columns = min(4, len(lines))
     while columns > 1 and sum(map(max, np.array_split(widths, columns))) > _LEGEND_WIDTH:
         columns -= 1
     rows = -(-len(lines) // columns)
-    figure, (axes,) = new_figure(size=(_WIDTH, _HEIGHT + rows * _LEGEND_ROW))
+    figure, (axes,) = new_figure(size=(_COLUMN, _HEIGHT + rows * _LEGEND_ROW))
     figure.legend(
         handles=lines,
         loc="outside lower center",
         ncols=columns,
         frameon=False,
-        fontsize=9,
-        handlelength=2.8,
-        columnspacing=1.4,
+        fontsize=_TICK_POINTS,
+        handlelength=3.4,
+        handletextpad=0.5,
+        columnspacing=1,
     )
     return figure, axes
 
 
 def picture(name: str, title: str, caption: str, figure: Figure) -> Picture:
-    png = io.BytesIO()
+    _fit_column(figure)
+    png, pdf = io.BytesIO(), io.BytesIO()
     with warnings.catch_warnings():
-        # The font lacks some scripts. The page's tables give those names, beside their colours.
+        # `add_fallbacks` has said so once, with the remedy.
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        save_png(figure, png)
-    return Picture(name, title, caption, png.getvalue())
+        save_png(figure, png, _DPI)
+        figure.set_layout_engine("none")  # It takes most of the time, and has been done.
+        save_pdf(figure, pdf)
+    return Picture(name, title, caption, png.getvalue(), pdf.getvalue())
+
+
+def _fit_column(figure: Figure) -> None:
+    """At the size that a paper prints it, so that its text needs no scaling."""
+    figure.set_size_inches(figure.get_size_inches() * _COLUMN / figure.get_figwidth())
+    for axes in figure.axes:
+        axes.tick_params(which="both", labelsize=_TICK_POINTS, width=0.6, pad=2, grid_linewidth=0.5)
+        axes.spines[:].set_linewidth(0.6)
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.label.set_fontsize(_LABEL_POINTS)
+            axis.get_offset_text().set_fontsize(_TICK_POINTS)
+        for text in axes.texts:
+            text.set_fontsize(_TICK_POINTS)

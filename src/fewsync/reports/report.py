@@ -63,7 +63,7 @@ def write_report(
     link: str | None = None,
     baseline: str | None = None,
 ) -> Report:
-    """Write an HTML page, tables in CSV, Markdown and LaTeX, and PNG figures.
+    """Write an HTML page, tables in CSV, Markdown and LaTeX, and figures in PNG and PDF.
 
     Args:
         folders: Each a run, a comparison, or a folder that holds some.
@@ -239,7 +239,9 @@ def _files(page: Page) -> dict[str, bytes]:
         for table in (*section.tables, *section.folded):
             for suffix, form in {"csv": to_csv, "md": to_markdown, "tex": to_latex}.items():
                 texts[f"tables/{table.name}.{suffix}"] = form(table)
-        images |= {f"figures/{picture.name}.png": picture.png for picture in section.pictures}
+        for picture in section.pictures:
+            images[f"figures/{picture.name}.png"] = picture.png
+            images[f"figures/{picture.name}.pdf"] = picture.pdf
     return {name: text.encode(errors="replace") for name, text in texts.items()} | images
 
 

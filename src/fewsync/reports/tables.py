@@ -4,6 +4,7 @@ import csv
 import html
 import io
 import re
+import textwrap
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -106,33 +107,72 @@ _LATEX = str.maketrans(
         ">": r"\textgreater{}",
         "|": r"\textbar{}",
         "±": r"$\pm$",
+        "∞": r"$\infty$",
+        "−": "$-$",
+        "≤": r"$\leq$",
+        "≥": r"$\geq$",
     }
 )
 
 
+# In characters of small type: a heading's line, a cell's line, and a column of a paper.
+_HEADING, _CELL, _COLUMN = 14, 44, 56
+
+
 def _latex(text: str) -> str:
-    return re.sub(r"-(?=-)", "-{}", one_line(text).translate(_LATEX))
+    escaped = re.sub(r"-(?=-)", "-{}", one_line(text).translate(_LATEX))
+    return re.sub(r"(?<![^ (}=])-(?=\d)", "$-$", escaped)
+
+
+def _lines(text: str, width: int) -> list[str]:
+    return textwrap.wrap(one_line(text), width, break_long_words=False, break_on_hyphens=False)
+
+
+def _stacked(lines: Sequence[str], side: str, anchor: str) -> str:
+    text = r"\\".join(map(_latex, lines))
+    return (
+        rf"\begin{{tabular}}[{anchor}]{{@{{}}{side}@{{}}}}{text}\end{{tabular}}"
+        if lines[1:]
+        else text
+    )
 
 
 def to_latex(table: ReportTable) -> str:
-    def cell(cell: Cell) -> str:
-        return rf"\textbf{{{_latex(str(cell))}}}" if cell.tone is Tone.BEST else _latex(str(cell))
+    """The caption is the title, and the notes go below. A wide table spans both columns."""
+    sides = ("l" * table.text_columns).ljust(len(table.columns), "r")
 
-    alignment = ("l" * table.text_columns).ljust(len(table.columns), "r")
+    def lines_of(cell: Cell, side: str) -> list[str]:
+        parts = [cell.text, f"({cell.note})"] if cell.note and side == "r" else [str(cell)]
+        return [line for part in parts for line in _lines(part, _CELL)]
+
+    def written(cell: Cell, side: str) -> str:
+        text = _stacked(lines_of(cell, side), side, "t")
+        return rf"\textbf{{{text}}}" if cell.tone is Tone.BEST else text
+
+    headings = [_lines(title, _HEADING) for title in table.columns]
+    grid = [headings, *(list(map(lines_of, row, sides)) for row in table.rows)]
+    width = sum(
+        2 + max((cell_len(line) for lines in column for line in lines), default=0)
+        for column in zip(*grid, strict=True)
+    )
+    kind = "table*" if width > _COLUMN else "table"
+    notes = _latex(" ".join(table.notes))
     lines = [
         r"% Needs \usepackage{booktabs,graphicx}.",
-        r"\begin{table}",
+        rf"\begin{{{kind}}}",
         r"\centering\small",
-        rf"\caption{{{_latex(' '.join([f'{table.title}.', *table.notes]))}}}",
+        rf"\caption{{{_latex(table.title)}.}}",
+        rf"\label{{tab:{table.name}}}",
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-        rf"\begin{{tabular}}{{{alignment}}}",
+        rf"\begin{{tabular}}{{{sides}}}",
         r"\toprule",
-        " & ".join(map(_latex, table.columns)) + r" \\",
+        " & ".join(map(_stacked, headings, sides, "b" * len(sides))) + r" \\",
         r"\midrule",
-        *(" & ".join(map(cell, row)) + r" \\" for row in table.rows),
+        *(" & ".join(map(written, row, sides)) + r" \\" for row in table.rows),
         r"\bottomrule",
         r"\end{tabular}}",
-        r"\end{table}",
+        *([rf"\par\smallskip\parbox{{\linewidth}}{{\footnotesize {notes}}}"] if notes else []),
+        rf"\end{{{kind}}}",
     ]
     return "\n".join(lines) + "\n"
 

@@ -7,12 +7,13 @@ import torch
 from torch import nn
 
 import fewsync
-from tests.support import make_clients, make_mlp
+from tests.support import flat, make_clients, make_mlp
 
 
 def tensor_bytes():
     tensors = (x for x in gc.get_objects() if type(x) in (torch.Tensor, nn.Parameter))
     plain = (x for x in tensors if not torch._C._functorch.is_batchedtensor(x))
+    plain = (x for x in plain if not x.is_meta)
     return sum(
         {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in plain}.values()
     )
@@ -52,3 +53,14 @@ def test_flat_in_the_cohort():
 
     small = peak(10)
     assert peak(1000) - small < 100e6  # Keeping the updates would take 4,000 MB.
+
+
+@pytest.mark.parametrize(("engine", "copies"), [("loop", 4), ("compiled", 6)])
+def test_copies_of_the_model_between_rounds(engine, copies):
+    """One for callbacks, the server's old and new, and a replica. Compiled code has its own."""
+    model, clients, held = make_mlp(nn.Linear(500, 500), width=500), make_clients([4] * 3), []
+    gc.collect()
+    before, callbacks = tensor_bytes(), [lambda *_: held.append(tensor_bytes())]
+    options = {"rounds": 2, "workers": 1, "engine": engine, "callbacks": callbacks}
+    fewsync.simulate(model, clients, fewsync.FedAvg(), **options)
+    assert max(held) - before < (copies + 0.5) * flat(model).nbytes

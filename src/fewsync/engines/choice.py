@@ -17,11 +17,12 @@ from fewsync.engines.batched import BatchedEngine
 from fewsync.engines.compiled.engine import CompiledEngine
 from fewsync.engines.engine import Engine, Job
 from fewsync.engines.examples import Examples
+from fewsync.engines.heap import return_freed_memory
 from fewsync.engines.loop import LoopEngine
 from fewsync.engines.randomness import Randomness
 from fewsync.engines.trace import NoGraph, NoShortcut
 from fewsync.engines.trial import try_engine
-from fewsync.engines.tuned import TunedEngine, gains_from_channels_last
+from fewsync.engines.tuned import TunedEngine, gains_from_channels_last, reorders
 from fewsync.rounds.server import Broadcast
 
 logger = logging.getLogger("fewsync")
@@ -168,11 +169,14 @@ class Chooser:
             "batched": partial(BatchedEngine, stack=stack),
             "compiled": partial(CompiledEngine, most_operations=budget),
         }
-        engine = builders[name](job)
-        engine.prepare(start, round)
-        if name not in self._tried and (engine.is_shortcut or getattr(engine, "reorders", False)):
+        # The trial goes first, so that its engines and the real one are not in memory together.
+        is_plain = name == "loop" or (name == "tuned" and not reorders(job, self._load.rows))
+        if name not in self._tried and not is_plain:
             try_engine(builders[name], job, start, self._load.samples)
             self._tried.add(name)
+        return_freed_memory(start.x.nbytes)
+        engine = builders[name](job)
+        engine.prepare(start, round)
         return Choice(engine, threads, cores)
 
     def _sizes(self, name: str, job: Job, stack: int) -> tuple[int, int, int]:

@@ -115,7 +115,8 @@ def _view_among(copied: list[tuple[Tensor, Tensor]], tensor: Tensor) -> Tensor |
 
 def _like(tensor: Tensor, values: Tensor) -> Tensor:
     """`values` with the class and the hooks of `tensor`."""
-    new = values.as_subclass(type(tensor)) if values.layout == torch.strided else values
+    # `as_subclass` would make a view, which keeps `values` alive once its memory is replaced.
+    new = Tensor._make_subclass(type(tensor), values) if values.layout == torch.strided else values
     if tensor.requires_grad and tensor.is_leaf:
         new.requires_grad_()
         for hook in (tensor._backward_hooks or {}).values():

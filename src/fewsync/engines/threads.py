@@ -14,6 +14,8 @@ from typing import Literal, TypeVar
 
 import torch
 
+from fewsync.engines.heap import keep_freed_memory
+
 Item = TypeVar("Item")
 
 # What each further thread within one operation adds, as a share of a core.
@@ -81,7 +83,7 @@ class Threads:
 
     @contextmanager
     def open(self) -> Iterator[None]:
-        _keep_freed_memory()
+        keep_freed_memory()
         with at_most("auto"), self._pool:
             yield
 
@@ -154,9 +156,3 @@ def _denormals_flushed() -> Iterator[None]:
         yield
     finally:
         torch.set_flush_denormal(was_flushing)
-
-
-def _keep_freed_memory() -> None:
-    """glibc hands a freed block back to the system, to fault it in anew at the next step, unless
-    it has seen a larger one freed. So free the largest that counts. No setting is changed."""
-    torch.empty(31 << 20, dtype=torch.uint8)

@@ -13,6 +13,7 @@ from fewsync.algorithms.server_optimizers import FedAvg
 from fewsync.core.state import State
 from fewsync.engines.engine import Engine, Figure, Job, Tally
 from fewsync.engines.examples import Examples
+from fewsync.engines.heap import return_freed_memory
 from fewsync.engines.loop import LoopEngine
 from fewsync.engines.order import Task
 from fewsync.engines.trace import NoShortcut
@@ -30,7 +31,6 @@ def try_engine(
     template = replace(job.template, autocast=False)
     job = Job(template, algorithm, job.devices)
     tasks = [Task(row, row + 1, examples, 1, row, {}) for row, examples in enumerate(samples)]
-    engines = LoopEngine(job), build(job)
     # Now and then, rounding puts a unit on the other side of a ReLU. A fault shows every time.
     for seed in range(_ATTEMPTS):
         # The noise opens the paths that a zero initialisation would hide.
@@ -38,7 +38,9 @@ def try_engine(
         x = noise.repeat(-(-len(start.x) // len(noise)))[: len(start.x)].add_(start.x)
         broadcast = Broadcast(x, start.buffers, {})
         with _full_precision() if x.is_cuda else nullcontext():
-            expected, found = (_outcome(engine, tasks, broadcast) for engine in engines)
+            expected, found = (
+                _outcome(each(job), tasks, broadcast) for each in (LoopEngine, build)
+            )
         if _agree(expected, found, broadcast):
             return
     raise NoShortcut("its numbers differ from the plain loop's")
@@ -64,6 +66,7 @@ def _in_turn(work: Callable[[int, Any], None], items: Sequence[Any], _: object) 
 def _outcome(engine: Engine, tasks: list[Task], broadcast: Broadcast) -> State:
     tally, round = Tally(len(tasks), broadcast.x.device), Round(1, lr=1.0)
     engine.prepare(broadcast, round)
+    return_freed_memory(broadcast.x.nbytes)
     engine.train(tasks, (broadcast, round), [tally], _in_turn)
     counted = tally.figures[:, Figure.WEIGHT] > 0
     return tally.total.sums | {"loss": tally.figures[:, Figure.LOSS].where(counted, 0).nan_to_num()}

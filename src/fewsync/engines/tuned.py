@@ -73,13 +73,16 @@ def gains_from_channels_last(template: Template, rows: int) -> bool:
     return is_plain and 0 < 10 * sum(weight.nbytes for weight in filters) < touched
 
 
+def reorders(job: Job, rows: int) -> bool:
+    return job.device(0).type == "cpu" and gains_from_channels_last(job.template, rows)
+
+
 class TunedEngine(LoopEngine):
     name = "tuned"
 
     def __init__(self, job: Job, rows: int) -> None:
         super().__init__(job)
-        on_cpu = job.device(0).type == "cpu"
-        self.reorders = on_cpu and gains_from_channels_last(job.template, rows)
+        self.reorders = reorders(job, rows)
 
     def _backward(self, replica: Replica, batch: Batch, seed: int, step: int) -> Tensor:
         if not self.reorders:

@@ -13,6 +13,7 @@ from fewsync.core.state import State
 from fewsync.engines.batch import Batch
 from fewsync.engines.choice import Chooser
 from fewsync.engines.engine import Engine, Figure, Job, Sent, Tally
+from fewsync.engines.heap import return_freed_memory
 from fewsync.engines.loop import LoopEngine
 from fewsync.engines.order import Task
 from fewsync.engines.threads import Threads, balanced
@@ -79,6 +80,7 @@ class CohortTrainer:
         self, cohort: Sequence[Participant], sent: Mapping[int, Sent], memories: Mapping[int, State]
     ) -> Tally:
         engine, threads = self.engine, self.threads
+        return_freed_memory(sent[max(sent)][0].x.nbytes)
         tallies = [Tally(len(cohort), self._job.device(n)) for n in range(threads.count)]
 
         run = partial(threads.run, regroup=not engine.is_shortcut)

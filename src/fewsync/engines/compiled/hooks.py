@@ -6,6 +6,7 @@ never stale. Mostly only its numbers have changed, and the code is found again b
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -70,10 +71,15 @@ class Structure(NamedTuple):
 class _NotedGradient(Gradient):
     def __init__(self, recorder: Recorder, y: Tensor, buffers: State, loss: Tensor) -> None:
         self._recorder, self._y, self._buffers, self._loss = recorder, y, buffers, loss
-        with recorder.paused():
-            self.g = torch.zeros_like(y)
-        recorder.input(self.g)
         self.calls = 0
+        self.blocks: list[int] = []
+
+    @cached_property
+    def g(self) -> Tensor:
+        with self._recorder.paused():
+            g = torch.zeros_like(self._y)
+        self.blocks.append(self._recorder.input(g).memory)
+        return g
 
     def __call__(self, at: Tensor) -> Tensor:
         if at.shape != self.g.shape or at.dtype != self.g.dtype:
@@ -120,13 +126,13 @@ class Hooks:
         separate: set[str],
         reports: bool,
     ) -> None:
-        self._engine, self.broadcast, self.round = engine, broadcast, round
+        self._job, self.broadcast, self.round = engine.job, broadcast, round
         self.constants: dict[int, Tensor] = {}
         self.sums: State = {}
         self.kept: State = {}
         """Like `sums`, these tell only shapes and dtypes."""
         try:
-            while not self._trace(buffers, memory, separate, reports):
+            while not self._trace(engine if reports else None, buffers, memory, separate):
                 pass
         except NoShortcut:
             raise
@@ -151,8 +157,10 @@ class Hooks:
         cast(Tensor, rate).fill_(round.lr)
         return True
 
-    def _trace(self, first: State, remembered: State, separate: set[str], reports: bool) -> bool:
-        job, sent, round = self._engine.job, self.broadcast, self.round
+    def _trace(
+        self, reporter: Engine | None, first: State, remembered: State, separate: set[str]
+    ) -> bool:
+        job, sent, round = self._job, self.broadcast, self.round
         self._recorder = recorder = Recorder(has_rule)
         self._outside: dict[int, Hashable] = {}
         given = {
@@ -182,7 +190,7 @@ class Hooks:
                 }
                 if not changed.isdisjoint(shared):
                     raise NoShortcut("the algorithm both changes and replaces a shared tensor")
-                if not self._carry(worker, before, known, separate):
+                if not self._carry(worker, before, known, gradient.blocks, separate):
                     return False
             if gradient.calls:
                 is_sound &= ~loss.isinf()
@@ -192,9 +200,12 @@ class Hooks:
 
         held = _entries(worker) | prefixed("buffer", buffers) | {"x": worker.x, "y": y}
         held |= prefixed("received", worker.received)
-        self._held = {} if reports else {name: recorder.value(v) for name, v in held.items()}
-        if reports:
-            self._report(client, {n: buffers[n] for n in sent.buffers}, is_sound, len(given))
+        self._held = {} if reporter else {name: recorder.value(v) for name, v in held.items()}
+        del gradient
+        if reporter:
+            self._report(
+                reporter, client, {n: buffers[n] for n in sent.buffers}, is_sound, len(given)
+            )
 
         trace = recorder.trace
         self.numbers = torch.tensor([*trace.numbers, 0.0], dtype=torch.float64)
@@ -240,7 +251,9 @@ class Hooks:
                 blocks |= {self._recorder.value(each).memory for each in (tensor, own)}
         return blocks
 
-    def _carry(self, worker: Worker, before: State, known: int, separate: set[str]) -> bool:
+    def _carry(
+        self, worker: Worker, before: State, known: int, scratch: list[int], separate: set[str]
+    ) -> bool:
         """Put what the step has assigned where the next step will look for it.
 
         Returns False if that place is shared, so that the round must be traced again.
@@ -249,6 +262,7 @@ class Hooks:
         if before.keys() != after.keys():
             raise NoShortcut("the algorithm adds to its state in mid-round")
         taken = [value(tensor).memory for tensor in (worker.y, *before.values(), *after.values())]
+        taken += scratch
         for part, name, tensor in _each_entry(worker):
             old, new = value(before[name]), value(tensor)
             if old == new:
@@ -265,12 +279,14 @@ class Hooks:
             part[name.partition("/")[2]] = before[name].copy_(tensor)
         return True
 
-    def _report(self, client: Client, buffers: State, is_sound: Tensor, remembered: int) -> None:
+    def _report(
+        self, engine: Engine, client: Client, buffers: State, is_sound: Tensor, remembered: int
+    ) -> None:
         total, recorder = Total(), self._recorder
         weight, counts, distance = (self._column(c, _scalar()) for c in (WEIGHT, COUNTS, DISTANCE))
         try:
             with recorder.recording():
-                report = self._engine.report(client, buffers, [{}], weight, is_sound, total, False)
+                report = engine.report(client, buffers, [{}], weight, is_sound, total, False)
                 counts.copy_(report.counts)
                 if report.squared_distance is not None:
                     distance.copy_(report.squared_distance)
@@ -294,7 +310,7 @@ class Hooks:
         received, memory, state = (under(part, held) for part in ("received", "memory", "state"))
         worker = Worker(held["x"], held["y"], received, memory, self.round, state)
         buffers = {name: held[f"buffer/{name}"] for name in self.broadcast.buffers}
-        return Client(self._engine.job.algorithm, self.broadcast, worker), buffers
+        return Client(self._job.algorithm, self.broadcast, worker), buffers
 
 
 def _address(tensor: Tensor) -> int:

@@ -1,6 +1,7 @@
 """What the report's figures have in common."""
 
 import io
+import textwrap
 import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from fewsync.reports.tables import one_line
 
 # In inches. ICML's column is the narrowest in common use.
 _COLUMN, _HEIGHT, _LEGEND_ROW = 3.25, 2.2, 0.15
-_LEGEND_WIDTH, _LEGEND_HANDLE = 56, 9  # in characters
+_LEGEND_WIDTH, _LEGEND_HANDLE, _Y_LABEL = 56, 9, 28  # in characters
 _LABEL_POINTS, _TICK_POINTS = 8, 7
 _DPI = 280
 _MARKERS = "os^DvP*X"
@@ -90,6 +91,7 @@ def _fit_column(figure: Figure) -> None:
     for axes in figure.axes:
         axes.tick_params(which="both", labelsize=_TICK_POINTS, width=0.6, pad=2, grid_linewidth=0.5)
         axes.spines[:].set_linewidth(0.6)
+        axes.set_ylabel(textwrap.fill(axes.get_ylabel(), _Y_LABEL))
         for axis in (axes.xaxis, axes.yaxis):
             axis.label.set_fontsize(_LABEL_POINTS)
             axis.get_offset_text().set_fontsize(_TICK_POINTS)

@@ -54,6 +54,7 @@ def test_a_frozen_rank_is_named_soon_and_is_an_error_at_the_timeout(overlap):
 
 def test_with_no_timeout_the_process_groups_own_holds(two_ranks):
     def work(rank):
+        dist.barrier()
         group, model = dist.new_group(timeout=timedelta(seconds=2)), make_mlp()
         optimizer = LocalOptimizer(model, fewsync.FedAvg(), sync_every=2, group=group)
         if rank == 0:

@@ -23,7 +23,8 @@ def score_frame(rows: Iterable[tuple[str, Mapping[str, Any], Sequence[Path]]]) -
     records = []
     for label, setting, folders in rows:
         runs = list(map(read_run, folders))
-        record = {"method": label, **setting}
+        # pandas would take None for a missing value, and leave it out of groups.
+        record = {"method": label} | {k: "none" if v is None else v for k, v in setting.items()}
         for key in dict.fromkeys([*SCORES, *(key for run in runs for key in run.history.metrics)]):
             if any(len(run.history.scores.get(key, [()])[0]) for run in runs):
                 values = pd.Series([_final(run, key) for run in runs])

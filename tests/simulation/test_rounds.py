@@ -186,7 +186,8 @@ def test_early_stopping_returns_the_best_model():
     result = run(clients, rounds=500, validation=validation, patience=3)
     losses = [record["validation_loss"] for record in result.history]
     assert result.round == losses.index(min(losses)) + 1 == len(losses) - 3
-    assert_same_model(result.model, run(clients, rounds=result.round).model, tolerance=0)
+    shorter = run(clients, rounds=result.round, engine=result.engine)
+    assert_same_model(result.model, shorter.model, tolerance=0)
 
 
 @pytest.mark.parametrize("boolean", [bool, torch.tensor, np.bool_])

@@ -75,7 +75,8 @@ def test_a_run_is_never_overwritten():
 
 @pytest.mark.slow
 def test_ctrl_c_leaves_a_run_that_resumes_and_extends_exactly():
-    settings = "--algorithm scaffold --model linear --clients-per-round 5 --engine compiled"
+    # `auto` would go by the number of rounds, which differs here.
+    settings = "--algorithm scaffold --model linear --clients-per-round 5 --set engine=compiled"
     with fewsync_process(f"run {settings} --rounds 99999 --out a") as process:
         wait_for_rounds(process, Path("a/metrics.jsonl"))
         process.send_signal(signal.SIGINT)

@@ -13,6 +13,7 @@ import torch
 from fewsync.core.errors import InputError
 from fewsync.core.progress import progress_bar
 from fewsync.core.settings import check_same
+from fewsync.engines.heap import workspaces_kept
 from fewsync.rounds.server import DIVERGED, FAILURES_TO_STOP
 from fewsync.runs.folder import Record, RunFolder
 from fewsync.simulation.client_models import Scores, summary
@@ -114,6 +115,7 @@ class Run:
             for record in self._history:  # A file holds no infinity, and the last round may differ.
                 record["epsilon"] = aggregation.epsilon(record["round"])
 
+        stack.enter_context(workspaces_kept(self._setup.model.template.model))
         stack.enter_context(self._setup.trainer.threads.open())
         self._setup.choose_engine(self._state, engine, cores)
         self._header |= {"engine": self._setup.trainer.engine.name, "cores": cores}

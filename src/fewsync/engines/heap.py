@@ -18,10 +18,11 @@ def keep_freed_memory() -> None:
 
 @contextmanager
 def workspaces_kept(model: torch.nn.Module) -> Iterator[None]:
-    """A recurrent layer's workspace is too large for that, and faulting it in takes a third of a
-    step. Only for such a model are glibc's settings changed, and then set back."""
+    """That is not enough for autograd on a large or a recurrent model, where page faults take up
+    to a third of a step. Only for those are glibc's settings changed, and then set back."""
     is_recurrent = any(isinstance(part, torch.nn.RNNBase) for part in model.modules())
-    if not is_recurrent or platform.libc_ver()[0] != "glibc":
+    is_large = sum(parameter.nbytes for parameter in model.parameters()) >= _LARGE_BYTES
+    if not (is_recurrent or is_large) or platform.libc_ver()[0] != "glibc":
         yield
         return
     libc = ctypes.CDLL(None)

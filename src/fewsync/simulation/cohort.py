@@ -80,7 +80,8 @@ class CohortTrainer:
         self, cohort: Sequence[Participant], sent: Mapping[int, Sent], memories: Mapping[int, State]
     ) -> Tally:
         engine, threads = self.engine, self.threads
-        return_freed_memory(sent[max(sent)][0].x.nbytes)
+        if engine.is_shortcut:  # Autograd would only fault it in again.
+            return_freed_memory(sent[max(sent)][0].x.nbytes)
         tallies = [Tally(len(cohort), self._job.device(n)) for n in range(threads.count)]
 
         run = partial(threads.run, regroup=not engine.is_shortcut)

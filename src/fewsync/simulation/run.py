@@ -115,9 +115,10 @@ class Run:
             for record in self._history:  # A file holds no infinity, and the last round may differ.
                 record["epsilon"] = aggregation.epsilon(record["round"])
 
-        stack.enter_context(workspaces_kept(self._setup.model.template.model))
         stack.enter_context(self._setup.trainer.threads.open())
         self._setup.choose_engine(self._state, engine, cores)
+        if self._setup.trainer.engine.name != "compiled":
+            stack.enter_context(workspaces_kept(self._setup.model.template.model))
         self._header |= {"engine": self._setup.trainer.engine.name, "cores": cores}
         self._saved_at = time.monotonic()
         if folder is not None and self._cluster.leads:

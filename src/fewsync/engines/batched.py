@@ -13,16 +13,13 @@ from fewsync.core.state import State, is_dense
 from fewsync.engines.batch import Batch, moved
 from fewsync.engines.engine import GroupEngine, Job, Steps, Tally, on_device
 from fewsync.engines.graphs import Graph, Graphs
-from fewsync.engines.order import Order, Task
+from fewsync.engines.order import MOST_DRAWS, Order, Task
 from fewsync.engines.randomness import draw_mask, forward_seed
 from fewsync.engines.replay import Replay
 from fewsync.engines.stacking import check_stacks
 from fewsync.engines.trace import NoShortcut
 from fewsync.rounds.client import Client
 from fewsync.rounds.server import Broadcast
-
-# The order of a stack's examples takes about 60 bytes for each.
-_MOST_DRAWS = 1 << 22
 
 
 class BatchedEngine(GroupEngine):
@@ -39,7 +36,7 @@ class BatchedEngine(GroupEngine):
     def groups(self, tasks: Sequence[Task], threads: int) -> list[Sequence[Task]]:
         ordered = sorted(tasks, key=lambda task: (-task.steps, -task.examples.size))
         draws = sum(task.cost for task in tasks)
-        count = max(-(-len(tasks) // self.stack), -(-draws // _MOST_DRAWS))
+        count = max(-(-len(tasks) // self.stack), -(-draws // MOST_DRAWS))
         size = -(-len(tasks) // (count + -count % threads))
         return [ordered[start : start + size] for start in range(0, len(tasks), size)]
 

@@ -14,6 +14,9 @@ from fewsync.engines.examples import Examples
 
 Augment: TypeAlias = Callable[[Any, torch.Generator], Any]
 
+MOST_DRAWS = 1 << 22
+"""Examples in one `Order`, which takes about 60 bytes for each."""
+
 
 class Task(NamedTuple):
     """One client's work in one round."""

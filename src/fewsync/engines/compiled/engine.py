@@ -15,14 +15,12 @@ from fewsync.engines.compiled.jit import check_compiler
 from fewsync.engines.compiled.program import Machine
 from fewsync.engines.compiled.roster import Member, Roster
 from fewsync.engines.engine import Engine, Job, Run, Sent, Tally
-from fewsync.engines.order import Task
+from fewsync.engines.order import MOST_DRAWS, Task
 from fewsync.engines.python_state import PythonState
 from fewsync.engines.trace import NoShortcut
 from fewsync.rounds.client import stand_in_update
 from fewsync.rounds.server import Broadcast
 
-# The order of a roster's examples takes about 60 bytes for each.
-_MOST_DRAWS = 1 << 22
 _MOST_STRUCTURES = 32
 
 
@@ -62,7 +60,7 @@ class CompiledEngine(Engine):
         for task in tasks:
             memory = self._remembered(task) if task.kept else self._fresh
             draws += task.cost
-            alike[_form(memory) if memory else (), draws // _MOST_DRAWS].append((task, memory))
+            alike[_form(memory), draws // MOST_DRAWS].append((task, memory))
         machines = [self._machines[thread] for thread in range(len(tallies))]
         for members in alike.values():
             hooks, code = self._hooks_for(members[0][1])

@@ -19,7 +19,14 @@ from fewsync.engines.compiled.lowering.products import matmul
 from fewsync.engines.compiled.program import Given, Machine, Program, Slots
 
 _LEAST_PRODUCTS, _MOST_WEIGHTS = 1 << 24, 1 << 20
-_THREAD = threading.local()
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.machine = Machine()
+
+
+_THREAD = _Thread()
 
 
 @lru_cache(maxsize=256)
@@ -51,8 +58,7 @@ class CompiledLinear(TorchFunctionMode):
                 sizes = x.numel() // x.shape[-1], x.shape[-1], len(weight)
                 program, table = _program(*sizes, bool(bias))
                 row = [table.ctypes.data, *map(Tensor.data_ptr, (out, *tensors))]
-                machine = vars(_THREAD).setdefault("machine", Machine())
-                machine.run(np.array([row], np.int64), program.workspace)
+                _THREAD.machine.run(np.array([row], np.int64), program.workspace)
                 return out
         return func(*args, **kwargs or {})
 

@@ -1,5 +1,7 @@
 """The manual's examples run. A block marked `python` is whole; one marked `py` is a fragment."""
 
+import ast
+import contextlib
 import doctest
 import importlib
 import re
@@ -19,7 +21,28 @@ from fewsync.experiments.comparison.reading import read_plan
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-EXTRAS = {"flower": "flwr", "huggingface": "transformers"}
+EXTRAS = {
+    "accelerate",
+    "datasets",
+    "dp_accounting",
+    "flwr",
+    "tensorboard",
+    "torchft",
+    "transformers",
+}
+
+
+@contextlib.contextmanager
+def skipped_without_extras():
+    try:
+        yield
+    except Exception as error:
+        cause = error
+        while cause and not isinstance(cause, ModuleNotFoundError):
+            cause = cause.__cause__ or cause.__context__
+        if cause and (missing := str(cause.name).partition(".")[0]) in EXTRAS:
+            pytest.skip(f"{missing} is not installed")
+        raise
 
 
 def text_of(page):
@@ -32,13 +55,12 @@ def examples(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda p: p.name)
 def test_examples_run(page, tmp_path, monkeypatch):
-    if page.stem in EXTRAS:
-        pytest.importorskip(EXTRAS[page.stem])
     monkeypatch.chdir(tmp_path)
     script = types.ModuleType("example")
     monkeypatch.setitem(sys.modules, "example", script)
-    for example in examples(page):
-        exec(compile(example, str(page), "exec"), vars(script))
+    with skipped_without_extras():
+        for example in examples(page):
+            exec(compile(example, str(page), "exec"), vars(script))
 
 
 def commands():
@@ -74,19 +96,38 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-@pytest.mark.parametrize(
-    "source",
-    [
-        p.relative_to(ROOT / "src")
-        for p in sorted((ROOT / "src").rglob("*.py"))
-        if b">>> " in p.read_bytes()
-    ],
-    ids=str,
-)
-def test_docstring_examples(source):
-    for part, extra in EXTRAS.items():
-        if part in str(source):
-            pytest.importorskip(extra)
-    outcome = doctest.testmod(importlib.import_module(".".join(source.with_suffix("").parts)))
-    assert outcome.attempted
-    assert not outcome.failed
+def docstrings(node, name):
+    """Read from the source, so that collecting them imports no extra."""
+    if text := ast.get_docstring(node):
+        yield name, text
+    for child in node.body:
+        if isinstance(child, ast.ClassDef | ast.FunctionDef):
+            yield from docstrings(child, f"{name}.{child.name}")
+
+
+def docstrings_with_examples():
+    for path in sorted((ROOT / "src").rglob("*.py")):
+        if ">>> " in (source := text_of(path)):
+            module = ".".join(path.relative_to(ROOT / "src").with_suffix("").parts)
+            for name, text in docstrings(ast.parse(source), module):
+                if ">>> " in text:
+                    yield pytest.param(module.removesuffix(".__init__"), text, id=name)
+
+
+@pytest.mark.parametrize(("module", "text"), list(docstrings_with_examples()))
+def test_docstring_example(module, text, tmp_path, monkeypatch):
+    """One under `Examples:` is for users to paste, so it gets none of its module's names."""
+    monkeypatch.chdir(tmp_path)
+    script = types.ModuleType("example")
+    monkeypatch.setitem(sys.modules, "example", script)
+    with skipped_without_extras():
+        if "Examples:" not in text:
+            vars(script).update(vars(importlib.import_module(module)))
+        test = doctest.DocTestParser().get_doctest(text, {}, module, None, 0)
+        test.globs = vars(script)
+        try:
+            doctest.DebugRunner(verbose=False, optionflags=doctest.ELLIPSIS).run(test)
+        except doctest.UnexpectedException as failure:
+            raise failure from failure.exc_info[1]
+        except doctest.DocTestFailure as failure:
+            pytest.fail(f">>> {failure.example.source}{failure.got}is not\n{failure.example.want}")

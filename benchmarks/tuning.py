@@ -33,11 +33,11 @@ def final_scores(settings, trials, folder):
     """For each method, by seed: the test accuracy in percent, or else the test loss."""
     shared = {"model": "mlp", "clients_per_round": 5, "rounds": 36, "eval_every": 36, "workers": 1}
     plan = read_plan(settings, shared, {"algorithms": METHODS, "seeds": SEEDS, "trials": trials})
-    contest = Configured(plan, Source(plan.shared), folder)
-    carry_out([contest], folder, 1, None)
+    experiment = Configured(plan, Source(plan.shared), folder)
+    carry_out([experiment], folder, 1, None)
 
     def score(method, seed):
-        *_, last = read_history(contest.folder.final(method, seed))
+        *_, last = read_history(experiment.folder.final(method, seed))
         return 100 * last["test_accuracy"] if "test_accuracy" in last else last["test_loss"]
 
     return {method: [score(method, seed) for seed in range(SEEDS)] for method in METHODS}

@@ -12,7 +12,7 @@ from torch import nn
 
 from fewsync.core.errors import InputError
 from fewsync.core.settings import Count, checked
-from fewsync.simulation.options import Rounds
+from fewsync.simulation.options import RoundCount
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -96,7 +96,7 @@ def compare(
     from fewsync.reports.frame import score_frame
     from fewsync.runs.comparison import ComparisonFolder
 
-    rounds, jobs = checked("rounds", rounds, Rounds), checked("jobs", jobs, Count | None)
+    rounds, jobs = checked("rounds", rounds, RoundCount), checked("jobs", jobs, Count | None)
     maximises = _goal(tuning_measure, tuning_goal) == "max"
     settings = crossed({} if vary is None else vary)
     varied = [key for key in settings[0].values if key in given.OPTIONS]
@@ -108,7 +108,7 @@ def compare(
     asked = {"trials": trials, "search": search, "tuning_rounds": tuning_rounds}
     tuning = settled_tuning(asked | {"tuning_share": tuning_share}, planned, rounds)
     numbers = seeds_from(list(seeds) if isinstance(seeds, tuple | range) else seeds)
-    contests = [
+    experiments = [
         InMemory(
             model,
             clients,
@@ -126,14 +126,14 @@ def compare(
         for setting in settings
     ]
     variation = (
-        Variation(ComparisonFolder(folder), settings, contests[0].to_toml()) if vary else None
+        Variation(ComparisonFolder(folder), settings, experiments[0].to_toml()) if vary else None
     )
     say = partial(print, file=sys.stderr) if progress else None
-    carry_out(contests, folder, jobs, say, variation=variation)
+    carry_out(experiments, folder, jobs, say, variation=variation)
     report = write_report([folder])
     rows = [
         (method.label, setting.stored.values, [c.folder.final(method.slug, n) for n in numbers])
-        for setting, c in zip(settings, contests, strict=True)
+        for setting, c in zip(settings, experiments, strict=True)
         for method in planned
     ]
     return Comparison(score_frame(rows), report.page, report.summary)

@@ -19,7 +19,7 @@ import fewsync
 from fewsync.algorithms.catalogue import ALGORITHMS
 from fewsync.engines.choice import within_job_of
 from fewsync.engines.compiled import jit, linear
-from fewsync.engines.compiled.roster import stretches
+from fewsync.engines.compiled.worklist import stretches
 from tests.support import assert_same_history, assert_same_model, make_clients, make_mlp
 
 

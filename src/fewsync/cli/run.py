@@ -70,14 +70,14 @@ def run(
 def _new_config(source: str | None, changes: dict[str, Any]) -> "RunConfig":
     from fewsync.experiments import recipes
     from fewsync.experiments.config import YIELDING, RunConfig, merged, read_file, resolve
-    from fewsync.experiments.name_clashes import check_names
+    from fewsync.experiments.user_code import check_name_clashes
 
     if source is not None and flags.is_recipe(source):
         base = recipes.for_one_run(source, str(changes.pop("algorithm", resolve().algorithm)))
     else:
         base = read_file(Path(source)) if source else {}
     if isinstance(algorithm := merged(base, changes).get("algorithm"), str):
-        check_names(algorithm, RunConfig.model_fields.keys() - YIELDING, [base, changes])
+        check_name_clashes(algorithm, RunConfig.model_fields.keys() - YIELDING, [base, changes])
     return resolve(base, changes)
 
 

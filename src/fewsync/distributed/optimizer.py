@@ -33,8 +33,7 @@ from fewsync.distributed.overlap import check_can_overlap
 from fewsync.distributed.pace import Pace, Times
 from fewsync.distributed.rates import settings_of_groups
 from fewsync.distributed.sums import Summation
-from fewsync.rounds.aggregate import Aggregator
-from fewsync.rounds.compress import Compression
+from fewsync.rounds.compress import Compression, Uplink
 from fewsync.rounds.personal import checked_patterns, personalise
 from fewsync.rounds.weights import FlatWeights
 
@@ -147,8 +146,8 @@ class LocalOptimizer(Optimizer):
         shared |= {"compression": compression, "bucket_bytes": bucket_bytes}
         shared |= {"inner_state": inner_state, "parameter groups": len(self.param_groups)}
         shared |= {"overlap": self._overlap, "whether sync_every is auto": bool(self._pace)}
-        aggregator = Aggregator(compression, algorithm.packings())
-        summation = Summation(aggregator, checked("bucket_bytes", bucket_bytes, Count))
+        uplink = Uplink(compression, algorithm.packings())
+        summation = Summation(uplink, checked("bucket_bytes", bucket_bytes, Count))
 
         device = self._trainable[0].device
         ranks = launched_ranks(device, group) if lighthouse is None else Ranks(None, device)

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from fewsync.core.state import State
 from fewsync.distributed.link import Link
-from fewsync.rounds.aggregate import Aggregator
-from fewsync.rounds.compress import BLOCK
+from fewsync.rounds.compress import BLOCK, Uplink
 
 _SMALL = 1 << 20
 """Bytes under which saving room is not worth a round trip."""
@@ -20,16 +19,16 @@ _COMPRESSED = "upload/", "inner/"
 class Summation:
     """Every rank adds in the same order, and nothing is rounded a second time."""
 
-    aggregator: Aggregator
+    uplink: Uplink
     bucket_bytes: int
 
     def __call__(self, link: Link, tensors: State, residuals: State | None) -> int:
         """Overwrite the contiguous `tensors`, and `residuals`. Returns the upload's bytes."""
-        aggregator, nbytes = self.aggregator, 0
+        uplink, nbytes = self.uplink, 0
         small: dict[torch.dtype, list[Tensor]] = {}
         for name, values in tensors.items():
-            codec = aggregator.codec if name.startswith(_COMPRESSED) else None
-            if name.startswith("upload/") and (packing := aggregator.packing(name)):
+            codec = uplink.codec if name.startswith(_COMPRESSED) else None
+            if name.startswith("upload/") and (packing := uplink.packing(name)):
                 packed = packing.pack(values)
                 packing.add(link.gather_tensor(packed), values.zero_())
                 nbytes += packed.nbytes
@@ -66,7 +65,7 @@ class Summation:
         return values.nbytes
 
     def _coded(self, link: Link, values: Tensor, residual: Tensor | None) -> int:
-        codec, nbytes = self.aggregator.codec, 0
+        codec, nbytes = self.uplink.codec, 0
         assert codec is not None
         # Coding makes several float temporaries, so it takes a slab of a bucket at a time.
         slab = BLOCK * max(256, len(values) // BLOCK // 256)
@@ -94,5 +93,5 @@ class Summation:
 
     def _decode(self, rows_by_rank: Tensor, out: Tensor, slab: int) -> Tensor:
         for rows, part in zip(rows_by_rank.split(slab // BLOCK, 1), out.split(slab), strict=True):
-            part.copy_(self.aggregator.sum_rows(rows, out.dtype)[: len(part)])
+            part.copy_(self.uplink.sum_rows(rows, out.dtype)[: len(part)])
         return out

@@ -11,18 +11,20 @@ from torch import Tensor, nn
 from fewsync.algorithms.interface import Gradient, Round, Worker
 from fewsync.core.state import State, is_dense
 from fewsync.engines.batch import Batch, moved
-from fewsync.engines.engine import GroupEngine, Job, Steps, Tally, on_device
+from fewsync.engines.engine import Engine, InThreads, Job, Sent, Task, on_device
 from fewsync.engines.graphs import Graph, Graphs
-from fewsync.engines.order import MOST_DRAWS, Order, Task
+from fewsync.engines.order import MOST_DRAWS, Order
 from fewsync.engines.randomness import draw_mask, forward_seed
 from fewsync.engines.replay import Replay
 from fewsync.engines.stacking import check_stacks
+from fewsync.engines.tally import Steps, Tally
 from fewsync.engines.trace import NoShortcut
+from fewsync.engines.upload import finish_clients
 from fewsync.rounds.client import Client
 from fewsync.rounds.server import Broadcast
 
 
-class BatchedEngine(GroupEngine):
+class BatchedEngine(Engine):
     name = "batched"
 
     def __init__(self, job: Job, stack: int) -> None:
@@ -33,7 +35,17 @@ class BatchedEngine(GroupEngine):
         self._graphs = {device: Graphs(job.template, device) for device in job.devices}
         self._replays: dict[Graph, Replay] = {}
 
-    def groups(self, tasks: Sequence[Task], threads: int) -> list[Sequence[Task]]:
+    def train(
+        self, tasks: Sequence[Task], sent: Sent, tallies: Sequence[Tally], in_threads: InThreads
+    ) -> None:
+        stacks = self._stacks(tasks, len(tallies))
+        in_threads(
+            lambda thread, stack: self._train_stack(thread, stack, *sent, tallies[thread]),
+            stacks,
+            [sum(task.cost for task in stack) for stack in stacks],
+        )
+
+    def _stacks(self, tasks: Sequence[Task], threads: int) -> list[Sequence[Task]]:
         ordered = sorted(tasks, key=lambda task: (-task.steps, -task.examples.size))
         draws = sum(task.cost for task in tasks)
         count = max(-(-len(tasks) // self.stack), -(-draws // MOST_DRAWS))
@@ -46,7 +58,7 @@ class BatchedEngine(GroupEngine):
     def is_current(self) -> bool:
         return all(graphs.are_current() for graphs in self._graphs.values())
 
-    def train_group(
+    def _train_stack(
         self, thread: int, tasks: Sequence[Task], broadcast: Broadcast, round: Round, tally: Tally
     ) -> None:
         """`tasks` come longest first, and all end together. Those at work are then always the
@@ -77,16 +89,21 @@ class BatchedEngine(GroupEngine):
                 steps.clipped[:active, step] = torch.stack(clipped).mean(0)
                 clipped.clear()
             steps.gradients[:active] += gradient.calls
-        self.finish(
-            tasks, client, {name: buffers[name] for name in broadcast.buffers}, steps, tally
+        finish_clients(
+            self.job,
+            tasks,
+            client,
+            {name: buffers[name] for name in broadcast.buffers},
+            steps,
+            tally,
         )
 
     def _start(self, tasks: Sequence[Task], sent: Broadcast, round: Round) -> tuple[Client, State]:
-        each = [self.memory_of(task, sent.x) for task in tasks]
+        each = [task.memory(self.job.algorithm, sent.x) for task in tasks]
         memory = {name: torch.stack([one[name] for one in each]) for name in each[0]}
         shared = {name: b.expand(len(tasks), *b.shape) for name, b in sent.buffers.items()}
         local = self._graphs[sent.x.device].replica.local_buffers
-        every = [local | self.buffers_of(task, sent) for task in tasks]
+        every = [local | task.buffers(sent) for task in tasks]
         y = sent.x.new_empty(len(tasks), len(sent.x))
         if not all(map(is_dense, local.values())):
             raise NoShortcut("a buffer is sparse")

@@ -11,15 +11,17 @@ from torch import Tensor
 from fewsync.algorithms.interface import Round, adds_to_loss
 from fewsync.core.errors import FewsyncError, InputError
 from fewsync.engines.batch import Batch
-from fewsync.engines.engine import GroupEngine, Job, Steps, Tally, on_device
-from fewsync.engines.order import Order, Task
+from fewsync.engines.engine import Engine, InThreads, Job, Sent, Task, on_device
+from fewsync.engines.order import Order
 from fewsync.engines.replica import Replica
+from fewsync.engines.tally import Steps, Tally
+from fewsync.engines.upload import finish_clients
 from fewsync.rounds.client import Client
 from fewsync.rounds.gradient import ModuleForward, ModuleGradient
 from fewsync.rounds.server import Broadcast
 
 
-class LoopEngine(GroupEngine):
+class LoopEngine(Engine):
     name = "loop"
     is_shortcut = False
 
@@ -27,27 +29,32 @@ class LoopEngine(GroupEngine):
         super().__init__(job)
         self._replicas: dict[int, Replica] = {}
 
-    def train_group(
-        self, thread: int, tasks: Sequence[Task], broadcast: Broadcast, round: Round, tally: Tally
+    def train(
+        self, tasks: Sequence[Task], sent: Sent, tallies: Sequence[Tally], in_threads: InThreads
     ) -> None:
-        for task in tasks:
-            if thread not in self._replicas:
-                self._replicas[thread] = Replica(self.job.template, self.job.device(thread))
-            replica = self._replicas[thread]
-            if self.job.template.is_stateful:
-                del self._replicas[thread]
-            try:
-                self._train(replica, task, on_device(broadcast, replica.device), round, tally)
-            except FewsyncError:
-                raise
-            except IndexError as error:
-                raise InputError(
-                    f"A label or an index in {task.examples.name} is out of the model's range: "
-                    f"{error}"
-                ) from error
-            except Exception as error:
-                error.add_note(f"This happened while {task.examples.name} was training.")
-                raise
+        in_threads(
+            lambda thread, task: self.train_client(thread, task, sent, tallies[thread]),
+            tasks,
+            [task.cost for task in tasks],
+        )
+
+    def train_client(self, thread: int, task: Task, sent: Sent, tally: Tally) -> None:
+        if thread not in self._replicas:
+            self._replicas[thread] = Replica(self.job.template, self.job.device(thread))
+        replica = self._replicas[thread]
+        if self.job.template.is_stateful:
+            del self._replicas[thread]
+        try:
+            self._train(replica, task, on_device(sent.broadcast, replica.device), sent.round, tally)
+        except FewsyncError:
+            raise
+        except IndexError as error:
+            raise InputError(
+                f"A label or an index in {task.examples.name} is out of the model's range: {error}"
+            ) from error
+        except Exception as error:
+            error.add_note(f"This happened while {task.examples.name} was training.")
+            raise
 
     def have_changed(self) -> bool:
         """Whether training has changed Python values in a replica, which a probe did not show."""
@@ -60,8 +67,8 @@ class LoopEngine(GroupEngine):
         clipped: list[Tensor] = []
         if job.diagnostics:
             round = replace(round, on_clip=clipped.append)
-        replica.load_buffers(self.buffers_of(task, broadcast))
-        memory = self.memory_of(task, broadcast.x)
+        replica.load_buffers(task.buffers(broadcast))
+        memory = task.memory(self.job.algorithm, broadcast.x)
         client = Client.start(job.algorithm, broadcast, weights.y, memory, round)
         steps, gradients = Steps(torch.from_numpy(order.counts)[None], replica.device), 0
         has_term, forward = adds_to_loss(job.algorithm), None
@@ -86,7 +93,7 @@ class LoopEngine(GroupEngine):
         if job.template.is_stateful:
             replica.take_reassigned()
         steps.gradients[0] = gradients
-        self.finish([task], client, replica.buffers(), steps, tally)
+        finish_clients(self.job, [task], client, replica.buffers(), steps, tally)
 
     def _output(self, replica: Replica, batch: Batch, seed: int, step: int) -> Any:
         with replica.acting(), self.job.template.randomness.of(seed, step, replica.device):

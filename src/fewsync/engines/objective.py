@@ -22,7 +22,7 @@ Loss: TypeAlias = Callable[..., Tensor]
 """``loss(output, target)``, or ``loss(output, target, model)``."""
 
 
-class Call(NamedTuple):
+class Convention(NamedTuple):
     """One way to apply a model and a loss to batches of some form."""
 
     inputs: Literal["whole", "positional", "keywords", "only"]
@@ -34,7 +34,7 @@ class Call(NamedTuple):
 
 
 class Objective:
-    """Finds the `Call` for each form of batch by trying them in a fixed order, and keeps to it.
+    """Finds the `Convention` for each form of batch by trying them in order, and keeps to it.
 
     It holds no model, so that copies of one can share it.
     """
@@ -42,7 +42,7 @@ class Objective:
     def __init__(self, loss: Loss) -> None:
         self._is_default = loss is F.cross_entropy
         self._model_argument = _model_argument(loss)
-        self._calls: dict[Hashable, Call] = {}
+        self._calls: dict[Hashable, Convention] = {}
         self._said: set[str] = set()
 
     @property
@@ -55,11 +55,11 @@ class Objective:
             return self._first_call(model, loss, batch)
         return self._apply(call, model, loss, batch)
 
-    def call_for(self, batch: Batch) -> Call:
+    def call_for(self, batch: Batch) -> Convention:
         return self._calls[batch.structure]
 
     def loss_of(
-        self, call: Call, model: nn.Module, loss: Loss, output: Any, targets: Any
+        self, call: Convention, model: nn.Module, loss: Loss, output: Any, targets: Any
     ) -> Tensor:
         if call.loss == "own":
             value = own_loss(output)
@@ -71,7 +71,9 @@ class Objective:
             raise TypeError("loss(output, target) must return one number, the batch's mean.")
         return value.reshape(()) if value.dim() else value
 
-    def _apply(self, call: Call, model: nn.Module, loss: Loss, batch: Batch) -> tuple[Any, Tensor]:
+    def _apply(
+        self, call: Convention, model: nn.Module, loss: Loss, batch: Batch
+    ) -> tuple[Any, Tensor]:
         inputs, targets = batch.pair()
         args, kwargs = _arguments(call, inputs, targets)
         output = model(*args, **kwargs)
@@ -103,7 +105,7 @@ class Objective:
             raise next((e for e in errors if not isinstance(e, TypeError)), errors[0])
         raise _no_way(inputs, batch.target_key, targets, errors) from errors[0]
 
-    def _candidates(self, model: nn.Module, inputs: Any, targets: Any) -> Iterator[Call]:
+    def _candidates(self, model: nn.Module, inputs: Any, targets: Any) -> Iterator[Convention]:
         signature = forward_signature(model)
         named = signature.parameters
         takes_any = any(p.kind is p.VAR_KEYWORD for p in named.values())
@@ -144,7 +146,7 @@ class Objective:
                     "cross-entropy. For a regression, pass loss=F.mse_loss."
                 )
 
-    def _note_guesses(self, call: Call, batch: Batch) -> None:
+    def _note_guesses(self, call: Convention, batch: Batch) -> None:
         if batch.target_key not in (None, *TARGET_KEYS):
             self._say(f'{batch.target_key!r} is taken for the targets, as no key is "labels".')
         if call.keys:
@@ -173,23 +175,23 @@ def _model_argument(loss: Loss) -> str | None:
     return None
 
 
-def _forms(inputs: Any, named: Container[str]) -> Iterator[Call]:
+def _forms(inputs: Any, named: Container[str]) -> Iterator[Convention]:
     if isinstance(inputs, dict):
         tensors = [key for key, value in inputs.items() if isinstance(value, Tensor)]
         forms = [
-            Call("keywords", tuple(key for key in inputs if key in tensors or key in named)),
-            Call("whole", ()),
-            Call("keywords", tuple(key for key in inputs if key in named)),
-            *([Call("only", tuple(tensors))] if len(tensors) == 1 else []),
+            Convention("keywords", tuple(key for key in inputs if key in tensors or key in named)),
+            Convention("whole", ()),
+            Convention("keywords", tuple(key for key in inputs if key in named)),
+            *([Convention("only", tuple(tensors))] if len(tensors) == 1 else []),
         ]
         yield from dict.fromkeys(form for form in forms if form.keys or form.inputs == "whole")
         return
     if isinstance(inputs, tuple | list) and not isinstance(inputs, nn.utils.rnn.PackedSequence):
-        yield Call("positional", ())
-    yield Call("whole", ())
+        yield Convention("positional", ())
+    yield Convention("whole", ())
 
 
-def _arguments(call: Call, inputs: Any, targets: Any) -> tuple[Any, dict[str, Any]]:
+def _arguments(call: Convention, inputs: Any, targets: Any) -> tuple[Any, dict[str, Any]]:
     labels = {call.labels: targets} if call.labels else {}
     if call.inputs == "keywords":
         return (), {key: inputs[key] for key in call.keys} | labels
@@ -198,7 +200,7 @@ def _arguments(call: Call, inputs: Any, targets: Any) -> tuple[Any, dict[str, An
     return (inputs if call.inputs == "whole" else inputs[call.keys[0]],), labels
 
 
-def _binds(signature: inspect.Signature, call: Call, inputs: Any) -> bool:
+def _binds(signature: inspect.Signature, call: Convention, inputs: Any) -> bool:
     args, kwargs = _arguments(call, inputs, None)
     try:
         signature.bind(*args, **kwargs)

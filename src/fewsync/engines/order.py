@@ -1,50 +1,16 @@
-"""A client's work in a round: which examples it sees at each step, and fetching them."""
+"""Which examples each client sees at each step of a round."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fewsync.core.seeding import Purpose, derive, scramble
-from fewsync.core.state import State
-from fewsync.engines.batch import Batch
-from fewsync.engines.examples import Examples
-
-Augment: TypeAlias = Callable[[Any, torch.Generator], Any]
+from fewsync.core.seeding import Purpose, scramble
+from fewsync.engines.engine import Task
 
 MOST_DRAWS = 1 << 22
 """Examples in one `Order`, which takes about 60 bytes for each."""
-
-
-class Task(NamedTuple):
-    """One client's work in one round."""
-
-    row: int
-    """Its place in the cohort."""
-    weight: float
-    examples: Examples
-    steps: int
-    seed: int
-    """Derived from the run's seed, the round and the client."""
-    kept: State
-    """From its last round: the algorithm's "memory/", compression's "residual/" and its personal
-    "buffer/". Read only."""
-
-    @property
-    def cost(self) -> int:
-        return self.steps * self.examples.batch_size
-
-    def load(
-        self, indices: Tensor, step: int, augment: Augment | None, device: torch.device
-    ) -> Batch:
-        batch = self.examples.take(indices, derive(self.seed, Purpose.LOADING, step)).to(device)
-        if augment is None:
-            return batch
-        inputs, targets = batch.pair()
-        random = torch.Generator().manual_seed(derive(self.seed, Purpose.AUGMENT, step))
-        return Batch.of(augment(inputs, random), targets, batch.target_key)
 
 
 class Order:

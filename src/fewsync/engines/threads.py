@@ -84,7 +84,7 @@ class Threads:
     @contextmanager
     def open(self) -> Iterator[None]:
         keep_freed_memory()
-        with at_most("auto"), self._pool:
+        with self._pool:
             yield
 
     def resize(self, count: int, cores: int) -> None:

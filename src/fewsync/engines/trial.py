@@ -11,11 +11,11 @@ from fewsync.algorithms.interface import Round
 from fewsync.algorithms.minibatch import MinibatchSGD
 from fewsync.algorithms.server_optimizers import FedAvg
 from fewsync.core.state import State
-from fewsync.engines.engine import Engine, Figure, Job, Tally
+from fewsync.engines.engine import Engine, Job, Sent, Task
 from fewsync.engines.examples import Examples
 from fewsync.engines.heap import return_freed_memory
 from fewsync.engines.loop import LoopEngine
-from fewsync.engines.order import Task
+from fewsync.engines.tally import Stat, Tally
 from fewsync.engines.trace import NoShortcut
 from fewsync.rounds.server import Broadcast
 
@@ -67,9 +67,9 @@ def _outcome(engine: Engine, tasks: list[Task], broadcast: Broadcast) -> State:
     tally, round = Tally(len(tasks), broadcast.x.device), Round(1, lr=1.0)
     engine.prepare(broadcast, round)
     return_freed_memory(broadcast.x.nbytes)
-    engine.train(tasks, (broadcast, round), [tally], _in_turn)
-    counted = tally.figures[:, Figure.WEIGHT] > 0
-    return tally.total.sums | {"loss": tally.figures[:, Figure.LOSS].where(counted, 0).nan_to_num()}
+    engine.train(tasks, Sent(broadcast, round), [tally], _in_turn)
+    counted = tally.stats[:, Stat.WEIGHT] > 0
+    return tally.total.sums | {"loss": tally.stats[:, Stat.LOSS].where(counted, 0).nan_to_num()}
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
@@ -15,10 +15,12 @@ from fewsync.algorithms.interface import Algorithm, has_client_models
 from fewsync.core.errors import InputError, unknown_name
 from fewsync.core.settings import checked
 from fewsync.core.version import FORMAT, __version__, check_format
+from fewsync.engines.choice import EngineName
 from fewsync.experiments.protection import aggregator_of, attack_of, privacy_of
 from fewsync.experiments.user_code import find_algorithm
+from fewsync.rounds.compress import Compression
 from fewsync.runs.files import MODEL
-from fewsync.simulation.options import LocalWork, Rounds
+from fewsync.simulation.options import LocalWork, RoundCount
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -77,7 +79,7 @@ class RunConfig(BaseModel):
     weighting: Literal["examples", "uniform"] = Field("examples", description="Or uniform.")
     lr_decay: float = Field(1.0, description="The factor on the workers' rate each round.")
     drop_rate: float = Field(0.0, description="The chance that a client never reports back.")
-    compression: Literal["bf16", "int8"] | None = Field(None, description="bf16 or int8 uploads.")
+    compression: Compression | None = Field(None, description="bf16 or int8 uploads.")
 
     privacy_epsilon: float | None = Field(None, description="The ε to reach at the last round.")
     privacy_noise_multiplier: float | None = Field(None, description="In place of that ε.")
@@ -111,9 +113,7 @@ class RunConfig(BaseModel):
     diagnostics: bool = Field(False, description="Record drift, clipping and momentum.")
     seed: int = Field(0, description="Decides the partition, the weights and every draw.")
 
-    engine: Literal["auto", "loop", "tuned", "batched", "compiled"] = Field(
-        "auto", description="auto, loop, tuned or batched."
-    )
+    engine: EngineName = Field("auto", description=f"One of {', '.join(get_args(EngineName))}.")
     workers: int | Literal["auto"] = Field("auto", description="Cores or GPUs to use.")
     memory_budget: int | None = Field(None, description="Bytes for the clients at work.")
     device: str = Field("cpu", description="cpu, cuda or cuda:N.")
@@ -274,7 +274,7 @@ def resolve(*layers: Mapping[str, Any]) -> RunConfig:
         values["dataset"] = "digits"
     config = validated(RunConfig, values)
     # Plans and time estimates use these before a simulation can check them.
-    checked("rounds", config.rounds, Rounds)
+    checked("rounds", config.rounds, RoundCount)
     checked("local_epochs", config.local_epochs, LocalWork | None)
     checked("local_steps", config.local_steps, LocalWork | None)
 
@@ -282,7 +282,8 @@ def resolve(*layers: Mapping[str, Any]) -> RunConfig:
     for key in hyperparameters:
         if key not in known:
             raise _unknown_key(key, config.algorithm, known)
-    privacy_of(config), aggregator_of(config), attack_of(config)
+    for build in (privacy_of, aggregator_of, attack_of):
+        build(config)  # for its checks
     is_personal = config.personal or config.finetune_epochs or config.client_test_share
     if (has_client_models(config.build_algorithm()) or is_personal) and config.client_test is None:
         return config.model_copy(update={"client_test": True})

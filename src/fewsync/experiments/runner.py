@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +27,9 @@ FREE = (FREE_ON_RESUME | {"data", "device", "tensorboard"}) & set(RunConfig.mode
 """The settings that may change when a run resumes."""
 
 _PASSED_ON = {
-    *("rounds", "clients_per_round", "local_epochs", "local_steps", "weighting", "lr_decay"),
-    *("drop_rate", "compression", "eval_every", "patience", "diagnostics", "seed", "engine"),
-    *("workers", "memory_budget", "device", "autocast", "checkpoint_every", "drop_last"),
-    *("personal", "finetune_lr"),
+    name
+    for name, parameter in signature(simulate).parameters.items()
+    if parameter.kind is parameter.KEYWORD_ONLY and name in RunConfig.model_fields
 }
 
 

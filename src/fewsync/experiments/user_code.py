@@ -1,8 +1,9 @@
 """Models and algorithms by name: built in, or the user's own as ``module:object``."""
 
 import inspect
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+import logging
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -64,3 +65,21 @@ def find_model(name: str, input_shape: Sequence[int], outputs: int) -> nn.Module
     if not isinstance(model, nn.Module):
         raise InputError(f"{name} must return a torch.nn.Module, not {type(model).__name__}.")
     return model
+
+
+def check_name_clashes(
+    reference: str, reserved: Collection[str], layers: Iterable[Mapping[str, Any]]
+) -> None:
+    """An algorithm's settings stand among the command's own. A name that both have means the
+    command's: say so, and refuse it as a hyperparameter."""
+    remedy = "Rename the algorithm's, or set it in your code"
+    algorithm = find_algorithm(reference, {})
+    tables = [table for layer in layers if isinstance(table := layer.get("hyperparameters"), dict)]
+    for name in (field.name for field in fields(algorithm) if field.name in reserved):
+        clash = f"{type(algorithm).__name__} has a setting called {name}, and so has the command"
+        if any(name in table for table in tables):
+            raise InputError(f"{clash}, so it cannot be given as a hyperparameter. {remedy}.")
+        logging.getLogger("fewsync").warning(
+            f"{clash}. Flags and files set the command's, and the algorithm's stays at "
+            f"{getattr(algorithm, name)!r}. {remedy}, to change it."
+        )

@@ -16,8 +16,7 @@ from fewsync.flower.records import RecordError, to_record
 from fewsync.flower.replies import UpdateReader, examples_in, leaving_out, require_examples, sender
 from fewsync.flower.roster import Roster
 from fewsync.robust.rules import RobustRule
-from fewsync.rounds.aggregate import WITHIN, Total, Update
-from fewsync.rounds.combine import combined, least_cohort
+from fewsync.rounds.aggregate import WITHIN, Total, Update, combined, least_cohort
 
 
 class Arrival(NamedTuple):

@@ -3,7 +3,7 @@
 ::
 
     broadcast = server.broadcast(round)                      # server.py
-    client = Client(algorithm, y, broadcast, memory, round)  # client.py
+    client = Client.start(algorithm, broadcast, y, ...)      # client.py
     for each batch: client.step(gradient)                    # gradient.py
     update = client.finish(buffers)
     if is_finite(update.values()): total.add(update, weight) # aggregate.py

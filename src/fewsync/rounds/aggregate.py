@@ -1,16 +1,17 @@
-"""From the clients' updates to the one that the server steps on: check, encode, add, average."""
+"""From the clients' updates to the one that the server steps on: check, and average or combine."""
 
-from collections.abc import Container, Iterable, Mapping
-from typing import NamedTuple, TypeAlias
+from collections.abc import Container, Iterable
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
-from fewsync.algorithms.interface import Packing
 from fewsync.core.buffers import buffer_of
 from fewsync.core.errors import InputError
-from fewsync.core.state import State, size_in_bytes, under
-from fewsync.rounds.compress import Compression, codec_for
+from fewsync.core.layout import Layout
+from fewsync.core.seeding import Purpose, derive
+from fewsync.core.state import State, under
+from fewsync.robust.rules import RobustRule
 
 Update: TypeAlias = State
 """What a client reports: the algorithm's tensors under "upload/", and changes under "buffer/"."""
@@ -114,73 +115,28 @@ class Total:
         return self.sums[name]
 
 
-class Message(NamedTuple):
-    """Some tensors as they travel."""
-
-    exact: State
-    """These can be summed on the way."""
-    coded: State
-    """Rows of bytes, which must be gathered, and decoded before they are summed."""
-    packed: State
-    """Bytes in the algorithm's own `Packing`, which must be gathered too, each entry whole."""
-
-    @property
-    def nbytes(self) -> int:
-        return sum(map(size_in_bytes, self))
+def least_cohort(rule: RobustRule) -> int:
+    return (rule.least_updates - 1) * rule.bucket + 1
 
 
-class Aggregator:
-    """How uploads travel: compressed or not, and summed on the way unless it `gathers` them."""
-
-    def __init__(
-        self,
-        compression: Compression | None = None,
-        packings: Mapping[str, Packing] | None = None,
-        gathers: bool = False,
-    ) -> None:
-        self.codec, self._packings, self.gathers = codec_for(compression), packings or {}, gathers
-
-    def packing(self, name: str) -> Packing | None:
-        """For an entry of an upload, or of an update."""
-        return self._packings.get(name.removeprefix("upload/"))
-
-    @property
-    def keeps_residuals(self) -> bool:
-        return self.codec is not None and self.codec.has_residual
-
-    def encode(self, upload: Mapping[str, Tensor], residuals: State) -> Message:
-        """One client's message. It keeps `residuals`, whose entries are replaced, not changed."""
-        message, codec = Message({}, {}, {}), self.codec
-        for name, values in upload.items():
-            if packing := self.packing(name):
-                message.packed[name] = packing.pack(values)
-            elif codec is not None and codec.applies_to(values):
-                message.coded[name] = codec.encode(values, name, residuals)
-            else:
-                message.exact[name] = values
-        return message
-
-    def decode(self, message: Message, like: Mapping[str, Tensor]) -> State:
-        """What arrives, in the shapes and dtypes of `like`."""
-        arrived = dict(message.exact)
-        for name, rows in message.coded.items():
-            assert self.codec is not None
-            arrived[name] = self.codec.decode(rows)[: len(like[name])].to(like[name].dtype)
-        for name, packed in message.packed.items():
-            arrived[name] = self.add_packed(name, packed[None], torch.zeros_like(like[name]))
-        return arrived
-
-    def add_packed(self, name: str, packed_by_client: Tensor, total: Tensor) -> Tensor:
-        """Add the same entry of several messages to `total`."""
-        packing = self.packing(name)
-        assert packing is not None
-        return packing.add(packed_by_client, total)
-
-    def sum_rows(self, rows_by_client: Tensor, dtype: torch.dtype) -> Tensor:
-        """The sum of the same rows of several messages, with the padding of the last block."""
-        assert self.codec is not None
-        first, *others = rows_by_client
-        total = self.codec.decode(first).to(dtype)
-        for rows in others:
-            total += self.codec.decode(rows)
-        return total
+def combined(rule: RobustRule, updates: list[Update], seed: int, number: int) -> Update:
+    """A robust rule's result in round `number`. It empties `updates`, to free their memory."""
+    first = dict(sorted(updates[0].items()))
+    uploads = (value for name, value in first.items() if name.startswith("upload/"))
+    like = next(uploads, next(iter(first.values())))
+    layout = Layout(first, torch.promote_types(like.dtype, torch.float32))
+    rows = like.new_empty(len(updates), layout.size, dtype=layout.dtype)
+    for update in updates:
+        if odd := update.keys() ^ first.keys():
+            raise InputError(f"Only some clients send {min(odd)}, so the rule cannot compare them.")
+    for name, columns in zip(layout.names, layout.views(rows), strict=True):
+        for update in updates:
+            check_same_shape(name, first[name].shape, update[name].shape)
+        torch.stack([update[name].to(layout.dtype) for update in updates], out=columns)
+    updates.clear()
+    result = rule(rows, derive(seed, Purpose.BUCKETS, number))
+    # Copies, or state that the server keeps could hold on to every row.
+    return {
+        name: part.to(first[name].dtype, copy=True)
+        for name, part in zip(layout.names, layout.views(result), strict=True)
+    }

@@ -1,14 +1,16 @@
 """Compression of one worker's upload. It sits between `Algorithm.finish` and the weighted sum."""
 
 from abc import ABC, abstractmethod
-from typing import Literal, TypeAlias
+from collections.abc import Mapping
+from typing import Literal, NamedTuple, TypeAlias
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fewsync.algorithms.interface import Packing
 from fewsync.core.settings import checked
-from fewsync.core.state import State
+from fewsync.core.state import State, size_in_bytes
 
 Compression: TypeAlias = Literal["bf16", "int8"]
 
@@ -84,3 +86,75 @@ def codec_for(compression: Compression | None) -> Codec | None:
     if compression is None:
         return None
     return {"bf16": BFloat16(), "int8": Int8()}[checked("compression", compression, Compression)]
+
+
+class Message(NamedTuple):
+    """Some tensors as they travel."""
+
+    exact: State
+    """These can be summed on the way."""
+    coded: State
+    """Rows of bytes, which must be gathered, and decoded before they are summed."""
+    packed: State
+    """Bytes in the algorithm's own `Packing`, which must be gathered too, each entry whole."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(size_in_bytes, self))
+
+
+class Uplink:
+    """How uploads travel: compressed or not, and summed on the way unless it `gathers` them."""
+
+    def __init__(
+        self,
+        compression: Compression | None = None,
+        packings: Mapping[str, Packing] | None = None,
+        gathers: bool = False,
+    ) -> None:
+        self.codec, self._packings, self.gathers = codec_for(compression), packings or {}, gathers
+
+    def packing(self, name: str) -> Packing | None:
+        """For an entry of an upload, or of an update."""
+        return self._packings.get(name.removeprefix("upload/"))
+
+    @property
+    def keeps_residuals(self) -> bool:
+        return self.codec is not None and self.codec.has_residual
+
+    def encode(self, upload: Mapping[str, Tensor], residuals: State) -> Message:
+        """One client's message. It keeps `residuals`, whose entries are replaced, not changed."""
+        message, codec = Message({}, {}, {}), self.codec
+        for name, values in upload.items():
+            if packing := self.packing(name):
+                message.packed[name] = packing.pack(values)
+            elif codec is not None and codec.applies_to(values):
+                message.coded[name] = codec.encode(values, name, residuals)
+            else:
+                message.exact[name] = values
+        return message
+
+    def decode(self, message: Message, like: Mapping[str, Tensor]) -> State:
+        """What arrives, in the shapes and dtypes of `like`."""
+        arrived = dict(message.exact)
+        for name, rows in message.coded.items():
+            assert self.codec is not None
+            arrived[name] = self.codec.decode(rows)[: len(like[name])].to(like[name].dtype)
+        for name, packed in message.packed.items():
+            arrived[name] = self.add_packed(name, packed[None], torch.zeros_like(like[name]))
+        return arrived
+
+    def add_packed(self, name: str, packed_by_client: Tensor, total: Tensor) -> Tensor:
+        """Add the same entry of several messages to `total`."""
+        packing = self.packing(name)
+        assert packing is not None
+        return packing.add(packed_by_client, total)
+
+    def sum_rows(self, rows_by_client: Tensor, dtype: torch.dtype) -> Tensor:
+        """The sum of the same rows of several messages, with the padding of the last block."""
+        assert self.codec is not None
+        first, *others = rows_by_client
+        total = self.codec.decode(first).to(dtype)
+        for rows in others:
+            total += self.codec.decode(rows)
+        return total

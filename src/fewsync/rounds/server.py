@@ -61,7 +61,7 @@ class Server:
     def unchecked_step(self, mean: Update, round: Round) -> "Server":
         """For many runs in one tensor, where one that diverges must not stop the others."""
         x, upload = self.x.clone(), under("upload", mean)
-        # The workers' averaged state is replaced unread, and a copy of it would set the peak.
+        # State that `apply` overwrites is not cloned, which lowers the peak of memory.
         replaced = () if overrides(self.algorithm, LocalSteps, "apply") else upload
         state = {
             name: value if name.startswith("worker/") and name in replaced else value.clone()

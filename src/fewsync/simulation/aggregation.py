@@ -9,11 +9,12 @@ from fewsync.algorithms.interface import Round
 from fewsync.core.errors import InputError
 from fewsync.core.seeding import Purpose, derive
 from fewsync.core.state import size_in_bytes, under
-from fewsync.engines.engine import Tally
+from fewsync.engines.engine import Sent
+from fewsync.engines.tally import Tally
 from fewsync.robust.attacks import Forgery
-from fewsync.rounds.aggregate import WITHIN, Aggregator, Total, Update, is_finite
+from fewsync.rounds.aggregate import WITHIN, Total, Update, combined, is_finite, least_cohort
 from fewsync.rounds.client import blank_update
-from fewsync.rounds.combine import combined, least_cohort
+from fewsync.rounds.compress import Uplink
 from fewsync.rounds.privacy import Mechanism, check_private, seeded_noise
 from fewsync.rounds.server import Broadcast, Server
 from fewsync.runs.history import UNPROTECTED
@@ -44,7 +45,7 @@ class Aggregation:
             check_private(server, self._rule)
         self._forger = Forger(attack, server) if isinstance(attack, Forgery) else None
         gathers = self._rule is not None or self._forger is not None
-        self.aggregator = Aggregator(options.compression, server.algorithm.packings(), gathers)
+        self.uplink = Uplink(options.compression, server.algorithm.packings(), gathers)
         if self._rule is not None and cohort < (least := least_cohort(self._rule)):
             raise InputError(f"{self._rule} needs at least {least} clients a round, not {cohort}.")
         if gathers:
@@ -80,7 +81,7 @@ class Aggregation:
         tally: Tally,
         weights: Sequence[float],
         client_of: Callable[[int], int],
-        sent: tuple[Broadcast, Round],
+        sent: Sent,
         number: int,
         clip: float | None,
     ) -> tuple[Update | None, float | None]:
@@ -89,8 +90,8 @@ class Aggregation:
         `weights` are by `Task.row`, and `client_of` gives a row's index in the user's sequence.
         """
         total, seed = Total(tally.total.sums, sum(weights)), self._options.seed
-        if self.aggregator.gathers:
-            rows, updates = self._gathered(tally, weights, sent[0].x.device)
+        if self.uplink.gathers:
+            rows, updates = self._gathered(tally, weights, sent.broadcast.x.device)
             if self._forger is not None:
                 self._forger.forge(updates, list(map(client_of, rows)))
             if self._rule is not None:
@@ -100,11 +101,11 @@ class Aggregation:
                 if clip is None:
                     total.add(update, weights[row])
                 elif is_finite(update.values()):  # A forged one may have overflowed.
-                    total.add_clipped(update, clip, sent[0].x.new_ones(()))
+                    total.add_clipped(update, clip, sent.broadcast.x.new_ones(()))
         if self.mechanism is None or clip is None:
             return total.mean() if total.sums and any(weights) else None, clip
         noise = seeded_noise(derive(seed, Purpose.NOISE, number))
-        sums = total.sums or self._blank_update(*sent) | {WITHIN: sent[0].x.new_zeros(1)}
+        sums = total.sums or self._blank_update(*sent) | {WITHIN: sent.broadcast.x.new_zeros(1)}
         return self.mechanism.release(sums, clip, noise)
 
     def _gathered(

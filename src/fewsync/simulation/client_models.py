@@ -17,14 +17,16 @@ from fewsync.core.layout import parameter_layout, trainable_parameters
 from fewsync.core.seeding import Purpose, derive, preserved_generators, seed_globals
 from fewsync.core.state import State, under
 from fewsync.engines.copying import copy_model
-from fewsync.engines.engine import Engine, Figure, Job, Tally
+from fewsync.engines.engine import Engine, Job, Sent, Task
 from fewsync.engines.examples import Examples, Reader
 from fewsync.engines.loop import LoopEngine
-from fewsync.engines.order import Task
 from fewsync.engines.replica import Template
+from fewsync.engines.tally import Stat, Tally
 from fewsync.engines.threads import Threads
 from fewsync.rounds.server import Server
+from fewsync.simulation.cluster import Cluster
 from fewsync.simulation.evaluation import Evaluator
+from fewsync.simulation.model import RunModel
 from fewsync.simulation.options import Options
 from fewsync.simulation.population import Population
 from fewsync.simulation.state import Weights
@@ -88,8 +90,8 @@ class ClientModels:
         task = Task(0, 1.0, examples, options.finetune_epochs * examples.batches, seed, {})
         alone, tally = Server.start(engine.job.algorithm, *start), Tally(1, device)
         seed_globals(seed, device)
-        engine.train_group(0, [task], alone.broadcast(round), round, tally)
-        stepped = alone.step(tally.total.mean(), round) if tally.figures[0, Figure.WEIGHT] else None
+        engine.train_client(0, task, Sent(alone.broadcast(round), round), tally)
+        stepped = alone.step(tally.total.mean(), round) if tally.stats[0, Stat.WEIGHT] else None
         return start if stepped is None else Weights(stepped.x, stepped.buffers)
 
 
@@ -107,19 +109,48 @@ def read_tests(given: Any, clients: int, read: Reader) -> dict[int, Examples]:
     raise InputError("Every set in client_test is empty.")
 
 
-class ClientScorer:
-    def __init__(self, tests: Mapping[int, Examples], options: Options, threads: Threads) -> None:
-        self._tests, self._next = tests, dict[str, Examples]()
+class OwnModels:
+    """Makes `ClientModels` from a run's state, whose memories are spread over the ranks."""
+
+    def __init__(
+        self,
+        model: RunModel,
+        algorithm: Algorithm,
+        are_remembered: bool,
+        tests: Mapping[int, Examples],
+        population: Population,
+        options: Options,
+        cluster: Cluster,
+        threads: Threads,
+    ) -> None:
+        self._model, self._algorithm, self._are_remembered = model, algorithm, are_remembered
+        self._population, self._options, self._cluster = population, options, cluster
+        self._tests = {i: t for i, t in tests.items() if cluster.owns(population.number_of(i) or 0)}
+        self._next = dict[str, Examples]()
         # A metric such as AUC could fail on one client's few examples.
         self._evaluate = Evaluator(self._next, replace(options, metrics={}), threads)
 
-    def __call__(self, models: ClientModels, engine: Engine) -> dict[int, Scores]:
-        found = {}
-        for index, weights in zip(self._tests, models.weights(self._tests), strict=True):
-            self._next["client"] = self._tests[index]
-            scores = self._evaluate(engine, weights, 0)
-            found[index] = {name.removeprefix("client_"): value for name, value in scores.items()}
-        return found
+    def gathered(self, weights: Weights, memories: dict[int, State]) -> ClientModels | None:
+        """Every client's, on every rank. None if they all use the server's."""
+        if self._are_remembered:
+            return self._at(weights, self._cluster.share_states(memories))
+        return self._at(weights, {}) if self._options.finetune_epochs else None
+
+    def scores(self, weights: Weights, memories: dict[int, State], engine: Engine) -> list[Scores]:
+        """Each rank scores the clients that it owns."""
+        models, own = self._at(weights, memories).weights(self._tests), {}
+        for (index, test), model in zip(self._tests.items(), models, strict=True):
+            self._next["client"] = test
+            scores = self._evaluate(engine, model, 0)
+            own[index] = {name.removeprefix("client_"): value for name, value in scores.items()}
+        found = {i: each for part in self._cluster.ranks.gather(own) for i, each in part.items()}
+        return [found.get(index, {}) for index in range(self._population.count)]
+
+    def _at(self, weights: Weights, memories: dict[int, State]) -> ClientModels:
+        by_index = {self._population.ids[client]: kept for client, kept in memories.items()}
+        data = self._population if self._options.finetune_epochs else None
+        template = self._model.template
+        return ClientModels(template, self._algorithm, weights, by_index, data, self._options)
 
 
 def summary(scores: Sequence[Scores]) -> Scores:

@@ -10,7 +10,7 @@ from fewsync.core.errors import FewsyncError
 from fewsync.core.ranks import Ranks, launched_ranks
 from fewsync.core.state import State
 from fewsync.engines.batch import CPU
-from fewsync.engines.engine import Tally
+from fewsync.engines.tally import Tally
 from fewsync.rounds.aggregate import check_same_shape
 
 Value = TypeVar("Value")
@@ -52,12 +52,12 @@ class Cluster:
         for shapes in self.ranks.gather({name: part.shape for name, part in sums.items()}):
             for name, shape in shapes.items():
                 if name not in sums:
-                    sums[name] = tally.figures.new_zeros(shape, dtype=dtype)
+                    sums[name] = tally.stats.new_zeros(shape, dtype=dtype)
                 check_same_shape(name, sums[name].shape, shape)
         sums = dict(sorted(sums.items()))
-        # One rank alone fills each cell of the figures, so two floats carry it without loss.
-        coarse = tally.figures.to(dtype)
-        parts = [*sums.values(), coarse, tally.figures - coarse]
+        # One rank alone fills each cell of the stats, so two floats carry it without loss.
+        coarse = tally.stats.to(dtype)
+        parts = [*sums.values(), coarse, tally.stats - coarse]
         message = torch.cat([part.flatten().to(dtype) for part in parts])
         dist.all_reduce(message)
         pieces = message.split([part.numel() for part in parts])
@@ -65,7 +65,7 @@ class Cluster:
             piece.view(p.shape) for piece, p in zip(pieces, parts, strict=True)
         )
         tally.total.sums = dict(zip(sums, summed, strict=True))
-        tally.figures = coarse.double() + fine
+        tally.stats = coarse.double() + fine
 
     def gather_memories(self, own: dict[int, State]) -> dict[int, State]:
         """Every rank's clients' state, on rank 0."""

@@ -12,10 +12,10 @@ from fewsync.core.seeding import derive, derive_each
 from fewsync.core.state import State
 from fewsync.engines.batch import Batch
 from fewsync.engines.choice import Chooser
-from fewsync.engines.engine import Engine, Figure, Job, Sent, Tally
+from fewsync.engines.engine import Engine, Job, Sent, Task
 from fewsync.engines.heap import return_freed_memory
 from fewsync.engines.loop import LoopEngine
-from fewsync.engines.order import Task
+from fewsync.engines.tally import Stat, Tally
 from fewsync.engines.threads import Threads, balanced
 from fewsync.engines.trace import NoShortcut
 from fewsync.simulation.cluster import Cluster
@@ -58,7 +58,11 @@ class CohortTrainer:
     def train(
         self, cohort: Sequence[Participant], sent: Mapping[int, Sent], memories: Mapping[int, State]
     ) -> Tally:
-        """This rank's share. `sent` is by `Participant.sent_in`."""
+        """This rank's share. `sent` is by `Participant.sent_in`.
+
+        It starts over if the engine meets what it cannot do, or if the model turns out to carry
+        Python state from one client to the next. Nothing is kept from such a try.
+        """
         latest, model = sent[max(sent)], self._model
         while True:
             try:
@@ -80,18 +84,18 @@ class CohortTrainer:
         self, cohort: Sequence[Participant], sent: Mapping[int, Sent], memories: Mapping[int, State]
     ) -> Tally:
         engine, threads = self.engine, self.threads
-        if engine.is_shortcut:  # Autograd would only fault it in again.
-            return_freed_memory(sent[max(sent)][0].x.nbytes)
+        if engine.is_shortcut:  # The loop engine would allocate that memory again at once.
+            return_freed_memory(sent[max(sent)].broadcast.x.nbytes)
         tallies = [Tally(len(cohort), self._job.device(n)) for n in range(threads.count)]
 
-        run = partial(threads.run, regroup=not engine.is_shortcut)
+        in_threads = partial(threads.run, regroup=not engine.is_shortcut)
         rows = sorted(self._own_rows(cohort), key=lambda row: cohort[row].sent_in)
         for sent_in, alike in groupby(rows, lambda row: cohort[row].sent_in):
             engine.prepare(*sent[sent_in])
-            for tasks in self._tasks(cohort, list(alike), sent[sent_in][1], memories):
-                engine.train(tasks, sent[sent_in], tallies, run)
+            for tasks in self._tasks(cohort, list(alike), sent[sent_in].round, memories):
+                engine.train(tasks, sent[sent_in], tallies, in_threads)
                 if engine.is_shortcut and (failed := _failed(tasks, tallies)):
-                    self._loop.train(failed, sent[sent_in], tallies, run)
+                    self._loop.train(failed, sent[sent_in], tallies, in_threads)
         for other in tallies[1:]:
             tallies[0].merge(other)
         return tallies[0]
@@ -140,10 +144,10 @@ class CohortTrainer:
 
 def _failed(tasks: Sequence[Task], tallies: Sequence[Tally]) -> list[Task]:
     """Those whose updates did not count. What was noted of them is wiped."""
-    weights = np.sum([t.figures.cpu().numpy()[:, Figure.WEIGHT] for t in tallies], 0).tolist()
+    weights = np.sum([t.stats.cpu().numpy()[:, Stat.WEIGHT] for t in tallies], 0).tolist()
     if failed := [task for task in tasks if not weights[task.row]]:
         for tally in tallies:
-            tally.figures[[task.row for task in failed]] = 0
+            tally.stats[[task.row for task in failed]] = 0
             for task in failed:
                 tally.kept.pop(task.row, None)
     return failed

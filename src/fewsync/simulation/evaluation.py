@@ -21,7 +21,7 @@ from fewsync.engines.tuned import channels_last, gains_from_channels_last
 from fewsync.simulation.options import Options
 from fewsync.simulation.scores import (
     LossWatch,
-    Part,
+    ScoredBatch,
     joined,
     mean_scores,
     metric_scores,
@@ -86,7 +86,7 @@ class Evaluator:
         count = 1 if is_graph else -(-examples.size // self._batch_size)
         # Even batches, so that none is of one example, which `squeeze` would spoil.
         spans = list(pairwise(examples.size * n // count for n in range(count + 1)))
-        found: dict[int, tuple[Part, Batch]] = {}
+        found: dict[int, tuple[ScoredBatch, Batch]] = {}
         home = self._replicas[0]
 
         def work(thread: int, span: tuple[int, int]) -> None:
@@ -106,7 +106,7 @@ class Evaluator:
                 scores |= metric_scores(self._options.metrics, parts)
         return scores
 
-    def _part(self, replica: Replica, batch: Batch, rows: int, size: int) -> Part:
+    def _part(self, replica: Replica, batch: Batch, rows: int, size: int) -> ScoredBatch:
         watch = LossWatch()
         layout = channels_last(nullcontext()) if self._reorders else nullcontext()
         products = CompiledLinear() if self._is_compiled else nullcontext()
@@ -126,7 +126,7 @@ class Evaluator:
             return part._replace(output=pair[0], targets=pair[1])
         return part
 
-    def _whole_loss(self, parts: list[Part], form: Batch) -> float | None:
+    def _whole_loss(self, parts: list[ScoredBatch], form: Batch) -> float | None:
         """None where the mean over batches must do."""
         replica = self._replicas[0]
         template, call = replica.template, replica.template.objective.call_for(form)

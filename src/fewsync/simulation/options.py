@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
 import numpy as np
 
@@ -18,19 +18,20 @@ from fewsync.core.settings import (
     settings_of,
 )
 from fewsync.engines.choice import EngineName
+from fewsync.engines.engine import Augment
 from fewsync.engines.examples import Examples
 from fewsync.engines.objective import Loss
-from fewsync.engines.order import Augment
 from fewsync.robust.attacks import Attack
-from fewsync.robust.rules import RobustRule
+from fewsync.robust.rules import RobustRule, as_rule
 from fewsync.rounds.compress import Compression
-from fewsync.rounds.privacy import Privacy
+from fewsync.rounds.personal import checked_patterns
+from fewsync.rounds.privacy import Privacy, checked_privacy
 
 Metric: TypeAlias = Callable[[Any, Any], Any]
 Sampler: TypeAlias = Callable[[int, np.random.Generator], Sequence[int] | Mapping[int, float]]
 
 MOST_ROUNDS = 10**9
-Rounds = Annotated[int, Range(1, MOST_ROUNDS, "[]")]
+RoundCount = Annotated[int, Range(1, MOST_ROUNDS, "[]")]
 LocalWork = Annotated[int, Range(1, 10**6, "[]")]
 _MOST_DRAWS = 10**8
 """Examples that a client may see in a round. Their order is drawn at once, and takes memory."""
@@ -43,7 +44,7 @@ ONLY_IF_SET = ("privacy", "aggregator", "attack", "personal", "finetune_epochs",
 
 @dataclass(frozen=True, kw_only=True)
 class Options(Settings):
-    rounds: Rounds
+    rounds: RoundCount
     clients_per_round: Count | None
     local_epochs: LocalWork | None
     local_steps: LocalWork | None
@@ -74,6 +75,18 @@ class Options(Settings):
     memory_budget: Count | None
     autocast: bool
     checkpoint_every: Count | None
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> Self:
+        """From `simulate`'s arguments, each in the one form that the rest of the code knows."""
+        given = {field.name: arguments[field.name] for field in fields(cls)}
+        if given["local_epochs"] is None and given["local_steps"] is None:
+            given["local_epochs"] = 1
+        given["privacy"] = checked_privacy(given["privacy"])
+        given["aggregator"] = as_rule(given["aggregator"])
+        given["personal"] = checked_patterns(given["personal"])
+        given["metrics"] = given["metrics"] or {}
+        return cls(**given)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -49,7 +49,7 @@ class Population:
                     small[0],
                     f" and {len(small) - 1} more" if len(small) > 1 else "",
                 )
-        self.given = len(clients)
+        self.count = len(clients)
         attack = options.attack
         self._flips = frozenset(attack.clients if isinstance(attack, LabelFlip) else ())
         self._flipped: dict[int, Examples] = {}

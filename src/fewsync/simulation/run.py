@@ -38,7 +38,7 @@ class Run:
         self, setup: Setup, folder: RunFolder | None, callbacks: Sequence[Callback]
     ) -> None:
         self._setup, self._options, self._cluster = setup, setup.options, setup.cluster
-        self._folder, self._callbacks = folder, callbacks
+        self._trainer, self._folder, self._callbacks = setup.trainer, folder, callbacks
         privacy = setup.options.privacy
         self._state = RunState(setup.take_server(), clip=privacy.clip if privacy else None)
         self._scored: tuple[int, list[Scores]] | None = None
@@ -53,7 +53,7 @@ class Run:
             if progress and self._cluster.leads:
                 self._show = self._progress(stack)
             try:
-                while self._unfinished() and not self._play_round():
+                while self._unfinished() and not self._run_round():
                     pass
             except (KeyboardInterrupt, Exception):
                 # Ranks stop at different points, so they cannot gather clients' state.
@@ -74,17 +74,17 @@ class Run:
         if self._scored is not None and self._scored[0] == number == self._state.round:
             scores = self._scored[1]
         elif setup.client_tests:
-            scores = setup.score_clients(weights, memories)
+            scores = setup.own_models.scores(weights, memories, self._trainer.engine)
         mechanism = setup.aggregation.mechanism
         return Result(
             setup.model.at(weights),
             self._history,
             number,
-            setup.trainer.engine.name,
+            self._trainer.engine.name,
             scores,
             None if mechanism is None else mechanism.multiplier,
-            setup.clients,
-            setup.client_models(weights, memories),
+            setup.client_count,
+            setup.own_models.gathered(weights, memories),
         )
 
     def _prepare(self, stack: ExitStack, resume: bool) -> None:
@@ -112,14 +112,15 @@ class Run:
         aggregation.start(multiplier, self._state.round)
         if aggregation.mechanism is not None:
             self._header["noise_multiplier"] = aggregation.mechanism.multiplier
-            for record in self._history:  # A file holds no infinity, and the last round may differ.
+            # Worked out anew: JSON loses an infinity, and only the last round's ε is exact.
+            for record in self._history:
                 record["epsilon"] = aggregation.epsilon(record["round"])
 
-        stack.enter_context(self._setup.trainer.threads.open())
+        stack.enter_context(self._trainer.threads.open())
         self._setup.choose_engine(self._state, engine, cores)
-        if self._setup.trainer.engine.name != "compiled":
+        if self._trainer.engine.allocates_each_step:
             stack.enter_context(workspaces_kept(self._setup.model.template.model))
-        self._header |= {"engine": self._setup.trainer.engine.name, "cores": cores}
+        self._header |= {"engine": self._trainer.engine.name, "cores": cores}
         self._saved_at = time.monotonic()
         if folder is not None and self._cluster.leads:
             folder.describe(self._header)
@@ -162,16 +163,19 @@ class Run:
             and self._evaluations_since_best < (self._options.patience or math.inf)
         )
 
-    def _play_round(self) -> bool:
+    def _run_round(self) -> bool:
         """Returns whether a callback asked to stop."""
         began = time.perf_counter()
-        state, record = self._setup.rounds.play(self._state)
+        state, record = self._setup.runner.run(self._state)
         record["seconds"] = time.perf_counter() - began
         if self._options.privacy is not None:
             record["epsilon"] = self._setup.aggregation.epsilon(state.round)
         if self._setup.client_tests and self._is_evaluated(state.round):
-            self._scored = state.round, self._setup.score_clients(state.weights, state.memories)
-            record |= summary(self._scored[1])
+            scores = self._setup.own_models.scores(
+                state.weights, state.memories, self._trainer.engine
+            )
+            self._scored = state.round, scores
+            record |= summary(scores)
         record, stops, saves = self._cluster.from_leader(lambda: self._conclude(state, record))
         if self._track_validation(record) and self._options.patience:
             state = replace(state, best=state.weights)
@@ -188,7 +192,7 @@ class Run:
         """On rank 0: the whole record, whether to stop, and whether to save a checkpoint."""
         options, setup = self._options, self._setup
         if self._is_evaluated(state.round):
-            record |= setup.evaluate(setup.trainer.engine, state.weights, state.round)
+            record |= setup.evaluate(self._trainer.engine, state.weights, state.round)
         stop = False
         if self._callbacks:
             with setup.model.shown(state.weights) as model:
@@ -234,5 +238,5 @@ class Run:
     def _write_checkpoint(self, state: RunState) -> None:
         assert self._folder is not None
         tensors, fields = pack(state)
-        self._header["engine"] = self._setup.trainer.engine.name
+        self._header["engine"] = self._trainer.engine.name
         self._folder.write_checkpoint(tensors, self._header | {"state": fields})

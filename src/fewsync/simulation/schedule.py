@@ -34,7 +34,7 @@ class Pending(NamedTuple):
 class Cohort:
     participants: list[Participant]
     """Those whose updates arrive in this round."""
-    sent: int
+    downloads: int
     """How many clients were sent the model in this round."""
     pending: tuple[Pending, ...] = ()
     clock: float | None = None
@@ -76,7 +76,7 @@ class Poisson:
     seed: int
 
     def cohort(self, number: int, pending: tuple[Pending, ...], clock: float) -> Cohort:
-        rng, given = generator(self.seed, Purpose.COHORT, number), self.population.given
+        rng, given = generator(self.seed, Purpose.COHORT, number), self.population.count
         joined = np.sort(rng.choice(given, rng.binomial(given, self.size / given), replace=False))
         clients = (c for c in map(self.population.number_of, joined.tolist()) if c is not None)
         participants = [Participant(client, number) for client in clients]
@@ -95,10 +95,10 @@ class Sampled:
         pairs = picked.items() if isinstance(picked, Mapping) else ((i, 1.0) for i in picked)
         participants, seen = [], set()
         for index, importance in pairs:
-            if index != int(index) or not 0 <= index < self._population.given or int(index) in seen:
+            if index != int(index) or not 0 <= index < self._population.count or int(index) in seen:
                 raise InputError(
                     f"The sampler picked {index} in round {number}. It must pick distinct clients "
-                    f"from 0 to {self._population.given - 1}."
+                    f"from 0 to {self._population.count - 1}."
                 )
             seen.add(int(index))
             importance = checked(f"The weight of client {index}", float(importance), Positive)
@@ -140,10 +140,10 @@ class Arrivals:
 
 
 def make_schedule(algorithm: Algorithm, population: Population, options: Options) -> Schedule:
-    size = options.clients_per_round or population.given
-    if size > population.given:
+    size = options.clients_per_round or population.count
+    if size > population.count:
         raise InputError(
-            f"clients_per_round is {size}, but there are only {population.given} clients."
+            f"clients_per_round is {size}, but there are only {population.count} clients."
         )
     asked, size = size, min(size, len(population))
     if algorithm.needs_everyone and (
@@ -167,10 +167,10 @@ def make_schedule(algorithm: Algorithm, population: Population, options: Options
 
 def _arrivals(asynchrony: Asynchrony, population: Population, size: int, seed: int) -> Arrivals:
     concurrency = asynchrony.concurrency or size
-    if not size <= concurrency <= population.given:
+    if not size <= concurrency <= population.count:
         raise InputError(
             f"concurrency is {concurrency}, but must lie between clients_per_round ({size}) and "
-            f"the number of clients ({population.given})."
+            f"the number of clients ({population.count})."
         )
     concurrency = min(concurrency, len(population))
     return Arrivals(len(population), size, seed, concurrency, asynchrony.delays == "large")

@@ -22,7 +22,7 @@ _ELEMENTWISE = {
 _SUM = object()
 
 
-class Part(NamedTuple):
+class ScoredBatch(NamedTuple):
     """What one batch gave."""
 
     rows: int
@@ -63,7 +63,9 @@ class LossWatch(LabelWatch):
         return None if self.is_sum(loss) else self._scalars.get(loss)
 
 
-def part_of(rows: int, size: int, output: Any, targets: Any, loss: Tensor, seen: LossWatch) -> Part:
+def part_of(
+    rows: int, size: int, output: Any, targets: Any, loss: Tensor, seen: LossWatch
+) -> ScoredBatch:
     """For `rows` of a set of `size`."""
     hard = [call for call in seen.calls if not call.labels.is_floating_point()]
     count = seen.denominator(loss)
@@ -72,7 +74,7 @@ def part_of(rows: int, size: int, output: Any, targets: Any, loss: Tensor, seen:
     elif count is None and len(hard) == 1 and hard[0].reduction == "mean":
         count = hard[0].denominator()
     weight = torch.as_tensor(rows if count is None else count).to(loss.device, torch.float64)
-    return Part(rows, loss.double(), weight, _hits(logits_of(output), targets, hard))
+    return ScoredBatch(rows, loss.double(), weight, _hits(logits_of(output), targets, hard))
 
 
 def _hits(scores: Any, targets: Any, calls: Sequence[Classification]) -> Tensor | None:
@@ -93,7 +95,7 @@ def _hits(scores: Any, targets: Any, calls: Sequence[Classification]) -> Tensor 
     return torch.stack([(counted & (scores.argmax(axes[0]) == targets)).sum(), counted.sum()])
 
 
-def mean_scores(parts: Sequence[Part]) -> dict[str, Any]:
+def mean_scores(parts: Sequence[ScoredBatch]) -> dict[str, Any]:
     losses, weights = (torch.stack(column) for column in zip(*(p[1:3] for p in parts), strict=True))
     scores = {"loss": ((losses * weights)[weights > 0].sum() / weights.sum()).item()}
     if hits := [part.hits for part in parts if part.hits is not None]:
@@ -112,7 +114,7 @@ def tensors_only(output: Any) -> Any:
     return output if is_opaque else pytree.tree_map(kept, output)
 
 
-def joined(parts: Sequence[Part], pads: bool) -> tuple[Any, Any] | None:
+def joined(parts: Sequence[ScoredBatch], pads: bool) -> tuple[Any, Any] | None:
     """The output and the targets of the whole set, or None if they do not join.
 
     With `pads`, sequences are filled up to one length, the targets with the ignored label.
@@ -146,7 +148,7 @@ def _gaps(piece: Tensor, sizes: Sequence[int]) -> list[int]:
     ]
 
 
-def metric_scores(metrics: Mapping[str, Metric], parts: Sequence[Part]) -> dict[str, Any]:
+def metric_scores(metrics: Mapping[str, Metric], parts: Sequence[ScoredBatch]) -> dict[str, Any]:
     """Metrics see the whole set at once, since F1 and AUC are not means over batches."""
     if (whole := joined(parts, pads=True)) is None:
         raise InputError(

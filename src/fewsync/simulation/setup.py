@@ -11,16 +11,16 @@ from fewsync.algorithms.interface import Algorithm, Round, has_client_models
 from fewsync.core.errors import InputError
 from fewsync.core.layout import structure_of
 from fewsync.core.settings import settings_of
-from fewsync.core.state import State, cloned, size_in_bytes, under
+from fewsync.core.state import cloned, size_in_bytes, under
 from fewsync.core.storage import checksum
 from fewsync.engines.choice import Chooser, Workload
-from fewsync.engines.engine import Job
+from fewsync.engines.engine import Job, Sent
 from fewsync.engines.examples import Reader, fingerprint
 from fewsync.engines.objective import warn_of_dropout_left_off
 from fewsync.engines.probe import Watch
 from fewsync.engines.replica import Replica
-from fewsync.rounds.aggregate import Aggregator
 from fewsync.rounds.client import blank_update
+from fewsync.rounds.compress import Uplink
 from fewsync.rounds.personal import personalise
 from fewsync.rounds.server import Server
 from fewsync.simulation.aggregation import Aggregation
@@ -32,16 +32,16 @@ from fewsync.simulation.checks import (
     warn_of_ties_to_original,
     warn_of_untrained_loss,
 )
-from fewsync.simulation.client_models import ClientModels, ClientScorer, Scores, read_tests
+from fewsync.simulation.client_models import OwnModels, read_tests
 from fewsync.simulation.cluster import Cluster
 from fewsync.simulation.cohort import CohortTrainer
 from fewsync.simulation.evaluation import Evaluator
 from fewsync.simulation.model import RunModel
 from fewsync.simulation.options import Options
 from fewsync.simulation.population import Population
-from fewsync.simulation.round import Rounds
+from fewsync.simulation.round import RoundRunner
 from fewsync.simulation.schedule import make_schedule
-from fewsync.simulation.state import RunState, Weights
+from fewsync.simulation.state import RunState
 
 CLIENT_TESTS = "the clients' test data"
 
@@ -65,7 +65,7 @@ class Setup:
         personal = personalise(algorithm, model, options.personal)
         self.options, self.cluster, self._algorithm = options, cluster, personal.algorithm
         self._population = population = Population(clients, options, read)
-        self.clients = population.given
+        self.client_count = population.count
         self._schedule = make_schedule(algorithm, population, options)
         self._splits = {n: read(data, f"the {n} set", is_scored=True) for n, data in splits.items()}
         for name, examples in self._splits.items():
@@ -74,14 +74,14 @@ class Setup:
         if options.patience is not None and "validation" not in splits:
             raise InputError("Early stopping needs a validation set; the test set never drives it.")
         self.client_tests = (
-            {} if client_test is None else read_tests(client_test, population.given, read)
+            {} if client_test is None else read_tests(client_test, population.count, read)
         )
 
         self.model = RunModel(model, options)
         self._settings = {
             **settings_of("algorithm", algorithm),
             **options.identity(),
-            "clients": population.given,
+            "clients": population.count,
             "the model's structure": structure_of(model),
         }
         advice = "For a separate simulation on each rank, pass distributed=False."
@@ -97,21 +97,20 @@ class Setup:
         self._server = Server.start(self._algorithm, replica.weights.y, cloned(replica.buffers()))
         own_buffers = {n: b for n, b in self._server.buffers.items() if n in personal.names}
         self.aggregation = Aggregation(
-            options, self._server, personal.names, population.given, self._schedule.size, cluster
+            options, self._server, personal.names, population.count, self._schedule.size, cluster
         )
         if options.privacy is not None:
             with Watch(self.model.template.model, devices[0]):
                 watched = Replica(self.model.template, devices[0])
                 check_no_buffer_leaks(watched, self._samples[0].batch, personal.names)
-        aggregator = self.aggregation.aggregator
-        keeps_state = self._check_state(aggregator, size_in_bytes(own_buffers), is_saved)
-        self._has_own_models = bool(own_buffers) or has_client_models(self._algorithm)
+        uplink = self.aggregation.uplink
+        keeps_state = self._check_state(uplink, size_in_bytes(own_buffers), is_saved)
         job = Job(
             self.model.template,
             self._algorithm,
             devices,
             options.augment,
-            aggregator,
+            uplink,
             options.diagnostics,
             frozenset(own_buffers),
         )
@@ -119,13 +118,20 @@ class Setup:
             job, self.model, self._samples[0].batch, population, options, cluster, keeps_state
         )
         unsent = personal.parameters * self._server.x.element_size() + size_in_bytes(own_buffers)
-        self.rounds = Rounds(
+        self.runner = RoundRunner(
             population, options, self._schedule, self.trainer, cluster, self.aggregation, unsent
         )
         self.evaluate = Evaluator(self._splits, options, self.trainer.threads)
-        tests = self.client_tests.items()
-        own_tests = {i: test for i, test in tests if cluster.owns(population.number_of(i) or 0)}
-        self._scorer = ClientScorer(own_tests, options, self.trainer.threads)
+        self.own_models = OwnModels(
+            self.model,
+            self._algorithm,
+            bool(own_buffers) or has_client_models(self._algorithm),
+            self.client_tests,
+            population,
+            options,
+            cluster,
+            self.trainer.threads,
+        )
 
     def _check_data(self, device: torch.device) -> None:
         clients, template = self._population.inspected, self.model.template
@@ -140,17 +146,17 @@ class Setup:
             if tests := list(self.client_tests.values()):
                 Fit(Replica(template, device, training=False), self.options).check(tests)
         if (attack := self.options.attack) is not None:
-            check_attack(attack, self._population.given, self._population.classification)
+            check_attack(attack, self._population.count, self._population.classification)
         self.model.probe(self._samples[0].batch, device)
 
-    def _check_state(self, aggregator: Aggregator, buffer_bytes: int, is_saved: bool) -> bool:
+    def _check_state(self, uplink: Uplink, buffer_bytes: int, is_saved: bool) -> bool:
         """Returns whether clients keep anything from round to round."""
         x, first = self._server.x, Round(1, lr=0.0)
         blank = blank_update(self._algorithm, self._server.broadcast(first), first)
         upload = size_in_bytes(under("upload", blank))
         memory = size_in_bytes(self._algorithm.init_memory(x))
         self._state_bytes = upload + memory
-        kept = memory + buffer_bytes + upload * aggregator.keeps_residuals
+        kept = memory + buffer_bytes + upload * uplink.keeps_residuals
         seen = min(len(self._population), self.options.rounds * self._schedule.size)
         # Ranks share the clients, but a checkpoint gathers them all.
         held = seen if is_saved else -(-seen // self.cluster.size)
@@ -178,26 +184,6 @@ class Setup:
             | ({CLIENT_TESTS: fingerprint(self.client_tests.values())} if self.client_tests else {})
         )
 
-    def client_models(self, weights: Weights, memories: dict[int, State]) -> ClientModels | None:
-        """Every client's, on every rank. None if they all use the server's."""
-        if not (self._has_own_models or self.options.finetune_epochs):
-            return None
-        memories = self.cluster.share_states(memories) if self._has_own_models else {}
-        return self._client_models(weights, memories)
-
-    def score_clients(self, weights: Weights, memories: dict[int, State]) -> list[Scores]:
-        """Each rank scores the clients that it owns."""
-        own = self._scorer(self._client_models(weights, memories), self.trainer.engine)
-        parts = self.cluster.ranks.gather(own)
-        found = {index: scores for part in parts for index, scores in part.items()}
-        return [found.get(index, {}) for index in range(self.clients)]
-
-    def _client_models(self, weights: Weights, memories: dict[int, State]) -> ClientModels:
-        by_index = {self._population.ids[client]: kept for client, kept in memories.items()}
-        data = self._population if self.options.finetune_epochs else None
-        template = self.model.template
-        return ClientModels(template, self._algorithm, weights, by_index, data, self.options)
-
     def choose_engine(self, state: RunState, stored: str | None, cores: int) -> None:
         options, clients = self.options, self._population.inspected
         load = Workload(
@@ -212,5 +198,5 @@ class Setup:
             samples=self._samples,
         )
         round = Round(state.server.steps + 1, self._algorithm.lr, self._algorithm.weight_decay)
-        sent = self.rounds.broadcast(state, round), round
+        sent = Sent(self.runner.broadcast(state, round), round)
         self.trainer.start(Chooser(load, options.engine, stored), sent)

@@ -14,15 +14,14 @@ from fewsync.algorithms.interface import Algorithm
 from fewsync.core.errors import InputError
 from fewsync.core.seeding import preserved_generators
 from fewsync.engines.choice import EngineName
+from fewsync.engines.engine import Augment
 from fewsync.engines.examples import Batching, Reader
 from fewsync.engines.objective import Loss
-from fewsync.engines.order import Augment
 from fewsync.engines.threads import at_most
 from fewsync.robust.attacks import Attack
-from fewsync.robust.rules import RobustRule, as_rule
+from fewsync.robust.rules import RobustRule
 from fewsync.rounds.compress import Compression
-from fewsync.rounds.personal import checked_patterns
-from fewsync.rounds.privacy import Privacy, checked_privacy
+from fewsync.rounds.privacy import Privacy
 from fewsync.runs.folder import RunFolder
 from fewsync.simulation.checks import devices_for
 from fewsync.simulation.cluster import Cluster
@@ -166,45 +165,14 @@ def simulate(
         InputError: Before any training, if the arguments do not fit together.
         DivergedError: If training stops giving finite numbers. It holds the last finite model.
     """
+    arguments = dict(locals())
     if not isinstance(model, nn.Module):
         raise InputError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
     if not isinstance(algorithm, Algorithm):
         raise InputError(f"algorithm must be such as fewsync.FedAvg(), not {algorithm!r}.")
     if checkpoint is None and (resume or checkpoint_every):
         raise InputError("resume and checkpoint_every need a checkpoint folder.")
-    options = Options(
-        rounds=rounds,
-        clients_per_round=clients_per_round,
-        local_epochs=1 if local_epochs is None and local_steps is None else local_epochs,
-        local_steps=local_steps,
-        batch_size=batch_size,
-        drop_last=drop_last,
-        collate_fn=collate_fn,
-        loss=loss,
-        weighting=weighting,
-        lr_decay=lr_decay,
-        lr_schedule=lr_schedule,
-        sampler=sampler,
-        drop_rate=drop_rate,
-        augment=augment,
-        compression=compression,
-        privacy=checked_privacy(privacy),
-        aggregator=as_rule(aggregator),
-        attack=attack,
-        personal=checked_patterns(personal),
-        finetune_epochs=finetune_epochs,
-        finetune_lr=finetune_lr,
-        eval_every=eval_every,
-        metrics=metrics or {},
-        patience=patience,
-        diagnostics=diagnostics,
-        seed=seed,
-        engine=engine,
-        workers=workers,
-        memory_budget=memory_budget,
-        autocast=autocast,
-        checkpoint_every=checkpoint_every,
-    )
+    options = Options.among(arguments)
     given = {"validation": validation, "test": test}
     splits = {name: data for name, data in given.items() if data is not None}
     if checkpoint is not None and not isinstance(checkpoint, RunFolder):

@@ -10,7 +10,7 @@
     kernels/             writes a kernel for each kind of statement, in LLVM's language
     jit.py               compiles kernels, and keeps them on disk
     program.py           links calls of kernels into a table, and runs rows of tables
-    roster.py, feed.py   list a cohort's steps as such rows, and share them among threads
+    worklist.py, feed.py list a cohort's steps as such rows, and share them among threads
 
 Kernels take their sizes and numbers at run time, so few are needed, and models share them.
 """

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fewsync.engines.compiled.expressions import dense
-from fewsync.engines.compiled.gradient import Call, Frozen, Pass, descent, gradient
+from fewsync.engines.compiled.gradient import Frozen, Pass, PassInputs, descent, gradient
 from fewsync.engines.compiled.hooks import DESCENT, GRADIENT, NoReport, Structure
 from fewsync.engines.compiled.lowering import Lowering, Place
 from fewsync.engines.compiled.program import Machine, Program, Slots
@@ -61,7 +61,7 @@ def _lowered(structure: Structure, part: str, graph: Pass | None) -> list[Statem
         if graph is None:
             raise NoShortcut("the algorithm asks for a gradient after its step")
         at, buffers, loss, *others = lowering.decoded(operation.args)
-        call = Call(at, dict(zip(structure.buffers, buffers, strict=True)), loss)
+        call = PassInputs(at, dict(zip(structure.buffers, buffers, strict=True)), loss)
         passed = gradient if operation.target == GRADIENT else descent
         lowering.statements += passed(graph, call, *others)
         for value in operation.written:

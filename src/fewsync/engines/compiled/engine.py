@@ -13,10 +13,11 @@ from fewsync.engines.compiled.graphs import KernelGraphs
 from fewsync.engines.compiled.hooks import Hooks, NoReport, Structure, any_round
 from fewsync.engines.compiled.jit import check_compiler
 from fewsync.engines.compiled.program import Machine
-from fewsync.engines.compiled.roster import Member, Roster
-from fewsync.engines.engine import Engine, Job, Run, Sent, Tally
-from fewsync.engines.order import MOST_DRAWS, Task
+from fewsync.engines.compiled.worklist import Entry, Worklist
+from fewsync.engines.engine import Engine, InThreads, Job, Sent, Task
+from fewsync.engines.order import MOST_DRAWS
 from fewsync.engines.python_state import PythonState
+from fewsync.engines.tally import Tally
 from fewsync.engines.trace import NoShortcut
 from fewsync.rounds.client import stand_in_update
 from fewsync.rounds.server import Broadcast
@@ -26,6 +27,7 @@ _MOST_STRUCTURES = 32
 
 class CompiledEngine(Engine):
     name = "compiled"
+    allocates_each_step = False
 
     def __init__(self, job: Job, most_operations: float) -> None:
         super().__init__(job)
@@ -36,7 +38,7 @@ class CompiledEngine(Engine):
         self._feed = Feed(self._graphs, job.augment)
         self._codes: dict[Structure, Code] = {}
         self._separate: set[str] = set()
-        self._reports = job.aggregator.codec is None
+        self._reports = job.uplink.codec is None
         self._machines: defaultdict[int, Machine] = defaultdict(Machine)
         self._traced: dict[Hashable, tuple[Hooks, Code]] = {}
         self._may_last = PythonState(job.algorithm).is_stock
@@ -54,18 +56,20 @@ class CompiledEngine(Engine):
     def is_current(self) -> bool:
         return self._graphs.are_current()
 
-    def train(self, tasks: Sequence[Task], sent: Sent, tallies: Sequence[Tally], run: Run) -> None:
-        alike: defaultdict[Hashable, list[Member]] = defaultdict(list)
+    def train(
+        self, tasks: Sequence[Task], sent: Sent, tallies: Sequence[Tally], in_threads: InThreads
+    ) -> None:
+        alike: defaultdict[Hashable, list[Entry]] = defaultdict(list)
         draws = 0
         for task in tasks:
             memory = self._remembered(task) if task.kept else self._fresh
             draws += task.cost
             alike[_form(memory), draws // MOST_DRAWS].append((task, memory))
         machines = [self._machines[thread] for thread in range(len(tallies))]
-        for members in alike.values():
-            hooks, code = self._hooks_for(members[0][1])
-            Roster(self, hooks, code, self._feed, members, len(tallies)).work(
-                machines, tallies, run
+        for entries in alike.values():
+            hooks, code = self._hooks_for(entries[0][1])
+            Worklist(self.job, hooks, code, self._feed, entries, len(tallies)).work(
+                machines, tallies, in_threads
             )
 
     def _remembered(self, task: Task) -> State:
@@ -101,10 +105,10 @@ class CompiledEngine(Engine):
         # Only the library's own code is known to have no state that could change meanwhile.
         if self._may_last and self._reports:
             try:
-                return Hooks(self, broadcast, any_round(round), *given)
+                return Hooks(self.job, broadcast, any_round(round), *given)
             except NoShortcut:
                 self._may_last = False
-        return Hooks(self, broadcast, round, *given)
+        return Hooks(self.job, broadcast, round, *given)
 
 
 def _in_order(memory: State) -> State:

@@ -27,7 +27,7 @@ class Temporary:
         self.nbytes = nbytes
 
 
-class Table:
+class Constants:
     """Memory that holds constants."""
 
     def __init__(self, values: np.ndarray) -> None:
@@ -214,7 +214,7 @@ def offsets(shape: tuple[int, ...], strides: tuple[int, ...], padding: int = 0) 
     for size, stride in zip(shape, strides, strict=True):
         places = places[..., None] + np.arange(size) * stride
     values = np.concatenate([places.ravel(), places.ravel()[-1:].repeat(padding)])
-    return dense(Table(values), values.shape, torch.int64)
+    return dense(Constants(values), values.shape, torch.int64)
 
 
 def positions(count: int) -> View:

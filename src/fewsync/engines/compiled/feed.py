@@ -10,15 +10,16 @@ from torch import Tensor
 
 from fewsync.engines.batch import CPU
 from fewsync.engines.compiled.gradient import FIRST_TENSOR, INDICES
+from fewsync.engines.engine import Augment, Task
 from fewsync.engines.examples import Examples, TensorExamples
 from fewsync.engines.graphs import Graph, Graphs
-from fewsync.engines.order import Augment, Order, Task
+from fewsync.engines.order import Order
 from fewsync.engines.randomness import draw_mask, forward_seed
 
 TableOf = Callable[[Graph, bool], int]
 
 
-class Rows(NamedTuple):
+class CallRows(NamedTuple):
     """Each is a table's address, and then the columns that it is given."""
 
     values: np.ndarray
@@ -57,7 +58,7 @@ class Feed:
         order: Order,
         span: slice,
         table_of: TableOf,
-    ) -> Rows:
+    ) -> CallRows:
         owners, counts, kind = order.owners[span], order.counts[span], int(sources[0, 0])
         sizes = sorted(set(counts.tolist()))
         for size in sizes:
@@ -66,7 +67,7 @@ class Feed:
                 self._by_size[kind, size] = self._graphs.of(batch)
         graphs, which = [self._by_size[kind, n] for n in sizes], np.searchsorted(sizes, counts)
         after, most = FIRST_TENSOR + sources.shape[1], max(len(graph.masks) for graph in graphs)
-        rows = Rows(np.zeros((len(owners), after + most), np.int64), [])
+        rows = CallRows(np.zeros((len(owners), after + most), np.int64), [])
         rows.values[:, 0] = np.array([table_of(graph, True) for graph in graphs])[which]
         rows.values[:, 1 + INDICES] = order.examples.ctypes.data + 8 * order.places[span]
         rows.values[:, 1 + FIRST_TENSOR : after] = sources[owners, 1:]
@@ -77,7 +78,9 @@ class Feed:
             rows.tensors.extend(masks)
         return rows
 
-    def loaded(self, tasks: Sequence[Task], order: Order, span: slice, table_of: TableOf) -> Rows:
+    def loaded(
+        self, tasks: Sequence[Task], order: Order, span: slice, table_of: TableOf
+    ) -> CallRows:
         lists, held = [], []
         for at, owner in enumerate(order.owners[span].tolist(), span.start):
             task, step = tasks[owner], at - int(order.first[owner])
@@ -89,7 +92,7 @@ class Feed:
             )
             held += tensors
         width = max(map(len, lists))
-        return Rows(np.array([row + [0] * (width - len(row)) for row in lists], np.int64), held)
+        return CallRows(np.array([row + [0] * (width - len(row)) for row in lists], np.int64), held)
 
 
 def _masks(graph: Graph, task: Task, step: int) -> list[Tensor]:

@@ -66,7 +66,7 @@ class Pass(NamedTuple):
         return parts
 
 
-class Call(NamedTuple):
+class PassInputs(NamedTuple):
     """What the step gives to a pass."""
 
     at: View
@@ -75,7 +75,7 @@ class Call(NamedTuple):
     """Only a step's first pass has its loss noted, and may move the buffers."""
 
 
-def gradient(graph: Pass, call: Call, g: View) -> list[Statement]:
+def gradient(graph: Pass, call: PassInputs, g: View) -> list[Statement]:
     lowering, places = _begun(graph, call)
     parts = graph.parts(g)
     for value, part in zip(graph.gradients, parts, strict=True):
@@ -87,7 +87,7 @@ def gradient(graph: Pass, call: Call, g: View) -> list[Statement]:
     return lowering.statements
 
 
-def descent(graph: Pass, call: Call, scale: View, keep: View | None) -> list[Statement]:
+def descent(graph: Pass, call: PassInputs, scale: View, keep: View | None) -> list[Statement]:
     """y = keep · y + scale · gradient, where y is `call.at`."""
     lowering, _ = _begun(graph, call)
     gradients, parts = _finished(lowering, graph, call), graph.parts(call.at)
@@ -139,7 +139,7 @@ def _fills(graph: Pass, value: Value) -> bool:
     return view.is_contiguous and view.size * value.dtype.itemsize == graph.sizes[value.memory]
 
 
-def _begun(graph: Pass, call: Call) -> tuple[Lowering, dict[int, Place]]:
+def _begun(graph: Pass, call: PassInputs) -> tuple[Lowering, dict[int, Place]]:
     """With the inputs in their places."""
     places = {memory: Place(Frozen(memory)) for memory in graph.constants}
     numbers = [Constant(number, torch.float64) for number in graph.numbers]
@@ -167,7 +167,7 @@ def _begun(graph: Pass, call: Call) -> tuple[Lowering, dict[int, Place]]:
     return lowering, places
 
 
-def _finished(lowering: Lowering, graph: Pass, call: Call) -> list[View | None]:
+def _finished(lowering: Lowering, graph: Pass, call: PassInputs) -> list[View | None]:
     lowering.lower(graph.operations)
     if call.loss is not None:
         lowering.assign(call.loss, lowering.view(graph.loss))

@@ -1,4 +1,4 @@
-"""A trace of one client's round: its start, one step, and its report.
+"""A trace of one client's round: its start, one step, and its receipt.
 
 It is taken anew whenever a round could make a difference, so rates, schedules and settings are
 never stale. Mostly only its numbers have changed, and the code is found again by the structure.
@@ -16,8 +16,9 @@ from fewsync.algorithms.interface import Gradient, Rate, Round, Worker
 from fewsync.core.state import State, cloned, prefixed, under
 from fewsync.engines.compiled.lowering import has_rule
 from fewsync.engines.compiled.program import Given
-from fewsync.engines.engine import Engine
+from fewsync.engines.engine import Job
 from fewsync.engines.trace import NoShortcut, Operation, Recorder, Value, first_line
+from fewsync.engines.upload import add_update
 from fewsync.rounds.aggregate import Total
 from fewsync.rounds.client import Client
 from fewsync.rounds.server import Broadcast
@@ -26,7 +27,7 @@ GRADIENT, DESCENT = "gradient", "descent"
 """Stand in a step's operations for a pass through the model."""
 LOSS, CLIPPED = 0, 1
 """Columns of a step's row."""
-WEIGHT, COUNTS, DISTANCE, FIRST_MEMORY = 0, 1, 2, 3
+WEIGHT, ACCEPTED, DISTANCE, FIRST_MEMORY = 0, 1, 2, 3
 """Columns of a client's row. What it remembers is followed by what it is to keep."""
 
 
@@ -118,7 +119,7 @@ class Hooks:
 
     def __init__(
         self,
-        engine: Engine,
+        job: Job,
         broadcast: Broadcast,
         round: Round,
         buffers: State,
@@ -126,13 +127,13 @@ class Hooks:
         separate: set[str],
         reports: bool,
     ) -> None:
-        self._job, self.broadcast, self.round = engine.job, broadcast, round
+        self._job, self.broadcast, self.round = job, broadcast, round
         self.constants: dict[int, Tensor] = {}
         self.sums: State = {}
         self.kept: State = {}
         """Like `sums`, these tell only shapes and dtypes."""
         try:
-            while not self._trace(engine if reports else None, buffers, memory, separate):
+            while not self._trace(job if reports else None, buffers, memory, separate):
                 pass
         except NoShortcut:
             raise
@@ -158,7 +159,7 @@ class Hooks:
         return True
 
     def _trace(
-        self, reporter: Engine | None, first: State, remembered: State, separate: set[str]
+        self, reporter: Job | None, first: State, remembered: State, separate: set[str]
     ) -> bool:
         job, sent, round = self._job, self.broadcast, self.round
         self._recorder = recorder = Recorder(has_rule)
@@ -280,27 +281,29 @@ class Hooks:
         return True
 
     def _report(
-        self, engine: Engine, client: Client, buffers: State, is_sound: Tensor, remembered: int
+        self, job: Job, client: Client, buffers: State, is_sound: Tensor, remembered: int
     ) -> None:
         total, recorder = Total(), self._recorder
-        weight, counts, distance = (self._column(c, _scalar()) for c in (WEIGHT, COUNTS, DISTANCE))
+        weight, accepted, distance = (
+            self._column(c, _scalar()) for c in (WEIGHT, ACCEPTED, DISTANCE)
+        )
         try:
             with recorder.recording():
-                report = engine.report(client, buffers, [{}], weight, is_sound, total, False)
-                counts.copy_(report.counts)
-                if report.squared_distance is not None:
-                    distance.copy_(report.squared_distance)
-                for column, tensor in enumerate(report.kept.values(), FIRST_MEMORY + remembered):
+                receipt = add_update(job, client, buffers, [{}], weight, is_sound, total, False)
+                accepted.copy_(receipt.accepted)
+                if receipt.squared_distance is not None:
+                    distance.copy_(receipt.squared_distance)
+                for column, tensor in enumerate(receipt.kept.values(), FIRST_MEMORY + remembered):
                     self._column(column, tensor).copy_(tensor)
         except NoShortcut as reason:
             raise NoReport(str(reason)) from None
         self._outside |= {recorder.value(v).memory: Sum(name) for name, v in total.sums.items()}
         self.sums = {name: v.to("meta") for name, v in total.sums.items()}
-        self.kept = {name: v.to("meta") for name, v in report.kept.items()}
-        self.nbytes = report.nbytes
+        self.kept = {name: v.to("meta") for name, v in receipt.kept.items()}
+        self.nbytes = receipt.nbytes
 
     def client_in(self, blocks: dict[int, Tensor]) -> tuple[Client, State]:
-        """Without a traced report: the client that has taken its steps there, and its buffers."""
+        """Without a traced receipt: the client that has taken its steps there, and its buffers."""
 
         def tensor(value: Value) -> Tensor:
             storage = (blocks | self.constants)[value.memory].untyped_storage()

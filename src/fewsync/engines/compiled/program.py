@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fewsync.engines.compiled.expressions import Table, Temporary
+from fewsync.engines.compiled.expressions import Constants, Temporary
 from fewsync.engines.compiled.jit import address_of
 from fewsync.engines.compiled.kernels.function import Function
 from fewsync.engines.compiled.kernels.loops import FAULT, loop_call
@@ -71,7 +71,7 @@ class Program:
         entries = [(address_of(call.kernel), 0, -1), (length, 0, -1)]
         for view in call.operands:
             memory, slot, start, bound = view.memory, _ABSOLUTE, 0, -1
-            if isinstance(memory, Table):
+            if isinstance(memory, Constants):
                 start = memory.values.ctypes.data
             elif isinstance(memory, Temporary):
                 slot, start = _WORKSPACE, places[memory]

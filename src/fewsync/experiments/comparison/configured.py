@@ -12,8 +12,8 @@ from fewsync import data
 from fewsync.algorithms.interface import Algorithm
 from fewsync.core.errors import InputError
 from fewsync.core.storage import checksum
-from fewsync.experiments.comparison.contest import Contest
 from fewsync.experiments.comparison.execute import carry_out
+from fewsync.experiments.comparison.experiment import Experiment
 from fewsync.experiments.comparison.plan import ComparisonPlan, PlannedMethod
 from fewsync.experiments.comparison.pool import processes_for, threads_for
 from fewsync.experiments.comparison.reading import read_plan, read_plans
@@ -65,13 +65,15 @@ def carry_out_plans(
 ) -> None:
     settings, first = [setting for setting, _ in plans], plans[0][1]
     source = Source(first.shared)
-    contests = [Configured(plan, source, path / s.stored.folder, len(plans)) for s, plan in plans]
+    experiments = [
+        Configured(plan, source, path / s.stored.folder, len(plans)) for s, plan in plans
+    ]
     vary = {key: list(dict.fromkeys(s.values[key] for s in settings)) for key in settings[0].values}
     variation = Variation(ComparisonFolder(path), settings, first.to_toml(vary)) if vary else None
-    carry_out(contests, path, processes, say, source.splits.notes, variation)
+    carry_out(experiments, path, processes, say, source.splits.notes, variation)
 
 
-class Configured(Contest):
+class Configured(Experiment):
     def __init__(self, plan: ComparisonPlan, source: Source, path: Path, settings: int = 1) -> None:
         self.folder, self._source = ComparisonFolder(path), source
         plan = _settled(plan, source.splits, settings)

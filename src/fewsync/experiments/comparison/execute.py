@@ -11,7 +11,7 @@ from fewsync.core.files import locked
 from fewsync.core.launch import is_launched
 from fewsync.core.progress import Progress, progress_bar
 from fewsync.engines.choice import within_job_of
-from fewsync.experiments.comparison.contest import Contest
+from fewsync.experiments.comparison.experiment import Experiment
 from fewsync.experiments.comparison.plan import PlannedMethod
 from fewsync.experiments.comparison.pool import PlannedRun, run_all
 from fewsync.experiments.comparison.resuming import record_plans
@@ -25,7 +25,7 @@ from fewsync.simulation.result import DivergedError
 
 
 def carry_out(
-    contests: Sequence[Contest],
+    experiments: Sequence[Experiment],
     path: Path,
     processes: int | None,
     say: Callable[[str], None] | None,
@@ -35,52 +35,60 @@ def carry_out(
     """Runs that have finished in `path` are skipped, and those that have begun are resumed."""
     if is_launched():
         raise InputError("A comparison shares the cores by itself. Run it without torchrun.")
-    for contest in contests:
-        for method in contest.methods:
-            if not contest.folder.has_begun(method.slug):
-                contest.check_starts(method)
+    for experiment in experiments:
+        for method in experiment.methods:
+            if not experiment.folder.has_begun(method.slug):
+                experiment.check_starts(method)
 
     with locked(path):
-        record_plans(contests, variation)
-        trials = {place: c.tuning.tuning_rounds for c in contests for place in _trial_folders(c)}
-        finals = {place: c.rounds for c in contests for place in _final_folders(c)}
+        record_plans(experiments, variation)
+        trials = {place: c.tuning.tuning_rounds for c in experiments for place in _trial_folders(c)}
+        finals = {place: c.rounds for c in experiments for place in _final_folders(c)}
         stages = _rounds_left(trials), _rounds_left(finals)
         left = stages[0] | stages[1]
-        size = min(processes or min(c.processes() for c in contests), max(map(len, stages)))
+        size = min(processes or min(c.processes() for c in experiments), max(map(len, stages)))
         if say is not None:
-            for line in (*notes, *_outline(contests, path)):
+            for line in (*notes, *_outline(experiments, path)):
                 say(line)
-            for line in contests[0].time_estimate(sum(left.values()) / size) if size else ():
+            for line in experiments[0].time_estimate(sum(left.values()) / size) if size else ():
                 say(line)
-        train = partial(_train, contests, sum((trials | finals).values()))
+        train = partial(_train, experiments, sum((trials | finals).values()))
         with progress_bar("round", sum(left.values()), shown=say is not None) as progress:
             count = _Count(left, progress, size)
             chains = []
-            for number, contest in enumerate(contests):
+            for number, experiment in enumerate(experiments):
                 searches: dict[str, Search] = {}
-                chains += [_runs_of(contest, number, m, searches, count) for m in contest.methods]
+                chains += [
+                    _runs_of(experiment, number, m, searches, count) for m in experiment.methods
+                ]
             run_all(chains, train, size, count.on_round)
             count.forget(list(left))
 
 
-def _outline(contests: Sequence[Contest], path: Path) -> list[str]:
-    one = contests[0]
+def _outline(experiments: Sequence[Experiment], path: Path) -> list[str]:
+    one = experiments[0]
     trials, rounds, seeds = one.tuning.trials, one.tuning.tuning_rounds, len(one.seeds)
     first = f"{trials} trials of {rounds} rounds, then " if trials else ""
-    where = f", in each of {len(contests)} settings" if contests[1:] else ""
+    where = f", in each of {len(experiments)} settings" if experiments[1:] else ""
     return [
         f"Comparing {', '.join(method.label for method in one.methods)} in {path}",
         f"Each gets {first}{seeds} seed{'s' * (seeds > 1)} of {one.rounds} rounds{where}.",
     ]
 
 
-def _trial_folders(contest: Contest) -> list[Path]:
-    numbers = range(1, contest.tuning.trials + 1)
-    return [contest.folder.trial(m.slug, number) for m in contest.methods for number in numbers]
+def _trial_folders(experiment: Experiment) -> list[Path]:
+    numbers = range(1, experiment.tuning.trials + 1)
+    return [
+        experiment.folder.trial(m.slug, number) for m in experiment.methods for number in numbers
+    ]
 
 
-def _final_folders(contest: Contest) -> list[Path]:
-    return [contest.folder.final(m.slug, seed) for m in contest.methods for seed in contest.seeds]
+def _final_folders(experiment: Experiment) -> list[Path]:
+    return [
+        experiment.folder.final(m.slug, seed)
+        for m in experiment.methods
+        for seed in experiment.seeds
+    ]
 
 
 def _rounds_left(planned: dict[Path, int]) -> dict[Path, int]:
@@ -110,7 +118,11 @@ class _Count:
 
 
 def _runs_of(
-    contest: Contest, number: int, method: PlannedMethod, searches: dict[str, Search], count: _Count
+    experiment: Experiment,
+    number: int,
+    method: PlannedMethod,
+    searches: dict[str, Search],
+    count: _Count,
 ) -> Iterator[list[PlannedRun]]:
     """One method's runs, in waves. The last method to end its search writes all `searches`."""
 
@@ -120,38 +132,38 @@ def _runs_of(
         count.forget(run.folder for run in runs)
 
     winner = {}
-    if contest.tuning.trials:
-        trials = tune(contest, method)
+    if experiment.tuning.trials:
+        trials = tune(experiment, method)
         try:
             while True:
-                yield from wave(next(trials), contest.tuning.tuning_rounds)
+                yield from wave(next(trials), experiment.tuning.tuning_rounds)
         except StopIteration as end:
             searches[method.label], winner = end.value, end.value.winner
-        if len(searches) == len(contest.methods):
-            _write_tuning(contest, searches)
+        if len(searches) == len(experiment.methods):
+            _write_tuning(experiment, searches)
     finals = [
-        (contest.final_spec(method, winner, seed), contest.folder.final(method.slug, seed))
-        for seed in contest.seeds
+        (experiment.final_spec(method, winner, seed), experiment.folder.final(method.slug, seed))
+        for seed in experiment.seeds
     ]
-    yield from wave(finals, contest.rounds)
+    yield from wave(finals, experiment.rounds)
 
 
-def _write_tuning(contest: Contest, searches: dict[str, Search]) -> None:
-    in_order = {method.label: searches[method.label] for method in contest.methods}
-    rounds = contest.tuning.tuning_rounds
-    contest.folder.write_tuning(
-        TuningResult(measure=contest.measure, rounds=rounds, methods=in_order)
+def _write_tuning(experiment: Experiment, searches: dict[str, Search]) -> None:
+    in_order = {method.label: searches[method.label] for method in experiment.methods}
+    rounds = experiment.tuning.tuning_rounds
+    experiment.folder.write_tuning(
+        TuningResult(measure=experiment.measure, rounds=rounds, methods=in_order)
     )
 
 
 def _train(
-    contests: Sequence[Contest],
+    experiments: Sequence[Experiment],
     job_rounds: int,
     run: PlannedRun,
     on_round: Callable[[int, float], None],
 ) -> None:
     # A run that diverges says so in its outcome.
     with quiet(), suppress(DivergedError), within_job_of(job_rounds):
-        contests[run.contest].train(
+        experiments[run.experiment].train(
             run.spec, run.folder, lambda record, _: on_round(record["round"], record["seconds"])
         )

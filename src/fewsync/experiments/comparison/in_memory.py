@@ -18,7 +18,7 @@ from fewsync.core.version import FORMAT
 from fewsync.engines import examples
 from fewsync.engines.batch import CPU
 from fewsync.engines.examples import Batching, Examples, Reader, TensorExamples
-from fewsync.experiments.comparison.contest import Contest
+from fewsync.experiments.comparison.experiment import Experiment
 from fewsync.experiments.comparison.fingerprint import fingerprint
 from fewsync.experiments.comparison.given import OPTIONS, configured, overlaid
 from fewsync.experiments.comparison.held_out import hold_out, opened, pooled
@@ -49,7 +49,7 @@ class Spec(NamedTuple):
 
 
 @dataclass
-class InMemory(Contest):
+class InMemory(Experiment):
     model: Any
     clients: Any
     options: dict[str, Any]

@@ -31,7 +31,7 @@ _PROCESS_BYTES = 1 << 30
 
 
 class PlannedRun(NamedTuple):
-    contest: int
+    experiment: int
     spec: Any
     folder: Path
     rounds: int
@@ -56,7 +56,7 @@ def processes_for(threads: int, data_bytes: int) -> int:
 
 
 class _Queue:
-    """A contest's chains take turns, so that an early estimate of the time holds for them all."""
+    """An experiment's chains take turns, so that an early estimate of the time holds for all."""
 
     def __init__(self, chains: Sequence[Chain]) -> None:
         self._chains = chains
@@ -80,7 +80,7 @@ class _Queue:
         for run in next(filter(None, self._chains[chain]), []):
             self._turns[chain] += 1
             self._unfinished[chain] += 1
-            heapq.heappush(self._waiting, (run.contest, self._turns[chain], chain, run))
+            heapq.heappush(self._waiting, (run.experiment, self._turns[chain], chain, run))
 
 
 def run_all(chains: Sequence[Chain], train: Train, size: int, on_round: OnRound) -> None:

@@ -21,9 +21,8 @@ from fewsync.experiments.config import (
     validated,
 )
 from fewsync.experiments.importing import short_names
-from fewsync.experiments.name_clashes import check_names
 from fewsync.experiments.problem import OF_OWN_DATA
-from fewsync.experiments.user_code import find_algorithm
+from fewsync.experiments.user_code import check_name_clashes, find_algorithm
 
 _DEFAULT_ALGORITHMS = ("fedavg", "fedadam", "fedadamom")
 _MOST_METHODS = 100
@@ -149,7 +148,7 @@ def _algorithm(name: str, label: str, layers: Sequence[_Layer]) -> str:
 def _method(name: str, label: str, layers: Sequence[_Layer], claimed: Set[str]) -> PlannedMethod:
     tables = [layer.table_for(name, label) for layer in layers]
     algorithm = _algorithm(name, label, layers)
-    check_names(algorithm, _RESERVED, [*(layer.written for layer in layers), *tables])
+    check_name_clashes(algorithm, _RESERVED, [*(layer.written for layer in layers), *tables])
     its_own = claimed_by(algorithm)
     takes = _takes(algorithm) - claimed | its_own
     settings = {"algorithm": algorithm}

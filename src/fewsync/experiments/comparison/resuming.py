@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from fewsync.core.errors import InputError
 from fewsync.core.settings import check_same
-from fewsync.experiments.comparison.contest import Contest
+from fewsync.experiments.comparison.experiment import Experiment
 from fewsync.experiments.comparison.variation import Variation
 from fewsync.runs.comparison import ComparisonFolder, slug_of
 from fewsync.runs.history import count_rounds
@@ -22,22 +22,22 @@ class Terms(NamedTuple):
     """Whether the privacy noise was worked out from the rounds."""
 
 
-def record_plans(contests: Sequence[Contest], variation: Variation | None) -> None:
+def record_plans(experiments: Sequence[Experiment], variation: Variation | None) -> None:
     """If one is refused, none is written."""
     if variation is not None:
         variation.check_adds_to_stored()
-    found = [contest.fingerprints() for contest in contests]
-    for contest, fingerprints in zip(contests, found, strict=True):
-        folder = contest.folder
+    found = [experiment.fingerprints() for experiment in experiments]
+    for experiment, fingerprints in zip(experiments, found, strict=True):
+        folder = experiment.folder
         folder.check_no_other_work()
         if folder.has_runs():
-            contest.check_adds_to_stored()
+            experiment.check_adds_to_stored()
             saved = folder.read_fingerprints()
             check_same(saved, saved | fingerprints, folder.path)
     if variation is not None:
         variation.write()
-    for contest, fingerprints in zip(contests, found, strict=True):
-        contest.folder.write_plan(contest.to_toml(), fingerprints)
+    for experiment, fingerprints in zip(experiments, found, strict=True):
+        experiment.folder.write_plan(experiment.to_toml(), fingerprints)
 
 
 def check_adds_to(stored: Terms, now: Terms, folder: ComparisonFolder) -> None:

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any, cast
 
 from fewsync.core.errors import InputError
-from fewsync.experiments.comparison.contest import Contest
+from fewsync.experiments.comparison.experiment import Experiment
 from fewsync.experiments.comparison.plan import PlannedMethod
 from fewsync.experiments.comparison.search import Point, Span, edges, grid, random_points
 from fewsync.experiments.comparison.walk import Walk
@@ -20,30 +20,30 @@ _EVALUATIONS_AVERAGED = 3
 
 
 def tune(
-    contest: Contest, method: PlannedMethod
+    experiment: Experiment, method: PlannedMethod
 ) -> Generator[list[tuple[Any, Path]], None, Search]:
     """Yields the specs and folders of trials that may run together, and goes on once they have.
 
     If every trial diverged, the first stands, and its final runs record what becomes of it.
     """
-    folder, budget = contest.folder, contest.tuning.trials
+    folder, budget = experiment.folder, experiment.tuning.trials
     walk = None
     if method.is_open:
-        walk = Walk(cast(dict[str, Span], method.space), contest.algorithm(method))
+        walk = Walk(cast(dict[str, Span], method.space), experiment.algorithm(method))
     points: list[Point] = []
     scores: list[float | None] = []
     losses: list[float] = []
     # Trials that are on disk keep their settings, whatever the search would now make of them.
     wave = stored = folder.read_trials(method.slug) if walk else []
-    wave = wave or _opening(contest, method, walk)
+    wave = wave or _opening(experiment, method, walk)
     while wave := wave[: budget - len(points)]:
         places = [folder.trial(method.slug, len(points) + 1 + n) for n in range(len(wave))]
         points += wave
         if walk and len(points) > len(stored):
             folder.write_trials(method.slug, points)
-        yield [(contest.trial_spec(method, p), at) for p, at in zip(wave, places, strict=True)]
-        scores += [_score(contest, place) for place in places]
-        losses = [math.inf if s is None else -s if contest.maximises else s for s in scores]
+        yield [(experiment.trial_spec(method, p), at) for p, at in zip(wave, places, strict=True)]
+        scores += [_score(experiment, place) for place in places]
+        losses = [math.inf if s is None else -s if experiment.maximises else s for s in scores]
         wave = walk.next(points, losses) if walk else []
     winner = points[losses.index(min(losses))]
     return Search(
@@ -53,22 +53,22 @@ def tune(
     )
 
 
-def _opening(contest: Contest, method: PlannedMethod, walk: Walk | None) -> list[Point]:
-    trials, seed = contest.tuning.trials, contest.seeds[0]
-    if contest.tuning.search == "grid":
+def _opening(experiment: Experiment, method: PlannedMethod, walk: Walk | None) -> list[Point]:
+    trials, seed = experiment.tuning.trials, experiment.seeds[0]
+    if experiment.tuning.search == "grid":
         return walk.opening() if walk else grid(method.space, trials)
     if walk:
         return [walk.defaults, *random_points(method.space, trials // 2, seed)]
     return random_points(method.space, trials, seed)
 
 
-def _score(contest: Contest, trial: Path) -> float | None:
+def _score(experiment: Experiment, trial: Path) -> float | None:
     """None if the trial diverged."""
-    rounds, measure = contest.tuning.tuning_rounds, contest.measure
+    rounds, measure = experiment.tuning.tuning_rounds, experiment.measure
     outcome = finished_outcome(trial, rounds)
     if outcome is None or outcome.diverged:
         return None
-    if contest.scores_clients:
+    if experiment.scores_clients:
         measure = measure.replace("validation", "client")
     try:
         values = [record[measure] for record in read_history(trial, rounds) if measure in record]

@@ -13,17 +13,19 @@ from fewsync.core.state import State
 from fewsync.engines.batch import CPU
 from fewsync.engines.compiled import hooks as columns
 from fewsync.engines.compiled.code import NUMBERS, Code, Held
-from fewsync.engines.compiled.feed import Feed, Rows
+from fewsync.engines.compiled.feed import CallRows, Feed
 from fewsync.engines.compiled.hooks import Hooks, Sum
 from fewsync.engines.compiled.program import Machine
-from fewsync.engines.engine import Engine, Report, Run, Steps, Tally
-from fewsync.engines.order import Order, Task
+from fewsync.engines.engine import InThreads, Job, Task
+from fewsync.engines.order import Order
 from fewsync.engines.randomness import Randomness
+from fewsync.engines.tally import Receipt, Steps, Tally
 from fewsync.engines.threads import balanced
+from fewsync.engines.upload import finish_clients
 from fewsync.rounds.aggregate import check_same_shape
 
-Member: TypeAlias = tuple[Task, State]
-"""With what it remembers."""
+Entry: TypeAlias = tuple[Task, State]
+"""A client's task, and its memory."""
 
 _CALL_BYTES = 256 << 20
 """What the steps of one call may touch, so that Ctrl-C is soon heard."""
@@ -68,24 +70,24 @@ def stretches(costs: np.ndarray, first: np.ndarray, ends: Sequence[int]) -> list
     return plans
 
 
-class Roster:
+class Worklist:
     """For clients whose hooks are the same. As far as can be, the calling thread does all that
     needs Python, once for all: threads that took turns at it would each be slower."""
 
     def __init__(
         self,
-        engine: Engine,
+        job: Job,
         hooks: Hooks,
         code: Code,
         feed: Feed,
-        members: Sequence[Member],
+        entries: Sequence[Entry],
         threads: int,
     ) -> None:
-        self._engine, self._hooks, self._code, self._feed = engine, hooks, code, feed
+        self._job, self._hooks, self._code, self._feed = job, hooks, code, feed
         self._reports = bool(hooks.structure.end)
-        costs = [task.cost + _STEP_COST * task.steps + _CLIENT_COST for task, _ in members]
-        shares = balanced(costs, min(threads, len(members)))
-        tasks, self._memories = zip(*(members[n] for share in shares for n in share), strict=True)
+        costs = [task.cost + _STEP_COST * task.steps + _CLIENT_COST for task, _ in entries]
+        shares = balanced(costs, min(threads, len(entries)))
+        tasks, self._memories = zip(*(entries[n] for share in shares for n in share), strict=True)
         self._tasks, self._order = tasks, (order := Order(tasks))
         self._numbers = np.arange(len(order.owners)) - order.first[order.owners]
         ends = order.first[np.cumsum([len(share) for share in shares])].tolist()
@@ -101,7 +103,7 @@ class Roster:
         self._outcomes[:, columns.WEIGHT] = [task.weight for task in tasks]
         self._clients = self._addresses()
 
-        template, self._sources = engine.job.template, feed.sources(tasks)
+        template, self._sources = job.template, feed.sources(tasks)
         touched = template.activation_bytes * int(order.counts.max()) + 4096
         self._needs_python = self._sources is None or template.randomness is not Randomness.NONE
         reach = _CALL_BYTES // (touched + hooks.broadcast.x.nbytes)
@@ -121,8 +123,10 @@ class Roster:
         )
         return np.hstack([places, np.array([[*map(Tensor.data_ptr, each)] for each in tensors])])
 
-    def work(self, machines: Sequence[Machine], tallies: Sequence[Tally], run: Run) -> None:
-        cancelled, code = self._engine.job.cancelled, self._code
+    def work(
+        self, machines: Sequence[Machine], tallies: Sequence[Tally], in_threads: InThreads
+    ) -> None:
+        cancelled, code = self._job.cancelled, self._code
         handed_over = [threading.Event() for _ in machines]
 
         def blocks(thread: int, relay: int | None) -> dict[int, Tensor]:
@@ -149,7 +153,7 @@ class Roster:
             for thread, own in enumerate(self._stretches)
         ]
         shared = [self._bound(tally) for tally in tallies[: len(plans)]]
-        run(serve, plans, [1] * len(plans))
+        in_threads(serve, plans, [1] * len(plans))
         if self._reports:
             self._note(tallies[0])
 
@@ -162,17 +166,17 @@ class Roster:
         own = {Sum(name): sums[name] for name in hooks.sums}
         return dict([*own.items(), *hooks.constants.items(), (NUMBERS, hooks.numbers)])
 
-    def _calls(self, stretch: Stretch) -> Iterable[tuple[int, Rows]]:
+    def _calls(self, stretch: Stretch) -> Iterable[tuple[int, CallRows]]:
         """Each with the step that it stops before."""
         stops = {*range(stretch.begin, stretch.end, self._reach), stretch.end}
         if not self._reports:
             stops |= {n for n in self._order.first.tolist() if stretch.begin < n < stretch.end}
-        calls: Iterator[tuple[int, Rows]] = (
+        calls: Iterator[tuple[int, CallRows]] = (
             (end, self._rows(slice(begin, end))) for begin, end in pairwise(sorted(stops))
         )
         return calls if self._needs_python else list(calls)
 
-    def _rows(self, span: slice) -> Rows:
+    def _rows(self, span: slice) -> CallRows:
         """With one to start before each client's first step, and one to end after its last."""
         code, order, numbers = self._code, self._order, self._numbers[span]
         if self._sources is None:
@@ -191,20 +195,19 @@ class Roster:
         for table, chosen, side in ((code.start, firsts, -1), (code.end, lasts, 1)):
             rows[places[chosen] + side, 0] = table
             rows[places[chosen] + side, 1:width] = self._clients[owners[chosen]]
-        return Rows(rows, tensors)
+        return CallRows(rows, tensors)
 
     def _finish(self, owner: int, blocks: dict[int, Tensor], tally: Tally) -> None:
         own = slice(owner, owner + 1)
         steps = Steps(self._counts[own], CPU)
         steps.losses, steps.clipped = self._steps.losses[own], self._steps.clipped[own]
         steps.gradients = self._steps.gradients[own]
-        self._engine.finish(self._tasks[own], *self._hooks.client_in(blocks), steps, tally)
+        finish_clients(self._job, self._tasks[own], *self._hooks.client_in(blocks), steps, tally)
 
     def _note(self, tally: Tally) -> None:
-        weights, counts, distances = torch.from_numpy(self._outcomes).T
-        tally.note(
-            self._tasks, weights, self._steps, Report(counts, distances, self._hooks.nbytes, {})
-        )
+        weights, accepted, distances = torch.from_numpy(self._outcomes).T
+        receipt = Receipt(accepted, distances, self._hooks.nbytes, {})
+        tally.note([task.row for task in self._tasks], weights, self._steps, receipt)
         tally.total.weight += self._outcomes[:, columns.WEIGHT].sum()
         if self._hooks.kept:
             tally.kept |= {task.row: own for task, own in zip(self._tasks, self._kept, strict=True)}

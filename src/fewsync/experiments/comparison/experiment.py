@@ -11,7 +11,7 @@ from fewsync.runs.comparison import ComparisonFolder
 from fewsync.simulation.result import Callback
 
 
-class Contest(ABC):
+class Experiment(ABC):
     """Methods on one problem. It is pickled once for each process, and a run's `spec` each time."""
 
     folder: ComparisonFolder

@@ -1,0 +1,102 @@
+"""From a client that has taken its steps to the sum: compress, check, clip and add."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from fewsync.core.state import State, cloned, prefixed, size_in_bytes, under
+from fewsync.engines.batch import moved
+from fewsync.engines.engine import Job, Task
+from fewsync.engines.tally import Receipt, Steps, Tally
+from fewsync.rounds.aggregate import Total, Update, is_finite, without_buffers
+from fewsync.rounds.client import Client
+from fewsync.rounds.compress import Uplink
+from fewsync.rounds.server import CLIP
+
+
+def add_update(
+    job: Job,
+    client: Client,
+    buffers: Mapping[str, Tensor],
+    residuals: Sequence[State],
+    weight: Tensor,
+    is_sound: Tensor,
+    total: Total,
+    may_wait: bool,
+) -> Receipt:
+    """Finish a client, or a stack of them, and add its update to `total` if that is finite.
+
+    Unless it `may_wait` for a tensor's value, it never asks for one, so it can be traced.
+    """
+    worker, stacked = client.worker, weight.dim() == 1
+    travel = {"travel": worker.y - worker.x} if job.diagnostics else {}
+    distance = travel["travel"].square().sum(-1) if travel else None
+    update = client.finish(buffers)
+    own = {name: b for name, b in buffers.items() if name in job.personal_buffers}
+    nbytes = _transmit(job.uplink, update, residuals, stacked) * len(residuals)
+    nbytes = (nbytes + size_in_bytes(buffers) - size_in_bytes(own)) // len(residuals)
+    update |= travel
+    accepted = is_finite(update.values(), stacked) & is_sound
+    update = without_buffers(update, own)
+    kept = prefixed("memory", worker.memory) | prefixed("buffer", own)
+    if job.uplink.gathers:
+        kept |= {f"update/{n}": update.pop(n) for n in list(update) if n not in travel}
+    if not (may_wait and accepted.all()):
+        for name, value in update.items():
+            spread = accepted.view([*accepted.shape] + [1] * (value.dim() - accepted.dim()))
+            update[name] = value.where(spread, 0)
+    if CLIP in client.broadcast.received and not job.uplink.gathers:
+        unclipped = {name: update.pop(name) for name in travel}
+        total.add_clipped(update, client.broadcast.received[CLIP], weight * accepted)
+        update = unclipped
+    total.add(update, weight)
+    return Receipt(accepted, distance, nbytes, kept)
+
+
+def _transmit(uplink: Uplink, update: Update, residuals: Sequence[State], stacked: bool) -> int:
+    """Replace the upload by what would arrive, and return the bytes that each client sends."""
+    upload, nbytes = under("upload", update), 0
+    for name, values in list(upload.items()):
+        packing = uplink.packing(name)
+        if packing.always_fits if packing else uplink.codec is None:
+            one = values[0] if stacked else values
+            nbytes += packing.nbytes(one) if packing else one.nbytes
+            del upload[name]  # It would arrive as it is.
+    if not upload:
+        return nbytes
+    arrived = []
+    for row, own in enumerate(residuals):
+        sent = {name: value[row] for name, value in upload.items()} if stacked else upload
+        message = uplink.encode(sent, own)
+        arrived.append(uplink.decode(message, sent))
+    for name in upload:
+        rows = [each[name] for each in arrived]
+        update[f"upload/{name}"] = torch.stack(rows) if stacked else rows[0]
+    return nbytes + message.nbytes
+
+
+def finish_clients(
+    job: Job,
+    tasks: Sequence[Task],
+    client: Client,
+    buffers: Mapping[str, Tensor],
+    steps: Steps,
+    tally: Tally,
+) -> None:
+    """`add_update`, noted in `tally`. `tasks` are the rows of a stack, or there is one."""
+    device, stacked = client.worker.y.device, client.worker.y.dim() == 2
+    weights = torch.tensor([task.weight for task in tasks], dtype=torch.float64)
+    weights, is_sound = moved(weights, device), ~steps.losses.isinf().any(1)
+    residuals = [
+        {name: moved(value, device) for name, value in under("residual", task.kept).items()}
+        for task in tasks
+    ]
+    ours = (weights, is_sound) if stacked else (weights[0], is_sound[0])
+    receipt = add_update(job, client, buffers, residuals, *ours, tally.total, device.type == "cpu")
+    tally.note([task.row for task in tasks], weights, steps, receipt)
+    for row, task in enumerate(tasks):
+        own = {name: v[row] for name, v in receipt.kept.items()} if stacked else receipt.kept
+        own = {name: value.detach() for name, value in own.items()}
+        if kept := cloned(own) | prefixed("residual", residuals[row]):
+            tally.kept[task.row] = kept

@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 
-.PHONY: demo test lint benchmark gpu
+.PHONY: demo test lint docs benchmark gpu
 
 demo: .venv/.package
 	$(BIN)/fewsync compare demo
@@ -16,6 +16,10 @@ lint: .venv/.development
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.docs
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
+	@echo "Open build/site/index.html"
 
 benchmark: .venv/.development
 	$(BIN)/python -m benchmarks.speed $(ARGS)
@@ -35,4 +39,8 @@ $(BIN)/python:
 
 .venv/.development: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) ".[dev,datasets,flower,privacy,tensorboard,torchft,transformers]"
+	touch $@ .venv/.package
+
+.venv/.docs: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) ".[docs]"
 	touch $@ .venv/.package

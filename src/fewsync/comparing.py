@@ -22,15 +22,19 @@ _GOALS = {"validation_loss": "min", "validation_accuracy": "max"}
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Comparison:
-    table: "pd.DataFrame"
-    """A row for each method and setting: `method`, the keys of `vary`, and then the final scores.
+    """What `compare` returns. A notebook shows it as its table.
 
-    A score is the mean over the seeds, and its `_std` their deviation. It is NaN if one diverged.
+    Attributes:
+        table: A row for each method and setting: `method`, the keys of `vary`, and then the final
+            scores. A score is the mean over the seeds, and its `_std` their deviation. It is NaN
+            if one diverged.
+        report: The HTML page.
+        summary: The main results and the verdict, as plain text.
     """
+
+    table: "pd.DataFrame"
     report: Path
-    """The HTML page."""
     summary: str
-    """The main results and the verdict, as plain text."""
 
     def __repr__(self) -> str:
         return self.summary
@@ -60,30 +64,63 @@ def compare(
 ) -> Comparison:
     """Tune each method equally, run its winner on every seed, and write a report.
 
+    On one seed, every method gets the same clients, starting weights, cohorts and batches. Trials
+    run on the first seed, and are judged by the mean of their last three evaluations on validation
+    data. Models, clients and algorithms may be defined in a notebook.
+
     Args:
-        model: A module, or a function of no arguments that is called under each seed.
+        model: A module, which starts every seed alike, or a function of no arguments that is
+            called under each seed.
         clients: As for `simulate`, or a function of `seed` and of those keys of `vary` that are
             not options of `simulate`.
-        methods: Names and algorithms, or a dict of them by label. In place of one, a dict of its
-            "algorithm", of settings to fix, and of lists of values to search.
+        methods: Names and algorithms, or a dict of them by label. An algorithm's own values are its
+            first trial. In place of one, give a dict of its "algorithm", of settings to fix, and of
+            lists of values to search: ``{"algorithm": mine, "lr": [0.01, 0.1]}``. Beside its
+            hyperparameters, a method may set its rate's decay, its compression, batch size, local
+            work, aggregator, personal tensors, fine-tuning and privacy's clip. All else, ε and the
+            attack included, is the same for every method.
         rounds: Of each final run.
-        seeds: A count, or the seeds themselves.
-        trials: For each method. By default 15, or the size of your grid. 0 turns tuning off.
-        search: How ranges are searched.
-        tuning_rounds: Of each trial. By default 100, or `rounds` if fewer.
-        tuning_share: What each client holds out to judge the trials, if there is no `validation`.
+        seeds: A count, or the seeds themselves. At most 1,000.
+        trials: For each method, at most 10,000. By default 15, or the size of your grid. With 0,
+            nothing is tuned.
+        search: "grid" walks from the defaults in steps of √10: further out while the best trial is
+            at an edge, then to its neighbours, then in half steps. "random" first draws half of the
+            trials, or all of them within your own ranges, as a Latin hypercube.
+        tuning_rounds: Of each trial. By default 100, or `rounds` if fewer. Short trials favour
+            high rates.
+        tuning_share: What each client, or 100 lazy ones, holds out to judge the trials, if there is
+            no `validation`. Graphs, and clients of unlike shapes, need `validation`. The final runs
+            train on all the data.
         tuning_measure: Or "validation_accuracy", or "validation_" and a name from `metrics`.
         tuning_goal: Whether a metric of your own is to be low or high.
-        vary: For each option, its values, or a dict of them by name. Every combination is tuned
-            and run apart.
-        out: The folder. What has been done there is kept. By default, a new one under runs/.
-        jobs: Runs at once, each in a process. By default, as cores and memory allow.
+        vary: For each option, its values, or a dict of them by name. A value may be an object,
+            such as a `Privacy`. Every combination is tuned and run apart.
+        out: The folder, by default a new one under runs/. Give it again to carry on. A change in
+            your code, weights or data is then refused, so seed a module that you make yourself. Of
+            a `Dataset`, only the length and the first examples are checked, and of lazy clients,
+            only four.
+        jobs: Runs at once, each in a process. By default, as cores and memory allow, or one on a
+            GPU. What cannot be pickled needs 1.
         progress: Show it on standard error.
-        options: For `simulate`, such as `test` and `clients_per_round`.
+        **options: For `simulate`, such as `test` and `clients_per_round`. `metrics` reach the table
+            and the report. `callbacks` run in the final runs alone, and in their processes.
+
+    Returns:
+        The table of scores, and the report's path.
 
     Raises:
         InputError: Before any training, if the arguments do not fit together, or `out` holds a
             comparison that they would change.
+
+    Examples:
+        >>> import torch, fewsync
+        >>> clients = [(torch.randn(20, 4), torch.randint(3, (20,))) for _ in range(4)]
+        >>> comparison = fewsync.compare(
+        ...     lambda: torch.nn.Linear(4, 3), clients[1:], ["fedavg", fewsync.FedAdamom()],
+        ...     test=clients[0], rounds=3, seeds=2, trials=2, jobs=1, progress=False,
+        ... )
+        >>> len(comparison.table), comparison.report.is_file()
+        (2, True)
     """
     from fewsync.core.output import new_folder
     from fewsync.experiments.comparison import given

@@ -2,7 +2,7 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
@@ -47,7 +47,12 @@ def compare(
 
     Try `fewsync compare demo`. Use --set "lr=[0.01,0.1]" to search your own values, and
     --set fedadam.beta1=0.8 for one method. Repeat a command with the same --out to carry on.
+
+    A method in a file is labelled by the file's name, or by its path where two share a name. Each
+    imports the modules in its own folder. If its algorithm has a setting with the name of one of
+    the command's, such as seed, flags and files set the command's.
     """
+    arguments = dict(locals(), algorithms=",".join(algorithms or []) or None)
     from fewsync.experiments.comparison.configured import carry_out_plans, stored_settings
     from fewsync.experiments.comparison.reading import read_plans
     from fewsync.experiments.config import parse_assignments, read_file
@@ -55,13 +60,8 @@ def compare(
     from fewsync.experiments.runner import folder_for
     from fewsync.runs.comparison import ComparisonFolder
 
-    given: dict[str, Any] = {"model": model, "dataset": dataset, "data": data, "target": target}
-    given |= {"client_column": client_column, "device": device, "out": out, "rounds": rounds}
-    given |= {"task": task, "sheet": sheet, "encoding": encoding, "header": header}
-    given |= {"clients": clients, "clients_per_round": clients_per_round, "seeds": seeds}
-    given |= {"algorithms": ",".join(algorithms or []) or None, "trials": trials, "search": search}
     with errors_as_messages():
-        changes = flags.typed_settings(assignments, given)
+        changes = flags.typed_settings(arguments)
         for assignment in vary or ():
             key, _, values = assignment.partition("=")
             changes |= parse_assignments([f"vary.{key.strip()}=[{values.strip().strip('[]')}]"])

@@ -1,6 +1,6 @@
 """The flags that `run` and `compare` share, and the settings that they add up to."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -36,11 +36,15 @@ Assignments = Annotated[
 ]
 Resume = Annotated[Path | None, Option(metavar="DIR", help="Carry on. Add --rounds to extend.")]
 
+_NO_SETTINGS = ("source", "assignments", "resume", "jobs", "vary")
 
-def typed_settings(assignments: Sequence[str] | None, flags: Mapping[str, Any]) -> dict[str, Any]:
+
+def typed_settings(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings among a command's arguments. A flag wins over `--set`."""
     from fewsync.experiments.config import parse_assignments
 
-    given = {name: value for name, value in flags.items() if value is not None}
+    assignments = arguments["assignments"]
+    given = {n: v for n, v in arguments.items() if v is not None and n not in _NO_SETTINGS}
     values = parse_assignments(assignments or []) | given
     # Kept under their heading too, which says that they are meant for the algorithm.
     headed = parse_assignments(a for a in assignments or [] if a.startswith("hyperparameters."))

@@ -38,19 +38,19 @@ def run(
     """Train a model across simulated clients.
 
     With no arguments, FedAdamom trains on the built-in digits. `fewsync list` shows the names and
-    the settings that you can choose from.
+    the settings that you can choose from. A model's function is called with no arguments, or with
+    (input_shape, outputs) if it needs them.
+
+    The exit code is 2 for bad input, 1 for a failure and 130 when interrupted.
     """
+    arguments = dict(locals())
     from fewsync.experiments import runner
     from fewsync.experiments.dry_run import time_estimate
     from fewsync.experiments.problem import build_problem
     from fewsync.runs.descriptions import has_config
 
-    given: dict[str, Any] = {"algorithm": algorithm, "model": model, "dataset": dataset}
-    given |= {"target": target, "client_column": client_column, "device": device, "out": out}
-    given |= {"data": data, "task": task, "sheet": sheet, "encoding": encoding, "header": header}
-    counts = {"clients": clients, "clients_per_round": clients_per_round, "rounds": rounds}
     with errors_as_messages():
-        changes = flags.typed_settings(assignments, {**given, **counts, "seed": seed})
+        changes = flags.typed_settings(arguments)
         if resume is not None:
             flags.check_resumes_alone(source, out)
             config = runner.stored_config(resume, changes)

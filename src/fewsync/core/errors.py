@@ -7,11 +7,23 @@ _LISTED = 60
 
 
 class FewsyncError(Exception):
-    """Something that the user can put right, described in one message."""
+    """Something that the user can put right, described in one message.
+
+    It is the base of `InputError`, `DivergedError` and `SyncError`.
+    """
 
 
 class InputError(FewsyncError, ValueError):
-    """A setting, a model, a data set or a file cannot be used as given."""
+    """A setting, a model, a data set or a file cannot be used as given.
+
+    Examples:
+        >>> import fewsync
+        >>> try:
+        ...     fewsync.algorithm("fedavgg")
+        ... except fewsync.InputError as error:
+        ...     print(error)
+        Unknown algorithm 'fedavgg'. Did you mean 'fedavg'?
+    """
 
 
 def unknown_name(kind: str, name: str, valid: Iterable[str]) -> InputError:

@@ -95,30 +95,34 @@ def simulate(
 ) -> Result:
     """Train a copy of `model` across `clients`.
 
-    >>> import fewsync
-    >>> clients = [(torch.randn(20, 4), torch.randint(3, (20,))) for _ in range(10)]
-    >>> result = simulate(nn.Linear(4, 3), clients, fewsync.FedAdamom(), rounds=5)
-    >>> len(result.history)
-    5
+    In each round a cohort of clients starts from the server's weights x, and takes local steps on
+    its own data to reach yᵢ. The algorithm's server then steps along the mean change:
+
+        Δ = Σᵢ wᵢ (yᵢ − x) / Σᵢ wᵢ
 
     Args:
         model: Any module. It is never changed.
-        clients: Each an ``(inputs, targets)`` pair, a dict of columns, a map-style `Dataset` or a
-            `DataLoader`. Inputs may be a tensor, or a tuple or dict of them. A sequence other than
-            a list or a tuple is loaded lazily, as its clients are sampled.
+        clients: Each an ``(inputs, targets)`` pair, a dict of columns, a list or a map-style
+            `Dataset` of examples, or a `DataLoader`. They may differ in size and in shape, and may
+            be empty. A sequence other than a list or a tuple is lazy: a client is loaded each time
+            that it trains, and only the first four are checked beforehand.
         algorithm: Such as ``fewsync.FedAdamom(lr=0.1)``.
-        rounds: The round to stop at, counted from the start of the run.
+        rounds: The round to stop at, counted from the start of the run. At most 10⁹.
         clients_per_round: Sampled without replacement. By default, all.
         local_epochs: Passes over a client's data in each round. By default, 1.
-        local_steps: Steps in each round, in place of `local_epochs`.
+        local_steps: Steps in each round, in place of `local_epochs`. Either is at most 10⁶, and a
+            client may see 10⁸ examples in a round.
         batch_size: None takes a client's whole data. If not given, a `DataLoader` keeps its own.
-        drop_last: Leave out the short batch that ends a pass. The same holds of a `DataLoader`.
+        drop_last: Leave out the short batch that ends a pass, and so a client with less than one
+            batch. If not given, a `DataLoader` keeps its own. Evaluation drops nothing.
         collate_fn: Makes a batch of a list of examples, as for a `DataLoader`.
         loss: ``loss(output, target)``, the mean over a batch. For a penalty on the weights,
             ``loss(output, target, model)`` gets the model in training. Under the default, a model
-            that takes `labels` and returns a loss, as Hugging Face's do, uses its own.
-        weighting: Whether clients count by their number of examples, or equally.
-        lr_decay: The workers' rate in round t is ``lr * lr_decay ** (t - 1)``.
+            that takes `labels`, or whose dict batches have no targets, uses the loss that it
+            returns: alone, as the one scalar of a tuple, or under the name `loss`. A loss module's
+            parameters train only if it is a part of the model.
+        weighting: Whether a client's weight wᵢ is its number of examples, or 1.
+        lr_decay: The clients' rate in round t is ``lr * lr_decay ** (t - 1)``.
         lr_schedule: ``lr_schedule(round)`` is a further factor on that rate.
         sampler: ``sampler(round, numpy_generator)`` gives the cohort: client indices, or a dict
             from index to a factor on that client's weight.
@@ -140,30 +144,88 @@ def simulate(
         finetune_lr: Their rate. By default, the algorithm's `lr`.
         eval_every: Rounds between evaluations. The last round is always evaluated.
         metrics: Named functions ``metric(outputs, targets)`` of a whole evaluation set. Each
-            returns a number, or a list of them.
+            returns a number, or a list of them. Sequences are padded to one length, the targets
+            with −100.
         patience: Stop after this many evaluations without a lower validation loss, and return
             the model that had the lowest.
         callbacks: Each is called as ``callback(record, model)`` after every round, with the
-            model in eval mode, and may add to the record. Returning True stops the run.
-        diagnostics: Add the cohort, the workers' drift, the share of coordinates clipped and the
+            model in eval mode, and may add to the record. Returning True stops the run. A Python
+            value that it changes, such as a temperature, acts from the next round. A change to
+            the weights does not.
+        diagnostics: Add the cohort, the clients' drift, the share of coordinates clipped and the
             server rule's own figures to the history.
         progress: Show progress on standard error.
         checkpoint: A folder for the history, the checkpoint and the model.
         checkpoint_every: Rounds between checkpoints. By default there is one every 30 seconds.
-        resume: Carry on from `checkpoint`, if it holds a run. Without this, that is an error.
-        seed: Decides cohorts, batches, augmentation and dropout.
-        engine: "loop" is the plain one. "compiled", "batched" and "tuned" are faster, and "auto"
-            chooses.
+        resume: Carry on from `checkpoint`, if it holds a run. Without this, that is an error. A
+            changed setting, model structure or data set is refused. Three things cannot be
+            compared, and are yours to keep the same: the code of functions such as `loss`, the
+            contents of a `Dataset`, and lazy clients past the first four.
+        seed: With the round and the client, it decides cohorts, batches, augmentation and dropout.
+            They depend on nothing else, and the global generators are left as they were.
+        engine: "loop" is the plain one. "compiled", "batched" and "tuned" are faster, and differ
+            from it in rounding. "auto" chooses by the job's size, `rounds` included, so name an
+            engine if runs of different lengths must agree bit for bit.
         workers: The cores or GPUs of this machine that share a cohort. "auto" is
-            `torch.get_num_threads()` cores, or one GPU.
+            `torch.get_num_threads()` cores, or one GPU. Outside "compiled", it is one core for a
+            model so small that threads would queue for Python's lock, or that makes random draws
+            other than plain dropout.
         memory_budget: Bytes for the clients that train at once. At least one always does.
         device: "cpu" or "cuda". By default, the model's.
         autocast: Compute in bfloat16 where `torch.autocast` does.
         distributed: Under `torchrun`, share each cohort among the ranks.
 
+    Returns:
+        The trained model and the history.
+
     Raises:
         InputError: Before any training, if the arguments do not fit together.
-        DivergedError: If training stops giving finite numbers. It holds the last finite model.
+        DivergedError: After five rounds in a row without a finite update. Before that, a client
+            whose update or loss is not finite is left out of its round, and keeps its old state.
+
+    Examples:
+        >>> import torch, fewsync
+        >>> clients = [(torch.randn(20, 4), torch.randint(3, (20,))) for _ in range(10)]
+        >>> model, algorithm = torch.nn.Linear(4, 3), fewsync.FedAdamom(lr=0.1)
+        >>> result = fewsync.simulate(model, clients, algorithm, rounds=5, clients_per_round=4)
+        >>> result.round, result.history[-1]["participants"]
+        (5, 4)
+
+    Batches:
+        Inputs that are a tuple or a dict are passed as ``model(*inputs)`` or ``model(**inputs)``
+        if `forward` takes them so, and otherwise whole. A dict's targets are under "labels",
+        "label", "targets", "target" or "y", or else the key that `forward` does not ask for.
+
+        A `DataLoader` is read for its data, `batch_size`, `shuffle`, `drop_last` and `collate_fn`.
+        It is not iterated, so its workers do not start. A sampler that only picks rows is
+        followed. Any other, such as a weighted one, is refused, and so is an `IterableDataset`.
+
+    Models:
+        Hooks, parametrisations, pruning, TorchScript, tied weights and a `forward` that assigns
+        its weights all act as in a plain loop.
+
+        - Buffers take the weighted mean, and never see a server rule. Integers are rounded, and
+          booleans follow the majority. `forward` may make or resize them. One that is sparse or
+          not persistent is neither sent nor saved: each client starts from its first value.
+        - A frozen parameter is not sent, unless `forward` writes to it. It is then a buffer.
+        - A missing gradient counts as zero, so weight decay and momentum still act.
+        - Half-precision weights train as float32, and come back in their own dtype. Complex ones,
+          and a mix of float32 and float64, are refused.
+        - A layer in eval mode stays so, unless the whole model is in eval mode.
+        - A Python value that `forward` changes, such as a counter, lasts for one client's round.
+        - A hook that reaches your model through a global acts on the copy in training, but not
+          in `Result.model`. Load the result's weights into your own model.
+
+    Scores:
+        Loss and accuracy are the whole set's, whatever the batching, the class weights, the mask
+        or the ignored labels. The exception is a loss that does not end in a mean or a sum, such
+        as a root of one, on sequences of unequal length, or on over 32,768 examples or 256 MiB of
+        outputs. That is averaged over batches, so make it a metric.
+
+    The process:
+        torch's thread count changes during the run, and is restored. Worker threads treat float32
+        values under 1e-38 as zero. For a large or recurrent model that is not compiled, glibc is
+        told to keep freed memory, and is given its usual thresholds afterwards.
     """
     arguments = dict(locals())
     if not isinstance(model, nn.Module):

@@ -11,9 +11,20 @@ from fewsync.runs.folder import Record
 
 
 class TensorBoard:
-    """A callback for `simulate` that writes each round's numbers into `folder`.
+    """A callback for `simulate` that writes each round's numbers for TensorBoard.
 
-    Use it in a ``with`` block, which closes the file.
+    It needs the `tensorboard` extra. Use it in a ``with`` block, which closes the file. The command
+    does the same under ``--set tensorboard=true``, in the run's own folder.
+
+    Args:
+        folder: For the event files.
+
+    Examples:
+        >>> import torch, fewsync
+        >>> clients = [(torch.randn(20, 4), torch.randint(3, (20,)))]
+        >>> model, algorithm = torch.nn.Linear(4, 3), fewsync.FedAvg()
+        >>> with fewsync.TensorBoard("runs/board") as board:
+        ...     result = fewsync.simulate(model, clients, algorithm, rounds=2, callbacks=[board])
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:

@@ -26,8 +26,9 @@ class Comparison:
 
     Attributes:
         table: A row for each method and setting: `method`, the keys of `vary`, and then the final
-            scores. A score is the mean over the seeds, and its `_std` their deviation. It is NaN
-            if one diverged.
+            scores. A score is the mean over the seeds, and its `_std` their deviation, which for
+            `client_accuracy` is not the history's deviation over clients. It is NaN if a seed
+            diverged.
         report: The HTML page.
         summary: The main results and the verdict, as plain text.
     """

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fewsync.engines.graphs import Graph
-from fewsync.engines.trace import NoShortcut, Number, Value, aten, first_line
+from fewsync.engines.trace import NoShortcut, NumberSlot, Value, aten, first_line
 
 
 def _embedding(weight: Tensor, indices: Tensor, *_: Any) -> Tensor:
@@ -27,7 +27,7 @@ def _decoded(tensors: dict[Value, Tensor], numbers: list[float], item: Any) -> A
         return tensors[item]
     if type(item) is tuple:
         return [_decoded(tensors, numbers, each) for each in item]
-    return numbers[item.index] if type(item) is Number else item
+    return numbers[item.index] if type(item) is NumberSlot else item
 
 
 class Replay:

@@ -46,8 +46,8 @@ class Value(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Number:
-    """A float, by its place in `Trace.numbers`."""
+class NumberSlot:
+    """A Python float, by its place in `Trace.numbers`."""
 
     index: int
 
@@ -258,7 +258,7 @@ class Recorder(OperationMode):
             return tuple(self._encode(each, is_literal) for each in item)
         if isinstance(item, float) and not is_literal:
             self.trace.numbers.append(item)
-            return Number(len(self.trace.numbers) - 1)
+            return NumberSlot(len(self.trace.numbers) - 1)
         return item
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

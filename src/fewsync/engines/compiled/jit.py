@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from fewsync.core.files import cache_folder
-from fewsync.engines.compiled.kernels.function import NAME, target
+from fewsync.engines.compiled.kernels.function import NAME, processor
 from fewsync.engines.compiled.statements import Kernel
 from fewsync.engines.trace import NoShortcut
 
@@ -47,7 +47,7 @@ def _compiler() -> tuple[Any, Any, Any]:
     binding.check_jit_execution()
 
     def machine() -> Any:
-        options = {"cpu": target().cpu, "features": target().features, "opt": 2, "jit": True}
+        options = {"cpu": processor().cpu, "features": processor().features, "opt": 2, "jit": True}
         return binding.Target.from_default_triple().create_target_machine(**options)
 
     return binding, machine(), binding.create_mcjit_compiler(binding.parse_assembly(""), machine())
@@ -55,7 +55,7 @@ def _compiler() -> tuple[Any, Any, Any]:
 
 def _load(code: str) -> int:
     binding, machine, loader = _compiler()
-    identity = code, target(), machine.triple, binding.llvm_version_info
+    identity = code, processor(), machine.triple, binding.llvm_version_info
     name = "k" + hashlib.sha256(repr(identity).encode()).hexdigest()[:40]
     if name not in _LOADED:
         if (contents := _read(name)) is None:

@@ -23,7 +23,7 @@ TYPES = {
 _SUFFIXES = {"float": "f32", "double": "f64"}
 
 
-class Target(NamedTuple):
+class Processor(NamedTuple):
     cpu: str
     features: str
     vector_bytes: int
@@ -34,19 +34,19 @@ class Target(NamedTuple):
 
 
 @cache
-def target() -> Target:
+def processor() -> Processor:
     """This CPU, or less of it if torch's own ATEN_CPU_CAPABILITY says so."""
     from llvmlite import binding
 
     features = binding.get_host_cpu_features()
     cpu, listed = binding.get_host_cpu_name(), features.flatten()
     if platform.machine().lower() not in ("x86_64", "amd64"):
-        return Target(cpu, listed, 16, 32)
+        return Processor(cpu, listed, 16, 32)
     if features.get("avx2") and os.environ.get("ATEN_CPU_CAPABILITY") == "avx2":
-        return Target("x86-64-v3", "", 32, 16)
+        return Processor("x86-64-v3", "", 32, 16)
     if features.get("avx512vl"):
-        return Target(cpu, listed, 64, 32)
-    return Target(cpu, listed, 32 if features.get("avx") else 16, 16)
+        return Processor(cpu, listed, 64, 32)
+    return Processor(cpu, listed, 32 if features.get("avx") else 16, 16)
 
 
 class Register(NamedTuple):

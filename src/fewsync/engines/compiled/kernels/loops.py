@@ -9,7 +9,7 @@ import torch
 
 from fewsync.engines.compiled.expressions import Apply, Constant, Expression, View
 from fewsync.engines.compiled.kernels.arithmetic import compute
-from fewsync.engines.compiled.kernels.function import TYPES, Function, Register, target
+from fewsync.engines.compiled.kernels.function import TYPES, Function, Register, processor
 from fewsync.engines.compiled.passes import collapsed, is_vector
 from fewsync.engines.compiled.statements import Call, Loop
 
@@ -39,7 +39,7 @@ class _Assignment(NamedTuple):
 
 def loop_call(loop: Loop) -> Call:
     loop = collapsed(loop)
-    lanes = target().lanes(torch.float32) if is_vector(loop) else 0
+    lanes = processor().lanes(torch.float32) if is_vector(loop) else 0
     if not loop.shape:
         loop = loop.map((1,), lambda view: view.expand((1,)))
     elif not lanes and loop.shape[-1] < 8:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fewsync.engines.compiled.expressions import View, offsets
-from fewsync.engines.compiled.kernels.function import TYPES, Function, Register, target
+from fewsync.engines.compiled.kernels.function import TYPES, Function, Register, processor
 from fewsync.engines.compiled.kernels.sparse import skips_zeros, sparse_calls
 from fewsync.engines.compiled.statements import Call, Product
 
@@ -20,7 +20,7 @@ _BLOCK_BYTES = 32 << 10
 
 
 def product_calls(product: Product) -> Iterator[Call]:
-    b, machine = product.b, target()
+    b, machine = product.b, processor()
     lanes, columns = machine.lanes(b.dtype), b.shape[2]
     if b.strides[2] != 1:
         yield _call(product, 0, columns, 6 if machine.registers == 32 else 3, 0)
@@ -41,7 +41,7 @@ def product_calls(product: Product) -> Iterator[Call]:
 
 def _call(product: Product, start: int, columns: int, most_rows: int, vectors: int) -> Call:
     a, b, out = product.a, product.b.narrow(2, start, columns), product.out
-    split, lanes = len(out.shape) - 1, target().lanes(b.dtype)
+    split, lanes = len(out.shape) - 1, processor().lanes(b.dtype)
     count = math.prod(out.shape[1:-1])
     # Each tile costs about a further half of a row.
     rows = min(range(1, most_rows + 1), key=lambda n: -(-count // n) * (n + 0.5 + 4 * (n < 4)))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from fewsync.engines.compiled.expressions import View, offsets
-from fewsync.engines.compiled.kernels.function import TYPES, Function, Register, target
+from fewsync.engines.compiled.kernels.function import TYPES, Function, Register, processor
 from fewsync.engines.compiled.statements import Builder, Call, Product
 
 _CACHED_BYTES = 32 << 10
@@ -35,12 +35,12 @@ def empty_lists(count: int, room: int, dtype: torch.dtype) -> Lists:
 
 def sweep_vectors(sources: int) -> int:
     """How many vectors of a row to take at a time, if its list may point to so many rows."""
-    machine = target()
+    machine = processor()
     return max(8, min(machine.registers - 4, _CACHED_BYTES // (sources * machine.vector_bytes)))
 
 
 def skips_zeros(product: Product) -> bool:
-    b, vector_bytes = product.b, target().vector_bytes
+    b, vector_bytes = product.b, processor().vector_bytes
     is_plain = len(product.a.shape) == 3 and b.shape[0] == 1 and product.keep is None
     return (
         product.is_sparse
@@ -55,7 +55,7 @@ def skips_zeros(product: Product) -> bool:
 def sparse_calls(product: Product, vectors: int) -> Iterator[Call]:
     """For the first `vectors` of each row."""
     out, a, b = product.out, product.a, product.b
-    (_, rows, depth), element, lanes = a.shape, TYPES[a.dtype], target().lanes(a.dtype)
+    (_, rows, depth), element, lanes = a.shape, TYPES[a.dtype], processor().lanes(a.dtype)
     lists, scale = empty_lists(rows, depth, a.dtype), [product.scale] if product.scale else []
     sizes = rows, depth, *a.strides[1:], b.strides[1]
     yield Call(_RowListKernel(element, bool(scale)), (a, *lists, *scale), sizes)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fewsync.engines.compiled.expressions import Temporary, View, offsets
-from fewsync.engines.compiled.kernels.function import TYPES, target
+from fewsync.engines.compiled.kernels.function import TYPES, processor
 from fewsync.engines.compiled.kernels.sparse import (
     PoolListKernel,
     SparseKernel,
@@ -208,7 +208,7 @@ class _Sparse:
         lowering, self.c, self._pool = c.lowering, c, unpooled.maxima.window
         self.gradient = lowering.contiguous(unpooled.gradient)
         self._winners = lowering.contiguous(unpooled.maxima.winners)
-        self._lanes, self._channels = target().lanes(c.dtype), c.filters.shape[0]
+        self._lanes, self._channels = processor().lanes(c.dtype), c.filters.shape[0]
         self._windows = self._pool.places[0] * self._pool.places[1]
         self._run = c.filters.shape[2] * c.filters.shape[3]
         self._width = -(-self._run // self._lanes) * self._lanes

@@ -23,7 +23,7 @@ from fewsync.engines.compiled.expressions import (
     checked,
 )
 from fewsync.engines.compiled.statements import Builder
-from fewsync.engines.trace import NoShortcut, Number, Operation, Value, aten
+from fewsync.engines.trace import NoShortcut, NumberSlot, Operation, Value, aten
 
 Rule = TypeVar("Rule", bound=Callable[..., object])
 Fact = TypeVar("Fact")
@@ -106,7 +106,7 @@ class Lowering(Builder):
     def decoded(self, item: Any) -> Any:
         if type(item) is Value:
             return self.view(item)
-        if type(item) is Number:
+        if type(item) is NumberSlot:
             return self._numbers[item.index]
         return tuple(map(self.decoded, item)) if type(item) is tuple else item
 

@@ -109,7 +109,7 @@ def flower(job, request, stock=False):
 
 
 def study(job, request):
-    from fewsync.studies.driver import Ensemble
+    from fewsync.studies.ensemble import Ensemble
 
     model = job.make_model()
 

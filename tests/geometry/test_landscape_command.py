@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 
 from fewsync import DivergedError, data, models
 from fewsync.cli import app
+from fewsync.core.figures import save_pdf
 from fewsync.experiments.config import resolve
 from fewsync.experiments.problem import build_problem
 from fewsync.experiments.runner import run_problem
@@ -42,6 +43,12 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def blank_landscape_pdfs(monkeypatch):
+    """They are slow to draw. One test undoes this."""
+    monkeypatch.setattr("fewsync.geometry.output.save_pdf", lambda figure, target: None)
+
+
 @pytest.fixture(scope="module")
 def comparison(tmp_path_factory):
     folder = tmp_path_factory.mktemp("comparison")
@@ -58,7 +65,8 @@ def run(comparison):
     return Path(shutil.copytree(comparison / "runs/a/seed-2", "run"))
 
 
-def test_a_comparison_is_measured_by_method(comparison):
+def test_a_comparison_is_measured_by_method(comparison, monkeypatch):
+    monkeypatch.setattr("fewsync.geometry.output.save_pdf", save_pdf)
     output = landscape(comparison, "--examples", 2000)
     runs = pd.read_csv("landscape/sharpness.csv")
     assert runs["method"].tolist() == ["fedadamom"] * 2 + [f"'{FORMULA}"] * 2
@@ -84,6 +92,7 @@ def test_a_comparison_is_measured_by_method(comparison):
     for view in ("3d", "contours", "slice"):
         with Image.open(f"landscape/landscape-{view}.png") as image:
             assert image.width > 600
+        assert Path(f"landscape/landscape-{view}.pdf").read_bytes().startswith(b"%PDF")
 
 
 def test_only_its_own_files_are_replaced(run):

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import fewsync
-from fewsync.studies.driver import Ensemble
+from fewsync.studies.ensemble import Ensemble
 from tests.support import flat
 
 RUNS, WORKERS, STEPS, ROUNDS = 3, 2, 3, 4

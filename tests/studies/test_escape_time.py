@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from fewsync import studies
-from fewsync.studies.escape_time.estimates import escape_rate, fit
-from fewsync.studies.escape_time.walks import METHODS, NoisyWells
+from fewsync.studies.escape_time import CONTENDERS, NoisyWells, escape_rate, fit
 
 
 def rng(seed=0):
@@ -32,9 +31,9 @@ def test_the_gradient_is_that_of_the_batch_loss(wells):
     torch.testing.assert_close(found, x.grad, rtol=1e-4, atol=1e-3)
 
 
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", CONTENDERS)
 def test_sharpness_only_rescales_the_rate(wells, name):
-    method = METHODS[name]
+    method = CONTENDERS[name]
     rate, factor = {"FedAdam": (2**-5, 2), "FedAvgM": (2**-13, 4)}.get(name, (2**-10, 4))
     sharp = wells.escape_times(method.at_rate(rate), np.full(20, 4.0), 300, rng())
     fast = wells.escape_times(method.at_rate(rate * factor), np.ones(20), 300, rng())
@@ -80,7 +79,7 @@ def test_a_fit_leaves_out_what_has_no_estimate():
 
 
 def test_the_pilot_finds_a_rate_at_which_other_runs_escape_on_time(wells):
-    method = METHODS["FedAdam"]
+    method = CONTENDERS["FedAdam"]
     rate = wells.rate_for(method, 3, 50, rng(1))
     times = wells.escape_times(method.at_rate(rate), np.full(100, 3.0), 200, rng(2))
     assert 35 < np.median(times) < 70

@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from fewsync import studies
-from fewsync.studies.tails.failures import LastKick, StudentT, Trial, count_failures
+from fewsync.studies.tails import Descent, LastKick, StudentT, count_failures
 
 RUNS = 20_000
 
@@ -25,14 +25,14 @@ def test_theorem_e1s_probability_is_exact():
 
 
 def test_clipping_defeats_the_kick():
-    trial = Trial(steps=40, lr=0.1, target=0.25)  # A kick of 10, where 3 moves x by only 0.3.
+    trial = Descent(steps=40, lr=0.1, target=0.25)  # A kick of 10, where 3 moves x by only 0.3.
     counts = count_failures(LastKick(2.5), [trial], RUNS, np.random.default_rng(0))
     assert is_plausible(counts["none", trial], 10**-2.5)
     assert counts["coordinate-wise", trial] == counts["global", trial] == 0
 
 
 def test_student_t_failures_are_those_of_a_plain_loop():
-    trials = [Trial(3, 0.5, 0.4), Trial(6, 0.3, 0.4)]
+    trials = [Descent(3, 0.5, 0.4), Descent(6, 0.3, 0.4)]
     counts = count_failures(StudentT(3), trials, 2000, np.random.default_rng(0))
     noise = np.random.default_rng(0).standard_t(3, (6, 2000, 4)) / stats.t(3).std()
     clippings = {

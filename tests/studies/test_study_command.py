@@ -42,6 +42,7 @@ def test_a_study_writes_what_it_names_and_leaves_the_process_as_it_was(name, tmp
     assert all(path.name in result.stdout for path in folder.glob("[!.]*"))
     with Image.open(folder / f"{name}.png") as image:
         assert image.width > 900
+    assert (folder / f"{name}.pdf").read_bytes().startswith(b"%PDF")
 
     # The record repeats the study, and another seed does not.
     function = getattr(studies, name.replace("-", "_"))
@@ -95,7 +96,7 @@ def test_an_endless_list_is_refused():
         studies.heavy_tails(steps=range(1, 10**18))
 
 
-@pytest.mark.parametrize("name", ["saddle.csv", "saddle.png", "saddle.json"])
+@pytest.mark.parametrize("name", ["saddle.csv", "saddle.png", "saddle.pdf", "saddle.json"])
 def test_a_file_in_the_way_is_kept_and_found_before_the_work(name, tmp_path):
     (tmp_path / name).write_text("[1]")
     result = study("saddle", "", "--out", tmp_path)

@@ -132,7 +132,7 @@ def _run(name: str, flags: Mapping[str, Any]) -> None:
     out = settings.pop("out")
     with errors_as_messages():
         if out is not None:  # Before the work, and not after it.
-            folder_of(name, out).claim([f"{name}.{kind}" for kind in ("csv", "png", "json")])
+            folder_of(name, out).claim([f"{name}.{kind}" for kind in ("csv", "png", "pdf", "json")])
         study = getattr(studies, name.replace("-", "_"))(**settings, progress=True)
         say(study.summary)
         paths = study.save(out or new_folder(name))

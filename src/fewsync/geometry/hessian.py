@@ -20,8 +20,7 @@ from fewsync.core.seeding import generator
 from fewsync.core.settings import Range, checked
 from fewsync.engines.objective import Loss
 from fewsync.geometry.filters import filter_sizes
-from fewsync.geometry.objective import BATCH_SIZE, DataLoss, Part, objective_of
-from fewsync.geometry.streams import Stream
+from fewsync.geometry.objective import BATCH_SIZE, DataLoss, Part, Stream, objective_of
 
 Probes = Annotated[int, Range(2, 100_000, "[]")]
 
@@ -35,19 +34,24 @@ _TRACE_SHARE = 2 / 3
 
 @dataclass(frozen=True)
 class Sharpness:
-    """The curvature of the loss at a model's weights. Smaller is flatter."""
+    """The curvature of the loss at a model's weights. Smaller is flatter.
+
+    Attributes:
+        loss: The mean loss on the data.
+        top_eigenvalue: The Hessian's largest, by value and not by magnitude.
+        trace: The sum of the Hessian's eigenvalues.
+        trace_error: The trace's standard error, which comes of using random probes.
+        normalised_trace: The mean second derivative along filter-normalised directions, such as
+            those of `landscape`. Scaling one ReLU layer up and the next down changes the eigenvalue
+            and the trace, but neither this nor the predictions.
+        normalised_trace_error: Its standard error.
+    """
 
     loss: float
     top_eigenvalue: float
-    """The Hessian's largest, by value and not by magnitude."""
     trace: float
     trace_error: float
-    """The standard error that comes of using random probes."""
     normalised_trace: float
-    """The mean second derivative along filter-normalised directions, such as `landscape`'s.
-
-    Scaling one ReLU layer up and the next down changes the two measures above, but not this one.
-    """
     normalised_trace_error: float
 
 
@@ -61,21 +65,39 @@ def sharpness(
     seed: int = 0,
     progress: bool = False,
 ) -> Sharpness:
-    """Measure the Hessian of the mean loss on `data`, with respect to the trainable weights.
+    """Measure the Hessian of a model's mean loss, with respect to its trainable weights.
 
-    >>> inputs = torch.tensor([[2.0, 0.0], [0.0, 1.0]])
-    >>> found = sharpness(nn.Linear(2, 1, bias=False), (inputs, torch.ones(2, 1)), loss=F.mse_loss)
-    >>> round(found.top_eigenvalue, 3), round(found.trace, 3)
-    (4.0, 5.0)
+    The Hessian H is never formed. Its top eigenvalue comes from Lanczos iteration on Hessian-vector
+    products, and the traces are Hutchinson's estimates. With s random signs, drawn anew for each
+    batch, and r the root mean square of each weight's filter:
+
+        trace = mean of sᵀ·H·s
+        normalised trace = mean of (r·s)ᵀ·H·(r·s)
+
+    The loss has no weight decay. The model and the global generators are left as they were.
 
     Args:
-        model: Any module. It is measured in eval mode, on its own device, and is never changed.
+        model: Any module. It is measured in eval mode, on its own device.
         data: One data set, in any form that `fewsync.simulate` takes for a client.
-        loss: ``loss(output, target)``, the batch's mean.
+        loss: `loss(output, target)`, the batch's mean.
         probes: Random vectors for the traces. Four times as many halve the standard errors.
         batch_size: Examples at a time, which bounds the memory used.
         seed: Decides every random draw.
-        progress: Show a progress bar.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        The loss, the top eigenvalue, and the two traces with their standard errors.
+
+    Raises:
+        InputError: If the loss is not finite, or torch has no second derivative for a layer.
+
+    Examples:
+        >>> import torch
+        >>> from fewsync.geometry import sharpness
+        >>> data = torch.tensor([[2.0, 0.0], [0.0, 1.0]]), torch.ones(2, 1)
+        >>> found = sharpness(torch.nn.Linear(2, 1, bias=False), data, loss=torch.nn.MSELoss())
+        >>> round(found.top_eigenvalue, 3), round(found.trace, 3)
+        (4.0, 5.0)
     """
     probes = checked("probes", probes, Probes)
     with (

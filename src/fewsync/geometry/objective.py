@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import torch
@@ -18,9 +19,18 @@ from fewsync.engines.copying import copy_model
 from fewsync.engines.examples import Examples, Reader
 from fewsync.engines.objective import Loss, Objective
 from fewsync.engines.replica import Replica, Template
-from fewsync.geometry.streams import Stream
 
 BATCH_SIZE = 256
+
+
+class Stream(IntEnum):
+    """Independent random streams of one seed, numbered apart from those of training."""
+
+    SAMPLE = 101
+    BATCH = 102
+    DIRECTIONS = 103
+    LANCZOS = 104
+    PROBES = 105
 
 
 class Part(NamedTuple):

@@ -5,25 +5,27 @@ import io
 import numpy as np
 import pandas as pd
 
-from fewsync.core.figures import save_png
+from fewsync.core.figures import save_pdf, save_png
 from fewsync.geometry.findings import summary
 from fewsync.geometry.surfaces import Landscape
 
 _FIGURES = {
-    "landscape-3d.png": Landscape.plot_3d,
-    "landscape-contours.png": Landscape.plot_contours,
-    "landscape-slice.png": Landscape.plot_slice,
+    "landscape-3d": Landscape.plot_3d,
+    "landscape-contours": Landscape.plot_contours,
+    "landscape-slice": Landscape.plot_slice,
 }
 _TABLES = ("landscape.csv", "sharpness.csv", "sharpness-by-method.csv")
-FILES = (*_FIGURES, *_TABLES)
+FILES = (*(f"{name}.{kind}" for name in _FIGURES for kind in ("png", "pdf")), *_TABLES)
 
 
 def files(runs: pd.DataFrame, landscape: Landscape) -> dict[str, bytes]:
     tables = _grid(landscape), runs, summary(runs)
     contents = dict(zip(_TABLES, map(_csv, tables), strict=True))
     for name, plot in _FIGURES.items():
-        save_png(plot(landscape), image := io.BytesIO())
-        contents[name] = image.getvalue()
+        figure = plot(landscape)
+        for kind, save in (("png", save_png), ("pdf", save_pdf)):
+            save(figure, image := io.BytesIO())
+            contents[f"{name}.{kind}"] = image.getvalue()
     return contents
 
 

@@ -19,7 +19,7 @@ _BANDS = 14
 _HEADROOM = 30
 
 
-class _Scale:
+class _LossRange:
     """The losses that a figure shows. Higher ones, and those not finite, are drawn at its top."""
 
     def __init__(self, surfaces: Mapping[str, Array]) -> None:
@@ -72,7 +72,7 @@ def _shown(name: str) -> str:
 
 
 def in_3d(axis: Array, surfaces: Mapping[str, Array]) -> Figure:
-    scale = _Scale(surfaces)
+    scale = _LossRange(surfaces)
     figure, panels = _panels(surfaces, subplot_kw={"projection": "3d"})
     for axes, surface in zip(panels, surfaces.values(), strict=True):
         drawn = axes.plot_surface(
@@ -97,7 +97,7 @@ def in_3d(axis: Array, surfaces: Mapping[str, Array]) -> Figure:
 
 
 def contours(axis: Array, surfaces: Mapping[str, Array]) -> Figure:
-    scale = _Scale(surfaces)
+    scale = _LossRange(surfaces)
     figure, panels = _panels(surfaces)
     for axes, surface in zip(panels, surfaces.values(), strict=True):
         grid = axis, axis, scale.clipped(surface)
@@ -115,7 +115,7 @@ def contours(axis: Array, surfaces: Mapping[str, Array]) -> Figure:
 
 def slices(axis: Array, surfaces: Mapping[str, Array]) -> Figure:
     lines = {name: surface[len(axis) // 2] for name, surface in surfaces.items()}
-    scale = _Scale(surfaces)
+    scale = _LossRange(surfaces)
     figure, (axes,) = new_figure(size=(6.4, max(3.6, 0.25 * len(lines))))
     for index, (name, line) in enumerate(lines.items()):
         axes.plot(axis, scale.clipped(line), label=_shown(name), **line_style(index))

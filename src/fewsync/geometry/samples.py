@@ -15,7 +15,7 @@ from fewsync.experiments.problem import (
     load_data,
     validation_rows,
 )
-from fewsync.geometry.streams import Stream
+from fewsync.geometry.objective import Stream
 
 _SOURCE = {"dataset", "data", "max_clients", *OF_OWN_DATA}
 

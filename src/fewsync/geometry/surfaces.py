@@ -18,30 +18,39 @@ from fewsync.core.settings import Positive, Range, checked
 from fewsync.engines.objective import Loss
 from fewsync.geometry import plots
 from fewsync.geometry.filters import filter_normalised
-from fewsync.geometry.objective import BATCH_SIZE, DataLoss, objective_of, weights_of
-from fewsync.geometry.streams import Stream
+from fewsync.geometry.objective import BATCH_SIZE, DataLoss, Stream, objective_of, weights_of
 
 _MOST_PANELS = 64
 
 
 @dataclass(frozen=True, eq=False)
 class Landscape:
-    """Loss surfaces on one grid. Each figure draws every model to the same scale."""
+    """Loss surfaces on one grid, and their figures.
+
+    A figure draws every model to one scale, and colour follows the square root of the loss above
+    its lowest value. A loss that explodes or is not finite is drawn at the top of the scale, whose
+    label then says "cut off".
+
+    Attributes:
+        axis: The steps along each direction. The model is at 0, in the middle.
+        surfaces: A grid of losses for each model's name. Row i and column j hold the loss at
+            `axis[j]` along the first direction and `axis[i]` along the second, as Matplotlib has
+            it. Far from the model, it may not be finite.
+    """
 
     axis: NDArray[np.float64]
-    """The steps along each direction. The model is at 0, in the middle."""
     surfaces: Mapping[str, NDArray[np.float64]]
-    """By name. ``[i, j]`` is the loss at ``axis[j]`` along the first direction and ``axis[i]``
-    along the second, as Matplotlib has it. Far from the model, it may not be finite."""
 
     def plot_3d(self) -> Figure:
+        """Draw each surface in three dimensions, in a panel of its own."""
         return plots.in_3d(self.axis, self.surfaces)
 
     def plot_contours(self) -> Figure:
+        """Draw each surface as contours, in a panel of its own."""
         return plots.contours(self.axis, self.surfaces)
 
     def plot_slice(self) -> Figure:
-        """The loss along the first direction alone."""
+        """Draw the loss along the first direction alone, with a line for each model."""
         return plots.slices(self.axis, self.surfaces)
 
 
@@ -56,25 +65,42 @@ def landscape(
     seed: int = 0,
     progress: bool = False,
 ) -> Landscape:
-    """The mean loss on `data` along two random, filter-normalised directions (Li et al. 2018).
+    """Measure the mean loss on a plane through each model's weights.
 
-    Every model gets the same Gaussian draws, with each filter rescaled to the norm of that model's
-    own. Frozen weights, buffers and tensors of under two dimensions, such as biases, stay put.
+    The plane's two directions are Gaussian draws, the same for every model. Each filter of a
+    direction, which is a slice along a tensor's first axis, is rescaled to the norm of that model's
+    own filter. Frozen weights, buffers and tensors of under two dimensions, such as biases, stay
+    put.
 
-    >>> data = torch.randn(20, 4), torch.randint(3, (20,))
-    >>> found = landscape({"one": nn.Linear(4, 3), "other": nn.Linear(4, 3)}, data, points=5)
-    >>> found.surfaces["one"].shape
-    (5, 5)
+        surface(a, b) = loss(weights + a·first direction + b·second direction)
+
+    The loss has no weight decay. The models and the global generators are left as they were.
 
     Args:
-        models: A module, or several of one shape by name. None of them is changed.
+        models: A module, or several of one shape by name.
         data: One data set, in any form that `fewsync.simulate` takes for a client.
-        loss: ``loss(output, target)``, the batch's mean. It is taken in eval mode.
-        points: Along each side of the grid. It is odd, so that the model is one of them.
+        loss: `loss(output, target)`, the batch's mean. It is taken in eval mode.
+        points: The points along each side of the grid. It is odd, so that the model is one.
         radius: The furthest step. At 1, each filter moves by its own norm.
         batch_size: Examples at a time, which bounds the memory used.
         seed: Decides the directions.
-        progress: Show a progress bar.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        The surfaces, which can draw themselves.
+
+    Examples:
+        >>> import torch
+        >>> from fewsync.geometry import landscape
+        >>> data = torch.randn(20, 4), torch.randint(3, (20,))
+        >>> models = {"one": torch.nn.Linear(4, 3), "other": torch.nn.Linear(4, 3)}
+        >>> found = landscape(models, data, points=5)
+        >>> found.surfaces["one"].shape
+        (5, 5)
+        >>> figure = found.plot_contours()
+
+    References:
+        Li et al. 2018, for filter normalisation.
     """
     named = models if isinstance(models, Mapping) else {"model": models}
     axis, surfaces = grid_axis(points, radius), {}

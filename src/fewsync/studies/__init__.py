@@ -2,10 +2,10 @@
 
 from fewsync.studies.bounds import Bound, convex_bound, strongly_convex_bound, weakly_convex_bound
 from fewsync.studies.displacement import saddle
-from fewsync.studies.escape_time.study import escape
+from fewsync.studies.escape_time import escape
 from fewsync.studies.local_steps.study import local_vs_minibatch
 from fewsync.studies.output import Study
-from fewsync.studies.tails.study import heavy_tails
+from fewsync.studies.tails import heavy_tails
 
 __all__ = [
     "Bound",

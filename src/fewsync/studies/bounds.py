@@ -1,9 +1,4 @@
-"""Cheng and Glasgow's rate bounds (arXiv 2409.13155), term by term.
-
-They hold with high probability. **Constants and logarithms are left out**, so compare terms by
-their orders of magnitude. `M` workers take `R` rounds of `K` steps on an `L`-smooth loss, and the
-gradient's noise has size `sigma` and a finite moment of order `alpha`.
-"""
+"""Cheng and Glasgow's rate bounds (arXiv 2409.13155), term by term."""
 
 import math
 from dataclasses import dataclass
@@ -22,10 +17,14 @@ _Moment = Annotated[float, Range(4)]
 
 @dataclass(frozen=True)
 class Bound:
-    """The terms of a bound, by name, for local steps and for the minibatch baseline.
+    """The terms of a rate bound, by name. The bound is their sum, and holds with high probability.
 
     `optimization` is the error without noise, `noise` that of averaging all M·K·R gradients,
     `drift` the cost of the workers' moving apart, and `clipping` the bias of clipping.
+
+    Attributes:
+        local: The terms for local steps.
+        minibatch: The terms for the baseline that takes one step a round.
     """
 
     local: dict[str, float]
@@ -43,11 +42,36 @@ def strongly_convex_bound(
     sigma: _Constant,
     alpha: _Moment = 4.0,
 ) -> Bound:
-    """SGDM's f(x̂) − f* on a `mu`-strongly convex loss. Constants and logarithms are left out.
+    """The terms that bound SGDM's f(x̂) − f* on a strongly convex loss.
 
-    >>> terms = strongly_convex_bound(M=8, K=32, R=100, L=1, mu=0.01, sigma=1).local
-    >>> max(terms, key=terms.get)
-    'drift'
+    Constants and logarithms are left out, so only orders of magnitude count.
+
+        optimization   exp(−μKR/L), or exp(−μR/L) for the baseline
+        noise          σ² / (μMKR), for both
+        drift          Lσ² / (μ²KR²)
+        clipping       (σ²/μ)·(√(L/μ) / (KR))^(2(α−1)/α)
+
+    Args:
+        M: The workers.
+        K: The local steps in a round.
+        R: The rounds.
+        L: The loss's smoothness.
+        mu: μ, the loss's strong convexity. It is at most L.
+        sigma: σ, the size of the gradient's noise.
+        alpha: α, the order of the noise's finite moment. It is at least 4.
+
+    Returns:
+        The terms, for local steps and for the minibatch baseline.
+
+    Examples:
+        >>> from fewsync.studies import strongly_convex_bound
+        >>> bound = strongly_convex_bound(M=8, K=32, R=100, L=1, mu=0.01, sigma=1)
+        >>> max(bound.local, key=bound.local.get)
+        'drift'
+
+    References:
+        Cheng and Glasgow, *Convergence of Distributed Adaptive Optimization with Local Updates*,
+        arXiv 2409.13155.
     """
     _check_below_smoothness("mu", mu, L)
     noise = sigma**2 / (mu * M * K * R)
@@ -71,9 +95,36 @@ def convex_bound(
     sigma: _Constant,
     alpha: _Moment = 4.0,
 ) -> Bound:
-    """SGDM's f(x̂) − f* on a convex loss, starting `D` from a minimum.
+    """The terms that bound SGDM's f(x̂) − f* on a convex loss.
 
-    Constants and logarithms are left out.
+    Constants and logarithms are left out, so only orders of magnitude count.
+
+        optimization   LD² / (KR), or LD² / R for the baseline
+        noise          σD / √(MKR), for both
+        drift          (Lσ²D⁴ / (KR²))^⅓
+        clipping       D·(√(LD)·σ^(α/(α−1)) / (KR))^(2(α−1)/(3α−1))
+
+    Args:
+        M: The workers.
+        K: The local steps in a round.
+        R: The rounds.
+        L: The loss's smoothness.
+        D: The distance from the start to a minimum.
+        sigma: σ, the size of the gradient's noise.
+        alpha: α, the order of the noise's finite moment. It is at least 4.
+
+    Returns:
+        The terms, for local steps and for the minibatch baseline.
+
+    Examples:
+        >>> from fewsync.studies import convex_bound
+        >>> bound = convex_bound(M=8, K=32, R=100, L=1, D=1, sigma=1)
+        >>> max(bound.local, key=bound.local.get)
+        'drift'
+
+    References:
+        Cheng and Glasgow, *Convergence of Distributed Adaptive Optimization with Local Updates*,
+        arXiv 2409.13155.
     """
     noise = sigma * D / math.sqrt(M * K * R)
     bias = math.sqrt(L * D) * sigma ** (alpha / (alpha - 1)) / (K * R)
@@ -98,10 +149,38 @@ def weakly_convex_bound(
     sigma: _Constant,
     alpha: _Moment = 4.0,
 ) -> Bound:
-    """Adam's mean of λ·Σ ∇f(z)² / √(v + λ²) on a `tau`-weakly convex loss.
+    """The terms that bound Adam's mean of λ·Σ ∇f(z)² / √(v + λ²) on a weakly convex loss.
 
-    `delta` is f(x0) − f*. The term `nonconvexity` is the one that more local steps do not lower.
-    Constants and logarithms are left out.
+    Constants and logarithms are left out, so only orders of magnitude count.
+
+        nonconvexity   τΔ / R, which more local steps do not lower
+        optimization   LΔ / (KR), or LΔ / R for the baseline
+        noise          √(LΔσ² / (MKR)), for both
+        drift          ((LΔσ)² / (KR²))^⅓
+        clipping       (LΔ·σ^(α/(α−1)) / (KR))^(2(α−1)/(3α−2))
+
+    Args:
+        M: The workers.
+        K: The local steps in a round.
+        R: The rounds.
+        L: The loss's smoothness.
+        tau: τ, the loss's weak convexity. It is at most L.
+        delta: Δ, the starting gap f(x0) − f*.
+        sigma: σ, the size of the gradient's noise.
+        alpha: α, the order of the noise's finite moment. It is at least 4.
+
+    Returns:
+        The terms, for local steps and for the minibatch baseline.
+
+    Examples:
+        >>> from fewsync.studies import weakly_convex_bound
+        >>> bound = weakly_convex_bound(M=8, K=32, R=1000, L=10, tau=1, delta=5, sigma=2)
+        >>> max(bound.local, key=bound.local.get)
+        'drift'
+
+    References:
+        Cheng and Glasgow, *Convergence of Distributed Adaptive Optimization with Local Updates*,
+        arXiv 2409.13155.
     """
     _check_below_smoothness("tau", tau, L)
     noise = sigma * math.sqrt(L * delta / (M * K * R))

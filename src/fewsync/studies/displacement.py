@@ -20,7 +20,7 @@ from fewsync.core.seeding import generator
 from fewsync.core.settings import Range, Seed
 from fewsync.studies.arguments import Runs, Steps, check_size, checks_arguments
 from fewsync.studies.axes import legend_below
-from fewsync.studies.driver import Ensemble, normal, small_tensors
+from fewsync.studies.ensemble import Ensemble, normal, small_tensors
 from fewsync.studies.output import Study, text_table
 
 Array = NDArray[np.float64]
@@ -38,16 +38,49 @@ def saddle(
     seed: Seed = 0,
     progress: bool = False,
 ) -> Study:
-    """Mean squared displacement from a quadratic saddle, beside the formulas of Hou et al.
+    """Measure the mean squared displacement from a saddle, beside the formulas of Hou et al.
+
+    The saddle is quadratic, with the eigenvalues Hᵢ, and the gradient's noise has the covariance
+    |H|/B. With the server's rate η and the momentum β, the formulas for T rounds are:
+
+        a = η²·lr²/B,   c = (1 − exp(−(1−β)·T))²
+
+        FedAvg      a·|Hᵢ|·T
+        FedAvgM     a·|Hᵢ|·(c / (2·(1−β)³) + T / (1−β)²)
+        FedAdamom   a·(mean|H| + |Hᵢ|·T)
+        FedAdam     η²·lr·c / (2·(1−β)) + η²·lr²·T
+
+    They approximate continuous time, and need |H|·η·lr·T ≪ 1. mean|H| is this project's reading of
+    the paper's Σ|H|/n. FedAdamom runs at β2 = 0.99 and 0.05, and FedAdam with ε far below its
+    update D and far above it.
 
     Args:
-        curvatures: The Hessian H has each of these as an eigenvalue, once with each sign.
-        lr: The workers' rate. The formulas need |H|·lr·rounds to be well under 1.
-        batch_size: The examples in a round, B. The noise has the covariance |H|/B.
+        curvatures: The Hessian has each of these as an eigenvalue, once with each sign.
+        lr: The workers' learning rate.
+        batch_size: B, the examples in a round.
         rounds: The displacement is measured after a hundredth, a tenth and all of them.
         warmup: Rounds for which a run is first held at the saddle, since the formulas take the
             server's state to be stationary.
-        runs: For each algorithm.
+        runs: The runs for each algorithm. With 2,000, a point's standard error is about 3%.
+        seed: Decides every random draw.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        A `Study`, with the table "saddle".
+
+    Raises:
+        InputError: If a setting is out of range, or the study would take hours or exhaust memory.
+
+    Examples:
+        >>> from fewsync import studies
+        >>> table = studies.saddle(rounds=10, warmup=0, runs=200).tables["saddle"]
+        >>> plain = table[table["algorithm"] == "FedAvg"]
+        >>> print(f"{(plain['measured'] / plain['predicted']).mean():.0f}")
+        1
+
+    References:
+        Hou et al., *FedAdamom: Adaptive Momentum for Improved Generalization in Federated
+        Optimization*, CVPR 2026.
     """
     settings = {name: value for name, value in locals().items() if name != "progress"}
     if len(curvatures) < 2:

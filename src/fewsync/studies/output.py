@@ -10,38 +10,53 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from fewsync.core.figures import save_png
+from fewsync.core.figures import save_pdf, save_png
 from fewsync.core.output import OutputFolder
 from fewsync.core.storage import versions
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Study:
-    """A study's outcome. Printed, it gives what was measured beside what the paper predicts."""
+    """A study's outcome. Printed, it gives what was measured beside what the paper predicts.
+
+    Attributes:
+        name: The study's name in the command, such as "heavy-tails".
+        settings: The arguments that repeat the study.
+        summary: The findings, as plain text.
+        tables: DataFrames by file name, without the suffix. The main one has the study's `name`.
+        figures: Matplotlib figures, named likewise.
+    """
 
     name: str
     settings: dict[str, Any]
     summary: str
     tables: dict[str, pd.DataFrame]
-    """By file name, without the suffix. The main table has the study's `name`."""
     figures: dict[str, Figure]
-    """Likewise."""
 
     def __repr__(self) -> str:
         return self.summary
 
     def save(self, out: str | os.PathLike[str]) -> list[Path]:
-        """Write the CSV and PNG files, and the settings as JSON, and return their paths.
+        """Write the tables as CSV, the figures as PNG and PDF, and the settings as JSON.
 
-        A file is replaced only if this study wrote it and nobody has changed it since.
+        Args:
+            out: A folder, which is made if need be.
+
+        Returns:
+            The paths of the files.
+
+        Raises:
+            InputError: If a file is in the way that this study did not write, or that has been
+                edited since.
         """
         files = {
             f"{name}.csv": table.to_csv(index=False, float_format="%.6g").encode()
             for name, table in self.tables.items()
         }
         for name, figure in self.figures.items():
-            save_png(figure, image := io.BytesIO())
-            files[f"{name}.png"] = image.getvalue()
+            for kind, save in (("png", save_png), ("pdf", save_pdf)):
+                save(figure, image := io.BytesIO())
+                files[f"{name}.{kind}"] = image.getvalue()
         record = versions() | {"study": self.name, "settings": self.settings}
         files[f"{self.name}.json"] = (json.dumps(record, indent=2) + "\n").encode()
         folder = folder_of(self.name, out)

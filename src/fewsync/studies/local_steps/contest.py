@@ -14,9 +14,9 @@ from torch import Tensor
 from fewsync.algorithms.catalogue import algorithm
 from fewsync.algorithms.interface import Algorithm
 from fewsync.studies.bounds import Bound, convex_bound, strongly_convex_bound, weakly_convex_bound
-from fewsync.studies.driver import Ensemble, worker_mean
+from fewsync.studies.ensemble import Ensemble, worker_mean
 from fewsync.studies.local_steps.measures import MEASURES
-from fewsync.studies.local_steps.problems import Problem
+from fewsync.studies.local_steps.problems import KnownLoss
 
 Side = Literal["local", "minibatch"]
 
@@ -35,7 +35,7 @@ class Budget:
 @dataclass(frozen=True)
 class Contest:
     name: str
-    problem: Problem
+    problem: KnownLoss
     optimizer: Literal["SGDM", "Adam"]
     measures: tuple[str, ...]
     """Rates are tuned for the first."""

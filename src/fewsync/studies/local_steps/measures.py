@@ -5,13 +5,13 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from fewsync.studies.local_steps.problems import Problem
+from fewsync.studies.local_steps.problems import KnownLoss
 
 _PROXIMAL_STEPS = 10
 
 
 class Measure(ABC):
-    def __init__(self, problem: Problem, lr: Tensor, lam: float) -> None:
+    def __init__(self, problem: KnownLoss, lr: Tensor, lam: float) -> None:
         self._problem, self._lr, self._lam = problem, lr, lam
         self._total, self._weight = torch.zeros_like(lr), torch.zeros_like(lr)
 
@@ -36,7 +36,7 @@ class AverageGap(Measure):
         return self._problem.gap(self._total / self._weight)
 
 
-class Gradient(Measure):
+class PlainGradient(Measure):
     """The mean of ‖∇f(z)‖². No theorem's measure, but one that a larger v cannot flatter."""
 
     def add(self, z: Tensor, H: Tensor) -> None:
@@ -50,7 +50,7 @@ class Gradient(Measure):
         return self._problem.gradient(z).square_()
 
 
-class PreconditionedGradient(Gradient):
+class PreconditionedGradient(PlainGradient):
     """The mean of λ·‖∇f(z)‖², in the H⁻¹ norm."""
 
     def _squares(self, z: Tensor, H: Tensor) -> Tensor:
@@ -78,5 +78,5 @@ MEASURES: dict[str, type[Measure]] = {
     "f(x̂) − f*": AverageGap,
     "preconditioned gradient": PreconditionedGradient,
     "Moreau gradient": MoreauGradient,
-    "plain gradient": Gradient,
+    "plain gradient": PlainGradient,
 }

@@ -13,12 +13,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fewsync.studies.driver import Batch, normal
+from fewsync.studies.ensemble import BatchGradient, normal
 
 _DIMENSIONS = 8
 
 
-class Problem(ABC):
+class KnownLoss(ABC):
     start: Tensor
     sigmas: tuple[float, ...]
     """At each level, the root of the mean squared norm of the noise."""
@@ -39,10 +39,10 @@ class Problem(ABC):
         """The exact gradient, as a new tensor."""
 
     @abstractmethod
-    def batch(self, workers: int, runs: int, rng: np.random.Generator) -> Batch: ...
+    def batch(self, workers: int, runs: int, rng: np.random.Generator) -> BatchGradient: ...
 
 
-class _GaussianNoise(Problem):
+class _GaussianNoise(KnownLoss):
     """A loss with its minimum at 0, and noise that is the same in every direction."""
 
     def __init__(self, start: Tensor, sigmas: Sequence[float]) -> None:
@@ -50,7 +50,7 @@ class _GaussianNoise(Problem):
         self._deviations = start.new_tensor(sigmas).view(-1, 1, 1, 1) / math.sqrt(len(start))
         self.coordinate_noise = self._deviations.max().item()
 
-    def batch(self, workers: int, runs: int, rng: np.random.Generator) -> Batch:
+    def batch(self, workers: int, runs: int, rng: np.random.Generator) -> BatchGradient:
         noise = normal(rng, workers, 1, 1, runs, len(self.start)) * self._deviations
         return lambda x: self.gradient(x).add_(noise)
 
@@ -102,7 +102,7 @@ class Rippled(_GaussianNoise):
         return x.sin().lerp_(x, 7 / 16)
 
 
-class Logistic(Problem):
+class Logistic(KnownLoss):
     """Ridge logistic regression on the Wisconsin breast cancer data. Its noise is real sampling.
 
     The 569 examples (Wolberg, Street and Mangasarian) ship with scikit-learn. It takes their ten
@@ -143,7 +143,7 @@ class Logistic(Problem):
         errors = (x.neg() @ self._examples.T).sigmoid_()
         return self.mu * x - errors @ self._examples / len(self._examples)
 
-    def batch(self, workers: int, runs: int, rng: np.random.Generator) -> Batch:
+    def batch(self, workers: int, runs: int, rng: np.random.Generator) -> BatchGradient:
         drawn = rng.integers(len(self._examples), size=(workers, runs, self._shares.shape[-1]))
         examples = F.embedding(torch.from_numpy(drawn), self._examples)
 

@@ -13,7 +13,7 @@ from fewsync.core.progress import tracked
 from fewsync.core.seeding import generator
 from fewsync.core.settings import Range, Seed
 from fewsync.studies.arguments import Runs, Steps, check_size, checks_arguments
-from fewsync.studies.driver import small_tensors
+from fewsync.studies.ensemble import small_tensors
 from fewsync.studies.local_steps.contest import Budget, Contest, Side, quantile_of
 from fewsync.studies.local_steps.figures import draw_drift, draw_map, draw_sweeps
 from fewsync.studies.local_steps.measures import MEASURES
@@ -41,22 +41,78 @@ def local_vs_minibatch(
     seed: Seed = 0,
     progress: bool = False,
 ) -> Study:
-    """Local against Minibatch SGDM and Adam, with equal gradients and rounds and tuned rates.
+    """Find where local steps beat one large batch a round, beside Cheng and Glasgow's bounds.
 
-    M, K and R are swept in turn, with the other two at the middle of their lists, at every level of
-    noise. The outcome stands beside the bounds of Cheng and Glasgow.
+    M workers draw from one distribution for R rounds of K steps. The minibatch baseline averages
+    the same M·K gradients into one step a round. M, K and R are swept in turn, with the other two
+    at the middle of their lists, at every level of noise.
+
+    The paper has no experiments, so the problems are this project's. The first three have 8
+    dimensions, L = 1 and Gaussian noise.
+
+    | problem | loss | constants | optimizer |
+    |---|---|---|---|
+    | `strongly-convex` | tilted softplus terms and a ridge | μ = 0.05 | SGDM |
+    | `convex` | the same without the ridge | D = √8 | SGDM |
+    | `weakly-convex` | Σ (7x²/2 + 9(1 − cos x))/16 | τ = 1/8 | Adam |
+    | `logistic` | ridge logistic regression | μ = 0.01; L from the data | both |
+
+    The regression is on the ten mean features of the Wisconsin breast cancer data (Wolberg, Street
+    and Mangasarian). Its noise is that of sampling, and σ is taken at the start.
+
+    Errors are measured on the workers' mean of z, at the T points from which a step is taken:
+
+        z_t = (x_t − β1·x_(t−1)) / (1 − β1)
+        H = diag √(v + λ²), for the averaged v with which the round began
+
+    | measure | definition |
+    |---|---|
+    | f(x̂) − f* | x̂ averages z_t with the weights (1 − lr·μ/2)^(T−t). |
+    | preconditioned gradient | The mean of λ·‖∇f(z)‖² in the H⁻¹ norm. |
+    | Moreau gradient | The same for min_y f(y) + ‖y − z‖²_H/(2γ), with 1/γ = L/λ. |
+    | plain gradient | The mean of ‖∇f(z)‖². It is in no theorem. |
+
+    Each method's rate is tuned for each cell, to within √2 and on other draws, for the first
+    measure (SGDM) or the second (Adam). λ is the size of a coordinate of the first gradient: at
+    `LocalAdam`'s default of 10⁻⁸, the Adam measure and the drift bound say nothing. As the theory
+    asks:
+
+        1 − β2 = K^(−3/2)·R^(−1/2)
+        clip_value = max(3·max σ_j, 2·max |∇f(x0)|_j), at the highest noise
+
+    The theory also asks for K ≳ log(MKR/δ), which the smallest K do not meet.
 
     Args:
-        problems: SGDM runs on the two convex ones, Adam on the weakly convex one, and both on
-            logistic regression.
+        problems: The names of those to run.
         workers: The values of M.
         local_steps: The values of K.
         rounds: The values of R.
         noise: The values of σ, the size of the Gaussian noise in the first three problems.
         batch_sizes: These set the noise of logistic regression.
-        beta1: The momentum.
-        quantile: Of the error over runs. It is what rates are tuned for, and what is compared.
-        runs: For each setting. Rates are tuned on other runs.
+        beta1: β1, the momentum.
+        quantile: The quantile of the error over runs that is tuned for and compared. It is high,
+            since the theorems hold with high probability.
+        runs: The runs for each setting.
+        seed: Decides every random draw.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        A `Study`, with the tables "local-vs-minibatch" and "local-vs-minibatch-drift".
+
+    Raises:
+        InputError: If a setting is out of range, or the study would take hours or exhaust memory.
+
+    Examples:
+        >>> from fewsync import studies
+        >>> study = studies.local_vs_minibatch(
+        ...     problems="convex", workers=2, local_steps=8, rounds=2, noise=0.1, runs=10
+        ... )
+        >>> study.tables["local-vs-minibatch"]["method"].tolist()
+        ['local', 'minibatch']
+
+    References:
+        Cheng and Glasgow, *Convergence of Distributed Adaptive Optimization with Local Updates*,
+        arXiv 2409.13155.
     """
     settings = {name: value for name, value in locals().items() if name != "progress"}
     middle = Budget(*map(median_high, (workers, local_steps, rounds)))

@@ -14,7 +14,7 @@ from fewsync.core.state import State
 from fewsync.rounds.client import Client, FunctionGradient
 from fewsync.rounds.server import Broadcast, Server
 
-Batch: TypeAlias = Callable[[Tensor], Tensor]
+BatchGradient: TypeAlias = Callable[[Tensor], Tensor]
 """One step's stochastic gradient, as a new tensor, at the workers' models ``[M, ..., D]``."""
 
 
@@ -41,7 +41,7 @@ class Ensemble:
         return self._server.state
 
     def round(
-        self, batches: Iterable[Batch], watch: Callable[[Tensor], None] | None = None
+        self, batches: Iterable[BatchGradient], watch: Callable[[Tensor], None] | None = None
     ) -> None:
         """Take a local step for each batch, then the server's. `watch` sees each step's outcome."""
         server, algorithm = self._server, self._server.algorithm

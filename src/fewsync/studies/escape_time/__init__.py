@@ -1,1 +1,0 @@
-"""How long noise takes to carry a run out of a minimum."""

@@ -1,1 +1,0 @@
-"""How often SGD fails under heavy-tailed noise, with and without clipping."""

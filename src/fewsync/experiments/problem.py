@@ -1,6 +1,6 @@
 """The clients, held-out data and initial model that a configuration describes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch.nn.functional as F
@@ -75,14 +75,8 @@ def build_problem(config: RunConfig, splits: data.Splits | None = None) -> Probl
     checked("seed", config.seed, Seed)
     splits = splits or load_data(config)
     config = completed(config, splits)
+    model = _starting_model(config, splits)
     inputs, targets = splits.train
-    assert config.model is not None
-    with preserved_generators():
-        seed_globals(derive(config.seed, Purpose.WEIGHTS), CPU)
-        model = find_model(config.model, inputs.shape[1:], splits.classes or 1)
-    if config.start_from:
-        load_start(model, config.start_from, splits.encoder)
-
     held = validation_rows(config, len(targets))
     held = held[~np.isin(held, client_test_rows(config, splits))]
     if config.patience is not None and not len(held):
@@ -95,6 +89,25 @@ def build_problem(config: RunConfig, splits: data.Splits | None = None) -> Probl
     kept = np.delete(np.arange(len(targets)), held)
     parts = [kept[part] for part in _partition(config, splits, kept)]
     return Problem(config, splits, model, loss, data.split(splits.train, parts), validation)
+
+
+def for_another_method(problem: Problem, config: RunConfig) -> Problem | None:
+    """`problem`'s very clients under `config`, or None if more than the method differs."""
+    config = completed(config, problem.splits)
+    method = {"algorithm", "hyperparameters", "label"}
+    if config.model_dump(exclude=method) != problem.config.model_dump(exclude=method):
+        return None
+    return replace(problem, config=config, model=_starting_model(config, problem.splits))
+
+
+def _starting_model(config: RunConfig, splits: data.Splits) -> nn.Module:
+    assert config.model is not None
+    with preserved_generators():
+        seed_globals(derive(config.seed, Purpose.WEIGHTS), CPU)
+        model = find_model(config.model, splits.train[0].shape[1:], splits.classes or 1)
+    if config.start_from:
+        load_start(model, config.start_from, splits.encoder)
+    return model
 
 
 def _with_own_tests(

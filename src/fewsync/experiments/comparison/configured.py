@@ -23,7 +23,13 @@ from fewsync.experiments.comparison.variation import Setting, Variation
 from fewsync.experiments.config import RunConfig, anchored
 from fewsync.experiments.dry_run import check_starts, quiet, time_estimate
 from fewsync.experiments.importing import short_names
-from fewsync.experiments.problem import Problem, build_problem, completed, load_data
+from fewsync.experiments.problem import (
+    Problem,
+    build_problem,
+    completed,
+    for_another_method,
+    load_data,
+)
 from fewsync.experiments.runner import FREE, run_problem
 from fewsync.experiments.trained import weights_file
 from fewsync.experiments.user_code import source_of
@@ -38,11 +44,19 @@ class Source:
 
     config: RunConfig
     _splits: data.Splits | None = None
+    _last: Problem | None = None
 
     @property
     def splits(self) -> data.Splits:
         self._splits = self._splits or load_data(self.config)
         return self._splits
+
+    def problem(self, config: RunConfig) -> Problem:
+        """Dealing out the examples can take a fifth of a short trial, so the last deal is kept."""
+        # In two statements, so that the old clients are freed before new ones are made.
+        self._last = self._last and for_another_method(self._last, config)
+        self._last = self._last or build_problem(config, self.splits)
+        return self._last
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Source, (self.config,)
@@ -95,8 +109,7 @@ class Configured(Experiment):
         return self._plan.final_config(method, point, seed)
 
     def train(self, spec: RunConfig, folder: Path, callback: Callback) -> None:
-        problem = build_problem(spec, self._source.splits)
-        run_problem(problem, folder, resume=True, callbacks=[callback])
+        run_problem(self._source.problem(spec), folder, resume=True, callbacks=[callback])
 
     def check_starts(self, method: PlannedMethod) -> None:
         check_starts(self._problem(method))

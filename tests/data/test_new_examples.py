@@ -9,7 +9,7 @@ from PIL import Image
 from fewsync import InputError, data
 from fewsync.data.holdout import held_out
 from fewsync.data.new_examples import read_new
-from fewsync.data.reencode import reencoded
+from fewsync.data.preprocessing.reencode import reencoded
 
 
 def assert_equal(found, expected):

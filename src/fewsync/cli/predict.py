@@ -34,7 +34,7 @@ def predict(
     They are encoded as the training examples were. Each answer is in your own labels or units,
     beside the line, row or file that it is for.
     """
-    from fewsync.data.assembly.pictures import is_picture
+    from fewsync.data.pictures import is_picture
     from fewsync.experiments.predictor import answers, load
 
     with errors_as_messages():

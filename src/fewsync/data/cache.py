@@ -17,7 +17,7 @@ from fewsync.core.progress import tracked
 from fewsync.core.version import __version__
 from fewsync.data.files import File, reading
 
-Arrays = dict[str, NDArray[Any]]
+Decoded = dict[str, NDArray[Any]]
 _WORTH_SHOWING = 20
 # Raise it when a decoder changes what it stores.
 _REVISION = 1
@@ -30,7 +30,7 @@ MIN_SOURCE_BYTES = 2**20
 logger = logging.getLogger("fewsync")
 
 
-def cached(name: str, files: Sequence[File], decode: Callable[[], Arrays]) -> Arrays:
+def cached(name: str, files: Sequence[File], decode: Callable[[], Decoded]) -> Decoded:
     """What `decode` makes of `files`. Each `name` keeps one entry, replaced when they change."""
     stamp, size = _stamp(files)
     if files and size < MIN_SOURCE_BYTES:
@@ -72,7 +72,7 @@ def _stamp(files: Iterable[File]) -> tuple[str, int]:
     return digest.hexdigest(), total
 
 
-def _load(path: Path, stamp: str) -> Arrays | None:
+def _load(path: Path, stamp: str) -> Decoded | None:
     # The zip's checksums find damage, after which NumPy may raise nearly anything.
     with suppress(Exception), path.open("rb") as file, np.load(file, allow_pickle=False) as entry:
         if entry["stamp"] == stamp:

@@ -7,13 +7,15 @@ from functools import partial
 from pathlib import Path
 
 from fewsync.core.errors import InputError, unknown_name
-from fewsync.data.assembly.request import Request
 from fewsync.data.files import existing
+from fewsync.data.options import ReadOptions
+from fewsync.data.preprocessing.pipeline import preprocess
 from fewsync.data.published.cifar import CIFAR_10, CIFAR_100
-from fewsync.data.published.digits import read_digits
+from fewsync.data.published.images import read_digits
 from fewsync.data.published.leaf_sets import read_celeba, read_femnist, read_shakespeare
 from fewsync.data.published.mnist import read_mnist
 from fewsync.data.published.tiny_imagenet import read_tiny_imagenet
+from fewsync.data.raw import RawData
 from fewsync.data.splits import Splits
 
 
@@ -23,7 +25,7 @@ class Bundled:
 
     description: str
     model: str
-    read: Callable[[], Splits]
+    read: Callable[[], RawData]
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Published:
 
     description: str
     model: str
-    read: Callable[[Path], Splits]
+    read: Callable[[Path], RawData]
     url: str
     sha256: Mapping[str, str]
     """The checksum of each file to fetch from under `url`."""
@@ -44,7 +46,7 @@ class Federated:
 
     description: str
     model: str
-    read: Callable[[Path, Request], Splits]
+    read: Callable[[Path, ReadOptions], RawData]
 
 
 DATASETS: Mapping[str, Bundled | Published | Federated] = {
@@ -158,11 +160,14 @@ def load(
     """
     if name not in DATASETS:
         raise unknown_name("data set", name, DATASETS)
-    entry = DATASETS[name]
-    return replace(_read(name, path, Request(max_clients=max_clients)), model=entry.model)
+    options = ReadOptions(max_clients=max_clients)
+    raw = _read(name, path, options)
+    splits = replace(preprocess(raw, options), model=DATASETS[name].model)
+    # MNIST, CIFAR and the digits are the same for everyone, so they need no notes.
+    return splits if raw.notes or raw.clients else replace(splits, notes=())
 
 
-def _read(name: str, path: str | os.PathLike[str] | None, request: Request) -> Splits:
+def _read(name: str, path: str | os.PathLike[str] | None, options: ReadOptions) -> RawData:
     entry = DATASETS[name]
     if isinstance(entry, Federated):
         if path is None:
@@ -170,8 +175,8 @@ def _read(name: str, path: str | os.PathLike[str] | None, request: Request) -> S
                 f"{name} cannot be downloaded. Make it with LEAF's scripts (Caldas et al. 2018), "
                 "and give the folder that holds train/ and test/ with --data (in Python, `path`)."
             )
-        return entry.read(existing(path), request)
-    request.refuse("max_clients", because=f"{name} has no natural clients")
+        return entry.read(existing(path), options)
+    options.refuse("max_clients", because=f"{name} has no natural clients")
     if isinstance(entry, Bundled):
         if path is not None:
             raise InputError(f"The data set {name!r} is built in, so it is not read from {path}.")

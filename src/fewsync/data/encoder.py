@@ -10,14 +10,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fewsync.core.errors import InputError
+
 Label = bool | int | float | str
 
+MAX_CLASSES = 100_000
+MAX_FEATURES = 1_000_000
 _CHUNK_VALUES = 2**22
 
 
 @dataclass(frozen=True)
-class Number:
-    """A quantity, in a table's column or as the target."""
+class Quantity:
+    """A table's column of numbers, or the target of a regression."""
 
     name: str
     mean: float
@@ -68,7 +72,7 @@ class Categories:
 class Columns:
     """A table's columns, in the order of their features."""
 
-    columns: tuple[Number | Categories, ...]
+    columns: tuple[Quantity | Categories, ...]
     unnamed: int = 0
     """How many columns the table had, if it had no header."""
     kind: Literal["columns"] = "columns"
@@ -128,12 +132,17 @@ class Characters:
 @dataclass(frozen=True)
 class Encoder:
     inputs: Columns | Arrays | Characters
-    target: Number | Categories
+    target: Quantity | Categories
 
     @property
     def outputs(self) -> int:
         """How many a model needs for each example."""
         return self.target.width
+
+
+def check_features(count: int) -> None:
+    if count > MAX_FEATURES:
+        raise InputError(f"{count:,} values an example are past the limit of {MAX_FEATURES:,}.")
 
 
 def chunks(array: NDArray[Any]) -> Iterator[slice]:

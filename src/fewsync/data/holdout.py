@@ -1,9 +1,11 @@
-"""Choosing the test rows of data that comes without a test set."""
+"""Choosing test rows and a sample of the clients, alike for every run."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fewsync.core.errors import InputError
+from fewsync.data.raw import Indices, Labels
+from fewsync.data.splits import Owners
 
 # Not the run's seed: runs that are compared must be judged on the same rows.
 _SEED = 0
@@ -37,6 +39,30 @@ def held_out(
     mask = np.empty(size, np.bool_)
     mask[by_group] = place_in_group < np.repeat(_quotas(sizes, test_share, rng), sizes)
     return mask
+
+
+def sample_clients(
+    clients: Labels, train: Indices, test: Indices, most: int | None
+) -> tuple[Owners, Indices, Indices]:
+    """At `most` so many of the clients that train, and that share of those that only test.
+
+    Also gives their training and test rows. Those that train come first among the names. A larger
+    sample includes every smaller one.
+    """
+    count = len(clients.names)
+    trains, tests = (np.bincount(clients.codes[r], minlength=count) > 0 for r in (train, test))
+    order = np.random.default_rng(_SEED).permutation(count)
+    training, testing = order[trains[order]][:most], order[(tests & ~trains)[order]]
+    testing = testing[: -(-len(testing) * len(training) // trains.sum())]
+
+    kept = np.concatenate([np.sort(training), np.sort(testing)])
+    renumbered = np.full(count, -1, np.int64)
+    renumbered[kept] = np.arange(len(kept))
+    owner = renumbered[clients.codes]
+    train, test = train[owner[train] >= 0], test[owner[test] >= 0]
+    if not len(test):
+        raise InputError(f"No test examples are left with max_clients={most}: raise it.")
+    return Owners(tuple(clients.names[at] for at in kept), owner[train], owner[test]), train, test
 
 
 def check_share(test_share: float) -> None:

@@ -5,6 +5,7 @@ import logging
 import math
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,17 +18,21 @@ from PIL.Image import Image
 from torch import Tensor
 
 from fewsync.core.errors import InputError
-from fewsync.data.assembly.characters import code_points, tokens
-from fewsync.data.assembly.inputs import arranged, check_finite
-from fewsync.data.assembly.pictures import is_picture, pixels_of
-from fewsync.data.assembly.request import Request
+from fewsync.data.characters import code_points, tokens
 from fewsync.data.encoder import Arrays, Categories, Characters, Columns, Encoder
 from fewsync.data.files import File, check_memory, existing, in_folder, on_disk, plain_suffix
 from fewsync.data.formats.libsvm import read_new_libsvm
 from fewsync.data.formats.npz import read_new_arrays
 from fewsync.data.formats.text import text_in
-from fewsync.data.tables.new_rows import FAR, read_new_rows
-from fewsync.data.tables.sources import Opening, has_own_names
+from fewsync.data.notes import doubting
+from fewsync.data.options import ReadOptions
+from fewsync.data.pictures import is_picture, pixels_of
+from fewsync.data.preprocessing.arrays import arranged, check_finite
+from fewsync.data.preprocessing.columns import FAR, encode_columns, stack
+from fewsync.data.tables.labels import label_key
+from fewsync.data.tables.numbers import NumberReader
+from fewsync.data.tables.sources import check_options, has_own_names, open_table
+from fewsync.data.tables.table import Table, check_limit
 
 # Pixels that never reach this level are not on a picture's scale, as the digits' 0 to 16 are not.
 _HALF_BRIGHT = 128
@@ -48,7 +53,7 @@ def read_new(
     encoding: str | None = None,
     header: bool | None = None,
 ) -> NewExamples:
-    request = Request(sheet=sheet, encoding=encoding, header=header is not False)
+    options = ReadOptions(sheet=sheet, encoding=encoding, header=header is not False)
     if isinstance(source, str | os.PathLike):
         source = existing(source)
     known = encoder.inputs
@@ -57,15 +62,14 @@ def read_new(
         if is_other or not isinstance(source, Path | pd.DataFrame):
             raise InputError("The model was trained on a table: give a table's file or DataFrame.")
         if header is None:
-            header = not known.unnamed or has_own_names(source)
-        how = Opening(None, sheet, encoding, header)
-        return NewExamples(*read_new_rows(source, known, encoder.target.name, how))
+            options = replace(options, header=not known.unnamed or has_own_names(source))
+        return _rows(source, known, encoder.target.name, options)
     if isinstance(known, Characters):
-        request.refuse("sheet", "header", because="the model was trained on text")
+        options.allow_only("encoding", because="the model was trained on text")
         assert isinstance(encoder.target, Categories)
         texts = [text_in(source, encoding)] if isinstance(source, Path) else source
         return _numbered(_windows(texts, known.shape[0], list(map(str, encoder.target.labels))))
-    request.refuse_layout(because="the model was not trained on a table")
+    options.allow_only(because="the model was not trained on a table")
     if (files := _picture_files(source)) is not None:
         names = pd.Index([str(file.path) for file in files], name="file")
         return NewExamples(known.encode(_pictures(files, known)), names)
@@ -73,6 +77,47 @@ def read_new(
     if known.mean and inputs.abs().mean() > FAR:
         logger.warning("The inputs are far from the training examples. Is their scale the same?")
     return _numbered(inputs)
+
+
+def _rows(
+    source: Path | pd.DataFrame, known: Columns, target: str, options: ReadOptions
+) -> NewExamples:
+    check_options([source], options)
+    categories = frozenset(
+        label_key(str(label))
+        for column in known.columns
+        for label in (column.labels if isinstance(column, Categories) else ())
+    )
+    # The target may be absent, so a feature's name shows where the header is.
+    table = open_table(
+        source, replace(options, target=known.columns[0].name, categories=categories)
+    )
+    if not options.header and known.unnamed:
+        table = _renumbered(table, known.unnamed, target)
+    with doubting(table.doubt):
+        features = encode_columns(table.columns, known, NumberReader(table))
+    remarks = [f"{name}{feature.remark}" for name, feature in features.items() if feature.remark]
+    for note in (*(table.notes if options.header else table.notes[1:]), *remarks):
+        logger.warning(note)
+    places = pd.Index(table.columns[0].places, name=table.columns[0].units[0])
+    if not len(places):
+        raise InputError("The table has no rows.")
+    check_limit(len(places) * known.shape[0], "encoded values (rows × features)")
+    return NewExamples(stack(features, np.arange(len(places))), places)
+
+
+def _renumbered(table: Table, width: int, target: str) -> Table:
+    """Without a header only its place names a column, so the target's must be counted."""
+    names = [f"c{number}" for number in range(1, width + 1)]
+    if len(table.columns) == width - 1:
+        names.remove(target)
+    elif len(table.columns) != width:
+        raise InputError(
+            f"With no header, the rows need the {width} columns that the training rows had, or "
+            f"all of those but the target. These have {len(table.columns)}."
+        )
+    named = zip(table.columns, names, strict=True)
+    return replace(table, columns=[replace(column, name=name) for column, name in named])
 
 
 def _numbered(inputs: Tensor) -> NewExamples:
@@ -163,7 +208,7 @@ def _shaped(values: NDArray[Any], known: Arrays) -> NDArray[Any]:
             f"The model takes a batch of numbers, each example of shape {known.shape}, "
             f"not {values.dtype} of shape {values.shape}."
         )
-    check_finite(values, "inputs")
+    check_finite(values)
     if known.brightest is not None and (values != values.astype(np.uint8)).any():
         raise InputError(
             f"The model was trained on whole levels from 0 to {known.brightest}. Give those, "

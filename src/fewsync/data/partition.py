@@ -12,9 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from fewsync.core.errors import InputError
-from fewsync.data.assembly.targets import one_a_row
-
-Indices = NDArray[np.int64]
+from fewsync.data.raw import Indices, one_a_row
 
 # The Dirichlet partition keeps two floats for every pair of a client and a class.
 _MAX_CLIENT_CLASS_PAIRS = 100_000_000
@@ -129,7 +127,7 @@ def _take_classes(
 
 
 def _encode(values: Tensor | ArrayLike, name: str = "labels") -> Indices:
-    """Number the distinct values from 0, in sorted order."""
+    """Quantity the distinct values from 0, in sorted order."""
     try:
         array = values.numpy(force=True) if isinstance(values, Tensor) else np.asarray(values)
         array = one_a_row(array)

@@ -3,12 +3,11 @@
 import os
 import re
 from collections.abc import Callable, Iterable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from fewsync.core.errors import InputError
-from fewsync.data.assembly.pictures import is_picture
-from fewsync.data.assembly.request import Request, Task
 from fewsync.data.files import (
     ARCHIVE_SUFFIXES,
     PARQUET_SUFFIXES,
@@ -20,14 +19,17 @@ from fewsync.data.files import (
     reading,
     subfolders,
 )
-from fewsync.data.formats import huggingface
 from fewsync.data.formats.folders import has_classes, read_folders
 from fewsync.data.formats.leaf import json_files, read_leaf
 from fewsync.data.formats.libsvm import is_libsvm, read_libsvm
 from fewsync.data.formats.npz import read_npz
 from fewsync.data.formats.sites import Sites, as_sites, files_by_client
-from fewsync.data.formats.table import read_tabular
 from fewsync.data.formats.text import read_text
+from fewsync.data.notes import doubting
+from fewsync.data.options import ReadOptions, TaskKind
+from fewsync.data.pictures import is_picture
+from fewsync.data.preprocessing.pipeline import preprocess
+from fewsync.data.raw import RawData, RunningText
 from fewsync.data.splits import Splits
 
 _TABLES = (".csv", ".tsv", *PARQUET_SUFFIXES, *WORKBOOK_SUFFIXES)
@@ -35,6 +37,7 @@ _TABLES = (".csv", ".tsv", *PARQUET_SUFFIXES, *WORKBOOK_SUFFIXES)
 _UCI = ".data"
 _LIBSVM = (".libsvm", ".svm", ".svmlight")
 _TEXTS = (".txt", ".text", ".md", "")
+_SAVED_BY_DATASETS = (["dataset_dict.json"], ["dataset_info.json", "state.json"])
 _SNIFFED_BYTES = 2**16
 # The end of a path that gives a named data set away.
 _PUBLISHED = {
@@ -51,7 +54,7 @@ def read(
     target: str | None = None,
     client_column: str | None = None,
     ignore: Iterable[str] = (),
-    task: Task | None = None,
+    task: TaskKind | None = None,
     test_share: float = 0.2,
     max_clients: int | None = None,
     sheet: str | None = None,
@@ -78,74 +81,73 @@ def read(
 
     An option that the source has no use for is an error.
     """
-    ignored = (ignore,) if isinstance(ignore, str) else tuple(ignore)
-    request = Request(
-        target,
-        client_column,
-        ignored,
-        task,
-        test_share,
-        max_clients,
-        sheet,
-        encoding,
-        header,
-        merge_clients,
-    )
-    return read_source(source, request)
+    ignore = (ignore,) if isinstance(ignore, str) else tuple(ignore)
+    roles = target, client_column, ignore, task
+    options = ReadOptions(*roles, test_share, max_clients, sheet, encoding, header, merge_clients)
+    return read_source(source, options)
 
 
-def read_source(source: Any, request: Request) -> Splits:
-    if isinstance(source, str) and source.startswith(huggingface.PREFIX):
-        return huggingface.read_named(source, request)
+def read_source(source: Any, options: ReadOptions) -> Splits:
+    raw = _read_raw(source, options)
+    with doubting(raw.doubt if isinstance(raw, RawData) else ""):
+        return preprocess(raw, options)
+
+
+def _read_raw(source: Any, options: ReadOptions) -> RawData | RunningText:
+    if isinstance(source, str) and source.startswith("hf:"):
+        # A bare name may be one of the library's own loaders, and `pandas` unpickles local files.
+        if "/" not in source.split(":")[1]:
+            raise InputError(f"Write hf:OWNER/NAME or hf:OWNER/NAME:CONFIG, not {source}.")
+        return _read_huggingface(source, options)
     if isinstance(source, str | os.PathLike):
         path = existing(source).absolute()
-        return _read_folder(path.resolve(), request) if path.is_dir() else _read_file(path, request)
+        return _read_folder(path.resolve(), options) if path.is_dir() else _read_file(path, options)
     # By name, so that neither library is imported to find that the source is not theirs.
     kinds = {(cls.__module__.partition(".")[0], cls.__name__) for cls in type(source).__mro__}
     if ("pandas", "DataFrame") in kinds:
-        return read_tabular(source, request)
+        return _read_table(source, options)
     if any(package == "datasets" for package, _ in kinds):
-        return huggingface.read_dataset(source, request)
+        return _read_huggingface(source, options)
     raise InputError(
         f"Expected a path, a DataFrame or a Hugging Face data set, not {type(source).__name__}. "
         "Tensors and torch Datasets go straight to fewsync.simulate."
     )
 
 
-def _read_folder(folder: Path, request: Request) -> Splits:
-    if huggingface.is_saved(folder):
-        return huggingface.read_saved(folder, request)
+def _read_folder(folder: Path, options: ReadOptions) -> RawData | RunningText:
+    if any(all((folder / name).is_file() for name in names) for names in _SAVED_BY_DATASETS):
+        return _read_huggingface(folder, options)
     for base in (folder, folder / "data"):
         # Folders of pictures may have a JSON file beside their classes.
         if json_files(base / "train") and not subfolders(base / "train"):
-            return read_leaf(base, request)
+            return read_leaf(base, options)
     for file in in_folder(folder, lambda name: not is_picture(name)):
         _refuse_published(file.path, folder)
     sites = files_by_client(folder, (*_TABLES, _UCI, ".npz", *_LIBSVM))
     # Folders of pictures may have tables beside their classes.
     if sites and not has_classes(folder):
-        return _read_sites(folder, sites, request)
-    return read_folders(folder, request)
+        return _read_sites(folder, sites, options)
+    return read_folders(folder, options)
 
 
-def _read_sites(folder: Path, files: list[tuple[str, Path]], request: Request) -> Splits:
+def _read_sites(folder: Path, files: list[tuple[str, Path]], options: ReadOptions) -> RawData:
     first_for = {_reader_of(path): path for _, path in reversed(files)}
     if len(first_for) > 1:
         names = " and ".join(sorted(path.name for path in first_for.values()))
         raise InputError(f"{folder} has {names}, which cannot be clients of one data set.")
     (reader,) = first_for
     assert reader is not None
-    return reader(as_sites(folder, files), request)
+    return reader(as_sites(folder, files), options)
 
 
-def _read_file(path: Path, request: Request) -> Splits:
+def _read_file(path: Path, options: ReadOptions) -> RawData | RunningText:
     _refuse_published(path, path)
     if path.name.lower().endswith(ARCHIVE_SUFFIXES):
         raise InputError(f"{path} is an archive. Extract it, and give the file or folder inside.")
     if reader := _reader_of(path):
-        return reader(path, request)
+        return reader(path, options)
     if plain_suffix(path) in _TEXTS:
-        return read_text(path, request)
+        return read_text(path, options)
     raise InputError(
         f"Cannot tell how to read {path}. Give a table (.csv, .tsv, .xlsx, .parquet), arrays "
         "(.npz), a LIBSVM file, running text (.txt), or a folder: with a file a client, of "
@@ -153,11 +155,11 @@ def _read_file(path: Path, request: Request) -> Splits:
     )
 
 
-def _reader_of(path: Path) -> Callable[[Path | Sites, Request], Splits] | None:
+def _reader_of(path: Path) -> Callable[[Path | Sites, ReadOptions], RawData] | None:
     """For the kinds of file that can also be one client among others."""
     suffix = plain_suffix(path)
     if suffix in _TABLES:
-        return read_tabular
+        return _read_table
     if suffix == ".npz":
         return read_npz
     with reading(path):
@@ -168,7 +170,21 @@ def _reader_of(path: Path) -> Callable[[Path | Sites, Request], Splits] | None:
     # LIBSVM's own files have any suffix or none.
     if suffix in _LIBSVM or is_libsvm(start):
         return read_libsvm
-    return read_tabular if suffix == _UCI else None
+    return _read_table if suffix == _UCI else None
+
+
+def _read_table(source: Any, options: ReadOptions) -> RawData:
+    from fewsync.data.tables.read import read_table  # Imports pandas.
+
+    return read_table(source, options)
+
+
+def _read_huggingface(source: Any, options: ReadOptions) -> RawData | RunningText:
+    if find_spec("datasets") is None:
+        raise InputError(f"Reading {source} needs an extra: pip install 'fewsync[datasets]'")
+    from fewsync.data.formats.huggingface import read_huggingface
+
+    return read_huggingface(source, options)
 
 
 def _refuse_published(file: Path, given: Path) -> None:

@@ -10,12 +10,12 @@ from fewsync import data
 from fewsync.core.errors import InputError
 from fewsync.core.seeding import Purpose, derive, generator, preserved_generators, seed_globals
 from fewsync.core.settings import Seed, checked
-from fewsync.data.assembly.request import Request
 from fewsync.data.encoder import Columns
 from fewsync.data.holdout import held_out
+from fewsync.data.options import ReadOptions
 from fewsync.data.partition import rows_by_owner
+from fewsync.data.preprocessing.reencode import reencoded
 from fewsync.data.reader import read_source
-from fewsync.data.reencode import reencoded
 from fewsync.engines.batch import CPU
 from fewsync.engines.objective import Loss
 from fewsync.experiments.config import RunConfig
@@ -60,8 +60,8 @@ def load_data(config: RunConfig) -> data.Splits:
     if config.dataset is None:
         columns = start.inputs if start and isinstance(start.inputs, Columns) else None
         given["ignore"] = tuple(config.ignore)
-        request = Request(**given, max_clients=config.max_clients, columns=columns)
-        splits = read_source(config.data, request)
+        options = ReadOptions(**given, max_clients=config.max_clients, columns=columns)
+        splits = read_source(config.data, options)
     else:
         splits = data.load(config.dataset, config.data, max_clients=config.max_clients)
     try:

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 import torch
 
-from fewsync.data.tables import read_table
+from fewsync.data import read
 
 
 @pytest.fixture
@@ -26,12 +26,12 @@ def frame():
 
 @pytest.fixture
 def read_text(tmp_path):
-    def read(text, target="ill", **options):
+    def write_and_read(text, target="ill", **options):
         path = tmp_path / "table.csv"
         path.write_bytes(text.encode())
-        return read_table(path, target=target, **options)
+        return read(path, target=target, **options)
 
-    return read
+    return write_and_read
 
 
 @pytest.fixture

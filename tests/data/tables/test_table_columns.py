@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from fewsync.core.errors import InputError
+from fewsync.data import read
 from fewsync.data.holdout import held_out
-from fewsync.data.tables import read_table
 
 TEST = held_out(40, 0.2)
 quick = settings(
@@ -28,7 +28,7 @@ def note(splits, column):
 
 def test_inputs_match_scikit_learn_fitted_on_training_rows(frame):
     frame.loc[TEST.argmax(), ["age", "pain"]] = 900, "unseen"
-    splits = read_table(frame, target="ill", ignore=["site"])
+    splits = read(frame, target="ill", ignore=["site"])
     numbers, pain = frame[["age", "cost", "dose"]], frame[["pain"]].fillna("~")
     scaled = np.nan_to_num(StandardScaler().fit(numbers[~TEST]).transform(numbers))
     hot = OneHotEncoder(handle_unknown="ignore").fit(pain[~TEST]).transform(pain).toarray()
@@ -42,7 +42,7 @@ def test_inputs_match_scikit_learn_fitted_on_training_rows(frame):
 
 
 def test_regression_is_scaled_by_the_training_rows(frame):
-    splits = read_table(frame, target="cost")
+    splits = read(frame, target="cost")
     mean, deviation = frame.cost[~TEST].mean(), frame.cost[~TEST].std(ddof=0)
     expected = (frame[["cost"]][TEST].to_numpy() - mean) / deviation
     torch.testing.assert_close(splits.test[1], torch.tensor(expected, dtype=torch.float32))
@@ -51,7 +51,7 @@ def test_regression_is_scaled_by_the_training_rows(frame):
 
 
 def test_clients_keep_their_rows(frame):
-    splits = read_table(
+    splits = read(
         frame.assign(copy=frame.site), target="copy", client_column="site", test_share=0.5
     )
     assert splits.owners.names == splits.class_names == ("Cork", "Oslo", "Zürich")
@@ -68,12 +68,12 @@ def test_clients_keep_their_rows(frame):
 )
 def test_client_names(names, frame):
     frame["site"] = np.resize(names, 40)
-    assert read_table(frame, target="ill", client_column="site").owners.names == names
+    assert read(frame, target="ill", client_column="site").owners.names == names
 
 
 def test_rows_without_a_target_are_counted(frame, assert_same):
-    splits = read_table(frame, target="dose")
-    assert_same(splits, read_table(frame.dropna(), target="dose"))
+    splits = read(frame, target="dose")
+    assert_same(splits, read(frame.dropna(), target="dose"))
     assert splits.notes[0] == "Left out 3 rows with no target, first at row 4."
 
 
@@ -96,7 +96,7 @@ def test_rows_without_a_target_are_counted(frame, assert_same):
 )
 def test_tasks_and_class_names(cells, task, names, frame):
     frame["ill"] = np.resize(cells, 40)
-    splits = read_table(frame, target="ill", task=task)
+    splits = read(frame, target="ill", task=task)
     assert (splits.class_names, splits.classes) == (names, len(names) or None)
 
 
@@ -125,7 +125,7 @@ def test_tasks_and_class_names(cells, task, names, frame):
 )
 def test_column_rules(name, cells, said, width, frame):
     table = frame[["age", "ill"]].assign(**{name: np.resize(cells, 40)})
-    splits = read_table(table, target="ill")
+    splits = read(table, target="ill")
     assert said in note(splits, name)
     assert splits.train[0].shape[1] == 1 + width
 
@@ -134,25 +134,25 @@ def test_declared_categories_stay_so(frame, tmp_path):
     table = pd.DataFrame({"x": pd.Categorical(np.resize(["5", "70", "9"], 40)), "ill": frame.ill})
     table.to_parquet(tmp_path / "a.parquet")
     for source in (table, tmp_path / "a.parquet"):
-        assert read_table(source, target="ill").train[0].shape[1] == 3
+        assert read(source, target="ill").train[0].shape[1] == 3
 
 
 def test_bins_are_categories_and_numbered_classes_keep_their_order(frame):
     grades = pd.Categorical(np.resize([10, 2], 40))
-    splits = read_table(pd.DataFrame({"x": pd.cut(frame.age, 3), "y": grades}), target="y")
+    splits = read(pd.DataFrame({"x": pd.cut(frame.age, 3), "y": grades}), target="y")
     assert (splits.train[0].shape[1], splits.class_names) == (3, ("2", "10"))
 
 
 def test_only_the_commonest_categories_get_a_feature():
     cells = [f"common {n}" for n in range(100)] * 20 + [f"a{n}" for n in range(200)]
-    splits = read_table(pd.DataFrame({"x": cells, "y": np.resize([0, 1], 2200)}), target="y")
+    splits = read(pd.DataFrame({"x": cells, "y": np.resize([0, 1], 2200)}), target="y")
     inputs = torch.cat([splits.train[0], splits.test[0]])
     assert inputs.sum(0).tolist() == [20] * 100
 
 
 def test_notes_of_a_wide_table_are_grouped():
     table = pd.DataFrame(np.random.default_rng(0).normal(size=(10, 60)))
-    assert read_table(table, target="0").notes[1:] == (
+    assert read(table, target="0").notes[1:] == (
         "'1', '2', '3', '4', '5', '6' and 53 more: number",
     )
 
@@ -174,13 +174,13 @@ def test_notes_of_a_wide_table_are_grouped():
 )
 def test_wrong_options(options, message, frame):
     with pytest.raises(InputError, match=message):
-        read_table(frame, **{"target": "ill", **options})
+        read(frame, **{"target": "ill", **options})
 
 
 @pytest.mark.parametrize("value", ["yes", 0.1])
 def test_a_constant_target_is_refused(value, frame):
     with pytest.raises(InputError, match=r"'ill' has (only one class|one value)"):
-        read_table(frame.assign(ill=value), target="ill")
+        read(frame.assign(ill=value), target="ill")
 
 
 @quick
@@ -214,14 +214,12 @@ def test_any_table_gives_finite_tensors_or_a_message(read_text, rows):
 @pytest.mark.skipif("FEWSYNC_TEST_DATA" not in os.environ, reason="needs the real tables")
 def test_real_tables():
     folder = Path(os.environ["FEWSYNC_TEST_DATA"], "tabular")
-    heart = read_table(
-        folder / "heart_disease_uci.csv", target="HeartDisease", client_column="dataset"
-    )
+    heart = read(folder / "heart_disease_uci.csv", target="HeartDisease", client_column="dataset")
     assert (len(heart.train[0]), len(heart.test[0]), heart.classes) == (736, 184, 5)
     assert heart.owners.names == ("Cleveland", "Hungary", "Switzerland", "VA Long Beach")
     assert "left out" in note(heart, "id")
 
-    voices = read_table(
+    voices = read(
         folder / "parkinsons_updrs.csv",
         target="total_UPDRS",
         client_column="subject#",

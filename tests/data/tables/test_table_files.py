@@ -9,7 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from fewsync.core.errors import InputError
-from fewsync.data.tables import limits, read_table
+from fewsync.data import read
+from fewsync.data.tables.table import LIMITS
 
 
 def plain(frame, **options):
@@ -76,7 +77,7 @@ SAVED = {
 
 @pytest.mark.parametrize("name", SAVED)
 def test_ways_to_save(name, frame, read_text, assert_same):
-    expected = read_table(frame, target="ill", client_column="site")
+    expected = read(frame, target="ill", client_column="site")
     assert_same(read_text(SAVED[name](frame), client_column="site"), expected)
 
 
@@ -137,15 +138,15 @@ def test_lines_are_counted_through_titles_blanks_and_quoted_newlines(read_text):
     ],
 )
 def test_the_other_columns_settle_a_mark(separator, cell, beside, value, read_text):
-    def read(first):
+    def read_cells(first):
         rows = [("x", "y"), *[(beside, first), ("2", "5"), ("3", "900")] * 4]
         return read_text("\n".join(map(separator.join, rows)), "y", task="classification")
 
     if value is None:
         with pytest.raises(InputError, match=r"'y', line 2: '1.234' could have a decimal mark"):
-            read(cell)
+            read_cells(cell)
     else:
-        assert set(map(float, read(cell).class_names)) == {value, 5, 900}
+        assert set(map(float, read_cells(cell).class_names)) == {value, 5, 900}
 
 
 def test_a_column_keeps_its_own_mark_beside_another(read_text):
@@ -170,17 +171,11 @@ def test_a_category_called_total_is_data(read_text):
 def test_other_formats(name, encoding, message, frame, tmp_path):
     (tmp_path / name).write_text(plain(frame), encoding=encoding)
     with pytest.raises(InputError, match=message):
-        read_table(tmp_path / name, target="ill")
-
-
-def test_sources_that_are_not_tables(tmp_path):
-    for source, message in [(tmp_path, "not a file"), (tmp_path / "a", "no such"), ([], "list")]:
-        with pytest.raises(InputError, match=message):
-            read_table(source, target="y")
+        read(tmp_path / name, target="ill")
 
 
 def test_parquet_and_pandas_types(frame, tmp_path, assert_same):
-    expected = read_table(frame, target="ill", client_column="site")
+    expected = read(frame, target="ill", client_column="site")
     path = tmp_path / "table.parquet"
     for variant in [
         frame.convert_dtypes(),
@@ -192,7 +187,7 @@ def test_parquet_and_pandas_types(frame, tmp_path, assert_same):
     ]:
         variant.to_parquet(path, row_group_size=16)
         for source in (variant, path):
-            assert_same(read_table(source, target="ill", client_column="site"), expected)
+            assert_same(read(source, target="ill", client_column="site"), expected)
 
 
 def test_a_frame_is_unchanged_and_its_errors_name_the_row(frame):
@@ -200,13 +195,13 @@ def test_a_frame_is_unchanged_and_its_errors_name_the_row(frame):
     frame.loc[7, "age"] = "4O"
     before = frame.copy()
     with pytest.raises(InputError, match="'age', row 8: '4O'"):
-        read_table(frame, target="ill")
+        read(frame, target="ill")
     pd.testing.assert_frame_equal(frame, before)
 
 
-@pytest.mark.parametrize("what", limits.LIMITS)
+@pytest.mark.parametrize("what", LIMITS)
 def test_limits(what, frame, read_text, monkeypatch):
-    monkeypatch.setitem(limits.LIMITS, what, 1)
+    monkeypatch.setitem(LIMITS, what, 1)
     with pytest.raises(InputError, match=re.escape(f"limit of 1 {what}")):
         read_text(plain(frame))
 
@@ -214,14 +209,14 @@ def test_limits(what, frame, read_text, monkeypatch):
 def test_a_compressed_file_is_measured_expanded(frame, tmp_path, assert_same, monkeypatch):
     path = tmp_path / "table.csv.gz"
     frame.to_csv(path, index=False)
-    assert_same(read_table(path, target="ill"), read_table(frame, target="ill"))
-    monkeypatch.setitem(limits.LIMITS, "bytes", path.stat().st_size)
+    assert_same(read(path, target="ill"), read(frame, target="ill"))
+    monkeypatch.setitem(LIMITS, "bytes", path.stat().st_size)
     with pytest.raises(InputError, match="past the limit"):
-        read_table(path, target="ill")
+        read(path, target="ill")
 
 
 def test_parquet_is_measured_before_it_is_expanded(tmp_path):
     text = pa.DictionaryArray.from_arrays([0] * 100_000, ["x" * 100_000])
     pq.write_table(pa.table({"y": text}), tmp_path / "small.parquet", store_schema=False)
     with pytest.raises(InputError, match="limit of 2,000,000,000 bytes"):
-        read_table(tmp_path / "small.parquet", target="y")
+        read(tmp_path / "small.parquet", target="y")

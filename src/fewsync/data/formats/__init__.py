@@ -1,1 +1,1 @@
-"""A reader for each form that the user's own data may have, except tables."""
+"""Readers of the user's own data, apart from tables. Each gives `RawData`."""

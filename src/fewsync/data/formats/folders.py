@@ -6,23 +6,19 @@ from pathlib import Path
 import numpy as np
 
 from fewsync.core.errors import InputError
-from fewsync.data.assembly.pictures import from_pictures, is_picture
-from fewsync.data.assembly.request import Request
-from fewsync.data.assembly.rows import Rows, assemble
-from fewsync.data.assembly.targets import Targets
 from fewsync.data.files import File, in_folder, is_litter, subfolders
-from fewsync.data.splits import Splits
+from fewsync.data.options import ReadOptions
+from fewsync.data.pictures import is_picture
+from fewsync.data.raw import Labels, Pictures, RawData
 
 Classes = dict[str, list[File]]
 
 TRAIN, TEST, VALIDATION = "train(ing)?", "test(ing)?", "val(id(ation)?)?|dev"
 
 
-def read_folders(root: Path, request: Request) -> Splits:
+def read_folders(root: Path, options: ReadOptions) -> RawData:
     train, test, note = _find(root)
-    request.refuse_columns(because="folders of pictures have no columns")
-    request.refuse_layout(because="the data is pictures")
-    request.refuse_regression(because="the folders' names are classes")
+    options.allow_only(because="the data is folders of pictures")
     if unknown := sorted(test.keys() - train.keys()):
         raise InputError(f"In {root}, the class {unknown[0]!r} has test pictures but no others.")
     names = tuple(sorted(train))
@@ -33,14 +29,11 @@ def read_folders(root: Path, request: Request) -> Splits:
         for file in classes.get(name, [])
     ]
     files, labels, is_test = zip(*rows, strict=True)
-    return assemble(
-        Rows(
-            from_pictures(files, str(root)),
-            Targets(np.array(labels), names),
-            np.array(is_test, np.bool_) if test else None,
-            notes=[note, *_left_out(root, {file.path for file in files})],
-        ),
-        request,
+    return RawData(
+        Pictures(files, str(root)),
+        Labels(names, np.array(labels)),
+        np.array(is_test, np.bool_) if test else None,
+        notes=[note, *_left_out(root, {file.path for file in files})],
     )
 
 

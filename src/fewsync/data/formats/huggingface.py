@@ -1,47 +1,50 @@
-"""Data sets of Hugging Face's `datasets`: finding one, and choosing its splits and its target."""
+"""Data sets of Hugging Face's `datasets`, whose columns are pictures, text, arrays or a table."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fewsync.core.errors import InputError, unknown_name
-from fewsync.data.assembly.request import Request
-from fewsync.data.splits import Splits
+import datasets
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from numpy.typing import NDArray
 
-PREFIX = "hf:"
+from fewsync.core.errors import InputError, unknown_name
+from fewsync.data.characters import next_character, window_codes
+from fewsync.data.files import File, check_memory, on_disk
+from fewsync.data.options import ReadOptions
+from fewsync.data.raw import (
+    Labels,
+    Numbers,
+    Pictures,
+    RawData,
+    RunningText,
+    Targets,
+    Windows,
+    labels_in,
+    targets_in,
+)
+from fewsync.data.tables.read import read_table
+
 _TESTS = ("test", "validation", "valid", "val", "dev")
 _TARGETS = ("label", "labels", "target", "y")
 
 
-def is_saved(folder: Path) -> bool:
-    markers = [["dataset_dict.json"], ["dataset_info.json", "state.json"]]
-    return any(all((folder / name).is_file() for name in names) for names in markers)
-
-
-def read_saved(folder: Path, request: Request) -> Splits:
-    with _using_datasets(folder) as datasets:
-        loaded = datasets.load_from_disk(str(folder))
-    return read_dataset(loaded, request)
-
-
-def read_named(source: str, request: Request) -> Splits:
-    name, _, config = source.removeprefix(PREFIX).partition(":")
-    # A bare name may be one of the library's own loaders, and `pandas` unpickles local files.
-    if "/" not in name:
-        raise InputError(f"Write {PREFIX}OWNER/NAME or {PREFIX}OWNER/NAME:CONFIG, not {source}.")
-    with _using_datasets(source) as datasets:
-        loaded = datasets.load_dataset(name, config or None, trust_remote_code=False)
-    return read_dataset(loaded, request)
-
-
-def read_dataset(source: Any, request: Request) -> Splits:
-    import datasets
-
-    from fewsync.data.formats.huggingface_columns import read_columns
-
-    request.refuse_layout(because="a Hugging Face data set is not a CSV file or a workbook")
+def read_huggingface(source: Any, options: ReadOptions) -> RawData | RunningText:
+    """From a data set, a folder that one was saved in, or its name on the Hub."""
+    options.allow_only("target", "client_column", "ignore", because="the data is Hugging Face's")
+    try:
+        if isinstance(source, Path):
+            source = datasets.load_from_disk(str(source))
+        elif isinstance(source, str):
+            _, repository, *config = source.split(":", 2)
+            source = datasets.load_dataset(
+                repository, "".join(config) or None, trust_remote_code=False
+            )
+    except Exception as error:  # The library passes on those of HTTP, Arrow and every format.
+        raise InputError(f"Cannot read {source}: {error}") from error
     splits = dict(source) if isinstance(source, Mapping) else {"train": source}
     if not splits or not all(isinstance(split, datasets.Dataset) for split in splits.values()):
         raise InputError(
@@ -53,34 +56,30 @@ def read_dataset(source: Any, request: Request) -> Splits:
     train = splits.pop("train" if "train" in splits else next(iter(splits)))
     if not len(train):
         raise InputError("The data has no training examples.")
-    for name in (request.target, request.client_column, *request.ignore):
+    for name in (options.target, options.client_column, *options.ignore):
         if name is not None and name not in train.features:
             raise unknown_name("column", name, train.features)
-    request = replace(request, target=request.target or _usual_target(train.features, request))
-    for name in _TESTS:
-        if name in splits and _is_labelled(splits[name], request.target):
-            return read_columns(train, (name, splits[name]), request)
-    return read_columns(train, None, request)
+    options = replace(options, target=options.target or _usual_target(train.features, options))
+    tests = (n for n in _TESTS if n in splits and _is_labelled(splits[n], options.target))
+    test = next(tests, None)
+
+    taken = (options.target, options.client_column, *options.ignore)
+    free = [name for name in train.features if name not in taken]
+    column = _input_column(train, free, options)
+    if column is None:
+        raw: RawData | RunningText = read_table(_frame(train), options)
+        note = f"; the split {test!r} is not used" if test else ""
+    else:
+        raw = _read_one_input([train, splits[test]] if test else [train], column, options)
+        note = f"; inputs from {column!r}"
+        note += f"; targets from {options.target!r}" if options.target else ""
+        note += f"; the split {test!r} is the test set" if test else ""
+        note += f"; not used: {', '.join(n for n in free if n != column)}" * (len(free) > 1)
+    return replace(raw, notes=(f"Hugging Face data set{note}.", *raw.notes))
 
 
-@contextmanager
-def _using_datasets(source: object) -> Iterator[Any]:
-    try:
-        import datasets
-    except ImportError:
-        raise InputError(
-            f"Reading {source} needs an extra: pip install 'fewsync[datasets]'"
-        ) from None
-    try:
-        yield datasets
-    except Exception as error:  # The library passes on those of HTTP, Arrow and every format.
-        raise InputError(f"Cannot read {source}: {error}") from error
-
-
-def _usual_target(features: Mapping[str, Any], request: Request) -> str | None:
-    import datasets
-
-    free = [name for name in features if name not in (request.client_column, *request.ignore)]
+def _usual_target(features: Mapping[str, Any], options: ReadOptions) -> str | None:
+    free = [name for name in features if name not in (options.client_column, *options.ignore)]
     named = [name for name in free if name in _TARGETS]
     candidates = named or [name for name in free if isinstance(features[name], datasets.ClassLabel)]
     return candidates[0] if len(candidates) == 1 else None
@@ -88,8 +87,6 @@ def _usual_target(features: Mapping[str, Any], request: Request) -> str | None:
 
 def _is_labelled(split: Any, target: str | None) -> bool:
     """A test split whose labels are secret has none, or holds -1 or null in their place."""
-    import datasets
-
     if target is None or not len(split):
         return len(split) > 0
     if target not in split.features:
@@ -98,3 +95,123 @@ def _is_labelled(split: Any, target: str | None) -> bool:
     if isinstance(split.features[target], datasets.ClassLabel):
         return any(label not in (None, -1) for label in values.unique().to_pylist())
     return bool(values.null_count < len(values))
+
+
+def _input_column(train: Any, free: list[str], options: ReadOptions) -> str | None:
+    """The one column that holds the inputs, or None for a table."""
+    pictures = [name for name in free if isinstance(train.features[name], datasets.Image)]
+    if len(pictures) > 1:
+        raise InputError(
+            f"Several columns hold pictures: {', '.join(pictures)}. Ignore all but one."
+        )
+    if pictures:
+        return pictures[0]
+    if len(free) != 1 and not ("x" in free and options.target == "y"):
+        return None
+    name = free[0] if len(free) == 1 else "x"
+    first = train.with_format("arrow")[:1]
+    values = first[name].to_pylist()
+    if isinstance(values[0], str):
+        target = None if options.target is None else first[options.target][0].as_py()
+        return name if target is None or (isinstance(target, str) and len(target) == 1) else None
+    return name if isinstance(values[0], list) and len(free) == 1 else None
+
+
+def _read_one_input(parts: list[Any], name: str, options: ReadOptions) -> RawData | RunningText:
+    features = parts[0].features
+    column = _column(parts, name)
+    is_text = isinstance(column[0].as_py(), str)
+    if options.target is None:
+        if not is_text:
+            raise InputError(f"Name the target, the column to predict: one of {list(features)}.")
+        options.refuse("client_column", because="running text has no natural clients")
+        train, *test = ("\n".join(_column([part], name).to_pylist()) for part in parts)
+        return RunningText(train, test[0] if test else None)
+    inputs: Windows | Pictures | Numbers
+    targets: Labels | Targets
+    if is_text:
+        inputs, targets = next_character(_windows(column), _values(parts, options.target))
+    else:
+        targets = _targets(parts, options.target)
+        if isinstance(features[name], datasets.Image):
+            key = f"{parts[0].cache_files[:1]} {name} {options.max_clients}"
+            inputs = Pictures(_picture_files(column, name), key)
+        else:
+            inputs = Numbers(_numbers(column, name))
+    is_test = np.repeat([False, True], list(map(len, parts))) if len(parts) == 2 else None
+    owner = options.client_column
+    clients = None if owner is None else labels_in(_values(parts, owner), "client ids")
+    return RawData(inputs, targets, is_test, clients, target_name=options.target)
+
+
+def _column(parts: list[Any], name: str) -> Any:
+    """One column of every split, as Arrow holds it: undecoded, whatever the user's format."""
+    if any(part.features.get(name) != parts[0].features[name] for part in parts):
+        raise InputError(f"The column {name!r} is not of one type in every split.")
+    tables = [part.select_columns([name]).with_format("arrow")[:] for part in parts]
+    column = pa.concat_tables(tables)[name]
+    if column.null_count:
+        raise InputError(f"The column {name!r} is empty in {column.null_count:,} rows.")
+    return column
+
+
+def _values(parts: list[Any], name: str) -> NDArray[Any]:
+    column = _column(parts, name)
+    if isinstance(column[0].as_py(), list | dict):
+        raise InputError(f"The column {name!r} must hold one number or name a row.")
+    return np.asarray(column.to_numpy())
+
+
+def _targets(parts: list[Any], name: str) -> Labels | Targets:
+    feature, values = parts[0].features[name], _values(parts, name)
+    if not isinstance(feature, datasets.ClassLabel):
+        return targets_in(values)
+    if unlabelled := np.count_nonzero((values < 0) | (values >= feature.num_classes)):
+        raise InputError(f"The column {name!r} has no class in {unlabelled:,} rows.")
+    return Labels(tuple(feature.names), values)
+
+
+def _windows(column: Any) -> NDArray[Any]:
+    # A chunk at a time: as Python's strings, windows take several times the room.
+    step = 100_000
+    starts = range(0, len(column), step)
+    # Each overlaps the last by a row, so that all must have one length.
+    chunks = [window_codes(column[max(0, i - 1) : i + step].to_pylist())[i > 0 :] for i in starts]
+    return np.concatenate(chunks)
+
+
+def _numbers(column: Any, name: str) -> NDArray[Any]:
+    try:
+        first = np.array(column[0].as_py(), np.float32)
+        check_memory((len(column), *first.shape))
+        numbers = np.empty((len(column), *first.shape), np.float32)
+        for index, row in enumerate(column):
+            np.stack([np.array(row.as_py(), np.float32)], out=numbers[index : index + 1])
+    except InputError:
+        raise
+    except (TypeError, ValueError):
+        raise InputError(f"The column {name!r} must hold numbers in rows of one shape.") from None
+    return numbers
+
+
+def _picture_files(column: Any, name: str) -> list[File]:
+    """Decoded here, since the library would open any format, and fetch any address in the data."""
+    files = []
+    for row, entry in enumerate(column):
+        if entry["bytes"].is_valid:
+            files.append(File(Path(f"row {row} of {name}"), entry["bytes"].as_py, None))
+        elif (path := Path(entry["path"].as_py() or "")).is_file():
+            files.append(on_disk(path))
+        else:
+            raise InputError(f"Row {row} of {name!r} names {path}, which is not a local file.")
+    return files
+
+
+def _frame(dataset: Any) -> Any:
+    frame = dataset.with_format("arrow")[:].to_pandas()
+    for name, feature in dataset.features.items():
+        if isinstance(feature, datasets.ClassLabel):
+            frame[name] = pd.Categorical.from_codes(
+                frame[name].fillna(-1).astype(int), feature.names
+            )
+    return frame

@@ -9,16 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewsync.core.errors import InputError
-from fewsync.data.assembly.characters import next_character, window_codes
-from fewsync.data.assembly.clients import Clients, Mask
-from fewsync.data.assembly.inputs import from_numbers
-from fewsync.data.assembly.pictures import from_pictures, is_picture
-from fewsync.data.assembly.request import Request
-from fewsync.data.assembly.rows import Rows, assemble
-from fewsync.data.assembly.targets import targets_from
-from fewsync.data.cache import Arrays, cached, with_progress
+from fewsync.data.cache import Decoded, cached, with_progress
+from fewsync.data.characters import next_character, window_codes
 from fewsync.data.files import File, check_memory, in_folder, is_litter, on_disk, reading
-from fewsync.data.splits import Splits
+from fewsync.data.options import ReadOptions
+from fewsync.data.pictures import is_picture
+from fewsync.data.raw import Labels, Mask, Numbers, Pictures, RawData, targets_in
 
 Encode = Callable[[list[Any]], NDArray[Any]]
 """Makes a compact array of one user's `x`."""
@@ -30,7 +26,7 @@ class Leaf(NamedTuple):
     inputs: NDArray[Any]
     targets: NDArray[Any]
     is_test: Mask | None
-    clients: Clients
+    clients: Labels
     notes: list[str]
 
 
@@ -43,22 +39,14 @@ def json_files(folder: Path) -> list[File]:
     return [on_disk(path) for path in sorted(folder.glob("*.json")) if not is_litter(path.name)]
 
 
-def read_leaf(folder: Path, request: Request) -> Splits:
-    request.refuse_columns(because="LEAF's layout has no columns")
-    request.refuse_layout(because="LEAF's layout is JSON")
-    leaf = parse(folder, by_content)
-    if leaf.inputs.dtype.kind == "u":
-        request.refuse_regression(because="the targets are characters")
-        inputs, targets = next_character(leaf.inputs, leaf.targets)
-    else:
-        targets = targets_from(leaf.targets, request.task)
-        inputs = (
-            from_pictures(picture_files(folder, leaf.inputs), f"{folder} {request.max_clients}")
-            if leaf.inputs.dtype.kind == "U"
-            else from_numbers(leaf.inputs)
-        )
-    notes = ["LEAF's layout, with a client for each user.", *leaf.notes]
-    return assemble(Rows(inputs, targets, leaf.is_test, leaf.clients, notes), request)
+def read_leaf(folder: Path, options: ReadOptions) -> RawData:
+    options.allow_only(because="the data is in LEAF's layout")
+    x, y, is_test, clients, miscounts = parse(folder, by_content)
+    notes = ["LEAF's layout, with a client for each user.", *miscounts]
+    if x.dtype.kind == "u":
+        return RawData(*next_character(x, y), is_test, clients, notes)
+    inputs = named_pictures(folder, x, options) if x.dtype.kind == "U" else Numbers(x)
+    return RawData(inputs, targets_in(y), is_test, clients, notes)
 
 
 def by_content(x: list[Any]) -> NDArray[Any]:
@@ -75,11 +63,11 @@ def _numbers(x: list[Any]) -> NDArray[np.float32]:
         raise InputError("a user's x is not numbers in rows of one length") from None
 
 
-def picture_files(folder: Path, names: NDArray[np.str_]) -> list[File]:
+def named_pictures(folder: Path, names: NDArray[np.str_], options: ReadOptions) -> Pictures:
     """Names are looked up among the files in `raw/`, so none can point outside it."""
     found = {file.path.name: file for file in in_folder(folder / "raw", is_picture)}
     try:
-        return [found[name] for name in names.tolist()]
+        return Pictures([found[name] for name in names.tolist()], f"{folder} {options.max_clients}")
     except KeyError as error:
         raise InputError(f"The picture {error} is not in or below {folder / 'raw'}.") from None
 
@@ -88,7 +76,7 @@ def parse(folder: Path, encode: Encode) -> Leaf:
     """Every example. `users` and `num_samples` are often wrong, so only `user_data` counts."""
     train, test = json_files(folder / "train"), json_files(folder / "test")
 
-    def decode() -> Arrays:
+    def decode() -> Decoded:
         names, in_test, users = [], [], list[_User]()
         held, miscounts = 0, list[str]()
         for number, file in enumerate(with_progress(train + test, "Reading LEAF's files")):
@@ -118,7 +106,7 @@ def parse(folder: Path, encode: Encode) -> Leaf:
         }
 
     arrays = cached(f"leaf {encode.__name__} {folder}", train + test, decode)
-    clients = Clients(arrays["names"].tolist(), arrays["clients"])
+    clients = Labels(tuple(arrays["names"].tolist()), arrays["clients"])
     is_test = arrays["is_test"] if test else None
     return Leaf(arrays["inputs"], arrays["targets"], is_test, clients, arrays["notes"].tolist())
 

@@ -9,13 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewsync.core.errors import InputError
-from fewsync.data.assembly.inputs import MAX_FEATURES, check_features, from_numbers
-from fewsync.data.assembly.request import Request
-from fewsync.data.assembly.rows import Rows, assemble
-from fewsync.data.assembly.targets import targets_from
+from fewsync.data.encoder import MAX_FEATURES, check_features
 from fewsync.data.files import COMPRESSIONS, check_memory, read_plain, reading
 from fewsync.data.formats.sites import Sites, clients_of
-from fewsync.data.splits import Splits
+from fewsync.data.options import ReadOptions
+from fewsync.data.raw import Numbers, RawData, targets_in
 
 _NUMBER = rb"[-+]?[\d.]+(?:[eE][-+]?\d+)?"
 _WITH_FEATURES = re.compile(rb"%b(?:,\d+)*(?:\s+qid:\d+)?(?:\s+\d+:%b)+" % (_NUMBER, _NUMBER))
@@ -33,11 +31,10 @@ def is_libsvm(start: bytes) -> bool:
     return False
 
 
-def read_libsvm(source: Path | Sites, request: Request) -> Splits:
+def read_libsvm(source: Path | Sites, options: ReadOptions) -> RawData:
     from scipy.sparse import vstack
 
-    request.refuse_columns(because="a LIBSVM file has no named columns")
-    request.refuse_layout(because="a LIBSVM file is not a table")
+    options.allow_only(because="the data is in LIBSVM's format")
     files = _with_test_set(source) if isinstance(source, Path) else list(source.values())
     matrices, targets = zip(*map(_load, files), strict=True)
     width = max(matrix.shape[1] for matrix in matrices)
@@ -47,18 +44,15 @@ def read_libsvm(source: Path | Sites, request: Request) -> Splits:
     for matrix in matrices:
         matrix.resize(matrix.shape[0], width)
     sizes = [len(values) for values in targets]
-    rows = Rows(
-        from_numbers(vstack(matrices, "csr", np.float32)[:, first:].toarray(), first),
-        targets_from(np.concatenate(targets), request.task),
-        notes=["LIBSVM."],
-    )
+    inputs = Numbers(vstack(matrices, "csr", np.float32)[:, first:].toarray(), first)
+    is_test, clients, note = None, None, "LIBSVM."
     if not isinstance(source, Path):
+        clients = clients_of(source, sizes)
         note = f"LIBSVM. Each of {len(files):,} files is a client."
-        rows = rows._replace(clients=clients_of(source, sizes), notes=[note])
     elif len(files) == 2:
+        is_test = np.repeat([False, True], sizes)
         note = f"LIBSVM, with {files[1].name} as the test set."
-        rows = rows._replace(is_test=np.repeat([False, True], sizes), notes=[note])
-    return assemble(rows, request)
+    return RawData(inputs, targets_in(np.concatenate(targets)), is_test, clients, [note])
 
 
 def read_new_libsvm(path: Path, first: int, count: int) -> NDArray[np.float32]:

@@ -11,14 +11,10 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from fewsync.core.errors import InputError
-from fewsync.data.assembly.clients import Mask, clients_from
-from fewsync.data.assembly.inputs import from_numbers
-from fewsync.data.assembly.request import Request
-from fewsync.data.assembly.rows import Rows, assemble
-from fewsync.data.assembly.targets import targets_from
 from fewsync.data.files import check_memory, reading
 from fewsync.data.formats.sites import Sites, clients_of
-from fewsync.data.splits import Splits
+from fewsync.data.options import ReadOptions
+from fewsync.data.raw import Mask, Numbers, RawData, labels_in, targets_in
 
 _INPUTS = ("x", "inputs", "features", "images", "data", "arr_0")
 _TARGETS = ("y", "targets", "target", "labels", "label", "arr_1")
@@ -33,14 +29,13 @@ class _Loaded(NamedTuple):
     note: str
 
 
-def read_npz(source: Path | Sites, request: Request) -> Splits:
-    request.refuse("ignore", because="an NPZ file has no columns")
-    request.refuse_layout(because="an NPZ file holds arrays")
+def read_npz(source: Path | Sites, options: ReadOptions) -> RawData:
+    options.allow_only("target", "client_column", because="an NPZ file holds arrays")
     paths = [source] if isinstance(source, Path) else list(source.values())
     files, held = list[_Loaded](), 0
     for path in paths:
         with reading(path):
-            files.append(_load(path, request))
+            files.append(_load(path, options))
             _check_alike(files[-1], files[0], paths[0])
         held += files[-1].arrays["inputs"].nbytes
         check_memory([held], item_bytes=1)
@@ -50,14 +45,13 @@ def read_npz(source: Path | Sites, request: Request) -> Splits:
     }
     is_test = np.concatenate([file.is_test for file in files])
     notes = [f"NPZ: {files[0].note}."]
-    clients = clients_from(whole["clients"]) if "clients" in whole else None
+    clients = labels_in(whole["clients"], "client ids") if "clients" in whole else None
     if clients is None and not isinstance(source, Path):
         clients = clients_of(source, [len(file.is_test) for file in files])
         notes.append(f"Each of {len(files):,} files is a client.")
-    inputs, targets = from_numbers(whole["inputs"]), targets_from(whole["targets"], request.task)
-    return assemble(
-        Rows(inputs, targets, is_test if is_test.any() else None, clients, notes), request
-    )
+    inputs, targets = Numbers(whole["inputs"]), targets_in(whole["targets"])
+    own_test = is_test if is_test.any() else None
+    return RawData(inputs, targets, own_test, clients, notes, options.target or "")
 
 
 def read_new_arrays(path: Path) -> NDArray[Any]:
@@ -76,10 +70,10 @@ def read_new_arrays(path: Path) -> NDArray[Any]:
             return _array(archive, inputs[0])
 
 
-def _load(path: Path, request: Request) -> _Loaded:
+def _load(path: Path, options: ReadOptions) -> _Loaded:
     with zipfile.ZipFile(path) as archive:
         keys = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
-        chosen = _choose(keys, request)
+        chosen = _choose(keys, options)
         _check_headers(archive, chosen)
         arrays = {role: [_array(archive, key) for key in pair] for role, pair in chosen.items()}
     sizes = [len(array) for array in arrays["inputs"]]
@@ -107,7 +101,7 @@ def _check_alike(file: _Loaded, first: _Loaded, first_path: Path) -> None:
             raise InputError(f"it has {mine}, but {first_path} has {other}")
 
 
-def _choose(keys: list[str], request: Request) -> dict[str, list[str]]:
+def _choose(keys: list[str], options: ReadOptions) -> dict[str, list[str]]:
     """For inputs, targets and any clients: the key for training and, if there is one, testing."""
     parsed = {_split_and_stem(key): key for key in keys}
 
@@ -118,9 +112,9 @@ def _choose(keys: list[str], request: Request) -> dict[str, list[str]]:
         return usual if given is None else [_split_and_stem(given)[1]]
 
     splits = ["train", *[split for split in _TESTS if find(split, _INPUTS)][:1]]
-    roles = {"inputs": _INPUTS, "targets": stems(request.target, _TARGETS)}
-    if request.client_column is not None or find("train", _CLIENTS):
-        roles["clients"] = stems(request.client_column, _CLIENTS)
+    roles = {"inputs": _INPUTS, "targets": stems(options.target, _TARGETS)}
+    if options.client_column is not None or find("train", _CLIENTS):
+        roles["clients"] = stems(options.client_column, _CLIENTS)
     chosen: dict[str, list[str]] = {role: [] for role in roles}
     for split in splits:
         for role, names in roles.items():

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from fewsync.core.errors import InputError
-from fewsync.data.assembly.clients import Clients
 from fewsync.data.files import is_litter, plain_suffix, reading, subfolders
 from fewsync.data.formats.folders import TEST, TRAIN, VALIDATION, is_named
+from fewsync.data.raw import Labels
 
 Sites = dict[str, Path]
 """Each client's name and file, in the order of the names."""
@@ -59,6 +59,6 @@ def as_sites(folder: Path, files: Sequence[tuple[str, Path]]) -> Sites:
     return dict(files)
 
 
-def clients_of(sites: Sites, sizes: Sequence[int]) -> Clients:
+def clients_of(sites: Sites, sizes: Sequence[int]) -> Labels:
     """For rows that lie file after file, with `sizes` of them in each."""
-    return Clients(list(sites), np.repeat(np.arange(len(sites)), sizes))
+    return Labels(tuple(sites), np.repeat(np.arange(len(sites)), sizes))

@@ -11,9 +11,10 @@ import numpy as np
 from fewsync.core.errors import InputError
 from fewsync.data.files import File, reading
 from fewsync.data.published import class_names
-from fewsync.data.published.locate import Layout, locate
+from fewsync.data.published.images import Images, check_labels, from_batches
+from fewsync.data.published.locate import FileSet, locate
 from fewsync.data.published.unpickle import unpickle_dict
-from fewsync.data.splits import Images, Splits, check_labels, standardise
+from fewsync.data.raw import RawData
 
 _SHAPE = (3, 32, 32)
 _PIXELS = math.prod(_SHAPE)
@@ -28,16 +29,10 @@ class Cifar:
     label_bytes: int
     """How many labels lead a binary record. The last is the finest."""
 
-    def read(self, root: Path) -> Splits:
-        # In two steps, so that the files' contents are freed before the floats are made.
-        train, test = self._read_images(root)
-        return standardise(train, test, self.classes)
-
-    def _read_images(self, root: Path) -> tuple[Images, Images]:
+    def read(self, root: Path) -> RawData:
         versions = [[f"{batch}.bin" for batch in self.batches], self.batches]
-        files = locate(root, Layout(f"cifar-{len(self.classes)}", versions, _named_for))
-        *train, test = map(self._read_batch, files)
-        return Images(*map(np.concatenate, zip(*train, strict=True))), test
+        files = locate(root, FileSet(f"cifar-{len(self.classes)}", versions, _named_for))
+        return from_batches(list(map(self._read_batch, files)), self.classes)
 
     def _read_batch(self, file: File) -> Images:
         parse = self._parse_binary if file.path.suffix == ".bin" else self._parse_python

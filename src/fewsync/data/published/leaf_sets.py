@@ -4,51 +4,37 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from fewsync.core.errors import InputError
-from fewsync.data.assembly.characters import from_tokens, next_codes, tokens
-from fewsync.data.assembly.clients import Clients
-from fewsync.data.assembly.inputs import Inputs, from_numbers
-from fewsync.data.assembly.pictures import decode_pictures
-from fewsync.data.assembly.request import Request
-from fewsync.data.assembly.rows import Rows, assemble
-from fewsync.data.assembly.targets import Targets
-from fewsync.data.encoder import Arrays
+from fewsync.data.characters import next_codes, tokens
 from fewsync.data.files import MAX_DEPTH, reading
-from fewsync.data.formats.leaf import Leaf, by_content, json_files, parse, picture_files
-from fewsync.data.partition import Indices
+from fewsync.data.formats.leaf import Leaf, by_content, json_files, named_pictures, parse
+from fewsync.data.options import ReadOptions
 from fewsync.data.published.class_names import CELEBA, FEMNIST, SHAKESPEARE
-from fewsync.data.splits import Splits, check_labels
+from fewsync.data.published.images import check_labels
+from fewsync.data.raw import Labels, Numbers, RawData, Windows
 
 
-def read_femnist(root: Path, request: Request) -> Splits:
+def read_femnist(root: Path, options: ReadOptions) -> RawData:
     folder = _find("femnist", root)
     leaf = parse(folder, _femnist_pixels)
     targets = _labelled(folder, leaf, FEMNIST)
-    rows = Rows(from_numbers(leaf.inputs), targets, leaf.is_test, leaf.clients, leaf.notes)
-    return assemble(rows, request)
+    return RawData(Numbers(leaf.inputs), targets, leaf.is_test, leaf.clients, leaf.notes)
 
 
-def read_celeba(root: Path, request: Request) -> Splits:
+def read_celeba(root: Path, options: ReadOptions) -> RawData:
     folder = _find("celeba", root)
     leaf = parse(folder, by_content)
     if leaf.inputs.dtype.kind != "U":
         raise InputError(f"{folder} is not celeba, whose inputs are the names of pictures.")
-    targets, files = _labelled(folder, leaf, CELEBA), picture_files(folder, leaf.inputs)
-
-    def as_bytes(train: Indices, test: Indices) -> Inputs:
-        # As float32, the whole set would take 16 GiB.
-        pixels = decode_pictures(files, train, test, (84, 84), f"{folder} {request.max_clients}")
-        training, testing = map(torch.from_numpy, pixels)
-        kept = Arrays(pixels[0].shape[1:], (), (), brightest=255)
-        return Inputs(training, testing, "celeba-cnn", "pictures resized to 84×84, as bytes.", kept)
-
-    return assemble(Rows(as_bytes, targets, leaf.is_test, leaf.clients, leaf.notes), request)
+    # As float32, the whole set would take 16 GiB.
+    pictures = named_pictures(folder, leaf.inputs, options)._replace(size=(84, 84), stay_bytes=True)
+    targets = _labelled(folder, leaf, CELEBA)
+    return RawData(pictures, targets, leaf.is_test, leaf.clients, leaf.notes)
 
 
-def read_shakespeare(root: Path, request: Request) -> Splits:
+def read_shakespeare(root: Path, options: ReadOptions) -> RawData:
     folder = _find("shakespeare", root)
     codes, following, is_test, clients, miscounts = parse(folder, by_content)
     if codes.dtype.kind != "u":
@@ -66,11 +52,9 @@ def read_shakespeare(root: Path, request: Request) -> Splits:
         )
         windows, targets = windows[known], targets[known]
         is_test = None if is_test is None else is_test[known]
-        clients = Clients(clients.names, clients.of_row[known])
-    rows = Rows(
-        from_tokens(windows), Targets(targets, SHAKESPEARE), is_test, clients, notes + miscounts
-    )
-    return assemble(rows, request)
+        clients = Labels(clients.names, clients.codes[known])
+    classes = Labels(SHAKESPEARE, targets)
+    return RawData(Windows(windows), classes, is_test, clients, notes + miscounts)
 
 
 def _femnist_pixels(x: list[Any]) -> NDArray[np.uint8]:
@@ -81,13 +65,13 @@ def _femnist_pixels(x: list[Any]) -> NDArray[np.uint8]:
     return np.rint(levels * 255).astype(np.uint8).reshape(-1, 1, 28, 28)
 
 
-def _labelled(folder: Path, leaf: Leaf, class_names: tuple[str, ...]) -> Targets:
+def _labelled(folder: Path, leaf: Leaf, class_names: tuple[str, ...]) -> Labels:
     with reading(folder):
         labels = leaf.targets.astype(np.float64)
         if labels.ndim != 1 or not np.array_equal(labels, labels.round()):
             raise InputError("its labels are not whole numbers, one an example")
         check_labels(labels, len(class_names))
-    return Targets(labels, class_names)
+    return Labels(class_names, labels)
 
 
 def _find(name: str, root: Path) -> Path:

@@ -10,7 +10,7 @@ from fewsync.data.files import ARCHIVE_SUFFIXES, MAX_DEPTH, File, in_archive, in
 
 
 @dataclass(frozen=True)
-class Layout:
+class FileSet:
     """How to recognise a data set on disk."""
 
     name: str
@@ -19,7 +19,7 @@ class Layout:
     named_for: Callable[[str], str | None]
     """The data set, if any, that a folder or an archive with this lower-case name is named for."""
 
-    def wants(self, file_name: str) -> bool:
+    def has(self, file_name: str) -> bool:
         return any(_plain(file_name) in version for version in self.versions)
 
 
@@ -33,56 +33,56 @@ class _Copy:
     missing: list[str]
 
 
-def locate(root: Path, layout: Layout) -> list[File]:
-    """The files of one version, in the layout's order, from a folder or an archive."""
-    copies = _search(root, layout)
-    named = [copy for copy in copies if copy.named_for == layout.name]
+def locate(root: Path, wanted: FileSet) -> list[File]:
+    """The files of one version, in the order of its names, from a folder or an archive."""
+    copies = _search(root, wanted)
+    named = [copy for copy in copies if copy.named_for == wanted.name]
     candidates = named or [copy for copy in copies if copy.named_for is None]
     if not candidates:
         others = "".join(f" {copy.folder} is named for {copy.named_for}." for copy in copies)
-        expected = "; or ".join(", ".join(version) for version in layout.versions)
+        expected = "; or ".join(", ".join(version) for version in wanted.versions)
         raise InputError(
-            f"No {layout.name} in {root} or up to {MAX_DEPTH} folders below it.{others} "
+            f"No {wanted.name} in {root} or up to {MAX_DEPTH} folders below it.{others} "
             f"Expected the files {expected}."
         )
     whole = [copy for copy in candidates if not copy.missing]
     if not whole:
         nearest = max(candidates, key=lambda copy: len(copy.files))
-        raise InputError(f"{nearest.folder} lacks {', '.join(nearest.missing)} of {layout.name}.")
+        raise InputError(f"{nearest.folder} lacks {', '.join(nearest.missing)} of {wanted.name}.")
     if len(whole) > 1 and not named:
         folders = ", ".join(str(copy.folder) for copy in whole)
-        raise InputError(f"Any of these could be {layout.name}: {folders}. Give the one you mean.")
+        raise InputError(f"Any of these could be {wanted.name}: {folders}. Give the one you mean.")
     return whole[0].files
 
 
-def _search(root: Path, layout: Layout) -> list[_Copy]:
+def _search(root: Path, wanted: FileSet) -> list[_Copy]:
     if not root.is_dir():
-        return _by_folder(in_archive(root, layout.wants), root, layout)
+        return _by_folder(in_archive(root, wanted.has), root, wanted)
 
-    def wanted(name: str) -> bool:
-        return layout.wants(name) or is_own_archive(name)
+    def is_relevant(name: str) -> bool:
+        return wanted.has(name) or is_own_archive(name)
 
     def is_own_archive(name: str) -> bool:
-        return name.endswith(ARCHIVE_SUFFIXES) and layout.named_for(name.lower()) == layout.name
+        return name.endswith(ARCHIVE_SUFFIXES) and wanted.named_for(name.lower()) == wanted.name
 
-    found = list(in_folder(root, wanted))
-    copies = _by_folder((file for file in found if layout.wants(file.path.name)), root, layout)
+    found = list(in_folder(root, is_relevant))
+    copies = _by_folder((file for file in found if wanted.has(file.path.name)), root, wanted)
     for archive in (file.path for file in found if is_own_archive(file.path.name)):
-        if any(copy.named_for == layout.name and not copy.missing for copy in copies):
+        if any(copy.named_for == wanted.name and not copy.missing for copy in copies):
             break
-        copies += _by_folder(in_archive(archive, layout.wants), root, layout)
+        copies += _by_folder(in_archive(archive, wanted.has), root, wanted)
     return copies
 
 
-def _by_folder(files: Iterable[File], root: Path, layout: Layout) -> list[_Copy]:
+def _by_folder(files: Iterable[File], root: Path, wanted: FileSet) -> list[_Copy]:
     folders: defaultdict[Path, dict[str, File]] = defaultdict(dict)
     for file in files:
         folders[file.path.parent].setdefault(_plain(file.path.name), file)
     copies = []
     for folder, held in folders.items():
-        version = max(layout.versions, key=lambda names: sum(name in held for name in names))
+        version = max(wanted.versions, key=lambda names: sum(name in held for name in names))
         # Only names below the root count: the user has vouched for the root itself.
-        titles = (layout.named_for(part.lower()) for part in folder.relative_to(root).parts[::-1])
+        titles = (wanted.named_for(part.lower()) for part in folder.relative_to(root).parts[::-1])
         copies.append(
             _Copy(
                 folder,

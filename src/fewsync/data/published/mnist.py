@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from fewsync.core.errors import InputError
 from fewsync.data.files import File, check_size, reading
 from fewsync.data.published.class_names import DIGITS, FASHION_MNIST
-from fewsync.data.published.locate import Layout, locate
-from fewsync.data.splits import Images, Splits, check_labels, standardise
+from fewsync.data.published.images import Images, check_labels, from_batches
+from fewsync.data.published.locate import FileSet, locate
+from fewsync.data.raw import RawData
 
 CLASSES = 10
 FILES = (
@@ -27,9 +28,9 @@ _GZIP_MAGIC = b"\x1f\x8b"
 _IDX_BYTES_MAGIC = 0x0800
 
 
-def read_mnist(name: str, root: Path) -> Splits:
+def read_mnist(name: str, root: Path) -> RawData:
     train_images, train_labels, test_images, test_labels = locate(
-        root, Layout(name, [FILES], _named_for)
+        root, FileSet(name, [FILES], _named_for)
     )
     train = _read_split(train_images, train_labels)
     test = _read_split(test_images, test_labels)
@@ -38,7 +39,7 @@ def read_mnist(name: str, root: Path) -> Splits:
             f"The images in {test_images.path} have size {test.pixels.shape[2:]}, "
             f"but those in {train_images.path} have size {train.pixels.shape[2:]}."
         )
-    return standardise(train, test, DIGITS if name == "mnist" else FASHION_MNIST)
+    return from_batches([train, test], DIGITS if name == "mnist" else FASHION_MNIST)
 
 
 def _named_for(title: str) -> str | None:

@@ -7,21 +7,18 @@ from pathlib import Path
 import numpy as np
 
 from fewsync.core.errors import InputError
-from fewsync.data.assembly.pictures import from_pictures, is_picture
-from fewsync.data.assembly.request import Request
-from fewsync.data.assembly.rows import Rows, assemble
-from fewsync.data.assembly.targets import Targets
 from fewsync.data.files import File, in_archive, in_folder, reading
-from fewsync.data.published.locate import Layout, locate
-from fewsync.data.splits import Splits
+from fewsync.data.pictures import is_picture
+from fewsync.data.published.locate import FileSet, locate
+from fewsync.data.raw import Labels, Pictures, RawData
 
 _NAME = "tiny-imagenet"
 IDS = "wnids.txt"
 _WORDS, _ANNOTATIONS = "words.txt", "val_annotations.txt"
 
 
-def read_tiny_imagenet(root: Path) -> Splits:
-    (id_file,) = locate(root.resolve(), Layout(_NAME, [[IDS]], _named_for))
+def read_tiny_imagenet(root: Path) -> RawData:
+    (id_file,) = locate(root.resolve(), FileSet(_NAME, [[IDS]], _named_for))
     base = id_file.path.parent
     files = _beside(id_file, lambda name: is_picture(name) or name in (_WORDS, _ANNOTATIONS))
     # Sorted as in torchvision's ImageFolder, so that labels agree with other people's.
@@ -46,13 +43,12 @@ def read_tiny_imagenet(root: Path) -> Splits:
         raise InputError(f"{base / 'train'} has no pictures of {missing[0]}, which {IDS} lists.")
     if not any(is_test):
         raise InputError(f"{base / 'val'} has no pictures, and it is the test set.")
-    rows = Rows(
-        from_pictures(pictures, str(base), (64, 64)),
-        Targets(np.array(labels), tuple(words.get(i, i).partition(",")[0] for i in ids)),
+    return RawData(
+        Pictures(pictures, str(base), (64, 64)),
+        Labels(tuple(words.get(i, i).partition(",")[0] for i in ids), np.array(labels)),
         np.array(is_test),
         notes=["val/ is the test set, since test/ has no labels."],
     )
-    return assemble(rows, Request())
 
 
 def _beside(file: File, wanted: Callable[[str], bool]) -> dict[tuple[str, ...], File]:

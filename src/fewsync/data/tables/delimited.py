@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, islice
@@ -13,31 +13,28 @@ from typing import TextIO
 
 from fewsync.core.errors import InputError
 from fewsync.data.files import open_plain, wrong_encoding
-from fewsync.data.tables.limits import LIMITS, check_limit
+from fewsync.data.options import ReadOptions
 from fewsync.data.tables.records import Record, from_records
-from fewsync.data.tables.table import Table
+from fewsync.data.tables.table import LIMITS, Table, check_limit
 
 # Ties go to the earlier: commas are common inside cells, and tabs are not.
 _SEPARATORS = "\t;,|"
 _SAMPLE_LINES = 200
 
 
-def read_delimited(
-    path: Path, target: str | None, header: bool, encoding: str | None, categories: Set[str]
-) -> Table:
+def read_delimited(path: Path, options: ReadOptions) -> Table:
     with open_plain(path) as stream:
         # A pass that keeps nothing measures a compressed file.
         stream.seek(LIMITS["bytes"])
         check_limit(LIMITS["bytes"] + len(stream.read(1)), "bytes")
-    with io.TextIOWrapper(open_plain(path), encoding or "utf-8") as file:
-        lines = _lines(file, encoding)
+    with io.TextIOWrapper(open_plain(path), options.encoding or "utf-8") as file:
+        lines = _lines(file, options.encoding)
         sample = [next(lines, "").removeprefix("\ufeff"), *islice(lines, _SAMPLE_LINES - 1)]
         if declared := re.match(r'"?sep=(.)', sample[0], re.IGNORECASE):
             separator, sample[0] = declared[1], "\n"
         else:
             separator = max(_SEPARATORS, key=lambda each: _regularity(_preview(sample, each)))
-        records = _records(chain(sample, lines), separator)
-        table = from_records(records, target, header, "line", categories)
+        table = from_records(_records(chain(sample, lines), separator), "line", options)
     return replace(table, semicolons=separator == ";")
 
 

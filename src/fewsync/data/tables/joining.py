@@ -1,6 +1,6 @@
 """A table for each client as one, so that a column is encoded alike for all of them."""
 
-from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,31 +8,30 @@ import pyarrow as pa
 
 from fewsync.core.errors import InputError, unknown_name
 from fewsync.data.files import reading
-from fewsync.data.tables.limits import check_limit
+from fewsync.data.notes import doubting, listing
+from fewsync.data.options import ReadOptions
 from fewsync.data.tables.numbers import NumberReader
-from fewsync.data.tables.selection import doubting, select
-from fewsync.data.tables.sources import Opening, open_table
-from fewsync.data.tables.table import Column, Table, fold, listing
+from fewsync.data.tables.selection import select
+from fewsync.data.tables.sources import open_table
+from fewsync.data.tables.table import Column, Table, check_limit, fold
 
 _MAX_NOTES = 20
 
 
-def join(
-    sites: dict[str, Path], how: Opening, client_column: str | None, ignore: Sequence[str]
-) -> tuple[Table, Column]:
+def join(sites: dict[str, Path], options: ReadOptions) -> tuple[Table, Column]:
     """The rows of every file, without the ignored columns, and the client that each came from."""
     labels = _labels(list(sites.values()))
     tables, cells = list[dict[str, Column]](), 0
     notes: dict[str, list[str]] = {}
     offered: set[str] = set()
     for label, path in zip(labels, sites.values(), strict=True):
-        table = open_table(path, how)
+        table = open_table(path, options)
         names = {column.name for column in table.columns if column.name}
         offered |= names
         # A column that only some of the files have can be ignored.
-        own = [name for name in ignore if fold(name) in map(fold, names)]
-        with reading(path), doubting(table):
-            table, _, _ = select(table, how.target, client_column, own)
+        own = tuple(name for name in options.ignore if fold(name) in map(fold, names))
+        with reading(path), doubting(table.doubt):
+            table, _, _ = select(table, replace(options, ignore=own))
             if not len(table.columns[0].places):
                 raise InputError("it has no rows")
             # Each site has its own way to write a number.
@@ -43,7 +42,7 @@ def join(
         check_limit(cells, "cells")
         for note in filter(None, (table.doubt, *table.notes)):
             notes.setdefault(note, []).append(label)
-    for name in ignore:
+    for name in options.ignore:
         if fold(name) not in map(fold, offered):
             raise unknown_name("column", name, offered)
 

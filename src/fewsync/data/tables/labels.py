@@ -1,29 +1,12 @@
 """A column as names: classes, clients or categories."""
 
 import reprlib
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from fewsync.data.tables.table import (
-    MAYBE_EMPTY,
-    Column,
-    Floats,
-    Integers,
-    Mask,
-    clean_name,
-    fold,
-    matches,
-)
-
-
-class Labels(NamedTuple):
-    names: tuple[str, ...]
-    codes: Integers
-    """For each row an index into `names`, or `len(names)` where the cell is empty."""
-    remark: str = ""
-    """For the column's note: a choice that the user may want to check."""
+from fewsync.data.raw import Labels, Mask
+from fewsync.data.tables.table import MAYBE_EMPTY, Column, Floats, clean_name, fold, matches
 
 
 def read_labels(column: Column, numbers: Floats | None = None) -> Labels:

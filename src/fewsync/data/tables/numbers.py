@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fewsync.data.tables.table import MAYBE_EMPTY, Column, Floats, Integers, Mask, Table, matches
+from fewsync.data.raw import Mask
+from fewsync.data.tables.table import MAYBE_EMPTY, Column, Floats, Integers, Table, matches
 
 _GAPS = " '’\u00a0\u2009\u202f"
 _UNITS = "%$€£¥₹"
@@ -147,15 +148,6 @@ def are_padded(text: pa.Array) -> bool:
 
 def _maybe_empty(text: pa.Array) -> Mask:
     return np.asarray(pc.is_in(pc.utf8_lower(text), pa.array(MAYBE_EMPTY)))
-
-
-def varies(values: Floats) -> bool:
-    # Rounding gives equal values a deviation, and underflow denies one to tiny values.
-    return bool(values.size and np.ptp(values) > 0 and values.std() > 0)
-
-
-def all_whole(values: Floats) -> bool:
-    return np.array_equal(values, values.round())
 
 
 def _readings(text: pa.Array) -> tuple[Floats, Floats]:

@@ -1,5 +1,6 @@
-"""Rows of text, from a CSV file or a sheet: find the header, then gather the cells below it."""
+"""Rows of text, from a CSV file or a sheet: the data between the header and any totals."""
 
+import re
 import statistics
 from array import array
 from collections.abc import Iterable, Iterator, Sequence, Set
@@ -10,17 +11,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fewsync.core.errors import InputError
-from fewsync.data.tables.limits import check_limit
+from fewsync.data.notes import counted
+from fewsync.data.options import ReadOptions
+from fewsync.data.raw import Mask
+from fewsync.data.tables.labels import label_key
 from fewsync.data.tables.numbers import are_numbers
-from fewsync.data.tables.summaries import rows_above_footer
 from fewsync.data.tables.table import (
     MAYBE_EMPTY,
     Column,
     Table,
+    check_limit,
     clean_name,
     clean_text,
-    counted,
     fold,
+    matches,
 )
 
 Record = tuple[int, list[str]]
@@ -31,24 +35,25 @@ HEADER_ROWS = 50
 
 _BATCH_CELLS = 2**18
 _COMPARED_ROWS, _COMPARED_COLUMNS = 1000, 100
+_TOTAL = r"(?:\S+ )?(?:sub-?)?totals?:?"
+_SUMMARY = re.compile(rf"{_TOTAL}|(?:sum|mean|average|avg|median|min|max|count):?", re.IGNORECASE)
+_FOOTER_ROWS = 20
 
 
-def from_records(
-    records: Iterator[Record], target: str | None, header: bool, unit: str, categories: Set[str]
-) -> Table:
-    """`target` helps to tell the header from titles above it. `unit` is "line" or "row"."""
+def from_records(records: Iterator[Record], unit: str, options: ReadOptions) -> Table:
+    """`unit` is "line" or "row". The target helps to tell the header from titles above it."""
     start = list(islice(records, HEADER_ROWS))
     if not start:
         raise InputError("it is empty")
-    titles = _find_header(start, target)
-    if not header:
+    titles = _find_header(start, options.target)
+    if not options.header:
         line, first = start[0]
         names = [f"c{number}" for number in range(1, len(first) + 1)]
         body = chain(start, records)
-        columns, notes = _gather((line, names), body, unit, "the first row", categories)
+        columns, notes = _gather((line, names), body, unit, "the first row", options.categories)
         return Table(columns, [f"With no header, the columns are c1 to c{len(names)}.", *notes])
     body = chain(start[titles + 1 :], records)
-    columns, notes = _gather(start[titles], body, unit, "the header", categories)
+    columns, notes = _gather(start[titles], body, unit, "the header", options.categories)
     place = f"{unit.capitalize()} {start[titles][0]}"
     if titles:
         notes.insert(0, f"{place} is the header; the text above it is left out.")
@@ -141,7 +146,7 @@ def _gather(
         Column(name, cells.take(starts + at), places, (unit,)) for at, name in enumerate(names)
     ]
     sizes = np.array(lengths)
-    kept = rows_above_footer(columns, sizes < width, categories)
+    kept = _rows_above_footer(columns, sizes < width, categories)
     # Extra empty cells are harmless in every row. In a few, they may have been pushed there.
     unusual = (sizes != len(titles)) & (sizes != np.bincount(sizes[kept], minlength=1).argmax())
     if (odd := kept & (unusual | (sizes < width))).any():
@@ -151,3 +156,31 @@ def _gather(
     if not kept.all():
         notes.append(f"Totals or remarks from {columns[0].first(~kept)} on are left out.")
     return [column.take(kept) for column in columns], notes
+
+
+def _rows_above_footer(columns: Sequence[Column], short: Mask, categories: Set[str]) -> Mask:
+    """Which rows are data. `short` marks those that the file gave too few cells."""
+    kept = np.ones(len(short), dtype=bool)
+    for row in reversed(range(len(short))[-_FOOTER_ROWS:]):
+        if not _is_footer(columns, row, short[row], categories):
+            break
+        kept[row] = False
+
+    # Higher up, "total" may be a category. It is taken for one if any of its rows is complete.
+    totals = kept & matches(columns[0].cells, f"(?i){_TOTAL}")
+    if totals.any() and not np.all([column.filled[totals] for column in columns], axis=0).any():
+        raise InputError(f"{columns[0].first(totals)} looks like a row of totals; delete it")
+    return kept
+
+
+def _is_footer(columns: Sequence[Column], row: int, short: bool, categories: Set[str]) -> bool:
+    filled = [column for column in columns if column.cells[row].is_valid]
+    if not filled:
+        return False
+    cells = filled[0].cells
+    label = cells[row].as_py()
+    if not short and label_key(label) in categories:
+        return False
+    alone = len(filled) == 1 and (short or len(columns) > 2)
+    remark = alone and filled[0] is columns[0] and any(map(str.isalpha, label))
+    return bool(remark or _SUMMARY.fullmatch(label)) and pc.equal(cells, label).true_count == 1

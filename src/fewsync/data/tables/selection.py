@@ -1,38 +1,26 @@
 """Finding the columns that the caller has named, and dropping those that are not wanted."""
 
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from dataclasses import replace
 
 from fewsync.core.errors import InputError, unknown_name
-from fewsync.data.tables.table import Table, clean_name, fold, listing
+from fewsync.data.notes import listing
+from fewsync.data.options import ReadOptions
+from fewsync.data.tables.table import Table, clean_name, fold
 
 
-@contextmanager
-def doubting(table: Table) -> Iterator[None]:
-    """Add to any error the doubt about the header, which is then its likely cause."""
-    try:
-        yield
-    except InputError as error:
-        if not table.doubt or table.doubt in str(error):
-            raise
-        raise InputError(f"{table.doubt} {error}") from None
-
-
-def select(
-    table: Table, target: str | None, client_column: str | None, ignore: Iterable[str]
-) -> tuple[Table, str, str | None]:
+def select(table: Table, options: ReadOptions) -> tuple[Table, str, str | None]:
     """The table without ignored or unnamed columns, and its names for the target and the client."""
     names = dict.fromkeys(column.name for column in table.columns if column.name)
-    if target is None:
+    if options.target is None:
         raise InputError(
             f"Name the target, the column to predict: one of {listing([*names], 100)}."
         )
-    target = _find(target, names)
-    client = None if client_column is None else _find(client_column, names)
+    target = _find(options.target, names)
+    client = None if options.client_column is None else _find(options.client_column, names)
     if target == client:
         raise InputError(f"{target!r} cannot be both the target and the client column.")
-    ignored = {_find(name, names) for name in ignore}
+    ignored = {_find(name, names) for name in options.ignore}
     return _without(table, {target, client}, ignored), target, client
 
 

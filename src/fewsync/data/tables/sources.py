@@ -1,9 +1,7 @@
 """A path or a DataFrame, as a `Table`."""
 
-import os
 import re
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,65 +12,46 @@ import pyarrow.parquet as pq
 
 from fewsync.core.errors import InputError
 from fewsync.data.files import PARQUET_SUFFIXES, WORKBOOK_SUFFIXES, reading
+from fewsync.data.options import ReadOptions
 from fewsync.data.tables.delimited import read_delimited
-from fewsync.data.tables.limits import check_limit
-from fewsync.data.tables.table import Column, Table, clean_name, clean_text
+from fewsync.data.tables.table import Column, Table, check_limit, clean_name, clean_text
 from fewsync.data.tables.workbooks import read_workbook
 
-Source = str | os.PathLike[str] | pd.DataFrame
 
-
-@dataclass(frozen=True)
-class Opening:
-    """What the caller has said of how a table is stored."""
-
-    target: str | None
-    sheet: str | None
-    encoding: str | None
-    header: bool
-    categories: frozenset[str] = frozenset()
-    """Known ones, by `label_key`. A last row that starts with "average" may then be data."""
-
-    def check_applies(self, sources: Sequence[Source]) -> None:
-        """Refuse an option that every one of the sources would ignore."""
-        kinds = set(map(_kind, sources))
-        if self.sheet is not None and "workbook" not in kinds:
-            raise InputError("sheet does not apply, because the data is not a workbook.")
-        if self.encoding is not None and "text" not in kinds:
-            raise InputError("encoding does not apply, because the data is not a text file.")
-        if not self.header and not kinds & {"text", "workbook"}:
-            raise InputError("header does not apply, because the data names its own columns.")
-
-
-def open_table(source: Source, how: Opening) -> Table:
+def open_table(source: Path | pd.DataFrame, options: ReadOptions) -> Table:
     if isinstance(source, pd.DataFrame):
         return _from_frame(source)
-    path = Path(source).expanduser()
-    with reading(path):
-        if not path.is_file():
-            raise InputError("it is not a file" if path.exists() else "there is no such file")
-        check_limit(path.stat().st_size, "bytes")
-        match _kind(path):
-            case "parquet":
-                return _from_parquet(path)
+    with reading(source):
+        if not source.is_file():
+            raise InputError("it is not a file")
+        check_limit(source.stat().st_size, "bytes")
+        match _kind(source):
+            case "typed":
+                return _from_parquet(source)
             case "workbook":
-                return read_workbook(path, how.target, how.header, how.sheet, how.categories)
-        return read_delimited(path, how.target, how.header, how.encoding, how.categories)
+                return read_workbook(source, options)
+        return read_delimited(source, options)
 
 
-def has_own_names(source: Source) -> bool:
-    return _kind(source) in ("frame", "parquet")
+def check_options(sources: Iterable[Path | pd.DataFrame], options: ReadOptions) -> None:
+    """Refuse an option that every one of the sources would ignore."""
+    kinds = set(map(_kind, sources))
+    if "workbook" not in kinds:
+        options.refuse("sheet", because="the data is not a workbook")
+    if "text" not in kinds:
+        options.refuse("encoding", because="the data is not a text file")
+    if kinds == {"typed"}:
+        options.refuse("header", because="the data names its own columns")
 
 
-def _kind(source: Source) -> str:
-    if isinstance(source, pd.DataFrame):
-        return "frame"
-    if not isinstance(source, str | os.PathLike):
-        raise InputError(f"A table is a path or a pandas DataFrame, not {type(source).__name__}.")
-    suffix = Path(source).suffix.lower()
-    if suffix in WORKBOOK_SUFFIXES:
-        return "workbook"
-    return "parquet" if suffix in PARQUET_SUFFIXES else "text"
+def has_own_names(source: Path | pd.DataFrame) -> bool:
+    return _kind(source) == "typed"
+
+
+def _kind(source: Path | pd.DataFrame) -> str:
+    if isinstance(source, pd.DataFrame) or source.suffix.lower() in PARQUET_SUFFIXES:
+        return "typed"
+    return "workbook" if source.suffix.lower() in WORKBOOK_SUFFIXES else "text"
 
 
 def _from_frame(frame: pd.DataFrame) -> Table:

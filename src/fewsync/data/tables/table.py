@@ -13,29 +13,24 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fewsync.core.errors import InputError
+from fewsync.data.raw import Mask
 
-Mask = NDArray[np.bool_]
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
+
+LIMITS = {
+    "bytes": 2_000_000_000,
+    "characters in a line": 10_000_000,
+    "columns": 50_000,
+    "cells": 200_000_000,
+    "encoded values (rows × features)": 500_000_000,
+}
 
 # These never name anything, so they are empty in any column.
 EMPTY = ("", "?", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "NULL", r"\N")
 # These are empty among numbers, in any case. Among text, "NA" may be Namibia and "None" a dose.
-MAYBE_EMPTY = (
-    "na",
-    "n/a",
-    "n.a.",
-    "nan",
-    "none",
-    "null",
-    "nil",
-    "missing",
-    ".",
-    "-",
-    "--",
-    "–",
-    "—",
-)
+_DASHES = ("-", "--", "–", "—")
+MAYBE_EMPTY = ("na", "n/a", "n.a.", "nan", "none", "null", "nil", "missing", ".", *_DASHES)
 
 
 @dataclass(frozen=True)
@@ -104,6 +99,11 @@ class Table:
     """A sentence on why the columns' names may be wrong, for a note and for any error."""
 
 
+def check_limit(count: int, what: str) -> None:
+    if count > LIMITS[what]:
+        raise InputError(f"The table is past the limit of {LIMITS[what]:,} {what}.")
+
+
 def clean_name(name: object) -> str:
     return " ".join(unicodedata.normalize("NFC", str(name)).split())
 
@@ -121,12 +121,3 @@ def clean_text(cells: pa.Array) -> pa.Array:
 def matches(text: pa.Array, pattern: str) -> Mask:
     """Which cells match as a whole. Arrow's engine takes linear time on any input."""
     return np.asarray(pc.match_substring_regex(text, f"^(?:{pattern})$").fill_null(False))
-
-
-def listing(names: Sequence[str], most: int = 6) -> str:
-    shown = ", ".join(map(reprlib.repr, names[:most]))
-    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -2,7 +2,7 @@
 
 import re
 import zipfile
-from collections.abc import Iterator, Set
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,14 +12,14 @@ import pyarrow as pa
 from python_calamine import CalamineError
 
 from fewsync.core.errors import InputError, unknown_name
-from fewsync.data.tables.limits import check_limit
+from fewsync.data.notes import listing
+from fewsync.data.options import ReadOptions
 from fewsync.data.tables.records import HEADER_ROWS, Record, from_records
-from fewsync.data.tables.table import Column, Table, fold, listing
+from fewsync.data.tables.table import Column, Table, check_limit, fold
 
 
-def read_workbook(
-    path: Path, target: str | None, header: bool, sheet: str | None, categories: Set[str]
-) -> Table:
+def read_workbook(path: Path, options: ReadOptions) -> Table:
+    target, sheet = options.target, options.sheet
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             check_limit(sum(member.file_size for member in archive.infolist()), "bytes")
@@ -30,7 +30,7 @@ def read_workbook(
             cells = _cells(book, name)
     except CalamineError as error:
         raise InputError(f"it does not open as a workbook ({error})") from None
-    table = from_records(_records(cells), target, header, "row", categories)
+    table = from_records(_records(cells), "row", options)
     columns = [_typed(column, cells[:, at]) for at, column in enumerate(table.columns)]
     others = [other for other in names if other != name]
     notes = [f"Sheet {name!r} is read, and not {listing(others)}."] if others else []

@@ -9,10 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewsync.core.errors import InputError
-from fewsync.data.assembly.inputs import Inputs, MakeInputs, images
-from fewsync.data.cache import Arrays, cached, with_progress
+from fewsync.data.cache import Decoded, cached, with_progress
 from fewsync.data.files import File, check_memory, reading
-from fewsync.data.partition import Indices
+from fewsync.data.raw import Indices, Pictures
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -31,29 +30,19 @@ def is_picture(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES) and not name.startswith(".")
 
 
-def from_pictures(files: Sequence[File], name: str, size: Size | None = None) -> MakeInputs:
-    """Standardised images, of `size` or else the usual one. `name` is their key in the cache."""
-
-    def make(train: Indices, test: Indices) -> Inputs:
-        chosen_size = size or _usual_size([files[row] for row in train])
-        check_memory((len(train) + len(test), 3, *chosen_size))
-        inputs = images(*decode_pictures(files, train, test, chosen_size, name))
-        return inputs._replace(note=f"pictures, turned upright and resized to {inputs.note}")
-
-    return make
-
-
 def decode_pictures(
-    files: Sequence[File], train: Indices, test: Indices, size: Size, name: str
+    pictures: Pictures, train: Indices, test: Indices
 ) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
     """The training and the test rows as NCHW bytes, with one channel if every file is grey."""
-    chosen = [files[row] for row in np.concatenate([train, test])]
+    chosen = [pictures.files[row] for row in np.concatenate([train, test])]
+    size = pictures.size or _usual_size(chosen[: len(train)])
+    check_memory((len(chosen), 3, *size), item_bytes=1 if pictures.stay_bytes else 4)
 
-    def decode() -> Arrays:
+    def decode() -> Decoded:
         pixels, any_colour = pixels_of(chosen, size)
         return {"pixels": pixels if any_colour else pixels[:, :1].copy()}
 
-    pixels = cached(f"pictures {size} {name}", chosen, decode)["pixels"]
+    pixels = cached(f"pictures {size} {pictures.cache_key}", chosen, decode)["pixels"]
     return pixels[: len(train)], pixels[len(train) :]
 
 

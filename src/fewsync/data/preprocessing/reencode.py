@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fewsync.core.errors import InputError
-from fewsync.data.assembly.targets import label_name
-from fewsync.data.encoder import Arrays, Categories, Characters, Encoder, Number
+from fewsync.data.encoder import Arrays, Categories, Characters, Encoder, Quantity
+from fewsync.data.raw import label_name
 from fewsync.data.splits import Splits
 
 
@@ -24,13 +24,13 @@ def reencoded(splits: Splits, wanted: Encoder) -> Splits:
             f"{own.inputs.kind} of shape {own.inputs.shape}"
         )
     if own.target.kind != wanted.target.kind:
-        task = "regression" if isinstance(wanted.target, Number) else "classification"
+        task = "regression" if isinstance(wanted.target, Quantity) else "classification"
         raise InputError(f"its task is {task}, and this data's is not")
     train, test = (
         (_inputs(inputs, own, wanted), _targets(targets, own, wanted))
         for inputs, targets in (splits.train, splits.test)
     )
-    names = () if isinstance(wanted.target, Number) else map(label_name, wanted.target.labels)
+    names = () if isinstance(wanted.target, Quantity) else map(label_name, wanted.target.labels)
     return replace(
         splits,
         train=train,
@@ -58,7 +58,7 @@ def _inputs(inputs: Tensor, own: Encoder, wanted: Encoder) -> Tensor:
 
 
 def _targets(targets: Tensor, own: Encoder, wanted: Encoder) -> Tensor:
-    if isinstance(own.target, Number):
+    if isinstance(own.target, Quantity):
         return wanted.target.targets(own.target.decode(targets))
     return _indices(own, wanted)[targets]
 

@@ -9,15 +9,18 @@ from fewsync.data.encoder import Columns
 from fewsync.data.files import check_encoding
 from fewsync.data.holdout import check_share
 
-Task = Literal["classification", "regression"]
+TaskKind = Literal["classification", "regression"]
+_OF_SOME_SOURCES = ("target", "client_column", "ignore", "sheet", "encoding", "header")
 
 
 @dataclass(frozen=True)
-class Request:
+class ReadOptions:
+    """Those of `read`, which describes them, and two that only fewsync itself sets."""
+
     target: str | None = None
     client_column: str | None = None
     ignore: tuple[str, ...] = ()
-    task: Task | None = None
+    task: TaskKind | None = None
     test_share: float = 0.2
     max_clients: int | None = None
     sheet: str | None = None
@@ -26,9 +29,11 @@ class Request:
     merge_clients: bool = False
     columns: Columns | None = None
     """An earlier encoding of a table's features, to use in place of a new one."""
+    categories: frozenset[str] = frozenset()
+    """Known ones, by `label_key`. A last row that starts with "average" may then be data."""
 
     def __post_init__(self) -> None:
-        checked("task", self.task, Task | None)
+        checked("task", self.task, TaskKind | None)
         checked("max_clients", self.max_clients, Count | None)
         check_share(checked("test_share", self.test_share, float))
         checked("header", self.header, bool)
@@ -39,15 +44,9 @@ class Request:
     def refuse(self, *options: str, because: str) -> None:
         """Fail if any of `options` was set, since the source would ignore it."""
         for option in options:
-            if getattr(self, option) != getattr(Request, option):
+            if getattr(self, option) != getattr(ReadOptions, option):
                 raise InputError(f"{option} does not apply, because {because}.")
 
-    def refuse_columns(self, because: str) -> None:
-        self.refuse("target", "client_column", "ignore", because=because)
-
-    def refuse_layout(self, because: str) -> None:
-        self.refuse("sheet", "encoding", "header", because=because)
-
-    def refuse_regression(self, because: str) -> None:
-        if self.task == "regression":
-            self.refuse("task", because=because)
+    def allow_only(self, *used: str, because: str) -> None:
+        """Refuse the options about columns and files that are not `used`."""
+        self.refuse(*(name for name in _OF_SOME_SOURCES if name not in used), because=because)

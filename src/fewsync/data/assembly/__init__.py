@@ -1,1 +1,0 @@
-"""From examples as a source holds them to `Splits`: the steps that the readers share."""

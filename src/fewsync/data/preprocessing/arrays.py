@@ -1,0 +1,72 @@
+"""Features and images as a model's inputs, scaled by the training examples alone."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fewsync.core.errors import InputError
+from fewsync.data.encoder import Arrays, check_features, chunks
+from fewsync.data.files import check_memory
+from fewsync.data.raw import Indices
+
+
+def take_rows(values: NDArray[Any], train: Indices, test: Indices) -> list[NDArray[Any]]:
+    """The training and the test examples, with images as NCHW."""
+    if values.dtype.kind not in "biuf" or not values.ndim or not values.size:
+        raise InputError(
+            f"The inputs must be numbers, a row an example, "
+            f"not {values.dtype} of shape {values.shape}."
+        )
+    check_features(math.prod(values.shape[1:]))
+    rows = arranged(values)
+    check_memory((len(train) + len(test), *rows.shape[1:]))
+    # A run of rows needs no copy.
+    return [
+        rows[at[0] : at[-1] + 1] if rows.flags.c_contiguous and np.ptp(at) < len(at) else rows[at]
+        for at in (train, test)
+    ]
+
+
+def scale_of(train: NDArray[Any], test: NDArray[Any]) -> Arrays:
+    """The training mean and deviation, once both parts are known to be finite."""
+    if train.ndim == 4 and train.dtype == np.uint8:
+        means, deviations = zip(*map(_mean_and_std, train.swapaxes(0, 1)), strict=True)
+        return Arrays(train.shape[1:], means, deviations, brightest=int(train.max()))
+    check_finite(train)
+    check_finite(test)
+    over = (0, 2, 3) if train.ndim == 4 else (0,)
+    mean = train.mean(over, np.float64, keepdims=True)
+    squares = sum(((train[rows] - mean) ** 2).sum(over, keepdims=True) for rows in chunks(train))
+    # Rounding gives a constant a tiny deviation, which must not be divided by.
+    varies = train.min(over, keepdims=True) != train.max(over, keepdims=True)
+    deviation = np.where(varies, np.sqrt(squares * (mean.size / train.size)), 1)
+    return Arrays(train.shape[1:], tuple(mean.ravel().tolist()), tuple(deviation.ravel().tolist()))
+
+
+def check_finite(array: NDArray[Any]) -> None:
+    if not all(np.isfinite(array[rows]).all() for rows in chunks(array)):
+        raise InputError("The inputs include NaN or infinity. Fill those in, or leave them out.")
+
+
+def arranged(values: NDArray[Any]) -> NDArray[Any]:
+    """Images become NCHW, and a single feature becomes a column."""
+    match values.shape[1:]:
+        case ():
+            return values[:, None]
+        case (height, width) if height == width or values.dtype == np.uint8:
+            return values[:, None]
+        case (first, _, 1 | 3 | 4) if first not in (1, 3):
+            return values.transpose(0, 3, 1, 2)
+    return values
+
+
+def _mean_and_std(pixels: NDArray[np.uint8]) -> tuple[float, float]:
+    # A histogram needs no float copy of the pixels, and is the same on any number of threads.
+    counts = torch.from_numpy(pixels.flatten()).bincount().numpy()
+    levels = np.arange(len(counts))
+    mean = np.average(levels, weights=counts)
+    std = np.sqrt(np.average((levels - mean) ** 2, weights=counts))
+    return float(mean), float(std) or 1.0

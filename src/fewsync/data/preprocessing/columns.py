@@ -1,0 +1,297 @@
+"""A table's columns as features: fitted to the training rows, or as earlier ones were."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fewsync.core.errors import InputError
+from fewsync.data.encoder import Categories, Columns, Quantity
+from fewsync.data.notes import counted, listing
+from fewsync.data.raw import Cells, Indices, Mask
+from fewsync.data.tables.labels import label_key, read_labels
+from fewsync.data.tables.numbers import NumberReader, are_padded, unit_of
+from fewsync.data.tables.table import MAYBE_EMPTY, Column, Floats, check_limit, fold, matches
+
+MAX_CATEGORIES = 100
+# In deviations from the training mean. Most of a column that is further out is in another unit.
+FAR = 10
+_MAX_NOTES = 40
+# Fewer distinct values than this do not show that a column is an identifier.
+_MANY = 20
+
+_ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|uuid)|id[\W_].*|index|unnamed: \d+)|.*[a-z](Id|ID)")
+_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_DAY = rf"\d+[-/.]\d\d?[-/.]\d+|\d+[-/. ]+{_MONTH}[-/., ]+\d+|{_MONTH}\.? \d\d?,? \d{{4}}"
+_DATE = rf"(?i)({_DAY})([ T,]+\d.*)?|\d\d?:\d\d(:[\d.]+)?( ?[ap]m)?"
+
+
+@dataclass(frozen=True)
+class Feature:
+    """A scaled number, then indicators. A column that is left out has neither."""
+
+    kind: str
+    detail: str = ""
+    encoding: Quantity | Categories | None = None
+    number: NDArray[np.float32] | None = None
+    slot: NDArray[np.int8] | None = None
+    """For each row, the indicator that is set, or -1."""
+    remark: str = ""
+
+    @property
+    def width(self) -> int:
+        return self.encoding.width if self.encoding else 0
+
+
+def fit_columns(cells: Cells, train: Mask, targets: Floats | None) -> dict[str, Feature]:
+    """Decide what each column is. Only the `train` rows set a scale or a category."""
+    features, width = {}, 0
+    spans = cells.columns[0].take(cells.rows).spans() if cells.columns else []
+    # For each file: whether each of its columns of numbers ends in a sum.
+    sums = [[] if targets is None else [_ends_in_sum(targets[span])] for span in spans]
+    for whole in cells.columns:
+        column = whole.take(cells.rows)
+        if reason := _why_unusable(column):
+            feature = _left_out(reason)
+        elif _ID_NAME.fullmatch(column.name) or (numbers := cells.reader.read(column)) is None:
+            feature = _noting_codes(column, _fit_categories(column, train))
+        else:
+            is_index = _are_row_numbers(numbers, column, whole)
+            feature = _left_out("row numbers") if is_index else _fit_number(column, numbers, train)
+            for span, found in zip(spans, sums, strict=True):
+                found += [] if np.isnan(numbers[span][-1]) else [_ends_in_sum(numbers[span])]
+        features[column.name] = feature
+        width += feature.width
+        check_limit(width * len(train), "encoded values (rows × features)")
+    for span, found in zip(spans, sums, strict=True):
+        if 2 * sum(found) > len(found):
+            last = column.place(span.stop - 1)
+            raise InputError(f"The numbers in {last} are the totals of those above. Delete it.")
+    return features
+
+
+def encode_columns(
+    columns: Sequence[Column], known: Columns, reader: NumberReader
+) -> dict[str, Feature]:
+    """Encode the columns as earlier ones were, with a remark wherever they do not fit."""
+    found = _find(columns, [column.name for column in known.columns])
+    encoded = {}
+    for column, was in zip(found, known.columns, strict=True):
+        if not column.filled.any():  # Of whatever type.
+            column = replace(column, cells=pa.nulls(len(column.places), pa.large_string()))
+        elif not (column.is_text or column.is_numeric):
+            raise InputError(f"Column {column.name!r} must hold numbers or text.")
+        encoded[was.name] = (
+            _as_number(column, was, reader)
+            if isinstance(was, Quantity)
+            else _as_categories(column, was)
+        )
+    return encoded
+
+
+def stack(features: dict[str, Feature], rows: Indices) -> Tensor:
+    inputs = np.zeros((len(rows), sum(f.width for f in features.values())), dtype=np.float32)
+    at = 0
+    for feature in features.values():
+        if feature.number is not None:
+            inputs[:, at] = feature.number[rows]
+        if feature.slot is not None:
+            slot = feature.slot[rows].astype(np.intp)
+            inputs[slot >= 0, at + (feature.number is not None) + slot[slot >= 0]] = 1
+        at += feature.width
+    return torch.from_numpy(inputs)
+
+
+def describe(features: dict[str, Feature]) -> list[str]:
+    """A line a column, or, for a wide table, a line a kind."""
+    lines = {name: f"{name}: {f.kind}{f.detail}{f.remark}" for name, f in features.items()}
+    if len(lines) <= _MAX_NOTES:
+        return list(lines.values())
+    kinds = defaultdict(list)
+    for name, feature in features.items():
+        kinds[feature.kind].append(name)
+    remarks = [lines[name] for name, feature in features.items() if feature.remark]
+    return [f"{listing(names)}: {kind}" for kind, names in kinds.items()] + remarks[:_MAX_NOTES]
+
+
+def _left_out(reason: str) -> Feature:
+    return Feature(f"left out ({reason})")
+
+
+def _why_unusable(column: Column) -> str | None:
+    if pa.types.is_temporal(column.cells.type):
+        return "dates or times"
+    if not (column.is_text or column.is_numeric):
+        return "neither numbers nor text"
+    if not len(filled := column.cells.drop_null()):
+        return "empty"
+    are_dates = column.is_text and not column.categorical and matches(filled, _DATE).mean() > 0.5
+    return "dates or times" if are_dates else None
+
+
+def _are_row_numbers(values: Floats, column: Column, whole: Column) -> bool:
+    """In each file. `whole` has the rows without a target too, which leave gaps in the numbers."""
+    if whole.files is None or column.files is None:
+        return _numbers_the_rows(values, len(whole.places))
+    sizes = np.bincount(whole.files)
+    return _numbers_the_rows(values, len(whole.places)) or all(
+        _numbers_the_rows(values[span], sizes[column.files[span.start]]) for span in column.spans()
+    )
+
+
+def _numbers_the_rows(values: Floats, table_rows: int) -> bool:
+    enough = len(values) >= max(_MANY, table_rows / 2)
+    dense = enough and np.ptp(values) < table_rows and np.array_equal(values, values.round())
+    return bool(dense and len(np.unique(values)) == len(values))
+
+
+def _ends_in_sum(values: Floats) -> bool:
+    """Whether the last number is the sum of the rest, and hardly by chance."""
+    rest = values[:-1][~np.isnan(values[:-1])]
+    return bool(
+        np.count_nonzero(rest) >= 5
+        and abs(values[-1]) > np.abs(rest).max()
+        and np.isclose(values[-1], rest.sum(), rtol=1e-3, atol=0)
+    )
+
+
+def _fit_number(column: Column, values: Floats, train: Mask) -> Feature:
+    empty = np.isnan(values)
+    known = values[train & ~empty]
+    # Rounding gives equal values a deviation, and underflow denies one to tiny values.
+    informative = known.size and np.ptp(known) > 0 and known.std() > 0
+    marked = 0 < known.size < train.sum()
+    if not (informative or marked):
+        return _left_out("constant")
+    mean, deviation = float(known.mean()), float(known.std()) if informative else 0.0
+    detail = f", mean {mean:.4g}, deviation {deviation:.4g}" if informative else ""
+    if empty.any():
+        detail += f"; {empty.sum():,} empty, filled{' and marked' if marked else ''}"
+    encoding = Quantity(column.name, mean, deviation, bool(marked), unit_of(column))
+    return replace(_scaled(encoding, values), detail=detail)
+
+
+def _scaled(encoding: Quantity, values: Floats) -> Feature:
+    number = encoding.scaled(values) if encoding.deviation else None
+    marker = np.isnan(values).astype(np.int8) - 1 if encoding.marked else None
+    return Feature("number", "", encoding, number, marker)
+
+
+def _fit_categories(column: Column, train: Mask) -> Feature:
+    known = column.cells.filter(train).drop_null()
+    distinct = len(known.unique())
+    # Each site may count its patients from 1.
+    within_files = sum(pc.count_distinct(column.cells[span]).as_py() for span in column.spans())
+    never_repeats = 1 < distinct == len(known) or (
+        distinct > _MANY and within_files == column.filled.sum()
+    )
+    seldom_repeats = distinct > max(_MANY, len(known) / 2)
+    if not column.categorical and (never_repeats or seldom_repeats):
+        return _left_out("identifiers or free text")
+    names, codes, remark, _ = read_labels(column)
+    counts = np.bincount(codes[train], minlength=len(names) + 1)
+    seen = np.count_nonzero(counts)
+    if seen < 2:
+        return _left_out("constant")
+    kept = np.sort(np.argsort(-counts, kind="stable")[: min(seen, MAX_CATEGORIES)])
+    slot_of = np.full(len(counts), -1, dtype=np.int8)
+    slot_of[kept] = np.arange(len(kept))
+    slot = slot_of[codes]
+
+    detail = " " + listing([names[code] for code in kept if code < len(names)])
+    if column.cells.null_count:
+        detail += f"; {column.cells.null_count:,} empty"
+    if others := np.count_nonzero(slot < 0):
+        detail += f"; {others:,} rare or unseen in training, as zeros"
+    labels = tuple(names[code] if code < len(names) else None for code in kept)
+    return Feature("categories", detail, Categories(column.name, labels), slot=slot, remark=remark)
+
+
+def _noting_codes(column: Column, feature: Feature) -> Feature:
+    if column.is_text and not column.categorical and are_padded(column.cells.unique()):
+        guess = "; guessed to be codes, so remove the leading zeros if they are quantities"
+        return replace(feature, remark=feature.remark + guess)
+    return feature
+
+
+def _find(columns: Sequence[Column], names: Sequence[str]) -> list[Column]:
+    """By name, or else by a name that differs only in case and is not another column's."""
+    matching: dict[str, list[Column]] = {name: [] for name in names}
+    spare: dict[str, list[Column]] = {}
+    for column in columns:
+        own = matching.get(column.name)
+        (spare.setdefault(fold(column.name), []) if own is None else own).append(column)
+    matching = {name: own or spare.pop(fold(name), []) for name, own in matching.items()}
+    if missing := [name for name, own in matching.items() if not own]:
+        others = [own[0].name for own in spare.values() if own[0].name]
+        raise InputError(
+            f"The table lacks {counted(len(missing), 'column')} that the model needs: "
+            f"{listing(missing, 20)}." + f" It has no use for {listing(others)}." * bool(others)
+        )
+    if twice := [name for name, own in matching.items() if len(own) > 1]:
+        raise InputError(f"Several columns are named {twice[0]!r}. Rename or delete all but one.")
+    return [own[0] for own in matching.values()]
+
+
+def _as_number(column: Column, was: Quantity, reader: NumberReader) -> Feature:
+    values = reader.read(column, required=True)
+    assert values is not None
+    empty, unit = np.isnan(values), unit_of(column)
+    if unit and was.unit and unit != was.unit:
+        raise column.error(~empty, f"is in {unit}, but the training rows were in {was.unit}")
+    feature = _scaled(was, values)
+    remark = ""
+    if empty.any() and not was.marked:
+        remark += _remark(column, empty, "empty, which no training row was, and takes the mean")
+    if not empty.all() and feature.number is not None:
+        if (unit == "%") != (was.unit == "%"):
+            remark += ": only the training rows, or only these, have a % sign; 12% is read as 12."
+        elif np.median(np.abs(feature.number[~empty])) > FAR:
+            remark += f": far from the training mean of {was.mean:.4g}; is the unit the same?"
+    return replace(feature, remark=remark)
+
+
+def _as_categories(column: Column, was: Categories) -> Feature:
+    names, codes, *_ = read_labels(column)
+    slots = {label_key(str(label)): at for at, label in enumerate(was.labels) if label is not None}
+    gaps = [at for at, label in enumerate(was.labels) if _is_gap(label)]
+
+    def slot_of(name: str | None) -> int:
+        if name is None and None in was.labels:
+            return was.labels.index(None)
+        if name is not None and label_key(name) in slots:
+            return slots[label_key(name)]
+        # pandas reads "NA" as empty and the code 007 as 7, and writes 7.0 in a column with gaps.
+        if name is None or _is_gap(name):
+            alike = gaps
+        else:
+            bare = _bare(name, column.is_numeric)
+            alike = [at for key, at in slots.items() if _bare(key, column.is_numeric) == bare]
+        return alike[0] if len(alike) == 1 else -1
+
+    slot = np.array([slot_of(name) for name in (*names, None)], np.int8)[codes]
+    unseen = slot < 0
+    said = "none of the training categories, and counts as zeros"
+    remark = _remark(column, unseen, said) if unseen.any() else ""
+    return Feature("categories", encoding=was, slot=slot, remark=remark)
+
+
+def _is_gap(label: object) -> bool:
+    return label is None or str(label).lower() in MAYBE_EMPTY
+
+
+def _bare(code: str, unpadded: bool) -> str:
+    whole = code.removesuffix(".0")
+    return whole.lstrip("0") if unpadded and whole.isdecimal() else whole
+
+
+def _remark(column: Column, rows: Mask, said: str) -> str:
+    more = f"; so for {counted(int(rows.sum()) - 1, 'more row')}" if rows.sum() > 1 else ""
+    return f", {column.first(rows)}: {column.quote(rows)} is {said}{more}."

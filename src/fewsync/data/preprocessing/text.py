@@ -1,0 +1,91 @@
+"""Windows of text: cutting them from running text, and noticing when they overlap."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fewsync.core.errors import InputError
+from fewsync.data.characters import code_points, symbols_in, tokens
+from fewsync.data.encoder import Categories, Characters, Encoder
+from fewsync.data.files import check_memory
+from fewsync.data.options import ReadOptions
+from fewsync.data.partition import rows_by_owner
+from fewsync.data.raw import RunningText
+from fewsync.data.splits import Owners, Splits
+
+WINDOW = 80
+# Neighbouring windows are nearly the same, so more would only slow every evaluation.
+MAX_TEST_WINDOWS = 10_000
+# A shorter passage than this recurs by chance.
+_SHORTEST_PASSAGE = 16
+
+
+def cut_into_windows(text: RunningText, options: ReadOptions) -> Splits:
+    """Without a test text, the end is cut off as one. No window spans the cut."""
+    if options.task == "regression":
+        options.refuse("task", because="the targets are characters")
+    options.refuse("max_clients", because="running text has no natural clients")
+    train, test = text.train, text.test
+    if test is None:
+        cut = len(train) - round(options.test_share * len(train))
+        train, test = train[:cut], train[cut:]
+        origin = f"the last {options.test_share * 100:g}% of the text"
+    else:
+        options.refuse("test_share", because="the data has a test set of its own")
+        origin = "the test text"
+    if min(len(train), len(test)) <= WINDOW:
+        raise InputError(
+            f"The text is too short: training and testing each need more than {WINDOW} "
+            f"characters, and have {len(train):,} and {len(test):,}."
+        )
+    # The windows are views here, but are copied when they are shared among clients.
+    check_memory((len(train), WINDOW), item_bytes=1)
+    codes = code_points(train), code_points(test)
+    symbols = symbols_in(*codes)
+    training, testing = (torch.from_numpy(tokens(part, symbols)) for part in codes)
+    stride = -(-(len(test) - WINDOW) // MAX_TEST_WINDOWS)
+    train_pair, test_pair = _windows(training, stride=1), _windows(testing, stride)
+    notes = (
+        *text.notes,
+        f"Running text of {len(symbols):,} different characters.",
+        f"Inputs: windows of {WINDOW} characters; the target is the next one.",
+        f"Examples: {len(train_pair[1]):,} for training, and {len(test_pair[1]):,} for testing "
+        f"spread evenly over {origin}.",
+    )
+    encoder = Encoder(Characters((WINDOW,)), Categories("", symbols))
+    return Splits(train_pair, test_pair, len(symbols), "lstm", symbols, None, notes, encoder)
+
+
+def _windows(text: Tensor, stride: int) -> tuple[Tensor, Tensor]:
+    return text[:-1].unfold(0, WINDOW, stride), text[WINDOW::stride].long()
+
+
+def overlap_notes(train: NDArray[Any], test: NDArray[Any], owners: Owners | None) -> list[str]:
+    """A caution if test windows were cut from the same passages as training windows."""
+    if owners is None:
+        owners = Owners(("",), np.zeros(len(train), np.int64), np.zeros(len(test), np.int64))
+    count = len(owners.names)
+    rows = zip(rows_by_owner(owners.train, count), rows_by_owner(owners.test, count), strict=True)
+    found = sum(_overlaps(train[training], test[testing]) for training, testing in rows)
+    if not found:
+        return []
+    where = f", in {found:,} of {count:,} clients" if count > 1 else ""
+    return [
+        f"Test windows overlap training windows{where}, which flatters test scores. "
+        "Split by user, or leave a window's length between training and test text."
+    ]
+
+
+def _overlaps(train: NDArray[Any], test: NDArray[Any]) -> bool:
+    """Whether half of a test window occurs in training.
+
+    A split at random shows in nearly any test window, and a cut with no gap in the first or last.
+    """
+    length = max(test.shape[1] // 2, _SHORTEST_PASSAGE)
+    if not len(test) or length >= test.shape[1]:
+        return False
+    text, probes = train.tobytes(), test[[0, len(test) // 2, -1]]
+    return any(half.tobytes() in text for half in (*probes[:, :length], *probes[:, -length:]))

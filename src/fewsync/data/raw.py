@@ -1,0 +1,151 @@
+"""What every reader gives: examples as the source holds them, not yet split or scaled."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fewsync.core.errors import InputError
+from fewsync.data.encoder import Label
+from fewsync.data.files import File
+
+if TYPE_CHECKING:
+    from fewsync.data.tables.numbers import NumberReader
+    from fewsync.data.tables.table import Column
+
+Indices = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+
+class Numbers(NamedTuple):
+    """Features or images, a row an example."""
+
+    values: NDArray[Any]
+    first_index: int | None = None
+    """That of the first feature in a LIBSVM file."""
+
+
+class Pictures(NamedTuple):
+    """Only those that are used get decoded."""
+
+    files: Sequence[File]
+    cache_key: str
+    size: tuple[int, int] | None = None
+    """Width and height. By default, the commonest."""
+    stay_bytes: bool = False
+
+
+class Windows(NamedTuple):
+    """Text, a row an example. Each character is its index among the classes."""
+
+    tokens: NDArray[np.signedinteger]
+
+
+class Cells(NamedTuple):
+    """The columns of a table that may be features."""
+
+    columns: Sequence["Column"]
+    rows: Mask
+    """Those that have a target, and so are examples."""
+    reader: "NumberReader"
+    unnamed: int
+    """How many columns the table had, if it had no header."""
+
+
+class Labels(NamedTuple):
+    """A name for each row: its class, its client or its category."""
+
+    names: tuple[str, ...]
+    codes: NDArray[Any]
+    """Indices into `names`, or `len(names)` for an empty cell."""
+    remark: str = ""
+    """For the notes: a choice that the user may want to check."""
+    values: tuple[Label, ...] = ()
+    """The names as the source has them, if not as text."""
+
+
+class Targets(NamedTuple):
+    """Values to predict, where the source does not list its classes."""
+
+    numbers: NDArray[Any] | None
+    """None if they are not numbers."""
+    as_classes: Callable[[], Labels]
+    ambiguous: bool
+    """Whether they could be classes as well as quantities."""
+
+
+@dataclass(frozen=True)
+class RawData:
+    inputs: Numbers | Pictures | Windows | Cells
+    targets: Labels | Targets
+    is_test: Mask | None = None
+    """None if the source has no test set of its own."""
+    clients: Labels | None = None
+    notes: Sequence[str] = ()
+    target_name: str = ""
+    clients_name: str = "Owners"
+    doubt: str = ""
+    """Why a table's header may be data."""
+
+    @property
+    def is_table(self) -> bool:
+        return isinstance(self.inputs, Cells)
+
+
+@dataclass(frozen=True)
+class RunningText:
+    """Not yet cut into examples."""
+
+    train: str
+    test: str | None = None
+    notes: Sequence[str] = ()
+
+
+def targets_in(array: NDArray[Any]) -> Targets:
+    is_one_hot = array.ndim == 2 and array.shape[1] > 1
+    values = _checked(one_a_row(array), "targets")
+    return Targets(
+        values if values.dtype.kind in "biuf" else None,
+        lambda: labels_in(values, "targets"),
+        ambiguous=values.dtype.kind in "iuf" and not is_one_hot,
+    )
+
+
+def labels_in(array: NDArray[Any], what: str) -> Labels:
+    """The distinct values, in sorted order."""
+    distinct, codes = np.unique(_checked(array, what), return_inverse=True)
+    values = tuple(distinct.tolist())
+    typed = values if array.dtype.kind in "biuf" else ()
+    return Labels(tuple(map(label_name, values)), codes, values=typed)
+
+
+def label_name(value: object) -> str:
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def one_a_row(values: NDArray[Any]) -> NDArray[Any]:
+    """A column as a vector, and one-hot rows as their classes. Anything else is left as it is."""
+    if values.ndim > 1 and values.size == len(values):
+        return values.reshape(-1)
+    if values.ndim != 2 or values.dtype.kind not in "biuf":
+        return values
+    is_one_hot = ((values == 0) | (values == 1)).all() and (values.sum(1) == 1).all()
+    return values.argmax(1) if is_one_hot else values
+
+
+def _checked(values: NDArray[Any], what: str) -> NDArray[Any]:
+    if values.ndim == 2 and values.shape[1] == 1:
+        values = values[:, 0]
+    if values.ndim != 1 or values.dtype.kind not in "biufSUO":
+        raise InputError(
+            f"The {what} must be one number or name an example, "
+            f"not {values.dtype} of shape {values.shape}."
+        )
+    if values.dtype.kind == "f" and not np.isfinite(values).all():
+        row = np.isfinite(values).argmin()
+        raise InputError(f"The {what} include {values[row]}, first at index {row:,}.")
+    return values

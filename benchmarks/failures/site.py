@@ -14,8 +14,8 @@ from torch import nn
 import fewsync
 from benchmarks.slow_link import DEVICE
 from fewsync.core.storage import checksum
-from fewsync.distributed.link import Link
-from fewsync.distributed.sums import Summation
+from fewsync.distributed.all_reduce import AllReduce
+from fewsync.distributed.transport import Transport
 
 STEP = 0.05
 """Seconds for which a step sleeps, so that four processes can share a core."""
@@ -41,7 +41,7 @@ def enter(namespace: str) -> None:
 
 def die_in_the_next_sum() -> None:
     """With its upload on the way."""
-    post, add = Link._post, Summation.__call__
+    post, add = Transport._start_by_gloo, AllReduce.__call__
 
     def post_and_die(*arguments: object) -> None:
         works = post(*arguments)  # noqa: F841
@@ -49,10 +49,10 @@ def die_in_the_next_sum() -> None:
         os.kill(os.getpid(), signal.SIGKILL)
 
     def add_and_die(*arguments: object) -> int:
-        Link._post = post_and_die
+        Transport._start_by_gloo = post_and_die
         return add(*arguments)
 
-    Summation.__call__ = add_and_die
+    AllReduce.__call__ = add_and_die
 
 
 def run(namespace: str, lighthouse: str, job: Job, seed: int, pipe) -> None:

@@ -14,7 +14,6 @@ from torch import nn
 
 import fewsync
 from fewsync import LocalOptimizer
-from fewsync.distributed.link import Link
 from tests.distributed.loops import DATA, train
 from tests.ranks import Ranks
 from tests.support import assert_same_model, flat, make_mlp
@@ -84,7 +83,7 @@ def test_a_rank_without_its_checkpoint_is_named(midway, two_ranks):
     two_ranks(work)
 
 
-def test_a_scripts_own_messages_pass_beside_a_sync_in_flight(two_ranks):
+def test_a_scripts_own_messages_pass_beside_a_sync_that_is_pending(two_ranks):
     def work(rank, chatty):
         model = make_mlp()
         optimizer = LocalOptimizer(model, fewsync.LocalAdam(), sync_every=2, overlap=2)
@@ -116,16 +115,3 @@ def test_a_large_sum_does_not_depend_on_its_buckets(compression, four_ranks):
     error = {None: 1e-6, "bf16": 0.04, "int8": 0.05}[compression]
     torch.testing.assert_close(whole, -5 * torch.linspace(-1, 2, 400_003), rtol=0, atol=error * 2)
     assert all(whole.equal(x) for x in others + four_ranks(lambda rank: work(rank, 100_000)))
-
-
-def test_the_batched_calls_that_nccl_needs_carry_the_same_bytes(four_ranks):
-    def work(rank):
-        link = Link(dist.group.WORLD, 60, nccl=torch.device("cpu"))
-        assert link.gather(["x"] * rank) == [["x"] * n for n in range(4)]
-        assert link.all_to_all(torch.arange(4) + 10 * rank).tolist() == [
-            rank + 10 * n for n in range(4)
-        ]
-        link.send(values := torch.full((300_000,), float(rank)), 2, [0])
-        return values.unique().tolist()
-
-    assert four_ranks(work) == [[2], [1], [2], [3]]

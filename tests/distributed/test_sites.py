@@ -14,7 +14,6 @@ from benchmarks.failures import scenarios
 from benchmarks.failures.cluster import Cluster
 from benchmarks.failures.site import Job, enter
 from fewsync.core.errors import FewsyncError
-from fewsync.distributed.healing import leader_of
 from tests.ranks import can_make_namespaces
 from tests.support import make_mlp
 
@@ -44,7 +43,7 @@ def test_every_step_of_the_site_that_stays_reaches_the_model_once():
 
 @pytest.mark.slow
 @in_namespaces
-def test_sparse_syncs_in_flight_outlive_the_lighthouse_and_a_stranger():
+def test_sparse_overlapped_syncs_outlive_the_lighthouse_and_a_stranger():
     job = Job("sparseloco", {"retain": 0.5}, {"overlap": 4}, timeout=6, width=64)
     with Cluster(job) as cluster:
         scenarios.begin(cluster)
@@ -79,6 +78,9 @@ def test_a_transfer_that_is_moving_may_outlast_the_timeout():
 
 
 def test_the_longest_history_leads_and_then_the_most_shared():
+    pytest.importorskip("torchft")
+    from fewsync.distributed.lighthouse import leader_of
+
     def site(version, rounds, has_work=True):
         return {"version": version, "settings": 0, "progress": [rounds, 10 * rounds, has_work]}
 

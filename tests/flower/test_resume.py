@@ -54,7 +54,7 @@ def test_a_file_of_the_first_release_resumes():
     found = strategy.start(fewsync_grid(algorithm, MODEL, CLIENTS), arrays, 2).arrays
     assert_same_model(with_arrays(MODEL, found), simulate(algorithm, MODEL, CLIENTS, 4).model)
     assert strategy.rounds_done == 4
-    assert set(strategy._roster.nodes) == {100, 101}
+    assert set(strategy._registry.nodes) == {100, 101}
 
 
 class MakesABuffer(nn.Module):

@@ -1,15 +1,17 @@
 import importlib
 import os
+import re
 import sys
 from unittest import mock
 
 import pytest
 import torch
+import transformers
 from accelerate import DistributedType
 
 import fewsync
 from fewsync.core.errors import InputError
-from fewsync.huggingface import Accelerator
+from fewsync.huggingface import Accelerator, Trainer
 from tests.huggingface.support import make_lm, make_trainer, reset_accelerate
 
 
@@ -49,6 +51,16 @@ def test_an_optimizer_that_trainer_cannot_use_is_refused(tmp_path):
     adam = torch.optim.Adam(model.parameters())
     with pytest.raises(InputError, match="would go unused"):
         make_trainer(tmp_path, optimizers=(adam, None), inner=False, **options)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [n for n in vars(Trainer) if n in vars(transformers.Trainer) and re.match("_[a-z]", n)],
+)
+def test_a_transformers_that_lacks_an_overridden_method_is_refused(name, tmp_path, monkeypatch):
+    monkeypatch.delattr(transformers.Trainer, name)
+    with pytest.raises(fewsync.FewsyncError, match=f"needs Trainer.{name},"):
+        make_trainer(tmp_path, algorithm=fewsync.DiLoCo(), sync_every=2)
 
 
 def test_an_optimizer_that_never_syncs_is_refused(accelerator):

@@ -33,7 +33,9 @@ class Layout:
     @torch.no_grad()
     def write(self, flat: Tensor, tensors: Sequence[Tensor]) -> None:
         """Copy `flat` into `tensors`, which keep their dtypes."""
-        torch._foreach_copy_(list(tensors), self.views(flat))
+        # Not `_foreach_copy_`, which corrupts mixed dtypes on CUDA in older releases of torch.
+        for tensor, view in zip(tensors, self.views(flat), strict=True):
+            tensor.copy_(view)
 
 
 def trainable_parameters(model: nn.Module) -> dict[str, nn.Parameter]:

@@ -1,1 +1,13 @@
-"""Real training over `torch.distributed`: each rank is a worker, and each holds the server too."""
+"""Real training over `torch.distributed`: each rank is a client, and holds the server too.
+
+From `LocalOptimizer.step` to the bytes on the wire:
+
+    optimizer    the torch interface, and the ranks' common start
+    driver       counts steps, ends a round when it is due, and steps the server on the sum
+    client       this rank's local steps, by the algorithm or by `inner`, and its update
+    sync         a small header from each rank, and then the sum of their updates
+    all_reduce   that sum, compressed and in buckets
+    transport    sends and receives, with a timeout
+
+`overlap` runs `sync` in a thread, and `lighthouse` runs it among whichever sites are alive.
+"""

@@ -16,7 +16,7 @@ class NeverEmpty(ChainMap[Any, Any]):
         return True
 
 
-def joined(saved: dict[str, Any], training: Any, identity: Any, rank: int) -> dict[str, Any]:
+def add_own_part(saved: dict[str, Any], training: Any, identity: Any, rank: int) -> dict[str, Any]:
     """`saved` is a torch optimizer's state dict."""
     own = {"format_version": FORMAT, "rank": rank, "training": training, "identity": identity}
     # `torch.distributed.checkpoint` keeps only the state and the groups, and loads only the keys
@@ -26,7 +26,7 @@ def joined(saved: dict[str, Any], training: Any, identity: Any, rank: int) -> di
     return saved | {"param_groups": groups, "fewsync": own}
 
 
-def parted(state_dict: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+def split_own_part(state_dict: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The torch optimizer's state dict, and fewsync's part."""
     rest = dict(state_dict)
     rest["param_groups"] = groups = [dict(group) for group in rest.get("param_groups", [{}])]
@@ -38,7 +38,7 @@ def parted(state_dict: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any
     if own is None:
         own, rest["state"] = carried
         places = iter(range(sum(len(group["params"]) for group in groups)))
-        for group in groups:  # It has given them names, and the state goes by places.
+        for group in groups:  # It has replaced the parameters' indices with their names.
             group["params"] = [next(places) for _ in group["params"]]
     return rest, own
 
@@ -47,19 +47,21 @@ def check_saved(own: Mapping[str, Any], identity: Mapping[str, Any], rank: int) 
     check_format(own["format_version"], "The optimizer's state")
     check_same({"personal": None} | own["identity"], identity, "this optimizer")
     training = own["training"]
-    if training and own["rank"] != rank and "personal" in identity:
+    if not training or own["rank"] == rank:
+        return
+    if "personal" in identity:
         raise InputError(
             f"This state holds rank {own['rank']}'s personal tensors. Save one for each rank."
         )
-    if training and own["rank"] != rank and not training.get("from_last_sync"):  # noqa: SIM102
-        if training["progress"]["steps"] or "flight" in training:
-            raise InputError(
-                f"Rank {own['rank']} saved this state in mid-round, where each rank's differs. "
-                "Save one for each rank, or call optimizer.sync() before saving."
-            )
+    mid_round = training["progress"]["steps"] or "flight" in training
+    if mid_round and not training.get("from_last_sync"):
+        raise InputError(
+            f"Rank {own['rank']} saved this state in mid-round, where each rank's differs. "
+            "Save one for each rank, or call optimizer.sync() before saving."
+        )
 
 
-def from_last_sync(state_dict: dict[str, Any]) -> int:
+def rewind_to_last_sync(state_dict: dict[str, Any]) -> int:
     """Mark a state so that any rank may go on from its last sync. Returns the steps this drops."""
     if (training := state_dict["fewsync"]["training"]) is None:
         return 0

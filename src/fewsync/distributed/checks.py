@@ -76,8 +76,7 @@ def check_group(group: Mapping[str, Any], known: set[nn.Parameter], own_rule: bo
         )
 
 
-def check_elastic(algorithm: Algorithm, model: nn.Module, group: object) -> None:
-    """For `lighthouse=`."""
+def check_lighthouse(algorithm: Algorithm, model: nn.Module, group: object) -> None:
     name = type(algorithm).__name__
     if algorithm.needs_everyone or algorithm.pools_memory:
         raise InputError(f"{name} counts on a fixed set of workers, so it cannot take lighthouse=.")
@@ -89,8 +88,9 @@ def check_elastic(algorithm: Algorithm, model: nn.Module, group: object) -> None
 
 
 def check_personal(**others: object) -> None:
-    for name in (name for name, value in others.items() if value not in (None, 0)):
-        raise InputError(f"personal= does not combine with {name}=. Leave out one of them.")
+    for name, value in others.items():
+        if value not in (None, 0):
+            raise InputError(f"personal= does not combine with {name}=. Leave out one of them.")
 
 
 def refuse(options: Mapping[str, object]) -> None:

@@ -1,4 +1,4 @@
-"""This rank as a client: its model and memory, from the opening of a round to its close."""
+"""This rank as a client: its model, its local steps, and the update that ends its round."""
 
 import logging
 from collections.abc import Iterable, Mapping
@@ -13,8 +13,8 @@ from fewsync.core.state import State, cloned, prefixed, under
 from fewsync.distributed import overlap
 from fewsync.distributed.closure import Closure, refuse_second_gradient
 from fewsync.distributed.inner import InnerOptimizer
-from fewsync.distributed.link import Link
-from fewsync.distributed.moments import Moments
+from fewsync.distributed.inner_state import InnerTensors
+from fewsync.distributed.transport import Transport
 from fewsync.rounds.aggregate import Update, is_finite, without_buffers
 from fewsync.rounds.client import Client
 from fewsync.rounds.gradient import ModuleGradient
@@ -34,13 +34,14 @@ def storage_of(tensor: Tensor) -> int:
 
 
 @dataclass
-class Closed:
-    """What a round ends with. A rank that does not count has no update, and no `memory`."""
+class LocalResult:
+    """What a rank's round ends with. It is empty if the rank took no step, or diverged."""
 
     update: Update
-    """It shares no tensor with anything that lasts, but the local model."""
-    moments: Moments
+    """The sum may overwrite it. It may lie in the local model, which the next round resets."""
+    inner_tensors: InnerTensors
     memory: State | None
+    """The algorithm's memory, or None if there is no update."""
 
 
 @dataclass
@@ -49,31 +50,32 @@ class LocalClient:
     model: nn.Module
     weights: FlatWeights
     inner: InnerOptimizer | None
-    site: Link | None
+    site: Transport | None
+    """The ranks of this model's DistributedDataParallel, if it has one."""
     personal: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
         self.steps = 0
-        # As the last round that counted left it. It waits on the host.
+        # From the last round whose update the server used. It is kept on the CPU, to save room.
         self._memory: State | None = None
         self._warned_of: set[str] = set()
         self._own_buffers: State = {}
 
-    def open(self, server: Server, round: Round) -> None:
-        """Begin at the server's model, with the memory of the last round that counted."""
+    def start_round(self, server: Server, round: Round) -> None:
+        """Begin at the server's model, with the memory that `remember` last kept."""
         x, y = server.x, self.weights.y
-        vars(self).pop("_client", None)
+        vars(self).pop("_client", None)  # Free the last round's state before making the next.
         if self._memory is None:
             memory = self.algorithm.init_memory(x)
         else:
             memory = copied(self._memory, x.device)
         self._client = Client.start(self.algorithm, server.broadcast(round), y, memory, round)
         self.steps = 0
-        self.show(y, server.buffers)
+        self.set_model(y, server.buffers)
         self._own_buffers = cloned(self._personal_buffers())
 
     def shared_weights(self, server: Server) -> Tensor:
-        """Those of the last sync, with this rank's personal ones as they then were."""
+        """The weights of the last sync, with this rank's personal ones as they then were."""
         return self._client.worker.x if self.personal else server.x
 
     def _personal_buffers(self) -> State:
@@ -81,7 +83,7 @@ class LocalClient:
         return {name: buffer for name, buffer in buffers.items() if name in self.personal}
 
     def step(self, round: Round, closure: Closure | None, scale: Tensor | None) -> None:
-        """Step on the gradients that the parameters hold, which are too large by `scale`."""
+        """Step on the parameters' gradients, divided by a GradScaler's `scale`."""
         self._client.worker.round = round
         if self.inner is not None:
             self.inner.step(round, closure, scale)
@@ -94,7 +96,7 @@ class LocalClient:
             self.weights.push()
         self.steps += 1
 
-    def close(self, round: Round) -> Closed:
+    def end_round(self, round: Round) -> LocalResult:
         client, inner = self._client, self.inner
         del self._client  # This and the scratch space make room for the sum.
         self.weights.free_scratch()
@@ -103,67 +105,71 @@ class LocalClient:
         if self.site is not None:  # DistributedDataParallel goes by its first rank's buffers.
             self.site.copy_from_first(list(buffers.values()))
         if not self.steps:
-            return Closed({}, {}, None)
+            return LocalResult({}, {}, None)
         self._warn_of_new_parameters()
         update, worker = without_buffers(client.finish(buffers), self.personal), client.worker
-        moments = inner.averaged_state(round.number) if inner else {}
-        if is_finite([*update.values(), *(value.to_dense() for value in moments.values())]):
+        averaged = inner.averaged_state(round.number) if inner else {}
+        if is_finite([*update.values(), *(value.to_dense() for value in averaged.values())]):
             lasting = worker.x, *worker.received.values(), *worker.memory.values()
-            _own(update, [self.weights.y, *worker.state.values()], lasting)
-            return Closed(update, moments, worker.memory)
+            _make_overwritable(update, [self.weights.y, *worker.state.values()], lasting)
+            return LocalResult(update, averaged, worker.memory)
         if inner is not None:
             inner.clear_non_finite_state()
         set_buffers(self.model, self._own_buffers)
-        return Closed({}, {}, None)
+        return LocalResult({}, {}, None)
 
     def remember(self, memory: State) -> None:
         self._memory = None  # The old one makes room.
         self._memory = copied(memory, "cpu")
 
-    def close_and_go_on(
+    def end_round_and_continue(
         self, server: Server, round: Round, following: Round
-    ) -> tuple[Closed, overlap.Sent]:
-        """Close the round, and begin the next from this rank's own model. All that is returned
-        is apart from what training goes on to change."""
+    ) -> tuple[LocalResult, overlap.Snapshot]:
+        """For `overlap`: end the round, and begin the next from this rank's own model.
+
+        What it returns shares no memory with the training that goes on.
+        """
         self.weights.pull()
         y, x = self.weights.y, self.weights.y.clone()
-        closed = self.close(round)
-        if closed.memory is None:
-            self.open(server, round)
+        local = self.end_round(round)
+        if local.memory is None:
+            self.start_round(server, round)
         else:
-            memory, closed.memory = closed.memory, copied(closed.memory, "cpu")
-            sent = Broadcast(x, server.buffers, under("upload/worker", closed.update))
-            closed.update = cloned(closed.update)
+            memory, local.memory = local.memory, copied(local.memory, "cpu")
+            sent = Broadcast(x, server.buffers, under("upload/worker", local.update))
+            local.update = cloned(local.update)
             memory = {
                 n: v.clone() if storage_of(v) == storage_of(y) else v for n, v in memory.items()
             }
             self._client = Client.start(self.algorithm, sent, y, memory, following)
-            # Where `begin` sets the worker off from the server's model, it will be so on landing.
+            # `begin` may move y away from x. Put that offset off until `apply_sync`, which sets
+            # y to the server's model plus y − x.
             offset = y - x
             y.copy_(x)
             x.sub_(offset)
             self.steps = 0
         held = self.inner.averaged_state(round.number) if self.inner else {}
-        moments = {slot: value.to_dense().clone() for slot, value in held.items()}
+        averaged = {slot: value.to_dense().clone() for slot, value in held.items()}
         if self.inner is not None:
-            self.inner.decays(moments)  # Any refusal comes before anything is sent.
-        closed.moments = {} if closed.memory is None else moments
-        return closed, overlap.Sent(cloned(shared_buffers(self.model)), moments)
+            self.inner.decays(averaged)  # It refuses an unknown decay, before anything is sent.
+        local.inner_tensors = {} if local.memory is None else averaged
+        return local, overlap.Snapshot(cloned(shared_buffers(self.model)), averaged)
 
-    def land(self, server: Server, round: Round, sent: overlap.Sent, means: Moments) -> None:
-        """Move to the server's new model, with all that has been gained since the sending."""
+    def apply_sync(
+        self, server: Server, round: Round, sent: overlap.Snapshot, means: InnerTensors
+    ) -> None:
+        """For `overlap`: move to the server's new model, and keep the steps taken since."""
         worker, broadcast = self._client.worker, server.broadcast(round)
         self.weights.pull()
-        overlap.move(self.algorithm, worker, broadcast, self.steps)
+        overlap.move_worker(self.algorithm, worker, broadcast, self.steps)
         self._client = Client(self.algorithm, broadcast, worker)
         buffers = overlap.moved_buffers(shared_buffers(self.model), sent.buffers, server.buffers)
-        self.show(worker.y, buffers)
+        self.set_model(worker.y, buffers)
         if self.inner is not None:
-            self.inner.correct(means, sent.moments, self.steps)
+            self.inner.correct(means, sent.inner_tensors, self.steps)
 
     @torch.no_grad()
-    def show(self, y: Tensor, buffers: Mapping[str, Tensor]) -> None:
-        """Put these weights into the model."""
+    def set_model(self, y: Tensor, buffers: Mapping[str, Tensor]) -> None:
         self.weights.y.copy_(y)
         self.weights.push()
         set_buffers(self.model, buffers)
@@ -179,15 +185,15 @@ class LocalClient:
                     name,
                 )
 
-    def tensors(self, in_flight: bool) -> State:
-        """For a checkpoint, beside the model's own state dict."""
+    def tensors(self, pending: bool) -> State:
+        """What a checkpoint needs beside the model's state dict. `pending` is about a sync."""
         worker, weights = self._client.worker, self.weights
-        in_flight |= bool(self.personal)  # Either way, its round did not begin at the server's x.
+        has_own_x = pending or bool(self.personal)  # Its round did not begin at the server's x.
         weights.pull()
         tensors = prefixed("worker/memory", worker.memory) | prefixed("worker/state", worker.state)
-        if self.steps or in_flight:  # What the rank falls back on, should this round not count.
+        if self.steps or has_own_x:  # To fall back on, if the server does not use this round.
             tensors |= prefixed("memory", self._memory or {})
-        if in_flight:
+        if has_own_x:
             tensors |= {"worker/x": worker.x} | prefixed("worker/received", worker.received)
         tensors |= prefixed("personal", self._own_buffers)
         # What `y` holds beyond half-precision parameters, which a model's state dict lacks.
@@ -203,22 +209,22 @@ class LocalClient:
         for position, remainder in under("remainders", tensors).items():
             self.weights.views[int(position)].add_(remainder)
         sent = server.broadcast(round)
-        if in_flight := "worker/x" in tensors:
+        if has_own_x := "worker/x" in tensors:
             sent = sent._replace(x=tensors["worker/x"], received=under("worker/received", tensors))
         memory, state = under("worker/memory", tensors), under("worker/state", tensors)
-        if self.inner is not None and not memory | state:  # Version 0.1 ran no hooks with one.
+        if self.inner is not None and not memory | state:  # Version 0.1 saved neither with it.
             blank = algorithm.init_memory(server.x)
             fresh = Client.start(algorithm, sent, y.clone(), blank, round).worker
             memory, state = fresh.memory, fresh.state
         worker = Worker(sent.x, y, sent.received, memory, round, state)
         self._client = Client(algorithm, sent, worker)
-        kept = under("memory", tensors) if steps or in_flight else memory
+        kept = under("memory", tensors) if steps or has_own_x else memory
         self._memory = copied(kept, "cpu") or None
         self._own_buffers = under("personal", tensors)
 
 
-def _own(update: Update, spent: Iterable[Tensor], lasting: Iterable[Tensor]) -> None:
-    """Copy each entry that the sum may not overwrite."""
+def _make_overwritable(update: Update, spent: Iterable[Tensor], lasting: Iterable[Tensor]) -> None:
+    """Clone each entry, unless it has to itself a storage that is `spent` and not `lasting`."""
     free = set(map(storage_of, spent)) - set(map(storage_of, lasting))
     for name, value in update.items():
         if value.is_contiguous() and storage_of(value) in free:

@@ -1,4 +1,4 @@
-"""When one rank's rounds open and close. Each rank is a client, and holds the server too."""
+"""One rank's rounds: when each ends, and the server's step that every rank then takes."""
 
 import logging
 import time
@@ -14,14 +14,13 @@ from torch import Tensor
 
 from fewsync.algorithms.interface import Round
 from fewsync.core.state import State, prefixed, under
-from fewsync.distributed.client import Closed, LocalClient, storage_of
+from fewsync.distributed.auto_sync import AutoSync
+from fewsync.distributed.client import LocalClient, LocalResult, storage_of
 from fewsync.distributed.closure import Closure
-from fewsync.distributed.exchange import Offer, Outcome, Shared, Status
-from fewsync.distributed.flight import Flight
-from fewsync.distributed.link import SyncError
-from fewsync.distributed.overlap import in_background
-from fewsync.distributed.pace import Pace
-from fewsync.distributed.rates import GroupRate, settings_of_groups
+from fewsync.distributed.overlap import PendingSync, in_background
+from fewsync.distributed.param_groups import GroupSetting, rates_and_decays
+from fewsync.distributed.sync import GlobalState, SyncHeader, SyncRequest, SyncResult
+from fewsync.distributed.transport import SyncError
 from fewsync.rounds.aggregate import Total
 from fewsync.rounds.server import DIVERGED, FAILURES_TO_STOP, Server
 
@@ -30,227 +29,248 @@ logger = logging.getLogger("fewsync")
 
 @dataclass(frozen=True)
 class SyncStats:
-    """One rank's totals since training began."""
+    """One rank's totals, which `LocalOptimizer.stats` describes."""
 
     syncs: int = 0
     bytes_sent: int = 0
-    """The size of its uploads, after compression, as the simulator counts them."""
     seconds_waiting: float = 0.0
-    """For which syncs held up training: for slower ranks, the link and the server's step."""
 
 
 @dataclass
 class Driver:
     client: LocalClient
     groups: Callable[[], Sequence[dict[str, Any]]]
-    exchange: Callable[[Offer], Outcome]
+    synchronise: Callable[[SyncRequest], SyncResult]
     overlap: int
-    pace: Pace | None
+    auto: AutoSync | None
 
     def __post_init__(self) -> None:
         weights = self.client.weights
-        self._lr, self._weight_decay = GroupRate(weights), GroupRate(weights)
+        self._lr, self._weight_decay = GroupSetting(weights), GroupSetting(weights)
         self.stats = SyncStats()
-        # Ticks are the round's steps and its skipped steps, by which ranks stay aligned.
-        self._ticks = self._failures = 0
+        # Calls of `step` in this round. Skipped steps count, so that ranks end a round together.
+        self._calls = 0
+        self._failures = 0
         self._residuals: State = {}
-        self._flight: Flight | None = None
-        # For `pace`: since when training has run, and its seconds and ticks in this round.
-        self._running_since, self._worked, self._timed_ticks = time.perf_counter(), 0.0, 0
-        self._sending = 0.0
+        self._pending: PendingSync | None = None
+        # For `auto`: this round's training, and the computing that started an overlapped sync.
+        self._training_since = time.perf_counter()
+        self._seconds_training, self._timed_calls = 0.0, 0
+        self._seconds_to_send = 0.0
 
     @property
     def server(self) -> Server:
-        return self.shared.server
+        return self.global_state.server
 
     @property
     def steps(self) -> int:
-        return self.shared.steps + (self._flight.ticks if self._flight else 0) + self._ticks
+        return self.global_state.steps + (self._pending.calls if self._pending else 0) + self._calls
 
     def start(self, buffers: State) -> None:
-        client = self.client
-        self.shared = Shared(Server.start(client.algorithm, client.weights.y.clone(), buffers))
-        self._open()
+        server = Server.start(self.client.algorithm, self.client.weights.y.clone(), buffers)
+        self.global_state = GlobalState(server)
+        self._start_round()
 
     def step(self, closure: Closure | None, scale: Tensor | None) -> None:
-        self.client.step(self._round(), closure, scale)
+        self.client.step(self._current_round(), closure, scale)
 
-    def tick(self, sync_every: int | str) -> None:
-        """Count a step, taken or skipped, and land, send or sync if that is due."""
-        self._ticks += 1
-        self._timed_ticks += 1
-        if self._flight is not None and self._ticks >= min(self.overlap, self._length(sync_every)):
+    def count_step(self, sync_every: int | str) -> None:
+        """Count a step, taken or skipped, and start or finish a sync if that is due."""
+        self._calls += 1
+        self._timed_calls += 1
+        if self._pending is not None and self._calls >= min(
+            self.overlap, self._round_length(sync_every)
+        ):
             with self._waiting():
-                self._land()
-        if self._ticks >= self._length(sync_every):
+                self._finish_overlapped_sync()
+        if self._calls >= self._round_length(sync_every):
             if self.overlap:
                 with self._waiting():
-                    self._send()
+                    self._start_overlapped_sync()
             else:
                 self.sync(finished=False)
 
     def sync(self, finished: bool) -> bool:
-        """End the round, and wait for its outcome. Returns whether every rank has finished."""
+        """End the round, and wait for its result. Returns whether every rank has finished."""
         with self._waiting():
-            if self._flight is not None:
-                self._land()
+            if self._pending is not None:
+                self._finish_overlapped_sync()
             try:
-                all_finished = self._close_and_commit(finished)
+                all_finished = self._sync_and_commit(finished)
             finally:  # After a failure too, the model is the last one that all ranks shared.
-                self._ticks = 0
-                self._open()
+                self._calls = 0
+                self._start_round()
             if all_finished:  # `begin` may have moved each rank's model its own way.
-                self.client.show(self.client.shared_weights(self.server), {})
+                self.client.set_model(self.client.shared_weights(self.server), {})
         return all_finished
 
-    def _length(self, sync_every: int | str) -> int:
-        length = self.pace.length if self.pace else int(sync_every)
-        return min(length, self.client.algorithm.step_limit(self._opening) or length)
+    def _round_length(self, sync_every: int | str) -> int:
+        length = self.auto.length if self.auto else int(sync_every)
+        return min(length, self.client.algorithm.step_limit(self._round_at_start) or length)
 
-    def _open(self) -> None:
-        self._opening = self._round()
-        self.client.open(self.server, self._opening)
+    def _start_round(self) -> None:
+        self._round_at_start = self._current_round()
+        self.client.start_round(self.server, self._round_at_start)
 
-    def _close_and_commit(self, finished: bool) -> bool:
+    def _sync_and_commit(self, finished: bool) -> bool:
         began, stepped = time.perf_counter(), self.client.steps > 0
-        closed = self.client.close(self._opening)
+        local = self.client.end_round(self._round_at_start)
         sent = time.perf_counter()
-        outcome = self.exchange(self._offer(closed, stepped, finished))
-        began += time.perf_counter() - sent
-        if self._commit(outcome, closed.memory, began) and self.client.inner is not None:
-            self.client.inner.assign(outcome.moments)
-        return all(status.finished for status in outcome.statuses)
+        result = self.synchronise(self._request(local, stepped, finished))
+        began += time.perf_counter() - sent  # `auto` times the transfer apart from the computing.
+        if self._commit(result, local.memory, began) and self.client.inner is not None:
+            self.client.inner.assign(result.inner_tensors)
+        return all(header.finished for header in result.headers)
 
-    def _send(self) -> None:
+    def _start_overlapped_sync(self) -> None:
         began, stepped = time.perf_counter(), self.client.steps > 0
-        following = replace(self._round(), number=self.server.steps + 2)
-        closed, sent = self.client.close_and_go_on(self.server, self._opening, following)
-        offer = self._offer(closed, stepped, finished=False)
-        outcome = in_background(partial(self.exchange, offer), daemon=False)
-        self._flight = Flight(outcome, sent, closed.memory, self._ticks)
-        self._ticks, self._opening = 0, following
-        self._sending = time.perf_counter() - began
+        following = replace(self._current_round(), number=self.server.steps + 2)
+        local, sent = self.client.end_round_and_continue(
+            self.server, self._round_at_start, following
+        )
+        request = self._request(local, stepped, finished=False)
+        future = in_background(partial(self.synchronise, request), daemon=False)
+        self._pending = PendingSync(future, sent, local.memory, self._calls)
+        self._calls, self._round_at_start = 0, following
+        self._seconds_to_send = time.perf_counter() - began
 
-    def _land(self) -> None:
-        flight, self._flight = self._flight, None
-        assert flight is not None
+    def _finish_overlapped_sync(self) -> None:
+        pending, self._pending = self._pending, None
+        assert pending is not None
         self.client.weights.free_scratch()
         try:
-            outcome = flight.outcome.result()
+            result = pending.future.result()
         except SyncError:
-            self._open()
+            self._start_round()
             raise
-        began = time.perf_counter() - self._sending
-        counted = any(status.counts for status in outcome.statuses)
-        if self._commit(outcome, flight.memory, began) or not counted:
-            self._opening = self._round()
-            self.client.land(self.server, self._opening, flight.sent, outcome.moments)
-        else:  # The steps since the sending went on from an update that the server could not take.
-            self._open()
+        began = time.perf_counter() - self._seconds_to_send
+        counted = any(header.has_update for header in result.headers)
+        if self._commit(result, pending.memory, began) or not counted:
+            self._round_at_start = self._current_round()
+            self.client.apply_sync(
+                self.server, self._round_at_start, pending.sent, result.inner_tensors
+            )
+        else:  # The server's step was not finite, so the steps that built on it are dropped too.
+            self._start_round()
 
-    def _offer(self, closed: Closed, stepped: bool, finished: bool) -> Offer:
-        counts = closed.memory is not None
-        status = Status(
-            self.server.steps + 1, self._ticks, counts, stepped and not counts, finished
+    def _request(self, local: LocalResult, stepped: bool, finished: bool) -> SyncRequest:
+        has_update = local.memory is not None
+        header = SyncHeader(
+            round=self.server.steps + 1,
+            calls=self._calls,
+            has_update=has_update,
+            failed=stepped and not has_update,
+            finished=finished,
+            rates_and_decays=rates_and_decays(self.groups()),
         )
-        status = status._replace(settings=settings_of_groups(self.groups()))
-        if self.pace is not None:
-            if self._timed_ticks:
-                self.pace.measured(step=self._worked / self._timed_ticks)
-            status = status._replace(times=self.pace.times())
-        self._worked, self._timed_ticks = 0.0, 0
-        return Offer(self.shared, status, closed.update, closed.moments, self._residuals)
+        if self.auto is not None:
+            if self._timed_calls:
+                self.auto.measured(step=self._seconds_training / self._timed_calls)
+            header = header._replace(times=self.auto.times())
+        self._seconds_training, self._timed_calls = 0.0, 0
+        return SyncRequest(
+            self.global_state, header, local.update, local.inner_tensors, self._residuals
+        )
 
-    def _commit(self, outcome: Outcome, memory: State | None, began: float) -> bool:
-        """Step the server, if that is finite. `memory` is kept if this rank's update was in it."""
-        statuses, shared = outcome.statuses, outcome.shared
-        counted = [status for status in statuses if status.counts]
-        failed = [name for name, one in zip(outcome.names, statuses, strict=True) if one.failed]
-        stepped = self._stepped(shared.server, outcome, counted) if counted else None
-        steps = shared.steps + int(max(status.ticks for status in statuses))
-        self.shared = Shared(stepped or shared.server, steps, shared.version)
-        self._residuals = outcome.residuals
+    def _commit(self, result: SyncResult, memory: State | None, began: float) -> bool:
+        """Step the server, unless the step is not finite. Returns whether it stepped.
+
+        The client keeps `memory` only if its update was part of that step.
+        """
+        headers, before = result.headers, result.global_state
+        counted = [header for header in headers if header.has_update]
+        failed = [name for name, one in zip(result.names, headers, strict=True) if one.failed]
+        stepped = self._server_step(before.server, result, counted) if counted else None
+        steps = before.steps + int(max(header.calls for header in headers))
+        self.global_state = GlobalState(stepped or before.server, steps, before.version)
+        self._residuals = result.residuals
         if stepped is not None:
             self._failures = 0
-            if memory is not None and statuses[outcome.rank].counts:
+            if memory is not None and headers[result.rank].has_update:
                 self.client.remember(memory)
         elif counted or failed:
             self._failures += 1
         if counted and stepped is None:
             self._residuals = {}  # They now hold the rounding errors of what was not taken.
 
-        number = shared.server.steps + 1
-        if failed and outcome.rank == 0:
+        number = before.server.steps + 1
+        if failed and result.rank == 0:
             logger.warning(
                 "fewsync: round %d: dropped %s: NaN or infinite.", number, ", ".join(failed)
             )
-        if counted and stepped is None and outcome.rank == 0:
+        if counted and stepped is None and result.rank == 0:
             logger.warning("fewsync: round %d: the server's step was not finite.", number)
-        syncs, nbytes = self.stats.syncs + bool(counted), self.stats.bytes_sent + outcome.nbytes
+        syncs, nbytes = self.stats.syncs + bool(counted), self.stats.bytes_sent + result.nbytes
         self.stats = replace(self.stats, syncs=syncs, bytes_sent=nbytes)
-        if self.pace is not None:
-            meeting, transfer = outcome.seconds
+        if self.auto is not None:
+            waited, transfer = result.seconds
             if transfer:
                 local = time.perf_counter() - began
-                self.pace.measured(meeting=meeting, transfer=transfer, local=local)
-            if statuses[0].times:
-                self.pace.agree([status.times for status in statuses], outcome.rank)
+                self.auto.measured(headers=waited, transfer=transfer, local=local)
+            if headers[0].times:
+                self.auto.agree([header.times for header in headers], result.rank)
         return stepped is not None
 
-    def _stepped(self, server: Server, outcome: Outcome, counted: list[Status]) -> Server | None:
-        mean = Total(outcome.sums, len(counted)).mean()
+    def _server_step(
+        self, server: Server, result: SyncResult, counted: list[SyncHeader]
+    ) -> Server | None:
+        mean = Total(result.sums, len(counted)).mean()
         # A rank that has finished is behind in its schedule, and every server must step alike.
-        settings = [fmean(column) for column in zip(*(s.settings for s in counted), strict=True)]
-        share = len(counted) / len(outcome.statuses)
-        round = replace(self._round(settings), number=server.steps + 1, share=lambda: share)
+        columns = zip(*(header.rates_and_decays for header in counted), strict=True)
+        settings = [fmean(column) for column in columns]
+        share = len(counted) / len(result.headers)
+        round = replace(self._current_round(settings), number=server.steps + 1, share=lambda: share)
         # A buffer that has gone, as a mask does in `prune.remove`, must not be put back.
         buffers = {n: b for n, b in server.buffers.items() if f"buffer/{n}" in mean}
         stepped = replace(server, buffers=buffers).step(mean, round)
         state = stepped.state if stepped else {}
         for name, value in state.items():
             if storage_of(value) == storage_of(self.client.weights.y):
-                state[name] = value.clone()  # The sum was made in the local model.
+                state[name] = value.clone()  # The sum reused the model's memory, which trains on.
         return stepped
 
-    def _round(self, settings: Sequence[float] = ()) -> Round:
+    def _current_round(self, settings: Sequence[float] = ()) -> Round:
         groups = self.groups()
-        settings = settings or settings_of_groups(groups)
-        number = self.server.steps + 1 + (self._flight is not None)
+        settings = settings or rates_and_decays(groups)
+        number = self.server.steps + 1 + (self._pending is not None)
         lr = self._lr(groups, settings[: len(groups)])
         return Round(number, lr, self._weight_decay(groups, settings[len(groups) :]))
 
     @contextmanager
     def _waiting(self) -> Iterator[None]:
+        """Around any part of a sync: count its time, and stop a run that keeps diverging."""
         began = self._clock()
-        self._worked += began - self._running_since
+        self._seconds_training += began - self._training_since
         yield
-        self._running_since = self._clock()
-        seconds = self.stats.seconds_waiting + self._running_since - began
+        self._training_since = self._clock()
+        seconds = self.stats.seconds_waiting + self._training_since - began
         self.stats = replace(self.stats, seconds_waiting=seconds)
         if self._failures >= FAILURES_TO_STOP:
             self._failures = 0
-            self._open()
+            self._start_round()
             raise SyncError(DIVERGED)
 
     def _clock(self) -> float:
-        if self.server.x.is_cuda:
-            torch.cuda.synchronize(self.server.x.device)
+        if not self.server.x.is_cpu:
+            torch.accelerator.synchronize(self.server.x.device)
         return time.perf_counter()
 
     def state_dict(self) -> dict[str, Any]:
+        """Stored checkpoints fix the keys: "ticks" are `_calls`, and "flight" is `_pending`."""
         saved: dict[str, Any] = {"stats": asdict(self.stats)}
-        saved["tensors"] = self.shared.tensors() | self.client.tensors(self._flight is not None)
-        if self._flight is None:
+        own = self.client.tensors(pending=self._pending is not None)
+        saved["tensors"] = self.global_state.tensors() | own
+        if self._pending is None:
             saved["tensors"] |= prefixed("residuals", self._residuals)
         else:
-            saved["flight"] = self._flight.state_dict(self.shared)
+            saved["flight"] = self._pending.state_dict(self.global_state)
         saved["progress"] = {
             "round": self.server.steps + 1,
-            "ticks": self._ticks,
+            "ticks": self._calls,
             "steps": self.client.steps,
             "failures": self._failures,
-            "shared_steps": self.shared.steps,
-            "length": self.pace and self.pace.length,
+            "shared_steps": self.global_state.steps,
+            "length": self.auto and self.auto.length,
         }
         return saved
 
@@ -260,19 +280,19 @@ class Driver:
             name: value.to(client.weights.y.device) for name, value in saved["tensors"].items()
         }
         rounds, steps = progress["round"] - 1, progress["shared_steps"]
-        self.shared = Shared.of(client.algorithm, tensors, rounds, steps)
-        if client.inner is not None:  # Version 0.1 ran no hooks with one, so saved none of theirs.
+        self.global_state = GlobalState.of(client.algorithm, tensors, rounds, steps)
+        if client.inner is not None:  # Version 0.1 saved no state of hooks beside `inner`.
             state = client.algorithm.init_server(self.server.x) | self.server.state
-            self.shared = self.shared._replace(server=replace(self.server, state=state))
+            self.global_state = self.global_state._replace(server=replace(self.server, state=state))
         self.stats, self._residuals = SyncStats(**saved["stats"]), under("residuals", tensors)
-        self._ticks, self._failures = progress["ticks"], progress["failures"]
-        if self.pace is not None:
-            self.pace.length = progress.get("length") or self.pace.length
+        self._calls, self._failures = progress["ticks"], progress["failures"]
+        if self.auto is not None:
+            self.auto.length = progress.get("length") or self.auto.length
         if "flight" in saved:
-            self._flight = Flight.loaded(saved["flight"], client.algorithm, self.shared)
-        self._opening = self._round()
-        client.load(tensors, progress["steps"], self.server, self._opening)
+            self._pending = PendingSync.loaded(saved["flight"], client.algorithm, self.global_state)
+        self._round_at_start = self._current_round()
+        client.load(tensors, progress["steps"], self.server, self._round_at_start)
         if saved.get("from_last_sync"):
-            if self._flight is not None:
-                self._land()
-            self._open()
+            if self._pending is not None:
+                self._finish_overlapped_sync()
+            self._start_round()

@@ -13,13 +13,13 @@ from fewsync.algorithms.interface import Round, changes_gradients
 from fewsync.algorithms.local_steps import LocalSteps
 from fewsync.core.errors import InputError
 from fewsync.distributed.closure import Closure
-from fewsync.distributed.moments import Moments, Slot
+from fewsync.distributed.inner_state import InnerTensors, Slot
 from fewsync.rounds.weights import FlatWeights
 
 InnerState: TypeAlias = Literal["keep", "average"]
 
 _SECOND_MOMENTS = {"exp_avg_sq", "max_exp_avg_sq", "square_avg"}
-"""The states of torch's that the papers call v. Any other is treated as u."""
+"""torch's names for what `LocalSteps.averages` calls v. Any other state counts as u."""
 
 
 def _assign(target: Tensor, values: Tensor) -> None:
@@ -37,7 +37,7 @@ class InnerOptimizer:
     ) -> None:
         self._algorithm, self._weights = algorithm, weights
         self._inner, self._policy = inner, policy
-        self._prepares = changes_gradients(algorithm)
+        self._changes_gradients = changes_gradients(algorithm)
         # It steps a master copy, in `y`, of a parameter in another dtype or memory format.
         self._masters: dict[Tensor, Tensor] = {}
         for position, parameter in enumerate(weights.parameters):
@@ -54,6 +54,7 @@ class InnerOptimizer:
 
     @contextmanager
     def on_masters(self) -> Iterator[None]:
+        """Within this, the optimizer's groups hold the master copies."""
         # In place, since an optimizer may hold on to a list, as L-BFGS does.
         lists = [group["params"] for group in self._inner.param_groups]
         originals = [list(parameters) for parameters in lists]
@@ -67,7 +68,7 @@ class InnerOptimizer:
 
     def step(self, round: Round, closure: Closure | None, scale: Tensor | None) -> None:
         """Afterwards the parameters are up to date, and `y` is once it has been pulled."""
-        prepared = self._prepare(round, scale)
+        prepared = self._set_gradients(round, scale)
         losses = [closure.loss] if closure else []
 
         def evaluate() -> Any:
@@ -78,7 +79,7 @@ class InnerOptimizer:
                     parameter.grad = None
                 losses.append(closure.function())
                 with torch.no_grad():
-                    prepared[:] = self._prepare(round, scale)
+                    prepared[:] = self._set_gradients(round, scale)
             return losses.pop()
 
         with self.on_masters():
@@ -93,32 +94,34 @@ class InnerOptimizer:
         for master in self._masters.values():
             master.grad = None  # It is scratch space, which a sync frees.
 
-    def _prepare(self, round: Round, scale: Tensor | None) -> list[tuple[Tensor, Tensor | None]]:
+    def _set_gradients(
+        self, round: Round, scale: Tensor | None
+    ) -> list[tuple[Tensor, Tensor | None]]:
         """Make the gradients that the optimizer steps on. Returns those the algorithm has seen."""
         weights = self._weights
-        if not (self._masters or self._prepares or scale is not None):
+        if not (self._masters or self._changes_gradients or scale is not None):
             return []
         weights.pull()
         flat, views = weights.gradient(scale)
-        if self._prepares:  # The weight decay is the optimizer's to apply.
+        if self._changes_gradients:  # The weight decay is the optimizer's to apply.
             flat.copy_(self._algorithm.prepare(flat, weights.y, replace(round, weight_decay=0.0)))
         for parameter, stepped, view in zip(weights.parameters, self._stepped, views, strict=True):
             if stepped is not parameter:
                 stepped.grad = None if parameter.grad is None else view
             elif parameter.grad is not None:
                 _assign(parameter.grad, view)
-        return [(stepped, stepped.grad) for stepped in self._stepped if self._prepares]
+        return [(stepped, stepped.grad) for stepped in self._stepped if self._changes_gradients]
 
     def _push_masters(self) -> None:
         for parameter, master in self._masters.items():
             parameter.data.copy_(master.detach())
 
-    def assign(self, means: Moments) -> None:
+    def assign(self, means: InnerTensors) -> None:
         for slot, value in self._floating_state().items():
             if slot in means:
                 _assign(value, means[slot])
 
-    def correct(self, means: Moments, sent: Moments, steps: int) -> None:
+    def correct(self, means: InnerTensors, sent: InnerTensors, steps: int) -> None:
         """Make the state what it would be, had it been `means` and not `sent`, `steps` ago."""
         own = self._floating_state()
         for slot, decay in self.decays(slot for slot in means if slot in own).items():
@@ -142,7 +145,7 @@ class InnerOptimizer:
             decays[name, position] = float(decay)
         return decays
 
-    def averaged_state(self, round_number: int) -> Moments:
+    def averaged_state(self, round_number: int) -> InnerTensors:
         return {
             slot: value
             for slot, value in self._floating_state().items()
@@ -158,7 +161,7 @@ class InnerOptimizer:
             return self._policy == "average"
         return self._algorithm.averages(symbol, round_number)
 
-    def _floating_state(self) -> Moments:
+    def _floating_state(self) -> InnerTensors:
         return {
             (name, position): value
             for position, parameter in enumerate(self._stepped)

@@ -15,7 +15,8 @@ import time
 import uuid
 import weakref
 import zlib
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from concurrent.futures import wait
 from dataclasses import replace
 from datetime import timedelta
@@ -23,17 +24,17 @@ from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
+import torch
 import torch.distributed as dist
 
 from fewsync.core.errors import InputError
 from fewsync.core.ranks import PATIENCE
 from fewsync.core.state import cloned
 from fewsync.core.storage import checksum
-from fewsync.distributed.exchange import Offer, Outcome, Shared, exchange
-from fewsync.distributed.healing import healed, leader_of
-from fewsync.distributed.link import Link, SyncError
+from fewsync.distributed.all_reduce import AllReduce
 from fewsync.distributed.overlap import in_background
-from fewsync.distributed.sums import Summation
+from fewsync.distributed.sync import GlobalState, SyncRequest, SyncResult, shapes_of, synchronise
+from fewsync.distributed.transport import SyncError, Transport
 
 try:
     from torchft import ProcessGroupGloo
@@ -47,22 +48,22 @@ _GIVE_UP = 1800.0
 """Seconds for which a site that has been in the run tries to get back into it."""
 _TRIES_TO_JOIN = 3
 """A newcomer that the others cannot reach holds them up, so it gives up early."""
-_BEAT = 0.5
+_BEAT_SECONDS = 0.5
 
 
-class _Heart:
+class _Heartbeat:
     """Beats while a site steps or syncs. One that hangs falls silent, and is left out."""
 
     def __init__(self, client: Any, name: str, timeout: float) -> None:
         self._client, self._name, self._timeout = client, name, timeout
-        self.last_sign, self.syncing, self._stopped = time.monotonic(), False, threading.Event()
+        self.last_active, self.syncing, self._stopped = time.monotonic(), False, threading.Event()
         self.last_refused = -math.inf
         self._thread = threading.Thread(target=self._beat, name="fewsync-heart", daemon=True)
         self._thread.start()
 
     def _beat(self) -> None:
-        while not self._stopped.wait(_BEAT):
-            if self.syncing or time.monotonic() - self.last_sign < self._timeout:
+        while not self._stopped.wait(_BEAT_SECONDS):
+            if self.syncing or time.monotonic() - self.last_active < self._timeout:
                 try:
                     self._client.heartbeat(self._name, timedelta(seconds=2))
                 except TimeoutError:
@@ -77,14 +78,14 @@ class _Heart:
 
 
 class Lighthouse:
-    """Takes the place of a fixed `Link`. `settings` must be those of the run that it joins."""
+    """Runs each sync among the sites of a quorum. `settings` must be those of the run it joins."""
 
     def __init__(
-        self, address: str, timeout: float, summation: Summation, settings: Mapping[str, Any]
+        self, address: str, timeout: float, all_reduce: AllReduce, settings: Mapping[str, Any]
     ) -> None:
-        self._timeout, self._summation = timeout, summation
-        # A try costs no work, and the next one should be over within the timeout too.
-        self._silence = timeout / 2
+        self._timeout, self._all_reduce = timeout, all_reduce
+        # A failed try loses no work, so give up early enough for a second to fit in the timeout.
+        self._try_timeout = timeout / 2
         self.settings = dict(settings)
         self._url, host, port = _parsed(address)
         try:
@@ -97,59 +98,59 @@ class Lighthouse:
         self._store, own = _store_towards(host, port)
         self._store_address = f"{own}:{self._store.port}"
         self._name = f"{own}/{uuid.uuid4().hex[:6]}"
-        self._heart = _Heart(self._client, self._name, timeout)
-        self._heart.last_sign -= timeout  # Nobody should wait for a site that has yet to step.
-        weakref.finalize(self, self._heart.stop)
-        self._link: Link | None = None
+        self._heartbeat = _Heartbeat(self._client, self._name, timeout)
+        self._heartbeat.last_active -= timeout  # Nobody should wait for it until it steps.
+        weakref.finalize(self, self._heartbeat.stop)
+        self._transport: Transport | None = None
         self._group = ""
-        """Names the quorum that made `_link`."""
-        self._met: list[str] = []
+        """Names the quorum that made `_transport`."""
+        self._last_sites: list[str] = []
 
-    def alive(self) -> None:
-        self._heart.last_sign = time.monotonic()
+    def note_step(self) -> None:
+        self._heartbeat.last_active = time.monotonic()
 
-    def __call__(self, offer: Offer) -> Outcome:
-        if not offer.shared.version:
-            tensors = offer.shared.tensors()
+    def synchronise(self, request: SyncRequest) -> SyncResult:
+        if not request.global_state.version:
+            tensors = request.global_state.tensors()
             version = str(checksum(tensors[name] for name in sorted(tensors)))
-            offer.shared = offer.shared._replace(version=version)
+            request.global_state = request.global_state._replace(version=version)
         deadline, tries = time.monotonic() + max(_GIVE_UP, self._timeout), 0
-        self._heart.syncing = True
+        self._heartbeat.syncing = True
         try:
             while True:
                 try:
-                    outcome = self._attempt(offer, deadline)
+                    result = self._attempt(request, deadline)
                     break
                 except SyncError as error:
-                    self._link, self._group, tries = None, "", tries + 1
-                    newcomer = not self._met and tries == _TRIES_TO_JOIN
+                    self._transport, self._group, tries = None, "", tries + 1
+                    newcomer = not self._last_sites and tries == _TRIES_TO_JOIN
                     exiting = not threading.main_thread().is_alive()
                     if newcomer or exiting or time.monotonic() > deadline:
                         raise
                     cause = str(error).partition(" The cause:")[0]
                     logger.warning("fewsync: trying the sync again. %s", cause)
         finally:
-            self._heart.syncing = False
-        self.alive()
-        if all(status.finished for status in outcome.statuses):
-            self._heart.last_sign -= self._timeout
-        return outcome
+            self._heartbeat.syncing = False
+        self.note_step()
+        if all(header.finished for header in result.headers):  # Stop beating, so that none wait.
+            self._heartbeat.last_active -= self._timeout
+        return result
 
-    def _attempt(self, offer: Offer, deadline: float) -> Outcome:
-        """It changes `offer` only if this site is healed."""
-        began, shared = time.perf_counter(), offer.shared
+    def _attempt(self, request: SyncRequest, deadline: float) -> SyncResult:
+        """One try. It works on a copy, and changes `request` only if this site is healed."""
+        began, state = time.perf_counter(), request.global_state
         checksums = [f"{zlib.crc32(str(value).encode()):x}" for value in self.settings.values()]
         own: dict[str, Any] = {
             "group": self._group,
-            "version": shared.version,
-            "progress": [shared.server.steps, shared.steps, offer.status.ticks > 0],
+            "version": state.version,
+            "progress": [state.server.steps, state.steps, request.header.calls > 0],
             "settings": " ".join(checksums),
             "request": uuid.uuid4().hex[:6],
         }
         quorum = self._quorum(own, deadline)
         token = f"{quorum.created.seconds}.{quorum.created.nanos}"
-        everyone = {member.replica_id: member for member in quorum.participants}
-        leader = leader_of({name: member.data for name, member in everyone.items()})
+        everyone = {site.replica_id: site for site in quorum.participants}
+        leader = leader_of({name: site.data for name, site in everyone.items()})
         settings = everyone[leader].data["settings"]
         names = sorted(name for name, m in everyone.items() if m.data["settings"] == settings)
         if everyone[self._name].data != own:
@@ -163,44 +164,47 @@ class Lighthouse:
             )
 
         groups = {everyone[name].data["group"] for name in names}
-        if self._link is None or _labels(names) != self._link.names or len(groups) > 1:
-            self._link = None  # Its connections close first.
-            self._link = self._joined(names, everyone[leader].store_address, token)
+        if self._transport is None or _labels(names) != self._transport.names or len(groups) > 1:
+            self._transport = None  # Its connections close first.
+            self._transport = self._joined(names, everyone[leader].store_address, token)
             self._group = token
-        link, version = self._link, everyone[leader].data["version"]
+        transport, version = self._transport, everyone[leader].data["version"]
         behind = [i for i, name in enumerate(names) if everyone[name].data["version"] != version]
         waited = time.perf_counter() - began
         if behind:
-            current = healed(link, shared, names.index(leader), behind)
-            if link.rank in behind:
-                _start_over(offer, current._replace(version=version), leader)
+            current = healed(transport, state, names.index(leader), behind)
+            if transport.rank in behind:
+                _drop_round(request, current._replace(version=version), leader)
 
-        tried = replace(offer, update=cloned(offer.update), residuals=cloned(offer.residuals))
-        outcome = exchange(link, self._summation, tried)
-        outcome.seconds = outcome.seconds[0] + waited, outcome.seconds[1]
-        if any(status.ticks for status in outcome.statuses):
-            outcome.shared = outcome.shared._replace(version=token)
-        if names != self._met:
+        tried = replace(request, update=cloned(request.update), residuals=cloned(request.residuals))
+        result = synchronise(transport, self._all_reduce, tried)
+        result.seconds = result.seconds[0] + waited, result.seconds[1]
+        if any(header.calls for header in result.headers):
+            result.global_state = result.global_state._replace(version=token)
+        if names != self._last_sites:
             logger.warning("fewsync: the sites are now %s.", ", ".join(names))
-            self._met = names
-        return outcome
+            self._last_sites = names
+        return result
 
     def _quorum(self, own: dict[str, Any], deadline: float) -> Any:
         said, began = False, time.monotonic()
-        request = partial(self._client.quorum, self._name, store_address=self._store_address)
-        request = partial(request, step=own["progress"][0], world_size=1, data=own)
+        ask = partial(self._client.quorum, self._name, store_address=self._store_address)
+        ask = partial(ask, step=own["progress"][0], world_size=1, data=own)
         answer = None
         while time.monotonic() < deadline and threading.main_thread().is_alive():
             # A new lighthouse gives the first site a quorum alone, unless it has heard the others.
-            if answer is None and time.monotonic() - self._heart.last_refused < 3 * _BEAT:
-                time.sleep(_BEAT / 5)
+            if (
+                answer is None
+                and time.monotonic() - self._heartbeat.last_refused < 3 * _BEAT_SECONDS
+            ):
+                time.sleep(_BEAT_SECONDS / 5)
             elif answer is None:  # In a thread, since the call hears no Ctrl-C.
                 limit = timedelta(seconds=deadline - time.monotonic())
-                answer = in_background(partial(request, timeout=limit), daemon=True)
-            elif wait([answer], _BEAT).done:
+                answer = in_background(partial(ask, timeout=limit), daemon=True)
+            elif wait([answer], _BEAT_SECONDS).done:
                 if answer.exception() is None:
                     return answer.result()
-                answer, self._heart.last_refused = None, time.monotonic()
+                answer, self._heartbeat.last_refused = None, time.monotonic()
             if not said and time.monotonic() - began > min(PATIENCE, self._timeout):
                 logger.warning(
                     "fewsync: waiting for a quorum from the lighthouse at %s.", self._url
@@ -208,39 +212,71 @@ class Lighthouse:
                 said = True
         raise SyncError(f"The lighthouse at {self._url} has given no quorum.")
 
-    def _joined(self, names: list[str], store: str, token: str) -> Link:
+    def _joined(self, names: list[str], store: str, token: str) -> Transport:
         labels = _labels(names)
         if len(names) == 1:
-            return Link(None, self._silence, labels)
-        group = ProcessGroupGloo(timedelta(seconds=self._silence))
+            return Transport(None, self._try_timeout, labels)
+        group = ProcessGroupGloo(timedelta(seconds=self._try_timeout))
         place = f"{store}/{token}", self._name, names.index(self._name), len(names)
         # gloo would try again several times, each for the whole timeout.
         joining = in_background(partial(group.configure, *place), daemon=True)
         try:
-            joining.result(self._silence)
+            joining.result(self._try_timeout)
         except (RuntimeError, TimeoutError) as error:
             raise SyncError(
                 f"Could not connect to all of {', '.join(labels)}. Sites must reach one another on "
                 f"any port, through the interface in GLOO_SOCKET_IFNAME. The cause: {error!r}"
             ) from None
-        return Link(group.parent, self._silence, labels)
+        return Transport(group.parent, self._try_timeout, labels)
+
+
+def leader_of(sites: Mapping[str, Mapping[str, Any]]) -> str:
+    """The site that has come furthest. Of histories as long, the one that most sites share."""
+    sharing = Counter((site["version"], site["settings"]) for site in sites.values())
+
+    def standing(name: str) -> tuple[Any, ...]:
+        site = sites[name]
+        return site["progress"], sharing[site["version"], site["settings"]], name
+
+    return max(sites, key=standing)
+
+
+def healed(
+    transport: Transport, own: GlobalState, leader: int, behind: Sequence[int]
+) -> GlobalState:
+    """Every site calls this. Those `behind` get the leader's state, as plain tensors."""
+    tensors, server = own.tensors(), own.server
+    header = [shapes_of(tensors), server.steps, own.steps] if transport.rank == leader else None
+    shapes, rounds, steps = transport.gather(header)[leader]
+    if transport.rank in behind:
+        tensors = {
+            name: server.x.new_empty(shape, dtype=getattr(torch, dtype))
+            for name, (shape, dtype) in shapes.items()
+        }
+    for name in shapes:
+        transport.send(tensors[name].contiguous(), leader, behind)
+    return (
+        GlobalState.of(server.algorithm, tensors, rounds, steps)
+        if transport.rank in behind
+        else own
+    )
 
 
 def _labels(names: list[str]) -> list[str]:
     return [f"site {name}" for name in names]
 
 
-def _start_over(offer: Offer, shared: Shared, leader: str) -> None:
-    """Its update was measured from a model that the run has left behind."""
-    if offer.status.counts:
+def _drop_round(request: SyncRequest, state: GlobalState, leader: str) -> None:
+    """Take the leader's state, since this site's update was measured from an outdated model."""
+    if request.header.has_update:
         logger.warning(
             "fewsync: this site missed a sync, so it drops its round and takes the model of site "
             "%s. If it is slow, use sync_every='auto', or raise the lighthouse's join timeout.",
             leader,
         )
-    offer.shared, offer.update, offer.moments = shared, {}, {}
-    offer.status = offer.status._replace(
-        round=shared.server.steps + 1, ticks=0, counts=False, failed=False
+    request.global_state, request.update, request.inner_tensors = state, {}, {}
+    request.header = request.header._replace(
+        round=state.server.steps + 1, calls=0, has_update=False, failed=False
     )
 
 

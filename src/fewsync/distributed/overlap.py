@@ -1,14 +1,15 @@
-"""A sync that travels while training goes on, and how a worker takes it in when it lands.
+"""`overlap=`: a sync that runs while training goes on, and how its late result is applied.
 
-With y₀ the worker's model at the sending, and x the server's new one, y = x + (y − y₀). A running
-sum s with decay β, such as Adam's v, gains β^τ·(the mean − s₀) after τ steps. That is what it would
-hold had it started from the mean, so v stays positive.
+Let y₀ be the worker's model when it sent, and x the server's new one. Then y = x + (y − y₀). A
+running sum s with decay β, such as Adam's v, gains β^τ·(the mean − s₀) after τ steps. That is what
+it would hold had it started from the mean, so v stays positive.
 """
 
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,18 +18,81 @@ from fewsync.algorithms.interface import Algorithm, Worker
 from fewsync.algorithms.local_steps import LocalSteps
 from fewsync.core.buffers import buffer_changes, changed_buffers
 from fewsync.core.errors import InputError
-from fewsync.core.state import State
-from fewsync.distributed.moments import Moments
+from fewsync.core.state import State, prefixed, under
+from fewsync.distributed.inner_state import InnerTensors
+from fewsync.distributed.sync import GlobalState, SyncHeader, SyncResult
 from fewsync.rounds.server import Broadcast
 
 Value = TypeVar("Value")
 
 
-class Sent(NamedTuple):
-    """As they stood at the sending."""
+class Snapshot(NamedTuple):
+    """The buffers and the inner optimizer's state, as they were when the sync started."""
 
     buffers: State
-    moments: Moments
+    inner_tensors: InnerTensors
+
+
+@dataclass
+class PendingSync:
+    """A sync that has started, and whose result has yet to be applied."""
+
+    future: Future[SyncResult]
+    sent: Snapshot
+    memory: State | None
+    """The client's memory, to keep if the server uses its update."""
+    calls: int
+    """The length of the round that it ends."""
+
+    def state_dict(self, global_state: GlobalState) -> dict[str, Any]:
+        """It waits for the sums, so that resuming sends nothing again."""
+        result = self.future.result()
+        tensors = (
+            prefixed("sums", result.sums)
+            | prefixed("residuals", result.residuals)
+            | prefixed("means", _named(result.inner_tensors))
+            | prefixed("moments", _named(self.sent.inner_tensors))
+            | prefixed("buffers", self.sent.buffers)
+            | prefixed("memory", self.memory or {})
+        )
+        if result.global_state.server is not global_state.server:
+            tensors |= prefixed("shared", result.global_state.tensors())
+        return {
+            "tensors": tensors,
+            "statuses": [list(header) for header in result.headers],
+            "shared": [result.global_state.server.steps, result.global_state.steps],
+            "names": result.names,
+            "rank": result.rank,
+            "nbytes": result.nbytes,
+            "ticks": self.calls,
+        }
+
+    @classmethod
+    def loaded(
+        cls, saved: dict[str, Any], algorithm: Algorithm, global_state: GlobalState
+    ) -> "PendingSync":
+        device: torch.device = global_state.server.x.device
+        tensors = {name: tensor.to(device) for name, tensor in saved["tensors"].items()}
+        if healed := under("shared", tensors):
+            global_state = GlobalState.of(algorithm, healed, *saved["shared"])
+        headers = [SyncHeader._make(row) for row in saved["statuses"]]
+        result = SyncResult(
+            global_state, saved["rank"], saved["names"], headers, under("sums", tensors)
+        )
+        result.inner_tensors, result.nbytes = _slotted(under("means", tensors)), saved["nbytes"]
+        result.residuals = under("residuals", tensors)
+        future: Future[SyncResult] = Future()
+        future.set_result(result)
+        sent = Snapshot(under("buffers", tensors), _slotted(under("moments", tensors)))
+        return cls(future, sent, under("memory", tensors), saved["ticks"])
+
+
+def _named(tensors: InnerTensors) -> State:
+    return {f"{position}/{name}": value for (name, position), value in tensors.items()}
+
+
+def _slotted(named: State) -> InnerTensors:
+    return {(key.split("/", 1)[1], int(key.split("/")[0])): value for key, value in named.items()}
 
 
 def in_background(function: Callable[[], Value], daemon: bool) -> Future[Value]:
@@ -62,8 +126,8 @@ def check_can_overlap(algorithm: Algorithm) -> None:
                 )
 
 
-def move(algorithm: Algorithm, worker: Worker, broadcast: Broadcast, steps: int) -> None:
-    """`worker` began `steps` ago from its own guess at `broadcast`."""
+def move_worker(algorithm: Algorithm, worker: Worker, broadcast: Broadcast, steps: int) -> None:
+    """Apply the module's formulas to a worker that started `steps` ago from its own model."""
     worker.y.sub_(worker.x).add_(broadcast.x)
     decays = algorithm.worker_rule().decays() if isinstance(algorithm, LocalSteps) else {}
     for name, mean in broadcast.received.items():
@@ -74,6 +138,7 @@ def move(algorithm: Algorithm, worker: Worker, broadcast: Broadcast, steps: int)
 
 
 def moved_buffers(now: Mapping[str, Tensor], sent: State, shared: State) -> State:
+    """The server's buffers, plus this rank's change to them since it sent."""
     alike = {
         name: value
         for name, value in shared.items()
@@ -81,7 +146,7 @@ def moved_buffers(now: Mapping[str, Tensor], sent: State, shared: State) -> Stat
     }
     moved = changed_buffers(alike, buffer_changes({name: now[name] for name in alike}, sent))
     for name, mean in alike.items():
-        if mean.is_floating_point():  # A buffer's decay is unknown, and a variance must stay one.
+        if mean.is_floating_point():  # Its decay is unknown, and a variance must not go negative.
             crossed = (moved[name] < 0) & (mean >= 0) & (now[name] >= 0)
             moved[name] = torch.where(crossed, mean, moved[name])
     return moved

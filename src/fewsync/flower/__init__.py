@@ -1,4 +1,9 @@
-"""The algorithms on Flower: a strategy for the server, and a training function for the clients."""
+"""The algorithms on Flower: a strategy for the server, and a training function for the clients.
+
+In a round, `Strategy.configure_train` sends each node the model and its instructions, `train`
+replies with the algorithm's update, and `Strategy.aggregate_train` checks the replies, averages
+them and steps the server.
+"""
 
 try:
     import flwr.serverapp.strategy  # noqa: F401

@@ -19,8 +19,15 @@ from fewsync.core.settings import Count, Range, checked
 from fewsync.core.state import State, prefixed, under
 from fewsync.engines.batch import Batch, as_batch
 from fewsync.engines.objective import Loss, Objective, start_training, warn_of_dropout_left_off
-from fewsync.flower.memory import recall, remember
-from fewsync.flower.protocol import BROADCAST, TASK, UPDATE, Task, describe, fingerprint
+from fewsync.flower.memory import load_memory, save_memory
+from fewsync.flower.protocol import (
+    BROADCAST,
+    INSTRUCTIONS,
+    UPDATE,
+    Instructions,
+    describe,
+    fingerprint,
+)
 from fewsync.flower.records import from_record, to_record
 from fewsync.rounds.aggregate import without_buffers
 from fewsync.rounds.client import Client
@@ -46,55 +53,80 @@ def train(
 ) -> Message:
     """Run this node's part of a round, and return the reply for a ClientApp's train function.
 
+    It serves every algorithm. It takes one step on each batch, on the model's device, and replies
+    with the algorithm's upload, uncompressed. Mods that expect a state dict, such as `LocalDpMod`,
+    therefore need a stock client. Flower's two clipping mods do not.
+
+    A forward pass may assign to ``weight.data``, or make or resize a buffer. All nodes must end
+    with the same buffers in the same shapes, so register a cache with ``persistent=False``.
+
     Args:
         message: From a `fewsync.flower.Strategy`.
-        context: Its `state` keeps what the algorithm remembers between this node's rounds.
+        context: Its `state` keeps what the algorithm remembers between this node's rounds. It
+            holds two versions, so that the node can go back if its update was late or left out.
         algorithm: The same as the server's, settings included.
-        model: It takes the server's weights, and ends as this node's local model.
-        batches: One pass of ``(inputs, targets)`` pairs or of dicts, such as a `DataLoader`, with
-            one step on each. They go into the model as in `simulate`.
-        examples: How many this node has.
+        model: It takes the server's weights, and ends as this node's local model. It computes in
+            its own dtype, whereas `simulate` trains a half-precision model in float32.
+        batches: One pass of ``(inputs, targets)`` pairs or of dicts, such as a `DataLoader`. They
+            go into the model as in `simulate`.
+        examples: How many examples this node has.
         local_epochs: Passes over `batches`. By default, 1.
         local_steps: Steps in all, in place of `local_epochs`.
         loss: ``loss(output, target)`` or ``loss(output, target, model)``, the mean over a batch.
+            By default it is cross-entropy, or a Hugging Face model's own.
+
+    Returns:
+        The reply. Its metrics are the number of examples and "train_loss".
 
     Raises:
         InputError: If the server runs another algorithm, or trains other parameters.
+
+    Examples:
+        >>> import torch, fewsync.flower
+        >>> from flwr.clientapp import ClientApp
+        >>> app = ClientApp()
+        >>> @app.train()
+        ... def train(message, context):
+        ...     model, algorithm = torch.nn.Linear(4, 3), fewsync.LocalAdam()
+        ...     batches = [(torch.randn(8, 4), torch.randint(3, (8,)))]
+        ...     return fewsync.flower.train(message, context, algorithm, model, batches, examples=8)
+
+        `Strategy` has an example that runs a whole round.
     """
     examples = checked("examples", examples, Annotated[int, Range(0)])
-    steps = _steps(batches, local_epochs, local_steps)
-    task = _task_in(message, algorithm, model)
-    metrics = MetricRecord({task.examples_key: examples})
-    if task.count_only or not examples:
+    steps = _batches_of_round(batches, local_epochs, local_steps)
+    instructions = _instructions_in(message, algorithm, model)
+    metrics = MetricRecord({instructions.examples_key: examples})
+    if instructions.count_only or not examples:
         return Message(RecordDict({"metrics": metrics}), reply_to=message)
 
     records = message.content.array_records
-    arrays = records[task.arrays_key]
-    _load(model, arrays, task.new_buffers)
+    arrays = records[instructions.arrays_key]
+    _load_weights(model, arrays, instructions.new_buffers)
     start_training(model)
     warn_of_dropout_left_off(model)
     weights = FlatWeights(trainable_parameters(model), share=False)
     x = weights.y.clone()
     buffers = {n: b.detach().clone() for n, b in shared_buffers(model).items() if n in arrays}
     received = {name: v.to(x) for name, v in from_record(records.get(BROADCAST) or {}).items()}
-    round = Round(task.number, task.lr, algorithm.weight_decay)
-    algorithm, personal, _ = personalise(algorithm, model, task.personal)
-    memory = _recall(context, task, algorithm, model, personal, x)
+    round = Round(instructions.number, instructions.lr, algorithm.weight_decay)
+    algorithm, personal, _ = personalise(algorithm, model, instructions.personal)
+    memory = _restore_memory(context, instructions, algorithm, model, personal, x)
 
     client = Client.start(algorithm, Broadcast(x, buffers, received), weights.y, memory, round)
     steps = islice(steps, algorithm.step_limit(round))
     metrics["train_loss"] = _take_steps(client, model, weights, loss, steps)
     weights.push()
-    if task.as_stock:
+    if instructions.as_stock:
         state = model.state_dict()
         trained = to_record({key: state[key] for key in arrays})
-        content = RecordDict({task.arrays_key: trained, "metrics": metrics})
+        content = RecordDict({instructions.arrays_key: trained, "metrics": metrics})
     else:
         update = without_buffers(client.finish(shared_buffers(model)), personal)
         for name, packing in algorithm.packings().items():
             if (key := f"upload/{name}") in update:
                 update[key] = packing.pack(update[key])
-        remember(context, task, client.worker.memory | _own_buffers(model, personal))
+        save_memory(context, instructions, client.worker.memory | _own_buffers(model, personal))
         content = RecordDict({UPDATE: to_record(update), "metrics": metrics})
     return Message(content, reply_to=message)
 
@@ -104,18 +136,42 @@ def client_model(
 ) -> nn.Module:
     """Give `model` the weights that this node would use, for a ClientApp's evaluate function.
 
-    They are the server's, with this node's `personal` tensors, or the algorithm's own for it, as
-    Ditto's. The arguments are as for `train`.
+    They are the server's, with this node's `personal` tensors, or the algorithm's own weights for
+    this node, as under Ditto.
+
+    Args:
+        message: An evaluation message from a `fewsync.flower.Strategy`.
+        context: The node's context, in which `train` has kept its tensors.
+        algorithm: The same as the server's, settings included.
+        model: It is changed in place.
+
+    Returns:
+        `model`.
+
+    Examples:
+        >>> import torch, fewsync.flower
+        >>> from flwr.app import Message, MetricRecord, RecordDict
+        >>> from flwr.clientapp import ClientApp
+        >>> app = ClientApp()
+        >>> @app.evaluate()
+        ... def evaluate(message, context):
+        ...     model = torch.nn.Linear(4, 1)
+        ...     fewsync.flower.client_model(message, context, fewsync.Ditto(), model)
+        ...     loss = model(torch.randn(8, 4)).square().mean().item()
+        ...     metrics = MetricRecord({"loss": loss, "num-examples": 8})
+        ...     return Message(RecordDict({"metrics": metrics}), reply_to=message)
     """
-    if TASK not in message.content:  # Every node uses the server's model.
-        _load(model, next(iter(message.content.array_records.values())), [])
+    if INSTRUCTIONS not in message.content:  # Every node uses the server's model.
+        _load_weights(model, next(iter(message.content.array_records.values())), [])
         return model
-    task = _task_in(message, algorithm, model)
-    _load(model, message.content.array_records[task.arrays_key], task.new_buffers)
-    algorithm, personal, _ = personalise(algorithm, model, task.personal)
+    instructions = _instructions_in(message, algorithm, model)
+    _load_weights(
+        model, message.content.array_records[instructions.arrays_key], instructions.new_buffers
+    )
+    algorithm, personal, _ = personalise(algorithm, model, instructions.personal)
     layout, parameters = parameter_layout(model), list(trainable_parameters(model).values())
     x = layout.flatten(parameters)
-    memory = _recall(context, task, algorithm, model, personal, x)
+    memory = _restore_memory(context, instructions, algorithm, model, personal, x)
     layout.write(algorithm.client_weights(x, memory), parameters)
     return model
 
@@ -124,9 +180,9 @@ def _own_buffers(model: nn.Module, personal: frozenset[str]) -> State:
     return prefixed(_BUFFER, {n: b for n, b in shared_buffers(model).items() if n in personal})
 
 
-def _recall(
+def _restore_memory(
     context: Context,
-    task: Task,
+    instructions: Instructions,
     algorithm: Algorithm,
     model: nn.Module,
     personal: frozenset[str],
@@ -134,21 +190,23 @@ def _recall(
 ) -> State:
     """The algorithm's memory. The node's personal buffers go into `model`."""
     fresh = algorithm.init_memory(x) | _own_buffers(model, personal)
-    kept = recall(context, task, fresh, x.device)
+    kept = load_memory(context, instructions, fresh, x.device)
     set_buffers(model, {name: kept.pop(f"{_BUFFER}/{name}") for name in under(_BUFFER, kept)})
     return kept
 
 
-def _task_in(message: Message, algorithm: Algorithm, model: nn.Module) -> Task:
-    task = Task.read(message.content)
-    if task.algorithm != describe(algorithm):
-        raise InputError(f"The server runs {task.algorithm}, but this node {describe(algorithm)}.")
-    if task.layout != fingerprint(parameter_layout(model)):
+def _instructions_in(message: Message, algorithm: Algorithm, model: nn.Module) -> Instructions:
+    instructions = Instructions.read(message.content)
+    if instructions.algorithm != describe(algorithm):
+        raise InputError(
+            f"The server runs {instructions.algorithm}, but this node {describe(algorithm)}."
+        )
+    if instructions.layout != fingerprint(parameter_layout(model)):
         raise InputError("This node's trainable parameters are not those of the server's model.")
-    return task
+    return instructions
 
 
-def _load(model: nn.Module, arrays: ArrayRecord, new_buffers: list[str]) -> None:
+def _load_weights(model: nn.Module, arrays: ArrayRecord, new_buffers: list[str]) -> None:
     state, device = from_record(arrays), next(model.parameters()).device
     # `load_state_dict` neither makes nor resizes a buffer.
     names = [name for name in (*shared_buffers(model), *new_buffers) if name in state]
@@ -191,7 +249,9 @@ def _take_steps(
     return float((values * counts).nansum() / counts[~values.isnan()].sum())
 
 
-def _steps(batches: Iterable[Any], epochs: int | None, steps: int | None) -> Iterator[Any]:
+def _batches_of_round(
+    batches: Iterable[Any], epochs: int | None, steps: int | None
+) -> Iterator[Any]:
     """The batch for each step."""
     if steps is None:
         passes = 1 if epochs is None else checked("local_epochs", epochs, Count)

@@ -10,8 +10,8 @@ from torch import nn
 from fewsync.algorithms.interface import Algorithm, Round
 from fewsync.core.errors import InputError
 from fewsync.core.state import State, prefixed, under
-from fewsync.flower.model_map import ModelMap
 from fewsync.flower.records import RecordError, from_record, to_record
+from fewsync.flower.state_dict_map import StateDictMap
 from fewsync.rounds.personal import personalise
 from fewsync.rounds.server import Broadcast, Server
 
@@ -22,7 +22,7 @@ class GlobalModel:
     ) -> None:
         algorithm, self.personal, _ = personalise(algorithm, model, patterns)
         self.patterns = list(patterns)
-        self.map = ModelMap(model)
+        self.map = StateDictMap(model)
         self.arrays = to_record(model.state_dict())
         """The model as the clients get it."""
         self._sent, buffers = self.map.read(self.arrays)
@@ -31,15 +31,18 @@ class GlobalModel:
         self._just_loaded = False
 
     def broadcast(self, round: Round) -> Broadcast:
-        """As the clients get it, rounded to the model's dtypes."""
+        """The server's broadcast as the clients get it, rounded to the model's dtypes."""
         return self.server.broadcast(round)._replace(x=self._sent)
 
     def commit(self, server: Server) -> None:
         self.map.add_buffers(server.buffers)
-        self._publish(server, like=self.arrays)
+        self._set_server(server, like=self.arrays)
 
-    def adopt(self, arrays: ArrayRecord, keep_master: bool = True) -> None:
-        """Carry on from `arrays`, since in Flower the caller holds the model between rounds."""
+    def set_arrays(self, arrays: ArrayRecord, keep_master: bool = True) -> None:
+        """Carry on from `arrays`, since in Flower the caller holds the model between rounds.
+
+        With `keep_master`, a weight that the caller has not changed keeps its full precision.
+        """
         try:
             x, buffers = self.map.read(arrays)
         except RecordError as error:
@@ -51,26 +54,26 @@ class GlobalModel:
             x = server.x.where(x == self._sent, x)
         if not server.steps:  # The first state may depend on the first model.
             server = Server.start(server.algorithm, x, buffers)
-        self._publish(replace(server, x=x, buffers=buffers), like=arrays)
+        self._set_server(replace(server, x=x, buffers=buffers), like=arrays)
 
-    def pack(self) -> tuple[State, dict[str, Any]]:
+    def checkpoint(self) -> tuple[State, dict[str, Any]]:
         server = self.server
         tensors = prefixed("arrays", from_record(self.arrays)) | prefixed("state", server.state)
         # The file sorts its tensors, and a client may rely on the order of the keys.
         fields = {"steps": server.steps, "keys": list(self.arrays)}
         return tensors | {"x": server.x}, fields | {"new_buffers": self.map.new_buffers}
 
-    def unpack(self, tensors: State, fields: Mapping[str, Any]) -> None:
+    def resume(self, tensors: State, fields: Mapping[str, Any]) -> None:
         saved, state = under("arrays", tensors), under("state", tensors)
         names = [*fields.get("new_buffers", ()), *self.server.buffers.keys() & saved.keys()]
         self.map.add_buffers({name: saved[name] for name in names})
         arrays = to_record({key: saved[key] for key in fields["keys"]})
         buffers = self.map.read(arrays)[1]
         server = Server(self.server.algorithm, tensors["x"], buffers, state, fields["steps"])
-        self._publish(server, like=arrays)
+        self._set_server(server, like=arrays)
         self._just_loaded = True
 
-    def _publish(self, server: Server, like: ArrayRecord) -> None:
+    def _set_server(self, server: Server, like: ArrayRecord) -> None:
         self.arrays = self.map.write(server.x, server.buffers, like)
         self._sent, buffers = self.map.read(self.arrays)
         self.server, self._just_loaded = replace(server, buffers=buffers), False

@@ -1,7 +1,7 @@
 """A client's memory between its rounds, kept in Flower's `Context.state`.
 
 A client cannot tell whether its update was used: the reply may have been late or left out. So it
-keeps its memory from both before and after a round, and the next task says which one stands.
+keeps its memory from both before and after a round, and the next instructions say which to use.
 Otherwise SCAFFOLD's control variates would part from the server's for good.
 """
 
@@ -9,22 +9,24 @@ import torch
 from flwr.app import Context
 
 from fewsync.core.state import State
-from fewsync.flower.protocol import LATEST, Task, logger
+from fewsync.flower.protocol import LATEST, Instructions, logger
 from fewsync.flower.records import from_record, to_record
 
 _PREFIX = "fewsync.memory."
 
 
-def _standing(context: Context, task: Task) -> int:
-    """The `Task.number` of the memory to go on from, or 0."""
-    if task.last_used != LATEST:
-        return task.last_used
+def _number_in_force(context: Context, instructions: Instructions) -> int:
+    """The `Instructions.number` of the memory to go on from, or 0."""
+    if instructions.last_used != LATEST:
+        return instructions.last_used
     kept = (key.removeprefix(_PREFIX) for key in context.state if key.startswith(_PREFIX))
     return max(map(int, kept), default=0)
 
 
-def recall(context: Context, task: Task, fresh: State, device: torch.device) -> State:
-    if not fresh or not (number := _standing(context, task)):
+def load_memory(
+    context: Context, instructions: Instructions, fresh: State, device: torch.device
+) -> State:
+    if not fresh or not (number := _number_in_force(context, instructions)):
         return fresh
     record = context.state.array_records.get(f"{_PREFIX}{number}")
     if record is None:
@@ -33,10 +35,10 @@ def recall(context: Context, task: Task, fresh: State, device: torch.device) -> 
     return {name: value.to(device) for name, value in from_record(record).items()}
 
 
-def remember(context: Context, task: Task, memory: State) -> None:
-    standing = f"{_PREFIX}{_standing(context, task)}"
+def save_memory(context: Context, instructions: Instructions, memory: State) -> None:
+    in_force = f"{_PREFIX}{_number_in_force(context, instructions)}"
     for key in list(context.state):
-        if key.startswith(_PREFIX) and key != standing:
+        if key.startswith(_PREFIX) and key != in_force:
             del context.state[key]
     if memory:
-        context.state[f"{_PREFIX}{task.number}"] = to_record(memory)
+        context.state[f"{_PREFIX}{instructions.number}"] = to_record(memory)

@@ -12,26 +12,28 @@ from fewsync.algorithms.interface import Algorithm
 from fewsync.core.errors import InputError
 from fewsync.core.layout import Layout
 
-TASK = "fewsync.task"
-"""To a node: its `Task`."""
+INSTRUCTIONS = "fewsync.task"
+"""To a node: its `Instructions`."""
 BROADCAST = "fewsync.broadcast"
 """To a node: what the algorithm sends besides the model, if anything."""
 UPDATE = "fewsync.update"
 """From a node: the algorithm's upload and the buffers' changes, in place of a state dict."""
 
 LATEST = -1
-"""As `Task.last_used`: the server has kept no record, so the node's latest memory stands."""
+"""As `Instructions.last_used`: the server has kept no record, so use the latest memory."""
 
 # A child of Flower's logger, so that its lines appear wherever Flower's do.
 logger = logging.getLogger("flwr.fewsync")
 
 
 @dataclass(frozen=True)
-class Task:
-    """What one node is to do in one round."""
+class Instructions:
+    """What one node is to do in one round. The fields' names travel, so they must not change."""
 
     algorithm: str
+    """From `describe`. The node checks it against its own."""
     layout: int
+    """From `fingerprint`, likewise."""
     arrays_key: str
     examples_key: str
     number: int
@@ -44,24 +46,24 @@ class Task:
     new_buffers: list[str] = field(default_factory=list)
     """Buffers that a forward pass made in an earlier round, and that a fresh model lacks."""
     as_stock: bool = False
-    """Flower's clipping needs the form of its own messages: one config out, a state dict back."""
+    """Use a stock client's messages, as Flower's clipping needs: one config, one state dict."""
     personal: list[str] = field(default_factory=list)
     """The patterns of the tensors that the node is to keep."""
 
     def records(self, config_key: str, config: ConfigRecord) -> dict[str, ConfigRecord]:
-        # Without it where it is empty, for nodes that run an older fewsync.
+        # An empty `personal` is left out, since nodes on an older fewsync would reject the field.
         fields = {name: v for name, v in asdict(self).items() if name != "personal" or v}
         if self.as_stock:
-            return {config_key: ConfigRecord({**config, TASK: json.dumps(fields)})}
-        return {config_key: config, TASK: ConfigRecord(fields)}
+            return {config_key: ConfigRecord({**config, INSTRUCTIONS: json.dumps(fields)})}
+        return {config_key: config, INSTRUCTIONS: ConfigRecord(fields)}
 
     @staticmethod
-    def read(content: RecordDict) -> "Task":
+    def read(content: RecordDict) -> "Instructions":
         for key, record in content.config_records.items():
-            if key == TASK:
-                return Task(**record)  # type: ignore[arg-type]
-            if TASK in record:
-                return Task(**json.loads(str(record[TASK])))
+            if key == INSTRUCTIONS:
+                return Instructions(**record)  # type: ignore[arg-type]
+            if INSTRUCTIONS in record:
+                return Instructions(**json.loads(str(record[INSTRUCTIONS])))
         raise InputError("fewsync.flower.train answers only a fewsync.flower.Strategy's training.")
 
 

@@ -20,15 +20,45 @@ class RecordError(InputError):
 
 
 def to_record(tensors: Mapping[str, Tensor]) -> ArrayRecord:
-    """As ``ArrayRecord(state_dict)``, and bfloat16 works too, at two bytes a value."""
+    """Put tensors into an `ArrayRecord`, as ``ArrayRecord(state_dict)`` does, bfloat16 included.
+
+    Flower's own conversions reject bfloat16. Here it takes two bytes a value, and must be read
+    with `from_record`. For clients that read with Flower's `to_torch_state_dict`, give the server
+    its initial arrays as float32.
+
+    Args:
+        tensors: A state dict, or any tensors by name.
+
+    Returns:
+        A record with the same names, in the same order.
+
+    Examples:
+        >>> import torch
+        >>> from fewsync.flower import to_record
+        >>> arrays = to_record(torch.nn.Linear(4, 2).bfloat16().state_dict())
+        >>> list(arrays), arrays["weight"].dtype
+        (['weight', 'bias'], 'bfloat16')
+    """
     return ArrayRecord({name: to_array(tensor) for name, tensor in tensors.items()})
 
 
 def from_record(record: Mapping[str, Array]) -> State:
-    """As ``record.to_torch_state_dict()``, and bfloat16 works too.
+    """Read an `ArrayRecord`, as ``record.to_torch_state_dict()`` does, bfloat16 included.
 
-    >>> from_record(to_record({"w": torch.ones(2, dtype=torch.bfloat16)}))
-    {'w': tensor([1., 1.], dtype=torch.bfloat16)}
+    Args:
+        record: From Flower, or from `to_record`.
+
+    Returns:
+        Its tensors by name, on the CPU.
+
+    Raises:
+        InputError: If an array cannot be read.
+
+    Examples:
+        >>> import torch
+        >>> from fewsync.flower import from_record, to_record
+        >>> from_record(to_record({"w": torch.ones(2, dtype=torch.bfloat16)}))
+        {'w': tensor([1., 1.], dtype=torch.bfloat16)}
     """
     return {name: _to_tensor(name, array) for name, array in record.items()}
 

@@ -1,4 +1,4 @@
-"""Reading the nodes' replies, whether they come from `train` or from a stock client."""
+"""Reading the nodes' replies, from `train` or from a stock client, which returns a state dict."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -24,7 +24,7 @@ def sender(reply: Message) -> int:
 
 
 @contextmanager
-def leaving_out(reply: Message, round_number: int) -> Iterator[None]:
+def skipped_if_faulty(reply: Message, round_number: int) -> Iterator[None]:
     """Turn a fault in `reply` into a line of the log."""
     try:
         yield
@@ -74,7 +74,7 @@ class UpdateReader:
         self._records = [record for c in contents for record in c.array_records.values()]
 
     def update_in(self, reply: Message) -> Update:
-        """Raises a `RecordError` if it has none that can be used."""
+        """The node's update. Raises a `RecordError` if it has none that can be used."""
         records = reply.content.array_records
         if UPDATE in records:
             update = self._from_train(records[UPDATE])
@@ -140,5 +140,6 @@ class UpdateReader:
 
     @cached_property
     def blank(self) -> Update:
+        """Zeros in the names, shapes and dtypes that an update should have."""
         update = blank_update(self._algorithm, self._broadcast, self._round)
         return without_buffers(update, self._model.personal)

@@ -20,16 +20,16 @@ from fewsync.core.settings import NonNegative, Range, check_same, checked, setti
 from fewsync.core.storage import load_checkpoint, save_checkpoint
 from fewsync.flower import dp_wrappers
 from fewsync.flower.global_model import GlobalModel
-from fewsync.flower.ledger import Ledger
+from fewsync.flower.nodes import Node, NodeRegistry, Weighting, asks_for_share
+from fewsync.flower.privacy_ledger import PrivacyLedger
 from fewsync.flower.protocol import describe, fingerprint, logger
 from fewsync.flower.replies import (
     examples_in,
-    leaving_out,
     require_examples,
     sender,
+    skipped_if_faulty,
     suits_stock_clients,
 )
-from fewsync.flower.roster import Node, Roster, Weighting, asks_for_share
 from fewsync.flower.training_round import TrainingRound
 from fewsync.robust.rules import RobustRule, as_rule
 from fewsync.rounds.personal import checked_patterns
@@ -42,19 +42,68 @@ _UNPROTECTED = (
 
 
 class Strategy(FedAvg):
-    """Flower's sampling, metrics and evaluation, around the server of a fewsync algorithm.
+    """A Flower strategy that runs the server of a fewsync algorithm, in place of Flower's `FedAvg`.
+
+    Sampling, metrics and evaluation are Flower's. The server computes on the CPU, and its result
+    does not depend on the order in which replies arrive.
+
+    Trainable tensors go through the algorithm, a tied weight once. Buffers take the weighted mean:
+    integers are rounded, and booleans follow the majority. Frozen weights stay bit for bit, and are
+    never sent if the initial arrays leave them out. Every array keeps the dtype that it had there.
+    For a half-precision model the server keeps a float32 master copy, so small steps add up.
+
+    A reply is left out, with its node and the reason in Flower's log, if it has an error, no
+    examples, NaN or infinite values, a wrong shape, or missing or unknown keys. The others' weights
+    renormalise. With none left, or if the result would not be finite, the round takes no step. A
+    node that goes offline stays a client of the federation.
+
+    DES-LOC needs every node, and takes no step in a round that lacks an update from a connected
+    node with examples. SCAFFOLD needs the cohort's share of all examples, so a node of unknown size
+    outside the cohort is sent the model and only asked for its size. Until it answers, it is taken
+    to be of average size.
 
     Args:
         algorithm: Such as ``fewsync.FedAdamom()``. If its workers take plain SGD steps, stock
-            Flower clients will do. Otherwise they must run `fewsync.flower.train`.
+            Flower clients will do. Otherwise they must run `fewsync.flower.train`. Rounds are
+            synchronous, so FADAS and FedBuff must have no `concurrency`.
         model: Tells trainable parameters from buffers, frozen and tied weights. Never changed.
-        weighting: Whether nodes count by their number of examples, or equally.
+        weighting: Whether updates count by "examples", or are "uniform". Metrics always count by
+            examples.
         lr_decay: The rate in round t is ``lr * lr_decay ** (t - 1)``, sent as ``config["lr"]``.
-        privacy: Such as ``fewsync.Privacy(epsilon=2.0)``. Each node then joins a round with
-            probability `fraction_train`, and nodes count equally.
+            Give `lr` to the algorithm, or as "lr" in `train_config`.
+        privacy: Such as ``fewsync.Privacy(epsilon=2.0)``. Nodes then count equally, and each joins
+            a round with probability `fraction_train`, whatever `min_train_nodes` says. The mean
+            divides by that times the nodes of the first round, so set `min_available_nodes` to
+            wait for them all. A target ε is reached over the `num_rounds` of the first `start`.
         aggregator: In place of the mean, as for `simulate`. Nodes then count equally.
         personal: Patterns of the tensors that each node keeps, as for `simulate`.
-        options: Those of Flower's `FedAvg`, such as `fraction_train` and `min_available_nodes`.
+        **options: Those of Flower's `FedAvg`, such as `fraction_train` and `min_available_nodes`.
+            Flower draws cohorts from Python's global generator, so they do not follow the seed of
+            `simulate`, and are not part of a checkpoint.
+
+    Examples:
+        A ServerApp calls ``strategy.start(grid, arrays, num_rounds)``. This runs one round by hand,
+        as a test might. Outside a run, Flower makes no message until `TaskIdentity` is set.
+
+        >>> from types import SimpleNamespace
+        >>> import torch, fewsync
+        >>> from fewsync.flower import Strategy, to_record, train
+        >>> from flwr.app import ConfigRecord, Context, RecordDict
+        >>> from flwr.supercore.task_identity import TaskIdentity
+        >>> TaskIdentity.run_id = TaskIdentity.node_id = TaskIdentity.task_id = 1
+        >>> model, algorithm = torch.nn.Linear(4, 3), fewsync.FedAdamom()
+        >>> strategy = Strategy(algorithm, model)
+        >>> def node(message):
+        ...     context = Context(1, message.metadata.dst_node_id, {}, RecordDict(), {})
+        ...     batches = [(torch.randn(8, 4), torch.randint(3, (8,)))]
+        ...     local = torch.nn.Linear(4, 3)
+        ...     return train(message, context, algorithm, local, batches, examples=8)
+        >>> grid = SimpleNamespace(get_node_ids=lambda: [10, 11])
+        >>> arrays = to_record(model.state_dict())
+        >>> messages = strategy.configure_train(1, arrays, ConfigRecord(), grid)
+        >>> arrays, metrics = strategy.aggregate_train(1, map(node, messages))
+        >>> strategy.rounds_done, list(arrays), list(metrics)
+        (1, ['weight', 'bias'], ['train_loss'])
     """
 
     def __init__(
@@ -73,22 +122,22 @@ class Strategy(FedAvg):
         _check_arguments(algorithm, model, self.fraction_train)
         patterns, self._rule = checked_patterns(personal), as_rule(aggregator)
         self._algorithm, self._model = algorithm, GlobalModel(algorithm, model, patterns)
-        self._ledger: Ledger | None = None
+        self._ledger: PrivacyLedger | None = None
         if privacy := checked_privacy(privacy):
             check_private(self._model.server, self._rule)
             _check_no_statistics(model, self._model.personal)
             rate = checked(
                 "fraction_train", self.fraction_train, Annotated[float, Range(0, 1, "(]")]
             )
-            self._ledger = Ledger(privacy, rate)
+            self._ledger = PrivacyLedger(privacy, rate)
         self._lr_decay: float = checked("lr_decay", lr_decay, Annotated[float, Range(0, 1, "(]")])
         checked("weighting", weighting, Weighting)
-        self._roster = Roster("uniform" if privacy or self._rule else weighting)
+        self._registry = NodeRegistry("uniform" if privacy or self._rule else weighting)
         self._needs_all_sizes = not privacy and asks_for_share(self._model.server)
         self._round: TrainingRound | None = None
         self._dp_wrapper: str | None = None
-        self._has_stepped = False
-        """Since the caller last showed its arrays, which a wrapper may have changed."""
+        self._awaits_arrays = False
+        """The server has stepped, and has yet to see what a wrapper made of the result."""
         self._rounds_done = 0
         self._identity: dict[str, Any] = {
             **settings_of("algorithm", algorithm),
@@ -102,12 +151,12 @@ class Strategy(FedAvg):
 
     @property
     def rounds_done(self) -> int:
-        """Counted over every `start` and `load`, whereas Flower begins each run at round 1."""
+        """The rounds so far, over every `start` and `load`. Flower counts each run from 1."""
         return self._rounds_done
 
     @property
     def epsilon(self) -> float:
-        """What has been spent so far, replayed rounds included. Without `privacy`, infinity."""
+        """The ε spent so far, replayed rounds included. Without `privacy`, it is infinite."""
         return math.inf if self._ledger is None else self._ledger.epsilon
 
     def start(
@@ -118,23 +167,30 @@ class Strategy(FedAvg):
         *args: Any,
         **kwargs: Any,
     ) -> Result:
+        """Run `num_rounds` more rounds. The arguments and the result are those of Flower's `start`.
+
+        Raises:
+            InputError: If the rounds would exceed the target ε. It says how many are left.
+        """
         if self._ledger is not None:
             self._ledger.plan(num_rounds)
             logger.warning("fewsync: %s", _UNPROTECTED)
         return super().start(grid, initial_arrays, num_rounds, *args, **kwargs)
 
     def summary(self) -> None:
+        """Log the algorithm and its settings, and then Flower's summary."""
         logger.info("\t├──> Algorithm: %s", describe(self._algorithm))
         super().summary()
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        self._adopt(arrays)
+        """Sample a cohort, and return each node's message: the model and its instructions."""
+        self._set_arrays(arrays)
         if not self.fraction_train:
             return []
-        round = self._round = self._begin(server_round, config)
-        round.as_stock = self._serves_clipping(round, config)
+        round = self._round = self._new_round(server_round, config)
+        round.as_stock = self._uses_flowers_clipping(round, config)
         config = ConfigRecord({**config, "lr": round.lr})
         # Flower sizes its sample before it waits for the nodes, and so could take too few.
         _, connected = sample_nodes(grid, self.min_available_nodes, 0)
@@ -143,41 +199,45 @@ class Strategy(FedAvg):
             round.cohort = {message.metadata.dst_node_id for message in sampled}
         else:
             round.cohort, config["server-round"] = self._ledger.sample(connected), round.number
-        if self._rule is not None and not self._roster.nodes:
+        if self._rule is not None and not self._registry.nodes:
             size = 2 * len(round.cohort) * self._model.server.x.nbytes / 1e6
             logger.warning("fewsync: the aggregator holds a whole cohort: %.1f MB or more.", size)
-        self._roster.enrol([*connected, *round.cohort])
+        self._registry.register([*connected, *round.cohort])
         if self._needs_all_sizes:
-            round.count_only = self._roster.unsized().intersection(connected) - round.cohort
+            round.count_only = (
+                self._registry.of_unknown_size().intersection(connected) - round.cohort
+            )
         return list(round.messages(config, self.configrecord_key, self.arrayrecord_key))
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        """Step the server on the usable replies. The arrays are None if it took no step."""
         if not self.fraction_train:
             return None, None
-        round = self._round or self._begin(server_round, ConfigRecord())
-        used = [reply.content for reply in round.conclude(replies)]
+        round = self._round or self._new_round(server_round, ConfigRecord())
+        used = [reply.content for reply in round.aggregate(replies)]
         self._round, self._rounds_done = None, round.number
         metrics = self.train_metrics_aggr_fn(used, self.weighted_by_key) if used else None
         if self._ledger is not None:
             metrics = MetricRecord({**(metrics or {}), "epsilon": self._ledger.epsilon})
-        self._has_stepped |= round.has_stepped
+        self._awaits_arrays |= round.has_stepped
         return self._model.arrays.copy() if round.has_stepped else None, metrics
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        # Flower shows the round's outcome here first, and `save` must write that one.
-        if self._has_stepped and arrays.keys() == self._model.arrays.keys():
-            self._adopt(arrays)
+        """As Flower's, with what `client_model` needs to find a node's own weights."""
+        # A wrapper's noise first comes back to the strategy here, and `save` must write it.
+        if self._awaits_arrays and arrays.keys() == self._model.arrays.keys():
+            self._set_arrays(arrays)
         number = max(server_round, self._rounds_done)
         messages = list(super().configure_evaluate(number, arrays, config, grid))
         if self._model.personal or has_client_models(self._algorithm):  # for `client_model`
-            round = self._begin(number, ConfigRecord())
+            round = self._new_round(number, ConfigRecord())
             for message in messages:
-                self._roster.enrol([node := message.metadata.dst_node_id])
-                records = round.task(node, self.arrayrecord_key).records(
+                self._registry.register([node := message.metadata.dst_node_id])
+                records = round.instructions(node, self.arrayrecord_key).records(
                     self.configrecord_key, config
                 )
                 message.content = RecordDict({**message.content, **records})
@@ -186,39 +246,86 @@ class Strategy(FedAvg):
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
+        """As Flower's, without the replies that have an error or no examples."""
         number, used = max(server_round, self._rounds_done), []
         for reply in sorted(replies, key=sender):
-            with leaving_out(reply, number):
+            with skipped_if_faulty(reply, number):
                 require_examples(examples_in(reply, self.weighted_by_key))
                 used.append(reply)
         return super().aggregate_evaluate(number, used)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model, the algorithm's state and the round count to one safetensors file."""
+        """Write the model, the algorithm's state and the round count to one safetensors file.
+
+        The file is replaced atomically, and nothing is pickled. It does not hold what the nodes
+        remember, which is in their `Context.state`.
+
+        Under `privacy`, a round that is replayed after a crash is charged again. The count is kept
+        in a ".spent" file in the same folder. Keep the two together, and save before round 1, as
+        an `evaluate_fn` does.
+
+        Args:
+            path: The file to write.
+
+        Raises:
+            InputError: Under one of Flower's wrappers for privacy, if the file would hold anything
+                without its noise. The strategy sees the noise in `configure_evaluate`, so a loop
+                of your own must call that first.
+
+        Examples:
+            >>> import torch, fewsync.flower
+            >>> model = torch.nn.Linear(4, 3)
+            >>> fewsync.flower.Strategy(fewsync.FedAdam(), model).save("server.safetensors")
+            >>> resumed = fewsync.flower.Strategy(fewsync.FedAdam(), model)
+            >>> list(resumed.load("server.safetensors"))
+            ['weight', 'bias']
+        """
         if self._dp_wrapper:
-            dp_wrappers.check_saving(self._dp_wrapper, self._model.server, self._has_stepped)
-        tensors, fields = self._model.pack()
-        nodes = {node_id: asdict(node) for node_id, node in self._roster.nodes.items()}
+            dp_wrappers.check_saving(self._dp_wrapper, self._model.server, self._awaits_arrays)
+        tensors, fields = self._model.checkpoint()
+        nodes = {node_id: asdict(node) for node_id, node in self._registry.nodes.items()}
         fields |= {"rounds": self._rounds_done, "nodes": nodes}
-        if self._ledger is not None:  # The roster would tell who was sampled.
-            fields |= {"nodes": {}, "privacy": self._ledger.pack(Path(path).parent)}
+        if self._ledger is not None:  # The registry would tell who was sampled.
+            fields |= {"nodes": {}, "privacy": self._ledger.checkpoint(Path(path).parent)}
         save_checkpoint(Path(path), tensors, fields | {"identity": self._identity})
 
     def load(self, path: str | os.PathLike[str]) -> ArrayRecord:
-        """Carry on from what `save` wrote. Returns the `initial_arrays` to start from."""
+        """Carry on from what `save` wrote.
+
+        The server resumes to the bit, and `lr_decay` and ``config["server-round"]`` carry on. A
+        restarted SuperNode or a new ``flwr run`` has lost the nodes' memory, so this warns if the
+        algorithm keeps any. Such a node starts afresh, and logs that if the server knew its id.
+
+        - DiLoCo, DES-LOC and ``state="keep"``: the workers' optimizer state warms up again.
+        - SparseLoCo: likewise, and what was not yet sent is lost.
+        - Ditto, MOON and `personal`: the node's own model starts again from the server's.
+        - SCAFFOLD and FedDyn: the server's state no longer equals the nodes' mean, which biases
+          the result. Pass the loaded arrays to a new `Strategy`, so that both start from zero.
+
+        Args:
+            path: The file that `save` wrote.
+
+        Returns:
+            The `initial_arrays` to give to `start`.
+
+        Raises:
+            InputError: If the file is from another algorithm, model or setting of the strategy.
+        """
         tensors, fields = load_checkpoint(Path(path))
         if "nodes" not in fields:
             raise InputError(f"{path} was not saved by a Flower strategy.")
         unset = dict.fromkeys(("privacy", "aggregator", "personal"))
         check_same(unset | fields["identity"], self._identity, path)
         if self._ledger is not None:
-            self._ledger.unpack(fields["privacy"], Path(path).parent)
-            self._roster.has_forgotten = True
-        self._model.unpack(tensors, fields)
-        self._round, self._rounds_done, self._has_stepped = None, fields["rounds"], False
-        self._roster.nodes = {int(key): Node(**node) for key, node in fields["nodes"].items()}
-        if SUPERLINK_NODE_ID in self._roster.unsized():  # Older files may count it as a node.
-            del self._roster.nodes[SUPERLINK_NODE_ID]
+            self._ledger.resume(fields["privacy"], Path(path).parent)
+            self._registry.lacks_history = True
+        self._model.resume(tensors, fields)
+        self._round, self._rounds_done, self._awaits_arrays = None, fields["rounds"], False
+        self._registry.nodes = {int(key): Node(**node) for key, node in fields["nodes"].items()}
+        if (
+            SUPERLINK_NODE_ID in self._registry.of_unknown_size()
+        ):  # Older files may count it as a node.
+            del self._registry.nodes[SUPERLINK_NODE_ID]
         if self._model.personal or self._algorithm.init_memory(self._model.server.x):
             logger.warning(
                 "fewsync: %s keeps memory on the nodes, and a new Flower run starts without it. "
@@ -227,13 +334,13 @@ class Strategy(FedAvg):
             )
         return self._model.arrays.copy()
 
-    def _adopt(self, arrays: ArrayRecord) -> None:
+    def _set_arrays(self, arrays: ArrayRecord) -> None:
         # A master copy would keep what the noise, once rounded, has failed to change.
-        self._model.adopt(arrays, keep_master=self._dp_wrapper is None)
-        self._has_stepped = False
+        self._model.set_arrays(arrays, keep_master=self._dp_wrapper is None)
+        self._awaits_arrays = False
 
-    def _serves_clipping(self, round: TrainingRound, config: ConfigRecord) -> bool:
-        """Whether Flower's own clipping, on the server or in a mod, is to work on this round."""
+    def _uses_flowers_clipping(self, round: TrainingRound, config: ConfigRecord) -> bool:
+        """Whether Flower clips this round, on the server or in a mod, and so needs state dicts."""
         wrapper, server = dp_wrappers.calling_wrapper(), self._model.server
         if wrapper is None and dp_wrappers.CLIPPING_NORM not in config:
             return False
@@ -242,13 +349,13 @@ class Strategy(FedAvg):
                 "Flower's clipping does not combine with privacy, aggregator or personal. For "
                 "privacy, give the Strategy a fewsync.Privacy alone."
             )
-        suits = suits_stock_clients(server, round.for_algorithm())
+        suits = suits_stock_clients(server, round.algorithm_round())
         if wrapper and wrapper != self._dp_wrapper:
             dp_wrappers.check_training(wrapper, server, suits)
             self._dp_wrapper = wrapper
         return suits
 
-    def _begin(self, server_round: int, config: ConfigRecord) -> TrainingRound:
+    def _new_round(self, server_round: int, config: ConfigRecord) -> TrainingRound:
         # Apps written for Flower's own strategies give the rate in the config.
         lr = checked('config["lr"]', config.get("lr", self._algorithm.lr), NonNegative)
         if lr != self._algorithm.lr and self._algorithm.was_given("lr"):
@@ -258,7 +365,7 @@ class Strategy(FedAvg):
         number = max(server_round, self._rounds_done + 1)
         lr *= self._lr_decay ** (number - 1)
         return TrainingRound(
-            self._model, self._roster, number, lr, self.weighted_by_key, self._ledger, self._rule
+            self._model, self._registry, number, lr, self.weighted_by_key, self._ledger, self._rule
         )
 
 
@@ -277,7 +384,7 @@ def _check_arguments(algorithm: Algorithm, model: nn.Module, fraction_train: flo
 
 
 def _check_no_statistics(model: nn.Module, personal: frozenset[str]) -> None:
-    """The server has no data to try. Any other buffer is refused when a node first changes it."""
+    """Refuse running statistics now. Any other buffer is refused when a node first changes it."""
     for prefix, layer in model.named_modules():
         if layer.training or not model.training:
             tracks = getattr(layer, "track_running_stats", False)

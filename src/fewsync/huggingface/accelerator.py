@@ -34,7 +34,26 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     """`accelerate.Accelerator` for a script whose optimizer is a `fewsync.LocalOptimizer`.
 
     `prepare` shards the data and sets up mixed precision as usual, but it does not wrap the model
-    in DistributedDataParallel. `save_state` and `load_state` keep each rank's own state.
+    in DistributedDataParallel. `save_state` and `load_state` keep each rank's own state. The
+    arguments are those of `accelerate.Accelerator`.
+
+    The prepared optimizer has the methods of `LocalOptimizer`. In mid-round, evaluate or call
+    `save_pretrained` within ``with optimizer.shared_model():``.
+
+    Examples:
+        >>> import torch, fewsync.huggingface
+        >>> accelerator = fewsync.huggingface.Accelerator(cpu=True)
+        >>> model = torch.nn.Linear(4, 1)
+        >>> inner = torch.optim.AdamW(model.parameters())
+        >>> optimizer = fewsync.LocalOptimizer(model, fewsync.DiLoCo(), sync_every=4, inner=inner)
+        >>> model, optimizer = accelerator.prepare(model, optimizer)
+        >>> for batch in torch.randn(8, 2, 4):
+        ...     optimizer.zero_grad()
+        ...     accelerator.backward(model(batch).square().mean())
+        ...     optimizer.step()
+        >>> optimizer.finish()
+        >>> optimizer.stats.syncs
+        2
     """
 
     # `Trainer` gives this class to an accelerator that exists already, so it has no `__init__`.
@@ -43,21 +62,27 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> Any:
+        """Move the model and set up mixed precision, with no distributed wrapper."""
         # Despite its name, evaluation mode leaves out the distributed wrapper and nothing else.
         return super().prepare_model(model, device_placement, evaluation_mode=True)
 
     def prepare_data_loader(self, *args: Any, **kwargs: Any) -> Any:
-        # By default, rank 0 would read an iterable data set and broadcast every batch.
+        """Shard a loader, with `dispatch_batches` off unless it was set.
+
+        Rank 0 would otherwise broadcast every batch of an iterable data set. Each rank therefore
+        reads the whole of such a set and keeps its share, so the order must be the same on all.
+        """
         if self.dataloader_config.dispatch_batches is None:
             self.dataloader_config.dispatch_batches = False
         return super().prepare_data_loader(*args, **kwargs)
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
+        """Wrap a `LocalOptimizer`. Any other is refused, since its ranks would never sync."""
         if isinstance(optimizer, LocalOptimizer):
             if optimizer._lighthouse is not None and self.num_processes > 1:
                 raise InputError("With lighthouse=, a site is one process. Start each by itself.")
-            if optimizer._pace is not None and self.num_processes > 1:
-                optimizer._pace.even = True  # Ranks also meet to log, evaluate and save.
+            if optimizer._auto is not None and self.num_processes > 1:
+                optimizer._auto.same_for_all = True  # Ranks also meet to log, evaluate and save.
             # It makes its own tensors where the model is at the first step.
             optimizer = PreparedOptimizer(optimizer, device_placement=False, scaler=self.scaler)
         if not isinstance(optimizer, PreparedOptimizer):
@@ -70,6 +95,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return optimizer
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
+        """As the base class's. FSDP, DeepSpeed and `parallelism_config` are refused."""
         kind = self.distributed_type.value
         if self.parallelism_config or not (kind == "NO" or kind.startswith("MULTI_")):
             raise InputError(
@@ -84,7 +110,15 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return super().prepare(*args, **kwargs)
 
     def save_state(self, *args: Any, **kwargs: Any) -> Path:
-        """Save the shared model where Accelerate does, and beside it a file for each rank."""
+        """Save the shared model where Accelerate does, and beside it a file for each rank.
+
+        Every rank must call this. Its file, ``fewsync_rank_R_of_N.pt``, takes the place of the
+        optimizer's, and holds the rank's trainable weights, buffers, optimizer and server state,
+        and gradient scaler.
+
+        Returns:
+            The checkpoint's folder.
+        """
         with ExitStack() as stack:
             for optimizer in self._optimizers:
                 stack.enter_context(optimizer.shared_model())
@@ -94,7 +128,11 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return folder
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
-        """Carry on exactly where it was saved, or on more or fewer ranks, from the last sync."""
+        """Carry on from what `save_state` wrote, bit for bit, in mid-round too.
+
+        On more or fewer ranks it goes on from the last sync, and logs how many steps that drops.
+        SCAFFOLD and FedDyn refuse that.
+        """
         folders: list[str] = []  # Accelerate may choose the folder, and tells only its hooks.
         hook = self.register_load_state_pre_hook(lambda models, folder: folders.append(folder))
         with hook, self._without_optimizers():

@@ -12,7 +12,7 @@ from fewsync.core.errors import InputError
 from fewsync.core.files import replace_file
 from fewsync.core.layout import trainable_parameters
 from fewsync.core.state import State, prefixed, under
-from fewsync.distributed.checkpoints import from_last_sync
+from fewsync.distributed.checkpoints import rewind_to_last_sync
 
 logger = logging.getLogger("fewsync")
 
@@ -42,7 +42,7 @@ def load_rank_state(accelerator: Accelerator, folder: Path, *others: Any) -> Non
         )
     state = torch.load(file, map_location="cpu", weights_only=True)
     if resized:
-        _from_last_sync(accelerator, state["parts"])
+        _rewind_all(accelerator, state["parts"])
     for position, prepared in enumerate(accelerator._optimizers):
         model, saved = prepared.optimizer._model, under(str(position), state["weights"])
         for name, parameter in trainable_parameters(model).items():
@@ -52,13 +52,13 @@ def load_rank_state(accelerator: Accelerator, folder: Path, *others: Any) -> Non
         part.load_state_dict(saved)
 
 
-def _from_last_sync(accelerator: Accelerator, parts: list[Any]) -> None:
+def _rewind_all(accelerator: Accelerator, parts: list[Any]) -> None:
     for prepared, saved in zip(accelerator._optimizers, parts, strict=False):
         if (algorithm := prepared.optimizer._algorithm).pools_memory:
             raise InputError(
                 f"{type(algorithm).__name__} must resume on as many ranks as saved it."
             )
-        if (dropped := from_last_sync(saved)) and accelerator.is_main_process:
+        if (dropped := rewind_to_last_sync(saved)) and accelerator.is_main_process:
             logger.warning(
                 "fewsync: the number of ranks has changed, so they go on from the last sync. "
                 "Steps dropped: %d.",

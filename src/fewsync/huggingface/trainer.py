@@ -1,25 +1,38 @@
 """A `Trainer` whose ranks take local steps."""
 
+from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, Literal
 
 import transformers
+from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
+from transformers import TrainingArguments
 from transformers.optimization import GreedyLR
 
 from fewsync.algorithms.interface import Algorithm
 from fewsync.algorithms.local_steps import for_inner_optimizer
-from fewsync.core.errors import InputError
+from fewsync.core.errors import FewsyncError, InputError
+from fewsync.core.layout import trainable_parameters
 from fewsync.distributed.inner import InnerState
 from fewsync.distributed.optimizer import LocalOptimizer
 from fewsync.huggingface.accelerator import Accelerator, PreparedOptimizer
-from fewsync.huggingface.own_rule import parameter_groups
 from fewsync.huggingface.rank_state import load_rank_state, save_rank_state
 from fewsync.rounds.compress import Compression
 
+_OVERRIDDEN = (
+    "_prepare_for_training",
+    "_maybe_log_save_evaluate",
+    "_finalize_training",
+    "_save_optimizer_and_scheduler",
+    "_load_optimizer_and_scheduler",
+    "_save_scaler",
+)
+"""Private methods of the base class. If one were renamed, ours would be skipped in silence."""
 
-class _KeepUp(transformers.TrainerCallback):
+
+class _CountMissedSteps(transformers.TrainerCallback):
     """Counts the steps that other sites took while this one was away, so that all end together."""
 
     def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
@@ -35,19 +48,52 @@ class _KeepUp(transformers.TrainerCallback):
 class Trainer(transformers.Trainer):
     """`transformers.Trainer` with a `LocalOptimizer` in place of DistributedDataParallel.
 
-    Evaluation and saved models use the model of the last sync. Training ends with a sync, so every
-    rank then holds the same model. Any argument that is not listed here is the base class's.
+    The schedule, clipping, accumulation and `bf16` of `TrainingArguments` apply on each rank.
+    Training ends with a sync, so every rank then holds the same model. Each call of `train` makes
+    a new `LocalOptimizer`, whose totals are in ``trainer.optimizer.stats``.
+
+    Evaluation and saved models use the model of the last sync, and neither changes the course of
+    training. Callbacks see the rank's own weights. Each rank's loss is the mean over its own
+    tokens, and ranks count equally, so `average_tokens_across_devices` is turned off.
+
+    To combine it with another subclass, put it first: ``class Mine(Trainer, Seq2SeqTrainer)``.
 
     Args:
-        algorithm: Such as ``fewsync.DiLoCo()``.
-        sync_every: Optimizer steps between syncs, or "auto".
-        inner: Whether Trainer's optimizer takes the local steps, or the algorithm's worker rule.
+        *args: Those of `transformers.Trainer`.
+        algorithm: Such as ``fewsync.DiLoCo()``. It must be synchronous, and need no closure, as
+            FAFED does.
+        sync_every: Optimizer steps between syncs. With "auto", all ranks take rounds of the same
+            length, since they also meet to log.
+        inner: If true, Trainer's optimizer takes the local steps. Choose it as usual, by `optim`,
+            `optimizers` or `create_optimizer`. If false, the algorithm's own rule does, and
+            `optim` and the ``adam_*`` arguments are not used. The rate and the weight decay then
+            come from the algorithm if it was given them, and otherwise from `TrainingArguments`.
+            Biases and norms are not decayed.
         inner_state: As for `LocalOptimizer`.
         compression: As for `LocalOptimizer`.
         overlap: As for `LocalOptimizer`.
-        timeout: As for `LocalOptimizer`.
-        lighthouse: As for `LocalOptimizer`. A site that joins late takes up the run's step count
-            and schedule.
+        timeout: As for `LocalOptimizer`. By default it is `ddp_timeout`, which Trainer's own
+            collectives always keep.
+        lighthouse: As for `LocalOptimizer`. Start each site as one process, with its own data or
+            `data_seed`, and the same `max_steps`. One that joins late takes up the run's step
+            count and its place in the schedule.
+        **kwargs: Those of `transformers.Trainer`.
+
+    Examples:
+        >>> import torch, transformers, fewsync.huggingface
+        >>> config = transformers.GPT2Config(vocab_size=8, n_embd=4, n_layer=1, n_head=1)
+        >>> args = transformers.TrainingArguments("out", max_steps=4, use_cpu=True, report_to=[])
+        >>> trainer = fewsync.huggingface.Trainer(
+        ...     transformers.GPT2LMHeadModel(config),
+        ...     args,
+        ...     train_dataset=[{"input_ids": torch.arange(8), "labels": torch.arange(8)}],
+        ...     algorithm=fewsync.DiLoCo(),
+        ...     sync_every=2,
+        ... )
+        >>> _ = trainer.train()
+        {'train_runtime': ...}
+        >>> trainer.optimizer.stats.syncs
+        2
     """
 
     def __init__(
@@ -63,6 +109,11 @@ class Trainer(transformers.Trainer):
         lighthouse: str | None = None,
         **kwargs: Any,
     ) -> None:
+        if missing := [name for name in _OVERRIDDEN if not hasattr(transformers.Trainer, name)]:
+            raise FewsyncError(
+                f"fewsync's Trainer needs Trainer.{missing[0]}, which transformers "
+                f"{transformers.__version__} lacks. Run: pip install 'transformers==5.27.*'"
+            )
         super().__init__(*args, **kwargs)
         # Accelerate's own class is written into the base class, with no way to choose another.
         self.accelerator.__class__ = Accelerator
@@ -79,8 +130,8 @@ class Trainer(transformers.Trainer):
             "lighthouse": lighthouse,
         }
         if lighthouse is not None:
-            self.add_callback(_KeepUp())
-        self._unfinished: LocalOptimizer | None = None
+            self.add_callback(_CountMissedSteps())
+        self._active_optimizer: LocalOptimizer | None = None
         self._check_local_steps()
 
     def _check_local_steps(self) -> None:
@@ -107,9 +158,11 @@ class Trainer(transformers.Trainer):
             steps: dict[str, Any] = {"inner": self.optimizer}
         else:
             decayed = set(self.get_decay_parameter_names(model))
-            steps = {"param_groups": parameter_groups(model, decayed, self._algorithm, self.args)}
-        self._unfinished = LocalOptimizer(model, self._algorithm, **self._local_options, **steps)
-        self.optimizer = self._unfinished
+            steps = {"param_groups": _parameter_groups(model, decayed, self._algorithm, self.args)}
+        self._active_optimizer = LocalOptimizer(
+            model, self._algorithm, **self._local_options, **steps
+        )
+        self.optimizer = self._active_optimizer
         return super()._prepare_for_training(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
@@ -122,21 +175,27 @@ class Trainer(transformers.Trainer):
         return super()._finalize_training(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     def _finish(self) -> None:
-        if self._unfinished is not None:
-            self._unfinished.finish()
-            self._unfinished = None
+        if self._active_optimizer is not None:
+            self._active_optimizer.finish()
+            self._active_optimizer = None
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """As the base class's, but in mid-training it scores the model of the last sync."""
         with self._shared_model():
             return super().evaluation_loop(*args, **kwargs)
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
+        """As the base class's, but in mid-training it saves the model of the last sync."""
         with self._shared_model():
             super().save_model(*args, **kwargs)
 
     def _shared_model(self) -> AbstractContextManager[Any]:
         # After training the model is left as it is: it may be the best one, and not the last.
-        return nullcontext() if self._unfinished is None else self._unfinished.shared_model()
+        return (
+            nullcontext()
+            if self._active_optimizer is None
+            else self._active_optimizer.shared_model()
+        )
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         save_rank_state(self.accelerator, Path(output_dir), self.lr_scheduler)
@@ -146,4 +205,30 @@ class Trainer(transformers.Trainer):
             load_rank_state(self.accelerator, Path(checkpoint), self.lr_scheduler)
 
     def _save_scaler(self, output_dir: str) -> None:
-        """Each rank's is in its own file. Rank 0's, if saved here, would be loaded over them."""
+        """Save nothing. Each rank's scaler is in its own file, and rank 0's would replace it."""
+
+
+def _parameter_groups(
+    model: nn.Module, decayed: Collection[str], algorithm: Algorithm, args: TrainingArguments
+) -> list[dict[str, Any]]:
+    """For ``inner=False``, Trainer's two groups: the parameters in `decayed`, and the rest."""
+    lr = _setting(algorithm, "lr", args, "learning_rate")
+    weight_decay = _setting(algorithm, "weight_decay", args, "weight_decay")
+    named = trainable_parameters(model).items()
+    return [
+        {"params": [p for n, p in named if n in decayed], "lr": lr, "weight_decay": weight_decay},
+        {"params": [p for n, p in named if n not in decayed], "lr": lr, "weight_decay": 0.0},
+    ]
+
+
+def _setting(algorithm: Algorithm, name: str, args: TrainingArguments, argument: str) -> Any:
+    """A setting from the algorithm or from `args`, whichever was given it."""
+    own, theirs = getattr(algorithm, name), getattr(args, argument)
+    if not algorithm.was_given(name):
+        return theirs
+    if theirs not in (own, getattr(TrainingArguments, argument)):
+        raise InputError(
+            f"The algorithm has {name}={own}, and TrainingArguments has {argument}={theirs}. "
+            "Give only one."
+        )
+    return own

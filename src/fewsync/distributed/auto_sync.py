@@ -17,33 +17,35 @@ class Times(NamedTuple):
     """One rank's seconds. They are 0 until it has measured them."""
 
     step: float = 0.0
-    meeting: float = 0.0
-    """Until every rank has spoken. For the last to come, this is the link's delay."""
+    headers: float = 0.0
+    """The wait for every rank's header. For the last rank to arrive, this is the latency."""
     transfer: float = 0.0
     local: float = 0.0
     """A sync's own computing, which overlap does not hide."""
 
 
-def round_lengths(everyone: Sequence[Times], overlap: int, even: bool) -> list[int] | None:
-    """Each rank's steps, such that all end together, or if `even`, the same for all."""
+def round_lengths(everyone: Sequence[Times], overlap: int, same_for_all: bool) -> list[int] | None:
+    """Each rank's steps, such that all end together, or if `same_for_all`, the same for all."""
     known = [times for times in everyone if times.step and times.transfer]
     if not known:
         return None
     steps = [times.step for times in everyone if times.step]
-    step = max(steps) if even else min(steps)
-    link = min(times.meeting for times in known) + max(times.transfer for times in known)
-    wait = max(times.local for times in known) + max(0.0, link - overlap * step)
+    step = max(steps) if same_for_all else min(steps)
+    network = min(times.headers for times in known) + max(times.transfer for times in known)
+    wait = max(times.local for times in known) + max(0.0, network - overlap * step)
     most = max(overlap, math.ceil(_WORK_PER_WAIT * wait / step), round(max(steps) / step))
     return [
-        max(1, round(most * step / times.step)) if times.step and not even else most
+        max(1, round(most * step / times.step)) if times.step and not same_for_all else most
         for times in everyone
     ]
 
 
-class Pace:
+class AutoSync:
+    """Keeps this rank's recent times, and the `length` of its rounds."""
+
     def __init__(self, overlap: int) -> None:
         self.length, self._overlap, self._logged = max(_FIRST_ROUND, overlap), overlap, 0
-        self.even = False
+        self.same_for_all = False
         """For a loop with collectives of its own, in which uneven rounds would deadlock."""
         # A median forgets a pause for evaluation, and the first steps' warming up.
         self._recent = {name: deque[float](maxlen=3) for name in Times._fields}
@@ -58,7 +60,7 @@ class Pace:
     def agree(self, everyone: Sequence[Sequence[float]], rank: int) -> None:
         """All ranks work out the same lengths from the same figures."""
         times = [Times._make(row) for row in everyone]
-        if (lengths := round_lengths(times, self._overlap, self.even)) is None:
+        if (lengths := round_lengths(times, self._overlap, self.same_for_all)) is None:
             return
         self.length = lengths[rank]
         if rank == 0 and abs(max(lengths) - self._logged) > max(1, self._logged / 2):

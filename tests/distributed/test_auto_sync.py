@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import fewsync
 from fewsync import LocalOptimizer
-from fewsync.distributed.pace import Times, round_lengths
+from fewsync.distributed.auto_sync import Times, round_lengths
 from tests.distributed.loops import DATA, train
 from tests.distributed.test_silence import lines_logged
 from tests.support import assert_same_model, make_mlp
@@ -19,8 +19,8 @@ from tests.support import assert_same_model, make_mlp
     [(0, False, [72, 24]), (0, True, [24, 24]), (6, False, [18, 6]), (20, False, [20, 7])],
 )
 def test_a_link_of_eight_steps_and_a_rank_three_times_slower(overlap, even, lengths):
-    # The fast rank's long meeting is a wait for the slow one, and says nothing of the link.
-    everyone = [Times(0.25, meeting=9, transfer=1.5), Times(0.75, meeting=0.5, transfer=1.25)]
+    # The fast rank's long wait for headers is one for the slow one, and says nothing of the link.
+    everyone = [Times(0.25, headers=9, transfer=1.5), Times(0.75, headers=0.5, transfer=1.25)]
     assert round_lengths(everyone, overlap, even) == lengths
 
 

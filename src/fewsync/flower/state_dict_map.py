@@ -12,13 +12,13 @@ from fewsync.core.state import State
 from fewsync.flower.records import RecordError, check_names, check_shapes, from_record, to_array
 
 
-class ModelMap:
+class StateDictMap:
     """Knows which keys of a model's state dict are trainable, buffers, tied or frozen."""
 
     def __init__(self, model: nn.Module) -> None:
         self.layout = parameter_layout(model)
         self.new_buffers: list[str] = []
-        """Those that the model lacks, since a forward pass makes them."""
+        """The buffers that the model lacks, since a forward pass makes them."""
         changing = {**trainable_parameters(model), **shared_buffers(model)}
         self._templates = {name: tensor.detach().to("meta") for name, tensor in changing.items()}
         names = {id(tensor): name for name, tensor in changing.items()}
@@ -64,7 +64,7 @@ class ModelMap:
 
     def _as_buffer(self, name: str, tensor: Tensor) -> Tensor:
         template = self._templates[name]
-        # A cast to an integer would hide these.
+        # A cast to an integer would hide NaN and infinity.
         if not template.is_floating_point() and not tensor.isfinite().all():
             raise RecordError(f"{name} is NaN or infinite")
         return tensor.to(template.dtype)

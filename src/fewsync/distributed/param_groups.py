@@ -9,12 +9,12 @@ from fewsync.algorithms.interface import Rate
 from fewsync.rounds.weights import FlatWeights
 
 
-def settings_of_groups(groups: Sequence[dict[str, Any]]) -> list[float]:
+def rates_and_decays(groups: Sequence[dict[str, Any]]) -> list[float]:
     """Each group's rate, and then each one's weight decay."""
     return [float(group.get(key) or 0) for key in ("lr", "weight_decay") for group in groups]
 
 
-class GroupRate:
+class GroupSetting:
     """One setting: a number if every parameter shares it, and otherwise a vector."""
 
     def __init__(self, weights: FlatWeights) -> None:

@@ -7,22 +7,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fewsync.core.state import State
-from fewsync.distributed.link import Link
+from fewsync.distributed.transport import Transport
 from fewsync.rounds.compress import BLOCK, Uplink
 
 _SMALL = 1 << 20
-"""Bytes under which saving room is not worth a round trip."""
+"""Tensors of up to this many bytes travel together, and no bucket is made smaller to save room."""
 _COMPRESSED = "upload/", "inner/"
 
 
 @dataclass(frozen=True)
-class Summation:
-    """Every rank adds in the same order, and nothing is rounded a second time."""
+class AllReduce:
+    """Every rank adds in the same order, so all get the same bits. A sum is never compressed."""
 
     uplink: Uplink
     bucket_bytes: int
 
-    def __call__(self, link: Link, tensors: State, residuals: State | None) -> int:
+    def __call__(self, transport: Transport, tensors: State, residuals: State | None) -> int:
         """Overwrite the contiguous `tensors`, and `residuals`. Returns the upload's bytes."""
         uplink, nbytes = self.uplink, 0
         small: dict[torch.dtype, list[Tensor]] = {}
@@ -30,46 +30,45 @@ class Summation:
             codec = uplink.codec if name.startswith(_COMPRESSED) else None
             if name.startswith("upload/") and (packing := uplink.packing(name)):
                 packed = packing.pack(values)
-                packing.add(link.gather_tensor(packed), values.zero_())
+                packing.add(transport.gather_tensor(packed), values.zero_())
                 nbytes += packed.nbytes
             elif codec is not None and codec.applies_to(values):
                 if codec.has_residual and residuals is not None and name not in residuals:
                     residuals[name] = torch.zeros_like(values, dtype=torch.float32)
-                nbytes += self._coded(link, values, (residuals or {}).get(name))
+                nbytes += self._sum_compressed(transport, values, (residuals or {}).get(name))
             elif values.nbytes > _SMALL:
-                nbytes += self._exact(link, values.view(-1))
+                nbytes += self._sum_uncompressed(transport, values.view(-1))
             else:
                 small.setdefault(values.dtype, []).append(values.view(-1))
         for alike in small.values():
-            nbytes += self._exact(link, vector := torch.cat(alike))
+            nbytes += self._sum_uncompressed(transport, vector := torch.cat(alike))
             for values, piece in zip(alike, vector.split(list(map(len, alike))), strict=True):
                 values.copy_(piece)
         return nbytes
 
-    def _bucket(self, values: Tensor) -> int:
-        """In bytes."""
+    def _bucket_bytes_for(self, values: Tensor) -> int:
         return min(self.bucket_bytes, max(_SMALL, values.nbytes // 16))
 
-    def _exact(self, link: Link, values: Tensor) -> int:
-        length = max(1, self._bucket(values) // values.itemsize)
-        for bucket in values.split(length) if link.size > 1 and len(values) else ():
-            if link.size == 2:
-                torch.add(*link.gather_tensor(bucket), out=bucket)
+    def _sum_uncompressed(self, transport: Transport, values: Tensor) -> int:
+        length = max(1, self._bucket_bytes_for(values) // values.itemsize)
+        for bucket in values.split(length) if transport.size > 1 and len(values) else ():
+            if transport.size == 2:
+                torch.add(*transport.gather_tensor(bucket), out=bucket)
                 continue
             # With more ranks, fewer bytes move if each sums one shard, and then shares that sum.
-            shards = F.pad(bucket, (0, -len(bucket) % link.size)).view(link.size, -1)
-            total, *others = link.all_to_all(shards)
+            shards = F.pad(bucket, (0, -len(bucket) % transport.size)).view(transport.size, -1)
+            total, *others = transport.all_to_all(shards)
             for shard in others:
                 total += shard
-            bucket.copy_(link.gather_tensor(total).view(-1)[: len(bucket)])
+            bucket.copy_(transport.gather_tensor(total).view(-1)[: len(bucket)])
         return values.nbytes
 
-    def _coded(self, link: Link, values: Tensor, residual: Tensor | None) -> int:
+    def _sum_compressed(self, transport: Transport, values: Tensor, residual: Tensor | None) -> int:
         codec, nbytes = self.uplink.codec, 0
         assert codec is not None
         # Coding makes several float temporaries, so it takes a slab of a bucket at a time.
         slab = BLOCK * max(256, len(values) // BLOCK // 256)
-        length = BLOCK * max(1, self._bucket(values) // 2 // BLOCK)
+        length = BLOCK * max(1, self._bucket_bytes_for(values) // 2 // BLOCK)
         for start in range(0, len(values), length):
             bucket, coded = values[start : start + length], []
             for offset in range(0, len(bucket), slab):
@@ -82,13 +81,14 @@ class Summation:
             rows = torch.cat(coded)
             del coded
             nbytes += rows.nbytes
-            if (link.size - 1) * rows.shape[1] <= BLOCK * values.itemsize:
-                self._decode(link.gather_tensor(rows), bucket, slab)
+            # Send every rank all the rows, unless summing by shards moves fewer bytes.
+            if (transport.size - 1) * rows.shape[1] <= BLOCK * values.itemsize:
+                self._decode(transport.gather_tensor(rows), bucket, slab)
                 continue
-            shards = F.pad(rows, (0, 0, 0, -len(rows) % link.size))
-            arrived = link.all_to_all(shards.view(link.size, -1, rows.shape[1]))
+            shards = F.pad(rows, (0, 0, 0, -len(rows) % transport.size))
+            arrived = transport.all_to_all(shards.view(transport.size, -1, rows.shape[1]))
             total = self._decode(arrived, values.new_empty(arrived.shape[1] * BLOCK), slab)
-            bucket.copy_(link.gather_tensor(total).view(-1)[: len(bucket)])
+            bucket.copy_(transport.gather_tensor(total).view(-1)[: len(bucket)])
         return nbytes
 
     def _decode(self, rows_by_rank: Tensor, out: Tensor, slab: int) -> Tensor:

@@ -16,25 +16,25 @@ Weighting: TypeAlias = Literal["examples", "uniform"]
 @dataclass
 class Node:
     examples: float | None = None
-    """None until the node has said."""
+    """Its number of examples, or None until it has sent that."""
     last_used: int = 0
-    """See `Task.last_used`."""
+    """See `Instructions.last_used`."""
 
 
-class Roster:
+class NodeRegistry:
     """Every node that has connected. One that goes offline is still a client of the federation."""
 
     def __init__(self, weighting: Weighting) -> None:
         self._weighting = weighting
         self.nodes: dict[int, Node] = {}
-        self.has_forgotten = False
+        self.lacks_history = False
         """Whether nodes may have trained in rounds of which there is no record."""
 
-    def enrol(self, node_ids: Iterable[int]) -> None:
+    def register(self, node_ids: Iterable[int]) -> None:
         for node_id in node_ids:
-            self.nodes.setdefault(node_id, Node(last_used=LATEST if self.has_forgotten else 0))
+            self.nodes.setdefault(node_id, Node(last_used=LATEST if self.lacks_history else 0))
 
-    def unsized(self) -> set[int]:
+    def of_unknown_size(self) -> set[int]:
         return {node_id for node_id, node in self.nodes.items() if node.examples is None}
 
     def weight(self, examples: float) -> float:
@@ -47,7 +47,7 @@ class Roster:
             for node_id, node in self.nodes.items()
             if node.examples is not None
         }
-        if silent := sorted(self.unsized()):
+        if silent := sorted(self.of_unknown_size()):
             logger.warning("fewsync: nodes %s gave no size, and are taken to be average.", silent)
         return sum(known[node_id] for node_id in cohort) / (fmean(known.values()) * len(self.nodes))
 

@@ -10,11 +10,11 @@ from fewsync.core.state import State
 
 Slot: TypeAlias = tuple[str, int]
 """An entry of the optimizer's state: its name, and its parameter's place in the layout."""
-Moments: TypeAlias = dict[Slot, Tensor]
+InnerTensors: TypeAlias = dict[Slot, Tensor]
 
 
-def flattened(own: Moments, shapes: Mapping[Slot, torch.Size], like: Tensor) -> State:
-    """New vectors, with zeros for the entries of `shapes` that only other ranks hold."""
+def flattened(own: InnerTensors, shapes: Mapping[Slot, torch.Size], like: Tensor) -> State:
+    """Vectors to sum, with zeros for the entries of `shapes` that only other ranks hold."""
     if not shapes:
         return {}
     vectors = {"holders": like.new_tensor([slot in own for slot in sorted(shapes)])}
@@ -26,8 +26,8 @@ def flattened(own: Moments, shapes: Mapping[Slot, torch.Size], like: Tensor) -> 
     return vectors
 
 
-def means(sums: State, shapes: Mapping[Slot, torch.Size]) -> Moments:
-    """Each entry's mean over the ranks that hold it, in the place of the sums."""
+def means(sums: State, shapes: Mapping[Slot, torch.Size]) -> InnerTensors:
+    """Each entry's mean over the ranks that hold it. It overwrites `sums`."""
     views = _views(sums, shapes)
     holders = sums["holders"].tolist() if shapes else []
     return {slot: views[slot].div_(n) for slot, n in zip(sorted(shapes), holders, strict=True)}
@@ -41,8 +41,8 @@ def _by_vector(shapes: Mapping[Slot, torch.Size]) -> dict[str, list[Slot]]:
     return vectors
 
 
-def _views(vectors: State, shapes: Mapping[Slot, torch.Size]) -> Moments:
-    views: Moments = {}
+def _views(vectors: State, shapes: Mapping[Slot, torch.Size]) -> InnerTensors:
+    views: InnerTensors = {}
     for name, slots in _by_vector(shapes).items():
         pieces = vectors[name].split([shapes[slot].numel() for slot in slots])
         views |= {slot: piece.view(shapes[slot]) for slot, piece in zip(slots, pieces, strict=True)}

@@ -1,0 +1,163 @@
+"""One sync: the ranks gather a small header from each, and then add up their updates.
+
+It touches neither the model nor the optimizer, so it may run in a thread beside training.
+"""
+
+import time
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from fewsync.algorithms.interface import Algorithm
+from fewsync.core.state import State, prefixed, under
+from fewsync.distributed import inner_state
+from fewsync.distributed.all_reduce import AllReduce
+from fewsync.distributed.inner_state import InnerTensors, Slot
+from fewsync.distributed.transport import SyncError, Transport
+from fewsync.rounds.aggregate import Update, check_same_shape
+from fewsync.rounds.server import Server
+
+Shapes: TypeAlias = dict[str, tuple[list[int], str]]
+
+
+def shapes_of(tensors: Mapping[str, Tensor]) -> Shapes:
+    """Each tensor's shape and dtype, in a form that JSON can carry."""
+    return {n: (list(t.shape), str(t.dtype).removeprefix("torch.")) for n, t in tensors.items()}
+
+
+class GlobalState(NamedTuple):
+    """The server and the run's progress, of which every rank holds the same copy."""
+
+    server: Server
+    steps: int = 0
+    """The run's steps so far. Each round adds those of the rank that took most."""
+    version: str = ""
+    """Under a lighthouse, equal on two sites only if they went through the same syncs."""
+
+    def tensors(self) -> State:
+        x, buffers, state = self.server.x, self.server.buffers, self.server.state
+        return {"x": x} | prefixed("buffers", buffers) | prefixed("server", state)
+
+    @classmethod
+    def of(cls, algorithm: Algorithm, tensors: State, rounds: int, steps: int) -> "GlobalState":
+        buffers, state = under("buffers", tensors), under("server", tensors)
+        return cls(Server(algorithm, tensors["x"], buffers, state, rounds), steps)
+
+
+class SyncHeader(NamedTuple):
+    """What ranks tell one another before they send anything large. It travels as floats.
+
+    A checkpoint stores the fields in this order.
+    """
+
+    round: float
+    """The round that the rank is in, or 0 if it has yet to start."""
+    calls: float = 0
+    """Its calls of `step` in this round, skipped steps included."""
+    has_update: float = False
+    failed: float = False
+    """It took steps, but its update was not finite."""
+    finished: float = False
+    shapes: float = 0
+    """A checksum of the update's names, shapes and dtypes."""
+    rates_and_decays: Sequence[float] = ()
+    times: Sequence[float] = ()
+    """Its `Times`, under ``sync_every="auto"``."""
+
+
+@dataclass
+class SyncRequest:
+    """What one rank brings to a sync, which may overwrite `update` and `residuals`."""
+
+    global_state: GlobalState
+    header: SyncHeader
+    update: Update = field(default_factory=dict)
+    inner_tensors: InnerTensors = field(default_factory=dict)
+    residuals: State = field(default_factory=dict)
+    """The rounding errors of earlier uploads, for compression with error feedback."""
+
+
+@dataclass
+class SyncResult:
+    global_state: GlobalState
+    """What the sums apply to. It is another site's if this one was behind."""
+    rank: int
+    names: list[str]
+    headers: list[SyncHeader]
+    sums: Update = field(default_factory=dict)
+    inner_tensors: InnerTensors = field(default_factory=dict)
+    """Their means over the ranks."""
+    residuals: State = field(default_factory=dict)
+    nbytes: int = 0
+    seconds: tuple[float, float] = (0.0, 0.0)
+    """The wait for every rank's header, and the time that the sum then took."""
+
+
+def gather_headers(transport: Transport, own: SyncHeader) -> list[SyncHeader]:
+    """Every rank's header. Raises a `SyncError` unless all are in the same round."""
+    *scalars, rates, times = own
+    i, j = len(scalars), len(scalars) + len(rates)
+    rows = transport.gather_floats([*scalars, *rates, *times])
+    headers = [SyncHeader._make([*row[:i], row[i:j], row[j:]]) for row in rows]
+    rounds = [int(header.round) for header in headers]
+    if len(set(rounds)) > 1:
+        places = [f"is in round {number}" if number else "has no checkpoint" for number in rounds]
+        listed = "; ".join(map(" ".join, zip(transport.names, places, strict=True)))
+        raise SyncError(f"The ranks are out of step ({listed}). Resume all from the same step.")
+    return headers
+
+
+def synchronise(transport: Transport, all_reduce: AllReduce, request: SyncRequest) -> SyncResult:
+    began = time.perf_counter()
+    slots = {slot: value.shape for slot, value in request.inner_tensors.items()}
+    shapes = [shapes_of(request.update), [(*slot, list(slots[slot])) for slot in sorted(slots)]]
+    own = request.header._replace(shapes=zlib.crc32(str(shapes).encode()))
+    headers = gather_headers(transport, own)
+    result = SyncResult(
+        request.global_state, transport.rank, transport.names, headers, residuals=request.residuals
+    )
+    if not any(header.has_update for header in headers):
+        return result
+
+    gathered, x, result.sums = time.perf_counter(), request.global_state.server.x, request.update
+    if len({header.shapes for header in headers}) > 1:
+        updates, held, float64 = zip(*transport.gather([*shapes, has_float64(x)]), strict=True)
+        result.sums = _in_common_shapes(request.update, updates, x, all(float64))
+        slots = _common_slots(held)
+    vectors = inner_state.flattened(request.inner_tensors, slots, x)
+    # A rank with no update sends zeros, and keeps its rounding errors for a later round.
+    residuals = request.residuals if own.has_update else None
+    result.nbytes = all_reduce(transport, result.sums | vectors, residuals)
+    result.inner_tensors = inner_state.means(vectors, slots)
+    result.seconds = gathered - began, time.perf_counter() - gathered
+    return result
+
+
+def has_float64(x: Tensor) -> bool:
+    """Apple's GPUs do not, so there a change to an integer buffer is a float32."""
+    return not x.is_mps
+
+
+def _in_common_shapes(
+    update: Update, everyones: Sequence[Shapes], x: Tensor, float64: bool
+) -> Update:
+    """`update`, in the order and dtypes of all ranks, with zeros for what only others have."""
+    common: dict[str, tuple[torch.Size, torch.dtype]] = {}
+    for shapes in everyones:
+        for name, (shape, dtype) in shapes.items():
+            size = torch.Size(shape)
+            dtype = "float32" if dtype == "float64" and not float64 else dtype
+            check_same_shape(name, common.setdefault(name, (size, getattr(torch, dtype)))[0], size)
+    return {
+        name: update[name].to(dtype) if name in update else x.new_zeros(size, dtype=dtype)
+        for name, (size, dtype) in common.items()
+    }
+
+
+def _common_slots(everyones: Sequence[list[tuple[str, int, list[int]]]]) -> dict[Slot, torch.Size]:
+    """An optimizer makes its state as gradients come, so ranks may hold different entries."""
+    return {(name, place): torch.Size(shape) for held in everyones for name, place, shape in held}

@@ -65,10 +65,22 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
 
 
 def algorithm(name: str, /, **settings: Any) -> Algorithm:
-    """The built-in algorithm called `name`.
+    """Make a built-in algorithm from its name.
 
-    >>> algorithm("fedadamom", lr=0.05) == FedAdamom(lr=0.05)
-    True
+    Args:
+        name: Such as "fedadamom" or "local-adam". `fewsync list` prints them all.
+        **settings: The arguments of its class.
+
+    Returns:
+        The algorithm, equal to one made from its class.
+
+    Raises:
+        InputError: If the name or a setting is unknown, or a value is out of range.
+
+    Examples:
+        >>> import fewsync
+        >>> fewsync.algorithm("fedadamom", lr=0.05) == fewsync.FedAdamom(lr=0.05)
+        True
     """
     if name not in ALGORITHMS:
         raise unknown_name("algorithm", name, ALGORITHMS)

@@ -14,7 +14,29 @@ from fewsync.core.state import State
 class FedProx(Algorithm):
     """SGD pulled back towards the server's model (Li et al.).
 
-    y −= lr·(g + μ·(y − x)).
+    With x the server's model, y a worker's copy of it, and g the worker's gradient:
+
+        each step    y −= lr·(g + μ·(y − x))
+        each round   x += η·mean(y − x)
+
+    Args:
+        lr: The workers' learning rate.
+        mu: μ, the strength of the pull. With 0, this is FedAvg.
+        server_lr: η, the server's learning rate.
+        clip_value: Clamp each coordinate of a gradient to this size.
+        clip_norm: Then scale a gradient down to this norm, over the whole model.
+        weight_decay: Then add this multiple of the weights to the gradient.
+
+    Examples:
+        >>> import torch, fewsync
+        >>> clients = [(torch.eye(3), torch.arange(3))] * 4
+        >>> algorithm = fewsync.FedProx(lr=0.1, mu=0.01)
+        >>> result = fewsync.simulate(torch.nn.Linear(3, 3), clients, algorithm, rounds=5)
+        >>> result.history[-1]["train_loss"] < result.history[0]["train_loss"]
+        True
+
+    References:
+        Li et al.
     """
 
     mu: NonNegative = 0.01
@@ -39,7 +61,33 @@ class FedProx(Algorithm):
 class SCAFFOLD(Algorithm):
     """SGD with a control variate on each client and on the server (Karimireddy et al.).
 
-    y −= lr·(g − c_i + c); after the round, c_i += (x − y) / (the sum of the rates) − c.
+    With x the server's model, y a worker's copy of it, and g the worker's gradient:
+
+        each step    y −= lr·(g − cᵢ + c)
+        each round   cᵢ += (x − y) / (the sum of the steps' rates) − c
+                     x += η·mean(y − x)
+                     c = the mean of all clients' cᵢ
+
+    cᵢ estimates client i's gradient, and stays with that client from round to round.
+
+    Args:
+        lr: The workers' learning rate.
+        server_lr: η, the server's learning rate.
+        clip_value: Clamp each coordinate of a gradient to this size.
+        clip_norm: Then scale a gradient down to this norm, over the whole model.
+        weight_decay: Then add this multiple of the weights to the gradient.
+
+    Examples:
+        >>> import torch, fewsync
+        >>> clients = [(torch.eye(3), torch.arange(3))] * 4
+        >>> algorithm = fewsync.SCAFFOLD(lr=0.1)
+        >>> model = torch.nn.Linear(3, 3)
+        >>> result = fewsync.simulate(model, clients, algorithm, rounds=5, clients_per_round=2)
+        >>> result.history[-1]["train_loss"] < result.history[0]["train_loss"]
+        True
+
+    References:
+        Karimireddy et al.
     """
 
     server_lr: NonNegative = 1.0
@@ -86,8 +134,32 @@ class SCAFFOLD(Algorithm):
 class FedDyn(Algorithm):
     """A regulariser that makes each client's optimum the federation's (Acar et al.).
 
-    y −= lr·(g + α·(y − x + h_i)); after the round, h_i += y − x. The server's h is the mean of all
-    clients' h_i, and x += D + h.
+    With x the server's model, y a worker's copy of it, and g the worker's gradient:
+
+        each step    y −= lr·(g + α·(y − x + hᵢ))
+        each round   hᵢ += y − x
+                     h = the mean of all clients' hᵢ
+                     x += mean(y − x) + h
+
+    Client i keeps hᵢ from round to round.
+
+    Args:
+        lr: The workers' learning rate.
+        alpha: α, the strength of the regulariser.
+        clip_value: Clamp each coordinate of a gradient to this size.
+        clip_norm: Then scale a gradient down to this norm, over the whole model.
+        weight_decay: Then add this multiple of the weights to the gradient.
+
+    Examples:
+        >>> import torch, fewsync
+        >>> clients = [(torch.eye(3), torch.arange(3))] * 4
+        >>> algorithm = fewsync.FedDyn(lr=0.1, alpha=0.01)
+        >>> result = fewsync.simulate(torch.nn.Linear(3, 3), clients, algorithm, rounds=5)
+        >>> result.history[-1]["train_loss"] < result.history[0]["train_loss"]
+        True
+
+    References:
+        Acar et al. The rule follows their code.
     """
 
     alpha: NonNegative = 0.01
@@ -125,7 +197,30 @@ class FedDyn(Algorithm):
 class FedCM(Algorithm):
     """Each step leans towards the last cohort's mean direction (Xu et al.).
 
-    y −= lr·(α·g + (1−α)·d). The next d is the mean of (x − y) / (the sum of the worker's rates).
+    With x the server's model, y a worker's copy of it, and g the worker's gradient:
+
+        each step    y −= lr·(α·g + (1−α)·d)
+        each round   d = mean((x − y) / (the sum of the steps' rates))
+                     x += η·mean(y − x)
+
+    Args:
+        lr: The workers' learning rate.
+        alpha: α, the weight of the worker's own gradient. With 1, this is FedAvg.
+        server_lr: η, the server's learning rate.
+        clip_value: Clamp each coordinate of a gradient to this size.
+        clip_norm: Then scale a gradient down to this norm, over the whole model.
+        weight_decay: Then add this multiple of the weights to the gradient.
+
+    Examples:
+        >>> import torch, fewsync
+        >>> clients = [(torch.eye(3), torch.arange(3))] * 4
+        >>> algorithm = fewsync.FedCM(lr=0.1, alpha=0.1)
+        >>> result = fewsync.simulate(torch.nn.Linear(3, 3), clients, algorithm, rounds=5)
+        >>> result.history[-1]["train_loss"] < result.history[0]["train_loss"]
+        True
+
+    References:
+        Xu et al.
     """
 
     alpha: Fraction = 0.1

@@ -15,12 +15,40 @@ from fewsync.rules.adam import average_square
 class FAFED(Algorithm):
     """Variance-reduced momentum with a shared adaptive rate; two gradients a step (Wu et al.).
 
-    Round 1 only starts it up, from one batch on each worker. After that, with A = √v + ρ frozen
-    for the round and both gradients taken on one batch::
+    With x the server's model, y a worker's copy of it, and g the worker's gradient:
 
-        m = g(y) + (1−α)·(m − g(before));  v = β·v + (1−β)·g(y)²;  before = y;  y −= lr·m / A
+        each step    m = g + (1−α)·(m − the gradient at p), on the same batch
+                     v = β·v + (1−β)·g²
+                     p = y
+                     y −= lr·m / (√(v as the round began) + ρ)
+        each round   p = mean(p),  m = mean(m),  v = mean(v)
+                     x = p − lr·m / (√v + ρ)
 
-    The server averages before, m and v, and takes the round's last step itself.
+    Round 1 only starts it up: m and v become the means of g and g² from one batch on each worker, p
+    becomes x, and x −= lr·m.
+
+    The paper has every client in every round, each with its own previous point p. Here a client
+    starts from the last cohort's mean, so that clients can be sampled.
+
+    Args:
+        lr: The learning rate, of the server too.
+        alpha: α. With 1, m is the plain gradient.
+        beta: β, the decay of v, the running mean of g².
+        rho: ρ, which keeps the denominator from zero.
+        clip_value: Clamp each coordinate of a gradient to this size.
+        clip_norm: Then scale a gradient down to this norm, over the whole model.
+        weight_decay: Then add this multiple of the weights to the gradient.
+
+    Examples:
+        >>> import torch, fewsync
+        >>> clients = [(torch.eye(3), torch.arange(3))] * 4
+        >>> algorithm = fewsync.FAFED(lr=0.01)
+        >>> result = fewsync.simulate(torch.nn.Linear(3, 3), clients, algorithm, rounds=5)
+        >>> result.history[-1]["train_loss"] < result.history[0]["train_loss"]
+        True
+
+    References:
+        Wu et al., AAAI 2023. The rule follows an unofficial copy of their code.
     """
 
     lr: NonNegative = 0.01

@@ -1,20 +1,4 @@
-"""What an algorithm is: the one interface that the simulator, the optimizer and Flower drive.
-
-The round itself is in `fewsync.rounds`. It calls the hooks in this order::
-
-    broadcast                 on the server
-    start, which calls begin  on each worker, or a stack of them
-    step                      once a batch; most call prepare, which calls clip
-    added_loss                within each gradient, if it is overridden
-    finish                    on each worker
-    apply                     on the server, with the weighted mean of the uploads
-
-A hook may run more than once, run on stand-in data, or be recorded once and replayed. It must
-therefore have no side effects outside the worker or the state that it is given.
-
-Outside `added_loss`, an algorithm knows nothing of models, data or transport. Tensors are flat,
-``[..., D]``, and reductions run over the last axis only.
-"""
+"""What an algorithm is: the one interface that the simulator, the optimizer and Flower drive."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -52,67 +36,82 @@ def add_scaled(target: Tensor, values: Tensor, rate: Rate, sign: float = 1.0) ->
 
 @dataclass(frozen=True)
 class Round:
-    """What a driver tells an algorithm about the round."""
+    """What a driver tells an algorithm about the round.
+
+    Attributes:
+        number: One more than the server steps that led to the model in hand.
+        lr: The workers' rate now, after any decay or schedule. It is a tensor, with a rate for each
+            coordinate, if an optimizer's parameter groups differ.
+        weight_decay: Likewise.
+        staleness: The server steps that a worker's update misses. On the server, the cohort's
+            largest.
+        share: On the server, a function that gives the cohort's share of all clients' weight. It
+            can be costly to call.
+        on_clip: If not None, it takes the share of coordinates that each gradient had clipped.
+    """
 
     number: int
-    """One more than the server steps that led to the model in hand."""
     lr: Rate
-    """The workers' rate now, after any decay or schedule."""
     weight_decay: Rate = 0.0
     staleness: int = 0
-    """Server steps that a worker's update misses. On the server: the cohort's largest."""
     share: Callable[[], float] = lambda: 1.0
-    """On the server: the cohort's share of all clients' weight. It can be costly to find."""
     on_clip: Callable[[Tensor], None] | None = None
-    """Takes the share of coordinates that each worker's gradient had clipped."""
 
 
 @dataclass
 class Worker:
-    """One worker ``[D]``, or a stack of them ``[C, D]``, in the course of a round."""
+    """One worker `[D]`, or a stack of them `[C, D]`, in the course of a round.
+
+    Attributes:
+        x: The model that the server sent. Read only.
+        y: The local model.
+        received: What else the server sent, from `Algorithm.broadcast`. Read only.
+        memory: What this client keeps from one of its rounds to the next.
+        round: The round's number and rates.
+        state: What lasts for this round only.
+    """
 
     x: Tensor
-    """The model that the server sent. Read only."""
     y: Tensor
-    """The local model."""
     received: State
-    """What else the server sent. Read only."""
     memory: State
-    """What this client keeps from one of its rounds to the next."""
     round: Round
     state: State = field(default_factory=dict)
-    """What lasts for this round only."""
 
 
 class Forward(Protocol):
-    """The model, on one step's batch."""
+    """The model on one step's batch, as `Algorithm.added_loss` gets it.
+
+    `forward()` gives the model's output, which can be differentiated. `forward(at)` gives the
+    output at other weights, which cannot. Both use the step's dropout masks, and leave the buffers
+    as they are.
+    """
 
     @property
-    def model(self) -> nn.Module: ...
+    def model(self) -> nn.Module:
+        """The worker's module."""
 
     @property
     def batch(self) -> tuple[Any, Any]:
         """The inputs and the targets."""
 
     def __call__(self, at: Tensor | None = None) -> Any:
-        """The model's output, with the step's dropout masks. It leaves the buffers as they are.
-
-        It can be differentiated, unless it is taken `at` other weights.
-        """
+        """The model's output, at its own weights or `at` others."""
 
 
 class Gradient(ABC):
-    """The gradient of the loss on one step's batch, as a function of the parameters."""
+    """The gradient of the loss on one step's batch, as `Algorithm.step` gets it.
+
+    `gradient(at)` is the gradient at those weights, in scratch space that the next call overwrites.
+    Further calls in one step see the same batch and the same dropout masks.
+    """
 
     @abstractmethod
     def __call__(self, at: Tensor) -> Tensor:
-        """The gradient at `at`, in scratch space that the next call overwrites.
-
-        Further calls in one step see the same batch and the same dropout masks.
-        """
+        """The gradient at `at`, in scratch space."""
 
     def descend(self, y: Tensor, lr: Rate, weight_decay: Rate) -> None:
-        """One plain SGD step, which a driver may be able to take without forming the gradient."""
+        """Take a plain SGD step, y −= lr·(g + weight_decay·y), perhaps without forming g."""
         add_scaled(y, add_scaled(self(y), y, weight_decay), lr, -1)
 
     def add_to_loss(self, term: Callable[[Forward], Tensor]) -> None:
@@ -131,15 +130,15 @@ class Packing(ABC):
 
     @abstractmethod
     def nbytes(self, like: Tensor) -> int:
-        """The size of every message for a vector of this length and dtype."""
+        """The size of every message for a vector with the length and dtype of `like`."""
 
     @abstractmethod
     def pack(self, values: Tensor) -> Tensor:
-        """One worker's vector as bytes. Raises an `InputError` if it does not have the form."""
+        """One worker's `values` as bytes. Raises an `InputError` if they lack the form."""
 
     @abstractmethod
     def add(self, messages: Tensor, total: Tensor) -> Tensor:
-        """Add to `total`, in order and in place, the vectors in ``[workers, nbytes]``."""
+        """Add to `total`, in order and in place, the vectors in `messages`, `[workers, nbytes]`."""
 
 
 @dataclass(frozen=True)
@@ -152,7 +151,48 @@ class Asynchrony:
 
 @dataclass(frozen=True, kw_only=True)
 class Algorithm(Settings, ABC):
-    """A way to train with few synchronisations. Most are a `LocalSteps`, which needs less code."""
+    """The base of every algorithm: what is sent, and what each side does with it.
+
+    A subclass is a frozen dataclass whose fields are its settings. It defines `step`, `finish` and
+    `apply`, and then runs in `simulate`, in `LocalOptimizer` and on Flower. One that only pairs two
+    rules needs less code as a `LocalSteps`. A round calls the hooks in this order:
+
+        broadcast                 on the server
+        start, which calls begin  on each worker, or a stack of them
+        step                      once a batch; most call prepare, which calls clip
+        added_loss                within each gradient, if it is overridden
+        finish                    on each worker
+        apply                     on the server, with the weighted mean of the uploads
+
+    Every driver calls whatever a subclass overrides. A hook may run more than once, run on stand-in
+    data, or be recorded once and replayed. It must therefore change nothing but the worker, state
+    or gradient that it is given. A setting cannot share a hook's name.
+
+    Outside `added_loss`, an algorithm knows nothing of models, data or transport. Tensors are flat,
+    `[..., D]`, and reductions run over the last axis only. A state is a dict of them.
+
+    Args:
+        lr: The workers' learning rate.
+        clip_value: Clamp each coordinate of a gradient to this size.
+        clip_norm: Then scale a gradient down to this norm, over the whole model.
+        weight_decay: Then add this multiple of the weights to the gradient.
+
+    Examples:
+        >>> import torch, fewsync
+        >>> class SignVote(fewsync.Algorithm):
+        ...     def step(self, worker, gradient):
+        ...         g = self.prepare(gradient(worker.y), worker.y, worker.round)
+        ...         worker.y -= worker.round.lr * g
+        ...     def finish(self, worker):
+        ...         return {"vote": (worker.y - worker.x).sign()}
+        ...     def apply(self, x, state, mean, round):
+        ...         x += round.lr * mean["vote"].sign()
+        >>> clients = [(torch.eye(3), torch.arange(3))] * 4
+        >>> algorithm = SignVote(lr=0.01)
+        >>> result = fewsync.simulate(torch.nn.Linear(3, 3), clients, algorithm, rounds=5)
+        >>> result.history[-1]["train_loss"] < result.history[0]["train_loss"]
+        True
+    """
 
     lr: NonNegative = 0.1
     clip_value: Positive | None = None
@@ -193,6 +233,8 @@ class Algorithm(Settings, ABC):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_not_hidden(self, *_ALWAYS_CALLED)
+        if not isinstance(self.asynchrony, Asynchrony | None):
+            raise _hidden(self, "asynchrony")
 
     def was_given(self, setting: str) -> bool:
         """Whether the caller chose `setting`. `dataclasses.replace` chooses no default."""
@@ -215,36 +257,40 @@ class Algorithm(Settings, ABC):
     # The server.
 
     def init_server(self, x: Tensor) -> State:
-        """The server's state before round 1."""
+        """The server's state before round 1, for the model `x`."""
         return {}
 
     def broadcast(self, state: State, round: Round) -> State:
-        """What the server sends besides the model."""
+        """What the server sends from its `state` in this `round`, besides the model."""
         return {}
 
     @abstractmethod
     def apply(self, x: Tensor, state: State, mean: State, round: Round) -> None:
-        """Update `x` in place, and `state`, from the weighted mean of the uploads.
+        """Update `x` in place, and `state`, from the weighted `mean` of this `round`'s uploads.
 
         `mean` is the algorithm's own, to overwrite or to keep.
         """
 
     def describe(self, state: State) -> dict[str, float]:
-        """Figures about the server's state for the history, when diagnostics are asked for."""
+        """Figures about the server's `state` for the history, when diagnostics are asked for."""
         return {}
 
     # A worker.
 
     def init_memory(self, x: Tensor) -> State:
-        """What a client remembers before its first round. Empty if clients are stateless."""
+        """What a client remembers on first getting a model `x`. By default nothing."""
         return {}
 
     def step_limit(self, round: Round) -> int | None:
-        """The most steps that a worker may take in this round."""
+        """The most steps that a worker may take in this `round`, or None for no limit."""
         return None
 
     def start(self, y: Tensor, x: Tensor, received: State, memory: State, round: Round) -> Worker:
-        """A new worker, or a stack of them, whose model lives in `y`. Algorithms define `begin`."""
+        """Make a worker, or a stack of them, whose model lives in `y`, and call `begin` on it.
+
+        `x`, `received`, `memory` and `round` are as `Worker` describes them. Override `begin`, and
+        not this.
+        """
         if y.dim() > x.dim():
             x = x.expand_as(y)
             received = {name: value.expand(len(y), -1) for name, value in received.items()}
@@ -253,11 +299,11 @@ class Algorithm(Settings, ABC):
         return worker
 
     def begin(self, worker: Worker) -> None:
-        """Set up `worker.state`."""
+        """Set up `worker.state`, before the round's first step."""
 
     @abstractmethod
     def step(self, worker: Worker, gradient: Gradient) -> None:
-        """Take one local step."""
+        """Take one local step: move `worker.y`, with the `gradient` of the step's batch."""
 
     @abstractmethod
     def finish(self, worker: Worker) -> State:
@@ -268,19 +314,25 @@ class Algorithm(Settings, ABC):
         return {}
 
     def added_loss(self, worker: Worker, forward: Forward) -> Tensor:
-        """A term that joins the loss in each gradient. The history's loss stays without it."""
+        """A term that joins the loss in each gradient of `worker`, made with `forward`.
+
+        The history's loss stays without it.
+        """
         return worker.y.new_zeros(())
 
     def client_weights(self, x: Tensor, memory: State) -> Tensor:
-        """The model that a client with this `memory` would use, and is scored with. Read only."""
+        """The model that a client with this `memory` would use, if the server's is `x`.
+
+        The client is scored with it. The caller only reads it.
+        """
         return x
 
     def prepare(self, g: Tensor, at: Tensor, round: Round) -> Tensor:
-        """Clip the gradient `g`, taken at `at`, and then add weight decay. In place."""
+        """Clip the gradient `g`, taken at `at`, and add the `round`'s weight decay. In place."""
         return add_scaled(self.clip(g, round), at, round.weight_decay)
 
     def clip(self, g: Tensor, round: Round) -> Tensor:
-        """Clip each coordinate, and then the norm over a worker's whole model. In place."""
+        """Clip each coordinate of `g`, and then its norm, in place, and tell `round.on_clip`."""
         before = g.clone() if round.on_clip else g
         if self.clip_value is not None:
             g.clamp_(-self.clip_value, self.clip_value)
@@ -343,7 +395,11 @@ def blame_hidden_hook(algorithm: Algorithm, error: TypeError) -> None:
 
 def check_not_hidden(algorithm: Algorithm, *hooks: str) -> None:
     if hook := next((hook for hook in hooks if not callable(getattr(algorithm, hook))), None):
-        raise InputError(
-            f"{type(algorithm).__name__} has a setting called {hook}, which hides the method "
-            "of that name. Give the setting another name."
-        )
+        raise _hidden(algorithm, hook)
+
+
+def _hidden(algorithm: Algorithm, hook: str) -> InputError:
+    return InputError(
+        f"{type(algorithm).__name__} has a setting called {hook}, which hides the hook of that "
+        "name. Give the setting another name."
+    )

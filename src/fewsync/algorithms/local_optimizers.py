@@ -21,7 +21,37 @@ def _decoupled_step(algorithm: LocalSteps, worker: Worker, gradient: Gradient) -
 
 @dataclass(frozen=True, kw_only=True)
 class LocalSGDM(LocalSteps):
-    """SGD with momentum on the workers, the momentum averaged too (Cheng and Glasgow)."""
+    """SGD with momentum on the workers, the momentum averaged too (Cheng and Glasgow).
+
+    With x the server's model, y a worker's copy of it, and g the worker's gradient:
+
+        each step    u = β1·u + (1−β1)·g
+                     y −= lr·u
+        each round   x += η·mean(y − x)
+                     u = mean(u)
+
+    The server hands u to the next cohort.
+
+    Args:
+        lr: The workers' learning rate.
+        server_lr: η, the server's learning rate.
+        beta1: β1, the decay of u, the running mean of g.
+        clip_value: Clamp each coordinate of a gradient to this size.
+        clip_norm: Then scale a gradient down to this norm, over the whole model.
+        weight_decay: Then add this multiple of the weights to the gradient.
+
+    Examples:
+        >>> import torch, fewsync
+        >>> clients = [(torch.eye(3), torch.arange(3))] * 4
+        >>> algorithm = fewsync.LocalSGDM(lr=0.1, beta1=0.9)
+        >>> result = fewsync.simulate(torch.nn.Linear(3, 3), clients, algorithm, rounds=5)
+        >>> result.history[-1]["train_loss"] < result.history[0]["train_loss"]
+        True
+
+    References:
+        Cheng and Glasgow, *Convergence of Distributed Adaptive Optimization with Local Updates*,
+        arXiv 2409.13155.
+    """
 
     beta1: Decay = 0.9
 
@@ -38,9 +68,41 @@ class LocalSGDM(LocalSteps):
 class LocalAdam(LocalSteps):
     """Adam on the workers, both moments averaged too (Cheng and Glasgow).
 
-    Without `bias_correction`, early steps are several times larger than `torch.optim.Adam`'s.
-    `weight_decay` joins the gradient, as in that optimizer. With `decoupled_weight_decay` it is
-    AdamW's, which is the one to use with settings that were tuned for AdamW.
+    With x the server's model, y a worker's copy of it, and g the worker's gradient:
+
+        each step    u = β1·u + (1−β1)·g
+                     v = β2·v + (1−β2)·g²
+                     y −= lr·u / √(v + λ²)
+        each round   x += η·mean(y − x)
+                     u = mean(u),  v = mean(v)
+
+    The server hands u and v to the next cohort. Without `bias_correction`, early steps are several
+    times larger than those of `torch.optim.Adam`. With it and one worker, the two agree.
+
+    Args:
+        lr: The workers' learning rate.
+        server_lr: η, the server's learning rate.
+        beta1: β1, the decay of u, the running mean of g.
+        beta2: β2, the decay of v, the running mean of g².
+        lam: λ, which keeps the denominator from zero.
+        bias_correction: Whether to divide u by 1 − β1^t and v by 1 − β2^t in step t.
+        decoupled_weight_decay: Whether the weight decay stays out of u and v, as AdamW's does. Use
+            it with settings that were tuned for AdamW.
+        clip_value: Clamp each coordinate of a gradient to this size.
+        clip_norm: Then scale a gradient down to this norm, over the whole model.
+        weight_decay: Then add this multiple of the weights to the gradient.
+
+    Examples:
+        >>> import torch, fewsync
+        >>> clients = [(torch.eye(3), torch.arange(3))] * 4
+        >>> algorithm = fewsync.LocalAdam(lr=0.01, clip_value=1.0)
+        >>> result = fewsync.simulate(torch.nn.Linear(3, 3), clients, algorithm, rounds=5)
+        >>> result.history[-1]["train_loss"] < result.history[0]["train_loss"]
+        True
+
+    References:
+        Cheng and Glasgow, *Convergence of Distributed Adaptive Optimization with Local Updates*,
+        arXiv 2409.13155.
     """
 
     lr: NonNegative = 1e-3
@@ -69,7 +131,51 @@ class LocalAdam(LocalSteps):
 
 @dataclass(frozen=True, kw_only=True)
 class LocalAdamom(LocalAdam):
-    """Local Adam's workers under FedAdamom's server. Unpublished."""
+    """Local Adam's workers under FedAdamom's server. Unpublished.
+
+    With x the server's model, y a worker's copy of it, and g the worker's gradient:
+
+        each step    u = β1·u + (1−β1)·g
+                     v = β2·v + (1−β2)·g²
+                     y −= lr·u / √(v + λ²)
+        each round   D = mean(y − x),  u = mean(u),  v = mean(v)
+                     s = γ·s + (1−γ)·D²
+                     b = clamp(1 − s / mean(s), 0, 1−ε)
+                     m = b·m + (1−b)·D
+                     x += η·m
+
+    mean(s) is one number for the whole model.
+
+    Args:
+        lr: The workers' learning rate.
+        server_lr: η, the server's learning rate.
+        beta1: β1, the decay of u, the running mean of g.
+        beta2: β2, the decay of v, the running mean of g².
+        lam: λ, which keeps the denominator from zero.
+        bias_correction: Whether to divide u by 1 − β1^t and v by 1 − β2^t in step t.
+        decoupled_weight_decay: Whether the weight decay stays out of u and v, as AdamW's does. Use
+            it with settings that were tuned for AdamW.
+        server_beta2: γ, the decay of s. It is `FedAdamom`'s `beta2`.
+        eps: ε. No coordinate's momentum on the server exceeds 1 − ε.
+        clip_value: Clamp each coordinate of a gradient to this size.
+        clip_norm: Then scale a gradient down to this norm, over the whole model.
+        weight_decay: Then add this multiple of the weights to the gradient.
+
+    Examples:
+        >>> import torch, fewsync
+        >>> clients = [(torch.eye(3), torch.arange(3))] * 4
+        >>> algorithm = fewsync.LocalAdamom(lr=0.01)
+        >>> result = fewsync.simulate(torch.nn.Linear(3, 3), clients, algorithm, rounds=5)
+        >>> result.history[-1]["train_loss"] < result.history[0]["train_loss"]
+        True
+
+    References:
+        Cheng and Glasgow, *Convergence of Distributed Adaptive Optimization with Local Updates*,
+        arXiv 2409.13155.
+
+        Hou et al., *FedAdamom: Adaptive Momentum for Improved Generalization in Federated
+        Optimization*, CVPR 2026.
+    """
 
     server_beta2: Decay = 0.05
     eps: Fraction = 1e-3
@@ -80,7 +186,45 @@ class LocalAdamom(LocalAdam):
 
 @dataclass(frozen=True, kw_only=True)
 class DESLOC(LocalAdam):
-    """Local Adam that averages its moments less often than the model (Iacob et al.)."""
+    """Local Adam that averages its moments less often than the model (Iacob et al.).
+
+    With x the server's model, y a worker's copy of it, and g the worker's gradient:
+
+        each step    u = β1·u + (1−β1)·g
+                     v = β2·v + (1−β2)·g²
+                     y −= lr·u / √(v + λ²)
+        each round   x += η·mean(y − x)
+                     u = mean(u), if u_every divides the round's number
+                     v = mean(v), if v_every does
+
+    Workers keep their own u and v in between, so every client must be in every round.
+
+    Args:
+        lr: The workers' learning rate.
+        server_lr: η, the server's learning rate.
+        beta1: β1, the decay of u, the running mean of g.
+        beta2: β2, the decay of v, the running mean of g².
+        lam: λ, which keeps the denominator from zero.
+        bias_correction: Whether to divide u by 1 − β1^t and v by 1 − β2^t in step t.
+        decoupled_weight_decay: Whether the weight decay stays out of u and v, as AdamW's does. Use
+            it with settings that were tuned for AdamW.
+        u_every: The rounds from one average of u to the next.
+        v_every: The rounds from one average of v to the next.
+        clip_value: Clamp each coordinate of a gradient to this size.
+        clip_norm: Then scale a gradient down to this norm, over the whole model.
+        weight_decay: Then add this multiple of the weights to the gradient.
+
+    Examples:
+        >>> import torch, fewsync
+        >>> clients = [(torch.eye(3), torch.arange(3))] * 4
+        >>> algorithm = fewsync.DESLOC(lr=0.01, u_every=2, v_every=4)
+        >>> result = fewsync.simulate(torch.nn.Linear(3, 3), clients, algorithm, rounds=5)
+        >>> result.history[-1]["train_loss"] < result.history[0]["train_loss"]
+        True
+
+    References:
+        Iacob et al., arXiv 2505.22549.
+    """
 
     u_every: Count = 3
     v_every: Count = 6
@@ -117,7 +261,39 @@ class AdamWSteps(LocalSteps):
 
 @dataclass(frozen=True, kw_only=True)
 class DiLoCo(AdamWSteps):
-    """AdamW on the workers, each with its own state; Nesterov on the server (Douillard et al.)."""
+    """AdamW on the workers, with their own state; Nesterov on the server (Douillard et al.).
+
+    With x the server's model, y a worker's copy of it, and g the worker's gradient:
+
+        each step    y takes a step of torch.optim.AdamW on g
+        each round   D = mean(y − x)
+                     m = μ·m + D
+                     x += η·(D + μ·m)
+
+    A worker keeps AdamW's moments from round to round, and never sends them.
+
+    Args:
+        lr: The workers' learning rate.
+        server_lr: η, the server's learning rate.
+        beta1: AdamW's β1, the decay of the running mean of g.
+        beta2: AdamW's β2, the decay of the running mean of g².
+        eps: AdamW's ε, which keeps the denominator from zero.
+        momentum: μ, the server's momentum.
+        clip_value: Clamp each coordinate of a gradient to this size.
+        clip_norm: Then scale a gradient down to this norm, over the whole model.
+        weight_decay: AdamW's, which stays out of the moments.
+
+    Examples:
+        >>> import torch, fewsync
+        >>> clients = [(torch.eye(3), torch.arange(3))] * 4
+        >>> algorithm = fewsync.DiLoCo(lr=0.01, server_lr=0.7)
+        >>> result = fewsync.simulate(torch.nn.Linear(3, 3), clients, algorithm, rounds=5)
+        >>> result.history[-1]["train_loss"] < result.history[0]["train_loss"]
+        True
+
+    References:
+        Douillard et al.
+    """
 
     server_lr: NonNegative = 0.7
     momentum: Decay = 0.9
@@ -130,7 +306,34 @@ class DiLoCo(AdamWSteps):
 class FedCAda(LocalSteps):
     """Local Adam with both moments damped in early rounds (Zhou et al.).
 
-    In round t, y −= lr·(u / (1+β1^t)) / (√(v / (1+β2^t)) + ε).
+    With x the server's model, y a worker's copy of it, and g the worker's gradient:
+
+        each step    u = β1·u + (1−β1)·g
+                     v = β2·v + (1−β2)·g²
+                     y −= lr·(u / (1+β1^t)) / (√(v / (1+β2^t)) + ε), in round t
+        each round   x += η·mean(y − x)
+                     u = mean(u),  v = mean(v)
+
+    Args:
+        lr: The workers' learning rate.
+        server_lr: η, the server's learning rate.
+        beta1: β1, the decay of u, the running mean of g.
+        beta2: β2, the decay of v, the running mean of g².
+        eps: ε, which keeps the denominator from zero.
+        clip_value: Clamp each coordinate of a gradient to this size.
+        clip_norm: Then scale a gradient down to this norm, over the whole model.
+        weight_decay: Then add this multiple of the weights to the gradient.
+
+    Examples:
+        >>> import torch, fewsync
+        >>> clients = [(torch.eye(3), torch.arange(3))] * 4
+        >>> algorithm = fewsync.FedCAda(lr=0.01)
+        >>> result = fewsync.simulate(torch.nn.Linear(3, 3), clients, algorithm, rounds=5)
+        >>> result.history[-1]["train_loss"] < result.history[0]["train_loss"]
+        True
+
+    References:
+        Zhou et al., arXiv 2405.11811. The rule is reconstructed from its abstract and summaries.
     """
 
     lr: NonNegative = 1e-3

@@ -42,10 +42,36 @@ class MeanChange(Algorithm):
 
 @dataclass(frozen=True, kw_only=True)
 class LocalSteps(Algorithm):
-    """Workers step with one rule, and the server feeds their mean change D to another.
+    """The base of algorithms whose workers step with one rule, and whose server with another.
 
-    A subclass declares its settings and overrides any of `worker_rule`, `server_rule` and
-    `state_policy`. With none overridden this is FedAvg.
+    A subclass is a frozen dataclass whose fields are its settings. It overrides any of
+    `worker_rule`, `server_rule` and `state_policy`. With none overridden this is FedAvg.
+
+    With x the server's model, y a worker's copy of it, and g the worker's gradient:
+
+        each step    y −= lr·worker_rule(g)
+        each round   x += η·server_rule(mean(y − x))
+
+    Args:
+        lr: The workers' learning rate.
+        server_lr: η, the server's learning rate.
+        clip_value: Clamp each coordinate of a gradient to this size.
+        clip_norm: Then scale a gradient down to this norm, over the whole model.
+        weight_decay: Then add this multiple of the weights to the gradient.
+
+    Examples:
+        >>> import torch, fewsync
+        >>> from dataclasses import dataclass
+        >>> @dataclass(frozen=True, kw_only=True)
+        ... class FedNesterov(fewsync.LocalSteps):
+        ...     momentum: float = 0.9
+        ...     def server_rule(self):
+        ...         return fewsync.rules.Nesterov(momentum=self.momentum)
+        >>> clients = [(torch.eye(3), torch.arange(3))] * 4
+        >>> algorithm = FedNesterov(server_lr=0.5)
+        >>> result = fewsync.simulate(torch.nn.Linear(3, 3), clients, algorithm, rounds=5)
+        >>> result.history[-1]["train_loss"] < result.history[0]["train_loss"]
+        True
     """
 
     server_lr: NonNegative = 1.0
@@ -65,20 +91,23 @@ class LocalSteps(Algorithm):
                 raise InputError(f"Expected a rule, such as fewsync.rules.Adam(), not {rule!r}.")
 
     def worker_rule(self) -> Rule:
+        """The rule that turns a worker's gradient into its direction. By default plain SGD."""
         return _SGD
 
     def server_rule(self) -> Rule:
+        """The rule that turns the mean change into the server's direction. By default SGD."""
         return _SGD
 
     def state_policy(self) -> StatePolicy:
-        """What happens to the worker rule's state between rounds."""
+        """Whether to "reset", "keep" or "average" the worker rule's state between rounds."""
         return "reset"
 
     def averages(self, name: str, round_number: int) -> bool:
-        """Whether the worker state called `name` is averaged at the end of that round."""
+        """Whether the worker state called `name` is averaged at the end of `round_number`."""
         return self.state_policy() == "average"
 
     def server_rate(self, round: Round) -> float:
+        """The server's learning rate in this `round`. By default `server_lr`."""
         return self.server_lr
 
     def search_space(self) -> dict[str, tuple[float, float]]:
@@ -143,8 +172,31 @@ class LocalSteps(Algorithm):
 class Composed(LocalSteps):
     """Any worker rule under any server rule.
 
-    >>> from fewsync import rules
-    >>> algorithm = Composed(worker=rules.SGDM(), server=rules.Adamom(), state="keep", lr=0.05)
+    With x the server's model, y a worker's copy of it, and g the worker's gradient:
+
+        each step    y −= lr·worker(g)
+        each round   x += η·server(mean(y − x))
+
+    Args:
+        lr: The workers' learning rate.
+        server_lr: η, the server's learning rate.
+        worker: One of `fewsync.rules`, or a `Rule` of your own. By default plain SGD.
+        server: Likewise, for the server.
+        state: What happens to the state of the worker rule between rounds. With "reset" it starts
+            afresh, with "keep" each client keeps its own, and with "average" it is averaged and
+            handed to the next cohort.
+        clip_value: Clamp each coordinate of a gradient to this size.
+        clip_norm: Then scale a gradient down to this norm, over the whole model.
+        weight_decay: Then add this multiple of the weights to the gradient.
+
+    Examples:
+        >>> import torch, fewsync
+        >>> from fewsync import rules
+        >>> clients = [(torch.eye(3), torch.arange(3))] * 4
+        >>> algorithm = fewsync.Composed(worker=rules.SGDM(), server=rules.Adamom(), state="keep")
+        >>> result = fewsync.simulate(torch.nn.Linear(3, 3), clients, algorithm, rounds=5)
+        >>> result.history[-1]["train_loss"] < result.history[0]["train_loss"]
+        True
     """
 
     worker: Rule = field(default_factory=SGD)

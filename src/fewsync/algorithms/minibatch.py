@@ -13,7 +13,34 @@ from fewsync.core.state import State
 
 @dataclass(frozen=True, kw_only=True)
 class MinibatchSGD(Algorithm):
-    """Every gradient of the round is taken at x; their mean is clipped and makes one step."""
+    """Every gradient of the round is taken at x; their mean is clipped and makes one step.
+
+    It is a fair baseline for `FedAvg`: it uses as many gradients and rounds. With x the server's
+    model, y a worker's copy of it, and g the worker's gradient:
+
+        each step    take g at y = x
+        each round   G = the mean of all those gradients, clipped and with weight decay
+                     x −= lr·G
+
+    Args:
+        lr: The learning rate of the server's step.
+        clip_value: Clamp each coordinate of the mean gradient to this size.
+        clip_norm: Then scale it down to this norm, over the whole model.
+        weight_decay: Then add this multiple of the weights to it.
+
+    Examples:
+        >>> import torch, fewsync
+        >>> clients = [(torch.eye(3), torch.arange(3))] * 4
+        >>> algorithm = fewsync.MinibatchSGD(lr=0.1)
+        >>> model = torch.nn.Linear(3, 3)
+        >>> result = fewsync.simulate(model, clients, algorithm, rounds=5, local_steps=2)
+        >>> result.history[-1]["train_loss"] < result.history[0]["train_loss"]
+        True
+
+    References:
+        Cheng and Glasgow, *Convergence of Distributed Adaptive Optimization with Local Updates*,
+        arXiv 2409.13155.
+    """
 
     steps_on_server = True
 
@@ -22,6 +49,7 @@ class MinibatchSGD(Algorithm):
         self.rule()  # A rule checks its own settings.
 
     def rule(self) -> rules.Rule:
+        """The rule that turns the mean gradient into the server's direction."""
         return rules.SGD()
 
     def init_server(self, x: Tensor) -> State:
@@ -45,7 +73,36 @@ class MinibatchSGD(Algorithm):
 
 @dataclass(frozen=True, kw_only=True)
 class MinibatchSGDM(MinibatchSGD):
-    """Local SGDM's rule, once a round, on the mean of all the round's gradients."""
+    """Local SGDM's rule, once a round, on the mean of all the round's gradients.
+
+    It is a fair baseline for `LocalSGDM`: it uses as many gradients and rounds. With x the server's
+    model, y a worker's copy of it, and g the worker's gradient:
+
+        each step    take g at y = x
+        each round   G = the mean of all those gradients, clipped and with weight decay
+                     u = β1·u + (1−β1)·G
+                     x −= lr·u
+
+    Args:
+        lr: The learning rate of the server's step.
+        beta1: β1, the decay of u, the running mean of G.
+        clip_value: Clamp each coordinate of the mean gradient to this size.
+        clip_norm: Then scale it down to this norm, over the whole model.
+        weight_decay: Then add this multiple of the weights to it.
+
+    Examples:
+        >>> import torch, fewsync
+        >>> clients = [(torch.eye(3), torch.arange(3))] * 4
+        >>> algorithm = fewsync.MinibatchSGDM(lr=0.1)
+        >>> model = torch.nn.Linear(3, 3)
+        >>> result = fewsync.simulate(model, clients, algorithm, rounds=5, local_steps=2)
+        >>> result.history[-1]["train_loss"] < result.history[0]["train_loss"]
+        True
+
+    References:
+        Cheng and Glasgow, *Convergence of Distributed Adaptive Optimization with Local Updates*,
+        arXiv 2409.13155.
+    """
 
     beta1: Decay = 0.9
 
@@ -55,7 +112,40 @@ class MinibatchSGDM(MinibatchSGD):
 
 @dataclass(frozen=True, kw_only=True)
 class MinibatchAdam(MinibatchSGD):
-    """Local Adam's rule, once a round, on the mean of all the round's gradients."""
+    """Local Adam's rule, once a round, on the mean of all the round's gradients.
+
+    It is a fair baseline for `LocalAdam`: it uses as many gradients and rounds. With x the server's
+    model, y a worker's copy of it, and g the worker's gradient:
+
+        each step    take g at y = x
+        each round   G = the mean of all those gradients, clipped and with weight decay
+                     u = β1·u + (1−β1)·G
+                     v = β2·v + (1−β2)·G²
+                     x −= lr·u / √(v + λ²)
+
+    Args:
+        lr: The learning rate of the server's step.
+        beta1: β1, the decay of u, the running mean of G.
+        beta2: β2, the decay of v, the running mean of G².
+        lam: λ, which keeps the denominator from zero.
+        bias_correction: Whether to divide u by 1 − β1^t and v by 1 − β2^t in step t.
+        clip_value: Clamp each coordinate of the mean gradient to this size.
+        clip_norm: Then scale it down to this norm, over the whole model.
+        weight_decay: Then add this multiple of the weights to it.
+
+    Examples:
+        >>> import torch, fewsync
+        >>> clients = [(torch.eye(3), torch.arange(3))] * 4
+        >>> algorithm = fewsync.MinibatchAdam(lr=0.01)
+        >>> model = torch.nn.Linear(3, 3)
+        >>> result = fewsync.simulate(model, clients, algorithm, rounds=5, local_steps=2)
+        >>> result.history[-1]["train_loss"] < result.history[0]["train_loss"]
+        True
+
+    References:
+        Cheng and Glasgow, *Convergence of Distributed Adaptive Optimization with Local Updates*,
+        arXiv 2409.13155.
+    """
 
     lr: NonNegative = 1e-3
     beta1: Decay = 0.9

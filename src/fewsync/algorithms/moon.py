@@ -15,11 +15,41 @@ from fewsync.core.state import State, cloned
 
 @dataclass(frozen=True, kw_only=True)
 class MOON(MeanChange):
-    """A contrastive loss keeps a client's features near the server's model's (Li, He and Song).
+    """A contrastive loss keeps a client's features near the server's (Li, He and Song).
 
-    a and b are the cosines of the features with the server's model's and with those of this
-    client's previous model. The loss gains μ times the cross-entropy of (a, b)/T, with a as the
-    target. The features are the output of `layer`, or by default the input of the last layer.
+    With x the server's model, y a worker's copy of it, and g the worker's gradient:
+
+        each step    a = cosine(the features under y, those under x)
+                     b = cosine(the features under y, those under the client's last y)
+                     the loss gains μ·log(1 + exp((b − a) / T))
+                     y −= lr·g
+        each round   x += η·mean(y − x)
+
+    It runs the model four times a step, on the `loop` or `tuned` engine or on Flower.
+    `LocalOptimizer` never sees a batch, and so refuses it.
+
+    Args:
+        lr: The workers' learning rate.
+        server_lr: η, the server's learning rate.
+        mu: μ, the weight of the contrastive loss.
+        temperature: T. The lower it is, the more a gap between a and b counts.
+        layer: The layer whose output is the features, as `named_modules()` names it. By default
+            they are the input of the last layer with weights.
+        clip_value: Clamp each coordinate of a gradient to this size.
+        clip_norm: Then scale a gradient down to this norm, over the whole model.
+        weight_decay: Then add this multiple of the weights to the gradient.
+
+    Examples:
+        >>> import torch, fewsync
+        >>> clients = [(torch.eye(3), torch.arange(3))] * 4
+        >>> algorithm = fewsync.MOON(lr=0.1, layer="0")
+        >>> model = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.Linear(8, 3))
+        >>> result = fewsync.simulate(model, clients, algorithm, rounds=5)
+        >>> result.history[-1]["train_loss"] < result.history[0]["train_loss"]
+        True
+
+    References:
+        Li, He and Song.
     """
 
     mu: NonNegative = 1.0

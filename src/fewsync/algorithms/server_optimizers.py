@@ -9,12 +9,67 @@ from fewsync.core.settings import Decay, Fraction, NonNegative, Positive
 
 @dataclass(frozen=True, kw_only=True)
 class FedAvg(LocalSteps):
-    """The server adds the workers' mean change (McMahan et al.). Also known as Local SGD."""
+    """The server adds the workers' mean change (McMahan et al.). Also known as Local SGD.
+
+    With x the server's model, y a worker's copy of it, and g the worker's gradient:
+
+        each step    y −= lr·g
+        each round   D = mean(y − x)
+                     x += η·D
+
+    Args:
+        lr: The workers' learning rate.
+        server_lr: η, the server's learning rate.
+        clip_value: Clamp each coordinate of a gradient to this size.
+        clip_norm: Then scale a gradient down to this norm, over the whole model.
+        weight_decay: Then add this multiple of the weights to the gradient.
+
+    Examples:
+        >>> import torch, fewsync
+        >>> clients = [(torch.eye(3), torch.arange(3))] * 4
+        >>> algorithm = fewsync.FedAvg(lr=0.1)
+        >>> result = fewsync.simulate(torch.nn.Linear(3, 3), clients, algorithm, rounds=5)
+        >>> result.history[-1]["train_loss"] < result.history[0]["train_loss"]
+        True
+
+    References:
+        McMahan et al.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)
 class FedAvgM(LocalSteps):
-    """Heavy-ball momentum on the server (Hsu, Qi and Brown)."""
+    """Heavy-ball momentum on the server (Hsu, Qi and Brown).
+
+    With x the server's model, y a worker's copy of it, and g the worker's gradient:
+
+        each step    y −= lr·g
+        each round   D = mean(y − x)
+                     m = β·m + D
+                     x += η·m
+
+    There is no factor 1−β, so a steady step is 1/(1−β) times as long as FedAvg's.
+
+    Args:
+        lr: The workers' learning rate.
+        server_lr: η, the server's learning rate.
+        momentum: β, the share of the last step that the server keeps.
+        clip_value: Clamp each coordinate of a gradient to this size.
+        clip_norm: Then scale a gradient down to this norm, over the whole model.
+        weight_decay: Then add this multiple of the weights to the gradient.
+
+    Examples:
+        >>> import torch, fewsync
+        >>> clients = [(torch.eye(3), torch.arange(3))] * 4
+        >>> algorithm = fewsync.FedAvgM(lr=0.1, server_lr=0.3)
+        >>> result = fewsync.simulate(torch.nn.Linear(3, 3), clients, algorithm, rounds=5)
+        >>> result.history[-1]["train_loss"] < result.history[0]["train_loss"]
+        True
+
+    References:
+        Hsu, Qi and Brown, in the form of Hou et al., *FedAdamom: Adaptive Momentum for Improved
+        Generalization in Federated Optimization*, CVPR 2026.
+    """
 
     momentum: Decay = 0.9
 
@@ -28,7 +83,49 @@ class FedAvgM(LocalSteps):
 
 @dataclass(frozen=True, kw_only=True)
 class FedAdamom(LocalSteps):
-    """Momentum on the server that adapts to each coordinate (Hou et al.)."""
+    """Momentum on the server that adapts to each coordinate (Hou et al.).
+
+    A coordinate whose updates are small beside the model's mean gets strong momentum, and one whose
+    updates are large gets none. Nothing is divided by √v. With x the server's model, y a worker's
+    copy of it, and g the worker's gradient:
+
+        each step    y −= lr·g
+        each round   D = mean(y − x)
+                     v = β2·v + (1−β2)·D²
+                     b = clamp(1 − v / mean(v), 0, 1−ε)
+                     m = b·m + (1−b)·D
+                     x += η·m
+
+    mean(v) is one number for the whole model. Where it is zero, the authors' code gives NaN; here x
+    stays where it is.
+
+    A coordinate whose updates fall silent keeps momentum near 1 − `eps` and coasts, so without
+    weight decay the weights grow to several times FedAvg's norm, mostly in units that no longer
+    fire. `weight_decay=0.001` or `eps=0.1` stops it.
+
+    Args:
+        lr: The workers' learning rate.
+        server_lr: η, the server's learning rate.
+        beta2: β2, the decay of v, the running mean of D² that sets each coordinate's momentum. It
+            really is 0.05, and not 0.95: the newest round has 95% of the weight, so the momentum
+            follows the latest update.
+        eps: ε. No coordinate's momentum exceeds 1 − ε. Unlike Adam's, it is in no denominator.
+        clip_value: Clamp each coordinate of a gradient to this size.
+        clip_norm: Then scale a gradient down to this norm, over the whole model.
+        weight_decay: Then add this multiple of the weights to the gradient.
+
+    Examples:
+        >>> import torch, fewsync
+        >>> clients = [(torch.eye(3), torch.arange(3))] * 4
+        >>> algorithm = fewsync.FedAdamom(lr=0.1, weight_decay=0.001)
+        >>> result = fewsync.simulate(torch.nn.Linear(3, 3), clients, algorithm, rounds=5)
+        >>> result.history[-1]["train_loss"] < result.history[0]["train_loss"]
+        True
+
+    References:
+        Hou et al., *FedAdamom: Adaptive Momentum for Improved Generalization in Federated
+        Optimization*, CVPR 2026.
+    """
 
     beta2: Decay = 0.05
     eps: Fraction = 1e-3
@@ -39,7 +136,38 @@ class FedAdamom(LocalSteps):
 
 @dataclass(frozen=True, kw_only=True)
 class FedAdagrad(LocalSteps):
-    """Adagrad on the server (Reddi et al.)."""
+    """Adagrad on the server (Reddi et al.).
+
+    With x the server's model, y a worker's copy of it, and g the worker's gradient:
+
+        each step    y −= lr·g
+        each round   D = mean(y − x)
+                     m = β1·m + (1−β1)·D
+                     v += D²
+                     x += η·m / (√v + ε)
+
+    Args:
+        lr: The workers' learning rate.
+        server_lr: η, the server's learning rate.
+        beta1: β1, the decay of m, the running mean of D.
+        eps: ε. The larger it is, the less the step adapts.
+        initial_v: The value that v starts from. Reddi et al. use ε².
+        clip_value: Clamp each coordinate of a gradient to this size.
+        clip_norm: Then scale a gradient down to this norm, over the whole model.
+        weight_decay: Then add this multiple of the weights to the gradient.
+
+    Examples:
+        >>> import torch, fewsync
+        >>> clients = [(torch.eye(3), torch.arange(3))] * 4
+        >>> algorithm = fewsync.FedAdagrad(lr=0.1, server_lr=0.03)
+        >>> result = fewsync.simulate(torch.nn.Linear(3, 3), clients, algorithm, rounds=5)
+        >>> result.history[-1]["train_loss"] < result.history[0]["train_loss"]
+        True
+
+    References:
+        Reddi et al., in the form of Hou et al., *FedAdamom: Adaptive Momentum for Improved
+        Generalization in Federated Optimization*, CVPR 2026.
+    """
 
     server_lr: NonNegative = 0.01
     beta1: Decay = 0.9
@@ -56,7 +184,43 @@ class FedAdagrad(LocalSteps):
 
 @dataclass(frozen=True, kw_only=True)
 class FedAdam(LocalSteps):
-    """Adam on the server (Reddi et al.), by default without bias correction."""
+    """Adam on the server (Reddi et al.), by default without bias correction.
+
+    With x the server's model, y a worker's copy of it, and g the worker's gradient:
+
+        each step    y −= lr·g
+        each round   D = mean(y − x)
+                     m = β1·m + (1−β1)·D
+                     v = β2·v + (1−β2)·D²
+                     x += η·m / (√v + ε)
+
+    With `bias_correction` it is `torch.optim.Adam`, fed −D. Flower's FedAdam corrects one step
+    ahead of Adam, so it matches neither form.
+
+    Args:
+        lr: The workers' learning rate.
+        server_lr: η, the server's learning rate.
+        beta1: β1, the decay of m, the running mean of D.
+        beta2: β2, the decay of v, the running mean of D².
+        eps: ε. The larger it is, the less the step adapts.
+        bias_correction: Whether to divide m by 1 − β1^t and v by 1 − β2^t in round t.
+        initial_v: The value that v starts from. Reddi et al. use ε².
+        clip_value: Clamp each coordinate of a gradient to this size.
+        clip_norm: Then scale a gradient down to this norm, over the whole model.
+        weight_decay: Then add this multiple of the weights to the gradient.
+
+    Examples:
+        >>> import torch, fewsync
+        >>> clients = [(torch.eye(3), torch.arange(3))] * 4
+        >>> algorithm = fewsync.FedAdam(lr=0.1, server_lr=0.01)
+        >>> result = fewsync.simulate(torch.nn.Linear(3, 3), clients, algorithm, rounds=5)
+        >>> result.history[-1]["train_loss"] < result.history[0]["train_loss"]
+        True
+
+    References:
+        Reddi et al., in the form of Hou et al., *FedAdamom: Adaptive Momentum for Improved
+        Generalization in Federated Optimization*, CVPR 2026.
+    """
 
     server_lr: NonNegative = 0.01
     beta1: Decay = 0.9
@@ -80,7 +244,41 @@ class FedAdam(LocalSteps):
 
 @dataclass(frozen=True, kw_only=True)
 class FedYogi(FedAdam):
-    """Yogi on the server (Reddi et al.)."""
+    """Yogi on the server (Reddi et al.).
+
+    It is FedAdam with a v that falls slowly when the updates shrink. With x the server's model, y a
+    worker's copy of it, and g the worker's gradient:
+
+        each step    y −= lr·g
+        each round   D = mean(y − x)
+                     m = β1·m + (1−β1)·D
+                     v −= (1−β2)·D²·sign(v − D²)
+                     x += η·m / (√v + ε)
+
+    Args:
+        lr: The workers' learning rate.
+        server_lr: η, the server's learning rate.
+        beta1: β1, the decay of m, the running mean of D.
+        beta2: β2. v moves towards D² by (1−β2)·D² a round.
+        eps: ε. The larger it is, the less the step adapts.
+        bias_correction: Whether to divide m by 1 − β1^t and v by 1 − β2^t in round t.
+        initial_v: The value that v starts from. Reddi et al. use ε².
+        clip_value: Clamp each coordinate of a gradient to this size.
+        clip_norm: Then scale a gradient down to this norm, over the whole model.
+        weight_decay: Then add this multiple of the weights to the gradient.
+
+    Examples:
+        >>> import torch, fewsync
+        >>> clients = [(torch.eye(3), torch.arange(3))] * 4
+        >>> algorithm = fewsync.FedYogi(lr=0.1, server_lr=0.01)
+        >>> result = fewsync.simulate(torch.nn.Linear(3, 3), clients, algorithm, rounds=5)
+        >>> result.history[-1]["train_loss"] < result.history[0]["train_loss"]
+        True
+
+    References:
+        Reddi et al., in the form of Hou et al., *FedAdamom: Adaptive Momentum for Improved
+        Generalization in Federated Optimization*, CVPR 2026.
+    """
 
     def server_rule(self) -> rules.Rule:
         return self._configured(rules.Yogi)

@@ -14,7 +14,30 @@ from fewsync.core.state import State
 class FedNova(Algorithm):
     """Each worker's change counts by the step, however many steps it took (Wang et al.).
 
-    With K a worker's steps and Δ its change, x += η · mean(K) · mean(Δ / K).
+    With x the server's model, y a worker's copy of it, and g the worker's gradient:
+
+        each step    y −= lr·g
+        each round   x += η·mean(K)·mean((y − x) / K), with K a worker's steps
+
+    If all workers take as many steps, this is FedAvg.
+
+    Args:
+        lr: The workers' learning rate.
+        server_lr: η, the server's learning rate.
+        clip_value: Clamp each coordinate of a gradient to this size.
+        clip_norm: Then scale a gradient down to this norm, over the whole model.
+        weight_decay: Then add this multiple of the weights to the gradient.
+
+    Examples:
+        >>> import torch, fewsync
+        >>> clients = [(torch.eye(3), torch.arange(3))] * 4
+        >>> algorithm = fewsync.FedNova(lr=0.1)
+        >>> result = fewsync.simulate(torch.nn.Linear(3, 3), clients, algorithm, rounds=5)
+        >>> result.history[-1]["train_loss"] < result.history[0]["train_loss"]
+        True
+
+    References:
+        Wang et al.
     """
 
     server_lr: NonNegative = 1.0
@@ -43,7 +66,32 @@ class FedNova(Algorithm):
 class FedExP(Algorithm):
     """The more the workers disagree, the longer the server's step (Jhunjhunwala et al.).
 
-    With Δ a worker's change and D their mean, x += max(1, mean‖Δ‖² / (2·(‖D‖² + ε))) · D.
+    With x the server's model, y a worker's copy of it, and g the worker's gradient:
+
+        each step    y −= lr·g
+        each round   D = mean(y − x)
+                     x += max(1, mean‖y − x‖² / (2·(‖D‖² + ε)))·D
+
+    The paper evaluates the mean of the last two x. fewsync evaluates the last, as it does for every
+    algorithm.
+
+    Args:
+        lr: The workers' learning rate.
+        eps: ε. The larger it is, the nearer the step stays to FedAvg's.
+        clip_value: Clamp each coordinate of a gradient to this size.
+        clip_norm: Then scale a gradient down to this norm, over the whole model.
+        weight_decay: Then add this multiple of the weights to the gradient.
+
+    Examples:
+        >>> import torch, fewsync
+        >>> clients = [(torch.eye(3), torch.arange(3))] * 4
+        >>> algorithm = fewsync.FedExP(lr=0.1)
+        >>> result = fewsync.simulate(torch.nn.Linear(3, 3), clients, algorithm, rounds=5)
+        >>> result.history[-1]["train_loss"] < result.history[0]["train_loss"]
+        True
+
+    References:
+        Jhunjhunwala et al.
     """
 
     eps: Positive = 1e-3

@@ -15,7 +15,6 @@ from fewsync.core.settings import NonNegative, Range, Settings, checked
 @dataclass(frozen=True)
 class Attack(Settings):
     clients: Sequence[int]
-    """The indices of the hostile ones."""
 
     sees_others: ClassVar[bool] = False
     """Whether it is made from the honest clients' updates."""
@@ -31,7 +30,22 @@ class Attack(Settings):
 
 @dataclass(frozen=True)
 class LabelFlip(Attack):
-    """They train on classes − 1 − label."""
+    """Hostile clients that train on the label classes − 1 − label.
+
+    Args:
+        clients: The indices of the hostile clients.
+
+    Examples:
+        >>> import torch, fewsync
+        >>> clients = [(torch.eye(3), torch.arange(3))] * 5
+        >>> result = fewsync.simulate(
+        ...     torch.nn.Linear(3, 3), clients, fewsync.FedAvg(), rounds=5,
+        ...     attack=fewsync.robust.LabelFlip(clients=[0, 3]),
+        ...     aggregator=fewsync.robust.Median(),
+        ... )
+        >>> result.round
+        5
+    """
 
 
 @dataclass(frozen=True)
@@ -43,7 +57,25 @@ class Forgery(Attack, ABC):
 
 @dataclass(frozen=True)
 class SignFlip(Forgery):
-    """They send −`scale` times their own change."""
+    """Hostile clients that send their own change, reversed and scaled.
+
+        sent = −scale·(y − x)
+
+    Args:
+        clients: The indices of the hostile clients.
+        scale: How many times as long as their own change it is.
+
+    Examples:
+        >>> import torch, fewsync
+        >>> clients = [(torch.eye(3), torch.arange(3))] * 5
+        >>> result = fewsync.simulate(
+        ...     torch.nn.Linear(3, 3), clients, fewsync.FedAvg(), rounds=5,
+        ...     attack=fewsync.robust.SignFlip(clients=[0, 3], scale=10),
+        ...     aggregator=fewsync.robust.Median(),
+        ... )
+        >>> result.round
+        5
+    """
 
     scale: NonNegative = 1.0
 
@@ -53,7 +85,32 @@ class SignFlip(Forgery):
 
 @dataclass(frozen=True)
 class LittleIsEnough(Forgery):
-    """They send the honest changes' mean, less `z` sample deviations (Baruch et al.)."""
+    """Hostile clients that stay just within the spread of the honest ones.
+
+    In each coordinate, over the cohort's honest changes:
+
+        sent = their mean − z·their sample standard deviation
+
+    In a round with no honest client, they send their own change.
+
+    Args:
+        clients: The indices of the hostile clients.
+        z: How many deviations from the mean they go.
+
+    Examples:
+        >>> import torch, fewsync
+        >>> clients = [(torch.eye(3), torch.arange(3))] * 5
+        >>> result = fewsync.simulate(
+        ...     torch.nn.Linear(3, 3), clients, fewsync.FedAvg(), rounds=5,
+        ...     attack=fewsync.robust.LittleIsEnough(clients=[0, 3], z=1.0),
+        ...     aggregator=fewsync.robust.Median(),
+        ... )
+        >>> result.round
+        5
+
+    References:
+        Baruch et al.
+    """
 
     z: Annotated[float, Range(-1e30, 1e30, "[]")]
 
@@ -71,7 +128,28 @@ class LittleIsEnough(Forgery):
 
 @dataclass(frozen=True)
 class Mimic(Forgery):
-    """They all send the change of the cohort's first honest client (Karimireddy et al.)."""
+    """Hostile clients that all send the change of the cohort's first honest client.
+
+    That gives one client's data too much weight. In a round with no honest client, they send their
+    own change.
+
+    Args:
+        clients: The indices of the hostile clients.
+
+    Examples:
+        >>> import torch, fewsync
+        >>> clients = [(torch.eye(3), torch.arange(3))] * 5
+        >>> result = fewsync.simulate(
+        ...     torch.nn.Linear(3, 3), clients, fewsync.FedAvg(), rounds=5,
+        ...     attack=fewsync.robust.Mimic(clients=[0, 3]),
+        ...     aggregator=fewsync.robust.Median(),
+        ... )
+        >>> result.round
+        5
+
+    References:
+        Karimireddy et al., arXiv 2006.09365.
+    """
 
     sees_others = True
 

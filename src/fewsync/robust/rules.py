@@ -20,24 +20,35 @@ _BLOCK = 1 << 17
 
 @dataclass(frozen=True, kw_only=True)
 class RobustRule(Settings, ABC):
-    """It gets each client's whole update as one vector, and counts clients equally.
+    """The base of rules that take the place of the mean, as `aggregator=`.
 
-    >>> class Midrange(RobustRule):
-    ...     def combine(self, updates):
-    ...         return (updates.amin(0) + updates.amax(0)) / 2
-    >>> Midrange()(torch.tensor([[0.0], [1.0], [4.0]]))
-    tensor([2.])
+    A rule gets each client's whole upload, buffers included, as one vector. Clients count equally,
+    since a size can be a lie. A subclass defines `combine`, and calling the rule applies any
+    bucketing first.
 
     Args:
         bucket: First shuffle the updates, and average groups of this many, so that unlike clients
-            look more alike (Karimireddy et al., arXiv 2006.09365). The last group may be smaller.
+            look more alike. The last group may be smaller. The rule's n, and any share or count of
+            it, then refer to the groups.
+
+    Examples:
+        >>> import torch
+        >>> from fewsync import robust
+        >>> class Midrange(robust.RobustRule):
+        ...     def combine(self, updates):
+        ...         return (updates.amin(0) + updates.amax(0)) / 2
+        >>> Midrange()(torch.tensor([[0.0], [1.0], [4.0]]))
+        tensor([2.])
+
+    References:
+        Karimireddy et al., arXiv 2006.09365, for bucketing.
     """
 
     bucket: Count = 1
 
     @abstractmethod
     def combine(self, updates: Tensor) -> Tensor:
-        """One vector ``[D]`` from ``[n, D]``."""
+        """Turn `updates`, `[n, D]`, into one vector, `[D]`."""
 
     @property
     def least_updates(self) -> int:
@@ -62,10 +73,19 @@ class RobustRule(Settings, ABC):
 
 @dataclass(frozen=True)
 class Median(RobustRule):
-    """The median of each coordinate. Of an even number, the mean of the middle two (Yin et al.).
+    """The median of each coordinate. Of an even number, the mean of the middle two.
 
-    >>> Median()(torch.tensor([[0.0], [1.0], [2.0], [99.0]]))
-    tensor([1.5000])
+    Args:
+        bucket: First shuffle the updates and average groups of this many, as `RobustRule` says.
+
+    Examples:
+        >>> import torch
+        >>> from fewsync import robust
+        >>> robust.Median()(torch.tensor([[0.0], [1.0], [2.0], [6.0], [99.0]]))
+        tensor([2.])
+
+    References:
+        Yin et al.
     """
 
     def combine(self, updates: Tensor) -> Tensor:
@@ -74,7 +94,21 @@ class Median(RobustRule):
 
 @dataclass(frozen=True)
 class TrimmedMean(RobustRule):
-    """The mean of each coordinate, less its ⌊share·n⌋ lowest and highest values (Yin et al.)."""
+    """The mean of each coordinate, less its ⌊share·n⌋ lowest and as many highest of n values.
+
+    Args:
+        share: The share to drop at each end. It is under 0.5.
+        bucket: First shuffle the updates and average groups of this many, as `RobustRule` says.
+
+    Examples:
+        >>> import torch
+        >>> from fewsync import robust
+        >>> robust.TrimmedMean(share=0.2)(torch.tensor([[0.0], [1.0], [2.0], [6.0], [99.0]]))
+        tensor([3.])
+
+    References:
+        Yin et al.
+    """
 
     share: Annotated[float, Range(0, 0.5)] = 0.2
 
@@ -85,9 +119,27 @@ class TrimmedMean(RobustRule):
 
 @dataclass(frozen=True)
 class Krum(RobustRule):
-    """The mean of the `keep` updates that lie closest to others (Blanchard et al.).
+    """The mean of the updates that lie closest to others.
 
-    An update's score is its summed squared distance to its n − `faulty` − 2 nearest others.
+    Of n updates, each gets a score, and those with the lowest are kept:
+
+        score = the sum of the squared distances to its n − faulty − 2 nearest others
+
+    A round with fewer than `faulty` + 3 updates, or fewer than `keep`, takes no step.
+
+    Args:
+        faulty: The hostile updates to allow for.
+        keep: The updates to average.
+        bucket: First shuffle the updates and average groups of this many, as `RobustRule` says.
+
+    Examples:
+        >>> import torch
+        >>> from fewsync import robust
+        >>> robust.Krum(faulty=1)(torch.tensor([[0.0], [1.0], [2.0], [6.0], [99.0]]))
+        tensor([1.])
+
+    References:
+        Blanchard et al.
     """
 
     faulty: Annotated[int, Range(0)]
@@ -110,7 +162,24 @@ class Krum(RobustRule):
 
 @dataclass(frozen=True)
 class GeometricMedian(RobustRule):
-    """The point of least summed distance, by smoothed Weiszfeld steps (Pillutla et al.)."""
+    """The point with the least summed distance to the updates.
+
+    Smoothed Weiszfeld steps find it:
+
+        result = the z that minimises Σ ‖z − update‖
+
+    Args:
+        bucket: First shuffle the updates and average groups of this many, as `RobustRule` says.
+
+    Examples:
+        >>> import torch
+        >>> from fewsync import robust
+        >>> robust.GeometricMedian()(torch.tensor([[0.0], [1.0], [2.0], [6.0], [99.0]]))
+        tensor([2.000...])
+
+    References:
+        Pillutla et al.
+    """
 
     def combine(self, updates: Tensor) -> Tensor:
         # Every step is a weighted mean of the updates, so only its n weights are iterated.

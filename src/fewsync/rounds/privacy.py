@@ -30,19 +30,51 @@ _QUANTILE, _CLIP_RATE, _COHORT_PER_DEVIATION = 0.5, 0.2, 20
 
 @dataclass(frozen=True)
 class Privacy(Settings):
-    """User-level differential privacy (McMahan et al., arXiv 1710.06963).
+    """User-level differential privacy, as the `privacy=` of `simulate` or of a Flower strategy.
 
-    Each client joins a round independently. Its whole upload is scaled down to norm C, and the
-    server steps on (the sum + N(0, z²C²)) / the expected cohort.
+    The server's models of all rounds, taken together, are (ε, δ)-differentially private for adding
+    or removing one client with all its data. The server is trusted, and the number of clients is
+    public. With m for `clients_per_round`, a round is:
 
-    >>> privacy = Privacy(clip=1.0, epsilon=2.0, delta=1e-5)
+        each client joins independently, with probability m / clients
+        its whole upload, as one vector and after any compression, is scaled down to norm C
+        the server steps on (the sum + N(0, z²C²)) / m
+
+    Clients count equally, a dropped or non-finite one counts as zero, and an empty round still adds
+    noise.
+
+    The history's `epsilon` is the total so far, through resumes, from the PLD accountant of
+    Google's `dp-accounting`, which the `privacy` extra installs. The last round's is the
+    accountant's own. Earlier ones are interpolated between its values, to about four digits.
+
+    A simulation's noise derives from its stored seed, so it can be subtracted. The manual's page on
+    privacy lists what else the guarantee does not cover.
 
     Args:
         clip: C, or if `adaptive`, its first value.
-        noise_multiplier: z.
-        epsilon: The ε to reach at the last round, in place of z.
+        noise_multiplier: z. Under 0.01, ε is given as infinity.
+        epsilon: The ε to reach at the last round, in place of z. z is then fixed: extending the run
+            past that ε is refused, and a comparison's shorter trials use the same z.
         delta: δ. It should be well below 1 / clients.
-        adaptive: C follows the median norm, at no further ε (Andrew et al., arXiv 1905.03871).
+        adaptive: Whether C follows the median norm of the uploads, at no further ε. The history
+            then gains `clip`. It needs more than 10·z clients a round.
+
+    Raises:
+        InputError: Unless exactly one of `noise_multiplier` and `epsilon` is given.
+
+    Examples:
+        >>> import torch, fewsync
+        >>> clients = [(torch.eye(3), torch.arange(3))] * 4
+        >>> privacy = fewsync.Privacy(clip=1.0, noise_multiplier=5.0, delta=1e-5)
+        >>> model = torch.nn.Linear(3, 3)
+        >>> result = fewsync.simulate(model, clients, fewsync.FedAvg(), rounds=25, privacy=privacy)
+        >>> round(result.history[-1]["epsilon"], 2)
+        4.38
+
+    References:
+        McMahan et al., arXiv 1710.06963.
+
+        Andrew et al., arXiv 1905.03871, for adaptive clipping.
     """
 
     clip: Positive = 1.0

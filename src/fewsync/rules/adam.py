@@ -64,7 +64,35 @@ class _Moments(Rule):
 
 @dataclass(frozen=True, kw_only=True)
 class SmoothAdam(_Moments):
-    """Adam with λ inside the root: u / √(v + λ²) (Cheng and Glasgow, arXiv 2409.13155)."""
+    """Adam with λ inside the root, the rule of Local Adam.
+
+    With g the vector that it is fed:
+
+        u = β1·u + (1−β1)·g
+        v = β2·v + (1−β2)·g²
+        direction = u / √(v + λ²)
+
+    With `beta2=1` and `lam=1`, it is `SGDM`.
+
+    Args:
+        beta1: β1, the decay of u, the running mean of g.
+        beta2: β2, the decay of v, the running mean of g².
+        bias_correction: Whether to divide u by 1 − β1^t and v by 1 − β2^t in step t.
+        initial_v: The value that v starts from.
+        lam: λ, which keeps the denominator from zero.
+
+    Examples:
+        >>> import torch
+        >>> from fewsync import rules
+        >>> rule, g = rules.SmoothAdam(beta2=0.96), torch.tensor([1.0, -2.0])
+        >>> state = rule.init(g)
+        >>> rule.update(g, state)
+        tensor([ 0.5000, -0.5000])
+
+    References:
+        Cheng and Glasgow, *Convergence of Distributed Adaptive Optimization with Local Updates*,
+        arXiv 2409.13155.
+    """
 
     lam: Positive = 1e-8
 
@@ -76,9 +104,33 @@ class SmoothAdam(_Moments):
 
 @dataclass(frozen=True, kw_only=True)
 class Adam(_Moments):
-    """u = β1·u + (1−β1)·g; v = β2·v + (1−β2)·g²; the direction is u / (√v + ε).
+    """A running mean of g, divided by the root of a running mean of g².
 
-    With `bias_correction` it is `torch.optim.Adam` (Kingma and Ba).
+    With g the vector that it is fed:
+
+        u = β1·u + (1−β1)·g
+        v = β2·v + (1−β2)·g²
+        direction = u / (√v + ε)
+
+    With `bias_correction`, it is `torch.optim.Adam`.
+
+    Args:
+        beta1: β1, the decay of u, the running mean of g.
+        beta2: β2, the decay of v, the running mean of g².
+        bias_correction: Whether to divide u by 1 − β1^t and v by 1 − β2^t in step t.
+        initial_v: The value that v starts from.
+        eps: ε, which keeps the denominator from zero.
+
+    Examples:
+        >>> import torch
+        >>> from fewsync import rules
+        >>> rule, g = rules.Adam(beta2=0.96), torch.tensor([1.0, -2.0])
+        >>> state = rule.init(g)
+        >>> rule.update(g, state)
+        tensor([ 0.5000, -0.5000])
+
+    References:
+        Kingma and Ba.
     """
 
     eps: Positive = 1e-8
@@ -89,7 +141,32 @@ class Adam(_Moments):
 
 @dataclass(frozen=True, kw_only=True)
 class Yogi(Adam):
-    """Adam with v −= (1−β2)·g²·sign(v − g²) (Zaheer et al.)."""
+    """Adam with a v that falls slowly when g shrinks.
+
+    With g the vector that it is fed:
+
+        u = β1·u + (1−β1)·g
+        v −= (1−β2)·g²·sign(v − g²)
+        direction = u / (√v + ε)
+
+    Args:
+        beta1: β1, the decay of u, the running mean of g.
+        beta2: β2. v moves towards g² by (1−β2)·g² a step.
+        bias_correction: Whether to divide u by 1 − β1^t and v by 1 − β2^t in step t.
+        initial_v: The value that v starts from.
+        eps: ε, which keeps the denominator from zero.
+
+    Examples:
+        >>> import torch
+        >>> from fewsync import rules
+        >>> rule, g = rules.Yogi(beta2=0.96), torch.tensor([1.0, -2.0])
+        >>> state = rule.init(g)
+        >>> rule.update(g, state)
+        tensor([ 0.5000, -0.5000])
+
+    References:
+        Zaheer et al.
+    """
 
     def decays(self) -> dict[str, float]:
         return {"u": self.beta1, "steps": 1.0}
@@ -101,7 +178,32 @@ class Yogi(Adam):
 
 @dataclass(frozen=True, kw_only=True)
 class AMSGrad(Adam):
-    """Adam with the largest v so far in place of v (Reddi, Kale and Kumar)."""
+    """Adam with the largest v so far in place of v.
+
+    With g the vector that it is fed:
+
+        u = β1·u + (1−β1)·g
+        v = β2·v + (1−β2)·g²
+        direction = u / (√(the largest v so far) + ε)
+
+    Args:
+        beta1: β1, the decay of u, the running mean of g.
+        beta2: β2, the decay of v, the running mean of g².
+        bias_correction: Whether to divide u by 1 − β1^t and v by 1 − β2^t in step t.
+        initial_v: The value that v starts from.
+        eps: ε, which keeps the denominator from zero.
+
+    Examples:
+        >>> import torch
+        >>> from fewsync import rules
+        >>> rule, g = rules.AMSGrad(beta2=0.96), torch.tensor([1.0, -2.0])
+        >>> state = rule.init(g)
+        >>> rule.update(g, state)
+        tensor([ 0.5000, -0.5000])
+
+    References:
+        Reddi, Kale and Kumar.
+    """
 
     def init(self, x: Tensor) -> State:
         return {**super().init(x), "vmax": torch.zeros_like(x)}
@@ -112,7 +214,30 @@ class AMSGrad(Adam):
 
 @dataclass(frozen=True, kw_only=True)
 class Adagrad(Rule):
-    """u = β1·u + (1−β1)·g; v += g²; the direction is u / (√v + ε) (Duchi, Hazan and Singer)."""
+    """A running mean of g, divided by the root of the sum of all g².
+
+    With g the vector that it is fed:
+
+        u = β1·u + (1−β1)·g
+        v += g²
+        direction = u / (√v + ε)
+
+    Args:
+        beta1: β1, the decay of u, the running mean of g. With 0, there is no momentum.
+        eps: ε, which keeps the denominator from zero.
+        initial_v: The value that v starts from.
+
+    Examples:
+        >>> import torch
+        >>> from fewsync import rules
+        >>> rule, g = rules.Adagrad(), torch.tensor([1.0, -2.0])
+        >>> state = rule.init(g)
+        >>> rule.update(g, state)
+        tensor([ 0.1000, -0.1000])
+
+    References:
+        Duchi, Hazan and Singer.
+    """
 
     beta1: Decay = 0.9
     eps: Positive = 1e-8

@@ -17,11 +17,31 @@ _PIECE = 1 << 20
 class Adamom(Rule):
     """Momentum that is strong where updates are small, and absent where they are large.
 
+    With g the vector that it is fed:
+
         v = β2·v + (1−β2)·g²
         b = clamp(1 − v / mean(v), 0, 1−ε)
         m = b·m + (1−b)·g
+        direction = m
 
-    The direction is m, and mean(v) is one number over all coordinates (Hou et al., CVPR 2026).
+    mean(v) is one number over all coordinates. This is the server's rule in `fewsync.FedAdamom`.
+
+    Args:
+        beta2: β2, the decay of v, the running mean of g² that sets each coordinate's momentum. At
+            0.05, the newest g has 95% of the weight.
+        eps: ε. No coordinate's momentum exceeds 1 − ε.
+
+    Examples:
+        >>> import torch
+        >>> from fewsync import rules
+        >>> rule, g = rules.Adamom(), torch.tensor([1.0, -2.0])
+        >>> state = rule.init(g)
+        >>> rule.update(g, state)
+        tensor([ 0.4000, -2.0000])
+
+    References:
+        Hou et al., *FedAdamom: Adaptive Momentum for Improved Generalization in Federated
+        Optimization*, CVPR 2026.
     """
 
     beta2: Decay = 0.05

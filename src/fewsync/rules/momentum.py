@@ -12,7 +12,16 @@ from fewsync.rules.rule import Rule
 
 @dataclass(frozen=True, kw_only=True)
 class SGD(Rule):
-    """The direction is g itself."""
+    """The direction is the vector that it is fed. It has no state.
+
+    Examples:
+        >>> import torch
+        >>> from fewsync import rules
+        >>> rule, g = rules.SGD(), torch.tensor([1.0, -2.0])
+        >>> state = rule.init(g)
+        >>> rule.update(g, state)
+        tensor([ 1., -2.])
+    """
 
     def update(self, g: Tensor, state: State) -> Tensor:
         return g
@@ -20,7 +29,28 @@ class SGD(Rule):
 
 @dataclass(frozen=True, kw_only=True)
 class SGDM(Rule):
-    """u = β1·u + (1−β1)·g; the direction is u (Cheng and Glasgow, arXiv 2409.13155)."""
+    """Momentum as a running mean, the rule of Local SGDM.
+
+    With g the vector that it is fed:
+
+        u = β1·u + (1−β1)·g
+        direction = u
+
+    Args:
+        beta1: β1, the decay of u, the running mean of g.
+
+    Examples:
+        >>> import torch
+        >>> from fewsync import rules
+        >>> rule, g = rules.SGDM(beta1=0.9), torch.tensor([1.0, -2.0])
+        >>> state = rule.init(g)
+        >>> rule.update(g, state)
+        tensor([ 0.1000, -0.2000])
+
+    References:
+        Cheng and Glasgow, *Convergence of Distributed Adaptive Optimization with Local Updates*,
+        arXiv 2409.13155.
+    """
 
     beta1: Decay = 0.9
 
@@ -36,7 +66,26 @@ class SGDM(Rule):
 
 @dataclass(frozen=True, kw_only=True)
 class HeavyBall(Rule):
-    """m = β·m + g; the direction is m, as in `torch.optim.SGD` with momentum."""
+    """Momentum as a running sum, as in `torch.optim.SGD`.
+
+    With g the vector that it is fed:
+
+        m = β·m + g
+        direction = m
+
+    A steady direction is 1/(1−β) times as long as that of `SGDM`.
+
+    Args:
+        momentum: β, the share of m that each step keeps.
+
+    Examples:
+        >>> import torch
+        >>> from fewsync import rules
+        >>> rule, g = rules.HeavyBall(momentum=0.9), torch.tensor([1.0, -2.0])
+        >>> state = rule.init(g)
+        >>> rule.update(g, state)
+        tensor([ 1., -2.])
+    """
 
     momentum: Decay = 0.9
 
@@ -52,7 +101,24 @@ class HeavyBall(Rule):
 
 @dataclass(frozen=True, kw_only=True)
 class Nesterov(HeavyBall):
-    """m = β·m + g; the direction is g + β·m."""
+    """Momentum that looks a step ahead, as in `torch.optim.SGD` with `nesterov=True`.
+
+    With g the vector that it is fed:
+
+        m = β·m + g
+        direction = g + β·m
+
+    Args:
+        momentum: β, the share of m that each step keeps.
+
+    Examples:
+        >>> import torch
+        >>> from fewsync import rules
+        >>> rule, g = rules.Nesterov(momentum=0.9), torch.tensor([1.0, -2.0])
+        >>> state = rule.init(g)
+        >>> rule.update(g, state)
+        tensor([ 1.9000, -3.8000])
+    """
 
     def update(self, g: Tensor, state: State) -> Tensor:
         return g.add_(super().update(g, state), alpha=self.momentum)

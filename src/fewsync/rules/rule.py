@@ -11,17 +11,23 @@ from fewsync.core.state import State
 
 @dataclass(frozen=True, kw_only=True)
 class Rule(Settings, ABC):
-    """Turns a stream of vectors into a stream of directions.
+    """The base of every rule, which turns a stream of vectors into a stream of directions.
 
-    A worker feeds it gradients and steps ``y -= lr * direction``. The server feeds it the workers'
-    mean change and steps ``x += server_lr * direction``.
+    A worker feeds it gradients and steps `y -= lr * direction`. The server feeds it the workers'
+    mean change and steps `x += server_lr * direction`. `fewsync.Composed` makes an algorithm of any
+    two.
 
-    Tensors are flat, ``[..., D]``. A rule reduces over the last axis only, so the same code steps
-    one worker ``[D]`` or a stack of them ``[C, D]``. A per-worker scalar is ``[..., 1]``.
+    Tensors are flat, `[..., D]`. A rule reduces over the last axis only, so the same code steps one
+    worker `[D]` or a stack of them `[C, D]`. A per-worker scalar is `[..., 1]`.
 
-    >>> class Sign(Rule):
-    ...     def update(self, g, state):
-    ...         return g.sign_()
+    Examples:
+        >>> import torch, fewsync
+        >>> class Sign(fewsync.rules.Rule):
+        ...     def update(self, g, state):
+        ...         return g.sign_()
+        >>> Sign().update(torch.tensor([0.5, -2.0]), {})
+        tensor([ 1., -1.])
+        >>> algorithm = fewsync.Composed(server=Sign(), server_lr=0.01)
     """
 
     def init(self, x: Tensor) -> State:

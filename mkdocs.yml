@@ -17,6 +17,8 @@ validation:
 nav:
   - Home: index.md
   - Manual:
+      - installing.md
+      - tutorial.md
       - simulating.md
       - algorithms.md
       - comparing.md

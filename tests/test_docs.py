@@ -63,6 +63,16 @@ def test_examples_run(page, tmp_path, monkeypatch):
             exec(compile(example, str(page), "exec"), vars(script))
 
 
+@pytest.mark.slow
+def test_the_tutorial_runs_in_a_kernel(tmp_path):
+    nbclient, nbformat = map(pytest.importorskip, ("nbclient", "nbformat"))
+    notebook = nbformat.read(ROOT / "docs" / "tutorial.ipynb", as_version=4)
+    nbclient.NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    shown = {kind for output in outputs for kind in output.get("data", ())}
+    assert {"text/html", "image/png"} <= shown
+
+
 def commands():
     blocks = (b for p in PAGES for b in re.findall(r"^```sh\n(.*?)^```", text_of(p), re.S | re.M))
     lines = (line for block in blocks for line in block.replace("\\\n", " ").splitlines())

@@ -20,7 +20,10 @@ from fewsync.experiments.recipes import RECIPES
 from fewsync.models import MODELS
 
 RECORD = Path(__file__).with_name("public_surface.txt")
-PACKAGES = ("algorithms", "data", "flower", "geometry", "huggingface", "models", "reports", "rules")
+PACKAGES = (
+    *("algorithms", "data", "flower", "geometry", "huggingface", "models", "reports", "rules"),
+    *("studies", "robust"),
+)
 
 
 def signature(function):
@@ -63,7 +66,7 @@ def flags(command, path):
 
 
 def surface():
-    for package in ("fewsync", *(f"fewsync.{name}" for name in (*PACKAGES, "studies", "robust"))):
+    for package in ("fewsync", *(f"fewsync.{name}" for name in PACKAGES)):
         yield from names(importlib.import_module(package))
     yield from flags(typer.main.get_command(app), "$ fewsync")
     for name, field in (RunConfig.model_fields | Tuning.model_fields).items():

@@ -48,6 +48,17 @@ class Round:
         share: On the server, a function that gives the cohort's share of all clients' weight. It
             can be costly to call.
         on_clip: If not None, it takes the share of coordinates that each gradient had clipped.
+
+    Examples:
+        >>> import torch, fewsync
+        >>> class FadingServer(fewsync.FedAvg):
+        ...     def finish(self, worker):
+        ...         return {"change": worker.y - worker.x}
+        ...     def apply(self, x, state, mean, round):
+        ...         x += mean["change"] / round.number**0.5
+        >>> clients = [(torch.eye(3), torch.arange(3))] * 4
+        >>> fewsync.simulate(torch.nn.Linear(3, 3), clients, FadingServer(), rounds=2).round
+        2
     """
 
     number: int
@@ -69,6 +80,16 @@ class Worker:
         memory: What this client keeps from one of its rounds to the next.
         round: The round's number and rates.
         state: What lasts for this round only.
+
+    Examples:
+        >>> import torch, fewsync
+        >>> class HalfWay(fewsync.FedAvg):
+        ...     def finish(self, worker):
+        ...         worker.y.lerp_(worker.x, 0.5)
+        ...         return super().finish(worker)
+        >>> clients = [(torch.eye(3), torch.arange(3))] * 4
+        >>> fewsync.simulate(torch.nn.Linear(3, 3), clients, HalfWay(), rounds=2).round
+        2
     """
 
     x: Tensor
@@ -85,6 +106,15 @@ class Forward(Protocol):
     `forward()` gives the model's output, which can be differentiated. `forward(at)` gives the
     output at other weights, which cannot. Both use the step's dropout masks, and leave the buffers
     as they are.
+
+    Examples:
+        >>> import torch, fewsync
+        >>> class Distilled(fewsync.FedAvg):
+        ...     def added_loss(self, worker, forward):
+        ...         return (forward() - forward(worker.x)).square().mean()
+        >>> clients = [(torch.eye(3), torch.arange(3))] * 4
+        >>> fewsync.simulate(torch.nn.Linear(3, 3), clients, Distilled(), rounds=2).round
+        2
     """
 
     @property
@@ -104,6 +134,16 @@ class Gradient(ABC):
 
     `gradient(at)` is the gradient at those weights, in scratch space that the next call overwrites.
     Further calls in one step see the same batch and the same dropout masks.
+
+    Examples:
+        >>> import torch, fewsync
+        >>> class Extragradient(fewsync.FedAvg):
+        ...     def step(self, worker, gradient):
+        ...         ahead = worker.y - worker.round.lr * gradient(worker.y)
+        ...         worker.y -= worker.round.lr * gradient(ahead)
+        >>> clients = [(torch.eye(3), torch.arange(3))] * 4
+        >>> fewsync.simulate(torch.nn.Linear(3, 3), clients, Extragradient(), rounds=2).round
+        2
     """
 
     @abstractmethod
@@ -123,6 +163,19 @@ class Packing(ABC):
     """How a vector of some special form, such as a sparse one, travels in fewer bytes.
 
     It loses nothing: whatever is to be lost is lost in `Algorithm.finish`. Zeros must fit too.
+
+    Examples:
+        >>> import torch, fewsync
+        >>> class Signs(fewsync.algorithms.Packing):
+        ...     def nbytes(self, like):
+        ...         return like.shape[-1]
+        ...     def pack(self, values):
+        ...         return (values + 1).to(torch.uint8)
+        ...     def add(self, messages, total):
+        ...         return total.add_((messages.to(total.dtype) - 1).sum(0))
+        >>> message = Signs().pack(torch.tensor([1.0, 0.0, -1.0]))
+        >>> Signs().add(message[None], torch.zeros(3))
+        tensor([ 1.,  0., -1.])
     """
 
     always_fits = False

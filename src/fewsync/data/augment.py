@@ -13,6 +13,15 @@ class FlipCrop:
     """Mirror each image with probability ½ and, independently, crop it with probability ½.
 
     A crop keeps the image's size, and is taken at a random place after zero padding on all sides.
+
+    Args:
+        padding: The pixels added on each side.
+
+    Examples:
+        >>> import torch
+        >>> from fewsync.data import FlipCrop
+        >>> FlipCrop()(torch.randn(50, 3, 32, 32), torch.Generator().manual_seed(0)).shape
+        torch.Size([50, 3, 32, 32])
     """
 
     padding: int = 4

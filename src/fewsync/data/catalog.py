@@ -149,14 +149,39 @@ DATASETS: Mapping[str, Bundled | Published | Federated] = {
 def load(
     name: str, path: str | os.PathLike[str] | None = None, *, max_clients: int | None = None
 ) -> Splits:
-    """Load one of `DATASETS`.
+    """Load a published data set. `DATASETS` has each one's `description` and default `model`.
+
+    A copy of your own holds these files:
+
+    - `mnist`, `fashion-mnist`: `{train,t10k}-{images-idx3,labels-idx1}-ubyte`, gzipped or not, also
+      spelt `train-images.idx3-ubyte`. The names of the folders below `path`, such as `MNIST/raw`,
+      tell the two apart. Files directly in `path` are taken to be what you say they are.
+    - `cifar-10`: `data_batch_1` to `data_batch_5` and `test_batch`. `cifar-100`: `train` and
+      `test`. The binary versions add `.bin`. The pickled ones are read by an unpickler that builds
+      only plain containers and integer arrays.
+    - `tiny-imagenet`: `wnids.txt`, `train/` and `val/`, flat or sorted into classes. The test set
+      is `val/`, since `test/` has no labels. Classes follow the sorted ids.
+    - `femnist`, `celeba`, `shakespeare`: LEAF's `train/*.json` and `test/*.json`, and CelebA's
+      pictures below `raw/`. Only `user_data` is trusted.
+
+    In Shakespeare, a character outside LEAF's 80 symbols is read as a space, and an example with
+    one as its target is left out. Windows of text that were split by sample overlap, which flatters
+    test scores; they are found by the halves of each client's first, middle and last test window.
+    The result's `notes` count all of these.
 
     Args:
         name: The data set.
-        path: A folder with the files or their archive in it or a few levels below, or the tar or
-            zip archive itself. Without one, the official files are downloaded once into the
-            user's cache. LEAF's data sets always need their folder.
-        max_clients: Keep a sample of the natural clients, the same for every run.
+        path: A folder with the files, or an archive named for the data set, up to three levels
+            below; or the tar or zip archive itself, which is read in place. Without one, the
+            official files are downloaded once and their SHA-256 is checked. LEAF's data sets
+            always need their folder.
+        max_clients: Keep a sample of the natural clients that train, and the same share of any that
+            only test. It is the same for every run, and only its pictures are decoded.
+
+    Examples:
+        >>> import fewsync
+        >>> len(fewsync.data.load("digits").test[0])
+        360
     """
     if name not in DATASETS:
         raise unknown_name("data set", name, DATASETS)

@@ -21,7 +21,18 @@ _MAX_CLIENT_CLASS_PAIRS = 100_000_000
 def iid(labels: Sized, clients: int, seed: int = 0) -> list[Indices]:
     """Deal the examples at random, so that sizes differ by at most 1.
 
-    Only the length of `labels` counts, so they may have any shape, or be the data set itself.
+    Args:
+        labels: Only their length counts, so they may have any shape, or be the data set itself.
+        clients: How many clients to make.
+        seed: It alone decides the outcome. No global generator is used.
+
+    Returns:
+        One sorted array of indices a client. Every index is used exactly once.
+
+    Examples:
+        >>> from fewsync import data
+        >>> [len(part) for part in data.iid(range(10), clients=3)]
+        [4, 3, 3]
     """
     try:
         examples = len(labels)
@@ -36,9 +47,27 @@ def dirichlet(
 ) -> list[Indices]:
     """Give each client its own mix of classes, with sizes that differ by at most 1.
 
-    Each client draws class probabilities from Dirichlet(alpha): the smaller `alpha`, the fewer
-    classes it favours. Clients then take one example at a time, in random turns and without
-    replacement. A class that runs out drops from the probabilities.
+    Each client draws class probabilities from Dirichlet(α). Clients then take one example at a
+    time, in random turns and without replacement. A class that runs out drops from the
+    probabilities, so even at a tiny α, a client whose class runs out also holds its next choice.
+
+    Args:
+        labels: A tensor, an array or a list of any sortable values, perhaps as a column or one-hot.
+        clients: How many clients to make. Times the distinct labels, at most 100 million.
+        alpha: α. The smaller it is, the fewer classes a client favours.
+        seed: It alone decides the outcome. No global generator is used.
+
+    Returns:
+        One sorted array of indices a client. Every index is used exactly once.
+
+    Examples:
+        >>> from fewsync import data
+        >>> labels = [0, 1, 2] * 4
+        >>> [len(part) for part in data.dirichlet(labels, clients=4, alpha=0.1)]
+        [3, 3, 3, 3]
+
+    References:
+        Hsu, Qi and Brown, arXiv 1909.06335.
     """
     classes = _encode(labels)
     _check_clients(clients, len(classes))
@@ -61,7 +90,26 @@ def dirichlet(
 def shards(
     labels: Tensor | ArrayLike, clients: int, shards_per_client: int = 2, seed: int = 0
 ) -> list[Indices]:
-    """Sort by label, cut into equal shards and deal those at random (McMahan et al. 2017)."""
+    """Sort by label, cut into equal shards and deal those at random.
+
+    Args:
+        labels: As for `dirichlet`.
+        clients: How many clients to make.
+        shards_per_client: How many shards each gets, and so roughly how many classes.
+        seed: It alone decides the outcome. No global generator is used.
+
+    Returns:
+        One sorted array of indices a client. Every index is used exactly once.
+
+    Examples:
+        >>> from fewsync import data
+        >>> parts = data.shards(["a", "b", "a", "b"], clients=2, shards_per_client=1)
+        >>> sorted(part.tolist() for part in parts)
+        [[0, 2], [1, 3]]
+
+    References:
+        McMahan et al., arXiv 1602.05629.
+    """
     classes = _encode(labels)
     _check_clients(clients, len(classes))
     _check_integer("shards_per_client", shards_per_client, least=1)
@@ -79,7 +127,19 @@ def shards(
 
 
 def natural(ids: Tensor | ArrayLike) -> list[Indices]:
-    """One client for each distinct id, such as a writer or a hospital, in the ids' sorted order."""
+    """One client for each distinct id, in the ids' sorted order.
+
+    Args:
+        ids: Whose each example is, such as its writer or its hospital, or a `Splits.owners.train`.
+
+    Returns:
+        One sorted array of indices a client. Every index is used exactly once.
+
+    Examples:
+        >>> from fewsync import data
+        >>> [part.tolist() for part in data.natural(["Oslo", "Cork", "Oslo"])]
+        [[1], [0, 2]]
+    """
     return rows_by_owner(_encode(ids, "ids"))
 
 
@@ -127,7 +187,7 @@ def _take_classes(
 
 
 def _encode(values: Tensor | ArrayLike, name: str = "labels") -> Indices:
-    """Quantity the distinct values from 0, in sorted order."""
+    """Number the distinct values from 0, in sorted order."""
     try:
         array = values.numpy(force=True) if isinstance(values, Tensor) else np.asarray(values)
         array = one_a_row(array)

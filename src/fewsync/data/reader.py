@@ -64,22 +64,85 @@ def read(
 ) -> Splits:
     """Read your own data, scaled by its training examples alone. The result's `notes` say how.
 
-    Args:
-        source: A CSV, TSV, Parquet, NPZ, LIBSVM or text file, or a workbook; a folder with a file
-            a client, of pictures by class, in LEAF's layout, or saved by `datasets`; a pandas
-            DataFrame; a Hugging Face `Dataset` or `DatasetDict`; or ``"hf:OWNER/NAME"``.
-        target: The column, or the key of an NPZ file, to predict.
-        client_column: The column or key that says whose each example is.
-        ignore: Columns that are not to be inputs.
-        task: "classification" or "regression". By default it is guessed from the targets.
-        test_share: The share to hold out, if the source has no test set.
-        max_clients: Keep a sample of the natural clients, the same for every run.
-        sheet: The name of a workbook's sheet, if several could be meant.
-        encoding: That of a CSV or text file, such as "cp1252". By default UTF-8.
-        header: False if a table's first row is data. Its columns are then c1, c2 and so on.
-        merge_clients: Take a table's clients 1E3 and 1000, which are equal as numbers, for one.
+    **Delimited files** end in `.csv`, `.tsv` or `.data`, perhaps with `.gz`, `.bz2` or `.xz`. These
+    give the same result as a clean file:
 
-    An option that the source has no use for is an error.
+    - commas, semicolons, tabs or bars, or Excel's `sep=` line; a byte-order mark; any line ending;
+    - stray spaces, empty rows and empty columns;
+    - titles above the header, a repeated header, and labelled totals or remarks below the data;
+    - decimal commas, thousands separators, currency and per cent signs (`12%` is 12), `(5)` for −5.
+
+    These are refused, with the line and column: a word or an infinity among numbers; two decimal
+    marks or two units in a column; `1,234` when nothing shows the decimal mark; a row of the wrong
+    length, or a stray quote; subtotals, or a last row that sums the rest under no known label; two
+    columns with one name; a row with no client.
+
+    `?`, `N/A`, `#N/A`, `NaN`, `NULL` and the like are empty in any column. `NA`, `None`, `null`,
+    `missing` and `-` are empty among numbers, and names among text. Words that differ only in case
+    are one category, but codes of one or two letters stay apart.
+
+    **Workbooks** (`.xlsx`, `.xlsm`, `.xlsb`, `.xls`, `.ods`) are read as the same rows in a CSV
+    file would be, hidden ones too. A formula gives its saved value. An error such as `#DIV/0!`, a
+    formula never calculated, and all but the first of some merged cells are empty. Formats do not
+    count: 12% is 0.12.
+
+    **A folder with a file a client** holds tables, NPZ files or LIBSVM files, or folders with one
+    each. Scales, categories and classes come from all together. Tables may differ in format and in
+    the order and case of their columns. A column that some lack is refused unless it is ignored,
+    and so are files named like `train.csv` and `test.csv`.
+
+    **A folder of pictures** has a class for each folder, or each in `train/`, and a test set in
+    `test/` or else `val/`. Pictures are turned by their EXIF tag, laid on white, and resized to
+    their commonest size, at most 64 pixels a side. They have one channel if all are grey.
+
+    **NPZ files** have inputs under `x`, `inputs`, `features`, `images` or `data`; targets, perhaps
+    one-hot, under `y`, `targets` or `labels`; any clients under `clients`, `client_ids` or `users`;
+    and any test set under `x_test`, `test_x`, `X_val` and so on. Images may have channels first or
+    last, and (N, H, W) is images if square or uint8. Nothing is unpickled.
+
+    **LIBSVM files** are known by their content and made dense. `NAME.t` is the test set of `NAME`.
+
+    **Running text** is cut into windows of 80 characters, each of which predicts the next. The test
+    set is up to 10,000 windows from the end, which no training window touches. Validation windows
+    do overlap training ones, which flatters them.
+
+    **Hugging Face data** needs the `datasets` extra. Inputs are an image column, windows of text, a
+    column of vectors, a lone column of running text, or else a table. The target defaults to
+    `label`, `target`, `y` or the only `ClassLabel`. The test set is a labelled `test` split, or
+    else `validation`; a table uses only `train`.
+
+    Args:
+        source: A path to any of those, to a Parquet file or to a folder in LEAF's layout; a pandas
+            DataFrame; a Hugging Face `Dataset` or `DatasetDict`; or `"hf:OWNER/NAME[:CONFIG]"`.
+        target: The column, in any case, or the key of an NPZ file, to predict. Rows where it is
+            empty are left out and counted.
+        client_column: The column or key that says whose each example is.
+        ignore: Columns that are not to be inputs, such as a second outcome.
+        task: "classification" or "regression". By default, text and a table's codes such as `007`
+            are classes, and fractions are quantities. Up to 20 different whole numbers are classes,
+            in a table only given two rows a value. More are quantities in a table; elsewhere they
+            are classes if they count up from about 0 and recur, and are otherwise refused.
+        test_share: The share to hold out of each client, or else of each class or of a table's
+            rows, if the source has no test set. A run's seed does not change which.
+        max_clients: Keep a sample of the natural clients, the same for every run.
+        sheet: A workbook's sheet. By default the only one that names the target in its first 50
+            rows, or else the only one with anything there.
+        encoding: That of a CSV or text file, if not UTF-8: "cp1252" for Excel's plain CSV in
+            Western Europe. It is never detected.
+        header: False if a table's first row is data. Its columns are then c1, c2 and so on.
+        merge_clients: Take a table's clients 1E3 and 1000, which are equal as numbers, for one, as
+            does a stored run that lacks this setting. 1 and 1.0 are always one.
+
+    Raises:
+        InputError: If a file is missing, damaged, ambiguous or past a limit, or an option is given
+            that the source has no use for.
+
+    Examples:
+        >>> import fewsync, pandas as pd
+        >>> table = pd.DataFrame({"dose": [1.5, 2.5, 7.5, 8.5] * 5, "ill": [*"yynn"] * 5})
+        >>> data = fewsync.data.read(table, target="ill")
+        >>> data.train[0].shape, data.class_names
+        (torch.Size([16, 1]), ('n', 'y'))
     """
     ignore = (ignore,) if isinstance(ignore, str) else tuple(ignore)
     roles = target, client_column, ignore, task

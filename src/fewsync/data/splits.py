@@ -12,21 +12,40 @@ from fewsync.data.encoder import Encoder
 
 @dataclass(frozen=True)
 class Splits:
-    """Training and test examples, each as `(inputs, targets)`."""
+    """A data set, as `load` and `read` give it.
+
+    Images are NCHW. Inputs and regression targets are standardised by the training examples alone,
+    for each channel or feature. Two kinds stay small: CelebA is uint8 pixels, and text is indices
+    into `class_names`, of the narrowest signed type. The built-in models convert both; yours needs
+    `x / 255` or `x.long()`.
+
+    Attributes:
+        train: `(inputs, targets)`. Targets are int64 classes, or float32 of shape (N, 1).
+        test: Likewise.
+        classes: How many there are, or None for regression.
+        model: The name of a built-in model that suits the data.
+        class_names: In the order of the classes.
+        owners: None, or the natural clients' `names`, and each `train` and `test` example's index
+            into them.
+        notes: How the source was read, a line each.
+        encoder: How the examples became these tensors, for `fewsync.Predictor`.
+
+    Examples:
+        >>> import fewsync
+        >>> digits = fewsync.data.load("digits")
+        >>> inputs, targets = digits.train
+        >>> inputs.shape, digits.classes
+        (torch.Size([1437, 1, 8, 8]), 10)
+    """
 
     train: tuple[Tensor, Tensor]
     test: tuple[Tensor, Tensor]
     classes: int | None
-    """Targets are in `range(classes)`. None means regression, with floats of shape (N, 1)."""
     model: str = "mlp"
-    """The name of the model that suits the data."""
     class_names: tuple[str, ...] = ()
     owners: "Owners | None" = None
-    """Whose each example is, if the data has natural clients."""
     notes: tuple[str, ...] = ()
-    """How the source was read, a line each."""
     encoder: Encoder | None = None
-    """How the examples became these tensors, for `fewsync.Predictor`."""
 
 
 class Owners(NamedTuple):

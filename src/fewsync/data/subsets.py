@@ -15,13 +15,18 @@ from fewsync.core.errors import InputError
 def split(data: Any, parts: Iterable[Tensor | ArrayLike]) -> list[Any]:
     """One client for each array of indices in `parts`, as `simulate` takes them.
 
+    A client has the form of `data`. Tensors and arrays are copied, also those of a `TensorDataset`.
+    Any other torch `Dataset` gives a `Subset`, which loads nothing until it is used.
+
     Args:
         data: `(inputs, targets)` or a dict of columns, nested in any way; a list of examples; or a
             map-style `Dataset`, torch's or Hugging Face's.
         parts: Each client's indices, as a partition gives them.
 
-    A client has the form of `data`. Tensors and arrays are copied, also those of a `TensorDataset`.
-    Any other torch `Dataset` gives a `Subset`, which loads nothing until it is used.
+    Examples:
+        >>> import torch, fewsync
+        >>> fewsync.data.split((torch.arange(3.0), torch.tensor([7, 8, 9])), [[0, 2], [1]])
+        [(tensor([0., 2.]), tensor([7, 9])), (tensor([1.]), tensor([8]))]
     """
     is_pair = isinstance(data, list) and len(data) == 2
     if is_pair and not all(isinstance(example, tuple | Mapping) for example in data):

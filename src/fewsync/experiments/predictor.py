@@ -26,14 +26,15 @@ class Predictor:
         model: A trained model, such as a `Result`'s `model` or `client_model(3)`.
         encoder: The `encoder` of the `Splits` that it was trained on.
 
-    >>> import fewsync, pandas as pd
-    >>> table = pd.DataFrame({"dose": [1.5, 2.5, 7.5, 8.5] * 9, "ill": [*"yynn"] * 9})
-    >>> data = fewsync.data.read(table, target="ill")
-    >>> model = fewsync.models.build("linear", (1,), 2)
-    >>> result = fewsync.simulate(model, [data.train], fewsync.FedAvg(lr=1), rounds=9)
-    >>> predictor = fewsync.Predictor(result.model, data.encoder)
-    >>> predictor.predict(pd.DataFrame({"dose": [9, 2]})).tolist()
-    ['n', 'y']
+    Examples:
+        >>> import fewsync, pandas as pd
+        >>> table = pd.DataFrame({"dose": [1.5, 2.5, 7.5, 8.5] * 9, "ill": [*"yynn"] * 9})
+        >>> data = fewsync.data.read(table, target="ill")
+        >>> model = fewsync.models.build("linear", (1,), 2)
+        >>> result = fewsync.simulate(model, [data.train], fewsync.FedAvg(lr=1), rounds=9)
+        >>> predictor = fewsync.Predictor(result.model, data.encoder)
+        >>> predictor.predict(pd.DataFrame({"dose": [9, 2]})).tolist()
+        ['n', 'y']
     """
 
     def __init__(self, model: nn.Module, encoder: Encoder) -> None:
@@ -52,7 +53,14 @@ class Predictor:
     ) -> "pd.Series[Any]":
         """A label or a quantity for each example, in order.
 
-        The index is a DataFrame's own, or the names of pictures, or else counts from 0.
+        The index is a DataFrame's own, or the names of pictures, or else counts from 0. Pictures
+        take the size and channels of the training ones. For text, the answer is the next character.
+
+        In a table, a missing column, a word among numbers or another currency is an error. A new
+        category becomes all zeros, with a warning. An empty number becomes the training mean, with
+        a warning if no training row was empty there. A column that is mostly over 10 deviations
+        from its training mean, or gains or loses its % sign, gets a warning too. A table without a
+        header has the columns of training, with or without the target.
 
         Args:
             examples: Of the kind that the model was trained on, and not scaled. A DataFrame or a
@@ -86,6 +94,19 @@ def load(run: str | os.PathLike[str], model: nn.Module | None = None) -> Predict
         run: The run's folder.
         model: One to put the weights in. Without it, the run's own is built, which imports any
             ``module:function`` that its config.toml names.
+
+    Raises:
+        InputError: If the run was made from Python, has personal tensors, or lacks its
+            `encoder.json`. The message says what to do.
+
+    Examples:
+        >>> import subprocess, sys, fewsync, pandas as pd
+        >>> table = pd.DataFrame({"dose": [1.5, 2.5, 7.5, 8.5] * 9, "ill": [*"yynn"] * 9})
+        >>> table.to_csv("doses.csv", index=False)
+        >>> command = "fewsync run --data doses.csv --target ill --clients 2 --rounds 20 --out run"
+        >>> _ = subprocess.run([sys.executable, "-m", *command.split()], check=True)
+        >>> fewsync.load("run").predict(pd.DataFrame({"dose": [9, 2]})).tolist()
+        ['n', 'y']
     """
     # These import pydantic, which `import fewsync` does without.
     from fewsync.experiments import trained

@@ -31,9 +31,36 @@ MODELS: Mapping[str, Architecture] = {
 
 
 def build(name: str, input_shape: Sequence[int], outputs: int) -> nn.Module:
-    """A new model that maps a batch of examples, each of `input_shape`, to `outputs` scores.
+    """A new built-in model. Its weights come from torch's global generator, as with any module.
 
-    Its initial weights come from torch's global generator, as with any module.
+    | name | layers | parameters |
+    |---|---|--:|
+    | `linear` | dense | 30,730 |
+    | `mlp` | twice (dense 200, ReLU), dense | 656,810 |
+    | `cnn` | twice (conv 5×5 64, ReLU, pool), dense 384 and 192 with ReLU, dense | 797,962 |
+    | `resnet18` | 3×3 stem with no pool, GroupNorm of 2 groups, global mean | 11,173,962 |
+    | `femnist-cnn` | padded conv 5×5 32 and 64 with ReLU and pool, dense 2048, dense | 6,603,710 |
+    | `celeba-cnn` | four times (padded conv 3×3 32, BatchNorm, pool, ReLU), dense | 31,202 |
+    | `lstm` | embedding 8, two LSTM layers of 100, dense at the last position | 133,520 |
+
+    Parameters are counted on CIFAR-10, and for the last three on LEAF's own data. A pool is the
+    maximum of 2×2. All but `lstm` map uint8 inputs onto [−1, 1].
+
+    Args:
+        name: One of `MODELS`.
+        input_shape: That of one example. `linear` and `mlp` take any. `cnn` and `celeba-cnn` need
+            images of at least 16×16, and `femnist-cnn` of 4×4.
+        outputs: The classes, or 1 for regression. For `lstm`, also the symbols in a window.
+
+    Examples:
+        >>> import fewsync
+        >>> model = fewsync.models.build("cnn", (3, 32, 32), 10)
+        >>> sum(weight.numel() for weight in model.parameters())
+        797962
+
+    References:
+        McMahan et al., arXiv 1602.05629; He et al., arXiv 1512.03385; Caldas et al., arXiv
+        1812.01097.
     """
     if name not in MODELS:
         raise unknown_name("model", name, MODELS)

@@ -48,10 +48,15 @@ _MOST_DRAWN = 24
 
 @dataclass(frozen=True)
 class Report:
+    """What `write_report` returns.
+
+    Attributes:
+        page: The HTML page. Its tables and figures lie beside it as files too.
+        summary: The main results, as plain text.
+    """
+
     page: Path
-    """The HTML page. Its tables and figures lie beside it as files too."""
     summary: str
-    """The main results, as plain text."""
 
 
 def write_report(
@@ -65,18 +70,55 @@ def write_report(
 ) -> Report:
     """Write an HTML page, tables in CSV, Markdown and LaTeX, and figures in PNG and PDF.
 
+    **A method** is the runs with one label and the same settings but for the seed. The label is the
+    `label` setting, or else the algorithm. A run made from Python takes its folder's name without
+    the seed, so `adam-0` and `adam/seed-1` are both `adam`. Runs that share a label but differ in a
+    setting are named by it, as `fedavg (lr=0.01)`; `workers`, `device` and the like do not count.
+    A repeated run counts once, and a tuning trial never. If the runs differ in data, partition,
+    model, cohort or length, a warning says so and no method is named the best.
+
+    **The score** is the test accuracy or, if every run has `client_test`, the clients' mean.
+    Failing that it is the loss, then the validation set's, then the training loss. Under early
+    stopping, the final model is the one that the run kept. Private runs get a table of their ε and
+    noise, and a figure of the score against ε. A recipe's report quotes the figures of Hou et al.,
+    and lists how the runs depart from their protocol.
+
+    **Figures** show the best 24 methods. Lines are means over seeds, and bands run from the lowest
+    seed to the highest. A name in a script that Matplotlib's font lacks is drawn in an installed
+    font that has it, or else a warning says that none has.
+
+    **Modelled time** gives each client its own link. It leaves out slow clients and a full link at
+    the server, and the training time is that of the machine that ran the simulation:
+
+        a round = round trip + ((bytes down + bytes up) / rate + training seconds) / clients
+
+    **Each client's score** comes from the `outcome.json` of a run from the command. A natural
+    client, or any under `client_test`, is scored on its own test examples. Any other gets the score
+    on each class of the test set, weighted by its own mix of classes.
+
     Args:
         folders: Each a run, a comparison, or a folder that holds some.
         out: By default `report` inside the folder if there is one, or else in the current one. An
-            earlier report there is replaced, and no other file is.
-        targets: Accuracies to count the rounds to, as 0.71, 71 or "71%". For runs that have no
-            accuracy, losses. By default a recipe's, or else two that the median run passes.
+            earlier report there is replaced. A file of yours, or one that you edited, stops it.
+        targets: Accuracies to count the rounds to, as 0.71, 71 or "71%"; a bare 1 is 100%. For runs
+            that have no accuracy, losses. By default a recipe's, or else what the median run passes
+            in its first quarter and by its end.
         rounds: Rounds to give the score at. By default a recipe's, or else the middle one.
-        link: Each client's link, for the modelled time, such as "100Mbit" or "1 Gbit/s, 20 ms".
+        link: Each client's rate and perhaps round-trip time, such as "100Mbit" or "10 MB/s, 50 ms".
+            b is bits and B is bytes. By default "100 Mbit/s, 20 ms".
         baseline: The method that the others are set against. By default FedAvg, or else the first.
 
     Raises:
         InputError: If an argument or a run's file cannot be used. Nothing is written then.
+
+    Examples:
+        >>> import torch, fewsync
+        >>> model, clients = torch.nn.Linear(3, 3), [(torch.eye(3), torch.arange(3))] * 4
+        >>> for name in ("fedavg", "fedadamom"):
+        ...     algorithm, folder = fewsync.algorithm(name), f"runs/{name}"
+        ...     _ = fewsync.simulate(model, clients, algorithm, rounds=5, checkpoint=folder)
+        >>> fewsync.reports.write_report("runs").page.as_posix()
+        'runs/report/index.html'
     """
     several = [folders] if isinstance(folders, str | os.PathLike) else folders
     given = [Path(folder).expanduser() for folder in several]

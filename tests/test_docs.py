@@ -71,6 +71,7 @@ def test_the_tutorial_runs_in_a_kernel(tmp_path):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     shown = {kind for output in outputs for kind in output.get("data", ())}
     assert {"text/html", "image/png"} <= shown
+    assert "Warning" not in "".join(output.get("text", "") for output in outputs)
 
 
 def commands():

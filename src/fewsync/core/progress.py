@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from importlib.util import find_spec
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -43,7 +44,9 @@ def progress_bar(title: str, total: int, done: int = 0, shown: bool = True) -> I
     from rich import progress as rich
     from rich.console import Console
 
-    console = Console(stderr=True, highlight=False, markup=False)
+    # Without ipywidgets, rich can draw no bar in a notebook, which then gets the lines of a log.
+    as_notebook = None if find_spec("ipywidgets") else False
+    console = Console(stderr=True, highlight=False, markup=False, force_jupyter=as_notebook)
     live = console.is_terminal or console.is_jupyter
     heading, note = (
         rich.TextColumn(f"{{task.fields[{n}]}}", markup=False) for n in ("title", "note")

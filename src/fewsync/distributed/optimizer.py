@@ -119,6 +119,7 @@ class LocalOptimizer(Optimizer):
             count on a fixed set of workers, and are refused.
         personal: Shell patterns on the state dict's names, as for `simulate`. Each rank trains and
             keeps its own copy of those parameters and buffers, and never sends it.
+        **refused: Options that need a server, such as `privacy`. Each raises an error that says so.
 
     Raises:
         InputError: If the ranks differ in their models or settings, or the model is sharded.

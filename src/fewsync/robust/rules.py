@@ -175,7 +175,7 @@ class GeometricMedian(RobustRule):
         >>> import torch
         >>> from fewsync import robust
         >>> robust.GeometricMedian()(torch.tensor([[0.0], [1.0], [2.0], [6.0], [99.0]]))
-        tensor([2.000...])
+        tensor([2.])
 
     References:
         Pillutla et al.

@@ -205,8 +205,10 @@ def test_the_version_is_the_packages():
     assert fewsync("--version") == f"fewsync {metadata.version('fewsync')}\n"
 
 
-def test_list_names_everything():
-    words = fewsync("list").split()
+def test_list_names_everything_even_on_a_pipe_of_windows():
+    narrow = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    command = [sys.executable, "-m", "fewsync", "list"]
+    words = output_of(command, env=narrow, encoding="cp1252").split()
     assert {*ALGORITHMS, "digits", "cifar-100", "resnet18", "dirichlet_alpha"} <= set(words)
 
 

@@ -51,7 +51,7 @@ def statements_of(model, descends=False):
     template.objective(model, as_it_is, batch)
     graph = KernelGraphs(template, math.inf).of(batch)
     loss = dense("loss", (), torch.float64)
-    call = gradient.Call(dense("y", x.shape, x.dtype), {}, loss)
+    call = gradient.PassInputs(dense("y", x.shape, x.dtype), {}, loss)
     described = gradient.Pass.of(graph, gathers=False)
     if descends:
         factors = (dense("factors", (), torch.float64, at) for at in range(2))

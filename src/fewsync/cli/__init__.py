@@ -1,5 +1,7 @@
 """The `fewsync` command. Each subcommand imports torch only once it runs, so `--help` is quick."""
 
+import io
+import sys
 from typing import Annotated
 
 import typer
@@ -48,4 +50,7 @@ def _options(
 
 
 def main() -> None:
+    # A pipe may have a narrow encoding, as on Windows. Python already treats stderr in this way.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="fewsync")

@@ -46,7 +46,7 @@ def predict(
         table = answers(load(run), examples, probabilities, sheet, encoding, header)
         text = table.to_csv(float_format="%.10g", lineterminator="\n")
         if out is None:
-            echo(text, nl=False)
+            echo(text.encode(), nl=False)  # UTF-8, as in a file, whatever the pipe's encoding.
         else:
             out.parent.mkdir(parents=True, exist_ok=True)
             replace_text(out, text)

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils import _pytree as pytree
 
 from fewsync.core.errors import InputError
+from fewsync.core.torch_internals import pytree
 
 CPU = torch.device("cpu")
 
@@ -75,10 +75,14 @@ class Batch:
         return next((len(tensor) for tensor in reversed(self.tensors) if tensor.dim()), 1)
 
     @property
+    def nesting(self) -> Hashable:
+        """`structure` as a key, which it cannot be itself in older releases of torch."""
+        return None if self.structure is _TWO_TENSORS else str(self.structure)
+
+    @property
     def form(self) -> Hashable:
         """Equal for batches that differ in their tensors' values alone."""
-        nesting = None if self.structure is _TWO_TENSORS else str(self.structure)
-        return nesting, *(
+        return self.nesting, *(
             (leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else _fixed(leaf)
             for leaf in self.leaves
         )

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
+from fewsync.core.torch_internals import pytree
 from fewsync.engines.objective import Loss
 from fewsync.engines.python_state import PythonState
 

@@ -58,7 +58,7 @@ class Examples(ABC):
     def kind(self) -> Hashable:
         """Equal for sets whose examples have one nesting, and the same shapes and dtypes."""
         batch = self._sample()
-        return batch.structure, *((x.shape[1:], x.dtype) for x in batch.tensors)
+        return batch.nesting, *((x.shape[1:], x.dtype) for x in batch.tensors)
 
     def _sample(self) -> Batch:
         return self.take(torch.zeros(1, dtype=torch.int64), seed=0)

@@ -51,12 +51,12 @@ class Objective:
 
     def __call__(self, model: nn.Module, loss: Loss, batch: Batch) -> tuple[Any, Tensor]:
         """The model's output, and the loss."""
-        if (call := self._calls.get(batch.structure)) is None:
+        if (call := self._calls.get(batch.nesting)) is None:
             return self._first_call(model, loss, batch)
         return self._apply(call, model, loss, batch)
 
     def call_for(self, batch: Batch) -> Convention:
-        return self._calls[batch.structure]
+        return self._calls[batch.nesting]
 
     def loss_of(
         self, call: Convention, model: nn.Module, loss: Loss, output: Any, targets: Any
@@ -97,7 +97,7 @@ class Objective:
                 set_buffers(model, buffers)
                 generators.restore()
             else:
-                self._calls[batch.structure] = call
+                self._calls[batch.nesting] = call
                 self._note_guesses(call, batch)
                 return result
         if not isinstance(inputs, dict):

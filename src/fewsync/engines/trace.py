@@ -13,9 +13,9 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from torch._decomp import decomposition_table
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from fewsync.core.torch_internals import TorchDispatchMode, decompositions
 
 aten = torch.ops.aten
 
@@ -298,7 +298,7 @@ class Recorder(OperationMode):
     def _decomposed(self, func: Any, args: Any, kwargs: Any) -> Any:
         result = NotImplemented
         with suppress(NoShortcut), self:  # The user knows this operation, and not its parts.
-            result = decomposition_table.get(func, func.decompose)(*args, **kwargs)
+            result = decompositions.get(func, func.decompose)(*args, **kwargs)
         if result is NotImplemented:
             self.refuse(NoShortcut(f"{func} has no kernel"))
         return result

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from fewsync.core.seeding import Purpose, derive, seed_globals
+from fewsync.core.torch_internals import pytree
 from fewsync.engines.batch import Batch, moved
 from fewsync.engines.compiled.linear import CompiledLinear
 from fewsync.engines.engine import Engine

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from fewsync.core.errors import InputError
+from fewsync.core.torch_internals import pytree
 from fewsync.engines.collate import IGNORED
 from fewsync.engines.labels import Classification, LabelWatch
 from fewsync.engines.objective import logits_of
@@ -110,7 +110,7 @@ def tensors_only(output: Any) -> Any:
     def kept(leaf: Any) -> Any:
         return leaf.contiguous() if isinstance(leaf, Tensor) else None
 
-    is_opaque = pytree.tree_is_leaf(output) and not isinstance(output, Tensor)
+    is_opaque = pytree.tree_structure(output).is_leaf() and not isinstance(output, Tensor)
     return output if is_opaque else pytree.tree_map(kept, output)
 
 

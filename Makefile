@@ -1,9 +1,9 @@
-# Each target makes the environment that it needs, in .venv.
+# Each target makes the environment that it needs.
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
+INSTALL = $(PYTHON) scripts/install.py --goal $(or $(firstword $(MAKECMDGOALS)),demo)
 
-.PHONY: demo test lint docs benchmark gpu
+.PHONY: demo test lint docs oldest benchmark gpu
 
 demo: .venv/.package
 	$(BIN)/fewsync compare demo
@@ -21,6 +21,11 @@ docs: .venv/.docs
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 	@echo "Open build/site/index.html"
 
+# Flower, torchft and transformers need newer releases of some of these, so they are left out.
+oldest:
+	$(INSTALL) --versions lowest .venv-oldest test datasets privacy tensorboard
+	.venv-oldest/bin/pytest -q --numprocesses 2 -m "not slow"
+
 benchmark: .venv/.development
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
@@ -30,17 +35,14 @@ gpu: .venv/.development
 	$(BIN)/python -m benchmarks.speed --device cuda --contenders plain fewsync \
 		--workloads many-small paper-resnet18 --out runs/gpu
 
-$(BIN)/python:
-	$(PYTHON) -m venv .venv
-
-.venv/.package: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) .
+.venv/.package: pyproject.toml constraints.txt
+	$(INSTALL) .venv
 	touch $@
 
-.venv/.development: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[dev,datasets,flower,privacy,tensorboard,torchft,transformers]"
+.venv/.development: pyproject.toml constraints.txt
+	$(INSTALL) .venv dev datasets flower privacy tensorboard torchft transformers
 	touch $@ .venv/.package
 
-.venv/.docs: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[docs]"
+.venv/.docs: pyproject.toml constraints.txt
+	$(INSTALL) .venv docs
 	touch $@ .venv/.package

@@ -15,9 +15,8 @@ NEWEST_PINNED = (3, 14)  # constraints.txt has no wheels for a later Python.
 DOWNLOADS = "About to download torch and the other dependencies into {folder}."
 CUDA_BUILD = """\
 On Linux, PyPI's torch is the CUDA build: some 3 GB to download, and 6 GB on disk.
-For the CPU build, a fifth of that, press Ctrl-C and run:
-
-    PIP_EXTRA_INDEX_URL=https://download.pytorch.org/whl/cpu make {goal}
+For the smaller CPU build, press Ctrl-C, set PIP_EXTRA_INDEX_URL to the CPU index that
+PyTorch's installation page gives, and run make {goal} again.
 """
 
 
@@ -71,7 +70,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("extras", nargs="*")
-    parser.add_argument("--versions", choices=["pinned", "lowest", "newest"], default="pinned")
+    parser.add_argument("--versions", choices=["pinned", "lowest"], default="pinned")
     parser.add_argument("--goal", default="demo", help="what make was asked for")
     arguments = parser.parse_args()
     folder, extras = arguments.folder, arguments.extras
@@ -81,8 +80,6 @@ def main():
     options = ["--no-compile", "--editable", f".[{','.join(extras)}]" if extras else "."]
     if arguments.versions == "lowest":
         options += lowest(extras)
-    elif arguments.versions == "newest":
-        options += ["--upgrade", "--upgrade-strategy", "eager"]
     elif not is_at_least(python, (NEWEST_PINNED[0], NEWEST_PINNED[1] + 1)):
         options += ["--constraint", "constraints.txt"]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import pandas as pd
 from scipy import stats
 
-from fewsync.geometry.runs import StoredRun
+from fewsync.geometry.runs import TrainedRun
 
 _SHARPNESS = {
     "top_eigenvalue": "top eigenvalue",
@@ -43,7 +43,7 @@ def _rounded(value: float, digits: int) -> str:
     return f"{float(f'{value:.{digits}g}'):g}"
 
 
-def remarks(runs: pd.DataFrame, methods: Mapping[str, Sequence[StoredRun]]) -> Iterator[str]:
+def remarks(runs: pd.DataFrame, methods: Mapping[str, Sequence[TrainedRun]]) -> Iterator[str]:
     """How to read the table, and the paper's prediction beside what was measured."""
     sizes = " or ".join(f"{size:,}" for size in sorted(set(runs["examples"])))
     yield f"Measured on {sizes} training examples. Smaller is flatter; ± is the sd over seeds."

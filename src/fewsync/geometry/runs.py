@@ -23,7 +23,7 @@ _INCIDENTAL = (FREE - {"rounds", "data"}) | {"seed", "out"}
 
 
 @dataclass(frozen=True)
-class StoredRun:
+class TrainedRun:
     folder: Path
     config: RunConfig
 
@@ -48,14 +48,14 @@ class StoredRun:
 
 def find_methods(
     folders: Sequence[Path], data: str | None, note: Callable[[str], None]
-) -> dict[str, list[StoredRun]]:
+) -> dict[str, list[TrainedRun]]:
     """The runs in `folders` by method, in order of seed. `data` says where their data is now."""
     # A run's own device need not exist here.
     changes = {"device": "cpu"} | ({"data": data} if data else {})
-    runs: dict[Path, StoredRun] = {}
+    runs: dict[Path, TrainedRun] = {}
     for given in folders:
         for folder in find_rebuildable_runs(given):
-            run = StoredRun(folder, stored_config(folder, changes))
+            run = TrainedRun(folder, stored_config(folder, changes))
             outcome = finished_outcome(folder, run.config.rounds)
             if outcome is not None and not outcome.diverged:
                 runs.setdefault(folder.resolve(), run)
@@ -71,9 +71,9 @@ def find_methods(
     return _named(_grouped(list(runs.values())))
 
 
-def _grouped(runs: Sequence[StoredRun]) -> list[list[StoredRun]]:
+def _grouped(runs: Sequence[TrainedRun]) -> list[list[TrainedRun]]:
     """Runs are one method only if they differ in their seed and in nothing else that matters."""
-    groups: dict[tuple[str, int], list[StoredRun]] = {}
+    groups: dict[tuple[str, int], list[TrainedRun]] = {}
     seen: Counter[tuple[str, int]] = Counter()
     for run in runs:
         settings = json.dumps(
@@ -85,7 +85,7 @@ def _grouped(runs: Sequence[StoredRun]) -> list[list[StoredRun]]:
     return [sorted(group, key=lambda run: run.config.seed) for group in groups.values()]
 
 
-def _named(groups: Sequence[list[StoredRun]]) -> dict[str, list[StoredRun]]:
+def _named(groups: Sequence[list[TrainedRun]]) -> dict[str, list[TrainedRun]]:
     labels = [method_name(runs[0].config) for runs in groups]
     return {
         label if labels.count(label) == 1 else f"{label} ({runs[0].folder})": runs

@@ -15,7 +15,7 @@ from fewsync.core.settings import Count, Seed, Settings
 from fewsync.engines.objective import Loss
 from fewsync.geometry.hessian import Probes, sharpness_of
 from fewsync.geometry.objective import DataLoss, objective_of
-from fewsync.geometry.runs import StoredRun
+from fewsync.geometry.runs import TrainedRun
 from fewsync.geometry.samples import Pool, Pools
 from fewsync.geometry.surfaces import Landscape, check_comparable, grid_axis, surface_of
 from fewsync.simulation.checks import checked_device
@@ -41,14 +41,14 @@ class Survey(Settings):
 
 class _Trained(NamedTuple):
     method: str
-    run: StoredRun
+    run: TrainedRun
     model: nn.Module
     loss: Loss
     pool: Pool
 
 
 def measure(
-    methods: Mapping[str, Sequence[StoredRun]], survey: Survey, note: Callable[[str], None]
+    methods: Mapping[str, Sequence[TrainedRun]], survey: Survey, note: Callable[[str], None]
 ) -> tuple[pd.DataFrame, Landscape]:
     """A row for each run, and the surface of each method's first run."""
     everyone = _load(methods, note)
@@ -89,7 +89,7 @@ def measure(
 
 
 def _load(
-    methods: Mapping[str, Sequence[StoredRun]], note: Callable[[str], None]
+    methods: Mapping[str, Sequence[TrainedRun]], note: Callable[[str], None]
 ) -> list[_Trained]:
     """Every model, so that a fault shows before anything slow begins."""
     everyone, pools = [], Pools()

@@ -19,7 +19,7 @@ from fewsync.runs.comparison import VariedSetting
 _NOT_RUN = Cell("not run", tone=Tone.FAINT)
 
 
-class Column(NamedTuple):
+class SettingResults(NamedTuple):
     setting: VariedSetting
     methods: list[Method]
     """Best first."""
@@ -30,16 +30,20 @@ class Column(NamedTuple):
         return assignments(self.setting.values)
 
 
-Estimate = Callable[[Method, Column], tuple[float, float, float] | None]
+Estimate = Callable[[Method, SettingResults], tuple[float, float, float] | None]
 """A point, and the ends of its bar."""
 
 
-def names_in(columns: Sequence[Column]) -> list[str]:
+def names_in(columns: Sequence[SettingResults]) -> list[str]:
     return list(dict.fromkeys(method.name for column in columns for method in column.methods))
 
 
 def _table(
-    name: str, title: str, columns: Sequence[Column], cells: Sequence[dict[str, Cell]], note: str
+    name: str,
+    title: str,
+    columns: Sequence[SettingResults],
+    cells: Sequence[dict[str, Cell]],
+    note: str,
 ) -> ReportTable:
     rows = [
         [Cell(method), *(each.get(method, _NOT_RUN) for each in cells)]
@@ -50,7 +54,7 @@ def _table(
 
 
 def _tables(
-    columns: Sequence[Column], measure: RunMeasure, suffix: str, *, is_own: bool = False
+    columns: Sequence[SettingResults], measure: RunMeasure, suffix: str, *, is_own: bool = False
 ) -> list[ReportTable]:
     scores, gaps = [], []
     gap_cell = unsigned_gap_cell if is_own else results.gap_cell
@@ -75,7 +79,7 @@ def _tables(
 
 
 def tables(
-    columns: Sequence[Column], metric: Metric, asked: Sequence[RunMeasure]
+    columns: Sequence[SettingResults], metric: Metric, asked: Sequence[RunMeasure]
 ) -> list[ReportTable]:
     """The final score's come first."""
     own = own_measures([run for c in columns for method in c.methods for run in method.runs])
@@ -85,7 +89,9 @@ def tables(
     return found
 
 
-def _plot(columns: Sequence[Column], names: Sequence[str], estimate: Estimate, up: str) -> Figure:
+def _plot(
+    columns: Sequence[SettingResults], names: Sequence[str], estimate: Estimate, up: str
+) -> Figure:
     keys = list(columns[0].setting.values)
     styles: list[dict[str, Any]] = [
         dict(series_style(index), markevery=None) for index in range(len(names))
@@ -115,14 +121,16 @@ def _plot(columns: Sequence[Column], names: Sequence[str], estimate: Estimate, u
     return figure
 
 
-def pictures(columns: Sequence[Column], names: Sequence[str], metric: Metric) -> list[Picture]:
+def pictures(
+    columns: Sequence[SettingResults], names: Sequence[str], metric: Metric
+) -> list[Picture]:
     final = final_score(metric)
 
-    def score(method: Method, _: Column) -> tuple[float, float, float] | None:
+    def score(method: Method, _: SettingResults) -> tuple[float, float, float] | None:
         cell, values = summarise(method, final), [final.read(run).value for run in method.runs]
         return (cell.numbers["mean"], min(values), max(values)) if cell.tone is Tone.PLAIN else None
 
-    def gap(method: Method, column: Column) -> tuple[float, float, float] | None:
+    def gap(method: Method, column: SettingResults) -> tuple[float, float, float] | None:
         found = paired_gap(method, column.baseline, final)
         return (found.mean, *(found.interval or (found.mean,) * 2)) if found.differences else None
 

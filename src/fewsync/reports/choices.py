@@ -11,7 +11,7 @@ import numpy as np
 from fewsync.core.errors import InputError, unknown_name
 from fewsync.reports.measures import Metric
 from fewsync.reports.methods import Method
-from fewsync.reports.runs import Run
+from fewsync.reports.runs import StoredRun
 
 
 def parse_target(given: float | str, metric: Metric) -> float:
@@ -39,7 +39,7 @@ def checked_round(given: int) -> int:
     return int(given)
 
 
-def default_targets(runs: Sequence[Run], metric: Metric) -> list[float]:
+def default_targets(runs: Sequence[StoredRun], metric: Metric) -> list[float]:
     """Round numbers that the median run passes: in its first quarter, and by its end."""
     curves = [metric.sign * metric.of(run).values for run in runs if not run.diverged]
     bests = [np.maximum.accumulate(c[np.isfinite(c)]) for c in curves if np.isfinite(c).any()]
@@ -52,7 +52,7 @@ def default_targets(runs: Sequence[Run], metric: Metric) -> list[float]:
     return [float(two_digits.create_decimal(str(level))) for level in levels]
 
 
-def default_rounds(runs: Sequence[Run], metric: Metric) -> list[int]:
+def default_rounds(runs: Sequence[StoredRun], metric: Metric) -> list[int]:
     """Of the rounds that every run evaluated, the middle one, and the last if some go on."""
     sound = [run for run in runs if not run.diverged]
     evaluated = [rounds for run in sound if len(rounds := metric.of(run).rounds)]

@@ -14,7 +14,7 @@ from fewsync.reports.measures import Metric, Reading, RunMeasure, State
 from fewsync.reports.methods import Method
 from fewsync.reports.pictures import Picture, figure_with_legend, label, picture, series_style
 from fewsync.reports.results import summary_rows
-from fewsync.reports.runs import Run
+from fewsync.reports.runs import StoredRun
 from fewsync.reports.tables import Cell, ReportTable
 
 _MOST_NAMED = 8
@@ -28,33 +28,33 @@ _EXPLAINED = {
 }
 
 
-def _scores(run: Run, metric: Metric) -> Array:
+def _scores(run: StoredRun, metric: Metric) -> Array:
     """Worst first, without the clients that have no score."""
     scores = metric.scale * run.clients.scores[metric.noun]
     return metric.sign * np.sort(metric.sign * scores[np.isfinite(scores) & run.complete])
 
 
-def _scored(methods: Sequence[Method], metric: Metric) -> list[Run]:
+def _scored(methods: Sequence[Method], metric: Metric) -> list[StoredRun]:
     return [run for method in methods for run in method.runs if len(_scores(run, metric))]
 
 
-def _measures(runs: Sequence[Run], metric: Metric) -> list[RunMeasure]:
-    def measure(title: str, of: Callable[[Run], float]) -> RunMeasure:
-        def read(run: Run) -> Reading:
+def _measures(runs: Sequence[StoredRun], metric: Metric) -> list[RunMeasure]:
+    def measure(title: str, of: Callable[[StoredRun], float]) -> RunMeasure:
+        def read(run: StoredRun) -> Reading:
             if run in runs and math.isfinite(value := of(run)):
                 return Reading(State.EXACT, float(value))
             return Reading(State.DIVERGED if run.diverged else State.NOT_EVALUATED)
 
         return RunMeasure(metric.titled(title), read, metric.sign, metric.digits)
 
-    def worst(share: int) -> Callable[[Run], float]:
+    def worst(share: int) -> Callable[[StoredRun], float]:
         return lambda run: (scores := _scores(run, metric))[: -(-len(scores) // share)].mean()
 
-    def client(index: int) -> Callable[[Run], float]:
+    def client(index: int) -> Callable[[StoredRun], float]:
         return lambda run: metric.scale * run.clients.scores[metric.noun][index]
 
-    def recorded(ending: str) -> Callable[[Run], float]:
-        def of(run: Run) -> float:
+    def recorded(ending: str) -> Callable[[StoredRun], float]:
+        def of(run: StoredRun) -> float:
             rounds, values = run.history.scores[metric.key + ending]
             return metric.scale * float([math.nan, *values[rounds <= run.best_round]][-1])
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fewsync.reports.methods import Method, data_differs, written
-from fewsync.reports.runs import Run, Status
+from fewsync.reports.runs import Status, StoredRun
 
 # What makes the problem, as a run's identity records it and as its config does.
 _SIMULATED = ("clients", "clients_per_round", "sampler", "drop_rate", "augment")
@@ -20,7 +20,7 @@ _CONFIGURED = (
 )
 
 
-def _conditions(run: Run) -> dict[str, Any]:
+def _conditions(run: StoredRun) -> dict[str, Any]:
     recorded = run.config | run.identity
     conditions = {name: recorded.get(name) for name in _SIMULATED}
     conditions["clients_per_round"] = conditions["clients_per_round"] or conditions["clients"]

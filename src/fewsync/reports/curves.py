@@ -15,9 +15,9 @@ from fewsync.reports.link import LinkModel
 from fewsync.reports.measures import Metric
 from fewsync.reports.methods import Method
 from fewsync.reports.pictures import Picture, figure_with_legend, label, picture, series_style
-from fewsync.reports.runs import Run
+from fewsync.reports.runs import StoredRun
 
-Cost = Callable[[Run], Array]
+Cost = Callable[[StoredRun], Array]
 """What each round of a run took."""
 
 _FEW_POINTS = 12
@@ -25,7 +25,7 @@ _BLOWN_UP = 100
 
 
 class Band(NamedTuple):
-    runs: list[Run]
+    runs: list[StoredRun]
     x: Array
     values: Array
     """A row for each run."""
@@ -112,15 +112,15 @@ def plot(
     return figure
 
 
-def _rounds(run: Run) -> Array:
+def _rounds(run: StoredRun) -> Array:
     return np.ones(run.history.rounds)
 
 
-def _bytes(run: Run) -> Array:
+def _bytes(run: StoredRun) -> Array:
     return run.history.costs["bytes_up"] + run.history.costs["bytes_down"]
 
 
-def _gradients(run: Run) -> Array:
+def _gradients(run: StoredRun) -> Array:
     return run.history.costs["gradient_evaluations"]
 
 
@@ -133,7 +133,7 @@ def curves(methods: Sequence[Method], metric: Metric, link: LinkModel) -> list[P
     if not all(run.complete for run in runs):
         bands += " Thin lines are single runs that the mean leaves out. A cross marks divergence."
 
-    def time(run: Run) -> Array:
+    def time(run: StoredRun) -> Array:
         return link.seconds(run) / seconds
 
     pictures = [

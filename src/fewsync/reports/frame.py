@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 
 from fewsync.reports.history import SCORES
-from fewsync.reports.runs import Run, read_run
+from fewsync.reports.runs import StoredRun, read_run
 
 
-def _final(run: Run, key: str) -> float:
+def _final(run: StoredRun, key: str) -> float:
     rounds, values = run.history.scores.get(key) or (np.empty(0), np.empty(0))
     values = values[rounds <= run.best_round]
     return math.nan if run.diverged or not len(values) else float(values[-1])

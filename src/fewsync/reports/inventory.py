@@ -6,7 +6,7 @@ from typing import Any
 from fewsync.reports.estimates import summarise
 from fewsync.reports.measures import RunMeasure
 from fewsync.reports.methods import Method, assignments, differing, short_paths, written
-from fewsync.reports.runs import Run
+from fewsync.reports.runs import StoredRun
 from fewsync.reports.tables import Cell, ReportTable, Tone
 
 
@@ -49,7 +49,7 @@ def settings_table(methods: Sequence[Method]) -> ReportTable:
 def runs_table(methods: Sequence[Method], measures: Sequence[RunMeasure]) -> ReportTable:
     short = short_paths(run.folder for method in methods for run in method.runs)
 
-    def row(name: str, run: Run) -> list[Cell]:
+    def row(name: str, run: StoredRun) -> list[Cell]:
         cells = [summarise(Method(name, [run]), measure) for measure in measures]
         return [
             Cell(name),

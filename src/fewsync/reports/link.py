@@ -7,7 +7,7 @@ import numpy as np
 
 from fewsync.core.errors import InputError
 from fewsync.reports.history import Array
-from fewsync.reports.runs import Run
+from fewsync.reports.runs import StoredRun
 
 DEFAULT_LINK = "100 Mbit/s, 20 ms"
 
@@ -53,7 +53,7 @@ class LinkModel:
             "and the server's link is never full."
         )
 
-    def seconds(self, run: Run) -> Array:
+    def seconds(self, run: StoredRun) -> Array:
         """For each round of `run`."""
         costs = run.history.costs
         reported = np.maximum(1, costs["participants"] + costs["dropped"])

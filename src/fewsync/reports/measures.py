@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fewsync.reports.history import SCORES, Series
-from fewsync.reports.runs import Run, Status
+from fewsync.reports.runs import Status, StoredRun
 
 _ROUNDING = 1e-9
 
@@ -21,7 +21,7 @@ class Metric:
     key: str
 
     @classmethod
-    def shared_by(cls, runs: Sequence[Run]) -> "Metric":
+    def shared_by(cls, runs: Sequence[StoredRun]) -> "Metric":
         """The most telling score that all runs have, of those that were evaluated at all."""
         held = [{key for key in SCORES if len(run.history.scores[key].rounds)} for run in runs]
         evaluated = [keys for keys in held if keys - {"train_loss"}] or held
@@ -59,7 +59,7 @@ class Metric:
     def titled(self, text: str) -> str:
         return f"{text} (%)" if self.is_accuracy else text
 
-    def of(self, run: Run) -> Series:
+    def of(self, run: StoredRun) -> Series:
         """In the unit that is shown: accuracy is in percent."""
         rounds, values = run.history.scores.get(self.key) or (np.empty(0, np.int64), np.empty(0))
         return Series(rounds, values * self.scale)
@@ -83,14 +83,14 @@ class Reading(NamedTuple):
 
 class RunMeasure(NamedTuple):
     title: str
-    read: Callable[[Run], Reading]
+    read: Callable[[StoredRun], Reading]
     sign: int
     digits: str
     counts_rounds: bool = False
     depends_on_length: bool = True
 
 
-def _absent(run: Run, otherwise: State = State.NOT_EVALUATED) -> Reading:
+def _absent(run: StoredRun, otherwise: State = State.NOT_EVALUATED) -> Reading:
     return Reading(State.DIVERGED if run.diverged else otherwise)
 
 
@@ -103,7 +103,7 @@ def _known(value: float, *, partial: bool = False) -> Reading:
 def rounds_to(metric: Metric, target: float) -> RunMeasure:
     """The first evaluated round at or past `target`, which is in the unit that is shown."""
 
-    def read(run: Run) -> Reading:
+    def read(run: StoredRun) -> Reading:
         rounds, values = metric.of(run)
         reached = rounds[metric.sign * (values - target) >= -_ROUNDING * abs(target)]
         if len(reached):
@@ -119,7 +119,7 @@ def rounds_to(metric: Metric, target: float) -> RunMeasure:
 
 
 def score_at(metric: Metric, round_number: int) -> RunMeasure:
-    def read(run: Run) -> Reading:
+    def read(run: StoredRun) -> Reading:
         if round_number > run.history.rounds:
             return _absent(run, State.NOT_RUN)
         rounds, values = metric.of(run)
@@ -131,7 +131,7 @@ def score_at(metric: Metric, round_number: int) -> RunMeasure:
 
 
 def best_score(metric: Metric) -> RunMeasure:
-    def read(run: Run) -> Reading:
+    def read(run: StoredRun) -> Reading:
         values = metric.of(run).values
         if not np.isfinite(values).any():
             return _absent(run)
@@ -143,7 +143,7 @@ def best_score(metric: Metric) -> RunMeasure:
 
 
 def final_score(metric: Metric) -> RunMeasure:
-    def read(run: Run) -> Reading:
+    def read(run: StoredRun) -> Reading:
         rounds, values = metric.of(run)
         values = values[rounds <= run.best_round]
         if run.diverged or not len(values):

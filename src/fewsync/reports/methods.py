@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from fewsync.reports.runs import Run, without_seed
+from fewsync.reports.runs import StoredRun, without_seed
 
 _MOST_IN_A_NAME = 3
 
@@ -17,7 +17,7 @@ class Method:
     """Runs that differ in their seed alone."""
 
     name: str
-    runs: list[Run]
+    runs: list[StoredRun]
 
     @property
     def label(self) -> str:
@@ -50,18 +50,20 @@ def short_paths(paths: Iterable[Path]) -> Callable[[Path], str]:
     return lambda path: os.path.relpath(path, root)
 
 
-def _grouped(runs: Iterable[Run], key: Callable[[Run], Hashable]) -> list[list[Run]]:
+def _grouped(
+    runs: Iterable[StoredRun], key: Callable[[StoredRun], Hashable]
+) -> list[list[StoredRun]]:
     groups = defaultdict(list)
     for run in runs:
         groups[key(run)].append(run)
     return list(groups.values())
 
 
-def _pools(runs: Iterable[Run]) -> list[list[Run]]:
+def _pools(runs: Iterable[StoredRun]) -> list[list[StoredRun]]:
     return _grouped(runs, lambda run: (run.label, assignments(dict(sorted(run.settings.items())))))
 
 
-def data_differs(runs: Iterable[Run]) -> bool:
+def data_differs(runs: Iterable[StoredRun]) -> bool:
     """The fingerprint covers the partition, so only runs of one seed are expected to share it."""
     known = (run for run in runs if "the data" in run.identity)
     return any(
@@ -70,7 +72,7 @@ def data_differs(runs: Iterable[Run]) -> bool:
     )
 
 
-def _with_short_paths(runs: Sequence[Run]) -> Sequence[Run]:
+def _with_short_paths(runs: Sequence[StoredRun]) -> Sequence[StoredRun]:
     """Of a setting that is a path, keep only as much as tells its values apart."""
     for name in ("data", "model", "algorithm"):
         given = (Path(str(run.settings.get(name))) for run in runs)
@@ -97,13 +99,13 @@ def _telling(settings: Sequence[Mapping[str, Any]]) -> list[str]:
     return [name for end, name in enumerate(names) if kinds(names[: end + 1]) > kinds(names[:end])]
 
 
-def pool(runs: Sequence[Run]) -> tuple[list[Method], list[str]]:
+def pool(runs: Sequence[StoredRun]) -> tuple[list[Method], list[str]]:
     """The methods, and a sentence for each run that is left out."""
     short = short_paths(run.folder for run in runs)
     left_out = [
         f"Left out: {short(r.folder)} has no round yet." for r in runs if not r.history.rounds
     ]
-    started: list[Run] = []
+    started: list[StoredRun] = []
     for group in _pools(run for run in _with_short_paths(runs) if run.history.rounds):
         if data_differs(group):  # Only their folders tell these apart.
             group = [

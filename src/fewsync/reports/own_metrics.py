@@ -7,11 +7,11 @@ from fewsync.reports.estimates import Conclusion, summarise
 from fewsync.reports.measures import Metric, RunMeasure, final_score
 from fewsync.reports.methods import Method
 from fewsync.reports.results import gap_cell
-from fewsync.reports.runs import Run
+from fewsync.reports.runs import StoredRun
 from fewsync.reports.tables import Cell, ReportTable, Tone
 
 
-def own_measures(runs: Sequence[Run]) -> list[RunMeasure]:
+def own_measures(runs: Sequence[StoredRun]) -> list[RunMeasure]:
     keys = dict.fromkeys(key for run in runs for key in run.history.metrics)
     return [final_score(Metric(key))._replace(title=f"Final {Metric(key).name}") for key in keys]
 

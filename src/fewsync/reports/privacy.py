@@ -11,7 +11,7 @@ from fewsync.reports.measures import Metric
 from fewsync.reports.methods import Method, written
 from fewsync.reports.page import Section
 from fewsync.reports.pictures import picture
-from fewsync.reports.runs import Run
+from fewsync.reports.runs import StoredRun
 from fewsync.reports.tables import Cell, ReportTable
 from fewsync.runs.history import UNPROTECTED
 
@@ -42,7 +42,7 @@ def _row(method: Method) -> list[Cell]:
     ]
 
 
-def _spent(run: Run) -> Array:
+def _spent(run: StoredRun) -> Array:
     return np.diff(run.history.epsilon, prepend=0)
 
 

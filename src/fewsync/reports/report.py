@@ -28,7 +28,7 @@ from fewsync.reports.page import Page, Section, to_html
 from fewsync.reports.paper import Paper
 from fewsync.reports.partition import partition_pictures
 from fewsync.reports.privacy import privacy_cautions, privacy_section
-from fewsync.reports.runs import Run, Status, read_run
+from fewsync.reports.runs import Status, StoredRun, read_run
 from fewsync.reports.tables import (
     Cell,
     ReportTable,
@@ -136,7 +136,7 @@ def write_report(
 
 
 def _by_method(
-    found: Sequence[Run],
+    found: Sequence[StoredRun],
     targets: Iterable[float | str],
     rounds: Iterable[int],
     network: LinkModel,
@@ -188,7 +188,7 @@ def _by_method(
 
 def _by_setting(
     path: Path,
-    found: Sequence[Run],
+    found: Sequence[StoredRun],
     targets: Iterable[float | str],
     rounds: Iterable[int],
     baseline: str | None,
@@ -200,7 +200,9 @@ def _by_setting(
         if methods:
             reference = choices.choose_baseline(methods, baseline)
             baseline = reference.name
-            columns.append(ablation.Column(setting, results.ranked(methods, metric), reference))
+            columns.append(
+                ablation.SettingResults(setting, results.ranked(methods, metric), reference)
+            )
         cautions += [f"{setting.folder}: {each}" for each in _cautions(methods, metric) + left_out]
     if not columns:
         raise InputError("No run has finished a round yet.")
@@ -230,7 +232,7 @@ def _by_setting(
 
 
 def _measures(
-    runs: Sequence[Run],
+    runs: Sequence[StoredRun],
     metric: Metric,
     paper: Paper,
     targets: Iterable[float | str],

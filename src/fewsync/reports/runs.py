@@ -66,7 +66,7 @@ class ClientColumns:
 
 
 @dataclass(frozen=True, eq=False)
-class Run:
+class StoredRun:
     folder: Path
     label: str
     seed: int
@@ -119,7 +119,7 @@ def _flat(identity: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def read_run(folder: Path) -> Run:
+def read_run(folder: Path) -> StoredRun:
     header = read_header(folder)
     config = read_config(folder) if has_config(folder) else {}
     outcome = read_outcome(folder)
@@ -137,7 +137,7 @@ def read_run(folder: Path) -> Run:
         algorithm = Path(config.get("algorithm", "")).name  # It may be a path, `own.py:Mine`.
         label = config.get("label") or algorithm or label_in_comparison(folder)
         label = label or without_seed(folder, seed).name
-        return Run(
+        return StoredRun(
             folder=folder,
             label=str(label),
             seed=seed,

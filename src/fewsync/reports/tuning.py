@@ -6,7 +6,7 @@ from typing import NamedTuple
 from fewsync.reports.estimates import shown
 from fewsync.reports.measures import Metric
 from fewsync.reports.methods import assignments
-from fewsync.reports.runs import Run
+from fewsync.reports.runs import StoredRun
 from fewsync.reports.tables import Cell, ReportTable, Tone
 from fewsync.runs.comparison import ComparisonFolder, Search, TrialScore, comparison_of
 
@@ -36,7 +36,7 @@ def _winner_row(label: str, search: Search, metric: Metric) -> list[Cell]:
     ]
 
 
-def tuning_tables(runs: Sequence[Run]) -> Tuned:
+def tuning_tables(runs: Sequence[StoredRun]) -> Tuned:
     comparisons = dict.fromkeys(filter(None, (comparison_of(run.folder) for run in runs)))
     found = [
         (path, result) for path in comparisons if (result := ComparisonFolder(path).read_tuning())

@@ -3,6 +3,7 @@
 import copy
 from functools import partial
 
+import pytest
 import torch
 from torch import nn
 
@@ -12,6 +13,7 @@ from tests.contracts.drivers import Federation
 from tests.contracts.reference import assert_same
 
 
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="This torch has no Muon.")
 def test_sparseloco_around_muon_resumes_in_mid_round(two_ranks):
     def matrices_only():
         torch.manual_seed(0)

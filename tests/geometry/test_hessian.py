@@ -107,7 +107,8 @@ def test_a_network_matches_its_exact_hessian(name, dtype):
     data = inputs.to(dtype) if inputs.is_floating_point() else inputs, targets
     found = sharpness(model.to(dtype).train(), data, batch_size=16, probes=60)
     assert found.loss == pytest.approx(expected_loss, rel=1e-5)
-    assert found.top_eigenvalue == pytest.approx(np.linalg.eigvalsh(hessian.numpy())[-1], rel=1e-3)
+    eigenvalues = np.linalg.eigvalsh(hessian.detach().numpy())
+    assert found.top_eigenvalue == pytest.approx(eigenvalues[-1], rel=1e-3)
     assert abs(found.trace - hessian.trace()) < 4 * found.trace_error < hessian.trace().abs()
 
 

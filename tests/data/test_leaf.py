@@ -111,7 +111,7 @@ def user(x, y):
     [
         ("femnist", user(*digits(1))[:-9], "bad.json: it is truncated or not JSON"),
         ("femnist", "[]", "bad.json: it has no 'user_data'"),
-        ("femnist", "[" * 100_000, "bad.json: maximum recursion"),
+        ("femnist", "[" * 100_000, "bad.json: (maximum recursion|Stack overflow)"),
         ("femnist", '{"user_data": {"a": {"x": 1}}}', "'a' lacks the lists"),
         ("femnist", user(digits(1)[0], [1, 2]), "1 values of x but 2 of y"),
         ("femnist", user([[0], [0, 1]], [1, 2]), "rows of one length"),

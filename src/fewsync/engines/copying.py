@@ -18,6 +18,7 @@ from fewsync.engines.objective import Loss
 from fewsync.engines.python_state import PythonState
 
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+_SCRIPTED = getattr(torch.jit, "ScriptModule", ())  # torch is removing TorchScript.
 
 
 def copy_model(
@@ -65,8 +66,10 @@ def copy_model(
     for key, tensor in tensors.items():
         if key in memo:
             vars(memo[key]).update(copy.deepcopy(vars(tensor), attempt))
+    for key in attempt.keys() - memo.keys() if closures else ():
+        _swap_functions(attempt[key], closures)
     for old, new in zip(model.modules(), copies[0].modules(), strict=True):
-        if isinstance(old, torch.jit.ScriptModule):  # It copies its tensors without the memo.
+        if isinstance(old, _SCRIPTED):  # It copies its tensors without the memo.
             for name, held in chain(old._parameters.items(), old._buffers.items()):
                 if held is not None:
                     setattr(new, name, memo[id(held)])
@@ -95,6 +98,14 @@ def _close(new: FunctionType, old: FunctionType, copied: Callable[[Any], Any]) -
             cell.cell_contents = copied(was.cell_contents)
     new.__defaults__ = tuple(map(copied, old.__defaults__ or ()))
     new.__kwdefaults__ = {name: copied(x) for name, x in (old.__kwdefaults__ or {}).items()}
+
+
+def _swap_functions(copied: Any, closures: dict[FunctionType, FunctionType]) -> None:
+    """From Python 3.14, `deepcopy` keeps a function without looking for it in the memo."""
+    held = copied if isinstance(copied, dict | list) else getattr(copied, "__dict__", {})
+    for place, value in list(held.items() if isinstance(held, dict) else enumerate(held)):
+        if isinstance(value, FunctionType) and value in closures:
+            held[place] = closures[value]
 
 
 def memory_of(tensor: Tensor) -> int:

@@ -91,11 +91,12 @@ def results(folder: Path) -> dict[str, object]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=25, help="of each job")
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     draws = random.Random(arguments.seed)
     with tempfile.TemporaryDirectory() as scratch:
-        for job in JOBS:
+        for job in arguments.jobs:
             complete(job, whole := Path(scratch, job), 0, draws)
             left, tries = arguments.kills, 0
             while left:

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import resource
 import signal
+from functools import partial
 
 import pytest
 import torch
@@ -208,3 +209,17 @@ def test_a_read_only_folder_is_refused(tmp_path):
     finally:
         os.seteuid(user)
         tmp_path.chmod(0o755)
+
+
+@pytest.mark.parametrize("engine", ["compiled", "batched", "tuned", "loop"])
+@pytest.mark.parametrize("name", ["local-adam", "sparseloco"])
+def test_clients_from_a_checkpoint_and_from_memory_are_added_in_one_order(name, engine, tmp_path):
+    """A file gives a client's tensors back sorted by name, which must not set it apart."""
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Tanh(), torch.nn.Linear(8, 3))
+    clients = [(torch.randn(8, 4), torch.randint(3, (8,))) for _ in range(12)]
+    options = {"personal": ["2.*"], "clients_per_round": 5, "batch_size": 4, "engine": engine}
+    train = partial(fewsync.simulate, model, clients, fewsync.algorithm(name), **options)
+    train(rounds=2, checkpoint=tmp_path)
+    resumed = train(rounds=6, checkpoint=tmp_path, resume=True)
+    assert_same_model(resumed.model, train(rounds=6).model, tolerance=0)

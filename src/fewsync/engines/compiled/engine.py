@@ -112,7 +112,8 @@ class CompiledEngine(Engine):
 
 
 def _in_order(memory: State) -> State:
-    return {name: value.contiguous() for name, value in memory.items()}
+    """Sorted, as from a checkpoint: clients are grouped by their form, and added group by group."""
+    return {name: memory[name].contiguous() for name in sorted(memory)}
 
 
 def _form(memory: State) -> Hashable:

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 OLDEST = (3, 11)
-NEWEST_PINNED = (3, 14)  # constraints.txt has no wheels for a later Python.
+UNPINNED = (3, 15)  # From this Python on, constraints.txt has no wheels.
 
 DOWNLOADS = "About to download torch and the other dependencies into {folder}."
 CUDA_BUILD = """\
@@ -80,7 +80,7 @@ def main():
     options = ["--no-compile", "--editable", f".[{','.join(extras)}]" if extras else "."]
     if arguments.versions == "lowest":
         options += lowest(extras)
-    elif not is_at_least(python, (NEWEST_PINNED[0], NEWEST_PINNED[1] + 1)):
+    elif not is_at_least(python, UNPINNED):
         options += ["--constraint", "constraints.txt"]
 
     if any(folder.glob("lib/*/site-packages/torch-*.dist-info")):

@@ -215,6 +215,7 @@ def test_a_read_only_folder_is_refused(tmp_path):
 @pytest.mark.parametrize("name", ["local-adam", "sparseloco"])
 def test_clients_from_a_checkpoint_and_from_memory_are_added_in_one_order(name, engine, tmp_path):
     """A file gives a client's tensors back sorted by name, which must not set it apart."""
+    # In float32: the usual float64 model gives the same bits in either order.
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Tanh(), torch.nn.Linear(8, 3))
     clients = [(torch.randn(8, 4), torch.randint(3, (8,))) for _ in range(12)]

@@ -144,9 +144,18 @@ def read(
         >>> data.train[0].shape, data.class_names
         (torch.Size([16, 1]), ('n', 'y'))
     """
-    ignore = (ignore,) if isinstance(ignore, str) else tuple(ignore)
-    roles = target, client_column, ignore, task
-    options = ReadOptions(*roles, test_share, max_clients, sheet, encoding, header, merge_clients)
+    options = ReadOptions(
+        target=target,
+        client_column=client_column,
+        ignore=(ignore,) if isinstance(ignore, str) else tuple(ignore),
+        task=task,
+        test_share=test_share,
+        max_clients=max_clients,
+        sheet=sheet,
+        encoding=encoding,
+        header=header,
+        merge_clients=merge_clients,
+    )
     return read_source(source, options)
 
 

@@ -10,6 +10,8 @@ import pytest
 
 from fewsync.core.errors import InputError
 from fewsync.data import read
+from fewsync.data.options import ReadOptions
+from fewsync.data.tables.sources import open_table
 from fewsync.data.tables.table import LIMITS
 
 
@@ -172,6 +174,14 @@ def test_other_formats(name, encoding, message, frame, tmp_path):
     (tmp_path / name).write_text(plain(frame), encoding=encoding)
     with pytest.raises(InputError, match=message):
         read(tmp_path / name, target="ill")
+
+
+def test_sources_that_are_not_tables(tmp_path):
+    with pytest.raises(InputError, match="not a file"):
+        open_table(tmp_path, ReadOptions(target="y"))
+    for source, message in [(tmp_path / "a", "no such"), ([], "list")]:
+        with pytest.raises(InputError, match=message):
+            read(source, target="y")
 
 
 def test_parquet_and_pandas_types(frame, tmp_path, assert_same):

@@ -13,7 +13,7 @@ import fewsync
 from fewsync import Privacy, robust
 from fewsync.algorithms.catalogue import ALGORITHMS
 from fewsync.rounds.accounting import Accountant, multiplier_for
-from fewsync.rounds.privacy import system_noise
+from fewsync.rounds.privacy import poisson_sample, system_noise
 from tests.support import (
     ENGINES,
     assert_same_model,
@@ -28,6 +28,7 @@ pytest.importorskip("dp_accounting")
 
 CLIENTS = make_clients([4, 9, 6, 12, 5, 7])
 NO_NOISE = Privacy(clip=0.1, noise_multiplier=0)
+REPEATABLE = Privacy(clip=0.1, noise_multiplier=1, repeatable=True)
 
 
 def run(algorithm=None, model=None, clients=CLIENTS, **options):
@@ -81,7 +82,7 @@ def test_updates_are_clipped_and_count_equally_over_the_expected_cohort(engine):
     bound = changes.norm(dim=1).median().item()
     clipped = changes / (changes.norm(dim=1, keepdim=True) / bound).clamp(min=1)
     options = {"clients_per_round": 3, "diagnostics": True, "engine": engine, "seed": 0}
-    result = run(privacy=Privacy(bound, 0), **options)
+    result = run(privacy=Privacy(bound, 0, repeatable=True), **options)
     cohort = result.history[0]["cohort"]
     assert (result.engine, len(cohort) != 3) == (engine, True)
     torch.testing.assert_close(flat(result.model) - flat(make_mlp()), clipped[cohort].sum(0) / 3)
@@ -98,7 +99,8 @@ def test_one_user_moves_the_whole_sum_by_at_most_the_clip(wildness, compression,
 
     means, (inputs, labels) = [], make_clients([300])[0]
     model = nn.Sequential(nn.Linear(4, 80), nn.Linear(80, 3)).double()
-    options = {"privacy": Privacy(0.1, 1), "engine": engine, "compression": compression}
+    options = {"engine": engine, "compression": compression}
+    options["privacy"] = Privacy(0.1, 1, repeatable=True)
     for user in ((inputs[:0], labels[:0]), (inputs * wildness, labels)):
         run(Showing(), model, [*CLIENTS, user], **options)
     moved = 7 * torch.dist(means[0], means[-1]).item()
@@ -109,7 +111,7 @@ def test_one_user_moves_the_whole_sum_by_at_most_the_clip(wildness, compression,
 def test_the_noise_has_its_size_and_is_new_in_every_round_even_an_empty_one(adaptive):
     model, clients = nn.Linear(4, 4000).double(), make_clients([2] * 40)
     options = {"clients_per_round": 16, "drop_rate": 0.999, "rounds": 2}
-    privacy = Privacy(3, 1.2, adaptive=adaptive)
+    privacy = Privacy(3, 1.2, adaptive=adaptive, repeatable=True)
     ends = trajectory(model, clients, fewsync.FedAvg(lr=0), privacy=privacy, **options)
     first, second = ends[0] - flat(model), ends[1] - ends[0]
     multiplier = (1.2**-2 - (2 * 16 / 20) ** -2) ** -0.5 if adaptive else 1.2
@@ -123,9 +125,40 @@ def test_the_systems_noise_is_standard_normal_and_never_repeats():
     assert not first.equal(second)
 
 
+@pytest.mark.parametrize("rate", [0.02, 0.5, 0.97])
+def test_the_systems_cohorts_take_each_client_independently(rate):
+    joined = np.zeros((3000, 12))
+    for row in joined:
+        np.add.at(row, poisson_sample(12, rate), 1)
+    assert joined.max() == 1
+    assert min(stats.binomtest(int(n), 3000, rate).pvalue for n in joined.sum(0)) > 1e-10
+    assert np.abs(np.corrcoef(joined.T) - np.eye(12)).max() < 0.25
+    assert len(poisson_sample(10**12, 1e-10)) == pytest.approx(100, abs=75)
+
+
+@pytest.mark.parametrize("repeatable", [False, True])
+def test_only_a_repeatable_run_shares_its_draws_with_another(repeatable, caplog):
+    privacy, clients = Privacy(1, 1, repeatable=repeatable), make_clients([1] * 80)
+    options = {"clients": clients, "clients_per_round": 40, "diagnostics": True, "engine": "loop"}
+    one, other = (run(fewsync.FedAvg(lr=0), privacy=privacy, **options) for _ in range(2))
+    assert (one.history[0]["cohort"] == other.history[0]["cohort"]) == repeatable
+    assert (flat(one.model) == flat(other.model)).tolist() == [repeatable] * len(flat(one.model))
+    assert ("not private" in caplog.text) == repeatable
+
+
+def test_a_run_with_no_finite_update_stops_but_one_bad_client_stops_nothing():
+    bad = (CLIENTS[0][0] * math.nan, CLIENTS[0][1])
+    options = {"privacy": REPEATABLE, "rounds": 20, "clients_per_round": 1, "seed": 1}
+    with pytest.raises(fewsync.DivergedError) as error:
+        run(clients=[bad] * 5, **options)
+    history = error.value.result.history
+    assert sum("dropped" in record for record in history) == 5 < len(history)
+    assert len(run(clients=[bad, *CLIENTS], **options).history) == 20
+
+
 def test_clients_join_independently():
     options = {"clients_per_round": 2, "rounds": 300, "drop_rate": 0.999, "diagnostics": True}
-    history = run(clients=make_clients([1] * 20), **options).history
+    history = run(clients=make_clients([1] * 20), privacy=REPEATABLE, **options).history
     sizes = np.array([len(record["cohort"]) for record in history])
     assert (sizes.mean(), sizes.var(), sizes.min()) == pytest.approx((2, 1.8, 0), rel=0.2)
 
@@ -136,7 +169,7 @@ def test_an_adaptive_clip_finds_the_median_norm(factor, engine):
     clients = make_clients([3] * 15)
     ends = torch.stack([flat(plain_fedavg(make_mlp(), [c], 1, 2, lr=0.1)) for c in clients])
     median = (ends - flat(make_mlp())).norm(dim=1).median().item()
-    privacy = Privacy(factor * median, 0.1, adaptive=True)
+    privacy = Privacy(factor * median, 0.1, adaptive=True, repeatable=True)
     still = fewsync.FedAvg(server_lr=0)
     history = run(still, clients=clients, privacy=privacy, rounds=45, engine=engine).history
     assert history[0]["clip"] == factor * median
@@ -170,14 +203,13 @@ def test_a_loose_bound_changes_no_algorithm_that_is_not_refused(name):
         assert_same_model(run(privacy=Privacy(1e9, 0), **options).model, plain.model)
 
 
-def test_batchnorm_must_be_personal_and_a_constant_buffer_need_not(caplog):
+def test_batchnorm_must_be_personal_and_a_constant_buffer_need_not():
     model = make_mlp(nn.BatchNorm1d(8))
     model.register_buffer("constant", torch.ones(2))
     with pytest.raises(fewsync.InputError, match=r'1.running_mean.*personal=\["1.\*"\]'):
         run(model=model)
     trained = run(model=model, personal=["1.running_*", "1.num_*"], privacy=Privacy(1, 1)).model
     torch.testing.assert_close(list(trained.buffers()), list(model.buffers()), rtol=0, atol=0)
-    assert "carry no noise" in caplog.text
 
 
 def test_a_buffer_that_changes_only_at_times_stops_the_run():

@@ -23,12 +23,16 @@ SIZES = [4, 6, 8, 0, 10, 12, 4, 6]
 TESTS = make_clients([5] * 8, seed=1)
 CASES = {
     "private": {
-        "privacy": Privacy(0.1, 0.05, adaptive=True),
+        "privacy": Privacy(0.1, 0.05, adaptive=True, repeatable=True),
         "personal": "1.*",
         "clients_per_round": 1,
         "algorithm": fewsync.FedAdam(),
     },
-    "target": {"privacy": Privacy(epsilon=3), "personal": "1.*", "attack": robust.SignFlip([1])},
+    "target": {
+        "privacy": Privacy(epsilon=3, repeatable=True),
+        "personal": "1.*",
+        "attack": robust.SignFlip([1]),
+    },
     "robust": {
         "aggregator": robust.Median(bucket=2),
         "attack": robust.LittleIsEnough([1, 4], 1),
@@ -61,6 +65,12 @@ def test_two_ranks_equal_one_process(case, two_ranks):
         assert_same_run(found, expected, 1e-8)
 
 
+def test_ranks_share_what_they_draw_from_the_systems_entropy(two_ranks):
+    options = {"privacy": Privacy(0.1, 0.05, adaptive=True), "clients_per_round": 4, "rounds": 3}
+    one, other = two_ranks(lambda rank: run("private", drop_rate=0.3, **options))
+    assert_same_run(one, other, 0)
+
+
 def _killed_in_round_five(case, folder):
     def kill(record, model):
         if record["round"] == 5:
@@ -82,7 +92,7 @@ def test_a_killed_run_resumes_to_the_same_numbers(case, tmp_path):
 
 
 def test_an_extended_run_counts_all_its_rounds(tmp_path):
-    options = {"clients_per_round": 8, "privacy": Privacy(1, 2)}
+    options = {"clients_per_round": 8, "privacy": Privacy(1, 2, repeatable=True)}
     run("private", rounds=5, checkpoint=tmp_path, **options)
     extended = run("private", checkpoint=tmp_path, resume=True, **options)
     assert without_seconds(extended.history) == without_seconds(run("private", **options).history)

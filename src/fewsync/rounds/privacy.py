@@ -1,7 +1,7 @@
 """User-level differential privacy: its settings, the server's noise, and what it refuses."""
 
 import math
-import os
+import ssl
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -25,6 +25,11 @@ from fewsync.rounds.server import Server
 Noise: TypeAlias = Callable[[Tensor], Tensor]
 """Standard normal draws, in the likeness of a tensor."""
 
+NOT_PRIVATE = "not private"
+"""The label beside every ε of a run with `Privacy(repeatable=True)`."""
+
+_CHUNK = 1 << 16
+"""Noise is drawn this many values at a time, so that its float64 workings stay in the cache."""
 _QUANTILE, _CLIP_RATE, _COHORT_PER_DEVIATION = 0.5, 0.2, 20
 
 
@@ -47,8 +52,13 @@ class Privacy(Settings):
     Google's `dp-accounting`, which the `privacy` extra installs. The last round's is the
     accountant's own. Earlier ones are interpolated between its values, to about four digits.
 
-    A simulation's noise derives from its stored seed, so it can be subtracted. The manual's page on
-    privacy lists what else the guarantee does not cover.
+    The noise and the cohorts come from the system's entropy and are never stored, so two runs with
+    the same `seed` give different models.
+
+    A round in which no client's update is finite still adds noise and steps. After five such rounds
+    in a row, not counting rounds that nobody joined, the run raises `DivergedError`. That stop is
+    the one decision that is taken without noise. It reveals only that every client of those rounds
+    diverged, so a few clients among many can all but never cause it.
 
     Args:
         clip: C, or if `adaptive`, its first value.
@@ -58,6 +68,9 @@ class Privacy(Settings):
         delta: δ. It should be well below 1 / clients.
         adaptive: Whether C follows the median norm of the uploads, at no further ε. The history
             then gains `clip`. It needs more than 10·z clients a round.
+        repeatable: Whether a simulation draws its noise and cohorts from `seed`, for a study that
+            others can repeat. Whoever knows the seed can subtract the noise, so the run's ε is
+            labelled "not private". Flower refuses it, since it has no seed.
 
     Raises:
         InputError: Unless exactly one of `noise_multiplier` and `epsilon` is given.
@@ -82,6 +95,7 @@ class Privacy(Settings):
     epsilon: Positive | None = None
     delta: Annotated[float, Range(1e-12, 1, "[)")] = 1e-5
     adaptive: bool = False
+    repeatable: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -152,11 +166,37 @@ def seeded_noise(seed: int) -> Noise:
     return lambda like: torch.randn(like.shape, generator=generator, dtype=like.dtype).to(like)
 
 
+def _system_uniform(count: int, device: torch.device | None = None) -> Tensor:
+    """Draw float64 values in (0, 1), symmetric about ½, that nobody can predict or repeat.
+
+    OpenSSL's cryptographic generator is seeded by the operating system, and its output does not
+    reveal its state, as that of torch's and NumPy's does. It is far faster than `os.urandom`.
+    """
+    bits = torch.frombuffer(bytearray(ssl.RAND_bytes(8 * count)), dtype=torch.int64).to(device)
+    return bits.bitwise_and_(2**52 - 1).double().add_(0.5).mul_(2.0**-52)
+
+
 def system_noise(like: Tensor) -> Tensor:
-    """From the system's entropy, with no generator whose state could be learnt."""
-    bits = torch.frombuffer(bytearray(os.urandom(8 * like.numel())), dtype=torch.int64)
-    uniform = ((bits & (2**52 - 1)).double() + 0.5) / 2**52
-    return torch.special.ndtri(uniform).view(like.shape).to(like)  # type: ignore[no-any-return]
+    """Draw standard normal noise from the system's entropy."""
+    noise = like.new_empty(like.shape)
+    for part in noise.view(-1).split(_CHUNK) if noise.numel() else ():
+        uniform = _system_uniform(len(part), like.device)
+        part.copy_(uniform.mul_(2).sub_(1).erfinv_().mul_(math.sqrt(2)))
+    return noise
+
+
+def poisson_sample(count: int, rate: float) -> list[int]:
+    """Pick each index below `count` with probability `rate`, from the system's entropy."""
+    if rate >= 1:
+        return list(range(count))
+    # The gaps between picks are geometric, so the time follows the sample and not the population.
+    picked, last = list[int](), -1
+    while last < count:
+        skipped = _system_uniform(math.ceil(rate * count) + 1).log_().div_(math.log1p(-rate))
+        places = last + (skipped.clamp_(max=count).long() + 1).cumsum(0)
+        picked += places[places < count].tolist()
+        last = int(places[-1])
+    return picked
 
 
 def leaking_buffer(name: str) -> InputError:

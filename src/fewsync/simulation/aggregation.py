@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 
 import torch
+from torch import Tensor
 
 from fewsync.algorithms.interface import Round
 from fewsync.core.errors import InputError
@@ -15,9 +16,15 @@ from fewsync.robust.attacks import Forgery
 from fewsync.rounds.aggregate import WITHIN, Total, Update, combined, is_finite, least_cohort
 from fewsync.rounds.client import blank_update
 from fewsync.rounds.compress import Uplink
-from fewsync.rounds.privacy import Mechanism, check_private, seeded_noise
+from fewsync.rounds.privacy import (
+    NOT_PRIVATE,
+    Mechanism,
+    Noise,
+    check_private,
+    seeded_noise,
+    system_noise,
+)
 from fewsync.rounds.server import Broadcast, Server
-from fewsync.runs.history import UNPROTECTED
 from fewsync.simulation.attack import Forger
 from fewsync.simulation.checks import check_cohort_fits
 from fewsync.simulation.cluster import Cluster
@@ -54,23 +61,38 @@ class Aggregation:
             holder = "aggregator" if self._rule else "attack"
             check_cohort_fits(holder, each, cohort, server.x.device, says=cluster.leads)
 
-    def start(self, multiplier: float | None, done: int) -> None:
-        """A resumed run has had this `multiplier` in the rounds that are `done`."""
+    def start(self, multiplier: float | None, done: int, repeated: int = 0) -> None:
+        """Fix the noise, and refuse a run that would pass its target ε.
+
+        A resumed run has had this `multiplier` in the rounds that are `done`, and in `repeated`
+        more that a crash lost.
+        """
         privacy, rounds = self._options.privacy, self._options.rounds
         if privacy is None:
             return
         if multiplier is None:
             multiplier = privacy.multiplier(self._rate, rounds)
         self.mechanism = Mechanism(privacy, multiplier, self._rate, self._expected)
-        self.mechanism.check_budget(rounds, done)
+        self.mechanism.check_budget(rounds + repeated, done + repeated)
+        if self._cluster.leads and privacy.repeatable:
+            logger.warning(
+                "fewsync: this run is %s: with repeatable=True, whoever knows the seed can "
+                "subtract its noise.",
+                NOT_PRIVATE,
+            )
         if self._cluster.leads:
-            logger.warning("fewsync: the noise multiplier is %g. %s", multiplier, UNPROTECTED)
+            logger.info("fewsync: the noise multiplier is %g.", multiplier)
 
-    def epsilon(self, number: int) -> float:
-        """After round `number`."""
+    def epsilon(self, number: int, repeated: int = 0) -> float:
+        """The ε after round `number`, if `repeated` rounds until then were run a second time."""
         assert self.mechanism is not None
         accountant, is_last = self.mechanism.accountant, number == self._options.rounds
-        return accountant.epsilon(number) if is_last else accountant.estimate(number)
+        return (accountant.epsilon if is_last else accountant.estimate)(number + repeated)
+
+    def _shared_noise(self, like: Tensor) -> Tensor:
+        """Draw noise on rank 0 for every rank, so that they all keep the same model."""
+        noise = system_noise(like) if self._cluster.leads else torch.empty_like(like)
+        return noise if self._cluster.size == 1 else self._cluster.ranks.from_first(noise).to(like)
 
     def _blank_update(self, broadcast: Broadcast, round: Round) -> Update:
         shared = {n: b for n, b in broadcast.buffers.items() if n not in self._personal}
@@ -104,7 +126,9 @@ class Aggregation:
                     total.add_clipped(update, clip, sent.broadcast.x.new_ones(()))
         if self.mechanism is None or clip is None:
             return total.mean() if total.sums and any(weights) else None, clip
-        noise = seeded_noise(derive(seed, Purpose.NOISE, number))
+        noise: Noise = self._shared_noise
+        if self.mechanism.privacy.repeatable:
+            noise = seeded_noise(derive(seed, Purpose.NOISE, number))
         sums = total.sums or self._blank_update(*sent) | {WITHIN: sent.broadcast.x.new_zeros(1)}
         return self.mechanism.release(sums, clip, noise)
 

@@ -2,8 +2,10 @@
 
 import logging
 import math
+import secrets
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from torch import Tensor
@@ -49,11 +51,11 @@ class RoundRunner:
     def run(self, state: RunState) -> tuple[RunState, Record]:
         """The next round: the state after it, and its line of the history."""
         number, server = state.round + 1, state.server
-        seed_globals(derive(self.options.seed, Purpose.FORWARD, number), server.x.device)
+        cohort, seed = self._draw(state)
+        seed_globals(derive(seed, Purpose.FORWARD, number), server.x.device)
         round = self._round(server, number, server.steps)
         broadcast = self.broadcast(state, round)
-        cohort = self.schedule.cohort(number, state.pending, state.clock)
-        training = [one for one in cohort.participants if stays(one, self.options)]
+        training = [one for one in cohort.participants if stays(one, self.options.drop_rate, seed)]
         # Under asynchrony, some of them were sent the model of an earlier round.
         versions = state.versions | {number: Version(broadcast, server.steps)}
         sent = {
@@ -82,6 +84,20 @@ class RoundRunner:
             clock=cohort.clock or 0.0,
         ), record | diagnostics
 
+    def _draw(self, state: RunState) -> tuple[Cohort, int]:
+        """Draw the next cohort, and the seed of its clients' own random choices."""
+        number, mechanism = state.round + 1, self.aggregation.mechanism
+        draw = partial(self.schedule.cohort, number, state.pending, state.clock)
+        if mechanism is None or mechanism.privacy.repeatable:
+            return draw(), self.options.seed
+        # A client's batches and dropout follow from the seed and its place in the list. With a
+        # known seed, removing one client would change the updates of all those after it.
+        seed = secrets.randbits(63) if mechanism.multiplier else self.options.seed
+        seed, *clients = self.cluster.from_leader(
+            lambda: [seed, *(one.client for one in draw().participants)]
+        )
+        return Cohort([Participant(client, number) for client in clients], len(clients)), seed
+
     def _step(
         self,
         state: RunState,
@@ -102,8 +118,9 @@ class RoundRunner:
             number,
             state.clip,
         )
+        failures = state.failures + bool(_dropped(stats))
         if mean is None:
-            return replace(state, failures=state.failures + bool(_dropped(stats)), clip=clip), {}
+            return replace(state, failures=failures, clip=clip), {}
         clipped: list[Tensor] = []
         if self.options.diagnostics:
             round = replace(round, on_clip=clipped.append)
@@ -121,7 +138,10 @@ class RoundRunner:
             diagnostics["drift"] = max(0.0, _mean(stats, Stat.SQUARED_DISTANCE) - centre)
         kept = {training[r].client: k for r, k in tally.kept.items() if k and client_weights[r]}
         memories = state.memories | kept if kept else state.memories
-        return replace(state, server=server, memories=memories, failures=0, clip=clip), diagnostics
+        if client_weights.any():  # Otherwise this was a private round's step on noise alone.
+            failures = 0
+        state = replace(state, server=server, memories=memories, failures=failures, clip=clip)
+        return state, diagnostics
 
     def _record(
         self,

@@ -11,6 +11,7 @@ from fewsync.algorithms.interface import Algorithm, Asynchrony
 from fewsync.core.errors import InputError
 from fewsync.core.seeding import Purpose, derive, generator
 from fewsync.core.settings import Positive, checked
+from fewsync.rounds.privacy import poisson_sample
 from fewsync.simulation.options import Options, Sampler
 from fewsync.simulation.population import Population
 
@@ -73,12 +74,17 @@ class Poisson:
 
     population: Population
     size: int
-    seed: int
+    seed: int | None
+    """None draws from the system's entropy."""
 
     def cohort(self, number: int, pending: tuple[Pending, ...], clock: float) -> Cohort:
-        rng, given = generator(self.seed, Purpose.COHORT, number), self.population.count
-        joined = np.sort(rng.choice(given, rng.binomial(given, self.size / given), replace=False))
-        clients = (c for c in map(self.population.number_of, joined.tolist()) if c is not None)
+        count, rate = self.population.count, self.size / self.population.count
+        if self.seed is None:
+            joined = poisson_sample(count, rate)
+        else:
+            rng = generator(self.seed, Purpose.COHORT, number)
+            joined = sorted(rng.choice(count, rng.binomial(count, rate), replace=False).tolist())
+        clients = (c for c in map(self.population.number_of, joined) if c is not None)
         participants = [Participant(client, number) for client in clients]
         return Cohort(participants, len(participants))
 
@@ -154,7 +160,7 @@ def make_schedule(algorithm: Algorithm, population: Population, options: Options
             "clients_per_round, sampler and drop_rate."
         )
     if options.privacy is not None:
-        return Poisson(population, asked, options.seed)
+        return Poisson(population, asked, options.seed if options.privacy.repeatable else None)
     asynchrony = algorithm.asynchrony
     if options.sampler is None:
         if asynchrony is None:
@@ -176,9 +182,9 @@ def _arrivals(asynchrony: Asynchrony, population: Population, size: int, seed: i
     return Arrivals(len(population), size, seed, concurrency, asynchrony.delays == "large")
 
 
-def stays(participant: Participant, options: Options) -> bool:
+def stays(participant: Participant, drop_rate: float, seed: int) -> bool:
     """Whether a client that was sent the model reports back."""
-    if not options.drop_rate:
+    if not drop_rate:
         return True
-    draw = derive(options.seed, Purpose.DROPPING, participant.sent_in, participant.client) / 2**64
-    return draw >= options.drop_rate
+    draw = derive(seed, Purpose.DROPPING, participant.sent_in, participant.client) / 2**64
+    return draw >= drop_rate

@@ -86,6 +86,9 @@ class RunConfig(BaseModel):
     privacy_clip: float | None = Field(None, description="The bound on an upload's norm. Else 1.")
     privacy_delta: float | None = Field(None, description="Else 1e-5.")
     privacy_adaptive: bool | None = Field(None, description="The clip follows the median norm.")
+    privacy_repeatable: bool | None = Field(
+        None, description="Draw the noise from the seed, for a study. Such a run is not private."
+    )
     aggregator: str | None = Field(
         None, description="mean, median, trimmed-mean, krum, geometric-median or module:object."
     )

@@ -14,8 +14,8 @@ from torch import nn
 import fewsync
 from benchmarks.slow_link import DEVICE
 from fewsync.core.storage import checksum
+from fewsync.core.transport import Transport
 from fewsync.distributed.all_reduce import AllReduce
-from fewsync.distributed.transport import Transport
 
 STEP = 0.05
 """Seconds for which a step sleeps, so that four processes can share a core."""

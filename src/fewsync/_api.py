@@ -31,8 +31,8 @@ from fewsync.algorithms.server_steps import FedExP, FedNova
 from fewsync.algorithms.sparseloco import SparseLoCo
 from fewsync.comparing import Comparison, compare
 from fewsync.core.errors import FewsyncError, InputError
+from fewsync.core.transport import SyncError
 from fewsync.distributed.optimizer import LocalOptimizer
-from fewsync.distributed.transport import SyncError
 from fewsync.experiments.predictor import Predictor, load
 from fewsync.rounds.privacy import Privacy
 from fewsync.simulation.result import DivergedError, Result

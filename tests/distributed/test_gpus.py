@@ -10,10 +10,10 @@ from torch import nn
 
 import fewsync
 from fewsync import LocalOptimizer
-from fewsync.core import buffers
-from fewsync.core.ranks import Ranks, backends_of
-from fewsync.distributed import sync, transport
-from fewsync.distributed.transport import Transport
+from fewsync.core import buffers, transport
+from fewsync.core.ranks import backends_of
+from fewsync.core.transport import Transport
+from fewsync.distributed import sync
 from tests.distributed.loops import DATA, train
 from tests.support import assert_same_model, make_mlp
 
@@ -87,10 +87,13 @@ def test_nccl_runs_on_the_ranks_own_gpu_wherever_the_model_starts(device, curren
             mock.patch.object(transport, "local_gpu", return_value=0 if current else 1),
             mock.patch.multiple(torch.cuda, current_device=lambda: current, device_count=lambda: 2),
         ):
-            ranks = Transport.over(Ranks(dist.group.WORLD, CPU), None, device)
+            ranks = Transport.over(dist.group.WORLD, None, device)
         with mock.patch("torch.cuda.device") as made_current, batched_calls(return_value=[]):
             ranks._start_by_nccl({}, {})
-        made_current.assert_called_once_with(GPU)
+            with mock.patch.object(dist, "all_reduce"):
+                ranks.all_reduce(vector := mock.Mock())
+        assert made_current.call_args_list == [mock.call(GPU)] * 2
+        vector.to.assert_called_once_with(GPU)
 
     two_ranks(work)
 

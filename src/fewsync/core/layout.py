@@ -61,6 +61,15 @@ def layout_of(parameters: Mapping[str, Tensor]) -> Layout:
     return Layout(parameters, reduce(torch.promote_types, dtypes, torch.float32))
 
 
+def describe_tensors(model: nn.Module) -> dict[str, str]:
+    """Describe each parameter and buffer, such as ``{"weight": "[2, 28] float32 (trained)"}``."""
+    return {
+        name: f"{list(tensor.shape)} {str(tensor.dtype).removeprefix('torch.')}"
+        + " (trained)" * tensor.requires_grad
+        for name, tensor in (*model.named_parameters(), *model.named_buffers())
+    }
+
+
 def structure_of(model: nn.Module) -> int:
     """A checksum of the shapes and dtypes of a model's tensors, and of which are trained."""
     tensors = (*model.parameters(), *model.buffers())

@@ -1,77 +1,23 @@
-"""The ranks of a process group, and the few things that every user of one needs."""
+"""Finding the process group of a launch, and joining it if the script has not."""
 
 import atexit
 import logging
 import os
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from fewsync.core.errors import FewsyncError, InputError
-from fewsync.core.storage import checksum
+from fewsync.core.launch import launch_size
 
 logger = logging.getLogger("fewsync")
 
 PATIENCE = 10.0
 """Seconds after which a rank says whom it is waiting for."""
-
-
-class Ranks:
-    """With no `group`, this process alone."""
-
-    def __init__(self, group: "dist.ProcessGroup | None", device: torch.device) -> None:
-        self.group, self.device = group, device
-        """Where the tensors of a collective call must be."""
-        self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
-        if group is not None and device.type == "cpu" and "cpu" not in backends_of(group):
-            self.device = torch.device("cuda", torch.cuda.current_device())
-
-    def gather(self, own: Any) -> list[Any]:
-        """Every rank's object. They travel pickled: ranks trust one another."""
-        everyone = [own] * self.size
-        if self.size > 1:
-            # NCCL takes objects through the current GPU, which a script need not have set.
-            with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
-                dist.all_gather_object(everyone, own, group=self.group)
-        return everyone
-
-    def from_first(self, tensor: Tensor) -> Tensor:
-        """The first rank's values. It may overwrite `tensor`."""
-        assert self.group is not None
-        dense = tensor.to(self.device).contiguous()
-        source = dist.get_global_rank(self.group, 0)
-        dist.broadcast(dense.view(-1).view(torch.uint8), source, group=self.group)
-        return dense
-
-    def check_agreement(self, settings: Mapping[str, Any], advice: str = "") -> None:
-        first, *others = self.gather(dict(settings))
-        for rank, other in enumerate(others, start=1):
-            for name, value in other.items():
-                if value != first.get(name):
-                    raise InputError(
-                        f"The ranks must agree, but {name} is {first.get(name)} on rank 0 and "
-                        f"{value} on rank {rank}. {advice}".strip()
-                    )
-
-    def copy_from_first(self, tensors: Sequence[Tensor]) -> bool:
-        """Give every rank the first one's values, sending only those that differ anywhere.
-
-        Returns whether this rank's changed.
-        """
-        if self.size == 1:
-            return False
-        checksums = self.gather([checksum([tensor]) for tensor in tensors])
-        for tensor, *each in zip(tensors, *checksums, strict=True):
-            if len(set(each)) > 1:
-                # Through `data`, so that a graph which the user has yet to differentiate survives.
-                tensor.data.copy_(self.from_first(tensor.detach()))
-        return bool(checksums[self.rank] != checksums[0])
 
 
 def backends_of(group: "dist.ProcessGroup") -> dict[str, str]:
@@ -84,17 +30,31 @@ def local_gpu() -> int | None:
     return int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else None
 
 
-def launched_ranks(device: torch.device, group: "dist.ProcessGroup | None" = None) -> Ranks:
-    """`group`, or else all ranks. Under `torchrun`, this joins them if the script has not."""
-    if not dist.is_available():
-        return Ranks(None, device)
-    if not dist.is_initialized() and {"WORLD_SIZE", "RANK", "MASTER_ADDR"} <= set(os.environ):
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-        _join("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
-    if group is not None and not isinstance(group, dist.ProcessGroup):
-        raise InputError("group must be a process group that this rank belongs to.")
-    return Ranks(group or dist.group.WORLD, device)
+def launched_group(
+    device: torch.device, group: "dist.ProcessGroup | None" = None
+) -> "dist.ProcessGroup | None":
+    """Return `group`, or else the group of all ranks, or None for a process that runs alone.
+
+    Under `torchrun`, this joins the ranks if the script has not.
+    """
+    if dist.is_available():
+        if not dist.is_initialized() and {"WORLD_SIZE", "RANK", "MASTER_ADDR"} <= set(os.environ):
+            if device.type == "cuda":
+                torch.cuda.set_device(device)
+            _join("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+        if group is not None and not isinstance(group, dist.ProcessGroup):
+            raise InputError("group must be a process group that this rank belongs to.")
+        if dist.is_initialized():
+            return group or dist.group.WORLD
+    variable, size = launch_size()
+    if size > 1:
+        raise InputError(
+            f"This process is one of {size} ({variable}={size}), but there is no process group, so "
+            "each would train alone. Start them with torchrun, or call "
+            "torch.distributed.init_process_group first. If they are meant to be separate runs, "
+            "set WORLD_SIZE=1."
+        )
+    return None
 
 
 def _join(backend: str) -> None:

@@ -7,7 +7,7 @@ From `LocalOptimizer.step` to the bytes on the wire:
     client       this rank's local steps, by the algorithm or by `inner`, and its update
     sync         a small header from each rank, and then the sum of their updates
     all_reduce   that sum, compressed and in buckets
-    transport    sends and receives, with a timeout
 
+`core.transport` sends and receives, with a timeout.
 `overlap` runs `sync` in a thread, and `lighthouse` runs it among whichever sites are alive.
 """

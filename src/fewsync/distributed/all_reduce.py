@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fewsync.core.state import State
-from fewsync.distributed.transport import Transport
+from fewsync.core.transport import Transport
 from fewsync.rounds.compress import BLOCK, Uplink
 
 _SMALL = 1 << 20

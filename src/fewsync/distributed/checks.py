@@ -10,7 +10,6 @@ from torch.nn.parallel import DistributedDataParallel
 from fewsync.algorithms.interface import NO_FORWARD, Algorithm, adds_to_loss
 from fewsync.core.errors import InputError
 from fewsync.core.layout import trainable_parameters
-from fewsync.core.ranks import Ranks
 
 _SHARDING = {"DTensor", "ShardedTensor", "FlatParameter", "FullyShardedDataParallel", "FSDPModule"}
 _FOR_A_SERVER = {
@@ -40,26 +39,26 @@ def check_model(model: nn.Module) -> None:
         raise InputError("LocalOptimizer needs all trainable parameters on one device.")
 
 
-def site_of(model: nn.Module, ranks: Ranks) -> Ranks | None:
+def site_of(model: nn.Module, group: "dist.ProcessGroup | None") -> "dist.ProcessGroup | None":
     """The ranks with which DistributedDataParallel averages this model's gradients, if any."""
     wrapper = next((m for m in model.modules() if isinstance(m, DistributedDataParallel)), None)
     if wrapper is None:
         return None
-    if ranks.size > 1:
+    if group is not None and group.size() > 1:
         site = set(dist.get_process_group_ranks(wrapper.process_group))
-        if site >= set(dist.get_process_group_ranks(ranks.group)):
+        if site >= set(dist.get_process_group_ranks(group)):
             raise InputError(
                 "DistributedDataParallel already averages this model's gradients over all these "
                 "ranks on every step, so there would be no local steps. Remove it, or give it a "
                 "process_group of one site's ranks."
             )
-    return Ranks(wrapper.process_group, ranks.device)
+    return wrapper.process_group
 
 
-def check_algorithm(algorithm: Algorithm, ranks: Ranks) -> None:
+def check_algorithm(algorithm: Algorithm, ranks: int) -> None:
     if adds_to_loss(algorithm):
         raise InputError(NO_FORWARD)
-    if algorithm.asynchrony and algorithm.asynchrony.concurrency not in (None, ranks.size):
+    if algorithm.asynchrony and algorithm.asynchrony.concurrency not in (None, ranks):
         raise InputError("A sync waits for every rank, so concurrency is for simulations only.")
 
 

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from fewsync.algorithms.interface import Algorithm, Round, Worker
 from fewsync.core.buffers import set_buffers, shared_buffers
 from fewsync.core.state import State, cloned, prefixed, under
+from fewsync.core.transport import Transport
 from fewsync.distributed import overlap
 from fewsync.distributed.closure import Closure, refuse_second_gradient
 from fewsync.distributed.inner import InnerOptimizer
 from fewsync.distributed.inner_state import InnerTensors
-from fewsync.distributed.transport import Transport
 from fewsync.rounds.aggregate import Update, is_finite, without_buffers
 from fewsync.rounds.client import Client
 from fewsync.rounds.gradient import ModuleGradient

@@ -14,13 +14,13 @@ from torch import Tensor
 
 from fewsync.algorithms.interface import Round
 from fewsync.core.state import State, prefixed, under
+from fewsync.core.transport import SyncError
 from fewsync.distributed.auto_sync import AutoSync
 from fewsync.distributed.client import LocalClient, LocalResult, storage_of
 from fewsync.distributed.closure import Closure
 from fewsync.distributed.overlap import PendingSync, in_background
 from fewsync.distributed.param_groups import GroupSetting, rates_and_decays
 from fewsync.distributed.sync import GlobalState, SyncHeader, SyncRequest, SyncResult
-from fewsync.distributed.transport import SyncError
 from fewsync.rounds.aggregate import Total
 from fewsync.rounds.server import DIVERGED, FAILURES_TO_STOP, Server
 

@@ -31,10 +31,10 @@ from fewsync.core.errors import InputError
 from fewsync.core.ranks import PATIENCE
 from fewsync.core.state import cloned
 from fewsync.core.storage import checksum
+from fewsync.core.transport import SyncError, Transport
 from fewsync.distributed.all_reduce import AllReduce
 from fewsync.distributed.overlap import in_background
 from fewsync.distributed.sync import GlobalState, SyncRequest, SyncResult, shapes_of, synchronise
-from fewsync.distributed.transport import SyncError, Transport
 
 try:
     from torchft import ProcessGroupGloo

@@ -18,10 +18,11 @@ from fewsync.algorithms.local_steps import LocalSteps, for_inner_optimizer
 from fewsync.core.buffers import set_buffers, shared_buffers
 from fewsync.core.errors import InputError
 from fewsync.core.layout import structure_of, trainable_parameters
-from fewsync.core.ranks import Ranks, launched_ranks
+from fewsync.core.ranks import launched_group
 from fewsync.core.settings import Count, Positive, Range, checked, settings_of
 from fewsync.core.state import cloned
 from fewsync.core.storage import checksum
+from fewsync.core.transport import Transport
 from fewsync.distributed import checkpoints, checks
 from fewsync.distributed.all_reduce import AllReduce
 from fewsync.distributed.auto_sync import AutoSync, Times
@@ -39,7 +40,6 @@ from fewsync.distributed.sync import (
     shapes_of,
     synchronise,
 )
-from fewsync.distributed.transport import Transport
 from fewsync.rounds.compress import Compression, Uplink
 from fewsync.rounds.personal import checked_patterns, personalise
 from fewsync.rounds.weights import FlatWeights
@@ -218,8 +218,8 @@ class LocalOptimizer(Optimizer):
         all_reduce = AllReduce(uplink, checked("bucket_bytes", bucket_bytes, Count))
 
         device = self._trainable[0].device
-        ranks = launched_ranks(device, group) if lighthouse is None else Ranks(None, device)
-        checks.check_algorithm(algorithm, ranks)
+        ranks = launched_group(device, group) if lighthouse is None else None
+        checks.check_algorithm(algorithm, 1 if ranks is None else ranks.size())
         self._lighthouse = None
         if lighthouse is not None:
             checks.check_lighthouse(algorithm, model, group)
@@ -240,7 +240,7 @@ class LocalOptimizer(Optimizer):
             if self._lighthouse
             else partial(synchronise, self._transport, all_reduce)
         )
-        self._transport.check_agreement(settings)
+        self._transport.check_agreement(settings, model=model)
         self._transport.copy_from_first([*model.parameters(), *model.buffers()])
 
         # Until the first step, the model may still be moved, or have weights loaded.

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from fewsync.algorithms.interface import Algorithm
 from fewsync.core.state import State, prefixed, under
+from fewsync.core.transport import SyncError, Transport
 from fewsync.distributed import inner_state
 from fewsync.distributed.all_reduce import AllReduce
 from fewsync.distributed.inner_state import InnerTensors, Slot
-from fewsync.distributed.transport import SyncError, Transport
 from fewsync.rounds.aggregate import Update, check_same_shape
 from fewsync.rounds.server import Server
 

@@ -1,15 +1,14 @@
 """The ranks that share a simulation under `torchrun`. Alone, every method here is trivial."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import torch
-import torch.distributed as dist
 
 from fewsync.core.errors import FewsyncError
-from fewsync.core.ranks import Ranks, launched_ranks
+from fewsync.core.ranks import launched_group
 from fewsync.core.state import State
-from fewsync.engines.batch import CPU
+from fewsync.core.transport import Transport, pack
 from fewsync.engines.tally import Tally
 from fewsync.rounds.aggregate import check_same_shape
 
@@ -18,7 +17,9 @@ Value = TypeVar("Value")
 
 class Cluster:
     def __init__(self, distributed: bool, device: torch.device) -> None:
-        self.ranks = launched_ranks(device) if distributed else Ranks(None, device)
+        self.ranks = Transport.over(launched_group(device) if distributed else None, None, device)
+        self.ranks.prefer_nccl(device)
+        self.ranks.reports_waits = False  # It is usual to wait here, as while rank 0 evaluates.
         self.rank, self.size = self.ranks.rank, self.ranks.size
 
     @property
@@ -29,19 +30,22 @@ class Cluster:
         return client % self.size == self.rank
 
     def from_leader(self, compute: Callable[[], Value]) -> Value:
-        """Call `compute` on rank 0. Every rank gets its result, or its `FewsyncError`."""
+        """Call `compute` on rank 0. Every rank gets its result, or its `FewsyncError`.
+
+        The result must be something that `Transport.gather` can send.
+        """
         if self.size == 1:
             return compute()
-        box: list[Any] = [None]
-        if self.leads:
-            try:
-                box[0] = compute()
-            except FewsyncError as error:
-                box[0] = error
-        dist.broadcast_object_list(box)
-        if isinstance(box[0], FewsyncError):
-            raise box[0]
-        return cast(Value, box[0])
+        try:
+            result = compute() if self.leads else None
+            message = pack(result)
+        except FewsyncError as error:
+            self.ranks.gather(error)
+            raise
+        first = self.ranks.exchange(message)[0]
+        if isinstance(first, FewsyncError):
+            raise first
+        return cast(Value, result if self.leads else first)
 
     def reduce(self, tally: Tally, dtype: torch.dtype) -> None:
         """Sum `tally` over the ranks, in one all-reduce."""
@@ -53,14 +57,13 @@ class Cluster:
             for name, shape in shapes.items():
                 if name not in sums:
                     sums[name] = tally.stats.new_zeros(shape, dtype=dtype)
-                check_same_shape(name, sums[name].shape, shape)
+                check_same_shape(name, sums[name].shape, torch.Size(shape))
         sums = dict(sorted(sums.items()))
         # One rank alone fills each cell of the stats, so two floats carry it without loss.
         coarse = tally.stats.to(dtype)
         parts = [*sums.values(), coarse, tally.stats - coarse]
         message = torch.cat([part.flatten().to(dtype) for part in parts])
-        dist.all_reduce(message)
-        pieces = message.split([part.numel() for part in parts])
+        pieces = self.ranks.all_reduce(message).split([part.numel() for part in parts])
         *summed, coarse, fine = (
             piece.view(p.shape) for piece, p in zip(pieces, parts, strict=True)
         )
@@ -68,19 +71,10 @@ class Cluster:
         tally.stats = coarse.double() + fine
 
     def gather_memories(self, own: dict[int, State]) -> dict[int, State]:
-        """Every rank's clients' state, on rank 0."""
-        if self.size == 1:
-            return own
-        parts: list[Any] = [{}] * self.size
-        dist.gather_object(_on_host(own), parts if self.leads else None)
+        """Return every rank's clients' state on rank 0, and nothing on the other ranks."""
+        parts = self.ranks.gather(own, receivers=[0])
         return {client: state for part in parts for client, state in part.items()}
 
     def share_states(self, own: dict[int, State]) -> dict[int, State]:
-        """Every rank's entries, on every rank."""
-        if self.size == 1:
-            return own
-        return {key: s for part in self.ranks.gather(_on_host(own)) for key, s in part.items()}
-
-
-def _on_host(states: dict[int, State]) -> dict[int, State]:
-    return {key: {n: v.to(CPU) for n, v in state.items()} for key, state in states.items()}
+        """Return every rank's entries, on every rank."""
+        return {key: state for part in self.ranks.gather(own) for key, state in part.items()}

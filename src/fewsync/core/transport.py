@@ -1,4 +1,6 @@
-"""Messages between ranks. Each goes straight to its rank, so a rank knows whom it waits for.
+"""A group of ranks, and the messages between them: tensors and JSON, and never a pickle.
+
+Each message goes straight to its rank, so a rank knows whom it is waiting for.
 
 Small messages go by gloo wherever the group has it, since ranks wait for one another at those:
 gloo's timeout raises an error, whereas NCCL's watchdog ends the process.
@@ -10,17 +12,20 @@ import logging
 import math
 import re
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from fewsync.core.errors import FewsyncError, InputError
-from fewsync.core.ranks import PATIENCE, Ranks, backends_of, local_gpu
+from fewsync.core.layout import describe_tensors
+from fewsync.core.ranks import PATIENCE, backends_of, local_gpu
+from fewsync.core.storage import checksum
 
 logger = logging.getLogger("fewsync")
 
@@ -31,7 +36,7 @@ _TAGS = itertools.count(_FIRST_TAG + 1)
 
 
 class SyncError(FewsyncError, RuntimeError):
-    """The ranks of a `LocalOptimizer` could not synchronise.
+    """The ranks of a `LocalOptimizer`, or of a simulation under `torchrun`, could not synchronise.
 
     `step`, `sync` and `finish` raise it when another rank has died or has been silent for
     `timeout`, when the ranks resumed from different rounds, or when five rounds in a row gave no
@@ -53,10 +58,13 @@ class SyncError(FewsyncError, RuntimeError):
     """
 
 
-class Transport(Ranks):
+class Transport:
     """Ranks that talk under a tag of their own, apart from a script's collectives on that group.
 
+    Every rank must call the same methods in the same order.
+
     Args:
+        group: The process group. With None, this process is the only rank.
         timeout: Seconds of silence after which a transfer fails. By default, the group's.
         names: What to call each rank in a message.
     """
@@ -64,11 +72,12 @@ class Transport(Ranks):
     def __init__(
         self, group: "dist.ProcessGroup | None", timeout: float | None, names: Sequence[str] = ()
     ) -> None:
-        # Not `Ranks.__init__`, which asks torch about the group: it does not know torchft's.
         self.group = group
         self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
         self.names = list(names) or [f"rank {rank}" for rank in range(self.size)]
         self.has_gloo = True
+        self.reports_waits = True
+        """Whether to log whom this rank is waiting for, once nothing has moved for a while."""
         self._gpu: torch.device | None = None
         """The device from which tensors go by NCCL, if they do."""
         self._timeout, self._tag = timeout, _FIRST_TAG
@@ -78,9 +87,11 @@ class Transport(Ranks):
         self._pieces_done = 0
 
     @classmethod
-    def over(cls, ranks: Ranks, timeout: float | None, device: torch.device) -> "Transport":
-        """Every rank calls this, with the device that its model is on."""
-        transport = cls(ranks.group, timeout)
+    def over(
+        cls, group: "dist.ProcessGroup | None", timeout: float | None, device: torch.device
+    ) -> "Transport":
+        """Make the transport of a torch process group. `device` is where this rank's model is."""
+        transport = cls(group, timeout)
         backends = transport._backends()
         if "cpu" not in backends:
             if set(backends.values()) == {"gloo"}:  # as a bare `init_process_group()` on a Mac
@@ -102,13 +113,74 @@ class Transport(Ranks):
     def _backends(self) -> dict[str, str]:
         return {"cpu": "gloo"} if self.group is None or self.size == 1 else backends_of(self.group)
 
-    def gather(self, own: Any) -> list[Any]:
-        """Every rank's value, which travels as JSON."""
-        text = torch.frombuffer(bytearray(json.dumps(own).encode()), dtype=torch.uint8)
-        lengths = self.gather_tensor(torch.tensor(len(text)), small=True).tolist()
-        texts = {rank: text.new_empty(lengths[rank]) for rank in self._others}
-        self._transfer(dict.fromkeys(self._others, text), texts, small=True)
-        return [json.loads(texts.get(rank, text).numpy().tobytes()) for rank in range(self.size)]
+    def gather(self, own: Any, receivers: Collection[int] | None = None) -> list[Any]:
+        """Return every rank's value. A rank that is not among `receivers` gets an empty list.
+
+        A value is JSON, a tensor or a `FewsyncError`, or any nesting of lists, tuples and dicts of
+        those. Tensors arrive on the CPU, and a named tuple arrives as a plain one.
+        """
+        return self.exchange(pack(own), receivers) if self._others else [own]
+
+    def exchange(self, own: Tensor, receivers: Collection[int] | None = None) -> list[Any]:
+        """Do as `gather` does, for a value that has been through `pack`."""
+        receivers = range(self.size) if receivers is None else receivers
+        lengths = self.gather_tensor(torch.tensor(len(own)), small=True).tolist()
+        senders = range(self.size) if self.rank in receivers else ()
+        arriving = {rank: own.new_empty(lengths[rank]) for rank in senders if rank != self.rank}
+        self._transfer({r: own for r in self._others if r in receivers}, arriving, small=True)
+        return [unpack(arriving.get(rank, own)) for rank in senders]
+
+    def check_agreement(
+        self, settings: Mapping[str, Any], advice: str = "", model: nn.Module | None = None
+    ) -> None:
+        """Raise an `InputError` on every rank, unless all have the same settings and `model`."""
+        described = [] if model is None else list(describe_tensors(model).items())
+        (tensors, first), *others = self.gather((described, dict(settings)))
+        for rank, (their_tensors, other) in enumerate(others, start=1):
+            # Tensors are matched by position, since a wrapper such as torch.compile renames them.
+            for ours, theirs in itertools.zip_longest(tensors, their_tensors):
+                if not (ours and theirs and ours[1] == theirs[1]):
+                    here, there = (" as ".join(t or ["no more tensors"]) for t in (ours, theirs))
+                    raise InputError(
+                        f"The ranks must agree on the model's structure, but rank 0 has {here}, "
+                        f"where rank {rank} has {there}. {advice}".strip()
+                    )
+            for name in other | first:
+                if other.get(name) != first.get(name):
+                    raise InputError(
+                        f"The ranks must agree, but {name} is {first.get(name)} on rank 0 and "
+                        f"{other.get(name)} on rank {rank}. {advice}".strip()
+                    )
+
+    def copy_from_first(self, tensors: Sequence[Tensor]) -> bool:
+        """Give every rank the first one's values, sending only those that differ anywhere.
+
+        Returns whether this rank's values changed.
+        """
+        if self.size == 1:
+            return False
+        checksums = self.gather([checksum([tensor]) for tensor in tensors])
+        for tensor, *each in zip(tensors, *checksums, strict=True):
+            if len(set(each)) > 1:
+                # Through `data`, so that a graph which the user has yet to differentiate survives.
+                tensor.data.copy_(self.from_first(tensor.data))
+        return bool(checksums[self.rank] != checksums[0])
+
+    def from_first(self, tensor: Tensor) -> Tensor:
+        """Return the first rank's values. It may overwrite `tensor`."""
+        dense = tensor.contiguous()
+        self.send(dense, 0, range(1, self.size))
+        return dense
+
+    def all_reduce(self, vector: Tensor) -> Tensor:
+        """Return the sum over the ranks, by the group's own collective. It may overwrite `vector`.
+
+        Unlike the other methods, it must not run beside a script's collectives on the group.
+        """
+        total = vector.to(self._gpu or "cpu")
+        with self._on_own_gpu():
+            dist.all_reduce(total, group=self.group)
+        return total.to(vector.device)
 
     def gather_floats(self, own: Sequence[float]) -> list[list[float]]:
         """Every rank's numbers, in one round trip. All must give as many."""
@@ -129,11 +201,6 @@ class Transport(Ranks):
         arrived = shards.clone()
         self._transfer({r: shards[r] for r in self._others}, {r: arrived[r] for r in self._others})
         return arrived
-
-    def from_first(self, tensor: Tensor) -> Tensor:
-        dense = tensor.contiguous()
-        self.send(dense, 0, range(1, self.size))
-        return dense
 
     def send(self, tensor: Tensor, source: int, receivers: Sequence[int]) -> None:
         """Overwrite the receivers' `tensor` with the source's. Every rank calls this.
@@ -202,9 +269,12 @@ class Transport(Ranks):
             for rank, tensor in tensors.items()
         ]
         self._awaited = None
-        # It also hangs unless this is the current GPU, which a script need not have set.
-        with torch.cuda.device(self._gpu if self._gpu and self._gpu.type == "cuda" else -1):
+        with self._on_own_gpu():
             return [(None, work) for work in dist.batch_isend_irecv(batch)]
+
+    def _on_own_gpu(self) -> torch.cuda.device:
+        """NCCL hangs unless this rank's GPU is the current one, which a script may not have set."""
+        return torch.cuda.device(self._gpu if self._gpu and self._gpu.type == "cuda" else -1)
 
     def _nccl_timeout(self, gpu: torch.device) -> float:
         """A wait with a limit raises, but only if it ends before the group's watchdog strikes."""
@@ -229,7 +299,8 @@ class Transport(Ranks):
                     return
                 pieces = self._pieces_done
 
-        threading.Thread(target=watch, args=(self._pieces_done,), daemon=True).start()
+        if self.reports_waits:
+            threading.Thread(target=watch, args=(self._pieces_done,), daemon=True).start()
         try:
             yield
         except RuntimeError as error:
@@ -238,12 +309,73 @@ class Transport(Ranks):
                 what = f"Nothing came from {awaited()} for {limit}: it is frozen, cut off or busy."
             else:
                 what = (
-                    f"The sync with {awaited()} failed: another rank has died, or left without "
-                    "calling finish(), or the network is down."
+                    f"The sync with {awaited()} failed: another rank has died or left early, as a "
+                    "LocalOptimizer does without finish(), or the network is down."
                 )
             raise SyncError(f"{what} The cause: {error}") from None
         finally:
             done.set()
+
+
+def pack(value: Any) -> Tensor:
+    """Encode a value as bytes: the length of its JSON, the JSON, and its tensors' contents."""
+    contents: list[Tensor] = []
+
+    def encode(part: Any) -> Any:
+        if isinstance(part, np.generic | np.ndarray):
+            part = part.tolist()
+        if part is None or isinstance(part, str | int | float):
+            return part
+        if isinstance(part, Tensor):
+            dense = part.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+            contents.append(_bytes_of(dense))
+            return {"tensor": [str(part.dtype).removeprefix("torch."), list(part.shape)]}
+        if isinstance(part, list):
+            return list(map(encode, part))
+        if isinstance(part, tuple):
+            return {"tuple": list(map(encode, part))}
+        if isinstance(part, Mapping):  # As pairs, since JSON would turn a key 3 into "3".
+            return {"dict": [[encode(key), encode(item)] for key, item in part.items()]}
+        if isinstance(part, FewsyncError):
+            return {"error": [type(part).__name__, str(part)]}
+        raise InputError(
+            f"A {type(part).__name__} cannot be sent to another rank. Use numbers, strings and "
+            "tensors, or lists and dicts of them."
+        )
+
+    text = bytearray(json.dumps(encode(value)).encode())
+    length = torch.tensor([len(text)], device="cpu").view(torch.uint8)
+    return torch.cat([length, torch.frombuffer(text, dtype=torch.uint8), *contents])
+
+
+def unpack(message: Tensor) -> Any:
+    """Decode what `pack` made."""
+    offset = 0
+
+    def take(nbytes: int) -> Tensor:
+        nonlocal offset
+        offset += nbytes
+        return message[offset - nbytes : offset].clone()
+
+    def decode(tagged: dict[str, Any]) -> Any:
+        ((kind, body),) = tagged.items()
+        if kind == "tensor":
+            tensor = torch.empty(body[1], dtype=getattr(torch, body[0]), device="cpu")
+            _bytes_of(tensor).copy_(take(tensor.nbytes))
+            return tensor
+        if kind == "error":
+            return _error_classes(FewsyncError).get(body[0], FewsyncError)(body[1])
+        return tuple(body) if kind == "tuple" else dict(body)
+
+    text = take(int(take(8).view(torch.int64)))
+    return json.loads(text.numpy().tobytes(), object_hook=decode)
+
+
+def _error_classes(base: type[FewsyncError]) -> dict[str, type[FewsyncError]]:
+    classes = {base.__name__: base}
+    for subclass in base.__subclasses__():
+        classes |= _error_classes(subclass)
+    return classes
 
 
 def _own_gpu() -> torch.device:

@@ -89,7 +89,7 @@ def test_flags_and_files_say_how_a_table_is_stored():
         for name, rows in {"2023": frame[:10], "2024": frame[100:]}.items():
             rows.to_excel(book, sheet_name=name, index=False, header=False)
     flags = "--data sites --target c4 --model linear --rounds 1"
-    assert "--encoding cp1252" in fewsync(f"run {flags}", code=2)
+    assert "--encoding a.csv=cp1252" in fewsync(f"run {flags}", code=2)
     flags += " --encoding cp1252"
     assert "--no-header" in fewsync(f"run {flags}", code=2)
     flags += " --no-header --sheet 2024 --task classification"
@@ -100,23 +100,6 @@ def test_flags_and_files_say_how_a_table_is_stored():
     fewsync("run a/config.toml --out b")
     assert history("b")[0]["test_loss"] == history("a")[0]["test_loss"]
     fewsync(f"compare {flags} --algorithms fedavg --seeds 1 --trials 0 --jobs 1 --out c")
-
-
-def test_runs_stored_without_merge_clients_keep_their_clients():
-    frame = pd.read_csv("t.csv").replace({"site": {"a": "1E3", "b": "1000", "c": "7"}})
-    frame.to_csv("t.csv", index=False)
-    flags = "--data t.csv --target kind --client-column site --model linear --rounds 1"
-    assert "t.csv, 3 clients" in fewsync(f"run {flags} --out new")
-    assert "t.csv, 3 clients" in fewsync("run --resume new --rounds 2")
-
-    flags += " --set merge_clients=true"
-    fewsync(f"run {flags} --out a")
-    fewsync(f"compare {flags} --algorithms fedavg --seeds 1 --trials 0 --jobs 1 --out b")
-    for path in Path().glob("[ab]/**/*.toml"):
-        path.write_text(path.read_text().replace("merge_clients = true\n", ""))
-    assert "t.csv, 2 clients" in fewsync("run --resume a --rounds 2")
-    fewsync("compare --resume b --seeds 2 --jobs 1")
-    assert len(read("b/runs/fedavg/seed-1/outcome.json")["clients"]) == 2
 
 
 @pytest.mark.skipif("FEWSYNC_TEST_DATA" not in os.environ, reason="needs the heart-disease table")

@@ -123,7 +123,7 @@ def test_a_run_starts_from_another_and_keeps_its_encoding(table):
     fewsync("run --resume b --rounds 3")
 
     other.replace("klein", "winzig").to_csv("other.csv", index=False)
-    assert "no class 'winzig'" in train("size", "--set start_from=a", "c", "other.csv", code=2)
+    assert "class 'winzig'" in train("size", "--set start_from=a", "c", "other.csv", code=2)
     assert "no such run" in train("size", "--set start_from=z", "c", code=2)
 
 

@@ -9,7 +9,8 @@ from PIL import Image
 from fewsync import InputError, data
 from fewsync.data.holdout import held_out
 from fewsync.data.new_examples import read_new
-from fewsync.data.preprocessing.reencode import reencoded
+from fewsync.data.options import ReadOptions
+from fewsync.data.reader import read_source
 
 
 def assert_equal(found, expected):
@@ -90,6 +91,8 @@ def test_without_a_header_the_target_may_be_absent(tmp_path):
         (lambda t: t.assign(age=pd.Timestamp(0)), "'age' must hold numbers or text"),
         (lambda t: t.assign(cost="€5"), r"is in €, but the training rows were in \$"),
         (lambda t: pd.concat([t, t.age], axis=1), "Several columns are named 'age'"),
+        (lambda t: t.assign(age="50%"), "is in %, but the training rows had no unit"),
+        (lambda t: t.assign(age="50 months"), "is in months, but"),
         (lambda t: t[:0], "no rows"),
         (lambda t: t.to_numpy(), "trained on a table"),
     ],
@@ -105,7 +108,6 @@ def test_refused_tables(change, said):
         ({"grade": "fine"}, "grade, row 1: 'fine' is none of the training categories", [0, 1, 2]),
         ({"age": None}, "age, row 1: the cell is empty", [3]),
         ({"age": 20_000}, "age: far from the training mean", []),
-        ({"age": "50%"}, "% sign", []),
     ],
 )
 def test_doubtful_cells_are_pointed_out(change, said, zeros, caplog):
@@ -160,7 +162,7 @@ def test_libsvm_rows_keep_their_indices(tmp_path):
     splits = data.read(tmp_path / "a")
     assert_equal(read_new(tmp_path / "a.t", splits.encoder).inputs, splits.test[0])
     (tmp_path / "b").write_text("1 0:3\n")
-    with pytest.raises(InputError, match="index 0, but the training examples had only 1 to 4"):
+    with pytest.raises(InputError, match="index 0, but the model takes only 1 to 4"):
         read_new(tmp_path / "b", splits.encoder)
 
 
@@ -187,7 +189,7 @@ def test_text(tmp_path):
         read_new([text + "!"], splits.encoder)
 
     (tmp_path / "b.txt").write_text("to or not " * 60)
-    fewer = reencoded(data.read(tmp_path / "b.txt"), splits.encoder)
+    fewer = read_source(tmp_path / "b.txt", ReadOptions().applying(splits.encoder))
     window = [*fewer.train[0][0, :3], fewer.train[1][0]]
     assert "".join(splits.class_names[index] for index in window) == "to t"
 
@@ -196,7 +198,8 @@ def test_text(tmp_path):
 def test_other_arrays_in_an_earlier_encoding(targets, tmp_path):
     x = np.random.default_rng(0).normal(size=(24, 3))
     encoder = npz(tmp_path / "a.npz", x, targets[0]).encoder
-    later = reencoded(npz(tmp_path / "b.npz", 2 * x + 1, targets[1]), encoder)
+    npz(tmp_path / "b.npz", 2 * x + 1, targets[1])
+    later = read_source(tmp_path / "b.npz", ReadOptions().applying(encoder))
     expected = (2 * x[20:] + 1 - x[:20].mean(0)) / x[:20].std(0)
     torch.testing.assert_close(later.test[0], torch.from_numpy(expected).float())
     assert later.test[1].flatten().tolist() == ([1, 2] if later.classes else [19, 59]) * 2

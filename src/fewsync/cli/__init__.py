@@ -14,6 +14,7 @@ from fewsync.cli.listing import list_choices
 from fewsync.cli.predict import predict
 from fewsync.cli.report import report
 from fewsync.cli.run import run
+from fewsync.cli.schema import schema
 from fewsync.core.version import __version__
 
 # Help is plain text, for speed. Typer 0.20 would still escape it for Rich, with stray backslashes.
@@ -29,6 +30,7 @@ app.command("run")(run)
 app.command("compare")(compare)
 app.command("report")(report)
 app.command("predict")(predict)
+app.command("schema")(schema)
 app.command("landscape")(landscape)
 app.add_typer(study.app, name="study")
 app.command("list")(list_choices)

@@ -23,7 +23,9 @@ Target = Annotated[str | None, Option(metavar="COLUMN", help="The column to pred
 ClientColumn = Annotated[str | None, Option(metavar="COLUMN", help="Who holds each row.")]
 Task = Annotated[str | None, Option(help="classification or regression. Else a guess.")]
 Sheet = Annotated[str | None, Option(metavar="NAME", help="A workbook's sheet.")]
-Encoding = Annotated[str | None, Option(metavar="NAME", help="Such as cp1252. Else UTF-8.")]
+Encoding = Annotated[
+    str | None, Option(metavar="NAME", help="Such as cp1252, or cork.csv=cp1252. Else UTF-8.")
+]
 Header = Annotated[bool | None, Option(help="Whether a table's first row names its columns.")]
 Clients = Annotated[int | None, Option(help="How many clients share the data.")]
 ClientsPerRound = Annotated[int | None, Option(help="How many train in a round.")]

@@ -23,6 +23,10 @@ def landscape(
     batch_size: Annotated[int, Option(help="Examples at a time. Bounds memory.")] = 256,
     seed: Annotated[int, Option(help="Decides the sample, the directions and the probes.")] = 0,
     data: Annotated[str | None, Option(help="Where the runs' data is, if it has moved.")] = None,
+    model: Annotated[
+        list[str] | None,
+        Option(metavar="MODULE:FUNCTION", help="The runs' model, if it is your own. Repeatable."),
+    ] = None,
     device: Annotated[str, Option(help="cpu, cuda or cuda:N.")] = "cpu",
 ) -> None:
     """Draw the loss around trained models, with their sharpness.
@@ -46,7 +50,7 @@ def landscape(
             seed=seed,
             device=device,
         )
-        methods = find_methods(folders, data, note)
+        methods = find_methods(folders, data, note, model or ())
         folder = OutputFolder(out or new_folder("landscape"), "landscape")
         folder.claim(output.FILES)
         runs, surfaces = measure(methods, survey, note)

@@ -25,6 +25,10 @@ def predict(
     probabilities: Annotated[
         bool, Option("--probabilities", help="Add a column for each class.")
     ] = False,
+    model: Annotated[
+        str | None,
+        Option(metavar="MODULE:FUNCTION", help="The run's model, if it is your own code."),
+    ] = None,
     sheet: flags.Sheet = None,
     encoding: flags.Encoding = None,
     header: flags.Header = None,
@@ -43,7 +47,7 @@ def predict(
         if out is not None:
             _check_replaceable(out)
         examples = files if len(files) > 1 else files[0]
-        table = answers(load(run), examples, probabilities, sheet, encoding, header)
+        table = answers(load(run, model), examples, probabilities, sheet, encoding, header)
         text = table.to_csv(float_format="%.10g", lineterminator="\n")
         if out is None:
             echo(text.encode(), nl=False)  # UTF-8, as in a file, whatever the pipe's encoding.

@@ -39,15 +39,21 @@ def cached(name: str, files: Sequence[File], decode: Callable[[], Decoded]) -> D
 
     path = cache_folder() / "decoded" / f"{hashlib.sha256(os.fsencode(name)).hexdigest()[:32]}.npz"
     with ExitStack() as stack:
-        # Runs that start together wait for the first to decode.
-        with suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            # The entries are copies of the user's data, so no one else may enter the folder.
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            path.parent.chmod(0o700)
+            # Runs that start together wait for the first to decode.
             stack.enter_context(FileLock(path.with_suffix(".lock")))
-        arrays = _load(path, stamp)
-        if arrays is None:
-            arrays = decode()
-            _save(path, stamp, arrays, warns=bool(files))
-    return arrays
+        except OSError as error:
+            _report(f"Cannot write {path}: {error}", warns=bool(files))
+        else:
+            arrays = _load(path, stamp)
+            if arrays is None:
+                arrays = decode()
+                _save(path, stamp, arrays, warns=bool(files))
+            return arrays
+    return decode()
 
 
 def with_progress(items: Sequence[Item], description: str) -> Iterator[Item]:
@@ -83,6 +89,11 @@ def _load(path: Path, stamp: str) -> Decoded | None:
 def _save(path: Path, stamp: str, arrays: dict[str, Any], warns: bool) -> None:
     try:
         replace_file(path, lambda partial: np.savez(partial, stamp=stamp, **arrays))
-    except FewsyncError as error:
-        line = "%s. The data will be decoded again next time; FEWSYNC_CACHE moves the cache."
-        logger.log(logging.WARNING if warns else logging.INFO, line, error)
+        path.chmod(0o600)
+    except (FewsyncError, OSError) as error:
+        _report(str(error), warns)
+
+
+def _report(failure: str, warns: bool) -> None:
+    line = "%s. The data will be decoded again next time; FEWSYNC_CACHE moves the cache."
+    logger.log(logging.WARNING if warns else logging.INFO, line, failure)

@@ -183,9 +183,12 @@ def load(
         >>> len(fewsync.data.load("digits").test[0])
         360
     """
+    return read_named(name, path, ReadOptions(max_clients=max_clients))
+
+
+def read_named(name: str, path: str | os.PathLike[str] | None, options: ReadOptions) -> Splits:
     if name not in DATASETS:
         raise unknown_name("data set", name, DATASETS)
-    options = ReadOptions(max_clients=max_clients)
     raw = _read(name, path, options)
     splits = replace(preprocess(raw, options), model=DATASETS[name].model)
     # MNIST, CIFAR and the digits are the same for everyone, so they need no notes.

@@ -16,6 +16,8 @@ Label = bool | int | float | str
 
 MAX_CLASSES = 100_000
 MAX_FEATURES = 1_000_000
+# In deviations from the training mean. Most of a column that is further out is in another unit.
+FAR = 10
 _CHUNK_VALUES = 2**22
 
 
@@ -75,6 +77,8 @@ class Columns:
     columns: tuple[Quantity | Categories, ...]
     unnamed: int = 0
     """How many columns the table had, if it had no header."""
+    decimal_mark: Literal[".", ",", ""] = ""
+    """The one that the training table was written with, if it showed one."""
     kind: Literal["columns"] = "columns"
 
     @property

@@ -5,6 +5,7 @@ import gzip
 import lzma
 import math
 import os
+import shlex
 import tarfile
 import zipfile
 import zlib
@@ -112,10 +113,18 @@ def check_encoding(encoding: str) -> None:
         ) from None
 
 
-def wrong_encoding(encoding: str | None, save_as: str) -> InputError:
-    return InputError(
-        f"it is not {encoding or 'UTF-8'} text; give its encoding, such as encoding='cp1252' "
-        f"(--encoding cp1252) for a Western European Windows file, or save it as {save_as}"
+class WrongEncodingError(InputError):
+    pass
+
+
+def wrong_encoding(encoding: str | None, save_as: str, file: str = "") -> InputError:
+    """`file` names one among others, which may not share its encoding."""
+    value, flag = ("'cp1252'", "cp1252")
+    if file:
+        value, flag = repr({file: "cp1252"}), shlex.quote(f"{file}=cp1252")
+    return WrongEncodingError(
+        f"it is not {encoding or 'UTF-8'} text; give its encoding, such as encoding={value} "
+        f"(--encoding {flag}) for a Western European Windows file, or save it as {save_as}"
     )
 
 

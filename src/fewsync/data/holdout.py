@@ -1,14 +1,61 @@
-"""Choosing test rows and a sample of the clients, alike for every run."""
+"""Choosing test rows, validation rows and a sample of the clients.
+
+A client's rows are chosen by its own name and rows alone. Adding or removing another client then
+changes nothing about it, which differential privacy relies on.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fewsync.core.errors import InputError
-from fewsync.data.raw import Indices, Labels
+from fewsync.core.seeding import Purpose, derive, scramble
+from fewsync.data.partition import rows_by_owner
+from fewsync.data.raw import Indices, Labels, Mask, RawData
 from fewsync.data.splits import Owners
 
 # Not the run's seed: runs that are compared must be judged on the same rows.
-_SEED = 0
+SEED = 0
+_MIN_ROWS_A_CLASS = 4
+
+
+class Holdout:
+    """The rules for data with natural clients. `format1` has those of older runs."""
+
+    def test_rows(self, raw: RawData, share: float, classes: NDArray[Any] | None) -> Mask:
+        """Each client holds out the rows that `held_out` would choose from its rows alone.
+
+        That depends on little but their number. Clients who each wrote the digits 0 to 9 would all
+        hold out the same two, so small clients within one file draw by their names instead.
+        """
+        assert raw.clients is not None
+        names, owners = raw.clients.names, raw.clients.codes
+        is_test = _drawn_by_name(names, owners, share, SEED)
+        unstratified = cache(lambda size: held_out(size, share))
+        for rows in rows_by_owner(owners):
+            if len(rows) < (2 if raw.clients_are_files else 2 * _MIN_ROWS_A_CLASS):
+                continue
+            own = 1 if classes is None else len(np.unique(classes[rows]))
+            if len(rows) < own * _MIN_ROWS_A_CLASS and not raw.clients_are_files:
+                continue
+            if classes is None or raw.is_table or own == len(rows):
+                is_test[rows] = unstratified(len(rows))
+            else:
+                is_test[rows] = held_out(len(rows), share, classes[rows])
+        return is_test
+
+    def validation_rows(self, owners: Owners, share: float, seed: int) -> Indices:
+        """Indices into the training examples."""
+        salt = derive(seed, Purpose.VALIDATION)
+        return np.flatnonzero(_drawn_by_name(owners.names, owners.train, share, salt))
+
+    def client_order(self, names: Sequence[str]) -> Indices:
+        """The order in which `max_clients` takes the clients."""
+        return np.argsort(_hashes(names), kind="stable")
 
 
 def held_out(
@@ -32,7 +79,7 @@ def held_out(
             f"Each of the {size:,} examples is alone in its class or client, "
             "so none can be held out for testing."
         )
-    rng = np.random.default_rng(_SEED)
+    rng = np.random.default_rng(SEED)
     shuffled = rng.permutation(size)
     by_group = shuffled[np.argsort(group_of[shuffled], kind="stable")]
     place_in_group = np.arange(size) - np.repeat(np.cumsum(sizes) - sizes, sizes)
@@ -42,7 +89,7 @@ def held_out(
 
 
 def sample_clients(
-    clients: Labels, train: Indices, test: Indices, most: int | None
+    clients: Labels, order: Indices, train: Indices, test: Indices, most: int | None
 ) -> tuple[Owners, Indices, Indices]:
     """At `most` so many of the clients that train, and that share of those that only test.
 
@@ -51,7 +98,6 @@ def sample_clients(
     """
     count = len(clients.names)
     trains, tests = (np.bincount(clients.codes[r], minlength=count) > 0 for r in (train, test))
-    order = np.random.default_rng(_SEED).permutation(count)
     training, testing = order[trains[order]][:most], order[(tests & ~trains)[order]]
     testing = testing[: -(-len(testing) * len(training) // trains.sum())]
 
@@ -68,6 +114,27 @@ def sample_clients(
 def check_share(test_share: float) -> None:
     if not 0 < test_share < 1:
         raise InputError(f"test_share must be above 0 and below 1, not {test_share!r}.")
+
+
+def _hashes(names: Sequence[str]) -> NDArray[np.uint64]:
+    # How a name is spelt can depend on the other names: "7.0" is read as 7 among numbers.
+    texts = (name.casefold().removesuffix(".0").encode(errors="surrogatepass") for name in names)
+    digests = b"".join(hashlib.blake2b(text, digest_size=8).digest() for text in texts)
+    return np.frombuffer(digests, "<u8")
+
+
+def _drawn_by_name(names: Sequence[str], owners: Indices, share: float, salt: int) -> Mask:
+    """A mask of `share` of each client's rows, rounded up or down at random, and never all."""
+    keys = scramble(_hashes(names) ^ np.uint64(salt))
+    sizes = np.bincount(owners, minlength=len(names))
+    quotas = np.minimum((sizes * share + keys / 2.0**64).astype(np.int64), sizes - 1)
+    rows = np.argsort(owners, kind="stable")
+    owner = owners[rows]
+    place = np.arange(len(rows)) - (np.cumsum(sizes) - sizes)[owner]
+    shuffled = rows[np.lexsort((scramble(keys[owner] + place.astype(np.uint64)), owner))]
+    mask = np.empty(len(rows), np.bool_)
+    mask[shuffled] = place < quotas[owner]
+    return mask
 
 
 def _quotas(sizes: NDArray[np.int64], share: float, rng: np.random.Generator) -> NDArray[np.int64]:

@@ -2,7 +2,6 @@
 
 import io
 import logging
-import math
 import os
 from collections.abc import Iterable
 from dataclasses import replace
@@ -19,23 +18,19 @@ from torch import Tensor
 
 from fewsync.core.errors import InputError
 from fewsync.data.characters import code_points, tokens
-from fewsync.data.encoder import Arrays, Categories, Characters, Columns, Encoder
+from fewsync.data.encoder import FAR, Arrays, Categories, Characters, Columns, Encoder
 from fewsync.data.files import File, check_memory, existing, in_folder, on_disk, plain_suffix
 from fewsync.data.formats.libsvm import read_new_libsvm
 from fewsync.data.formats.npz import read_new_arrays
 from fewsync.data.formats.text import text_in
 from fewsync.data.notes import doubting
 from fewsync.data.options import ReadOptions
-from fewsync.data.pictures import is_picture, pixels_of
-from fewsync.data.preprocessing.arrays import arranged, check_finite
-from fewsync.data.preprocessing.columns import FAR, encode_columns, stack
-from fewsync.data.tables.labels import label_key
+from fewsync.data.pictures import HALF_BRIGHT, is_picture, pixels_of, size_and_channels
+from fewsync.data.preprocessing.arrays import as_taken_by
+from fewsync.data.preprocessing.columns import encode_columns, stack, warnings
 from fewsync.data.tables.numbers import NumberReader
 from fewsync.data.tables.sources import check_options, has_own_names, open_table
 from fewsync.data.tables.table import Table, check_limit
-
-# Pixels that never reach this level are not on a picture's scale, as the digits' 0 to 16 are not.
-_HALF_BRIGHT = 128
 
 logger = logging.getLogger("fewsync")
 
@@ -54,6 +49,7 @@ def read_new(
     header: bool | None = None,
 ) -> NewExamples:
     options = ReadOptions(sheet=sheet, encoding=encoding, header=header is not False)
+    options.check_one_encoding()
     if isinstance(source, str | os.PathLike):
         source = existing(source)
     known = encoder.inputs
@@ -73,7 +69,7 @@ def read_new(
     if (files := _picture_files(source)) is not None:
         names = pd.Index([str(file.path) for file in files], name="file")
         return NewExamples(known.encode(_pictures(files, known)), names)
-    inputs = known.encode(_shaped(_numbers(source, known), known))
+    inputs = known.encode(as_taken_by(known, _numbers(source, known)))
     if known.mean and inputs.abs().mean() > FAR:
         logger.warning("The inputs are far from the training examples. Is their scale the same?")
     return _numbered(inputs)
@@ -83,20 +79,13 @@ def _rows(
     source: Path | pd.DataFrame, known: Columns, target: str, options: ReadOptions
 ) -> NewExamples:
     check_options([source], options)
-    categories = frozenset(
-        label_key(str(label))
-        for column in known.columns
-        for label in (column.labels if isinstance(column, Categories) else ())
-    )
     # The target may be absent, so a feature's name shows where the header is.
-    table = open_table(
-        source, replace(options, target=known.columns[0].name, categories=categories)
-    )
+    table = open_table(source, replace(options, target=known.columns[0].name, purpose="prediction"))
     if not options.header and known.unnamed:
         table = _renumbered(table, known.unnamed, target)
     with doubting(table.doubt):
-        features = encode_columns(table.columns, known, NumberReader(table))
-    remarks = [f"{name}{feature.remark}" for name, feature in features.items() if feature.remark]
+        features = encode_columns(table.columns, known, NumberReader(table, known.decimal_mark))
+    remarks = warnings(features, are_known=True)
     for note in (*(table.notes if options.header else table.notes[1:]), *remarks):
         logger.warning(note)
     places = pd.Index(table.columns[0].places, name=table.columns[0].units[0])
@@ -170,14 +159,9 @@ def _as_tiff(picture: Image) -> bytes:
 
 
 def _pictures(files: list[File], known: Arrays) -> NDArray[np.uint8]:
-    if (known.brightest or 0) < _HALF_BRIGHT or known.shape[0] not in (1, 3):
-        raise InputError(
-            "The model was not trained on pictures with levels from 0 to 255. Give arrays like "
-            f"its training examples, each of shape {known.shape}."
-        )
-    channels, height, width = known.shape
+    size, channels = size_and_channels(known)
     check_memory((len(files), *known.shape))
-    return pixels_of(files, (width, height), grey=channels == 1)[0][:, :channels]
+    return pixels_of(files, size, grey=channels == 1)[0][:, :channels]
 
 
 def _numbers(source: Any, known: Arrays) -> NDArray[Any]:
@@ -191,27 +175,6 @@ def _numbers(source: Any, known: Arrays) -> NDArray[Any]:
     if plain_suffix(source) in (".npz", ".npy"):
         return read_new_arrays(source)
     if known.first_index is None:
-        kinds = "pictures, or " if (known.brightest or 0) >= _HALF_BRIGHT else ""
+        kinds = "pictures, or " if (known.brightest or 0) >= HALF_BRIGHT else ""
         raise InputError(f"The model cannot take {source}. Give {kinds}an .npz or .npy file.")
     return read_new_libsvm(source, known.first_index, known.shape[0])
-
-
-def _shaped(values: NDArray[Any], known: Arrays) -> NDArray[Any]:
-    if values.dtype.kind in "biuf" and values.ndim and len(values):
-        is_grey = len(known.shape) == 3 and known.shape[0] == 1
-        if is_grey and values.shape[1:] in (known.shape[1:], (math.prod(known.shape),)):
-            values = values.reshape(-1, *known.shape)
-        elif arranged(values).shape[1:] == known.shape:
-            values = arranged(values)
-    if values.dtype.kind not in "biuf" or values.shape[1:] != known.shape or not len(values):
-        raise InputError(
-            f"The model takes a batch of numbers, each example of shape {known.shape}, "
-            f"not {values.dtype} of shape {values.shape}."
-        )
-    check_finite(values)
-    if known.brightest is not None and (values != values.astype(np.uint8)).any():
-        raise InputError(
-            f"The model was trained on whole levels from 0 to {known.brightest}. Give those, "
-            "not scaled: they are standardised as the training pixels were."
-        )
-    return values

@@ -1,21 +1,34 @@
 """What the caller has asked of a reader."""
 
-from dataclasses import dataclass
-from typing import Literal
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
 
 from fewsync.core.errors import InputError
 from fewsync.core.settings import Count, checked
-from fewsync.data.encoder import Columns
+from fewsync.data.encoder import Arrays, Categories, Characters, Columns, Encoder, Quantity
 from fewsync.data.files import check_encoding
-from fewsync.data.holdout import check_share
+from fewsync.data.holdout import Holdout, check_share
 
 TaskKind = Literal["classification", "regression"]
-_OF_SOME_SOURCES = ("target", "client_column", "ignore", "sheet", "encoding", "header")
+_OF_SOME_SOURCES = (
+    *("target", "client_column", "ignore", "categorical"),
+    *("sheet", "encoding", "header"),
+)
+_FILE_AND_ENCODING = re.compile(r"\s*([^=]+?)\s*=\s*([^=,]+?)\s*(?:,|$)")
+
+
+def encodings_as_text(encoding: Any) -> Any:
+    """A mapping from files to encodings as the command takes it. Anything else is left as it is."""
+    if isinstance(encoding, Mapping):
+        return ",".join(f"{file}={name}" for file, name in encoding.items()) or None
+    return encoding
 
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """Those of `read`, which describes them, and two that only fewsync itself sets."""
+    """The arguments of `read`, which describes them, and some that only fewsync itself sets."""
 
     target: str | None = None
     client_column: str | None = None
@@ -25,21 +38,49 @@ class ReadOptions:
     max_clients: int | None = None
     sheet: str | None = None
     encoding: str | None = None
+    """One for every file, or some files' own, as in ``cork.csv=cp1252,oslo.csv=utf-16``."""
     header: bool = True
-    merge_clients: bool = False
-    columns: Columns | None = None
-    """An earlier encoding of a table's features, to use in place of a new one."""
-    categories: frozenset[str] = frozenset()
-    """Known ones, by `label_key`. A last row that starts with "average" may then be data."""
+    categorical: tuple[str, ...] = ()
+    """Columns that hold categories, even if they look like numbers."""
+    known_inputs: Columns | Arrays | Characters | None = None
+    """How the inputs are encoded, if a schema or an earlier run has settled that."""
+    known_target: Quantity | Categories | None = None
+    purpose: Literal["training", "schema", "prediction"] = "training"
+    holdout: Holdout = Holdout()  # noqa: RUF009 (it has no state)
 
     def __post_init__(self) -> None:
         checked("task", self.task, TaskKind | None)
         checked("max_clients", self.max_clients, Count | None)
         check_share(checked("test_share", self.test_share, float))
         checked("header", self.header, bool)
-        checked("merge_clients", self.merge_clients, bool)
         if self.encoding is not None:
-            check_encoding(self.encoding)
+            for encoding in self.encodings_by_file().values() or [self.encoding]:
+                check_encoding(encoding)
+
+    def encodings_by_file(self) -> dict[str, str]:
+        if not isinstance(self.encoding, str) or _FILE_AND_ENCODING.sub("", self.encoding):
+            return {}
+        return dict(_FILE_AND_ENCODING.findall(self.encoding))
+
+    def check_one_encoding(self) -> None:
+        if own := self.encodings_by_file():
+            raise InputError(
+                "Only the files in a folder of tables have encodings of their own. Give just the "
+                f"encoding, such as {next(iter(own.values()))}."
+            )
+
+    def applying(self, encoder: Encoder) -> Self:
+        """These options, with `encoder` in place of every guess and every fitted scale."""
+        task: TaskKind = "regression" if isinstance(encoder.target, Quantity) else "classification"
+        if self.task not in (None, task):
+            raise InputError(f"The target is encoded for {task}, so task cannot be {self.task}.")
+        return replace(
+            self,
+            target=self.target or encoder.target.name or None,
+            task=task,
+            known_inputs=encoder.inputs,
+            known_target=encoder.target,
+        )
 
     def refuse(self, *options: str, because: str) -> None:
         """Fail if any of `options` was set, since the source would ignore it."""
@@ -49,4 +90,6 @@ class ReadOptions:
 
     def allow_only(self, *used: str, because: str) -> None:
         """Refuse the options about columns and files that are not `used`."""
+        if self.known_target is not None and self.target == self.known_target.name:
+            used = (*used, "target")  # The caller need not have given it.
         self.refuse(*(name for name in _OF_SOME_SOURCES if name not in used), because=because)

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from fewsync.core.errors import InputError
-from fewsync.data.raw import Indices, one_a_row
+from fewsync.data.raw import Indices, maybe_rounded, one_a_row
 
 # The Dirichlet partition keeps two floats for every pair of a client and a class.
 _MAX_CLIENT_CLASS_PAIRS = 100_000_000
@@ -190,6 +190,9 @@ def _encode(values: Tensor | ArrayLike, name: str = "labels") -> Indices:
     """Number the distinct values from 0, in sorted order."""
     try:
         array = values.numpy(force=True) if isinstance(values, Tensor) else np.asarray(values)
+        # NumPy would round long integers in a list that also has floats or negative numbers.
+        if isinstance(values, list | tuple) and array.ndim == 1 and maybe_rounded(array).any():
+            array = np.array(values, object)
         array = one_a_row(array)
         codes = np.unique(array, return_inverse=True)[1]
     except (TypeError, ValueError) as error:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from fewsync.core.errors import InputError
 from fewsync.data.cache import Decoded, cached, with_progress
+from fewsync.data.encoder import Arrays
 from fewsync.data.files import File, check_memory, reading
 from fewsync.data.raw import Indices, Pictures
 
@@ -20,6 +21,8 @@ Size = tuple[int, int]
 """Width and height."""
 
 MAX_SIDE = 64
+# Pixels that never reach this level are not on a picture's scale, as the digits' 0 to 16 are not.
+HALF_BRIGHT = 128
 _SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
 # Pillow knows more, such as EPS, which is a program that it hands to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
@@ -31,19 +34,37 @@ def is_picture(name: str) -> bool:
 
 
 def decode_pictures(
-    pictures: Pictures, train: Indices, test: Indices
+    pictures: Pictures, train: Indices, test: Indices, known: Arrays | None = None
 ) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
-    """The training and the test rows as NCHW bytes, with one channel if every file is grey."""
+    """The training and the test rows as NCHW bytes.
+
+    Unless their shape is `known`, they have one channel if every file is grey.
+    """
     chosen = [pictures.files[row] for row in np.concatenate([train, test])]
-    size = pictures.size or _usual_size(chosen[: len(train)])
+    if known is None:
+        size, channels = pictures.size or _usual_size(chosen[: len(train)]), None
+    else:
+        size, channels = size_and_channels(known)
     check_memory((len(chosen), 3, *size), item_bytes=1 if pictures.stay_bytes else 4)
 
     def decode() -> Decoded:
-        pixels, any_colour = pixels_of(chosen, size)
-        return {"pixels": pixels if any_colour else pixels[:, :1].copy()}
+        pixels, any_colour = pixels_of(chosen, size, grey=channels == 1)
+        return {"pixels": pixels if any_colour or channels == 3 else pixels[:, :1].copy()}
 
-    pixels = cached(f"pictures {size} {pictures.cache_key}", chosen, decode)["pixels"]
+    pixels = cached(f"pictures {size} {channels} {pictures.cache_key}", chosen, decode)["pixels"]
     return pixels[: len(train)], pixels[len(train) :]
+
+
+def size_and_channels(known: Arrays) -> tuple[Size, int]:
+    """What pictures must become for a model whose inputs were encoded as `known`."""
+    is_image = len(known.shape) == 3 and known.shape[0] in (1, 3)
+    if (known.brightest or 0) < HALF_BRIGHT or not is_image:
+        raise InputError(
+            "The model was not trained on pictures with levels from 0 to 255. Give arrays like "
+            f"its training examples, each of shape {known.shape}."
+        )
+    channels, height, width = known.shape
+    return (width, height), channels
 
 
 def pixels_of(

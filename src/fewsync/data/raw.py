@@ -74,6 +74,7 @@ class Targets(NamedTuple):
     as_classes: Callable[[], Labels]
     ambiguous: bool
     """Whether they could be classes as well as quantities."""
+    unit: str = ""
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,7 @@ class RawData:
     clients_name: str = "Owners"
     doubt: str = ""
     """Why a table's header may be data."""
+    clients_are_files: bool = False
 
     @property
     def is_table(self) -> bool:
@@ -116,9 +118,21 @@ def targets_in(array: NDArray[Any]) -> Targets:
 def labels_in(array: NDArray[Any], what: str) -> Labels:
     """The distinct values, in sorted order."""
     distinct, codes = np.unique(_checked(array, what), return_inverse=True)
+    if (rounded := maybe_rounded(distinct)).any():
+        raise InputError(
+            f"The {what} include {distinct[rounded][0]:.0f}, which is too long for {array.dtype} "
+            "to tell from its neighbours. Save them all as text, or as one type of integer."
+        )
     values = tuple(distinct.tolist())
     typed = values if array.dtype.kind in "biuf" else ()
     return Labels(tuple(map(label_name, values)), codes, values=typed)
+
+
+def maybe_rounded(values: NDArray[Any]) -> Mask:
+    """Which values are floats so large that two different whole numbers may have become one."""
+    if values.dtype.kind != "f":
+        return np.zeros(len(values), np.bool_)
+    return np.asarray(np.abs(values) >= 2.0 ** (np.finfo(values.dtype).nmant + 1))
 
 
 def label_name(value: object) -> str:

@@ -1,8 +1,9 @@
 """The user's own data: the source decides which reader takes it."""
 
+import logging
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -26,10 +27,11 @@ from fewsync.data.formats.npz import read_npz
 from fewsync.data.formats.sites import Sites, as_sites, files_by_client
 from fewsync.data.formats.text import read_text
 from fewsync.data.notes import doubting
-from fewsync.data.options import ReadOptions, TaskKind
+from fewsync.data.options import ReadOptions, TaskKind, encodings_as_text
 from fewsync.data.pictures import is_picture
 from fewsync.data.preprocessing.pipeline import preprocess
 from fewsync.data.raw import RawData, RunningText
+from fewsync.data.spellings import fold
 from fewsync.data.splits import Splits
 
 _TABLES = (".csv", ".tsv", *PARQUET_SUFFIXES, *WORKBOOK_SUFFIXES)
@@ -47,6 +49,8 @@ _PUBLISHED = {
     r"wnids\.txt$|tiny-imagenet-200\.zip$": "tiny-imagenet",
 }
 
+logger = logging.getLogger("fewsync")
+
 
 def read(
     source: Any,
@@ -58,11 +62,11 @@ def read(
     test_share: float = 0.2,
     max_clients: int | None = None,
     sheet: str | None = None,
-    encoding: str | None = None,
+    encoding: str | Mapping[str, str] | None = None,
     header: bool = True,
-    merge_clients: bool = False,
+    schema: str | os.PathLike[str] | None = None,
 ) -> Splits:
-    """Read your own data, scaled by its training examples alone. The result's `notes` say how.
+    """Read your own data, scaled by its training examples or by a schema. The `notes` say how.
 
     **Delimited files** end in `.csv`, `.tsv` or `.data`, perhaps with `.gz`, `.bz2` or `.xz`. These
     give the same result as a clean file:
@@ -70,7 +74,8 @@ def read(
     - commas, semicolons, tabs or bars, or Excel's `sep=` line; a byte-order mark; any line ending;
     - stray spaces, empty rows and empty columns;
     - titles above the header, a repeated header, and labelled totals or remarks below the data;
-    - decimal commas, thousands separators, currency and per cent signs (`12%` is 12), `(5)` for −5.
+    - decimal commas, thousands separators, currency and per cent signs (`12%` is 12), `(5)` for −5;
+    - the quoted row names that R's `write.table` adds.
 
     These are refused, with the line and column: a word or an infinity among numbers; two decimal
     marks or two units in a column; `1,234` when nothing shows the decimal mark; a row of the wrong
@@ -79,17 +84,19 @@ def read(
 
     `?`, `N/A`, `#N/A`, `NaN`, `NULL` and the like are empty in any column. `NA`, `None`, `null`,
     `missing` and `-` are empty among numbers, and names among text. Words that differ only in case
-    are one category, but codes of one or two letters stay apart.
+    are one category, but codes of one or two letters stay apart. `True`, `yes` and `1` are one
+    value in a column that holds nothing but true and false.
 
     **Workbooks** (`.xlsx`, `.xlsm`, `.xlsb`, `.xls`, `.ods`) are read as the same rows in a CSV
-    file would be, hidden ones too. A formula gives its saved value. An error such as `#DIV/0!`, a
-    formula never calculated, and all but the first of some merged cells are empty. Formats do not
-    count: 12% is 0.12.
+    file would be, hidden ones too. A formula gives its saved value, and merged cells all have the
+    value that they show. An error such as `#DIV/0!`, or a formula that was never calculated, is
+    refused with its place. Formats do not count: 12% is 0.12.
 
     **A folder with a file a client** holds tables, NPZ files or LIBSVM files, or folders with one
     each. Scales, categories and classes come from all together. Tables may differ in format and in
     the order and case of their columns. A column that some lack is refused unless it is ignored,
-    and so are files named like `train.csv` and `test.csv`.
+    and so are files named like `train.csv` and `test.csv`, and clients that share no class. Each
+    file holds out the same test rows as it does when it is read alone.
 
     **A folder of pictures** has a class for each folder, or each in `train/`, and a test set in
     `test/` or else `val/`. Pictures are turned by their EXIF tag, laid on white, and resized to
@@ -128,10 +135,11 @@ def read(
         sheet: A workbook's sheet. By default the only one that names the target in its first 50
             rows, or else the only one with anything there.
         encoding: That of a CSV or text file, if not UTF-8: "cp1252" for Excel's plain CSV in
-            Western Europe. It is never detected.
+            Western Europe. It is never detected. In a folder, `{"cork.csv": "cp1252"}` gives that
+            of one file and leaves the others as UTF-8.
         header: False if a table's first row is data. Its columns are then c1, c2 and so on.
-        merge_clients: Take a table's clients 1E3 and 1000, which are equal as numbers, for one, as
-            does a stored run that lacks this setting. 1 and 1.0 are always one.
+        schema: A TOML file that states the target, the columns, and their scales or categories.
+            Nothing is then guessed or fitted. `fewsync schema` drafts one.
 
     Raises:
         InputError: If a file is missing, damaged, ambiguous or past a limit, or an option is given
@@ -152,11 +160,24 @@ def read(
         test_share=test_share,
         max_clients=max_clients,
         sheet=sheet,
-        encoding=encoding,
+        encoding=encodings_as_text(encoding),
         header=header,
-        merge_clients=merge_clients,
     )
-    return read_source(source, options)
+    splits = read_source(source, options if schema is None else with_schema(options, schema))
+    for warning in splits.warnings:
+        logger.warning(warning)
+    return splits
+
+
+def with_schema(options: ReadOptions, path: str | os.PathLike[str]) -> ReadOptions:
+    from fewsync.data.schema import read_schema  # Imports pydantic.
+
+    encoder = read_schema(path)
+    if options.target and encoder.target.name and fold(options.target) != fold(encoder.target.name):
+        raise InputError(
+            f"The target in {path} is {encoder.target.name!r}, not {options.target!r}."
+        )
+    return options.applying(encoder)
 
 
 def read_source(source: Any, options: ReadOptions) -> Splits:

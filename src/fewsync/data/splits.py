@@ -1,6 +1,7 @@
 """A data set, ready to train on."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,9 @@ class Splits:
     """A data set, as `load` and `read` give it.
 
     Images are NCHW. Inputs and regression targets are standardised by the training examples alone,
-    for each channel or feature. Two kinds stay small: CelebA is uint8 pixels, and text is indices
+    or by a schema, for each channel or feature.
+
+    Two kinds stay small: CelebA is uint8 pixels, and text is indices
     into `class_names`, of the narrowest signed type. The built-in models convert both; yours needs
     `x / 255` or `x.long()`.
 
@@ -29,6 +32,8 @@ class Splits:
             into them.
         notes: How the source was read, a line each.
         encoder: How the examples became these tensors, for `fewsync.Predictor`.
+        left_out: The columns of a table that could not be features, each with the reason.
+        warnings: The notes that `read` also logs, since they may call for a correction.
 
     Examples:
         >>> import fewsync
@@ -46,6 +51,8 @@ class Splits:
     owners: "Owners | None" = None
     notes: tuple[str, ...] = ()
     encoder: Encoder | None = None
+    left_out: Mapping[str, str] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
 
 
 class Owners(NamedTuple):

@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from pathlib import Path
@@ -15,6 +16,7 @@ from fewsync.algorithms.interface import Algorithm, has_client_models
 from fewsync.core.errors import InputError, unknown_name
 from fewsync.core.settings import checked
 from fewsync.core.version import FORMAT, __version__, check_format
+from fewsync.data.options import encodings_as_text
 from fewsync.engines.choice import EngineName
 from fewsync.experiments.protection import aggregator_of, attack_of, privacy_of
 from fewsync.experiments.user_code import find_algorithm
@@ -26,7 +28,10 @@ Model = TypeVar("Model", bound=BaseModel)
 
 _LARGEST_FILE = 1 << 20
 # What a stored run means by leaving these out. Writing them would set it apart from older runs.
-_IMPLIED = {"header": True, "drop_last": False}
+_IMPLIED = {"header": True, "drop_last": False, "data_version": 1}
+
+# The setting hides a deprecated method of pydantic's, which nothing here calls.
+warnings.filterwarnings("ignore", 'Field name "schema" .*shadows', UserWarning)
 
 
 class RunConfig(BaseModel):
@@ -48,9 +53,15 @@ class RunConfig(BaseModel):
         None, description="Your own data: classification or regression."
     )
     sheet: str | None = Field(None, description="Your own data: the workbook's sheet, by name.")
-    encoding: str | None = Field(None, description="Your own data: such as cp1252. Else UTF-8.")
+    encoding: str | None = Field(
+        None, description="Your own data: such as cp1252, or cork.csv=cp1252. Else UTF-8."
+    )
     header: bool = Field(True, description="Your own data: false if the first row is data.")
-    merge_clients: bool = Field(False, description="Your own data: 1E3 and 1000 are one client.")
+    schema: str | None = Field(  # type: ignore[assignment]
+        None, description="Your own data: a file of its scales and categories. See fewsync schema."
+    )
+    data_version: Literal[1, 2] = 2
+    """1 for a migrated run, which keeps the rows that it had."""
     test_share: float | None = Field(None, description="Your own data: the share to test on.")
     max_clients: int | None = Field(None, description="Keep this many of the natural clients.")
     partition: Literal["natural", "dirichlet", "iid", "shards"] | None = Field(
@@ -140,6 +151,11 @@ class RunConfig(BaseModel):
     def _as_text(cls, value: Any) -> Any:
         return str(value) if type(value) is int else value  # such as a column called 2024
 
+    @field_validator("encoding", mode="before")
+    @classmethod
+    def _as_one_text(cls, value: Any) -> Any:
+        return encodings_as_text(value)
+
     def located(self) -> "RunConfig":
         """With absolute paths, so that it means the same from any folder."""
         return self.model_copy(update=anchored(self.model_dump(exclude={"out"}), Path.cwd()))
@@ -195,7 +211,7 @@ def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         is_code = key in ("model", "algorithm", "algorithms", "aggregator") and ".py:" in value
         # Not any text, since an algorithm may have a setting of this name.
         is_weights = key == "start_from" and _holds_weights(folder / Path(value).expanduser())
-        is_path = is_code or is_weights or key in ("data", "out")
+        is_path = is_code or is_weights or key in ("data", "schema", "out")
         return str(folder / Path(value).expanduser()) if is_path else value
 
     return {key: placed(key, value) for key, value in values.items()}
@@ -241,9 +257,9 @@ def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
         flat = {key.replace("-", "_"): value for key, value in layer.items()}
         if isinstance(flat.get("hyperparameters"), dict):
             flat |= flat.pop("hyperparameters")
-        # A run that was stored without this setting had its clients read so.
-        if "format_version" in flat and "client_column" in flat:
-            flat.setdefault("merge_clients", True)
+        if flat.get("format_version") == 1:
+            flat.pop("merge_clients", None)
+            flat.setdefault("data_version", 1)
         # Steps and epochs are two ways to say one thing, so a later one replaces an earlier.
         if len(given := {"local_steps", "local_epochs"} & set(flat)) == 1:
             values.pop(({"local_steps", "local_epochs"} - given).pop(), None)

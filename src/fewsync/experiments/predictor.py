@@ -56,10 +56,10 @@ class Predictor:
         The index is a DataFrame's own, or the names of pictures, or else counts from 0. Pictures
         take the size and channels of the training ones. For text, the answer is the next character.
 
-        In a table, a missing column, a word among numbers or another currency is an error. A new
-        category becomes all zeros, with a warning. An empty number becomes the training mean, with
-        a warning if no training row was empty there. A column that is mostly over 10 deviations
-        from its training mean, or gains or loses its % sign, gets a warning too. A table without a
+        In a table, a missing column, a word among numbers, another unit, or a % sign that is gained
+        or lost is an error. A new category becomes all zeros, with a warning. An empty number
+        becomes the training mean, with a warning if no training row was empty there. A column that
+        is mostly over 10 deviations from its training mean gets a warning too. A table without a
         header has the columns of training, with or without the target.
 
         Args:
@@ -87,17 +87,17 @@ class Predictor:
         return table.iloc[:, 1:].set_axis(list(self.encoder.target.labels), axis="columns")
 
 
-def load(run: str | os.PathLike[str], model: nn.Module | None = None) -> Predictor:
+def load(run: str | os.PathLike[str], model: nn.Module | str | None = None) -> Predictor:
     """The trained model of a run that the command made. It needs none of the training data.
 
     Args:
         run: The run's folder.
-        model: One to put the weights in. Without it, the run's own is built, which imports any
-            ``module:function`` that its config.toml names.
+        model: A module to put the weights in, or the ``module:function`` that makes one. It is
+            needed unless the run used a built-in model: code that a folder names is never run.
 
     Raises:
-        InputError: If the run was made from Python, has personal tensors, or lacks its
-            `encoder.json`. The message says what to do.
+        InputError: If the run was made from Python, has personal tensors, needs a `model`, or
+            lacks its `encoder.json`. The message says what to do.
 
     Examples:
         >>> import subprocess, sys, fewsync, pandas as pd
@@ -111,7 +111,7 @@ def load(run: str | os.PathLike[str], model: nn.Module | None = None) -> Predict
     # These import pydantic, which `import fewsync` does without.
     from fewsync.experiments import trained
     from fewsync.experiments.config import anchored
-    from fewsync.experiments.user_code import find_model
+    from fewsync.experiments.user_code import find_model, is_code, not_trusted
     from fewsync.runs.descriptions import has_config, read_config
 
     folder = existing(run)
@@ -128,9 +128,12 @@ def load(run: str | os.PathLike[str], model: nn.Module | None = None) -> Predict
         )
     encoder = trained.read_encoder(folder)
     if model is None:
-        name = str(anchored(read_config(folder), folder).get("model"))
+        model = str(anchored(read_config(folder), folder).get("model"))
+        if is_code(model):
+            raise not_trusted(folder, model, " (in Python, as `model`)")
+    if isinstance(model, str):
         with preserved_generators():
-            model = find_model(name, encoder.inputs.shape, encoder.outputs)
+            model = find_model(model, encoder.inputs.shape, encoder.outputs)
     load_weights(model, folder / MODEL)
     return Predictor(model, encoder)
 
@@ -165,12 +168,15 @@ def answers(
 
 @torch.no_grad()
 def _outputs(model: nn.Module, inputs: Tensor, width: int) -> Tensor:
-    device = next(model.parameters(), inputs).device
+    weight = next((each for each in model.parameters() if each.is_floating_point()), inputs)
+    device, dtype = weight.device, weight.dtype if inputs.is_floating_point() else inputs.dtype
     modes = [(part, part.training) for part in model.modules()]
     model.eval()
     try:
         # A model that squeezes its output drops the axis of a batch of one.
-        batches = [model(x.to(device)).cpu().reshape(len(x), -1) for x in inputs.split(_BATCH)]
+        batches = [
+            model(x.to(device, dtype)).cpu().reshape(len(x), -1) for x in inputs.split(_BATCH)
+        ]
     finally:
         for part, mode in modes:  # Parents come first, and set their children too.
             part.train(mode)

@@ -1,6 +1,8 @@
 """The clients, held-out data and initial model that a configuration describes."""
 
+import shlex
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch.nn.functional as F
@@ -10,15 +12,16 @@ from fewsync import data
 from fewsync.core.errors import InputError
 from fewsync.core.seeding import Purpose, derive, generator, preserved_generators, seed_globals
 from fewsync.core.settings import Seed, checked
-from fewsync.data.encoder import Columns
-from fewsync.data.holdout import held_out
+from fewsync.data import format1
+from fewsync.data.catalog import read_named
+from fewsync.data.holdout import Holdout, held_out
 from fewsync.data.options import ReadOptions
 from fewsync.data.partition import rows_by_owner
-from fewsync.data.preprocessing.reencode import reencoded
-from fewsync.data.reader import read_source
+from fewsync.data.reader import read_source, with_schema
 from fewsync.engines.batch import CPU
 from fewsync.engines.objective import Loss
 from fewsync.experiments.config import RunConfig
+from fewsync.experiments.protection import privacy_of
 from fewsync.experiments.trained import load_start, starting_encoder
 from fewsync.experiments.user_code import find_model
 from fewsync.simulation.checks import checked_device
@@ -27,7 +30,7 @@ Pair = tuple[Tensor, Tensor]
 
 OF_OWN_DATA = {
     *("target", "client_column", "ignore", "task", "test_share"),
-    *("sheet", "encoding", "header", "merge_clients"),
+    *("sheet", "encoding", "header", "schema", "data_version"),
 }
 _DEFAULT_CLIENTS, _CLIENT_TEST_SHARE = 20, 0.2
 
@@ -51,33 +54,78 @@ class Problem:
 
 def load_data(config: RunConfig) -> data.Splits:
     checked_device(config.device)  # before a large data set is read for nothing
-    given = config.model_dump(include=OF_OWN_DATA, exclude_defaults=True)
+    _check_private_run(config)
+    given = config.model_dump(include=OF_OWN_DATA - {"data_version"}, exclude_defaults=True)
     if config.dataset is not None and given:
         raise InputError(
             f"{next(iter(given))} is for your own data: give --data PATH, without --dataset."
         )
+    given["ignore"], schema = tuple(config.ignore), given.pop("schema", None)
+    options = ReadOptions(**given, max_clients=config.max_clients, holdout=_holdout(config))
+    if schema is not None:
+        options = with_schema(options, schema)
+    read = (
+        partial(read_source, config.data)
+        if config.dataset is None
+        else partial(read_named, config.dataset, config.data)
+    )
     start = starting_encoder(config.start_from) if config.start_from else None
-    if config.dataset is None:
-        columns = start.inputs if start and isinstance(start.inputs, Columns) else None
-        given["ignore"] = tuple(config.ignore)
-        options = ReadOptions(**given, max_clients=config.max_clients, columns=columns)
-        splits = read_source(config.data, options)
-    else:
-        splits = data.load(config.dataset, config.data, max_clients=config.max_clients)
+    if start is None:
+        return read(options)
     try:
-        return reencoded(splits, start) if start else splits
+        if schema is not None and options.applying(start) != options:
+            raise InputError("it encodes its data otherwise than the schema. Leave out the schema")
+        if config.data_version == 1:
+            return format1.started_from(start, read, options)
+        return read(options.applying(start))
     except InputError as error:
-        raise InputError(f"Cannot start from {config.start_from}: {error}.") from None
+        reason = str(error).rstrip(".")
+        raise InputError(f"Cannot start from {config.start_from}: {reason}.") from None
+
+
+def _holdout(config: RunConfig) -> Holdout:
+    return format1.PooledHoldout() if config.data_version == 1 else Holdout()
+
+
+def _is_private(config: RunConfig) -> bool:
+    """Whether the run promises privacy for the user's own data. Named data sets are public."""
+    return config.dataset is None and privacy_of(config) is not None
+
+
+def _check_private_run(config: RunConfig) -> None:
+    """Refuse a private run in which one client could change the encoding or the others' rows."""
+    if not _is_private(config):
+        return
+    if config.schema is None and not (config.start_from and starting_encoder(config.start_from)):
+        named = {"--target": config.target, "--client-column": config.client_column}
+        flags = "".join(f" {flag} {shlex.quote(name)}" for flag, name in named.items() if name)
+        raise InputError(
+            "A private run needs a schema, since scales, categories and classes that came from "
+            "the private data would give it away. Draft one from public or made-up data of the "
+            f"same form, with: fewsync schema PUBLIC_DATA{flags} --out schema.toml\n"
+            "Then add: --set schema=schema.toml"
+        )
+    if config.max_clients is not None:
+        raise InputError(
+            "A private run cannot use max_clients, since one client's absence would bring another "
+            "in. Leave it out, and set clients_per_round."
+        )
+    if config.data_version == 1:
+        raise InputError(
+            "With these settings of an earlier release, each client's test rows depend on the "
+            "other clients, which is not private. Start a new run with --set data_version=2."
+        )
 
 
 def build_problem(config: RunConfig, splits: data.Splits | None = None) -> Problem:
     """None of it depends on the algorithm, so runs that share a seed start alike."""
     checked("seed", config.seed, Seed)
+    _check_private_run(config)  # In a comparison, one method alone may be private.
     splits = splits or load_data(config)
     config = completed(config, splits)
     model = _starting_model(config, splits)
     inputs, targets = splits.train
-    held = validation_rows(config, len(targets))
+    held = validation_rows(config, splits)
     held = held[~np.isin(held, client_test_rows(config, splits))]
     if config.patience is not None and not len(held):
         raise InputError("patience needs a validation set: set validation_share, such as 0.1.")
@@ -144,7 +192,17 @@ def client_test_rows(config: RunConfig, splits: data.Splits) -> np.ndarray:
     return np.flatnonzero(held_out(len(splits.train[1]), share))
 
 
-def validation_rows(config: RunConfig, size: int) -> np.ndarray:
+def validation_rows(config: RunConfig, splits: data.Splits) -> np.ndarray:
+    """Of the training set."""
+    if splits.owners is not None and config.validation_share:
+        rows = _holdout(config).validation_rows(splits.owners, config.validation_share, config.seed)
+        if not len(rows) and config.data_version > 1:
+            raise InputError(
+                f"The clients are too small for a share of {config.validation_share:g} to hold "
+                "out any example for validation. Raise the share."
+            )
+        return rows
+    size = len(splits.train[1])
     shuffled = generator(config.seed, Purpose.VALIDATION).permutation(size)
     return shuffled[: round(config.validation_share * size)]
 
@@ -164,6 +222,11 @@ def completed(config: RunConfig, splits: data.Splits) -> RunConfig:
                 "max_clients to keep fewer, or partition to deal the examples out anew."
             )
         clients = count
+    elif splits.owners is not None and _is_private(config):
+        raise InputError(
+            f"The {partition} partition would spread each client's examples over many, and a "
+            "private run protects only one at a time. Leave out partition."
+        )
     elif partition != "iid" and not by_label:
         raise InputError(f"The {partition} partition needs classes. Use partition=iid.")
     clients = _DEFAULT_CLIENTS if clients is None else clients

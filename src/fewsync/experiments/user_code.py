@@ -16,6 +16,18 @@ from fewsync.core.errors import FewsyncError, InputError, unknown_name
 from fewsync.experiments.importing import module_of
 
 
+def is_code(name: str) -> bool:
+    """Whether using the name imports the user's code. A built-in name has no colon."""
+    return ":" in name
+
+
+def not_trusted(folder: Path, model: str, aside: str = "") -> InputError:
+    return InputError(
+        f"The model of {folder} is made by the code {model!r}, and fewsync runs no code that a "
+        f"folder names. If you trust that code, pass it yourself with --model{aside}."
+    )
+
+
 def imported(reference: str) -> Any:
     module = module_of(reference)
     place, _, name = reference.rpartition(":")
@@ -32,7 +44,7 @@ def source_of(reference: str) -> Path | None:
 
 
 def find_algorithm(name: str, settings: Mapping[str, Any]) -> Algorithm:
-    if ":" not in name:
+    if not is_code(name):
         return algorithm(name, **settings)
     found = imported(name)
     try:
@@ -47,7 +59,7 @@ def find_algorithm(name: str, settings: Mapping[str, Any]) -> Algorithm:
 
 def find_model(name: str, input_shape: Sequence[int], outputs: int) -> nn.Module:
     """A user's function takes no arguments, or the shape of one input and the number of outputs."""
-    if ":" not in name:
+    if not is_code(name):
         return models.build(name, input_shape, outputs)
     make = imported(name)
     try:

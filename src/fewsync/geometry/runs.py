@@ -3,19 +3,27 @@
 import json
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
 from fewsync.core.errors import InputError
 from fewsync.data import Splits
 from fewsync.engines.examples import Reader, fingerprint
-from fewsync.experiments.config import RunConfig
+from fewsync.experiments.config import RunConfig, anchored, validated
 from fewsync.experiments.problem import Problem, build_problem
-from fewsync.experiments.runner import FREE, method_name, stored_config
-from fewsync.runs.descriptions import finished_outcome, read_data_fingerprint
+from fewsync.experiments.runner import FREE, method_name
+from fewsync.experiments.user_code import is_code, not_trusted
+from fewsync.runs.descriptions import (
+    config_path,
+    finished_outcome,
+    read_config,
+    read_data_fingerprint,
+)
 from fewsync.runs.discovery import find_rebuildable_runs
+from fewsync.runs.files import settings_in
 from fewsync.runs.folder import RunFolder
 
 # Runs may differ in these, and still be seeds of one method.
@@ -26,6 +34,10 @@ _INCIDENTAL = (FREE - {"rounds", "data"}) | {"seed", "out"}
 class TrainedRun:
     folder: Path
     config: RunConfig
+    """What rebuilds its data and its model. This names no code but a model that the user gave."""
+    name: str
+    method: str
+    """All the settings in which the seeds of one method agree, as JSON."""
 
     def rebuild(self, splits: Splits) -> Problem:
         """The run's problem, with the trained weights in its model."""
@@ -47,15 +59,21 @@ class TrainedRun:
 
 
 def find_methods(
-    folders: Sequence[Path], data: str | None, note: Callable[[str], None]
+    folders: Sequence[Path],
+    data: str | None,
+    note: Callable[[str], None],
+    models: Sequence[str] = (),
 ) -> dict[str, list[TrainedRun]]:
-    """The runs in `folders` by method, in order of seed. `data` says where their data is now."""
+    """The runs in `folders` by method, in order of seed.
+
+    `data` says where their data is now, and `models` which of the user's own models may be run.
+    """
     # A run's own device need not exist here.
-    changes = {"device": "cpu"} | ({"data": data} if data else {})
+    changes: dict[str, Any] = {"device": "cpu"} | ({"data": data} if data else {})
     runs: dict[Path, TrainedRun] = {}
     for given in folders:
         for folder in find_rebuildable_runs(given):
-            run = TrainedRun(folder, stored_config(folder, changes))
+            run = _opened(folder, changes)
             outcome = finished_outcome(folder, run.config.rounds)
             if outcome is not None and not outcome.diverged:
                 runs.setdefault(folder.resolve(), run)
@@ -68,7 +86,34 @@ def find_methods(
             note(f"Leaving out {folder}, which {fault}.")
     if not runs:
         raise InputError("None of the runs has finished.")
-    return _named(_grouped(list(runs.values())))
+    return _named(_grouped(_with_models(list(runs.values()), models)))
+
+
+def _opened(folder: Path, changes: dict[str, Any]) -> TrainedRun:
+    """Unlike resuming, this imports no algorithm or aggregator that the folder names."""
+    stored = anchored(read_config(folder), folder)
+    with settings_in(config_path(folder)):
+        whole = validated(RunConfig, stored | changes).located()
+    settings = json.dumps(whole.model_dump(exclude=_INCIDENTAL), sort_keys=True, default=str)
+    # Nothing is trained, so the run's privacy asks nothing of how the data is read.
+    public = {name: None for name in RunConfig.model_fields if name.startswith("privacy_")}
+    return TrainedRun(folder, whole.model_copy(update=public), method_name(whole), settings)
+
+
+def _with_models(runs: list[TrainedRun], given: Sequence[str]) -> list[TrainedRun]:
+    """Each run with the given model that is its own, perhaps since moved to another folder."""
+    paths = [anchored({"model": name}, Path.cwd())["model"] for name in given]
+    stored = {name for run in runs if is_code(name := run.config.model or "")}
+
+    def chosen(run: TrainedRun) -> TrainedRun:
+        if (name := run.config.model or "") not in stored or name in paths:
+            return run
+        alike = [path for path in paths if len(stored) == 1 or Path(path).name == Path(name).name]
+        if len(alike) != 1 or sum(Path(each).name == Path(name).name for each in stored) > 1:
+            raise not_trusted(run.folder, name)
+        return replace(run, config=run.config.model_copy(update={"model": alike[0]}))
+
+    return list(map(chosen, runs))
 
 
 def _grouped(runs: Sequence[TrainedRun]) -> list[list[TrainedRun]]:
@@ -76,9 +121,7 @@ def _grouped(runs: Sequence[TrainedRun]) -> list[list[TrainedRun]]:
     groups: dict[tuple[str, int], list[TrainedRun]] = {}
     seen: Counter[tuple[str, int]] = Counter()
     for run in runs:
-        settings = json.dumps(
-            run.config.model_dump(exclude=_INCIDENTAL), sort_keys=True, default=str
-        )
+        settings = run.method
         # A repeat of a seed is no evidence about the spread, so it stands apart.
         seen[settings, run.config.seed] += 1
         groups.setdefault((settings, seen[settings, run.config.seed]), []).append(run)
@@ -86,7 +129,7 @@ def _grouped(runs: Sequence[TrainedRun]) -> list[list[TrainedRun]]:
 
 
 def _named(groups: Sequence[list[TrainedRun]]) -> dict[str, list[TrainedRun]]:
-    labels = [method_name(runs[0].config) for runs in groups]
+    labels = [runs[0].name for runs in groups]
     return {
         label if labels.count(label) == 1 else f"{label} ({runs[0].folder})": runs
         for label, runs in zip(labels, groups, strict=True)

@@ -28,7 +28,7 @@ class Pool:
         self._trained = np.ones(len(splits.train[1]), dtype=bool)
 
     def add(self, config: RunConfig) -> None:
-        self._trained[validation_rows(config, len(self._trained))] = False
+        self._trained[validation_rows(config, self.splits)] = False
         self._trained[client_test_rows(config, self.splits)] = False
 
     def sample(self, size: int, seed: int) -> Pair:

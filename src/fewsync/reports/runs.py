@@ -19,7 +19,7 @@ from fewsync.runs.history import read_history
 # These move a result by rounding at most, or say which run of a method this is.
 _NOT_SETTINGS = {
     *("engine", "workers", "memory_budget", "device", "out", "checkpoint_every", "diagnostics"),
-    *("tensorboard", "format_version", "hyperparameters", "label", "seed", "merge_clients"),
+    *("tensorboard", "format_version", "hyperparameters", "label", "seed", "data_version"),
     *("the data", "the model's frozen weights", "the clients' test data"),
 }
 

@@ -215,7 +215,7 @@ def test_any_table_gives_finite_tensors_or_a_message(read_text, rows):
 def test_real_tables():
     folder = Path(os.environ["FEWSYNC_TEST_DATA"], "tabular")
     heart = read(folder / "heart_disease_uci.csv", target="HeartDisease", client_column="dataset")
-    assert (len(heart.train[0]), len(heart.test[0]), heart.classes) == (736, 184, 5)
+    assert (len(heart.train[0]), len(heart.test[0]), heart.classes) == (735, 185, 5)
     assert heart.owners.names == ("Cleveland", "Hungary", "Switzerland", "VA Long Beach")
     assert "left out" in note(heart, "id")
 

@@ -157,15 +157,15 @@ def test_a_feature_with_leading_zeros_is_guessed_to_be_codes(read_text):
 
 
 @pytest.mark.parametrize(
-    ("sites", "merge", "names"),
+    ("sites", "names"),
     [
-        (["1E3", "1000", "10E2", "7"], False, ("1000", "10E2", "1E3", "7")),
-        (["1E3", "1000", "10E2", "7"], True, ("7", "1000")),
-        (["10", "10.0", "1.0E+01", "7"], False, ("7", "10")),
-        (["2E3", "2e3", "7"], False, ("7", "2000")),
+        (["1E3", "1000", "10E2", "7"], ("1000", "10E2", "1E3", "7")),
+        (["+1", "1", "1.5E+01"], ("+1", "1", "1.5E+01")),
+        (["10", "10.0", "1.0E+01", "7"], ("7", "10")),
+        (["2E3", "2e3", "7"], ("7", "2000")),
     ],
 )
-def test_codes_that_are_equal_as_numbers(read_text, sites, merge, names):
+def test_codes_that_are_equal_as_numbers(read_text, sites, names):
     rows = [f"{sites[row % len(sites)]},{row % 7},{row % 2}" for row in range(60)]
     text = "\n".join(["site,x,ill", *rows])
-    assert read_text(text, client_column="site", merge_clients=merge).owners.names == names
+    assert read_text(text, client_column="site").owners.names == names

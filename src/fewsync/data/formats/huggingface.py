@@ -208,7 +208,7 @@ def _picture_files(column: Any, name: str) -> list[File]:
 
 
 def _frame(dataset: Any) -> Any:
-    frame = dataset.with_format("arrow")[:].to_pandas()
+    frame = dataset.with_format("arrow")[:].to_pandas(integer_object_nulls=True)
     for name, feature in dataset.features.items():
         if isinstance(feature, datasets.ClassLabel):
             frame[name] = pd.Categorical.from_codes(

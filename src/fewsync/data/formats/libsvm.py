@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewsync.core.errors import InputError
-from fewsync.data.encoder import MAX_FEATURES, check_features
+from fewsync.data.encoder import MAX_FEATURES, Arrays, check_features
 from fewsync.data.files import COMPRESSIONS, check_memory, read_plain, reading
 from fewsync.data.formats.sites import Sites, clients_of
 from fewsync.data.options import ReadOptions
@@ -37,8 +37,13 @@ def read_libsvm(source: Path | Sites, options: ReadOptions) -> RawData:
     options.allow_only(because="the data is in LIBSVM's format")
     files = _with_test_set(source) if isinstance(source, Path) else list(source.values())
     matrices, targets = zip(*map(_load, files), strict=True)
-    width = max(matrix.shape[1] for matrix in matrices)
-    first = 0 if any((matrix.indices == 0).any() for matrix in matrices) else 1
+    if isinstance(known := options.known_inputs, Arrays) and known.first_index is not None:
+        first, width = known.first_index, known.first_index + known.shape[0]
+        for file, matrix in zip(files, matrices, strict=True):
+            _check_indices(file, matrix, first, known.shape[0])
+    else:
+        width = max(matrix.shape[1] for matrix in matrices)
+        first = 0 if any((matrix.indices == 0).any() for matrix in matrices) else 1
     check_features(width - first)
     check_memory((sum(map(len, targets)), width))
     for matrix in matrices:
@@ -52,21 +57,26 @@ def read_libsvm(source: Path | Sites, options: ReadOptions) -> RawData:
     elif len(files) == 2:
         is_test = np.repeat([False, True], sizes)
         note = f"LIBSVM, with {files[1].name} as the test set."
-    return RawData(inputs, targets_in(np.concatenate(targets)), is_test, clients, [note])
+    labels = targets_in(np.concatenate(targets))
+    return RawData(inputs, labels, is_test, clients, [note], clients_are_files=clients is not None)
 
 
 def read_new_libsvm(path: Path, first: int, count: int) -> NDArray[np.float32]:
     """The `count` features from the index `first` on. The targets are not used."""
     matrix, _ = _load(path)
-    unknown = matrix.indices[(matrix.indices < first) | (matrix.indices >= first + count)]
-    if unknown.size:
-        raise InputError(
-            f"{path} has the index {unknown[0]}, but the training examples had only "
-            f"{first} to {first + count - 1}."
-        )
+    _check_indices(path, matrix, first, count)
     check_memory((matrix.shape[0], count))
     matrix.resize(matrix.shape[0], first + count)
     return np.asarray(matrix.astype(np.float32)[:, first:].toarray())
+
+
+def _check_indices(path: Path, matrix: Any, first: int, count: int) -> None:
+    unknown = matrix.indices[(matrix.indices < first) | (matrix.indices >= first + count)]
+    if unknown.size:
+        raise InputError(
+            f"{path} has the index {unknown[0]}, but the model takes only "
+            f"{first} to {first + count - 1}."
+        )
 
 
 def _load(file: Path) -> tuple[Any, NDArray[np.float64]]:

@@ -46,12 +46,14 @@ def read_npz(source: Path | Sites, options: ReadOptions) -> RawData:
     is_test = np.concatenate([file.is_test for file in files])
     notes = [f"NPZ: {files[0].note}."]
     clients = labels_in(whole["clients"], "client ids") if "clients" in whole else None
+    by_file = False
     if clients is None and not isinstance(source, Path):
-        clients = clients_of(source, [len(file.is_test) for file in files])
+        clients, by_file = clients_of(source, [len(file.is_test) for file in files]), True
         notes.append(f"Each of {len(files):,} files is a client.")
     inputs, targets = Numbers(whole["inputs"]), targets_in(whole["targets"])
     own_test = is_test if is_test.any() else None
-    return RawData(inputs, targets, own_test, clients, notes, options.target or "")
+    name = options.target or ""
+    return RawData(inputs, targets, own_test, clients, notes, name, clients_are_files=by_file)
 
 
 def read_new_arrays(path: Path) -> NDArray[Any]:

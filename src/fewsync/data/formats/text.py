@@ -11,6 +11,7 @@ from fewsync.data.raw import RunningText
 def read_text(path: Path, options: ReadOptions) -> RunningText:
     because = f"{path.name} is read as running text (a table's name ends in .csv or .tsv)"
     options.allow_only("encoding", because=because)
+    options.check_one_encoding()
     return RunningText(text_in(path, options.encoding))
 
 

@@ -30,6 +30,28 @@ def take_rows(values: NDArray[Any], train: Indices, test: Indices) -> list[NDArr
     ]
 
 
+def as_taken_by(known: Arrays, values: NDArray[Any]) -> NDArray[Any]:
+    """`values` in the known shape, once they are found to be of the known kind."""
+    if values.dtype.kind in "biuf" and values.ndim and len(values):
+        is_grey = len(known.shape) == 3 and known.shape[0] == 1
+        if is_grey and values.shape[1:] in (known.shape[1:], (math.prod(known.shape),)):
+            values = values.reshape(-1, *known.shape)
+        elif arranged(values).shape[1:] == known.shape:
+            values = arranged(values)
+    if values.dtype.kind not in "biuf" or values.shape[1:] != known.shape or not len(values):
+        raise InputError(
+            f"The model takes a batch of numbers, each example of shape {known.shape}, "
+            f"not {values.dtype} of shape {values.shape}."
+        )
+    check_finite(values)
+    if known.brightest is not None and (values != values.astype(np.uint8)).any():
+        raise InputError(
+            f"The model was trained on whole levels from 0 to {known.brightest}. Give those, "
+            "not scaled: they are standardised as the training pixels were."
+        )
+    return values
+
+
 def scale_of(train: NDArray[Any], test: NDArray[Any]) -> Arrays:
     """The training mean and deviation, once both parts are known to be finite."""
     if train.ndim == 4 and train.dtype == np.uint8:

@@ -13,16 +13,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fewsync.core.errors import InputError
-from fewsync.data.encoder import Categories, Columns, Quantity
+from fewsync.data.encoder import FAR, Categories, Columns, Quantity
 from fewsync.data.notes import counted, listing
-from fewsync.data.raw import Cells, Indices, Mask
-from fewsync.data.tables.labels import label_key, read_labels
-from fewsync.data.tables.numbers import NumberReader, are_padded, unit_of
-from fewsync.data.tables.table import MAYBE_EMPTY, Column, Floats, check_limit, fold, matches
+from fewsync.data.raw import Cells, Indices, Mask, maybe_rounded
+from fewsync.data.spellings import fold, match
+from fewsync.data.tables.labels import read_labels
+from fewsync.data.tables.numbers import NumberReader, are_padded
+from fewsync.data.tables.table import Column, Floats, check_limit, matches
 
 MAX_CATEGORIES = 100
-# In deviations from the training mean. Most of a column that is further out is in another unit.
-FAR = 10
 _MAX_NOTES = 40
 # Fewer distinct values than this do not show that a column is an identifier.
 _MANY = 20
@@ -41,17 +40,20 @@ class Feature:
     detail: str = ""
     encoding: Quantity | Categories | None = None
     number: NDArray[np.float32] | None = None
-    slot: NDArray[np.int8] | None = None
+    slot: NDArray[np.signedinteger] | None = None
     """For each row, the indicator that is set, or -1."""
     remark: str = ""
+    why_left_out: str = ""
 
     @property
     def width(self) -> int:
         return self.encoding.width if self.encoding else 0
 
 
-def fit_columns(cells: Cells, train: Mask, targets: Floats | None) -> dict[str, Feature]:
-    """Decide what each column is. Only the `train` rows set a scale or a category."""
+def fit_columns(
+    cells: Cells, train: Mask, listed: Mask, targets: Floats | None
+) -> dict[str, Feature]:
+    """Decide what each column is. The `train` rows set scales, and the `listed` rows categories."""
     features, width = {}, 0
     spans = cells.columns[0].take(cells.rows).spans() if cells.columns else []
     # For each file: whether each of its columns of numbers ends in a sum.
@@ -60,11 +62,14 @@ def fit_columns(cells: Cells, train: Mask, targets: Floats | None) -> dict[str, 
         column = whole.take(cells.rows)
         if reason := _why_unusable(column):
             feature = _left_out(reason)
-        elif _ID_NAME.fullmatch(column.name) or (numbers := cells.reader.read(column)) is None:
-            feature = _noting_codes(column, _fit_categories(column, train))
+        elif (numbers := _quantities(column, cells.reader)) is None:
+            feature = _noting_codes(column, _fit_categories(column, listed))
         else:
-            is_index = _are_row_numbers(numbers, column, whole)
-            feature = _left_out("row numbers") if is_index else _fit_number(column, numbers, train)
+            unit = cells.reader.units.get(column.name, "")
+            if not unit and _are_row_numbers(numbers, column, whole):
+                feature = _left_out("row numbers")
+            else:
+                feature = _fit_number(column, numbers, unit, train, listed)
             for span, found in zip(spans, sums, strict=True):
                 found += [] if np.isnan(numbers[span][-1]) else [_ends_in_sum(numbers[span])]
         features[column.name] = feature
@@ -121,8 +126,19 @@ def describe(features: dict[str, Feature]) -> list[str]:
     return [f"{listing(names)}: {kind}" for kind, names in kinds.items()] + remarks[:_MAX_NOTES]
 
 
+def warnings(features: dict[str, Feature], are_known: bool) -> tuple[str, ...]:
+    """Where the columns did not fit a known encoding, or else were left out on a guess."""
+    if are_known:
+        return tuple(f"{name}{f.remark}" for name, f in features.items() if f.remark)
+    return tuple(
+        f"The column {name!r} is left out: {f.why_left_out}. Ignore it, or state it in a schema."
+        for name, f in features.items()
+        if f.why_left_out not in ("", "constant", "empty") and not _ID_NAME.fullmatch(name)
+    )[:_MAX_NOTES]
+
+
 def _left_out(reason: str) -> Feature:
-    return Feature(f"left out ({reason})")
+    return Feature(f"left out ({reason})", why_left_out=reason)
 
 
 def _why_unusable(column: Column) -> str | None:
@@ -134,6 +150,15 @@ def _why_unusable(column: Column) -> str | None:
         return "empty"
     are_dates = column.is_text and not column.categorical and matches(filled, _DATE).mean() > 0.5
     return "dates or times" if are_dates else None
+
+
+def _quantities(column: Column, reader: NumberReader) -> Floats | None:
+    """The column's numbers, or None if it holds names or identifiers."""
+    if _ID_NAME.fullmatch(column.name) or (numbers := reader.read(column)) is None:
+        return None
+    long = maybe_rounded(numbers)
+    merged = long.any() and len(column.cells.filter(long).unique()) > len(set(numbers[long]))
+    return None if merged else numbers
 
 
 def _are_row_numbers(values: Floats, column: Column, whole: Column) -> bool:
@@ -162,19 +187,20 @@ def _ends_in_sum(values: Floats) -> bool:
     )
 
 
-def _fit_number(column: Column, values: Floats, train: Mask) -> Feature:
+def _fit_number(column: Column, values: Floats, unit: str, train: Mask, listed: Mask) -> Feature:
     empty = np.isnan(values)
     known = values[train & ~empty]
     # Rounding gives equal values a deviation, and underflow denies one to tiny values.
     informative = known.size and np.ptp(known) > 0 and known.std() > 0
-    marked = 0 < known.size < train.sum()
+    marked = known.size and empty[listed].any()
     if not (informative or marked):
         return _left_out("constant")
     mean, deviation = float(known.mean()), float(known.std()) if informative else 0.0
     detail = f", mean {mean:.4g}, deviation {deviation:.4g}" if informative else ""
+    detail += f", in {unit}" if unit else ""
     if empty.any():
         detail += f"; {empty.sum():,} empty, filled{' and marked' if marked else ''}"
-    encoding = Quantity(column.name, mean, deviation, bool(marked), unit_of(column))
+    encoding = Quantity(column.name, mean, deviation, bool(marked), unit)
     return replace(_scaled(encoding, values), detail=detail)
 
 
@@ -241,55 +267,24 @@ def _find(columns: Sequence[Column], names: Sequence[str]) -> list[Column]:
 
 
 def _as_number(column: Column, was: Quantity, reader: NumberReader) -> Feature:
-    values = reader.read(column, required=True)
-    assert values is not None
-    empty, unit = np.isnan(values), unit_of(column)
-    if unit and was.unit and unit != was.unit:
-        raise column.error(~empty, f"is in {unit}, but the training rows were in {was.unit}")
-    feature = _scaled(was, values)
-    remark = ""
+    values = reader.read_as(column, was)
+    empty, feature, remark = np.isnan(values), _scaled(was, values), ""
     if empty.any() and not was.marked:
         remark += _remark(column, empty, "empty, which no training row was, and takes the mean")
-    if not empty.all() and feature.number is not None:
-        if (unit == "%") != (was.unit == "%"):
-            remark += ": only the training rows, or only these, have a % sign; 12% is read as 12."
-        elif np.median(np.abs(feature.number[~empty])) > FAR:
-            remark += f": far from the training mean of {was.mean:.4g}; is the unit the same?"
+    is_scaled = not empty.all() and feature.number is not None
+    if is_scaled and np.median(np.abs(values[~empty] - was.mean)) > FAR * was.deviation:
+        remark += f": far from the training mean of {was.mean:.4g}; is the unit the same?"
     return replace(feature, remark=remark)
 
 
 def _as_categories(column: Column, was: Categories) -> Feature:
-    names, codes, *_ = read_labels(column)
-    slots = {label_key(str(label)): at for at, label in enumerate(was.labels) if label is not None}
-    gaps = [at for at, label in enumerate(was.labels) if _is_gap(label)]
-
-    def slot_of(name: str | None) -> int:
-        if name is None and None in was.labels:
-            return was.labels.index(None)
-        if name is not None and label_key(name) in slots:
-            return slots[label_key(name)]
-        # pandas reads "NA" as empty and the code 007 as 7, and writes 7.0 in a column with gaps.
-        if name is None or _is_gap(name):
-            alike = gaps
-        else:
-            bare = _bare(name, column.is_numeric)
-            alike = [at for key, at in slots.items() if _bare(key, column.is_numeric) == bare]
-        return alike[0] if len(alike) == 1 else -1
-
-    slot = np.array([slot_of(name) for name in (*names, None)], np.int8)[codes]
+    # Each row is matched by its own spelling, whatever the other rows or clients hold.
+    names, codes, *_ = read_labels(column, ids=True)
+    slot = np.array(match([*names, ""], was.labels), np.int32)[codes]
     unseen = slot < 0
     said = "none of the training categories, and counts as zeros"
     remark = _remark(column, unseen, said) if unseen.any() else ""
     return Feature("categories", encoding=was, slot=slot, remark=remark)
-
-
-def _is_gap(label: object) -> bool:
-    return label is None or str(label).lower() in MAYBE_EMPTY
-
-
-def _bare(code: str, unpadded: bool) -> str:
-    whole = code.removesuffix(".0")
-    return whole.lstrip("0") if unpadded and whole.isdecimal() else whole
 
 
 def _remark(column: Column, rows: Mask, said: str) -> str:

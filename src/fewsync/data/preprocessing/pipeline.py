@@ -9,15 +9,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fewsync.core.errors import InputError
-from fewsync.data.encoder import Arrays, Characters, Columns, Encoder
+from fewsync.data.encoder import Arrays, Categories, Characters, Columns, Encoder
 from fewsync.data.files import check_memory
 from fewsync.data.holdout import held_out, sample_clients
 from fewsync.data.notes import counted, listing
 from fewsync.data.options import ReadOptions
 from fewsync.data.pictures import decode_pictures
-from fewsync.data.preprocessing.arrays import scale_of, take_rows
-from fewsync.data.preprocessing.targets import fit_target, interpret
-from fewsync.data.preprocessing.text import cut_into_windows, overlap_notes
+from fewsync.data.preprocessing.arrays import as_taken_by, scale_of, take_rows
+from fewsync.data.preprocessing.targets import as_known, class_names, fit_target, interpret
+from fewsync.data.preprocessing.text import cut_into_windows, overlap_notes, symbol_indices
 from fewsync.data.raw import (
     Cells,
     Indices,
@@ -40,15 +40,24 @@ class _Inputs(NamedTuple):
     test: Tensor
     encoded_as: Columns | Arrays | Characters
     notes: list[str]
+    left_out: tuple[tuple[str, str], ...] = ()
+    warnings: tuple[str, ...] = ()
 
 
 def preprocess(raw: RawData | RunningText, options: ReadOptions) -> Splits:
+    _check_kind(raw, options)
     if isinstance(raw, RunningText):
         return cut_into_windows(raw, options)
-    targets = interpret(raw, options.task)
+    known = options.known_target
+    if isinstance(raw.inputs, Windows) and isinstance(known, Categories):
+        assert isinstance(raw.targets, Labels)
+        indices = symbol_indices(raw.targets.names, known)
+        following = Labels(class_names(known), indices[raw.targets.codes])
+        raw = replace(raw, inputs=Windows(indices[raw.inputs.tokens]), targets=following)
+    targets = interpret(raw, options.task) if known is None else as_known(raw, known)
     values, names = (targets.codes, targets.names) if isinstance(targets, Labels) else (targets, ())
 
-    is_test, origin = _test_rows(raw, values, bool(names), options)
+    is_test, origin = _test_rows(raw, values if names else None, len(values), options)
     all_train, all_test = np.flatnonzero(~is_test), np.flatnonzero(is_test)
     if not len(all_train) or not len(all_test):
         raise InputError(f"The data has no {'test' if len(all_train) else 'training'} examples.")
@@ -56,17 +65,21 @@ def preprocess(raw: RawData | RunningText, options: ReadOptions) -> Splits:
     if raw.clients is None:
         options.refuse("max_clients", because="the data has no natural clients")
     else:
-        owners, train, test = sample_clients(raw.clients, train, test, options.max_clients)
+        order = options.holdout.client_order(raw.clients.names)
+        owners, train, test = sample_clients(raw.clients, order, train, test, options.max_clients)
         about_clients = [f"{raw.clients_name}: {_about(owners, raw.clients, all_train)}"]
 
-    # A table is scaled by all its clients. Other data may be too large to decode for that.
-    target, about_target = fit_target(
-        raw, targets, all_train if raw.is_table else train, options.task
-    )
-    if isinstance(raw.inputs, Cells):
-        inputs = _from_cells(raw, raw.inputs, ~is_test, train, test, options.columns)
+    if known is None:
+        # A table is scaled by all its clients. Other data may be too large to decode for that.
+        fit = all_train if raw.is_table else train
+        target, about_target = fit_target(raw, targets, fit, options.task)
     else:
-        inputs = _from_arrays(raw.inputs, train, test)
+        kind = f"{len(names):,} classes: {listing(names)}" if names else "regression"
+        target, about_target = known, f"{raw.target_name or 'Targets'}: as given, {kind}"
+    if isinstance(raw.inputs, Cells):
+        inputs = _from_cells(raw, raw.inputs, ~is_test, train, test, options)
+    else:
+        inputs = _from_arrays(raw.inputs, train, test, options.known_inputs)
         sizes = f"{len(train):,} for training and {len(test):,} for testing"
         inputs.notes.append(f"Examples: {sizes}, {origin}.")
     if isinstance(raw.inputs, Windows):
@@ -83,22 +96,38 @@ def preprocess(raw: RawData | RunningText, options: ReadOptions) -> Splits:
         owners=owners,
         notes=notes,
         encoder=Encoder(inputs.encoded_as, target),
+        left_out=dict(inputs.left_out),
+        warnings=inputs.warnings,
     )
 
 
+def _check_kind(raw: RawData | RunningText, options: ReadOptions) -> None:
+    kinds = {"columns": "a table", "arrays": "arrays or pictures", "characters": "text"}
+    if isinstance(raw, RunningText) or isinstance(raw.inputs, Windows):
+        own = "characters"
+    else:
+        own = "columns" if raw.is_table else "arrays"
+    if (known := options.known_inputs) is not None and known.kind != own:
+        raise InputError(f"The encoding is for {kinds[known.kind]}, but this is {kinds[own]}.")
+
+
 def _test_rows(
-    raw: RawData, targets: NDArray[Any], are_classes: bool, options: ReadOptions
+    raw: RawData, classes: NDArray[Any] | None, size: int, options: ReadOptions
 ) -> tuple[Mask, str]:
     if raw.is_test is not None:
         options.refuse("test_share", because="the data has a test set of its own")
         return raw.is_test, "as the source divides them"
-    size, share = len(targets), options.test_share
     if raw.clients is not None:
-        return held_out(size, share, raw.clients.codes), "held out from each client"
-    # Stored runs on tables were split with no regard to class, and must find the same rows.
-    if are_classes and not raw.is_table:
-        return held_out(size, share, targets), "held out from each class"
-    return held_out(size, share), "held out at random"
+        is_test = options.holdout.test_rows(raw, options.test_share, classes)
+        if not is_test.any():
+            # A draw over all clients ties them together, which a private run's schema rules out.
+            if options.known_inputs is not None:
+                raise InputError("No client is large enough to give a test row. Raise test_share.")
+            is_test = held_out(size, options.test_share, raw.clients.codes)
+        return is_test, "held out from each client"
+    classes = None if raw.is_table else classes
+    origin = "held out at random" if classes is None else "held out from each class"
+    return held_out(size, options.test_share, classes), origin
 
 
 def _about(owners: Owners, clients: Labels, all_train: Indices) -> str:
@@ -112,36 +141,51 @@ def _about(owners: Owners, clients: Labels, all_train: Indices) -> str:
 
 
 def _from_cells(
-    raw: RawData, cells: Cells, fit: Mask, train: Indices, test: Indices, known: Columns | None
+    raw: RawData, cells: Cells, fit: Mask, train: Indices, test: Indices, options: ReadOptions
 ) -> _Inputs:
     from fewsync.data.preprocessing import columns  # Imports pyarrow.
 
-    if known is None:
-        assert isinstance(raw.targets, Targets)
-        features = columns.fit_columns(cells, fit, raw.targets.numbers)
-        known = Columns(tuple(f.encoding for f in features.values() if f.encoding), cells.unnamed)
-    else:
+    if isinstance(known := options.known_inputs, Columns):
         examples = [column.take(cells.rows) for column in cells.columns]
         features = columns.encode_columns(examples, known, cells.reader)
+    else:
+        assert isinstance(raw.targets, Targets)
+        # A schema must list a category even if only test rows have it.
+        listed = np.ones_like(fit) if options.purpose == "schema" else fit
+        features = columns.fit_columns(cells, fit, listed, raw.targets.numbers)
+        used = tuple(feature.encoding for feature in features.values() if feature.encoding)
+        known = Columns(used, cells.unnamed, cells.reader.decimal_mark())
     training, testing = (columns.stack(features, rows) for rows in (train, test))
-    return _Inputs(training, testing, known, columns.describe(features))
+    left_out = tuple((name, f.why_left_out) for name, f in features.items() if f.why_left_out)
+    warnings = columns.warnings(features, options.known_inputs is not None)
+    return _Inputs(training, testing, known, columns.describe(features), left_out, warnings)
 
 
-def _from_arrays(inputs: Numbers | Pictures | Windows, train: Indices, test: Indices) -> _Inputs:
+def _from_arrays(
+    inputs: Numbers | Pictures | Windows,
+    train: Indices,
+    test: Indices,
+    known: Columns | Arrays | Characters | None,
+) -> _Inputs:
     if isinstance(inputs, Windows):
         length = inputs.tokens.shape[1]
+        if known is not None and known.shape != (length,):
+            raise InputError(f"The windows have {length} characters, and not {known.shape[0]}.")
         check_memory((len(train) + len(test), length), inputs.tokens.itemsize)
         windows = [torch.from_numpy(inputs.tokens[rows]) for rows in (train, test)]
         note = f"Inputs: windows of {length:,} characters; the target is the next one."
         return _Inputs(windows[0], windows[1], Characters((length,)), [note])
+    given = known if isinstance(known, Arrays) else None
     if isinstance(inputs, Numbers):
         training, testing = take_rows(inputs.values, train, test)
-        scale = replace(scale_of(training, testing), first_index=inputs.first_index)
+        if given:
+            training, testing = as_taken_by(given, training), as_taken_by(given, testing)
+        scale = given or replace(scale_of(training, testing), first_index=inputs.first_index)
         kind = "images of {}" if training.ndim == 4 else "{} features"
     else:
-        training, testing = decode_pictures(inputs, train, test)
+        training, testing = decode_pictures(inputs, train, test, given)
         as_bytes = Arrays(training.shape[1:], (), (), brightest=255)
-        scale = as_bytes if inputs.stay_bytes else scale_of(training, testing)
+        scale = given or (as_bytes if inputs.stay_bytes else scale_of(training, testing))
         kind = "pictures, turned upright and resized to {}"
     scaled = "each channel standardised" if training.ndim == 4 else "each standardised"
     kind = kind.format("×".join(map(str, scale.shape)))

@@ -1,5 +1,6 @@
 """Whether the targets are classes or quantities, and how they become tensors."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,10 @@ from fewsync.data.encoder import MAX_CLASSES, Categories, Quantity
 from fewsync.data.notes import listing
 from fewsync.data.options import TaskKind
 from fewsync.data.preprocessing.arrays import scale_of
-from fewsync.data.raw import Indices, Labels, RawData, Targets
+from fewsync.data.raw import Indices, Labels, RawData, Targets, label_name
+from fewsync.data.spellings import match
 
-_FEW_CLASSES = 20
+_FEW_CLASSES = _MANY_ROWS = 20
 
 
 def interpret(raw: RawData, task: TaskKind | None) -> Labels | NDArray[Any]:
@@ -29,6 +31,67 @@ def interpret(raw: RawData, task: TaskKind | None) -> Labels | NDArray[Any]:
             f"task does not apply, because the targets are classes such as {classes.names[0]!r}."
         )
     return classes
+
+
+def as_known(raw: RawData, known: Quantity | Categories) -> Labels | NDArray[Any]:
+    """The examples' quantities, or else their indices among the known classes."""
+    if isinstance(known, Quantity):
+        return interpret(raw, "regression")
+    own = raw.targets if isinstance(raw.targets, Labels) else raw.targets.as_classes()
+    codes = class_indices(own.names, known)[own.codes.astype(np.int64)]
+    return Labels(class_names(known), codes)
+
+
+def class_indices(names: Sequence[str], known: Categories) -> Indices:
+    if tuple(names) == class_names(known):  # Two classes of a published set may share a name.
+        return np.arange(len(names))
+    indices = np.array(match(names, known.labels), np.int64)
+    if (indices < 0).any():
+        raise InputError(
+            f"The data has the class {names[int(indices.argmin())]!r}, which is none of the known "
+            f"classes {listing(class_names(known))}. Correct it, or use a schema that lists it."
+        )
+    return indices
+
+
+def class_names(known: Categories) -> tuple[str, ...]:
+    names = map(label_name, known.labels)
+    return tuple(
+        name.lower() if isinstance(label, bool) else name
+        for name, label in zip(names, known.labels, strict=True)
+    )
+
+
+def _check_classes_are_shared(raw: RawData, classes: Labels) -> None:
+    """Refuse sites that seem to write their classes in different ways.
+
+    Clients fall into groups, which are linked by the classes that they share. Clients within one
+    file may each have a single class, or a few rows, so only large groups with several count.
+    """
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    assert raw.clients is not None
+    owners, count = raw.clients.codes, len(raw.clients.names)
+    size = count + len(classes.names)
+    links = coo_array((np.ones(len(owners)), (owners, count + classes.codes)), (size, size))
+    groups, group_of = connected_components(links, directed=False)
+    suspects = np.bincount(group_of[count:], minlength=groups) > 1
+    if not raw.clients_are_files:
+        suspects &= np.bincount(group_of[owners], minlength=groups) >= _MANY_ROWS
+    elif groups == count:
+        suspects[:] = True
+    if suspects.sum() > 1:
+        first, second = (
+            f"{raw.clients.names[(group_of == group).argmax()]!r} has "
+            + listing([classes.names[at] for at in np.flatnonzero(group_of[count:] == group)])
+            for group in np.flatnonzero(suspects)[:2]
+        )
+        raise InputError(
+            f"Some clients share no class of {raw.target_name or 'the target'!r}: {first}, and "
+            f"{second}. Write each class in one way. If they do differ, list them all in a "
+            "schema, which `fewsync schema` drafts from one client's rows."
+        )
 
 
 def fit_target(
@@ -82,6 +145,9 @@ def _found_classes(raw: RawData, targets: Targets, guessed: bool) -> Labels:
             f"The target {raw.target_name!r} differs in every row, so it is not classes"
             f"{_advice(classes=True) if guessed else ''}."
         )
+    # Numbered classes in arrays are often dealt out to clients on purpose, a few to each.
+    if raw.clients is not None and (raw.is_table or not classes.values):
+        _check_classes_are_shared(raw, classes)
     return classes
 
 
@@ -95,7 +161,8 @@ def _quantity(raw: RawData, numbers: NDArray[Any], train: Indices) -> Quantity:
         (mean,), (deviation,), constant = scale.mean, scale.deviation, (numbers == numbers[0]).all()
     if constant:
         raise _nothing_to_learn(raw, "one value in all training rows")
-    return Quantity(raw.target_name, mean, deviation)
+    unit = raw.targets.unit if isinstance(raw.targets, Targets) else ""
+    return Quantity(raw.target_name, mean, deviation, unit=unit)
 
 
 def _nothing_to_learn(raw: RawData, has: str) -> InputError:

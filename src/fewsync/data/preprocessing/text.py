@@ -1,5 +1,6 @@
 """Windows of text: cutting them from running text, and noticing when they overlap."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,11 @@ def cut_into_windows(text: RunningText, options: ReadOptions) -> Splits:
     check_memory((len(train), WINDOW), item_bytes=1)
     codes = code_points(train), code_points(test)
     symbols = symbols_in(*codes)
+    if isinstance(known := options.known_target, Categories):
+        if options.known_inputs != Characters((WINDOW,)):
+            raise InputError(f"Running text is always cut into windows of {WINDOW} characters.")
+        symbol_indices(symbols, known)  # for its check
+        symbols = tuple(map(str, known.labels))
     training, testing = (torch.from_numpy(tokens(part, symbols)) for part in codes)
     stride = -(-(len(test) - WINDOW) // MAX_TEST_WINDOWS)
     train_pair, test_pair = _windows(training, stride=1), _windows(testing, stride)
@@ -55,8 +61,19 @@ def cut_into_windows(text: RunningText, options: ReadOptions) -> Splits:
         f"Examples: {len(train_pair[1]):,} for training, and {len(test_pair[1]):,} for testing "
         f"spread evenly over {origin}.",
     )
-    encoder = Encoder(Characters((WINDOW,)), Categories("", symbols))
+    encoder = Encoder(Characters((WINDOW,)), known or Categories("", symbols))
     return Splits(train_pair, test_pair, len(symbols), "lstm", symbols, None, notes, encoder)
+
+
+def symbol_indices(symbols: Sequence[str], known: Categories) -> NDArray[np.signedinteger]:
+    """Each character's index among the known ones."""
+    indices = tokens(code_points("".join(symbols)), list(map(str, known.labels)))
+    if indices.min() < 0:
+        raise InputError(
+            f"The text has {symbols[int(indices.argmin())]!r}, which is no known character. "
+            "Remove it, or use a schema that lists it."
+        )
+    return indices
 
 
 def _windows(text: Tensor, stride: int) -> tuple[Tensor, Tensor]:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TextIO
 
 from fewsync.core.errors import InputError
-from fewsync.data.files import open_plain, wrong_encoding
+from fewsync.data.files import WrongEncodingError, open_plain, wrong_encoding
 from fewsync.data.options import ReadOptions
 from fewsync.data.tables.records import Record, from_records
 from fewsync.data.tables.table import LIMITS, Table, check_limit
@@ -34,6 +34,8 @@ def read_delimited(path: Path, options: ReadOptions) -> Table:
             separator, sample[0] = declared[1], "\n"
         else:
             separator = max(_SEPARATORS, key=lambda each: _regularity(_preview(sample, each)))
+        if options.header and _has_row_names(sample, separator):
+            sample[0] = f'""{separator}{sample[0]}'
         table = from_records(_records(chain(sample, lines), separator), "line", options)
     return replace(table, semicolons=separator == ";")
 
@@ -43,7 +45,7 @@ def _lines(file: TextIO, encoding: str | None) -> Iterator[str]:
         while line := file.readline(LIMITS["characters in a line"] + 1):
             check_limit(len(line), "characters in a line")
             if "\0" in line:
-                raise InputError(
+                raise WrongEncodingError(
                     f"it holds a NUL character, so {wrong_encoding(encoding, 'CSV UTF-8')}"
                 )
             yield line
@@ -69,6 +71,19 @@ def _records(lines: Iterable[str], separator: str) -> Iterator[Record]:
             line = reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"line {line} has a stray or unclosed quote ({error})") from None
+
+
+def _has_row_names(sample: list[str], separator: str) -> bool:
+    """Whether each row starts with a quoted name that has no title, as R's `write.table` does."""
+    header, *rows = [row for row in _preview(sample, separator) if row] or [[]]
+    lines = [line for line in sample if line.strip()]
+    return (
+        len(rows) > 0
+        and all(len(row) == len(header) + 1 for row in rows)
+        and any(row[-1].strip() for row in rows)
+        and len({row[0] for row in rows}) == len(rows)
+        and all(line.startswith('"') for line in lines)
+    )
 
 
 def _between_dittos(cell: str, separator: str) -> bool:

@@ -7,13 +7,16 @@ import numpy as np
 import pyarrow as pa
 
 from fewsync.core.errors import InputError, unknown_name
-from fewsync.data.files import reading
+from fewsync.data.encoder import Columns, Quantity
+from fewsync.data.files import WrongEncodingError, reading, wrong_encoding
 from fewsync.data.notes import doubting, listing
 from fewsync.data.options import ReadOptions
-from fewsync.data.tables.numbers import NumberReader
+from fewsync.data.raw import maybe_rounded
+from fewsync.data.spellings import fold
+from fewsync.data.tables.numbers import reader_for
 from fewsync.data.tables.selection import select
 from fewsync.data.tables.sources import open_table
-from fewsync.data.tables.table import Column, Table, check_limit, fold
+from fewsync.data.tables.table import Column, Table, check_limit
 
 _MAX_NOTES = 20
 
@@ -24,8 +27,15 @@ def join(sites: dict[str, Path], options: ReadOptions) -> tuple[Table, Column]:
     tables, cells = list[dict[str, Column]](), 0
     notes: dict[str, list[str]] = {}
     offered: set[str] = set()
-    for label, path in zip(labels, sites.values(), strict=True):
-        table = open_table(path, options)
+    encodings = _encodings(sites, labels, options)
+    for label, path, encoding in zip(labels, sites.values(), encodings, strict=True):
+        try:
+            table = open_table(path, replace(options, encoding=encoding))
+        except InputError as error:
+            if isinstance(error.__cause__, WrongEncodingError):
+                with reading(path):
+                    raise wrong_encoding(encoding, "CSV UTF-8", label) from None
+            raise
         names = {column.name for column in table.columns if column.name}
         offered |= names
         # A column that only some of the files have can be ignored.
@@ -35,8 +45,7 @@ def join(sites: dict[str, Path], options: ReadOptions) -> tuple[Table, Column]:
             if not len(table.columns[0].places):
                 raise InputError("it has no rows")
             # Each site has its own way to write a number.
-            reader = NumberReader(table)
-            columns = {column.name: reader.with_points(column) for column in table.columns}
+            columns = _with_points(table, options)
             tables.append(_aligned(columns, tables[0], labels[0]) if tables else columns)
         cells += len(columns) * len(table.columns[0].places)
         check_limit(cells, "cells")
@@ -59,6 +68,33 @@ def join(sites: dict[str, Path], options: ReadOptions) -> tuple[Table, Column]:
     clients = pa.array(list(sites), pa.large_string()).take(files)
     said = [f"{listing(where, 3)}: {note}" for note, where in notes.items()]
     return Table(joined, said[:_MAX_NOTES]), Column("files", clients, places, units, True, files)
+
+
+def _encodings(sites: dict[str, Path], labels: list[str], options: ReadOptions) -> list[str | None]:
+    """Each file's. It may be given under the client's name or the file's."""
+    if not (given := options.encodings_by_file()):
+        return [options.encoding] * len(sites)
+    index_of = {name: at for names in (sites, labels) for at, name in enumerate(names)}
+    encodings: list[str | None] = [None] * len(sites)
+    for name, encoding in given.items():
+        if name not in index_of:
+            raise unknown_name("file", name, labels)
+        encodings[index_of[name]] = encoding
+    return encodings
+
+
+def _with_points(table: Table, options: ReadOptions) -> dict[str, Column]:
+    reader, known = reader_for(table, options), options.known_inputs
+    settled = {fold(c.name): c for c in known.columns} if isinstance(known, Columns) else {}
+    if options.known_target is not None:
+        settled[fold(options.target)] = options.known_target
+    columns = {}
+    for column in table.columns:
+        was = settled.get(fold(column.name))
+        is_number = was is None or isinstance(was, Quantity)
+        quantity = was if isinstance(was, Quantity) else None
+        columns[column.name] = reader.with_points(column, quantity) if is_number else column
+    return columns
 
 
 def _labels(paths: list[Path]) -> list[str]:
@@ -86,11 +122,16 @@ def _aligned(columns: dict[str, Column], first: dict[str, Column], label: str) -
     return aligned
 
 
+def _has_long_numbers(column: Column) -> bool:
+    """Whether a cast to another type of number could make two of its values one."""
+    return bool(maybe_rounded(np.asarray(column.cells.cast(pa.float64(), safe=False))).any())
+
+
 def _stacked(parts: list[Column]) -> pa.Array:
     kinds = {part.cells.type for part in parts}
     if len(kinds) == 1:
         kind = kinds.pop()
-    elif all(part.is_numeric for part in parts):
+    elif all(part.is_numeric and not _has_long_numbers(part) for part in parts):
         kind = pa.int64() if all(map(pa.types.is_integer, kinds)) else pa.float64()
     elif all(p.is_numeric or p.is_text or pa.types.is_temporal(p.cells.type) for p in parts):
         kind = pa.large_string()

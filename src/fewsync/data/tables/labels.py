@@ -1,61 +1,99 @@
 """A column as names: classes, clients or categories."""
 
 import reprlib
+from collections import defaultdict
 
 import numpy as np
 import pyarrow as pa
 
-from fewsync.data.raw import Labels, Mask
-from fewsync.data.tables.table import MAYBE_EMPTY, Column, Floats, clean_name, fold, matches
+from fewsync.data.raw import Labels, Mask, maybe_rounded
+from fewsync.data.spellings import (
+    CODE,
+    MAYBE_EMPTY,
+    clean_name,
+    fold,
+    is_code,
+    label_key,
+    loose_key,
+    truths,
+)
+from fewsync.data.tables.table import Column, Floats, Integers, matches
 
 
-def read_labels(column: Column, numbers: Floats | None = None) -> Labels:
-    """Name the column's distinct values: in the order of `numbers`, if that is what it holds."""
-    # Long identifiers would collide as floats.
-    if numbers is not None and not (np.abs(numbers) >= 2**53).any():
+def read_labels(column: Column, numbers: Floats | None = None, *, ids: bool = False) -> Labels:
+    """Name the column's distinct values: in the order of `numbers`, if that is what it holds.
+
+    With `ids`, spellings that differ in more than case and spacing always stay apart.
+    """
+    if numbers is not None and are_faithful(column, numbers):
         values = np.unique(numbers[~np.isnan(numbers)]) + 0.0
         names = tuple(np.format_float_positional(value, trim="-") for value in values)
         remark = ""
-        if (coded := like_codes(column)).any():
+        if column.is_text and (coded := matches(column.cells, r"\d+[eE]\d+")).any():
             remark = _remark(column, coded, f"is read as the number {numbers[coded.argmax()]:g}")
         return Labels(names, values.searchsorted(numbers), remark)
 
+    column.check_no_errors()
     encoded = column.cells.cast(pa.large_string()).dictionary_encode()
     spellings = [clean_name(text) for text in encoded.dictionary.to_pylist()]
     indices = np.asarray(encoded.indices.fill_null(len(spellings)))
     keys = [label_key(spelling) for spelling in spellings]
-    # The commonest spelling names its label.
+    if not ids:
+        keys = _joined(keys, indices, column)
+    # The commonest spelling names its label, but 007 says more than 7.
     named: dict[str, str] = {}
     remark = ""
-    for index in np.argsort(-np.bincount(indices)[: len(spellings)], kind="stable"):
+    order = np.argsort(-np.bincount(indices)[: len(spellings)], kind="stable")
+    for index in sorted(order, key=lambda index: not is_code(spellings[index])):
         name = named.setdefault(keys[index], spellings[index])
         if name != spellings[index] and not remark:
             remark = _remark(column, indices == index, f"is read as {reprlib.repr(name)}")
     # With "NA" last, where empty cells go, both ways to write a gap give the same features.
-    order = sorted(named, key=lambda key: (key.lower() in MAYBE_EMPTY, key))
-    code_of = {key: code for code, key in enumerate(order)}
-    codes = np.array([*map(code_of.get, keys), len(order)])[indices]
-    if order and order[-1].lower() in MAYBE_EMPTY:
-        remark += _remark(column, codes == len(order) - 1, "is read as a name, not as empty")
+    ranked = sorted(named, key=lambda key: (key.lower() in MAYBE_EMPTY, key))
+    code_of = {key: code for code, key in enumerate(ranked)}
+    codes = np.array([*map(code_of.get, keys), len(ranked)])[indices]
+    if ranked and ranked[-1].lower() in MAYBE_EMPTY:
+        remark += _remark(column, codes == len(ranked) - 1, "is read as a name, not as empty")
     # Among names that recur, one that does not may be a typo.
     counts = np.bincount(codes)
-    if (lone := (counts[codes] == 1) & column.filled).any() and 2 * lone.sum() < len(order):
+    if (lone := (counts[codes] == 1) & column.filled).any() and 2 * lone.sum() < len(ranked):
         remark += _remark(column, lone, "occurs only once")
-    return Labels(tuple(named[key] for key in order), codes, remark)
+    return Labels(tuple(named[key] for key in ranked), codes, remark)
 
 
-def like_codes(column: Column) -> Mask:
-    """The cells that read as numbers, but that no program writes for one: 1E3 may be a room."""
+def are_faithful(column: Column, numbers: Floats) -> bool:
+    """Whether the numbers keep apart what the cells do: 1.1 and 1.10, or two long identifiers."""
+    if maybe_rounded(numbers).any():
+        return False
     if not column.is_text:
-        return np.zeros(len(column.places), np.bool_)
-    return matches(column.cells, r"\d+[eE]\d+")
+        return True
+    rows = np.isin(numbers, numbers[matches(column.cells, CODE)])
+    return not rows.any() or len(read_labels(column.take(rows)).names) == len(set(numbers[rows]))
+
+
+def _joined(keys: list[str], indices: Integers, column: Column) -> list[str]:
+    """`keys`, with one for all the ways in which the column writes a value."""
+    if meanings := truths(keys):
+        words = {key: meanings[fold(key)] for key in keys if fold(key) in meanings}
+        first = {truth: min(k for k in words if words[k] == truth) for truth in words.values()}
+        keys = [first[words[key]] if key in words else key for key in keys]
+    if column.files is None:
+        return keys
+    files = defaultdict(set)
+    for file, span in enumerate(column.spans()):
+        for index in np.unique(indices[span]):
+            if index < len(keys):
+                files[keys[index]].add(file)
+    groups = defaultdict(list)
+    for key in sorted(files):
+        groups[loose_key(key)].append(key)
+    joined: dict[str, str] = {}
+    for group in groups.values():
+        held = [file for key in group for file in files[key]]
+        if len(held) == len(set(held)) and sum(map(is_code, group)) < 2:
+            joined |= dict.fromkeys(group, group[0])
+    return [joined.get(key, key) for key in keys]
 
 
 def _remark(column: Column, rows: Mask, said: str) -> str:
     return f"; {column.quote(rows)} ({column.first(rows)}) {said}"
-
-
-def label_key(text: str) -> str:
-    """Case is a slip in a word, but it has meaning in a short code such as "Aa"."""
-    folded = fold(text)
-    return folded if len(text) > 2 or folded == "no" else text

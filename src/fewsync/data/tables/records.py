@@ -3,7 +3,7 @@
 import re
 import statistics
 from array import array
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 
 import numpy as np
@@ -14,16 +14,14 @@ from fewsync.core.errors import InputError
 from fewsync.data.notes import counted
 from fewsync.data.options import ReadOptions
 from fewsync.data.raw import Mask
-from fewsync.data.tables.labels import label_key
-from fewsync.data.tables.numbers import are_numbers
+from fewsync.data.spellings import MAYBE_EMPTY, clean_name, fold
+from fewsync.data.tables.numbers import are_numbers, as_numbers
 from fewsync.data.tables.table import (
-    MAYBE_EMPTY,
     Column,
+    Floats,
     Table,
     check_limit,
-    clean_name,
     clean_text,
-    fold,
     matches,
 )
 
@@ -36,7 +34,15 @@ HEADER_ROWS = 50
 _BATCH_CELLS = 2**18
 _COMPARED_ROWS, _COMPARED_COLUMNS = 1000, 100
 _TOTAL = r"(?:\S+ )?(?:sub-?)?totals?:?"
-_SUMMARY = re.compile(rf"{_TOTAL}|(?:sum|mean|average|avg|median|min|max|count):?", re.IGNORECASE)
+_STATISTICS: dict[str, Callable[[Floats], float]] = {
+    **dict.fromkeys(("mean", "average", "avg"), np.mean),
+    "sum": np.sum,
+    "median": np.median,
+    "min": np.min,
+    "max": np.max,
+    "count": len,
+}
+_SUMMARY = re.compile(rf"{_TOTAL}|({'|'.join(_STATISTICS)}):?", re.IGNORECASE)
 _FOOTER_ROWS = 20
 
 
@@ -50,10 +56,10 @@ def from_records(records: Iterator[Record], unit: str, options: ReadOptions) -> 
         line, first = start[0]
         names = [f"c{number}" for number in range(1, len(first) + 1)]
         body = chain(start, records)
-        columns, notes = _gather((line, names), body, unit, "the first row", options.categories)
+        columns, notes = _gather((line, names), body, unit, "the first row", options)
         return Table(columns, [f"With no header, the columns are c1 to c{len(names)}.", *notes])
     body = chain(start[titles + 1 :], records)
-    columns, notes = _gather(start[titles], body, unit, "the header", options.categories)
+    columns, notes = _gather(start[titles], body, unit, "the header", options)
     place = f"{unit.capitalize()} {start[titles][0]}"
     if titles:
         notes.insert(0, f"{place} is the header; the text above it is left out.")
@@ -100,7 +106,7 @@ def _find_header(records: list[Record], target: str | None) -> int:
 
 
 def _gather(
-    header: Record, body: Iterable[Record], unit: str, top: str, categories: Set[str]
+    header: Record, body: Iterable[Record], unit: str, top: str, options: ReadOptions
 ) -> tuple[list[Column], list[str]]:
     header_line, titles = header
     names = [clean_name(title) for title in titles]
@@ -114,6 +120,8 @@ def _gather(
         fix = (
             "quote any cell that holds the separator" if cells > expected else "add the empty cells"
         )
+        if cells == expected + 1 and not lines[1:]:
+            fix = f"if each row starts with a row name, add a cell above those; else {fix}"
         return InputError(
             f"{unit} {line} has {counted(cells, 'cell')}, but {top} on {unit} {header_line} has "
             f"{expected}; {fix}, or delete the {unit}"
@@ -146,7 +154,7 @@ def _gather(
         Column(name, cells.take(starts + at), places, (unit,)) for at, name in enumerate(names)
     ]
     sizes = np.array(lengths)
-    kept = _rows_above_footer(columns, sizes < width, categories)
+    kept = _rows_above_footer(columns, sizes < width, options.purpose == "prediction")
     # Extra empty cells are harmless in every row. In a few, they may have been pushed there.
     unusual = (sizes != len(titles)) & (sizes != np.bincount(sizes[kept], minlength=1).argmax())
     if (odd := kept & (unusual | (sizes < width))).any():
@@ -158,11 +166,16 @@ def _gather(
     return [column.take(kept) for column in columns], notes
 
 
-def _rows_above_footer(columns: Sequence[Column], short: Mask, categories: Set[str]) -> Mask:
+def _rows_above_footer(columns: Sequence[Column], short: Mask, predicting: bool) -> Mask:
     """Which rows are data. `short` marks those that the file gave too few cells."""
     kept = np.ones(len(short), dtype=bool)
+    labelled = []
     for row in reversed(range(len(short))[-_FOOTER_ROWS:]):
-        if not _is_footer(columns, row, short[row], categories):
+        if not _has_footer_label(columns, row, short[row]):
+            break
+        labelled.append(row)
+    for row in labelled:
+        if not (short[row] or _is_footer(columns, row, labelled[-1], predicting)):
             break
         kept[row] = False
 
@@ -173,14 +186,38 @@ def _rows_above_footer(columns: Sequence[Column], short: Mask, categories: Set[s
     return kept
 
 
-def _is_footer(columns: Sequence[Column], row: int, short: bool, categories: Set[str]) -> bool:
+def _has_footer_label(columns: Sequence[Column], row: int, short: bool) -> bool:
+    """Whether the row is a lone remark, or starts with a word such as "Total" that is not above."""
     filled = [column for column in columns if column.cells[row].is_valid]
     if not filled:
         return False
     cells = filled[0].cells
     label = cells[row].as_py()
-    if not short and label_key(label) in categories:
-        return False
     alone = len(filled) == 1 and (short or len(columns) > 2)
     remark = alone and filled[0] is columns[0] and any(map(str.isalpha, label))
     return bool(remark or _SUMMARY.fullmatch(label)) and pc.equal(cells, label).true_count == 1
+
+
+def _is_footer(columns: Sequence[Column], row: int, end: int, predicting: bool) -> bool:
+    """Whether a row with such a label is about the rows above `end`. Max may also be a dog."""
+    first, *others = (column for column in columns if column.cells[row].is_valid)
+    summary = _SUMMARY.fullmatch(first.cells[row].as_py())
+    if not (summary and others) or (end and are_numbers(first.cells[:end]).mean() > 0.5):
+        return True
+    word = (summary[1] or "total").lower()
+    has_gaps = any(c.filled[:end].all() and not c.filled[row] for c in columns if end)
+    if predicting and not has_gaps and (end < 2 or word in ("min", "max", "median", "count")):
+        return False  # Among a few rows, those agree by chance.
+    if not predicting and (has_gaps or word == "total"):
+        return True
+    agreeing = []
+    for column in others:
+        values = as_numbers(column.cells[: row + 1])
+        above = values[:end][~np.isnan(values[:end])]
+        if len(above) and not np.isnan(values[row]):
+            expected = _STATISTICS.get(word, np.sum)(above)
+            is_rounded = word in ("mean", "average", "avg") and not values[row] % 1
+            agreeing.append(np.isclose(values[row], expected, rtol=0.02, atol=0.5 * is_rounded))
+    return bool(agreeing) and bool(
+        all(agreeing) or (word not in ("min", "max") and np.mean(agreeing) > 0.5)
+    )

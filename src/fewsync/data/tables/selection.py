@@ -4,9 +4,11 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from fewsync.core.errors import InputError, unknown_name
+from fewsync.data.encoder import Columns
 from fewsync.data.notes import listing
 from fewsync.data.options import ReadOptions
-from fewsync.data.tables.table import Table, clean_name, fold
+from fewsync.data.spellings import clean_name, fold
+from fewsync.data.tables.table import Table
 
 
 def select(table: Table, options: ReadOptions) -> tuple[Table, str, str | None]:
@@ -21,7 +23,19 @@ def select(table: Table, options: ReadOptions) -> tuple[Table, str, str | None]:
     if target == client:
         raise InputError(f"{target!r} cannot be both the target and the client column.")
     ignored = {_find(name, names) for name in options.ignore}
-    return _without(table, {target, client}, ignored), target, client
+    if isinstance(known := options.known_inputs, Columns):
+        features = {fold(column.name) for column in known.columns}
+        exact = {column.name for column in known.columns}
+        for name in (target, client, *ignored):
+            if name in exact:
+                raise InputError(
+                    f"{name!r} is encoded as a feature, so it cannot be the target, the client "
+                    "column or ignored. Leave that setting out, or edit the schema."
+                )
+        ignored |= {name for name in names if fold(name) not in features}
+    declared = {_find(name, names) for name in options.categorical}
+    columns = [replace(c, categorical=True) if c.name in declared else c for c in table.columns]
+    return _without(replace(table, columns=columns), {target, client}, ignored), target, client
 
 
 def _find(wanted: str, names: Collection[str]) -> str:

@@ -13,8 +13,10 @@ import pyarrow.parquet as pq
 from fewsync.core.errors import InputError
 from fewsync.data.files import PARQUET_SUFFIXES, WORKBOOK_SUFFIXES, reading
 from fewsync.data.options import ReadOptions
+from fewsync.data.raw import maybe_rounded
+from fewsync.data.spellings import clean_name
 from fewsync.data.tables.delimited import read_delimited
-from fewsync.data.tables.table import Column, Table, check_limit, clean_name, clean_text
+from fewsync.data.tables.table import Column, Table, check_limit, clean_text
 from fewsync.data.tables.workbooks import read_workbook
 
 
@@ -117,6 +119,8 @@ def _plain(cells: pa.Array) -> pa.Array:
     kind = cells.type
     if pa.types.is_floating(kind) or pa.types.is_decimal(kind):
         numbers = cells.cast(pa.float64())
+        if pa.types.is_decimal(kind) and maybe_rounded(np.asarray(numbers)).any():
+            return clean_text(cells)  # Databases export long identifiers as decimals.
         return pc.if_else(pc.is_nan(numbers), None, numbers)
     if pa.types.is_binary(kind) or pa.types.is_large_binary(kind):
         return pa.nulls(len(cells), pa.binary())

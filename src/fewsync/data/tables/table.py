@@ -1,7 +1,6 @@
 """Named columns of cells, each of which remembers where it stood in the source."""
 
 import reprlib
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -28,9 +27,9 @@ LIMITS = {
 
 # These never name anything, so they are empty in any column.
 EMPTY = ("", "?", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "NULL", r"\N")
-# These are empty among numbers, in any case. Among text, "NA" may be Namibia and "None" a dose.
-_DASHES = ("-", "--", "–", "—")
-MAYBE_EMPTY = ("na", "n/a", "n.a.", "nan", "none", "null", "nil", "missing", ".", *_DASHES)
+UNCALCULATED = "#UNCALCULATED"
+"""Stands for a workbook's formula that has no saved value."""
+_ERROR = rf"#(DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!|SPILL!|CALC!|ERROR!)|Err:5\d\d|{UNCALCULATED}"
 
 
 @dataclass(frozen=True)
@@ -88,6 +87,14 @@ class Column:
         place = f"Column {self.name!r}, {self.first(rows)}"
         return InputError(f"{place}: {self.quote(rows)} {problem}.")
 
+    def check_no_errors(self) -> None:
+        """Refuse what a spreadsheet writes where a formula has failed."""
+        if self.is_text and (failed := matches(self.cells, _ERROR)).any():
+            if self.cells[int(failed.argmax())].as_py() == UNCALCULATED:
+                problem = "is a formula with no value; open the workbook, and save it again"
+                raise self.error(failed, problem)
+            raise self.error(failed, "is not a number but a formula's error; correct or empty it")
+
 
 @dataclass(frozen=True)
 class Table:
@@ -102,15 +109,6 @@ class Table:
 def check_limit(count: int, what: str) -> None:
     if count > LIMITS[what]:
         raise InputError(f"The table is past the limit of {LIMITS[what]:,} {what}.")
-
-
-def clean_name(name: object) -> str:
-    return " ".join(unicodedata.normalize("NFC", str(name)).split())
-
-
-def fold(text: object) -> str:
-    """The same for texts that differ only in case, spacing or the width of their letters."""
-    return clean_name(unicodedata.normalize("NFKC", str(text))).casefold()
 
 
 def clean_text(cells: pa.Array) -> pa.Array:

@@ -1,10 +1,13 @@
 """A sheet of an Excel or OpenDocument workbook, read as the same rows in a CSV file would be."""
 
+import io
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
 
 import numpy as np
 import pandas as pd
@@ -14,27 +17,98 @@ from python_calamine import CalamineError
 from fewsync.core.errors import InputError, unknown_name
 from fewsync.data.notes import listing
 from fewsync.data.options import ReadOptions
+from fewsync.data.spellings import fold
 from fewsync.data.tables.records import HEADER_ROWS, Record, from_records
-from fewsync.data.tables.table import Column, Table, check_limit, fold
+from fewsync.data.tables.table import UNCALCULATED, Column, Table, check_limit
+
+Range = tuple[tuple[int, int], tuple[int, int]]
+"""The first and the last cell, each as its row and column from 0."""
+
+_ODS_TABLE = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
+# Calamine gives an error, or a formula with no saved value, as an empty cell. These edits of the
+# sheets' XML turn them into text, as in a CSV file.
+_ERRORS_AS_TEXT = (
+    (rb"""(<(?:\w+:)?c\s[^<>]*?\bt=)["']e["']""", rb'\1"str"'),
+    (
+        rb"""<((?:\w+:)?)c((?:\s+(?!t=)[\w:]+="[^"<]*")*)(?:\s+t="n")?\s*>\s*"""
+        rb"<\1f\b[^<>]*(?:/>|>[^<]*</\1f>)\s*(?:<\1v\s*/>|<\1v></\1v>)?\s*</\1c>",
+        rb'<\1c\2 t="str"><\1v>%b</\1v></\1c>' % UNCALCULATED.encode(),
+    ),
+    (rb'\soffice:string-value=""(?=[^<>]*calcext:value-type="error")', b""),
+)
 
 
 def read_workbook(path: Path, options: ReadOptions) -> Table:
     target, sheet = options.target, options.sheet
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            check_limit(sum(member.file_size for member in archive.infolist()), "bytes")
+    source = _with_errors_as_text(path) if zipfile.is_zipfile(path) else path
     try:
-        with pd.ExcelFile(path, engine="calamine") as book:
+        with pd.ExcelFile(source, engine="calamine") as book:
             names = list(map(str, book.sheet_names))
             name = _only_sheet(book, names, target) if sheet is None else _named(str(sheet), names)
             cells = _cells(book, name)
+            engine: Any = book.book
+            merged = engine.get_sheet_by_name(name).merged_cell_ranges
     except CalamineError as error:
         raise InputError(f"it does not open as a workbook ({error})") from None
+    _fill(cells, _merged_in_ods(path, name) if merged is None else merged)
     table = from_records(_records(cells), "row", options)
     columns = [_typed(column, cells[:, at]) for at, column in enumerate(table.columns)]
     others = [other for other in names if other != name]
     notes = [f"Sheet {name!r} is read, and not {listing(others)}."] if others else []
     return replace(table, columns=columns, notes=[*notes, *table.notes])
+
+
+def _with_errors_as_text(path: Path) -> Path | io.BytesIO:
+    with zipfile.ZipFile(path) as archive:
+        check_limit(sum(member.file_size for member in archive.infolist()), "bytes")
+        edited = {}
+        for name in archive.namelist():
+            if re.fullmatch(r"content\.xml|.*worksheets/[^/]*\.xml", name):
+                content = original = archive.read(name)
+                for pattern, replacement in _ERRORS_AS_TEXT:
+                    content = re.sub(pattern, replacement, content)
+                if content != original:
+                    edited[name] = content
+        if not edited:
+            return path
+        with zipfile.ZipFile(copy := io.BytesIO(), "w") as target:
+            for name in archive.namelist():
+                target.writestr(name, edited.get(name) or archive.read(name))
+    return copy
+
+
+def _merged_in_ods(path: Path, sheet: str) -> Iterator[Range]:
+    """Calamine knows the merged cells of Excel's formats only."""
+    with zipfile.ZipFile(path) as archive:
+        content = archive.read("content.xml") if "content.xml" in archive.namelist() else b""
+    if b"-spanned" not in content:
+        return
+
+    def count(element: ElementTree.Element, what: str) -> int:
+        return int(element.get(f"{_ODS_TABLE}number-{what}", 1))
+
+    for table in ElementTree.fromstring(content).iter(f"{_ODS_TABLE}table"):
+        top = 0
+        for row in (
+            table.iter(f"{_ODS_TABLE}table-row") if table.get(f"{_ODS_TABLE}name") == sheet else ()
+        ):
+            left = 0
+            for cell in row:
+                height, width = count(cell, "rows-spanned"), count(cell, "columns-spanned")
+                if height * width > 1:
+                    yield (top, left), (top + height - 1, left + width - 1)
+                left += count(cell, "columns-repeated")
+            top += count(row, "rows-repeated")
+
+
+def _fill(cells: np.ndarray, merged: Iterable[Range]) -> None:
+    """Give merged cells the value that they show, except in rows with nothing else: titles."""
+    filled = cells != ""
+    for (top, left), (bottom, right) in merged:
+        if top < cells.shape[0] and left < cells.shape[1]:
+            rows, columns = slice(top, bottom + 1), slice(left, right + 1)
+            has_more = filled[rows].sum(1) > filled[rows, columns].sum(1)
+            cells[rows][has_more, columns] = cells[top, left]
 
 
 def _named(sheet: str, names: list[str]) -> str:
@@ -65,7 +139,7 @@ def _only_sheet(book: pd.ExcelFile, names: list[str], target: str | None) -> str
 def _cells(book: pd.ExcelFile, name: str, rows: int | None = None) -> np.ndarray:
     """From A1 on, each of the type that it has in the sheet."""
     frame = pd.read_excel(book, name, header=None, nrows=rows, dtype=object, na_filter=False)
-    return frame.to_numpy()
+    return frame.to_numpy(copy=True)
 
 
 def _records(cells: np.ndarray) -> Iterator[Record]:
@@ -76,7 +150,8 @@ def _records(cells: np.ndarray) -> Iterator[Record]:
 
 
 def _text(value: object) -> str:
-    text = str(value)
+    # A sheet holds every number as a float, so a longer one has lost its last digits.
+    text = f"{value:.16e}" if type(value) is int and abs(value) >= 2**53 else str(value)
     # Among cells of text, 1.234 could be read as a thousand and more.
     return (
         f"{text}0" if type(value) is float and re.fullmatch(r"-?[1-9]\d?\d?\.\d{3}", text) else text

@@ -181,8 +181,8 @@ def _with_stored_ranges(plan: ComparisonPlan, stored: ComparisonPlan) -> Compari
 
 
 def _terms(plan: ComparisonPlan) -> Terms:
-    # Where merge_clients matters, the data's fingerprint shows it.
-    settings = plan.shared.model_dump(exclude=FREE | {"out", "merge_clients"})
+    # Where data_version matters, the data's fingerprint shows it.
+    settings = plan.shared.model_dump(exclude=FREE | {"out", "data_version"})
     return Terms(
         settings | plan.tuning.model_dump(),
         {method.label: method.as_written() for method in plan.methods},

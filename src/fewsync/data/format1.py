@@ -1,18 +1,50 @@
-"""Data for a model that has been trained already, in the terms that it learnt."""
+"""How runs of format 1 chose their rows, so that they resume on the very same tensors.
 
+The migration of a stored run selects this module, with `data_version = 1`. Nothing else uses it.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fewsync.core.errors import InputError
-from fewsync.data.encoder import Arrays, Categories, Characters, Encoder, Quantity
-from fewsync.data.raw import label_name
-from fewsync.data.splits import Splits
+from fewsync.core.seeding import Purpose, generator
+from fewsync.data.encoder import Arrays, Categories, Characters, Columns, Encoder, Quantity
+from fewsync.data.holdout import SEED, Holdout, held_out
+from fewsync.data.options import ReadOptions
+from fewsync.data.raw import Indices, Mask, RawData, label_name
+from fewsync.data.splits import Owners, Splits
 
 
-def reencoded(splits: Splits, wanted: Encoder) -> Splits:
+class PooledHoldout(Holdout):
+    """One draw over all the clients, so that each client's rows depend on the others."""
+
+    def test_rows(self, raw: RawData, share: float, classes: NDArray[Any] | None) -> Mask:
+        assert raw.clients is not None
+        return held_out(len(raw.clients.codes), share, raw.clients.codes)
+
+    def validation_rows(self, owners: Owners, share: float, seed: int) -> Indices:
+        size = len(owners.train)
+        return generator(seed, Purpose.VALIDATION).permutation(size)[: round(share * size)]
+
+    def client_order(self, names: Sequence[str]) -> Indices:
+        return np.random.default_rng(SEED).permutation(len(names))
+
+
+def started_from(
+    start: Encoder, read: Callable[[ReadOptions], Splits], options: ReadOptions
+) -> Splits:
+    """Scale the data by itself, and then convert it. That rounds otherwise than scaling once."""
+    columns = start.inputs if isinstance(start.inputs, Columns) else None
+    return _reencoded(read(replace(options, known_inputs=columns)), start)
+
+
+def _reencoded(splits: Splits, wanted: Encoder) -> Splits:
     """A table must have been read with the wanted columns. All else can be converted afterwards."""
     own = splits.encoder
     assert own is not None

@@ -1,0 +1,69 @@
+"""`fewsync schema`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option, echo
+
+from fewsync.cli import flags
+from fewsync.cli.messages import errors_as_messages, say
+from fewsync.core.errors import InputError
+from fewsync.core.files import replace_text
+
+
+def schema(
+    data: Annotated[
+        str, Argument(metavar="DATA", help="A table, or anything else that --data takes.")
+    ],
+    target: flags.Target = None,
+    client_column: flags.ClientColumn = None,
+    task: flags.Task = None,
+    ignore: Annotated[
+        list[str] | None, Option(metavar="COLUMN", help="A column to leave out. Repeatable.")
+    ] = None,
+    categorical: Annotated[
+        list[str] | None,
+        Option(metavar="COLUMN", help="A column whose numbers are categories. Repeatable."),
+    ] = None,
+    sheet: flags.Sheet = None,
+    encoding: flags.Encoding = None,
+    header: flags.Header = None,
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="A TOML file to write. Else it is printed.")
+    ] = None,
+) -> None:
+    """Draft a schema: a file that states how data becomes numbers.
+
+    It gives each column's kind, its categories or its mean and scale, and the target's classes.
+    Read and edit it, then train with --set schema=FILE, so that nothing is guessed.
+
+    A private run publishes its schema. Draft that one from public or made-up data.
+    """
+    from fewsync.data.options import ReadOptions
+    from fewsync.data.reader import read_source
+    from fewsync.data.schema import schema_text
+
+    with errors_as_messages():
+        options = ReadOptions(
+            target=target,
+            client_column=client_column,
+            ignore=tuple(ignore or ()),
+            categorical=tuple(categorical or ()),
+            task=task,  # type: ignore[arg-type]  # ReadOptions checks it.
+            sheet=sheet,
+            encoding=encoding,
+            header=header is not False,
+            purpose="schema",
+        )
+        splits = read_source(data, options)
+        assert splits.encoder is not None
+        text = schema_text(splits.encoder, splits.left_out)
+        say("\n".join(splits.notes), err=True)
+        if out is None:
+            echo(text.encode(), nl=False)  # TOML is UTF-8, whatever the pipe's encoding.
+            return
+        if out.exists() and out.read_bytes().splitlines() != text.encode().splitlines():
+            raise InputError(f"{out} exists, and may hold your edits. Delete it, or change --out.")
+        out.parent.mkdir(parents=True, exist_ok=True)
+        replace_text(out, text)
+        say(f"Saved in {out}. Read it, and then train with --set schema={out}")

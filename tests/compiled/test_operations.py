@@ -49,7 +49,7 @@ def statements_of(model, descends=False):
     batch, x = Batch.of(torch.zeros(1), torch.zeros(1)), flat(model)
     template = Template(model, as_it_is, Objective(as_it_is))
     template.objective(model, as_it_is, batch)
-    graph = KernelGraphs(template, math.inf).of(batch)
+    graph = KernelGraphs(template, torch.device("cpu"), math.inf).of(batch)
     loss = dense("loss", (), torch.float64)
     call = gradient.PassInputs(dense("y", x.shape, x.dtype), {}, loss)
     described = gradient.Pass.of(graph, gathers=False)

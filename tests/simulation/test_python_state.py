@@ -79,8 +79,8 @@ class Scaled(nn.Module):
 @pytest.mark.parametrize("place", ["callback's model", "caller's model", "closure", "out of sight"])
 def test_a_value_that_a_callback_anneals(place, engine):
     values, local = {"scale": 1.0}, threading.local()
-    hidden = iter(lambda: values["scale"], None)
-    readers = {"closure": lambda: values["scale"], "out of sight": lambda: next(hidden)}
+    hidden = values.get  # A snapshot does not look into a method that is written in C.
+    readers = {"closure": lambda: values["scale"], "out of sight": lambda: hidden("scale")}
     model = make_mlp(Scaled(readers.get(place)))
 
     def anneal(record, shown):

@@ -3,6 +3,7 @@ a stack pays that once for all its clients."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,10 +12,13 @@ from torch import Tensor, nn
 from fewsync.algorithms.interface import Gradient, Round, Worker
 from fewsync.core.state import State, is_dense
 from fewsync.engines.batch import Batch, moved
+from fewsync.engines.cuda import CudaGraphs
 from fewsync.engines.engine import Engine, InThreads, Job, Sent, Task, on_device
+from fewsync.engines.examples import TensorExamples
 from fewsync.engines.graphs import Graph, Graphs
 from fewsync.engines.order import MOST_DRAWS, Order
-from fewsync.engines.randomness import draw_mask, forward_seed
+from fewsync.engines.python_state import PythonState
+from fewsync.engines.randomness import draw_masks, forward_seed
 from fewsync.engines.replay import Replay
 from fewsync.engines.stacking import check_stacks
 from fewsync.engines.tally import Steps, Tally
@@ -25,15 +29,23 @@ from fewsync.rounds.server import Broadcast
 
 
 class BatchedEngine(Engine):
+    """`stack` clients train at once. On a GPU they share each kernel only if `shares_kernels`."""
+
     name = "batched"
 
-    def __init__(self, job: Job, stack: int) -> None:
+    def __init__(self, job: Job, stack: int, most_operations: float, shares_kernels: bool) -> None:
         super().__init__(job)
         if any(isinstance(part, nn.RNNBase) for part in job.template.model.modules()):
             raise NoShortcut("recurrent layers have no form for a stack")
         self.stack = stack
-        self._graphs = {device: Graphs(job.template, device) for device in job.devices}
+        self._graphs = {each: Graphs(job.template, each, most_operations) for each in job.devices}
+        self.graphs = self._graphs[job.device(0)]
         self._replays: dict[Graph, Replay] = {}
+        # Capturing changes a setting of the whole process, which other GPUs' threads would see.
+        is_captured = len(job.devices) == 1 and job.device(0).type == "cuda"
+        self._launch = CudaGraphs(shares_kernels) if is_captured else Replay.__call__
+        self._is_stock = PythonState(job.algorithm).is_stock
+        self._is_known_to_stack = False
 
     def train(
         self, tasks: Sequence[Task], sent: Sent, tallies: Sequence[Tally], in_threads: InThreads
@@ -53,7 +65,9 @@ class BatchedEngine(Engine):
         return [ordered[start : start + size] for start in range(0, len(tasks), size)]
 
     def prepare(self, broadcast: Broadcast, round: Round) -> None:
-        check_stacks(self.job.algorithm, broadcast, round)
+        if not self._is_known_to_stack:
+            check_stacks(self.job.algorithm, broadcast, round)
+            self._is_known_to_stack = self._is_stock  # A user's code may differ in a later round.
 
     def is_current(self) -> bool:
         return all(graphs.are_current() for graphs in self._graphs.values())
@@ -63,25 +77,19 @@ class BatchedEngine(Engine):
     ) -> None:
         """`tasks` come longest first, and all end together. Those at work are then always the
         first rows, and the short batches that end a pass mostly fall in one step."""
-        job, device, order = self.job, self.job.device(thread), Order(tasks)
-        broadcast, longest = on_device(broadcast, device), tasks[0].steps
+        job, device = self.job, self.job.device(thread)
+        loader = _Loader(job, tasks, device)
+        broadcast = on_device(broadcast, device)
         clipped: list[Tensor] = []
         if job.diagnostics:
             round = replace(round, on_clip=clipped.append)
         client, buffers = self._start(tasks, broadcast, round)
-        counts = np.zeros((len(tasks), longest), dtype=np.int64)
-        for row, task in enumerate(tasks):
-            counts[row, longest - task.steps :] = order.counts_of(row)
-        steps = Steps(torch.from_numpy(counts), device)
+        steps = Steps(torch.from_numpy(loader.counts), device)
 
-        for step, active in enumerate(np.count_nonzero(counts, 0).tolist()):
+        for step, active in enumerate(np.count_nonzero(loader.counts, 0).tolist()):
             if job.cancelled.is_set():
                 return
-            gradient = _StackGradient(self._graphs[device], self._replays, buffers)
-            for row, task in enumerate(tasks[:active]):
-                own = step - longest + task.steps
-                batch = task.load(order.indices(row, own), own, job.augment, device)
-                gradient.add(batch, task.seed, own)
+            gradient = _StackGradient(self, loader.groups(step, active), buffers)
             _step_first(client, active, gradient)
             if gradient.losses is not None:
                 steps.losses[:active, step] = gradient.losses
@@ -97,6 +105,22 @@ class BatchedEngine(Engine):
             steps,
             tally,
         )
+
+    def differentiate(self, group: "_Group", at: Tensor, buffers: State) -> tuple[Tensor, Tensor]:
+        """Returns the losses and the gradients of a group, and changes `buffers` in place."""
+        graphs = self._graphs[at.device]
+        graph = graphs.of(group.batch.map(lambda stack: stack[0]))
+        if graph not in self._replays:
+            self._replays[graph] = Replay(graph, graphs.replica.weights.layout)
+        seeds = [forward_seed(*pair) for pair in group.steps] if graph.masks else []
+        masks = [
+            draw_masks(seeds, number, value.shape, keep, at.new_empty(0, dtype=value.dtype))
+            for number, (value, keep) in enumerate(graph.masks, 1)
+        ]
+        # A model may change its input in place, and a step may ask for a second gradient.
+        batch = map(torch.clone, group.batch.tensors)
+        inputs = [*(buffers[name] for name in graph.buffers), *batch, *masks]
+        return self._launch(self._replays[graph], at, inputs)
 
     def _start(self, tasks: Sequence[Task], sent: Broadcast, round: Round) -> tuple[Client, State]:
         each = [task.memory(self.job.algorithm, sent.x) for task in tasks]
@@ -132,51 +156,110 @@ def _step_first(client: Client, count: int, gradient: Gradient) -> None:
             rows[name] = torch.cat([value, rows[name][count:]])
 
 
-class _StackGradient(Gradient):
-    """For one step. Clients whose batches have one form share a pass, so nothing is padded."""
+class _Group(NamedTuple):
+    """The clients whose batches have one form in a step. They share a pass, with no padding."""
 
-    def __init__(self, graphs: Graphs, replays: dict[Graph, Replay], buffers: State) -> None:
-        self._graphs, self._replays, self._buffers = graphs, replays, buffers
-        self._batches: list[Batch] = []
-        self._seeds: list[tuple[int, int]] = []
-        self._alike: dict[Hashable, list[int]] = {}
+    rows: slice | Tensor
+    batch: Batch
+    """Each of its tensors has one more axis, for the clients."""
+    steps: list[tuple[int, int]]
+    """Each client's seed, and the number of its own step."""
+
+
+class _Loader:
+    """The batches of a stack. If its clients are plain tensors, their examples are joined once, so
+    that one gather serves a step however many clients there are."""
+
+    def __init__(self, job: Job, tasks: Sequence[Task], device: torch.device) -> None:
+        self._job, self._tasks, self._device = job, tasks, device
+        self._order = order = Order(tasks)
+        self._delays = tasks[0].steps - np.diff(order.first)
+        columns = np.arange(len(order.owners)) - (order.first[:-1] - self._delays)[order.owners]
+        self.counts = np.zeros((len(tasks), tasks[0].steps), dtype=np.int64)
+        """The size of each client's batch at each step of the stack."""
+        self.counts[order.owners, columns] = order.counts
+        self._joined = None if job.augment else self._join()
+
+    def _join(self) -> tuple[Batch, np.ndarray] | None:
+        """Returns the examples, and where each of `Order.examples` lies among them."""
+        sets = [t.examples for t in self._tasks if isinstance(t.examples, TensorExamples)]
+        kinds = {(examples.kind, examples.whole.target_key) for examples in sets}
+        if len(sets) < len(self._tasks) or len(kinds) > 1 or any(e.is_one_graph for e in sets):
+            return None
+        order, parts, start = self._order, [], 0
+        places = np.empty_like(order.examples)
+        for row, examples in enumerate(sets):
+            last = order.first[row + 1] - 1
+            span = slice(order.places[order.first[row]], order.places[last] + order.counts[last])
+            whole, indices = examples.whole, order.examples[span]
+            if len(indices) < examples.size:  # Copy only what this round uses.
+                whole = examples.take(torch.from_numpy(indices), 0)
+                indices = np.arange(len(indices))
+            places[span] = start + indices
+            start += min(len(indices), examples.size)
+            parts.append([moved(tensor, self._device) for tensor in whole.tensors])
+        if not all(map(is_dense, parts[0])):
+            return None
+        return sets[0].whole.holding(map(torch.cat, zip(*parts, strict=True))), places
+
+    def groups(self, step: int, active: int) -> list[_Group]:
+        order, own = self._order, step - self._delays[:active]
+        if self._joined is None:
+            return self._loaded(own)
+        joined, places = self._joined
+        groups = []
+        for count in np.unique(self.counts[:active, step]).tolist():
+            rows = np.flatnonzero(self.counts[:active, step] == count)
+            starts = order.places[order.first[rows] + own[rows]]
+            indices = torch.from_numpy(places[starts[:, None] + np.arange(count)])
+            flat = moved(indices.flatten(), self._device)
+            stacks = [x.index_select(0, flat).unflatten(0, indices.shape) for x in joined.tensors]
+            groups.append(self._group(rows.tolist(), joined.holding(stacks), own))
+        return groups
+
+    def _loaded(self, own: np.ndarray) -> list[_Group]:
+        alike: dict[Hashable, dict[int, Batch]] = {}
+        for row, step in enumerate(own.tolist()):
+            indices = self._order.indices(row, step)
+            batch = self._tasks[row].load(indices, step, self._job.augment, self._device)
+            alike.setdefault(batch.form, {})[row] = batch
+        groups = []
+        for batches in alike.values():
+            columns = zip(*(batch.tensors for batch in batches.values()), strict=True)
+            stacked = next(iter(batches.values())).holding(map(torch.stack, columns))
+            groups.append(self._group(list(batches), stacked, own))
+        return groups
+
+    def _group(self, rows: list[int], batch: Batch, own: np.ndarray) -> _Group:
+        is_run = rows[-1] - rows[0] == len(rows) - 1
+        part = slice(rows[0], rows[-1] + 1) if is_run else moved(torch.tensor(rows), self._device)
+        seeds = (self._tasks[row].seed for row in rows)
+        return _Group(part, batch, list(zip(seeds, own[rows].tolist(), strict=True)))
+
+
+class _StackGradient(Gradient):
+    """The gradients of one step of a stack."""
+
+    def __init__(self, engine: BatchedEngine, groups: list[_Group], buffers: State) -> None:
+        self._engine, self._groups, self._buffers = engine, groups, buffers
         self.calls = 0
         self.losses: Tensor | None = None
 
-    def add(self, batch: Batch, seed: int, step: int) -> None:
-        self._alike.setdefault(batch.form, []).append(len(self._batches))
-        self._batches.append(batch)
-        self._seeds.append((seed, step))
-
     def __call__(self, at: Tensor) -> Tensor:
-        layout = self._graphs.replica.weights.layout
-        result, losses = torch.empty_like(at), at.new_empty(len(at))
-        for rows in self._alike.values():
-            graph = self._graphs.of(self._batches[rows[0]])
-            if graph not in self._replays:
-                self._replays[graph] = Replay(graph)
-            is_run = rows[-1] - rows[0] == len(rows) - 1
-            part = slice(rows[0], rows[-1] + 1) if is_run else moved(torch.tensor(rows), at.device)
-            buffers = {name: self._buffers[name][part].clone() for name in graph.buffers}
-            inputs = *layout.views(at[part]), *buffers.values(), *self._data(graph, rows, at)
-            loss, *gradients = self._replays[graph](inputs)
-            losses[part] = loss.to(losses.dtype)
-            for view, value in zip(layout.views(result), graph.gradients, strict=True):
-                view[part] = 0 if value is None else gradients.pop(0)
-            # Only a step's first gradient may move the buffers.
-            for name, buffer in buffers.items() if not self.calls else ():
-                self._buffers[name][part] = buffer
+        if len(self._groups) == 1:
+            losses, result = self._of_group(self._groups[0], at)
+        else:
+            losses, result = at.new_empty(len(at)), torch.empty_like(at)
+            for group in self._groups:
+                losses[group.rows], result[group.rows] = self._of_group(group, at)
         self.losses = losses if self.losses is None else self.losses
         self.calls += 1
         return result
 
-    def _data(self, graph: Graph, rows: list[int], at: Tensor) -> list[Tensor]:
-        columns = zip(*(self._batches[row].tensors for row in rows), strict=True)
-        stacks = [torch.stack(column) for column in columns]
-        for number, (value, keep) in enumerate(graph.masks, 1):
-            seeds = (forward_seed(*self._seeds[row]) for row in rows)
-            like = at.new_empty(0, dtype=value.dtype)
-            stacks.append(
-                torch.stack([draw_mask(s, number, value.shape, keep, like) for s in seeds])
-            )
-        return stacks
+    def _of_group(self, group: _Group, at: Tensor) -> tuple[Tensor, Tensor]:
+        buffers = {name: buffer[group.rows].clone() for name, buffer in self._buffers.items()}
+        outputs = self._engine.differentiate(group, at[group.rows], buffers)
+        # Only a step's first gradient may move the buffers.
+        for name, buffer in buffers.items() if not self.calls else ():
+            self._buffers[name][group.rows] = buffer
+        return outputs

@@ -7,31 +7,37 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 from typing import Literal, NamedTuple, TypeAlias
 
+import torch
 from torch import nn
 
-from fewsync.algorithms.interface import Round
+from fewsync.algorithms.interface import Algorithm, adds_to_loss
 from fewsync.core.errors import InputError
+from fewsync.core.seeding import preserved_generators
+from fewsync.core.state import cloned
 from fewsync.engines.batched import BatchedEngine
 from fewsync.engines.compiled.engine import CompiledEngine
-from fewsync.engines.engine import Engine, Job
-from fewsync.engines.examples import Examples
+from fewsync.engines.engine import Engine, Job, Sent, Task
 from fewsync.engines.heap import return_freed_memory
 from fewsync.engines.loop import LoopEngine
+from fewsync.engines.python_state import PythonState
 from fewsync.engines.randomness import Randomness
 from fewsync.engines.trace import NoGraph, NoShortcut
-from fewsync.engines.trial import try_engine
-from fewsync.engines.tuned import TunedEngine, gains_from_channels_last, reorders
-from fewsync.rounds.server import Broadcast
+from fewsync.engines.trial import check_engine
+from fewsync.engines.tuned import TunedEngine, gains_from_channels_last
+from fewsync.rounds.client import Client, FunctionGradient
 
 logger = logging.getLogger("fewsync")
 
 EngineName: TypeAlias = Literal["auto", "loop", "tuned", "batched", "compiled"]
 
 # The sizes below were set from timings on a CPU; docs/performance.md has the method.
-_STACK_BYTES = {"cpu": 24 << 20, "cuda": 1 << 30}
+_STACK_BYTES = 24 << 20
 """What a stack may hold. A larger one saves more overhead, but falls out of the cache."""
+_GPU_STACK_SHARE = 16
+"""On a GPU, a stack may hold one part in so many of the memory."""
 _LEAST_STACK = 3
 _LEAST_CONVOLUTION_STACK = 32
 _THREADED_BYTES = 1 << 20
@@ -74,8 +80,6 @@ class Workload:
     cores: int
     threads_asked_for: bool
     memory_budget: int | None
-    samples: Sequence[Examples]
-    """Small clients for the trial."""
 
 
 class Choice(NamedTuple):
@@ -84,25 +88,48 @@ class Choice(NamedTuple):
     cores: int
 
 
+def _convolves(job: Job) -> bool:
+    return any(isinstance(part, _CONVOLUTIONS) for part in job.template.model.modules())
+
+
+def _changes_python_values(algorithm: Algorithm, sent: Sent) -> bool:
+    """Whether a step changes a value outside the worker, such as a counter. A trace would freeze
+    that value, and stacks and threads would share it."""
+    state, x = PythonState(algorithm), sent.broadcast.x
+    if state.is_stock or adds_to_loss(algorithm):
+        return False
+    gradient, memory = FunctionGradient(torch.ones_like), cloned(algorithm.init_memory(x))
+    with preserved_generators(x.device):
+        client = Client.start(algorithm, sent.broadcast, torch.empty_like(x), memory, sent.round)
+        client.step(gradient)  # The first may fill a cache.
+        if algorithm.step_limit(sent.round) == 1:
+            return state.has_iterator
+        state = PythonState(algorithm)
+        client.step(gradient)
+    return state.has_iterator or PythonState(algorithm) != state
+
+
 class Chooser:
     """`asked` is the user's wish, and `stored` the engine that a resumed run has had so far."""
 
     def __init__(self, load: Workload, asked: EngineName, stored: str | None) -> None:
         self._load, self._asked, self._stored = load, asked, stored
         self._refused: dict[str, NoShortcut] = {}
-        self._tried: set[str] = set()
         self._announced: str | None = None
 
     def refuse(self, engine: Engine, reason: NoShortcut) -> None:
         self._refused[engine.name] = reason.with_traceback(None)
 
-    def choose(self, job: Job, start: Broadcast, round: Round) -> Choice:
-        """The first engine that can be proved right for `job` as it now stands."""
+    def choose(self, job: Job, sent: Sent, tasks: Sequence[Task]) -> Choice:
+        """Returns the first engine that agrees with the loop on `tasks`, as `job` now stands."""
+        if _changes_python_values(job.algorithm, sent):
+            reason = NoShortcut("the algorithm's hooks change Python values")
+            self._refused |= dict.fromkeys(takewhile("loop".__ne__, self._candidates(job)), reason)
         for name in self._candidates(job):
             if name in self._refused:
                 continue
             try:
-                choice = self._built(name, job, start, round)
+                choice = self._built(name, job, sent, tasks)
             except NoShortcut as reason:
                 self._refused[name] = reason.with_traceback(None)
                 continue
@@ -149,16 +176,18 @@ class Chooser:
         return self._saving(job) >= _COMPILING_SECONDS
 
     def _stack_room(self, job: Job) -> int:
-        return _STACK_BYTES[job.device(0).type] // self._client_bytes(job)
+        device, room = job.device(0), _STACK_BYTES
+        if device.type == "cuda":
+            room = torch.cuda.get_device_properties(device).total_memory // _GPU_STACK_SHARE
+        return room // self._client_bytes(job)
 
     def _gains_from_stack(self, job: Job) -> bool:
-        parts = list(job.template.model.modules())
-        if self._load.cohort == 1:
-            return False
-        convolves = any(isinstance(part, _CONVOLUTIONS) for part in parts)
-        return self._stack_room(job) >= (_LEAST_CONVOLUTION_STACK if convolves else _LEAST_STACK)
+        if job.device(0).type == "cuda":  # Even one client gains from a CUDA graph.
+            return self._stack_room(job) >= 1
+        least = _LEAST_CONVOLUTION_STACK if _convolves(job) else _LEAST_STACK
+        return self._load.cohort > 1 and self._stack_room(job) >= least
 
-    def _built(self, name: str, job: Job, start: Broadcast, round: Round) -> Choice:
+    def _built(self, name: str, job: Job, sent: Sent, tasks: Sequence[Task]) -> Choice:
         stack = max(2, self._stack_room(job)) if name == "batched" else 1
         threads, cores, stack = self._sizes(name, job, stack)
         seconds = max(self._saving(job), 10) if self._asked == "auto" else math.inf
@@ -166,17 +195,18 @@ class Chooser:
         builders: dict[str, Callable[[Job], Engine]] = {
             "loop": LoopEngine,
             "tuned": partial(TunedEngine, rows=self._load.rows),
-            "batched": partial(BatchedEngine, stack=stack),
+            "batched": partial(
+                BatchedEngine,
+                stack=stack,
+                most_operations=budget,
+                shares_kernels=not _convolves(job),
+            ),
             "compiled": partial(CompiledEngine, most_operations=budget),
         }
-        # The trial goes first, so that its engines and the real one are not in memory together.
-        is_plain = name == "loop" or (name == "tuned" and not reorders(job, self._load.rows))
-        if name not in self._tried and not is_plain:
-            try_engine(builders[name], job, start, self._load.samples)
-            self._tried.add(name)
-        return_freed_memory(start.x.nbytes)
+        return_freed_memory(sent.broadcast.x.nbytes)
         engine = builders[name](job)
-        engine.prepare(start, round)
+        engine.prepare(*sent)
+        check_engine(engine, tasks, sent)
         return Choice(engine, threads, cores)
 
     def _sizes(self, name: str, job: Job, stack: int) -> tuple[int, int, int]:

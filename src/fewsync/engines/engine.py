@@ -14,6 +14,7 @@ from fewsync.core.seeding import Purpose, derive
 from fewsync.core.state import State, under
 from fewsync.engines.batch import Batch, moved
 from fewsync.engines.examples import Examples
+from fewsync.engines.graphs import Graphs
 from fewsync.engines.replica import Template
 from fewsync.engines.tally import Tally
 from fewsync.engines.trace import NoGraph
@@ -52,9 +53,8 @@ class Task(NamedTuple):
 
     def memory(self, algorithm: Algorithm, x: Tensor) -> State:
         """A copy that the algorithm may change."""
-        kept = under("memory", self.kept)
-        fresh = {} if kept else algorithm.init_memory(x)
-        return fresh | {name: value.to(x.device, copy=True) for name, value in kept.items()}
+        memory = under("memory", self.kept) or algorithm.init_memory(x)
+        return {name: value.to(x.device, copy=True) for name, value in memory.items()}
 
     def buffers(self, broadcast: Broadcast) -> State:
         """Those that the client starts from. Read only."""
@@ -69,7 +69,8 @@ class Task(NamedTuple):
             return batch
         inputs, targets = batch.pair()
         random = torch.Generator().manual_seed(derive(self.seed, Purpose.AUGMENT, step))
-        return Batch.of(augment(inputs, random), targets, batch.target_key)
+        # It is copied, since `augment` may write its next result into the same tensor.
+        return Batch.of(augment(inputs, random), targets, batch.target_key).map(torch.clone)
 
 
 @dataclass(frozen=True)
@@ -99,11 +100,18 @@ class Engine(ABC):
     """True of every engine but `loop`, which trains again any client that fails on another."""
     allocates_each_step: ClassVar[bool] = True
     """As autograd does. It then pays to keep freed memory from going back to the system."""
+    graphs: Graphs | None = None
+    """The traces of the model that it replays on the first device, if it has any."""
 
     def __init__(self, job: Job) -> None:
         if self.is_shortcut and adds_to_loss(job.algorithm):
             raise NoGraph("the algorithm adds a term to the loss")
         self.job = job
+
+    @property
+    def needs_checks(self) -> bool:
+        """Whether it runs anything but the user's own code, as the `loop` engine does."""
+        return self.is_shortcut
 
     def prepare(self, broadcast: Broadcast, round: Round) -> None:  # noqa: B027
         """Called on the main thread, before any client trains from `broadcast`."""

@@ -47,7 +47,7 @@ class Examples(ABC):
     def take(self, indices: Tensor, seed: int) -> Batch:
         """Copies of the examples at `indices`. `seed` decides any randomness in loading them."""
 
-    def placed(self, device: torch.device, batching: Batching) -> "Examples":
+    def placed(self, place: Callable[[Batch], Batch], batching: Batching) -> "Examples":
         """The same examples, for another run."""
         return self
 
@@ -68,6 +68,7 @@ class TensorExamples(Examples):
     def __init__(self, name: str, whole: Batch, batching: Batching) -> None:
         super().__init__(name, whole.rows, batching)
         self.whole = whole
+        self.as_read = [(x, x.shape, x.dtype) for x in whole.tensors]
 
     @cached_property
     def is_one_graph(self) -> bool:
@@ -84,8 +85,8 @@ class TensorExamples(Examples):
     def check_labels(self, classification: Classification) -> None:
         classification.check_labels(self.whole.tensors[-1], self.name)
 
-    def placed(self, device: torch.device, batching: Batching) -> "TensorExamples":
-        return TensorExamples(self.name, self.whole.to(device), batching)
+    def placed(self, place: Callable[[Batch], Batch], batching: Batching) -> "TensorExamples":
+        return TensorExamples(self.name, place(self.whole), batching)
 
     def subset(self, rows: list[int]) -> "TensorExamples":
         return TensorExamples(self.name, self.take(torch.tensor(rows), seed=0), self.batching)
@@ -116,7 +117,8 @@ class DatasetExamples(Examples):
                     f"The examples of {self.name} do not batch: {error}. Pad them to one shape, or "
                     "pass a collate_fn that makes a batch of them."
                 ) from error
-        batch = as_batch(collated, self.name, self._model)
+            # It is copied, since the user's code may fill the same tensors for the next batch.
+            batch = as_batch(collated, self.name, self._model).map(torch.clone)
         if self._classification is not None:
             self._classification.check_labels(batch.tensors[-1], self.name)
         return batch
@@ -124,7 +126,7 @@ class DatasetExamples(Examples):
     def check_labels(self, classification: Classification) -> None:
         self._classification = classification
 
-    def placed(self, device: torch.device, batching: Batching) -> "DatasetExamples":
+    def placed(self, place: Callable[[Batch], Batch], batching: Batching) -> "DatasetExamples":
         return DatasetExamples(self.name, self._dataset, batching, self._collate, self._model)
 
     def subset(self, rows: list[int]) -> "DatasetExamples":
@@ -199,14 +201,24 @@ class Reader:
     ) -> None:
         self._model, self._device, self._collate_fn = model, device, collate_fn
         self._batching, self._given, self._collate = batching, given, Collate(model)
+        self._room = torch.cuda.mem_get_info(device)[0] // 4 if device.type == "cuda" else 0
+
+    def _placed(self, whole: Batch) -> Batch:
+        """Data moves to a GPU whole, until it fills a quarter of the memory that was free. The rest
+        stays where it is, and moves when it is used."""
+        away = (x for x in whole.tensors if x.device != self._device)
+        if (needed := sum(x.numel() * x.element_size() for x in away)) > self._room:
+            return whole
+        self._room -= needed
+        return whole.to(self._device)
 
     def __call__(self, data: Any, name: str, is_scored: bool = False) -> Examples:
-        """`data` is called `name` in messages. Tensors move to the device, whole and once."""
+        """`data` is called `name` in messages."""
         batching, collate = self._batching, self._collate_fn
         if isinstance(data, Examples):  # A comparison has read it, to hold some of it out.
             batching = replace(data.batching, **{n: getattr(batching, n) for n in self._given})
             batching = replace(batching, drop_last=batching.drop_last and not is_scored)
-            return data.placed(self._device, batching)
+            return data.placed(self._placed, batching)
         if isinstance(data, torch_data.DataLoader):
             if data.collate_fn is not torch_data.default_collate:
                 collate = collate or data.collate_fn
@@ -224,7 +236,7 @@ class Reader:
             data = tuple(data)
         if isinstance(data, tuple | Mapping):
             if collate is None and (whole := self._whole(data, name, batching)) is not None:
-                return TensorExamples(name, whole.to(self._device), batching)
+                return TensorExamples(name, self._placed(whole), batching)
             data = _Rows(data, name)
         is_map_style = hasattr(data, "__len__") and hasattr(data, "__getitem__")
         if not is_map_style or isinstance(

@@ -54,10 +54,12 @@ def check_traceable(template: Template) -> None:
 
 class Graphs:
     """Each shape is traced by itself, so nothing is padded, and Python may do as it likes with
-    a batch's size. Any thread may ask."""
+    a batch's size. It gives up once its graphs have `most_operations` in all. Any thread may ask.
+    """
 
-    def __init__(self, template: Template, device: torch.device) -> None:
+    def __init__(self, template: Template, device: torch.device, most_operations: float) -> None:
         check_traceable(template)
+        self._room = most_operations
         self.replica = Replica(template, device)
         if self.replica.weights.aliased:
             raise NoShortcut("two parameters share their memory")
@@ -76,6 +78,9 @@ class Graphs:
                 if len(self._graphs) == _MOST_SHAPES:
                     raise NoShortcut(f"batches come in more than {_MOST_SHAPES:,} forms")
                 graph = self._graphs[batch.form] = self._trace(batch)
+                self._room -= len(graph.trace.operations)
+                if self._room < 0:
+                    raise NoShortcut("its batches have too many shapes for that to pay")
                 if self.replica.has_changed():
                     raise NoShortcut("a forward pass changes Python values")
                 if self._witness is None:
@@ -83,6 +88,10 @@ class Graphs:
                     if not graph.is_same_as(self._trace(batch)):
                         raise NoShortcut("two passes on one batch run different operations")
             return graph
+
+    def trace_alike(self, batch: Batch, other: Batch) -> bool:
+        """Whether `other` runs the operations and constants of `batch`, if it has the same form."""
+        return batch.form != other.form or self.of(batch).is_same_as(self._trace(other))
 
     def are_current(self) -> bool:
         """Whether one more pass in Python runs just what its graph does. Between rounds only.

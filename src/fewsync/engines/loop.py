@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,7 +15,7 @@ from fewsync.engines.batch import Batch
 from fewsync.engines.engine import Engine, InThreads, Job, Sent, Task, on_device
 from fewsync.engines.order import Order
 from fewsync.engines.replica import Replica
-from fewsync.engines.tally import Steps, Tally
+from fewsync.engines.tally import Stat, Steps, Tally
 from fewsync.engines.upload import finish_clients
 from fewsync.rounds.client import Client
 from fewsync.rounds.gradient import ModuleForward, ModuleGradient
@@ -37,6 +38,18 @@ class LoopEngine(Engine):
             tasks,
             [task.cost for task in tasks],
         )
+
+    def train_failed(
+        self, tasks: Sequence[Task], sent: Sent, tallies: Sequence[Tally], in_threads: InThreads
+    ) -> None:
+        """Trains again the clients whose updates were not finite on a fast engine."""
+        weights = np.sum([t.stats.cpu().numpy()[:, Stat.WEIGHT] for t in tallies], 0).tolist()
+        if failed := [task for task in tasks if not weights[task.row]]:
+            for tally in tallies:
+                tally.stats[[task.row for task in failed]] = 0
+                for task in failed:
+                    tally.kept.pop(task.row, None)
+            self.train(failed, sent, tallies, in_threads)
 
     def train_client(self, thread: int, task: Task, sent: Sent, tally: Tally) -> None:
         if thread not in self._replicas:

@@ -47,6 +47,7 @@ class Watch(OperationMode):
 
 def probe(template: Template, batch: Batch, device: torch.device) -> Template:
     """`template`, with what a pass on `batch` shows."""
+    template.frozen.clear()  # An earlier pass or a callback may have written to them.
     replica = Replica(template, device)
     parameters = dict(replica.module.named_parameters())
     frozen = {name: p for name, p in parameters.items() if not p.requires_grad}
@@ -72,7 +73,9 @@ def probe(template: Template, batch: Batch, device: torch.device) -> Template:
     return replace(
         template,
         randomness=Randomness.GLOBAL if watch.draws or generators.have_moved() else randomness,
-        is_stateful=template.is_stateful or replica.has_changed(),
+        is_stateful=template.is_stateful
+        or replica.python_state.has_iterator
+        or replica.has_changed(),
         written=template.written | reassigned | watch.overwritten.keys(),
         activation_bytes=activations // batch.rows,
     )

@@ -11,8 +11,9 @@ import sysconfig
 import weakref
 from abc import ABCMeta
 from collections import OrderedDict, deque
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 from functools import cache, partial
+from io import IOBase
 from itertools import islice
 from pathlib import Path
 from types import (
@@ -62,6 +63,8 @@ class PythonState:
         """Whether all the code is torch's or fewsync's, which has no state out of reach."""
         self.is_closed = True
         """Whether the user's code, if any, can read nothing but what the snapshot holds."""
+        self.has_iterator = False
+        """Whether it reaches an iterator, which may move on without that showing."""
         self._values: list[Any] = []
         waiting = list(roots)
         while waiting and len(self.objects) < _MOST_OBJECTS:
@@ -126,6 +129,7 @@ class PythonState:
             return (hash(item.getstate()),)
         if isinstance(item, ModuleType):
             return ()
+        self.has_iterator |= isinstance(item, Iterator) and not isinstance(item, IOBase)
         attributes = getattr(item, "__dict__", {}).values()
         self.is_stock &= _is_stock(type(item).__module__)
         if isinstance(item, SimpleNamespace) or _is_users(type(item).__module__):

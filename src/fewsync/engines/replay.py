@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fewsync.core.layout import Layout
 from fewsync.engines.graphs import Graph
 from fewsync.engines.trace import NoShortcut, NumberSlot, Value, aten, first_line
 
@@ -31,43 +32,67 @@ def _decoded(tensors: dict[Value, Tensor], numbers: list[float], item: Any) -> A
 
 
 class Replay:
-    def __init__(self, graph: Graph) -> None:
-        self._graph, self._operations = graph, []
+    """Runs the operations of `graph` again, on other weights and batches."""
+
+    def __init__(self, graph: Graph, layout: Layout) -> None:
+        self.graph, self._layout, self._operations = graph, layout, []
         torch.vmap(torch.neg)(torch.zeros(1))  # Its first use registers some of its rules.
         operations = graph.trace.operations
+        self.unbatchable = [
+            op.target for op in operations if op.operands and not _is_batchable(op.target)
+        ]
+        """The operations that can serve only one client at a time."""
         changed = {value.memory for operation in operations for value in operation.written}
         for operation in operations:
             target = operation.target
             if "as_strided" in str(target):
                 raise NoShortcut(f"{target} depends on a layout, which a stack does not keep")
-            if operation.operands and not _is_batchable(target):
-                raise NoShortcut(f"{target} has no form for a stack")
             is_reshape = target in (aten.view.default, aten._unsafe_view.default)
             if is_reshape and operation.args[0].memory not in changed:
                 target = torch.reshape
             elif target is aten.embedding.default:
                 target = _embedding
             self._operations.append(operation._replace(target=target))
+        last_uses = {v: n for n, op in enumerate(operations) for v in (*op.results, *op.operands)}
+        self._freed: list[list[Value]] = [[] for _ in operations]
+        for value in last_uses.keys() - {graph.loss, *graph.gradients}:
+            if value is not None:
+                self._freed[last_uses[value]].append(value)
 
-    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """From stacked parameters, buffers, batch and masks: the losses, then the gradients."""
+    def __call__(self, at: Tensor, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """Returns the losses ``[C]`` and the gradients ``[C, D]`` at the weights `at`.
+
+        `inputs` are the stacked buffers, batch and masks. The buffers are changed in place.
+        """
+        if len(at) > 1 and self.unbatchable:
+            raise NoShortcut(f"{self.unbatchable[0]} has no form for a stack")
         try:
-            outputs: list[Tensor] = torch.vmap(self._run)(*inputs)
+            if len(at) > 1:
+                loss, gradient = torch.vmap(self._run)(at, *inputs)
+                return loss.contiguous(), gradient.contiguous()
+            loss, gradient = self._run(at[0], *(x[0] for x in inputs))
+            return loss[None], gradient[None]
         except KeyError as error:
             raise NoShortcut("the model holds a view of a parameter or a buffer") from error
         except Exception as error:  # The loop engine will report it, if it is the model's.
             raise NoShortcut(first_line(error)) from error
-        return outputs
 
-    def _run(self, *inputs: Tensor) -> list[Tensor]:
-        graph, numbers = self._graph, self._graph.trace.numbers
+    def _run(self, at: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        graph, numbers, weights = self.graph, self.graph.trace.numbers, self._layout.views(at)
         masks = (mask.value for mask in graph.masks)
         given = *graph.parameters, *graph.buffers.values(), *graph.batch, *masks
-        tensors = graph.trace.constants | dict(zip(given, inputs, strict=True))
+        tensors = graph.trace.constants | dict(zip(given, (*weights, *inputs), strict=True))
 
         decoded = partial(_decoded, tensors, numbers)
-        for target, args, kwargs, values, _ in self._operations:
+        for operation, freed in zip(self._operations, self._freed, strict=True):
+            target, args, kwargs, values, _ = operation
             result = target(*map(decoded, args), **{name: decoded(item) for name, item in kwargs})
             results = result if isinstance(result, list | tuple) else (result,)
             tensors.update((v, r) for v, r in zip(values, results, strict=True) if v is not None)
-        return [tensors[value] for value in (graph.loss, *graph.gradients) if value is not None]
+            for value in freed:
+                del tensors[value]
+        gradients = (
+            torch.zeros_like(weight) if value is None else tensors[value]
+            for weight, value in zip(weights, graph.gradients, strict=True)
+        )
+        return tensors[graph.loss].to(at.dtype), torch.cat([g.reshape(-1) for g in gradients])

@@ -38,6 +38,8 @@ class Template:
     """Frozen parameters that a forward pass writes to. They travel as buffers do."""
     activation_bytes: int = 0
     """What the backward pass keeps for each example."""
+    frozen: dict[tuple[int, torch.device], Tensor] = field(default_factory=dict)
+    """The frozen weights as replicas use them, by `id` and device, so that a GPU holds one copy."""
 
 
 class Replica:
@@ -57,7 +59,11 @@ class Replica:
         frozen = {id(p) for name, p in model.named_parameters() if name not in own}
 
         def place(tensor: Tensor) -> Tensor:
-            return self._placed(tensor, copy=id(tensor) not in frozen)
+            if id(tensor) not in frozen:
+                return self._placed(tensor, copy=True)
+            if (key := (id(tensor), self.device)) not in template.frozen:
+                template.frozen[key] = self._placed(tensor)
+            return template.frozen[key]
 
         self.module, self.loss = copy_model(model, template.loss, place)
         if training:

@@ -84,6 +84,7 @@ class Trace:
     """The bytes of each block of memory."""
     constants: dict[Value, Tensor] = field(default_factory=dict)
     """Tensors from outside, such as frozen weights. They are read anew at each use."""
+    devices: set[torch.device] = field(default_factory=set)
 
     def is_same_as(self, other: "Trace") -> bool:
         pairs = zip(self.constants.values(), other.constants.values(), strict=False)
@@ -152,6 +153,10 @@ def _check(target: Any, args: Any, kwargs: Any) -> None:
         raise NoShortcut(f"{target} gives a shape that is not known beforehand")
 
 
+_EXPORTS = {"tolist", "numpy", "__array__", "__dlpack__"}
+_CONVERSIONS = {"item", "__float__", "__int__", "__index__", "__bool__", "__complex__"}
+
+
 class _Escapes(TorchFunctionMode):
     """Catches the ways in which values enter or leave a tensor without any operation."""
 
@@ -162,20 +167,28 @@ class _Escapes(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        name = getattr(func, "__name__", "")
-        if name in ("tolist", "numpy", "__array__", "__dlpack__") or (
-            name in ("tensor", "as_tensor", "new_tensor") and _lists_tensors(args)
-        ):
-            self._recorder.refuse(NoGraph(_READS_VALUES))
+        name, recorder = getattr(func, "__name__", ""), self._recorder
+        if name in _EXPORTS or (name in _CONVERSIONS and recorder.varies(args[0])):
+            recorder.refuse(NoGraph(_READS_VALUES))
         if name == "__set__" and func.__self__ is Tensor.data:
-            self._recorder.refuse(NoShortcut("a tensor's .data is assigned"))
-        return func(*args, **kwargs or {})
+            recorder.refuse(NoShortcut("a tensor's .data is assigned"))
+        made = recorder.constants_made
+        result = func(*args, **kwargs or {})
+        # torch makes a new constant of a list of tensors, as in `torch.tensor` or in an index.
+        if recorder.constants_made != made:
+            given = (*args, *(kwargs or {}).values())
+            lists = given[1] if name.endswith("item__") and type(given[1]) is tuple else given
+            if any(map(recorder.varies, _listed_tensors(lists))):
+                recorder.refuse(NoGraph(_READS_VALUES))
+        return result
 
 
-def _lists_tensors(items: Any, depth: int = 0) -> bool:
+def _listed_tensors(items: Any, depth: int = 0) -> Iterator[Tensor]:
     if isinstance(items, list | tuple):
-        return any(_lists_tensors(item, depth + 1) for item in items)
-    return depth > 1 and isinstance(items, Tensor)
+        for item in items:
+            yield from _listed_tensors(item, depth + 1)
+    elif depth > 1 and isinstance(items, Tensor):
+        yield items
 
 
 class Recorder(OperationMode):
@@ -190,6 +203,7 @@ class Recorder(OperationMode):
         """Memory whose values come of shapes alone, as positions do. Python may read them."""
         self._refusal: NoShortcut | None = None
         self._is_paused = False
+        self.constants_made = 0
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -210,6 +224,10 @@ class Recorder(OperationMode):
         """End a part that may be run any number of times. Returns where the next begins."""
         self._fixed.clear()
         return len(self.trace.operations)
+
+    def varies(self, tensor: Tensor) -> bool:
+        """Whether its values may differ from one use of the trace to the next."""
+        return self.value(tensor).memory not in self._fixed
 
     def refuse(self, refusal: NoShortcut) -> None:
         self._refusal = refusal
@@ -240,6 +258,7 @@ class Recorder(OperationMode):
             if (memory := self._memories.get(storage)) is None:
                 memory = self._memories[storage] = len(self.trace.sizes)
                 self.trace.sizes.append(0)
+                self.trace.devices |= {tensor.device} if tensor.numel() else set()
                 if not is_known:
                     self._outside.add(memory)
             self.trace.sizes[memory] = storage.nbytes()  # `out=` may have resized it.
@@ -248,7 +267,8 @@ class Recorder(OperationMode):
             if memory in self._outside and not is_known:
                 if tensor.requires_grad and torch.is_grad_enabled():
                     self.refuse(NoShortcut("a tensor needs a gradient, but is not the model's"))
-                self.trace.constants.setdefault(value, tensor)
+                # Detached, it keeps this memory even if the user's tensor is given another.
+                self.trace.constants.setdefault(value, tensor.detach())
         return value
 
     def _encode(self, item: Any, is_literal: bool) -> Any:
@@ -265,9 +285,10 @@ class Recorder(OperationMode):
         kwargs = kwargs or {}
         if self._is_paused or func is aten.detach.default or func.namespace == "profiler":
             return func(*args, **kwargs)
-        if func is aten._local_scalar_dense.default and self.value(args[0]).memory in self._fixed:
+        if func is aten._local_scalar_dense.default and not self.varies(args[0]):
             return func(*args)
         is_new = func is aten.lift_fresh.default  # a constant, which may then be changed in place
+        self.constants_made += is_new
         func = aten.clone.default if is_new else func
         try:
             if _is_suspect(func):

@@ -1,61 +1,113 @@
-"""A shortcut's second guard: on a few of the user's examples, it must give `loop`'s numbers."""
+"""The check of a fast engine: on the user's own algorithm and batches, it must agree with `loop`.
+
+A trace cannot see Python, so it may freeze a value that should vary, and a kernel may be wrong.
+No list of forbidden constructs rules out either. Comparing with the real thing does.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from fewsync.algorithms.interface import Round
-from fewsync.algorithms.minibatch import MinibatchSGD
-from fewsync.algorithms.server_optimizers import FedAvg
-from fewsync.core.state import State
-from fewsync.engines.engine import Engine, Job, Sent, Task
-from fewsync.engines.examples import Examples
+from fewsync.core.seeding import preserved_generators
+from fewsync.core.state import State, prefixed
+from fewsync.engines.engine import Engine, Sent, Task
 from fewsync.engines.heap import return_freed_memory
 from fewsync.engines.loop import LoopEngine
+from fewsync.engines.order import Order
 from fewsync.engines.tally import Stat, Tally
 from fewsync.engines.trace import NoShortcut
-from fewsync.rounds.server import Broadcast
 
+CHECKED_CLIENTS, _CHECKED_STEPS, _ATTEMPTS = 3, 3, 3
 _TOLERANCES = {torch.float32: 5e-4, torch.float64: 1e-8}
-_ATTEMPTS = 3
+_NUDGE_ULPS, _NUDGE_FACTOR = 4, 8
 
 
-def try_engine(
-    build: Callable[[Job], Engine], job: Job, start: Broadcast, samples: Sequence[Examples]
-) -> None:
-    """Each of `samples` takes one step: a plain one, as rules such as Adam magnify rounding."""
-    algorithm = FedAvg() if job.algorithm.only_descends else MinibatchSGD()
-    template = replace(job.template, autocast=False)
-    job = Job(template, algorithm, job.devices)
-    tasks = [Task(row, row + 1, examples, 1, row, {}) for row, examples in enumerate(samples)]
-    # Now and then, rounding puts a unit on the other side of a ReLU. A fault shows every time.
-    for seed in range(_ATTEMPTS):
-        # The noise opens the paths that a zero initialisation would hide.
-        noise = torch.randn(9973, generator=torch.Generator().manual_seed(seed)).to(start.x) * 0.01
-        x = noise.repeat(-(-len(start.x) // len(noise)))[: len(start.x)].add_(start.x)
-        broadcast = Broadcast(x, start.buffers, {})
-        with _full_precision() if x.is_cuda else nullcontext():
-            expected, found = (
-                _outcome(each(job), tasks, broadcast) for each in (LoopEngine, build)
-            )
-        if _agree(expected, found, broadcast):
-            return
-    raise NoShortcut("its numbers differ from the plain loop's")
+class Mismatch(NoShortcut):
+    """An engine has given other numbers than the `loop` engine."""
 
 
-def _agree(expected: State, found: State, start: Broadcast) -> bool:
-    norm, dtype = torch.linalg.vector_norm, start.x.dtype
-    for name, right in expected.items():
-        # A change is the difference of two rounded values.
-        before = start.buffers.get(name.removeprefix("buffer/"), start.x)
-        size = norm(before.nan_to_num(0, 0, 0)) if before.is_floating_point() else 0
-        allowed = _TOLERANCES[dtype] * norm(right) + 8 * torch.finfo(dtype).eps * size
-        if not torch.dist(found[name], right) <= allowed:
-            return False
-    return True
+def check_engine(engine: Engine, tasks: Sequence[Task], sent: Sent) -> None:
+    """Takes the first steps of `tasks` on `engine` and on the loop, and compares all they return.
+
+    Raises:
+        Mismatch: If they differ by more than rounding explains.
+    """
+    if not engine.needs_checks:
+        return
+    x = sent.broadcast.x
+    tasks = [
+        task._replace(row=row, weight=1 / len(tasks), steps=min(task.steps, _CHECKED_STEPS))
+        for row, task in enumerate(tasks)
+    ]
+    engine.job.cancelled.clear()
+    with preserved_generators(x.device), _full_precision() if x.is_cuda else nullcontext():
+        # Now and then, rounding puts a unit on the other side of a ReLU. A fault shows every time.
+        if not any(_agrees(engine, tasks, sent, seed) for seed in range(_ATTEMPTS)):
+            raise Mismatch("its numbers differ from the plain loop's")
+        _check_traces(engine, tasks)
+    return_freed_memory(x.nbytes)
+
+
+def _check_traces(engine: Engine, tasks: Sequence[Task]) -> None:
+    """Each task's first batch must be traced as the last rows of the next task's data are."""
+    job = engine.job
+    if (graphs := engine.graphs) is None or graphs.replica.python_state.is_stock:
+        return
+    order = Order(tasks)
+    for row, task in enumerate(tasks):
+        indices, other = order.indices(row, 0), tasks[row - 1]
+        last = (-1 - torch.arange(len(indices))) % other.examples.size
+        batch = task.load(indices, 0, job.augment, job.device(0))
+        if not graphs.trace_alike(batch, other.load(last, 0, job.augment, job.device(0))):
+            raise Mismatch("a batch's values pass through Python, as in a list of tensors")
+
+
+def _agrees(engine: Engine, tasks: list[Task], sent: Sent, seed: int) -> bool:
+    loop, start = LoopEngine(engine.job), sent.broadcast
+
+    def outcome(each: Engine, x: Tensor) -> State:
+        return _outcome(each, loop, tasks, Sent(start._replace(x=x), sent.round))
+
+    # The noise opens the paths that a zero initialisation would hide.
+    x = _noise(start.x, seed).mul_(0.01).add_(start.x)
+    found, expected = outcome(engine, x), outcome(loop, x)
+    if found.keys() != expected.keys():
+        return False
+    excess = {
+        name: torch.dist(found[name], right) - _allowed(name, right, x, start.buffers)
+        for name, right in expected.items()
+    }
+    if all(value <= 0 for value in excess.values()):
+        return True
+    # Adam, signs and quantisation magnify rounding. To learn how much, the loop runs once more,
+    # from weights that differ in their last bits.
+    step = _NUDGE_ULPS * torch.finfo(x.dtype).eps
+    step = torch.finfo(torch.bfloat16).eps / 2 if engine.job.template.autocast else step
+    nudged = outcome(loop, _noise(x, seed + _ATTEMPTS).mul_(step).add_(1).mul_(x))
+    return nudged.keys() != expected.keys() or all(
+        excess[name] <= _NUDGE_FACTOR * torch.dist(nudged[name], right)
+        for name, right in expected.items()
+    )
+
+
+def _noise(like: Tensor, seed: int) -> Tensor:
+    noise = torch.randn(9973, generator=torch.Generator().manual_seed(seed)).to(like)
+    return noise.repeat(-(-len(like) // len(noise)))[: len(like)]
+
+
+def _allowed(name: str, right: Tensor, x: Tensor, buffers: State) -> Tensor:
+    """Returns how far an entry of the outcome may be from `right`."""
+    norm, before = torch.linalg.vector_norm, buffers.get(name.partition("buffer/")[2], x)
+    size = norm(right)
+    if right.shape == x.shape:  # It may be whole weights, of which only the change tells anything.
+        size = size.minimum(torch.dist(right, x))
+    # A change is the difference of two rounded values.
+    rounded = norm(before.nan_to_num(0, 0, 0)) if before.is_floating_point() else 0
+    allowed: Tensor = _TOLERANCES[x.dtype] * size + 8 * torch.finfo(x.dtype).eps * rounded
+    return allowed
 
 
 def _in_turn(work: Callable[[int, Any], None], items: Sequence[Any], _: object) -> None:
@@ -63,29 +115,41 @@ def _in_turn(work: Callable[[int, Any], None], items: Sequence[Any], _: object) 
         work(0, item)
 
 
-def _outcome(engine: Engine, tasks: list[Task], broadcast: Broadcast) -> State:
-    tally, round = Tally(len(tasks), broadcast.x.device), Round(1, lr=1.0)
-    engine.prepare(broadcast, round)
-    return_freed_memory(broadcast.x.nbytes)
-    engine.train(tasks, Sent(broadcast, round), [tally], _in_turn)
+def _outcome(engine: Engine, loop: LoopEngine, tasks: list[Task], sent: Sent) -> State:
+    """Returns the sums, the losses and what each client keeps, as finite numbers."""
+    x = sent.broadcast.x
+    tally = Tally(len(tasks), x.device)
+    engine.prepare(*sent)
+    engine.train(tasks, sent, [tally], _in_turn)
+    if engine is not loop:
+        loop.train_failed(tasks, sent, [tally], _in_turn)
     counted = tally.stats[:, Stat.WEIGHT] > 0
-    return tally.total.sums | {"loss": tally.stats[:, Stat.LOSS].where(counted, 0).nan_to_num()}
+    outcome = tally.total.sums | {"loss": tally.stats[:, Stat.LOSS].where(counted, 0)}
+    for row in tally.kept.keys() & counted.nonzero().flatten().tolist():
+        outcome |= prefixed(str(row), tally.kept[row])
+    return {name: value.to(x).nan_to_num_(0, 0, 0) for name, value in outcome.items()}
 
 
 @contextmanager
 def _full_precision() -> Iterator[None]:
-    """Without TF32, a GPU is held to the same tolerance as a CPU."""
+    """Turns TF32 off, so that a GPU is held to the same tolerance as a CPU.
+
+    torch has an older and a newer set of switches, and reading an older one fails while the two
+    disagree. Setting an older one sets both, so those are used unless the user has mixed them.
+    """
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    switches: list[tuple[object, str, object]]
-    if hasattr(cudnn, "conv"):  # torch 2.9 and later
-        switches = [(part, "fp32_precision", "ieee") for part in (matmul, cudnn.conv, cudnn.rnn)]
-    else:
-        switches = [(part, "allow_tf32", False) for part in (matmul, cudnn)]
-    before = [getattr(part, name) for part, name, _ in switches]
-    try:
-        for part, name, value in switches:
-            setattr(part, name, value)
+    newer = (matmul, cudnn.conv, cudnn.rnn) if hasattr(cudnn, "conv") else ()
+    with ExitStack() as restore:
+        for part in newer:
+            restore.callback(setattr, part, "fp32_precision", part.fp32_precision)
+        try:
+            products, convolutions = torch.get_float32_matmul_precision(), cudnn.allow_tf32
+        except RuntimeError:
+            for part in newer:
+                part.fp32_precision = "ieee"
+        else:
+            restore.callback(torch.set_float32_matmul_precision, products)
+            restore.callback(setattr, cudnn, "allow_tf32", convolutions)
+            torch.set_float32_matmul_precision("highest")
+            cudnn.allow_tf32 = False
         yield
-    finally:
-        for (part, name, _), value in zip(switches, before, strict=True):
-            setattr(part, name, value)

@@ -1,10 +1,11 @@
 """The loop with convolutions run channels-last, which a CPU does faster, and pools much faster."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -18,14 +19,17 @@ from fewsync.engines.trace import NoShortcut, first_line
 _SEES_LAYOUT = {"as_strided", "stride", "is_contiguous", "data_ptr", "untyped_storage", "resize_"}
 _RESHAPES = {"view": "reshape", "view_as": "reshape_as", "reshape": None, "reshape_as": None}
 _RESHAPES |= {"flatten": None, "ravel": None, "contiguous": None}
+_IMPRECISE = F.batch_norm, F.group_norm
+"""Channels-last, torch sums their statistics in float32, and can be 10% off on flat images."""
 
 
 class ChannelsLast(TorchFunctionMode):
     """The user's own code runs, so nothing is frozen. Only a view that becomes a copy can make a
     difference, and only if one of the two is then changed, which `check` finds out."""
 
-    def __init__(self) -> None:
+    def __init__(self, as_written: Container[Any]) -> None:
         super().__init__()
+        self._as_written = as_written
         self._copies: list[tuple[Tensor, int]] = []
 
     def __torch_function__(
@@ -35,6 +39,9 @@ class ChannelsLast(TorchFunctionMode):
         if func is torch.conv2d and args and args[0].dim() == 4:
             # `contiguous` would leave a one-channel image, and all that follows, channels-first.
             args = args[0].to(memory_format=torch.channels_last), *args[1:]
+        elif func in self._as_written and _is_channels_last(args[0]):
+            result = func(args[0].contiguous(), *args[1:], **kwargs or {})
+            return result.contiguous(memory_format=torch.channels_last)
         elif name in _SEES_LAYOUT and _is_channels_last(args[0]):
             raise NoShortcut(f"the model looks at a tensor's layout, with {name}")
         elif name in _RESHAPES and args and not args[0].is_contiguous():
@@ -57,8 +64,11 @@ def _is_channels_last(tensor: Any) -> bool:
 
 
 @contextmanager
-def channels_last(within: AbstractContextManager[Any]) -> Iterator[None]:
-    with within, ChannelsLast() as mode:
+def channels_last(
+    within: AbstractContextManager[Any], as_written: Container[Any] = _IMPRECISE
+) -> Iterator[None]:
+    """The functions that are `as_written` still get their input channels-first."""
+    with within, ChannelsLast(as_written) as mode:
         yield
     mode.check()
 
@@ -83,6 +93,10 @@ class TunedEngine(LoopEngine):
     def __init__(self, job: Job, rows: int) -> None:
         super().__init__(job)
         self.reorders = reorders(job, rows)
+
+    @property
+    def needs_checks(self) -> bool:
+        return self.reorders
 
     def _backward(self, replica: Replica, batch: Batch, seed: int, step: int) -> Tensor:
         if not self.reorders:

@@ -1,23 +1,24 @@
 """Training a whole cohort: sharing it among ranks and threads, on an engine that stays right."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
 
-import numpy as np
-
 from fewsync.algorithms.interface import Round
-from fewsync.core.seeding import derive, derive_each
+from fewsync.core.seeding import derive, derive_each, generator
 from fewsync.core.state import State
 from fewsync.engines.batch import Batch
 from fewsync.engines.choice import Chooser
+from fewsync.engines.cuda import deterministic
 from fewsync.engines.engine import Engine, Job, Sent, Task
 from fewsync.engines.heap import return_freed_memory
 from fewsync.engines.loop import LoopEngine
-from fewsync.engines.tally import Stat, Tally
+from fewsync.engines.tally import Tally
 from fewsync.engines.threads import Threads, balanced
 from fewsync.engines.trace import NoShortcut
+from fewsync.engines.trial import CHECKED_CLIENTS, Mismatch, check_engine
 from fewsync.simulation.cluster import Cluster
 from fewsync.simulation.model import RunModel
 from fewsync.simulation.options import Options
@@ -26,6 +27,8 @@ from fewsync.simulation.schedule import Participant
 
 # Lazy clients are loaded in groups of at most this many, or this many examples.
 _GROUP_CLIENTS, _GROUP_EXAMPLES = 256, 1 << 14
+_RECENT_CLIENTS = 8
+"""Of the last cohort, so many are kept for the next check of the engine."""
 
 
 class CohortTrainer:
@@ -44,6 +47,7 @@ class CohortTrainer:
         self._clients_keep_state = clients_keep_state
         self.threads = Threads(job.cancelled)
         self.engine: Engine
+        self._recent: list[Task] = []
 
     def start(self, chooser: Chooser, sent: Sent) -> None:
         self._chooser = chooser
@@ -51,14 +55,49 @@ class CohortTrainer:
 
     def _choose(self, sent: Sent) -> None:
         job = replace(self._job, template=self._model.template)
-        self.engine, threads, cores = self._chooser.choose(job, *sent)
+        with deterministic(job.device(0)):
+            self.engine, threads, cores = self._chooser.choose(job, sent, self._checked(sent))
         self._loop = self.engine if isinstance(self.engine, LoopEngine) else LoopEngine(job)
         self.threads.resize(threads, cores)
 
+    def check(self, sent: Sent) -> None:
+        """Raises `Mismatch` if the engine no longer agrees with the loop."""
+        if not self.engine.needs_checks or self._is_outdated():
+            return
+        try:
+            with deterministic(self._job.device(0)):
+                check_engine(self.engine, self._checked(sent), sent)
+        except Mismatch:
+            raise
+        except NoShortcut as reason:  # It has declined these clients, and has not been wrong.
+            self._chooser.refuse(self.engine, reason)
+            self._choose(sent)
+
+    def _checked(self, sent: Sent) -> list[Task]:
+        """Returns tasks to check an engine on: some of the last cohort, or at first, of all."""
+        population, options = self._population, self._options
+        known = (Task(0, 1, each, options.steps(each), 0, {}) for each in population.inspected)
+        tasks = self._recent or list(known)
+        # The largest has a full batch. The others change from one check to the next.
+        largest = max(range(len(tasks)), key=lambda row: tasks[row].examples.size)
+        others = generator(sent.round.number).permutation(len(tasks))[:CHECKED_CLIENTS].tolist()
+        rows = list(dict.fromkeys([largest, *others]))[:CHECKED_CLIENTS]
+        limit = self._job.algorithm.step_limit(sent.round) or math.inf
+        return [
+            tasks[r]._replace(steps=int(min(options.steps(tasks[r].examples), limit))) for r in rows
+        ]
+
+    def _is_outdated(self) -> bool:
+        return self._model.has_changed() or not self.engine.is_current()
+
     def train(
-        self, cohort: Sequence[Participant], sent: Mapping[int, Sent], memories: Mapping[int, State]
+        self,
+        cohort: Sequence[Participant],
+        sent: Mapping[int, Sent],
+        memories: Mapping[int, State],
+        seed: int,
     ) -> Tally:
-        """This rank's share. `sent` is by `Participant.sent_in`.
+        """Trains this rank's share of the cohort. `sent` is by `Participant.sent_in`.
 
         It starts over if the engine meets what it cannot do, or if the model turns out to carry
         Python state from one client to the next. Nothing is kept from such a try.
@@ -66,10 +105,11 @@ class CohortTrainer:
         latest, model = sent[max(sent)], self._model
         while True:
             try:
-                if model.has_changed() or not self.engine.is_current():
+                if self._is_outdated():
                     model.probe(self._sample, self._job.device(0))
                     self._choose(latest)
-                tally = self._train(cohort, sent, memories)
+                with deterministic(self._job.device(0)):
+                    tally = self._train(cohort, sent, memories, seed)
             except NoShortcut as reason:
                 self._chooser.refuse(self.engine, reason)
             else:
@@ -81,7 +121,11 @@ class CohortTrainer:
             self._choose(latest)
 
     def _train(
-        self, cohort: Sequence[Participant], sent: Mapping[int, Sent], memories: Mapping[int, State]
+        self,
+        cohort: Sequence[Participant],
+        sent: Mapping[int, Sent],
+        memories: Mapping[int, State],
+        seed: int,
     ) -> Tally:
         engine, threads = self.engine, self.threads
         if engine.is_shortcut:  # The loop engine would allocate that memory again at once.
@@ -92,10 +136,11 @@ class CohortTrainer:
         rows = sorted(self._own_rows(cohort), key=lambda row: cohort[row].sent_in)
         for sent_in, alike in groupby(rows, lambda row: cohort[row].sent_in):
             engine.prepare(*sent[sent_in])
-            for tasks in self._tasks(cohort, list(alike), sent[sent_in].round, memories):
+            for tasks in self._tasks(cohort, list(alike), sent[sent_in].round, memories, seed):
                 engine.train(tasks, sent[sent_in], tallies, in_threads)
-                if engine.is_shortcut and (failed := _failed(tasks, tallies)):
-                    self._loop.train(failed, sent[sent_in], tallies, in_threads)
+                if engine.is_shortcut:
+                    self._loop.train_failed(tasks, sent[sent_in], tallies, in_threads)
+                self._recent = tasks[:: -(-len(tasks) // _RECENT_CLIENTS)]
         for other in tallies[1:]:
             tallies[0].merge(other)
         return tallies[0]
@@ -118,21 +163,22 @@ class CohortTrainer:
         rows: Sequence[int],
         round: Round,
         memories: Mapping[int, State],
+        seed: int,
     ) -> Iterator[list[Task]]:
         options, population = self._options, self._population
         limit = self._job.algorithm.step_limit(round)
-        round_seed = derive(options.seed, cohort[rows[0]].sent_in)
+        round_seed = derive(seed, cohort[rows[0]].sent_in)
         seeds = derive_each(round_seed, [cohort[row].client for row in rows])
         is_lazy = population.loaded is None
         tasks: list[Task] = []
         held = 0
-        for row, seed in zip(rows, seeds, strict=True):
+        for row, own in zip(rows, seeds, strict=True):
             client, _, importance = cohort[row]
             examples = population.in_training(client)
             if examples.size:
                 steps, weight = options.steps(examples), options.weight(examples.size) * importance
                 kept = memories.get(client, {})
-                tasks.append(Task(row, weight, examples, min(steps, limit or steps), seed, kept))
+                tasks.append(Task(row, weight, examples, min(steps, limit or steps), own, kept))
                 held += examples.size
             is_full = is_lazy and (len(tasks) >= _GROUP_CLIENTS or held >= _GROUP_EXAMPLES)
             if is_full and len(tasks) >= self.threads.count:
@@ -140,14 +186,3 @@ class CohortTrainer:
                 tasks, held = [], 0
         if tasks:
             yield tasks
-
-
-def _failed(tasks: Sequence[Task], tallies: Sequence[Tally]) -> list[Task]:
-    """Those whose updates did not count. What was noted of them is wiped."""
-    weights = np.sum([t.stats.cpu().numpy()[:, Stat.WEIGHT] for t in tallies], 0).tolist()
-    if failed := [task for task in tasks if not weights[task.row]]:
-        for tally in tallies:
-            tally.stats[[task.row for task in failed]] = 0
-            for task in failed:
-                tally.kept.pop(task.row, None)
-    return failed

@@ -63,7 +63,7 @@ class RoundRunner:
             for n in {one.sent_in for one in training} - {number}
         } | {number: Sent(broadcast, round)}
 
-        tally = self.trainer.train(training, sent, state.memories)
+        tally = self.trainer.train(training, sent, state.memories, seed)
         self.cluster.reduce(tally, server.x.dtype)
 
         stats = tally.stats.cpu().numpy()

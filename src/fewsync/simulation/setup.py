@@ -195,7 +195,6 @@ class Setup:
             cores=cores,
             threads_asked_for=options.workers != "auto",
             memory_budget=options.memory_budget,
-            samples=self._samples,
         )
         round = Round(state.server.steps + 1, self._algorithm.lr, self._algorithm.weight_decay)
         sent = Sent(self.runner.broadcast(state, round), round)

@@ -34,7 +34,7 @@ class CompiledEngine(Engine):
         if job.device(0) != CPU or job.template.autocast:
             raise NoShortcut("its kernels are for a CPU, in full precision")
         check_compiler()
-        self._graphs = KernelGraphs(job.template, most_operations)
+        self.graphs = self._graphs = KernelGraphs(job.template, CPU, most_operations)
         self._feed = Feed(self._graphs, job.augment)
         self._codes: dict[Structure, Code] = {}
         self._separate: set[str] = set()

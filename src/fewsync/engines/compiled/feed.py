@@ -31,7 +31,7 @@ class Feed:
     def __init__(self, graphs: Graphs, augment: Augment | None) -> None:
         self._graphs, self._augment = graphs, augment
         self._kinds: dict[Hashable, int] = {}
-        self._sources: WeakKeyDictionary[Examples, tuple[int, ...]] = WeakKeyDictionary()
+        self._kind_of: WeakKeyDictionary[Examples, int] = WeakKeyDictionary()
         self._by_size: dict[tuple[int, int], Graph] = {}
 
     def sources(self, tasks: Sequence[Task]) -> np.ndarray | None:
@@ -39,17 +39,23 @@ class Feed:
 
         None unless compiled code can gather every batch by itself.
         """
-        found = [self._sources.get(task.examples) or self._source(task.examples) for task in tasks]
+        found = [self._source(task.examples) for task in tasks]
         return np.array(found) if all(found) and len({each[0] for each in found}) == 1 else None
 
     def _source(self, examples: Examples) -> tuple[int, ...]:
         if self._augment or not isinstance(examples, TensorExamples) or examples.is_one_graph:
             return ()
-        tensors = examples.whole.tensors
-        if not all(x.layout == torch.strided and x.is_contiguous() for x in tensors):
-            return ()
-        kind = self._kinds.setdefault((examples.kind, examples.whole.target_key), len(self._kinds))
-        return self._sources.setdefault(examples, (kind, *(x.data_ptr() for x in tensors)))
+        # The tensors are the user's, who may move or resize them, so no address is remembered.
+        addresses = []
+        for x, shape, dtype in examples.as_read:
+            is_same = x.shape == shape and x.dtype is dtype and x.layout is torch.strided
+            if not (is_same and x.is_contiguous()):
+                return ()
+            addresses.append(x.data_ptr())
+        if (kind := self._kind_of.get(examples)) is None:
+            key = examples.kind, examples.whole.target_key
+            kind = self._kind_of[examples] = self._kinds.setdefault(key, len(self._kinds))
+        return kind, *addresses
 
     def gathered(
         self,

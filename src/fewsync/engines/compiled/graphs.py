@@ -9,10 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fewsync.engines.batch import CPU, Batch
+from fewsync.engines.batch import Batch
 from fewsync.engines.compiled.lowering import has_rule
 from fewsync.engines.graphs import Context, Graph, Graphs
-from fewsync.engines.replica import Template
 from fewsync.engines.trace import NoShortcut, Recorder
 from fewsync.engines.tuned import channels_last
 
@@ -56,23 +55,10 @@ def plain_forms(within: Context) -> Iterator[None]:
 
 
 class KernelGraphs(Graphs):
-    """It gives up once its graphs have `most_operations` in all."""
-
-    def __init__(self, template: Template, most_operations: float) -> None:
-        super().__init__(template, CPU)
-        self._room = most_operations
-
-    def of(self, batch: Batch) -> Graph:
-        if batch.form not in self._graphs:
-            self._room -= len(super().of(batch).trace.operations)
-            if self._room < 0:
-                raise NoShortcut("its batches have too many shapes for that to pay")
-        return super().of(batch)
-
     def _trace(self, batch: Batch) -> Graph:
         if any(isinstance(part, nn.Conv2d) for part in self.replica.module.modules()):
             with suppress(NoShortcut):
                 return self._record(
-                    batch, Recorder(has_rule), lambda draws: channels_last(plain_forms(draws))
+                    batch, Recorder(has_rule), lambda draws: channels_last(plain_forms(draws), ())
                 )
         return self._record(batch, Recorder(has_rule), plain_forms)

@@ -2,9 +2,13 @@
 
 A file is named by a hash of the code, the CPU and the compiler, begins with a hash of its name and
 contents, and appears by a rename. So processes may share the cache, and damage is compiled over.
+Code that another user could have written is never loaded.
 """
 
 import hashlib
+import os
+import stat
+import sys
 import tempfile
 import threading
 from contextlib import suppress
@@ -77,9 +81,20 @@ def _seal(name: str, contents: bytes) -> bytes:
     return hashlib.sha256(name.encode() + contents).digest()
 
 
+def _is_private(status: os.stat_result) -> bool:
+    """Whether nobody but this user can write to a file or a folder."""
+    if sys.platform == "win32":  # It has no such bits, and a user's cache folder is private.
+        return True
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
 def _read(name: str) -> bytes | None:
     try:
-        stored = (_folder() / name).read_bytes()
+        if not _is_private(_folder().stat()):
+            return None
+        with (_folder() / name).open("rb") as file:
+            # The open file is asked, since its folder could have been swapped meanwhile.
+            stored = file.read() if _is_private(os.fstat(file.fileno())) else b""
     except (OSError, RuntimeError):  # The second comes of having no home.
         return None
     return stored[32:] if stored[:32] == _seal(name, stored[32:]) else None
@@ -88,6 +103,8 @@ def _read(name: str) -> bytes | None:
 def _write(name: str, contents: bytes) -> None:
     with suppress(OSError, RuntimeError):  # Without a cache, the next process compiles again.
         _folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=_folder(), delete=False) as file:
-            file.write(_seal(name, contents) + contents)
-        Path(file.name).replace(_folder() / name)
+        if _is_private(_folder().stat()):
+            with tempfile.TemporaryDirectory(dir=_folder()) as scratch:
+                (path := Path(scratch, name)).touch(mode=0o600)
+                path.write_bytes(_seal(name, contents) + contents)
+                path.replace(_folder() / name)

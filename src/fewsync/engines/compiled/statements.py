@@ -129,6 +129,7 @@ def conflict(one: Statement, other: Statement) -> bool:
 
 
 _IDENTITIES = {"add": 0.0, "max": -math.inf, "min": math.inf}
+_LONG_SUM = 1 << 11
 
 
 class Builder:
@@ -163,9 +164,15 @@ class Builder:
             )
             views = [*whole.value.views(), whole.target] if combine else [whole.target]
             axes = [axis for axis in _order(views, len(shape)) if shape[axis] > 1]
+            if combine == "add" and _is_long_sum(whole.target, axes):
+                return self.assign(target, self._wide_sum(target, value), combine)
             loop = Loop(shape, (whole,)).map([shape[a] for a in axes], lambda v: v.permute(*axes))
             self.statements.append(loop)
         return target
+
+    def _wide_sum(self, target: View, value: Expression) -> View:
+        total = self.assign(self.empty(target.shape, torch.float64), 0)
+        return self.assign(total, value, "add")
 
     def reduce(self, combine: str, value: Expression, axes: Sequence[int] | None = None) -> View:
         """The reduced axes are kept, with size 1. By default all are reduced."""
@@ -188,6 +195,15 @@ class Builder:
         yield
         self.statements = outer
         outer.append(repeat)
+
+
+def _is_long_sum(target: View, axes: Sequence[int]) -> bool:
+    """Whether a float32 total would take so many terms in turn that rounding piles up, as it does
+    in BatchNorm's statistics. `axes` are the loop's, and the last is summed in several vectors."""
+    if target.dtype != torch.float32 or target.indices or not axes:
+        return False
+    terms = [1 if target.strides[axis] else target.shape[axis] for axis in axes]
+    return max(math.prod(terms[:-1]), terms[-1] // 64) > _LONG_SUM
 
 
 def _limits(dtype: torch.dtype) -> tuple[int, int]:

@@ -46,13 +46,16 @@ def _formula(names: str, formula: Callable[..., E]) -> None:
 
 def _common(operands: list[Any]) -> torch.dtype:
     """A scalar raises the kind of a tensor, as from integer to float, but not its width."""
-    sized = [each.dtype for each in operands if isinstance(each, View) and each.shape]
+    tensors = [each for each in operands if isinstance(each, E)]
+    sized = [each for each in tensors if isinstance(each, View) and each.shape]
     plain = {bool: torch.bool, int: torch.int64, float: torch.float64}
     every = [each.dtype if isinstance(each, E) else plain[type(each)] for each in operands]
-    tensors, widest = (max(dtypes, key=DTYPES.index) for dtypes in (sized or every, every))
-    if not sized and torch.float32 in every and tensors == torch.float64:
+    own = max((each.dtype for each in sized or tensors), key=DTYPES.index)
+    widest = max(every, key=DTYPES.index)
+    if not sized and torch.float32 in every:
         return torch.float32
-    return tensors if tensors.is_floating_point else widest
+    is_raised = own == torch.bool or (widest.is_floating_point and not own.is_floating_point)
+    return widest if is_raised else own
 
 
 def _scaled(x: E, alpha: E) -> E:

@@ -21,7 +21,8 @@ SETTINGS = "--clients-per-round 5 --set checkpoint_every=2 --set batch_size=16"
 COMPILED = f"run {SETTINGS} --set engine=compiled --rounds 150"
 JOBS = {
     "run": f"run {SETTINGS} --algorithm scaffold --set compression=int8 --rounds 150",
-    "private": f"{COMPILED} --set privacy_noise_multiplier=0.3 --set privacy_adaptive=true",
+    "private": f"{COMPILED} --set privacy_noise_multiplier=0.3 --set privacy_adaptive=true "
+    "--set privacy_repeatable=true",
     "personal": f"{COMPILED} --algorithm local-adam --set personal=5.*",
     "compare": f"compare {SETTINGS} --algorithms fedadamom,local-adam --seeds 2 --trials 3 "
     "--rounds 30",

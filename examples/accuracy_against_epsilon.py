@@ -35,7 +35,7 @@ def last_round(name, server_lr, epsilon, seed, **held_out):
         fewsync.models.build("linear", (1, 28, 28), 10),
         data.split(train, data.dirichlet(train[1], 2700, 1.0, seed=seed)),
         fewsync.algorithm(name, lr=0.03, server_lr=server_lr),
-        privacy=fewsync.Privacy(clip=0.3, epsilon=epsilon, delta=1e-5),
+        privacy=fewsync.Privacy(clip=0.3, epsilon=epsilon, delta=1e-5, repeatable=True),
         rounds=100,
         clients_per_round=270,
         batch_size=10,

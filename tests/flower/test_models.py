@@ -8,7 +8,7 @@ from flwr.app import ConfigRecord
 from torch import nn
 
 import fewsync
-from fewsync.flower import from_record, to_record
+from fewsync.flower import from_record, to_record, train
 from tests.flower.support import (
     Grid,
     federate,
@@ -67,14 +67,37 @@ def test_frozen_and_tied_weights_equal_the_simulator(stock):
     assert_same_model(found, simulate(algorithm, model, CLIENTS, 4).model)
 
 
-def test_a_client_cannot_change_a_frozen_weight():
+def test_a_node_that_trains_a_frozen_weight_is_left_out(caplog):
     model = frozen_and_tied()
-    strategy = strategy_for(fewsync.FedAvg(), model)
-    (message,) = first_messages(strategy, model, nodes=1)
-    arrays, _ = strategy.aggregate_train(1, [reply_with(message, shifted(model.state_dict(), 1))])
-    assert arrays["0.weight"] == to_record(model.state_dict())["0.weight"]
+    strategy, start = strategy_for(fewsync.FedAvg(), model), model.state_dict()
+    unfrozen, rounding = first_messages(strategy, model, nodes=2)
+    honest = shifted(start, 1) | {key: start[key].float() for key in ("0.weight", "0.bias")}
+    replies = [reply_with(unfrozen, shifted(start, 9)), reply_with(rounding, honest)]
+    arrays, _ = strategy.aggregate_train(1, replies)
+    assert "left out node 100: it trained 0.weight, which is frozen" in caplog.text
+    assert arrays["0.weight"] == to_record(start)["0.weight"]
     for tied in ("1.weight", "3.weight"):
         torch.testing.assert_close(from_record(arrays)[tied], model[1].weight + 1)
+
+
+@pytest.mark.parametrize(("layer", "change"), [(0, "unfrozen"), (5, "frozen")])
+def test_a_change_in_which_parameters_train_is_refused_on_either_side(layer, change):
+    algorithm, model = fewsync.FedAvg(), frozen_and_tied()
+
+    def toggle(module):
+        module[layer].requires_grad_(change == "unfrozen")
+
+    def app(message, context):
+        local = frozen_and_tied()
+        local.register_forward_pre_hook(lambda module, _: toggle(module))
+        return train(message, context, algorithm, local, [CLIENTS[0]], examples=6)
+
+    message = f"{layer}.weight was {change} during the run"
+    with pytest.raises(fewsync.InputError, match=message):
+        federate(algorithm, model, Grid([app]), 1)
+    strategy, arrays = strategy_for(algorithm, model), to_record(model.state_dict())
+    with pytest.raises(fewsync.InputError, match=message):
+        strategy.start(stock_grid(model, CLIENTS), arrays, evaluate_fn=lambda *_: toggle(model))
 
 
 def test_frozen_weights_need_not_travel():

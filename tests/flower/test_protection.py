@@ -1,12 +1,15 @@
 """Privacy, robust rules and personal tensors on Flower."""
 
 import copy
+import math
 import random
+import shutil
 
 import pytest
 import torch
 from flwr.app import ConfigRecord
-from flwr.serverapp.strategy import DifferentialPrivacyServerSideFixedClipping
+from flwr.serverapp import strategy as flower
+from flwr.serverapp.strategy.strategy_utils import aggregate_metricrecords
 from torch import nn
 
 import fewsync
@@ -19,6 +22,7 @@ from tests.flower.support import (
     federate,
     fewsync_grid,
     reply_with,
+    shifted,
     simulate,
     stock_grid,
     strategy_for,
@@ -47,6 +51,7 @@ def own_models(strategy, algorithm, model, arrays, grid):
     [
         (fewsync.FedAdam(), {"privacy": Privacy(0.05, 0), "personal": ["1.*"]}),
         (fewsync.SCAFFOLD(), {"privacy": Privacy(0.5, 0), "personal": ["1.*", "3.bias"]}),
+        (fewsync.FedAvgM(), {"privacy": Privacy(0.05, 1, repeatable=True), "personal": ["1.*"]}),
         (fewsync.LocalAdam(), {"aggregator": robust.Median(bucket=2)}),
         (fewsync.SCAFFOLD(), {"aggregator": robust.Krum(1, 2)}),
         (fewsync.SparseLoCo(), {"personal": ["3.*"]}),
@@ -154,9 +159,84 @@ def test_refusals(options, message):
         federate(fewsync.FedAvg(), model, stock_grid(model, CLIENTS), 1, **options)
 
 
-def test_flowers_own_privacy_is_not_stacked_on_ours():
-    model = make_mlp()
-    strategy = strategy_for(fewsync.FedAvg(), model, privacy=Privacy(1, 1))
-    wrapper = DifferentialPrivacyServerSideFixedClipping(strategy, 1.0, 1.0, 6)
-    with pytest.raises(fewsync.InputError, match="Flower's clipping does not combine"):
-        wrapper.start(stock_grid(model, CLIENTS), arrays_of(model), 1)
+@pytest.mark.parametrize("name", [name for name in flower.__all__ if "DifferentialPrivacy" in name])
+def test_flowers_own_wrappers_are_refused_before_training(name):
+    model, settings = make_mlp(), {"noise_multiplier": 0.1, "num_sampled_clients": 6}
+    settings |= {"clipping_norm": 1.0} if "Fixed" in name else {}
+    wrapper = getattr(flower, name)(strategy_for(fewsync.FedAvg(), model), **settings)
+    grid = stock_grid(model, CLIENTS)
+    with pytest.raises(fewsync.InputError, match=f"{name} .* privacy=fewsync.Privacy"):
+        wrapper.start(grid, arrays_of(model), 1)
+    assert not grid.sent
+
+
+def stepping(by):
+    return lambda m, _: reply_with(m, shifted(from_record(m.content["arrays"]), by), loss=1.0)
+
+
+def test_the_mean_divides_by_the_declared_population_and_more_nodes_are_refused():
+    model, grid = nn.Linear(1, 1, bias=False).double(), Grid([stepping(0.5)] * 2)
+    found = federate(fewsync.FedAvg(), model, grid, 1, privacy=Privacy(1, 0), population=10)
+    assert (found.weight - model.weight).item() == pytest.approx(2 * 0.5 / 10)
+    for population in (2, None):
+        strategy = strategy_for(
+            fewsync.FedAvg(), model, privacy=Privacy(1, 1), population=population
+        )
+        arrays = strategy.start(grid, arrays_of(model), 1).arrays
+        with pytest.raises(fewsync.InputError, match=r"3 nodes are connected.*population="):
+            strategy.start(Grid([stepping(0.5)] * 3), arrays, 1)
+
+
+def test_a_private_run_reports_nothing_without_noise_unless_it_is_asked_to(caplog):
+    def run(repeatable=False, **options):
+        model, grid = nn.Linear(1, 1), Grid([stepping(0.5), stepping(math.nan), lambda *_: None])
+        options |= {"privacy": Privacy(1, 1, repeatable=repeatable), "fraction_evaluate": 1}
+        result = strategy_for(fewsync.FedAvg(), model, **options).start(grid, arrays_of(model), 1)
+        return set(result.train_metrics_clientapp[1]), result.evaluate_metrics_clientapp
+
+    assert run() == ({"epsilon"}, {})
+    assert "left out a node" in caplog.text
+    assert "node 10" not in caplog.text
+    assert run(repeatable=True) == ({"epsilon", "not private"}, {})
+    assert run(evaluate_metrics_aggr_fn=aggregate_metricrecords)[1] == {1: {"loss": 1.0}}
+
+
+def test_under_privacy_a_node_that_changes_a_buffer_counts_as_zero():
+    model, options = nn.Linear(1, 1, bias=False).double(), {"privacy": Privacy(1, 0)}
+    model.register_buffer("scale", torch.ones(1))
+    moved = model.state_dict() | {"weight": model.weight + 0.5}
+    grid = Grid([stepping(0.1), lambda m, _: reply_with(m, moved)])
+    found = federate(fewsync.FedAvg(), model, grid, 1, **options)
+    assert ((found.weight - model.weight).item(), found.scale) == (pytest.approx(0.25), 1)
+    with pytest.raises(fewsync.InputError, match=r"round 5.*Training changes scale"):
+        federate(fewsync.FedAvg(), model, Grid([stepping(0.1)] * 2), 9, **options)
+
+
+@pytest.mark.parametrize(
+    "mishap", ["count lost", "checkpoint lost", "backup restored", "early save"]
+)
+def test_no_lost_or_moved_file_understates_epsilon(mishap, tmp_path):
+    model, grid, path = nn.Linear(1, 1), Grid([stepping(0.1)] * 2), tmp_path / "run" / "server"
+    first, second = (
+        strategy_for(fewsync.FedAvg(), model, privacy=Privacy(epsilon=3)) for _ in "12"
+    )
+    path.parent.mkdir()
+    first.save(path)
+
+    def save(number, arrays):
+        if number == 1 and mishap != "early save":
+            first.save(path)
+            shutil.copytree(path.parent, tmp_path / "backup")
+
+    first.start(grid, arrays_of(model), 4, evaluate_fn=save)
+    if mishap == "checkpoint lost":
+        path.unlink()
+        with pytest.raises(fewsync.InputError, match="has spent 4 private rounds"):
+            second.save(path)
+        return
+    if mishap == "count lost":
+        next(path.parent.glob("*.spent")).unlink()
+    arrays = second.load(tmp_path / "backup" / "server" if mishap == "backup restored" else path)
+    assert second.epsilon == (math.inf if mishap == "count lost" else first.epsilon)
+    with pytest.raises(fewsync.InputError, match=r"\.spent is missing|past its target"):
+        second.start(grid, arrays, 1)

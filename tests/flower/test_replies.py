@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 
 import pytest
 import torch
@@ -41,6 +42,7 @@ FAULTS = {
     "it has no examples": lambda message: reply_with(message, START, examples=0),
     "is -1": lambda message: reply_with(message, START, examples=-1),
     "is nan": lambda message: reply_with(message, START, examples=math.nan),
+    "is 1e+300": lambda message: reply_with(message, START, examples=1e300),
     "is [3]": lambda message: reply_with(message, START, examples=[3]),
     "it failed: out of memory": lambda m: Message(Error(2, "out of memory"), reply_to=m),
     "update is NaN": holding("0.bias", torch.full((8,), math.nan)),
@@ -87,14 +89,17 @@ def test_a_bad_update_from_train_is_left_out(caplog):
     assert "left out node 100: upload/worker/v is missing" in caplog.text
 
 
-def test_a_buffer_that_only_one_node_has_does_not_join_the_model(caplog):
+@pytest.mark.parametrize("marked", [False, True])
+def test_a_buffer_that_only_one_node_has_does_not_join_the_model(marked, caplog):
     algorithm = fewsync.FedAvg()
     strategy = strategy_for(algorithm, MODEL)
     grid = fewsync_grid(algorithm, MODEL, make_clients([4, 4]))
     replies = grid.send_and_receive(first_messages(strategy, MODEL, nodes=2))
     replies[0].content["fewsync.update"]["buffer/stray"] = Array(torch.ones(2))
+    if marked:
+        replies[0].content["fewsync.update"]["buffer/stray.torch.float32"] = Array(torch.ones(2))
     assert list(strategy.aggregate_train(1, replies)[0]) == list(START)
-    assert "left out node 100: buffer/stray is not expected" in caplog.text
+    assert re.search("left out node 100: .*stray is", caplog.text)
 
 
 def test_a_round_with_no_usable_reply_leaves_the_momentum_alone(caplog):
@@ -128,6 +133,44 @@ def test_replies_can_be_aggregated_without_configuring_the_round():
     reply = reply_with(Message(RecordDict(), 7, "train"), shifted(START, 2))
     arrays, _ = strategy_for(fewsync.FedAvg(), MODEL).aggregate_train(1, [reply])
     torch.testing.assert_close(from_record(arrays), shifted(START, 2))
+
+
+@pytest.mark.parametrize("phase", ["train", "evaluate"])
+@pytest.mark.parametrize("odd", [{"loss": [1.0, 2.0]}, {"loss": math.nan}, {"lost": 1.0}, {}])
+def test_one_nodes_odd_metrics_spoil_no_others(odd, phase):
+    def own(contents, key):
+        return MetricRecord({"loss": max(float(c["metrics"]["loss"]) for c in contents[::-1])})
+
+    for function, expected in ((None, 5.0), (own, 8.0)):
+        strategy = strategy_for(fewsync.FedAvg(), MODEL, **{f"{phase}_metrics_aggr_fn": function})
+        bad, one, other = first_messages(strategy, MODEL, nodes=3)
+        replies = [reply_with(bad, START, **odd), reply_with(one, START, 3, loss=4.0)]
+        replies += [reply_with(other, START, loss=8.0)] * 2  # It counts once.
+        found = getattr(strategy, f"aggregate_{phase}")(1, replies)
+        assert (found[1] if phase == "train" else found)["loss"] == expected
+
+
+@pytest.mark.parametrize(
+    ("fault", "rounds", "stops_in"), [("update is NaN", 9, 5), ("3.bias is missing", 2, 2)]
+)
+def test_a_run_that_trains_nothing_is_an_error(fault, rounds, stops_in):
+    grid = Grid([lambda message, _: FAULTS[fault](message), lambda *_: None])
+    with pytest.raises(fewsync.InputError, match=f"Stopped in round {stops_in}.*{fault}"):
+        strategy_for(fewsync.FedAvg(), MODEL).start(grid, to_record(START), rounds)
+
+
+def test_no_rounds_return_the_model():
+    strategy, arrays = strategy_for(fewsync.FedAvg(), MODEL), to_record(START)
+    assert strategy.start(Grid([None]), arrays, 0).arrays == arrays
+
+
+def test_a_faulty_node_that_is_sampled_alone_does_not_stop_the_run(monkeypatch):
+    picks = iter([100] * 6 + [101])
+    monkeypatch.setattr("random.sample", lambda nodes, count: [next(picks)] if count else [])
+    grid = Grid([lambda *_: None, lambda message, _: reply_with(message, shifted(START, 1))])
+    strategy = strategy_for(fewsync.FedAvg(), MODEL, fraction_train=0.5)
+    arrays = strategy.start(grid, to_record(START), 7).arrays
+    torch.testing.assert_close(from_record(arrays), shifted(START, 1))
 
 
 def test_evaluation_leaves_out_a_node_without_examples(caplog):

@@ -35,6 +35,21 @@ def test_a_median_takes_parameters_and_buffers_and_ignores_sizes(engine):
         np.testing.assert_allclose(value, np.median([e[name] for e in ends], axis=0), atol=1e-12)
 
 
+@pytest.mark.parametrize("rule", [robust.Krum(1), robust.GeometricMedian()])
+def test_counts_have_no_say_in_whom_a_rule_trusts(rule):
+    class Counting(fewsync.FedAvg):
+        def finish(self, worker):
+            count = 1e3 * worker.y[..., :1].abs()
+            return super().finish(worker) | {"count": count}
+
+    model, options = make_mlp(nn.BatchNorm1d(8)), {"local_steps": None, "batch_size": 3}
+    clients = make_clients([3, 6, 9, 15, 30, 60])
+    options |= {"model": model, "clients": clients, "aggregator": rule, "engine": "loop"}
+    found, expected = run(Counting(), **options), run(personal="1.num_*", **options)
+    torch.testing.assert_close(flat(found.model), flat(expected.model))
+    assert found.model[1].num_batches_tracked == 4  # The median of the clients' counts.
+
+
 @pytest.mark.parametrize("name", sorted(ALGORITHMS))
 def test_a_function_that_takes_the_mean_changes_no_algorithm(name):
     options = {"algorithm": fewsync.algorithm(name), "rounds": 3, "engine": "loop"}

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import torch
 import torch.nn.functional as F
-from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from torch import Tensor, nn
 
 from fewsync.algorithms.interface import Algorithm, Round
@@ -19,14 +19,17 @@ from fewsync.core.settings import Count, Range, checked
 from fewsync.core.state import State, prefixed, under
 from fewsync.engines.batch import Batch, as_batch
 from fewsync.engines.objective import Loss, Objective, start_training, warn_of_dropout_left_off
-from fewsync.flower.memory import load_memory, save_memory
+from fewsync.flower.memory import is_lost, load_memory, save_memory
 from fewsync.flower.protocol import (
     BROADCAST,
     INSTRUCTIONS,
+    LOST,
     UPDATE,
     Instructions,
+    check_same_trainable,
     describe,
     fingerprint,
+    logger,
 )
 from fewsync.flower.records import from_record, to_record
 from fewsync.rounds.aggregate import without_buffers
@@ -55,7 +58,7 @@ def train(
 
     It serves every algorithm. It takes one step on each batch, on the model's device, and replies
     with the algorithm's upload, uncompressed. Mods that expect a state dict, such as `LocalDpMod`,
-    therefore need a stock client. Flower's two clipping mods do not.
+    therefore need a stock client.
 
     A forward pass may assign to ``weight.data``, or make or resize a buffer. All nodes must end
     with the same buffers in the same shapes, so register a cache with ``persistent=False``.
@@ -79,7 +82,8 @@ def train(
         The reply. Its metrics are the number of examples and "train_loss".
 
     Raises:
-        InputError: If the server runs another algorithm, or trains other parameters.
+        InputError: If the server runs another algorithm, or trains other parameters, or if a
+            parameter is frozen or unfrozen in the course of the round.
 
     Examples:
         >>> import torch, fewsync.flower
@@ -111,23 +115,23 @@ def train(
     received = {name: v.to(x) for name, v in from_record(records.get(BROADCAST) or {}).items()}
     round = Round(instructions.number, instructions.lr, algorithm.weight_decay)
     algorithm, personal, _ = personalise(algorithm, model, instructions.personal)
-    memory = _restore_memory(context, instructions, algorithm, model, personal, x)
+    memory = _restore_memory(context, instructions, algorithm, model, x)
+    has_lost = bool(memory or _own_buffers(model, personal)) and is_lost(context, instructions)
+    if has_lost:
+        logger.warning("fewsync: this node has lost its memory of earlier rounds, and starts anew.")
 
     client = Client.start(algorithm, Broadcast(x, buffers, received), weights.y, memory, round)
     steps = islice(steps, algorithm.step_limit(round))
     metrics["train_loss"] = _take_steps(client, model, weights, loss, steps)
     weights.push()
-    if instructions.as_stock:
-        state = model.state_dict()
-        trained = to_record({key: state[key] for key in arrays})
-        content = RecordDict({instructions.arrays_key: trained, "metrics": metrics})
-    else:
-        update = without_buffers(client.finish(shared_buffers(model)), personal)
-        for name, packing in algorithm.packings().items():
-            if (key := f"upload/{name}") in update:
-                update[key] = packing.pack(update[key])
-        save_memory(context, instructions, client.worker.memory | _own_buffers(model, personal))
-        content = RecordDict({UPDATE: to_record(update), "metrics": metrics})
+    update = without_buffers(client.finish(shared_buffers(model)), personal)
+    for name, packing in algorithm.packings().items():
+        if (key := f"upload/{name}") in update:
+            update[key] = packing.pack(update[key])
+    save_memory(context, instructions, client.worker.memory | _own_buffers(model, personal))
+    content = RecordDict({UPDATE: to_record(update), "metrics": metrics})
+    if has_lost:
+        content[LOST] = ConfigRecord()
     return Message(content, reply_to=message)
 
 
@@ -168,10 +172,10 @@ def client_model(
     _load_weights(
         model, message.content.array_records[instructions.arrays_key], instructions.new_buffers
     )
-    algorithm, personal, _ = personalise(algorithm, model, instructions.personal)
+    algorithm = personalise(algorithm, model, instructions.personal).algorithm
     layout, parameters = parameter_layout(model), list(trainable_parameters(model).values())
     x = layout.flatten(parameters)
-    memory = _restore_memory(context, instructions, algorithm, model, personal, x)
+    memory = _restore_memory(context, instructions, algorithm, model, x)
     layout.write(algorithm.client_weights(x, memory), parameters)
     return model
 
@@ -185,13 +189,15 @@ def _restore_memory(
     instructions: Instructions,
     algorithm: Algorithm,
     model: nn.Module,
-    personal: frozenset[str],
     x: Tensor,
 ) -> State:
     """The algorithm's memory. The node's personal buffers go into `model`."""
-    fresh = algorithm.init_memory(x) | _own_buffers(model, personal)
-    kept = load_memory(context, instructions, fresh, x.device)
+    if (found := load_memory(context, instructions, x.device)) is None:
+        return algorithm.init_memory(x)
+    kept, pool = found
     set_buffers(model, {name: kept.pop(f"{_BUFFER}/{name}") for name in under(_BUFFER, kept)})
+    if pool != instructions.pool:  # From the node's own weights, so that personal ones survive.
+        return algorithm.init_memory(algorithm.client_weights(x, kept))
     return kept
 
 
@@ -202,7 +208,10 @@ def _instructions_in(message: Message, algorithm: Algorithm, model: nn.Module) -
             f"The server runs {instructions.algorithm}, but this node {describe(algorithm)}."
         )
     if instructions.layout != fingerprint(parameter_layout(model)):
-        raise InputError("This node's trainable parameters are not those of the server's model.")
+        raise InputError(
+            "This node's trainable parameters are not those of the server's model. Build both "
+            "alike, with the same layers frozen."
+        )
     return instructions
 
 
@@ -234,12 +243,14 @@ def _take_steps(
         return value
 
     losses, sizes = [], []
+    parameters, trained = list(model.named_parameters()), set(weights.layout.names)
     for data in steps:
         batch = as_batch(data, "this node's data", model).to(device)
         step = batch, GeneratorStates(device)
         forward = ModuleForward(model, weights, batch.pair(), partial(output, *step))
         gradient = ModuleGradient(model, weights, partial(backward, *step), forward=forward)
         client.step(gradient)
+        check_same_trainable(parameters, trained)
         weights.add_up_aliased_steps()
         if gradient.loss is not None:
             losses.append(gradient.loss)

@@ -38,10 +38,10 @@ class GlobalModel:
         self.map.add_buffers(server.buffers)
         self._set_server(server, like=self.arrays)
 
-    def set_arrays(self, arrays: ArrayRecord, keep_master: bool = True) -> None:
+    def set_arrays(self, arrays: ArrayRecord) -> None:
         """Carry on from `arrays`, since in Flower the caller holds the model between rounds.
 
-        With `keep_master`, a weight that the caller has not changed keeps its full precision.
+        A weight that the caller has not changed keeps its full precision.
         """
         try:
             x, buffers = self.map.read(arrays)
@@ -50,8 +50,7 @@ class GlobalModel:
         if self._just_loaded and not x.equal(self._sent):
             raise InputError("To resume, start from the arrays that load() returned.")
         server = self.server
-        if keep_master:
-            x = server.x.where(x == self._sent, x)
+        x = server.x.where(x == self._sent, x)
         if not server.steps:  # The first state may depend on the first model.
             server = Server.start(server.algorithm, x, buffers)
         self._set_server(replace(server, x=x, buffers=buffers), like=arrays)

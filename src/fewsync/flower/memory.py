@@ -9,10 +9,10 @@ import torch
 from flwr.app import Context
 
 from fewsync.core.state import State
-from fewsync.flower.protocol import LATEST, Instructions, logger
+from fewsync.flower.protocol import LATEST, Instructions
 from fewsync.flower.records import from_record, to_record
 
-_PREFIX = "fewsync.memory."
+_PREFIX, _POOL = "fewsync.memory.", "fewsync.pool"
 
 
 def _number_in_force(context: Context, instructions: Instructions) -> int:
@@ -23,16 +23,22 @@ def _number_in_force(context: Context, instructions: Instructions) -> int:
     return max(map(int, kept), default=0)
 
 
+def is_lost(context: Context, instructions: Instructions) -> bool:
+    """Whether the server has used an update of this node's, of which the node has no memory."""
+    number = _number_in_force(context, instructions)
+    return bool(number) and f"{_PREFIX}{number}" not in context.state
+
+
 def load_memory(
-    context: Context, instructions: Instructions, fresh: State, device: torch.device
-) -> State:
-    if not fresh or not (number := _number_in_force(context, instructions)):
-        return fresh
-    record = context.state.array_records.get(f"{_PREFIX}{number}")
-    if record is None:
-        logger.warning("fewsync: this node has lost its memory of earlier rounds, and starts anew.")
-        return fresh
-    return {name: value.to(device) for name, value in from_record(record).items()}
+    context: Context, instructions: Instructions, device: torch.device
+) -> tuple[State, int] | None:
+    """Return the memory in force and the `Instructions.pool` that it was made under, if any."""
+    key = f"{_PREFIX}{_number_in_force(context, instructions)}"
+    if key not in context.state:
+        return None
+    memory = from_record(context.state.array_records[key])
+    pool = int(memory.pop(_POOL, 0))
+    return {name: value.to(device) for name, value in memory.items()}, pool
 
 
 def save_memory(context: Context, instructions: Instructions, memory: State) -> None:
@@ -41,4 +47,5 @@ def save_memory(context: Context, instructions: Instructions, memory: State) -> 
         if key.startswith(_PREFIX) and key != in_force:
             del context.state[key]
     if memory:
-        context.state[f"{_PREFIX}{instructions.number}"] = to_record(memory)
+        pool = {_POOL: torch.tensor(instructions.pool)}
+        context.state[f"{_PREFIX}{instructions.number}"] = to_record(memory | pool)

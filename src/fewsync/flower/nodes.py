@@ -40,16 +40,19 @@ class NodeRegistry:
     def weight(self, examples: float) -> float:
         return examples if self._weighting == "examples" else float(examples > 0)
 
+    def weight_of(self, node_id: int) -> float:
+        return self.weight(self.nodes[node_id].examples or 0)
+
+    def total_weight(self) -> float:
+        """The weight of all nodes. One of unknown size is taken to be average."""
+        known = sorted(self.nodes.keys() - self.of_unknown_size())
+        return fmean(map(self.weight_of, known)) * len(self.nodes)
+
     def share(self, cohort: Iterable[int]) -> float:
         """The cohort's share of all clients' weight."""
-        known = {
-            node_id: self.weight(node.examples)
-            for node_id, node in self.nodes.items()
-            if node.examples is not None
-        }
         if silent := sorted(self.of_unknown_size()):
             logger.warning("fewsync: nodes %s gave no size, and are taken to be average.", silent)
-        return sum(known[node_id] for node_id in cohort) / (fmean(known.values()) * len(self.nodes))
+        return sum(map(self.weight_of, cohort)) / self.total_weight()
 
 
 def asks_for_share(server: Server) -> bool:

@@ -1,93 +1,190 @@
-"""The privacy that a strategy has spent, which a crash must not forget.
+"""The privacy that a strategy has spent, which neither a crash nor a lost file may understate.
 
-A model that was sent out has cost privacy, whether or not it was saved. So before each release the
-count of rounds goes to a small file beside the checkpoints, and a replayed round is charged again.
+A model that was sent out has cost privacy, whether or not it was saved, so a checkpoint cannot know
+the total. Before each release, the count of rounds goes to a small ".spent" file beside the
+checkpoints. A second copy in the cache folder outlives the restoring of an older backup. The
+highest count holds.
 """
 
-import random
+import json
+import math
 import secrets
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from fewsync.core.errors import InputError
-from fewsync.core.files import replace_text
-from fewsync.core.state import State
-from fewsync.flower.protocol import logger
-from fewsync.rounds.aggregate import Update
-from fewsync.rounds.privacy import Mechanism, Privacy, system_noise
+from fewsync.core.files import cache_folder, replace_text
+from fewsync.core.seeding import Purpose, generator
+from fewsync.rounds.accounting import accountant
+from fewsync.rounds.privacy import Mechanism, Privacy, poisson_sample
+
+SEED = 0
+"""A strategy takes no seed. This one decides buckets, and the draws of a repeatable private run."""
 
 
 class PrivacyLedger:
-    def __init__(self, privacy: Privacy, rate: float) -> None:
-        self.privacy, self.rate, self.clip, self.charged = privacy, rate, privacy.clip, 0
+    def __init__(self, privacy: Privacy, rate: float, population: int | None) -> None:
+        self.privacy, self.rate, self.clip = privacy, rate, privacy.clip
+        self._declared = self._population = population
         self._multiplier = privacy.noise_multiplier
-        self._expected_cohort: float | None = None
-        self._run = secrets.token_hex(8)
+        self._run, self._charged = secrets.token_hex(8), 0
         self._folders: set[Path] = set()
+        self._checkpoints: set[str] = set()
+        """The names of this run's checkpoints, so that a new run can tell that one was lost."""
+        self._missing: Path | None = None
+        """The file without which the count of a resumed run is unknown."""
 
     @property
     def epsilon(self) -> float:
-        return self._mechanism().accountant.epsilon(self.charged) if self.charged else 0.0
+        if self._missing is None and not self._charged:
+            return 0.0
+        if self._missing is not None or self._multiplier is None:
+            return math.inf
+        return accountant(self.rate, self._multiplier, self.privacy.delta).epsilon(self._charged)
 
-    def plan(self, rounds: int) -> None:
-        """Check that the budget covers `rounds` more. The first call also sets the noise."""
-        if self._multiplier is None and rounds:
-            self._multiplier = self.privacy.multiplier(self.rate, rounds)
-        if self._expected_cohort is not None:
-            self._mechanism().check_budget(self.charged + rounds, self.charged)
-
-    def sample(self, nodes: Iterable[int]) -> set[int]:
-        """The next round's cohort. The nodes of the first round fix the mean's denominator."""
-        nodes, chance = list(nodes), random.SystemRandom()
+    @property
+    def mechanism(self) -> Mechanism:
         if self._multiplier is None:
             raise InputError(
                 "An epsilon is reached over the rounds given to start(). In a loop of your own, "
                 "give Privacy a noise_multiplier."
             )
-        cohort = self._expected_cohort or self.rate * max(1, len(nodes))
-        mechanism = Mechanism(self.privacy, self._multiplier, self.rate, cohort)
-        mechanism.check_budget(self.charged + 1, self.charged)
-        self._expected_cohort = cohort
-        return {node for node in nodes if chance.random() < self.rate}
+        if self._population is None:
+            raise InputError("Under privacy, a round must begin with configure_train.")
+        return Mechanism(self.privacy, self._multiplier, self.rate, self.rate * self._population)
 
-    def release(self, sums: State) -> Update:
-        mechanism = self._mechanism()
-        self.charged += 1
-        for folder in self._folders:
-            self._write(folder)
-        mean, self.clip = mechanism.release(sums, self.clip, system_noise)
-        return mean
+    def plan(self, rounds: int) -> None:
+        """Check that the budget covers `rounds` more. The first call also fixes the noise."""
+        self._refresh()
+        if self._multiplier is None and self._charged:
+            raise InputError(
+                "The checkpoint was saved before the run's noise was fixed, so the rounds since "
+                "then cannot be accounted for. Load a later checkpoint."
+            )
+        if self._multiplier is None:
+            self._multiplier = self.privacy.multiplier(self.rate, rounds)
+        if self._population is not None:
+            self._check_budget(rounds)
 
-    def checkpoint(self, folder: Path) -> dict[str, Any]:
-        """The fields for a checkpoint in `folder`, where the count is kept from now on."""
-        self._write(folder)
-        self._folders.add(folder.absolute())
+    def sample(self, connected: Iterable[int], number: int) -> set[int]:
+        """Draw the cohort of round `number`."""
+        nodes = sorted(connected)
+        self._population = self._population or max(1, len(nodes))
+        if len(nodes) > self._population:
+            raise InputError(
+                f"{len(nodes)} nodes are connected, but the private mean divides as if there were "
+                f"{self._population}, so the server's step would be too large. Give the Strategy "
+                "population=, the number of all the nodes that may connect."
+            )
+        self._refresh()
+        self._check_budget(1)
+        if not self.privacy.repeatable:
+            return {nodes[index] for index in poisson_sample(len(nodes), self.rate)}
+        draws = generator(SEED, Purpose.COHORT, number).random(len(nodes))
+        return {node for node, draw in zip(nodes, draws, strict=True) if draw < self.rate}
+
+    def charge(self) -> None:
+        """Count one more round. It is on disk before that round's model exists."""
+        self._refresh()
+        self._check_budget(1)
+        self._charged += 1
+        self._write()
+
+    def checkpoint(self, path: Path) -> dict[str, Any]:
+        """Return the fields for a checkpoint at `path`, beside which the count is now kept."""
+        folder = path.absolute().parent
+        if folder not in self._folders and not path.exists():
+            self._check_none_lost(path)
+        self._refresh()
+        self._write([folder])  # A folder that cannot be written must not stop later rounds.
+        self._folders.add(folder)
+        self._checkpoints.add(path.name)
+        self._write()
         return {
             "run": self._run,
-            "charged": self.charged,
+            "charged": self._charged,
             "clip": self.clip,
             "multiplier": self._multiplier,
-            "cohort": self._expected_cohort,
+            "cohort": self._population and self.rate * self._population,
         }
 
-    def resume(self, fields: Mapping[str, Any], folder: Path) -> None:
-        path, charged = folder / f"{fields['run']}.spent", fields["charged"]
-        try:
-            charged = max(charged, int(path.read_text(encoding="utf-8")))
-        except FileNotFoundError:
-            logger.warning("fewsync: %s is missing, so rounds after the save are not in ε.", path)
-        except (OSError, ValueError) as error:
-            raise InputError(f"{path}, the count of private rounds, is damaged: {error}") from error
-        self.charged = max(charged, self.charged if fields["run"] == self._run else 0)
-        self._run, self.clip = fields["run"], fields["clip"]
-        self._multiplier, self._expected_cohort = fields["multiplier"], fields["cohort"]
-        self._folders.add(folder.absolute())
+    def resume(self, fields: Mapping[str, Any], path: Path) -> None:
+        if fields["run"] != self._run:
+            self._run, self._charged = fields["run"], 0
+            self._folders, self._checkpoints = set(), set()
+        self._charged = max(self._charged, fields["charged"])
+        self.clip, self._multiplier = fields["clip"], fields["multiplier"]
+        self._population = self._declared or (
+            fields["cohort"] and round(fields["cohort"] / self.rate)
+        )
+        self._folders.add(folder := path.absolute().parent)
+        self._checkpoints.add(path.name)
+        self._missing = None if self._file(folder).exists() else self._file(folder)
+        if self._missing is None:
+            self._refresh()
 
-    def _mechanism(self) -> Mechanism:
-        if self._multiplier is None or self._expected_cohort is None:
-            raise InputError("Under privacy, a round must begin with configure_train.")
-        return Mechanism(self.privacy, self._multiplier, self.rate, self._expected_cohort)
+    def _check_budget(self, rounds: int) -> None:
+        self.mechanism.check_budget(self._charged + rounds, self._charged)
 
-    def _write(self, folder: Path) -> None:
-        replace_text(folder / f"{self._run}.spent", f"{self.charged}\n")
+    def _check_none_lost(self, path: Path) -> None:
+        """Refuse to let a new run, at ε = 0, take the place of one whose checkpoint has gone."""
+        for file in path.parent.glob("*.spent"):
+            count = _read(file)
+            if file.stem != self._run and count["charged"] and path.name in count["checkpoints"]:
+                raise InputError(
+                    f"{path} is missing, but {file} shows that its run has spent "
+                    f"{count['charged']} private rounds. Put the checkpoint back and load it. To "
+                    "start a new run, whose ε adds to that run's, save it under another name."
+                )
+
+    def _file(self, folder: Path) -> Path:
+        return folder / f"{self._run}.spent"
+
+    def _refresh(self) -> None:
+        """Take in the rounds that any other copy of this run has spent."""
+        if self._missing is not None:
+            spare = self._file(_spare_folder())
+            raise InputError(
+                f"{self._missing} is missing. It counts the private rounds since the checkpoint, "
+                "so without it the ε spent is unknown. Put it back beside the checkpoint, and load "
+                "that again."
+                + (f" If the run was only ever on this machine, copy {spare}." * spare.exists())
+            )
+        for file in map(self._file, (*self._folders, _spare_folder()) if self._folders else ()):
+            if file.exists():
+                count = _read(file)
+                self._charged = max(self._charged, count["charged"])
+                self._checkpoints.update(count["checkpoints"])
+                if self._multiplier is None:
+                    self._multiplier = count["multiplier"]
+
+    def _write(self, folders: Iterable[Path] | None = None) -> None:
+        if folders is None and self._folders:
+            _spare_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+            folders = (*self._folders, _spare_folder())
+        count = {
+            "charged": self._charged,
+            "multiplier": self._multiplier,
+            "checkpoints": sorted(self._checkpoints),
+        }
+        for folder in folders or ():
+            replace_text(self._file(folder), json.dumps(count) + "\n")
+
+
+def _spare_folder() -> Path:
+    return cache_folder() / "spent"
+
+
+def _read(file: Path) -> dict[str, Any]:
+    try:
+        count = json.loads(file.read_text(encoding="utf-8"))
+        if not isinstance(count, dict):  # Earlier releases wrote the count alone.
+            count = {"charged": count, "multiplier": None, "checkpoints": []}
+        return {
+            "charged": int(count["charged"]),
+            "multiplier": count["multiplier"],
+            "checkpoints": list(count["checkpoints"]),
+        }
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{file}, the count of private rounds, is damaged: {error}") from error

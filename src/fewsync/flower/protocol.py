@@ -1,12 +1,13 @@
 """What the strategy and `train` say to each other, beside the records that stock clients read."""
 
-import json
 import logging
 import re
 import zlib
+from collections.abc import Collection, Iterable
 from dataclasses import asdict, dataclass, field
 
 from flwr.app import ConfigRecord, RecordDict
+from torch import Tensor
 
 from fewsync.algorithms.interface import Algorithm
 from fewsync.core.errors import InputError
@@ -18,6 +19,8 @@ BROADCAST = "fewsync.broadcast"
 """To a node: what the algorithm sends besides the model, if anything."""
 UPDATE = "fewsync.update"
 """From a node: the algorithm's upload and the buffers' changes, in place of a state dict."""
+LOST = "fewsync.lost"
+"""From a node: an empty record, if it lacked the memory that the server expected it to have."""
 
 LATEST = -1
 """As `Instructions.last_used`: the server has kept no record, so use the latest memory."""
@@ -45,31 +48,39 @@ class Instructions:
     """The node is outside the cohort, and is only asked how many examples it has."""
     new_buffers: list[str] = field(default_factory=list)
     """Buffers that a forward pass made in an earlier round, and that a fresh model lacks."""
-    as_stock: bool = False
-    """Use a stock client's messages, as Flower's clipping needs: one config, one state dict."""
     personal: list[str] = field(default_factory=list)
     """The patterns of the tensors that the node is to keep."""
+    pool: int = 0
+    """If this is not what the node's memory was made under, the algorithm's memory starts anew."""
 
     def records(self, config_key: str, config: ConfigRecord) -> dict[str, ConfigRecord]:
-        # An empty `personal` is left out, since nodes on an older fewsync would reject the field.
-        fields = {name: v for name, v in asdict(self).items() if name != "personal" or v}
-        if self.as_stock:
-            return {config_key: ConfigRecord({**config, INSTRUCTIONS: json.dumps(fields)})}
+        # Unused fields are left out, since nodes on an older fewsync would reject them.
+        fields = {n: v for n, v in asdict(self).items() if v or n not in ("personal", "pool")}
         return {config_key: config, INSTRUCTIONS: ConfigRecord(fields)}
 
     @staticmethod
     def read(content: RecordDict) -> "Instructions":
-        for key, record in content.config_records.items():
-            if key == INSTRUCTIONS:
-                return Instructions(**record)  # type: ignore[arg-type]
-            if INSTRUCTIONS in record:
-                return Instructions(**json.loads(str(record[INSTRUCTIONS])))
+        if INSTRUCTIONS in content.config_records:
+            return Instructions(**content.config_records[INSTRUCTIONS])  # type: ignore[arg-type]
         raise InputError("fewsync.flower.train answers only a fewsync.flower.Strategy's training.")
 
 
 def describe(algorithm: Algorithm) -> str:
     """The class and its settings, the same in every process even if a setting is a function."""
     return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(algorithm))
+
+
+def check_same_trainable(
+    parameters: Iterable[tuple[str, Tensor]], trained: Collection[str]
+) -> None:
+    """Refuse a parameter that was frozen or unfrozen since both sides agreed on the `trained`."""
+    for name, parameter in parameters:
+        if parameter.requires_grad != (name in trained):
+            raise InputError(
+                f"{name} was {'unfrozen' if parameter.requires_grad else 'frozen'} during the run, "
+                "but a Strategy trains the parameters that it began with. Make a new Strategy from "
+                "the changed model, and change the nodes' models alike."
+            )
 
 
 def fingerprint(layout: Layout) -> int:

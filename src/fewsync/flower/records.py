@@ -89,5 +89,5 @@ def _to_tensor(name: str, array: Array) -> Tensor:
             return torch.from_numpy(array.numpy())
         bits = np.load(BytesIO(array.data), allow_pickle=False)
         return torch.from_numpy(bits).view(torch.bfloat16)
-    except (TypeError, ValueError, EOFError, RuntimeError) as error:
+    except Exception as error:  # NumPy has many ways to fail on damaged bytes.
         raise RecordError(f"{name} cannot be read: {error}") from error

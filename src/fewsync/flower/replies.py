@@ -1,16 +1,14 @@
 """Reading the nodes' replies, from `train` or from a stock client, which returns a state dict."""
 
-import math
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from functools import cached_property
 
 import torch
 from flwr.app import ArrayRecord, Message
 
 from fewsync.algorithms.interface import Round
-from fewsync.core.errors import InputError
-from fewsync.core.state import State, prefixed, under
+from fewsync.core.buffers import buffer_of
+from fewsync.core.state import under
 from fewsync.flower.global_model import GlobalModel
 from fewsync.flower.protocol import UPDATE, describe, logger
 from fewsync.flower.records import RecordError, check_names, check_shapes, from_record
@@ -18,20 +16,25 @@ from fewsync.rounds.aggregate import Update, is_finite, without_buffers
 from fewsync.rounds.client import Client, blank_update
 from fewsync.rounds.server import Server
 
+NOT_FINITE = "its update is NaN or infinite"
+_MAX_EXAMPLES = 2**53
+
 
 def sender(reply: Message) -> int:
     return reply.metadata.src_node_id
 
 
-@contextmanager
-def skipped_if_faulty(reply: Message, round_number: int) -> Iterator[None]:
-    """Turn a fault in `reply` into a line of the log."""
-    try:
-        yield
-    except RecordError as fault:
-        logger.warning(
-            "fewsync: round %d: left out node %d: %s.", round_number, sender(reply), fault
-        )
+def first_of_each(replies: Iterable[Message]) -> list[Message]:
+    """Keep one reply of each node, in the order of their ids.
+
+    A floating-point sum depends on its order, which must not be that of arrival.
+    """
+    return sorted({sender(reply): reply for reply in reversed(list(replies))}.values(), key=sender)
+
+
+def log_left_out(number: int, node: int | None, fault: RecordError) -> None:
+    who = "a node" if node is None else f"node {node}"
+    logger.warning("fewsync: round %d: left out %s: %s.", number, who, fault)
 
 
 def examples_in(reply: Message, key: str) -> float:
@@ -42,7 +45,7 @@ def examples_in(reply: Message, key: str) -> float:
     if len(records) != 1 or key not in records[0]:
         raise RecordError(f"it must send one MetricRecord, with {key!r}")
     examples = records[0][key]
-    if isinstance(examples, list) or not 0 <= examples < math.inf:
+    if isinstance(examples, list) or not 0 <= examples < _MAX_EXAMPLES:
         raise RecordError(f"its {key!r} is {examples}")
     return examples
 
@@ -67,76 +70,72 @@ def suits_stock_clients(server: Server, round: Round) -> bool:
 class UpdateReader:
     """Decodes and checks one round's replies, one at a time."""
 
-    def __init__(self, model: GlobalModel, round: Round, replies: Iterable[Message]) -> None:
+    def __init__(self, model: GlobalModel, round: Round) -> None:
         self._model, self._round, self._algorithm = model, round, model.server.algorithm
         self._broadcast = model.broadcast(round)
-        contents = [reply.content for reply in replies if not reply.has_error()]
-        self._records = [record for c in contents for record in c.array_records.values()]
 
     def update_in(self, reply: Message) -> Update:
         """The node's update. Raises a `RecordError` if it has none that can be used."""
         records = reply.content.array_records
-        if UPDATE in records:
-            update = self._from_train(records[UPDATE])
-        elif len(records) == 1:
-            update = self._from_stock(next(iter(records.values())), sender(reply))
-        else:
+        if UPDATE not in records and len(records) != 1:
             raise RecordError(f"it must send one ArrayRecord, not {len(records)}")
+        try:
+            if UPDATE in records:
+                update = self._from_train(records[UPDATE])
+            else:
+                update = self._from_stock(next(iter(records.values())))
+        except RecordError:
+            raise
+        except Exception as error:  # Such as an index out of range in a packed upload.
+            raise RecordError(f"its update cannot be read: {error!r}") from error
         if not is_finite(update.values()):
-            raise RecordError("its update is NaN or infinite")
+            raise RecordError(NOT_FINITE)
         return update
 
     def _from_train(self, record: ArrayRecord) -> Update:
-        update, blank = from_record(record), self.blank
-        # A forward pass may resize a buffer, or make one on every node.
-        buffers = {
-            key: value
-            for key, value in prefixed("buffer", under("buffer", update)).items()
-            if key in blank or self._is_new_buffer(key)
-        }
-        check_names(update, blank | buffers)
+        update = from_record(record)
+        expected = self.blank | self._remade_buffers(update)
+        check_names(update, expected)
         for name, packing in self._algorithm.packings().items():
             if (key := f"upload/{name}") in update:
-                packed, nbytes = update[key], packing.nbytes(blank[key])
+                packed, nbytes = update[key], packing.nbytes(expected[key])
                 if (packed.dtype, packed.shape) != (torch.uint8, (nbytes,)):
                     raise RecordError(f"{key} is not packed in {nbytes} bytes")
-                update[key] = packing.add(packed[None], torch.zeros_like(blank[key]))
-        check_shapes(update, blank | buffers)
-        return {name: value.to(blank.get(name, value).dtype) for name, value in update.items()}
+                update[key] = packing.add(packed[None], torch.zeros_like(expected[key]))
+        check_shapes(update, expected)
+        return {name: value.to(expected[name].dtype) for name, value in update.items()}
 
-    def _is_new_buffer(self, key: str) -> bool:
-        is_new = key.removeprefix("buffer/") not in self._model.arrays
-        return is_new and all(key in record for record in self._records)
+    def _remade_buffers(self, update: Update) -> Update:
+        """The entries of buffers that a forward pass made or resized, if they are well formed."""
+        remade = {}
+        for name, ones in under("buffer", update).items():
+            buffer, dtype = buffer_of(name), getattr(torch, name.rpartition(".")[2], None)
+            is_buffer = buffer in self._broadcast.buffers or buffer not in self._model.arrays
+            is_mark = buffer != name and isinstance(dtype, torch.dtype) and ones.is_floating_point()
+            if is_buffer and is_mark and (ones == 1).all():
+                remade[f"buffer/{name}"] = remade[f"buffer/{buffer}"] = ones
+        return remade
 
-    def _from_stock(self, record: ArrayRecord, node: int) -> Update:
+    def _from_stock(self, record: ArrayRecord) -> Update:
         """The update of a client whose steps ended at the state dict in `record`."""
         if self._model.personal:
-            raise InputError(
-                f"Node {node} replied with a whole state dict, as a stock Flower client does, so "
-                "it keeps nothing personal. Have the ClientApp return fewsync.flower.train(...)."
+            raise RecordError(
+                "it replied with a whole state dict, as a stock Flower client does, so it keeps "
+                "nothing personal. Have the ClientApp return fewsync.flower.train(...)"
             )
         if not suits_stock_clients(self._model.server, self._round):
-            raise InputError(
-                f"Node {node} replied with a state dict, as a stock Flower client does, but "
+            raise RecordError(
+                "it replied with a state dict, as a stock Flower client does, but "
                 f"{describe(self._algorithm)} needs more of a client than plain SGD. Have the "
-                "ClientApp return fewsync.flower.train(...)."
+                "ClientApp return fewsync.flower.train(...)"
             )
         y, buffers = self._model.map.read(record)
-        check_shapes(buffers, buffers | self._buffers_of_fixed_shape)
+        self._model.map.check_frozen(record, self._model.arrays)
         client = Client.start(
             self._algorithm, self._broadcast, torch.empty_like(y), {}, self._round
         )
         client.worker.y.copy_(y)
         return client.finish(buffers)
-
-    @cached_property
-    def _buffers_of_fixed_shape(self) -> State:
-        """If some node sends a buffer in its old shape, another shape is a fault, not a resize."""
-        return {
-            name: buffer
-            for name, buffer in self._broadcast.buffers.items()
-            if any(name in r and tuple(r[name].shape) == buffer.shape for r in self._records)
-        }
 
     @cached_property
     def blank(self) -> Update:

@@ -26,6 +26,22 @@ class StateDictMap:
         self._names = {
             key: names.get(id(tensor)) for key, tensor in model.state_dict(keep_vars=True).items()
         }
+        self._frozen = {
+            name: parameter.dtype
+            for name, parameter in model.named_parameters(remove_duplicate=False)
+            if not parameter.requires_grad
+        }
+
+    def check_frozen(self, record: ArrayRecord, sent: ArrayRecord) -> None:
+        """Refuse a state dict in which a frozen weight differs, by more than rounding."""
+        for key, dtype in self._frozen.items():
+            if key in record and key in sent and record[key].data != sent[key].data:
+                new, old = (from_record({key: each[key]})[key] for each in (record, sent))
+                if not new.to(dtype).equal(old.to(new.dtype).to(dtype)):
+                    raise RecordError(
+                        f"it trained {key}, which is frozen in the server's model. Freeze the same "
+                        "parameters on both sides"
+                    )
 
     def add_buffers(self, buffers: Mapping[str, Tensor]) -> None:
         for name, buffer in buffers.items():

@@ -1,7 +1,9 @@
 """Any synchronous algorithm as a Flower strategy."""
 
+import inspect
 import math
 import os
+import traceback
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -10,42 +12,55 @@ from typing import Annotated, Any
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.common.constant import SUPERLINK_NODE_ID
 from flwr.serverapp import Grid
+from flwr.serverapp import strategy as flower
 from flwr.serverapp.strategy import FedAvg, Result
 from flwr.serverapp.strategy.strategy_utils import sample_nodes
 from torch import Tensor, nn
 
 from fewsync.algorithms.interface import Algorithm, has_client_models
 from fewsync.core.errors import InputError
-from fewsync.core.settings import NonNegative, Range, check_same, checked, settings_of
+from fewsync.core.settings import Count, NonNegative, Range, check_same, checked, settings_of
 from fewsync.core.storage import load_checkpoint, save_checkpoint
-from fewsync.flower import dp_wrappers
 from fewsync.flower.global_model import GlobalModel
+from fewsync.flower.metrics import MetricsFunction, combine_metrics, mean_metrics
 from fewsync.flower.nodes import Node, NodeRegistry, Weighting, asks_for_share
+from fewsync.flower.pool import Pool
 from fewsync.flower.privacy_ledger import PrivacyLedger
-from fewsync.flower.protocol import describe, fingerprint, logger
+from fewsync.flower.protocol import check_same_trainable, describe, fingerprint, logger
+from fewsync.flower.records import RecordError
 from fewsync.flower.replies import (
     examples_in,
+    first_of_each,
+    log_left_out,
     require_examples,
     sender,
-    skipped_if_faulty,
-    suits_stock_clients,
 )
-from fewsync.flower.training_round import TrainingRound
+from fewsync.flower.training_round import Failures, TrainingRound
 from fewsync.robust.rules import RobustRule, as_rule
 from fewsync.rounds.personal import checked_patterns
-from fewsync.rounds.privacy import Privacy, check_private, checked_privacy, leaking_buffer
+from fewsync.rounds.privacy import (
+    NOT_PRIVATE,
+    REPEATABLE_WARNING,
+    Privacy,
+    check_private,
+    checked_privacy,
+    leaking_buffer,
+)
 
-_UNPROTECTED = (
-    "Privacy covers the trained model alone. The server sees each update, and the nodes' metrics, "
-    "their own models, the log of who took part and any tuning on their data carry no noise."
+_DP_WRAPPERS = (
+    flower.DifferentialPrivacyClientSideAdaptiveClipping,
+    flower.DifferentialPrivacyClientSideFixedClipping,
+    flower.DifferentialPrivacyServerSideAdaptiveClipping,
+    flower.DifferentialPrivacyServerSideFixedClipping,
 )
 
 
 class Strategy(FedAvg):
     """A Flower strategy that runs the server of a fewsync algorithm, in place of Flower's `FedAvg`.
 
-    Sampling, metrics and evaluation are Flower's. The server computes on the CPU, and its result
-    does not depend on the order in which replies arrive.
+    Sampling and evaluation are Flower's. The server computes on the CPU, and its result does not
+    depend on the order in which replies arrive. Each metric is averaged by examples, over the nodes
+    that send it finite and in its usual shape.
 
     Trainable tensors go through the algorithm, a tied weight once. Buffers take the weighted mean:
     integers are rounded, and booleans follow the majority. Frozen weights stay bit for bit, and are
@@ -53,9 +68,15 @@ class Strategy(FedAvg):
     For a half-precision model the server keeps a float32 master copy, so small steps add up.
 
     A reply is left out, with its node and the reason in Flower's log, if it has an error, no
-    examples, NaN or infinite values, a wrong shape, or missing or unknown keys. The others' weights
-    renormalise. With none left, or if the result would not be finite, the round takes no step. A
-    node that goes offline stays a client of the federation.
+    examples, NaN or infinite values, a wrong shape, missing or unknown keys, or a changed frozen
+    weight. The others' weights renormalise. With none left, or if the result would not be finite,
+    the round takes no step. Five such rounds in a row raise an `InputError` that gives the reason.
+
+    SCAFFOLD and FedDyn hold the mean of all nodes' memory on the server. If a node loses its
+    memory, changes its size or misses five rounds in a row, the server and all nodes start that
+    memory anew from the current model, so that the result is not biased. Each restart for missed
+    rounds doubles the number that a node may miss. Under `privacy` that memory starts anew only
+    in `load`, since a restart for one node would show that it was sampled.
 
     DES-LOC needs every node, and takes no step in a round that lacks an update from a connected
     node with examples. SCAFFOLD needs the cohort's share of all examples, so a node of unknown size
@@ -72,9 +93,13 @@ class Strategy(FedAvg):
         lr_decay: The rate in round t is ``lr * lr_decay ** (t - 1)``, sent as ``config["lr"]``.
             Give `lr` to the algorithm, or as "lr" in `train_config`.
         privacy: Such as ``fewsync.Privacy(epsilon=2.0)``. Nodes then count equally, and each joins
-            a round with probability `fraction_train`, whatever `min_train_nodes` says. The mean
-            divides by that times the nodes of the first round, so set `min_available_nodes` to
-            wait for them all. A target ε is reached over the `num_rounds` of the first `start`.
+            a round with probability `fraction_train`, whatever `min_train_nodes` says. A target ε
+            is reached over the `num_rounds` of the first `start`. The nodes' metrics carry no
+            noise, so they are dropped unless you give Flower's `train_metrics_aggr_fn` or
+            `evaluate_metrics_aggr_fn`.
+        population: Under `privacy`, the number of nodes that may connect. The mean divides by
+            `fraction_train` times this, so an absent node counts as zero, and more nodes than this
+            are refused. If it is left out, the nodes of round 1 must be all that there are.
         aggregator: In place of the mean, as for `simulate`. Nodes then count equally.
         personal: Patterns of the tensors that each node keeps, as for `simulate`.
         **options: Those of Flower's `FedAvg`, such as `fraction_train` and `min_available_nodes`.
@@ -114,6 +139,7 @@ class Strategy(FedAvg):
         weighting: Weighting = "examples",
         lr_decay: float = 1.0,
         privacy: Privacy | None = None,
+        population: int | None = None,
         aggregator: RobustRule | Callable[[Tensor], Tensor] | None = None,
         personal: Sequence[str] | None = None,
         **options: Any,
@@ -129,15 +155,22 @@ class Strategy(FedAvg):
             rate = checked(
                 "fraction_train", self.fraction_train, Annotated[float, Range(0, 1, "(]")]
             )
-            self._ledger = PrivacyLedger(privacy, rate)
+            population = checked("population", population, Count | None)
+            self._ledger = PrivacyLedger(privacy, rate, population)
+        elif population is not None:
+            raise InputError("population is used only with privacy, so leave it out.")
+        # The nodes' metrics carry no noise, so a private run reports them only if it is asked to.
+        default = _no_metrics if privacy else mean_metrics
+        self.train_metrics_aggr_fn = options.get("train_metrics_aggr_fn") or default
+        self.evaluate_metrics_aggr_fn = options.get("evaluate_metrics_aggr_fn") or default
         self._lr_decay: float = checked("lr_decay", lr_decay, Annotated[float, Range(0, 1, "(]")])
         checked("weighting", weighting, Weighting)
         self._registry = NodeRegistry("uniform" if privacy or self._rule else weighting)
         self._needs_all_sizes = not privacy and asks_for_share(self._model.server)
         self._round: TrainingRound | None = None
-        self._dp_wrapper: str | None = None
-        self._awaits_arrays = False
-        """The server has stepped, and has yet to see what a wrapper made of the result."""
+        self._module = model
+        self._pool = Pool(self._model, self._registry) if algorithm.pools_memory else None
+        self._has_trained, self._failures = False, Failures()
         self._rounds_done = 0
         self._identity: dict[str, Any] = {
             **settings_of("algorithm", algorithm),
@@ -156,7 +189,10 @@ class Strategy(FedAvg):
 
     @property
     def epsilon(self) -> float:
-        """The ε spent so far, replayed rounds included. Without `privacy`, it is infinite."""
+        """The ε spent so far, replayed rounds included.
+
+        It is infinite without `privacy`, and after loading a checkpoint without its ".spent" file.
+        """
         return math.inf if self._ledger is None else self._ledger.epsilon
 
     def start(
@@ -170,12 +206,20 @@ class Strategy(FedAvg):
         """Run `num_rounds` more rounds. The arguments and the result are those of Flower's `start`.
 
         Raises:
-            InputError: If the rounds would exceed the target ε. It says how many are left.
+            InputError: If the rounds would exceed the target ε; it says how many are left. Also
+                if five rounds in a row had no usable update, or if the nodes never sent one.
         """
-        if self._ledger is not None:
+        if self._ledger is not None and num_rounds > 0:
             self._ledger.plan(num_rounds)
-            logger.warning("fewsync: %s", _UNPROTECTED)
-        return super().start(grid, initial_arrays, num_rounds, *args, **kwargs)
+        if self._ledger is not None and self._ledger.privacy.repeatable:
+            logger.warning(REPEATABLE_WARNING)
+        self._failures = Failures()
+        result = super().start(grid, initial_arrays, num_rounds, *args, **kwargs)
+        if not self._has_trained and self._failures.at_end is not None:
+            raise self._failures.at_end
+        if not result.arrays:  # Flower fills it in only when a round takes a step.
+            result.arrays = initial_arrays
+        return result
 
     def summary(self) -> None:
         """Log the algorithm and its settings, and then Flower's summary."""
@@ -186,11 +230,12 @@ class Strategy(FedAvg):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         """Sample a cohort, and return each node's message: the model and its instructions."""
-        self._set_arrays(arrays)
+        _check_not_wrapped()
+        check_same_trainable(self._module.named_parameters(), set(self._model.map.layout.names))
+        self._model.set_arrays(arrays)
         if not self.fraction_train:
             return []
         round = self._round = self._new_round(server_round, config)
-        round.as_stock = self._uses_flowers_clipping(round, config)
         config = ConfigRecord({**config, "lr": round.lr})
         # Flower sizes its sample before it waits for the nodes, and so could take too few.
         _, connected = sample_nodes(grid, self.min_available_nodes, 0)
@@ -198,11 +243,15 @@ class Strategy(FedAvg):
             sampled = super().configure_train(round.number, arrays, config, grid)
             round.cohort = {message.metadata.dst_node_id for message in sampled}
         else:
-            round.cohort, config["server-round"] = self._ledger.sample(connected), round.number
+            round.cohort = self._ledger.sample(connected, round.number)
+            config["server-round"] = round.number
         if self._rule is not None and not self._registry.nodes:
             size = 2 * len(round.cohort) * self._model.server.x.nbytes / 1e6
             logger.warning("fewsync: the aggregator holds a whole cohort: %.1f MB or more.", size)
-        self._registry.register([*connected, *round.cohort])
+        round.connected = {*connected, *round.cohort}
+        self._registry.register(sorted(round.connected))
+        if self._pool is not None:
+            self._pool.before_round(round.connected)
         if self._needs_all_sizes:
             round.count_only = (
                 self._registry.of_unknown_size().intersection(connected) - round.cohort
@@ -218,19 +267,20 @@ class Strategy(FedAvg):
         round = self._round or self._new_round(server_round, ConfigRecord())
         used = [reply.content for reply in round.aggregate(replies)]
         self._round, self._rounds_done = None, round.number
-        metrics = self.train_metrics_aggr_fn(used, self.weighted_by_key) if used else None
+        if used:
+            self._has_trained, self._failures = True, Failures()
+        else:
+            self._failures.note(round)
+        metrics = self._metrics(self.train_metrics_aggr_fn, used)
         if self._ledger is not None:
-            metrics = MetricRecord({**(metrics or {}), "epsilon": self._ledger.epsilon})
-        self._awaits_arrays |= round.has_stepped
-        return self._model.arrays.copy() if round.has_stepped else None, metrics
+            label = {NOT_PRIVATE: 1} if self._ledger.privacy.repeatable else {}
+            metrics = MetricRecord({**(metrics or {}), "epsilon": self._ledger.epsilon, **label})
+        return None if round.failure else self._model.arrays.copy(), metrics
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         """As Flower's, with what `client_model` needs to find a node's own weights."""
-        # A wrapper's noise first comes back to the strategy here, and `save` must write it.
-        if self._awaits_arrays and arrays.keys() == self._model.arrays.keys():
-            self._set_arrays(arrays)
         number = max(server_round, self._rounds_done)
         messages = list(super().configure_evaluate(number, arrays, config, grid))
         if self._model.personal or has_client_models(self._algorithm):  # for `client_model`
@@ -246,13 +296,15 @@ class Strategy(FedAvg):
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
-        """As Flower's, without the replies that have an error or no examples."""
+        """Combine the metrics of the replies that have no error and some examples."""
         number, used = max(server_round, self._rounds_done), []
-        for reply in sorted(replies, key=sender):
-            with skipped_if_faulty(reply, number):
+        for reply in first_of_each(replies):
+            try:
                 require_examples(examples_in(reply, self.weighted_by_key))
-                used.append(reply)
-        return super().aggregate_evaluate(number, used)
+                used.append(reply.content)
+            except RecordError as fault:
+                log_left_out(number, sender(reply), fault)
+        return self._metrics(self.evaluate_metrics_aggr_fn, used)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model, the algorithm's state and the round count to one safetensors file.
@@ -260,17 +312,16 @@ class Strategy(FedAvg):
         The file is replaced atomically, and nothing is pickled. It does not hold what the nodes
         remember, which is in their `Context.state`.
 
-        Under `privacy`, a round that is replayed after a crash is charged again. The count is kept
-        in a ".spent" file in the same folder. Keep the two together, and save before round 1, as
-        an `evaluate_fn` does.
+        Under `privacy`, the file holds nothing that ε does not cover. A round that is repeated
+        after a crash is charged again: the count of rounds is kept in a ".spent" file in the same
+        folder, without which the run cannot go on. Save before round 1, as an `evaluate_fn` does.
 
         Args:
             path: The file to write.
 
         Raises:
-            InputError: Under one of Flower's wrappers for privacy, if the file would hold anything
-                without its noise. The strategy sees the noise in `configure_evaluate`, so a loop
-                of your own must call that first.
+            InputError: Under `privacy`, if `path` belongs to a run that has spent some ε and whose
+                checkpoint is missing.
 
         Examples:
             >>> import torch, fewsync.flower
@@ -280,27 +331,26 @@ class Strategy(FedAvg):
             >>> list(resumed.load("server.safetensors"))
             ['weight', 'bias']
         """
-        if self._dp_wrapper:
-            dp_wrappers.check_saving(self._dp_wrapper, self._model.server, self._awaits_arrays)
         tensors, fields = self._model.checkpoint()
         nodes = {node_id: asdict(node) for node_id, node in self._registry.nodes.items()}
         fields |= {"rounds": self._rounds_done, "nodes": nodes}
-        if self._ledger is not None:  # The registry would tell who was sampled.
-            fields |= {"nodes": {}, "privacy": self._ledger.checkpoint(Path(path).parent)}
+        if self._ledger is not None:  # The registry and the pool would tell who was sampled.
+            fields |= {"nodes": {}, "privacy": self._ledger.checkpoint(Path(path))}
+        elif self._pool is not None:
+            fields["pool"] = self._pool.checkpoint()
         save_checkpoint(Path(path), tensors, fields | {"identity": self._identity})
 
     def load(self, path: str | os.PathLike[str]) -> ArrayRecord:
         """Carry on from what `save` wrote.
 
         The server resumes to the bit, and `lr_decay` and ``config["server-round"]`` carry on. A
-        restarted SuperNode or a new ``flwr run`` has lost the nodes' memory, so this warns if the
-        algorithm keeps any. Such a node starts afresh, and logs that if the server knew its id.
+        restarted SuperNode or a new ``flwr run`` has lost the nodes' memory, and such a node starts
+        afresh:
 
         - DiLoCo, DES-LOC and ``state="keep"``: the workers' optimizer state warms up again.
         - SparseLoCo: likewise, and what was not yet sent is lost.
         - Ditto, MOON and `personal`: the node's own model starts again from the server's.
-        - SCAFFOLD and FedDyn: the server's state no longer equals the nodes' mean, which biases
-          the result. Pass the loaded arrays to a new `Strategy`, so that both start from zero.
+        - SCAFFOLD and FedDyn: the server's state starts afresh too, so the result is not biased.
 
         Args:
             path: The file that `save` wrote.
@@ -317,16 +367,20 @@ class Strategy(FedAvg):
         unset = dict.fromkeys(("privacy", "aggregator", "personal"))
         check_same(unset | fields["identity"], self._identity, path)
         if self._ledger is not None:
-            self._ledger.resume(fields["privacy"], Path(path).parent)
+            self._ledger.resume(fields["privacy"], Path(path))
             self._registry.lacks_history = True
         self._model.resume(tensors, fields)
-        self._round, self._rounds_done, self._awaits_arrays = None, fields["rounds"], False
+        self._round, self._rounds_done = None, fields["rounds"]
+        self._has_trained = self._model.server.steps > 0
         self._registry.nodes = {int(key): Node(**node) for key, node in fields["nodes"].items()}
-        if (
-            SUPERLINK_NODE_ID in self._registry.of_unknown_size()
-        ):  # Older files may count it as a node.
+        if SUPERLINK_NODE_ID in self._registry.of_unknown_size():  # Older files may list it.
             del self._registry.nodes[SUPERLINK_NODE_ID]
-        if self._model.personal or self._algorithm.init_memory(self._model.server.x):
+        if self._pool is not None and self._ledger is not None:
+            self._pool.restart("a private run keeps no record of which nodes have theirs")
+        elif self._pool is not None:
+            self._pool.resume(fields.get("pool"))
+        has_memory = self._pool is None and self._algorithm.init_memory(self._model.server.x)
+        if self._model.personal or has_memory:
             logger.warning(
                 "fewsync: %s keeps memory on the nodes, and a new Flower run starts without it. "
                 "Only the server's state was resumed.",
@@ -334,26 +388,12 @@ class Strategy(FedAvg):
             )
         return self._model.arrays.copy()
 
-    def _set_arrays(self, arrays: ArrayRecord) -> None:
-        # A master copy would keep what the noise, once rounded, has failed to change.
-        self._model.set_arrays(arrays, keep_master=self._dp_wrapper is None)
-        self._awaits_arrays = False
-
-    def _uses_flowers_clipping(self, round: TrainingRound, config: ConfigRecord) -> bool:
-        """Whether Flower clips this round, on the server or in a mod, and so needs state dicts."""
-        wrapper, server = dp_wrappers.calling_wrapper(), self._model.server
-        if wrapper is None and dp_wrappers.CLIPPING_NORM not in config:
-            return False
-        if self._ledger or self._rule or self._model.personal:
-            raise InputError(
-                "Flower's clipping does not combine with privacy, aggregator or personal. For "
-                "privacy, give the Strategy a fewsync.Privacy alone."
-            )
-        suits = suits_stock_clients(server, round.algorithm_round())
-        if wrapper and wrapper != self._dp_wrapper:
-            dp_wrappers.check_training(wrapper, server, suits)
-            self._dp_wrapper = wrapper
-        return suits
+    def _metrics(
+        self, function: MetricsFunction, contents: list[RecordDict]
+    ) -> MetricRecord | None:
+        if not contents or function is _no_metrics:
+            return None
+        return combine_metrics(function, contents, self.weighted_by_key)
 
     def _new_round(self, server_round: int, config: ConfigRecord) -> TrainingRound:
         # Apps written for Flower's own strategies give the rate in the config.
@@ -365,8 +405,31 @@ class Strategy(FedAvg):
         number = max(server_round, self._rounds_done + 1)
         lr *= self._lr_decay ** (number - 1)
         return TrainingRound(
-            self._model, self._registry, number, lr, self.weighted_by_key, self._ledger, self._rule
+            self._model,
+            self._registry,
+            number,
+            lr,
+            self.weighted_by_key,
+            self._ledger,
+            self._rule,
+            self._pool,
         )
+
+
+def _no_metrics(contents: list[RecordDict], examples_key: str) -> MetricRecord:
+    return MetricRecord()
+
+
+def _check_not_wrapped() -> None:
+    """Refuse Flower's wrappers for privacy. Only the call stack shows that one is in use."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        caller = frame.f_code.co_name == "configure_train" and frame.f_locals.get("self")
+        if isinstance(caller, _DP_WRAPPERS):
+            raise InputError(
+                f"{type(caller).__name__} adds its noise after the server's step, where it may "
+                "not cover one node's influence. Remove the wrapper and any clipping mod, and give "
+                "the Strategy privacy=fewsync.Privacy(clip=..., noise_multiplier=...)."
+            )
 
 
 def _check_arguments(algorithm: Algorithm, model: nn.Module, fraction_train: float) -> None:
@@ -384,7 +447,7 @@ def _check_arguments(algorithm: Algorithm, model: nn.Module, fraction_train: flo
 
 
 def _check_no_statistics(model: nn.Module, personal: frozenset[str]) -> None:
-    """Refuse running statistics now. Any other buffer is refused when a node first changes it."""
+    """Refuse running statistics now. A reply that changes any other buffer is left out."""
     for prefix, layer in model.named_modules():
         if layer.training or not model.training:
             tracks = getattr(layer, "track_running_stats", False)

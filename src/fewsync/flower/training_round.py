@@ -1,34 +1,47 @@
 """One round of training: the messages that go out, and what comes of the replies."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from statistics import mode
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 
 from fewsync.algorithms.interface import Round
+from fewsync.core.buffers import buffer_of
+from fewsync.core.errors import InputError
+from fewsync.core.state import under
 from fewsync.flower.global_model import GlobalModel
 from fewsync.flower.nodes import NodeRegistry
-from fewsync.flower.privacy_ledger import PrivacyLedger
-from fewsync.flower.protocol import BROADCAST, Instructions, describe, fingerprint, logger
+from fewsync.flower.pool import Pool
+from fewsync.flower.privacy_ledger import SEED, PrivacyLedger
+from fewsync.flower.protocol import BROADCAST, LOST, Instructions, describe, fingerprint, logger
 from fewsync.flower.records import RecordError, to_record
 from fewsync.flower.replies import (
+    NOT_FINITE,
     UpdateReader,
     examples_in,
+    first_of_each,
+    log_left_out,
     require_examples,
     sender,
-    skipped_if_faulty,
 )
 from fewsync.robust.rules import RobustRule
-from fewsync.rounds.aggregate import WITHIN, Total, Update, combined, least_cohort
+from fewsync.rounds.aggregate import Update
+from fewsync.rounds.aggregator import Aggregator
+from fewsync.rounds.privacy import leaking_buffer
+from fewsync.rounds.server import FAILURES_TO_STOP
+
+_OVERFLOWED = "the result was not finite"
+
+Shapes: TypeAlias = frozenset[tuple[str, tuple[int, ...]]]
 
 
-class NodeUpdate(NamedTuple):
-    reply: Message
-    update: Update
-    weight: float
+class Group(NamedTuple):
+    """The replies whose updates have the same names and shapes."""
+
+    aggregator: Aggregator
+    replies: list[Message]
 
 
 @dataclass
@@ -41,21 +54,20 @@ class TrainingRound:
     examples_key: str
     ledger: PrivacyLedger | None = None
     rule: RobustRule | None = None
+    pool: Pool | None = None
+    connected: set[int] = field(default_factory=set)
     cohort: set[int] = field(default_factory=set)
     count_only: set[int] = field(default_factory=set)
     """The nodes that are only asked for their size."""
-    as_stock: bool = False
-    """See `Instructions.as_stock`."""
-    has_stepped: bool = False
+    faults: dict[int, RecordError] = field(default_factory=dict)
+    """Why each reply that was left out could not be used."""
+    failure: str | None = None
+    """Why the server took no step, if it did not."""
 
-    def algorithm_round(self, used: Iterable[int] = ()) -> Round:
+    def algorithm_round(self) -> Round:
+        """The round as a client sees it."""
         server = self.model.server
-        number, weight_decay = server.steps + 1, server.algorithm.weight_decay
-
-        def share() -> float:  # Under privacy, the true share would give a user away.
-            return self.registry.share(used) if self.ledger is None else self.ledger.rate
-
-        return Round(number, self.lr, weight_decay, share=share)
+        return Round(server.steps + 1, self.lr, server.algorithm.weight_decay)
 
     def instructions(self, node: int, arrays_key: str) -> Instructions:
         return Instructions(
@@ -68,8 +80,8 @@ class TrainingRound:
             last_used=self.registry.nodes[node].last_used,
             count_only=node in self.count_only,
             new_buffers=self.model.map.new_buffers,
-            as_stock=self.as_stock,
             personal=self.model.patterns,
+            pool=self.pool.id if self.pool else 0,
         )
 
     @cached_property
@@ -88,66 +100,84 @@ class TrainingRound:
 
     def aggregate(self, replies: Iterable[Message]) -> list[Message]:
         """Take the server's step. Returns the replies that it used: none, if there was no step."""
-        # Floating-point sums depend on their order, which must not be that of arrival.
-        replies = sorted(replies, key=sender)
+        replies = first_of_each(replies)
         # The SuperLink sends an error under its own id in the place of a node that is offline.
-        self.registry.register(sender(reply) for reply in replies if not reply.has_error())
-        for node in sorted(self.cohort - set(map(sender, replies))):
-            logger.warning("fewsync: round %d: node %d did not reply.", self.number, node)
-        reader = UpdateReader(self.model, self.algorithm_round(), replies)
-        used, mean = self._combine(reader, self._updates(reader, replies))
-        if reason := self._step(mean, [sender(reply) for reply in used]):
-            logger.warning("fewsync: round %d: no step, as %s.", self.number, reason)
-            return []
-        self.has_stepped = True
-        return used
-
-    def _updates(self, reader: UpdateReader, replies: list[Message]) -> Iterator[NodeUpdate]:
-        for reply in replies:
-            with skipped_if_faulty(reply, self.number):
-                examples = examples_in(reply, self.examples_key)
-                self.registry.nodes[sender(reply)].examples = examples
-                if sender(reply) not in self.count_only:
-                    weight = self.registry.weight(require_examples(examples))
-                    yield NodeUpdate(reply, reader.update_in(reply), weight)
-
-    def _combine(
-        self, reader: UpdateReader, received: Iterable[NodeUpdate]
-    ) -> tuple[list[Message], Update | None]:
-        """The replies that are used, and their mean or the robust rule's result."""
-        if self.rule is not None:
-            return self._combine_robustly(self.rule, list(received))
-        total, used, x = Total(), list[Message](), self.model.server.x
-        awaited = set(self.cohort)
-        for reply, update, weight in received:
-            if self.ledger is None:
-                total.add(update, weight)
-            elif sender(reply) in awaited:  # A node counts once, and only if it was sampled.
-                awaited.remove(sender(reply))
-                total.add_clipped(update, self.ledger.clip, x.new_ones(()))
-            else:
-                continue
-            used.append(reply)
+        senders = {sender(reply) for reply in replies if not reply.has_error()}
+        self.registry.register(senders)
         if self.ledger is not None:
-            return used, self.ledger.release(total.sums or reader.blank | {WITHIN: x.new_zeros(1)})
-        return used, total.mean() if used else None
+            self.ledger.charge()
+        else:
+            self.cohort = self.cohort or senders  # A caller may not have configured the round.
+            for node in sorted(self.cohort - set(map(sender, replies))):
+                logger.warning("fewsync: round %d: node %d did not reply.", self.number, node)
+        reader = UpdateReader(self.model, self.algorithm_round())
+        aggregator, used = self._largest_group(reader, replies)
+        for reply in used:
+            self.registry.nodes[sender(reply)].examples = examples_in(reply, self.examples_key)
+        mean = aggregator.result(self.model.server.buffers, lambda: reader.blank)
+        if self.ledger is not None and aggregator.clip is not None:
+            self.ledger.clip = aggregator.clip
+        self.failure = self._step(mean, list(map(sender, used)))
+        if self.failure is not None:
+            logger.warning("fewsync: round %d: no step, as %s.", self.number, self.failure)
+        counted = [] if self.failure else used
+        # Under privacy, a restart of the pool would show that one node was sampled.
+        if self.pool is not None and self.ledger is None:
+            lost = {sender(reply) for reply in used if LOST in reply.content}
+            offline = self.registry.nodes.keys() - self.connected
+            missed = (self.cohort | offline) - set(map(sender, used))
+            self.pool.after_round(list(map(sender, counted)), lost, missed)
+        return counted
 
-    def _combine_robustly(
-        self, rule: RobustRule, received: list[NodeUpdate]
-    ) -> tuple[list[Message], Update | None]:
-        # A forward pass may resize a buffer, so the majority decides what an update looks like.
-        forms = [frozenset((n, v.shape) for n, v in each.update.items()) for each in received]
-        usual = mode(forms) if forms else None
-        used, updates = [], []
-        for (reply, update, _), form in zip(received, forms, strict=True):
-            with skipped_if_faulty(reply, self.number):
-                if form != usual:
-                    raise RecordError("its buffers are unlike most nodes'")
-                used.append(reply)
-                updates.append(update)
-        received.clear()
-        is_enough = len(updates) >= least_cohort(rule)
-        return used, combined(rule, updates, 0, self.number) if is_enough else None
+    def _largest_group(self, reader: UpdateReader, replies: list[Message]) -> Group:
+        """Aggregate the usable replies.
+
+        A forward pass may make or resize a buffer, so the majority decides what an update looks
+        like. In a tie, the model's own shapes win.
+        """
+        groups = {_shapes(reader.blank): self._new_group()}
+        for reply in replies:
+            try:
+                if (found := self._read(reader, reply)) is not None:
+                    if (shapes := _shapes(found[0])) not in groups:
+                        groups[shapes] = self._new_group()
+                    groups[shapes].aggregator.add(*found)
+                    groups[shapes].replies.append(reply)
+            except RecordError as fault:
+                self._leave_out(reply, fault)
+        usual = max(groups, key=lambda shapes: len(groups[shapes].replies))
+        for shapes, group in groups.items():
+            for reply in group.replies if shapes != usual else ():
+                self._leave_out(reply, _difference(shapes, usual))
+        return groups[usual]
+
+    def _new_group(self) -> Group:
+        ledger = self.ledger
+        privacy = (None, None) if ledger is None else (ledger.mechanism, ledger.clip)
+        return Group(Aggregator(self.number, SEED, self.rule, *privacy), [])
+
+    def _read(self, reader: UpdateReader, reply: Message) -> tuple[Update, float] | None:
+        """Return the node's update and its weight, or None if it was only asked for its size."""
+        examples, node = examples_in(reply, self.examples_key), sender(reply)
+        if self.registry.nodes[node].examples is None or not examples:
+            self.registry.nodes[node].examples = examples
+        if node in self.count_only:
+            return None
+        if node not in self.cohort:
+            raise RecordError("it was not sampled")
+        if self.pool is not None:
+            self.pool.check(node)
+        weight, update = self.registry.weight(require_examples(examples)), reader.update_in(reply)
+        # Under privacy no shape may change, so whether a node counts never depends on the others.
+        for name, change in under("buffer", update).items() if self.ledger else ():
+            if name != buffer_of(name) or change.any():
+                raise RecordError(str(leaking_buffer(buffer_of(name))).removesuffix("."))
+        return update, weight
+
+    def _leave_out(self, reply: Message, fault: RecordError) -> None:
+        self.faults[sender(reply)] = fault
+        # Flower stores its log, and a private run's cohorts must stay secret.
+        log_left_out(self.number, None if self.ledger else sender(reply), fault)
 
     def _step(self, mean: Update | None, used: list[int]) -> str | None:
         """Step the server, or else return why it could not."""
@@ -160,10 +190,64 @@ class TrainingRound:
         # Under privacy, whether the server steps must not depend on any one node.
         if absent and self.model.server.algorithm.needs_everyone and self.ledger is None:
             return f"the algorithm needs nodes {sorted(absent)} too"
-        stepped = self.model.server.step(mean, self.algorithm_round(used))
+        server = self.pool.rescaled() if self.pool and not self.ledger else self.model.server
+
+        def share() -> float:  # Under privacy, the true share would give a user away.
+            return self.registry.share(used) if self.ledger is None else self.ledger.rate
+
+        stepped = server.step(mean, replace(self.algorithm_round(), share=share))
         if stepped is None:
-            return "the result was not finite"
+            return _OVERFLOWED
         self.model.commit(stepped)
         for node in used:
             self.registry.nodes[node].last_used = stepped.steps
         return None
+
+
+class Failures:
+    """The rounds in a row that have used no update."""
+
+    def __init__(self) -> None:
+        self._rounds, self._tried = 0, set[int]()
+        self.at_end: InputError | None = None
+        """What to raise if the run ends here, and has never trained."""
+
+    def note(self, round: TrainingRound) -> None:
+        """Count one more round, and stop the run if there is no hope of a better one."""
+        tried, is_private, nodes = round.cohort, round.ledger is not None, round.registry.nodes
+        if is_private and round.failure is None:
+            # An absent or empty node is a client that was removed, which must not show.
+            tried = {node for node in tried & round.faults.keys() if nodes[node].examples != 0}
+        if not tried:
+            return
+        self._rounds, self._tried = self._rounds + 1, self._tried | tried
+        reason = f"In the last, {round.failure or 'no reply could be used'}."
+        if (node := min(tried & round.faults.keys(), default=None)) is not None:
+            who = "A node" if is_private else f"Node {node}"
+            reason += f" {who} was left out: {round.faults[node]}."
+        if diverged := NOT_FINITE in reason or _OVERFLOWED in reason:
+            reason += " Lower lr or server_lr, or look for NaN in the data."
+        error = InputError(
+            f"Stopped in round {round.number}, after {self._rounds} in a row that trained nothing. "
+            f"{reason}"
+        )
+        # One faulty node among several may have been sampled alone, by chance.
+        is_general = len(self._tried) > 1 or len(round.connected) <= 1
+        if self._rounds >= FAILURES_TO_STOP and is_general:
+            raise error
+        # As on every driver, a few rounds that diverge leave the model as it was. Under privacy,
+        # they would leave pure noise.
+        self.at_end = error if (is_general if is_private else not diverged) else None
+
+
+def _shapes(update: Update) -> Shapes:
+    return frozenset((name, tuple(value.shape)) for name, value in update.items())
+
+
+def _difference(shapes: Shapes, usual: Shapes) -> RecordError:
+    own, others = dict(shapes), dict(usual)
+    key = min(name for name, _ in shapes ^ usual)
+    name = buffer_of(key.removeprefix("buffer/"))
+    if key in own and key in others:
+        return RecordError(f"{name} has shape {list(own[key])}, not {list(others[key])}")
+    return RecordError(f"its buffer {name} is unlike most nodes'")

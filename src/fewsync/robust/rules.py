@@ -22,9 +22,10 @@ _BLOCK = 1 << 17
 class RobustRule(Settings, ABC):
     """The base of rules that take the place of the mean, as `aggregator=`.
 
-    A rule gets each client's whole upload, buffers included, as one vector. Clients count equally,
-    since a size can be a lie. A subclass defines `combine`, and calling the rule applies any
-    bucketing first.
+    A rule gets each client's whole upload and floating-point buffers as one vector. Integer and
+    boolean buffers, such as BatchNorm's count of batches, take their median apart from the rule.
+    Clients count equally, since a size can be a lie. A subclass defines `combine`, and calling the
+    rule applies any bucketing first.
 
     Args:
         bucket: First shuffle the updates, and average groups of this many, so that unlike clients

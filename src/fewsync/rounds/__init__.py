@@ -6,6 +6,7 @@
     client = Client.start(algorithm, broadcast, y, ...)      # client.py
     for each batch: client.step(gradient)                    # gradient.py
     update = client.finish(buffers)
-    if is_finite(update.values()): total.add(update, weight) # aggregate.py
-    server = server.step(total.mean(), round) or server
+    if is_finite(update.values()):                           # aggregate.py
+        aggregator.add(update, weight)                       # aggregator.py
+    server = server.step(aggregator.result(...), round) or server
 """

@@ -1,4 +1,4 @@
-"""From the clients' updates to the one that the server steps on: check, and average or combine."""
+"""A client's update, the check that it is finite, and the running sum of a cohort's updates."""
 
 from collections.abc import Container, Iterable
 from typing import TypeAlias
@@ -8,10 +8,7 @@ from torch import Tensor
 
 from fewsync.core.buffers import buffer_of
 from fewsync.core.errors import InputError
-from fewsync.core.layout import Layout
-from fewsync.core.seeding import Purpose, derive
 from fewsync.core.state import State, under
-from fewsync.robust.rules import RobustRule
 
 Update: TypeAlias = State
 """What a client reports: the algorithm's tensors under "upload/", and changes under "buffer/"."""
@@ -78,9 +75,10 @@ class Total:
             )
             for value in under("upload", update).values()
         ]
+        norms = norms or [torch.zeros_like(weight)]
         norm = norms[0] if len(norms) == 1 else sum(each.square() for each in norms) ** 0.5
         self._accumulate(update, weight * (bound / norm).clamp(max=1))
-        dtype = next(iter(update.values())).dtype
+        dtype = next(iter(update.values()), weight).dtype
         self.add({WITHIN: ((norm <= bound).to(dtype) - 0.5).unsqueeze(-1)}, weight)
 
     def _accumulate(self, update: Update, factor: Tensor | float) -> None:
@@ -101,42 +99,20 @@ class Total:
                 self._sum_like(name, value).add_(value.to(self.sums[name].device))
             else:
                 self.sums[name] = value
-        self.weight = float(self.weight) + float(other.weight)
+        weight = other.weight
+        if isinstance(weight, Tensor) and isinstance(self.weight, Tensor):
+            weight = weight.to(self.weight.device)
+        self.weight = self.weight + weight
 
     def mean(self) -> Update:
         """It takes the place of the sums."""
-        sums, self.sums, weight = self.sums, {}, float(self.weight)
-        return {name: value.div_(weight) for name, value in sums.items()}
+        sums, self.sums, weight = self.sums, {}, self.weight
+        for value in sums.values():
+            value.div_(weight.to(value.device) if isinstance(weight, Tensor) else weight)
+        return sums
 
     def _sum_like(self, name: str, value: Tensor) -> Tensor:
         if name not in self.sums:
             self.sums[name] = value.new_zeros(value.shape)
         check_same_shape(name, self.sums[name].shape, value.shape)
         return self.sums[name]
-
-
-def least_cohort(rule: RobustRule) -> int:
-    return (rule.least_updates - 1) * rule.bucket + 1
-
-
-def combined(rule: RobustRule, updates: list[Update], seed: int, number: int) -> Update:
-    """A robust rule's result in round `number`. It empties `updates`, to free their memory."""
-    first = dict(sorted(updates[0].items()))
-    uploads = (value for name, value in first.items() if name.startswith("upload/"))
-    like = next(uploads, next(iter(first.values())))
-    layout = Layout(first, torch.promote_types(like.dtype, torch.float32))
-    rows = like.new_empty(len(updates), layout.size, dtype=layout.dtype)
-    for update in updates:
-        if odd := update.keys() ^ first.keys():
-            raise InputError(f"Only some clients send {min(odd)}, so the rule cannot compare them.")
-    for name, columns in zip(layout.names, layout.views(rows), strict=True):
-        for update in updates:
-            check_same_shape(name, first[name].shape, update[name].shape)
-        torch.stack([update[name].to(layout.dtype) for update in updates], out=columns)
-    updates.clear()
-    result = rule(rows, derive(seed, Purpose.BUCKETS, number))
-    # Copies, or state that the server keeps could hold on to every row.
-    return {
-        name: part.to(first[name].dtype, copy=True)
-        for name, part in zip(layout.names, layout.views(result), strict=True)
-    }

@@ -28,6 +28,11 @@ Noise: TypeAlias = Callable[[Tensor], Tensor]
 NOT_PRIVATE = "not private"
 """The label beside every ε of a run with `Privacy(repeatable=True)`."""
 
+REPEATABLE_WARNING = (
+    f"fewsync: this run is {NOT_PRIVATE}: with repeatable=True, whoever knows the seed can "
+    "subtract its noise."
+)
+
 _CHUNK = 1 << 16
 """Noise is drawn this many values at a time, so that its float64 workings stay in the cache."""
 _QUANTILE, _CLIP_RATE, _COHORT_PER_DEVIATION = 0.5, 0.2, 20
@@ -56,9 +61,9 @@ class Privacy(Settings):
     the same `seed` give different models.
 
     A round in which no client's update is finite still adds noise and steps. After five such rounds
-    in a row, not counting rounds that nobody joined, the run raises `DivergedError`. That stop is
-    the one decision that is taken without noise. It reveals only that every client of those rounds
-    diverged, so a few clients among many can all but never cause it.
+    in a row, not counting rounds that nobody joined, the run stops with an error. That stop is
+    decided without noise, and no model depends on it. It reveals only that every client of those
+    rounds diverged, so a few clients among many can all but never cause it.
 
     Args:
         clip: C, or if `adaptive`, its first value.
@@ -68,9 +73,9 @@ class Privacy(Settings):
         delta: δ. It should be well below 1 / clients.
         adaptive: Whether C follows the median norm of the uploads, at no further ε. The history
             then gains `clip`. It needs more than 10·z clients a round.
-        repeatable: Whether a simulation draws its noise and cohorts from `seed`, for a study that
+        repeatable: Whether the run draws its noise and cohorts from `seed`, for a study that
             others can repeat. Whoever knows the seed can subtract the noise, so the run's ε is
-            labelled "not private". Flower refuses it, since it has no seed.
+            labelled "not private". On Flower, the seed is 0.
 
     Raises:
         InputError: Unless exactly one of `noise_multiplier` and `epsilon` is given.
@@ -152,7 +157,9 @@ class Mechanism:
         if self.privacy.adaptive:
             deviation = self.cohort / _COHORT_PER_DEVIATION
             multiplier /= math.sqrt(1 - (multiplier / (2 * deviation)) ** 2)
-            count = sums[WITHIN] + deviation * noise(sums[WITHIN])
+            like = next(iter(sums.values()), torch.empty(0))
+            within = sums.get(WITHIN, like.new_zeros(1))  # An empty round has no count.
+            count = within + deviation * noise(within)
             next_clip *= math.exp(-_CLIP_RATE * (count.item() / self.cohort + 0.5 - _QUANTILE))
         uploads = sorted(name for name in sums if name.startswith("upload/"))
         return {

@@ -1,4 +1,4 @@
-"""From what a cohort sent to what the server steps on: its mean, a private one, or a robust one."""
+"""The simulator's use of `Aggregator`: checks, attacks, and what ranks must share."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -8,22 +8,15 @@ from torch import Tensor
 
 from fewsync.algorithms.interface import Round
 from fewsync.core.errors import InputError
-from fewsync.core.seeding import Purpose, derive
 from fewsync.core.state import size_in_bytes, under
 from fewsync.engines.engine import Sent
 from fewsync.engines.tally import Tally
 from fewsync.robust.attacks import Forgery
-from fewsync.rounds.aggregate import WITHIN, Total, Update, combined, is_finite, least_cohort
+from fewsync.rounds.aggregate import Total, Update
+from fewsync.rounds.aggregator import Aggregator, least_cohort
 from fewsync.rounds.client import blank_update
 from fewsync.rounds.compress import Uplink
-from fewsync.rounds.privacy import (
-    NOT_PRIVATE,
-    Mechanism,
-    Noise,
-    check_private,
-    seeded_noise,
-    system_noise,
-)
+from fewsync.rounds.privacy import REPEATABLE_WARNING, Mechanism, check_private, system_noise
 from fewsync.rounds.server import Broadcast, Server
 from fewsync.simulation.attack import Forger
 from fewsync.simulation.checks import check_cohort_fits
@@ -75,11 +68,7 @@ class Aggregation:
         self.mechanism = Mechanism(privacy, multiplier, self._rate, self._expected)
         self.mechanism.check_budget(rounds + repeated, done + repeated)
         if self._cluster.leads and privacy.repeatable:
-            logger.warning(
-                "fewsync: this run is %s: with repeatable=True, whoever knows the seed can "
-                "subtract its noise.",
-                NOT_PRIVATE,
-            )
+            logger.warning(REPEATABLE_WARNING)
         if self._cluster.leads:
             logger.info("fewsync: the noise multiplier is %g.", multiplier)
 
@@ -111,26 +100,23 @@ class Aggregation:
 
         `weights` are by `Task.row`, and `client_of` gives a row's index in the user's sequence.
         """
-        total, seed = Total(tally.total.sums, sum(weights)), self._options.seed
+        seed, rule, rows = self._options.seed, self._rule, list[int]()
+        aggregator = Aggregator(number, seed, rule, self.mechanism, clip, self._shared_noise)
         if self.uplink.gathers:
             rows, updates = self._gathered(tally, weights, sent.broadcast.x.device)
             if self._forger is not None:
                 self._forger.forge(updates, list(map(client_of, rows)))
-            if self._rule is not None:
-                return self._robust(updates, number), clip
-            total = Total()
-            for row, update in zip(rows, updates, strict=True):
-                if clip is None:
-                    total.add(update, weights[row])
-                elif is_finite(update.values()):  # A forged one may have overflowed.
-                    total.add_clipped(update, clip, sent.broadcast.x.new_ones(()))
-        if self.mechanism is None or clip is None:
-            return total.mean() if total.sums and any(weights) else None, clip
-        noise: Noise = self._shared_noise
-        if self.mechanism.privacy.repeatable:
-            noise = seeded_noise(derive(seed, Purpose.NOISE, number))
-        sums = total.sums or self._blank_update(*sent) | {WITHIN: sent.broadcast.x.new_zeros(1)}
-        return self.mechanism.release(sums, clip, noise)
+            for row in rows:  # The aggregator must be the only holder, so that it can free them.
+                aggregator.add(updates.pop(0), weights[row])
+        else:
+            aggregator.add_total(Total(tally.total.sums, sum(weights)))
+        mean = aggregator.result(sent.broadcast.buffers, lambda: self._blank_update(*sent))
+        if mean is None and rows and self._cluster.leads:
+            logger.warning(
+                "fewsync: round %d: no step, as %d updates are too few for %s.",
+                *(number, len(rows), rule),
+            )
+        return mean, aggregator.clip
 
     def _gathered(
         self, tally: Tally, weights: Sequence[float], device: torch.device
@@ -142,16 +128,6 @@ class Aggregation:
             if weights[row]
         }
         everyone = self._cluster.share_states(own)
-        rows = sorted(everyone)
-        return rows, [{n: v.to(device) for n, v in everyone[row].items()} for row in rows]
-
-    def _robust(self, updates: list[Update], number: int) -> Update | None:
-        assert self._rule is not None
-        if len(updates) >= least_cohort(self._rule):
-            return combined(self._rule, updates, self._options.seed, number)
-        if updates and self._cluster.leads:
-            logger.warning(
-                "fewsync: round %d: no step, as %d updates are too few for %s.",
-                *(number, len(updates), self._rule),
-            )
-        return None
+        rows = [row for row, weight in enumerate(weights) if weight]
+        # An update may be empty, and then nothing was kept of it.
+        return rows, [{n: v.to(device) for n, v in everyone.get(r, {}).items()} for r in rows]

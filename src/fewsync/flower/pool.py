@@ -1,0 +1,118 @@
+"""Keeps the server's state equal to the mean of the nodes' memory, as SCAFFOLD and FedDyn need.
+
+If the two part, training converges to a wrong model. The server cannot take one node's memory out
+of the mean, because it never sees it. So when a node's memory is lost or no longer counts as it
+did, the server and all the nodes start theirs again, from the model in hand.
+"""
+
+import secrets
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+from fewsync.core.state import State
+from fewsync.flower.global_model import GlobalModel
+from fewsync.flower.nodes import NodeRegistry
+from fewsync.flower.protocol import logger
+from fewsync.flower.records import RecordError
+from fewsync.rounds.server import FAILURES_TO_STOP, Server
+
+_MAX_LOSSES = 3
+"""A node that loses its memory this often in a row is left out, or the pool would never fill."""
+
+
+class Pool:
+    def __init__(self, model: GlobalModel, registry: NodeRegistry) -> None:
+        self._model, self._registry = model, registry
+        self.id = 0
+        """See `Instructions.pool`."""
+        self._members: dict[int, float] = {}
+        """The weight with which each node's memory is in the server's state."""
+        self._total = 0.0
+        """The weight of all nodes, over which that state is a mean."""
+        self._misses, self._losses = Counter[int](), Counter[int]()
+        self._patience = FAILURES_TO_STOP
+        """The rounds in a row that a node may miss before it is taken to have left."""
+
+    def check(self, node: int) -> None:
+        if self._losses[node] >= _MAX_LOSSES:
+            raise RecordError("it keeps no memory between rounds. Give train its app's Context")
+
+    def before_round(self, connected: Collection[int]) -> None:
+        if self._members and self._members.keys().isdisjoint(connected):
+            for node in self._registry.nodes.keys() - set(connected):
+                self._registry.nodes[node].examples = 0
+            self.restart("these are not the nodes that trained before")
+
+    def rescaled(self) -> Server:
+        """Return the server with its mean taken over today's nodes, some of which may be new."""
+        server, total = self._model.server, self._registry.total_weight()
+        if not self._members or total == self._total:
+            return server
+        means = {
+            name: initial.lerp(server.state[name], self._total / total)
+            for name, initial in self._initial_state().items()
+        }
+        return replace(server, state=server.state | means)
+
+    def after_round(self, used: list[int], lost: set[int], missed: set[int]) -> None:
+        """Take note of the nodes whose update was `used`, and restart if the mean is now wrong.
+
+        Those in `lost` had no memory. Those in `missed` were offline, or sampled to no avail.
+        """
+        registry, members = self._registry, self._members
+        for node in members.keys() & used:
+            self._losses[node] = self._losses[node] + 1 if node in lost else 0
+        reasons = [f"node {node} has lost its memory" for node in members.keys() & lost]
+        reasons += [
+            f"the size of node {node} has changed"
+            for node, weight in members.items()
+            if weight != registry.weight_of(node)
+        ]
+        if used:
+            members |= {node: registry.weight_of(node) for node in used}
+            self._total = registry.total_weight()
+        for node in used:
+            del self._misses[node]
+        self._misses.update(missed)
+        gone = {node for node in missed if self._misses[node] >= self._patience}
+        for node in gone:  # It counts again as soon as one of its updates is used.
+            registry.nodes[node].examples = 0
+        if gone := gone & members.keys():
+            reasons.append(f"node {min(gone)} has missed {self._patience} rounds")
+            self._patience *= 2  # Where nodes come and go all the time, restarts must die down.
+        if reasons:
+            self.restart(reasons[0])
+
+    def restart(self, reason: str) -> None:
+        server = self._model.server
+        self._model.server = replace(server, state=server.state | self._initial_state())
+        # Not a count, which a server that resumes twice from one checkpoint would use twice.
+        self.id, self._members = secrets.randbits(62) + 1, {}
+        logger.warning("fewsync: the memory of the server and all nodes starts anew: %s.", reason)
+
+    def checkpoint(self) -> dict[str, Any]:
+        return {
+            "id": self.id,
+            "members": list(self._members.items()),
+            "total": self._total,
+            "misses": list(self._misses.items()),
+            "patience": self._patience,
+        }
+
+    def resume(self, fields: Mapping[str, Any] | None) -> None:
+        """Call this after the registry has been restored. Earlier releases saved no `fields`."""
+        registry = self._registry
+        if fields is None:
+            members = [(n, registry.weight_of(n)) for n, v in registry.nodes.items() if v.last_used]
+            total = registry.total_weight() if members else 0.0
+            fields = self.checkpoint() | {"id": 0, "members": members, "total": total}
+        self.id, self._total, self._patience = fields["id"], fields["total"], fields["patience"]
+        self._members, self._misses = dict(fields["members"]), Counter(dict(fields["misses"]))
+
+    def _initial_state(self) -> State:
+        """The entries that are named as a node's memory is, or if there are none, all of them."""
+        algorithm, x = self._model.server.algorithm, self._model.server.x
+        state, memory = algorithm.init_server(x), algorithm.init_memory(x)
+        return {name: value for name, value in state.items() if name in memory} or state

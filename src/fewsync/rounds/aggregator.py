@@ -1,0 +1,123 @@
+"""The choice of what the server steps on: the mean, a clipped and noised mean, or a robust rule."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from fewsync.core.buffers import buffer_of
+from fewsync.core.errors import InputError
+from fewsync.core.layout import Layout
+from fewsync.core.seeding import Purpose, derive
+from fewsync.core.state import under
+from fewsync.robust.rules import GeometricMedian, Krum, Median, RobustRule
+from fewsync.rounds.aggregate import Total, Update, check_same_shape, is_finite
+from fewsync.rounds.privacy import Mechanism, Noise, seeded_noise, system_noise
+
+
+class Aggregator:
+    """Takes the updates of round `number` one at a time, and gives what the server steps on.
+
+    With a `mechanism`, uploads are clipped to `clip`, and the mean gets noise. With a `rule`, the
+    updates are held until the end. Otherwise the result is the weighted mean.
+    """
+
+    def __init__(
+        self,
+        number: int,
+        seed: int,
+        rule: RobustRule | None,
+        mechanism: Mechanism | None,
+        clip: float | None,
+        noise: Noise = system_noise,
+    ) -> None:
+        self._number, self._seed, self._rule, self._mechanism = number, seed, rule, mechanism
+        self.clip = clip
+        """The bound on an upload's norm. After `result`, it is that of the next round."""
+        if mechanism is not None and mechanism.privacy.repeatable:
+            noise = seeded_noise(derive(seed, Purpose.NOISE, number))
+        self._noise, self._total, self._held = noise, Total(), list[Update]()
+
+    def add(self, update: Update, weight: float) -> None:
+        """Add one client's update. Only the plain mean uses its `weight`."""
+        if self._rule is not None:
+            self._held.append(update)
+        elif self.clip is None:
+            self._total.add(update, weight)
+        elif update and is_finite(update.values()):  # A forged update may have overflowed.
+            self._total.add_clipped(update, self.clip, next(iter(update.values())).new_ones(()))
+
+    def add_total(self, total: Total) -> None:
+        """Take over updates that an engine has already summed, and under privacy, clipped."""
+        self._total.merge(total)
+
+    def result(self, buffers: Mapping[str, Tensor], blank: Callable[[], Update]) -> Update | None:
+        """Return the update to step on, or None if there are too few updates for a step.
+
+        `buffers` are the server's, and `blank` makes zeros in the shape of an update.
+        """
+        if self._rule is not None:
+            if len(self._held) < least_cohort(self._rule):
+                return None
+            seed = derive(self._seed, Purpose.BUCKETS, self._number)
+            return _combine(self._rule, self._held, buffers, seed)
+        if self._mechanism is None:
+            return self._total.mean() if self._total.weight else None
+        assert self.clip is not None
+        sums = self._total.sums or blank()
+        mean, self.clip = self._mechanism.release(sums, self.clip, self._noise)
+        return mean
+
+
+def least_cohort(rule: RobustRule) -> int:
+    """The fewest updates that `rule` can combine, allowing for its buckets."""
+    return (rule.least_updates - 1) * rule.bucket + 1
+
+
+def _combine(
+    rule: RobustRule, updates: list[Update], buffers: Mapping[str, Tensor], seed: int
+) -> Update:
+    """Apply `rule`, and give each count its median. This empties `updates`, to free memory."""
+    first = dict(sorted(updates[0].items()))
+    for update in updates:
+        if odd := update.keys() ^ first.keys():
+            raise InputError(f"Only some clients send {min(odd)}, so the rule cannot compare them.")
+        for name, value in update.items():
+            check_same_shape(name, first[name].shape, value.shape)
+    result = {
+        name: Median()(torch.stack([update[name].flatten() for update in updates])).view_as(value)
+        for name, value in _counts(rule, first, buffers).items()
+    }
+    if not (first := {name: value for name, value in first.items() if name not in result}):
+        return result
+    like = next(iter((under("upload", first) or first).values()))
+    layout = Layout(first, torch.promote_types(like.dtype, torch.float32))
+    rows = like.new_empty(len(updates), layout.size, dtype=layout.dtype)
+    for name, columns in zip(layout.names, layout.views(rows), strict=True):
+        torch.stack([update[name].to(layout.dtype) for update in updates], out=columns)
+    updates.clear()
+    parts = zip(layout.names, layout.views(rule(rows, seed)), strict=True)
+    # Copies, or state that the server keeps could hold on to every row.
+    return result | {name: part.to(first[name].dtype, copy=True) for name, part in parts}
+
+
+def _counts(rule: RobustRule, update: Update, buffers: Mapping[str, Tensor]) -> Update:
+    """The entries that must have no say in a distance, since they would outweigh the weights.
+
+    Those are integer and boolean buffers, such as BatchNorm's count of batches. For a rule that
+    goes by distances, they are also the single numbers beside an upload's vectors, such as
+    FedNova's count of steps.
+    """
+    counts = {}
+    dtypes = {name: buffer.dtype for name, buffer in buffers.items()}
+    for key in under("buffer", update):
+        if key != buffer_of(key):  # The buffer is new or resized, and this entry names its dtype.
+            dtypes[buffer_of(key)] = getattr(torch, key.rpartition(".")[2])
+    for key, change in under("buffer", update).items():
+        dtype = dtypes.get(key)
+        if dtype is None or not (dtype.is_floating_point or dtype.is_complex):
+            counts[f"buffer/{key}"] = change
+    upload = under("upload", update)
+    if isinstance(rule, Krum | GeometricMedian) and any(v.numel() > 1 for v in upload.values()):
+        counts |= {f"upload/{name}": v for name, v in upload.items() if v.numel() == 1}
+    return counts

@@ -29,7 +29,8 @@ class Comparison:
             scores. A score is the mean over the seeds, and its `_std` their deviation, which for
             `client_accuracy` is not the history's deviation over clients. It is NaN if a seed
             diverged.
-        report: The HTML page.
+        report: The HTML page. Under `privacy` it leaves out what ε does not cover, and `summary`
+            names a second page, in `private/`, that has it all.
         summary: The main results and the verdict, as plain text.
     """
 
@@ -97,9 +98,7 @@ def compare(
         vary: For each option, its values, or a dict of them by name. A value may be an object,
             such as a `Privacy`. Every combination is tuned and run apart.
         out: The folder, by default a new one under runs/. Give it again to carry on. A change in
-            your code, weights or data is then refused, so seed a module that you make yourself. Of
-            a `Dataset`, only the length and the first examples are checked, and of lazy clients,
-            only four.
+            your code, weights or data is then refused, so seed a module that you make yourself.
         jobs: Runs at once, each in a process. By default, as cores and memory allow, or one on a
             GPU. What cannot be pickled needs 1.
         progress: Show it on standard error.

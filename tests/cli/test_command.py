@@ -28,7 +28,7 @@ def test_the_default_run_learns_the_digits():
     assert history(folder)[-1]["test_accuracy"] > 0.93
     assert "fedadamom on digits" in output
     assert str(folder) in output
-    assert json.loads((folder / "run.json").read_text())["format_version"] == 1
+    assert json.loads((folder / "run.json").read_text())["format_version"] == 2
 
 
 @pytest.mark.slow

@@ -93,7 +93,7 @@ def test_a_stored_encoder_gives_the_answers_that_it_gave():
     ("name", "old", "new", "said"),
     [
         ("encoder.json", '"mean"', '"median"', "encoder.json is damaged"),
-        ("encoder.json", '"format_version": 1', '"format_version": 2', "Upgrade fewsync"),
+        ("encoder.json", '"format_version": 1', '"format_version": 3', "Upgrade fewsync"),
         ("config.toml", '"linear"', '"mlp"', "does not fit the model"),
         ("config.toml", "rounds = 2", "rounds = 3", "is unfinished"),
         ("outcome.json", '"diverged": false', '"diverged": true', "diverged"),

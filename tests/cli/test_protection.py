@@ -1,6 +1,7 @@
 """Privacy, robust rules and personal models, from the command and in its report."""
 
 import csv
+import shutil
 from pathlib import Path
 
 import pytest
@@ -41,8 +42,9 @@ def table(folder, name):
     ("settings", "options"),
     [
         (
-            "privacy_noise_multiplier=0.5 privacy_clip=0.2 privacy_adaptive=true",
-            {"privacy": library.Privacy(0.2, 0.5, adaptive=True)},
+            "privacy_noise_multiplier=0.5 privacy_clip=0.2 privacy_adaptive=true "
+            "privacy_repeatable=true",
+            {"privacy": library.Privacy(0.2, 0.5, adaptive=True, repeatable=True)},
         ),
         (
             "aggregator=krum aggregator_faulty=1 aggregator_keep=2 aggregator_bucket=2 "
@@ -81,14 +83,37 @@ def test_trials_have_the_full_runs_noise_and_the_report_has_epsilon():
         f"compare {SMALL} --algorithms fedavg --seeds 1 --set tuning_rounds=1 --out a "
         "--set privacy_epsilon=3 --set privacy_clip=[0.1,1] --clients-per-round 4"
     )
-    multipliers = [read(path)["noise_multiplier"] for path in Path("a").rglob("run.json")]
+    multipliers = [read(path)["noise_multiplier"] for path in Path("a").glob("*/*/*/run.json")]
     assert (len(multipliers), len(set(multipliers))) == (3, 1)
     (row,) = table("a", "privacy")
-    assert 2.99 < float(row["ε"]) <= 3
+    assert row["ε"] == "3 (not private)"
+    assert 2.99 < float(row["ε: value"]) <= 3
     assert float(row["Noise multiplier"]) == multipliers[0]
-    assert "carry no noise" in said
+    assert "not private: tuning chose its settings" in said
     assert Path("a/report/figures/epsilon.png").exists()
     assert "spends its ε in 3 rounds" in fewsync("compare --resume a --rounds 4", code=2)
+
+
+def test_a_private_run_on_a_table_shares_no_name_or_path_and_still_predicts():
+    rows = [f"patient-{n % 9},{n * 7 % 11 / 3},{'ab'[n % 2]}" for n in range(90)]
+    Path("ward-7").mkdir()
+    Path("ward-7/rare.csv").write_text("\n".join(["who,x,y", *rows]))
+    Path("ward-7/own.py").write_text(OWN.format(name="unused"))
+    data = "ward-7/rare.csv --target y --client-column who"
+    fewsync(f"schema {data} --out ward-7/schema.toml")
+    run = f"run --data {data} --algorithm ward-7/own.py:Mine --rounds 2 --set privacy_epsilon=2"
+    run += " --set schema=ward-7/schema.toml --set validation_share=0.3 --set engine=loop"
+    assert "would not cover" in fewsync(f"{run} --set patience=2", code=2)
+    assert "not private" in fewsync(f"{run} --set privacy_repeatable=true --out study")
+    assert "not private" not in fewsync(f"{run} --out a")
+    fewsync("run --resume a")
+    fewsync("report a")
+    assert read("a/private/outcome.json")["clients"][0]["name"] == "patient-0"
+    shutil.rmtree("a/private")
+    shared = b"".join(path.read_bytes() for path in Path("a").rglob("*") if path.is_file())
+    assert not [word for word in (b"patient-", b"ward-7", b"rare", b"_loss") if word in shared]
+    assert fewsync("predict a ward-7/rare.csv").count("\n") > 90
+    assert "without its private folder" in fewsync("run --resume a", code=2)
 
 
 def test_clients_are_scored_on_rows_of_their_own_that_no_trial_has_seen():

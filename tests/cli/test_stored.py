@@ -41,7 +41,7 @@ def test_the_command_that_made_a_stored_comparison_keeps_its_trials():
 def test_a_newer_format_is_refused(command, name):
     shutil.copytree(STORED, "old")
     file = Path("old", name)
-    file.write_text(file.read_text().replace("format_version = 1", "format_version = 2"))
+    file.write_text(file.read_text().replace("format_version = 1", "format_version = 3"))
     assert "Upgrade fewsync" in fewsync(f"{command} --resume {file.parent}", code=2)
 
 

@@ -54,6 +54,25 @@ def test_files_of_one_name_are_two_methods(namesakes):
     assert "the code in a/mine.py changed" in fewsync("compare --resume both", code=2)
 
 
+@pytest.mark.parametrize(
+    "command", ["run --algorithm", "compare --seeds 1 --trials 0 --jobs 1 --algorithms"]
+)
+def test_an_edit_to_a_helper_of_the_model_is_refused_and_a_comment_is_not(command):
+    write("sizes.py", "def gain(): return 1.0")
+    model = (
+        "import sizes, torch\ndef build():\n    layer = torch.nn.Linear(64, 10)\n"
+        "    layer.weight.data *= sizes.gain()\n"
+        "    return torch.nn.Sequential(torch.nn.Flatten(), layer)\n"
+    )
+    write("net.py", model)
+    fewsync(f"{command} fedavg {SMALL} --model net.py:build --out a")
+    write("net.py", f"# A comment.\n{model}def unrelated(): pass")
+    resume = f"{command.split()[0]} --resume a"
+    fewsync(f"{resume} --rounds 2")
+    write("sizes.py", "def gain(): return 2.0")
+    assert "changed since the run began" in fewsync(resume, code=2)
+
+
 def test_each_file_has_its_own_table_of_settings():
     for folder in ("", "lab/a/", "lab/b/"):
         write(f"{folder}mine.py", with_rate(0.5))

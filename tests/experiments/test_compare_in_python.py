@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from collections import UserList
 from pathlib import Path
 from statistics import fmean
 from types import SimpleNamespace
@@ -16,7 +17,6 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 import fewsync
 from fewsync import reports
 from fewsync.engines.examples import Reader
-from fewsync.experiments.comparison.fingerprint import fingerprint
 from fewsync.experiments.comparison.held_out import hold_out, pooled
 from tests.command import history, read
 
@@ -164,19 +164,49 @@ def test_a_change_is_refused_and_changes_nothing(change, message):
     assert before == {path: path.read_bytes() for path in Path("a").rglob("*.*") if path.is_file()}
 
 
-def test_an_edit_in_a_notebook_is_noticed_and_running_a_cell_again_is_not():
-    def cell(source):
-        names = {"__name__": "__main__", "nn": nn}
-        exec(source, names)
-        return fingerprint(names["Net"]())
+class Scaled(fewsync.FedAvg):
+    def __init__(self, scale=1.0, **settings):
+        super().__init__(**settings)
+        self.scale, self.twice = scale, 2 * self.lr
 
-    source = (
-        "SCALE = 2\ndef helper(x): return x * SCALE\n"
-        "class Net(nn.Module):\n def forward(self, x): return helper(x).relu()"
-    )
-    assert cell(source) == cell("\n\n" + source)
-    edits = [source.replace(*edit) for edit in (("2", "3"), ("*", "+"), ("relu", "tanh"))]
-    assert len(set(map(cell, [source, *edits]))) == 4
+    def step(self, worker, gradient):
+        worker.y -= self.twice * self.scale * gradient(worker.y)
+
+
+class NeedsScale(fewsync.FedAvg):
+    def __init__(self, scale, **settings):
+        super().__init__(**settings)
+        self.scale = scale
+
+    def step(self, worker, gradient):
+        worker.y -= worker.round.lr * 2 * self.scale * gradient(worker.y)
+
+
+def test_what_an_algorithm_sets_in_its_init_survives_other_settings():
+    methods = {
+        "plain": fewsync.FedAvg(lr=0.1),
+        "as given": Scaled(0.25, lr=0.2),
+        "derived": {"algorithm": Scaled(0.125), "lr": 0.4},
+        "required": {"algorithm": NeedsScale(0.125), "lr": 0.4},
+    }
+    losses = compare(methods=methods, trials=0, seeds=1).table.test_loss.tolist()
+    assert losses == pytest.approx([losses[0]] * 4, rel=1e-5)
+
+    entangled = Scaled()
+    entangled.twice = 7.0
+    with pytest.raises(fewsync.InputError, match="Cannot change the lr of Scaled"):
+        compare(methods={"mine": {"algorithm": entangled, "lr": 0.4}}, trials=0)
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_an_edit_to_any_example_that_was_read_is_refused(lazy):
+    rows = [[(torch.randn(4), n % 3) for n in range(40)] for _ in range(6)]
+    job = {"clients": UserList(rows) if lazy else rows, "test": rows[0], "out": "a", "seeds": 1}
+    job |= {"model": lambda: nn.Linear(4, 3), "methods": ["fedavg"], "trials": 1}
+    assert compare(**job).table.equals(compare(**job).table)
+    rows[5][15][0][2] += 1
+    with pytest.raises(fewsync.InputError, match=r"the data.* changed"):
+        compare(**job)
 
 
 @pytest.mark.parametrize(

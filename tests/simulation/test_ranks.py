@@ -1,6 +1,7 @@
 """One simulation shared among real processes."""
 
 import sys
+from collections import UserList
 from contextlib import ExitStack
 from unittest import mock
 
@@ -49,6 +50,34 @@ def test_two_ranks_equal_one_process(algorithm, options, two_ranks):
     expected = run(algorithm, **options)
     for found in two_ranks(lambda rank: run(algorithm, model_seed=rank, **options)):
         assert_same_run(found, expected)
+
+
+@pytest.mark.parametrize("form", ["tensors", "datasets", "lazy"])
+def test_ranks_that_hold_different_data_are_refused(form, two_ranks):
+    def work(rank):
+        clients = make_clients([6] * 7)
+        clients[-1][0][3] += rank
+        if form == "datasets":
+            clients = [list(zip(*client, strict=True)) for client in clients]
+        with pytest.raises(fewsync.InputError, match="checksum of the clients' data"):
+            fewsync.simulate(
+                make_mlp(), UserList(clients) if form == "lazy" else clients, fewsync.FedAvg()
+            )
+
+    two_ranks(work)
+
+
+def test_a_checkpoint_knows_the_examples_that_every_rank_read(two_ranks, tmp_path):
+    def train(change):
+        clients = make_clients([6] * 8)
+        clients[7][0][3] += change  # The second rank trains this client.
+        clients = UserList(list(zip(*client, strict=True)) for client in clients)
+        job = {"rounds": 1, "checkpoint": tmp_path, "resume": True, "engine": "loop"}
+        return fewsync.simulate(make_mlp(), clients, fewsync.FedAvg(), **job).round
+
+    assert two_ranks(lambda _: train(0)) == [train(0)] * 2
+    with pytest.raises(fewsync.InputError, match="client 7"):
+        train(1)
 
 
 def test_ranks_share_the_work_reduce_once_a_round_and_only_the_first_writes(two_ranks, tmp_path):

@@ -108,10 +108,12 @@ def test_ctrl_c_in_mid_round_saves_the_last_whole_round(tmp_path):
             raise KeyboardInterrupt
         return nn.functional.cross_entropy(output, target)
 
-    calls = iter(range(10))
+    calls = iter(range(100))
     with pytest.raises(KeyboardInterrupt):
         run(tmp_path / "cut", engine="loop", loss=loss, callbacks=[lambda *_: finished.append(1)])
-    resumed = run(tmp_path / "cut", resume=True, callbacks=[lambda *_: finished.append(1)])
+    resumed = run(
+        tmp_path / "cut", resume=True, loss=loss, callbacks=[lambda *_: finished.append(1)]
+    )
     assert (len(finished), resumed.engine) == (10, "loop")
     run(tmp_path / "whole", engine="loop")
     assert_same_folder(tmp_path / "cut", tmp_path / "whole")
@@ -150,7 +152,7 @@ def test_another_run_never_touches_the_folder(changes, message, tmp_path):
         ("checkpoint.safetensors", lambda data: data[:-1] + bytes([data[-1] ^ 1]), "checksum"),
         (
             "checkpoint.safetensors",
-            lambda data: data.replace(b'"format_version":"1"', b'"format_version":"2"'),
+            lambda data: data.replace(b'"format_version":"2"', b'"format_version":"3"'),
             "Upgrade",
         ),
         ("metrics.jsonl", lambda data: data[: data.index(b"\n") + 1], "has 1 rounds"),

@@ -8,6 +8,7 @@ from typer import Option
 from fewsync.cli import flags
 from fewsync.cli.messages import errors_as_messages, resumable, say
 from fewsync.core.launch import is_launched
+from fewsync.runs.files import PRIVATE
 
 if TYPE_CHECKING:
     from fewsync.experiments.config import RunConfig
@@ -111,6 +112,10 @@ def _summary(config: "RunConfig", result: "Result", folder: Path) -> str:
             f"epsilon {history[-1]['epsilon']:.4g} at delta {privacy.delta:g}, with a noise "
             f"multiplier of {result.noise_multiplier:g}"
         )
+        if "privacy" in history[-1]:
+            lines["privacy"] += f" ({history[-1]['privacy']}: anyone can subtract the noise)"
+        else:
+            lines["keep private"] = f"{folder / PRIVATE}, and the scores and traffic shown here"
     up, down = (decimal(sum(r[key] for r in history)) for key in ("bytes_up", "bytes_down"))
     lines |= {"traffic": f"{up} up, {down} down", "saved in": str(folder)}
     width = max(map(len, lines))

@@ -80,5 +80,16 @@ def load_checkpoint(path: Path) -> tuple[State, dict[str, Any]]:
     return tensors, json.loads(metadata["fields"])
 
 
+def load_part(path: Path, prefix: str) -> State:
+    """A checkpoint's tensors whose names start with `prefix`. The others are not read."""
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "pt") as file:
+            return {n: file.get_tensor(n) for n in file.keys() if n.startswith(prefix)}  # noqa: SIM118
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"{path} is damaged, or is no fewsync checkpoint: {error}") from error
+
+
 def _seal(tensors: State, text: str) -> str:
     return str(checksum((tensors[name] for name in sorted(tensors)), zlib.crc32(text.encode())))

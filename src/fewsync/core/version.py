@@ -2,8 +2,8 @@
 
 from fewsync.core.errors import InputError
 
-__version__ = "0.1.0"
-FORMAT = 1
+__version__ = "0.2.0"
+FORMAT = 2
 
 
 def check_format(version: int, what: object) -> None:

@@ -21,14 +21,13 @@ from fewsync.engines.choice import EngineName
 from fewsync.experiments.protection import aggregator_of, attack_of, privacy_of
 from fewsync.experiments.user_code import find_algorithm
 from fewsync.rounds.compress import Compression
+from fewsync.runs import migration
 from fewsync.runs.files import MODEL
 from fewsync.simulation.options import LocalWork, RoundCount
 
 Model = TypeVar("Model", bound=BaseModel)
 
 _LARGEST_FILE = 1 << 20
-# What a stored run means by leaving these out. Writing them would set it apart from older runs.
-_IMPLIED = {"header": True, "drop_last": False, "data_version": 1}
 
 # The setting hides a deprecated method of pydantic's, which nothing here calls.
 warnings.filterwarnings("ignore", 'Field name "schema" .*shadows', UserWarning)
@@ -165,8 +164,7 @@ class RunConfig(BaseModel):
 
     def to_toml(self) -> str:
         """Complete, so that a later change of a default cannot change this run."""
-        unused = {name for name, value in _IMPLIED.items() if getattr(self, name) == value}
-        values = self.model_dump(exclude={"out", *unused}, exclude_none=True)
+        values = self.model_dump(exclude={"out"}, exclude_none=True)
         if self.algorithm in ALGORITHMS:
             algorithm = self.build_algorithm()
             every = {field.name: getattr(algorithm, field.name) for field in fields(algorithm)}
@@ -195,7 +193,7 @@ def read_file(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not TOML in UTF-8: {error}") from error
     if isinstance(version := values.get("format_version"), int):
         check_format(version, path)
-    return anchored(values, path.parent)
+    return anchored(migration.settings(values), path.parent)
 
 
 def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
@@ -257,9 +255,6 @@ def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
         flat = {key.replace("-", "_"): value for key, value in layer.items()}
         if isinstance(flat.get("hyperparameters"), dict):
             flat |= flat.pop("hyperparameters")
-        if flat.get("format_version") == 1:
-            flat.pop("merge_clients", None)
-            flat.setdefault("data_version", 1)
         # Steps and epochs are two ways to say one thing, so a later one replaces an earlier.
         if len(given := {"local_steps", "local_epochs"} & set(flat)) == 1:
             values.pop(({"local_steps", "local_epochs"} - given).pop(), None)

@@ -7,6 +7,7 @@ import sys
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
@@ -14,11 +15,15 @@ from fewsync.core.errors import InputError
 
 _set_aside: dict[Path, dict[str, ModuleType]] = {}
 """For each folder imported from, the modules whose names another folder has taken over."""
+_sources: dict[Path, bytes] = {}
+"""What each of the user's files held when it was imported."""
 
 
 def module_of(reference: str) -> ModuleType:
     """``package.module:name``, looked for in the current folder too, or ``path/file.py:name``."""
     place = reference.rpartition(":")[0]
+    _forget_edited()
+    known = dict(sys.modules)
     try:
         if place.endswith(".py"):
             return _import_file(Path(place).expanduser().resolve())
@@ -26,6 +31,39 @@ def module_of(reference: str) -> ModuleType:
         return importlib.import_module(place)
     except Exception as error:
         raise InputError(f"Cannot import {reference}: {type(error).__name__}: {error}") from error
+    finally:
+        for name, module in list(sys.modules.items()):
+            if module is not known.get(name) and (file := _users_file(name)):
+                _sources.setdefault(file, _contents(file))
+
+
+def _users_file(name: str) -> Path | None:
+    """The file of a module, if it was imported from one of the user's folders."""
+    top = sys.modules.get(name.partition(".")[0])
+    file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
+    return Path(file) if file and top and _home(top) in _set_aside else None
+
+
+def _contents(file: Path) -> bytes:
+    with suppress(OSError):
+        return file.read_bytes()
+    return b""
+
+
+def _forget_edited() -> None:
+    """After an edit, import the user's files anew, so that what runs is what they now say."""
+    edited = [file for file, source in _sources.items() if _contents(file) != source]
+    if not edited:
+        return
+    for file in edited:  # Python's own check misses an edit of the same size in the same second.
+        with suppress(OSError):
+            Path(importlib.util.cache_from_source(str(file))).unlink()
+    for modules in (sys.modules, *_set_aside.values()):
+        for name, module in list(modules.items()):
+            if Path(getattr(module, "__dict__", {}).get("__file__") or "") in _sources:
+                del modules[name]
+    _sources.clear()
+    importlib.invalidate_caches()
 
 
 def short_names(paths: Iterable[str]) -> dict[str, str]:

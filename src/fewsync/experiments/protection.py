@@ -1,12 +1,13 @@
 """The privacy, the robust rule and the attack that a configuration's flat settings describe."""
 
 from collections.abc import Mapping
-from dataclasses import MISSING, fields, replace
+from dataclasses import MISSING, fields
 from typing import TYPE_CHECKING, Any
 
 from fewsync import robust
 from fewsync.core.errors import InputError, unknown_name
 from fewsync.experiments.user_code import imported
+from fewsync.experiments.variants import with_settings
 from fewsync.robust.attacks import Attack
 from fewsync.robust.rules import RobustRule, as_rule
 from fewsync.rounds.privacy import Privacy
@@ -52,7 +53,7 @@ def aggregator_of(config: "RunConfig") -> RobustRule | None:
         raise InputError(f"{name} is None, and so no aggregator.")
     held = {setting.name: None for setting in fields(rule)}
     _check_takes(type(rule), "aggregator", name, held | given)
-    return replace(rule, **given) if given else rule
+    return with_settings(rule, given)
 
 
 def attack_of(config: "RunConfig") -> Attack | None:

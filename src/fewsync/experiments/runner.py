@@ -1,10 +1,15 @@
 """Running a configuration into a folder, and resuming it from there."""
 
+import tomllib
+import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from inspect import signature
 from pathlib import Path
 from typing import Any
+
+import tomli_w
 
 from fewsync import data
 from fewsync.core.errors import InputError
@@ -14,16 +19,19 @@ from fewsync.experiments.config import RunConfig, anchored, resolve
 from fewsync.experiments.outcome import outcome_of
 from fewsync.experiments.problem import Problem
 from fewsync.experiments.protection import aggregator_of, attack_of, privacy_of
-from fewsync.experiments.trained import encoder_text
-from fewsync.runs.descriptions import config_path, read_config, write_outcome
-from fewsync.runs.files import settings_in
+from fewsync.experiments.trained import encoder_text, weights_file
+from fewsync.experiments.user_code import imported
+from fewsync.runs.descriptions import config_path, read_config, read_header, write_outcome
+from fewsync.runs.files import PRIVATE, settings_in
 from fewsync.runs.folder import RunFolder
+from fewsync.runs.private import public_settings, whole
+from fewsync.simulation.fingerprint import fingerprint
 from fewsync.simulation.options import FREE_ON_RESUME
 from fewsync.simulation.result import Callback, DivergedError, Result
 from fewsync.simulation.simulate import simulate
 from fewsync.simulation.tensorboard import TensorBoard
 
-FREE = (FREE_ON_RESUME | {"data", "device", "tensorboard"}) & set(RunConfig.model_fields)
+FREE = (FREE_ON_RESUME | {"data", "schema", "device", "tensorboard"}) & set(RunConfig.model_fields)
 """The settings that may change when a run resumes."""
 
 _PASSED_ON = {
@@ -44,11 +52,15 @@ def method_name(config: RunConfig) -> str:
 def folder_for(config: RunConfig, subject: str) -> Path:
     if config.out is not None:
         return Path(config.out).expanduser()
-    return new_folder(f"{data_name(config)} {subject}")
+    # The name of a private file could give someone away.
+    name = PRIVATE if privacy_of(config) and not config.dataset else data_name(config)
+    return new_folder(f"{name} {subject}")
 
 
 def stored_config(folder: Path, changes: Mapping[str, Any]) -> RunConfig:
     """The configuration of the run in `folder`, with such `changes` as leave it the same run."""
+    if read_header(folder).identity.get("privacy") and whole(folder) == folder:
+        raise InputError(f"Cannot resume {folder} without its {PRIVATE} folder.")
     stored = anchored(read_config(folder), folder)
     with settings_in(config_path(folder)):
         before = resolve(stored).located()
@@ -61,6 +73,33 @@ def stored_config(folder: Path, changes: Mapping[str, Any]) -> RunConfig:
     return after
 
 
+def start_fingerprint(config: RunConfig) -> dict[str, int]:
+    if not config.start_from:
+        return {}
+    return {
+        "the run that start_from names": zlib.crc32(weights_file(config.start_from).read_bytes())
+    }
+
+
+def _folder_of(problem: Problem, path: Path) -> RunFolder:
+    """The folder at `path`, with what the command adds to the files of `simulate`."""
+    config, splits = problem.config.located(), problem.splits
+    if config.algorithm != method_name(config):  # so that reports do not show a whole path
+        config = config.model_copy(update={"label": method_name(config)})
+    found, toml = start_fingerprint(config), config.to_toml()
+    if config.model and ":" in config.model:
+        found["the function that builds the model"] = fingerprint(imported(config.model))
+    return RunFolder(
+        path,
+        is_private=privacy_of(config) is not None,
+        config=toml,
+        public_config=tomli_w.dumps(public_settings(tomllib.loads(toml))),
+        encoder=encoder_text(splits.encoder) if splits.encoder else None,
+        fingerprints=found,
+        has_public_test=config.dataset is not None and splits.owners is None,
+    )
+
+
 def run_problem(
     problem: Problem,
     folder: Path,
@@ -68,12 +107,10 @@ def run_problem(
     resume: bool,
     progress: bool = False,
     callbacks: Sequence[Callback] = (),
+    **about: Any,
 ) -> Result:
-    config = problem.config.located()
-    if config.algorithm != method_name(config):  # so that reports do not show a whole path
-        config = config.model_copy(update={"label": method_name(config)})
-    encoder = problem.splits.encoder
-    run_folder = RunFolder(folder, config.to_toml(), encoder_text(encoder) if encoder else None)
+    """Train, and write the outcome. `about` has further fields for the `RunFolder`."""
+    config, run_folder = problem.config, replace(_folder_of(problem, folder), **about)
     with ExitStack() as stack:
         if config.tensorboard:
             callbacks = [*callbacks, stack.enter_context(TensorBoard(run_folder.tensorboard))]
@@ -96,14 +133,19 @@ def run_problem(
 
 def simulate_problem(problem: Problem, **more: Any) -> Result:
     config = problem.config
+    privacy = privacy_of(config)
+    if privacy and not privacy.repeatable and config.patience:
+        raise InputError(
+            "patience would choose the model by its loss on the clients' own rows, which has no "
+            "noise, so ε would not cover it. Leave patience out, and set rounds."
+        )
     arguments: dict[str, Any] = {
         **config.model_dump(include=_PASSED_ON),
         "loss": problem.loss,
-        "batch_size": None if config.batch_size == "full" else config.batch_size,
         "augment": data.FlipCrop(config.crop_padding) if config.augment else None,
         "test": problem.test if config.evaluate_test else None,
         "validation": problem.validation,
-        "privacy": privacy_of(config),
+        "privacy": privacy,
         "aggregator": aggregator_of(config),
         "attack": attack_of(config),
         "client_test": problem.client_test,

@@ -144,6 +144,10 @@ def curves(methods: Sequence[Method], metric: Metric, link: LinkModel) -> list[P
             "The same curves, with the axes fitted to the later rounds.",
             plot(methods, metric, _rounds, "Round", start=half),
         ),
+    ]
+    if any(run.is_partial for run in runs):  # Such a run shares neither its costs nor its loss.
+        return pictures
+    pictures += [
         picture(
             "bytes",
             "By traffic",

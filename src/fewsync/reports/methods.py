@@ -74,7 +74,7 @@ def data_differs(runs: Iterable[StoredRun]) -> bool:
 
 def _with_short_paths(runs: Sequence[StoredRun]) -> Sequence[StoredRun]:
     """Of a setting that is a path, keep only as much as tells its values apart."""
-    for name in ("data", "model", "algorithm"):
+    for name in ("data", "schema", "start_from", "model", "algorithm"):
         given = (Path(str(run.settings.get(name))) for run in runs)
         if paths := {str(path): path for path in given if path.is_absolute()}:
             short = short_paths(paths.values())

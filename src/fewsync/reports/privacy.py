@@ -12,8 +12,7 @@ from fewsync.reports.methods import Method, written
 from fewsync.reports.page import Section
 from fewsync.reports.pictures import picture
 from fewsync.reports.runs import StoredRun
-from fewsync.reports.tables import Cell, ReportTable
-from fewsync.runs.history import UNPROTECTED
+from fewsync.reports.tables import Cell, ReportTable, Tone
 
 
 def _is_private(method: Method) -> bool:
@@ -30,12 +29,19 @@ def _rounded_up(epsilon: float) -> str:
     return "∞" if epsilon == math.inf else f"{math.ceil(epsilon * 1000) / 1000:g}"
 
 
+def _reasons(methods: Sequence[Method]) -> list[str]:
+    """Why some of their runs are not private."""
+    given = (run.not_private for method in methods for run in method.runs)
+    return list(dict.fromkeys(filter(None, given)))
+
+
 def _row(method: Method) -> list[Cell]:
     run, epsilon = method.runs[0], _epsilon(method)
     clip = written(run.identity.get("privacy.clip"))
+    label = ("not private", Tone.BAD) if _reasons([method]) else ("", Tone.PLAIN)
     return [
         Cell(method.name),
-        Cell(_rounded_up(epsilon), numbers={"value": epsilon}),
+        Cell(_rounded_up(epsilon), *label, numbers={"value": epsilon}),
         Cell(written(run.identity.get("privacy.delta"))),
         Cell(written(run.noise_multiplier)),
         Cell(clip, "at first" if run.identity.get("privacy.adaptive") else ""),
@@ -56,15 +62,28 @@ def privacy_section(methods: Sequence[Method], drawn: Sequence[Method], metric: 
         list(map(_row, private)),
         ["For adding or removing one client, in one run, over all its rounds. ε is rounded up."],
     )
-    if not all(method in private and _epsilon(method) < math.inf for method in drawn):
+    if not drawn or not all(method in private and _epsilon(method) < math.inf for method in drawn):
         return Section("Privacy", [table])
     caption = "Each run's score in each round, against the ε that it had spent by then."
-    figure = plot(drawn, metric, _spent, "ε")
+    figure = plot(drawn, metric, _spent, "ε (not private)" if _reasons(drawn) else "ε")
     return Section("Privacy", [table], [picture("epsilon", "By privacy spent", caption, figure)])
 
 
 def privacy_cautions(methods: Sequence[Method]) -> list[str]:
     if not (private := list(filter(_is_private, methods))):
         return []
-    whose = "run's" if len(private) == len(methods) else "private run's"
-    return [f"No {whose} ε is above {_rounded_up(max(map(_epsilon, private)))}. {UNPROTECTED}"]
+    cautions = []
+    for reason in _reasons(private):
+        names = ", ".join(method.name for method in private if reason in _reasons([method]))
+        cautions.append(f"The ε of {names} is no guarantee. Such a run is not private: {reason}.")
+    if real := [method for method in private if not _reasons([method])]:
+        whose = "run's" if len(real) == len(methods) else "private run's"
+        cautions.append(f"No {whose} ε is above {_rounded_up(max(map(_epsilon, real)))}.")
+        if (count := sum(len(method.runs) for method in real)) > 1:
+            total = _rounded_up(sum(_epsilon(method) * len(method.runs) for method in real))
+            cautions[-1] += (
+                f" Releasing all {count} runs spends at most {total}, and the sum of their δ."
+            )
+    if not all(run.is_partial for method in private for run in method.runs):
+        cautions.append("Keep this report private: ε does not cover its scores, costs or clients.")
+    return cautions

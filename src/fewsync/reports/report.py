@@ -41,6 +41,7 @@ from fewsync.reports.tables import (
 from fewsync.reports.tuning import tuning_tables
 from fewsync.runs.comparison import ComparisonFolder
 from fewsync.runs.discovery import find_runs
+from fewsync.runs.private import private_folder, whole
 
 _PAGE = "index.html"
 _MOST_DRAWN = 24
@@ -83,6 +84,10 @@ def write_report(
     noise, and a figure of the score against ε. A recipe's report quotes the figures of Hou et al.,
     and lists how the runs depart from their protocol.
 
+    **Private runs** get two pages. The usual one is made from their shared files alone, and so is
+    safe to share. A second one, in a `private/` folder, also has what ε does not cover. The summary
+    is of the second page, and names it.
+
     **Figures** show the best 24 methods. Lines are means over seeds, and bands run from the lowest
     seed to the highest. A name in a script that Matplotlib's font lacks is drawn in an installed
     font that has it, or else a warning says that none has.
@@ -123,16 +128,48 @@ def write_report(
     several = [folders] if isinstance(folders, str | os.PathLike) else folders
     given = [Path(folder).expanduser() for folder in several]
     network = LinkModel.parse(DEFAULT_LINK if link is None else link)
-    found = [read_run(folder) for folder in find_runs(given)]
-    if len(given) == 1 and ComparisonFolder(given[0]).read_varied():
-        page, summary = _by_setting(given[0].resolve(), found, targets, rounds, baseline)
-    else:
-        page, summary = _by_method(found, targets, rounds, network, baseline)
-    if out is None:
-        out = given[0] / "report" if len(given) == 1 else "report"
-    folder = Path(out).expanduser()
+    places, targets, rounds = find_runs(given), list(targets), list(rounds)
+
+    def made(reads_private: bool) -> tuple[Page, str]:
+        found = [read_run(place, reads_private) for place in places]
+        is_scored = any(len(s.rounds) for run in found for s in run.history.scores.values())
+        if not is_scored and any(run.is_partial for run in found):
+            return _without_scores(found)
+        if len(given) == 1 and ComparisonFolder(given[0]).read_varied():
+            return _by_setting(given[0].resolve(), found, targets, rounds, baseline)
+        return _by_method(found, targets, rounds, network, baseline)
+
+    is_inside = out is None and len(given) == 1
+    folder = given[0] / "report" if is_inside else Path(out or "report").expanduser()
+    fuller = made(True) if any(whole(place) != place for place in places) else None
+    page, summary = made(False)
     OutputFolder(folder, "report").write(_files(page))
-    return Report(folder / _PAGE, summary)
+    if fuller is None:
+        return Report(folder / _PAGE, summary)
+    if is_inside and (given[0].resolve() in places or ComparisonFolder(given[0]).is_private):
+        hidden = private_folder(given[0]) / "report"
+    else:
+        hidden = private_folder(folder)
+    OutputFolder(hidden, "report").write(_files(fuller[0]))
+    return Report(folder / _PAGE, f"{fuller[1]}\n\nPrivate report: {hidden / _PAGE}")
+
+
+def _without_scores(found: Sequence[StoredRun]) -> tuple[Page, str]:
+    """The report of private runs whose every score comes from the clients' own data."""
+    methods, left_out = pool(found)
+    if not methods:
+        raise InputError("No run has finished a round yet.")
+    metric, settings = Metric.shared_by(found), inventory.settings_table(methods)
+    privacy = privacy_section(methods, [], metric)
+    page = Page(
+        *inventory.heading(methods),
+        conclusion="Scores are left out, because ε does not cover them.",
+        cautions=[*_cautions(methods, metric), *privacy_cautions(methods), *left_out],
+        sections=[privacy, Section("Settings", [settings, inventory.runs_table(methods, [])])],
+        colours={},
+    )
+    table = to_text(privacy.tables[0].columns, privacy.tables[0].rows)
+    return page, "\n".join([table, "", *map(one_line, [page.conclusion, *page.cautions])])
 
 
 def _by_method(

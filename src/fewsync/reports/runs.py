@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 
 from fewsync.reports.history import Array, History
 from fewsync.runs.comparison import label_in_comparison
-from fewsync.runs.descriptions import Outcome, has_config, read_config, read_header, read_outcome
-from fewsync.runs.files import blamed_on
+from fewsync.runs.descriptions import Outcome, read_header, read_outcome, read_toml
+from fewsync.runs.files import CONFIG, blamed_on
 from fewsync.runs.history import read_history
+from fewsync.runs.private import whole
 
 # These move a result by rounding at most, or say which run of a method this is.
 _NOT_SETTINGS = {
@@ -79,6 +80,10 @@ class StoredRun:
     diverged: bool
     clients: ClientColumns
     noise_multiplier: float | None = None
+    not_private: str | None = None
+    """Why its ε is no guarantee."""
+    is_partial: bool = False
+    """Whether this is only what a private run shares."""
 
     @cached_property
     def status(self) -> Status:
@@ -119,12 +124,12 @@ def _flat(identity: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def read_run(folder: Path) -> StoredRun:
-    header = read_header(folder)
-    config = read_config(folder) if has_config(folder) else {}
-    outcome = read_outcome(folder)
+def read_run(folder: Path, reads_private: bool = True) -> StoredRun:
+    files = whole(folder) if reads_private else folder
+    header, outcome = read_header(files), read_outcome(files)
+    config = read_toml(files / CONFIG) if (files / CONFIG).is_file() else {}
     with blamed_on(folder):
-        history = History(read_history(folder), "privacy" in header.identity)
+        history = History(read_history(files), "privacy" in header.identity)
         given = config | config.get("hyperparameters", {}) or _flat(header.identity)
         settings = {
             name: value
@@ -149,4 +154,6 @@ def read_run(folder: Path) -> StoredRun:
             diverged=outcome.diverged or history.ends_badly,
             clients=ClientColumns(outcome),
             noise_multiplier=header.noise_multiplier,
+            not_private=header.not_private,
+            is_partial="privacy" in header.identity and "the data" not in header.identity,
         )

@@ -37,9 +37,12 @@ def _winner_row(label: str, search: Search, metric: Metric) -> list[Cell]:
 
 
 def tuning_tables(runs: Sequence[StoredRun]) -> Tuned:
+    is_whole = not any(run.is_partial for run in runs)
     comparisons = dict.fromkeys(filter(None, (comparison_of(run.folder) for run in runs)))
     found = [
-        (path, result) for path in comparisons if (result := ComparisonFolder(path).read_tuning())
+        (path, result)
+        for path in comparisons
+        if (result := ComparisonFolder(path).read_tuning(is_whole))
     ]
     tuned = Tuned([], [], [])
     for number, (path, tuning) in enumerate(found, 1):

@@ -1,17 +1,22 @@
 """A comparison on disk: its plan, what its tuning found, and where its runs lie."""
 
 import json
+import os
 import re
+import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import tomli_w
 from pydantic import BaseModel, Field, RootModel
 
 from fewsync.core.errors import InputError
 from fewsync.core.files import replace_text
+from fewsync.core.version import FORMAT
 from fewsync.runs.descriptions import read_json, read_toml
-from fewsync.runs.files import CONFIG, HEADER
+from fewsync.runs.files import CONFIG, HEADER, PRIVATE
+from fewsync.runs.private import WITHHELD, private_folder
 
 _PLAN, _FINGERPRINTS, _TUNING = "comparison.toml", "fingerprints.json", "tuning.json"
 _VARIED = "vary.json"
@@ -49,11 +54,27 @@ def slug_of(label: str) -> str:
 
 
 class ComparisonFolder:
-    """A method's folders go by its `slug`."""
+    """A method's folders go by its `slug`.
+
+    A private comparison keeps its plan, its fingerprints and its trials' scores in `private/`. The
+    plan beside that folder only names the methods.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.plan_path = path / _PLAN
+
+    @property
+    def _inner(self) -> Path:
+        is_private = os.access(self.path / PRIVATE / _PLAN, os.R_OK) and self.has_plan()
+        return self.path / PRIVATE if is_private else self.path
+
+    @property
+    def plan_path(self) -> Path:
+        return self._inner / _PLAN
+
+    @property
+    def is_private(self) -> bool:
+        return self.has_plan() and WITHHELD in read_toml(self.path / _PLAN)
 
     def final(self, slug: str, seed: int) -> Path:
         return self.path / _FINALS / slug / f"seed-{seed}"
@@ -62,46 +83,67 @@ class ComparisonFolder:
         return self.path / _TRIALS / slug / f"trial-{number}"
 
     def has_plan(self) -> bool:
-        return self.plan_path.is_file()
+        return (self.path / _PLAN).is_file()
 
     def has_begun(self, slug: str) -> bool:
         return any((self.path / stage / slug).exists() for stage in (_TRIALS, _FINALS))
 
     def has_runs(self) -> bool:
-        return (self.path / _FINGERPRINTS).exists() and any(self.path.glob(f"*/*/*/{HEADER}"))
+        return (self._inner / _FINGERPRINTS).exists() and any(self.path.glob(f"*/*/*/{HEADER}"))
 
     def check_no_other_work(self) -> None:
-        if (self.path / _FINGERPRINTS).exists():
+        if (self._inner / _FINGERPRINTS).exists():
             return
+        self.check_whole()
         if any(self.path.glob("*.json*")) or any(self.path.glob(f"{_FINALS}/*")):
             raise InputError(f"{self.path} holds other work. Use another folder.")
         if self.has_plan():
             raise InputError(f"{self.path} has a {_PLAN} of yours. Use another folder.")
+
+    def check_whole(self) -> None:
+        if self._inner == self.path and self.is_private:
+            raise InputError(f"Cannot resume {self.path} without its {PRIVATE} folder.")
 
     def read_plan(self) -> dict[str, Any]:
         if not self.has_plan():
             raise InputError(f"There is no comparison to resume in {self.path}: it has no {_PLAN}.")
         return read_toml(self.plan_path)
 
-    def read_fingerprints(self) -> dict[str, int]:
-        return read_json(self.path / _FINGERPRINTS, RootModel[dict[str, int]]).root
+    def read_fingerprints(self) -> dict[str, Any]:
+        return read_json(self._inner / _FINGERPRINTS, RootModel[dict[str, list[int] | int]]).root
 
-    def write_plan(self, toml: str, fingerprints: Mapping[str, int]) -> None:
+    def write_fingerprints(self, fingerprints: Mapping[str, list[int]]) -> None:
+        replace_text(self._inner / _FINGERPRINTS, json.dumps(fingerprints) + "\n")
+
+    def write_plan(
+        self, toml: str, fingerprints: Mapping[str, list[int]], is_private: bool
+    ) -> None:
         self.path.mkdir(exist_ok=True)
         if not self.has_runs():  # Trials that never began were chosen for another plan.
             for path in self.path.glob(f"{_TRIALS}/*/{_POINTS}"):
                 path.unlink()
-        replace_text(self.path / _FINGERPRINTS, json.dumps(fingerprints, indent=2) + "\n")
-        replace_text(self.plan_path, toml)
+        inner = private_folder(self.path) if is_private else self.path
+        replace_text(inner / _FINGERPRINTS, json.dumps(fingerprints) + "\n")
+        self._write_toml(toml, is_private)
+
+    def _write_toml(self, toml: str, is_private: bool) -> None:
+        if is_private:
+            replace_text(private_folder(self.path) / _PLAN, toml)
+            methods = list(tomllib.loads(toml)["methods"])
+            toml = tomli_w.dumps({"format_version": FORMAT, WITHHELD: True, "methods": methods})
+            (self.path / _FINGERPRINTS).unlink(missing_ok=True)  # of a plan that never began
+        elif self._inner != self.path:
+            self.plan_path.unlink()
+        replace_text(self.path / _PLAN, toml)
 
     def read_varied(self) -> list[VariedSetting]:
         path = self.path / _VARIED
         return read_json(path, RootModel[list[VariedSetting]]).root if path.exists() else []
 
-    def write_varied(self, toml: str, settings: Sequence[VariedSetting]) -> None:
+    def write_varied(self, toml: str, settings: Sequence[VariedSetting], is_private: bool) -> None:
         listed = [setting.model_dump() for setting in settings]
         replace_text(self.path / _VARIED, json.dumps(listed, indent=2) + "\n")
-        replace_text(self.plan_path, toml)
+        self._write_toml(toml, is_private)
 
     def read_trials(self, slug: str) -> list[dict[str, Any]]:
         """The settings that a search has chosen so far."""
@@ -113,12 +155,12 @@ class ComparisonFolder:
         path.parent.mkdir(parents=True, exist_ok=True)
         replace_text(path, json.dumps(points) + "\n")
 
-    def read_tuning(self) -> TuningResult | None:
-        path = self.path / _TUNING
+    def read_tuning(self, reads_private: bool = True) -> TuningResult | None:
+        path = (self._inner if reads_private else self.path) / _TUNING
         return read_json(path, TuningResult) if path.is_file() else None
 
     def write_tuning(self, tuning: TuningResult) -> None:
-        replace_text(self.path / _TUNING, json.dumps(tuning.model_dump(), indent=2) + "\n")
+        replace_text(self._inner / _TUNING, json.dumps(tuning.model_dump(), indent=2) + "\n")
 
 
 def comparison_of(run: Path) -> Path | None:

@@ -10,7 +10,9 @@ from pydantic import BaseModel, NonNegativeInt, ValidationError
 from fewsync.core.errors import InputError
 from fewsync.core.files import replace_text
 from fewsync.core.version import FORMAT, check_format
+from fewsync.runs import migration
 from fewsync.runs.files import CONFIG, HEADER, OUTCOME, blamed_on, check_size
+from fewsync.runs.private import public_outcome, whole
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
@@ -19,6 +21,8 @@ class Header(BaseModel):
     format_version: int = FORMAT
     identity: dict[str, Any] = {}
     noise_multiplier: float | None = None
+    not_private: str | None = None
+    """Why the run's ε is no guarantee."""
 
 
 class ClientOutcome(BaseModel):
@@ -60,24 +64,26 @@ def read_toml(path: Path) -> dict[str, Any]:
     with blamed_on(path):
         values = tomllib.loads(_text(path))
         check_format(values.get("format_version", FORMAT), path)
-    return values
+    return migration.settings(values)
 
 
 def read_header(folder: Path) -> Header:
     header = read_json(folder / HEADER, Header)
     check_format(header.format_version, folder)
-    return header
+    header = Header(**migration.header(header.model_dump()))
+    identity = {name: value for name, value in header.identity.items() if value is not None}
+    return header.model_copy(update={"identity": identity})
 
 
 def read_data_fingerprint(folder: Path) -> object:
-    identity = read_header(folder).identity
+    identity = read_header(whole(folder)).identity
     if "the data" not in identity:
         raise InputError(f"{folder / HEADER} is missing or damaged: it does not identify the data.")
     return identity["the data"]
 
 
 def config_path(folder: Path) -> Path:
-    return folder / CONFIG
+    return whole(folder) / CONFIG
 
 
 def has_config(folder: Path) -> bool:
@@ -105,4 +111,7 @@ def finished_outcome(folder: Path, rounds: int) -> Outcome | None:
 
 
 def write_outcome(folder: Path, outcome: Outcome) -> None:
-    replace_text(folder / OUTCOME, json.dumps(outcome.model_dump()) + "\n")
+    values = outcome.model_dump()
+    replace_text(whole(folder) / OUTCOME, json.dumps(values) + "\n")
+    if whole(folder) != folder:
+        replace_text(folder / OUTCOME, json.dumps(public_outcome(values)) + "\n")

@@ -11,8 +11,10 @@ CONFIG = "config.toml"
 ENCODER = "encoder.json"
 HEADER = "run.json"
 HISTORY = "metrics.jsonl"
+LEDGER = "privacy-ledger.txt"
 MODEL = "model.safetensors"
 OUTCOME = "outcome.json"
+PRIVATE = "private"
 TENSORBOARD = "tensorboard"
 
 _LARGEST_FILE = 1 << 30

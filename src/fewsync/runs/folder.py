@@ -1,9 +1,10 @@
-"""A run on disk: its history, its checkpoint and its model."""
+"""A run on disk: its history, its checkpoint, its model and the privacy that it has spent."""
 
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -11,6 +12,7 @@ from torch import nn
 
 from fewsync.core.errors import FewsyncError, InputError
 from fewsync.core.files import locked, replace_text
+from fewsync.core.settings import check_same
 from fewsync.core.state import State, is_dense
 from fewsync.core.storage import (
     load_checkpoint,
@@ -19,78 +21,167 @@ from fewsync.core.storage import (
     save_tensors,
     versions,
 )
-from fewsync.runs.files import CHECKPOINT, CONFIG, ENCODER, HEADER, HISTORY, MODEL, TENSORBOARD
+from fewsync.runs import migration
+from fewsync.runs.files import (
+    CHECKPOINT,
+    CONFIG,
+    ENCODER,
+    HEADER,
+    HISTORY,
+    LEDGER,
+    MODEL,
+    PRIVATE,
+    TENSORBOARD,
+    blamed_on,
+)
 from fewsync.runs.history import first_rounds, to_line
+from fewsync.runs.private import private_folder, public_header, public_record
 
 Record: TypeAlias = dict[str, Any]
 
 
+@dataclass
 class RunFolder(os.PathLike[str]):
-    """`config` is TOML and `encoder` JSON. They are written once the run is known to start."""
+    """Nothing is written until the run is known to start."""
 
-    def __init__(
-        self, path: str | os.PathLike[str], config: str | None = None, encoder: str | None = None
-    ) -> None:
-        self.path = Path(path).expanduser()
-        self.tensorboard = self.path / TENSORBOARD
-        self._config = config
-        self._encoder = encoder
-        self._checkpoint = self.path / CHECKPOINT
-        self._metrics = self.path / HISTORY
-        self._model = self.path / MODEL
+    path: Path
+    is_private: bool = False
+    config: str | None = None
+    """TOML, from the command."""
+    public_config: str | None = None
+    encoder: str | None = None
+    """JSON, from the command."""
+    fingerprints: Mapping[str, int] = field(default_factory=dict)
+    """Of what the run depends on, but `simulate` is not given."""
+    has_public_test: bool = False
+    """Whether the test set is published data, which holds nothing of any client."""
+    not_private: str | None = None
+    """Why the run's ε is no guarantee, if the caller knows a reason."""
+    is_in_comparison: bool = False
+    """Whether a comparison has checked the code, before its other runs changed any state in it."""
 
     def __fspath__(self) -> str:
         return str(self.path)
 
+    @property
+    def _inner(self) -> Path:
+        """Where the files go whole."""
+        return self.path / PRIVATE if self.is_private else self.path
+
+    @property
+    def tensorboard(self) -> Path:
+        return self._inner / TENSORBOARD
+
     @contextmanager
     def claimed(self, resume: bool) -> Iterator[None]:
         with locked(self.path):
-            ours = [self._checkpoint, self._metrics, self._model]
-            if self._config is not None:
-                ours.append(self.path / CONFIG)
-            if not resume and any(path.exists() for path in ours):
+            begun = any((self.path / name).exists() for name in (HISTORY, MODEL))
+            begun |= (self.path / LEDGER).exists() and (self.path / LEDGER).stat().st_size > 0
+            has_config = self.config is not None and (self.path / CONFIG).exists()
+            checkpoint = checkpoint_of(self.path)
+            if not resume and (begun or has_config or checkpoint.exists()):
                 raise InputError(
                     f"{self.path} already holds a run. Resume it, or use another folder."
                 )
-            if not self._checkpoint.exists() and (self._metrics.exists() or self._model.exists()):
-                raise InputError(f"{self.path} holds a run, but not its {self._checkpoint.name}.")
+            if begun and not checkpoint.exists():
+                name = (self._inner / CHECKPOINT).relative_to(self.path)
+                raise InputError(f"{self.path} holds a run, but not its {name}.")
             yield
 
-    def read(self) -> tuple[State, dict[str, Any], list[Record]] | None:
-        """The checkpoint, and the history up to it. Later rounds will be run again."""
-        if not self._checkpoint.exists():
+    def read(
+        self, identity: Mapping[str, Any]
+    ) -> tuple[State, dict[str, Any], list[Record]] | None:
+        """The checkpoint, and the history up to it. Later rounds will be run again.
+
+        It is refused if its run does not have this `identity`.
+        """
+        if not (path := checkpoint_of(self.path)).exists():
             return None
-        tensors, fields = load_checkpoint(self._checkpoint)
-        return tensors, fields, first_rounds(self.path, fields["state"]["round"])
+        tensors, fields = load_checkpoint(path)
+        fields = migration.checkpoint_fields(fields, identity, self.path)
+        check_same(fields["identity"], identity, self.path)
+        done = fields["state"]["round"]
+        history = first_rounds(path.parent, done) if done else []
+        return tensors, fields, history
 
     def describe(self, header: Mapping[str, Any]) -> None:
         """Write the config, and for people to read, what the checkpoint says of the run."""
-        if self._config is not None:
-            replace_text(self.path / CONFIG, self._config)
-        if self._encoder is not None:
-            replace_text(self.path / ENCODER, self._encoder)
-        replace_text(self.path / HEADER, json.dumps(versions() | dict(header), indent=2) + "\n")
+        header = versions() | dict(header)
+        if self.is_private:
+            private_folder(self.path)
+        texts = {self._inner / CONFIG: self.config, self.path / ENCODER: self.encoder}
+        texts[self._inner / HEADER] = json.dumps(header, indent=2) + "\n"
+        if self.is_private:
+            texts[self.path / CONFIG] = self.public_config
+            texts[self.path / HEADER] = json.dumps(public_header(header), indent=2) + "\n"
+        for path, text in texts.items():
+            if text is not None:
+                replace_text(path, text)
+
+    def _histories(self, records: Sequence[Record]) -> Iterator[tuple[Path, str]]:
+        yield self._inner / HISTORY, "".join(map(to_line, records))
+        if self.is_private:
+            shared = (public_record(record, self.has_public_test) for record in records)
+            yield self.path / HISTORY, "".join(map(to_line, shared))
 
     def write_history(self, history: Sequence[Record]) -> None:
-        replace_text(self._metrics, "".join(map(to_line, history)))
+        for path, text in self._histories(history):
+            replace_text(path, text)
 
     def append(self, record: Record) -> None:
-        try:
-            with self._metrics.open("a", encoding="utf-8") as file:
-                file.write(to_line(record))
-        except OSError as error:
-            raise FewsyncError(f"Cannot write {self._metrics}: {error}") from error
+        for path, text in self._histories([record]):
+            _append(path, text)
+
+    def charge(self, number: int) -> None:
+        """Note on disk that round `number` has drawn its noise, before anyone sees the round."""
+        _append(self.path / LEDGER, f"{number}\n", syncs=True)
+
+    def read_ledger(self, repeated: int) -> list[int]:
+        """The rounds that have drawn noise, in order. One that a crash undid is there again.
+
+        The checkpoint knows of so many `repeated` rounds, besides those in the history.
+        """
+        path, histories = self.path / LEDGER, (self.path / HISTORY, self._inner / HISTORY)
+        shown = max((h.read_bytes().count(b"\n") for h in histories if h.exists()), default=0)
+        with blamed_on(path):
+            # A line that was cut short is of a round that nobody saw.
+            rounds = list(map(int, path.read_text().split("\n")[:-1])) if path.exists() else None
+        if rounds is None or len(rounds) < repeated + shown:
+            raise InputError(
+                f"{path} is missing or cut short, so the ε that the run has spent is unknown. "
+                "Restore that file. The run's model can still be used, but not trained further."
+            )
+        return rounds
+
+    def write_ledger(self, rounds: Sequence[int]) -> None:
+        replace_text(self.path / LEDGER, "".join(f"{number}\n" for number in rounds))
 
     def write_checkpoint(self, tensors: State, fields: Mapping[str, Any]) -> None:
-        if self._metrics.exists():  # The history on disk must never be behind the checkpoint.
-            with self._metrics.open("a") as file:
-                os.fsync(file.fileno())
-        save_checkpoint(self._checkpoint, tensors, fields)
+        if (history := self._inner / HISTORY).exists():
+            _append(history, "", syncs=True)  # It must never be behind the checkpoint.
+        save_checkpoint(self._inner / CHECKPOINT, tensors, fields)
 
     def write_model(self, model: nn.Module) -> None:
         dense = {n: t for n, t in model.state_dict().items() if is_dense(t)}
-        save_tensors(self._model, dense, {"format": "pt"})
+        save_tensors(self.path / MODEL, dense, {"format": "pt"})
 
     def load_model(self, model: nn.Module) -> None:
         """Give `model` the run's trained weights."""
-        load_weights(model, self._model)
+        load_weights(model, self.path / MODEL)
+
+
+def checkpoint_of(run: Path) -> Path:
+    """Where the run in a folder has its checkpoint, whether it is private or not."""
+    private = run / PRIVATE / CHECKPOINT
+    return private if os.access(private, os.F_OK) else run / CHECKPOINT
+
+
+def _append(path: Path, text: str, syncs: bool = False) -> None:
+    try:
+        with path.open("a", encoding="utf-8") as file:
+            file.write(text)
+            if syncs:
+                file.flush()
+                os.fsync(file.fileno())
+    except OSError as error:
+        raise FewsyncError(f"Cannot write {path}: {error}") from error

@@ -10,14 +10,6 @@ from typing import Any
 from fewsync.core.errors import InputError
 from fewsync.runs.files import HISTORY, blamed_on, check_size
 
-UNPROTECTED = (
-    "Privacy covers the trained model alone. The training loss, the cohorts, clients' own scores "
-    "and models, diagnostics and checkpoints carry no noise, and neither do a table's pooled means "
-    "and category names, or tuning on private data. A simulation's noise derives from its seed, "
-    "so whoever has the seed can subtract it."
-)
-"""What a private run, and its report, say of the history's epsilon."""
-
 _NUMBERS = (
     *("train_loss", "test_loss", "test_accuracy", "validation_loss", "validation_accuracy"),
     *("bytes_up", "bytes_down", "gradient_evaluations", "seconds", "participants"),

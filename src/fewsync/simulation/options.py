@@ -38,8 +38,6 @@ _MOST_DRAWS = 10**8
 
 # These may change when a run resumes, as they move its result by rounding at most.
 FREE_ON_RESUME = {"rounds", "engine", "workers", "memory_budget", "checkpoint_every", "metrics"}
-# A run's identity has these only where they are set, so that of every other run stays as it was.
-ONLY_IF_SET = ("privacy", "aggregator", "attack", "personal", "finetune_epochs", "finetune_lr")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +80,9 @@ class Options(Settings):
         given = {field.name: arguments[field.name] for field in fields(cls)}
         if given["local_epochs"] is None and given["local_steps"] is None:
             given["local_epochs"] = 1
+        if isinstance(given["batch_size"], str):
+            checked("batch_size", given["batch_size"], Literal["full"])
+            given["batch_size"] = None
         given["privacy"] = checked_privacy(given["privacy"])
         given["aggregator"] = as_rule(given["aggregator"])
         given["personal"] = checked_patterns(given["personal"])
@@ -146,13 +147,19 @@ class Options(Settings):
         return factor
 
     def identity(self) -> dict[str, Any]:
-        """What a resumed run must share with the original. Of a function, only that it is given."""
-        names = (field.name for field in fields(self) if field.name not in FREE_ON_RESUME)
-        values = {name: getattr(self, name) for name in names}
-        chosen = {name: value for name in ONLY_IF_SET if (value := values.pop(name))}
-        identity = {name: "given" if callable(value) else value for name, value in values.items()}
-        for name, value in chosen.items():
-            identity |= settings_of(name, value)
+        """The settings that a resumed run must share with the original, as flat JSON."""
+        identity: dict[str, Any] = {}
+        for name in (field.name for field in fields(self) if field.name not in FREE_ON_RESUME):
+            value = getattr(self, name)
+            if name in ("privacy", "aggregator", "attack"):
+                identity |= settings_of(name, value)
+            else:
+                identity[name] = "given" if callable(value) else value
         if self.attack is not None:
             identity["attack.clients"] = list(self.attack.clients)
-        return identity | ({"personal": list(self.personal)} if self.personal else {})
+        return identity | {"personal": list(self.personal) or None}
+
+    def code(self) -> dict[str, Any]:
+        """The options that may be the user's own code, by their names in messages."""
+        names = ("loss", "lr_schedule", "sampler", "augment", "collate_fn", "aggregator", "attack")
+        return {f"the {n}": value for n in names if (value := getattr(self, n)) is not None}

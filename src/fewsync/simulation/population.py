@@ -14,11 +14,18 @@ from fewsync.engines.examples import Examples, Reader
 from fewsync.engines.labels import Classification
 from fewsync.robust.attacks import LabelFlip
 from fewsync.simulation.attack import with_flipped_labels
+from fewsync.simulation.loads import Loads, Role, watched
 from fewsync.simulation.options import Options
 
 logger = logging.getLogger("fewsync")
 
 _NOBODY = "There is no client with any examples, or under drop_last, with a whole batch."
+
+
+def load_client(clients: Sequence[Any], index: int, read: Reader, seed: int) -> Examples:
+    """Read one client. A lazy one that draws from the global generators is the same each time."""
+    seed_globals(derive(seed, Purpose.LOADING, index), CPU)
+    return read(clients[index], f"client {index}")
 
 
 class Population:
@@ -28,12 +35,15 @@ class Population:
     change nothing. Any other sequence is lazy: a client is loaded each time that it trains.
     """
 
-    def __init__(self, clients: Sequence[Any], options: Options, read: Reader) -> None:
+    def __init__(
+        self, clients: Sequence[Any], options: Options, read: Reader, loads: Loads | None = None
+    ) -> None:
         if not (hasattr(clients, "__len__") and hasattr(clients, "__getitem__")):
             raise InputError(f"clients must be a sequence, not {type(clients).__name__}.")
         if isinstance(clients, dict):
             raise InputError("clients must be a sequence; pass list(clients.values()).")
         self._clients, self._options, self._read = clients, options, read
+        self._loads = loads
         self.classification: Classification | None = None
         """What a lazy client's labels are checked against."""
         self.loaded: list[Examples] | None = None
@@ -42,7 +52,7 @@ class Population:
         if isinstance(clients, list | tuple):
             everyone = [read(data, f"client {i}") for i, data in enumerate(clients)]
             self.ids = [i for i, examples in enumerate(everyone) if examples.size]
-            self.loaded = [everyone[i] for i in self.ids]
+            self.loaded = [watched(loads, everyone[i], Role.CLIENT, i) for i in self.ids]
             if self.ids and (small := [each.name for each in everyone if each.is_left_out]):
                 logger.warning(
                     "fewsync: drop_last leaves out %s%s, for want of a whole batch.",
@@ -62,11 +72,16 @@ class Population:
     def __getitem__(self, client: int) -> Examples:
         if self.loaded is not None:
             return self.loaded[client]
-        seed_globals(derive(self._options.seed, Purpose.LOADING, client), CPU)
-        examples = self._read(self._clients[client], f"client {client}")
+        examples = self.load(client)
+        if self._loads is not None:
+            examples = self._loads.watched(examples, Role.CLIENT, client)
         if examples.size and self.classification is not None:
             examples.check_labels(self.classification)
         return examples
+
+    def load(self, index: int) -> Examples:
+        """Read the client at `index` in the user's sequence anew."""
+        return load_client(self._clients, index, self._read, self._options.seed)
 
     def number_of(self, index: int) -> int | None:
         """For the client at `index` in the user's sequence. An empty one may have none."""

@@ -46,6 +46,7 @@ class Result:
           are evaluated. Accuracy is from 0 to 1, and for classifiers only.
         - `client_loss`, `client_accuracy`, each also with `_worst` and `_std`: with `client_test`.
         - `epsilon`, `clip`: with `privacy`, the ε so far and an adaptive bound.
+        - `privacy`: "not private", beside an ε that is no guarantee, as under `repeatable=True`.
         - `virtual_time`, `staleness`: for FADAS and FedBuff, the clock and the cohort's largest
           staleness.
 

@@ -12,14 +12,16 @@ import torch
 
 from fewsync.core.errors import InputError
 from fewsync.core.progress import progress_bar
-from fewsync.core.settings import check_same
+from fewsync.core.storage import checksum
 from fewsync.engines.heap import workspaces_kept
+from fewsync.rounds.privacy import NOT_PRIVATE
 from fewsync.rounds.server import DIVERGED, FAILURES_TO_STOP
 from fewsync.runs.folder import Record, RunFolder
 from fewsync.simulation.client_models import Scores, summary
-from fewsync.simulation.options import ONLY_IF_SET
+from fewsync.simulation.fingerprint import Fingerprints, check_unchanged, with_latest
+from fewsync.simulation.loads import check_loads, pack_loads, unpack_loads
 from fewsync.simulation.result import Callback, DivergedError, Result
-from fewsync.simulation.setup import CLIENT_TESTS, Setup
+from fewsync.simulation.setup import Setup
 from fewsync.simulation.state import RunState, Weights, pack, unpack
 
 _CHECKPOINT_SECONDS = 30
@@ -46,6 +48,13 @@ class Run:
         self._best_round, self._best_loss, self._evaluations_since_best = 0, math.inf, 0
         self._show: Callable[[Record], None] | None = None
         self._header: dict[str, Any] = {}
+        self._fingerprints: Fingerprints = {}
+        self._repeated = 0
+        """Private rounds that a crash undid. Their noise was drawn, so ε counts them."""
+        self._not_private = folder.not_private if folder else None
+        if privacy is not None and privacy.repeatable:
+            self._not_private = "its noise comes from its seed, so anyone can subtract it"
+        self._keeps_ledger = privacy is not None and not privacy.repeatable
 
     def complete(self, resume: bool, progress: bool) -> Result:
         with ExitStack() as stack:
@@ -58,11 +67,13 @@ class Run:
             except (KeyboardInterrupt, Exception):
                 # Ranks stop at different points, so they cannot gather clients' state.
                 if self._cluster.size == 1:
-                    self._save()
+                    self._save(is_last=True)
                 raise
-            self._save()
+            self._save(is_last=True)
             result = self._result()
-        if self._state.failures >= FAILURES_TO_STOP:
+        # A private run steps on noise alone, so even a short one must not pass for a trained model.
+        is_noise = self._options.privacy and not any(r["participants"] for r in self._history)
+        if self._state.failures >= (1 if is_noise else FAILURES_TO_STOP):
             error = DivergedError(f"Stopped in round {self._state.round}: {DIVERGED}")
             error.result = result
             raise error
@@ -90,31 +101,16 @@ class Run:
     def _prepare(self, stack: ExitStack, resume: bool) -> None:
         options, folder, engine, multiplier = self._options, self._folder, None, None
         cores = torch.get_num_threads() if options.workers == "auto" else options.workers
-        if folder is not None:
-
-            def open_folder() -> Any:
-                stack.enter_context(folder.claimed(resume))
-                self._header["identity"] = self._setup.identity()
-                if saved := folder.read():
-                    # A run that has no such entry was made without them.
-                    before = {"drop_last": False, "collate_fn": None}
-                    before |= dict.fromkeys((*ONLY_IF_SET, CLIENT_TESTS)) | saved[1]["identity"]
-                    check_same(before, self._header["identity"], folder.path)
-                return saved
-
-            if saved := self._cluster.from_leader(open_folder):
-                self._restore(*saved)
-                # Rounding depends on the engine and on the sharing of work, so a run keeps both.
-                engine, multiplier = saved[1]["engine"], saved[1].get("noise_multiplier")
-                cores = min(cores, saved[1]["cores"]) if options.workers == "auto" else cores
-
-        aggregation = self._setup.aggregation
-        aggregation.start(multiplier, self._state.round)
-        if aggregation.mechanism is not None:
-            self._header["noise_multiplier"] = aggregation.mechanism.multiplier
-            # Worked out anew: JSON loses an infinity, and only the last round's ε is exact.
-            for record in self._history:
-                record["epsilon"] = aggregation.epsilon(record["round"])
+        ledger: list[int] = []
+        if folder is not None and (
+            saved := self._cluster.from_leader(lambda: self._open(stack, resume))
+        ):
+            self._restore(*saved)
+            # Rounding depends on the engine and on the sharing of work, so a run keeps both.
+            engine, multiplier = saved[1]["engine"], saved[1].get("noise_multiplier")
+            cores = min(cores, saved[1]["cores"]) if options.workers == "auto" else cores
+            ledger = saved[1].get("ledger", [])
+        self._start_privacy(multiplier, ledger)
 
         stack.enter_context(self._trainer.threads.open())
         self._setup.choose_engine(self._state, engine, cores)
@@ -124,9 +120,55 @@ class Run:
         self._saved_at = time.monotonic()
         if folder is not None and self._cluster.leads:
             folder.describe(self._header)
-            if not self._state.round:
+            if self._keeps_ledger:
+                folder.write_ledger(ledger)
+            if not (self._state.round or ledger):
                 self._write_checkpoint(self._state)
             folder.write_history(self._history)
+        if self._repeated:
+            self._save()  # The checkpoint then vouches for the ledger's length.
+
+    def _open(self, stack: ExitStack, resume: bool) -> Any:
+        """On rank 0: claim the folder, and return what it holds, if that is this very run."""
+        folder, setup = self._folder, self._setup
+        assert folder is not None
+        stack.enter_context(folder.claimed(resume))
+        self._header["identity"] = setup.identity()
+        now = setup.fingerprints | dict(folder.fingerprints) | self._buffer_checksums()
+        self._fingerprints = {name: [value] for name, value in now.items()}
+        if (saved := folder.read(self._header["identity"])) is None:
+            return None
+        tensors, fields, _ = saved
+        if not folder.is_in_comparison:
+            check_unchanged(fields["fingerprints"], now, folder.path)
+        check_loads(loads := list(unpack_loads(tensors)), setup.open_set, folder.path)
+        assert setup.loads is not None
+        setup.loads.restore(loads)
+        self._fingerprints |= fields["fingerprints"]
+        if self._keeps_ledger:
+            fields["ledger"] = folder.read_ledger(fields["repeated"])
+        return saved
+
+    def _buffer_checksums(self) -> dict[str, int]:
+        buffers = dict(self._setup.model.template.model.named_buffers())
+        buffers |= self._state.server.buffers
+        return {f"the buffer {name}": checksum([value]) for name, value in buffers.items()}
+
+    def _start_privacy(self, multiplier: float | None, ledger: list[int]) -> None:
+        aggregation, done = self._setup.aggregation, self._state.round
+        self._repeated = max(0, len(ledger) - done)
+        aggregation.start(multiplier, done, self._repeated)
+        if aggregation.mechanism is None:
+            return
+        self._header["noise_multiplier"] = aggregation.mechanism.multiplier
+        if self._not_private:
+            self._header |= {"privacy": NOT_PRIVATE, "not_private": self._not_private}
+        repeated = {number: at - number for at, number in enumerate(ledger, 1)}
+        repeated[done] = self._repeated
+        # Worked out anew: JSON loses an infinity, and only the last round's ε is exact.
+        for record in self._history:
+            number = record["round"]
+            record["epsilon"] = aggregation.epsilon(number, repeated.get(number, 0))
 
     def _progress(self, stack: ExitStack) -> Callable[[Record], None]:
         bar = stack.enter_context(progress_bar("round", self._options.rounds, self._state.round))
@@ -169,7 +211,8 @@ class Run:
         state, record = self._setup.runner.run(self._state)
         record["seconds"] = time.perf_counter() - began
         if self._options.privacy is not None:
-            record["epsilon"] = self._setup.aggregation.epsilon(state.round)
+            record["epsilon"] = self._setup.aggregation.epsilon(state.round, self._repeated)
+            record |= {"privacy": NOT_PRIVATE} if self._not_private else {}
         if self._setup.client_tests and self._is_evaluated(state.round):
             scores = self._setup.own_models.scores(
                 state.weights, state.memories, self._trainer.engine
@@ -193,6 +236,8 @@ class Run:
         options, setup = self._options, self._setup
         if self._is_evaluated(state.round):
             record |= setup.evaluate(self._trainer.engine, state.weights, state.round)
+        if self._folder is not None and self._keeps_ledger:
+            self._folder.charge(state.round)
         stop = False
         if self._callbacks:
             with setup.model.shown(state.weights) as model:
@@ -226,11 +271,23 @@ class Run:
             return state.round, state.weights
         return self._best_round, state.best
 
-    def _save(self) -> None:
-        if self._folder is None:
+    def _save(self, is_last: bool = False) -> None:
+        loads, cluster = self._setup.loads, self._cluster
+        if self._folder is None or loads is None:
             return
-        memories = self._cluster.gather_memories(self._state.memories)
-        if self._cluster.leads:
+        memories = cluster.gather_memories(self._state.memories)
+        if cluster.size > 1:
+            sent = {} if cluster.leads else {cluster.rank: pack_loads(loads.noted)}
+            for theirs in cluster.gather_memories(sent).values():
+                loads.restore(unpack_loads(theirs))
+            loads.noted = loads.noted if cluster.leads else []
+        if cluster.leads:
+            if is_last:
+                self._fingerprints = with_latest(self._fingerprints, self._setup.fingerprints_now())
+            # A buffer that training changes is state, and the checkpoint replaces its first value.
+            for name, value in self._buffer_checksums().items():
+                if value not in self._fingerprints.get(name, [value]):
+                    del self._fingerprints[name]
             self._write_checkpoint(replace(self._state, memories=memories))
             self._folder.write_model(self._setup.model.at(self._chosen()[1]))
         self._saved_at = time.monotonic()
@@ -239,4 +296,7 @@ class Run:
         assert self._folder is not None
         tensors, fields = pack(state)
         self._header["engine"] = self._trainer.engine.name
-        self._folder.write_checkpoint(tensors, self._header | {"state": fields})
+        assert self._setup.loads is not None
+        more = {"state": fields, "fingerprints": self._fingerprints, "repeated": self._repeated}
+        tensors |= pack_loads(self._setup.loads.noted)
+        self._folder.write_checkpoint(tensors, self._header | more)

@@ -15,7 +15,7 @@ from fewsync.core.state import cloned, size_in_bytes, under
 from fewsync.core.storage import checksum
 from fewsync.engines.choice import Chooser, Workload
 from fewsync.engines.engine import Job, Sent
-from fewsync.engines.examples import Reader, fingerprint
+from fewsync.engines.examples import Examples, Reader, fingerprint
 from fewsync.engines.objective import warn_of_dropout_left_off
 from fewsync.engines.probe import Watch
 from fewsync.engines.replica import Replica
@@ -36,6 +36,8 @@ from fewsync.simulation.client_models import OwnModels, read_tests
 from fewsync.simulation.cluster import Cluster
 from fewsync.simulation.cohort import CohortTrainer
 from fewsync.simulation.evaluation import Evaluator
+from fewsync.simulation.fingerprint import fingerprints
+from fewsync.simulation.loads import Loads, Role, sampled_checksum, watched
 from fewsync.simulation.model import RunModel
 from fewsync.simulation.options import Options
 from fewsync.simulation.population import Population
@@ -43,7 +45,8 @@ from fewsync.simulation.round import RoundRunner
 from fewsync.simulation.schedule import make_schedule
 from fewsync.simulation.state import RunState
 
-CLIENT_TESTS = "the clients' test data"
+_LAZY_CLIENTS_COMPARED, _ROWS_COMPARED = 64, 4096
+"""Between ranks. Tensors are compared whole."""
 
 
 class Setup:
@@ -64,18 +67,24 @@ class Setup:
     ) -> None:
         personal = personalise(algorithm, model, options.personal)
         self.options, self.cluster, self._algorithm = options, cluster, personal.algorithm
-        self._population = population = Population(clients, options, read)
+        self._given = {"the model": model, "the algorithm": algorithm}
+        self.loads = loads = Loads() if is_saved else None
+        # Before anything calls the user's code, which may change its own state.
+        self.fingerprints = self.fingerprints_now() if is_saved else {}
+        self._population = population = Population(clients, options, read, loads)
         self.client_count = population.count
         self._schedule = make_schedule(algorithm, population, options)
-        self._splits = {n: read(data, f"the {n} set", is_scored=True) for n, data in splits.items()}
+        self._splits = {
+            name: watched(loads, read(data, f"the {name} set", is_scored=True), Role[name.upper()])
+            for name, data in splits.items()
+        }
         for name, examples in self._splits.items():
             if not examples.size:
                 raise InputError(f"The {name} set is empty.")
         if options.patience is not None and "validation" not in splits:
             raise InputError("Early stopping needs a validation set; the test set never drives it.")
-        self.client_tests = (
-            {} if client_test is None else read_tests(client_test, population.count, read)
-        )
+        tests = {} if client_test is None else read_tests(client_test, population.count, read)
+        self.client_tests = {i: watched(loads, t, Role.CLIENT_TEST, i) for i, t in tests.items()}
 
         self.model = RunModel(model, options)
         self._settings = {
@@ -85,7 +94,12 @@ class Setup:
             "the model's structure": structure_of(model),
         }
         advice = "For a separate simulation on each rank, pass distributed=False."
-        cluster.ranks.check_agreement(self._settings | {"rounds": options.rounds}, advice)
+        cluster.ranks.check_agreement(
+            self._settings | {"rounds": options.rounds}, advice, model=model
+        )
+        if cluster.size > 1:
+            advice = f"Every rank needs all the clients, and trains its share of them. {advice}"
+            cluster.ranks.check_agreement(self._data_on_this_rank(), advice)
         copy = self.model.template.model
         cluster.ranks.copy_from_first([*copy.parameters(), *copy.buffers()])
         self._check_data(devices[0])
@@ -101,8 +115,8 @@ class Setup:
         )
         if options.privacy is not None:
             with Watch(self.model.template.model, devices[0]):
-                watched = Replica(self.model.template, devices[0])
-                check_no_buffer_leaks(watched, self._samples[0].batch, personal.names)
+                checked = Replica(self.model.template, devices[0])
+                check_no_buffer_leaks(checked, self._samples[0].batch, personal.names)
         uplink = self.aggregation.uplink
         keeps_state = self._check_state(uplink, size_in_bytes(own_buffers), is_saved)
         job = Job(
@@ -169,19 +183,48 @@ class Setup:
         del self._server
         return server
 
+    def _data_on_this_rank(self) -> dict[str, int]:
+        population = self._population
+        spread = range(0, population.count, -(-population.count // _LAZY_CLIENTS_COMPARED))
+        clients = population.loaded or [population.load(index) for index in spread]
+        return {
+            "the checksum of the clients' data": sampled_checksum(clients, _ROWS_COMPARED),
+            "the checksum of client_test": sampled_checksum(
+                self.client_tests.values(), _ROWS_COMPARED
+            ),
+        }
+
     def identity(self) -> dict[str, Any]:
-        """What a resumed run must share with the original."""
+        """The settings and the tensors that a resumed run must share with the original."""
         frozen = (p for p in self.model.template.model.parameters() if not p.requires_grad)
-        data = [*self._population.inspected, *self._splits.values()]
+        data, tests = [*self._population.inspected, *self._splits.values()], self.client_tests
+        return self._settings | {
+            "batch_size": data[0].batching.batch_size,  # A DataLoader may have set these.
+            "drop_last": data[0].batching.drop_last,
+            "the model's frozen weights": checksum(frozen),
+            "the data": fingerprint(data),
+            "the clients' test data": fingerprint(tests.values()) if tests else None,
+        }
+
+    def fingerprints_now(self) -> dict[str, int]:
+        """Of the user's code, and of the Python values that it reads."""
+        model = self._given["the model"]
+        assert isinstance(model, nn.Module)
+        found = fingerprints(self._given | self.options.code(), model)
+        for name, metric in self.options.metrics.items():  # Apart, since metrics may be added.
+            found |= fingerprints({f"the metric {name}": metric}, model)
+        # A layer in eval mode stays so, unless the whole model is.
+        frozen = [name for name, part in model.named_modules() if model.training > part.training]
+        return found | fingerprints({"the set of layers in eval mode": frozen})
+
+    def open_set(self, role: Role, number: int) -> Examples:
+        """The examples that a checkpoint's note of a load refers to."""
+        if role is Role.CLIENT:
+            return self._population.load(number)
         return (
-            self._settings
-            | {
-                "batch_size": data[0].batching.batch_size,  # A DataLoader may have set these.
-                "drop_last": data[0].batching.drop_last,
-                "the model's frozen weights": checksum(frozen),
-                "the data": fingerprint(data),
-            }
-            | ({CLIENT_TESTS: fingerprint(self.client_tests.values())} if self.client_tests else {})
+            self.client_tests[number]
+            if role is Role.CLIENT_TEST
+            else self._splits[role.name.lower()]
         )
 
     def choose_engine(self, state: RunState, stored: str | None, cores: int) -> None:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from functools import wraps
+from pathlib import Path
 from typing import Any, Literal, ParamSpec
 
 import torch
@@ -56,7 +57,7 @@ def simulate(
     clients_per_round: int | None = None,
     local_epochs: int | None = None,
     local_steps: int | None = None,
-    batch_size: int | None = 50,
+    batch_size: int | Literal["full"] | None = 50,
     drop_last: bool = False,
     collate_fn: Callable[[list[Any]], Any] | None = None,
     loss: Loss = F.cross_entropy,
@@ -112,7 +113,8 @@ def simulate(
         local_epochs: Passes over a client's data in each round. By default, 1.
         local_steps: Steps in each round, in place of `local_epochs`. Either is at most 10⁶, and a
             client may see 10⁸ examples in a round.
-        batch_size: None takes a client's whole data. If not given, a `DataLoader` keeps its own.
+        batch_size: "full" or None takes a client's whole data. If it is not given, a `DataLoader`
+            keeps its own.
         drop_last: Leave out the short batch that ends a pass, and so a client with less than one
             batch. If not given, a `DataLoader` keeps its own. Evaluation drops nothing.
         collate_fn: Makes a batch of a list of examples, as for a `DataLoader`.
@@ -155,12 +157,12 @@ def simulate(
         diagnostics: Add the cohort, the clients' drift, the share of coordinates clipped and the
             server rule's own figures to the history.
         progress: Show progress on standard error.
-        checkpoint: A folder for the history, the checkpoint and the model.
+        checkpoint: A folder for the history, the checkpoint and the model. Under `privacy`,
+            whatever ε does not cover goes into its `private/` folder.
         checkpoint_every: Rounds between checkpoints. By default there is one every 30 seconds.
-        resume: Carry on from `checkpoint`, if it holds a run. Without this, that is an error. A
-            changed setting, model structure or data set is refused. Three things cannot be
-            compared, and are yours to keep the same: the code of functions such as `loss`, the
-            contents of a `Dataset`, and lazy clients past the first four.
+        resume: Carry on from `checkpoint`, if it holds a run. Without this, that is an error.
+            Resuming is refused after a change to a setting, to the data that the run has read, or
+            to the code of the model, the algorithm or a function such as `loss`.
         seed: With the round and the client, it decides cohorts, batches, augmentation and dropout.
             They depend on nothing else, and the global generators are left as they were.
         engine: "loop" is the plain one. "compiled", "batched" and "tuned" are faster, and differ
@@ -173,7 +175,8 @@ def simulate(
         memory_budget: Bytes for the clients that train at once. At least one always does.
         device: "cpu" or "cuda". By default, the model's.
         autocast: Compute in bfloat16 where `torch.autocast` does.
-        distributed: Under `torchrun`, share each cohort among the ranks.
+        distributed: Under `torchrun`, share each cohort among the ranks. Every rank must be given
+            the same clients.
 
     Returns:
         The trained model and the history.
@@ -238,7 +241,7 @@ def simulate(
     given = {"validation": validation, "test": test}
     splits = {name: data for name, data in given.items() if data is not None}
     if checkpoint is not None and not isinstance(checkpoint, RunFolder):
-        checkpoint = RunFolder(checkpoint)
+        checkpoint = RunFolder(Path(checkpoint).expanduser(), options.privacy is not None)
     devices = devices_for(model, device, options)
     cluster = Cluster(distributed, devices[0])
     overruled = sorted(_GIVEN.get() & {"batch_size", "drop_last"})

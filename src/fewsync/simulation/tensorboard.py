@@ -1,13 +1,16 @@
 """The history, streamed to TensorBoard."""
 
 import os
+from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import nn
 
 from fewsync.core.errors import InputError
+from fewsync.runs.files import PRIVATE
 from fewsync.runs.folder import Record
+from fewsync.runs.private import private_folder
 
 
 class TensorBoard:
@@ -17,7 +20,7 @@ class TensorBoard:
     does the same under ``--set tensorboard=true``, in the run's own folder.
 
     Args:
-        folder: For the event files.
+        folder: For the event files. Those of a private run go into its `private/`.
 
     Examples:
         >>> import torch, fewsync
@@ -34,15 +37,19 @@ class TensorBoard:
             raise InputError(
                 "TensorBoard is not installed. Run: pip install 'fewsync[tensorboard]'"
             ) from error
-        self._open, self._folder = SummaryWriter, os.fspath(folder)
+        self._open, self._folder = SummaryWriter, Path(folder)
         self._writer: SummaryWriter | None = None
 
     def __call__(self, record: Record, model: nn.Module) -> None:
         number = record["round"]
         if self._writer is None:
+            is_exposed = "epsilon" in record and self._folder.parent.name != PRIVATE
+            folder = private_folder(self._folder) if is_exposed else self._folder
             # A resumed run repeats the rounds since its checkpoint, and these replace the old ones.
-            self._writer = self._open(self._folder, purge_step=number)
+            self._writer = self._open(str(folder), purge_step=number)
         for name, value in record.items():
+            if name == "epsilon" and "privacy" in record:
+                name = f"epsilon ({record['privacy']})"
             if name != "round" and isinstance(value, int | float):
                 self._writer.add_scalar(name, value, number)
             elif isinstance(value, list) and name.startswith(("test_", "validation_")):

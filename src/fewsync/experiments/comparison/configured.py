@@ -1,6 +1,5 @@
 """A comparison that a file, a recipe or flags describe."""
 
-import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -30,11 +29,12 @@ from fewsync.experiments.problem import (
     for_another_method,
     load_data,
 )
-from fewsync.experiments.runner import FREE, run_problem
-from fewsync.experiments.trained import weights_file
-from fewsync.experiments.user_code import source_of
+from fewsync.experiments.protection import privacy_of
+from fewsync.experiments.runner import FREE, run_problem, start_fingerprint
+from fewsync.experiments.user_code import imported
 from fewsync.runs.comparison import FROM_PYTHON, ComparisonFolder
 from fewsync.runs.files import settings_in
+from fewsync.simulation.fingerprint import fingerprint
 from fewsync.simulation.result import Callback
 
 
@@ -63,6 +63,7 @@ class Source:
 
 
 def stored_settings(folder: ComparisonFolder) -> dict[str, Any]:
+    folder.check_whole()
     settings = anchored(folder.read_plan(), folder.path)
     if settings.get(FROM_PYTHON):
         raise InputError(f"fewsync.compare made {folder.path}. To carry on, call it again.")
@@ -98,6 +99,7 @@ class Configured(Experiment):
         self.measure = plan.tuning.tuning_measure
         self.maximises = self.measure == "validation_accuracy"
         self.scores_clients = bool(plan.shared.client_test)
+        self.is_private = privacy_of(plan.shared) is not None
 
     def algorithm(self, method: PlannedMethod) -> Algorithm:
         return self.final_spec(method, {}, self.seeds[0]).build_algorithm()
@@ -109,7 +111,14 @@ class Configured(Experiment):
         return self._plan.final_config(method, point, seed)
 
     def train(self, spec: RunConfig, folder: Path, callback: Callback) -> None:
-        run_problem(self._source.problem(spec), folder, resume=True, callbacks=[callback])
+        run_problem(
+            self._source.problem(spec),
+            folder,
+            resume=True,
+            callbacks=[callback],
+            is_in_comparison=True,
+            not_private=self.not_private,
+        )
 
     def check_starts(self, method: PlannedMethod) -> None:
         check_starts(self._problem(method))
@@ -121,20 +130,28 @@ class Configured(Experiment):
         point = {} if method.is_open else samples(method.space)[0]
         return build_problem(self.final_spec(method, point, self.seeds[0]), self._source.splits)
 
-    def fingerprints(self) -> dict[str, int]:
-        plan, splits = self._plan, self._source.splits
+    def code_references(self) -> list[str]:
+        """The user's own models, algorithms and aggregators, as ``module:object``."""
+        names = [self._plan.shared.model]
+        for method in self.methods:
+            for point in samples(method.space):
+                names += [(method.fixed | point).get(key) for key in ("algorithm", "aggregator")]
+        return list(dict.fromkeys(name for name in names if isinstance(name, str) and ":" in name))
+
+    def code_fingerprints(self) -> dict[str, int]:
+        references = self.code_references()
+        short = short_names(name for name in references if ".py:" in name)
+        found = {}
+        for reference in references:
+            file, _, name = short.get(reference, reference).rpartition(":")
+            found[f"for {name}, the code in {file}"] = fingerprint(imported(reference))
+        return found
+
+    def data_fingerprints(self) -> dict[str, int]:
+        splits = self._source.splits
         owners = [torch.from_numpy(splits.owners.train)] if splits.owners else []
-        references = [plan.shared.model, *(method.fixed["algorithm"] for method in plan.methods)]
-        rules = (str(method.fixed.get("aggregator")) for method in plan.methods)
-        references += [name for name in rules if ".py:" in name]
-        sources = [source_of(name) for name in references if name and ":" in name]
-        names = short_names(str(file) for file in sources if file)
-        files = {f"the code in {name}": Path(file) for file, name in names.items()}
-        if plan.shared.start_from:
-            files["the run that start_from names"] = weights_file(plan.shared.start_from)
-        return {"the data": checksum([*splits.train, *splits.test, *owners])} | {
-            name: zlib.crc32(file.read_bytes()) for name, file in files.items()
-        }
+        found = {"the data": checksum([*splits.train, *splits.test, *owners])}
+        return found | start_fingerprint(self._plan.shared)
 
     def to_toml(self) -> str:
         return self._plan.to_toml()

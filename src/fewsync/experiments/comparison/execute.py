@@ -14,7 +14,7 @@ from fewsync.engines.choice import within_job_of
 from fewsync.experiments.comparison.experiment import Experiment
 from fewsync.experiments.comparison.plan import PlannedMethod
 from fewsync.experiments.comparison.pool import PlannedRun, run_all
-from fewsync.experiments.comparison.resuming import record_plans
+from fewsync.experiments.comparison.resuming import recorded_plans
 from fewsync.experiments.comparison.tuning import tune
 from fewsync.experiments.comparison.variation import Variation
 from fewsync.experiments.dry_run import quiet
@@ -34,14 +34,18 @@ def carry_out(
 ) -> None:
     """Runs that have finished in `path` are skipped, and those that have begun are resumed."""
     if is_launched():
-        raise InputError("A comparison shares the cores by itself. Run it without torchrun.")
+        raise InputError(
+            "A comparison shares the cores by itself. Run it as one process, without torchrun, "
+            "srun or mpirun."
+        )
+    # Before any run calls the user's code, which may change its own state.
+    found = [each.code_fingerprints() | each.data_fingerprints() for each in experiments]
     for experiment in experiments:
         for method in experiment.methods:
             if not experiment.folder.has_begun(method.slug):
                 experiment.check_starts(method)
 
-    with locked(path):
-        record_plans(experiments, variation)
+    with locked(path), recorded_plans(experiments, found, variation):
         trials = {place: c.tuning.tuning_rounds for c in experiments for place in _trial_folders(c)}
         finals = {place: c.rounds for c in experiments for place in _final_folders(c)}
         stages = _rounds_left(trials), _rounds_left(finals)

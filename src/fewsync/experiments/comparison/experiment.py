@@ -24,6 +24,14 @@ class Experiment(ABC):
     maximises: bool
     scores_clients: bool
     """Whether a trial scores each client on its own validation examples."""
+    is_private: bool
+
+    @property
+    def not_private(self) -> str | None:
+        """Why the runs' ε is no guarantee, if it is not."""
+        if not self.tuning.trials:
+            return None
+        return "tuning chose its settings from the clients' data, which ε does not count"
 
     @abstractmethod
     def algorithm(self, method: PlannedMethod) -> Algorithm:
@@ -44,8 +52,11 @@ class Experiment(ABC):
         """Take a step that is not kept."""
 
     @abstractmethod
-    def fingerprints(self) -> dict[str, int]:
-        """What finished runs stand for, but no setting shows."""
+    def code_fingerprints(self) -> dict[str, int]:
+        """Of the user's code, which finished runs stand for, but no setting shows."""
+
+    @abstractmethod
+    def data_fingerprints(self) -> dict[str, int]: ...
 
     @abstractmethod
     def to_toml(self) -> str: ...
@@ -53,6 +64,9 @@ class Experiment(ABC):
     @abstractmethod
     def check_adds_to_stored(self) -> None:
         """Over runs that exist, a plan may only add to theirs."""
+
+    def check_loaded_data(self) -> None:  # noqa: B027
+        """Refuse a change in any data that the stored runs loaded as they went."""
 
     @abstractmethod
     def processes(self) -> int:

@@ -11,6 +11,7 @@ from fewsync.core.errors import InputError, unknown_name
 from fewsync.experiments.comparison.budget import default_space
 from fewsync.experiments.comparison.plan import PlannedMethod
 from fewsync.experiments.comparison.search import Point, dimension, samples
+from fewsync.experiments.variants import with_settings
 from fewsync.simulation.simulate import simulate
 
 OPTIONS = {
@@ -56,7 +57,7 @@ def configured(method: PlannedMethod, point: Point) -> tuple[Algorithm, dict[str
     options = {
         n: v for n, v in settings.items() if v is not None or not method.is_open or n not in point
     }
-    return replace(base, **own), options
+    return with_settings(base, own), options
 
 
 def methods_from(given: Any, is_tuned: bool, varied: Sequence[str]) -> list[PlannedMethod]:

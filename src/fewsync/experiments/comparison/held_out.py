@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from fewsync.core.errors import InputError
-from fewsync.core.seeding import Purpose, derive, generator, seed_globals
-from fewsync.engines.batch import CPU
+from fewsync.core.seeding import Purpose, generator
 from fewsync.engines.examples import DatasetExamples, Examples, Reader, TensorExamples
+from fewsync.simulation.population import load_client
 
 _MOST_LOADED = 100
 _REMEDY = "Give validation, to judge the trials on, or trials=0."
@@ -38,11 +38,8 @@ def opened(clients: Sequence[Any], read: Reader, seed: int, most: int) -> dict[i
     """Every client of a list. Of lazy ones, `most` that are evenly spread."""
     if isinstance(clients, list | tuple):
         return {index: read(data, f"client {index}") for index, data in enumerate(clients)}
-    found = {}
-    for index in range(0, len(clients), -(-len(clients) // most) or 1):
-        seed_globals(derive(seed, Purpose.LOADING, index), CPU)
-        found[index] = read(clients[index], f"client {index}")
-    return found
+    spread = range(0, len(clients), -(-len(clients) // most) or 1)
+    return {index: load_client(clients, index, read, seed) for index in spread}
 
 
 def hold_out(clients: Sequence[Any], read: Reader, share: float, seed: int) -> HeldOut:

@@ -1,8 +1,9 @@
 """A comparison of the models, clients and algorithms that a program holds."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,13 +14,10 @@ from torch import nn
 from fewsync.algorithms.interface import Algorithm
 from fewsync.core.errors import InputError
 from fewsync.core.seeding import Purpose, derive, preserved_generators, seed_globals
-from fewsync.core.storage import checksum
 from fewsync.core.version import FORMAT
-from fewsync.engines import examples
 from fewsync.engines.batch import CPU
 from fewsync.engines.examples import Batching, Examples, Reader, TensorExamples
 from fewsync.experiments.comparison.experiment import Experiment
-from fewsync.experiments.comparison.fingerprint import fingerprint
 from fewsync.experiments.comparison.given import OPTIONS, configured, overlaid
 from fewsync.experiments.comparison.held_out import hold_out, opened, pooled
 from fewsync.experiments.comparison.plan import PlannedMethod, Tuning
@@ -32,13 +30,17 @@ from fewsync.rounds.privacy import checked_privacy
 from fewsync.runs.comparison import FROM_PYTHON, ComparisonFolder
 from fewsync.runs.descriptions import Outcome, write_outcome
 from fewsync.runs.files import blamed_on
+from fewsync.runs.folder import RunFolder, checkpoint_of
+from fewsync.simulation.fingerprint import fingerprint, fingerprints
+from fewsync.simulation.loads import Role, check_loads, sampled_checksum, stored_loads
 from fewsync.simulation.options import FREE_ON_RESUME
+from fewsync.simulation.population import load_client
 from fewsync.simulation.result import Callback, DivergedError, Result
 from fewsync.simulation.simulate import simulate
 
 _FREE = FREE_ON_RESUME - {"metrics"} | {"device", "callbacks"}
 _DATA = ("test", "validation", "client_test")
-_LAZY_CLIENTS_SEEN = _EXAMPLES_SEEN = 4
+_LAZY_CLIENTS_SEEN, _EXAMPLES_SEEN = 4, 64
 
 
 class Spec(NamedTuple):
@@ -72,6 +74,7 @@ class InMemory(Experiment):
 
     def __post_init__(self) -> None:
         self.scores_clients = self.options.get("client_test") is not None
+        self.is_private = self.options.get("privacy") is not None
         self._is_made = callable(self.clients) and not hasattr(self.clients, "__getitem__")
         if self._is_made:
             try:
@@ -91,7 +94,7 @@ class InMemory(Experiment):
             self.options = self.options | {"workers": self.threads}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_last": {}}
+        return {name: v for name, v in vars(self).items() if name != "_reader"} | {"_last": {}}
 
     def algorithm(self, method: PlannedMethod) -> Algorithm:
         return configured(method, {})[0]
@@ -106,8 +109,11 @@ class InMemory(Experiment):
         torch.set_default_dtype(self._dtype)  # Another process starts with float32.
         rounds = self.tuning.tuning_rounds if spec.is_trial else self.rounds
         callbacks = [*(() if spec.is_trial else self.options.get("callbacks", ())), callback]
+        saved = RunFolder(
+            folder, self.is_private, is_in_comparison=True, not_private=self.not_private
+        )
         try:
-            self._simulate(spec, rounds=rounds, checkpoint=folder, resume=True, callbacks=callbacks)
+            self._simulate(spec, rounds=rounds, checkpoint=saved, resume=True, callbacks=callbacks)
         except DivergedError as error:
             write_outcome(folder, Outcome(rounds=rounds, diverged=True, message=str(error)))
         else:
@@ -159,8 +165,10 @@ class InMemory(Experiment):
             )
         return model
 
+    @cached_property
     def _reader(self) -> Reader:
         given = {n: self.options[n] for n in ("batch_size", "drop_last") if n in self.options}
+        given |= {"batch_size": None} if given.get("batch_size") == "full" else {}
         batching = Batching(**{"batch_size": OPTIONS["batch_size"]} | given)
         model = self._model(self.seeds[0])
         return Reader(model, CPU, batching, sorted(given), self.options.get("collate_fn"))
@@ -176,7 +184,7 @@ class InMemory(Experiment):
                 raise InputError(f"clients must be a sequence, not {type(clients).__name__}.")
             changes: dict[str, Any] = {}
             if is_trial and (self.scores_clients or self.options.get("validation") is None):
-                clients, parts = hold_out(clients, self._reader(), self.tuning.tuning_share, seed)
+                clients, parts = hold_out(clients, self._reader, self.tuning.tuning_share, seed)
                 changes = (
                     {"client_test": parts} if self.scores_clients else {"validation": pooled(parts)}
                 )
@@ -185,23 +193,50 @@ class InMemory(Experiment):
 
     def _opened(self, seed: int) -> list[Examples]:
         clients = self._data(seed, False)[0]
-        return list(opened(clients, self._reader(), seed, _LAZY_CLIENTS_SEEN).values())
+        return list(opened(clients, self._reader, seed, _LAZY_CLIENTS_SEEN).values())
 
-    def fingerprints(self) -> dict[str, int]:
-        read, found = self._reader(), {}
-        with preserved_generators():
-            for seed in self.seeds:
-                found[f"the model of seed {seed}, or its weights,"] = fingerprint(self._model(seed))
-                if self._is_made or seed == self.seeds[0]:
-                    found[f"the data of seed {seed}"] = _contents(self._opened(seed))
-            for name in _DATA:
-                given = self.options.get(name)
-                sets = given if name == "client_test" and given is not None else [given]
-                found[f"the {name} data"] = _contents(
-                    [read(each, f"the {name} set", True) for each in sets if each is not None]
-                )
-        found |= {f"the {name} option": fingerprint(v) for name, v in self._settings().items()}
+    def code_fingerprints(self) -> dict[str, int]:
+        options = {f"the {name} option": value for name, value in self._settings().items()}
+        found: dict[str, int] = {}
+        for seed in self.seeds:
+            model = {f"the model of seed {seed}, or its weights,": self._model(seed)}
+            found |= fingerprints(model | (options if seed == self.seeds[0] else {}))
         return found | {f"the method {m.label}": fingerprint(m.as_written()) for m in self.methods}
+
+    def sets(self) -> Iterator[tuple[str, list[Examples]]]:
+        """The data, by its name in messages. Of lazy clients, only a few."""
+        for seed in self.seeds if self._is_made else self.seeds[:1]:
+            yield f"the data of seed {seed}", self._opened(seed)
+        for name in _DATA:
+            given = self.options.get(name)
+            sets = given if name == "client_test" and given is not None else [given]
+            read = partial(self._reader, name=f"the {name} set", is_scored=True)
+            yield f"the {name} data", [read(each) for each in sets if each is not None]
+
+    def data_fingerprints(self) -> dict[str, int]:
+        with preserved_generators():
+            found = {"the number of clients": len(self._data(self.seeds[0], False)[0])}
+            for name, sets in self.sets():
+                batchings = [each.batching for each in sets]
+                found[name] = fingerprint([sampled_checksum(sets, _EXAMPLES_SEEN), batchings])
+        return found
+
+    def check_loaded_data(self) -> None:
+        slugs, trials = [method.slug for method in self.methods], range(self.tuning.trials)
+        stages = {(s, False): [self.folder.final(slug, s) for slug in slugs] for s in self.seeds}
+        stages[self.seeds[0], True] = [self.folder.trial(m, n + 1) for m in slugs for n in trials]
+        for (seed, is_trial), runs in stages.items():
+            files = [path for path in map(checkpoint_of, runs) if path.exists()]
+            if loads := {load for path in files for load in stored_loads(path)}:
+                with preserved_generators():
+                    check_loads(loads, partial(self._open_set, seed, is_trial), self.folder.path)
+
+    def _open_set(self, seed: int, is_trial: bool, role: Role, number: int) -> Examples:
+        clients, changes = self._data(seed, is_trial)
+        if role is Role.CLIENT:
+            return load_client(clients, number, self._reader, seed)
+        given = (self.options | changes)[name := role.name.lower()]
+        return self._reader(given[number] if role is Role.CLIENT_TEST else given, name, True)
 
     def _settings(self) -> dict[str, Any]:
         return {n: v for n, v in (OPTIONS | self.options).items() if n not in (*_FREE, *_DATA)}
@@ -242,13 +277,3 @@ def stored_tuning_rounds(folder: ComparisonFolder) -> int | None:
     stored = folder.read_plan() if folder.has_plan() else {}
     with blamed_on(folder.plan_path):
         return int(stored["settings"]["tuning_rounds"]) if stored.get(FROM_PYTHON) else None
-
-
-def _contents(data: Sequence[Examples]) -> int:
-    """Tensors count whole. Of a `Dataset`, its length and its first examples count."""
-    total = examples.fingerprint(data)
-    for each in data:
-        if each.size and not isinstance(each, TensorExamples):
-            first = each.take(torch.arange(min(each.size, _EXAMPLES_SEEN)), seed=0)
-            total = checksum(first.tensors, total)
-    return fingerprint([total, [each.batching for each in data]])

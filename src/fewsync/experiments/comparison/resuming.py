@@ -1,6 +1,7 @@
 """Carrying on with a comparison: over runs that exist, a plan may only add to theirs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from fewsync.core.errors import InputError
@@ -9,6 +10,7 @@ from fewsync.experiments.comparison.experiment import Experiment
 from fewsync.experiments.comparison.variation import Variation
 from fewsync.runs.comparison import ComparisonFolder, slug_of
 from fewsync.runs.history import count_rounds
+from fewsync.simulation.fingerprint import check_unchanged, with_latest
 
 
 class Terms(NamedTuple):
@@ -22,22 +24,35 @@ class Terms(NamedTuple):
     """Whether the privacy noise was worked out from the rounds."""
 
 
-def record_plans(experiments: Sequence[Experiment], variation: Variation | None) -> None:
-    """If one is refused, none is written."""
+@contextmanager
+def recorded_plans(
+    experiments: Sequence[Experiment], found: Sequence[dict[str, int]], variation: Variation | None
+) -> Iterator[None]:
+    """Write each plan with the fingerprints `found` for it. If one is refused, none is written."""
     if variation is not None:
         variation.check_adds_to_stored()
-    found = [experiment.fingerprints() for experiment in experiments]
-    for experiment, fingerprints in zip(experiments, found, strict=True):
+    kept = [{name: [value] for name, value in now.items()} for now in found]
+    for experiment, now, fingerprints in zip(experiments, found, kept, strict=True):
         folder = experiment.folder
         folder.check_no_other_work()
         if folder.has_runs():
             experiment.check_adds_to_stored()
-            saved = folder.read_fingerprints()
-            check_same(saved, saved | fingerprints, folder.path)
+            saved = {n: v for n, v in folder.read_fingerprints().items() if isinstance(v, list)}
+            check_unchanged(saved, now, folder.path)
+            experiment.check_loaded_data()
+            fingerprints |= saved
     if variation is not None:
-        variation.write()
-    for experiment, fingerprints in zip(experiments, found, strict=True):
-        experiment.folder.write_plan(experiment.to_toml(), fingerprints)
+        variation.write(all(experiment.is_private for experiment in experiments))
+    for experiment, fingerprints in zip(experiments, kept, strict=True):
+        experiment.folder.write_plan(experiment.to_toml(), fingerprints, experiment.is_private)
+    try:
+        yield
+    finally:
+        for experiment, fingerprints in zip(experiments, kept, strict=True):
+            if (
+                latest := with_latest(fingerprints, experiment.code_fingerprints())
+            ) != fingerprints:
+                experiment.folder.write_fingerprints(latest)
 
 
 def check_adds_to(stored: Terms, now: Terms, folder: ComparisonFolder) -> None:

@@ -14,6 +14,7 @@ from fewsync.experiments.comparison.walk import Walk
 from fewsync.runs.comparison import Search, TrialScore
 from fewsync.runs.descriptions import finished_outcome
 from fewsync.runs.history import read_history
+from fewsync.runs.private import whole
 
 # One evaluation would reward a lucky last cohort.
 _EVALUATIONS_AVERAGED = 3
@@ -71,7 +72,8 @@ def _score(experiment: Experiment, trial: Path) -> float | None:
     if experiment.scores_clients:
         measure = measure.replace("validation", "client")
     try:
-        values = [record[measure] for record in read_history(trial, rounds) if measure in record]
+        records = read_history(whole(trial), rounds)
+        values = [record[measure] for record in records if measure in record]
         if not values:
             raise InputError(f"A trial's history is damaged: it has no {measure}.")
     except InputError as error:

@@ -39,8 +39,8 @@ class Variation(NamedTuple):
                     f"{self.folder.path} also has {setting.folder}. Keep it, or use another folder."
                 )
 
-    def write(self) -> None:
-        self.folder.write_varied(self.toml, [setting.stored for setting in self.settings])
+    def write(self, is_private: bool) -> None:
+        self.folder.write_varied(self.toml, [each.stored for each in self.settings], is_private)
 
 
 def shown(value: Any) -> Any:

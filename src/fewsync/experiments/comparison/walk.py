@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import fields
 from itertools import combinations
 from typing import Any
 
 from fewsync.algorithms.interface import Algorithm
 from fewsync.core.errors import InputError
 from fewsync.experiments.comparison.search import Point, Span, edges
+from fewsync.experiments.variants import with_settings
 
 Move = dict[str, float]
 """So many steps up or down, for each setting that changes."""
@@ -114,9 +115,8 @@ class Walk:
         """None if the algorithm does not take that value."""
         try:
             changes = {n: self._scales[n].moved(point[n], steps) for n, steps in move.items()}
-            replace(
-                self._algorithm, **{n: v for n, v in (point | changes).items() if n in self._own}
-            )
+            own = {n: v for n, v in (point | changes).items() if n in self._own}
+            with_settings(self._algorithm, own)
         except (InputError, ValueError, OverflowError):
             return None
         for name, value in changes.items():

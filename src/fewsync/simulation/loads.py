@@ -1,0 +1,188 @@
+"""Fingerprints of the data that a run loads as it goes: `Dataset`s and lazy clients.
+
+Such data may be far larger than what a run reads of it. So the run notes each load that holds an
+example which it has not seen, with the checksum of what came back. To resume, it repeats those
+loads. Examples that it never read cannot have shaped its result.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from enum import IntEnum
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fewsync.core.errors import InputError
+from fewsync.core.state import State
+from fewsync.core.storage import checksum, load_part
+from fewsync.engines.batch import Batch
+from fewsync.engines.examples import DatasetExamples, Examples, TensorExamples
+from fewsync.simulation.fingerprint import fingerprint
+
+_ROWS_LOADED_TWICE = 8
+"""Of each set, to learn whether it gives the same examples for the same seed."""
+
+
+class Role(IntEnum):
+    """What a set of examples is to a run. Checkpoints hold these numbers."""
+
+    CLIENT = 0
+    VALIDATION = 1
+    TEST = 2
+    CLIENT_TEST = 3
+
+
+class _Kind(IntEnum):
+    SET = 0
+    """The checksum is of a set's tensors, or of a `Dataset`'s length."""
+    BATCH = 1
+    OBJECT = 2
+    """It is of the `Dataset` object, whose examples differ from load to load."""
+
+
+class Load(NamedTuple):
+    role: int
+    number: int
+    kind: int
+    seed: int
+    checksum: int
+    rows: tuple[int, ...] = ()
+
+
+Opener = Callable[[Role, int], Examples]
+
+
+class Loads:
+    """The loads of one run, on one rank."""
+
+    def __init__(self) -> None:
+        self.noted: list[Load] = []
+        self._rows: dict[tuple[int, int], set[int]] = {}
+        self._irregular: set[tuple[int, int]] = set()
+
+    def watched(self, examples: Examples, role: Role, number: int = 0) -> Examples:
+        """Return `examples` in a form whose loads are noted."""
+        if (role, number) not in self._rows:
+            self._rows[role, number] = set()
+            self.noted.append(Load(role, number, _Kind.SET, 0, _of_set(examples)))
+        if isinstance(examples, DatasetExamples):
+            return _Watched(examples, self, (role, number))
+        return examples
+
+    def note(
+        self, key: tuple[int, int], examples: DatasetExamples, rows: Tensor, seed: int, batch: Batch
+    ) -> None:
+        seen, listed = self._rows[key], tuple(rows.tolist())
+        if key in self._irregular or seen.issuperset(listed):
+            return
+        found = _of_batch(batch)
+        if len(seen) < _ROWS_LOADED_TWICE and found != _of_batch(examples.take(rows, seed)):
+            self._irregular.add(key)
+            self.noted.append(Load(*key, _Kind.OBJECT, 0, _of_object(examples)))
+        else:
+            self.noted.append(Load(*key, _Kind.BATCH, seed, found, listed))
+        seen.update(listed)
+
+    def restore(self, loads: Iterable[Load]) -> None:
+        """Add the loads of an earlier part of the run."""
+        for load in loads:
+            self.noted.append(load)
+            self._rows.setdefault((load.role, load.number), set()).update(load.rows)
+            if load.kind == _Kind.OBJECT:
+                self._irregular.add((load.role, load.number))
+
+
+def watched(loads: Loads | None, examples: Examples, role: Role, number: int = 0) -> Examples:
+    """For a set that is read once. If it is of tensors, the run's identity covers all of it."""
+    if loads is None or isinstance(examples, TensorExamples):
+        return examples
+    return loads.watched(examples, role, number)
+
+
+class _Watched(Examples):
+    def __init__(self, examples: DatasetExamples, loads: Loads, key: tuple[int, int]) -> None:
+        super().__init__(examples.name, examples.size, examples.batching)
+        self._examples, self._loads, self._key = examples, loads, key
+        self.check_labels = examples.check_labels  # type: ignore[method-assign]
+
+    def take(self, indices: Tensor, seed: int) -> Batch:
+        batch = self._examples.take(indices, seed)
+        self._loads.note(self._key, self._examples, indices, seed, batch)
+        return batch
+
+
+def pack_loads(loads: Iterable[Load]) -> State:
+    """Turn `loads` into tensors for a checkpoint."""
+    if not (ordered := sorted(set(loads))):
+        return {}
+    table = np.array([(*load[:-1], len(load.rows)) for load in ordered], np.uint64)
+    rows = torch.tensor([row for load in ordered for row in load.rows], dtype=torch.int64)
+    return {"loads/table": torch.from_numpy(table.view(np.int64)), "loads/rows": rows}
+
+
+def unpack_loads(tensors: State) -> Iterator[Load]:
+    if "loads/table" in tensors:
+        table = tensors["loads/table"].cpu().numpy().view(np.uint64).tolist()
+        parts = tensors["loads/rows"].split([entry[-1] for entry in table])
+        for (role, number, kind, seed, found, _), rows in zip(table, parts, strict=True):
+            yield Load(role, number, kind, seed, found, tuple(rows.tolist()))
+
+
+def stored_loads(checkpoint: Path) -> Iterator[Load]:
+    return unpack_loads(load_part(checkpoint, "loads/"))
+
+
+def check_loads(loads: Iterable[Load], open_set: Opener, place: object) -> None:
+    """Repeat `loads`, and refuse to resume the run in `place` if one gives something else."""
+    ordered, key = sorted(set(loads)), None
+    irregular = {(load.role, load.number) for load in ordered if load.kind == _Kind.OBJECT}
+    for load in ordered:
+        if key != (load.role, load.number):
+            key, examples = (load.role, load.number), open_set(Role(load.role), load.number)
+            examples = examples._examples if isinstance(examples, _Watched) else examples
+        if load.kind == _Kind.SET:
+            found = _of_set(examples)
+        elif load.kind == _Kind.OBJECT:
+            found = _of_object(examples)
+        elif key in irregular:
+            continue
+        else:
+            found = _of_batch(examples.take(torch.tensor(load.rows), load.seed))
+        if found != load.checksum:
+            raise InputError(
+                f"Cannot resume {place}: the data changed since the run began, in {examples.name}. "
+                "Restore it, or use another folder. If the data is random, draw it from the global "
+                "generators of torch, NumPy or Python, which fewsync seeds."
+            )
+
+
+def sampled_checksum(sets: Iterable[Examples], most: int) -> int:
+    """A checksum of all tensors, and of about `most` examples, spread over the `Dataset`s."""
+    sets, total = [each._examples if isinstance(each, _Watched) else each for each in sets], 0
+    for examples in sets:
+        found = [_of_set(examples)]
+        if isinstance(examples, DatasetExamples) and examples.size:
+            count = min(examples.size, max(2, most // len(sets)))
+            rows = torch.linspace(0, examples.size - 1, count, dtype=torch.float64).long()
+            batches = rows.split(min(examples.batch_size, 64))
+            once, again = ([_of_batch(examples.take(b, 0)) for b in batches] for _ in range(2))
+            found += once if once == again else [_of_object(examples)]
+        total = checksum([torch.tensor(found)], total)
+    return total
+
+
+def _of_set(examples: Examples) -> int:
+    if isinstance(examples, TensorExamples):
+        return _of_batch(examples.whole)
+    return len(examples._dataset) if isinstance(examples, DatasetExamples) else examples.size
+
+
+def _of_batch(batch: Batch) -> int:
+    others = [leaf for leaf in batch.leaves if not isinstance(leaf, Tensor)]
+    return checksum(batch.tensors) ^ (fingerprint(others) if others else 0)
+
+
+def _of_object(examples: Examples) -> int:
+    return fingerprint(getattr(examples, "_dataset", None), draws=False)

@@ -157,3 +157,30 @@ def test_an_algorithms_own_start_from_stays_its_own(table):
     assert read("a/run.json")["identity"]["algorithm.start_from"] == "mean"
     Path("warm.py").unlink()
     assert len(load("a").predict(table)) == 100
+
+
+def test_code_that_a_run_names_runs_only_if_the_user_passes_it(table):
+    train("size")
+    expected, config = fewsync("predict a table.csv"), Path("a/config.toml")
+    text = config.read_text().replace('"linear"', '"planted.py:build"')
+    config.write_text(text.replace('"fedavg"', '"planted.py:Rule"'))
+    code = "import fewsync\nbuild = lambda shape, n: fewsync.models.build('linear', shape, n)\n"
+    Path("mine.py").write_text(code)
+    Path("a/planted.py").write_text(f"{code}open('ran', 'w').close()\n")
+    landscape = "landscape a --points 3 --probes 2"
+    for command in ("predict a table.csv", landscape):
+        assert "--model" in fewsync(command, code=2)
+    with pytest.raises(InputError, match="runs no code"):
+        load("a")
+    assert fewsync("predict a table.csv --model mine.py:build") == expected
+    fewsync(f"{landscape} --model mine.py:build")
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_a_model_of_any_precision_answers(table, dtype):
+    train("size")
+    predictor = load("a")
+    expected = predictor.predict_proba(table)
+    predictor.model.to(dtype)
+    np.testing.assert_allclose(predictor.predict_proba(table), expected, atol=0.02)

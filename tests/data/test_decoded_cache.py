@@ -84,3 +84,11 @@ def test_a_second_load_is_the_same_and_reads_no_source(tmp_path, monkeypatch, na
     second = load(name, tmp_path)
     assert all(map(torch.equal, first.train + first.test, second.train + second.test))
     assert first.owners.names == second.owners.names
+
+
+def test_only_the_owner_can_read_an_entry(source, cache_folder):
+    (cache_folder / "decoded").mkdir(parents=True, exist_ok=True)
+    (cache_folder / "decoded").chmod(0o755)
+    source.get()
+    (entry,) = cache_folder.rglob("*.npz")
+    assert [path.stat().st_mode & 0o777 for path in (entry.parent, entry)] == [0o700, 0o600]

@@ -60,9 +60,11 @@ def test_any_rows_in_any_order_of_columns_and_any_format(seed, tmp_path, caplog)
 
 def test_a_known_category_in_the_last_row_is_no_footer(tmp_path):
     table = patients()
-    table[table.grade == "average"][:1].to_csv(tmp_path / "a.csv", index=False)
+    table.iloc[[0] * 3].assign(grade=["poor", "poor", "average"]).to_csv(
+        tmp_path / "a.csv", index=False
+    )
     new = read_new(tmp_path / "a.csv", data.read(table, target="ill").encoder)
-    assert (new.places.name, list(new.places)) == ("line", [2])
+    assert (new.places.name, list(new.places)) == ("line", [2, 3, 4])
 
 
 def test_a_single_column(tmp_path):

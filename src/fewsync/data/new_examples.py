@@ -80,7 +80,10 @@ def _rows(
 ) -> NewExamples:
     check_options([source], options)
     # The target may be absent, so a feature's name shows where the header is.
-    table = open_table(source, replace(options, target=known.columns[0].name, purpose="prediction"))
+    first = known.columns[0].name
+    table = open_table(
+        source, replace(options, target=first, known_inputs=known, purpose="prediction")
+    )
     if not options.header and known.unnamed:
         table = _renumbered(table, known.unnamed, target)
     with doubting(table.doubt):

@@ -90,7 +90,8 @@ def read(
     **Workbooks** (`.xlsx`, `.xlsm`, `.xlsb`, `.xls`, `.ods`) are read as the same rows in a CSV
     file would be, hidden ones too. A formula gives its saved value, and merged cells all have the
     value that they show. An error such as `#DIV/0!`, or a formula that was never calculated, is
-    refused with its place. Formats do not count: 12% is 0.12.
+    refused with its place, or, in `.xls` and `.xlsb`, with the advice to save as `.xlsx`. Formats
+    do not count: 12% is 0.12.
 
     **A folder with a file a client** holds tables, NPZ files or LIBSVM files, or folders with one
     each. Scales, categories and classes come from all together. Tables may differ in format and in

@@ -2,7 +2,7 @@
 
 Within a file, only case and spacing may differ, since `1.1` and `1.10` may be two codes. Between
 files, an export may have changed more. Such spellings are matched where nothing else could be
-meant: `7.0` is the code `007`, unless a file has both.
+meant: a spreadsheet's `7` is the code `007`, unless `7` is a code too.
 """
 
 import re
@@ -40,15 +40,16 @@ def label_key(text: str) -> str:
     return folded if len(text) > 2 or folded == "no" else text
 
 
-def truths(names: Collection[str], others: Collection[str] = ()) -> dict[str, int]:
+def truths(names: Collection[str]) -> dict[str, int]:
     """Each folded way to write true or false, if that is all that `names` hold, gaps aside.
 
-    A letter counts only if its opposite is among `names` or `others`, since F may be female.
+    A letter counts only beside its opposite or its word, since F may be female and N north.
     """
-    own = set(map(fold, names)) - set(MAYBE_EMPTY)
-    meanings, every = dict(TRUTHS), own | set(map(fold, others))
-    for true, false in ("yn", "tf"):
-        meanings |= {true: 1, false: 0} if {true, false} <= every else {}
+    own = set(map(fold, names)) - {"", *MAYBE_EMPTY}
+    meanings = dict(TRUTHS)
+    for true, false in (("yes", "no"), ("true", "false")):
+        if {true[0], false[0]} <= own or {true, false} <= own:
+            meanings |= {true[0]: 1, false[0]: 0}
     return meanings if own <= meanings.keys() else {}
 
 
@@ -57,7 +58,10 @@ def loose_key(name: str) -> Decimal | str:
     text = fold(name)
     if text in MAYBE_EMPTY:
         return ""
-    return Decimal(text.replace(",", ".")) if _NUMBER.fullmatch(text) else text.removesuffix(".")
+    if not _NUMBER.fullmatch(text):
+        return text.removesuffix(".")
+    text = text.replace(",", ".")
+    return text if re.fullmatch(r"[-+]?[1-9]\d?\d?\.000", text) else Decimal(text)  # Or thousands.
 
 
 def is_code(name: str) -> bool:
@@ -65,11 +69,11 @@ def is_code(name: str) -> bool:
 
 
 def match(names: Sequence[str], known: Sequence[Label | None]) -> list[int]:
-    """For each of a file's different `names`, its index among `known`, or -1."""
+    """For each of `names`, its index among `known`, or -1. No name affects another's answer."""
     texts = ["" if label is None else label_name(label) for label in known]
     exact = {label_key(text): at for at, text in enumerate(texts)}
     exact |= {text: at for at, text in enumerate(texts)}
-    meanings = truths([text for text in texts if text], names)
+    meanings = truths(texts)
 
     def key(name: str) -> Decimal | str | int:
         return meanings.get(fold(name), loose_key(name))

@@ -22,7 +22,7 @@ from fewsync.engines.batch import CPU
 from fewsync.engines.objective import Loss
 from fewsync.experiments.config import RunConfig
 from fewsync.experiments.protection import privacy_of
-from fewsync.experiments.trained import load_start, starting_encoder
+from fewsync.experiments.trained import load_start, starting_encoder, was_trained_on
 from fewsync.experiments.user_code import find_model
 from fewsync.simulation.checks import checked_device
 
@@ -105,6 +105,11 @@ def _check_private_run(config: RunConfig) -> None:
             f"same form, with: fewsync schema PUBLIC_DATA{flags} --out schema.toml\n"
             "Then add: --set schema=schema.toml"
         )
+    if config.start_from and was_trained_on(config.start_from, str(config.data)):
+        raise InputError(
+            f"{config.start_from} was trained on this very data, so a private run that starts "
+            "from it would reveal more than its ε says. Start from a run on public data."
+        )
     if config.max_clients is not None:
         raise InputError(
             "A private run cannot use max_clients, since one client's absence would bring another "
@@ -120,7 +125,7 @@ def _check_private_run(config: RunConfig) -> None:
 def build_problem(config: RunConfig, splits: data.Splits | None = None) -> Problem:
     """None of it depends on the algorithm, so runs that share a seed start alike."""
     checked("seed", config.seed, Seed)
-    _check_private_run(config)  # In a comparison, one method alone may be private.
+    _check_private_run(config)  # A comparison that varies privacy reads its data only once.
     splits = splits or load_data(config)
     config = completed(config, splits)
     model = _starting_model(config, splits)

@@ -79,6 +79,12 @@ def starting_encoder(start_from: str) -> Encoder | None:
     return read_encoder(source) if has_config(source) else None
 
 
+def was_trained_on(start_from: str, data: str) -> bool:
+    source = Path(start_from).expanduser()
+    own = read_config(source).get("data") if source.is_dir() and has_config(source) else None
+    return own is not None and (source / own).resolve() == Path(data).expanduser().resolve()
+
+
 def load_start(model: nn.Module, start_from: str, encoder: Encoder | None) -> None:
     if starting_encoder(start_from) not in (None, encoder):
         raise InputError(

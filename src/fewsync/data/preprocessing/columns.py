@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
@@ -44,20 +44,17 @@ class Feature:
     """For each row, the indicator that is set, or -1."""
     remark: str = ""
     why_left_out: str = ""
+    ends_in_sum: dict[int, bool] = field(default_factory=dict)
+    """For each file that ends in a number, whether that is the sum of those above."""
 
     @property
     def width(self) -> int:
         return self.encoding.width if self.encoding else 0
 
 
-def fit_columns(
-    cells: Cells, train: Mask, listed: Mask, targets: Floats | None
-) -> dict[str, Feature]:
+def fit_columns(cells: Cells, train: Mask, listed: Mask) -> dict[str, Feature]:
     """Decide what each column is. The `train` rows set scales, and the `listed` rows categories."""
     features, width = {}, 0
-    spans = cells.columns[0].take(cells.rows).spans() if cells.columns else []
-    # For each file: whether each of its columns of numbers ends in a sum.
-    sums = [[] if targets is None else [_ends_in_sum(targets[span])] for span in spans]
     for whole in cells.columns:
         column = whole.take(cells.rows)
         if reason := _why_unusable(column):
@@ -70,16 +67,25 @@ def fit_columns(
                 feature = _left_out("row numbers")
             else:
                 feature = _fit_number(column, numbers, unit, train, listed)
-            for span, found in zip(spans, sums, strict=True):
-                found += [] if np.isnan(numbers[span][-1]) else [_ends_in_sum(numbers[span])]
+            feature = replace(feature, ends_in_sum=_ends_in_sums(column, numbers))
         features[column.name] = feature
         width += feature.width
         check_limit(width * len(train), "encoded values (rows × features)")
-    for span, found in zip(spans, sums, strict=True):
+    return features
+
+
+def check_no_totals(cells: Cells, features: dict[str, Feature], targets: Floats | None) -> None:
+    """Refuse a file whose last row has no label, but sums the rest in most columns."""
+    if not cells.columns:
+        return
+    column = cells.columns[0].take(cells.rows)
+    sums = [feature.ends_in_sum for feature in features.values()]
+    sums += [] if targets is None else [_ends_in_sums(column, targets)]
+    for file, span in enumerate(column.spans()):
+        found = [each[file] for each in sums if file in each]
         if 2 * sum(found) > len(found):
             last = column.place(span.stop - 1)
             raise InputError(f"The numbers in {last} are the totals of those above. Delete it.")
-    return features
 
 
 def encode_columns(
@@ -175,6 +181,11 @@ def _numbers_the_rows(values: Floats, table_rows: int) -> bool:
     enough = len(values) >= max(_MANY, table_rows / 2)
     dense = enough and np.ptp(values) < table_rows and np.array_equal(values, values.round())
     return bool(dense and len(np.unique(values)) == len(values))
+
+
+def _ends_in_sums(column: Column, values: Floats) -> dict[int, bool]:
+    own = (values[span] for span in column.spans())
+    return {file: _ends_in_sum(x) for file, x in enumerate(own) if len(x) and not np.isnan(x[-1])}
 
 
 def _ends_in_sum(values: Floats) -> bool:
@@ -274,7 +285,7 @@ def _as_number(column: Column, was: Quantity, reader: NumberReader) -> Feature:
     is_scaled = not empty.all() and feature.number is not None
     if is_scaled and np.median(np.abs(values[~empty] - was.mean)) > FAR * was.deviation:
         remark += f": far from the training mean of {was.mean:.4g}; is the unit the same?"
-    return replace(feature, remark=remark)
+    return replace(feature, remark=remark, ends_in_sum=_ends_in_sums(column, values))
 
 
 def _as_categories(column: Column, was: Categories) -> Feature:

@@ -149,12 +149,13 @@ def _from_cells(
         examples = [column.take(cells.rows) for column in cells.columns]
         features = columns.encode_columns(examples, known, cells.reader)
     else:
-        assert isinstance(raw.targets, Targets)
         # A schema must list a category even if only test rows have it.
         listed = np.ones_like(fit) if options.purpose == "schema" else fit
-        features = columns.fit_columns(cells, fit, listed, raw.targets.numbers)
+        features = columns.fit_columns(cells, fit, listed)
         used = tuple(feature.encoding for feature in features.values() if feature.encoding)
         known = Columns(used, cells.unnamed, cells.reader.decimal_mark())
+    assert isinstance(raw.targets, Targets)
+    columns.check_no_totals(cells, features, raw.targets.numbers)
     training, testing = (columns.stack(features, rows) for rows in (train, test))
     left_out = tuple((name, f.why_left_out) for name, f in features.items() if f.why_left_out)
     warnings = columns.warnings(features, options.known_inputs is not None)

@@ -1,5 +1,6 @@
 """A column as names: classes, clients or categories."""
 
+import re
 import reprlib
 from collections import defaultdict
 
@@ -77,6 +78,8 @@ def _joined(keys: list[str], indices: Integers, column: Column) -> list[str]:
         words = {key: meanings[fold(key)] for key in keys if fold(key) in meanings}
         first = {truth: min(k for k in words if words[k] == truth) for truth in words.values()}
         keys = [first[words[key]] if key in words else key for key in keys]
+    present = set(keys)
+    keys = [key[:-1] if re.search(r"\D\D\.$", key) and key[:-1] in present else key for key in keys]
     if column.files is None:
         return keys
     files = defaultdict(set)
@@ -84,13 +87,17 @@ def _joined(keys: list[str], indices: Integers, column: Column) -> list[str]:
         for index in np.unique(indices[span]):
             if index < len(keys):
                 files[keys[index]].add(file)
+    # A file that has kept one code such as 007 has not shortened any.
+    faithful = {file for key in files if is_code(key) for file in files[key]}
     groups = defaultdict(list)
     for key in sorted(files):
         groups[loose_key(key)].append(key)
+    groups.pop("", None)  # "NA" and "None" may be names.
     joined: dict[str, str] = {}
     for group in groups.values():
         held = [file for key in group for file in files[key]]
-        if len(held) == len(set(held)) and sum(map(is_code, group)) < 2:
+        literal = [key for key in group if files[key] & faithful]
+        if len(held) == len(set(held)) and (len(literal) < 2 or not any(map(is_code, group))):
             joined |= dict.fromkeys(group, group[0])
     return [joined.get(key, key) for key in keys]
 

@@ -18,9 +18,9 @@ Mark = Literal[".", ",", ""]
 
 _GAPS = " '’\u00a0\u2009\u202f"
 _SIGNS = "%$€£¥₹"
-_WORD = r"[\pL°‰/][\pL°/²³·]{0,11}(?:\^?[23])?"
+_WORD = r"[\pL°‰×/][^.,]{0,15}"
 _MEASURE = (
-    rf"^(?:(?P<before>\pL{{1,3}})\s*)?(?P<number>[-+−]?[\d.,{_GAPS}]*\d(?:[eE][-+]\d+)?)"
+    rf"^(?:(?P<before>\pL{{1,3}})\s*)?(?P<number>[-+−]?[\d.,{_GAPS}]*\d(?:[eE][-+]?\d+)?)"
     rf"[\s{_GAPS}]*(?P<after>{_WORD})?$"
 )
 _LARGEST = 1e30
@@ -60,7 +60,7 @@ class NumberReader:
         values = self._read(column, True, False, known)
         assert values is not None
         unit, filled = self.units.get(column.name, ""), ~np.isnan(values)
-        if filled.any() and fold(unit) != fold(known.unit):
+        if filled.any() and len(_unit_keys(pa.array([unit, known.unit])).unique()) > 1:
             if unit and (known.unit or unit not in _SIGNS or unit == "%"):
                 was = f"were in {known.unit}" if known.unit else "had no unit"
                 problem = f"is in {unit}, but the training rows {was}; write it as they did"
@@ -115,7 +115,7 @@ class NumberReader:
         if _are_truth_words(text):
             if known is None and not required:
                 return None
-            if known is not None:
+            if known is not None and 0 <= known.mean <= 1 and known.deviation < 1:
                 meanings = [TRUTHS.get(fold(cell), np.nan) for cell in text.to_pylist()]
                 return np.take(np.array(meanings, np.float64), codes)
         text, units = (text, None) if labels else _measures(text, required)
@@ -137,7 +137,7 @@ class NumberReader:
         if units is None:
             units = pc.replace_substring_regex(text, f"[^{_SIGNS}]+", "")
         units = units.filter(numbers)
-        if len((folded := pc.utf8_lower(units)).unique()) > 1:
+        if len((folded := _unit_keys(units)).unique()) > 1:
             odd = np.zeros_like(numbers)
             odd[numbers] = np.asarray(pc.not_equal(folded, folded[0]))
             raise column.error(odd[codes], "has another unit than the numbers above; use one unit")
@@ -145,7 +145,7 @@ class NumberReader:
 
         chosen = self._choose(column, codes, point, comma, known)
         # The tables of a folder have been rewritten with points, whatever they had.
-        if column.files is None and (chosen[numbers] % 1).any():
+        if column.files is None and (np.floor(chosen) < chosen).any():
             self._marks_read.add("," if chosen is comma else ".")
         values: Floats = chosen[codes]
         return values
@@ -230,7 +230,14 @@ def _are_quantities(
         return False
     # Codes such as V58 stand among 428 and 250.01. A slip such as 1O2 is alone.
     codes = words & matches(text, r"\pL+[-.]?\d[\pL\d.]*|\d+\pL\d*")
-    return not (2 * codes.sum() > words.sum() and counts[codes].sum() >= _RECURRING)
+    recur = counts[codes].sum() >= _RECURRING and 2 * len(counts) <= counts.sum()
+    return not (recur and 2 * codes.sum() > words.sum())
+
+
+def _unit_keys(units: pa.Array) -> pa.Array:
+    """The same for "day" and "Days", and for "mmHg" and "mm Hg"."""
+    plain = pc.replace_substring(pc.utf8_lower(units), " ", "")
+    return pc.replace_substring_regex(plain, r"^(\pL{2,})s$", r"\1")
 
 
 def _measures(text: pa.Array, required: bool) -> tuple[pa.Array, pa.Array | None]:
@@ -244,7 +251,7 @@ def _measures(text: pa.Array, required: bool) -> tuple[pa.Array, pa.Array | None
     before, number, after = (pc.struct_field(parts, name) for name in ("before", "number", "after"))
     units = pc.binary_join_element_wise(before, after, pa.scalar("", before.type))
     with_unit = matches(units, ".+")
-    if 2 * with_unit.sum() <= filled or len(pc.utf8_lower(units).drop_null().unique()) > _FEW_UNITS:
+    if 2 * with_unit.sum() <= filled or len(_unit_keys(units).drop_null().unique()) > _FEW_UNITS:
         return text, None
     # P001 and 12B are identifiers. "EUR 12.50" and "12kg" are not.
     if not required and not matches(number, ".*[.,].*").any():

@@ -11,10 +11,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fewsync.core.errors import InputError
+from fewsync.data.encoder import Categories, Columns
 from fewsync.data.notes import counted
 from fewsync.data.options import ReadOptions
 from fewsync.data.raw import Mask
-from fewsync.data.spellings import MAYBE_EMPTY, clean_name, fold
+from fewsync.data.spellings import MAYBE_EMPTY, clean_name, fold, match
 from fewsync.data.tables.numbers import are_numbers, as_numbers
 from fewsync.data.tables.table import (
     Column,
@@ -154,7 +155,7 @@ def _gather(
         Column(name, cells.take(starts + at), places, (unit,)) for at, name in enumerate(names)
     ]
     sizes = np.array(lengths)
-    kept = _rows_above_footer(columns, sizes < width, options.purpose == "prediction")
+    kept = _rows_above_footer(columns, sizes < width, options)
     # Extra empty cells are harmless in every row. In a few, they may have been pushed there.
     unusual = (sizes != len(titles)) & (sizes != np.bincount(sizes[kept], minlength=1).argmax())
     if (odd := kept & (unusual | (sizes < width))).any():
@@ -166,7 +167,7 @@ def _gather(
     return [column.take(kept) for column in columns], notes
 
 
-def _rows_above_footer(columns: Sequence[Column], short: Mask, predicting: bool) -> Mask:
+def _rows_above_footer(columns: Sequence[Column], short: Mask, options: ReadOptions) -> Mask:
     """Which rows are data. `short` marks those that the file gave too few cells."""
     kept = np.ones(len(short), dtype=bool)
     labelled = []
@@ -175,7 +176,7 @@ def _rows_above_footer(columns: Sequence[Column], short: Mask, predicting: bool)
             break
         labelled.append(row)
     for row in labelled:
-        if not (short[row] or _is_footer(columns, row, labelled[-1], predicting)):
+        if not (short[row] or _is_footer(columns, row, labelled[-1], options)):
             break
         kept[row] = False
 
@@ -198,10 +199,14 @@ def _has_footer_label(columns: Sequence[Column], row: int, short: bool) -> bool:
     return bool(remark or _SUMMARY.fullmatch(label)) and pc.equal(cells, label).true_count == 1
 
 
-def _is_footer(columns: Sequence[Column], row: int, end: int, predicting: bool) -> bool:
+def _is_footer(columns: Sequence[Column], row: int, end: int, options: ReadOptions) -> bool:
     """Whether a row with such a label is about the rows above `end`. Max may also be a dog."""
     first, *others = (column for column in columns if column.cells[row].is_valid)
-    summary = _SUMMARY.fullmatch(first.cells[row].as_py())
+    label, predicting = first.cells[row].as_py(), options.purpose == "prediction"
+    for known in options.known_inputs.columns if isinstance(options.known_inputs, Columns) else ():
+        if isinstance(known, Categories) and match([label], known.labels) != [-1]:
+            return False
+    summary = _SUMMARY.fullmatch(label)
     if not (summary and others) or (end and are_numbers(first.cells[:end]).mean() > 0.5):
         return True
     word = (summary[1] or "total").lower()

@@ -34,13 +34,25 @@ _ERRORS_AS_TEXT = (
         rb"<\1f\b[^<>]*(?:/>|>[^<]*</\1f>)\s*(?:<\1v\s*/>|<\1v></\1v>)?\s*</\1c>",
         rb'<\1c\2 t="str"><\1v>%b</\1v></\1c>' % UNCALCULATED.encode(),
     ),
-    (rb'\soffice:string-value=""(?=[^<>]*calcext:value-type="error")', b""),
+    (rb'office:string-value=""([^<>]*)calcext:value-type="error"', rb"\1"),
 )
+# The binary formats cannot be edited so. They have these codes for every error but #N/A.
+_ERROR_CODES = b"\x00\x07\x0f\x17\x1d\x24"
+# BIFF8's BoolErr and Formula records, when they hold an error.
+_XLS_ERROR = re.compile(
+    rb"(?s)\x05\x02\x08\x00.{3}\x00..[%b]\x01|\x06\x00.{5}\x00..\x02\x00[%b]\x00{3}\xff\xff"
+    % (_ERROR_CODES, _ERROR_CODES)
+)
+_XLSB_ERRORS, _XLSB_MERGE = (3, 11), 176
 
 
 def read_workbook(path: Path, options: ReadOptions) -> Table:
     target, sheet = options.target, options.sheet
-    source = _with_errors_as_text(path) if zipfile.is_zipfile(path) else path
+    source: Path | io.BytesIO = path
+    if zipfile.is_zipfile(path):
+        source = _with_errors_as_text(path)
+    elif _XLS_ERROR.search(path.read_bytes()):
+        raise _hidden("an error such as #DIV/0!")
     try:
         with pd.ExcelFile(source, engine="calamine") as book:
             names = list(map(str, book.sheet_names))
@@ -63,7 +75,9 @@ def _with_errors_as_text(path: Path) -> Path | io.BytesIO:
         check_limit(sum(member.file_size for member in archive.infolist()), "bytes")
         edited = {}
         for name in archive.namelist():
-            if re.fullmatch(r"content\.xml|.*worksheets/[^/]*\.xml", name):
+            if re.fullmatch(r".*worksheets/sheet\d+\.bin", name):
+                _check_xlsb(archive.read(name))
+            elif re.fullmatch(r"content\.xml|.*worksheets/[^/]*\.xml", name):
                 content = original = archive.read(name)
                 for pattern, replacement in _ERRORS_AS_TEXT:
                     content = re.sub(pattern, replacement, content)
@@ -74,7 +88,33 @@ def _with_errors_as_text(path: Path) -> Path | io.BytesIO:
         with zipfile.ZipFile(copy := io.BytesIO(), "w") as target:
             for name in archive.namelist():
                 target.writestr(name, edited.get(name) or archive.read(name))
+    copy.seek(0)
     return copy
+
+
+def _check_xlsb(sheet: bytes) -> None:
+    """A record is its type, its size and its content. The first two have seven bits a byte."""
+    stream = io.BytesIO(sheet)
+
+    def number() -> int:
+        value = 0
+        for shift in range(0, 28, 7):
+            byte = int.from_bytes(stream.read(1))
+            value |= (byte & 0x7F) << shift
+            if byte < 0x80:
+                break
+        return value
+
+    while stream.tell() < len(sheet):
+        kind, content = number(), stream.read(number())
+        if kind in _XLSB_ERRORS and content[8:9] in _ERROR_CODES:
+            raise _hidden("an error such as #DIV/0!")
+        if kind == _XLSB_MERGE and content[:4] != content[4:8]:
+            raise _hidden("cells that are merged across rows")
+
+
+def _hidden(what: str) -> InputError:
+    return InputError(f"it has {what}, which this format would read as empty; save it as .xlsx")
 
 
 def _merged_in_ods(path: Path, sheet: str) -> Iterator[Range]:
@@ -85,7 +125,7 @@ def _merged_in_ods(path: Path, sheet: str) -> Iterator[Range]:
         return
 
     def count(element: ElementTree.Element, what: str) -> int:
-        return int(element.get(f"{_ODS_TABLE}number-{what}", 1))
+        return max(1, int(element.get(f"{_ODS_TABLE}number-{what}", 1)))  # pandas writes 0.
 
     for table in ElementTree.fromstring(content).iter(f"{_ODS_TABLE}table"):
         top = 0
@@ -108,7 +148,7 @@ def _fill(cells: np.ndarray, merged: Iterable[Range]) -> None:
         if top < cells.shape[0] and left < cells.shape[1]:
             rows, columns = slice(top, bottom + 1), slice(left, right + 1)
             has_more = filled[rows].sum(1) > filled[rows, columns].sum(1)
-            cells[rows][has_more, columns] = cells[top, left]
+            cells[rows, columns][has_more[:, None] & ~filled[rows, columns]] = cells[top, left]
 
 
 def _named(sheet: str, names: list[str]) -> str:

@@ -37,6 +37,7 @@ def enter(namespace: str) -> None:
         if ctypes.CDLL(None).setns(file.fileno(), _CLONE_NEWNET):
             raise OSError(f"Could not enter the network namespace {namespace}.")
     os.environ |= {"GLOO_SOCKET_IFNAME": DEVICE, "TORCH_CPP_LOG_LEVEL": "ERROR"}
+    os.environ["FEWSYNC_SECRET"] = "nothing outside can reach these namespaces"
 
 
 def die_in_the_next_sum() -> None:

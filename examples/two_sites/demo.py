@@ -7,6 +7,8 @@ of the text. The model (350 MB) is downloaded first, since the sites can reach o
 """
 
 import argparse
+import os
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -57,6 +59,7 @@ with ExitStack() as cleanup:
     for name, part in parts.items():
         (folder / f"{name}.txt").write_text(part, encoding="utf-8")
 
+    os.environ["FEWSYNC_SECRET"] = secrets.token_hex()  # Both sites inherit it.
     hosts = cleanup.enter_context(slow_link("10mbit"))
     lighthouse = f"{hosts[0].address}:29510"
     server = Path(sys.executable).with_name("torchft_lighthouse")

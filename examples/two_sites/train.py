@@ -2,7 +2,8 @@
 
     # once, on any machine
     torchft_lighthouse --min_replicas 1 --bind 10.0.0.1:29510
-    # at each site
+    # at each site, with the same secret
+    export FEWSYNC_SECRET=...
     python examples/two_sites/train.py own.txt --test test.txt --lighthouse 10.0.0.1:29510
 
 It needs transformers, peft and fewsync[torchft]. `demo.py` runs two sites on one machine.

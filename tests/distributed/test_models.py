@@ -26,6 +26,7 @@ def sgd(model, momentum=0.9):
     return torch.optim.SGD(model.parameters(), lr=0.1, momentum=momentum)
 
 
+TRAINED = [name for name in PARTS if name != "Reassigned"]
 WAYS = {
     "plain step": (lambda m: {"algorithm": fewsync.FedAvg()}, 0),
     "rule": (
@@ -38,7 +39,7 @@ WAYS = {
 
 @pytest.mark.parametrize("loop", [train, train_with_closure])
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("name", PARTS)
+@pytest.mark.parametrize("name", TRAINED)
 def test_alone_it_is_the_plain_loop(name, way, loop):
     (options, momentum), ours, theirs = WAYS[way], build(name), build(name)
     optimizer = LocalOptimizer(ours, sync_every=2, **options(ours))
@@ -106,10 +107,34 @@ def test_pruning_may_begin_and_end_in_mid_round():
     assert_same_model(ours, theirs)
 
 
-def test_a_replaced_parameter_is_named_once(caplog):
+def test_a_replaced_parameter_is_refused():
     model = build("Reassigned")
-    train(model, LocalOptimizer(model, fewsync.FedAvg(), sync_every=1), DATA[0], 3)
-    assert caplog.text.count("1.weight was replaced") == 1
+    with pytest.raises(fewsync.InputError, match=r"1\.weight was unfrozen, added or replaced"):
+        train(model, LocalOptimizer(model, fewsync.FedAvg(), sync_every=1), DATA[0], 1)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("trains_at_first", [False, True])
+def test_freezing_or_unfreezing_is_refused_until_there_is_a_new_optimizer(trains_at_first, way):
+    model, options = make_mlp(), WAYS[way][0]
+    layer = model[0].requires_grad_(trains_at_first)
+    optimizer = LocalOptimizer(model, sync_every=4, **options(model))
+    train(model, optimizer, DATA[0], 2)
+    layer.requires_grad_(not trains_at_first)
+    before = copy.deepcopy(model)
+    with pytest.raises(fewsync.InputError, match=r"0\.weight was (un)?frozen"):
+        train(model, optimizer, DATA[0], 1)
+    optimizer.finish()
+    assert_same_model(model, before, tolerance=1e-15)
+    before = layer.weight.clone()
+    train(model, LocalOptimizer(model, sync_every=1, **options(model)), DATA[0], 2)
+    assert layer.weight.equal(before) == trains_at_first
+
+
+def test_a_checkpoint_of_another_model_is_refused_by_the_tensors_name():
+    old, new = (LocalOptimizer(nn.Linear(n, 2), fewsync.FedAvg(), sync_every=2) for n in (28, 33))
+    with pytest.raises(fewsync.InputError, match=r"weight was \[2, 28\].* now \[2, 33\]"):
+        new.load_state_dict(old.state_dict())
 
 
 def test_a_buffer_whose_size_differs_between_ranks_is_named(two_ranks):

@@ -77,18 +77,6 @@ def test_a_transfer_that_is_moving_may_outlast_the_timeout():
         assert values == [-0.5]
 
 
-def test_the_longest_history_leads_and_then_the_most_shared():
-    pytest.importorskip("torchft")
-    from fewsync.distributed.lighthouse import leader_of
-
-    def site(version, rounds, has_work=True):
-        return {"version": version, "settings": 0, "progress": [rounds, 10 * rounds, has_work]}
-
-    assert leader_of({"a": site("x", 5), "b": site("y", 4), "c": site("y", 4)}) == "a"
-    assert leader_of({"a": site("x", 5), "b": site("x", 5), "c": site("y", 5)}) == "b"
-    assert leader_of({"a": site("x", 0), "b": site("y", 0, has_work=False)}) == "a"
-
-
 @pytest.mark.parametrize("name", ["scaffold", "feddyn", "des-loc"])
 def test_an_algorithm_for_a_fixed_set_of_workers_is_refused(name):
     with pytest.raises(fewsync.InputError, match="fixed set of workers"):

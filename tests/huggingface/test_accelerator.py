@@ -107,3 +107,24 @@ def test_a_step_that_overflowed_is_known_as_skipped():
         skipped.append(accelerator.optimizer_step_was_skipped)
     assert skipped == [False, True, False]
     assert optimizer.stats.syncs == 1
+
+
+def test_one_shared_model_is_not_scored_at_two_steps():
+    reset_accelerate()
+    model = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.zeros_(model.weight)
+    optimizer = fewsync.LocalOptimizer(model, fewsync.FedAvg(lr=1), sync_every=32)
+    model, optimizer = Accelerator(cpu=True).prepare(model, optimizer)
+
+    def train_and_score(sync):
+        optimizer.zero_grad()
+        model(torch.ones(1)).backward()
+        optimizer.step()
+        if sync:
+            optimizer.sync()
+        with optimizer.shared_model():
+            return model.weight.item()
+
+    assert [train_and_score(sync=True) for _ in range(2)] == [-1, -2]
+    with pytest.raises(fewsync.InputError, match=r"same model at step 3.*optimizer\.sync\(\)"):
+        train_and_score(sync=False)

@@ -55,6 +55,28 @@ def test_the_best_model_outlasts_an_early_stop(ranks, tmp_path):
     ranks(run)
 
 
+@pytest.mark.parametrize(("overlap", "expected"), [(0, [6, 10, 13]), (2, [8, 12, 13])])
+def test_early_stopping_never_compares_a_model_with_itself(ranks, tmp_path, overlap, expected):
+    def evaluated(checkpoint=None):
+        arguments = EVERY_FOUR | {"save_steps": 2, "eval_steps": 2, "max_steps": 13}
+        options = {"algorithm": fewsync.FedAvg(), "sync_every": 5, "overlap": overlap}
+        trainer = make_trainer(
+            tmp_path,
+            arguments | {"load_best_model_at_end": True},
+            eval_dataset=make_examples(),
+            callbacks=[transformers.EarlyStoppingCallback()],
+            **options,
+        )
+        trainer.train(checkpoint)
+        assert flat(trainer.model).equal(saved_weights(tmp_path / "checkpoint-13"))
+        return [log["step"] for log in trainer.state.log_history if "eval_loss" in log]
+
+    def run(rank):
+        return evaluated(), evaluated(str(tmp_path / "checkpoint-6"))
+
+    assert ranks(run) == [(expected, expected)] * 2
+
+
 @pytest.mark.parametrize(
     ("options", "dtype"),
     [

@@ -81,3 +81,15 @@ def test_ranks_that_accelerate_has_not_noticed_are_refused(ranks):
             Accelerator().prepare(make_lm())
 
     ranks(run)
+
+
+@pytest.mark.parametrize("trains_at_first", [False, True])
+def test_a_callback_that_freezes_or_unfreezes_is_refused(tmp_path, trains_at_first):
+    class Toggles(transformers.TrainerCallback):
+        def on_step_end(self, *args, model, **kwargs):
+            model.model.norm.requires_grad_(not trains_at_first)
+
+    trainer = make_trainer(tmp_path, algorithm=fewsync.DiLoCo(), sync_every=4, callbacks=[Toggles])
+    trainer.model.model.norm.requires_grad_(trains_at_first)
+    with pytest.raises(fewsync.InputError, match=r"model\.norm\.weight was (un)?frozen"):
+        trainer.train()

@@ -44,3 +44,35 @@ def test_a_trainer_that_joins_late_takes_up_the_runs_step_and_rate(tmp_path):
     assert first == second
     assert 8 < min(rates) < max(rates) == 60
     assert rates == {step: all_rates[step] for step in range(min(rates), 61)}
+
+
+def _first_batches(host, lighthouse, folder, number, arguments):
+    enter(host.namespace)
+    options = {"algorithm": fewsync.DiLoCo(), "sync_every": 2, "lighthouse": lighthouse}
+    trainer, batches = make_trainer(folder, arguments | {"max_steps": 20}, **options), []
+
+    def note(model, args, inputs):
+        batches.append(inputs["input_ids"].tolist())
+        (folder / str(number)).touch()
+        while not (folder / str(1 - number)).exists():
+            time.sleep(0.01)
+        time.sleep(0.05)
+
+    trainer.model.register_forward_pre_hook(note, with_kwargs=True)
+    try:
+        trainer.train()
+    except fewsync.InputError as error:
+        return str(error)
+    return batches[:3]
+
+
+@pytest.mark.slow
+@in_namespaces
+@pytest.mark.parametrize("arguments", [{}, {"data_seed": 1}], ids=["default", "one data_seed"])
+def test_sites_do_not_take_the_same_batches(tmp_path, arguments):
+    with Cluster(Job(timeout=3)) as cluster:
+        cluster.start_lighthouse()
+        sites = ((cluster.hosts[n], cluster.address, tmp_path, n, arguments) for n in range(2))
+        first, second = in_processes(_first_batches, *sites)
+    assert first != second
+    assert sum("same batches as another" in end for end in (first, second)) == bool(arguments)

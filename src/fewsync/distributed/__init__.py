@@ -8,6 +8,8 @@ From `LocalOptimizer.step` to the bytes on the wire:
     sync         a small header from each rank, and then the sum of their updates
     all_reduce   that sum, compressed and in buckets
 
-`core.transport` sends and receives, with a timeout.
-`overlap` runs `sync` in a thread, and `lighthouse` runs it among whichever sites are alive.
+`core.transport` sends and receives, with a timeout. `overlap` runs `sync` in a thread.
+
+`lighthouse` runs `sync` among whichever sites are alive. `secret` keeps strangers out, `quorum`
+decides whose model the sites go on from, and `schedule` moves a late site's schedulers.
 """

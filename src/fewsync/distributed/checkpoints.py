@@ -1,11 +1,24 @@
-"""The part of an optimizer's state dict that is fewsync's own, and where it is kept."""
+"""The part of an optimizer's state dict that is fewsync's own, and where it is kept.
+
+`torch.distributed.checkpoint` assumes that values with the same key are equal on all ranks, and
+stores only one of them. It also loads only the keys that a new optimizer has, keeps only the state
+and the parameter groups, and takes a tuple whole. So the first parameter group carries the rank's
+whole state as a tuple, under a key of the rank's own. No tensor is copied for that.
+"""
 
 from collections import ChainMap
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch.distributed as dist
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from fewsync.core.buffers import set_buffers, shared_buffers
 from fewsync.core.errors import InputError
+from fewsync.core.layout import trainable_parameters
 from fewsync.core.settings import check_same
+from fewsync.core.state import State
 from fewsync.core.version import FORMAT, check_format
 
 
@@ -16,54 +29,117 @@ class NeverEmpty(ChainMap[Any, Any]):
         return True
 
 
-def add_own_part(saved: dict[str, Any], training: Any, identity: Any, rank: int) -> dict[str, Any]:
-    """`saved` is a torch optimizer's state dict."""
-    own = {"format_version": FORMAT, "rank": rank, "training": training, "identity": identity}
-    # `torch.distributed.checkpoint` keeps only the state and the groups, and loads only the keys
-    # that a new optimizer has. A tuple it takes whole. No tensor is copied.
+class Saved(NamedTuple):
+    """A `LocalOptimizer`'s state dict, taken apart."""
+
+    torch_state: dict[str, Any]
+    own: dict[str, Any]
+    weights: State
+    """This rank's weights, if the model's state dict may hold another rank's."""
+
+
+def local_weights(model: nn.Module) -> State:
+    """Return all that local steps change. A frozen base is left out."""
+    tensors = shared_buffers(model) | {n: p for n, p in model.named_parameters() if p.requires_grad}
+    return {name: tensor.detach() for name, tensor in tensors.items()}
+
+
+def add_own_part(saved: dict[str, Any], own: dict[str, Any], weights: State) -> dict[str, Any]:
+    """Add `own` to a torch optimizer's state dict. `weights` are those that only this rank has."""
+    own = own | {"format_version": FORMAT}
     first, *others = saved["param_groups"]
-    groups = [first | {"fewsync": (own, dict(saved["state"]))}, *others]
-    return saved | {"param_groups": groups, "fewsync": own}
+    carried: dict[str, Any] = {"fewsync": (own, dict(saved["state"]))}
+    if key := _rank_key():
+        carried[key] = (*carried["fewsync"], saved["param_groups"], weights)
+    # A new optimizer must not ask a checkpoint for "training", whose entries are stored one by one.
+    shown = own if own["training"] else {n: v for n, v in own.items() if n != "training"}
+    return saved | {"param_groups": [first | carried, *others], "fewsync": shown}
 
 
-def split_own_part(state_dict: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The torch optimizer's state dict, and fewsync's part."""
+def split_own_part(state_dict: Mapping[str, Any]) -> Saved:
     rest = dict(state_dict)
     rest["param_groups"] = groups = [dict(group) for group in rest.get("param_groups", [{}])]
-    own, carried = rest.pop("fewsync", None), groups[0].pop("fewsync", None)
-    if own is None and carried is None:
+    carried = {key: groups[0].pop(key) for key in list(groups[0]) if key.startswith("fewsync")}
+    own = rest.pop("fewsync", None)
+    if own is None and not carried:
         raise InputError(
             "This state is not a LocalOptimizer's. If it is the inner optimizer's, load it there."
         )
-    if own is None:
-        own, rest["state"] = carried
-        places = iter(range(sum(len(group["params"]) for group in groups)))
-        for group in groups:  # It has replaced the parameters' indices with their names.
-            group["params"] = [next(places) for _ in group["params"]]
-    return rest, own
+    if own is not None and (not carried or own is carried["fewsync"][0]):
+        return Saved(rest, own, {})
+
+    # It has been through `torch.distributed.checkpoint`, so the rest may be any rank's.
+    weights: State = {}
+    if (entry := carried.get(_rank_key())) and entry[0]["training"]:
+        own, rest["state"], groups, weights = entry
+    else:
+        own, rest["state"] = carried["fewsync"]
+    places = iter(range(sum(len(group["params"]) for group in groups)))
+    # It may also have replaced the parameters' indices with their names.
+    rest["param_groups"] = [g | {"params": [next(places) for _ in g["params"]]} for g in groups]
+    return Saved(rest, own, weights)
 
 
-def check_saved(own: Mapping[str, Any], identity: Mapping[str, Any], rank: int) -> None:
+def _rank_key() -> str:
+    is_one_of_several = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    return f"fewsync_rank_{dist.get_rank()}" if is_one_of_several else ""
+
+
+def set_local_weights(model: nn.Module, weights: State) -> None:
+    """Put back what `local_weights` returned."""
+    parameters = dict(model.named_parameters())
+    device = next(iter(trainable_parameters(model).values())).device
+    for name in weights.keys() & parameters.keys():
+        parameters[name].data.copy_(weights[name])
+    set_buffers(model, {n: value.to(device) for n, value in weights.items() if n not in parameters})
+
+
+def keep_weights(model: nn.Module, weights: State) -> list[RemovableHandle]:
+    """Put `weights` in the model, and once more when it next loads a state dict.
+
+    `set_state_dict` loads the model after the optimizer, from weights that another rank saved.
+    """
+
+    def restore(*_: Any) -> None:
+        set_local_weights(model, weights)
+        weights.clear()
+
+    set_local_weights(model, weights)
+    # A wrapper, such as DistributedDataParallel, may be loaded through the module inside it.
+    modules = [model]
+    while len(children := list(modules[-1].children())) == 1:
+        modules += children
+    # Not through the modules' own method, which TorchScript disables.
+    return [nn.Module.register_load_state_dict_post_hook(module, restore) for module in modules]
+
+
+def check_saved(own: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
+    """Refuse a saved state unless it fits the optimizer that `ours` describes."""
     check_format(own["format_version"], "The optimizer's state")
+    identity, rank, ranks = ours["identity"], ours["rank"], ours["ranks"]
+    for (_, was), (name, now) in zip(own.get("parameters", ()), ours["parameters"], strict=False):
+        if was != now:
+            raise InputError(f"Cannot resume this optimizer: {name} was {was}, and is now {now}.")
     check_same({"personal": None} | own["identity"], identity, "this optimizer")
     training = own["training"]
-    if not training or own["rank"] == rank:
+    if not training or (own["rank"], own.get("ranks", ranks)) == (rank, ranks):
         return
-    if "personal" in identity:
+    if "personal" in identity and own["rank"] != rank:
         raise InputError(
             f"This state holds rank {own['rank']}'s personal tensors. Save one for each rank."
         )
     mid_round = training["progress"]["steps"] or "flight" in training
     if mid_round and not training.get("from_last_sync"):
         raise InputError(
-            f"Rank {own['rank']} saved this state in mid-round, where each rank's differs. "
-            "Save one for each rank, or call optimizer.sync() before saving."
+            f"Rank {own['rank']} saved this state in mid-round, where each rank's differs. Resume "
+            "each rank from its own state, on as many ranks as saved it, or call optimizer.sync() "
+            "before saving."
         )
 
 
 def rewind_to_last_sync(state_dict: dict[str, Any]) -> int:
     """Mark a state so that any rank may go on from its last sync. Returns the steps this drops."""
-    if (training := state_dict["fewsync"]["training"]) is None:
+    if (training := state_dict["fewsync"].get("training")) is None:
         return 0
     training["from_last_sync"] = True
     return int(training["progress"]["steps"])

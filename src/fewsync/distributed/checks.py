@@ -39,6 +39,23 @@ def check_model(model: nn.Module) -> None:
         raise InputError("LocalOptimizer needs all trainable parameters on one device.")
 
 
+def check_same_trainable(model: nn.Module, known: Mapping[str, nn.Parameter]) -> None:
+    """Refuse a change in which parameters train, since the server's state has a fixed layout."""
+    identities = set(map(id, known.values()))
+    changes = [f"{name} was frozen" for name, p in known.items() if not p.requires_grad] or [
+        f"{name} was unfrozen, added or replaced"
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad and id(parameter) not in identities
+    ]
+    if changes:
+        raise InputError(
+            f"{changes[0]} after the LocalOptimizer was made. To change which parameters train, "
+            "call finish(), make the change, and make a new LocalOptimizer. With a Trainer, make "
+            "the change between two calls of train(). To change a parameter's values, assign to "
+            "its data."
+        )
+
+
 def site_of(model: nn.Module, group: "dist.ProcessGroup | None") -> "dist.ProcessGroup | None":
     """The ranks with which DistributedDataParallel averages this model's gradients, if any."""
     wrapper = next((m for m in model.modules() if isinstance(m, DistributedDataParallel)), None)

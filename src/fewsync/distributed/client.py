@@ -1,6 +1,5 @@
 """This rank as a client: its model, its local steps, and the update that ends its round."""
 
-import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -20,8 +19,6 @@ from fewsync.rounds.client import Client
 from fewsync.rounds.gradient import ModuleGradient
 from fewsync.rounds.server import Broadcast, Server
 from fewsync.rounds.weights import FlatWeights
-
-logger = logging.getLogger("fewsync")
 
 
 def copied(state: Mapping[str, Tensor], device: torch.device | str) -> State:
@@ -58,7 +55,6 @@ class LocalClient:
         self.steps = 0
         # From the last round whose update the server used. It is kept on the CPU, to save room.
         self._memory: State | None = None
-        self._warned_of: set[str] = set()
         self._own_buffers: State = {}
 
     def start_round(self, server: Server, round: Round) -> None:
@@ -106,7 +102,6 @@ class LocalClient:
             self.site.copy_from_first(list(buffers.values()))
         if not self.steps:
             return LocalResult({}, {}, None)
-        self._warn_of_new_parameters()
         update, worker = without_buffers(client.finish(buffers), self.personal), client.worker
         averaged = inner.averaged_state(round.number) if inner else {}
         if is_finite([*update.values(), *(value.to_dense() for value in averaged.values())]):
@@ -173,17 +168,6 @@ class LocalClient:
         self.weights.y.copy_(y)
         self.weights.push()
         set_buffers(self.model, buffers)
-
-    def _warn_of_new_parameters(self) -> None:
-        known = set(self.weights.parameters)
-        for name, parameter in self.model.named_parameters():
-            if parameter.requires_grad and parameter not in known and name not in self._warned_of:
-                self._warned_of.add(name)
-                logger.warning(
-                    "fewsync: %s was replaced or unfrozen after the optimizer was made, so it is "
-                    "not synchronised. To change a parameter's values, assign to its data.",
-                    name,
-                )
 
     def tensors(self, pending: bool) -> State:
         """What a checkpoint needs beside the model's state dict. `pending` is about a sync."""

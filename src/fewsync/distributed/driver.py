@@ -20,6 +20,8 @@ from fewsync.distributed.client import LocalClient, LocalResult, storage_of
 from fewsync.distributed.closure import Closure
 from fewsync.distributed.overlap import PendingSync, in_background
 from fewsync.distributed.param_groups import GroupSetting, rates_and_decays
+from fewsync.distributed.quorum import History
+from fewsync.distributed.schedule import Schedule
 from fewsync.distributed.sync import GlobalState, SyncHeader, SyncRequest, SyncResult
 from fewsync.rounds.aggregate import Total
 from fewsync.rounds.server import DIVERGED, FAILURES_TO_STOP, Server
@@ -43,6 +45,8 @@ class Driver:
     synchronise: Callable[[SyncRequest], SyncResult]
     overlap: int
     auto: AutoSync | None
+    schedule: Schedule | None
+    """It is None where `steps` never jumps."""
 
     def __post_init__(self) -> None:
         weights = self.client.weights
@@ -65,6 +69,12 @@ class Driver:
     @property
     def steps(self) -> int:
         return self.global_state.steps + (self._pending.calls if self._pending else 0) + self._calls
+
+    def is_at_server(self) -> bool:
+        """Return whether this rank's model is the one that every rank has."""
+        client = self.client
+        moved = self._calls or self._pending or client.personal
+        return not moved and torch.equal(client.weights.y, self.server.x)
 
     def start(self, buffers: State) -> None:
         server = Server.start(self.client.algorithm, self.client.weights.y.clone(), buffers)
@@ -168,8 +178,9 @@ class Driver:
                 self.auto.measured(step=self._seconds_training / self._timed_calls)
             header = header._replace(times=self.auto.times())
         self._seconds_training, self._timed_calls = 0.0, 0
+        place = self.schedule.place if self.schedule else None
         return SyncRequest(
-            self.global_state, header, local.update, local.inner_tensors, self._residuals
+            self.global_state, header, local.update, local.inner_tensors, self._residuals, place
         )
 
     def _commit(self, result: SyncResult, memory: State | None, began: float) -> bool:
@@ -182,7 +193,9 @@ class Driver:
         failed = [name for name, one in zip(result.names, headers, strict=True) if one.failed]
         stepped = self._server_step(before.server, result, counted) if counted else None
         steps = before.steps + int(max(header.calls for header in headers))
-        self.global_state = GlobalState(stepped or before.server, steps, before.version)
+        self.global_state = before._replace(server=stepped or before.server, steps=steps)
+        if self.schedule is not None and result.place is not None:
+            self.schedule.adopt(result.place)
         self._residuals = result.residuals
         if stepped is not None:
             self._failures = 0
@@ -270,6 +283,7 @@ class Driver:
             "steps": self.client.steps,
             "failures": self._failures,
             "shared_steps": self.global_state.steps,
+            "history": list(self.global_state.history),
             "length": self.auto and self.auto.length,
         }
         return saved
@@ -280,7 +294,8 @@ class Driver:
             name: value.to(client.weights.y.device) for name, value in saved["tensors"].items()
         }
         rounds, steps = progress["round"] - 1, progress["shared_steps"]
-        self.global_state = GlobalState.of(client.algorithm, tensors, rounds, steps)
+        loaded = GlobalState.of(client.algorithm, tensors, rounds, steps)
+        self.global_state = loaded._replace(history=History(*progress.get("history", ())))
         if client.inner is not None:  # Version 0.1 saved no state of hooks beside `inner`.
             state = client.algorithm.init_server(self.server.x) | self.server.state
             self.global_state = self.global_state._replace(server=replace(self.server, state=state))

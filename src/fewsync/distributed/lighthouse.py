@@ -1,7 +1,8 @@
 """Sites that come and go. torchft's lighthouse says who takes part in each sync.
 
-At each sync a site asks for a quorum, joins that quorum's process group, and is healed if it is
-behind. A sync that fails is tried again with the next quorum, so those who stay lose no work.
+At each sync a site asks for a quorum, connects to those of its sites that know the secret, and
+catches up if it is behind. A sync that fails is tried again with the next quorum, so those who stay
+lose no work.
 
 This uses torchft's coordination API and not its `Manager`, which tells groups apart by a number
 that a restarted lighthouse gives out again, and histories only by their length.
@@ -14,8 +15,6 @@ import threading
 import time
 import uuid
 import weakref
-import zlib
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import wait
 from dataclasses import replace
@@ -27,17 +26,19 @@ from urllib.parse import urlsplit
 import torch
 import torch.distributed as dist
 
-from fewsync.core.errors import InputError
+from fewsync.core.errors import FewsyncError, InputError
 from fewsync.core.ranks import PATIENCE
 from fewsync.core.state import cloned
 from fewsync.core.storage import checksum
 from fewsync.core.transport import SyncError, Transport
 from fewsync.distributed.all_reduce import AllReduce
 from fewsync.distributed.overlap import in_background
+from fewsync.distributed.quorum import UNNAMED_RUN, Report, leader_of, members_of, verified
+from fewsync.distributed.schedule import Place
+from fewsync.distributed.secret import Secret, SignedStore
 from fewsync.distributed.sync import GlobalState, SyncRequest, SyncResult, shapes_of, synchronise
 
 try:
-    from torchft import ProcessGroupGloo
     from torchft.coordination import LighthouseClient
 except ImportError as error:
     raise ImportError("lighthouse= needs torchft. Run: pip install 'fewsync[torchft]'") from error
@@ -49,6 +50,13 @@ _GIVE_UP = 1800.0
 _TRIES_TO_JOIN = 3
 """A newcomer that the others cannot reach holds them up, so it gives up early."""
 _BEAT_SECONDS = 0.5
+
+
+class _NotYet(Exception):
+    """This site must not go on with these sites. It raises `error` unless others come in time."""
+
+    def __init__(self, error: FewsyncError, seconds: float) -> None:
+        self.error, self.deadline = error, time.monotonic() + seconds
 
 
 class _Heartbeat:
@@ -71,6 +79,10 @@ class _Heartbeat:
                 except RuntimeError:  # The client connects again by itself.
                     self.last_refused = time.monotonic()
 
+    def pause(self) -> None:
+        """Fall silent until the next step or sync, so that no site waits for this one."""
+        self.last_active = -math.inf
+
     def stop(self) -> None:
         self._stopped.set()
         if threading.current_thread() is not self._thread:
@@ -78,16 +90,29 @@ class _Heartbeat:
 
 
 class Lighthouse:
-    """Runs each sync among the sites of a quorum. `settings` must be those of the run it joins."""
+    """Runs each sync among the sites of a quorum.
+
+    Args:
+        settings: What must be the same as in the run that this site joins.
+        tensors: A description of each of the model's tensors, to name one that differs.
+    """
 
     def __init__(
-        self, address: str, timeout: float, all_reduce: AllReduce, settings: Mapping[str, Any]
+        self,
+        address: str,
+        timeout: float,
+        all_reduce: AllReduce,
+        settings: Mapping[str, Any],
+        tensors: Mapping[str, str],
     ) -> None:
         self._timeout, self._all_reduce = timeout, all_reduce
         # A failed try loses no work, so give up early enough for a second to fit in the timeout.
         self._try_timeout = timeout / 2
-        self.settings = dict(settings)
+        self.settings, self._tensors = dict(settings), tensors
+        self.first_batch: int | None = None
+        """A checksum of this site's first batch, if no other site may have the same."""
         self._url, host, port = _parsed(address)
+        self._secret = Secret.for_lighthouse(host)
         try:
             self._client = LighthouseClient(self._url, timedelta(seconds=timeout))
         except RuntimeError as error:
@@ -96,100 +121,195 @@ class Lighthouse:
                 f"--min_replicas 1 --bind {address}. The cause: {error}"
             ) from None
         self._store, own = _store_towards(host, port)
+        self._store.set("tensors", " ".join(map(self._digest, tensors.values())))
         self._store_address = f"{own}:{self._store.port}"
         self._name = f"{own}/{uuid.uuid4().hex[:6]}"
         self._heartbeat = _Heartbeat(self._client, self._name, timeout)
-        self._heartbeat.last_active -= timeout  # Nobody should wait for it until it steps.
+        self._heartbeat.pause()
         weakref.finalize(self, self._heartbeat.stop)
         self._transport: Transport | None = None
         self._group = ""
         """Names the quorum that made `_transport`."""
         self._last_sites: list[str] = []
+        self._last_quorum: int | None = None
+        self._had_company = self._missed_a_quorum = False
 
     def note_step(self) -> None:
         self._heartbeat.last_active = time.monotonic()
 
     def synchronise(self, request: SyncRequest) -> SyncResult:
-        if not request.global_state.version:
-            tensors = request.global_state.tensors()
-            version = str(checksum(tensors[name] for name in sorted(tensors)))
-            request.global_state = request.global_state._replace(version=version)
-        deadline, tries = time.monotonic() + max(_GIVE_UP, self._timeout), 0
+        state = request.global_state
+        if not state.version:
+            tensors = state.tensors()
+            contents = checksum(tensors[name] for name in sorted(tensors))
+            state = state._replace(version=self._digest((state.steps, contents)))
+        if state.steps and not state.history.run:
+            state = state._replace(history=UNNAMED_RUN)
+        # Only a site that catches up gets a place back.
+        request.global_state, place, request.place = state, request.place, None
         self._heartbeat.syncing = True
         try:
-            while True:
-                try:
-                    result = self._attempt(request, deadline)
-                    break
-                except SyncError as error:
-                    self._transport, self._group, tries = None, "", tries + 1
-                    newcomer = not self._last_sites and tries == _TRIES_TO_JOIN
-                    exiting = not threading.main_thread().is_alive()
-                    if newcomer or exiting or time.monotonic() > deadline:
-                        raise
-                    cause = str(error).partition(" The cause:")[0]
-                    logger.warning("fewsync: trying the sync again. %s", cause)
+            result = self._retrying(request, place)
         finally:
             self._heartbeat.syncing = False
-        self.note_step()
-        if all(header.finished for header in result.headers):  # Stop beating, so that none wait.
-            self._heartbeat.last_active -= self._timeout
+            self._heartbeat.pause()
+        if not all(header.finished for header in result.headers):
+            self.note_step()
         return result
 
-    def _attempt(self, request: SyncRequest, deadline: float) -> SyncResult:
-        """One try. It works on a copy, and changes `request` only if this site is healed."""
-        began, state = time.perf_counter(), request.global_state
-        checksums = [f"{zlib.crc32(str(value).encode()):x}" for value in self.settings.values()]
-        own: dict[str, Any] = {
-            "group": self._group,
-            "version": state.version,
-            "progress": [state.server.steps, state.steps, request.header.calls > 0],
-            "settings": " ".join(checksums),
-            "request": uuid.uuid4().hex[:6],
-        }
-        quorum = self._quorum(own, deadline)
-        token = f"{quorum.created.seconds}.{quorum.created.nanos}"
-        everyone = {site.replica_id: site for site in quorum.participants}
-        leader = leader_of({name: site.data for name, site in everyone.items()})
-        settings = everyone[leader].data["settings"]
-        names = sorted(name for name, m in everyone.items() if m.data["settings"] == settings)
-        if everyone[self._name].data != own:
-            raise SyncError("The lighthouse answered an earlier request.")
-        if self._name not in names:
-            pairs = zip(self.settings.items(), checksums, settings.split(), strict=False)
-            name, value = next(setting for setting, ours, theirs in pairs if ours != theirs)
-            raise InputError(
-                f"The sites must agree, but {name} is {value} here, and something else in the run "
-                f"at {self._url}."
-            )
+    def _retrying(self, request: SyncRequest, place: Place | None) -> SyncResult:
+        deadline, tries = time.monotonic() + max(_GIVE_UP, self._timeout), 0
+        objection: _NotYet | None = None
+        while True:
+            try:
+                return self._attempt(request, place, deadline)
+            except _NotYet as raised:
+                if objection is None:
+                    logger.warning("fewsync: waiting for other sites of this run.")
+                    objection = raised
+                if time.monotonic() > objection.deadline:
+                    raise objection.error from None
+                time.sleep(_BEAT_SECONDS / 5)  # It keeps asking, or the others would wait for it.
+            except SyncError as error:
+                self._transport, self._group, tries = None, "", tries + 1
+                newcomer = not self._last_sites and tries == _TRIES_TO_JOIN
+                exiting = not threading.main_thread().is_alive()
+                if newcomer or exiting or time.monotonic() > deadline:
+                    raise
+                cause = str(error).partition(" The cause:")[0]
+                logger.warning("fewsync: trying the sync again. %s", cause)
 
-        groups = {everyone[name].data["group"] for name in names}
+    def _attempt(self, request: SyncRequest, place: Place | None, deadline: float) -> SyncResult:
+        """Try once. This works on a copy, and changes `request` only if this site catches up."""
+        began, state = time.perf_counter(), request.global_state
+        own = self._report(request)
+        quorum = self._quorum(own, deadline)
+        token = f"{quorum.created.seconds}.{quorum.created.nanos:09}"
+        sites, strangers = verified(quorum.participants, self._secret)
+        if self._name not in sites or sites[self._name].request != own.request:
+            raise SyncError("The lighthouse answered an earlier request.")
+        last = state.history.quorum if self._last_quorum is None else self._last_quorum
+        self._missed_a_quorum |= quorum.quorum_id > last + 1
+        self._last_quorum = quorum.quorum_id
+
+        leader = leader_of(sites)
+        names, leading = members_of(sites, leader), sites[leader]
+        if self._name not in names:
+            raise InputError(self._why_left_out(own, leading))
+        self._check_company([sites[name] for name in names], strangers)
+
+        groups = {sites[name].group for name in names}
         if self._transport is None or _labels(names) != self._transport.names or len(groups) > 1:
             self._transport = None  # Its connections close first.
-            self._transport = self._joined(names, everyone[leader].store_address, token)
+            self._transport = self._joined(names, leading.store, token)
             self._group = token
-        transport, version = self._transport, everyone[leader].data["version"]
-        behind = [i for i, name in enumerate(names) if everyone[name].data["version"] != version]
+        transport = self._transport
+        behind = [i for i, name in enumerate(names) if sites[name].version != leading.version]
         waited = time.perf_counter() - began
         if behind:
-            current = healed(transport, state, names.index(leader), behind)
+            place = request.place or place
+            current, place = caught_up(transport, state, place, names.index(leader), behind)
             if transport.rank in behind:
-                _drop_round(request, current._replace(version=version), leader)
+                current = current._replace(version=leading.version, history=leading.history)
+                _drop_round(request, current, leader)
+                request.place = place
 
         tried = replace(request, update=cloned(request.update), residuals=cloned(request.residuals))
         result = synchronise(transport, self._all_reduce, tried)
-        result.seconds = result.seconds[0] + waited, result.seconds[1]
-        if any(header.calls for header in result.headers):
-            result.global_state = result.global_state._replace(version=token)
+        result.seconds, result.place = (
+            (result.seconds[0] + waited, result.seconds[1]),
+            request.place,
+        )
+        result.global_state = result.global_state._replace(
+            version=token if any(header.calls for header in result.headers) else leading.version,
+            history=leading.history.extended(self._group, leading.steps, quorum.quorum_id),
+        )
+        if len(names) > 1:
+            self._had_company, self._missed_a_quorum = True, False
         if names != self._last_sites:
             logger.warning("fewsync: the sites are now %s.", ", ".join(names))
             self._last_sites = names
         return result
 
-    def _quorum(self, own: dict[str, Any], deadline: float) -> Any:
+    def _report(self, request: SyncRequest) -> Report:
+        state = request.global_state
+        return Report(
+            history=state.history,
+            steps=state.steps,
+            version=state.version,
+            settings=" ".join(map(self._digest, self.settings.values())),
+            store=self._store_address,
+            group=self._group,
+            is_running=bool(self._last_sites),
+            had_company=self._had_company,
+            has_work=request.header.calls > 0,
+            batches="" if self.first_batch is None else self._digest(self.first_batch),
+            request=uuid.uuid4().hex[:6],
+        )
+
+    def _digest(self, value: Any) -> str:
+        """Let the sites compare a value, without showing it to whoever reads the lighthouse."""
+        return self._secret.sign("digest", str(value)).hex()[:8]
+
+    def _check_company(self, members: Sequence[Report], strangers: int) -> None:
+        """Object if this site would train apart from the run that it was meant to join."""
+        # Nobody can tell which secret is the right one. Sites that have met keep theirs.
+        backing = len(members) + any(site.is_running for site in members)
+        if strangers >= backing and not any(site.had_company for site in members):
+            error: FewsyncError = InputError(
+                f"FEWSYNC_SECRET is {'different' if self._secret.is_set else 'not set'} here, so "
+                f"the other sites at {self._url} do not let this one in. Set it to the same secret "
+                "at every site."
+            )
+            raise _NotYet(error, min(PATIENCE, self._try_timeout))
+        if len(members) == 1 and self._missed_a_quorum:
+            error = SyncError(
+                f"Other sites have trained at {self._url} without this one, and have since "
+                "finished, died or gone idle, so this site would end alone with another model. "
+                "Take the model from a site that finished. If the sites pause for long, raise "
+                "timeout. To begin or resume a run from this site, restart the lighthouse."
+            )
+            raise _NotYet(error, self._try_timeout)
+
+    def _why_left_out(self, own: Report, leading: Report) -> str:
+        digests = own.settings.split(), leading.settings.split()
+        for (name, value), ours, theirs in zip(self.settings.items(), *digests, strict=False):
+            if ours != theirs:
+                if name == "the model's structure":
+                    name, value = self._other_tensor(leading.store)
+                return (
+                    f"The sites must agree, but {name} is {value} here, and something else in the "
+                    f"run at {self._url}."
+                )
+        if own.history.run not in ("", leading.history.run):
+            return (
+                f"This site's model, at step {own.steps}, is from another run than the one at "
+                f"{self._url}, which is at step {leading.steps}. To join that run, start this site "
+                "without its checkpoint. To resume this site's run, stop the other sites, restart "
+                "the lighthouse, and start this site first."
+            )
+        return (
+            "This site takes the same batches as another, and so would add nothing. Give each site "
+            "its own data, or shuffle it and leave data_seed unset."
+        )
+
+    def _other_tensor(self, store: str) -> tuple[str, object]:
+        """Return the name and description of the first tensor that the leader has otherwise."""
+        theirs = self._store_at(store).get("tensors").decode().split()
+        for (name, described), digest in zip(self._tensors.items(), [*theirs, ""], strict=False):
+            if self._digest(described) != digest:
+                return name, described
+        return "the number of the model's tensors", len(self._tensors)
+
+    def _store_at(self, address: str) -> Any:
+        host, _, port = address.rpartition(":")
+        timeout = timedelta(seconds=self._try_timeout)
+        return dist.TCPStore(host, int(port), timeout=timeout, wait_for_workers=False)  # type: ignore[attr-defined]
+
+    def _quorum(self, own: Report, deadline: float) -> Any:
         said, began = False, time.monotonic()
         ask = partial(self._client.quorum, self._name, store_address=self._store_address)
-        ask = partial(ask, step=own["progress"][0], world_size=1, data=own)
+        ask = partial(ask, step=own.steps, world_size=1, data=own.signed(self._name, self._secret))
         answer = None
         while time.monotonic() < deadline and threading.main_thread().is_alive():
             # A new lighthouse gives the first site a quorum alone, unless it has heard the others.
@@ -216,38 +336,36 @@ class Lighthouse:
         labels = _labels(names)
         if len(names) == 1:
             return Transport(None, self._try_timeout, labels)
-        group = ProcessGroupGloo(timedelta(seconds=self._try_timeout))
-        place = f"{store}/{token}", self._name, names.index(self._name), len(names)
+
+        def connect() -> Any:
+            addresses = SignedStore(self._store_at(store), token, self._secret)
+            timeout = timedelta(seconds=self._try_timeout)
+            return dist.ProcessGroupGloo(addresses, names.index(self._name), len(names), timeout)
+
         # gloo would try again several times, each for the whole timeout.
-        joining = in_background(partial(group.configure, *place), daemon=True)
+        joining = in_background(connect, daemon=True)
         try:
-            joining.result(self._try_timeout)
+            group = joining.result(self._try_timeout)
         except (RuntimeError, TimeoutError) as error:
             raise SyncError(
                 f"Could not connect to all of {', '.join(labels)}. Sites must reach one another on "
                 f"any port, through the interface in GLOO_SOCKET_IFNAME. The cause: {error!r}"
             ) from None
-        return Transport(group.parent, self._try_timeout, labels)
+        # Every sum and every catching up goes through this transport.
+        transport = Transport(group, self._try_timeout, labels)
+        self._secret.prove(transport, token)
+        return transport
 
 
-def leader_of(sites: Mapping[str, Mapping[str, Any]]) -> str:
-    """The site that has come furthest. Of histories as long, the one that most sites share."""
-    sharing = Counter((site["version"], site["settings"]) for site in sites.values())
-
-    def standing(name: str) -> tuple[Any, ...]:
-        site = sites[name]
-        return site["progress"], sharing[site["version"], site["settings"]], name
-
-    return max(sites, key=standing)
-
-
-def healed(
-    transport: Transport, own: GlobalState, leader: int, behind: Sequence[int]
-) -> GlobalState:
-    """Every site calls this. Those `behind` get the leader's state, as plain tensors."""
+def caught_up(
+    transport: Transport, own: GlobalState, place: Place | None, leader: int, behind: Sequence[int]
+) -> tuple[GlobalState, Place | None]:
+    """Give the sites `behind` the leader's state and place in the schedule. All sites call this."""
     tensors, server = own.tensors(), own.server
-    header = [shapes_of(tensors), server.steps, own.steps] if transport.rank == leader else None
-    shapes, rounds, steps = transport.gather(header)[leader]
+    header = [shapes_of(tensors), server.steps, own.steps, place]
+    shapes, rounds, steps, at = transport.gather(header if transport.rank == leader else None)[
+        leader
+    ]
     if transport.rank in behind:
         tensors = {
             name: server.x.new_empty(shape, dtype=getattr(torch, dtype))
@@ -255,11 +373,9 @@ def healed(
         }
     for name in shapes:
         transport.send(tensors[name].contiguous(), leader, behind)
-    return (
-        GlobalState.of(server.algorithm, tensors, rounds, steps)
-        if transport.rank in behind
-        else own
-    )
+    if transport.rank not in behind:
+        return own, place
+    return GlobalState.of(server.algorithm, tensors, rounds, steps), Place(*at) if at else None
 
 
 def _labels(names: list[str]) -> list[str]:

@@ -4,7 +4,7 @@ import copy
 import logging
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Annotated, Any, Literal, Never
 
@@ -17,7 +17,7 @@ from fewsync.algorithms.interface import Algorithm
 from fewsync.algorithms.local_steps import LocalSteps, for_inner_optimizer
 from fewsync.core.buffers import set_buffers, shared_buffers
 from fewsync.core.errors import InputError
-from fewsync.core.layout import structure_of, trainable_parameters
+from fewsync.core.layout import describe_tensors, structure_of, trainable_parameters
 from fewsync.core.ranks import launched_group
 from fewsync.core.settings import Count, Positive, Range, checked, settings_of
 from fewsync.core.state import cloned
@@ -32,6 +32,7 @@ from fewsync.distributed.driver import Driver, SyncStats
 from fewsync.distributed.inner import InnerOptimizer, InnerState
 from fewsync.distributed.overlap import check_can_overlap
 from fewsync.distributed.param_groups import rates_and_decays
+from fewsync.distributed.schedule import Schedule
 from fewsync.distributed.sync import (
     SyncHeader,
     SyncRequest,
@@ -51,9 +52,10 @@ class LocalOptimizer(Optimizer):
     """A torch optimizer that takes local steps, and syncs with the other ranks now and then.
 
     It takes the place of DistributedDataParallel. Every rank makes one, and calls `finish` after
-    its last step. It uses your process group, or makes one under `torchrun`. With neither, it is
-    a run of one worker. Each rank steps the server's rule on the same mean, so none is a server.
-    The numbers are those of `simulate` with a client for each rank and ``weighting="uniform"``.
+    its last step. It uses your process group, or makes one under `torchrun`. A process that
+    was started alone is a run of one worker. Each rank steps the server's rule on the same mean,
+    so none is a server. The numbers are those of `simulate` with a client for each rank and
+    ``weighting="uniform"``.
 
     A round ends after `sync_every` calls of `step`, however many batches each accumulates. Ranks
     count equally, except one that took no step or whose update is not finite. A server step that
@@ -74,19 +76,20 @@ class LocalOptimizer(Optimizer):
     A buffer likewise keeps its change. The rank waits there if the sync is late, so the result
     never depends on timing.
 
-    With a `lighthouse`, a new site waits at its first step for the next sync, and gets the trained
-    weights, the buffers and the server's state. Its settings and frozen weights must be the run's,
-    and what a worker keeps to itself starts afresh. A sync that is silent for half of `timeout` is
-    tried again. If it failed for only some sites, those lose that round. A site that takes no step
-    for all of `timeout` is left out, and drops its round when it is back; if the others have
-    finished by then, it trains on alone. A slow site is awaited for the lighthouse's
-    ``--join_timeout_ms``, 60 s by default. The lighthouse holds no state, and sites wait up to 30
-    minutes for it to come back. Compression, SparseLoCo and `overlap` all work with it.
+    With a `lighthouse`, a new site waits at its first step for the next sync. It gets the trained
+    weights, the buffers and the server's state, and its torch schedulers move to the run's step.
+    Its settings and frozen weights must be the run's, and what a worker keeps to itself starts
+    afresh. A sync that is silent for half of `timeout` is tried again. If it failed for only some
+    sites, those lose that round. A site that takes no step for all of `timeout` is left out, and
+    drops its round when it is back. If the others have gone by then, it waits for half of
+    `timeout` and raises a `SyncError`. A slow site is awaited for the lighthouse's
+    ``--join_timeout_ms``, 60 s by default. Sites wait up to 30 minutes for a lighthouse to come
+    back. Compression, SparseLoCo and `overlap` all work with a lighthouse.
 
     Args:
         model: The model, whole on each rank. All take rank 0's weights now, and again at the
-            first step, so weights loaded in between count. Freeze parameters first: one that is
-            unfrozen or replaced later is not synchronised, and a warning names it. At the first
+            first step, so weights loaded in between count. Freeze parameters first: `step` raises
+            an error if one is frozen, unfrozen or replaced later. At the first
             step, float32 and float64 parameters move into one flat vector, so a view of one that
             is kept outside the model must be taken after that step.
         algorithm: The same object that `simulate` takes. Its own rule takes a missing gradient as
@@ -116,13 +119,16 @@ class LocalOptimizer(Optimizer):
             process group's, or 60 with a lighthouse.
         lighthouse: The "host:port" of a torchft lighthouse. Each process is then a site that may
             join late, die or come back, and no process group is used. SCAFFOLD, FedDyn and DES-LOC
-            count on a fixed set of workers, and are refused.
+            count on a fixed set of workers, and are refused. Unless the lighthouse is on loopback,
+            every site needs the same secret in the environment variable ``FEWSYNC_SECRET``. The
+            secret keeps strangers out, but it does not encrypt the link.
         personal: Shell patterns on the state dict's names, as for `simulate`. Each rank trains and
             keeps its own copy of those parameters and buffers, and never sends it.
         **refused: Options that need a server, such as `privacy`. Each raises an error that says so.
 
     Raises:
-        InputError: If the ranks differ in their models or settings, or the model is sharded.
+        InputError: If the ranks differ in their models or settings, if the model is sharded, or
+            if `srun` or `mpirun` started several processes and they have no process group.
 
     Examples:
         >>> import torch, fewsync
@@ -194,6 +200,7 @@ class LocalOptimizer(Optimizer):
 
         parameters = [(tuple(p.shape), p.dtype, p.requires_grad) for p in model.parameters()]
         # What a checkpoint must match.
+        self._parameters = tuple(describe_tensors(model).items())[: len(parameters)]
         self._identity = {
             "algorithm": type(algorithm).__name__,
             "inner": inner and type(inner).__name__,
@@ -225,7 +232,9 @@ class LocalOptimizer(Optimizer):
             checks.check_lighthouse(algorithm, model, group)
             from fewsync.distributed.lighthouse import Lighthouse
 
-            self._lighthouse = Lighthouse(lighthouse, timeout or 60.0, all_reduce, settings)
+            self._lighthouse = Lighthouse(
+                lighthouse, timeout or 60.0, all_reduce, settings, describe_tensors(model)
+            )
         site = checks.site_of(model, ranks)
         if site is not None and self._auto:
             raise InputError(
@@ -246,6 +255,7 @@ class LocalOptimizer(Optimizer):
         # Until the first step, the model may still be moved, or have weights loaded.
         self._driver: Driver | None = None
         self._loaded: dict[str, Any] | None = None
+        self._weight_hooks = ExitStack()
         self._has_met_ranks = self._skipped = False
 
     @property
@@ -298,6 +308,13 @@ class LocalOptimizer(Optimizer):
         progress, pending = self._loaded["progress"], self._loaded.get("flight", {"ticks": 0})
         return int(progress["shared_steps"] + pending["ticks"] + progress["ticks"])
 
+    @property
+    def _synced_steps(self) -> int:
+        """The run's steps that the model of `shared_model` has."""
+        if self._loaded is not None:
+            return int(self._loaded["progress"]["shared_steps"])
+        return 0 if self._driver is None else self._driver.global_state.steps
+
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         """Clear the gradients, through `inner` if there is one, which may have more to clear.
 
@@ -323,10 +340,20 @@ class LocalOptimizer(Optimizer):
             The closure's loss, or None.
 
         Raises:
+            InputError: If the model's trainable parameters have changed.
             SyncError: If the sync fails. The model is then that of the last sync.
         """
-        replaced = self._meet_ranks()
+        checks.check_same_trainable(self._model, self._named)
+        was_new, replaced = self._is_new(), self._meet_ranks()
         driver = self._current_driver()
+        if was_new and driver.steps and closure is None:
+            # This site has joined a run, so this call stands for the step that the others are on.
+            self._skipped = False
+            if driver.schedule is not None:
+                driver.schedule.catch_up(driver.steps - 1)
+            return None
+        if driver.schedule is not None:
+            driver.schedule.begin_step(driver.steps)
         evaluated = None if closure is None else Closure(closure, driver.client.weights.y.device)
         stale = replaced and closure is None
         self._skipped = bool(getattr(self, "found_inf", False))
@@ -341,6 +368,8 @@ class LocalOptimizer(Optimizer):
         if self._lighthouse is not None:
             self._lighthouse.note_step()
         driver.count_step(self.sync_every)
+        if driver.schedule is not None:  # The script has yet to call its scheduler for this step.
+            driver.schedule.catch_up(driver.steps - 1)
         return evaluated and evaluated.loss
 
     def sync(self) -> None:
@@ -413,6 +442,9 @@ class LocalOptimizer(Optimizer):
         sync, rank 0's state will do for all, at the cost of what ranks keep to themselves: kept
         optimizer state, and what compression has left unsent.
 
+        `torch.distributed.checkpoint` may save all ranks under one key. It then keeps only one
+        rank's model, so in mid-round this state also holds the rank's own weights and buffers.
+
         Examples:
             >>> import torch, fewsync
             >>> model = torch.nn.Linear(4, 1)
@@ -429,7 +461,21 @@ class LocalOptimizer(Optimizer):
         training = self._loaded
         if training is None and self._driver is not None:
             training = self._driver.state_dict()
-        return checkpoints.add_own_part(saved, training, self._identity, self._transport.rank)
+        # Weights that were only just loaded may be this rank's own, too.
+        shares_model = self._loaded is None and (not self._driver or self._driver.is_at_server())
+        weights = {} if shares_model else checkpoints.local_weights(self._model)
+        return checkpoints.add_own_part(
+            saved, self._description() | {"training": training}, weights
+        )
+
+    def _description(self) -> dict[str, Any]:
+        """Return what a checkpoint says about the optimizer that saved it."""
+        return {
+            "identity": self._identity,
+            "parameters": self._parameters,
+            "rank": self._transport.rank,
+            "ranks": self._transport.size,
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Carry on from a saved state. The model's weights may be loaded before or after.
@@ -441,8 +487,13 @@ class LocalOptimizer(Optimizer):
             InputError: If it is for another algorithm or model, or is another rank's from
                 mid-round.
         """
-        rest, own = checkpoints.split_own_part(state_dict)
-        checkpoints.check_saved(own, self._identity | self._structure, self._transport.rank)
+        rest, own, weights = checkpoints.split_own_part(state_dict)
+        identity = self._identity | self._structure
+        checkpoints.check_saved(own, self._description() | {"identity": identity})
+        self._weight_hooks.close()
+        if weights:
+            for hook in checkpoints.keep_weights(self._model, cloned(weights)):
+                self._weight_hooks.enter_context(hook)
         rest = copy.deepcopy(rest)
         self._driver = None
         if self._inner is None:
@@ -509,6 +560,7 @@ class LocalOptimizer(Optimizer):
         """A loaded state goes into the driver only now, once the model's has been loaded too."""
         self._driver = self._driver or self._new_driver()
         if self._loaded is not None:
+            self._weight_hooks.close()
             self._driver.load_state_dict(self._loaded)
             self._loaded = None
         return self._driver
@@ -522,9 +574,9 @@ class LocalOptimizer(Optimizer):
             assert isinstance(algorithm, LocalSteps)
             inner = InnerOptimizer(algorithm, weights, self._inner, self._inner_state)
         client = LocalClient(algorithm, self._model, weights, inner, self._site, self._personal)
-        return Driver(
-            client, lambda: self.param_groups, self._synchronise, self._overlap, self._auto
-        )
+        groups = partial(getattr, self, "param_groups")
+        schedule = Schedule(groups) if self._lighthouse or self._auto else None
+        return Driver(client, groups, self._synchronise, self._overlap, self._auto, schedule)
 
     def _on_masters(self) -> AbstractContextManager[None]:
         inner = self._driver and self._driver.client.inner

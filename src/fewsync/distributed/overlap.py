@@ -20,6 +20,7 @@ from fewsync.core.buffers import buffer_changes, changed_buffers
 from fewsync.core.errors import InputError
 from fewsync.core.state import State, prefixed, under
 from fewsync.distributed.inner_state import InnerTensors
+from fewsync.distributed.quorum import History
 from fewsync.distributed.sync import GlobalState, SyncHeader, SyncResult
 from fewsync.rounds.server import Broadcast
 
@@ -61,6 +62,7 @@ class PendingSync:
             "tensors": tensors,
             "statuses": [list(header) for header in result.headers],
             "shared": [result.global_state.server.steps, result.global_state.steps],
+            "history": list(result.global_state.history),
             "names": result.names,
             "rank": result.rank,
             "nbytes": result.nbytes,
@@ -75,6 +77,7 @@ class PendingSync:
         tensors = {name: tensor.to(device) for name, tensor in saved["tensors"].items()}
         if healed := under("shared", tensors):
             global_state = GlobalState.of(algorithm, healed, *saved["shared"])
+        global_state = global_state._replace(history=History(*saved.get("history", ())))
         headers = [SyncHeader._make(row) for row in saved["statuses"]]
         result = SyncResult(
             global_state, saved["rank"], saved["names"], headers, under("sums", tensors)

@@ -18,6 +18,8 @@ from fewsync.core.transport import SyncError, Transport
 from fewsync.distributed import inner_state
 from fewsync.distributed.all_reduce import AllReduce
 from fewsync.distributed.inner_state import InnerTensors, Slot
+from fewsync.distributed.quorum import History
+from fewsync.distributed.schedule import Place
 from fewsync.rounds.aggregate import Update, check_same_shape
 from fewsync.rounds.server import Server
 
@@ -37,6 +39,7 @@ class GlobalState(NamedTuple):
     """The run's steps so far. Each round adds those of the rank that took most."""
     version: str = ""
     """Under a lighthouse, equal on two sites only if they went through the same syncs."""
+    history: History = History()
 
     def tensors(self) -> State:
         x, buffers, state = self.server.x, self.server.buffers, self.server.state
@@ -79,6 +82,8 @@ class SyncRequest:
     inner_tensors: InnerTensors = field(default_factory=dict)
     residuals: State = field(default_factory=dict)
     """The rounding errors of earlier uploads, for compression with error feedback."""
+    place: Place | None = None
+    """This rank's place in the learning-rate schedule, for a site that has to catch up."""
 
 
 @dataclass
@@ -95,6 +100,8 @@ class SyncResult:
     nbytes: int = 0
     seconds: tuple[float, float] = (0.0, 0.0)
     """The wait for every rank's header, and the time that the sum then took."""
+    place: Place | None = None
+    """The run's place in the learning-rate schedule, if this site was behind."""
 
 
 def gather_headers(transport: Transport, own: SyncHeader) -> list[SyncHeader]:

@@ -1,7 +1,7 @@
 """An `Accelerator` that leaves all communication in training to a `LocalOptimizer`."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,25 @@ from fewsync.huggingface.rank_state import load_rank_state, save_rank_state
 
 class PreparedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
     """Accelerate's wrapper, through which `finish`, `shared_model` and the rest can be reached."""
+
+    _last_shown = (-1, -1)
+    """The run's steps at the last sync, and in all, when `shared_model` was last used."""
+
+    def shared_model(self) -> AbstractContextManager[nn.Module]:
+        """As `LocalOptimizer.shared_model`, but refuse to show one model at two different steps.
+
+        Two equal scores would look as if training had stalled, and early stopping would end it.
+        """
+        optimizer: LocalOptimizer = self.optimizer
+        (synced, steps), shown = self._last_shown, (optimizer._synced_steps, optimizer.steps)
+        if shown[0] == synced and shown[1] > steps:
+            raise InputError(
+                f"The ranks have not synced since shared_model() was used at step {steps}, so it "
+                f"would show the same model at step {shown[1]}. Call optimizer.sync() on every "
+                "rank first, or evaluate less often than sync_every."
+            )
+        self._last_shown = shown
+        return optimizer.shared_model()
 
     @property
     def step_was_skipped(self) -> bool:
@@ -37,8 +56,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     in DistributedDataParallel. `save_state` and `load_state` keep each rank's own state. The
     arguments are those of `accelerate.Accelerator`.
 
-    The prepared optimizer has the methods of `LocalOptimizer`. In mid-round, evaluate or call
-    `save_pretrained` within ``with optimizer.shared_model():``.
+    The prepared optimizer has the methods of `LocalOptimizer`. Call ``optimizer.sync()`` before you
+    evaluate or call `save_pretrained`, so that the model has every rank's steps. To use the model
+    of the last sync instead, do so within ``with optimizer.shared_model():``.
 
     Examples:
         >>> import torch, fewsync.huggingface
@@ -121,7 +141,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         """
         with ExitStack() as stack:
             for optimizer in self._optimizers:
-                stack.enter_context(optimizer.shared_model())
+                stack.enter_context(optimizer.optimizer.shared_model())
             with self._without_optimizers():
                 folder = Path(super().save_state(*args, **kwargs))
         save_rank_state(self, folder)

@@ -7,12 +7,10 @@ from typing import Any
 import torch
 from accelerate import Accelerator  # type: ignore[import-untyped]
 
-from fewsync.core.buffers import set_buffers, shared_buffers
 from fewsync.core.errors import InputError
 from fewsync.core.files import replace_file
-from fewsync.core.layout import trainable_parameters
 from fewsync.core.state import State, prefixed, under
-from fewsync.distributed.checkpoints import rewind_to_last_sync
+from fewsync.distributed.checkpoints import local_weights, rewind_to_last_sync, set_local_weights
 
 logger = logging.getLogger("fewsync")
 
@@ -44,10 +42,7 @@ def load_rank_state(accelerator: Accelerator, folder: Path, *others: Any) -> Non
     if resized:
         _rewind_all(accelerator, state["parts"])
     for position, prepared in enumerate(accelerator._optimizers):
-        model, saved = prepared.optimizer._model, under(str(position), state["weights"])
-        for name, parameter in trainable_parameters(model).items():
-            parameter.detach().copy_(saved.pop(name))
-        set_buffers(model, {name: buffer.to(accelerator.device) for name, buffer in saved.items()})
+        set_local_weights(prepared.optimizer._model, under(str(position), state["weights"]))
     for part, saved in zip((*_parts(accelerator), *others), state["parts"], strict=True):
         part.load_state_dict(saved)
 
@@ -75,9 +70,7 @@ def _parts(accelerator: Accelerator) -> list[Any]:
 
 
 def _local_weights(accelerator: Accelerator) -> State:
-    """All that local steps change. A frozen base is left out."""
     weights: State = {}
     for position, prepared in enumerate(accelerator._optimizers):
-        model = prepared.optimizer._model
-        weights |= prefixed(str(position), shared_buffers(model) | trainable_parameters(model))
-    return {name: tensor.detach() for name, tensor in weights.items()}
+        weights |= prefixed(str(position), local_weights(prepared.optimizer._model))
+    return weights

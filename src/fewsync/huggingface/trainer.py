@@ -1,20 +1,21 @@
 """A `Trainer` whose ranks take local steps."""
 
+import secrets
 from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
 import transformers
 from torch import nn
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 from transformers import TrainingArguments
-from transformers.optimization import GreedyLR
 
 from fewsync.algorithms.interface import Algorithm
 from fewsync.algorithms.local_steps import for_inner_optimizer
 from fewsync.core.errors import FewsyncError, InputError
 from fewsync.core.layout import trainable_parameters
+from fewsync.core.storage import checksum
 from fewsync.distributed.inner import InnerState
 from fewsync.distributed.optimizer import LocalOptimizer
 from fewsync.huggingface.accelerator import Accelerator, PreparedOptimizer
@@ -36,11 +37,7 @@ class _CountMissedSteps(transformers.TrainerCallback):
     """Counts the steps that other sites took while this one was away, so that all end together."""
 
     def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        schedule = parts["lr_scheduler"]
-        while state.global_step < min(parts["optimizer"].steps, state.max_steps):
-            state.global_step += 1
-            if not isinstance(schedule, (ReduceLROnPlateau, GreedyLR)):
-                schedule.step()
+        state.global_step = max(state.global_step, min(parts["optimizer"].steps, state.max_steps))
         if state.global_step >= state.max_steps:
             control.should_training_stop = True
 
@@ -53,8 +50,10 @@ class Trainer(transformers.Trainer):
     a new `LocalOptimizer`, whose totals are in ``trainer.optimizer.stats``.
 
     Evaluation and saved models use the model of the last sync, and neither changes the course of
-    training. Callbacks see the rank's own weights. Each rank's loss is the mean over its own
-    tokens, and ranks count equally, so `average_tokens_across_devices` is turned off.
+    training. An evaluation is left out if there has been no sync since the one before, so early
+    stopping never compares a model with itself. Callbacks see the rank's own weights, and may not
+    freeze or unfreeze any. Each rank's loss is the mean over its own tokens, and ranks count
+    equally, so `average_tokens_across_devices` is turned off.
 
     To combine it with another subclass, put it first: ``class Mine(Trainer, Seq2SeqTrainer)``.
 
@@ -74,9 +73,10 @@ class Trainer(transformers.Trainer):
         overlap: As for `LocalOptimizer`.
         timeout: As for `LocalOptimizer`. By default it is `ddp_timeout`, which Trainer's own
             collectives always keep.
-        lighthouse: As for `LocalOptimizer`. Start each site as one process, with its own data or
-            `data_seed`, and the same `max_steps`. One that joins late takes up the run's step
-            count and its place in the schedule.
+        lighthouse: As for `LocalOptimizer`. Start each site as one process, with the same
+            `max_steps`. One that joins late takes up the run's step count and its place in the
+            schedule. Unless `data_seed` is set, each site shuffles in a random order of its own.
+            A site whose order is fixed is refused if it begins with another site's batch.
         **kwargs: Those of `transformers.Trainer`.
 
     Examples:
@@ -131,6 +131,11 @@ class Trainer(transformers.Trainer):
         }
         if lighthouse is not None:
             self.add_callback(_CountMissedSteps())
+        self._site_seed = None
+        if lighthouse is not None and self.args.data_seed is None:
+            # Sites do not shard the data as ranks do, so with one seed they would take one batch.
+            self._site_seed = self.accelerator.dataloader_config.data_seed = secrets.randbits(32)
+        self._evaluated_at, self._owes_evaluation = 0, False
         self._active_optimizer: LocalOptimizer | None = None
         self._check_local_steps()
 
@@ -163,11 +168,40 @@ class Trainer(transformers.Trainer):
             model, self._algorithm, **self._local_options, **steps
         )
         self.optimizer = self._active_optimizer
+        if self._site_seed is not None:  # Some samplers shuffle by torch's own generator.
+            torch.manual_seed(self._site_seed)
+        evaluations = [int(log["step"]) for log in self.state.log_history if _is_evaluation(log)]
+        self._evaluated_at, self._owes_evaluation = max(evaluations, default=0), False
         return super()._prepare_for_training(*args, **kwargs)  # type: ignore[no-untyped-call]
 
+    def training_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """As the base class's. A site whose order is fixed also notes its first batch."""
+        lighthouse = self._active_optimizer and self._active_optimizer._lighthouse
+        if lighthouse and lighthouse.first_batch is None and not self._shuffles_at_random():
+            lighthouse.first_batch = checksum(filter(torch.is_tensor, inputs.values()))
+        return super().training_step(model, inputs, *args, **kwargs)
+
+    def _shuffles_at_random(self) -> bool:
+        return (
+            self._site_seed is not None
+            and self.args.train_sampling_strategy in ("random", "group_by_length")
+            and not isinstance(self.train_dataset, torch.utils.data.IterableDataset)
+        )
+
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
-        if self.control.should_training_stop:
+        control, optimizer = self.control, self._active_optimizer
+        if control.should_training_stop:
             self._finish()  # now, so that the last evaluation and checkpoint have every step
+            if self._owes_evaluation:  # Otherwise the last model could never be the best one.
+                control.should_evaluate = True
+                control.should_save |= self.args.load_best_model_at_end
+        elif control.should_evaluate and optimizer is not None:
+            synced = optimizer._synced_steps
+            # Under `overlap`, the result of a sync is applied that many steps later.
+            if not synced or synced + optimizer._overlap <= self._evaluated_at:
+                control.should_evaluate, self._owes_evaluation = False, True
+        if control.should_evaluate:
+            self._evaluated_at, self._owes_evaluation = self.state.global_step, False
         super()._maybe_log_save_evaluate(*args, **kwargs)
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
@@ -206,6 +240,10 @@ class Trainer(transformers.Trainer):
 
     def _save_scaler(self, output_dir: str) -> None:
         """Save nothing. Each rank's scaler is in its own file, and rank 0's would replace it."""
+
+
+def _is_evaluation(log: dict[str, Any]) -> bool:
+    return any(name.startswith("eval_") for name in log)
 
 
 def _parameter_groups(

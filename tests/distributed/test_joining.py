@@ -62,7 +62,7 @@ def _inside(scenario, host, address):
     try:
         scenario(address)
     except pytest.fail.Exception as failure:  # A pool passes on only an Exception.
-        raise AssertionError(failure) from None
+        raise AssertionError(str(failure)) from None
 
 
 def others_are_kept_out(address):

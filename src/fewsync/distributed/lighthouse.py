@@ -256,6 +256,8 @@ class Lighthouse:
         # Nobody can tell which secret is the right one. Sites that have met keep theirs.
         backing = len(members) + any(site.is_running for site in members)
         if strangers >= backing and not any(site.had_company for site in members):
+            # A site that was outnumbered must not carry on alone once the others have finished.
+            self._missed_a_quorum |= strangers > len(members)
             error: FewsyncError = InputError(
                 f"FEWSYNC_SECRET is {'different' if self._secret.is_set else 'not set'} here, so "
                 f"the other sites at {self._url} do not let this one in. Set it to the same secret "

@@ -97,7 +97,8 @@ def test_a_stored_encoder_gives_the_answers_that_it_gave():
         ("config.toml", '"linear"', '"mlp"', "does not fit the model"),
         ("config.toml", "rounds = 2", "rounds = 3", "is unfinished"),
         ("outcome.json", '"diverged": false', '"diverged": true', "diverged"),
-        ("run.json", '"seed"', '"personal"', "personal tensors"),
+        ("run.json", '"seed"', '"personal"', "untrained.*--resume"),
+        ("run.json", '"seed"', '"personal": 1, "privacy"', "stayed with the clients"),
     ],
 )
 def test_runs_that_cannot_predict(name, old, new, said):

@@ -53,7 +53,7 @@ def test_a_private_run_stores_the_encoder_of_its_schema():
         ("compare --trials 0 --vary privacy_epsilon=1,2", "needs a schema"),
         (f"run {PRIVATE} --set schema=schema.toml --set max_clients=3", "cannot use max_clients"),
         (f"run {PRIVATE} --set schema=schema.toml --set partition=iid", "Leave out partition"),
-        (f"run {PRIVATE} --set schema=schema.toml --set data_version=1", "data_version=2"),
+        (f"run {PRIVATE} --set schema=schema.toml --set data_version=1", "which was not private"),
     ],
 )
 def test_private_runs_that_would_leak_are_refused(command, message):

@@ -96,8 +96,8 @@ def load(run: str | os.PathLike[str], model: nn.Module | str | None = None) -> P
             needed unless the run used a built-in model: code that a folder names is never run.
 
     Raises:
-        InputError: If the run was made from Python, has personal tensors, needs a `model`, or
-            lacks its `encoder.json`. The message says what to do.
+        InputError: If the run was made from Python, is private with personal tensors, needs a
+            `model`, or lacks its `encoder.json`. The message says what to do.
 
     Examples:
         >>> import subprocess, sys, fewsync, pandas as pd
@@ -121,11 +121,7 @@ def load(run: str | os.PathLike[str], model: nn.Module | str | None = None) -> P
             f"{folder} was made from Python, so only your code knows its model and its data. Load "
             f"its {MODEL} into the model, then use fewsync.Predictor(model, splits.encoder)."
         )
-    if trained.has_personal_tensors(folder):
-        raise InputError(
-            f"{folder} has personal tensors, so it has no one trained model. From Python, use "
-            "fewsync.Predictor(result.client_model(client), splits.encoder)."
-        )
+    trained.check_whole_model(folder)
     encoder = trained.read_encoder(folder)
     if model is None:
         model = str(anchored(read_config(folder), folder).get("model"))

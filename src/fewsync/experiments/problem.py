@@ -96,6 +96,12 @@ def _check_private_run(config: RunConfig) -> None:
     """Refuse a private run in which one client could change the encoding or the others' rows."""
     if not _is_private(config):
         return
+    if config.data_version == 1:
+        raise InputError(
+            "These are the settings of a run of fewsync 0.1, which was not private: its scales and "
+            "test rows depended on all the clients, and its noise on the stored seed. It cannot "
+            "go on. Start a new run with a schema, and add --set data_version=2 if you reuse them."
+        )
     if config.schema is None and not (config.start_from and starting_encoder(config.start_from)):
         named = {"--target": config.target, "--client-column": config.client_column}
         flags = "".join(f" {flag} {shlex.quote(name)}" for flag, name in named.items() if name)
@@ -114,11 +120,6 @@ def _check_private_run(config: RunConfig) -> None:
         raise InputError(
             "A private run cannot use max_clients, since one client's absence would bring another "
             "in. Leave it out, and set clients_per_round."
-        )
-    if config.data_version == 1:
-        raise InputError(
-            "With these settings of an earlier release, each client's test rows depend on the "
-            "other clients, which is not private. Start a new run with --set data_version=2."
         )
 
 

@@ -64,8 +64,22 @@ def read_encoder(folder: Path) -> Encoder:
     return read_json(path, _Stored).encoder
 
 
-def has_personal_tensors(folder: Path) -> bool:
-    return "personal" in read_header(folder).identity
+def check_whole_model(folder: Path) -> None:
+    """Refuse a model whose personal tensors are still those that the run began with."""
+    header = read_header(folder)
+    if "personal" not in header.identity:
+        return
+    if "privacy" in header.identity:
+        raise InputError(
+            f"{folder} is a private run with personal tensors, which stayed with the clients, so "
+            "it has no one trained model. From Python, use "
+            "fewsync.Predictor(result.client_model(client), splits.encoder)."
+        )
+    if header.format_version == 1:
+        raise InputError(
+            f"An earlier release left the personal tensors of the model in {folder} untrained. "
+            f"This fills them in, and trains no further: {_resuming(folder)}"
+        )
 
 
 def starting_encoder(start_from: str) -> Encoder | None:

@@ -3,7 +3,7 @@
 import inspect
 import logging
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from fewsync.algorithms.catalogue import algorithm, configured
 from fewsync.algorithms.interface import Algorithm
 from fewsync.core.errors import FewsyncError, InputError, unknown_name
 from fewsync.experiments.importing import module_of
+from fewsync.experiments.variants import with_settings
 
 
 def is_code(name: str) -> bool:
@@ -49,7 +50,7 @@ def find_algorithm(name: str, settings: Mapping[str, Any]) -> Algorithm:
     found = imported(name)
     try:
         if isinstance(found, Algorithm):
-            return replace(found, **settings)
+            return with_settings(found, settings)
         if isinstance(found, type) and issubclass(found, Algorithm):
             return configured(found, dict(settings))
     except TypeError as error:

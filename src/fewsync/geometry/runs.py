@@ -15,6 +15,7 @@ from fewsync.engines.examples import Reader, fingerprint
 from fewsync.experiments.config import RunConfig, anchored, validated
 from fewsync.experiments.problem import Problem, build_problem
 from fewsync.experiments.runner import FREE, method_name
+from fewsync.experiments.trained import check_whole_model
 from fewsync.experiments.user_code import is_code, not_trusted
 from fewsync.runs.descriptions import (
     config_path,
@@ -41,10 +42,7 @@ class TrainedRun:
 
     def rebuild(self, splits: Splits) -> Problem:
         """The run's problem, with the trained weights in its model."""
-        if self.config.personal:
-            raise InputError(
-                f"{self.folder} has personal tensors, so it has no one trained model to measure."
-            )
+        check_whole_model(self.folder)
         problem = build_problem(self.config, splits)
         RunFolder(self.folder).load_model(problem.model)
         return problem

@@ -30,6 +30,28 @@ def blank_pdfs():
         yield
 
 
+@pytest.fixture(autouse=True)
+def engines_as_named(request, monkeypatch):
+    """A fallback gives right numbers, and so would hide a broken engine from every other assertion.
+
+    A test fails if a run ends up on another engine than the one it named, or if an engine
+    disagrees with the loop, unless it is marked `falls_back`. A crash of the compiler always fails.
+    """
+    from fewsync.engines.choice import Chooser
+    from fewsync.engines.trial import Mismatch
+
+    announce, is_allowed = Chooser._announce, request.node.get_closest_marker("falls_back")
+
+    def strictly(chooser, name, job):
+        announce(chooser, name, job)
+        for engine, reason in chooser._refused.items():
+            is_unexpected = engine == chooser._asked or isinstance(reason, Mismatch)
+            if "the compiler fails" in str(reason) or (is_unexpected and not is_allowed):
+                pytest.fail(f"{name} ran in the place of {engine}: {reason}")
+
+    monkeypatch.setattr(Chooser, "_announce", strictly)
+
+
 def _ranks_fixture(size):
     @pytest.fixture(scope="session")
     def ranks():

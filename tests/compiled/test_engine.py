@@ -227,6 +227,25 @@ def test_the_cache_serves_parallel_runs_and_outlives_damage_on_narrower_vectors(
     assert [file.stat().st_mtime_ns for file in whole] == dates
 
 
+@pytest.mark.parametrize("opened", ["folder", "file", "owner"])
+def test_code_that_others_could_have_written_is_not_loaded(opened, tmp_path, monkeypatch):
+    monkeypatch.setenv("FEWSYNC_CACHE", str(tmp_path))
+    jit._write("k0", b"code")
+    assert jit._read("k0") == b"code"
+    if opened == "owner":
+        monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    else:
+        (tmp_path / ("kernels" if opened == "folder" else "kernels/k0")).chmod(0o770)
+    assert jit._read("k0") is None
+
+
+def test_a_failed_write_to_the_cache_leaves_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("FEWSYNC_CACHE", str(tmp_path))
+    (tmp_path / "kernels/k0/in the way").mkdir(parents=True)
+    jit._write("k0", b"code")
+    assert [path.name for path in (tmp_path / "kernels").iterdir()] == ["k0"]
+
+
 def test_evaluation_by_the_products_kernel_gives_torchs_scores():
     torch.manual_seed(0)
     layers = nn.Linear(300, 203), nn.ReLU(), nn.Linear(203, 150, bias=False), nn.Linear(150, 3)

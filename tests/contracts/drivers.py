@@ -145,11 +145,14 @@ ABILITIES = {
     "compression": "Uploads may be compressed.",
 }
 _ALL = set(ABILITIES) - {"foreign step"}
+_TRACED = _ALL - {"new buffers"}
 _FOREIGN = set(ABILITIES) - {"own step"}
 
 DRIVERS = {
     "simulate-loop": Driver(partial(simulate, engine="loop"), _ALL),
     "simulate-auto": Driver(partial(simulate, engine="auto"), _ALL),
+    "simulate-batched": Driver(partial(simulate, engine="batched"), _TRACED),
+    "simulate-compiled": Driver(partial(simulate, engine="compiled"), _TRACED),
     "optimizer": Driver(local_optimizer, _ALL - {"weighting"}),
     "optimizer-inner": Driver(partial(local_optimizer, inner=True), _FOREIGN - {"weighting"}),
     "flower": Driver(flower, _ALL - {"compression"}),

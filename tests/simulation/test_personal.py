@@ -41,10 +41,12 @@ def test_fedper_and_fedbn_follow_a_plain_loop(prefix, engine):
     model = make_mlp(nn.BatchNorm1d(8))
     result = run(model=model, personal=[f"{prefix}*"], engine=engine)
     assert result.engine == engine
-    for client, expected in enumerate(plain_personal(model, prefix)):
+    for client, expected in enumerate(models := plain_personal(model, prefix)):
         assert_same_model(result.client_model(client), expected)
     first, last = model.state_dict(), result.model.state_dict()
-    assert all(last[name].equal(first[name]) for name in first if name.startswith(prefix))
+    for name in first:
+        mean = torch.stack([own.state_dict()[name].double() for own in models]).mean(0)
+        torch.testing.assert_close(last[name].double(), mean)
     shared = sum(value.nbytes for name, value in first.items() if not name.startswith(prefix))
     assert result.history[0]["bytes_up"] == result.history[0]["bytes_down"] == 3 * shared
 
@@ -70,7 +72,6 @@ def test_the_shared_part_trains_as_if_it_were_the_whole_model(name):
     algorithm = fewsync.algorithm(name)
     result = run(algorithm, Twins(), personal="own.*", loss=both, engine="loop")
     assert_same_model(result.model.shared, run(algorithm, engine="loop").model)
-    assert_same_model(result.model.own, make_mlp(seed=1))
     ones = [flat(model) for model in (*(result.client_model(i).own for i in (0, 1)), Twins().own)]
     assert torch.pdist(torch.stack(ones)).min() > 1e-4
 
@@ -102,7 +103,10 @@ def test_clients_are_scored_with_the_model_that_they_would_use(options):
     result = run(clients=clients, client_test=tests, eval_every=2, **options)
     assert ["client_accuracy" in record for record in result.history] == [False, True, True]
     models = list(map(pickle.loads(pickle.dumps(result)).client_model, range(4)))
-    outputs = [(model(x), y) for model, (x, y) in zip(models, tests, strict=False)]
+    if "personal" in options:  # The first client has no data, and so no trained head.
+        assert (result.client_scores[0], result.history[-1]["client_untrained"]) == ({}, 1)
+    scored = slice("personal" in options, 4)
+    outputs = [(model(x), y) for model, (x, y) in zip(models, tests, strict=False)][scored]
     accuracies = [(output.argmax(1) == y).double().mean().item() for output, y in outputs]
     losses = [F.cross_entropy(*pair).item() for pair in outputs]
     expected = {
@@ -113,9 +117,36 @@ def test_clients_are_scored_with_the_model_that_they_would_use(options):
         "client_loss_worst": max(losses),
     }
     assert {name: result.history[-1][name] for name in expected} == pytest.approx(expected)
-    assert [one.get("accuracy") for one in result.client_scores] == [*accuracies, None]
+    assert [one.get("accuracy") for one in result.client_scores[scored]] == accuracies
+    assert result.client_scores[4] == {}
     assert_same_model(models[0], result.model)
     assert flat(models[1]).equal(flat(result.model)) == (not options)
+
+
+def test_the_test_score_is_of_the_model_that_is_returned(two_ranks):
+    def work(rank):
+        result = run(model=make_mlp(nn.BatchNorm1d(8)), personal=["1.*", "3.*"], test=TESTS[0])
+        return result.model, result.history[-1]["test_loss"]
+
+    alone = work(0)[0].eval()
+    for model, loss in two_ranks(work):
+        assert_same_model(model, alone)
+        assert loss == pytest.approx(F.cross_entropy(alone(TESTS[0][0]), TESTS[0][1]).item())
+
+
+def test_a_private_run_neither_releases_nor_scores_personal_tensors():
+    result = run(personal="2.*", test=TESTS[0], privacy=fewsync.Privacy(noise_multiplier=0.1))
+    assert "test_loss" not in result.history[-1]
+    assert_same_model(result.model[2], make_mlp()[2], tolerance=0)
+
+
+def test_dittos_own_model_has_the_statistics_of_its_own_weights_and_data():
+    result = run(fewsync.Ditto(), make_mlp(nn.BatchNorm1d(8)))
+    for client, (inputs, _) in enumerate(CLIENTS):
+        own = result.client_model(client)
+        torch.testing.assert_close(own[1].running_mean, own[0](inputs).mean(0))
+        torch.testing.assert_close(own[1].running_var, own[0](inputs).var(0))
+        assert own[1].momentum == 0.1
 
 
 def test_finetuning_is_plain_sgd_and_leaves_training_alone():

@@ -215,11 +215,10 @@ def test_what_will_not_act_is_named(caplog):
             return F.cross_entropy(output * self.temperature, target)
 
     model = make_mlp(nn.Dropout().eval())
-    run(model, loss=Learned(), callbacks=[lambda _, shown: nn.init.zeros_(shown[0].bias)])
-    off, untrained, edited = caplog.messages
+    run(model, loss=Learned())
+    off, untrained = caplog.messages
     assert "dropout is off in 1" in off
     assert "temperature is not trained" in untrained
-    assert "no effect" in edited
 
 
 def with_closure(way):

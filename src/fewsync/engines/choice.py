@@ -115,16 +115,23 @@ class Chooser:
     def __init__(self, load: Workload, asked: EngineName, stored: str | None) -> None:
         self._load, self._asked, self._stored = load, asked, stored
         self._refused: dict[str, NoShortcut] = {}
+        self._against_all: NoShortcut | None = None
         self._announced: str | None = None
 
     def refuse(self, engine: Engine, reason: NoShortcut) -> None:
         self._refused[engine.name] = reason.with_traceback(None)
 
+    def refuse_all(self, reason: NoShortcut) -> None:
+        """Leaves only the loop engine."""
+        self._against_all = reason
+
     def choose(self, job: Job, sent: Sent, tasks: Sequence[Task]) -> Choice:
         """Returns the first engine that agrees with the loop on `tasks`, as `job` now stands."""
         if _changes_python_values(job.algorithm, sent):
-            reason = NoShortcut("the algorithm's hooks change Python values")
-            self._refused |= dict.fromkeys(takewhile("loop".__ne__, self._candidates(job)), reason)
+            self.refuse_all(NoShortcut("the algorithm's hooks change Python values"))
+        if self._against_all is not None:
+            fast = takewhile("loop".__ne__, self._candidates(job))
+            self._refused = dict.fromkeys(fast, self._against_all)
         for name in self._candidates(job):
             if name in self._refused:
                 continue

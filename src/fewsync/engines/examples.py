@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils import data as torch_data
 
 from fewsync.core.errors import InputError
+from fewsync.core.memory import free_bytes
 from fewsync.core.seeding import seed_globals
 from fewsync.core.storage import checksum
 from fewsync.engines.batch import CPU, Batch, as_batch, moved
@@ -140,17 +141,6 @@ class DatasetExamples(Examples):
         return DatasetExamples(name, dataset, first.batching, first._collate, first._model)
 
 
-class OneBatch(Examples):
-    """A batch that is already made, as a client."""
-
-    def __init__(self, name: str, batch: Batch) -> None:
-        super().__init__(name, batch.rows, Batching())
-        self.batch = batch
-
-    def take(self, indices: Tensor, seed: int) -> Batch:
-        return self.batch.map(torch.clone)
-
-
 class _Rows:
     """Columns, such as a pair or a dict of them, as a data set."""
 
@@ -201,7 +191,7 @@ class Reader:
     ) -> None:
         self._model, self._device, self._collate_fn = model, device, collate_fn
         self._batching, self._given, self._collate = batching, given, Collate(model)
-        self._room = torch.cuda.mem_get_info(device)[0] // 4 if device.type == "cuda" else 0
+        self._room = free_bytes(device) // 4 if device.type == "cuda" else 0
 
     def _placed(self, whole: Batch) -> Batch:
         """Data moves to a GPU whole, until it fills a quarter of the memory that was free. The rest
@@ -212,13 +202,20 @@ class Reader:
         self._room -= needed
         return whole.to(self._device)
 
-    def __call__(self, data: Any, name: str, is_scored: bool = False) -> Examples:
-        """`data` is called `name` in messages."""
+    def __call__(
+        self, data: Any, name: str, is_scored: bool = False, is_lazy: bool = False
+    ) -> Examples:
+        """Reads `data`, which is called `name` in messages.
+
+        A lazy client's tensors are copied, since loading the next client may overwrite them. They
+        stay on the host, where their labels can be checked without waiting for a GPU.
+        """
         batching, collate = self._batching, self._collate_fn
+        place = (lambda whole: whole.map(torch.clone)) if is_lazy else self._placed
         if isinstance(data, Examples):  # A comparison has read it, to hold some of it out.
             batching = replace(data.batching, **{n: getattr(batching, n) for n in self._given})
             batching = replace(batching, drop_last=batching.drop_last and not is_scored)
-            return data.placed(self._placed, batching)
+            return data.placed(place, batching)
         if isinstance(data, torch_data.DataLoader):
             if data.collate_fn is not torch_data.default_collate:
                 collate = collate or data.collate_fn
@@ -236,7 +233,7 @@ class Reader:
             data = tuple(data)
         if isinstance(data, tuple | Mapping):
             if collate is None and (whole := self._whole(data, name, batching)) is not None:
-                return TensorExamples(name, self._placed(whole), batching)
+                return TensorExamples(name, place(whole), batching)
             data = _Rows(data, name)
         is_map_style = hasattr(data, "__len__") and hasattr(data, "__getitem__")
         if not is_map_style or isinstance(

@@ -39,6 +39,20 @@ class Classification(NamedTuple):
             return counted.sum().double()
         return self.class_weights[self.labels[counted]].double().sum()
 
+    def check_probabilities(self, targets: Tensor) -> None:
+        """For the default loss. Cross-entropy would take any numbers, and learn nothing of them."""
+        if not targets.is_floating_point() or targets.shape[1:] != self.scores.shape[1:]:
+            return
+        totals = targets.sum(min(1, targets.dim() - 1))
+        # A row of zeros is padding.
+        if (targets < 0).any() or (((totals - 1).abs() > 0.01) & (totals != 0)).any():
+            raise InputError(
+                "The targets are not class probabilities, which the default loss, cross-entropy, "
+                "needs. Pass loss=F.mse_loss for a regression, or "
+                "loss=F.binary_cross_entropy_with_logits if an example has several labels. To use "
+                "cross-entropy all the same, pass loss=nn.CrossEntropyLoss()."
+            )
+
     def check_labels(self, labels: Tensor, name: str) -> None:
         low, high = (bound.item() for bound in labels.aminmax())
         if low < 0 or high >= self.classes:

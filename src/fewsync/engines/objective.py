@@ -40,7 +40,7 @@ class Objective:
     """
 
     def __init__(self, loss: Loss) -> None:
-        self._is_default = loss is F.cross_entropy
+        self.is_default = loss is F.cross_entropy
         self._model_argument = _model_argument(loss)
         self._calls: dict[Hashable, Convention] = {}
         self._said: set[str] = set()
@@ -113,8 +113,8 @@ class Objective:
         labels = next((key for key in free if key in named), "labels" if takes_any else None)
         ways: list[tuple[str | None, Any]] = [(None, "given")]
         if targets is None:
-            ways = [(None, "own")] if self._is_default else ways
-        elif self._is_default:
+            ways = [(None, "own")] if self.is_default else ways
+        elif self.is_default:
             ways += [(labels, "own")] if labels else []
             ways += [(None, "logits"), (labels, "logits")]
         elif getattr(getattr(model, "config", None), "is_encoder_decoder", False):
@@ -138,13 +138,8 @@ class Objective:
                 "teaches nothing. Pass loss=F.binary_cross_entropy_with_logits for two classes, or "
                 "loss=F.mse_loss for a regression."
             )
-        if soft and self._is_default and call.labels.shape == call.scores.shape:
-            totals = call.labels.sum(min(1, call.labels.dim() - 1))
-            if ((totals - 1).abs() > 0.01).any():
-                self._say(
-                    "the targets are not class probabilities, yet the loss is the default, "
-                    "cross-entropy. For a regression, pass loss=F.mse_loss."
-                )
+        if self.is_default:
+            call.check_probabilities(call.labels)
 
     def _note_guesses(self, call: Convention, batch: Batch) -> None:
         if batch.target_key not in (None, *TARGET_KEYS):

@@ -9,6 +9,7 @@ import random
 import sys
 import sysconfig
 import weakref
+import zlib
 from abc import ABCMeta
 from collections import OrderedDict, deque
 from collections.abc import Container, Iterable, Iterator
@@ -22,6 +23,7 @@ from types import (
     FunctionType,
     GenericAlias,
     GetSetDescriptorType,
+    MemberDescriptorType,
     MethodType,
     ModuleType,
     SimpleNamespace,
@@ -31,6 +33,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+from fewsync.core.storage import checksum
 
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
 _COLLECTIONS = frozenset({dict, OrderedDict, list, tuple, set})
@@ -53,10 +57,22 @@ class PythonState:
     """A snapshot. Two are equal if nothing that `roots` reach has changed in between.
 
     The values of parameters and buffers are left out, as training accounts for those.
+
+    What the roots hold as data is *inside*, and a copy of a model has its own. What only code
+    reaches, as a global or a closure, is *outside*, and is shared by all copies.
+
+    Args:
+        with_contents: Whether to read all of every tensor, array and collection inside.
     """
 
-    def __init__(self, *roots: Any, stop_at: Container[int] = (), with_code: bool = True) -> None:
-        self._with_code = with_code
+    def __init__(
+        self,
+        *roots: Any,
+        stop_at: Container[int] = (),
+        with_code: bool = True,
+        with_contents: bool = False,
+    ) -> None:
+        self._with_code, self._with_contents = with_code, with_contents
         self.objects: dict[int, Any] = {}
         """All that was reached, by `id`, which holding on to it keeps unique."""
         self.is_stock = True
@@ -66,7 +82,12 @@ class PythonState:
         self.has_iterator = False
         """Whether it reaches an iterator, which may move on without that showing."""
         self._values: list[Any] = []
-        waiting = list(roots)
+        behind_code: list[Any] = []
+        self._walk(list(roots), behind_code, stop_at)
+        self._inside, self._values, self._with_contents = self._values, [], False
+        self._walk(behind_code, behind_code, stop_at)
+
+    def _walk(self, waiting: list[Any], behind_code: list[Any], stop_at: Container[int]) -> None:
         while waiting and len(self.objects) < _MOST_OBJECTS:
             item = waiting.pop()
             if type(item) in _PLAIN:
@@ -79,17 +100,36 @@ class PythonState:
                 if id(item) not in self.objects:
                     self.objects[id(item)] = item
                     if id(item) not in stop_at:
-                        waiting += self._parts(item)
+                        is_code = type(item) is FunctionType or isinstance(item, type)
+                        (behind_code if is_code else waiting).extend(self._parts(item))
         self.is_closed &= not waiting
 
+    def is_same_inside(self, other: "PythonState") -> bool:
+        return self._inside == other._inside
+
+    def is_same_outside(self, other: "PythonState") -> bool:
+        return self._values == other._values
+
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, PythonState) and self._values == other._values
+        if not isinstance(other, PythonState):
+            return False
+        return self.is_same_inside(other) and self.is_same_outside(other)
+
+    def _tensor_parts(self, item: Tensor) -> Iterable[Any]:
+        is_parameter = isinstance(item, nn.Parameter)
+        # A frozen weight may be huge, so it goes by its version, and not by its contents.
+        is_counted = not is_parameter or (self._with_contents and not item.requires_grad)
+        if is_counted and type(item.data) is Tensor and item.layout == torch.strided:
+            self._values.append((item.data_ptr(), item.shape, item.stride()))
+            if self._with_contents and not (is_parameter or item.is_meta or item.is_quantized):
+                self._values.append(checksum([item]))
+        version = is_counted and not item.is_inference() and item._version
+        hooks = item._backward_hooks, item._post_accumulate_grad_hooks
+        return version, item.requires_grad, *hooks, *vars(item).values()
 
     def _parts(self, item: Any) -> Iterable[Any]:
         if isinstance(item, Tensor):
-            is_counted = not (isinstance(item, nn.Parameter) or item.is_inference())
-            hooks = item._backward_hooks, item._post_accumulate_grad_hooks
-            return is_counted and item._version, item.requires_grad, *hooks, *vars(item).values()
+            return self._tensor_parts(item)
         if isinstance(item, nn.Module):
             self._values += [(name, b is None) for name, b in item._buffers.items()]
             return type(item), *(value for name, value in vars(item).items() if name != "_buffers")
@@ -100,6 +140,8 @@ class PythonState:
             values = item.values() if isinstance(item, dict) else item
             if isinstance(item, dict):
                 self._values.append(hash(tuple(islice(item, _MOST_ITEMS))))
+            if self._with_contents and len(item) > _MOST_ITEMS:
+                self._values.append(hash(tuple(v if type(v) in _PLAIN else id(v) for v in values)))
             return len(item), *islice(values, _MOST_ITEMS)
         if isinstance(item, MethodType):
             return item.__self__, item.__func__
@@ -122,7 +164,8 @@ class PythonState:
     def _object_parts(self, item: Any) -> Iterable[Any]:
         self.is_closed &= _is_transparent(item)
         if isinstance(item, np.ndarray | np.generic):
-            return (item.tobytes() if item.size <= _MOST_ITEMS else None,)
+            is_read = self._with_contents or item.size <= _MOST_ITEMS
+            return (zlib.crc32(item.tobytes()) if is_read else None,)
         if isinstance(item, np.random.Generator):
             return (str(item.bit_generator.state),)
         if isinstance(item, random.Random):
@@ -133,9 +176,14 @@ class PythonState:
         attributes = getattr(item, "__dict__", {}).values()
         self.is_stock &= _is_stock(type(item).__module__)
         if isinstance(item, SimpleNamespace) or _is_users(type(item).__module__):
-            return type(item), *attributes
+            slots = (slot for base in type(item).__mro__ for slot in _slots_of(base))
+            return type(item), *attributes, *(getattr(item, slot, None) for slot in slots)
         # A library's object, such as a logger, may lead anywhere.
         return [value for value in attributes if type(value) in _PLAIN]
+
+
+def _slots_of(cls: type) -> list[str]:
+    return [name for name, value in vars(cls).items() if type(value) is MemberDescriptorType]
 
 
 def _is_stock(module: str | None) -> bool:

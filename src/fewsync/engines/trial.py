@@ -138,7 +138,7 @@ def _full_precision() -> Iterator[None]:
     disagree. Setting an older one sets both, so those are used unless the user has mixed them.
     """
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    newer = (matmul, cudnn.conv, cudnn.rnn) if hasattr(cudnn, "conv") else ()
+    newer: tuple[Any, ...] = (matmul, cudnn.conv, cudnn.rnn) if hasattr(cudnn, "conv") else ()
     with ExitStack() as restore:
         for part in newer:
             restore.callback(setattr, part, "fp32_precision", part.fp32_precision)

@@ -1,13 +1,14 @@
 """Tensors that stay with each client, under any algorithm."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from itertools import groupby
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
 
 from fewsync.algorithms.interface import Algorithm, Asynchrony, Gradient, Round, Worker
 from fewsync.core.errors import InputError, unknown_name
@@ -16,6 +17,7 @@ from fewsync.core.state import State, prefixed, under
 
 _OWN = "personal"
 """In a client's memory: its weights, "x", and under "server/", what it would else be sent."""
+PERSONAL_WEIGHTS = f"{_OWN}/x"
 
 
 class Parts:
@@ -139,6 +141,48 @@ class Personalised(Algorithm):
             for tensors in (worker.received, worker.memory, worker.state)
         )
         return Worker(x, y, received, memory, worker.round, state)
+
+
+def with_personal(algorithm: Algorithm, x: Tensor, own: Tensor) -> Tensor:
+    """Returns the server's weights `x`, with `own` in the place of the personal ones."""
+    assert isinstance(algorithm, Personalised)
+    return algorithm.parts.join(algorithm.parts.part(x, False), own)
+
+
+def estimate_statistics(
+    model: nn.Module, passes: Iterable[tuple[int, Callable[[], object]]]
+) -> State:
+    """Sets BatchNorm's running statistics for the model's present weights, and returns them.
+
+    Those that training keeps belong to the weights that are sent, and not to a client's own model,
+    such as Ditto's. Each of `passes` is a batch's size, and a function that runs the model on it.
+    """
+    norms = {
+        name: part
+        for name, part in model.named_modules()
+        if keeps_statistics(part) and part.training
+    }
+    momenta, seen = [norm.momentum for norm in norms.values()], 0
+    try:
+        for rows, run in passes if norms else ():
+            seen += rows
+            for norm in norms.values():
+                norm.momentum = rows / seen  # This makes the running mean a plain mean.
+            with torch.no_grad():
+                run()
+    finally:
+        for norm, momentum in zip(norms.values(), momenta, strict=True):
+            norm.momentum = momentum
+    return {
+        name: buffer.clone()
+        for path, norm in norms.items()
+        for name, buffer in norm.named_buffers(path)
+        if buffer.is_floating_point()
+    }
+
+
+def keeps_statistics(module: nn.Module) -> TypeGuard[_NormBase]:
+    return isinstance(module, _NormBase) and module.track_running_stats
 
 
 def as_given(algorithm: Algorithm) -> Algorithm:

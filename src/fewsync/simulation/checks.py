@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from fewsync.core.buffers import buffer_changes, buffer_of
 from fewsync.core.errors import InputError
 from fewsync.core.layout import trainable_parameters
+from fewsync.core.memory import free_bytes
 from fewsync.core.ranks import local_gpu
 from fewsync.core.state import cloned
 from fewsync.engines.batch import Batch
 from fewsync.engines.copying import Redirection
-from fewsync.engines.examples import Examples, OneBatch, TensorExamples
+from fewsync.engines.examples import Examples, TensorExamples
 from fewsync.engines.labels import Classification, LabelWatch
 from fewsync.engines.objective import Loss
 from fewsync.engines.python_state import PythonState
@@ -67,8 +68,8 @@ class Fit:
         self.classification: Classification | None = None
         """What the loss does with the targets, if they are class labels."""
 
-    def check(self, data: Sequence[Examples]) -> list[OneBatch]:
-        """Returns two small batches of the largest set, which the model is known to take."""
+    def check(self, data: Sequence[Examples]) -> Batch:
+        """Returns a small batch of the largest set, which the model is known to take."""
         kinds: dict[Hashable, list[Examples]] = {}
         for examples in data:
             kinds.setdefault(examples.kind, []).append(examples)
@@ -86,17 +87,16 @@ class Fit:
             if alone := next(filter(self._ends_on_one, group), None):
                 self._run(alone, 1, [], " If it cannot take one example, pass drop_last=True.")
         largest = max(samples, key=lambda examples: examples.size)
-        count = samples[largest]
-        return [OneBatch(largest.name, self._sample(largest, count, at)) for at in (0, count)]
+        return self._sample(largest, samples[largest])
 
     def _ends_on_one(self, examples: Examples) -> bool:
         is_reached = self._options.steps(examples) >= examples.batches
         last = examples.size - (examples.batches - 1) * examples.batch_size
         return self._replica.module.training and is_reached and last == 1
 
-    def _sample(self, examples: Examples, count: int, start: int = 0) -> Batch:
+    def _sample(self, examples: Examples, count: int) -> Batch:
         """`count` examples as the model would get them, going round again if there are too few."""
-        indices = torch.arange(start, start + count) % examples.size
+        indices = torch.arange(count) % examples.size
         batch, augment = examples.take(indices, 0).to(self._replica.device), self._options.augment
         if augment is not None and self._replica.module.training:
             inputs, targets = batch.pair()
@@ -109,6 +109,10 @@ class Fit:
 
         def check_labels(call: Classification) -> None:
             targets = batch.pair()[1]
+            is_default = self._replica.template.objective.is_default
+            if is_default and call.is_on(targets) and targets.equal(given):
+                for tensors in (each for each in group if isinstance(each, TensorExamples)):
+                    call.check_probabilities(tensors.whole.tensors[-1])
             is_hard = isinstance(targets, Tensor) and not targets.is_floating_point()
             if is_hard and call.classes > 1 and call.is_on(targets) and targets.equal(given):
                 self.classification = call._replace(scores=call.scores.detach())
@@ -153,7 +157,7 @@ def check_client_state(each: int, clients: int, saved: bool, device: torch.devic
     """Refuse a run whose `clients` would each keep `each` bytes, if that cannot fit."""
     if not each:
         return
-    free = _free_bytes(device)
+    free = free_bytes(device)
     needed = each * clients * (2 if saved else 1)
     if needed > free:
         raise InputError(
@@ -168,20 +172,13 @@ def check_cohort_fits(
     holder: str, each: int, cohort: int, device: torch.device, says: bool
 ) -> None:
     """For what holds a whole cohort's updates of `each` bytes, and a working copy of them."""
-    needed, free = 2 * each * cohort, _free_bytes(device)
+    needed, free = 2 * each * cohort, free_bytes(device)
     size = f"{needed / 1e6:,.1f} MB" if needed < 1e9 else f"{needed / 1e9:,.1f} GB"
     line = f"{holder} holds a whole cohort in memory: about {size} for {cohort:,} updates"
     if needed > free:
         raise InputError(f"The {line}, and {free / 1e9:,.1f} GB is free. Lower clients_per_round.")
     if says:
         memory_logger.warning("fewsync: the %s.", line)
-
-
-def _free_bytes(device: torch.device) -> int:
-    import psutil
-
-    is_gpu = device.type == "cuda"
-    return torch.cuda.mem_get_info(device)[0] if is_gpu else psutil.virtual_memory().available
 
 
 def check_no_buffer_leaks(replica: Replica, batch: Batch, personal: frozenset[str]) -> None:

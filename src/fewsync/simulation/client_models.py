@@ -3,26 +3,38 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from fewsync.algorithms.interface import Algorithm, Round
+from fewsync.algorithms.interface import Algorithm, Round, has_client_models
 from fewsync.algorithms.server_optimizers import FedAvg
-from fewsync.core.buffers import set_buffers
+from fewsync.core.buffers import buffer_changes, changed_buffers, set_buffers
 from fewsync.core.errors import InputError
 from fewsync.core.layout import parameter_layout, trainable_parameters
 from fewsync.core.seeding import Purpose, derive, preserved_generators, seed_globals
-from fewsync.core.state import State, under
+from fewsync.core.state import State, prefixed, under
 from fewsync.engines.copying import copy_model
+from fewsync.engines.cuda import deterministic
 from fewsync.engines.engine import Engine, Job, Sent, Task
 from fewsync.engines.examples import Examples, Reader
 from fewsync.engines.loop import LoopEngine
-from fewsync.engines.replica import Template
+from fewsync.engines.order import Order
+from fewsync.engines.replica import Replica, Template
 from fewsync.engines.tally import Stat, Tally
 from fewsync.engines.threads import Threads
+from fewsync.rounds.aggregate import Total
+from fewsync.rounds.personal import (
+    PERSONAL_WEIGHTS,
+    Personalised,
+    as_given,
+    estimate_statistics,
+    keeps_statistics,
+    with_personal,
+)
 from fewsync.rounds.server import Server
 from fewsync.simulation.cluster import Cluster
 from fewsync.simulation.evaluation import Evaluator
@@ -32,6 +44,8 @@ from fewsync.simulation.population import Population
 from fewsync.simulation.state import Weights
 
 Scores = dict[str, float]
+
+_PERSONAL = f"memory/{PERSONAL_WEIGHTS}"
 
 
 @dataclass
@@ -43,12 +57,13 @@ class ClientModels:
     server: Weights
     memories: Mapping[int, State]
     population: Population | None
-    """Only for fine-tuning, or a result would keep all the data alive."""
+    """Only if a client's model needs its data, or a result would keep all the data alive."""
     options: Options
 
     def __call__(self, index: int) -> nn.Module:
         with (
             preserved_generators(self.server.x.device),
+            deterministic(self.server.x.device),
             torch.inference_mode(False),
             torch.enable_grad(),
         ):
@@ -75,24 +90,48 @@ class ClientModels:
         own = Weights(x, buffers | under("buffer", kept))
         if self.population is None or (client := self.population.number_of(index)) is None:
             return own
-        return self._finetuned(own, self.population[client], client, engine)
+        if not (examples := self.population[client]).size:
+            return own
+        seed = derive(self.options.seed, Purpose.FINETUNING, client)
+        if memory and _needs_statistics(self.algorithm, self.template.model):
+            own = self._with_statistics(own, Task(0, 1.0, examples, examples.batches, seed, {}))
+        if not self.options.finetune_epochs:
+            return own
+        steps = self.options.finetune_epochs * examples.batches
+        return self._finetuned(own, Task(0, 1.0, examples, steps, seed, {}), engine)
 
-    def _finetuned(
-        self, start: Weights, examples: Examples, client: int, engine: LoopEngine
-    ) -> Weights:
+    def _with_statistics(self, own: Weights, task: Task) -> Weights:
+        """Returns `own` with the BatchNorm statistics of its weights on the client's data."""
+        replica, order = Replica(self.template, own.x.device), Order([task])
+        replica.load(*own)
+
+        def run(step: int) -> None:
+            batch = task.load(order.indices(0, step), step, self.options.augment, replica.device)
+            with replica.acting(), self.template.randomness.of(task.seed, step, replica.device):
+                replica.forward(batch)
+
+        # BatchNorm may refuse a last batch of one example.
+        passes = (
+            (n, partial(run, step))
+            for step, n in enumerate(order.counts.tolist())
+            if n > 1 or not step
+        )
+        return Weights(own.x, own.buffers | estimate_statistics(replica.module, passes))
+
+    def _finetuned(self, start: Weights, task: Task, engine: LoopEngine) -> Weights:
         """A round of FedAvg with this client alone. If that is not finite, it keeps `start`."""
         options, device = self.options, start.x.device
-        if not examples.size:
-            return start
         lr = self.algorithm.lr if options.finetune_lr is None else options.finetune_lr
         round = Round(1, lr, self.algorithm.weight_decay)
-        seed = derive(options.seed, Purpose.FINETUNING, client)
-        task = Task(0, 1.0, examples, options.finetune_epochs * examples.batches, seed, {})
         alone, tally = Server.start(engine.job.algorithm, *start), Tally(1, device)
-        seed_globals(seed, device)
+        seed_globals(task.seed, device)
         engine.train_client(0, task, Sent(alone.broadcast(round), round), tally)
         stepped = alone.step(tally.total.mean(), round) if tally.stats[0, Stat.WEIGHT] else None
         return start if stepped is None else Weights(stepped.x, stepped.buffers)
+
+
+def _needs_statistics(algorithm: Algorithm, model: nn.Module) -> bool:
+    return has_client_models(as_given(algorithm)) and any(map(keeps_statistics, model.modules()))
 
 
 def read_tests(given: Any, clients: int, read: Reader) -> dict[int, Examples]:
@@ -116,44 +155,100 @@ class OwnModels:
         self,
         model: RunModel,
         algorithm: Algorithm,
-        are_remembered: bool,
+        personal: frozenset[str],
         tests: Mapping[int, Examples],
         population: Population,
         options: Options,
         cluster: Cluster,
         threads: Threads,
     ) -> None:
-        self._model, self._algorithm, self._are_remembered = model, algorithm, are_remembered
+        self._model, self._algorithm, self._personal = model, algorithm, personal
         self._population, self._options, self._cluster = population, options, cluster
         self._tests = {i: t for i, t in tests.items() if cluster.owns(population.number_of(i) or 0)}
+        self._tested = list(tests)
         self._next = dict[str, Examples]()
         # A metric such as AUC could fail on one client's few examples.
         self._evaluate = Evaluator(self._next, replace(options, metrics={}), threads)
 
+    def averaged(self, weights: Weights, memories: dict[int, State]) -> Weights:
+        """Returns the server's model, with the mean of the clients' personal tensors.
+
+        The server's own are never trained. A private run keeps them, since the mean has no noise.
+        Every rank must call this.
+        """
+        if not self._options.personal or self._options.privacy is not None:
+            return weights
+        kept = [memories[client] for client in sorted(memories)]
+        names = [n for n in kept[0] if n == _PERSONAL or n.startswith("buffer/")] if kept else []
+        stacks = {name: torch.stack([one[name] for one in kept]) for name in names}
+        own = under("buffer", stacks)
+        first = {name: weights.buffers[name].expand_as(stack) for name, stack in own.items()}
+        changes = prefixed("buffer", buffer_changes(own, first))
+        sums = {name: value.sum(0) for name, value in (stacks | changes).items()}
+        total = Total()
+        for count, part in self._cluster.ranks.gather((len(kept), sums)):
+            total.merge(Total({n: v.to(weights.x.device) for n, v in part.items()}, count))
+        mean = total.mean()
+        x = (
+            with_personal(self._algorithm, weights.x, mean[_PERSONAL])
+            if _PERSONAL in mean
+            else None
+        )
+        buffers = changed_buffers(weights.buffers, under("buffer", mean))
+        return Weights(weights.x if x is None else x, buffers)
+
+    def for_server(self, changed: Weights, shown: Weights, server: Weights) -> Weights:
+        """Returns `server`, with what a callback has `changed` of the `averaged` model `shown`."""
+        x = server.x.where(changed.x == shown.x, changed.x)
+        buffers = {n: b for n, b in changed.buffers.items() if b is not shown.buffers[n]}
+        is_personal = not self._personal.isdisjoint(buffers)
+        if isinstance(self._algorithm, Personalised):
+            is_personal |= bool(self._algorithm.parts.part(changed.x != shown.x, True).any())
+        if is_personal:
+            raise InputError(
+                "A callback has changed a personal tensor. Each client has its own copy of that "
+                "tensor, so the change could not take effect. Change only shared tensors."
+            )
+        return Weights(x, server.buffers | buffers)
+
     def gathered(self, weights: Weights, memories: dict[int, State]) -> ClientModels | None:
         """Every client's, on every rank. None if they all use the server's."""
-        if self._are_remembered:
+        if self._personal or has_client_models(self._algorithm):
             return self._at(weights, self._cluster.share_states(memories))
         return self._at(weights, {}) if self._options.finetune_epochs else None
 
     def scores(self, weights: Weights, memories: dict[int, State], engine: Engine) -> list[Scores]:
-        """Each rank scores the clients that it owns."""
-        models, own = self._at(weights, memories).weights(self._tests), {}
-        for (index, test), model in zip(self._tests.items(), models, strict=True):
+        """Each rank scores the clients that it owns.
+
+        A client whose personal tensors have never been trained has no model of its own to score.
+        """
+        trained = {self._population.ids[client] for client in memories}
+        all_count = not self._personal or self._options.finetune_epochs
+        tests = {i: test for i, test in self._tests.items() if all_count or i in trained}
+        models, own = self._at(weights, memories).weights(tests), {}
+        for (index, test), model in zip(tests.items(), models, strict=True):
             self._next["client"] = test
             scores = self._evaluate(engine, model, 0)
             own[index] = {name.removeprefix("client_"): value for name, value in scores.items()}
         found = {i: each for part in self._cluster.ranks.gather(own) for i, each in part.items()}
         return [found.get(index, {}) for index in range(self._population.count)]
 
+    def summary(self, scores: Sequence[Scores]) -> Scores:
+        """Returns the history's entries, with a count of the clients that could not be scored."""
+        unscored = sum(not scores[index] for index in self._tested)
+        return _summary(scores) | ({"client_untrained": unscored} if unscored else {})
+
     def _at(self, weights: Weights, memories: dict[int, State]) -> ClientModels:
         by_index = {self._population.ids[client]: kept for client, kept in memories.items()}
-        data = self._population if self._options.finetune_epochs else None
         template = self._model.template
+        uses_data = self._options.finetune_epochs or _needs_statistics(
+            self._algorithm, template.model
+        )
+        data = self._population if uses_data else None
         return ClientModels(template, self._algorithm, weights, by_index, data, self._options)
 
 
-def summary(scores: Sequence[Scores]) -> Scores:
+def _summary(scores: Sequence[Scores]) -> Scores:
     """For the history: the plain mean, the mean of the worst tenth, and the standard deviation."""
     record: Scores = {}
     for name, sign in (("loss", -1), ("accuracy", 1)):

@@ -73,6 +73,11 @@ class CohortTrainer:
             self._chooser.refuse(self.engine, reason)
             self._choose(sent)
 
+    def fall_back(self, sent: Sent, reason: NoShortcut) -> None:
+        """Trains on the loop engine from now on."""
+        self._chooser.refuse_all(reason)
+        self._choose(sent)
+
     def _checked(self, sent: Sent) -> list[Task]:
         """Returns tasks to check an engine on: some of the last cohort, or at first, of all."""
         population, options = self._population, self._options

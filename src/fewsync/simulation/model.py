@@ -1,65 +1,132 @@
-"""The user's model in the course of a run. Callbacks and schedules may change its Python values."""
+"""The user's model in the course of a run, and whatever callbacks and schedules change in it."""
 
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from fewsync.core.buffers import set_buffers
+from fewsync.algorithms.interface import Algorithm
+from fewsync.core.buffers import set_buffers, shared_buffers
 from fewsync.core.errors import InputError
-from fewsync.core.layout import parameter_layout, trainable_parameters
+from fewsync.core.layout import parameter_layout
+from fewsync.core.state import State, cloned
 from fewsync.engines.batch import Batch
 from fewsync.engines.copying import copy_model
 from fewsync.engines.objective import Objective
 from fewsync.engines.probe import probe
 from fewsync.engines.python_state import PythonState
 from fewsync.engines.replica import Template
+from fewsync.simulation.attributes import Attributes, Unsaveable, decoded, encoded
 from fewsync.simulation.options import Options
-from fewsync.simulation.state import Weights
+from fewsync.simulation.state import Changes, Weights
 
-logger = logging.getLogger("fewsync")
+Answer = TypeVar("Answer")
 
 
 class RunModel:
-    """`template.model` is the copy that callbacks see, and that the user gets back."""
+    """`template.model` is the copy that callbacks see, and that the user gets back.
 
-    def __init__(self, original: nn.Module, options: Options) -> None:
-        self._original, self._loss, self._layout = (
-            original,
-            options.loss,
-            parameter_layout(original),
-        )
+    A change to that copy, or to an attribute of the caller's own model, acts from the next round.
+    """
+
+    def __init__(self, original: nn.Module, algorithm: Algorithm, options: Options) -> None:
+        self._original, self._loss = original, options.loss
+        self._layout = parameter_layout(original)
         model, loss = copy_model(original, options.loss)
-        objective = Objective(options.loss)
         self.template = Template(
-            model, loss, objective, options.autocast, original, options.metrics
+            model, loss, Objective(options.loss), options.autocast, original, options.metrics
         )
-        self._own, self._reached = self._own_state(), self._reached_state()
+        self._algorithm = algorithm
+        self._functions = options.augment, options.lr_schedule, options.sampler
         self._gradients = [(p, p.grad, _version(p.grad)) for p in original.parameters()]
-        self._has_warned = False
+        self._callers_buffers = cloned(shared_buffers(original))
+        self._changed: set[str] = set()
+        """The attributes that have changed since the run began."""
+        self._encoded: Changes | None = None
+        self.is_whole = True
+        """False once a callback has changed which parameters train, so that no weights fit it."""
+        self._has_changed_outside = self._has_changed_weights = False
+        self._is_outdated = self._is_fresh = False
+        self._remember()
 
-    def _own_state(self) -> PythonState:
-        return PythonState(self._original, self._loss, with_code=False)
+    @property
+    def is_as_given(self) -> bool:
+        """Whether nothing has been changed, so that the run could start again as it first did."""
+        return not (self._changed or self._has_changed_outside or self._has_changed_weights)
 
-    def _reached_state(self) -> PythonState:
-        return PythonState(self._original, self._loss, self.template.model)
+    def _pairs(self) -> tuple[Attributes, Attributes]:
+        return Attributes(self._original, self._loss), Attributes(*self._copy())
+
+    def _copy(self) -> tuple[nn.Module, Any]:
+        return self.template.model, self.template.loss
+
+    def _snapshot(self) -> PythonState:
+        roots = self._original, self._loss, *self._copy(), *self._unsent()
+        return PythonState(*roots, with_contents=True)
+
+    def _unsent(self) -> list[Tensor]:
+        return [buffer for each in self._pairs() for buffer in each.unsent_buffers().values()]
+
+    def _remember(self) -> None:
+        self._state = self._snapshot()
+        self._attributes = [each.snapshots() for each in self._pairs()]
+
+    def _take_changes(self) -> bool:
+        """Brings the copy up to date. Returns whether a value outside the modules has changed."""
+        before, now = self._state, self._snapshot()
+        is_outside = not now.is_same_outside(before)
+        if now.is_same_inside(before):
+            # A stateful model changes such values itself, and its replicas are new for each client.
+            self._state = now
+            self._is_outdated |= is_outside and not self.template.is_stateful
+            return is_outside
+        callers, own = (
+            {name for name in old.keys() | new.keys() if old.get(name) != new.get(name)}
+            for old, new in zip(
+                self._attributes, map(Attributes.snapshots, self._pairs()), strict=True
+            )
+        )
+        self._check_layout(self._original)
+        self._check_layout(self.template.model)
+        if callers:
+            values = Attributes(*self._copy()).values()
+            kept = {
+                name: values[name] for name in ((self._changed | own) - callers) & values.keys()
+            }
+            model, loss = copy_model(self._original, self._loss)
+            Attributes(model, loss).assign(kept)
+            self.template = replace(self.template, model=model, loss=loss)
+        self._changed |= callers | own
+        self._is_outdated, self._encoded = True, None
+        self._remember()
+        return is_outside
+
+    def _check_layout(self, model: nn.Module) -> None:
+        layout = self._layout
+        before = dict(zip(layout.names, layout.shapes, strict=True))
+        now = {name: p.shape for name, p in model.named_parameters() if p.requires_grad}
+        if list(now.items()) != list(before.items()):
+            self.is_whole = model is not self.template.model
+            name = min(dict(now.items() ^ before.items()) or now)
+            raise InputError(
+                f"{name} has been frozen, unfrozen, added, removed or resized during the run. The "
+                "algorithm's state is laid out for the parameters that trained at the start, so "
+                "those cannot change. Train in stages: change result.model, and simulate again."
+            )
 
     def has_changed(self) -> bool:
         """Whether replicas and graphs are out of date. If so, `probe` again."""
-        if self.template.is_stateful:  # Its replicas are new for each client as it is.
-            return self._own_state() != self._own
-        return self._reached_state() != self._reached
+        if not self._is_fresh:
+            self._take_changes()
+        self._is_fresh = False
+        return self._is_outdated
 
     def probe(self, batch: Batch, device: torch.device) -> None:
-        if self._own_state() != self._own:
-            model, loss = copy_model(self._original, self._loss)
-            self.template = replace(self.template, model=model, loss=loss)
         self.template = probe(self.template, batch, device)
         self.check_untouched()
-        self._own, self._reached = self._own_state(), self._reached_state()
+        self._state, self._is_outdated = self._snapshot(), False
 
     def check_untouched(self) -> None:
         """For a way to the caller's model that no `Redirection` covers."""
@@ -73,34 +140,102 @@ class RunModel:
 
     def at(self, weights: Weights) -> nn.Module:
         model = self.template.model
-        parameters = dict(model.named_parameters())
-        self._layout.write(weights.x, [parameters[name] for name in self._layout.names])
+        self._layout.write(weights.x, self._trained(model))
         set_buffers(model, weights.buffers)
         return model
 
-    @contextmanager
-    def shown(self, weights: Weights) -> Iterator[nn.Module]:
-        """For callbacks: in eval mode, so that scoring it is right, and changes nothing."""
-        model = self.at(weights)
+    def _trained(self, model: nn.Module) -> list[Tensor]:
+        parameters = dict(model.named_parameters())
+        return [parameters[name] for name in self._layout.names]
+
+    def show(
+        self, weights: Weights, callbacks: Callable[[nn.Module], Answer]
+    ) -> tuple[Answer, Weights | None]:
+        """Calls `callbacks` on the model in eval mode, so that scoring it changes nothing.
+
+        Returns their answer, and the weights and buffers if they have changed any.
+        """
+        if self.template.is_stateful:
+            self._take_changes()
+        model, functions = self.at(weights), PythonState(self._algorithm, *self._functions)
         modes = [(part, part.training) for part in model.modules()]
-        tensors = [*trainable_parameters(model).values(), *model.buffers()]
         model.eval()
-        versions = list(map(_version, tensors))
         try:
-            yield model
+            answer = callbacks(model)
         finally:
-            is_changed = versions != list(map(_version, tensors))
             model.train(modes[0][1])  # A module may do more in `train` than set its flag.
             for part, mode in modes:
                 if part.training != mode:
                     part.training = mode
-        if is_changed and not self._has_warned:
-            self._has_warned = True
-            logger.warning(
-                "fewsync: a callback has changed the model's weights or buffers, which has no "
-                "effect on training. A change to a Python attribute does."
-            )
+        self._check_layout(model)
+        changed = self._changed_weights(model, weights)
+        self._has_changed_weights |= changed is not None
+        self._has_changed_outside |= self._take_changes()
+        if functions != PythonState(self._algorithm, *self._functions):
+            self._has_changed_outside = self._is_outdated = True
+        self._is_fresh = not any(self._functions)  # They are all that runs before the next round.
+        return answer, changed
+
+    def _changed_weights(self, model: nn.Module, shown: Weights) -> Weights | None:
+        x = shown.x
+        for number, (new, old) in enumerate(
+            zip(self._trained(model), self._layout.views(x), strict=True)
+        ):
+            if not _is_same(new, old):
+                x = x.clone() if x is shown.x else x
+                # A half-precision weight that was left alone keeps its finer value.
+                is_same = (new == old.to(new)).to(x.device)
+                self._layout.views(x)[number].copy_(old.where(is_same, new.detach().to(x)))
+        buffers: State = {}
+        if shown.buffers:
+            callers = shared_buffers(self._original)
+            for name, was in self._callers_buffers.items():
+                if name in callers and not _is_same(callers[name], was):
+                    self._callers_buffers[name] = callers[name].clone()
+                    # Where training moves a buffer, the caller's own copy is of no account.
+                    if name in shown.buffers and _is_same(was, shown.buffers[name]):
+                        buffers[name] = callers[name]
+            for name, new in shared_buffers(model).items():
+                if name in shown.buffers and not _is_same(new, shown.buffers[name]):
+                    buffers[name] = new
+        if x is shown.x and not buffers:
+            return None
+        placed = {n: b.detach().to(shown.buffers[n], copy=True) for n, b in buffers.items()}
+        return Weights(x, shown.buffers | placed)
+
+    def changes(self) -> Changes:
+        """Returns a copy of what has changed since the run began, for `restore`."""
+        if self._has_changed_outside:
+            return {}, {"unsaved": "a value outside the model's attributes, such as a global"}
+        if self._encoded is None:
+            values, tensors = Attributes(*self._copy()).values(), dict[str, Tensor]()
+            try:
+                # No JSON stands for an attribute that was deleted, and none for `...`.
+                data = {n: encoded(values.get(n, ...), n, tensors) for n in sorted(self._changed)}
+                self._encoded = cloned(tensors), {"attributes": data}
+            except Unsaveable as what:
+                self._encoded = {}, {"unsaved": str(what)}
+        return self._encoded[0], self._encoded[1] | {"weights": self._has_changed_weights}
+
+    def restore(self, tensors: Mapping[str, Tensor], changes: Mapping[str, Any]) -> None:
+        """Makes the `changes` of a stored run or another rank, or raises `Unsaveable`."""
+        if "unsaved" in changes:
+            raise Unsaveable(changes["unsaved"])
+        self._has_changed_weights |= changes.get("weights", False)
+        if data := changes.get("attributes"):
+            attributes = Attributes(*self._copy())
+            held = attributes.values()
+            attributes.assign({n: decoded(v, held.get(n), tensors) for n, v in data.items()})
+            self._changed |= data.keys()
+            self._encoded = None
+            self._take_changes()
 
 
-def _version(tensor: torch.Tensor | None) -> int | None:
+def _is_same(new: Tensor, old: Tensor) -> bool:
+    """Whether `new` is `old` in its own dtype. NaN counts as equal to itself."""
+    old = old.to(new)
+    return new.equal(old) or (new.shape == old.shape and new.allclose(old, 0, 0, equal_nan=True))
+
+
+def _version(tensor: Tensor | None) -> int | None:
     return None if tensor is None else tensor._version

@@ -115,8 +115,8 @@ class Options(Settings):
             )
         if self.personal and self.patience is not None:
             raise InputError(
-                "patience judges the server's model, whose personal tensors are never trained. "
-                "Leave out patience or personal."
+                "patience returns the model of an earlier round, but the clients' personal tensors "
+                "of that round are not kept. Leave out patience or personal."
             )
         if self.finetune_lr is not None and not self.finetune_epochs:
             raise InputError("finetune_lr needs finetune_epochs.")

@@ -25,7 +25,7 @@ _NOBODY = "There is no client with any examples, or under drop_last, with a whol
 def load_client(clients: Sequence[Any], index: int, read: Reader, seed: int) -> Examples:
     """Read one client. A lazy one that draws from the global generators is the same each time."""
     seed_globals(derive(seed, Purpose.LOADING, index), CPU)
-    return read(clients[index], f"client {index}")
+    return read(clients[index], f"client {index}", is_lazy=True)
 
 
 class Population:

@@ -48,6 +48,11 @@ class RoundRunner:
         clip = {CLIP: broadcast.x.new_tensor(state.clip)}
         return broadcast._replace(received=broadcast.received | clip)
 
+    def sent(self, state: RunState) -> Sent:
+        """Returns what the server would send next, at the rate of the last round or the first."""
+        round = self._round(state.server, max(1, state.round), state.server.steps)
+        return Sent(self.broadcast(state, round), round)
+
     def run(self, state: RunState) -> tuple[RunState, Record]:
         """The next round: the state after it, and its line of the history."""
         number, server = state.round + 1, state.server

@@ -10,15 +10,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from fewsync.core.errors import InputError
+from fewsync.core.errors import FewsyncError, InputError
 from fewsync.core.progress import progress_bar
 from fewsync.core.storage import checksum
 from fewsync.engines.heap import workspaces_kept
+from fewsync.engines.trial import Mismatch
 from fewsync.rounds.privacy import NOT_PRIVATE
-from fewsync.rounds.server import DIVERGED, FAILURES_TO_STOP
+from fewsync.rounds.server import DIVERGED, FAILURES_TO_STOP, Server
+from fewsync.runs.files import MODEL
 from fewsync.runs.folder import Record, RunFolder
-from fewsync.simulation.client_models import Scores, summary
-from fewsync.simulation.fingerprint import Fingerprints, check_unchanged, with_latest
+from fewsync.simulation.attributes import Unsaveable
+from fewsync.simulation.client_models import Scores
+from fewsync.simulation.fingerprint import Fingerprints, check_unchanged, fingerprints, with_latest
 from fewsync.simulation.loads import check_loads, pack_loads, unpack_loads
 from fewsync.simulation.result import Callback, DivergedError, Result
 from fewsync.simulation.setup import Setup
@@ -43,12 +46,14 @@ class Run:
         self._trainer, self._folder, self._callbacks = setup.trainer, folder, callbacks
         privacy = setup.options.privacy
         self._state = RunState(setup.take_server(), clip=privacy.clip if privacy else None)
+        self._first, self._checked_round = self._state.weights, 0
         self._scored: tuple[int, list[Scores]] | None = None
         self._history: list[Record] = []
         self._best_round, self._best_loss, self._evaluations_since_best = 0, math.inf, 0
         self._show: Callable[[Record], None] | None = None
         self._header: dict[str, Any] = {}
         self._fingerprints: Fingerprints = {}
+        self._callbacks_at_start: dict[str, int] = {}
         self._repeated = 0
         """Private rounds that a crash undid. Their noise was drawn, so ε counts them."""
         self._not_private = folder.not_private if folder else None
@@ -62,8 +67,7 @@ class Run:
             if progress and self._cluster.leads:
                 self._show = self._progress(stack)
             try:
-                while self._unfinished() and not self._run_round():
-                    pass
+                self._train()
             except (KeyboardInterrupt, Exception):
                 # Ranks stop at different points, so they cannot gather clients' state.
                 if self._cluster.size == 1:
@@ -78,6 +82,49 @@ class Run:
             error.result = result
             raise error
         return result
+
+    def _train(self) -> None:
+        while True:
+            try:
+                while self._unfinished() and not self._run_round():
+                    pass
+                self._check_engine(self._state)
+            except Mismatch as mismatch:
+                self._start_again(mismatch)
+            else:
+                return
+
+    def _check_engine(self, state: RunState) -> None:
+        """Raises `Mismatch` on every rank, if the engine of any rank differs from the loop."""
+        if state.round == self._checked_round:
+            return
+        self._checked_round, reason = state.round, None
+        try:
+            self._trainer.check(self._setup.runner.sent(state))
+        except Mismatch as mismatch:
+            reason = f"after round {state.round}, {mismatch}"
+        if reason := next(filter(None, self._cluster.ranks.gather(reason)), None):
+            raise Mismatch(reason)
+
+    def _start_again(self, mismatch: Mismatch) -> None:
+        """Repeats every round on the loop, since an engine that was wrong cannot be trusted."""
+        if self._options.privacy is not None or not self._setup.model.is_as_given:
+            why = "spend more privacy" if self._options.privacy else "undo what callbacks changed"
+            self._header["mismatch"] = (
+                f"The rounds of this run cannot be trusted, since a check of its engine failed: "
+                f"{mismatch}. It cannot start again by itself, as it would have to {why}. Start a "
+                'new run with engine="loop".'
+            )
+            raise FewsyncError(self._header["mismatch"]) from None
+        self._state = RunState(Server.start(self._state.server.algorithm, *self._first))
+        self._history, self._scored, self._checked_round = [], None, 0
+        self._best_round, self._best_loss, self._evaluations_since_best = 0, math.inf, 0
+        reason = Mismatch(f"{mismatch}, so the run starts again from round 1")
+        self._trainer.fall_back(self._setup.runner.sent(self._state), reason)
+        self._save()
+        if self._folder is not None and self._cluster.leads:
+            self._folder.describe(self._header)
+            self._folder.write_history([])
 
     def _result(self) -> Result:
         setup, (number, weights), memories = self._setup, self._chosen(), self._state.memories
@@ -114,6 +161,7 @@ class Run:
 
         stack.enter_context(self._trainer.threads.open())
         self._setup.choose_engine(self._state, engine, cores)
+        self._checked_round = self._state.round
         if self._trainer.engine.allocates_each_step:
             stack.enter_context(workspaces_kept(self._setup.model.template.model))
         self._header |= {"engine": self._trainer.engine.name, "cores": cores}
@@ -136,9 +184,13 @@ class Run:
         self._header["identity"] = setup.identity()
         now = setup.fingerprints | dict(folder.fingerprints) | self._buffer_checksums()
         self._fingerprints = {name: [value] for name, value in now.items()}
+        self._callbacks_at_start = fingerprints({"a callback": list(self._callbacks)})
+        now |= self._callbacks_at_start
         if (saved := folder.read(self._header["identity"])) is None:
             return None
         tensors, fields, _ = saved
+        if "mismatch" in fields:
+            raise InputError(f"{folder.path} cannot be resumed. {fields['mismatch']}")
         if not folder.is_in_comparison:
             check_unchanged(fields["fingerprints"], now, folder.path)
         check_loads(loads := list(unpack_loads(tensors)), setup.open_set, folder.path)
@@ -172,12 +224,13 @@ class Run:
 
     def _progress(self, stack: ExitStack) -> Callable[[Record], None]:
         bar = stack.enter_context(progress_bar("round", self._options.rounds, self._state.round))
-        latest: Record = {}
+        latest: Record = {"round": self._state.round}
 
         def show(record: Record) -> None:
+            amount = record["round"] - latest["round"]  # It is negative if the run starts again.
             latest.update(record)
             figures = [f"{n.replace('_', ' ')} {latest[n]:.3f}" for n in _SHOWN if n in latest]
-            bar.advance(1, "  ".join([*figures[:1], *figures[1:][-1:]]), record["seconds"])
+            bar.advance(amount, "  ".join([*figures[:1], *figures[1:][-1:]]), record["seconds"])
 
         return show
 
@@ -189,6 +242,14 @@ class Run:
             raise InputError(
                 f"The run is at round {state.round}, so rounds cannot be {self._options.rounds}."
             )
+        try:
+            self._setup.model.restore(*state.changes or ({}, {}))
+        except Unsaveable as what:
+            raise InputError(
+                f"A callback changed {what}, which a checkpoint cannot hold, so this run cannot be "
+                "resumed. Start a new one. To make it resumable, keep such a value in an attribute "
+                "of the model, as a number or a tensor."
+            ) from None
         memories = {c: memory for c, memory in state.memories.items() if self._cluster.owns(c)}
         self._state, self._history = replace(state, memories=memories), history
         for record in history:
@@ -213,15 +274,30 @@ class Run:
         if self._options.privacy is not None:
             record["epsilon"] = self._setup.aggregation.epsilon(state.round, self._repeated)
             record |= {"privacy": NOT_PRIVATE} if self._not_private else {}
-        if self._setup.client_tests and self._is_evaluated(state.round):
-            scores = self._setup.own_models.scores(
-                state.weights, state.memories, self._trainer.engine
-            )
+        is_power_of_two = state.round > 1 and state.round.bit_count() == 1
+        if is_power_of_two or state.round == self._options.rounds:
+            self._check_engine(state)
+        is_evaluated, weights = self._is_evaluated(state.round), state.weights
+        if is_evaluated or self._callbacks:
+            weights = self._setup.own_models.averaged(weights, state.memories)
+        if self._setup.client_tests and is_evaluated:
+            scores = self._setup.own_models.scores(weights, state.memories, self._trainer.engine)
             self._scored = state.round, scores
-            record |= summary(scores)
-        record, stops, saves = self._cluster.from_leader(lambda: self._conclude(state, record))
+            record |= self._setup.own_models.summary(scores)
+        record, stops, saves, changes = self._cluster.from_leader(
+            lambda: self._conclude(state, weights, record)
+        )
         if self._track_validation(record) and self._options.patience:
-            state = replace(state, best=state.weights)
+            state = replace(state, best=weights)
+        if "model" in changes and not self._cluster.leads:
+            self._setup.model.restore(*changes["model"])
+        if "weights" in changes:
+            x, buffers = changes["weights"]
+            on_device = {name: value.to(weights.x.device) for name, value in buffers.items()}
+            server = replace(state.server, x=x.to(weights.x.device), buffers=on_device)
+            state, self._scored = replace(state, server=server), None
+        if self._folder is not None and not self._setup.model.is_as_given:
+            state = replace(state, changes=self._setup.model.changes())
         self._history.append(record)
         self._state = state
         if saves:
@@ -231,25 +307,45 @@ class Run:
     def _is_evaluated(self, number: int) -> bool:
         return number % self._options.eval_every == 0 or number == self._options.rounds
 
-    def _conclude(self, state: RunState, record: Record) -> tuple[Record, bool, bool]:
-        """On rank 0: the whole record, whether to stop, and whether to save a checkpoint."""
+    def _conclude(
+        self, state: RunState, weights: Weights, record: Record
+    ) -> tuple[Record, bool, bool, dict[str, Any]]:
+        """On rank 0: returns the whole record, whether to stop, whether to save a checkpoint, and
+        what the callbacks have changed."""
         options, setup = self._options, self._setup
         if self._is_evaluated(state.round):
-            record |= setup.evaluate(self._trainer.engine, state.weights, state.round)
+            record |= setup.evaluate(self._trainer.engine, weights, state.round)
         if self._folder is not None and self._keeps_ledger:
             self._folder.charge(state.round)
-        stop = False
-        if self._callbacks:
-            with setup.model.shown(state.weights) as model:
-                answers = [callback(record, model) for callback in self._callbacks]
-            stop = any(map(_is_yes, answers))
+        stop, changes = self._call_back(state, weights, record) if self._callbacks else (False, {})
         if self._folder is not None:
             self._folder.append(record)
         if self._show is not None:
             self._show(record)
         if options.checkpoint_every is None:
-            return record, stop, time.monotonic() - self._saved_at > _CHECKPOINT_SECONDS
-        return record, stop, state.round % options.checkpoint_every == 0
+            return record, stop, time.monotonic() - self._saved_at > _CHECKPOINT_SECONDS, changes
+        return record, stop, state.round % options.checkpoint_every == 0, changes
+
+    def _call_back(
+        self, state: RunState, shown: Weights, record: Record
+    ) -> tuple[bool, dict[str, Any]]:
+        model, changes = self._setup.model, dict[str, Any]()
+        answers, changed = model.show(
+            shown, lambda m: [call(record, m) for call in self._callbacks]
+        )
+        if changed is not None:
+            changes["weights"] = tuple(
+                self._setup.own_models.for_server(changed, shown, state.weights)
+            )
+        if self._cluster.size > 1 and not model.is_as_given:
+            changes["model"] = _, fields = model.changes()
+            if "unsaved" in fields:
+                raise InputError(
+                    f"A callback changed {fields['unsaved']}. Callbacks run on rank 0 alone, and "
+                    "that change cannot be sent to the other ranks. Keep such a value in an "
+                    "attribute of the model, as a number or a tensor."
+                )
+        return any(map(_is_yes, answers)), changes
 
     def _track_validation(self, record: Record) -> bool:
         """Returns whether `record` is the best so far."""
@@ -262,26 +358,29 @@ class Run:
         return not self._evaluations_since_best
 
     def _chosen(self) -> tuple[int, Weights]:
-        """The model to hand over, and its round."""
+        """Returns the model to hand over, and its round. Every rank must call this."""
         state = self._state
         if (
             state.best is None
             or self._history[-1].get("validation_loss", math.inf) < self._best_loss
         ):
-            return state.round, state.weights
+            return state.round, self._setup.own_models.averaged(state.weights, state.memories)
         return self._best_round, state.best
 
     def _save(self, is_last: bool = False) -> None:
         loads, cluster = self._setup.loads, self._cluster
         if self._folder is None or loads is None:
             return
-        memories = cluster.gather_memories(self._state.memories)
+        memories, weights = cluster.gather_memories(self._state.memories), self._chosen()[1]
         if cluster.size > 1:
             sent = {} if cluster.leads else {cluster.rank: pack_loads(loads.noted)}
             for theirs in cluster.gather_memories(sent).values():
                 loads.restore(unpack_loads(theirs))
             loads.noted = loads.noted if cluster.leads else []
         if cluster.leads:
+            if not self._setup.model.is_as_given:  # The callbacks are then a part of the method.
+                at_start = {name: [value] for name, value in self._callbacks_at_start.items()}
+                self._fingerprints = at_start | self._fingerprints
             if is_last:
                 self._fingerprints = with_latest(self._fingerprints, self._setup.fingerprints_now())
             # A buffer that training changes is state, and the checkpoint replaces its first value.
@@ -289,7 +388,10 @@ class Run:
                 if value not in self._fingerprints.get(name, [value]):
                     del self._fingerprints[name]
             self._write_checkpoint(replace(self._state, memories=memories))
-            self._folder.write_model(self._setup.model.at(self._chosen()[1]))
+            if "mismatch" in self._header:
+                (self._folder.path / MODEL).unlink(missing_ok=True)
+            elif self._setup.model.is_whole:
+                self._folder.write_model(self._setup.model.at(weights))
         self._saved_at = time.monotonic()
 
     def _write_checkpoint(self, state: RunState) -> None:

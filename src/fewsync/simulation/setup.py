@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from fewsync.algorithms.interface import Algorithm, Round, has_client_models
+from fewsync.algorithms.interface import Algorithm, Round
 from fewsync.core.errors import InputError
 from fewsync.core.layout import structure_of
 from fewsync.core.settings import settings_of
 from fewsync.core.state import cloned, size_in_bytes, under
 from fewsync.core.storage import checksum
 from fewsync.engines.choice import Chooser, Workload
-from fewsync.engines.engine import Job, Sent
+from fewsync.engines.engine import Job
 from fewsync.engines.examples import Examples, Reader, fingerprint
 from fewsync.engines.objective import warn_of_dropout_left_off
 from fewsync.engines.probe import Watch
@@ -86,7 +86,7 @@ class Setup:
         tests = {} if client_test is None else read_tests(client_test, population.count, read)
         self.client_tests = {i: watched(loads, t, Role.CLIENT_TEST, i) for i, t in tests.items()}
 
-        self.model = RunModel(model, options)
+        self.model = RunModel(model, algorithm, options)
         self._settings = {
             **settings_of("algorithm", algorithm),
             **options.identity(),
@@ -116,7 +116,7 @@ class Setup:
         if options.privacy is not None:
             with Watch(self.model.template.model, devices[0]):
                 checked = Replica(self.model.template, devices[0])
-                check_no_buffer_leaks(checked, self._samples[0].batch, personal.names)
+                check_no_buffer_leaks(checked, self._sample, personal.names)
         uplink = self.aggregation.uplink
         keeps_state = self._check_state(uplink, size_in_bytes(own_buffers), is_saved)
         job = Job(
@@ -129,17 +129,19 @@ class Setup:
             frozenset(own_buffers),
         )
         self.trainer = CohortTrainer(
-            job, self.model, self._samples[0].batch, population, options, cluster, keeps_state
+            job, self.model, self._sample, population, options, cluster, keeps_state
         )
         unsent = personal.parameters * self._server.x.element_size() + size_in_bytes(own_buffers)
         self.runner = RoundRunner(
             population, options, self._schedule, self.trainer, cluster, self.aggregation, unsent
         )
-        self.evaluate = Evaluator(self._splits, options, self.trainer.threads)
+        # A private run's server has untrained personal tensors, and so no model to score.
+        scored = {} if options.privacy is not None and personal.names else self._splits
+        self.evaluate = Evaluator(scored, options, self.trainer.threads)
         self.own_models = OwnModels(
             self.model,
             self._algorithm,
-            bool(own_buffers) or has_client_models(self._algorithm),
+            personal.names,
             self.client_tests,
             population,
             options,
@@ -152,7 +154,7 @@ class Setup:
         max(map(self.options.steps, clients))  # It refuses a round that is too long.
         with Watch(template.model, device):
             fit = Fit(Replica(template, device), self.options)
-            self._samples = fit.check(clients)
+            self._sample = fit.check(clients)
             self._population.classification = fit.classification
             del fit
             for examples in self._splits.values():
@@ -161,7 +163,7 @@ class Setup:
                 Fit(Replica(template, device, training=False), self.options).check(tests)
         if (attack := self.options.attack) is not None:
             check_attack(attack, self._population.count, self._population.classification)
-        self.model.probe(self._samples[0].batch, device)
+        self.model.probe(self._sample, device)
 
     def _check_state(self, uplink: Uplink, buffer_bytes: int, is_saved: bool) -> bool:
         """Returns whether clients keep anything from round to round."""
@@ -239,6 +241,4 @@ class Setup:
             threads_asked_for=options.workers != "auto",
             memory_budget=options.memory_budget,
         )
-        round = Round(state.server.steps + 1, self._algorithm.lr, self._algorithm.weight_decay)
-        sent = Sent(self.runner.broadcast(state, round), round)
-        self.trainer.start(Chooser(load, options.engine, stored), sent)
+        self.trainer.start(Chooser(load, options.engine, stored), self.runner.sent(state))

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -10,6 +10,9 @@ from torch import Tensor
 from fewsync.core.state import State, prefixed, under
 from fewsync.rounds.server import Broadcast, Server
 from fewsync.simulation.schedule import Pending
+
+Changes: TypeAlias = tuple[State, dict[str, Any]]
+"""What callbacks have changed besides the weights, as tensors and JSON."""
 
 
 class Weights(NamedTuple):
@@ -44,6 +47,7 @@ class RunState:
     """The model with the lowest validation loss, kept for early stopping."""
     clip: float | None = None
     """Under privacy, the bound on the next round's uploads."""
+    changes: Changes | None = None
 
     @property
     def weights(self) -> Weights:
@@ -63,6 +67,10 @@ def pack(state: RunState) -> tuple[State, dict[str, Any]]:
         owners = [client for client, memory in state.memories.items() if name in memory]
         tensors[f"owners/{name}"] = torch.tensor(owners)
         tensors[f"clients/{name}"] = torch.stack([state.memories[c][name].cpu() for c in owners])
+    optional: dict[str, Any] = {} if state.clip is None else {"clip": state.clip}
+    if state.changes is not None:
+        tensors |= prefixed("changes", state.changes[0])
+        optional["changes"] = state.changes[1]
     return tensors, {
         "round": state.round,
         "steps": state.server.steps,
@@ -70,7 +78,7 @@ def pack(state: RunState) -> tuple[State, dict[str, Any]]:
         "versions": [[sent_in, version.steps] for sent_in, version in state.versions.items()],
         "clock": state.clock,
         "failures": state.failures,
-    } | ({} if state.clip is None else {"clip": state.clip})
+    } | optional
 
 
 def unpack(tensors: State, fields: Mapping[str, Any], initial: Server) -> RunState:
@@ -98,6 +106,7 @@ def unpack(tensors: State, fields: Mapping[str, Any], initial: Server) -> RunSta
         failures=fields["failures"],
         best=weights("best") if "best/x" in tensors else None,
         clip=fields.get("clip"),
+        changes=(under("changes", tensors), fields["changes"]) if "changes" in fields else None,
     )
 
 

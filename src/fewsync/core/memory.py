@@ -1,0 +1,46 @@
+"""How much more memory this process may take."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+_CGROUP_FILES = {
+    "": ("memory.max", "memory.current", "inactive_file"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
+"""By controller, for versions 2 and 1: the limit, the use, and the cache that can be dropped."""
+
+
+def free_bytes(device: torch.device = torch.device("cpu")) -> int:  # noqa: B008
+    """Returns the least that the machine, the process's limits and its container leave free."""
+    import psutil
+
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    free = [psutil.virtual_memory().available]
+    if sys.platform == "linux":
+        process = psutil.Process()
+        used = process.memory_info()
+        for kind, taken in (psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data):
+            if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+                free.append(limit - taken)
+        free += _free_in_cgroups(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))
+    return max(0, min(free))
+
+
+def _free_in_cgroups(membership: Path, root: Path) -> Iterator[int]:
+    """Containers and Slurm limit memory by a control group, or by any group above that."""
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controller, path = line.split(":", 2)
+        if controller in _CGROUP_FILES:
+            limit, use, cache = _CGROUP_FILES[controller]
+            own = Path(path.lstrip("/"))
+            for group in (root / controller / each for each in (own, *own.parents)):
+                with suppress(OSError, ValueError):  # It is out of sight, or its limit is "max".
+                    stats = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
+                    taken = int((group / use).read_text()) - int(stats.get(cache, 0))
+                    yield int((group / limit).read_text()) - taken

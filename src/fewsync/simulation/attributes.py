@@ -1,0 +1,114 @@
+"""The values of a model and its loss that training leaves alone, and that a callback may change.
+
+They are the Python attributes of each module, its frozen parameters, and any buffer that is not
+sent to the server. Each is named by its path, such as ``model.head.temperature``.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from enum import Enum
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fewsync.core.state import is_dense
+from fewsync.engines.objective import Loss
+from fewsync.engines.python_state import PythonState
+
+
+class Unsaveable(Exception):
+    """A value cannot be written as tensors and JSON. The message names it."""
+
+
+class Attributes:
+    """Reads and writes the attributes of one model and its loss."""
+
+    def __init__(self, model: nn.Module, loss: Loss) -> None:
+        self._roots = {"model": model} | ({"loss": loss} if isinstance(loss, nn.Module) else {})
+
+    def _modules(self) -> Iterator[tuple[str, nn.Module]]:
+        seen: set[nn.Module] = set()
+        for prefix, root in self._roots.items():
+            yield from root.named_modules(seen, prefix)
+
+    def unsent_buffers(self) -> dict[str, Tensor]:
+        return {
+            f"{path}.{name}": buffer
+            for path, module in self._modules()
+            for name, buffer in module._buffers.items()
+            if buffer is not None
+            if path.startswith("loss") or name in module._non_persistent_buffers_set
+        }
+
+    def values(self) -> dict[str, Any]:
+        found: dict[str, Any] = self.unsent_buffers()
+        for path, module in self._modules():
+            own = {n: v for n, v in vars(module).items() if n not in ("_buffers", "_parameters")}
+            for name, parameter in module._parameters.items():
+                if parameter is not None and not parameter.requires_grad:
+                    own[name] = parameter
+            found |= {f"{path}.{name}": value for name, value in own.items()}
+        return found
+
+    def snapshots(self) -> dict[str, PythonState]:
+        modules = {id(module) for _, module in self._modules()}
+        return {
+            name: PythonState(value, stop_at=modules, with_code=False, with_contents=True)
+            for name, value in self.values().items()
+        }
+
+    def assign(self, values: Mapping[str, Any]) -> None:
+        modules = dict(self._modules())
+        for key, value in values.items():
+            path, _, name = key.rpartition(".")
+            if isinstance(held := getattr(modules[path], name, None), Tensor):
+                if isinstance(held, nn.Parameter):
+                    held.data = value.detach().to(held.device)
+                    continue
+                value = value.to(held.device) if isinstance(value, Tensor) else value
+            setattr(modules[path], name, value)
+
+
+def encoded(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
+    """Returns `value` as JSON, which names the entries that it adds to `tensors`."""
+    value = value.item() if isinstance(value, np.generic) else value
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    is_array = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+    if is_array or (isinstance(value, Tensor) and is_dense(value)):
+        key = str(len(tensors))
+        tensors[key] = torch.from_numpy(value.copy()) if is_array else value.detach()
+        return {"array" if is_array else "tensor": key}
+    if type(value) in (list, tuple):
+        return {type(value).__name__: [encoded(each, name, tensors) for each in value]}
+    if type(value) is dict:
+        return {"dict": [encoded(pair, name, tensors) for pair in value.items()]}
+    if _is_record(value):
+        return {"object": {n: encoded(v, name, tensors) for n, v in vars(value).items()}}
+    raise Unsaveable(name)
+
+
+def _is_record(value: Any) -> bool:
+    """Whether it holds nothing but numbers and text under names, as a configuration does."""
+    fields = getattr(value, "__dict__", {})
+    is_plain = not (callable(value) or isinstance(value, Iterable | Enum))
+    return is_plain and bool(fields) and all(np.isscalar(v) or v is None for v in fields.values())
+
+
+def decoded(data: Any, held: Any, tensors: Mapping[str, Tensor]) -> Any:
+    """Undoes `encoded`. An object cannot be made anew, so the fields go into the one `held`."""
+    if not isinstance(data, dict):
+        return data
+    ((kind, contents),) = data.items()
+    if kind in ("tensor", "array"):
+        copy = tensors[contents].clone()
+        return copy if kind == "tensor" else copy.cpu().numpy()
+    if kind == "object":
+        if not _is_record(held):
+            raise Unsaveable("an object that the model did not have at first")
+        vars(held).update(contents)
+        return held
+    return {"list": list, "tuple": tuple, "dict": dict}[kind](
+        decoded(each, None, tensors) for each in contents
+    )

@@ -4,6 +4,7 @@ import copy
 import math
 import random
 import shutil
+from fnmatch import fnmatch
 
 import pytest
 import torch
@@ -26,7 +27,6 @@ from tests.flower.support import (
     simulate,
     stock_grid,
     strategy_for,
-    with_arrays,
 )
 from tests.support import assert_same_model, flat, make_clients, make_mlp
 
@@ -65,9 +65,35 @@ def test_flower_has_the_simulators_numbers(algorithm, options):
     strategy = strategy_for(algorithm, model, **options)
     arrays = strategy.start(grid, arrays_of(model), 3).arrays
     expected = simulate(algorithm, model, CLIENTS, 3, **options)
-    assert_same_model(with_arrays(model, arrays), expected.model, 1e-7)
+    for name, value in from_record(arrays).items():  # Flower's server never sees personal tensors.
+        if not any(fnmatch(name, pattern) for pattern in options.get("personal", ())):
+            torch.testing.assert_close(value, expected.model.state_dict()[name], rtol=0, atol=1e-7)
     for client, own in enumerate(own_models(strategy, algorithm, model, arrays, grid)):
         assert_same_model(own, expected.client_model(client), 1e-7)
+
+
+def test_dittos_own_model_has_the_statistics_of_its_own_weights_and_data():
+    algorithm, model = fewsync.Ditto(), make_mlp(nn.BatchNorm1d(8))
+    grid, strategy = fewsync_grid(algorithm, model, CLIENTS[:2]), strategy_for(algorithm, model)
+    arrays = strategy.start(grid, arrays_of(model), 2).arrays
+    own = own_models(strategy, algorithm, model, arrays, grid)[1]
+    features = own[0](CLIENTS[1][0])
+    torch.testing.assert_close(own[1].running_mean, features.mean(0))
+    torch.testing.assert_close(own[1].running_var, features.var(0))
+
+
+def test_no_node_is_scored_with_untrained_personal_tensors():
+    algorithm, model = fewsync.FedAvg(), make_mlp()
+    grid = fewsync_grid(algorithm, model, CLIENTS[:2])
+    grid.apps[101] = lambda *_: None
+    strategy = strategy_for(algorithm, model, personal=["2.*"])
+    arrays = strategy.start(grid, arrays_of(model), 1).arrays
+    strategy.fraction_evaluate = 1
+    (message,) = strategy.configure_evaluate(1, arrays, ConfigRecord(), grid)
+    assert message.metadata.dst_node_id == 100
+    assert list(message.content["arrays"]) == ["0.weight", "0.bias"]
+    with pytest.raises(fewsync.InputError, match="not trained yet"):  # As if it had restarted.
+        client_model(message, grid.contexts[101], algorithm, model)
 
 
 def test_the_server_clips_a_stock_node_and_a_median_outvotes_one():

@@ -1,5 +1,6 @@
 """A client's side of a round, for any algorithm."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import count, islice
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from torch import Tensor, nn
 
-from fewsync.algorithms.interface import Algorithm, Round
+from fewsync.algorithms.interface import Algorithm, Round, has_client_models
 from fewsync.core.buffers import set_buffers, shared_buffers
 from fewsync.core.errors import InputError
 from fewsync.core.layout import parameter_layout, trainable_parameters
@@ -19,7 +20,7 @@ from fewsync.core.settings import Count, Range, checked
 from fewsync.core.state import State, prefixed, under
 from fewsync.engines.batch import Batch, as_batch
 from fewsync.engines.objective import Loss, Objective, start_training, warn_of_dropout_left_off
-from fewsync.flower.memory import is_lost, load_memory, save_memory
+from fewsync.flower.memory import has_memory, is_lost, load_memory, save_memory
 from fewsync.flower.protocol import (
     BROADCAST,
     INSTRUCTIONS,
@@ -35,11 +36,14 @@ from fewsync.flower.records import from_record, to_record
 from fewsync.rounds.aggregate import without_buffers
 from fewsync.rounds.client import Client
 from fewsync.rounds.gradient import ModuleForward, ModuleGradient
-from fewsync.rounds.personal import personalise
+from fewsync.rounds.personal import as_given, estimate_statistics, keeps_statistics, personalise
 from fewsync.rounds.server import Broadcast
 from fewsync.rounds.weights import FlatWeights
 
-_BUFFER = "fewsync.buffer"
+_BUFFER, _STATISTICS = "fewsync.buffer", "fewsync.statistics"
+"""In a node's memory: its personal buffers, and BatchNorm's statistics for its own weights."""
+_STATISTICS_BATCHES = 32
+"""Those statistics come from this many of the round's last batches, which are held until then."""
 
 
 def train(
@@ -115,20 +119,26 @@ def train(
     received = {name: v.to(x) for name, v in from_record(records.get(BROADCAST) or {}).items()}
     round = Round(instructions.number, instructions.lr, algorithm.weight_decay)
     algorithm, personal, _ = personalise(algorithm, model, instructions.personal)
-    memory = _restore_memory(context, instructions, algorithm, model, x)
+    memory, _ = _restore_memory(context, instructions, algorithm, model, x)
     has_lost = bool(memory or _own_buffers(model, personal)) and is_lost(context, instructions)
     if has_lost:
         logger.warning("fewsync: this node has lost its memory of earlier rounds, and starts anew.")
 
     client = Client.start(algorithm, Broadcast(x, buffers, received), weights.y, memory, round)
     steps = islice(steps, algorithm.step_limit(round))
-    metrics["train_loss"] = _take_steps(client, model, weights, loss, steps)
+    has_own = has_client_models(as_given(algorithm)) and any(map(keeps_statistics, model.modules()))
+    recent = deque[Batch](maxlen=_STATISTICS_BATCHES if has_own else 0)
+    metrics["train_loss"] = _take_steps(client, model, weights, loss, steps, recent)
     weights.push()
     update = without_buffers(client.finish(shared_buffers(model)), personal)
     for name, packing in algorithm.packings().items():
         if (key := f"upload/{name}") in update:
             update[key] = packing.pack(update[key])
-    save_memory(context, instructions, client.worker.memory | _own_buffers(model, personal))
+    memory = client.worker.memory | _own_buffers(model, personal)
+    if recent:
+        own = algorithm.client_weights(x, client.worker.memory)
+        memory |= prefixed(_STATISTICS, _statistics_at(own, model, loss, recent))
+    save_memory(context, instructions, memory)
     content = RecordDict({UPDATE: to_record(update), "metrics": metrics})
     if has_lost:
         content[LOST] = ConfigRecord()
@@ -141,7 +151,7 @@ def client_model(
     """Give `model` the weights that this node would use, for a ClientApp's evaluate function.
 
     They are the server's, with this node's `personal` tensors, or the algorithm's own weights for
-    this node, as under Ditto.
+    this node, as under Ditto, with the BatchNorm statistics of those weights on this node's data.
 
     Args:
         message: An evaluation message from a `fewsync.flower.Strategy`.
@@ -151,6 +161,10 @@ def client_model(
 
     Returns:
         `model`.
+
+    Raises:
+        InputError: If this node has no trained `personal` tensors, as after a restart. Flower then
+            reports the error, and the server leaves this node out of the scores.
 
     Examples:
         >>> import torch, fewsync.flower
@@ -175,9 +189,27 @@ def client_model(
     algorithm = personalise(algorithm, model, instructions.personal).algorithm
     layout, parameters = parameter_layout(model), list(trainable_parameters(model).values())
     x = layout.flatten(parameters)
-    memory = _restore_memory(context, instructions, algorithm, model, x)
+    if instructions.personal and not has_memory(context, instructions):
+        raise InputError("This node's personal tensors are not trained yet, so it has no model.")
+    memory, statistics = _restore_memory(context, instructions, algorithm, model, x)
     layout.write(algorithm.client_weights(x, memory), parameters)
+    set_buffers(model, statistics)
     return model
+
+
+def _statistics_at(
+    weights: Tensor, model: nn.Module, loss: Loss, batches: Iterable[Batch]
+) -> State:
+    """Estimate BatchNorm's statistics at other `weights`, and leave `model` as it was."""
+    before = {name: value.clone() for name, value in shared_buffers(model).items()}
+    layout, parameters = parameter_layout(model), list(trainable_parameters(model).values())
+    local, objective = layout.flatten(parameters), Objective(loss)
+    layout.write(weights, parameters)
+    passes = ((b.rows, partial(objective, model, loss, b.to(weights.device))) for b in batches)
+    statistics = estimate_statistics(model, passes)
+    layout.write(local, parameters)
+    set_buffers(model, before)
+    return statistics
 
 
 def _own_buffers(model: nn.Module, personal: frozenset[str]) -> State:
@@ -190,15 +222,19 @@ def _restore_memory(
     algorithm: Algorithm,
     model: nn.Module,
     x: Tensor,
-) -> State:
-    """The algorithm's memory. The node's personal buffers go into `model`."""
+) -> tuple[State, State]:
+    """Return the algorithm's memory and its statistics. Personal buffers go into `model`."""
     if (found := load_memory(context, instructions, x.device)) is None:
-        return algorithm.init_memory(x)
+        return algorithm.init_memory(x), {}
     kept, pool = found
-    set_buffers(model, {name: kept.pop(f"{_BUFFER}/{name}") for name in under(_BUFFER, kept)})
+    buffers, statistics = (
+        {name: kept.pop(f"{prefix}/{name}") for name in under(prefix, kept)}
+        for prefix in (_BUFFER, _STATISTICS)
+    )
+    set_buffers(model, buffers)
     if pool != instructions.pool:  # From the node's own weights, so that personal ones survive.
-        return algorithm.init_memory(algorithm.client_weights(x, kept))
-    return kept
+        kept = algorithm.init_memory(algorithm.client_weights(x, kept))
+    return kept, statistics
 
 
 def _instructions_in(message: Message, algorithm: Algorithm, model: nn.Module) -> Instructions:
@@ -226,9 +262,14 @@ def _load_weights(model: nn.Module, arrays: ArrayRecord, new_buffers: list[str])
 
 
 def _take_steps(
-    client: Client, model: nn.Module, weights: FlatWeights, loss: Loss, steps: Iterable[Any]
+    client: Client,
+    model: nn.Module,
+    weights: FlatWeights,
+    loss: Loss,
+    steps: Iterable[Any],
+    seen: deque[Batch],
 ) -> float:
-    """Returns the mean loss over the steps' examples."""
+    """Returns the mean loss over the steps' examples. Each batch is added to `seen`."""
     objective, device = Objective(loss), weights.y.device
 
     def output(batch: Batch, generators: GeneratorStates) -> Any:
@@ -245,7 +286,8 @@ def _take_steps(
     losses, sizes = [], []
     parameters, trained = list(model.named_parameters()), set(weights.layout.names)
     for data in steps:
-        batch = as_batch(data, "this node's data", model).to(device)
+        seen.append(batch := as_batch(data, "this node's data", model))
+        batch = batch.to(device)
         step = batch, GeneratorStates(device)
         forward = ModuleForward(model, weights, batch.pair(), partial(output, *step))
         gradient = ModuleGradient(model, weights, partial(backward, *step), forward=forward)

@@ -23,10 +23,13 @@ def _number_in_force(context: Context, instructions: Instructions) -> int:
     return max(map(int, kept), default=0)
 
 
+def has_memory(context: Context, instructions: Instructions) -> bool:
+    return f"{_PREFIX}{_number_in_force(context, instructions)}" in context.state
+
+
 def is_lost(context: Context, instructions: Instructions) -> bool:
     """Whether the server has used an update of this node's, of which the node has no memory."""
-    number = _number_in_force(context, instructions)
-    return bool(number) and f"{_PREFIX}{number}" not in context.state
+    return instructions.last_used > 0 and not has_memory(context, instructions)
 
 
 def load_memory(

@@ -1,6 +1,6 @@
 """The map between a state dict, as Flower carries it, and what an algorithm works on."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import torch
 from flwr.app import ArrayRecord
@@ -42,6 +42,10 @@ class StateDictMap:
                         f"it trained {key}, which is frozen in the server's model. Freeze the same "
                         "parameters on both sides"
                     )
+
+    def without(self, record: ArrayRecord, keys: Container[str]) -> ArrayRecord:
+        """Return `record` without these `keys`, except for frozen weights."""
+        return ArrayRecord({k: v for k, v in record.items() if k not in keys or k in self._frozen})
 
     def add_buffers(self, buffers: Mapping[str, Tensor]) -> None:
         for name, buffer in buffers.items():

@@ -280,8 +280,13 @@ class Strategy(FedAvg):
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        """As Flower's, with what `client_model` needs to find a node's own weights."""
+        """Sample nodes as Flower does, and add what `client_model` needs to find their own weights.
+
+        The server's `personal` tensors are never trained, so no score may come from them. They are
+        not sent, and a node that has yet to train its own is not asked.
+        """
         number = max(server_round, self._rounds_done)
+        arrays = self._model.map.without(arrays, self._model.personal)
         messages = list(super().configure_evaluate(number, arrays, config, grid))
         if self._model.personal or has_client_models(self._algorithm):  # for `client_model`
             round = self._new_round(number, ConfigRecord())
@@ -291,6 +296,8 @@ class Strategy(FedAvg):
                     self.configrecord_key, config
                 )
                 message.content = RecordDict({**message.content, **records})
+        if self._model.personal:
+            return [m for m in messages if self._registry.nodes[m.metadata.dst_node_id].last_used]
         return messages
 
     def aggregate_evaluate(
@@ -303,7 +310,7 @@ class Strategy(FedAvg):
                 require_examples(examples_in(reply, self.weighted_by_key))
                 used.append(reply.content)
             except RecordError as fault:
-                log_left_out(number, sender(reply), fault)
+                log_left_out(number, None if self._ledger else sender(reply), fault)
         return self._metrics(self.evaluate_metrics_aggr_fn, used)
 
     def save(self, path: str | os.PathLike[str]) -> None:

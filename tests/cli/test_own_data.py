@@ -10,6 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 from fewsync import data, models
+from fewsync.experiments.config import resolve
+from fewsync.experiments.problem import build_problem
 from fewsync.reports.runs import read_run
 from tests.command import fewsync, history, read
 
@@ -120,3 +122,16 @@ def test_an_outcome_lists_only_the_classes_that_a_client_has():
     drawn = read_run(Path("a")).clients.classes
     assert drawn.shape == (50, 150)
     assert drawn.sum(axis=1).tolist() == [client["examples"] for client in clients]
+
+
+def test_no_scored_window_of_running_text_overlaps_a_training_window():
+    Path("a.txt").write_text("".join(map(chr, range(1000, 2000))), encoding="utf-8")
+    settings = {"data": "a.txt", "clients": 2, "validation_share": 0.1, "client_test": True}
+    problem = build_problem(resolve(settings))
+    trained, validated, tested = (
+        {symbol for part in parts for tensor in part for symbol in tensor.flatten().tolist()}
+        for parts in (problem.clients, [problem.validation], problem.client_test)
+    )
+    assert max(trained) + 1 == min(validated)
+    assert max(validated) + 1 == min(tested)
+    assert len(problem.validation[1]) == 72

@@ -32,6 +32,9 @@ class PooledHoldout(Holdout):
         size = len(owners.train)
         return generator(seed, Purpose.VALIDATION).permutation(size)[: round(share * size)]
 
+    def passages(self, splits: Splits) -> list[Indices]:
+        return []
+
     def client_order(self, names: Sequence[str]) -> Indices:
         return np.random.default_rng(SEED).permutation(len(names))
 

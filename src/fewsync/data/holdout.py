@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 
 from fewsync.core.errors import InputError
 from fewsync.core.seeding import Purpose, derive, scramble
+from fewsync.data.encoder import Characters
 from fewsync.data.partition import rows_by_owner
 from fewsync.data.raw import Indices, Labels, Mask, RawData
-from fewsync.data.splits import Owners
+from fewsync.data.splits import Owners, Splits
 
 # Not the run's seed: runs that are compared must be judged on the same rows.
 SEED = 0
@@ -52,6 +53,15 @@ class Holdout:
         """Indices into the training examples."""
         salt = derive(seed, Purpose.VALIDATION)
         return np.flatnonzero(_drawn_by_name(owners.names, owners.train, share, salt))
+
+    def passages(self, splits: Splits) -> list[Indices]:
+        """The training rows of each text whose windows lie one character apart."""
+        if splits.encoder is None or not isinstance(splits.encoder.inputs, Characters):
+            return []
+        windows = splits.train[0]
+        texts = rows_by_owner(splits.owners.train) if splits.owners else [np.arange(len(windows))]
+        starts = ((rows, windows[rows[:10]]) for rows in texts if len(rows) > 1)
+        return [rows for rows, first in starts if first[:-1, 1:].equal(first[1:, :-1])]
 
     def client_order(self, names: Sequence[str]) -> Indices:
         """The order in which `max_clients` takes the clients."""

@@ -111,8 +111,8 @@ def read(
     **LIBSVM files** are known by their content and made dense. `NAME.t` is the test set of `NAME`.
 
     **Running text** is cut into windows of 80 characters, each of which predicts the next. The test
-    set is up to 10,000 windows from the end, which no training window touches. Validation windows
-    do overlap training ones, which flatters them.
+    set is up to 10,000 windows from the end, which no training window touches. The command
+    takes any validation windows from the end of the rest, in the same way.
 
     **Hugging Face data** needs the `datasets` extra. Inputs are an image column, windows of text, a
     column of vectors, a lone column of running text, or else a table. The target defaults to

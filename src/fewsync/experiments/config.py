@@ -86,7 +86,9 @@ class RunConfig(BaseModel):
     local_steps: int | None = Field(None, description="Steps a round, in place of epochs.")
     batch_size: int | Literal["full"] = Field(50, description='A number, or "full".')
     drop_last: bool = Field(False, description="Leave out the short batch that ends a pass.")
-    weighting: Literal["examples", "uniform"] = Field("examples", description="Or uniform.")
+    weighting: Literal["examples", "uniform"] = Field(
+        "examples", description="How clients count in the mean: by their examples, or uniform."
+    )
     lr_decay: float = Field(1.0, description="The factor on the workers' rate each round.")
     drop_rate: float = Field(0.0, description="The chance that a client never reports back.")
     compression: Compression | None = Field(None, description="bf16 or int8 uploads.")

@@ -133,9 +133,10 @@ def build_problem(config: RunConfig, splits: data.Splits | None = None) -> Probl
     inputs, targets = splits.train
     held = validation_rows(config, splits)
     held = held[~np.isin(held, client_test_rows(config, splits))]
-    if config.patience is not None and not len(held):
+    scored = _without_gaps(config, splits, held)
+    if config.patience is not None and not len(scored):
         raise InputError("patience needs a validation set: set validation_share, such as 0.1.")
-    validation = (inputs[held], targets[held]) if len(held) else None
+    validation = (inputs[scored], targets[scored]) if len(scored) else None
     loss: Loss = F.mse_loss if splits.classes is None else F.cross_entropy
     if config.client_test:
         clients, own = _with_own_tests(config, splits, held)
@@ -170,15 +171,15 @@ def _with_own_tests(
     """Every row is dealt out, so that a client is scored on examples like those it trains on."""
     rows = np.arange(len(splits.train[1]))
     parts = _partition(config, splits, rows)
+    testing = client_test_rows(config, splits)
     is_test, is_validation = (
-        np.isin(rows, client_test_rows(config, splits)),
-        np.isin(rows, validating),
+        np.isin(rows, _without_gaps(config, splits, held)) for held in (testing, validating)
     )
 
     def each(chosen: np.ndarray) -> list[Pair]:
         return data.split(splits.train, [part[chosen[part]] for part in parts])
 
-    clients = each(~is_test & ~is_validation)
+    clients = each(~np.isin(rows, np.concatenate([testing, validating])))
     if not config.evaluate_test:
         return clients, each(is_validation) if len(validating) else None
     if is_test.any():
@@ -195,22 +196,56 @@ def client_test_rows(config: RunConfig, splits: data.Splits) -> np.ndarray:
     if has_own or not config.client_test:
         return np.arange(0)
     share = config.client_test_share or _CLIENT_TEST_SHARE
-    return np.flatnonzero(held_out(len(splits.train[1]), share))
+    rows = np.flatnonzero(held_out(len(splits.train[1]), share))
+    if not len(rows := _ends_of_texts(config, splits, rows, share, np.arange(0))):
+        raise InputError("The text is too short to hold out test windows for each client.")
+    return rows
 
 
 def validation_rows(config: RunConfig, splits: data.Splits) -> np.ndarray:
     """Of the training set."""
-    if splits.owners is not None and config.validation_share:
-        rows = _holdout(config).validation_rows(splits.owners, config.validation_share, config.seed)
-        if not len(rows) and config.data_version > 1:
-            raise InputError(
-                f"The clients are too small for a share of {config.validation_share:g} to hold "
-                "out any example for validation. Raise the share."
-            )
+    share, size = config.validation_share, len(splits.train[1])
+    if not share:
+        return np.arange(0)
+    if splits.owners is None:
+        rows = generator(config.seed, Purpose.VALIDATION).permutation(size)[: round(share * size)]
+    else:
+        rows = _holdout(config).validation_rows(splits.owners, share, config.seed)
+    rows = _ends_of_texts(config, splits, rows, share, client_test_rows(config, splits))
+    if not len(rows) and config.data_version > 1:
+        raise InputError(
+            f"There are too few examples to hold out a share of {share:g} for validation."
+        )
+    return rows
+
+
+def _ends_of_texts(
+    config: RunConfig, splits: data.Splits, rows: np.ndarray, share: float, taken: np.ndarray
+) -> np.ndarray:
+    """`rows`, but for running text the last windows that are not `taken`, after a gap.
+
+    Windows chosen at random would overlap training windows, and so flatter the model.
+    """
+    if not (passages := _holdout(config).passages(splits)):
         return rows
-    size = len(splits.train[1])
-    shuffled = generator(config.seed, Purpose.VALIDATION).permutation(size)
-    return shuffled[: round(config.validation_share * size)]
+    every, gap = np.arange(len(splits.train[1])), splits.train[0].shape[1]
+    is_held, is_free = np.isin(every, rows), ~np.isin(every, taken)
+    for passage in passages:
+        free, count = passage[is_free[passage]], round(share * len(passage))
+        is_held[passage] = False
+        if count and count + gap < len(free):
+            is_held[free[-count - gap :]] = True
+    return np.flatnonzero(is_held)
+
+
+def _without_gaps(config: RunConfig, splits: data.Splits, held: np.ndarray) -> np.ndarray:
+    """The held-out rows that may be scored: the first windows of a text's end overlap training."""
+    if not (len(held) and (passages := _holdout(config).passages(splits))):
+        return held
+    is_held = np.isin(np.arange(len(splits.train[1])), held)
+    for passage in passages:
+        is_held[passage[is_held[passage]][: splits.train[0].shape[1]]] = False
+    return np.flatnonzero(is_held)
 
 
 def completed(config: RunConfig, splits: data.Splits) -> RunConfig:

@@ -129,6 +129,7 @@ def compare(
     from fewsync.experiments.comparison.in_memory import InMemory, stored_tuning_rounds
     from fewsync.experiments.comparison.pool import threads_for
     from fewsync.experiments.comparison.variation import Variation, crossed
+    from fewsync.migration import check_no_seeded_noise
     from fewsync.reports import write_report
     from fewsync.reports.frame import score_frame
     from fewsync.runs.comparison import ComparisonFolder
@@ -140,6 +141,7 @@ def compare(
     given.check_options([*options, *varied])
     planned = given.methods_from(methods, trials != 0, varied)
     folder = new_folder("comparison") if out is None else Path(out).expanduser()
+    check_no_seeded_noise(folder)
     if tuning_rounds is None:  # More rounds then extend the runs, and leave the trials as they are.
         tuning_rounds = stored_tuning_rounds(ComparisonFolder(folder))
     asked = {"trials": trials, "search": search, "tuning_rounds": tuning_rounds}

@@ -25,7 +25,7 @@ _MIN_ROWS_A_CLASS = 4
 
 
 class Holdout:
-    """The rules for data with natural clients. `format1` has those of older runs."""
+    """The rules for data with natural clients. `migration.rows` has those of older runs."""
 
     def test_rows(self, raw: RawData, share: float, classes: NDArray[Any] | None) -> Mask:
         """Each client holds out the rows that `held_out` would choose from its rows alone.

@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeVar, get_args
 import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
+from fewsync import migration
 from fewsync.algorithms.catalogue import ALGORITHMS
 from fewsync.algorithms.interface import Algorithm, has_client_models
 from fewsync.core.errors import InputError, unknown_name
@@ -21,7 +22,6 @@ from fewsync.engines.choice import EngineName
 from fewsync.experiments.protection import aggregator_of, attack_of, privacy_of
 from fewsync.experiments.user_code import find_algorithm
 from fewsync.rounds.compress import Compression
-from fewsync.runs import migration
 from fewsync.runs.files import MODEL
 from fewsync.simulation.options import LocalWork, RoundCount
 

@@ -12,7 +12,6 @@ from fewsync import data
 from fewsync.core.errors import InputError
 from fewsync.core.seeding import Purpose, derive, generator, preserved_generators, seed_globals
 from fewsync.core.settings import Seed, checked
-from fewsync.data import format1
 from fewsync.data.catalog import read_named
 from fewsync.data.holdout import Holdout, held_out
 from fewsync.data.options import ReadOptions
@@ -24,6 +23,7 @@ from fewsync.experiments.config import RunConfig
 from fewsync.experiments.protection import privacy_of
 from fewsync.experiments.trained import load_start, starting_encoder, was_trained_on
 from fewsync.experiments.user_code import find_model
+from fewsync.migration import rows as format1
 from fewsync.simulation.checks import checked_device
 
 Pair = tuple[Tensor, Tensor]

@@ -11,7 +11,7 @@ from typing import Any
 
 import tomli_w
 
-from fewsync import data
+from fewsync import data, migration
 from fewsync.core.errors import InputError
 from fewsync.core.launch import is_first_rank
 from fewsync.core.output import new_folder
@@ -59,6 +59,7 @@ def folder_for(config: RunConfig, subject: str) -> Path:
 
 def stored_config(folder: Path, changes: Mapping[str, Any]) -> RunConfig:
     """The configuration of the run in `folder`, with such `changes` as leave it the same run."""
+    migration.check_no_seeded_noise(folder)
     if read_header(folder).identity.get("privacy") and whole(folder) == folder:
         raise InputError(f"Cannot resume {folder} without its {PRIVATE} folder.")
     stored = anchored(read_config(folder), folder)

@@ -8,6 +8,7 @@ from pathlib import Path
 from pydantic import BaseModel
 from torch import nn
 
+from fewsync import migration
 from fewsync.core.errors import InputError
 from fewsync.core.storage import load_weights
 from fewsync.core.version import FORMAT, check_format
@@ -53,13 +54,7 @@ def read_encoder(folder: Path) -> Encoder:
     """Of a run that the command made."""
     path = folder / ENCODER
     if not path.exists():
-        config = read_config(folder)
-        raise InputError(
-            f"{folder} does not record how its examples were encoded, so it needs its training "
-            f"data once more ({config.get('data') or config.get('dataset')}). This adds "
-            f"{ENCODER}, and trains no further: {_resuming(folder)}\n"
-            "Add --data PATH if the data has moved."
-        )
+        raise migration.no_encoder(folder, read_config(folder))
     check_format(read_json(path, _Versioned).format_version, path)
     return read_json(path, _Stored).encoder
 

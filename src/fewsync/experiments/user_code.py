@@ -38,12 +38,6 @@ def imported(reference: str) -> Any:
     return getattr(module, name)
 
 
-def source_of(reference: str) -> Path | None:
-    """The file that a reference is imported from."""
-    file = getattr(module_of(reference), "__file__", None)
-    return Path(file) if file else None
-
-
 def find_algorithm(name: str, settings: Mapping[str, Any]) -> Algorithm:
     if not is_code(name):
         return algorithm(name, **settings)

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, NonNegativeInt, ValidationError
 
+from fewsync import migration
 from fewsync.core.errors import InputError
 from fewsync.core.files import replace_text
 from fewsync.core.version import FORMAT, check_format
-from fewsync.runs import migration
 from fewsync.runs.files import CONFIG, HEADER, OUTCOME, blamed_on, check_size
 from fewsync.runs.private import public_outcome, whole
 

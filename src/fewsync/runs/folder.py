@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 from torch import nn
 
+from fewsync import migration
 from fewsync.core.errors import FewsyncError, InputError
 from fewsync.core.files import locked, replace_text
 from fewsync.core.settings import check_same
@@ -21,7 +22,6 @@ from fewsync.core.storage import (
     save_tensors,
     versions,
 )
-from fewsync.runs import migration
 from fewsync.runs.files import (
     CHECKPOINT,
     CONFIG,

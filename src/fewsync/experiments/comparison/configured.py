@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fewsync import data
+from fewsync import data, migration
 from fewsync.algorithms.interface import Algorithm
 from fewsync.core.errors import InputError
 from fewsync.core.storage import checksum
@@ -17,7 +17,7 @@ from fewsync.experiments.comparison.plan import ComparisonPlan, PlannedMethod
 from fewsync.experiments.comparison.pool import processes_for, threads_for
 from fewsync.experiments.comparison.reading import read_plan, read_plans
 from fewsync.experiments.comparison.resuming import Terms, check_adds_to
-from fewsync.experiments.comparison.search import Point, Span, samples
+from fewsync.experiments.comparison.search import Point, samples
 from fewsync.experiments.comparison.variation import Setting, Variation
 from fewsync.experiments.config import RunConfig, anchored
 from fewsync.experiments.dry_run import check_starts, quiet, time_estimate
@@ -32,6 +32,7 @@ from fewsync.experiments.problem import (
 from fewsync.experiments.protection import privacy_of
 from fewsync.experiments.runner import FREE, run_problem, start_fingerprint
 from fewsync.experiments.user_code import imported
+from fewsync.migration import comparisons as format1
 from fewsync.runs.comparison import FROM_PYTHON, ComparisonFolder
 from fewsync.runs.files import settings_in
 from fewsync.simulation.fingerprint import fingerprint
@@ -72,6 +73,11 @@ def stored_settings(folder: ComparisonFolder) -> dict[str, Any]:
     return settings
 
 
+def _stored_plan(folder: ComparisonFolder) -> ComparisonPlan:
+    with quiet():
+        return read_plan(stored_settings(folder))
+
+
 def carry_out_plans(
     plans: Sequence[tuple[Setting, ComparisonPlan]],
     path: Path,
@@ -79,6 +85,9 @@ def carry_out_plans(
     say: Callable[[str], None] | None,
 ) -> None:
     settings, first = [setting for setting, _ in plans], plans[0][1]
+    migration.check_no_seeded_noise(path)
+    if (folder := ComparisonFolder(path / settings[0].stored.folder)).has_runs():
+        first = format1.as_stored(first, _stored_plan(folder))
     source = Source(first.shared)
     experiments = [
         Configured(plan, source, path / s.stored.folder, len(plans)) for s, plan in plans
@@ -91,9 +100,10 @@ def carry_out_plans(
 class Configured(Experiment):
     def __init__(self, plan: ComparisonPlan, source: Source, path: Path, settings: int = 1) -> None:
         self.folder, self._source = ComparisonFolder(path), source
+        plan = format1.with_rows_of(plan, source.config)
         plan = _settled(plan, source.splits, settings)
         if self.folder.has_runs():
-            plan = _with_stored_ranges(plan, self._stored())
+            plan = format1.as_stored(plan, _stored_plan(self.folder))
         self._plan, self.rounds = plan, plan.shared.rounds
         self.methods, self.seeds, self.tuning = plan.methods, plan.seeds, plan.tuning
         self.measure = plan.tuning.tuning_measure
@@ -153,15 +163,14 @@ class Configured(Experiment):
         found = {"the data": checksum([*splits.train, *splits.test, *owners])}
         return found | start_fingerprint(self._plan.shared)
 
+    def format_1_fingerprints(self) -> dict[str, int]:
+        return self.data_fingerprints() | format1.of_files(self.code_references())
+
     def to_toml(self) -> str:
         return self._plan.to_toml()
 
     def check_adds_to_stored(self) -> None:
-        check_adds_to(_terms(self._stored()), _terms(self._plan), self.folder)
-
-    def _stored(self) -> ComparisonPlan:
-        with quiet():
-            return read_plan(stored_settings(self.folder))
+        check_adds_to(_terms(_stored_plan(self.folder)), _terms(self._plan), self.folder)
 
     def processes(self) -> int:
         shared, splits = self._plan.shared, self._source.splits
@@ -182,24 +191,8 @@ def _settled(plan: ComparisonPlan, splits: data.Splits, settings: int) -> Compar
     return replace(plan, shared=shared)
 
 
-def _with_stored_ranges(plan: ComparisonPlan, stored: ComparisonPlan) -> ComparisonPlan:
-    """A comparison that began with a grid over the default ranges keeps that grid."""
-    before = {method.label: method.space for method in stored.methods}
-
-    def kept(method: PlannedMethod) -> PlannedMethod:
-        space = before.get(method.label, {})
-        is_default = all(
-            isinstance(span, Span) and replace(span, open=True) == method.space.get(name)
-            for name, span in space.items()
-        )
-        return replace(method, space=space) if space and is_default else method
-
-    return replace(plan, methods=list(map(kept, plan.methods)))
-
-
 def _terms(plan: ComparisonPlan) -> Terms:
-    # Where data_version matters, the data's fingerprint shows it.
-    settings = plan.shared.model_dump(exclude=FREE | {"out", "data_version"})
+    settings = plan.shared.model_dump(exclude=FREE | {"out"})
     return Terms(
         settings | plan.tuning.model_dump(),
         {method.label: method.as_written() for method in plan.methods},

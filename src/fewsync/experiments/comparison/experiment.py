@@ -59,6 +59,9 @@ class Experiment(ABC):
     def data_fingerprints(self) -> dict[str, int]: ...
 
     @abstractmethod
+    def format_1_fingerprints(self) -> dict[str, int]: ...
+
+    @abstractmethod
     def to_toml(self) -> str: ...
 
     @abstractmethod

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ from fewsync.experiments.comparison.resuming import Terms, check_adds_to
 from fewsync.experiments.comparison.search import Point, samples
 from fewsync.experiments.comparison.variation import shown
 from fewsync.experiments.dry_run import quiet
+from fewsync.migration import comparisons as format1
 from fewsync.rounds.privacy import checked_privacy
 from fewsync.runs.comparison import FROM_PYTHON, ComparisonFolder
 from fewsync.runs.descriptions import Outcome, write_outcome
@@ -220,6 +222,13 @@ class InMemory(Experiment):
                 batchings = [each.batching for each in sets]
                 found[name] = fingerprint([sampled_checksum(sets, _EXAMPLES_SEEN), batchings])
         return found
+
+    def format_1_fingerprints(self) -> dict[str, int]:
+        things = [(f"the {name} option", value) for name, value in self._settings().items()]
+        things += [(f"the method {method.label}", method.as_written()) for method in self.methods]
+        models = ((f"the model of seed {s}, or its weights,", self._model(s)) for s in self.seeds)
+        with preserved_generators():
+            return format1.of_objects(chain(things, models), self.sets())
 
     def check_loaded_data(self) -> None:
         slugs, trials = [method.slug for method in self.methods], range(self.tuning.trials)

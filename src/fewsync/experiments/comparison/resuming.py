@@ -8,6 +8,7 @@ from fewsync.core.errors import InputError
 from fewsync.core.settings import check_same
 from fewsync.experiments.comparison.experiment import Experiment
 from fewsync.experiments.comparison.variation import Variation
+from fewsync.migration import comparisons as format1
 from fewsync.runs.comparison import ComparisonFolder, slug_of
 from fewsync.runs.history import count_rounds
 from fewsync.simulation.fingerprint import check_unchanged, with_latest
@@ -37,7 +38,9 @@ def recorded_plans(
         folder.check_no_other_work()
         if folder.has_runs():
             experiment.check_adds_to_stored()
-            saved = {n: v for n, v in folder.read_fingerprints().items() if isinstance(v, list)}
+            if format1.is_format_1(saved := folder.read_fingerprints()):
+                format1.check(saved, experiment.format_1_fingerprints(), folder.path)
+                saved = {}
             check_unchanged(saved, now, folder.path)
             experiment.check_loaded_data()
             fingerprints |= saved

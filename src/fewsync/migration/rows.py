@@ -1,6 +1,6 @@
 """How runs of format 1 chose their rows, so that they resume on the very same tensors.
 
-The migration of a stored run selects this module, with `data_version = 1`. Nothing else uses it.
+An upgraded configuration selects these rules with `data_version = 1`.
 """
 
 from collections.abc import Callable, Sequence

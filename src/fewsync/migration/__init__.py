@@ -1,0 +1,106 @@
+"""Opening what fewsync 0.1 stored, which is format 1.
+
+Files are upgraded as they are read, and are only rewritten when their run resumes. This file has
+what a report needs, so it must not load torch. Resuming also needs the other two:
+
+    rows          how a run chose its rows for training and for testing
+    comparisons   how a comparison recognised its code and its data
+"""
+
+import json
+import shlex
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from fewsync.core.errors import InputError
+from fewsync.core.version import FORMAT
+
+_UNSET: dict[str, Any] = {
+    **dict.fromkeys(("privacy", "aggregator", "attack", "personal", "finetune_lr", "collate_fn")),
+    "drop_last": False,
+    "finetune_epochs": 0,
+    "the clients' test data": None,
+}
+"""What a run's identity meant by leaving a setting out."""
+
+_SEEDED_NOISE = (
+    "fewsync 0.1 drew its noise from the stored seed, so anyone can subtract it, and its folder "
+    "holds the clients' details"
+)
+
+
+def settings(stored: dict[str, Any]) -> dict[str, Any]:
+    """Upgrade the contents of a config.toml or a comparison.toml."""
+    if stored.get("format_version") != 1:
+        return stored
+    upgraded = {name: value for name, value in stored.items() if name != "merge_clients"}
+    upgraded["format_version"] = FORMAT
+    if stored.get("from_python"):
+        return upgraded
+    # `data_version` keeps the rows that the run had for training, and for testing.
+    return {"header": True, "drop_last": False, "data_version": 1} | upgraded
+
+
+def header(stored: dict[str, Any]) -> dict[str, Any]:
+    """Upgrade the contents of a run.json."""
+    if stored["format_version"] > 1 or not stored["identity"]:
+        return stored
+    identity = _UNSET | stored["identity"]
+    if not identity["privacy"]:
+        return stored | {"identity": identity}
+    identity["privacy.repeatable"] = True
+    return stored | {"identity": identity, "not_private": _SEEDED_NOISE}
+
+
+def checkpoint_fields(fields: dict[str, Any], now: Mapping[str, Any], run: Path) -> dict[str, Any]:
+    """Upgrade what a checkpoint says of its run, which is to resume with the identity `now`.
+
+    It has no fingerprints of code, so the run takes those of the program that first resumes it.
+    """
+    if "fingerprints" in fields:
+        return fields
+    identity = _UNSET | fields["identity"]
+    if identity["privacy"]:
+        raise _not_private(run)
+    if identity["the data"] != now["the data"]:
+        raise other_data(run)
+    return fields | {"identity": identity, "fingerprints": {}}
+
+
+def check_no_seeded_noise(folder: Path) -> None:
+    """Refuse to resume a private run or comparison of format 1, before its data is read."""
+    for depth in (0, 3, 4):  # A run; a comparison; a comparison with `vary`.
+        for path in folder.glob("*/" * depth + "run.json"):
+            stored = {}
+            with suppress(OSError, ValueError):  # Its next reader will name the damage.
+                stored = json.loads(path.read_bytes())
+            match stored:
+                case {"format_version": 1, "identity": {"privacy": str()}}:
+                    raise _not_private(folder)
+
+
+def _not_private(folder: Path) -> InputError:
+    return InputError(
+        f"Cannot resume {folder}, which is not private: {_SEEDED_NOISE}. Do not share the folder "
+        "or its models. Start a new run in another folder. You can still report this one."
+    )
+
+
+def other_data(folder: Path) -> InputError:
+    return InputError(
+        f"Cannot resume {folder}: the data changed since the run began, or else fewsync 0.1 "
+        "misread it, and it is now read rightly. If the files are as they were, start a new run in "
+        "another folder. You can still report this one."
+    )
+
+
+def no_encoder(run: Path, config: Mapping[str, Any]) -> InputError:
+    """For the first runs, which were stored without an encoder.json."""
+    return InputError(
+        f"{run} does not record how its examples were encoded, so it needs its training data once "
+        f"more ({config.get('data') or config.get('dataset')}). This adds encoder.json, and trains "
+        f"no further: fewsync run --resume {shlex.quote(str(run))}\n"
+        "Add --data PATH if the data has moved."
+    )

@@ -1,0 +1,191 @@
+"""How comparisons of format 1 recognised their code and their data, and what they searched.
+
+The first time that such a comparison carries on, it is checked against these fingerprints, which
+today's then replace. They must stay exactly as that format worked them out.
+"""
+
+import dis
+import site
+import sys
+import sysconfig
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import fields, is_dataclass, replace
+from functools import cache, partial
+from pathlib import Path
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fewsync.core.settings import check_same
+from fewsync.core.storage import checksum
+from fewsync.engines import examples
+from fewsync.experiments.comparison.plan import ComparisonPlan, PlannedMethod
+from fewsync.experiments.comparison.search import Span
+from fewsync.experiments.config import RunConfig
+from fewsync.experiments.importing import module_of, short_names
+from fewsync.migration import other_data
+
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic, range)
+
+
+def as_stored(plan: ComparisonPlan, stored: ComparisonPlan) -> ComparisonPlan:
+    """`plan` with the rows, and any grid over the default ranges, that `stored` began with."""
+    before = {method.label: method.space for method in stored.methods}
+
+    def kept(method: PlannedMethod) -> PlannedMethod:
+        space = before.get(method.label, {})
+        is_default = all(
+            isinstance(span, Span) and replace(span, open=True) == method.space.get(name)
+            for name, span in space.items()
+        )
+        return replace(method, space=space) if space and is_default else method
+
+    return replace(with_rows_of(plan, stored.shared), methods=list(map(kept, plan.methods)))
+
+
+def with_rows_of(plan: ComparisonPlan, config: RunConfig) -> ComparisonPlan:
+    return replace(
+        plan, shared=plan.shared.model_copy(update={"data_version": config.data_version})
+    )
+
+
+def of_files(references: Iterable[str]) -> dict[str, int]:
+    """The fingerprints of the code that the command's ``module:object`` references name."""
+    files = filter(None, (getattr(module_of(name), "__file__", None) for name in references))
+    return {
+        f"the code in {name}": zlib.crc32(Path(file).read_bytes())
+        for file, name in short_names(files).items()
+    }
+
+
+def of_objects(
+    things: Iterable[tuple[str, Any]], data: Iterable[tuple[str, Sequence[examples.Examples]]]
+) -> dict[str, int]:
+    """The fingerprints of what `fewsync.compare` was given."""
+    found = {name: _fingerprint(thing) for name, thing in things}
+    for name, sets in data:
+        total = examples.fingerprint(sets)
+        for each in sets:
+            if each.size and not isinstance(each, examples.TensorExamples):
+                total = checksum(each.take(torch.arange(min(each.size, 4)), seed=0).tensors, total)
+        found[name] = _fingerprint([total, [each.batching for each in sets]])
+    return found
+
+
+def is_format_1(stored: Mapping[str, Any]) -> bool:
+    """Whether a comparison's fingerprints are of that format, which had one number for each."""
+    return any(isinstance(value, int) for value in stored.values())
+
+
+def check(stored: Mapping[str, Any], now: Mapping[str, int], folder: Path) -> None:
+    if stored.get("the data") != now.get("the data"):
+        raise other_data(folder)
+    check_same(stored, {**stored, **now}, folder)
+
+
+def _fingerprint(thing: Any) -> int:
+    """The user's own code counts by its bytecode and by what it refers to, a library's by name."""
+    total = 0
+    for token in _tokens(thing, ()):
+        total = zlib.crc32(ascii(token).encode(), total)
+    return total
+
+
+@cache
+def _libraries() -> list[Path]:
+    places = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    return [*map(Path, places), Path(__file__).parents[1]]
+
+
+def _is_users(module: str | None) -> bool:
+    if module == "__main__" or module not in sys.modules:
+        return True
+    file = getattr(sys.modules[module], "__file__", None)
+    return file is not None and not any(map(Path(file).is_relative_to, _libraries()))
+
+
+def _tokens(thing: Any, within: tuple[int, ...]) -> Iterator[Any]:
+    if isinstance(thing, _PLAIN):
+        yield thing
+    elif isinstance(thing, Tensor):
+        yield None if nn.parameter.is_lazy(thing) else (thing.shape, checksum([thing]))
+        yield thing.requires_grad
+    elif isinstance(thing, np.ndarray) and thing.dtype != object:
+        yield thing.shape, zlib.crc32(thing.tobytes())
+    elif isinstance(thing, set | frozenset):
+        yield sorted(map(_fingerprint, thing))
+    elif id(thing) not in within:
+        yield "("
+        for part in _parts(thing):
+            yield from _tokens(part, (*within, id(thing)))
+        yield ")"
+
+
+def _parts(thing: Any) -> list[Any]:
+    if isinstance(thing, Mapping):
+        return [part for item in thing.items() for part in item]
+    if isinstance(thing, list | tuple | np.ndarray):
+        return list(thing)
+    if isinstance(thing, CodeType):
+        return [thing.co_code, thing.co_names, thing.co_consts]
+    if isinstance(thing, partial):
+        return [thing.func, thing.args, thing.keywords]
+    if isinstance(thing, MethodType):
+        return [thing.__func__, thing.__self__]
+    if isinstance(thing, staticmethod | classmethod):
+        return [thing.__func__]
+    if isinstance(thing, property):
+        return [thing.fget]
+    if isinstance(thing, ModuleType):
+        return [thing.__name__]
+    if isinstance(thing, FunctionType):
+        return _of_function(thing)
+    if isinstance(thing, type):
+        return _of_class(thing)
+    return [type(thing), getattr(thing, "__name__", None), _state(thing)]
+
+
+def _of_function(function: FunctionType) -> list[Any]:
+    if not _is_users(function.__module__):
+        return [function.__qualname__, getattr(function, "__wrapped__", None)]
+
+    def names(code: CodeType) -> list[str]:
+        inner = (each for each in code.co_consts if isinstance(each, CodeType))
+        loaded = [op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL"]
+        return loaded + [name for each in inner for name in names(each)]
+
+    used = [function.__globals__.get(name) for name in dict.fromkeys(names(function.__code__))]
+    held = [cell.cell_contents for cell in function.__closure__ or ()]
+    return [function.__code__, function.__defaults__, function.__kwdefaults__, used, held]
+
+
+def _of_class(cls: type) -> list[Any]:
+    if not _is_users(cls.__module__):
+        return [cls.__qualname__]
+    # What dataclasses and pickling add is left out.
+    written = {
+        name: value
+        for name, value in sorted(vars(cls).items())
+        if not name.startswith("__") or name in ("__init__", "__post_init__", "__call__")
+    }
+    if is_dataclass(cls):
+        written.pop("__init__", None)
+    return [cls.__name__, cls.__bases__, written]
+
+
+def _state(thing: Any) -> Any:
+    if is_dataclass(thing):
+        return {field.name: getattr(thing, field.name) for field in fields(thing)}
+    public = {n: v for n, v in getattr(thing, "__dict__", {}).items() if not n.startswith("_")}
+    if isinstance(thing, nn.Module):
+        own = thing.named_parameters(recurse=False), thing.named_buffers(recurse=False)
+        hooks = [*thing._forward_pre_hooks.values(), *thing._forward_hooks.values()]
+        return [public, *map(dict, own), dict(thing.named_children()), hooks]
+    if _is_users(type(thing).__module__):
+        return public
+    # A library's object, such as a logger, may lead to anything.
+    return {n: v for n, v in public.items() if isinstance(v, (*_PLAIN, Tensor, np.ndarray))}

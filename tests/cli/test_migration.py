@@ -93,6 +93,14 @@ def test_a_run_that_misread_its_table_says_so(release):
     assert "0.1 misread it" in fewsync(f"run --resume {release}/misread --rounds 3", code=2)
 
 
+def test_a_personal_run_of_0_1_is_cautioned_against_and_predicts_once_resumed():
+    folder = f"{LAST_OF_0_1}/personal"
+    assert "never trained" in read_run(Path(folder)).caution
+    assert "trains no further" in fewsync(f"predict {folder} data/new.csv", code=2)
+    fewsync(f"run --resume {folder}")
+    assert fewsync(f"predict {folder} data/new.csv").count("\n") >= 3
+
+
 def test_a_comparison_of_0_1_still_notices_a_change():
     folder = f"{LAST_OF_0_1}/python-comparison"
     model, clients, test = make.job()

@@ -198,6 +198,24 @@ def test_what_an_algorithm_sets_in_its_init_survives_other_settings():
         compare(methods={"mine": {"algorithm": entangled, "lr": 0.4}}, trials=0)
 
 
+def test_callbacks_may_change_unless_they_change_the_model():
+    def cooling(factor):
+        return [lambda record, model: setattr(model[1], "negative_slope", factor / record["round"])]
+
+    def model():
+        return nn.Sequential(nn.Linear(4, 3), nn.LeakyReLU())
+
+    clients = [(torch.randn(8, 4), torch.randint(3, (8,)))]
+    job = {"model": model, "clients": clients, "test": clients[0], "methods": ["fedavg"]}
+    job |= {"seeds": 1, "trials": 0}
+    for callbacks in ([], [lambda *_: None]):
+        compare(**job, out="watched", callbacks=callbacks)
+    for _ in range(2):
+        compare(**job, out="cooled", callbacks=cooling(0.5))
+    with pytest.raises(fewsync.InputError, match="a callback changed"):
+        compare(**job, out="cooled", callbacks=cooling(0.25))
+
+
 @pytest.mark.parametrize("lazy", [False, True])
 def test_an_edit_to_any_example_that_was_read_is_refused(lazy):
     rows = [[(torch.randn(4), n % 3) for n in range(40)] for _ in range(6)]

@@ -77,6 +77,14 @@ def test_rounds_that_a_crash_undid_are_charged_again(tmp_path):
     assert train(twice, rounds=7).history[-1]["epsilon"] == pytest.approx(exact_epsilon(10), 1e-3)
 
 
+def test_a_crash_leaves_a_run_with_a_target_fewer_rounds(tmp_path):
+    privacy = fewsync.Privacy(epsilon=3.0)
+    crashed = killed(tmp_path / "run", tmp_path / "crashed", at=5, privacy=privacy)
+    with pytest.raises(fewsync.InputError, match="Resume it with rounds=4"):
+        train(crashed, privacy)
+    assert 2.99 < train(crashed, privacy, rounds=4).history[-1]["epsilon"] <= 3
+
+
 def test_no_lost_file_lowers_the_epsilon(tmp_path):
     crashed = killed(tmp_path / "run", tmp_path / "crashed", at=5)
     outcomes = set()

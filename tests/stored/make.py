@@ -67,6 +67,8 @@ PROGRAMS = {"python": simulate, "python-comparison": compare}
 
 
 def model_in(folder):
+    if Path(folder).name == "personal":  # In 0.1, its model.safetensors had untrained tensors.
+        return Path(folder, "checkpoint.safetensors")
     return next(iter(Path(folder).glob("runs/*/seed-0")), Path(folder)) / "model.safetensors"
 
 

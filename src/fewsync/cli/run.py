@@ -97,8 +97,7 @@ def _summary(config: "RunConfig", result: "Result", folder: Path) -> str:
     final = history[result.round - 1]
     if result.round < len(history):
         lines["model"] = f"from round {result.round}, which had the lowest validation loss"
-    # The server's personal tensors are never trained, so its scores would mislead.
-    for split in () if config.personal and config.client_test else ("validation", "test"):
+    for split in ("validation", "test"):
         if f"{split}_accuracy" in final:
             lines[f"{split} accuracy"] = f"{final[f'{split}_accuracy']:.2%}"
         if f"{split}_loss" in final:

@@ -80,14 +80,15 @@ def load_checkpoint(path: Path) -> tuple[State, dict[str, Any]]:
     return tensors, json.loads(metadata["fields"])
 
 
-def load_part(path: Path, prefix: str) -> State:
-    """A checkpoint's tensors whose names start with `prefix`. The others are not read."""
+def load_part(path: Path, prefix: str) -> tuple[State, dict[str, Any]]:
+    """A checkpoint's fields, and only those of its tensors whose names start with `prefix`."""
     from safetensors import SafetensorError, safe_open
 
     try:
         with safe_open(path, "pt") as file:
-            return {n: file.get_tensor(n) for n in file.keys() if n.startswith(prefix)}  # noqa: SIM118
-    except (OSError, SafetensorError) as error:
+            names = [name for name in file.keys() if name.startswith(prefix)]  # noqa: SIM118
+            return {n: file.get_tensor(n) for n in names}, json.loads(file.metadata()["fields"])
+    except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is damaged, or is no fewsync checkpoint: {error}") from error
 
 

@@ -29,6 +29,10 @@ _SEEDED_NOISE = (
     "fewsync 0.1 drew its noise from the stored seed, so anyone can subtract it, and its folder "
     "holds the clients' details"
 )
+_UNTRAINED_PERSONAL = (
+    "fewsync 0.1 scored the server, and any client that had not yet trained, with personal tensors "
+    "that were never trained"
+)
 
 
 def settings(stored: dict[str, Any]) -> dict[str, Any]:
@@ -48,6 +52,8 @@ def header(stored: dict[str, Any]) -> dict[str, Any]:
     if stored["format_version"] > 1 or not stored["identity"]:
         return stored
     identity = _UNSET | stored["identity"]
+    if identity["personal"]:
+        stored = stored | {"caution": _UNTRAINED_PERSONAL}
     if not identity["privacy"]:
         return stored | {"identity": identity}
     identity["privacy.repeatable"] = True

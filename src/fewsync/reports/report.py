@@ -164,7 +164,7 @@ def _without_scores(found: Sequence[StoredRun]) -> tuple[Page, str]:
     page = Page(
         *inventory.heading(methods),
         conclusion="Scores are left out, because ε does not cover them.",
-        cautions=[*_cautions(methods, metric), *privacy_cautions(methods), *left_out],
+        cautions=[*_cautions(methods), *privacy_cautions(methods), *left_out],
         sections=[privacy, Section("Settings", [settings, inventory.runs_table(methods, [])])],
         colours={},
     )
@@ -212,7 +212,7 @@ def _by_method(
         *inventory.heading(methods),
         conclusion=results.conclusion(methods, metric),
         cautions=[
-            *_cautions(methods, metric),
+            *_cautions(methods),
             *privacy_cautions(methods),
             *tuned.cautions,
             *left_out,
@@ -240,7 +240,7 @@ def _by_setting(
             columns.append(
                 ablation.SettingResults(setting, results.ranked(methods, metric), reference)
             )
-        cautions += [f"{setting.folder}: {each}" for each in _cautions(methods, metric) + left_out]
+        cautions += [f"{setting.folder}: {each}" for each in _cautions(methods) + left_out]
     if not columns:
         raise InputError("No run has finished a round yet.")
     asked = [rounds_to(metric, choices.parse_target(target, metric)) for target in targets]
@@ -294,14 +294,10 @@ def _measures(
     ]
 
 
-def _cautions(methods: Sequence[Method], metric: Metric) -> list[str]:
+def _cautions(methods: Sequence[Method]) -> list[str]:
     cautions = [sentence] if (sentence := mismatch(methods)) else []
-    personal = [m.name for m in methods if "personal" in m.runs[0].identity]
-    if personal and not metric.is_of_clients and metric.key != "train_loss":
-        cautions.append(
-            f"The {metric.name} of {', '.join(personal)} is that of the server's model, whose "
-            "personal tensors are never trained. Give every run client_test."
-        )
+    doubted = ((method.name, run.caution) for method in methods for run in method.runs)
+    cautions += [f"For {name}, {caution}." for name, caution in dict.fromkeys(doubted) if caution]
     for status in (Status.DIVERGED, Status.UNFINISHED):
         counts = {method: sum(run.status is status for run in method.runs) for method in methods}
         if named := [

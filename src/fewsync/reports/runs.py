@@ -82,6 +82,7 @@ class StoredRun:
     noise_multiplier: float | None = None
     not_private: str | None = None
     """Why its ε is no guarantee."""
+    caution: str | None = None
     is_partial: bool = False
     """Whether this is only what a private run shares."""
 
@@ -155,5 +156,6 @@ def read_run(folder: Path, reads_private: bool = True) -> StoredRun:
             clients=ClientColumns(outcome),
             noise_multiplier=header.noise_multiplier,
             not_private=header.not_private,
+            caution=header.caution,
             is_partial="privacy" in header.identity and "the data" not in header.identity,
         )

@@ -137,9 +137,20 @@ class Mechanism:
     def accountant(self) -> Accountant:
         return accountant(self.rate, self.multiplier, self.privacy.delta)
 
-    def check_budget(self, rounds: int, done: int) -> None:
-        """Refuse so many `rounds` in all, of which some are `done`, if they pass the target."""
+    def check_budget(self, rounds: int, done: int, repeated: int = 0) -> None:
+        """Refuse so many `rounds` in all, of which some are `done`, if they pass the target.
+
+        `repeated` more were charged, and then undone by a crash.
+        """
         target, epsilon = self.privacy.epsilon, self.accountant.epsilon
+        if repeated and target is not None and epsilon(rounds + repeated) > target:
+            last = bisect_right(range(1, rounds + repeated), target, key=epsilon) - repeated
+            raise InputError(
+                f"A crash undid {repeated} of this run's rounds after their noise was drawn, so "
+                f"they count towards epsilon, and {rounds} rounds would pass its target of "
+                f"{target:g}. Resume it with rounds={max(last, done, 1)}, or start a new run. In a "
+                "comparison, delete the unfinished runs without sharing them, and they start anew."
+            )
         if target is not None and epsilon(rounds) > target:
             left = bisect_right(range(done + 1, rounds), target, key=epsilon)
             raise InputError(

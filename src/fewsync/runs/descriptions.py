@@ -23,6 +23,8 @@ class Header(BaseModel):
     noise_multiplier: float | None = None
     not_private: str | None = None
     """Why the run's ε is no guarantee."""
+    caution: str | None = None
+    """What is wrong with the scores that an earlier release recorded."""
 
 
 class ClientOutcome(BaseModel):

@@ -1,5 +1,6 @@
 """Finding the runs in the folders that a user names."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -8,7 +9,7 @@ from fewsync.core.errors import InputError
 from fewsync.core.output import OutputFolder
 from fewsync.runs.comparison import final_runs, holds_trials
 from fewsync.runs.descriptions import has_config
-from fewsync.runs.files import CONFIG, HEADER, HISTORY, MODEL
+from fewsync.runs.files import CONFIG, HEADER, HISTORY, MODEL, PRIVATE
 
 _DEEPEST = 5
 
@@ -25,7 +26,8 @@ def _runs_in(folder: Path, depth: int) -> Iterator[Path]:
         yield folder
     elif depth:
         for inner in sorted(folder.iterdir(), key=_by_number):
-            if inner.is_dir() and not inner.name.startswith("."):
+            is_closed = inner.name == PRIVATE and not os.access(inner, os.X_OK)
+            if inner.is_dir() and not inner.name.startswith(".") and not is_closed:
                 yield from _runs_in(inner.resolve(), depth - 1)
 
 

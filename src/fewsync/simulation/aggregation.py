@@ -66,7 +66,7 @@ class Aggregation:
         if multiplier is None:
             multiplier = privacy.multiplier(self._rate, rounds)
         self.mechanism = Mechanism(privacy, multiplier, self._rate, self._expected)
-        self.mechanism.check_budget(rounds + repeated, done + repeated)
+        self.mechanism.check_budget(rounds, done, repeated)
         if self._cluster.leads and privacy.repeatable:
             logger.warning(REPEATABLE_WARNING)
         if self._cluster.leads:

@@ -40,6 +40,9 @@ The two differ if the run itself changes what the code reads, such as a list tha
 A new process then starts from the first, and the same process carries on from the second.
 """
 
+CALLBACKS = "a callback"
+"""Callbacks count only once they have changed the model, since most of them only watch."""
+
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, range, torch.dtype})
 _READS = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"}
 _READS_EVERYTHING = {"vars", "__dict__", "asdict", "astuple", "globals"}

@@ -7,7 +7,6 @@ loads. Examples that it never read cannot have shaped its result.
 
 from collections.abc import Callable, Iterable, Iterator
 from enum import IntEnum
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ from torch import Tensor
 
 from fewsync.core.errors import InputError
 from fewsync.core.state import State
-from fewsync.core.storage import checksum, load_part
+from fewsync.core.storage import checksum
 from fewsync.engines.batch import Batch
 from fewsync.engines.examples import DatasetExamples, Examples, TensorExamples
 from fewsync.simulation.fingerprint import fingerprint
@@ -128,10 +127,6 @@ def unpack_loads(tensors: State) -> Iterator[Load]:
         parts = tensors["loads/rows"].split([entry[-1] for entry in table])
         for (role, number, kind, seed, found, _), rows in zip(table, parts, strict=True):
             yield Load(role, number, kind, seed, found, tuple(rows.tolist()))
-
-
-def stored_loads(checkpoint: Path) -> Iterator[Load]:
-    return unpack_loads(load_part(checkpoint, "loads/"))
 
 
 def check_loads(loads: Iterable[Load], open_set: Opener, place: object) -> None:

@@ -21,7 +21,7 @@ from fewsync.runs.files import MODEL
 from fewsync.runs.folder import Record, RunFolder
 from fewsync.simulation.attributes import Unsaveable
 from fewsync.simulation.client_models import Scores
-from fewsync.simulation.fingerprint import Fingerprints, check_unchanged, fingerprints, with_latest
+from fewsync.simulation.fingerprint import CALLBACKS, Fingerprints, check_unchanged, fingerprints, with_latest
 from fewsync.simulation.loads import check_loads, pack_loads, unpack_loads
 from fewsync.simulation.result import Callback, DivergedError, Result
 from fewsync.simulation.setup import Setup
@@ -184,7 +184,7 @@ class Run:
         self._header["identity"] = setup.identity()
         now = setup.fingerprints | dict(folder.fingerprints) | self._buffer_checksums()
         self._fingerprints = {name: [value] for name, value in now.items()}
-        self._callbacks_at_start = fingerprints({"a callback": list(self._callbacks)})
+        self._callbacks_at_start = fingerprints({CALLBACKS: list(self._callbacks)})
         now |= self._callbacks_at_start
         if (saved := folder.read(self._header["identity"])) is None:
             return None

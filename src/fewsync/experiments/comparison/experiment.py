@@ -68,8 +68,8 @@ class Experiment(ABC):
     def check_adds_to_stored(self) -> None:
         """Over runs that exist, a plan may only add to theirs."""
 
-    def check_loaded_data(self) -> None:  # noqa: B027
-        """Refuse a change in any data that the stored runs loaded as they went."""
+    def check_stored_runs(self) -> None:  # noqa: B027
+        """Refuse a change in what only the runs know to matter, such as the data that they read."""
 
     @abstractmethod
     def processes(self) -> int:

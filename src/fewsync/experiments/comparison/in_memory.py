@@ -15,6 +15,7 @@ from torch import nn
 from fewsync.algorithms.interface import Algorithm
 from fewsync.core.errors import InputError
 from fewsync.core.seeding import Purpose, derive, preserved_generators, seed_globals
+from fewsync.core.storage import load_part
 from fewsync.core.version import FORMAT
 from fewsync.engines.batch import CPU
 from fewsync.engines.examples import Batching, Examples, Reader, TensorExamples
@@ -33,8 +34,8 @@ from fewsync.runs.comparison import FROM_PYTHON, ComparisonFolder
 from fewsync.runs.descriptions import Outcome, write_outcome
 from fewsync.runs.files import blamed_on
 from fewsync.runs.folder import RunFolder, checkpoint_of
-from fewsync.simulation.fingerprint import fingerprint, fingerprints
-from fewsync.simulation.loads import Role, check_loads, sampled_checksum, stored_loads
+from fewsync.simulation.fingerprint import CALLBACKS, check_unchanged, fingerprint, fingerprints
+from fewsync.simulation.loads import Role, check_loads, sampled_checksum, unpack_loads
 from fewsync.simulation.options import FREE_ON_RESUME
 from fewsync.simulation.population import load_client
 from fewsync.simulation.result import Callback, DivergedError, Result
@@ -89,6 +90,7 @@ class InMemory(Experiment):
                 f"{min(self.arguments)} is no option of simulate, so to vary it, clients must be "
                 "a function of seed and of it."
             )
+        self._callbacks_at_start = fingerprint(self.options.get("callbacks", ()))
         model = self._model(self.seeds[0])
         device = self.options.get("device") or next((p.device for p in model.parameters()), CPU)
         self._is_on_cpu = str(device).startswith("cpu")
@@ -199,7 +201,7 @@ class InMemory(Experiment):
 
     def code_fingerprints(self) -> dict[str, int]:
         options = {f"the {name} option": value for name, value in self._settings().items()}
-        found: dict[str, int] = {}
+        found = {CALLBACKS: fingerprint(self.options.get("callbacks", ()))}
         for seed in self.seeds:
             model = {f"the model of seed {seed}, or its weights,": self._model(seed)}
             found |= fingerprints(model | (options if seed == self.seeds[0] else {}))
@@ -230,13 +232,17 @@ class InMemory(Experiment):
         with preserved_generators():
             return format1.of_objects(chain(things, models), self.sets())
 
-    def check_loaded_data(self) -> None:
+    def check_stored_runs(self) -> None:
         slugs, trials = [method.slug for method in self.methods], range(self.tuning.trials)
         stages = {(s, False): [self.folder.final(slug, s) for slug in slugs] for s in self.seeds}
         stages[self.seeds[0], True] = [self.folder.trial(m, n + 1) for m in slugs for n in trials]
         for (seed, is_trial), runs in stages.items():
-            files = [path for path in map(checkpoint_of, runs) if path.exists()]
-            if loads := {load for path in files for load in stored_loads(path)}:
+            parts = [load_part(path, "loads/") for path in map(checkpoint_of, runs) if path.exists()]
+            # A run notes its callbacks if they have changed its model.
+            if any(CALLBACKS in fields.get("fingerprints", ()) for _, fields in parts):
+                now = {CALLBACKS: self._callbacks_at_start}
+                check_unchanged(self.folder.read_fingerprints(), now, self.folder.path)
+            if loads := {load for tensors, _ in parts for load in unpack_loads(tensors)}:
                 with preserved_generators():
                     check_loads(loads, partial(self._open_set, seed, is_trial), self.folder.path)
 

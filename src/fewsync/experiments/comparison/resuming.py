@@ -11,7 +11,7 @@ from fewsync.experiments.comparison.variation import Variation
 from fewsync.migration import comparisons as format1
 from fewsync.runs.comparison import ComparisonFolder, slug_of
 from fewsync.runs.history import count_rounds
-from fewsync.simulation.fingerprint import check_unchanged, with_latest
+from fewsync.simulation.fingerprint import CALLBACKS, check_unchanged, with_latest
 
 
 class Terms(NamedTuple):
@@ -41,8 +41,8 @@ def recorded_plans(
             if format1.is_format_1(saved := folder.read_fingerprints()):
                 format1.check(saved, experiment.format_1_fingerprints(), folder.path)
                 saved = {}
-            check_unchanged(saved, now, folder.path)
-            experiment.check_loaded_data()
+            check_unchanged(saved, {n: v for n, v in now.items() if n != CALLBACKS}, folder.path)
+            experiment.check_stored_runs()
             fingerprints |= saved
     if variation is not None:
         variation.write(all(experiment.is_private for experiment in experiments))

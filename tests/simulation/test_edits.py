@@ -154,6 +154,16 @@ def test_a_fingerprint_survives_pickling_and_any_depth(program):
     assert fingerprint(deep) != fingerprint(other)
 
 
+@pytest.mark.parametrize("transform", [torch.fx.symbolic_trace, torch.compile])
+def test_a_transformed_model_counts_by_its_code(transform):
+    def model(source):
+        names = {"__name__": "__main__", "nn": nn}
+        exec(f"class Net(nn.Module):\n def forward(self, x): return x.{source}()", names)
+        return fingerprint(transform(names["Net"]()))
+
+    assert model("relu") == model("relu") != model("tanh")
+
+
 class Noisy(torch.utils.data.Dataset):
     """Any number of examples, which are made as they are asked for."""
 

@@ -30,6 +30,8 @@ COMMANDS = {
     "personal": f"run {TABLE} --set personal=*.bias",
     "started": f"run --data {DATA}/sites --target y --set start_from=table",
     "private": f"run {PRIVATE}",
+    "repeatable": f"run {TABLE} --set schema={DATA}/schema.toml --set privacy_noise_multiplier=1 "
+    "--set privacy_repeatable=true",
     "comparison": f"compare {TABLE} --algorithms fedavg --seeds 1 --trials 2 --jobs 1",
     "private-comparison": f"compare {PRIVATE} --algorithms fedavg --seeds 1 --trials 0 --jobs 1",
 }
@@ -37,6 +39,7 @@ NEW_EXAMPLES = {
     "table": "new.csv",
     "sites": "new.csv",
     "private": "new.csv",
+    "repeatable": "new.csv",
     "pictures": "pictures/a",
 }
 

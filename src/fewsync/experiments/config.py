@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar, get_args
 import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from fewsync import migration
+import fewsync.migration as migration
 from fewsync.algorithms.catalogue import ALGORITHMS
 from fewsync.algorithms.interface import Algorithm, has_client_models
 from fewsync.core.errors import InputError, unknown_name

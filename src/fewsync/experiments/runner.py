@@ -11,7 +11,8 @@ from typing import Any
 
 import tomli_w
 
-from fewsync import data, migration
+import fewsync.migration as migration
+from fewsync import data
 from fewsync.core.errors import InputError
 from fewsync.core.launch import is_first_rank
 from fewsync.core.output import new_folder
@@ -62,7 +63,7 @@ def stored_config(folder: Path, changes: Mapping[str, Any]) -> RunConfig:
     migration.check_no_seeded_noise(folder)
     if read_header(folder).identity.get("privacy") and whole(folder) == folder:
         raise InputError(f"Cannot resume {folder} without its {PRIVATE} folder.")
-    stored = anchored(read_config(folder), folder)
+    stored = anchored(read_config(folder), config_path(folder).parent)
     with settings_in(config_path(folder)):
         before = resolve(stored).located()
     after = resolve(stored, changes).located()

@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import BaseModel
 from torch import nn
 
-from fewsync import migration
+import fewsync.migration as migration
 from fewsync.core.errors import InputError
 from fewsync.core.storage import load_weights
 from fewsync.core.version import FORMAT, check_format
@@ -70,11 +70,7 @@ def check_whole_model(folder: Path) -> None:
             "it has no one trained model. From Python, use "
             "fewsync.Predictor(result.client_model(client), splits.encoder)."
         )
-    if header.format_version == 1:
-        raise InputError(
-            f"An earlier release left the personal tensors of the model in {folder} untrained. "
-            f"This fills them in, and trains no further: {_resuming(folder)}"
-        )
+    migration.check_personal_tensors(header.format_version, folder)
 
 
 def starting_encoder(start_from: str) -> Encoder | None:

@@ -89,7 +89,7 @@ def find_methods(
 
 def _opened(folder: Path, changes: dict[str, Any]) -> TrainedRun:
     """Unlike resuming, this imports no algorithm or aggregator that the folder names."""
-    stored = anchored(read_config(folder), folder)
+    stored = anchored(read_config(folder), config_path(folder).parent)
     with settings_in(config_path(folder)):
         whole = validated(RunConfig, stored | changes).located()
     settings = json.dumps(whole.model_dump(exclude=_INCIDENTAL), sort_keys=True, default=str)

@@ -102,6 +102,15 @@ def other_data(folder: Path) -> InputError:
     )
 
 
+def check_personal_tensors(version: int, run: Path) -> None:
+    """For a run with personal tensors, whose run.json has this format."""
+    if version == 1:
+        raise InputError(
+            f"fewsync 0.1 left the personal tensors of the model in {run} untrained. This fills "
+            f"them in, and trains no further: fewsync run --resume {shlex.quote(str(run))}"
+        )
+
+
 def no_encoder(run: Path, config: Mapping[str, Any]) -> InputError:
     """For the first runs, which were stored without an encoder.json."""
     return InputError(

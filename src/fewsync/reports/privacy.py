@@ -74,7 +74,7 @@ def privacy_cautions(methods: Sequence[Method]) -> list[str]:
         return []
     cautions = []
     for reason in _reasons(private):
-        names = ", ".join(method.name for method in private if reason in _reasons([method]))
+        names = ", ".join(dict.fromkeys(m.name for m in private if reason in _reasons([m])))
         cautions.append(f"The ε of {names} is no guarantee. Such a run is not private: {reason}.")
     if real := [method for method in private if not _reasons([method])]:
         whose = "run's" if len(real) == len(methods) else "private run's"

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, NonNegativeInt, ValidationError
 
-from fewsync import migration
+import fewsync.migration as migration
 from fewsync.core.errors import InputError
 from fewsync.core.files import replace_text
 from fewsync.core.version import FORMAT, check_format

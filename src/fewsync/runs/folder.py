@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from torch import nn
 
-from fewsync import migration
+import fewsync.migration as migration
 from fewsync.core.errors import FewsyncError, InputError
 from fewsync.core.files import locked, replace_text
 from fewsync.core.settings import check_same

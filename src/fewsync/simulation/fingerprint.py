@@ -44,6 +44,7 @@ CALLBACKS = "a callback"
 """Callbacks count only once they have changed the model, since most of them only watch."""
 
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, range, torch.dtype})
+_DATA = frozenset({Tensor, nn.Parameter, np.ndarray, list, tuple, dict})
 _READS = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"}
 _READS_EVERYTHING = {"vars", "__dict__", "asdict", "astuple", "globals"}
 _CALLED_BY_TORCH = {"right_inverse"}
@@ -100,7 +101,8 @@ class _Walk:
         """The attributes that the code met so far may read."""
         own = () if model is None else (*model.modules(), *model.parameters(), *model.buffers())
         self._of_model, self._draws = set(map(id, own)), draws
-        self._checksums: dict[int, tuple[Any, int]] = {}
+        self._data: dict[int, tuple[Any, int]] = {}
+        """The digests of objects that hold no code, which need not be worked out again."""
 
     def digest(self, root: Any) -> int:
         """Hash each object once, and without recursion, since objects may nest to any depth."""
@@ -108,15 +110,17 @@ class _Walk:
 
         def hashed(thing: Any) -> Generator[Any, Any, int]:
             seen[id(thing)] = thing, "a cycle"  # Holding the object keeps its id from being reused.
-            tokens = []
+            tokens, is_data = [], type(thing) in _DATA
             for part in self._parts(thing):
                 if type(part) in _PLAIN:
                     tokens.append(part)
-                else:
-                    tokens.append([seen[id(part)][1] if id(part) in seen else (yield part)])
-            digest = hashlib.blake2b(ascii(tokens).encode(), digest_size=6).digest()
-            seen[id(thing)] = thing, int.from_bytes(digest)
-            return int.from_bytes(digest)
+                    continue
+                known = self._data.get(id(part)) or seen.get(id(part))
+                tokens.append([known[1] if known else (yield part)])
+                is_data = is_data and id(part) in self._data
+            digest = int.from_bytes(hashlib.blake2b(ascii(tokens).encode(), digest_size=6).digest())
+            (self._data if is_data else seen)[id(thing)] = thing, digest
+            return digest
 
         stack, answer = [hashed([root])], None
         while stack:
@@ -133,7 +137,7 @@ class _Walk:
             case Tensor():
                 return self._of_tensor(thing)
             case np.ndarray() if thing.dtype != object:
-                return str(thing.dtype), thing.shape, self._checksum(thing)
+                return str(thing.dtype), *thing.shape, zlib.crc32(thing.tobytes())
             case np.ndarray() | np.generic():
                 return (thing.tolist(),)
             case Enum() | PurePath() | slice() | re.Pattern() | int() | float() | str():
@@ -177,21 +181,13 @@ class _Walk:
     def _own_class(self, thing: Any) -> list[Any]:
         return [type(thing)] if _is_users_module(type(thing).__module__) else []
 
-    def _checksum(self, values: Tensor | np.ndarray) -> int:
-        if id(values) not in self._checksums:
-            if isinstance(values, Tensor):
-                self._checksums[id(values)] = values, checksum([values])
-            else:
-                self._checksums[id(values)] = values, zlib.crc32(values.tobytes())
-        return self._checksums[id(values)][1]
-
     def _of_tensor(self, tensor: Tensor) -> Iterable[Any]:
         if nn.parameter.is_lazy(tensor):
             return ()
         follows_weights = id(tensor) in self._of_model or tensor.grad_fn is not None
-        values = None if follows_weights else self._checksum(tensor)
-        hooks = list((tensor._backward_hooks or {}).values())
-        return tensor.dtype, tuple(tensor.shape), tensor.requires_grad, values, hooks
+        values = None if follows_weights else checksum([tensor])
+        hooks = (tensor._backward_hooks or {}).values()
+        return tensor.dtype, *tensor.shape, tensor.requires_grad, values, *hooks
 
     def _of_module(self, module: nn.Module) -> Iterable[Any]:
         parameters = dict(module.named_parameters(recurse=False))
@@ -337,8 +333,8 @@ def _looked_up(value: Any, following: list[dis.Instruction]) -> Any:
 
 
 def _script(thing: Any) -> str | None:
-    """The code of TorchScript, without the numbers that it gives to classes as it meets them."""
-    if isinstance(thing, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+    """The code that torch has generated, without the numbers that TorchScript gives to classes."""
+    if isinstance(thing, torch.jit.ScriptModule | torch.jit.ScriptFunction | torch.fx.GraphModule):
         return re.sub(r"___torch_mangle_\d+\.", "", getattr(thing, "code", ""))
     return None
 

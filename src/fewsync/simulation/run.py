@@ -21,7 +21,13 @@ from fewsync.runs.files import MODEL
 from fewsync.runs.folder import Record, RunFolder
 from fewsync.simulation.attributes import Unsaveable
 from fewsync.simulation.client_models import Scores
-from fewsync.simulation.fingerprint import CALLBACKS, Fingerprints, check_unchanged, fingerprints, with_latest
+from fewsync.simulation.fingerprint import (
+    CALLBACKS,
+    Fingerprints,
+    check_unchanged,
+    fingerprints,
+    with_latest,
+)
 from fewsync.simulation.loads import check_loads, pack_loads, unpack_loads
 from fewsync.simulation.result import Callback, DivergedError, Result
 from fewsync.simulation.setup import Setup

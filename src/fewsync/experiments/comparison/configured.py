@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from fewsync import data, migration
+import fewsync.migration as migration
+from fewsync import data
 from fewsync.algorithms.interface import Algorithm
 from fewsync.core.errors import InputError
 from fewsync.core.storage import checksum
@@ -65,7 +66,7 @@ class Source:
 
 def stored_settings(folder: ComparisonFolder) -> dict[str, Any]:
     folder.check_whole()
-    settings = anchored(folder.read_plan(), folder.path)
+    settings = anchored(folder.read_plan(), folder.plan_path.parent)
     if settings.get(FROM_PYTHON):
         raise InputError(f"fewsync.compare made {folder.path}. To carry on, call it again.")
     with quiet(), settings_in(folder.plan_path):

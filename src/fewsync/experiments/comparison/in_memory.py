@@ -237,7 +237,9 @@ class InMemory(Experiment):
         stages = {(s, False): [self.folder.final(slug, s) for slug in slugs] for s in self.seeds}
         stages[self.seeds[0], True] = [self.folder.trial(m, n + 1) for m in slugs for n in trials]
         for (seed, is_trial), runs in stages.items():
-            parts = [load_part(path, "loads/") for path in map(checkpoint_of, runs) if path.exists()]
+            parts = [
+                load_part(path, "loads/") for path in map(checkpoint_of, runs) if path.exists()
+            ]
             # A run notes its callbacks if they have changed its model.
             if any(CALLBACKS in fields.get("fingerprints", ()) for _, fields in parts):
                 now = {CALLBACKS: self._callbacks_at_start}

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import fewsync as library
+from fewsync.reports import Report
 from fewsync.reports.runs import read_run
 from fewsync.runs.discovery import find_runs
 from tests.command import fewsync
@@ -32,6 +33,12 @@ def copies():
         shutil.copytree(STORED / name, name)
 
 
+@pytest.fixture
+def no_report(monkeypatch):
+    """Drawing a comparison's figures takes far longer than its rounds."""
+    monkeypatch.setattr("fewsync.reports.write_report", lambda _: Report(Path("page"), ""))
+
+
 def assert_reached_round_4(folder):
     # Not bit for bit, since another CPU made the stored files.
     expected = load_file(f"{folder}-round-4.safetensors")
@@ -39,7 +46,7 @@ def assert_reached_round_4(folder):
 
 
 @pytest.mark.parametrize("folder", stored("-round-4.safetensors"))
-def test_a_run_resumes_to_what_its_own_release_reached(folder):
+def test_a_run_resumes_to_what_its_own_release_reached(folder, no_report):
     name = Path(folder).name
     for rounds in (3, 4):  # The second time, the files are of today's format.
         if name in make.PROGRAMS:
@@ -50,7 +57,7 @@ def test_a_run_resumes_to_what_its_own_release_reached(folder):
 
 
 @pytest.mark.parametrize("release", RELEASES)
-def test_the_command_that_made_a_comparison_carries_it_on(release):
+def test_the_command_that_made_a_comparison_carries_it_on(release, no_report):
     folder = f"{release}/comparison"
     fewsync(f"{make.COMMANDS['comparison']} --model linear --set engine=loop --rounds 4 "
             f"--set tuning_rounds=2 --out {folder}")  # fmt: skip

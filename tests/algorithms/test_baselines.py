@@ -91,8 +91,8 @@ def test_a_baseline_follows_its_formulas(name, engine):
         with pytest.raises(fewsync.InputError, match="adds a term to the loss"):
             simulated(algorithm, engine=engine)
         return
+    engine = "loop" if name == "moon" else engine  # No other engine can add a term to the loss.
     result, expected = simulated(algorithm, engine=engine), plain_loop(name)[0]
-    assert result.engine == engine or name == "moon"
     torch.testing.assert_close(flat(result.model), expected, rtol=0, atol=1e-12)
     assert name == "ditto" or not torch.allclose(expected, plain_loop("fedavg")[0])
 

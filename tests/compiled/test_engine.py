@@ -117,6 +117,7 @@ def swaps(worker):
 
 
 @pytest.mark.parametrize("count", [counts_in_state, counts_in_python, reads_its_count, swaps])
+@pytest.mark.falls_back
 def test_steps_that_differ_within_a_round_fall_back(count, caplog):
     class Counts(Reassigns):
         def begin(self, worker):
@@ -130,6 +131,7 @@ def test_steps_that_differ_within_a_round_fall_back(count, caplog):
 
 
 @pytest.mark.parametrize("draw", [lambda: random.random(), itertools.count(1).__next__])
+@pytest.mark.falls_back
 def test_a_step_that_draws_in_python_falls_back(draw):
     class Draws(fewsync.FedAvg):
         def step(self, worker, gradient):
@@ -139,6 +141,7 @@ def test_a_step_that_draws_in_python_falls_back(draw):
     assert result.engine == "loop"
 
 
+@pytest.mark.falls_back
 def test_what_has_no_kernel_is_named_in_one_line(caplog):
     class Sorts(nn.Module):
         def forward(self, x):

@@ -115,7 +115,15 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", MODELS)
+TRACEABLE = {"batchnorm", "odd buffers", "frozen and tied", "unused parameter", "gradient hook"}
+
+
+def cases(names):
+    marks = pytest.mark.falls_back
+    return [name if name in TRACEABLE else pytest.param(name, marks=marks) for name in names]
+
+
+@pytest.mark.parametrize("name", cases(MODELS))
 def test_an_awkward_model(name, train):
     job = Federation(make_model=MODELS[name])
     assert_same(train(job), reference.fedavg(job))
@@ -130,7 +138,7 @@ class LooksElsewhere(fewsync.FedAvg):
 
 
 @needs("own step")
-@pytest.mark.parametrize("name", ["odd buffers", "assigns weight.data", "tied by memory"])
+@pytest.mark.parametrize("name", cases(["odd buffers", "assigns weight.data", "tied by memory"]))
 def test_a_second_gradient_leaves_no_trace_in_the_model(name, train):
     job = Federation(LooksElsewhere(), MODELS[name])
     assert_same(train(job), reference.fedavg(job))

@@ -71,6 +71,7 @@ def check(names, sizes, loss, engines):
     # No batch is of one example, which BatchNorm refuses.
     loaders = [DataLoader(TensorDataset(*pair), batch_size=4) for pair in make_clients(sizes)]
     expected, model = plain_fedavg(names, loaders, loss, rounds=2), build(names)
+    ran = set()
     for engine in engines:
         try:
             result = fewsync.simulate(
@@ -79,6 +80,7 @@ def check(names, sizes, loss, engines):
         except fewsync.InputError as refusal:
             assert (engine, "branch on data" in str(refusal)) == ("batched", True), refusal  # noqa: PT017
             continue
+        ran.add(result.engine)
         torch.testing.assert_close(dict(result.model.state_dict()), expected, rtol=1e-8, atol=1e-8)
     torch.testing.assert_close(model.state_dict(), build(names).state_dict(), rtol=0, atol=0)
     assert all(parameter.grad is None for parameter in model.parameters())
@@ -89,11 +91,19 @@ def check(names, sizes, loss, engines):
     )
     plain = epoch(theirs, torch.optim.SGD(theirs.parameters(), lr=0.1), loaders[0], loss)
     torch.testing.assert_close(found, plain, rtol=1e-8, atol=1e-8)
+    return ran
+
+
+STACKED = {"Unused", "ChannelsLast", "tied", "Padded", "Reversed", "BySize", "Checkpointed"}
+STACKED |= {"hooked", "closed_over", *ORDINARY}
+COMPILED = STACKED | {"Viewed", "InPlace", "spectral_norm"}
 
 
 @pytest.mark.parametrize("name", PARTS)
+@pytest.mark.falls_back
 def test_each_part(name):
-    check([name], [6, 11], LOSSES["plain"], ENGINES)
+    ran = check([name], [6, 11], LOSSES["plain"], ENGINES)
+    assert ("batched" in ran, "compiled" in ran) == (name in STACKED, name in COMPILED)
 
 
 @settings(derandomize=True, deadline=None, max_examples=30)
@@ -102,5 +112,7 @@ def test_each_part(name):
     sizes=st.lists(st.sampled_from([2, 3, 4, 7, 10, 12]), min_size=1, max_size=3),
     loss=st.sampled_from(sorted(LOSSES)),
 )
+@pytest.mark.falls_back
 def test_random_models(names, sizes, loss):
-    check(names, sizes, LOSSES[loss], [*ENGINES, "auto"])
+    ran = check(names, sizes, LOSSES[loss], [*ENGINES, "auto"])
+    assert {"batched", "compiled"} <= ran or not STACKED.issuperset(names)

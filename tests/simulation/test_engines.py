@@ -117,6 +117,7 @@ def test_convolutions_run_channels_last_whatever_the_code_around_them(model, cho
     assert choices[-1].engine.reorders
 
 
+@pytest.mark.falls_back
 def test_a_write_through_a_view_keeps_the_plain_layout(caplog):
     class Writes(ConvNet):
         def forward(self, x):

@@ -138,6 +138,7 @@ def test_a_bad_label_in_a_data_set_is_named_and_no_round_is_lost(engine, tmp_pat
 
 @every_engine
 @pytest.mark.parametrize("token", [9, -1])
+@pytest.mark.falls_back
 def test_a_token_out_of_range_is_named(token, engine):
     clients = [(torch.randint(9, (12, 2)), torch.randint(3, (12,))) for _ in range(3)]
     clients[1][0][11, 0] = token

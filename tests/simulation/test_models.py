@@ -81,6 +81,7 @@ def test_every_algorithm_keeps_odd_buffers_valid(name):
 @every_engine
 def test_replaced_and_unsaved_buffers_agree_across_engines(engine):
     model, clients = OddBuffers(momentum=0.1).double(), make_clients([6, 6, 9])
+    del model.rotation  # No fast engine takes complex numbers.
     found = trained(model, clients, fewsync.FAFED(), engine=engine)
     assert_same_model(found, trained(model, clients, fewsync.FAFED(), engine="loop"))
 
@@ -250,6 +251,7 @@ def test_a_layer_put_in_eval_mode_stays_so_but_a_whole_model_trains():
 
 
 @every_engine
+@pytest.mark.falls_back
 def test_half_precision_models_keep_their_dtype_and_their_small_steps(engine):
     model = nn.Linear(1, 1, bias=False).bfloat16()
     nn.init.ones_(model.weight)
@@ -260,6 +262,7 @@ def test_half_precision_models_keep_their_dtype_and_their_small_steps(engine):
 
 
 @every_engine
+@pytest.mark.falls_back
 def test_autocast_is_close_to_float32_and_not_equal(engine):
     model = make_mlp(nn.Linear(100, 100), width=100).float()
     clients = make_clients([5, 7, 9], dtype=torch.float32)

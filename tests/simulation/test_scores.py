@@ -146,3 +146,15 @@ def test_one_output_under_the_default_loss_is_refused(shape):
     model = nn.Sequential(nn.Linear(4, 1), nn.Flatten(0) if len(shape) == 1 else nn.Identity())
     with pytest.raises(fewsync.InputError, match="mse_loss"):
         scores(model, (torch.randn(12, 4), torch.rand(shape)))
+
+
+@pytest.mark.parametrize("last", [[0.5, -0.5, 1.0], [1.0, 1.0, 0.0], [2.5, 0.1, 7.0]])
+def test_the_default_loss_refuses_targets_that_are_not_probabilities(last):
+    inputs, targets = torch.randn(9, 4), torch.eye(3).repeat(3, 1)
+    job = {"algorithm": fewsync.FedAvg(), "rounds": 1}
+    assert fewsync.simulate(nn.Linear(4, 3), [(inputs, targets)], **job).round == 1
+    targets[-1] = torch.tensor(last)
+    with pytest.raises(fewsync.InputError, match=r"not class probabilities.*mse_loss"):
+        fewsync.simulate(nn.Linear(4, 3), [(inputs, targets)], **job)
+    insisted = {"loss": nn.CrossEntropyLoss(), **job}
+    assert fewsync.simulate(nn.Linear(4, 3), [(inputs, targets)], **insisted).round == 1

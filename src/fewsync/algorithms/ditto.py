@@ -21,7 +21,8 @@ class Ditto(MeanChange):
         each round   x += η·mean(y − x)
 
     A client's own model v starts from the first x that it gets, and is never sent. It is the model
-    that the client is scored with, and that `Result.client_model` returns.
+    that the client is scored with, and that `Result.client_model` returns. Its BatchNorm statistics
+    are estimated for v, by one pass over the client's training data.
 
     Args:
         lr: The workers' learning rate.

@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 
 _CGROUP_FILES = {
-    "": ("memory.max", "memory.current", "inactive_file"),
-    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 }
-"""By controller, for versions 2 and 1: the limit, the use, and the cache that can be dropped."""
+"""By controller, for versions 2 and 1: the limit, the use, and the prefix of the statistics."""
 
 
 def free_bytes(device: torch.device = torch.device("cpu")) -> int:  # noqa: B008
@@ -37,10 +37,14 @@ def _free_in_cgroups(membership: Path, root: Path) -> Iterator[int]:
     for line in membership.read_text().splitlines() if membership.exists() else ():
         _, controller, path = line.split(":", 2)
         if controller in _CGROUP_FILES:
-            limit, use, cache = _CGROUP_FILES[controller]
+            limit, use, prefix = _CGROUP_FILES[controller]
             own = Path(path.lstrip("/"))
             for group in (root / controller / each for each in (own, *own.parents)):
-                with suppress(OSError, ValueError):  # It is out of sight, or its limit is "max".
+                with suppress(
+                    OSError, KeyError, ValueError
+                ):  # It is hidden, or its limit is "max".
                     stats = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
-                    taken = int((group / use).read_text()) - int(stats.get(cache, 0))
+                    # Cached files count as used, but the kernel drops them when it needs room.
+                    cache = sum(int(stats[f"{prefix}{age}_file"]) for age in ("active", "inactive"))
+                    taken = int((group / use).read_text()) - cache
                     yield int((group / limit).read_text()) - taken

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import IO, Any, cast
 
 from fewsync.core.errors import InputError
+from fewsync.core.memory import free_bytes
 
 # The largest published file, LEAF's Shakespeare, has 4 million windows of about 90 bytes.
 MAX_FILE_BYTES = 2**30
@@ -64,12 +65,10 @@ def check_size(size: int, what: str = "it") -> None:
 
 
 def check_memory(shape: Sequence[int], item_bytes: int = 4) -> None:
-    """Refuse an array that is past the limit, or larger than this machine's memory."""
-    import psutil
-
-    size, memory = math.prod(shape) * item_bytes, psutil.virtual_memory().total
+    """Refuse an array that is past the limit, or larger than the memory that is free."""
+    size, memory = math.prod(shape) * item_bytes, free_bytes()
     if size > min(MAX_DATA_BYTES, memory):
-        bound = "this machine's memory" if memory < MAX_DATA_BYTES else "a data set"
+        bound = "the memory that is free" if memory < MAX_DATA_BYTES else "a data set"
         raise InputError(
             f"The data would take {size / 2**30:,.1f} GiB, past the limit of "
             f"{min(MAX_DATA_BYTES, memory) / 2**30:,.1f} GiB for {bound}."

@@ -127,7 +127,7 @@ class Chooser:
 
     def choose(self, job: Job, sent: Sent, tasks: Sequence[Task]) -> Choice:
         """Returns the first engine that agrees with the loop on `tasks`, as `job` now stands."""
-        if _changes_python_values(job.algorithm, sent):
+        if self._asked != "loop" and _changes_python_values(job.algorithm, sent):
             self.refuse_all(NoShortcut("the algorithm's hooks change Python values"))
         if self._against_all is not None:
             fast = takewhile("loop".__ne__, self._candidates(job))

@@ -30,6 +30,8 @@ class Template:
     original: nn.Module | None = None
     """The caller's own model, which a loss or a hook may hold on to."""
     metrics: Mapping[str, Any] = field(default_factory=dict)
+    dtype: torch.dtype = torch.float32
+    """The least precision that replicas train in."""
 
     randomness: Randomness = Randomness.NONE
     is_stateful: bool = False
@@ -52,7 +54,7 @@ class Replica:
 
     def _build(self, template: Template, training: bool) -> None:
         model, trained = template.model, trainable_parameters(template.model)
-        self._dtype = layout_of(trained).dtype
+        self._dtype = torch.promote_types(layout_of(trained).dtype, template.dtype)
         # A half-precision model trains as float32, in which small steps are not lost.
         self._widens = any(parameter.dtype != self._dtype for parameter in trained.values())
         own = trained.keys() | template.written

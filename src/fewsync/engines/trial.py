@@ -5,15 +5,20 @@ No list of forbidden constructs rules out either. Comparing with the real thing 
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fewsync.core.errors import InputError
 from fewsync.core.seeding import preserved_generators
 from fewsync.core.state import State, prefixed
+from fewsync.core.torch_internals import pytree
 from fewsync.engines.engine import Engine, Sent, Task
+from fewsync.engines.examples import TensorExamples
 from fewsync.engines.heap import return_freed_memory
 from fewsync.engines.loop import LoopEngine
 from fewsync.engines.order import Order
@@ -22,7 +27,7 @@ from fewsync.engines.trace import NoShortcut
 
 CHECKED_CLIENTS, _CHECKED_STEPS, _ATTEMPTS = 3, 3, 3
 _TOLERANCES = {torch.float32: 5e-4, torch.float64: 1e-8}
-_NUDGE_ULPS, _NUDGE_FACTOR = 4, 8
+_NUDGE_ULPS, _ROUNDING_FACTOR = 4, 8
 
 
 class Mismatch(NoShortcut):
@@ -44,24 +49,49 @@ def check_engine(engine: Engine, tasks: Sequence[Task], sent: Sent) -> None:
     ]
     engine.job.cancelled.clear()
     with preserved_generators(x.device), _full_precision() if x.is_cuda else nullcontext():
-        # Now and then, rounding puts a unit on the other side of a ReLU. A fault shows every time.
-        if not any(_agrees(engine, tasks, sent, seed) for seed in range(_ATTEMPTS)):
-            raise Mismatch("its numbers differ from the plain loop's")
-        _check_traces(engine, tasks)
+        try:
+            _compare(engine, tasks, sent)
+        except NoShortcut:
+            raise
+        except Exception:  # Training will report a client's bad data, if it ever gets there.
+            if not (tasks := [task for task in tasks if _trains(engine, task, sent)]):
+                raise
+            _compare(engine, [task._replace(row=row) for row, task in enumerate(tasks)], sent)
+    engine.prepare(*sent)  # It lets go of the check's weights.
     return_freed_memory(x.nbytes)
 
 
+def _trains(engine: Engine, task: Task, sent: Sent) -> bool:
+    loop = LoopEngine(engine.job)
+    with suppress(Exception):
+        return bool(_outcome(loop, loop, [task._replace(row=0)], sent))
+    return False
+
+
+def _compare(engine: Engine, tasks: list[Task], sent: Sent) -> None:
+    # Now and then, rounding puts a unit on the other side of a ReLU. A fault shows every time.
+    if not any(_agrees(engine, tasks, sent, seed) for seed in range(_ATTEMPTS)):
+        raise Mismatch("its numbers differ from the plain loop's")
+    _check_traces(engine, tasks)
+
+
 def _check_traces(engine: Engine, tasks: Sequence[Task]) -> None:
-    """Each task's first batch must be traced as the last rows of the next task's data are."""
+    """Each task's first batch must be traced as a batch of another task's examples is."""
     job = engine.job
     if (graphs := engine.graphs) is None or graphs.replica.python_state.is_stock:
         return
     order = Order(tasks)
     for row, task in enumerate(tasks):
-        indices, other = order.indices(row, 0), tasks[row - 1]
-        last = (-1 - torch.arange(len(indices))) % other.examples.size
-        batch = task.load(indices, 0, job.augment, job.device(0))
-        if not graphs.trace_alike(batch, other.load(last, 0, job.augment, job.device(0))):
+        indices, other = order.indices(row, 0), (row - 1) % len(tasks)
+        others = order.indices(other, tasks[other].steps - 1)
+        examples = tasks[other].examples
+        if not (isinstance(examples, TensorExamples) and examples.is_one_graph):
+            others = others[-1 - torch.arange(len(indices)) % len(others)]
+        batches = (
+            each.load(rows, 0, job.augment, job.device(0))
+            for each, rows in ((task, indices), (tasks[other], others))
+        )
+        if not graphs.trace_alike(*batches):
             raise Mismatch("a batch's values pass through Python, as in a list of tensors")
 
 
@@ -73,24 +103,43 @@ def _agrees(engine: Engine, tasks: list[Task], sent: Sent, seed: int) -> bool:
 
     # The noise opens the paths that a zero initialisation would hide.
     x = _noise(start.x, seed).mul_(0.01).add_(start.x)
-    found, expected = outcome(engine, x), outcome(loop, x)
+    expected, found = outcome(loop, x), outcome(engine, x)
     if found.keys() != expected.keys():
         return False
     excess = {
         name: torch.dist(found[name], right) - _allowed(name, right, x, start.buffers)
         for name, right in expected.items()
     }
-    if all(value <= 0 for value in excess.values()):
-        return True
-    # Adam, signs and quantisation magnify rounding. To learn how much, the loop runs once more,
-    # from weights that differ in their last bits.
-    step = _NUDGE_ULPS * torch.finfo(x.dtype).eps
-    step = torch.finfo(torch.bfloat16).eps / 2 if engine.job.template.autocast else step
-    nudged = outcome(loop, _noise(x, seed + _ATTEMPTS).mul_(step).add_(1).mul_(x))
-    return nudged.keys() != expected.keys() or all(
-        excess[name] <= _NUDGE_FACTOR * torch.dist(nudged[name], right)
-        for name, right in expected.items()
-    )
+    # Adam, signs and quantisation magnify rounding, and the loop's own sums may be imprecise.
+    # To learn how much of that there is, the loop runs again in ways that change only its rounding.
+    others = _rounded_otherwise(loop, tasks, Sent(start._replace(x=x), sent.round), seed)
+    while excess := {name: value for name, value in excess.items() if not value <= 0}:
+        if (other := next(others, None)) is None:
+            return False
+        for name in excess.keys() & other.keys():
+            excess[name] -= _ROUNDING_FACTOR * torch.dist(other[name].to(x), expected[name])
+    return True
+
+
+def _rounded_otherwise(
+    loop: LoopEngine, tasks: list[Task], sent: Sent, seed: int
+) -> Iterator[State]:
+    """Yields the outcome from weights that differ in their last bits, and then in float64."""
+    job, (start, round) = loop.job, sent
+    step = _NUDGE_ULPS * torch.finfo(start.x.dtype).eps
+    step = torch.finfo(torch.bfloat16).eps / 2 if job.template.autocast else step
+    nudged = _noise(start.x, seed + _ATTEMPTS).mul_(step).add_(1).mul_(start.x)
+    yield _outcome(loop, loop, tasks, Sent(start._replace(x=nudged), round))
+
+    template = replace(job.template, dtype=torch.float64, frozen={})
+    exact, wide = LoopEngine(replace(job, template=template)), partial(pytree.tree_map, _widened)
+    tasks = [task._replace(kept=wide(task.kept)) for task in tasks]
+    with suppress(RuntimeError, InputError):  # The user's code may be tied to float32.
+        yield _outcome(exact, exact, tasks, Sent(wide(start), round))
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.double() if tensor.is_floating_point() else tensor
 
 
 def _noise(like: Tensor, seed: int) -> Tensor:

@@ -47,14 +47,16 @@ class RunModel:
         self._encoded: Changes | None = None
         self.is_whole = True
         """False once a callback has changed which parameters train, so that no weights fit it."""
-        self._has_changed_outside = self._has_changed_weights = False
+        self.has_changed_outside = False
+        """Whether a callback has changed a global or a closure that the user's code reads."""
+        self._has_changed_weights = False
         self._is_outdated = self._is_fresh = False
         self._remember()
 
     @property
     def is_as_given(self) -> bool:
         """Whether nothing has been changed, so that the run could start again as it first did."""
-        return not (self._changed or self._has_changed_outside or self._has_changed_weights)
+        return not (self._changed or self.has_changed_outside or self._has_changed_weights)
 
     def _pairs(self) -> tuple[Attributes, Attributes]:
         return Attributes(self._original, self._loss), Attributes(*self._copy())
@@ -144,6 +146,10 @@ class RunModel:
         set_buffers(model, weights.buffers)
         return model
 
+    def as_given(self) -> Tensor:
+        """Returns the trainable weights of the caller's own model, as one vector."""
+        return self._layout.flatten(self._trained(self._original))
+
     def _trained(self, model: nn.Module) -> list[Tensor]:
         parameters = dict(model.named_parameters())
         return [parameters[name] for name in self._layout.names]
@@ -170,9 +176,9 @@ class RunModel:
         self._check_layout(model)
         changed = self._changed_weights(model, weights)
         self._has_changed_weights |= changed is not None
-        self._has_changed_outside |= self._take_changes()
+        self.has_changed_outside |= self._take_changes()
         if functions != PythonState(self._algorithm, *self._functions):
-            self._has_changed_outside = self._is_outdated = True
+            self.has_changed_outside = self._is_outdated = True
         self._is_fresh = not any(self._functions)  # They are all that runs before the next round.
         return answer, changed
 
@@ -205,8 +211,6 @@ class RunModel:
 
     def changes(self) -> Changes:
         """Returns a copy of what has changed since the run began, for `restore`."""
-        if self._has_changed_outside:
-            return {}, {"unsaved": "a value outside the model's attributes, such as a global"}
         if self._encoded is None:
             values, tensors = Attributes(*self._copy()).values(), dict[str, Tensor]()
             try:
@@ -215,13 +219,15 @@ class RunModel:
                 self._encoded = cloned(tensors), {"attributes": data}
             except Unsaveable as what:
                 self._encoded = {}, {"unsaved": str(what)}
-        return self._encoded[0], self._encoded[1] | {"weights": self._has_changed_weights}
+        others = {"weights": self._has_changed_weights, "outside": self.has_changed_outside}
+        return self._encoded[0], self._encoded[1] | others
 
     def restore(self, tensors: Mapping[str, Tensor], changes: Mapping[str, Any]) -> None:
         """Makes the `changes` of a stored run or another rank, or raises `Unsaveable`."""
         if "unsaved" in changes:
             raise Unsaveable(changes["unsaved"])
         self._has_changed_weights |= changes.get("weights", False)
+        self.has_changed_outside |= changes.get("outside", False)
         if data := changes.get("attributes"):
             attributes = Attributes(*self._copy())
             held = attributes.values()

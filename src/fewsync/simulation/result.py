@@ -24,8 +24,8 @@ class Result:
         history: A dict for each round, with the keys below. Counts are for that round alone.
         round: The round that `model` is from: the last, unless early stopping chose another.
         engine: The engine that ran.
-        client_scores: With `client_test`, each client's loss and accuracy. A client with no test
-            examples has an empty dict.
+        client_scores: With `client_test`, each client's loss and accuracy. A client has an empty
+            dict if it has no test examples, or if its personal tensors were never trained.
         noise_multiplier: With `privacy`, the z that the run had.
 
     Examples:
@@ -45,6 +45,8 @@ class Result:
         - `test_loss`, `test_accuracy`, `test_<metric>`, and likewise `validation_`: in rounds that
           are evaluated. Accuracy is from 0 to 1, and for classifiers only.
         - `client_loss`, `client_accuracy`, each also with `_worst` and `_std`: with `client_test`.
+        - `client_untrained`: the clients that those scores leave out, because their `personal`
+          tensors have never been trained.
         - `epsilon`, `clip`: with `privacy`, the ε so far and an adaptive bound.
         - `privacy`: "not private", beside an ε that is no guarantee, as under `repeatable=True`.
         - `virtual_time`, `staleness`: for FADAS and FedBuff, the clock and the cohort's largest

@@ -34,6 +34,10 @@ from fewsync.simulation.setup import Setup
 from fewsync.simulation.state import RunState, Weights, pack, unpack
 
 _CHECKPOINT_SECONDS = 30
+_KEEP_IN_THE_MODEL = (
+    "Keep such a value in an attribute of the model or the loss, as a number or a tensor, and "
+    "start a new run."
+)
 _SHOWN = ("train_loss", "validation_loss", "test_loss", "test_accuracy", "client_accuracy")
 
 
@@ -44,6 +48,16 @@ def _is_yes(answer: object) -> bool:
     return answer is True
 
 
+def _check_outside_values(stored: Fingerprints, now: dict[str, int], folder: RunFolder) -> None:
+    """A checkpoint cannot restore a global, so the program must still hold its latest value."""
+    for name in sorted(stored.keys() & now.keys() - {CALLBACKS}):
+        if stored[name][-1] != now[name] == stored[name][0]:
+            raise InputError(
+                f"A callback changed a global or a closure that {name} reads. A checkpoint cannot "
+                f"hold that, so {folder.path} cannot be resumed. {_KEEP_IN_THE_MODEL}"
+            )
+
+
 class Run:
     def __init__(
         self, setup: Setup, folder: RunFolder | None, callbacks: Sequence[Callback]
@@ -52,7 +66,9 @@ class Run:
         self._trainer, self._folder, self._callbacks = setup.trainer, folder, callbacks
         privacy = setup.options.privacy
         self._state = RunState(setup.take_server(), clip=privacy.clip if privacy else None)
-        self._first, self._checked_round = self._state.weights, 0
+        # Enough to start again, without holding one more copy of the weights.
+        self._first = checksum([self._state.server.x]), self._state.server.buffers
+        self._checked_round = 0
         self._scored: tuple[int, list[Scores]] | None = None
         self._history: list[Record] = []
         self._best_round, self._best_loss, self._evaluations_since_best = 0, math.inf, 0
@@ -114,7 +130,9 @@ class Run:
 
     def _start_again(self, mismatch: Mismatch) -> None:
         """Repeats every round on the loop, since an engine that was wrong cannot be trusted."""
-        if self._options.privacy is not None or not self._setup.model.is_as_given:
+        model, server, (first, buffers) = self._setup.model, self._state.server, self._first
+        x, is_as_given = self._cluster.from_leader(lambda: (model.as_given(), model.is_as_given))
+        if self._options.privacy is not None or not is_as_given or checksum([x]) != first:
             why = "spend more privacy" if self._options.privacy else "undo what callbacks changed"
             self._header["mismatch"] = (
                 f"The rounds of this run cannot be trusted, since a check of its engine failed: "
@@ -122,7 +140,7 @@ class Run:
                 'new run with engine="loop".'
             )
             raise FewsyncError(self._header["mismatch"]) from None
-        self._state = RunState(Server.start(self._state.server.algorithm, *self._first))
+        self._state = RunState(Server.start(server.algorithm, x.to(server.x.device), buffers))
         self._history, self._scored, self._checked_round = [], None, 0
         self._best_round, self._best_loss, self._evaluations_since_best = 0, math.inf, 0
         reason = Mismatch(f"{mismatch}, so the run starts again from round 1")
@@ -197,6 +215,8 @@ class Run:
         tensors, fields, _ = saved
         if "mismatch" in fields:
             raise InputError(f"{folder.path} cannot be resumed. {fields['mismatch']}")
+        if fields["state"].get("changes", {}).get("outside"):
+            _check_outside_values(fields["fingerprints"], now, folder)
         if not folder.is_in_comparison:
             check_unchanged(fields["fingerprints"], now, folder.path)
         check_loads(loads := list(unpack_loads(tensors)), setup.open_set, folder.path)
@@ -253,8 +273,7 @@ class Run:
         except Unsaveable as what:
             raise InputError(
                 f"A callback changed {what}, which a checkpoint cannot hold, so this run cannot be "
-                "resumed. Start a new one. To make it resumable, keep such a value in an attribute "
-                "of the model, as a number or a tensor."
+                f"resumed. {_KEEP_IN_THE_MODEL}"
             ) from None
         memories = {c: memory for c, memory in state.memories.items() if self._cluster.owns(c)}
         self._state, self._history = replace(state, memories=memories), history
@@ -345,11 +364,10 @@ class Run:
             )
         if self._cluster.size > 1 and not model.is_as_given:
             changes["model"] = _, fields = model.changes()
-            if "unsaved" in fields:
+            if what := "a global or a closure" if fields["outside"] else fields.get("unsaved"):
                 raise InputError(
-                    f"A callback changed {fields['unsaved']}. Callbacks run on rank 0 alone, and "
-                    "that change cannot be sent to the other ranks. Keep such a value in an "
-                    "attribute of the model, as a number or a tensor."
+                    f"A callback changed {what}. Callbacks run on rank 0 alone, and that change "
+                    f"cannot be sent to the other ranks. {_KEEP_IN_THE_MODEL}"
                 )
         return any(map(_is_yes, answers)), changes
 
@@ -387,8 +405,11 @@ class Run:
             if not self._setup.model.is_as_given:  # The callbacks are then a part of the method.
                 at_start = {name: [value] for name, value in self._callbacks_at_start.items()}
                 self._fingerprints = at_start | self._fingerprints
-            if is_last:
-                self._fingerprints = with_latest(self._fingerprints, self._setup.fingerprints_now())
+            if is_last or self._setup.model.has_changed_outside:
+                now = self._setup.fingerprints_now()
+                if CALLBACKS in self._fingerprints:
+                    now |= fingerprints({CALLBACKS: list(self._callbacks)})
+                self._fingerprints = with_latest(self._fingerprints, now)
             # A buffer that training changes is state, and the checkpoint replaces its first value.
             for name, value in self._buffer_checksums().items():
                 if value not in self._fingerprints.get(name, [value]):

@@ -137,7 +137,9 @@ def simulate(
             cohort's updates ``[n, D]`` to one ``[D]``. Clients then count equally.
         attack: One of `fewsync.robust`, which makes some clients hostile.
         personal: Shell patterns on the state dict's names, such as ``["head.*"]``. Each client
-            trains and keeps its own copy of those parameters and buffers, and never sends it.
+            trains and keeps its own copy of those parameters and buffers, and never sends it. The
+            model that is scored and returned has the mean of those copies. Under `privacy` it
+            keeps their first values instead, and is not scored.
         test: Data to evaluate on, in any form that a client may have.
         validation: The same. It alone drives early stopping.
         client_test: A test set for each client, or None, to score its own model on.
@@ -151,9 +153,9 @@ def simulate(
         patience: Stop after this many evaluations without a lower validation loss, and return
             the model that had the lowest.
         callbacks: Each is called as ``callback(record, model)`` after every round, with the
-            model in eval mode, and may add to the record. Returning True stops the run. A Python
-            value that it changes, such as a temperature, acts from the next round. A change to
-            the weights does not.
+            model in eval mode, and may add to the record. Returning True stops the run. Whatever it
+            changes in the model or the loss acts from the next round, be that a temperature, a
+            buffer or the weights. It may not change which parameters train.
         diagnostics: Add the cohort, the clients' drift, the share of coordinates clipped and the
             server rule's own figures to the history.
         progress: Show progress on standard error.
@@ -167,7 +169,8 @@ def simulate(
             They depend on nothing else, and the global generators are left as they were.
         engine: "loop" is the plain one. "compiled", "batched" and "tuned" are faster, and differ
             from it in rounding. "auto" chooses by the job's size, `rounds` included, so name an
-            engine if runs of different lengths must agree bit for bit.
+            engine if runs of different lengths must agree bit for bit. A faster engine is checked
+            against "loop" before and during the run, and gives way to it if they differ.
         workers: The cores or GPUs of this machine that share a cohort. "auto" is
             `torch.get_num_threads()` cores, or one GPU. Outside "compiled", it is one core for a
             model so small that threads would queue for Python's lock, or that makes random draws
@@ -185,6 +188,8 @@ def simulate(
         InputError: Before any training, if the arguments do not fit together.
         DivergedError: After five rounds in a row without a finite update. Before that, a client
             whose update or loss is not finite is left out of its round, and keeps its old state.
+        FewsyncError: If the engine fails a check during a run that cannot start again on "loop",
+            because it is private or a callback has changed its model.
 
     Examples:
         >>> import torch, fewsync

@@ -21,10 +21,10 @@ from types import ModuleType
 from typing import Any, NamedTuple, cast
 
 import cloudpickle
-import psutil
 import torch
 
 from fewsync.core.errors import FewsyncError, InputError
+from fewsync.core.memory import free_bytes
 
 _PROCESS_BYTES = 1 << 30
 """What a process needs besides its data."""
@@ -51,7 +51,7 @@ def threads_for(runs: int) -> int:
 
 def processes_for(threads: int, data_bytes: int) -> int:
     # Each holds the data, and copies it once more into clients.
-    room = psutil.virtual_memory().available // (_PROCESS_BYTES + 2 * data_bytes)
+    room = free_bytes() // (_PROCESS_BYTES + 2 * data_bytes)
     return max(1, min(torch.get_num_threads() // max(1, threads), room))
 
 

@@ -60,8 +60,10 @@ def test_a_dropped_client_keeps_the_state_that_it_had():
     assert_same_model(found.model, absent.model)
 
 
-def test_no_finite_update_means_no_step():
-    result = run([poisoned(pair) for pair in make_clients([5] * 4)], fewsync.FedAdamom(), rounds=2)
+def test_no_finite_update_means_no_step_and_no_success():
+    with pytest.raises(fewsync.DivergedError) as raised:
+        run([poisoned(pair) for pair in make_clients([5] * 4)], fewsync.FedAdamom(), rounds=2)
+    result = raised.value.result
     assert_same_model(result.model, make_mlp(), tolerance=0)
     assert math.isnan(result.history[0]["train_loss"])
 
@@ -75,6 +77,15 @@ def test_lasting_divergence_stops_with_the_cause_and_a_finite_model(algorithm):
         fewsync.simulate(nn.Linear(4, 1), clients, algorithm, rounds=500, loss=F.mse_loss)
     assert len(raised.value.result.history) < 20
     assert flat(raised.value.result.model).isfinite().all()
+
+
+def test_a_run_that_ends_soon_after_blowing_up_is_no_success():
+    clients = [(x * 10, x[:, :1]) for x, _ in make_clients([5] * 4, dtype=torch.float32)]
+    job = {"model": nn.Linear(4, 1), "algorithm": fewsync.FedAvg(lr=10), "loss": F.mse_loss}
+    with pytest.raises(fewsync.DivergedError) as late:
+        fewsync.simulate(clients=clients, **job)
+    with pytest.raises(fewsync.DivergedError):
+        fewsync.simulate(clients=clients, rounds=late.value.result.round - 4, **job)
 
 
 def test_cohorts_are_uniform_without_replacement_and_shared_by_algorithms():

@@ -261,7 +261,7 @@ class Driver:
         if self._failures >= FAILURES_TO_STOP:
             self._failures = 0
             self._start_round()
-            raise SyncError(DIVERGED)
+            raise SyncError(f"Training has stopped: {DIVERGED}")
 
     def _clock(self) -> float:
         if not self.server.x.is_cpu:

@@ -14,7 +14,7 @@ from fewsync.rounds.aggregate import Update, is_finite
 FAILURES_TO_STOP = 5
 """Rounds in a row with no finite step, after which a driver gives up."""
 DIVERGED = (
-    f"{FAILURES_TO_STOP} rounds in a row gave only NaN or infinite updates. The likely cause is a "
+    "the last rounds gave only NaN or infinite updates. The likely cause is a "
     "learning rate that is too high, or NaN in the data; lower lr or server_lr, or set clip_norm. "
     "The last finite model is kept."
 )

@@ -16,6 +16,11 @@ from fewsync.core.state import is_dense
 from fewsync.engines.objective import Loss
 from fewsync.engines.python_state import PythonState
 
+KEEP_IN_THE_MODEL = (
+    "Keep such a value in an attribute of the model or the loss, as a number or a tensor, and "
+    "start a new run."
+)
+
 
 class Unsaveable(Exception):
     """A value cannot be written as tensors and JSON. The message names it."""

@@ -1,4 +1,4 @@
-"""The loop over rounds: evaluation, callbacks, stopping, checkpoints and resuming."""
+"""The loop over rounds: checks of the engine, evaluation, callbacks and stopping."""
 
 import math
 import time
@@ -17,27 +17,16 @@ from fewsync.engines.heap import workspaces_kept
 from fewsync.engines.trial import Mismatch
 from fewsync.rounds.privacy import NOT_PRIVATE
 from fewsync.rounds.server import DIVERGED, FAILURES_TO_STOP, Server
-from fewsync.runs.files import MODEL
 from fewsync.runs.folder import Record, RunFolder
-from fewsync.simulation.attributes import Unsaveable
+from fewsync.simulation.attributes import KEEP_IN_THE_MODEL, Unsaveable
+from fewsync.simulation.checkpoints import Checkpoints
 from fewsync.simulation.client_models import Scores
-from fewsync.simulation.fingerprint import (
-    CALLBACKS,
-    Fingerprints,
-    check_unchanged,
-    fingerprints,
-    with_latest,
-)
-from fewsync.simulation.loads import check_loads, pack_loads, unpack_loads
 from fewsync.simulation.result import Callback, DivergedError, Result
 from fewsync.simulation.setup import Setup
-from fewsync.simulation.state import RunState, Weights, pack, unpack
+from fewsync.simulation.state import RunState, Weights, unpack
 
-_CHECKPOINT_SECONDS = 30
-_KEEP_IN_THE_MODEL = (
-    "Keep such a value in an attribute of the model or the loss, as a number or a tensor, and "
-    "start a new run."
-)
+_BLOWN_UP = 1000
+"""The factor by which the loss has grown in a run whose last round failed by no mere accident."""
 _SHOWN = ("train_loss", "validation_loss", "test_loss", "test_accuracy", "client_accuracy")
 
 
@@ -46,16 +35,6 @@ def _is_yes(answer: object) -> bool:
     if isinstance(answer, torch.Tensor | np.generic):
         answer = answer.tolist()
     return answer is True
-
-
-def _check_outside_values(stored: Fingerprints, now: dict[str, int], folder: RunFolder) -> None:
-    """A checkpoint cannot restore a global, so the program must still hold its latest value."""
-    for name in sorted(stored.keys() & now.keys() - {CALLBACKS}):
-        if stored[name][-1] != now[name] == stored[name][0]:
-            raise InputError(
-                f"A callback changed a global or a closure that {name} reads. A checkpoint cannot "
-                f"hold that, so {folder.path} cannot be resumed. {_KEEP_IN_THE_MODEL}"
-            )
 
 
 class Run:
@@ -74,8 +53,7 @@ class Run:
         self._best_round, self._best_loss, self._evaluations_since_best = 0, math.inf, 0
         self._show: Callable[[Record], None] | None = None
         self._header: dict[str, Any] = {}
-        self._fingerprints: Fingerprints = {}
-        self._callbacks_at_start: dict[str, int] = {}
+        self._checkpoints = Checkpoints(folder, setup, callbacks, self._header) if folder else None
         self._repeated = 0
         """Private rounds that a crash undid. Their noise was drawn, so ε counts them."""
         self._not_private = folder.not_private if folder else None
@@ -97,13 +75,19 @@ class Run:
                 raise
             self._save(is_last=True)
             result = self._result()
-        # A private run steps on noise alone, so even a short one must not pass for a trained model.
-        is_noise = self._options.privacy and not any(r["participants"] for r in self._history)
-        if self._state.failures >= (1 if is_noise else FAILURES_TO_STOP):
+        if self._has_diverged():
             error = DivergedError(f"Stopped in round {self._state.round}: {DIVERGED}")
             error.result = result
             raise error
         return result
+
+    def _has_diverged(self) -> bool:
+        """A run that ends before its fifth failure must not pass for a trained model either."""
+        if not (failures := self._state.failures):
+            return False
+        losses = [r["train_loss"] for r in self._history if math.isfinite(r["train_loss"])]
+        has_blown_up = not losses or losses[-1] > _BLOWN_UP * max(1, abs(losses[0]))
+        return failures >= FAILURES_TO_STOP or has_blown_up
 
     def _train(self) -> None:
         while True:
@@ -189,48 +173,24 @@ class Run:
         if self._trainer.engine.allocates_each_step:
             stack.enter_context(workspaces_kept(self._setup.model.template.model))
         self._header |= {"engine": self._trainer.engine.name, "cores": cores}
-        self._saved_at = time.monotonic()
-        if folder is not None and self._cluster.leads:
+        if folder is not None and self._checkpoints is not None and self._cluster.leads:
             folder.describe(self._header)
             if self._keeps_ledger:
                 folder.write_ledger(ledger)
             if not (self._state.round or ledger):
-                self._write_checkpoint(self._state)
+                self._checkpoints.write(self._state, self._repeated)
             folder.write_history(self._history)
         if self._repeated:
             self._save()  # The checkpoint then vouches for the ledger's length.
 
     def _open(self, stack: ExitStack, resume: bool) -> Any:
         """On rank 0: claim the folder, and return what it holds, if that is this very run."""
-        folder, setup = self._folder, self._setup
-        assert folder is not None
-        stack.enter_context(folder.claimed(resume))
-        self._header["identity"] = setup.identity()
-        now = setup.fingerprints | dict(folder.fingerprints) | self._buffer_checksums()
-        self._fingerprints = {name: [value] for name, value in now.items()}
-        self._callbacks_at_start = fingerprints({CALLBACKS: list(self._callbacks)})
-        now |= self._callbacks_at_start
-        if (saved := folder.read(self._header["identity"])) is None:
-            return None
-        tensors, fields, _ = saved
-        if "mismatch" in fields:
-            raise InputError(f"{folder.path} cannot be resumed. {fields['mismatch']}")
-        if fields["state"].get("changes", {}).get("outside"):
-            _check_outside_values(fields["fingerprints"], now, folder)
-        if not folder.is_in_comparison:
-            check_unchanged(fields["fingerprints"], now, folder.path)
-        check_loads(loads := list(unpack_loads(tensors)), setup.open_set, folder.path)
-        assert setup.loads is not None
-        setup.loads.restore(loads)
-        self._fingerprints |= fields["fingerprints"]
-        if self._keeps_ledger:
-            fields["ledger"] = folder.read_ledger(fields["repeated"])
+        assert self._folder is not None
+        assert self._checkpoints is not None
+        stack.enter_context(self._folder.claimed(resume))
+        if (saved := self._checkpoints.read(self._state)) and self._keeps_ledger:
+            saved[1]["ledger"] = self._folder.read_ledger(saved[1]["repeated"])
         return saved
-
-    def _buffer_checksums(self) -> dict[str, int]:
-        buffers = dict(self._setup.model.template.model.named_buffers())
-        buffers |= self._state.server.buffers
-        return {f"the buffer {name}": checksum([value]) for name, value in buffers.items()}
 
     def _start_privacy(self, multiplier: float | None, ledger: list[int]) -> None:
         aggregation, done = self._setup.aggregation, self._state.round
@@ -273,7 +233,7 @@ class Run:
         except Unsaveable as what:
             raise InputError(
                 f"A callback changed {what}, which a checkpoint cannot hold, so this run cannot be "
-                f"resumed. {_KEEP_IN_THE_MODEL}"
+                f"resumed. {KEEP_IN_THE_MODEL}"
             ) from None
         memories = {c: memory for c, memory in state.memories.items() if self._cluster.owns(c)}
         self._state, self._history = replace(state, memories=memories), history
@@ -337,9 +297,8 @@ class Run:
     ) -> tuple[Record, bool, bool, dict[str, Any]]:
         """On rank 0: returns the whole record, whether to stop, whether to save a checkpoint, and
         what the callbacks have changed."""
-        options, setup = self._options, self._setup
         if self._is_evaluated(state.round):
-            record |= setup.evaluate(self._trainer.engine, weights, state.round)
+            record |= self._setup.evaluate(self._trainer.engine, weights, state.round)
         if self._folder is not None and self._keeps_ledger:
             self._folder.charge(state.round)
         stop, changes = self._call_back(state, weights, record) if self._callbacks else (False, {})
@@ -347,9 +306,8 @@ class Run:
             self._folder.append(record)
         if self._show is not None:
             self._show(record)
-        if options.checkpoint_every is None:
-            return record, stop, time.monotonic() - self._saved_at > _CHECKPOINT_SECONDS, changes
-        return record, stop, state.round % options.checkpoint_every == 0, changes
+        saves = self._checkpoints is not None and self._checkpoints.is_due(state.round)
+        return record, stop, saves, changes
 
     def _call_back(
         self, state: RunState, shown: Weights, record: Record
@@ -367,7 +325,7 @@ class Run:
             if what := "a global or a closure" if fields["outside"] else fields.get("unsaved"):
                 raise InputError(
                     f"A callback changed {what}. Callbacks run on rank 0 alone, and that change "
-                    f"cannot be sent to the other ranks. {_KEEP_IN_THE_MODEL}"
+                    f"cannot be sent to the other ranks. {KEEP_IN_THE_MODEL}"
                 )
         return any(map(_is_yes, answers)), changes
 
@@ -392,40 +350,5 @@ class Run:
         return self._best_round, state.best
 
     def _save(self, is_last: bool = False) -> None:
-        loads, cluster = self._setup.loads, self._cluster
-        if self._folder is None or loads is None:
-            return
-        memories, weights = cluster.gather_memories(self._state.memories), self._chosen()[1]
-        if cluster.size > 1:
-            sent = {} if cluster.leads else {cluster.rank: pack_loads(loads.noted)}
-            for theirs in cluster.gather_memories(sent).values():
-                loads.restore(unpack_loads(theirs))
-            loads.noted = loads.noted if cluster.leads else []
-        if cluster.leads:
-            if not self._setup.model.is_as_given:  # The callbacks are then a part of the method.
-                at_start = {name: [value] for name, value in self._callbacks_at_start.items()}
-                self._fingerprints = at_start | self._fingerprints
-            if is_last or self._setup.model.has_changed_outside:
-                now = self._setup.fingerprints_now()
-                if CALLBACKS in self._fingerprints:
-                    now |= fingerprints({CALLBACKS: list(self._callbacks)})
-                self._fingerprints = with_latest(self._fingerprints, now)
-            # A buffer that training changes is state, and the checkpoint replaces its first value.
-            for name, value in self._buffer_checksums().items():
-                if value not in self._fingerprints.get(name, [value]):
-                    del self._fingerprints[name]
-            self._write_checkpoint(replace(self._state, memories=memories))
-            if "mismatch" in self._header:
-                (self._folder.path / MODEL).unlink(missing_ok=True)
-            elif self._setup.model.is_whole:
-                self._folder.write_model(self._setup.model.at(weights))
-        self._saved_at = time.monotonic()
-
-    def _write_checkpoint(self, state: RunState) -> None:
-        assert self._folder is not None
-        tensors, fields = pack(state)
-        self._header["engine"] = self._trainer.engine.name
-        assert self._setup.loads is not None
-        more = {"state": fields, "fingerprints": self._fingerprints, "repeated": self._repeated}
-        tensors |= pack_loads(self._setup.loads.noted)
-        self._folder.write_checkpoint(tensors, self._header | more)
+        if self._checkpoints is not None:
+            self._checkpoints.save(self._state, self._chosen()[1], self._repeated, is_last)

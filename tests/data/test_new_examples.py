@@ -113,7 +113,7 @@ def test_refused_tables(change, said):
     ],
 )
 def test_doubtful_cells_are_pointed_out(change, said, zeros, caplog):
-    new = read_new(patients().assign(**change), data.read(patients(), target="ill").encoder)
+    new = read_new(patients()[:3].assign(**change), data.read(patients(), target="ill").encoder)
     assert said in caplog.text
     assert not new.inputs[:, zeros].any()
 

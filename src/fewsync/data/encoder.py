@@ -13,6 +13,7 @@ from torch import Tensor
 from fewsync.core.errors import InputError
 
 Label = bool | int | float | str
+Aliases = tuple[tuple[str, str], ...]
 
 MAX_CLASSES = 100_000
 MAX_FEATURES = 1_000_000
@@ -57,6 +58,9 @@ class Categories:
     name: str
     labels: tuple[Label | None, ...]
     """None stands for an empty cell."""
+    aliases: Aliases = ()
+    """Other spellings, each with the name that it is read as. One may name itself, to stay apart
+    from the labels."""
     kind: Literal["categories"] = "categories"
 
     @property

@@ -87,7 +87,8 @@ def _rows(
     if not options.header and known.unnamed:
         table = _renumbered(table, known.unnamed, target)
     with doubting(table.doubt):
-        features = encode_columns(table.columns, known, NumberReader(table, known.decimal_mark))
+        reader = NumberReader(table, known.decimal_mark)
+        features = encode_columns(table.columns, known, reader, to_predict=True)
     remarks = warnings(features, are_known=True)
     for note in (*(table.notes if options.header else table.notes[1:]), *remarks):
         logger.warning(note)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewsync.core.errors import InputError
-from fewsync.data.encoder import Label
+from fewsync.data.encoder import Aliases, Label
 from fewsync.data.files import File
 
 if TYPE_CHECKING:
@@ -64,6 +64,7 @@ class Labels(NamedTuple):
     """For the notes: a choice that the user may want to check."""
     values: tuple[Label, ...] = ()
     """The names as the source has them, if not as text."""
+    aliases: Aliases = ()
 
 
 class Targets(NamedTuple):

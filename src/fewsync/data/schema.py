@@ -4,6 +4,7 @@ import math
 import os
 import tomllib
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import tomli_w
@@ -23,7 +24,7 @@ from fewsync.data.encoder import (
 )
 from fewsync.data.files import existing, read_plain, reading
 from fewsync.data.raw import label_name
-from fewsync.data.spellings import clean_name
+from fewsync.data.spellings import clean_name, label_key, names_of
 
 _PREFACE = """\
 # How fewsync turns examples into numbers. Read it, and edit what is wrong.
@@ -49,6 +50,7 @@ class _Number(_Section):
 class _Categories(_Section):
     kind: Literal["categories"]
     categories: list[Label] = Field(min_length=1)
+    aliases: dict[str, Label] = {}
 
 
 class _NumberTarget(_Section):
@@ -63,6 +65,7 @@ class _ClassTarget(_Section):
     kind: Literal["classes"]
     name: str = ""
     classes: list[Label] = Field(min_length=2, max_length=MAX_CLASSES)
+    aliases: dict[str, Label] = {}
 
 
 class _Arrays(_Section):
@@ -129,7 +132,8 @@ def schema_text(encoder: Encoder, left_out: Mapping[str, str]) -> str:
 
 def _entry(encoding: Quantity | Categories, plural: str) -> dict[str, Any]:
     if isinstance(encoding, Categories):
-        return {"kind": plural, plural: ["" if each is None else each for each in encoding.labels]}
+        labels = ["" if each is None else each for each in encoding.labels]
+        return {"kind": plural, plural: labels, "aliases": dict(encoding.aliases) or None}
     return {
         "kind": "number",
         "mean": encoding.mean,
@@ -163,7 +167,8 @@ def _problem(error: Mapping[str, Any]) -> str:
 
 def _target(section: _NumberTarget | _ClassTarget) -> Quantity | Categories:
     if isinstance(section, _ClassTarget):
-        return Categories(section.name, _distinct(section.classes, "the target"))
+        classes = Categories(section.name, _distinct(section.classes, "the target"))
+        return _with_aliases(classes, section.aliases, "the target")
     return Quantity(section.name, section.mean, section.scale, unit=section.unit)
 
 
@@ -191,10 +196,25 @@ def _inputs(schema: _Schema, target: Quantity | Categories) -> Columns | Arrays 
 def _column(name: str, section: _Number | _Categories) -> Quantity | Categories:
     if isinstance(section, _Categories):
         labels = _distinct(section.categories, f"the column {name!r}")
-        return Categories(name, tuple(None if label == "" else label for label in labels))
+        known = Categories(name, tuple(None if label == "" else label for label in labels))
+        return _with_aliases(known, section.aliases, f"the column {name!r}")
     if not (section.scale or section.mark_empty):
         raise InputError(f"the scale of the column {name!r} must be above 0")
     return Quantity(name, section.mean, section.scale, section.mark_empty, section.unit)
+
+
+def _with_aliases(known: Categories, given: Mapping[str, Label], owner: str) -> Categories:
+    aliases = tuple((clean_name(alias), label_name(label)) for alias, label in given.items())
+    names = names_of(known)
+    meanings = {label_key(name): name for name in names}
+    for alias, name in aliases:
+        if name != alias and name not in names:
+            raise InputError(
+                f"{owner} has {alias!r} as an alias of {name!r}, which it does not list"
+            )
+        if (other := meanings.setdefault(label_key(alias), name)) != name:
+            raise InputError(f"{owner} reads {alias!r} both as {other!r} and as {name!r}")
+    return replace(known, aliases=aliases)
 
 
 def _distinct(labels: list[Label], owner: str) -> tuple[Label, ...]:

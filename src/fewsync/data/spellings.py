@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from decimal import Decimal
 
-from fewsync.data.encoder import Label
+from fewsync.data.encoder import Categories
 from fewsync.data.raw import label_name
 
 # These are empty among numbers, in any case. Among text, "NA" may be Namibia and "None" a dose.
@@ -68,11 +68,17 @@ def is_code(name: str) -> bool:
     return bool(_NUMBER.fullmatch(name) and re.fullmatch(CODE, name))
 
 
-def match(names: Sequence[str], known: Sequence[Label | None]) -> list[int]:
+def names_of(known: Categories) -> list[str]:
+    return ["" if label is None else label_name(label) for label in known.labels]
+
+
+def match(names: Sequence[str], known: Categories) -> list[int]:
     """For each of `names`, its index among `known`, or -1. No name affects another's answer."""
-    texts = ["" if label is None else label_name(label) for label in known]
+    texts = names_of(known)
+    index_of = {text: at for at, text in enumerate(texts)}
     exact = {label_key(text): at for at, text in enumerate(texts)}
-    exact |= {text: at for at, text in enumerate(texts)}
+    exact |= {label_key(alias): index_of.get(name, -1) for alias, name in known.aliases}
+    exact |= index_of
     meanings = truths(texts)
 
     def key(name: str) -> Decimal | str | int:
@@ -87,7 +93,7 @@ def match(names: Sequence[str], known: Sequence[Label | None]) -> list[int]:
             return at
         if len(found := alike.get(key(name), [])) != 1:
             return -1
-        if meanings or key(name) == "" or not isinstance(known[found[0]], str):
+        if meanings or key(name) == "" or not isinstance(known.labels[found[0]], str):
             return found[0]
         # An export may shorten 007 to 7, but none turns 7 into 007.
         return -1 if is_code(name) else found[0]

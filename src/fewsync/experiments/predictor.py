@@ -57,10 +57,11 @@ class Predictor:
         take the size and channels of the training ones. For text, the answer is the next character.
 
         In a table, a missing column, a word among numbers, another unit, or a % sign that is gained
-        or lost is an error. A new category becomes all zeros, with a warning. An empty number
-        becomes the training mean, with a warning if no training row was empty there. A column that
-        is mostly over 10 deviations from its training mean gets a warning too. A table without a
-        header has the columns of training, with or without the target.
+        or lost is an error. A new category becomes all zeros, with a warning, but a column with
+        nothing else in 10 rows (or in 5, if they differ) is an error. An empty number becomes the
+        training mean, with a warning if no training row was empty there. A column that is mostly
+        over 10 deviations from its training mean gets a warning too. A table without a header has
+        the columns of training, with or without the target.
 
         Args:
             examples: Of the kind that the model was trained on, and not scaled. A DataFrame or a

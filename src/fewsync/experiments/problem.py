@@ -21,7 +21,12 @@ from fewsync.engines.batch import CPU
 from fewsync.engines.objective import Loss
 from fewsync.experiments.config import RunConfig
 from fewsync.experiments.protection import privacy_of
-from fewsync.experiments.trained import load_start, starting_encoder, was_trained_on
+from fewsync.experiments.trained import (
+    has_public_encoder,
+    load_start,
+    starting_encoder,
+    was_trained_on,
+)
 from fewsync.experiments.user_code import find_model
 from fewsync.migration import rows as format1
 from fewsync.simulation.checks import checked_device
@@ -74,7 +79,10 @@ def load_data(config: RunConfig) -> data.Splits:
         return read(options)
     try:
         if schema is not None and options.applying(start) != options:
-            raise InputError("it encodes its data otherwise than the schema. Leave out the schema")
+            raise InputError(
+                "it encodes its data otherwise than the schema. Leave out the schema, or name its "
+                "model.safetensors to take only the weights"
+            )
         if config.data_version == 1:
             return format1.started_from(start, read, options)
         return read(options.applying(start))
@@ -95,6 +103,7 @@ def _is_private(config: RunConfig) -> bool:
 def _check_private_run(config: RunConfig) -> None:
     """Refuse a private run in which one client could change the encoding or the others' rows."""
     if not _is_private(config):
+        _check_starting_encoder(config)
         return
     if config.data_version == 1:
         raise InputError(
@@ -116,10 +125,25 @@ def _check_private_run(config: RunConfig) -> None:
             f"{config.start_from} was trained on this very data, so a private run that starts "
             "from it would reveal more than its ε says. Start from a run on public data."
         )
+    _check_starting_encoder(config)
     if config.max_clients is not None:
         raise InputError(
             "A private run cannot use max_clients, since one client's absence would bring another "
             "in. Leave it out, and set clients_per_round."
+        )
+
+
+def _check_starting_encoder(config: RunConfig) -> None:
+    """A private run shares the encoder that it takes over. With a schema, the two must be equal."""
+    start = config.start_from
+    if not start or config.schema is not None or privacy_of(config) is None:
+        return
+    if starting_encoder(start) and not has_public_encoder(start):
+        raise InputError(
+            f"A private run would publish the scales and categories of {start}, which may come "
+            "from private data. Start from a run that had a schema or a built-in data set. If its "
+            "data is public, draft a schema from that with `fewsync schema`, and add: "
+            "--set schema=schema.toml"
         )
 
 

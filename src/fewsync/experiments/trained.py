@@ -1,9 +1,12 @@
 """What a finished run leaves for later use: its weights, and how its examples were encoded."""
 
+import filecmp
 import json
 import shlex
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 from torch import nn
@@ -85,9 +88,36 @@ def starting_encoder(start_from: str) -> Encoder | None:
 
 
 def was_trained_on(start_from: str, data: str) -> bool:
-    source = Path(start_from).expanduser()
-    own = read_config(source).get("data") if source.is_dir() and has_config(source) else None
-    return own is not None and (source / own).resolve() == Path(data).expanduser().resolve()
+    """Whether these weights, or any that they started from, were trained on `data` or a copy."""
+    given = Path(data).expanduser().resolve()
+    used = ((run / c["data"]).resolve() for run, c in _lineage(start_from) if c.get("data"))
+    return any(
+        path == given or (path.is_file() and given.is_file() and filecmp.cmp(path, given, False))
+        for path in used
+    )
+
+
+def has_public_encoder(start_from: str) -> bool:
+    """Whether a run's encoder is known to come from a schema or from a built-in data set."""
+    for run, config in _lineage(start_from):
+        header, earlier = read_header(run), config.get("start_from")
+        if config.get("schema") or ("privacy" in header.identity and not header.not_private):
+            return True
+        if not earlier or (run / earlier).is_file():  # Bare weights bring no encoder.
+            return "dataset" in config
+    return False
+
+
+def _lineage(start_from: str) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """The run that holds these weights, then the one that it started from, as far as they exist."""
+    source, seen = Path(start_from).expanduser().resolve(), set()
+    while (run := source.parent if source.is_file() else source) not in seen and has_config(run):
+        seen.add(run)
+        config = read_config(run)
+        yield run, config
+        if not config.get("start_from"):
+            return
+        source = (run / config["start_from"]).resolve()
 
 
 def load_start(model: nn.Module, start_from: str, encoder: Encoder | None) -> None:

@@ -84,6 +84,10 @@ def privacy_cautions(methods: Sequence[Method]) -> list[str]:
             cautions[-1] += (
                 f" Releasing all {count} runs spends at most {total}, and the sum of their δ."
             )
-    if not all(run.is_partial for method in private for run in method.runs):
+    if len(private) < len(methods):
+        cautions.append(
+            "This report is not private: it also shows runs without privacy, which no ε covers."
+        )
+    elif not all(run.is_partial for method in private for run in method.runs):
         cautions.append("Keep this report private: ε does not cover its scores, costs or clients.")
     return cautions

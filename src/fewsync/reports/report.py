@@ -85,8 +85,9 @@ def write_report(
     and lists how the runs depart from their protocol.
 
     **Private runs** get two pages. The usual one is made from their shared files alone, and so is
-    safe to share. A second one, in a `private/` folder, also has what ε does not cover. The summary
-    is of the second page, and names it.
+    safe to share, unless it says "not private", as it does if any run has no privacy. A second one,
+    in a `private/` folder, also has what ε does not cover. The summary is of the second page, and
+    names it.
 
     **Figures** show the best 24 methods. Lines are means over seeds, and bands run from the lowest
     seed to the highest. A name in a script that Matplotlib's font lacks is drawn in an installed

@@ -128,6 +128,8 @@ def conclusion(methods: Sequence[Method], metric: Metric) -> str:
     cell, unit = summarise(leader, final), "%" if metric.is_accuracy else ""
     if any(run.diverged for run in leader.runs):
         return "Every method diverged in some seed." if methods[1:] else "Training diverged."
+    if not cell.numbers and any(run.is_partial for run in leader.runs):
+        return "Scores are withheld, because ε does not cover them. The private report has them."
     if not cell.numbers:
         return "No run has been evaluated yet."
     value = f"{cell.text}{unit}" + (f" ({cell.note})" if cell.note else "")

@@ -11,6 +11,7 @@ import torch
 
 from fewsync import InputError
 from fewsync.data import natural, read
+from fewsync.data.encoder import Categories
 from fewsync.data.holdout import held_out
 from fewsync.data.new_examples import read_new
 from fewsync.data.spellings import match
@@ -76,7 +77,7 @@ def test_sites_that_share_no_class_are_refused(cells, tmp_path):
     ],
 )
 def test_new_spellings_match_only_what_they_must_mean(known, names, indices):
-    assert match(names, known) == indices
+    assert match(names, Categories("", known)) == indices
 
 
 @pytest.mark.parametrize("role", ["client_column", "target", "feature"])

@@ -15,9 +15,9 @@ from torch import Tensor
 from fewsync.core.errors import InputError
 from fewsync.data.encoder import FAR, Categories, Columns, Quantity
 from fewsync.data.notes import counted, listing
-from fewsync.data.raw import Cells, Indices, Mask, maybe_rounded
-from fewsync.data.spellings import fold, match
-from fewsync.data.tables.labels import read_labels
+from fewsync.data.raw import Cells, Indices, Labels, Mask, maybe_rounded
+from fewsync.data.spellings import MAYBE_EMPTY, fold, label_key, match, names_of
+from fewsync.data.tables.labels import aliases_for, read_labels
 from fewsync.data.tables.numbers import NumberReader, are_padded
 from fewsync.data.tables.table import Column, Floats, check_limit, matches
 
@@ -25,6 +25,8 @@ MAX_CATEGORIES = 100
 _MAX_NOTES = 40
 # Fewer distinct values than this do not show that a column is an identifier.
 _MANY = 20
+# Fewer new rows than this may all have new categories by chance. Half suffice if they differ.
+_MANY_UNKNOWN = 10
 
 _ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|uuid)|id[\W_].*|index|unnamed: \d+)|.*[a-z](Id|ID)")
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
@@ -89,7 +91,7 @@ def check_no_totals(cells: Cells, features: dict[str, Feature], targets: Floats 
 
 
 def encode_columns(
-    columns: Sequence[Column], known: Columns, reader: NumberReader
+    columns: Sequence[Column], known: Columns, reader: NumberReader, *, to_predict: bool = False
 ) -> dict[str, Feature]:
     """Encode the columns as earlier ones were, with a remark wherever they do not fit."""
     found = _find(columns, [column.name for column in known.columns])
@@ -102,7 +104,7 @@ def encode_columns(
         encoded[was.name] = (
             _as_number(column, was, reader)
             if isinstance(was, Quantity)
-            else _as_categories(column, was)
+            else _as_categories(column, was, to_predict)
         )
     return encoded
 
@@ -232,7 +234,7 @@ def _fit_categories(column: Column, train: Mask) -> Feature:
     seldom_repeats = distinct > max(_MANY, len(known) / 2)
     if not column.categorical and (never_repeats or seldom_repeats):
         return _left_out("identifiers or free text")
-    names, codes, remark, _ = read_labels(column)
+    names, codes, remark, *_ = read_labels(column)
     counts = np.bincount(codes[train], minlength=len(names) + 1)
     seen = np.count_nonzero(counts)
     if seen < 2:
@@ -248,7 +250,9 @@ def _fit_categories(column: Column, train: Mask) -> Feature:
     if others := np.count_nonzero(slot < 0):
         detail += f"; {others:,} rare or unseen in training, as zeros"
     labels = tuple(names[code] if code < len(names) else None for code in kept)
-    return Feature("categories", detail, Categories(column.name, labels), slot=slot, remark=remark)
+    encoding = Categories(column.name, labels)
+    encoding = replace(encoding, aliases=aliases_for(column, encoding, slot))
+    return Feature("categories", detail, encoding, slot=slot, remark=remark)
 
 
 def _noting_codes(column: Column, feature: Feature) -> Feature:
@@ -288,14 +292,46 @@ def _as_number(column: Column, was: Quantity, reader: NumberReader) -> Feature:
     return replace(feature, remark=remark, ends_in_sum=_ends_in_sums(column, values))
 
 
-def _as_categories(column: Column, was: Categories) -> Feature:
+def _as_categories(column: Column, was: Categories, to_predict: bool) -> Feature:
     # Each row is matched by its own spelling, whatever the other rows or clients hold.
-    names, codes, *_ = read_labels(column, ids=True)
-    slot = np.array(match([*names, ""], was.labels), np.int32)[codes]
+    own = read_labels(column, ids=True)
+    slots = np.array(match([*own.names, ""], was), np.int32)
+    _check_some_match(column, own, slots >= 0, was, to_predict)
+    slot = slots[own.codes]
     unseen = slot < 0
     said = "none of the training categories, and counts as zeros"
     remark = _remark(column, unseen, said) if unseen.any() else ""
     return Feature("categories", encoding=was, slot=slot, remark=remark)
+
+
+def _check_some_match(
+    column: Column, own: Labels, matched: Mask, was: Categories, to_predict: bool
+) -> None:
+    """Refuse a file in which no value is a known category, since it must spell them otherwise."""
+    names, aliases = [*own.names, ""], {label_key(alias) for alias, _ in was.aliases}
+    is_known = matched | np.array([label_key(name) in aliases for name in names])
+    is_value = np.array([fold(name) not in ("", *MAYBE_EMPTY) for name in names])
+    spans = column.spans()
+    if was.width >= MAX_CATEGORIES:  # The list was cut short, so a site may have only rare ones.
+        spans = [] if to_predict else [slice(0, len(own.codes))]
+    for span in spans:
+        codes = own.codes[span]
+        values = codes[is_value[codes]]
+        if not len(values) or (matched & is_value)[values].any() or is_known[values].all():
+            continue
+        found = [names[code] for code in np.unique(values)]
+        if to_predict and len(values) * min(len(found), 2) < _MANY_UNKNOWN:
+            continue
+        start = column.place(span.start + int(is_value[codes].argmax()))
+        remedy = (
+            "Write them as training did. If they are new, train on data that has them."
+            if to_predict
+            else "Write them alike, or add them to the column's categories or aliases in a schema."
+        )
+        raise InputError(
+            f"Column {column.name!r}, from {start}: no value is one of the known categories. The "
+            f"file has {listing(found)}, but those are {listing(names_of(was))}. {remedy}"
+        )
 
 
 def _remark(column: Column, rows: Mask, said: str) -> str:

@@ -45,11 +45,12 @@ def as_known(raw: RawData, known: Quantity | Categories) -> Labels | NDArray[Any
 def class_indices(names: Sequence[str], known: Categories) -> Indices:
     if tuple(names) == class_names(known):  # Two classes of a published set may share a name.
         return np.arange(len(names))
-    indices = np.array(match(names, known.labels), np.int64)
+    indices = np.array(match(names, known), np.int64)
     if (indices < 0).any():
         raise InputError(
             f"The data has the class {names[int(indices.argmin())]!r}, which is none of the known "
-            f"classes {listing(class_names(known))}. Correct it, or use a schema that lists it."
+            f"classes {listing(class_names(known))}. Correct it, or use a schema that lists it "
+            "among the classes or their aliases."
         )
     return indices
 
@@ -101,7 +102,7 @@ def fit_target(
     name = raw.target_name
     target: Quantity | Categories
     if isinstance(targets, Labels):
-        target = Categories(name, targets.values or targets.names)
+        target = Categories(name, targets.values or targets.names, targets.aliases)
         kind, detail = f"{len(targets.names):,} classes", f": {listing(targets.names)}"
         detail += targets.remark
     else:

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from fewsync.core.errors import InputError, unknown_name
-from fewsync.data.encoder import Columns, Quantity
+from fewsync.data.encoder import Categories, Columns, Quantity
 from fewsync.data.files import WrongEncodingError, reading, wrong_encoding
 from fewsync.data.notes import doubting, listing
 from fewsync.data.options import ReadOptions
@@ -64,7 +64,11 @@ def join(sites: dict[str, Path], options: ReadOptions) -> tuple[Table, Column]:
         parts = [table.pop(name) for table in tables]
         categorical = any(part.categorical for part in parts)
         boolean = all(part.boolean for part in parts)
-        joined.append(Column(name, _stacked(parts), places, units, categorical, files, boolean))
+        written = None
+        if any(part.written is not None for part in parts):
+            written = _stacked([replace(part, cells=part.written or part.cells) for part in parts])
+        stacked = _stacked(parts)
+        joined.append(Column(name, stacked, places, units, categorical, files, boolean, written))
     clients = pa.array(list(sites), pa.large_string()).take(files)
     said = [f"{listing(where, 3)}: {note}" for note, where in notes.items()]
     return Table(joined, said[:_MAX_NOTES]), Column("files", clients, places, units, True, files)
@@ -92,6 +96,8 @@ def _with_points(table: Table, options: ReadOptions) -> dict[str, Column]:
     for column in table.columns:
         was = settled.get(fold(column.name))
         is_number = was is None or isinstance(was, Quantity)
+        if was is options.known_target and isinstance(was, Categories):
+            is_number = not any(isinstance(label, str) for label in was.labels)
         quantity = was if isinstance(was, Quantity) else None
         columns[column.name] = reader.with_points(column, quantity) if is_number else column
     return columns

@@ -3,10 +3,13 @@
 import re
 import reprlib
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
+from fewsync.data.encoder import Aliases, Categories
 from fewsync.data.raw import Labels, Mask, maybe_rounded
 from fewsync.data.spellings import (
     CODE,
@@ -16,6 +19,8 @@ from fewsync.data.spellings import (
     is_code,
     label_key,
     loose_key,
+    match,
+    names_of,
     truths,
 )
 from fewsync.data.tables.table import Column, Floats, Integers, matches
@@ -60,6 +65,22 @@ def read_labels(column: Column, numbers: Floats | None = None, *, ids: bool = Fa
     if (lone := (counts[codes] == 1) & column.filled).any() and 2 * lone.sum() < len(ranked):
         remark += _remark(column, lone, "occurs only once")
     return Labels(tuple(named[key] for key in ranked), codes, remark)
+
+
+def aliases_for(column: Column, known: Categories, slots: NDArray[np.signedinteger]) -> Aliases:
+    """What `match` must be told, to give each row its index in `slots`, or -1.
+
+    Which spellings are one value shows only in the whole column, and a later table may be one row.
+    """
+    written = column if column.written is None else replace(column, cells=column.written)
+    spellings, codes, *_ = read_labels(written, ids=True)
+    present, firsts = np.unique(codes, return_index=True)
+    own, names = np.array([*spellings, ""], object)[present].tolist(), names_of(known)
+    return tuple(
+        (spelling, spelling if slot < 0 else names[slot])
+        for spelling, slot, found in zip(own, slots[firsts], match(own, known), strict=True)
+        if slot != found
+    )
 
 
 def are_faithful(column: Column, numbers: Floats) -> bool:

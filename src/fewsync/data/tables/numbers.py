@@ -88,7 +88,12 @@ class NumberReader:
         by_comma = self._choose(column, codes, point, comma, known) is comma
         mark, thousands = (",", ".") if by_comma else (".", ",")
         plain = pc.replace_substring(pc.replace_substring(text, thousands, ""), mark, ".")
-        return replace(column, cells=pc.if_else(numbers, plain, text).take(codes))
+        cells = pc.if_else(numbers, plain, text).take(codes)
+        return (
+            column
+            if cells.equals(column.cells)
+            else replace(column, cells=cells, written=column.cells)
+        )
 
     def _read(
         self, column: Column, required: bool, labels: bool, known: Quantity | None

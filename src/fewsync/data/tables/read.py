@@ -10,12 +10,12 @@ import pandas as pd
 import pyarrow as pa
 
 from fewsync.core.errors import InputError
-from fewsync.data.encoder import Quantity
+from fewsync.data.encoder import Categories, Quantity
 from fewsync.data.notes import counted, doubting
 from fewsync.data.options import ReadOptions
 from fewsync.data.raw import Cells, Labels, Mask, RawData, Targets, maybe_rounded
 from fewsync.data.tables.joining import join
-from fewsync.data.tables.labels import read_labels
+from fewsync.data.tables.labels import aliases_for, read_labels
 from fewsync.data.tables.numbers import NumberReader, are_padded, reader_for
 from fewsync.data.tables.selection import select
 from fewsync.data.tables.sources import check_options, open_table
@@ -99,7 +99,10 @@ def _classes(column: Column, numbers: Floats | None, are_known: bool) -> Labels:
             with suppress(ValueError):
                 if len(set(values := tuple(map(kind, classes.names)))) == len(values):
                     return classes._replace(values=values)
-    return classes
+    if are_known:
+        return classes
+    found = Categories(column.name, classes.names)
+    return classes._replace(aliases=aliases_for(column, found, classes.codes))
 
 
 def _read_clients(column: Column, reader: NumberReader) -> Labels:

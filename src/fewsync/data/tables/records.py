@@ -204,7 +204,7 @@ def _is_footer(columns: Sequence[Column], row: int, end: int, options: ReadOptio
     first, *others = (column for column in columns if column.cells[row].is_valid)
     label, predicting = first.cells[row].as_py(), options.purpose == "prediction"
     for known in options.known_inputs.columns if isinstance(options.known_inputs, Columns) else ():
-        if isinstance(known, Categories) and match([label], known.labels) != [-1]:
+        if isinstance(known, Categories) and match([label], known) != [-1]:
             return False
     summary = _SUMMARY.fullmatch(label)
     if not (summary and others) or (end and are_numbers(first.cells[:end]).mean() > 0.5):

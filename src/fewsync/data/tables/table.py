@@ -47,6 +47,8 @@ class Column:
     """For each cell an index into `units`, if there are several."""
     boolean: bool = False
     """Whether the source had booleans, which are the text "true" and "false" here."""
+    written: pa.Array | None = None
+    """The cells as their files have them, if joining the files has rewritten any."""
 
     @property
     def is_text(self) -> bool:
@@ -64,7 +66,9 @@ class Column:
         if rows.all():
             return self
         files = None if self.files is None else self.files[rows]
-        return replace(self, cells=self.cells.filter(rows), places=self.places[rows], files=files)
+        written = None if self.written is None else self.written.filter(rows)
+        cells, places = self.cells.filter(rows), self.places[rows]
+        return replace(self, cells=cells, places=places, files=files, written=written)
 
     def spans(self) -> list[slice]:
         """The rows of each file."""

@@ -110,7 +110,7 @@ class Configured(Experiment):
         self.measure = plan.tuning.tuning_measure
         self.maximises = self.measure == "validation_accuracy"
         self.scores_clients = bool(plan.shared.client_test)
-        self.is_private = privacy_of(plan.shared) is not None
+        self.privacy = privacy_of(plan.shared)
 
     def algorithm(self, method: PlannedMethod) -> Algorithm:
         return self.final_spec(method, {}, self.seeds[0]).build_algorithm()

@@ -7,6 +7,7 @@ from typing import Any
 from fewsync.algorithms.interface import Algorithm
 from fewsync.experiments.comparison.plan import PlannedMethod, Tuning
 from fewsync.experiments.comparison.search import Point
+from fewsync.rounds.privacy import Privacy
 from fewsync.runs.comparison import ComparisonFolder
 from fewsync.simulation.result import Callback
 
@@ -24,11 +25,19 @@ class Experiment(ABC):
     maximises: bool
     scores_clients: bool
     """Whether a trial scores each client on its own validation examples."""
-    is_private: bool
+    privacy: Privacy | None
+    is_mixed = False
+    """Whether another setting of the comparison trains on the same data without secret noise."""
+
+    @property
+    def is_private(self) -> bool:
+        return self.privacy is not None
 
     @property
     def not_private(self) -> str | None:
         """Why the runs' ε is no guarantee, if it is not."""
+        if self.is_mixed:
+            return "its comparison also holds runs on the same data that have no privacy"
         if not self.tuning.trials:
             return None
         return "tuning chose its settings from the clients' data, which ε does not count"

@@ -77,7 +77,7 @@ class InMemory(Experiment):
 
     def __post_init__(self) -> None:
         self.scores_clients = self.options.get("client_test") is not None
-        self.is_private = self.options.get("privacy") is not None
+        self.privacy = checked_privacy(self.options.get("privacy"))
         self._is_made = callable(self.clients) and not hasattr(self.clients, "__getitem__")
         if self._is_made:
             try:

@@ -10,6 +10,8 @@ from fewsync.experiments.comparison.experiment import Experiment
 from fewsync.experiments.comparison.variation import Variation
 from fewsync.migration import comparisons as format1
 from fewsync.runs.comparison import ComparisonFolder, slug_of
+from fewsync.runs.descriptions import read_header
+from fewsync.runs.files import HEADER
 from fewsync.runs.history import count_rounds
 from fewsync.simulation.fingerprint import CALLBACKS, check_unchanged, with_latest
 
@@ -32,6 +34,7 @@ def recorded_plans(
     """Write each plan with the fingerprints `found` for it. If one is refused, none is written."""
     if variation is not None:
         variation.check_adds_to_stored()
+        _mark_if_mixed(experiments, variation.folder)
     kept = [{name: [value] for name, value in now.items()} for now in found]
     for experiment, now, fingerprints in zip(experiments, found, kept, strict=True):
         folder = experiment.folder
@@ -56,6 +59,21 @@ def recorded_plans(
                 latest := with_latest(fingerprints, experiment.code_fingerprints())
             ) != fingerprints:
                 experiment.folder.write_fingerprints(latest)
+
+
+def _mark_if_mixed(experiments: Sequence[Experiment], folder: ComparisonFolder) -> None:
+    """One run without privacy gives away what the others in the folder protect."""
+    protected = [each for each in experiments if each.privacy and not each.privacy.repeatable]
+    if len(protected) == len(experiments):
+        return
+    for experiment in protected:
+        runs = (header.parent for header in experiment.folder.path.glob(f"*/*/*/{HEADER}"))
+        if any(not read_header(run).not_private for run in runs):
+            raise InputError(
+                f"{folder.path} holds private runs, and a run without privacy would make it unsafe "
+                "to share. Use another folder."
+            )
+        experiment.is_mixed = True
 
 
 def check_adds_to(stored: Terms, now: Terms, folder: ComparisonFolder) -> None:

@@ -1,6 +1,7 @@
 """What a callback changes acts from the next round, lasts through resuming, or is refused."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pytest
@@ -151,13 +152,12 @@ def test_resuming_restores_a_changed_value(name, tmp_path):
 
 
 def test_resuming_after_an_interrupt_undoes_the_changes_of_the_lost_round(tmp_path):
-    def anneal(record, model):
-        model[1].default = 1.0 + record["round"]
+    def interrupt(record, model):
         if record["round"] == 3 and not (tmp_path / "seen").exists():
             (tmp_path / "seen").touch()
             raise KeyboardInterrupt
 
-    job = {"rounds": 4, "callbacks": [anneal], "engine": "loop"}
+    job = {"rounds": 4, "callbacks": [anneal, interrupt], "engine": "loop"}
     with pytest.raises(KeyboardInterrupt):
         run(make_mlp(Scaled()), checkpoint=tmp_path / "run", **job)
     resumed = run(make_mlp(Scaled()), checkpoint=tmp_path / "run", resume=True, **job)
@@ -179,8 +179,152 @@ def test_resuming_is_refused_after_a_change_that_cannot_be_stored(what, tmp_path
         return run(make_mlp(), rounds=rounds, checkpoint=tmp_path, **job)
 
     start(2)
-    with pytest.raises(fewsync.InputError, match=r"callback changed .* cannot be resumed"):
+    with pytest.raises(fewsync.InputError, match="checkpoint cannot hold"):
         start(4)
+
+
+@pytest.mark.parametrize("what", ["number", "class weights", "buffer"])
+def test_a_callback_goes_on_from_the_value_that_it_left_in_the_callers_objects(what, tmp_path):
+    def start(rounds, **options):
+        model, loss = make_mlp(Scaled()), nn.CrossEntropyLoss(torch.ones(3).double())
+
+        def callback(record, shown):
+            if what == "number":
+                loss.label_smoothing += 0.1
+            else:
+                (model[1].sent if what == "buffer" else loss.weight[0]).add_(0.5)
+
+        return run(model, loss=loss, callbacks=[callback], rounds=rounds, **options).model
+
+    start(2, checkpoint=tmp_path)
+    assert_same_model(start(4, checkpoint=tmp_path, resume=True), start(4), tolerance=0)
+
+
+class Momentum:
+    mean = 0
+
+    def __call__(self, updates):
+        self.mean = 0.9 * self.mean + updates.mean(0)
+        return self.mean
+
+
+class Annealer:
+    value = 1.0
+
+    def __call__(self, record, model):
+        model[1].default = self.value = self.value * 0.9
+
+
+def own_sampler():
+    generator = np.random.default_rng(0)
+    return lambda round, _: [generator.integers(3)]
+
+
+def counting_loss():
+    calls = [0]
+
+    def loss(output, target):
+        calls[0] += 1
+        return F.cross_entropy(output, target) * min(1, calls[0] / 50)
+
+    return loss
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        lambda: {"aggregator": Momentum()},
+        lambda: {"callbacks": [Annealer()]},
+        lambda: {"sampler": own_sampler()},
+        lambda: {"loss": counting_loss()},
+    ],
+)
+def test_state_that_a_new_process_would_lose_refuses_to_train_on(options, tmp_path):
+    first = run(make_mlp(Scaled()), checkpoint=tmp_path, **options())
+    again = run(make_mlp(Scaled()), checkpoint=tmp_path, resume=True, **options())
+    assert_same_model(again.model, first.model, tolerance=0)
+    with pytest.raises(fewsync.InputError, match="changed while the run trained"):
+        run(make_mlp(Scaled()), rounds=5, checkpoint=tmp_path, resume=True, **options())
+
+
+def test_activations_that_a_hook_keeps_are_no_state(tmp_path):
+    def start(rounds, **options):
+        model, kept = make_mlp(), {}
+        model[0].register_forward_hook(lambda module, inputs, output: kept.update(h=output))
+
+        def loss(output, target):
+            return F.cross_entropy(output, target) + kept["h"].square().mean()
+
+        return run(model, loss=loss, rounds=rounds, test=CLIENTS[0], **options).model
+
+    start(2, checkpoint=tmp_path)
+    assert_same_model(start(4, checkpoint=tmp_path, resume=True), start(4), tolerance=0)
+
+
+def anneal(record, model):
+    model[1].default = 1.0 + record["round"]
+
+
+@pytest.mark.parametrize(("before", "after"), [([], [anneal]), ([anneal], [])])
+def test_a_callback_that_acts_cannot_be_added_or_left_out(before, after, tmp_path):
+    run(make_mlp(Scaled()), checkpoint=tmp_path, callbacks=before)
+    with pytest.raises(fewsync.InputError, match="callback"):
+        run(make_mlp(Scaled()), checkpoint=tmp_path, callbacks=after, resume=True)
+
+
+def test_a_callback_that_watches_may_be_added_beside_one_that_acts(tmp_path):
+    seen = []
+    run(make_mlp(Scaled()), rounds=2, checkpoint=tmp_path, callbacks=[anneal])
+    callbacks = [lambda record, model: seen.append(record["round"]), anneal]
+    run(make_mlp(Scaled()), checkpoint=tmp_path, callbacks=callbacks, resume=True)
+    assert seen == [3]
+
+
+@engines
+def test_a_teacher_that_a_callback_averages(engine):
+    def trained(engine):
+        teacher = make_mlp(seed=1)
+
+        def loss(output, target):
+            return F.cross_entropy(output + teacher[2].bias.detach(), target)
+
+        def average(record, model):
+            teacher[2].bias.data = 0.5 * teacher[2].bias.data + model[2].bias.data
+
+        return run(make_mlp(), loss=loss, callbacks=[average], engine=engine, rounds=6).model
+
+    assert_same_model(trained(engine), trained("loop"))
+
+
+def test_a_change_to_the_clients_is_neither_ignored_nor_undone(tmp_path):
+    def start(change, **options):
+        clients = make_clients([5, 7])
+        callbacks = [lambda record, model: change(clients)]
+        return fewsync.simulate(
+            make_mlp(), clients, fewsync.FedAvg(), callbacks=callbacks, **options
+        )
+
+    with pytest.raises(fewsync.InputError, match="UserList"):
+        start(list.reverse)
+    start(lambda clients: clients[0][1].zero_(), rounds=2, checkpoint=tmp_path)
+    with pytest.raises(fewsync.InputError, match="the clients' data"):
+        start(lambda clients: None, rounds=4, checkpoint=tmp_path, resume=True)
+
+
+def test_runs_of_a_comparison_cannot_hand_on_a_changed_loss(tmp_path):
+    loss = nn.CrossEntropyLoss()
+    job = {"test": CLIENTS[0], "rounds": 2, "seeds": 1, "trials": 0, "jobs": 1, "out": tmp_path}
+    callbacks = [lambda record, model: setattr(loss, "label_smoothing", 0.1)]
+    with pytest.raises(fewsync.InputError, match="all runs of this comparison share"):
+        fewsync.compare(make_mlp, CLIENTS, ["fedavg"], loss=loss, callbacks=callbacks, **job)
+
+
+def test_a_comparison_refuses_an_added_callback_that_acts(tmp_path):
+    job = {"test": CLIENTS[0], "rounds": 2, "seeds": 1, "trials": 0, "jobs": 1, "out": tmp_path}
+    compare = partial(fewsync.compare, lambda: make_mlp(Scaled()), CLIENTS, ["fedavg"], **job)
+    compare()
+    with pytest.raises(fewsync.InputError, match="a callback changed"):
+        compare(callbacks=[anneal])
 
 
 def test_every_rank_follows_what_a_callback_changes(two_ranks):

@@ -8,6 +8,7 @@ from collections import UserList
 
 import cloudpickle
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -142,6 +143,13 @@ def test_a_run_that_changes_its_own_state_resumes_in_this_process_and_in_another
     subprocess.run([sys.executable, script], check=True)
     lines = (tmp_path / "run/metrics.jsonl").read_text().splitlines()
     assert (list(map(json.loads, lines[:2])), len(lines)) == (first.history, 3)
+
+
+@pytest.mark.parametrize("other", [{"data": [1, 3]}, {"data": [1, 2], "index": [1, 0]}])
+def test_a_table_counts_by_its_values_and_its_index(other):
+    assert fingerprint(pd.Series([1, 2])) == fingerprint(pd.Series([1, 2]))
+    assert fingerprint(pd.Series([1, 2])) != fingerprint(pd.Series(**other))
+    assert fingerprint(pd.DataFrame([1, 2])) != fingerprint(pd.DataFrame(**other))
 
 
 def test_a_fingerprint_survives_pickling_and_any_depth(program):

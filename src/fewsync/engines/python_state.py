@@ -82,9 +82,11 @@ class PythonState:
         self.has_iterator = False
         """Whether it reaches an iterator, which may move on without that showing."""
         self._values: list[Any] = []
+        self._is_outside = False
         behind_code: list[Any] = []
         self._walk(list(roots), behind_code, stop_at)
-        self._inside, self._values, self._with_contents = self._values, [], False
+        self._inside, self._values = self._values, []
+        self._is_outside, self._with_contents = True, False
         self._walk(behind_code, behind_code, stop_at)
 
     def _walk(self, waiting: list[Any], behind_code: list[Any], stop_at: Container[int]) -> None:
@@ -116,9 +118,10 @@ class PythonState:
         return self.is_same_inside(other) and self.is_same_outside(other)
 
     def _tensor_parts(self, item: Tensor) -> Iterable[Any]:
+        # A weight may be huge, so it never goes by its contents. Training moves a model's own.
         is_parameter = isinstance(item, nn.Parameter)
-        # A frozen weight may be huge, so it goes by its version, and not by its contents.
-        is_counted = not is_parameter or (self._with_contents and not item.requires_grad)
+        is_frozen = self._with_contents and not item.requires_grad
+        is_counted = not is_parameter or is_frozen or self._is_outside
         if is_counted and type(item.data) is Tensor and item.layout == torch.strided:
             self._values.append((item.data_ptr(), item.shape, item.stride()))
             if self._with_contents and not (is_parameter or item.is_meta or item.is_quantized):

@@ -22,6 +22,7 @@ from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from enum import Enum
 from functools import cache, cached_property, partial, partialmethod
+from itertools import pairwise
 from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, TypeAlias
@@ -36,12 +37,11 @@ from fewsync.core.storage import checksum
 Fingerprints: TypeAlias = dict[str, list[int]]
 """What a folder stores of each thing: its fingerprint when the run began, and when it last stopped.
 
-The two differ if the run itself changes what the code reads, such as a list that a loss appends to.
-A new process then starts from the first, and the same process carries on from the second.
+The two differ if the run itself changes what the code reads, such as an aggregator's momentum.
 """
 
 CALLBACKS = "a callback"
-"""Callbacks count only once they have changed the model, since most of them only watch."""
+"""Callbacks count only if they change the model, since most of them only watch."""
 
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, range, torch.dtype})
 _DATA = frozenset({Tensor, nn.Parameter, np.ndarray, list, tuple, dict})
@@ -93,6 +93,30 @@ def check_unchanged(stored: Fingerprints, now: Mapping[str, int], place: object)
                 "value that it holds or reads. Undo the change, or use another folder. Whatever is "
                 "random must be seeded, and the version of Python must stay the same."
             )
+
+
+def code_that_changes(callbacks: Iterable[Any]) -> list[int]:
+    """Returns a fingerprint of the code of each callback that looks as if it changes something.
+
+    Such code assigns to an attribute of another object, or calls a method that works in place.
+    """
+    found = []
+    for callback in callbacks:
+        function = callback.func if isinstance(callback, partial) else callback
+        function = function if hasattr(function, "__code__") else type(function).__call__
+        code = getattr(function, "__code__", None)
+        if code is not None and _is_users_file(code.co_filename):
+            pairs = (pair for inner in _nested(code) for pair in pairwise(_instructions(inner)))
+            if any(_changes(before, step) for before, step in pairs):
+                found.append(fingerprint(code))
+    return found
+
+
+def _changes(before: dis.Instruction, step: dis.Instruction) -> bool:
+    if step.opname == "STORE_ATTR":
+        return "self" not in before.argrepr
+    is_named = step.opname in _READS or step.opname == "LOAD_GLOBAL"
+    return is_named and bool(re.fullmatch(r"setattr|[a-z]\w*[a-z]_", step.argval))
 
 
 class _Walk:
@@ -206,8 +230,8 @@ class _Walk:
 
     def _of_object(self, thing: Any) -> Iterable[Any]:
         cls = type(thing)
-        if cls.__module__.startswith("pandas.") and hasattr(thing, "to_numpy"):
-            return thing.to_numpy(), list(getattr(thing, "columns", ()))
+        if cls.__module__.partition(".")[0] == "pandas" and hasattr(thing, "to_numpy"):
+            return thing.to_numpy(), [axis.to_numpy() for axis in getattr(thing, "axes", ())]
         is_library = not _is_users_module(cls.__module__)
         if is_library and any(callable(getattr(cls, name, None)) for name in ("close", "log")):
             return (cls,)  # A file, a logger or a progress bar is where output goes.
@@ -298,11 +322,12 @@ class _Walk:
         steps = _instructions(code)
         place = partial(bisect_left, [step.offset for step in steps])
         parts: list[Any] = [code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]]
-        for step in steps:
+        for at, step in enumerate(steps):
             is_jump = step.opcode in dis.hasjrel
             value = code.co_consts[step.arg or 0] if step.opcode in dis.hasconst else step.argval
             parts += step.opname, place(value) if is_jump else value
-            if isinstance(value, str) and (step.opname in _READS or step.opname == "LOAD_CONST"):
+            is_read = step.opname in _READS and not _only_appends(steps[at + 1 : at + 2])
+            if isinstance(value, str) and (is_read or step.opname == "LOAD_CONST"):
                 self.read.add(value)  # A string may be the name that `getattr` is given.
         handlers = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
         return [*parts, *(place(offset) for handler in handlers for offset in handler[:3])]
@@ -320,8 +345,15 @@ def _nested(code: CodeType) -> list[CodeType]:
     return [code, *(each for constant in inner for each in _nested(constant))]
 
 
+def _only_appends(following: list[dis.Instruction]) -> bool:
+    """Whether the value just loaded is appended to, as a log is. That reads nothing of it."""
+    return any(step.opname in _READS and step.argval == "append" for step in following[:1])
+
+
 def _looked_up(value: Any, following: list[dis.Instruction]) -> Any:
     """Of ``utils.scale`` or ``config["lr"]``, that one entry, so that the others may change."""
+    if isinstance(value, list) and _only_appends(following):
+        return None
     if isinstance(value, ModuleType) and following and following[0].opname in _READS:
         if _is_users_module(value.__name__) and following[0].argval in vars(value):
             return _looked_up(vars(value)[following[0].argval], following[1:])

@@ -44,6 +44,8 @@ class RunModel:
         self._callers_buffers = cloned(shared_buffers(original))
         self._changed: set[str] = set()
         """The attributes that have changed since the run began."""
+        self._callers: set[str] = set()
+        """Those, and the buffers, that have changed in the caller's own model and loss."""
         self._encoded: Changes | None = None
         self.is_whole = True
         """False once a callback has changed which parameters train, so that no weights fit it."""
@@ -57,6 +59,11 @@ class RunModel:
     def is_as_given(self) -> bool:
         """Whether nothing has been changed, so that the run could start again as it first did."""
         return not (self._changed or self.has_changed_outside or self._has_changed_weights)
+
+    @property
+    def has_changed_callers(self) -> bool:
+        """Whether something has changed that outlasts the run."""
+        return self.has_changed_outside or any(name.startswith("loss.") for name in self._callers)
 
     def _pairs(self) -> tuple[Attributes, Attributes]:
         return Attributes(self._original, self._loss), Attributes(*self._copy())
@@ -101,6 +108,7 @@ class RunModel:
             Attributes(model, loss).assign(kept)
             self.template = replace(self.template, model=model, loss=loss)
         self._changed |= callers | own
+        self._callers |= callers
         self._is_outdated, self._encoded = True, None
         self._remember()
         return is_outside
@@ -155,19 +163,19 @@ class RunModel:
         return [parameters[name] for name in self._layout.names]
 
     def show(
-        self, weights: Weights, callbacks: Callable[[nn.Module], Answer]
-    ) -> tuple[Answer, Weights | None]:
-        """Calls `callbacks` on the model in eval mode, so that scoring it changes nothing.
+        self, weights: Weights, callback: Callable[[nn.Module], Answer]
+    ) -> tuple[Answer, Weights, bool]:
+        """Calls `callback` on the model in eval mode, so that scoring it changes nothing.
 
-        Returns their answer, and the weights and buffers if they have changed any.
+        Returns its answer, the weights as it has left them, and whether it has changed anything.
         """
         if self.template.is_stateful:
             self._take_changes()
         model, functions = self.at(weights), PythonState(self._algorithm, *self._functions)
-        modes = [(part, part.training) for part in model.modules()]
+        modes, attributes = [(part, part.training) for part in model.modules()], self._attributes
         model.eval()
         try:
-            answer = callbacks(model)
+            answer = callback(model)
         finally:
             model.train(modes[0][1])  # A module may do more in `train` than set its flag.
             for part, mode in modes:
@@ -175,12 +183,14 @@ class RunModel:
                     part.training = mode
         self._check_layout(model)
         changed = self._changed_weights(model, weights)
-        self._has_changed_weights |= changed is not None
-        self.has_changed_outside |= self._take_changes()
+        is_outside = self._take_changes()
         if functions != PythonState(self._algorithm, *self._functions):
-            self.has_changed_outside = self._is_outdated = True
+            is_outside = self._is_outdated = True
+        self._has_changed_weights |= changed is not None
+        self.has_changed_outside |= is_outside
         self._is_fresh = not any(self._functions)  # They are all that runs before the next round.
-        return answer, changed
+        has_acted = is_outside or changed is not None or attributes is not self._attributes
+        return answer, changed or weights, has_acted
 
     def _changed_weights(self, model: nn.Module, shown: Weights) -> Weights | None:
         x = shown.x
@@ -201,6 +211,8 @@ class RunModel:
                     # Where training moves a buffer, the caller's own copy is of no account.
                     if name in shown.buffers and _is_same(was, shown.buffers[name]):
                         buffers[name] = callers[name]
+                        self._callers.add(f"model.{name}")
+                        self._encoded = None
             for name, new in shared_buffers(model).items():
                 if name in shown.buffers and not _is_same(new, shown.buffers[name]):
                     buffers[name] = new
@@ -212,11 +224,17 @@ class RunModel:
     def changes(self) -> Changes:
         """Returns a copy of what has changed since the run began, for `restore`."""
         if self._encoded is None:
-            values, tensors = Attributes(*self._copy()).values(), dict[str, Tensor]()
+            tensors: State = {}
+            buffers = {f"model.{name}": b for name, b in self._callers_buffers.items()}
+            callers, own = (each.values() for each in self._pairs())
+            parts = {"callers": (buffers | callers, self._callers), "own": (own, self._changed)}
             try:
                 # No JSON stands for an attribute that was deleted, and none for `...`.
-                data = {n: encoded(values.get(n, ...), n, tensors) for n in sorted(self._changed)}
-                self._encoded = cloned(tensors), {"attributes": data}
+                data = {
+                    part: {n: encoded(values.get(n, ...), n, tensors) for n in sorted(names)}
+                    for part, (values, names) in parts.items()
+                }
+                self._encoded = cloned(tensors), data
             except Unsaveable as what:
                 self._encoded = {}, {"unsaved": str(what)}
         others = {"weights": self._has_changed_weights, "outside": self.has_changed_outside}
@@ -228,13 +246,17 @@ class RunModel:
             raise Unsaveable(changes["unsaved"])
         self._has_changed_weights |= changes.get("weights", False)
         self.has_changed_outside |= changes.get("outside", False)
-        if data := changes.get("attributes"):
-            attributes = Attributes(*self._copy())
-            held = attributes.values()
-            attributes.assign({n: decoded(v, held.get(n), tensors) for n, v in data.items()})
-            self._changed |= data.keys()
-            self._encoded = None
-            self._take_changes()
+        # The caller's objects too, since a callback may go on from their values, as by `+=`.
+        for number, part in enumerate(("callers", "own")):
+            if data := changes.get(part):
+                attributes = self._pairs()[number]
+                held = attributes.values()
+                attributes.assign({n: decoded(v, held.get(n), tensors) for n, v in data.items()})
+                self._take_changes()
+        self._callers_buffers = cloned(shared_buffers(self._original))
+        self._callers |= changes.get("callers", {}).keys()
+        self._changed |= changes.get("own", {}).keys()
+        self._encoded = None
 
 
 def _is_same(new: Tensor, old: Tensor) -> bool:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,7 @@ class Run:
         self._state = RunState(setup.take_server(), clip=privacy.clip if privacy else None)
         # Enough to start again, without holding one more copy of the weights.
         self._first = checksum([self._state.server.x]), self._state.server.buffers
+        self._code_at_start: dict[str, int] = {}
         self._checked_round = 0
         self._scored: tuple[int, list[Scores]] | None = None
         self._history: list[Record] = []
@@ -71,9 +73,9 @@ class Run:
             except (KeyboardInterrupt, Exception):
                 # Ranks stop at different points, so they cannot gather clients' state.
                 if self._cluster.size == 1:
-                    self._save(is_last=True)
+                    self._save()
                 raise
-            self._save(is_last=True)
+            self._save()
             result = self._result()
         if self._has_diverged():
             error = DivergedError(f"Stopped in round {self._state.round}: {DIVERGED}")
@@ -114,10 +116,12 @@ class Run:
 
     def _start_again(self, mismatch: Mismatch) -> None:
         """Repeats every round on the loop, since an engine that was wrong cannot be trusted."""
-        model, server, (first, buffers) = self._setup.model, self._state.server, self._first
-        x, is_as_given = self._cluster.from_leader(lambda: (model.as_given(), model.is_as_given))
-        if self._options.privacy is not None or not is_as_given or checksum([x]) != first:
-            why = "spend more privacy" if self._options.privacy else "undo what callbacks changed"
+        setup, server, (first, buffers) = self._setup, self._state.server, self._first
+        x = self._cluster.from_leader(setup.model.as_given)
+        is_as_given = setup.model.is_as_given and checksum([x]) == first
+        is_as_given &= self._code_at_start in ({}, setup.fingerprints_now())
+        if not all(self._cluster.ranks.gather(is_as_given)) or self._options.privacy is not None:
+            why = "spend more privacy" if self._options.privacy else "undo changes to your objects"
             self._header["mismatch"] = (
                 f"The rounds of this run cannot be trusted, since a check of its engine failed: "
                 f"{mismatch}. It cannot start again by itself, as it would have to {why}. Start a "
@@ -170,6 +174,10 @@ class Run:
         stack.enter_context(self._trainer.threads.open())
         self._setup.choose_engine(self._state, engine, cores)
         self._checked_round = self._state.round
+        if self._checkpoints is not None:
+            self._cluster.from_leader(self._checkpoints.check_restored)
+        if self._trainer.engine.needs_checks:
+            self._code_at_start = self._setup.fingerprints_now()
         if self._trainer.engine.allocates_each_step:
             stack.enter_context(workspaces_kept(self._setup.model.template.model))
         self._header |= {"engine": self._trainer.engine.name, "cores": cores}
@@ -313,12 +321,21 @@ class Run:
         self, state: RunState, shown: Weights, record: Record
     ) -> tuple[bool, dict[str, Any]]:
         model, changes = self._setup.model, dict[str, Any]()
-        answers, changed = model.show(
-            shown, lambda m: [call(record, m) for call in self._callbacks]
-        )
-        if changed is not None:
-            changes["weights"] = tuple(
-                self._setup.own_models.for_server(changed, shown, state.weights)
+        weights, stops = shown, False
+        for position, callback in enumerate(self._callbacks):
+            answer, weights, has_acted = model.show(weights, partial(callback, record))
+            stops |= _is_yes(answer)
+            if has_acted and self._checkpoints is not None:
+                self._checkpoints.note_acting(position)
+        self._setup.check_clients_kept()
+        if weights is not shown:
+            server = self._setup.own_models.for_server(weights, shown, state.weights)
+            changes["weights"] = tuple(server)
+        if model.has_changed_callers and self._folder and self._folder.is_in_comparison:
+            raise InputError(
+                "A callback changed the loss or another object that all runs of this comparison "
+                "share, so each run would start where the last one ended. Change only the model "
+                "that the callback is given. A loss can read it, as loss(output, target, model)."
             )
         if self._cluster.size > 1 and not model.is_as_given:
             changes["model"] = _, fields = model.changes()
@@ -327,7 +344,7 @@ class Run:
                     f"A callback changed {what}. Callbacks run on rank 0 alone, and that change "
                     f"cannot be sent to the other ranks. {KEEP_IN_THE_MODEL}"
                 )
-        return any(map(_is_yes, answers)), changes
+        return stops, changes
 
     def _track_validation(self, record: Record) -> bool:
         """Returns whether `record` is the best so far."""
@@ -349,6 +366,6 @@ class Run:
             return state.round, self._setup.own_models.averaged(state.weights, state.memories)
         return self._best_round, state.best
 
-    def _save(self, is_last: bool = False) -> None:
+    def _save(self) -> None:
         if self._checkpoints is not None:
-            self._checkpoints.save(self._state, self._chosen()[1], self._repeated, is_last)
+            self._checkpoints.save(self._state, self._chosen()[1], self._repeated)

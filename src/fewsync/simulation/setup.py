@@ -1,6 +1,7 @@
 """The parts of a simulation, checked and put together."""
 
 from collections.abc import Mapping, Sequence
+from operator import is_not
 from statistics import fmean
 from typing import Any
 
@@ -15,7 +16,7 @@ from fewsync.core.state import cloned, size_in_bytes, under
 from fewsync.core.storage import checksum
 from fewsync.engines.choice import Chooser, Workload
 from fewsync.engines.engine import Job
-from fewsync.engines.examples import Examples, Reader, fingerprint
+from fewsync.engines.examples import Examples, Reader, TensorExamples, fingerprint
 from fewsync.engines.objective import warn_of_dropout_left_off
 from fewsync.engines.probe import Watch
 from fewsync.engines.replica import Replica
@@ -67,12 +68,18 @@ class Setup:
     ) -> None:
         personal = personalise(algorithm, model, options.personal)
         self.options, self.cluster, self._algorithm = options, cluster, personal.algorithm
+        self._clients = clients
+        self._tensors: list[tuple[torch.Tensor, int]] = []
         self._given = {"the model": model, "the algorithm": algorithm}
         self.loads = loads = Loads() if is_saved else None
         # Before anything calls the user's code, which may change its own state.
         self.fingerprints = self.fingerprints_now() if is_saved else {}
         self._population = population = Population(clients, options, read, loads)
         self.client_count = population.count
+        self._listed = list(clients) if isinstance(clients, list) else None
+        plain = (each for each in population.loaded or () if isinstance(each, TensorExamples))
+        tensors = (x for each in plain for x in each.whole.tensors if not x.is_inference())
+        self._tensors = [(x, x._version) for x in tensors]
         self._schedule = make_schedule(algorithm, population, options)
         self._splits = {
             name: watched(loads, read(data, f"the {name} set", is_scored=True), Role[name.upper()])
@@ -157,6 +164,7 @@ class Setup:
             self._sample = fit.check(clients)
             self._population.classification = fit.classification
             del fit
+            after_a_pass = self.fingerprints_now() if self.fingerprints else {}
             for examples in self._splits.values():
                 Fit(Replica(template, device, training=False), self.options).check([examples])
             if tests := list(self.client_tests.values()):
@@ -164,6 +172,13 @@ class Setup:
         if (attack := self.options.attack) is not None:
             check_attack(attack, self._population.count, self._population.classification)
         self.model.probe(self._sample, device)
+        after_two = self.fingerprints_now() if self.fingerprints else {}
+        self.scratch = {
+            name
+            for name, value in after_two.items()
+            if self.fingerprints[name] != value == after_a_pass[name]
+        }
+        """What holds values that each pass overwrites, such as activations that a hook keeps."""
 
     def _check_state(self, uplink: Uplink, buffer_bytes: int, is_saved: bool) -> bool:
         """Returns whether clients keep anything from round to round."""
@@ -196,6 +211,18 @@ class Setup:
             ),
         }
 
+    def check_clients_kept(self) -> None:
+        """A list of clients is read once, so a callback's change to it could not take effect."""
+        listed = self._listed
+        if listed and (
+            len(listed) != len(self._clients) or any(map(is_not, listed, self._clients))
+        ):
+            raise InputError(
+                "A callback changed the list of clients, which is read only once. For data that "
+                "changes during a run, pass collections.UserList(clients), whose items are read "
+                "each time that they train."
+            )
+
     def identity(self) -> dict[str, Any]:
         """The settings and the tensors that a resumed run must share with the original."""
         frozen = (p for p in self.model.template.model.parameters() if not p.requires_grad)
@@ -217,6 +244,7 @@ class Setup:
             found |= fingerprints({f"the metric {name}": metric}, model)
         # A layer in eval mode stays so, unless the whole model is.
         frozen = [name for name, part in model.named_modules() if model.training > part.training]
+        found["the clients' data"] = int(any(x._version != was for x, was in self._tensors))
         return found | fingerprints({"the set of layers in eval mode": frozen})
 
     def open_set(self, role: Role, number: int) -> Examples:

@@ -191,7 +191,7 @@ def simulate(
             Otherwise a client whose update or loss is not finite is left out of its round, and
             keeps its old state.
         FewsyncError: If the engine fails a check during a run that cannot start again on "loop",
-            because it is private or a callback has changed its model.
+            because it is private or has changed its model or your own objects.
 
     Examples:
         >>> import torch, fewsync

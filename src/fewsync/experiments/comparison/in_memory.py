@@ -34,7 +34,13 @@ from fewsync.runs.comparison import FROM_PYTHON, ComparisonFolder
 from fewsync.runs.descriptions import Outcome, write_outcome
 from fewsync.runs.files import blamed_on
 from fewsync.runs.folder import RunFolder, checkpoint_of
-from fewsync.simulation.fingerprint import CALLBACKS, check_unchanged, fingerprint, fingerprints
+from fewsync.simulation.fingerprint import (
+    CALLBACKS,
+    check_unchanged,
+    code_that_changes,
+    fingerprint,
+    fingerprints,
+)
 from fewsync.simulation.loads import Role, check_loads, sampled_checksum, unpack_loads
 from fewsync.simulation.options import FREE_ON_RESUME
 from fewsync.simulation.population import load_client
@@ -241,7 +247,9 @@ class InMemory(Experiment):
                 load_part(path, "loads/") for path in map(checkpoint_of, runs) if path.exists()
             ]
             # A run notes its callbacks if they have changed its model.
-            if any(CALLBACKS in fields.get("fingerprints", ()) for _, fields in parts):
+            names = (name for _, fields in parts for name in fields.get("fingerprints", ()))
+            would_change = parts and code_that_changes(self.options.get("callbacks", ()))
+            if would_change or any(name.startswith(CALLBACKS) for name in names):
                 now = {CALLBACKS: self._callbacks_at_start}
                 check_unchanged(self.folder.read_fingerprints(), now, self.folder.path)
             if loads := {load for tensors, _ in parts for load in unpack_loads(tensors)}:

@@ -50,7 +50,7 @@ def test_alone_it_is_the_plain_loop(name, way, loop):
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("name", [name for name in PARTS if name not in ("Teacher", "Renormed")])
+@pytest.mark.parametrize("name", [name for name in TRAINED if name not in ("Teacher", "Renormed")])
 def test_two_ranks_are_two_plain_loops_averaged(name, way, two_ranks):
     options, momentum = WAYS[way]
 

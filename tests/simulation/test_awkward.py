@@ -85,6 +85,8 @@ def check(names, sizes, loss, engines):
     torch.testing.assert_close(model.state_dict(), build(names).state_dict(), rtol=0, atol=0)
     assert all(parameter.grad is None for parameter in model.parameters())
 
+    if "Reassigned" in names:  # `LocalOptimizer` refuses a parameter that is replaced.
+        return ran
     ours, theirs = build(names), build(names)
     found = epoch(
         ours, fewsync.LocalOptimizer(ours, fewsync.FedAvg(), sync_every=2), loaders[0], loss

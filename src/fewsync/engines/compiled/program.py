@@ -113,7 +113,7 @@ class Machine:
         return self._blocks[name]
 
     def bind(self, slot: int, tensor: Tensor) -> None:
-        """To the start of the tensor's storage, from which a trace counts its offsets."""
+        """Points `slot` at the start of the tensor's storage, for the next `run` only."""
         if slot >= len(self._bases):
             self._bases = np.concatenate([self._bases, np.zeros(slot, np.int64)])
         self._held[slot], self._bases[slot] = tensor, tensor.untyped_storage().data_ptr()
@@ -129,6 +129,7 @@ class Machine:
         self._bases[_WORKSPACE], self._bases[FAULT] = self._workspace.data_ptr(), 0
         arguments = (ctypes.c_int64 * 3)(rows.ctypes.data, *rows.shape)
         _driver()(arguments, self._bases.ctypes.data)
+        self._held.clear()
         return not self._bases[FAULT]
 
 

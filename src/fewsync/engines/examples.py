@@ -69,7 +69,7 @@ class TensorExamples(Examples):
     def __init__(self, name: str, whole: Batch, batching: Batching) -> None:
         super().__init__(name, whole.rows, batching)
         self.whole = whole
-        self.as_read = [(x, x.shape, x.dtype) for x in whole.tensors]
+        self.as_read = [(x.shape, x.dtype) for x in whole.tensors]
 
     @cached_property
     def is_one_graph(self) -> bool:

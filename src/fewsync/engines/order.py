@@ -38,7 +38,11 @@ class Order:
         hashes *= ((shuffles > 0) & (widths < sizes)).repeat(totals)
         # High bits keep each pass in its place, and low bits shuffle within it.
         keys = np.cumsum(example == 0, dtype=np.uint64) << np.uint64(36) | hashes
-        self.examples = example[np.argsort(keys, kind="stable")]
+        places = np.argsort(keys)
+        # Only ties need the stable sort, which takes several times as long.
+        if not np.diff(keys[places]).all():
+            places = np.argsort(keys, kind="stable")
+        self.examples = example[places]
 
         self.first = np.concatenate([[0], np.cumsum(steps)])
         """Where each task's steps begin, and where the last one's end."""

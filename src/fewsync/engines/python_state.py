@@ -38,6 +38,7 @@ from fewsync.core.storage import checksum
 
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
 _COLLECTIONS = frozenset({dict, OrderedDict, list, tuple, set})
+_TABLES = frozenset(n for n, v in vars(nn.Module()).items() if type(v) in _COLLECTIONS)
 _PURE_BUILTINS = {
     *("abs", "all", "any", "bool", "dict", "enumerate", "float", "int", "isinstance", "len"),
     *("list", "map", "max", "min", "range", "reversed", "slice", "sorted", "str", "sum", "super"),
@@ -135,7 +136,12 @@ class PythonState:
             return self._tensor_parts(item)
         if isinstance(item, nn.Module):
             self._values += [(name, b is None) for name, b in item._buffers.items()]
-            return type(item), *(value for name, value in vars(item).items() if name != "_buffers")
+            held = vars(item).items()
+            # Most of what a module holds is its many empty tables of hooks.
+            return [
+                type(item),
+                *[v for n, v in held if n not in _TABLES or (v and n != "_buffers")],
+            ]
         if isinstance(item, dict | list | tuple | set | frozenset | deque):
             self.is_closed &= len(item) <= _MOST_ITEMS and (
                 type(item) in _COLLECTIONS or isinstance(item, tuple)

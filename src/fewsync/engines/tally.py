@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,18 +30,18 @@ class Steps:
 
     def __init__(self, counts: Tensor, device: torch.device) -> None:
         self._counts = moved(counts, device)
+        self._steps = moved(torch.from_numpy(np.count_nonzero(counts.numpy(), 1)), device)
         self.losses = torch.zeros(counts.shape, dtype=torch.float64, device=device)
         self.clipped = torch.zeros_like(self.losses)
         self.gradients = torch.zeros(len(counts), dtype=torch.float64)
 
-    def stats(self) -> Tensor:
-        stats = self.losses.new_zeros(len(self.losses), len(Stat))
+    def mean_losses(self) -> Tensor:
         # A batch with no label has a loss of NaN and a gradient of 0.
-        counts = self._counts * ~self.losses.isnan()
-        stats[:, Stat.LOSS] = (self.losses * counts).nansum(1) / counts.sum(1)
-        stats[:, Stat.CLIPPED] = self.clipped.sum(1) / self._counts.count_nonzero(1)
-        stats[:, Stat.GRADIENTS] = moved(self.gradients, stats.device)
-        return stats
+        counts = self._counts.where(self.losses == self.losses, 0)
+        return (self.losses * counts).nansum(1) / counts.sum(1)
+
+    def mean_clipped(self) -> Tensor:
+        return self.clipped.sum(1) / self._steps
 
 
 class Receipt(NamedTuple):
@@ -64,13 +65,17 @@ class Tally:
         gathers, that update is here too, under "update/", and not in `total`."""
 
     def note(self, rows: Sequence[int], weights: Tensor, steps: Steps, receipt: Receipt) -> None:
-        stats = steps.stats()
-        stats[:, Stat.WEIGHT] = weights * receipt.accepted
-        stats[:, Stat.BYTES] = receipt.nbytes
-        if receipt.squared_distance is not None:
-            stats[:, Stat.SQUARED_DISTANCE] = receipt.squared_distance
-        places = moved(torch.tensor(rows), stats.device)
-        self.stats.index_copy_(0, places, stats)
+        device, distances = self.stats.device, receipt.squared_distance
+        columns = {
+            Stat.WEIGHT: weights * receipt.accepted,
+            Stat.LOSS: steps.mean_losses(),
+            Stat.SQUARED_DISTANCE: torch.zeros_like(weights) if distances is None else distances,
+            Stat.CLIPPED: steps.mean_clipped(),
+            Stat.GRADIENTS: moved(steps.gradients, device),
+            Stat.BYTES: torch.full_like(weights, receipt.nbytes),
+        }
+        stats = torch.column_stack([columns[stat] for stat in Stat])
+        self.stats.index_copy_(0, moved(torch.from_numpy(np.array(rows)), device), stats)
 
     def merge(self, other: "Tally") -> None:
         self.total.merge(other.total)

@@ -72,16 +72,17 @@ def _compare(engine: Engine, tasks: list[Task], sent: Sent) -> None:
     # Now and then, rounding puts a unit on the other side of a ReLU. A fault shows every time.
     if not any(_agrees(engine, tasks, sent, seed) for seed in range(_ATTEMPTS)):
         raise Mismatch("its numbers differ from the plain loop's")
-    _check_traces(engine, tasks)
+    # Tracing is the costly part, so later checks take one pair of batches.
+    _check_traces(engine, tasks, len(tasks) if sent.round.number == 1 else 1)
 
 
-def _check_traces(engine: Engine, tasks: Sequence[Task]) -> None:
-    """Each task's first batch must be traced as a batch of another task's examples is."""
+def _check_traces(engine: Engine, tasks: Sequence[Task], pairs: int) -> None:
+    """A task's first batch must be traced as a batch of another task's examples is."""
     job = engine.job
     if (graphs := engine.graphs) is None or graphs.replica.python_state.is_stock:
         return
     order = Order(tasks)
-    for row, task in enumerate(tasks):
+    for row, task in enumerate(tasks[:pairs]):
         indices, other = order.indices(row, 0), (row - 1) % len(tasks)
         others = order.indices(other, tasks[other].steps - 1)
         examples = tasks[other].examples

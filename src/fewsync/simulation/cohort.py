@@ -13,6 +13,7 @@ from fewsync.engines.batch import Batch
 from fewsync.engines.choice import Chooser
 from fewsync.engines.cuda import deterministic
 from fewsync.engines.engine import Engine, Job, Sent, Task
+from fewsync.engines.examples import Examples
 from fewsync.engines.heap import return_freed_memory
 from fewsync.engines.loop import LoopEngine
 from fewsync.engines.tally import Tally
@@ -47,6 +48,8 @@ class CohortTrainer:
         self._clients_keep_state = clients_keep_state
         self.threads = Threads(job.cancelled)
         self.engine: Engine
+        self._work: dict[int, tuple[Examples, int, int]] = {}
+        """The examples, the steps and the weight of each client that is not lazy."""
         self._recent: list[Task] = []
 
     def start(self, chooser: Chooser, sent: Sent) -> None:
@@ -179,11 +182,15 @@ class CohortTrainer:
         held = 0
         for row, own in zip(rows, seeds, strict=True):
             client, _, importance = cohort[row]
-            examples = population.in_training(client)
-            if examples.size:
-                steps, weight = options.steps(examples), options.weight(examples.size) * importance
-                kept = memories.get(client, {})
-                tasks.append(Task(row, weight, examples, min(steps, limit or steps), own, kept))
+            if (task := self._work.get(client)) is None:
+                examples = population.in_training(client)
+                steps = options.steps(examples) if examples.size else 0
+                task = examples, steps, options.weight(examples.size)
+                self._work |= {} if is_lazy else {client: task}
+            examples, steps, weight = task
+            if steps:
+                kept, steps = memories.get(client, {}), min(steps, limit or steps)
+                tasks.append(Task(row, weight * importance, examples, steps, own, kept))
                 held += examples.size
             is_full = is_lazy and (len(tasks) >= _GROUP_CLIENTS or held >= _GROUP_EXAMPLES)
             if is_full and len(tasks) >= self.threads.count:

@@ -38,8 +38,10 @@ class RunModel:
         self.template = Template(
             model, loss, Objective(options.loss), options.autocast, original, options.metrics
         )
-        self._algorithm = algorithm
-        self._functions = options.augment, options.lr_schedule, options.sampler
+        self._functions = [
+            f for f in (options.augment, options.lr_schedule, options.sampler) if f is not None
+        ]
+        self._others = self._functions + [algorithm] * (not PythonState(algorithm).is_stock)
         self._gradients = [(p, p.grad, _version(p.grad)) for p in original.parameters()]
         self._callers_buffers = cloned(shared_buffers(original))
         self._changed: set[str] = set()
@@ -72,13 +74,19 @@ class RunModel:
         return self.template.model, self.template.loss
 
     def _snapshot(self) -> PythonState:
-        roots = self._original, self._loss, *self._copy(), *self._unsent()
+        roots = (
+            self._original,
+            self._loss,
+            *self._copy(),
+            *(self._unsent() if self._has_unsent else ()),
+        )
         return PythonState(*roots, with_contents=True)
 
     def _unsent(self) -> list[Tensor]:
         return [buffer for each in self._pairs() for buffer in each.unsent_buffers().values()]
 
     def _remember(self) -> None:
+        self._has_unsent = bool(self._unsent())  # A buffer that is added shows in the snapshot.
         self._state = self._snapshot()
         self._attributes = [each.snapshots() for each in self._pairs()]
 
@@ -171,7 +179,7 @@ class RunModel:
         """
         if self.template.is_stateful:
             self._take_changes()
-        model, functions = self.at(weights), PythonState(self._algorithm, *self._functions)
+        model, functions = self.at(weights), PythonState(*self._others)
         modes, attributes = [(part, part.training) for part in model.modules()], self._attributes
         model.eval()
         try:
@@ -181,27 +189,24 @@ class RunModel:
             for part, mode in modes:
                 if part.training != mode:
                     part.training = mode
-        self._check_layout(model)
-        changed = self._changed_weights(model, weights)
         is_outside = self._take_changes()
-        if functions != PythonState(self._algorithm, *self._functions):
+        changed = self._changed_weights(model, weights)
+        if functions != PythonState(*self._others):
             is_outside = self._is_outdated = True
         self._has_changed_weights |= changed is not None
         self.has_changed_outside |= is_outside
-        self._is_fresh = not any(self._functions)  # They are all that runs before the next round.
+        self._is_fresh = not self._functions  # They are all that runs before the next round.
         has_acted = is_outside or changed is not None or attributes is not self._attributes
         return answer, changed or weights, has_acted
 
     def _changed_weights(self, model: nn.Module, shown: Weights) -> Weights | None:
-        x = shown.x
-        for number, (new, old) in enumerate(
-            zip(self._trained(model), self._layout.views(x), strict=True)
-        ):
-            if not _is_same(new, old):
-                x = x.clone() if x is shown.x else x
-                # A half-precision weight that was left alone keeps its finer value.
-                is_same = (new == old.to(new)).to(x.device)
-                self._layout.views(x)[number].copy_(old.where(is_same, new.detach().to(x)))
+        x, now = shown.x, self._layout.flatten(self._trained(model)).to(shown.x)
+        if len(now) != len(x) or (now - x).count_nonzero():
+            self._check_layout(model)
+            # A half-precision weight that was left alone keeps its finer value.
+            pairs = zip(self._layout.views(x), self._trained(model), strict=True)
+            is_same = now == self._layout.flatten(view.to(p.dtype) for view, p in pairs)
+            x = x if is_same.all() else x.where(is_same, now)
         buffers: State = {}
         if shown.buffers:
             callers = shared_buffers(self._original)

@@ -60,11 +60,11 @@ class CompiledEngine(Engine):
         self, tasks: Sequence[Task], sent: Sent, tallies: Sequence[Tally], in_threads: InThreads
     ) -> None:
         alike: defaultdict[Hashable, list[Entry]] = defaultdict(list)
-        draws = 0
+        draws, fresh = 0, _form(self._fresh)
         for task in tasks:
             memory = self._remembered(task) if task.kept else self._fresh
             draws += task.cost
-            alike[_form(memory), draws // MOST_DRAWS].append((task, memory))
+            alike[_form(memory) if task.kept else fresh, draws // MOST_DRAWS].append((task, memory))
         machines = [self._machines[thread] for thread in range(len(tallies))]
         for entries in alike.values():
             hooks, code = self._hooks_for(entries[0][1])

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fewsync.core.state import is_dense
 from fewsync.engines.batch import CPU
 from fewsync.engines.compiled.gradient import FIRST_TENSOR, INDICES
 from fewsync.engines.engine import Augment, Task
@@ -27,11 +28,18 @@ class CallRows(NamedTuple):
     """What they point to."""
 
 
+class _Source(NamedTuple):
+    row: tuple[int, ...]
+    tensors: list[Tensor]
+    aliases: list[Tensor]
+    """They keep the memory at those addresses from being freed and used for something else."""
+
+
 class Feed:
     def __init__(self, graphs: Graphs, augment: Augment | None) -> None:
         self._graphs, self._augment = graphs, augment
         self._kinds: dict[Hashable, int] = {}
-        self._kind_of: WeakKeyDictionary[Examples, int] = WeakKeyDictionary()
+        self._sources: WeakKeyDictionary[Examples, _Source] = WeakKeyDictionary()
         self._by_size: dict[tuple[int, int], Graph] = {}
 
     def sources(self, tasks: Sequence[Task]) -> np.ndarray | None:
@@ -43,19 +51,20 @@ class Feed:
         return np.array(found) if all(found) and len({each[0] for each in found}) == 1 else None
 
     def _source(self, examples: Examples) -> tuple[int, ...]:
+        # The tensors are the user's, who may give them other memory, so each round looks again.
+        known = self._sources.get(examples)
+        if known and tuple(map(Tensor.data_ptr, known.tensors)) == known.row[1:]:
+            return known.row
         if self._augment or not isinstance(examples, TensorExamples) or examples.is_one_graph:
             return ()
-        # The tensors are the user's, who may move or resize them, so no address is remembered.
-        addresses = []
-        for x, shape, dtype in examples.as_read:
-            is_same = x.shape == shape and x.dtype is dtype and x.layout is torch.strided
-            if not (is_same and x.is_contiguous()):
-                return ()
-            addresses.append(x.data_ptr())
-        if (kind := self._kind_of.get(examples)) is None:
-            key = examples.kind, examples.whole.target_key
-            kind = self._kind_of[examples] = self._kinds.setdefault(key, len(self._kinds))
-        return kind, *addresses
+        tensors = examples.whole.tensors
+        is_as_read = [(x.shape, x.dtype) for x in tensors] == examples.as_read
+        if not (is_as_read and all(is_dense(x) and x.is_contiguous() for x in tensors)):
+            return ()
+        kind = self._kinds.setdefault((examples.kind, examples.whole.target_key), len(self._kinds))
+        row = kind, *map(Tensor.data_ptr, tensors)
+        self._sources[examples] = _Source(row, tensors, [x.detach() for x in tensors])
+        return row
 
     def gathered(
         self,

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -28,6 +29,7 @@ from fewsync.simulation.schedule import Participant
 
 # Lazy clients are loaded in groups of at most this many, or this many examples.
 _GROUP_CLIENTS, _GROUP_EXAMPLES = 256, 1 << 14
+_LARGE_BYTES = 8 << 20
 _RECENT_CLIENTS = 8
 """Of the last cohort, so many are kept for the next check of the engine."""
 
@@ -67,9 +69,13 @@ class CohortTrainer:
         """Raises `Mismatch` if the engine no longer agrees with the loop."""
         if not self.engine.needs_checks or self._is_outdated():
             return
+        tasks, is_large = self._checked(sent), sent.broadcast.x.nbytes >= _LARGE_BYTES
+        if is_large:  # A whole check would take as long as a round.
+            tasks = [task._replace(steps=min(task.steps, 2)) for task in tasks[:2]]
         try:
-            with deterministic(self._job.device(0)):
-                check_engine(self.engine, self._checked(sent), sent)
+            cores = self.threads.all_cores() if is_large else nullcontext()
+            with deterministic(self._job.device(0)), cores:
+                check_engine(self.engine, tasks, sent)
         except Mismatch:
             raise
         except NoShortcut as reason:  # It has declined these clients, and has not been wrong.

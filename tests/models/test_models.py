@@ -15,6 +15,7 @@ IMAGE_MODELS = [name for name in MODELS if name != "lstm"]
         ("mlp", (1, 28, 28), 10, 199_210),
         ("cnn", (3, 32, 32), 10, 797_962),
         ("resnet18", (3, 32, 32), 10, 11_173_962),
+        ("resnet18-bn", (3, 32, 32), 10, 11_173_962),
         ("femnist-cnn", (1, 28, 28), 62, 6_603_710),
         # Convolutions, BatchNorm, and the dense layer from 1,152 values.
         ("celeba-cnn", (3, 84, 84), 2, 28 * 32 + 3 * 289 * 32 + 4 * 64 + 1_153 * 2),

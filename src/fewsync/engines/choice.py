@@ -88,6 +88,20 @@ class Choice(NamedTuple):
     cores: int
 
 
+def _suits_winograd(model: nn.Module) -> bool:
+    """Whether 3×3 convolutions of stride 1 do most of the work, as in ResNets and VGGs."""
+    fast = other = 0
+    for part in model.modules():
+        size = sum(weight.numel() for weight in part.parameters(recurse=False))
+        is_plain = isinstance(part, nn.Conv2d) and part.stride == part.dilation == (1, 1)
+        if is_plain and part.kernel_size == (3, 3):
+            fast += size
+        else:
+            # A filter is used at every place of an image, and a dense layer's weight only once.
+            other += size if isinstance(part, _CONVOLUTIONS) else size // 16
+    return fast > other
+
+
 def _convolves(job: Job) -> bool:
     return any(isinstance(part, _CONVOLUTIONS) for part in job.template.model.modules())
 
@@ -172,13 +186,17 @@ class Chooser:
 
     def _gains_from_compiling(self, job: Job) -> bool:
         load, each = self._load, self._client_bytes(job)
-        if job.device(0).type != "cpu" or job.template.autocast or each > _MOST_COMPILED_BYTES:
+        if job.device(0).type != "cpu" or job.template.autocast:
             return False
         # It gives a client one core, where torch would share a large one among those left over.
         if each >= _THREADED_BYTES and load.cores > 3 * load.cohort:
             return False
         filters = [part for part in job.template.model.modules() if isinstance(part, _CONVOLUTIONS)]
-        if any(part.groups > 1 or part.weight.nbytes > _MOST_FILTER_BYTES for part in filters):
+        if any(part.groups > 1 for part in filters):
+            return False
+        is_large = each > _MOST_COMPILED_BYTES
+        is_large |= any(part.weight.nbytes > _MOST_FILTER_BYTES for part in filters)
+        if is_large and not _suits_winograd(job.template.model):
             return False
         return self._saving(job) >= _COMPILING_SECONDS
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from fewsync.core.errors import InputError, unknown_name
 from fewsync.models.leaf import celeba_cnn, femnist_cnn, lstm
-from fewsync.models.resnet import resnet18
+from fewsync.models.resnet import resnet18, resnet18_bn
 from fewsync.models.small import cnn, linear, mlp
 
 
@@ -24,6 +24,7 @@ MODELS: Mapping[str, Architecture] = {
     "mlp": Architecture("Two hidden layers of 200 units with ReLU", mlp),
     "cnn": Architecture("Two 5×5 convolutions and three dense layers", cnn, smallest_image=16),
     "resnet18": Architecture("ResNet-18 for small images, GroupNorm", resnet18, smallest_image=1),
+    "resnet18-bn": Architecture("The same ResNet-18 with BatchNorm", resnet18_bn, smallest_image=1),
     "femnist-cnn": Architecture("LEAF's two 5×5 convolutions, dense 2048", femnist_cnn, 4),
     "celeba-cnn": Architecture("LEAF's four 3×3 convolutions with BatchNorm", celeba_cnn, 16),
     "lstm": Architecture("Two LSTM layers of 100 that predict the next character", lstm),
@@ -39,6 +40,7 @@ def build(name: str, input_shape: Sequence[int], outputs: int) -> nn.Module:
     | `mlp` | twice (dense 200, ReLU), dense | 656,810 |
     | `cnn` | twice (conv 5×5 64, ReLU, pool), dense 384 and 192 with ReLU, dense | 797,962 |
     | `resnet18` | 3×3 stem with no pool, GroupNorm of 2 groups, global mean | 11,173,962 |
+    | `resnet18-bn` | the same, with BatchNorm | 11,173,962 |
     | `femnist-cnn` | padded conv 5×5 32 and 64 with ReLU and pool, dense 2048, dense | 6,603,710 |
     | `celeba-cnn` | four times (padded conv 3×3 32, BatchNorm, pool, ReLU), dense | 31,202 |
     | `lstm` | embedding 8, two LSTM layers of 100, dense at the last position | 133,520 |

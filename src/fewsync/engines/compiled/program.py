@@ -15,9 +15,10 @@ from fewsync.engines.compiled.jit import address_of
 from fewsync.engines.compiled.kernels.function import Function
 from fewsync.engines.compiled.kernels.loops import FAULT, loop_call
 from fewsync.engines.compiled.kernels.products import product_calls
+from fewsync.engines.compiled.kernels.transforms import transform_call
 from fewsync.engines.compiled.kernels.transposes import transpose_call
 from fewsync.engines.compiled.passes import optimised, plan
-from fewsync.engines.compiled.statements import Call, Loop, Product, Repeat, Statement
+from fewsync.engines.compiled.statements import Call, Loop, Product, Repeat, Statement, Transform
 
 # The slots of `bases`: nothing, for absolute addresses; the fault; the temporaries; a row's own.
 _ABSOLUTE, _WORKSPACE, _FIRST_OF_ROW = 0, 2, 3
@@ -37,6 +38,8 @@ def _calls(statement: Statement) -> Iterator[Call]:
             yield from _calls(each)
     elif isinstance(statement, Product):
         yield from product_calls(statement)
+    elif isinstance(statement, Transform):
+        yield transform_call(statement)
     else:
         yield (
             (transpose_call(statement) or loop_call(statement))

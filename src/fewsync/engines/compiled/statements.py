@@ -82,6 +82,31 @@ class Product:
         return [self.out]
 
 
+Matrix: TypeAlias = tuple[tuple[float, ...], ...]
+
+
+@dataclass(frozen=True)
+class Transform:
+    """out = T · source · Tᵀ on each small square tile, for the constant `matrix` T.
+
+    Both are ``[*tiles, rows, columns, channels]``, with contiguous channels. If it `adds` to `out`,
+    the tiles there may overlap.
+    """
+
+    out: View
+    source: View
+    matrix: Matrix
+    adds: bool = False
+
+    @property
+    def reads(self) -> list[View]:
+        return [self.source, self.out] if self.adds else [self.source]
+
+    @property
+    def writes(self) -> list[View]:
+        return [self.out]
+
+
 class Kernel(Protocol):
     """A hashable description of a function."""
 
@@ -118,7 +143,7 @@ class Repeat:
         return [view for each in self.body for view in each.writes]
 
 
-Statement: TypeAlias = Loop | Product | Call | Repeat
+Statement: TypeAlias = Loop | Product | Transform | Call | Repeat
 
 
 def conflict(one: Statement, other: Statement) -> bool:

@@ -18,6 +18,7 @@ from fewsync.engines.compiled.lowering.pooling import Convolved, Unpooled
 from fewsync.engines.compiled.lowering.products import product
 from fewsync.engines.compiled.lowering.rules import Lowering, rule
 from fewsync.engines.compiled.lowering.windows import Window, as_images
+from fewsync.engines.compiled.lowering.winograd import Winograd, best_tile
 from fewsync.engines.compiled.statements import Call
 from fewsync.engines.trace import NoShortcut
 
@@ -48,6 +49,10 @@ class _Convolution:
         self.count = self.images.shape[0]
         self.has_rows = groups == 1 and self.window.dilation[1] == 1
         """Whether each row of a patch is one run of memory."""
+        side = best_tile(self.window, self.images, self.filters.shape[0]) if groups == 1 else None
+        self.winograd = None
+        if side is not None:
+            self.winograd = Winograd(lowering, self.window, self.images, self.filters, side)
 
     def padded(self) -> View:
         """In a temporary, past whose end the sparse kernel may read."""
@@ -87,6 +92,11 @@ def _forward(
 ) -> None:
     result = as_images(out)
     c = _Convolution(lowering, x, weight, result, (stride, padding, dilation), transposed, groups)
+    if c.winograd is not None:
+        c.winograd.forward(result)
+        if bias is not None:
+            lowering.assign(result, result + bias)
+        return
     padded = c.padded()
     packed = lowering.contiguous(c.filters_by_group(c.filters).permute(0, 2, 3, 4, 1))
     packed = packed.reshape(groups, weight.size // weight.shape[0], weight.shape[0] // groups)
@@ -123,15 +133,18 @@ def _backward(
 ) -> None:
     gradient = as_images(grad)
     c = _Convolution(lowering, x, weight, gradient, (stride, padding, dilation), transposed, groups)
+    of_images, of_filters, of_bias = (
+        o if on else None for o, on in zip(out, output_mask, strict=True)
+    )
     way: _Dense | _Sparse
     unpooled = lowering.recall(grad, Unpooled) if len(x.shape) == 4 and c.has_rows else None
     if unpooled and unpooled.maxima.window.padded_shape(gradient) == gradient.shape:
         way = _Sparse(c, unpooled)
     else:
         way = _Dense(c, lowering.contiguous(gradient))
-    of_images, of_filters, of_bias = (
-        o if on else None for o, on in zip(out, output_mask, strict=True)
-    )
+    if c.winograd is not None and isinstance(way, _Dense):
+        c.winograd.backward(way.gradient, *(v and as_images(v) for v in (of_images, of_filters)))
+        of_images = of_filters = None
     if of_images and isinstance(way, _Dense) and way.is_reversible:
         way.reverse_into(as_images(of_images))
     elif of_images:

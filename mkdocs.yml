@@ -37,6 +37,7 @@ nav:
       - papers.md
       - analyses.md
       - architecture.md
+      - compiler.md
 
 theme:
   name: material

@@ -3,6 +3,7 @@
 import itertools
 import os
 import random
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -188,6 +189,13 @@ def test_auto_compiles_only_a_job_that_repays_it():
     assert (chosen(20), chosen(2000)) == ("batched", "compiled")
     with within_job_of(2000):
         assert chosen(20) == "compiled"
+
+
+def test_the_compiler_logs_its_statements(caplog):
+    with caplog.at_level("DEBUG", "fewsync.compiler"):
+        engine_that_agrees(fewsync.FedAvg(), make_mlp(width=37))
+    assert re.search(r"\[1, 4, 37\] = t\d+\[1, 4, 4\] @ ", caplog.text)
+    assert re.search(r"loop \[.*\]:\n  t\d+ = tanh\(t\d+\)", caplog.text)
 
 
 def test_other_rates_and_settings_need_no_new_kernel():

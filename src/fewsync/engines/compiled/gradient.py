@@ -1,5 +1,6 @@
 """A graph as statements: within a step, either the gradient, or a step of SGD without it."""
 
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
@@ -91,14 +92,14 @@ def descent(graph: Pass, call: PassInputs, scale: View, keep: View | None) -> li
     """y = keep · y + scale · gradient, where y is `call.at`."""
     lowering, _ = _begun(graph, call)
     gradients, parts = _finished(lowering, graph, call), graph.parts(call.at)
-    memories = [found.memory for found in gradients if found]
+    memories, uses = Counter(g.memory for g in gradients if g), _Uses(lowering.statements)
     gradients = [
         lowering.new(found) if found and found.memory == call.at.memory else found
         for found in gradients
     ]
     for found, value, y in zip(gradients, graph.gradients, parts, strict=True):
-        is_own = found and value and _fills(graph, value) and memories.count(found.memory) == 1
-        makers = _makers(lowering.statements, found.memory) if found and is_own else []
+        is_own = found and value and _fills(graph, value) and memories[found.memory] == 1
+        makers = uses.makers(found.memory) if found and is_own else []
         match makers:
             case [Product(addend=None) as product] if found and product.out.size == y.size:
                 out = _moved(product.out, y)
@@ -125,12 +126,29 @@ def _moved(view: View, y: View) -> View:
     return replace(view, memory=y.memory, offset=y.offset + view.offset)
 
 
-def _makers(statements: Sequence[Statement], memory: Hashable) -> list[Statement]:
-    """What writes `memory`, if the last of that could as well run now and write elsewhere."""
-    found = [n for n, s in enumerate(statements) if any(v.memory == memory for v in s.writes)]
-    if not found or any(conflict(statements[found[-1]], s) for s in statements[found[-1] + 1 :]):
-        return []
-    return [statements[n] for n in found]
+class _Uses:
+    """Which of a growing list of statements touch each block of memory."""
+
+    def __init__(self, statements: Sequence[Statement]) -> None:
+        self._statements, self._indexed = statements, 0
+        self._positions: defaultdict[Hashable, set[int]] = defaultdict(set)
+
+    def makers(self, memory: Hashable) -> list[Statement]:
+        """Returns what writes `memory`, if the last of those could as well run at the end."""
+        statements = self._statements
+        for position in range(self._indexed, len(statements)):
+            for view in (*statements[position].reads, *statements[position].writes):
+                self._positions[view.memory].add(position)
+        self._indexed = len(statements)
+        touching = sorted(self._positions[memory])
+        found = [n for n in touching if any(v.memory == memory for v in statements[n].writes)]
+        if not found:
+            return []
+        last = statements[found[-1]]
+        near = (n for view in (*last.reads, *last.writes) for n in self._positions[view.memory])
+        if any(n > found[-1] and conflict(last, statements[n]) for n in near):
+            return []
+        return [statements[n] for n in found]
 
 
 def _fills(graph: Pass, value: Value) -> bool:

@@ -1,6 +1,7 @@
 """Statements as a table of calls, and the one compiled loop that runs such tables."""
 
 import ctypes
+import logging
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -18,7 +19,10 @@ from fewsync.engines.compiled.kernels.products import product_calls
 from fewsync.engines.compiled.kernels.transforms import transform_call
 from fewsync.engines.compiled.kernels.transposes import transpose_call
 from fewsync.engines.compiled.passes import optimised, plan
+from fewsync.engines.compiled.printing import as_text
 from fewsync.engines.compiled.statements import Call, Loop, Product, Repeat, Statement, Transform
+
+logger = logging.getLogger("fewsync.compiler")
 
 # The slots of `bases`: nothing, for absolute addresses; the fault; the temporaries; a row's own.
 _ABSOLUTE, _WORKSPACE, _FIRST_OF_ROW = 0, 2, 3
@@ -53,6 +57,8 @@ class Program:
 
     def __init__(self, statements: Sequence[Statement]) -> None:
         statements = optimised(statements)
+        if logger.isEnabledFor(logging.DEBUG):
+            logger.debug("fewsync: compiling\n%s", as_text(statements))
         groups = [list(_calls(statement)) for statement in statements]
         self._memories = [[v.memory for call in group for v in call.operands] for group in groups]
         places, self.workspace = plan(self._memories)

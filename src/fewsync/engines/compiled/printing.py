@@ -1,0 +1,62 @@
+"""Statements as text, to read what lowering and the passes have made of a model."""
+
+from collections.abc import Hashable, Iterator, Sequence
+
+from fewsync.engines.compiled.expressions import (
+    Apply,
+    Constant,
+    Constants,
+    Expression,
+    Temporary,
+    View,
+)
+from fewsync.engines.compiled.statements import Loop, Product, Repeat, Statement, Transform
+
+
+def as_text(statements: Sequence[Statement]) -> str:
+    """Returns a line for each statement. ``t3+64[8, 16]`` is a view from element 64 of buffer 3."""
+    return "\n".join(_Printer().lines(statements))
+
+
+class _Printer:
+    def __init__(self) -> None:
+        self._numbers: dict[Hashable, int] = {}
+
+    def lines(self, statements: Sequence[Statement]) -> Iterator[str]:
+        for statement in statements:
+            yield from self._lines_of(statement)
+
+    def _lines_of(self, statement: Statement) -> Iterator[str]:
+        text = self._text
+        match statement:
+            case Repeat(count, body):
+                yield f"repeat {count}:"
+                yield from (f"  {line}" for line in self.lines(body))
+            case Loop(shape, assignments):
+                yield f"loop {list(shape)}:"
+                for target, value, combine, _ in assignments:
+                    yield f"  {self._place(target)} {combine or ''}= {text(value, False)}"
+            case Product(out, a, b, addend, scale, keep):
+                result, product = text(out), f"{text(a)} @ {text(b)}"
+                terms = (scale, product), (keep, addend and text(addend))
+                parts = (f"{text(by)} * {term}" if by else term for by, term in terms if term)
+                yield f"{result} = {' + '.join(parts)}"
+            case Transform(out, source, _, adds):
+                yield f"{text(out)} {'add' * adds}= transform({text(source)})"
+            case _:
+                yield f"{type(statement.kernel).__name__}({', '.join(map(text, statement.operands))})"
+
+    def _place(self, view: View) -> str:
+        name = "table" if isinstance(view.memory, Constants) else str(view.memory)
+        if isinstance(view.memory, Temporary):
+            name = f"t{self._numbers.setdefault(view.memory, len(self._numbers))}"
+        indices = "".join(f"@({self._place(index.positions)})" for index in view.indices)
+        return name + (f"+{view.offset}" if view.offset else "") + indices
+
+    def _text(self, value: Expression, with_shape: bool = True) -> str:
+        if isinstance(value, Constant):
+            return f"{value.value:g}"
+        if isinstance(value, Apply):
+            return f"{value.name}({', '.join(self._text(x, with_shape) for x in value.operands)})"
+        assert isinstance(value, View)
+        return self._place(value) + (str(list(value.shape)) if with_shape else "")

@@ -15,6 +15,7 @@ from fewsync.engines.compiled import gradient
 from fewsync.engines.compiled.expressions import dense
 from fewsync.engines.compiled.graphs import KernelGraphs
 from fewsync.engines.compiled.kernels.sparse import SparseKernel
+from fewsync.engines.compiled.lowering import convolution
 from fewsync.engines.compiled.passes import optimised
 from fewsync.engines.compiled.program import Machine, Program, Slots
 from fewsync.engines.compiled.statements import Repeat
@@ -270,6 +271,13 @@ def test_convolutions(pool, channels, size, stride, padding, extra, layout):
 
     images = 2, channels[0] * extra.get("groups", 1), 14, 9
     check(function, images, (channels[1], channels[0], *size), channels[1:], dtypes=[torch.float64])
+
+
+@pytest.mark.parametrize("pool", ["none", "after ReLU"])
+def test_a_convolution_whose_filters_are_cut_into_panels(pool, monkeypatch):
+    monkeypatch.setattr(convolution, "_LARGE_FILTERS", 0)
+    shapes = (2, 5, 9, 9), (128, 5, 3, 3), (128,)
+    check(lambda x, weight, bias: POOLS[pool](F.conv2d(x, weight, bias, 2, 1)), *shapes)
 
 
 @pytest.mark.parametrize("pool", ["after ReLU", "after ReLU in place", "before ReLU in place"])

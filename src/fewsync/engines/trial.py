@@ -25,9 +25,12 @@ from fewsync.engines.order import Order
 from fewsync.engines.tally import Stat, Tally
 from fewsync.engines.trace import NoShortcut
 
-CHECKED_CLIENTS, _CHECKED_STEPS, _ATTEMPTS = 3, 3, 3
+_STEPS, _STEPS_OF_A_HUGE_MODEL = (3, 3, 3), (2, 1)
+"""For each client that is checked."""
+CHECKED_CLIENTS, _HUGE_BYTES, _ATTEMPTS = len(_STEPS), 16 << 20, 3
 _TOLERANCES = {torch.float32: 5e-4, torch.float64: 1e-8}
-_NUDGE_ULPS, _ROUNDING_FACTOR = 4, 8
+_NUDGE_ULPS, _ROUNDING_FACTOR = 32, 4
+"""A nudge must be larger than any kernel's rounding, to put as many units across a ReLU's kink."""
 
 
 class Mismatch(NoShortcut):
@@ -43,8 +46,10 @@ def check_engine(engine: Engine, tasks: Sequence[Task], sent: Sent) -> None:
     if not engine.needs_checks:
         return
     x = sent.broadcast.x
+    limits = _STEPS_OF_A_HUGE_MODEL if x.nbytes >= _HUGE_BYTES else _STEPS
+    tasks = tasks[: len(limits)]
     tasks = [
-        task._replace(row=row, weight=1 / len(tasks), steps=min(task.steps, _CHECKED_STEPS))
+        task._replace(row=row, weight=1 / len(tasks), steps=min(task.steps, limits[row]))
         for row, task in enumerate(tasks)
     ]
     engine.job.cancelled.clear()

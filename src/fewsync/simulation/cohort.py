@@ -29,7 +29,7 @@ from fewsync.simulation.schedule import Participant
 
 # Lazy clients are loaded in groups of at most this many, or this many examples.
 _GROUP_CLIENTS, _GROUP_EXAMPLES = 256, 1 << 14
-_LARGE_BYTES = 8 << 20
+_LARGE_BYTES, _STEPS_PER_CHECK = 2 << 20, 1000
 _RECENT_CLIENTS = 8
 """Of the last cohort, so many are kept for the next check of the engine."""
 
@@ -52,6 +52,7 @@ class CohortTrainer:
         self.engine: Engine
         self._work: dict[int, tuple[Examples, int, int]] = {}
         """The examples, the steps and the weight of each client that is not lazy."""
+        self._unchecked_steps = 0
         self._recent: list[Task] = []
 
     def start(self, chooser: Chooser, sent: Sent) -> None:
@@ -65,17 +66,18 @@ class CohortTrainer:
         self._loop = self.engine if isinstance(self.engine, LoopEngine) else LoopEngine(job)
         self.threads.resize(threads, cores)
 
-    def check(self, sent: Sent) -> None:
+    def check(self, sent: Sent, is_last: bool) -> None:
         """Raises `Mismatch` if the engine no longer agrees with the loop."""
-        if not self.engine.needs_checks or self._is_outdated():
+        if not (self.engine.needs_checks and self._unchecked_steps) or self._is_outdated():
             return
-        tasks, is_large = self._checked(sent), sent.broadcast.x.nbytes >= _LARGE_BYTES
-        if is_large:  # A whole check would take as long as a round.
-            tasks = [task._replace(steps=min(task.steps, 2)) for task in tasks[:2]]
+        is_large = sent.broadcast.x.nbytes >= _LARGE_BYTES
+        if is_large and self._unchecked_steps < _STEPS_PER_CHECK and not is_last:
+            return  # A check could take longer than the rounds that it vouches for.
+        self._unchecked_steps = 0
         try:
             cores = self.threads.all_cores() if is_large else nullcontext()
             with deterministic(self._job.device(0)), cores:
-                check_engine(self.engine, tasks, sent)
+                check_engine(self.engine, self._checked(sent), sent)
         except Mismatch:
             raise
         except NoShortcut as reason:  # It has declined these clients, and has not been wrong.
@@ -154,6 +156,7 @@ class CohortTrainer:
                 engine.train(tasks, sent[sent_in], tallies, in_threads)
                 if engine.is_shortcut:
                     self._loop.train_failed(tasks, sent[sent_in], tallies, in_threads)
+                self._unchecked_steps += sum(task.steps for task in tasks)
                 self._recent = tasks[:: -(-len(tasks) // _RECENT_CLIENTS)]
         for other in tallies[1:]:
             tallies[0].merge(other)

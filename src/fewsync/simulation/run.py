@@ -49,7 +49,6 @@ class Run:
         # Enough to start again, without holding one more copy of the weights.
         self._first = checksum([self._state.server.x]), self._state.server.buffers
         self._code_at_start: dict[str, int] = {}
-        self._checked_round = 0
         self._scored: tuple[int, list[Scores]] | None = None
         self._history: list[Record] = []
         self._best_round, self._best_loss, self._evaluations_since_best = 0, math.inf, 0
@@ -96,19 +95,17 @@ class Run:
             try:
                 while self._unfinished() and not self._run_round():
                     pass
-                self._check_engine(self._state)
+                self._check_engine(self._state, is_last=True)
             except Mismatch as mismatch:
                 self._start_again(mismatch)
             else:
                 return
 
-    def _check_engine(self, state: RunState) -> None:
+    def _check_engine(self, state: RunState, is_last: bool) -> None:
         """Raises `Mismatch` on every rank, if the engine of any rank differs from the loop."""
-        if state.round == self._checked_round:
-            return
-        self._checked_round, reason = state.round, None
+        reason = None
         try:
-            self._trainer.check(self._setup.runner.sent(state))
+            self._trainer.check(self._setup.runner.sent(state), is_last)
         except Mismatch as mismatch:
             reason = f"after round {state.round}, {mismatch}"
         if reason := next(filter(None, self._cluster.ranks.gather(reason)), None):
@@ -129,7 +126,7 @@ class Run:
             )
             raise FewsyncError(self._header["mismatch"]) from None
         self._state = RunState(Server.start(server.algorithm, x.to(server.x.device), buffers))
-        self._history, self._scored, self._checked_round = [], None, 0
+        self._history, self._scored = [], None
         self._best_round, self._best_loss, self._evaluations_since_best = 0, math.inf, 0
         reason = Mismatch(f"{mismatch}, so the run starts again from round 1")
         self._trainer.fall_back(self._setup.runner.sent(self._state), reason)
@@ -173,7 +170,6 @@ class Run:
 
         stack.enter_context(self._trainer.threads.open())
         self._setup.choose_engine(self._state, engine, cores)
-        self._checked_round = self._state.round
         if self._checkpoints is not None:
             self._cluster.from_leader(self._checkpoints.check_restored)
         if self._trainer.engine.needs_checks:
@@ -268,8 +264,8 @@ class Run:
             record["epsilon"] = self._setup.aggregation.epsilon(state.round, self._repeated)
             record |= {"privacy": NOT_PRIVATE} if self._not_private else {}
         is_power_of_two = state.round > 1 and state.round.bit_count() == 1
-        if is_power_of_two or state.round == self._options.rounds:
-            self._check_engine(state)
+        if (is_last := state.round == self._options.rounds) or is_power_of_two:
+            self._check_engine(state, is_last)
         is_evaluated, weights = self._is_evaluated(state.round), state.weights
         if is_evaluated or self._callbacks:
             weights = self._setup.own_models.averaged(weights, state.memories)

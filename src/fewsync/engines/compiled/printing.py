@@ -44,7 +44,8 @@ class _Printer:
             case Transform(out, source, _, adds):
                 yield f"{text(out)} {'add' * adds}= transform({text(source)})"
             case _:
-                yield f"{type(statement.kernel).__name__}({', '.join(map(text, statement.operands))})"
+                operands = ", ".join(map(text, statement.operands))
+                yield f"{type(statement.kernel).__name__}({operands})"
 
     def _place(self, view: View) -> str:
         name = "table" if isinstance(view.memory, Constants) else str(view.memory)

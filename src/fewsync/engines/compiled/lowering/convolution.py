@@ -22,6 +22,14 @@ from fewsync.engines.compiled.lowering.winograd import Winograd, best_tile
 from fewsync.engines.compiled.statements import Call
 from fewsync.engines.trace import NoShortcut
 
+_LARGE_FILTERS = 1 << 20
+
+
+def _in_parts(view: View, parts: int) -> View:
+    """From ``[..., columns]`` to ``[parts, ..., columns of a part]``."""
+    last = len(view.shape) - 1
+    return view.split(last, parts, view.shape[last] // parts).permute(last, *range(last), last + 1)
+
 
 def _in_rows(patches: View) -> View:
     *outer, columns, channels = patches.shape
@@ -63,9 +71,14 @@ class _Convolution:
 
     def by_group(self, view: View) -> View:
         """From ``[..., channels]`` to ``[groups, ..., channels of a group]``."""
-        last = len(view.shape) - 1
-        split = view.split(last, self.groups, view.shape[last] // self.groups)
-        return split.permute(last, *range(last), last + 1)
+        return _in_parts(view, self.groups)
+
+    def panels(self) -> int:
+        """Returns into how many panels to cut large filters, so that each is read in one run."""
+        columns = self.filters.shape[0]
+        width = processor().lanes(self.dtype) * processor().registers // 8  # of a product's tile
+        is_large = self.groups == 1 and self.filters.size * self.dtype.itemsize >= _LARGE_FILTERS
+        return columns // width if is_large and columns % width == 0 else 1
 
     def patches(self, image: View) -> View:
         """``[groups, *places, rows, runs, run]``"""
@@ -98,13 +111,21 @@ def _forward(
             lowering.assign(result, result + bias)
         return
     padded = c.padded()
-    packed = lowering.contiguous(c.filters_by_group(c.filters).permute(0, 2, 3, 4, 1))
-    packed = packed.reshape(groups, weight.size // weight.shape[0], weight.shape[0] // groups)
+    parts = c.panels() * groups
+    packed = c.filters.split(0, parts, weight.shape[0] // parts).permute(0, 2, 3, 4, 1)
+    packed = lowering.contiguous(packed).reshape(
+        parts, weight.size // weight.shape[0], packed.shape[4]
+    )
     bias = bias and lowering.contiguous(bias)
 
     def into(image: View) -> None:
-        addend = bias and c.by_group(bias.expand(image.shape))
-        product(lowering, c.by_group(image), c.patches(padded.each()), packed, addend)
+        addend, patches = (
+            bias and _in_parts(bias.expand(image.shape), parts),
+            c.patches(padded.each()),
+        )
+        if parts > groups:  # Every panel meets the same patches.
+            patches = patches.strided((parts, *patches.shape[1:]), (0, *patches.strides[1:]))
+        product(lowering, _in_parts(image, parts), patches, packed, addend)
 
     whole = result if result.is_contiguous else lowering.empty(result.shape, out.dtype)
     with lowering.repeat(c.count):

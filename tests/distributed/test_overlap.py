@@ -218,6 +218,6 @@ def test_divergence_ends_with_the_last_finite_model():
     model = make_mlp().float()
     before = copy.deepcopy(model)
     optimizer = LocalOptimizer(model, fewsync.FedAvg(server_lr=1e38), sync_every=2, overlap=2)
-    with pytest.raises(fewsync.SyncError, match="only NaN or infinite"):
+    with pytest.raises(fewsync.SyncError, match="5 rounds in a row"):
         climb(model, optimizer, 100, 40)
     assert_same_model(model, before, tolerance=0)

@@ -24,7 +24,7 @@ from fewsync.distributed.quorum import History
 from fewsync.distributed.schedule import Schedule
 from fewsync.distributed.sync import GlobalState, SyncHeader, SyncRequest, SyncResult
 from fewsync.rounds.aggregate import Total
-from fewsync.rounds.server import DIVERGED, FAILURES_TO_STOP, Server
+from fewsync.rounds.server import FAILURES_TO_STOP, Server, diverged
 
 logger = logging.getLogger("fewsync")
 
@@ -261,7 +261,7 @@ class Driver:
         if self._failures >= FAILURES_TO_STOP:
             self._failures = 0
             self._start_round()
-            raise SyncError(f"Training has stopped: {DIVERGED}")
+            raise SyncError(diverged())
 
     def _clock(self) -> float:
         if not self.server.x.is_cpu:

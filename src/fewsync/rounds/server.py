@@ -13,11 +13,17 @@ from fewsync.rounds.aggregate import Update, is_finite
 
 FAILURES_TO_STOP = 5
 """Rounds in a row with no finite step, after which a driver gives up."""
-DIVERGED = (
-    "the last rounds gave only NaN or infinite updates. The likely cause is a "
-    "learning rate that is too high, or NaN in the data; lower lr or server_lr, or set clip_norm. "
-    "The last finite model is kept."
-)
+
+
+def diverged(rounds: int = FAILURES_TO_STOP) -> str:
+    """Returns the message for so many `rounds` in a row without a finite update."""
+    count = "the last round" if rounds == 1 else f"{rounds} rounds in a row"
+    return (
+        f"{count} gave only NaN or infinite updates. The likely cause is a learning rate that is "
+        "too high, or NaN in the data; lower lr or server_lr, or set clip_norm. The last finite "
+        "model is kept."
+    )
+
 
 CLIP = "privacy/clip"
 """In `Broadcast.received`: the bound on an upload's norm. The algorithm does not see it."""

@@ -17,7 +17,7 @@ from fewsync.core.storage import checksum
 from fewsync.engines.heap import workspaces_kept
 from fewsync.engines.trial import Mismatch
 from fewsync.rounds.privacy import NOT_PRIVATE
-from fewsync.rounds.server import DIVERGED, FAILURES_TO_STOP, Server
+from fewsync.rounds.server import FAILURES_TO_STOP, Server, diverged
 from fewsync.runs.folder import Record, RunFolder
 from fewsync.simulation.attributes import KEEP_IN_THE_MODEL, Unsaveable
 from fewsync.simulation.checkpoints import Checkpoints
@@ -77,7 +77,8 @@ class Run:
             self._save()
             result = self._result()
         if self._has_diverged():
-            error = DivergedError(f"Stopped in round {self._state.round}: {DIVERGED}")
+            cause = diverged(self._state.failures)
+            error = DivergedError(f"Stopped in round {self._state.round}: {cause}")
             error.result = result
             raise error
         return result

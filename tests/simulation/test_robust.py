@@ -50,6 +50,20 @@ def test_counts_have_no_say_in_whom_a_rule_trusts(rule):
     assert found.model[1].num_batches_tracked == 4  # The median of the clients' counts.
 
 
+@pytest.mark.parametrize("rule", [robust.Krum(1), robust.GeometricMedian()])
+def test_ordinary_statistics_of_large_data_do_not_hide_a_hostile_client(rule):
+    model, (x, y) = make_mlp(nn.BatchNorm1d(8)), make_clients([12])[0]
+    model.insert(0, nn.BatchNorm1d(x.shape[1]).double())
+    # The clients train alike, and the hostile one's running statistics lie in the middle.
+    clients = [(scale * x, y) for scale in (100, 290, 300, 310, 500)]
+    ends = [plain_fedavg(model, [client], 1, 2, lr=0.1) for client in clients]
+    options = {"aggregator": rule, "attack": robust.SignFlip([2], scale=3), "engine": "loop"}
+    found = run(model=model, clients=clients, **options).model
+    assert (flat(found) - flat(ends[0])).norm() < 0.01 * (flat(ends[0]) - flat(model)).norm()
+    variances = [end[0].running_var for end in ends]
+    assert ((variances[0] < found[0].running_var) & (found[0].running_var < variances[4])).all()
+
+
 @pytest.mark.parametrize("name", sorted(ALGORITHMS))
 def test_a_function_that_takes_the_mean_changes_no_algorithm(name):
     options = {"algorithm": fewsync.algorithm(name), "rounds": 3, "engine": "loop"}

@@ -24,8 +24,9 @@ class RobustRule(Settings, ABC):
 
     A rule gets each client's whole upload and floating-point buffers as one vector. Integer and
     boolean buffers, such as BatchNorm's count of batches, take their median apart from the rule.
-    Clients count equally, since a size can be a lie. A subclass defines `combine`, and calling the
-    rule applies any bucketing first.
+    For `Krum` and `GeometricMedian`, the other buffers are scaled so that they weigh no more in a
+    distance than the upload. Clients count equally, since a size can be a lie. A subclass defines
+    `combine`, and calling the rule applies any bucketing first.
 
     Args:
         bucket: First shuffle the updates, and average groups of this many, so that unlike clients

@@ -1,6 +1,7 @@
 """The choice of what the server steps on: the mean, a clipped and noised mean, or a robust rule."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -96,9 +97,40 @@ def _combine(
     for name, columns in zip(layout.names, layout.views(rows), strict=True):
         torch.stack([update[name].to(layout.dtype) for update in updates], out=columns)
     updates.clear()
+    views = dict(zip(layout.names, layout.views(rows), strict=True))
+    scales = _shrink_buffers(views) if isinstance(rule, Krum | GeometricMedian) else {}
     parts = zip(layout.names, layout.views(rule(rows, seed)), strict=True)
-    # Copies, or state that the server keeps could hold on to every row.
-    return result | {name: part.to(first[name].dtype, copy=True) for name, part in parts}
+    # Dividing copies, or state that the server keeps could hold on to every row.
+    return result | {n: (part / scales.get(n, 1)).to(first[n].dtype) for n, part in parts}
+
+
+def _shrink_buffers(columns: Mapping[str, Tensor]) -> dict[str, float]:
+    """Scale the buffers down in place, until the clients differ no more in them than in the rest.
+
+    A running variance has the scale of the data, and would otherwise decide every distance. The
+    factor is a power of two, so dividing by it afterwards is exact.
+    """
+    buffers = [name for name in columns if name.startswith("buffer/")]
+    if not buffers or len(buffers) == len(columns):
+        return {}
+    theirs = _spread(columns[name] for name in buffers)
+    rest = _spread(value for name, value in columns.items() if name not in buffers)
+    if not 0 < rest < theirs < math.inf:
+        return {}
+    scale = 2.0 ** math.floor(math.log2(rest / theirs))
+    for name in buffers:
+        columns[name].mul_(scale)
+    return dict.fromkeys(buffers, scale)
+
+
+def _spread(columns: Iterable[Tensor]) -> float:
+    """The median distance of the clients from their median, which a minority cannot set."""
+    squares = []
+    for value in columns:
+        rows = value.reshape(len(value), value[0].numel())
+        centre = Median()(rows)
+        squares.append(torch.stack([row.dist(centre) for row in rows]).cpu().double().square())
+    return float(torch.stack(squares).sum(0).median().sqrt())
 
 
 def _counts(rule: RobustRule, update: Update, buffers: Mapping[str, Tensor]) -> Update:

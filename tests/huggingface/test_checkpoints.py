@@ -55,6 +55,28 @@ def test_the_best_model_outlasts_an_early_stop(ranks, tmp_path):
     ranks(run)
 
 
+def test_the_best_model_is_returned_though_no_save_was_due_at_its_step(ranks, tmp_path):
+    def run(rank):
+        best = {"load_best_model_at_end": True, "greater_is_better": True, "eval_steps": 1}
+        trainer = make_trainer(tmp_path, EVERY_FOUR | best, **DILOCO)
+        trainer.train()
+        assert trainer.state.best_global_step % 4
+        assert trainer.evaluate()["eval_loss"] == trainer.state.best_metric
+
+    ranks(run)
+
+
+def test_resuming_a_finished_run_takes_no_step(ranks, tmp_path):
+    def run(rank):
+        arguments = {"save_strategy": "steps", "max_steps": 5}
+        first, second = (make_trainer(tmp_path, arguments, **DILOCO) for _ in "12")
+        first.train()
+        assert second.train(str(tmp_path / "checkpoint-5")).global_step == 5
+        assert flat(second.model).equal(flat(first.model))
+
+    ranks(run)
+
+
 @pytest.mark.parametrize(("overlap", "expected"), [(0, [6, 10, 13]), (2, [8, 12, 13])])
 def test_early_stopping_never_compares_a_model_with_itself(ranks, tmp_path, overlap, expected):
     def evaluated(checkpoint=None):

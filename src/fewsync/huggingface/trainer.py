@@ -24,7 +24,9 @@ from fewsync.rounds.compress import Compression
 
 _OVERRIDDEN = (
     "_prepare_for_training",
+    "_run_epoch",
     "_maybe_log_save_evaluate",
+    "_determine_best_metric",
     "_finalize_training",
     "_save_optimizer_and_scheduler",
     "_load_optimizer_and_scheduler",
@@ -174,6 +176,14 @@ class Trainer(transformers.Trainer):
         self._evaluated_at, self._owes_evaluation = max(evaluations, default=0), False
         return super()._prepare_for_training(*args, **kwargs)  # type: ignore[no-untyped-call]
 
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        # Resumed from its last checkpoint, the base class takes one more step. Even at a rate of
+        # zero, that would start a round, in which the server's momentum moves the finished model.
+        if self.state.global_step >= self.state.max_steps:
+            self.control.should_training_stop = True
+        else:
+            super()._run_epoch(*args, **kwargs)  # type: ignore[no-untyped-call]
+
     def training_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """As the base class's. A site whose order is fixed also notes its first batch."""
         lighthouse = self._active_optimizer and self._active_optimizer._lighthouse
@@ -192,9 +202,8 @@ class Trainer(transformers.Trainer):
         control, optimizer = self.control, self._active_optimizer
         if control.should_training_stop:
             self._finish()  # now, so that the last evaluation and checkpoint have every step
-            if self._owes_evaluation:  # Otherwise the last model could never be the best one.
-                control.should_evaluate = True
-                control.should_save |= self.args.load_best_model_at_end
+            # Otherwise the last model could never be the best one.
+            control.should_evaluate |= self._owes_evaluation
         elif control.should_evaluate and optimizer is not None:
             synced = optimizer._synced_steps
             # Under `overlap`, the result of a sync is applied that many steps later.
@@ -203,6 +212,12 @@ class Trainer(transformers.Trainer):
         if control.should_evaluate:
             self._evaluated_at, self._owes_evaluation = self.state.global_step, False
         super()._maybe_log_save_evaluate(*args, **kwargs)
+
+    def _determine_best_metric(self, *args: Any, **kwargs: Any) -> bool:
+        is_best = super()._determine_best_metric(*args, **kwargs)
+        # The base class finds the best model only in a checkpoint of the step that scored it.
+        self.control.should_save |= is_best and self.args.load_best_model_at_end
+        return is_best
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         self._finish()  # The epochs can run out before the steps do.

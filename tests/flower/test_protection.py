@@ -255,6 +255,8 @@ def test_no_lost_or_moved_file_understates_epsilon(mishap, tmp_path):
             shutil.copytree(path.parent, tmp_path / "backup")
 
     first.start(grid, arrays_of(model), 4, evaluate_fn=save)
+    with pytest.raises(fewsync.InputError, match=r"has spent 4 private rounds\. Load it"):
+        second.save(path)
     if mishap == "checkpoint lost":
         path.unlink()
         with pytest.raises(fewsync.InputError, match="has spent 4 private rounds"):

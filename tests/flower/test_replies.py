@@ -159,6 +159,12 @@ def test_a_run_that_trains_nothing_is_an_error(fault, rounds, stops_in):
         strategy_for(fewsync.FedAvg(), MODEL).start(grid, to_record(START), rounds)
 
 
+def test_nodes_that_only_send_the_model_back_are_an_error():
+    grid = Grid([lambda message, _: reply_with(message, START)] * 2)
+    with pytest.raises(fewsync.InputError, match="3 rounds have left the model exactly as it"):
+        strategy_for(fewsync.FedAdam(), MODEL).start(grid, to_record(START), 3)
+
+
 def test_no_rounds_return_the_model():
     strategy, arrays = strategy_for(fewsync.FedAvg(), MODEL), to_record(START)
     assert strategy.start(Grid([None]), arrays, 0).arrays == arrays

@@ -55,6 +55,12 @@ class GlobalModel:
             server = Server.start(server.algorithm, x, buffers)
         self._set_server(replace(server, x=x, buffers=buffers), like=arrays)
 
+    def is_still(self, arrays: ArrayRecord) -> bool:
+        """Return whether the weights and buffers are those of `arrays`, to the bit."""
+        before, now = from_record(arrays), from_record(self.arrays)
+        same = before.keys() == now.keys() and all(before[key].equal(now[key]) for key in now)
+        return same and self.server.x.equal(self._sent)
+
     def checkpoint(self) -> tuple[State, dict[str, Any]]:
         server = self.server
         tensors = prefixed("arrays", from_record(self.arrays)) | prefixed("state", server.state)

@@ -31,7 +31,7 @@ class PrivacyLedger:
         self._run, self._charged = secrets.token_hex(8), 0
         self._folders: set[Path] = set()
         self._checkpoints: set[str] = set()
-        """The names of this run's checkpoints, so that a new run can tell that one was lost."""
+        """The names of this run's checkpoints, so that a new run does not take their place."""
         self._missing: Path | None = None
         """The file without which the count of a resumed run is unknown."""
 
@@ -94,8 +94,8 @@ class PrivacyLedger:
     def checkpoint(self, path: Path) -> dict[str, Any]:
         """Return the fields for a checkpoint at `path`, beside which the count is now kept."""
         folder = path.absolute().parent
-        if folder not in self._folders and not path.exists():
-            self._check_none_lost(path)
+        if folder not in self._folders or path.name not in self._checkpoints:
+            self._check_replaces_none(path)
         self._refresh()
         self._write([folder])  # A folder that cannot be written must not stop later rounds.
         self._folders.add(folder)
@@ -127,15 +127,16 @@ class PrivacyLedger:
     def _check_budget(self, rounds: int) -> None:
         self.mechanism.check_budget(self._charged + rounds, self._charged)
 
-    def _check_none_lost(self, path: Path) -> None:
-        """Refuse to let a new run, at ε = 0, take the place of one whose checkpoint has gone."""
+    def _check_replaces_none(self, path: Path) -> None:
+        """Refuse to let a new run, at ε = 0, take the place of one that has spent some."""
         for file in path.parent.glob("*.spent"):
             count = _read(file)
             if file.stem != self._run and count["charged"] and path.name in count["checkpoints"]:
+                remedy = "Load it" if path.exists() else "It is missing, so put it back and load it"
                 raise InputError(
-                    f"{path} is missing, but {file} shows that its run has spent "
-                    f"{count['charged']} private rounds. Put the checkpoint back and load it. To "
-                    "start a new run, whose ε adds to that run's, save it under another name."
+                    f"{file} shows that the run of {path} has spent {count['charged']} private "
+                    f"rounds. {remedy}. To start a new run, whose ε adds to that run's, save it "
+                    "under another name."
                 )
 
     def _file(self, folder: Path) -> Path:

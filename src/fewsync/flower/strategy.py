@@ -207,16 +207,26 @@ class Strategy(FedAvg):
 
         Raises:
             InputError: If the rounds would exceed the target ε; it says how many are left. Also
-                if five rounds in a row had no usable update, or if the nodes never sent one.
+                if five rounds in a row had no usable update, if the nodes never sent one, or if
+                a new run of several rounds ends with the very model that it began with.
         """
         if self._ledger is not None and num_rounds > 0:
             self._ledger.plan(num_rounds)
         if self._ledger is not None and self._ledger.privacy.repeatable:
             logger.warning(REPEATABLE_WARNING)
         self._failures = Failures()
+        # Where nodes have models of their own, those may be all that trains.
+        own_models = self._model.personal or has_client_models(self._algorithm)
+        must_move = not (self._has_trained or own_models)
         result = super().start(grid, initial_arrays, num_rounds, *args, **kwargs)
         if not self._has_trained and self._failures.at_end is not None:
             raise self._failures.at_end
+        # One round may rightly change nothing, as at the start of a warm-up.
+        if must_move and self._model.server.steps > 1 and self._model.is_still(initial_arrays):
+            raise InputError(
+                f"{num_rounds} rounds have left the model exactly as it began. Check that the "
+                "nodes send back the weights that they trained, and that the rate is not zero."
+            )
         if not result.arrays:  # Flower fills it in only when a round takes a step.
             result.arrays = initial_arrays
         return result
@@ -327,8 +337,8 @@ class Strategy(FedAvg):
             path: The file to write.
 
         Raises:
-            InputError: Under `privacy`, if `path` belongs to a run that has spent some ε and whose
-                checkpoint is missing.
+            InputError: Under `privacy`, if `path` belongs to another run that has spent some ε,
+                even if that run's checkpoint is missing.
 
         Examples:
             >>> import torch, fewsync.flower

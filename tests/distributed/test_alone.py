@@ -172,3 +172,23 @@ def test_the_model_saves_whole_with_safetensors_and_outlives_its_optimizer(tmp_p
     save_model(model, tmp_path / "model.safetensors")
     load_model(loaded, tmp_path / "model.safetensors")
     torch.testing.assert_close(dict(loaded.state_dict()), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("call", ["sync", "finish"])
+def test_weights_loaded_after_a_sync_outlast_a_sync_that_brings_nothing(call):
+    model = make_mlp(nn.BatchNorm1d(8))
+    optimizer = LocalOptimizer(model, fewsync.DiLoCo(), sync_every=2)
+    best = copy.deepcopy(train(model, optimizer, DATA[0], 2))
+    train(model, optimizer, DATA[0], 4).load_state_dict(best.state_dict())
+    getattr(optimizer, call)()
+    assert_same_model(model, best, tolerance=0)
+
+
+def test_stepping_only_the_inner_optimizer_is_an_error_and_keeps_the_weights():
+    model = make_mlp()
+    inner = torch.optim.AdamW(model.parameters())
+    optimizer = LocalOptimizer(model, fewsync.DiLoCo(), sync_every=2, inner=inner)
+    trained = copy.deepcopy(train(model, inner, DATA[0], 3))
+    with pytest.raises(fewsync.InputError, match=r"inner optimizer took 3 steps.*trained alone"):
+        optimizer.finish()
+    assert_same_model(model, trained, tolerance=0)

@@ -81,8 +81,11 @@ def test_a_checkpoint_with_a_key_for_each_rank_from_version_0_1_resumes(two_rank
         saved, state = (
             dict(zip("mo", get_state_dict(*run), strict=True)) for run in (whole, resumed)
         )
-        del saved["o"]["param_groups"][0][f"fewsync_rank_{rank}"]
+        group = saved["o"]["param_groups"][0]
+        del group[next(key for key in group if key.startswith("fewsync_rank"))]
         dcp.save({f"rank{rank}": saved}, checkpoint_id=tmp_path)
+        with pytest.raises(dcp.CheckpointException, match=r"Missing key.*allow_partial_load=True"):
+            dcp.load({f"rank{rank}": state}, checkpoint_id=tmp_path)
         planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
         dcp.load({f"rank{rank}": state}, checkpoint_id=tmp_path, planner=planner)
         set_state_dict(*resumed, model_state_dict=state["m"], optim_state_dict=state["o"])

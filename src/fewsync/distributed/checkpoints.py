@@ -81,8 +81,11 @@ def split_own_part(state_dict: Mapping[str, Any]) -> Saved:
 
 
 def _rank_key() -> str:
-    is_one_of_several = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-    return f"fewsync_rank_{dist.get_rank()}" if is_one_of_several else ""
+    """If a checkpoint lacks this key, torch's error shows nothing else, so it holds the remedy."""
+    if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
+        return ""
+    remedy = "if missing, load with planner=DefaultLoadPlanner(allow_partial_load=True)"
+    return f"fewsync_rank_{dist.get_rank()} ({remedy})"
 
 
 def set_local_weights(model: nn.Module, weights: State) -> None:

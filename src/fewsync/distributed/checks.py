@@ -1,4 +1,4 @@
-"""What `LocalOptimizer` refuses when it is made, and why."""
+"""What `LocalOptimizer` refuses, and why."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from fewsync.algorithms.interface import NO_FORWARD, Algorithm, adds_to_loss
 from fewsync.core.errors import InputError
@@ -116,3 +117,27 @@ def refuse(options: Mapping[str, object]) -> None:
             raise TypeError(f"LocalOptimizer got an unexpected keyword argument {name!r}")
         if value is not None:
             raise InputError(f"LocalOptimizer takes no {name}=: {_FOR_A_SERVER[name]}")
+
+
+class Bypass:
+    """Notices a script that still calls `step` on the inner optimizer, so that ranks never sync."""
+
+    def __init__(self, inner: Optimizer | None) -> None:
+        self._steps = 0
+        self._hook = None if inner is None else inner.register_step_post_hook(self._count)
+
+    def _count(self, *_: Any) -> None:
+        self._steps += 1
+
+    def stop_counting(self) -> None:
+        """Call this at a step of the `LocalOptimizer`, which shows that it is in use."""
+        if self._hook is not None:
+            self._hook.remove()
+        self._steps, self._hook = 0, None
+
+    def check(self) -> None:
+        if self._steps > 1:  # `torch.distributed.checkpoint` takes one, to make the state.
+            raise InputError(
+                f"The inner optimizer took {self._steps} steps and the LocalOptimizer took none, "
+                "so each rank has trained alone. Call step() on the LocalOptimizer instead."
+            )

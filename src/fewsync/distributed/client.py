@@ -74,6 +74,13 @@ class LocalClient:
         """The weights of the last sync, with this rank's personal ones as they then were."""
         return self._client.worker.x if self.personal else server.x
 
+    def model_unless_shared(self, server: Server) -> tuple[Tensor, State] | None:
+        """A copy of the weights and buffers, or None if the weights are those of the last sync."""
+        self.weights.pull()
+        if self.weights.y.equal(self.shared_weights(server)):
+            return None
+        return self.weights.y.clone(), cloned(shared_buffers(self.model))
+
     def _personal_buffers(self) -> State:
         buffers = shared_buffers(self.model) if self.personal else {}
         return {name: buffer for name, buffer in buffers.items() if name in self.personal}

@@ -103,14 +103,20 @@ class Driver:
     def sync(self, finished: bool) -> bool:
         """End the round, and wait for its result. Returns whether every rank has finished."""
         with self._waiting():
+            server, idle = self.server, None
             if self._pending is not None:
                 self._finish_overlapped_sync()
+            elif not self.client.steps:
+                idle = self.client.model_unless_shared(server)
             try:
                 all_finished = self._sync_and_commit(finished)
             finally:  # After a failure too, the model is the last one that all ranks shared.
                 self._calls = 0
                 self._start_round()
-            if all_finished:  # `begin` may have moved each rank's model its own way.
+            if idle and self.server is server and not idle[0].equal(self.client.weights.y):
+                # The script loaded or clamped weights, and the sync has nothing to replace them.
+                self.client.set_model(*idle)
+            elif all_finished:  # `begin` may have moved each rank's model its own way.
                 self.client.set_model(self.client.shared_weights(self.server), {})
         return all_finished
 

@@ -257,6 +257,7 @@ class LocalOptimizer(Optimizer):
         self._loaded: dict[str, Any] | None = None
         self._weight_hooks = ExitStack()
         self._has_met_ranks = self._skipped = False
+        self._bypass = checks.Bypass(self._inner)
 
     @property
     def state(self) -> Any:
@@ -344,6 +345,7 @@ class LocalOptimizer(Optimizer):
             SyncError: If the sync fails. The model is then that of the last sync.
         """
         checks.check_same_trainable(self._model, self._named)
+        self._bypass.stop_counting()
         was_new, replaced = self._is_new(), self._meet_ranks()
         driver = self._current_driver()
         if was_new and driver.steps and closure is None:
@@ -392,6 +394,12 @@ class LocalOptimizer(Optimizer):
 
         Ranks may take different numbers of steps: one that is done waits here, taking part in the
         others' syncs without counting in them.
+
+        To go back to earlier weights, such as the best ones, load them after this call. Loaded in
+        mid-round, they count as that round's update, on which the server takes its step.
+
+        Raises:
+            InputError: If the script has called `step` on `inner`, and never on this optimizer.
         """
         while not self._sync(finished=True):
             pass
@@ -515,6 +523,7 @@ class LocalOptimizer(Optimizer):
 
     @torch.no_grad()
     def _sync(self, finished: bool) -> bool:
+        self._bypass.check()
         self._meet_ranks()
         return self._current_driver().sync(finished)
 

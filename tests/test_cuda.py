@@ -45,35 +45,10 @@ def test_a_gpu_equals_the_cpu(name, engine):
 
 
 @pytest.mark.parametrize("name", ["scaffold", "fedsam"])
-def test_more_clients_than_streams_equal_the_cpu(name):
+def test_a_stack_of_convolutions_equals_the_cpu(name):
     job = {"model": make_cnn(), "shape": (2, 8, 8), "sizes": SIZES * 3}
-    found = run(name, device="cuda", **job)
-    assert found.engine == "batched"
+    found = run(name, device="cuda", engine="batched", **job)
     assert_same_model(found.model, run(name, engine="loop", **job).model, 1e-7)
-
-
-def test_passes_run_as_cuda_graphs(monkeypatch):
-    replay, calls = torch.cuda.CUDAGraph.replay, []
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: calls.append(replay(g)))
-    counts = []
-    run(sizes=[8] * 21, device="cuda", rounds=8, callbacks=[lambda *_: counts.append(len(calls))])
-    assert counts[6] - counts[5] == 2  # one for each step, whatever the cohort
-
-
-class UsesTheHost(nn.Module):
-    def forward(self, x):
-        return x * torch.arange(x.shape[1]).to(x) / 8
-
-
-class Waits(nn.Module):
-    def forward(self, x):
-        return x @ torch.linalg.inv(x.T @ x + torch.eye(8, device=x.device))
-
-
-@pytest.mark.parametrize("layer", [UsesTheHost, Waits])
-def test_a_pass_that_cannot_be_captured_is_still_right(layer):
-    found = run(model=make_mlp(layer()), device="cuda")
-    assert_same_model(found.model, run(model=make_mlp(layer()), engine="loop").model, 1e-7)
 
 
 @pytest.mark.parametrize("width", [8, 20_000])

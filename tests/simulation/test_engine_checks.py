@@ -11,9 +11,12 @@ import torch.nn.functional as F
 from torch import nn
 
 import fewsync
+from fewsync.core.seeding import deterministic
 from fewsync.engines import trace, trial
 from fewsync.engines.compiled.engine import CompiledEngine
+from fewsync.engines.objective import Objective
 from fewsync.engines.randomness import hashed_masks
+from fewsync.engines.replica import Replica, Template
 from fewsync.engines.trace import OperationMode
 from tests.support import assert_same_history, assert_same_model, make_clients, make_mlp
 
@@ -267,6 +270,24 @@ def test_a_stacks_operations_do_not_grow_with_its_clients():
             run("batched", clients=make_clients([12] * cohort), rounds=6, callbacks=[mark])
         counted.append(marks[5] - marks[4])
     assert counted[0] == counted[1]
+
+
+def test_a_gpu_gets_deterministic_kernels_for_the_run_alone(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    with deterministic(torch.device("cuda")):
+        assert torch.are_deterministic_algorithms_enabled()
+        assert not torch.backends.cudnn.benchmark
+    assert not torch.are_deterministic_algorithms_enabled()
+    assert torch.backends.cudnn.benchmark
+
+
+def test_replicas_share_one_converted_copy_of_frozen_weights():
+    model = make_mlp(nn.Linear(8, 8).requires_grad_(False)).bfloat16()
+    template = Template(model, F.cross_entropy, Objective(F.cross_entropy))
+    first, second = (Replica(template, torch.device("cpu")).module for _ in range(2))
+    assert first[1].weight.dtype == torch.float32
+    assert first[1].weight.data_ptr() == second[1].weight.data_ptr()
+    assert first[0].weight.data_ptr() != second[0].weight.data_ptr()
 
 
 def test_hashed_masks_are_splitmix64():

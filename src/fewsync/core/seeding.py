@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
+import torch.utils.deterministic
 from numpy.typing import NDArray
 
 Bits = TypeVar("Bits", int, NDArray[np.uint64])
@@ -65,6 +66,8 @@ def seed_torch(seed: int, device: torch.device) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)
+    elif device.type == "mps":
+        torch.mps.manual_seed(seed)
 
 
 def seed_globals(seed: int, device: torch.device) -> None:
@@ -80,19 +83,20 @@ class GeneratorStates:
     def __init__(self, *devices: torch.device) -> None:
         self._python, self._numpy = random.getstate(), np.random.get_state()
         self._cpu = torch.get_rng_state()
-        self._cuda = {d: torch.cuda.get_rng_state(d) for d in devices if d.type == "cuda"}
+        gpus = (device for device in devices if device.type in ("cuda", "mps"))
+        self._gpus = {gpu: getattr(torch, gpu.type).get_rng_state(gpu) for gpu in gpus}
 
     def restore(self) -> None:
         random.setstate(self._python)
         np.random.set_state(self._numpy)
         torch.set_rng_state(self._cpu)
-        for device, state in self._cuda.items():
-            torch.cuda.set_rng_state(state, device)
+        for device, state in self._gpus.items():
+            getattr(torch, device.type).set_rng_state(state, device)
 
     def have_moved(self) -> bool:
-        now = GeneratorStates(*self._cuda)
+        now = GeneratorStates(*self._gpus)
         tensors = zip(
-            (self._cpu, *self._cuda.values()), (now._cpu, *now._cuda.values()), strict=True
+            (self._cpu, *self._gpus.values()), (now._cpu, *now._gpus.values()), strict=True
         )
         return not (
             self._python == now._python
@@ -109,3 +113,24 @@ def preserved_generators(*devices: torch.device) -> Iterator[None]:
         yield
     finally:
         states.restore()
+
+
+@contextmanager
+def deterministic(device: torch.device) -> Iterator[None]:
+    """Asks torch for GPU kernels that give the same bits every time, as exact resuming needs.
+
+    torch warns of any operation that has no such kernel.
+    """
+    if device.type != "cuda":
+        yield
+        return
+    cudnn, memory = torch.backends.cudnn, torch.utils.deterministic
+    mode = torch.get_deterministic_debug_mode()
+    before = cudnn.benchmark, memory.fill_uninitialized_memory  # type: ignore[attr-defined]
+    torch.set_deterministic_debug_mode(mode or "warn")
+    cudnn.benchmark = memory.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)
+        cudnn.benchmark, memory.fill_uninitialized_memory = before  # type: ignore[attr-defined]

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from fewsync.algorithms.interface import Gradient, Round, Worker
 from fewsync.core.state import State, is_dense
 from fewsync.engines.batch import Batch, moved
-from fewsync.engines.cuda import CudaGraphs
 from fewsync.engines.engine import Engine, InThreads, Job, Sent, Task, on_device
 from fewsync.engines.examples import TensorExamples
 from fewsync.engines.graphs import Graph, Graphs
@@ -29,11 +28,11 @@ from fewsync.rounds.server import Broadcast
 
 
 class BatchedEngine(Engine):
-    """`stack` clients train at once. On a GPU they share each kernel only if `shares_kernels`."""
+    """At most `stack` clients train at once."""
 
     name = "batched"
 
-    def __init__(self, job: Job, stack: int, most_operations: float, shares_kernels: bool) -> None:
+    def __init__(self, job: Job, stack: int, most_operations: float) -> None:
         super().__init__(job)
         if any(isinstance(part, nn.RNNBase) for part in job.template.model.modules()):
             raise NoShortcut("recurrent layers have no form for a stack")
@@ -41,9 +40,6 @@ class BatchedEngine(Engine):
         self._graphs = {each: Graphs(job.template, each, most_operations) for each in job.devices}
         self.graphs = self._graphs[job.device(0)]
         self._replays: dict[Graph, Replay] = {}
-        # Capturing changes a setting of the whole process, which other GPUs' threads would see.
-        is_captured = len(job.devices) == 1 and job.device(0).type == "cuda"
-        self._launch = CudaGraphs(shares_kernels) if is_captured else Replay.__call__
         self._is_stock = PythonState(job.algorithm).is_stock
         self._is_known_to_stack = False
 
@@ -120,7 +116,7 @@ class BatchedEngine(Engine):
         # A model may change its input in place, and a step may ask for a second gradient.
         batch = map(torch.clone, group.batch.tensors)
         inputs = [*(buffers[name] for name in graph.buffers), *batch, *masks]
-        return self._launch(self._replays[graph], at, inputs)
+        return self._replays[graph](at, inputs)
 
     def _start(self, tasks: Sequence[Task], sent: Broadcast, round: Round) -> tuple[Client, State]:
         each = [task.memory(self.job.algorithm, sent.x) for task in tasks]

@@ -34,10 +34,8 @@ logger = logging.getLogger("fewsync")
 EngineName: TypeAlias = Literal["auto", "loop", "tuned", "batched", "compiled"]
 
 # The sizes below were set from timings on a CPU; docs/performance.md has the method.
-_STACK_BYTES = 24 << 20
+_STACK_BYTES = {"cpu": 24 << 20, "cuda": 1 << 30}
 """What a stack may hold. A larger one saves more overhead, but falls out of the cache."""
-_GPU_STACK_SHARE = 16
-"""On a GPU, a stack may hold one part in so many of the memory."""
 _LEAST_STACK = 3
 _LEAST_CONVOLUTION_STACK = 32
 _THREADED_BYTES = 1 << 20
@@ -100,10 +98,6 @@ def _suits_winograd(model: nn.Module) -> bool:
             # A filter is used at every place of an image, and a dense layer's weight only once.
             other += size if isinstance(part, _CONVOLUTIONS) else size // 16
     return fast > other
-
-
-def _convolves(job: Job) -> bool:
-    return any(isinstance(part, _CONVOLUTIONS) for part in job.template.model.modules())
 
 
 def _changes_python_values(algorithm: Algorithm, sent: Sent) -> bool:
@@ -201,15 +195,11 @@ class Chooser:
         return self._saving(job) >= _COMPILING_SECONDS
 
     def _stack_room(self, job: Job) -> int:
-        device, room = job.device(0), _STACK_BYTES
-        if device.type == "cuda":
-            room = torch.cuda.get_device_properties(device).total_memory // _GPU_STACK_SHARE
-        return room // self._client_bytes(job)
+        return _STACK_BYTES[job.device(0).type] // self._client_bytes(job)
 
     def _gains_from_stack(self, job: Job) -> bool:
-        if job.device(0).type == "cuda":  # Even one client gains from a CUDA graph.
-            return self._stack_room(job) >= 1
-        least = _LEAST_CONVOLUTION_STACK if _convolves(job) else _LEAST_STACK
+        convolves = any(isinstance(part, _CONVOLUTIONS) for part in job.template.model.modules())
+        least = _LEAST_CONVOLUTION_STACK if convolves else _LEAST_STACK
         return self._load.cohort > 1 and self._stack_room(job) >= least
 
     def _built(self, name: str, job: Job, sent: Sent, tasks: Sequence[Task]) -> Choice:
@@ -220,12 +210,7 @@ class Chooser:
         builders: dict[str, Callable[[Job], Engine]] = {
             "loop": LoopEngine,
             "tuned": partial(TunedEngine, rows=self._load.rows),
-            "batched": partial(
-                BatchedEngine,
-                stack=stack,
-                most_operations=budget,
-                shares_kernels=not _convolves(job),
-            ),
+            "batched": partial(BatchedEngine, stack=stack, most_operations=budget),
             "compiled": partial(CompiledEngine, most_operations=budget),
         }
         return_freed_memory(sent.broadcast.x.nbytes)

@@ -35,18 +35,16 @@ class Replay:
     """Runs the operations of `graph` again, on other weights and batches."""
 
     def __init__(self, graph: Graph, layout: Layout) -> None:
-        self.graph, self._layout, self._operations = graph, layout, []
+        self._graph, self._layout, self._operations = graph, layout, []
         torch.vmap(torch.neg)(torch.zeros(1))  # Its first use registers some of its rules.
         operations = graph.trace.operations
-        self.unbatchable = [
-            op.target for op in operations if op.operands and not _is_batchable(op.target)
-        ]
-        """The operations that can serve only one client at a time."""
         changed = {value.memory for operation in operations for value in operation.written}
         for operation in operations:
             target = operation.target
             if "as_strided" in str(target):
                 raise NoShortcut(f"{target} depends on a layout, which a stack does not keep")
+            if operation.operands and not _is_batchable(target):
+                raise NoShortcut(f"{target} has no form for a stack")
             is_reshape = target in (aten.view.default, aten._unsafe_view.default)
             if is_reshape and operation.args[0].memory not in changed:
                 target = torch.reshape
@@ -64,8 +62,6 @@ class Replay:
 
         `inputs` are the stacked buffers, batch and masks. The buffers are changed in place.
         """
-        if len(at) > 1 and self.unbatchable:
-            raise NoShortcut(f"{self.unbatchable[0]} has no form for a stack")
         try:
             if len(at) > 1:
                 loss, gradient = torch.vmap(self._run)(at, *inputs)
@@ -78,7 +74,7 @@ class Replay:
             raise NoShortcut(first_line(error)) from error
 
     def _run(self, at: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-        graph, numbers, weights = self.graph, self.graph.trace.numbers, self._layout.views(at)
+        graph, numbers, weights = self._graph, self._graph.trace.numbers, self._layout.views(at)
         masks = (mask.value for mask in graph.masks)
         given = *graph.parameters, *graph.buffers.values(), *graph.batch, *masks
         tensors = graph.trace.constants | dict(zip(given, (*weights, *inputs), strict=True))

@@ -84,7 +84,6 @@ class Trace:
     """The bytes of each block of memory."""
     constants: dict[Value, Tensor] = field(default_factory=dict)
     """Tensors from outside, such as frozen weights. They are read anew at each use."""
-    devices: set[torch.device] = field(default_factory=set)
 
     def is_same_as(self, other: "Trace") -> bool:
         pairs = zip(self.constants.values(), other.constants.values(), strict=False)
@@ -258,7 +257,6 @@ class Recorder(OperationMode):
             if (memory := self._memories.get(storage)) is None:
                 memory = self._memories[storage] = len(self.trace.sizes)
                 self.trace.sizes.append(0)
-                self.trace.devices |= {tensor.device} if tensor.numel() else set()
                 if not is_known:
                     self._outside.add(memory)
             self.trace.sizes[memory] = storage.nbytes()  # `out=` may have resized it.

@@ -15,10 +15,9 @@ from fewsync.algorithms.server_optimizers import FedAvg
 from fewsync.core.buffers import buffer_changes, changed_buffers, set_buffers
 from fewsync.core.errors import InputError
 from fewsync.core.layout import parameter_layout, trainable_parameters
-from fewsync.core.seeding import Purpose, derive, preserved_generators, seed_globals
+from fewsync.core.seeding import Purpose, derive, deterministic, preserved_generators, seed_globals
 from fewsync.core.state import State, prefixed, under
 from fewsync.engines.copying import copy_model
-from fewsync.engines.cuda import deterministic
 from fewsync.engines.engine import Engine, Job, Sent, Task
 from fewsync.engines.examples import Examples, Reader
 from fewsync.engines.loop import LoopEngine

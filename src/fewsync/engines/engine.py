@@ -116,6 +116,9 @@ class Engine(ABC):
     def prepare(self, broadcast: Broadcast, round: Round) -> None:  # noqa: B027
         """Called on the main thread, before any client trains from `broadcast`."""
 
+    def release(self) -> None:  # noqa: B027
+        """Frees the working memory that it would otherwise keep for the next round."""
+
     def is_current(self) -> bool:
         """Whether it still does what the user's code would. Asked between rounds."""
         return True

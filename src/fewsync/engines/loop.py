@@ -39,6 +39,9 @@ class LoopEngine(Engine):
             [task.cost for task in tasks],
         )
 
+    def release(self) -> None:
+        self._replicas.clear()
+
     def train_failed(
         self, tasks: Sequence[Task], sent: Sent, tallies: Sequence[Tally], in_threads: InThreads
     ) -> None:

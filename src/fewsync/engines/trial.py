@@ -53,6 +53,7 @@ def check_engine(engine: Engine, tasks: Sequence[Task], sent: Sent) -> None:
         for row, task in enumerate(tasks)
     ]
     engine.job.cancelled.clear()
+    _release(engine, x)
     with preserved_generators(x.device), _full_precision() if x.is_cuda else nullcontext():
         try:
             _compare(engine, tasks, sent)
@@ -165,6 +166,13 @@ def _allowed(name: str, right: Tensor, x: Tensor, buffers: State) -> Tensor:
     return allowed
 
 
+def _release(engine: Engine, x: Tensor) -> None:
+    """Two engines' working memory for a huge model would otherwise add up."""
+    if x.nbytes >= _HUGE_BYTES:
+        engine.release()
+        return_freed_memory(x.nbytes)
+
+
 def _in_turn(work: Callable[[int, Any], None], items: Sequence[Any], _: object) -> None:
     for item in items:
         work(0, item)
@@ -178,6 +186,7 @@ def _outcome(engine: Engine, loop: LoopEngine, tasks: list[Task], sent: Sent) ->
     engine.train(tasks, sent, [tally], _in_turn)
     if engine is not loop:
         loop.train_failed(tasks, sent, [tally], _in_turn)
+    _release(engine, x)
     counted = tally.stats[:, Stat.WEIGHT] > 0
     outcome = tally.total.sums | {"loss": tally.stats[:, Stat.LOSS].where(counted, 0)}
     for row in tally.kept.keys() & counted.nonzero().flatten().tolist():

@@ -53,6 +53,9 @@ class CompiledEngine(Engine):
         self._fresh = _in_order(prefixed("memory", self.job.algorithm.init_memory(broadcast.x)))
         self._hooks_for(self._fresh)
 
+    def release(self) -> None:
+        self._machines.clear()
+
     def is_current(self) -> bool:
         return self._graphs.are_current()
 

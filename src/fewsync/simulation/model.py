@@ -200,13 +200,13 @@ class RunModel:
         return answer, changed or weights, has_acted
 
     def _changed_weights(self, model: nn.Module, shown: Weights) -> Weights | None:
-        x, now = shown.x, self._layout.flatten(self._trained(model)).to(shown.x)
-        if len(now) != len(x) or (now - x).count_nonzero():
+        x, layout = shown.x, self._layout
+        pairs = list(zip(self._trained(model), layout.views(x), strict=True))
+        if not all(_is_same(new, old) for new, old in pairs):
             self._check_layout(model)
             # A half-precision weight that was left alone keeps its finer value.
-            pairs = zip(self._layout.views(x), self._trained(model), strict=True)
-            is_same = now == self._layout.flatten(view.to(p.dtype) for view, p in pairs)
-            x = x if is_same.all() else x.where(is_same, now)
+            now = layout.flatten(new for new, _ in pairs).to(x)
+            x = x.where(now == layout.flatten(old.to(new.dtype) for new, old in pairs), now)
         buffers: State = {}
         if shown.buffers:
             callers = shared_buffers(self._original)

@@ -53,10 +53,18 @@ def test_a_buffer_that_is_not_finite_is_enough(train):
     assert_left_out(1, math.nan, job, train)
 
 
+def kept_model(train, job):
+    """A simulation that never stepped raises an error, which holds the model."""
+    try:
+        return train(job)
+    except fewsync.DivergedError as error:
+        return error.result.model.state_dict()
+
+
 def test_with_no_finite_client_the_model_stays(train):
     clients = [(inputs * math.nan, targets) for inputs, targets in make_clients([5, 11])]
     job = Federation(fewsync.FedAdam(), with_batchnorm, clients)
-    assert_same(train(job), with_batchnorm().state_dict(), tolerance=0)
+    assert_same(kept_model(train, job), with_batchnorm().state_dict(), tolerance=0)
 
 
 def test_a_server_step_that_overflows_is_not_taken(train):
@@ -65,7 +73,7 @@ def test_a_server_step_that_overflows_is_not_taken(train):
 
     clients = [(inputs.float(), targets) for inputs, targets in make_clients([5, 11])]
     job = Federation(fewsync.FedAvg(server_lr=1e38), make_model, clients)
-    assert_same(train(job), make_model().state_dict(), tolerance=0)
+    assert_same(kept_model(train, job), make_model().state_dict(), tolerance=0)
 
 
 @dataclass(frozen=True, kw_only=True)

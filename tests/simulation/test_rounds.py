@@ -79,6 +79,15 @@ def test_lasting_divergence_stops_with_the_cause_and_a_finite_model(algorithm):
     assert flat(raised.value.result.model).isfinite().all()
 
 
+def test_a_hopeless_method_does_not_stop_a_comparison(tmp_path):
+    clients = make_clients([5] * 4, dtype=torch.float32)
+    methods = {"hopeless": fewsync.FedAvg(lr=1e38), "fine": fewsync.FedAvg()}
+    job = {"test": clients[0], "rounds": 2, "seeds": 1, "trials": 0, "jobs": 1, "out": tmp_path}
+    fewsync.compare(lambda: nn.Linear(4, 3), clients, methods, **job)
+    outcomes = (tmp_path / f"runs/{name}/seed-0/outcome.json" for name in methods)
+    assert [bool(json.loads(path.read_text())["diverged"]) for path in outcomes] == [True, False]
+
+
 def test_a_run_that_ends_soon_after_blowing_up_is_no_success():
     clients = [(x * 10, x[:, :1]) for x, _ in make_clients([5] * 4, dtype=torch.float32)]
     job = {"model": nn.Linear(4, 1), "algorithm": fewsync.FedAvg(lr=10), "loss": F.mse_loss}

@@ -103,11 +103,13 @@ class Driver:
     def sync(self, finished: bool) -> bool:
         """End the round, and wait for its result. Returns whether every rank has finished."""
         with self._waiting():
-            server, idle = self.server, None
+            idle = None
             if self._pending is not None:
                 self._finish_overlapped_sync()
             elif not self.client.steps:
-                idle = self.client.model_unless_shared(server)
+                idle = self.client.model_unless_shared(self.server)
+            # Holding the old server through an ordinary sync would keep its tensors in memory.
+            server = self.server if idle else None
             try:
                 all_finished = self._sync_and_commit(finished)
             finally:  # After a failure too, the model is the last one that all ranks shared.

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from statistics import fmean
@@ -17,6 +17,7 @@ from fewsync.experiments.protection import with_noise_fixed
 from fewsync.experiments.runner import simulate_problem
 from fewsync.runs.folder import Record
 from fewsync.simulation.checks import memory_logger
+from fewsync.simulation.result import DivergedError, Result
 
 _SLOW_ROUND = 1e8
 """Parameters times steps. A lighter round ends within seconds, and then gives a better estimate."""
@@ -67,7 +68,14 @@ def time_estimate(problem: Problem, rounds: float) -> list[str]:
 
 def _dry_run(problem: Problem, **changes: object) -> Record:
     unset = dict.fromkeys(("local_epochs", "checkpoint_every", "test", "validation", "patience"))
+    problem = replace(problem, client_test=None)
     with quiet():
-        return simulate_problem(
-            replace(problem, client_test=None), **unset, **changes, distributed=False
-        ).history[-1]
+        return last_record(lambda: simulate_problem(problem, **unset, **changes, distributed=False))
+
+
+def last_record(dry_run: Callable[[], Result]) -> Record:
+    """A dry run that diverges has shown that the job starts. The real run will report that."""
+    try:
+        return dry_run().history[-1]
+    except DivergedError as error:
+        return error.result.history[-1]

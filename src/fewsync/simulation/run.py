@@ -89,7 +89,7 @@ class Run:
             return False
         losses = [r["train_loss"] for r in self._history if math.isfinite(r["train_loss"])]
         has_blown_up = not losses or losses[-1] > _BLOWN_UP * max(1, abs(losses[0]))
-        return failures >= FAILURES_TO_STOP or has_blown_up
+        return failures >= FAILURES_TO_STOP or has_blown_up or not self._state.server.steps
 
     def _train(self) -> None:
         while True:

@@ -187,7 +187,7 @@ def simulate(
     Raises:
         InputError: Before any training, if the arguments do not fit together.
         DivergedError: After five rounds in a row without a finite update. It is also raised if the
-            run ends on such a round, and its loss has grown a thousandfold or was never finite.
+            run ends on such a round, and it has never stepped or its loss has grown a thousandfold.
             Otherwise a client whose update or loss is not finite is left out of its round, and
             keeps its old state.
         FewsyncError: If the engine fails a check during a run that cannot start again on "loop",

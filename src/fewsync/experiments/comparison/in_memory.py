@@ -27,7 +27,7 @@ from fewsync.experiments.comparison.pool import processes_for
 from fewsync.experiments.comparison.resuming import Terms, check_adds_to
 from fewsync.experiments.comparison.search import Point, samples
 from fewsync.experiments.comparison.variation import shown
-from fewsync.experiments.dry_run import quiet
+from fewsync.experiments.dry_run import last_record, quiet
 from fewsync.migration import comparisons as format1
 from fewsync.rounds.privacy import checked_privacy
 from fewsync.runs.comparison import FROM_PYTHON, ComparisonFolder
@@ -135,10 +135,11 @@ class InMemory(Experiment):
         brief |= dict.fromkeys(("local_epochs", "checkpoint_every"))
         is_first = method is self.methods[0]
         if is_first:  # The runs themselves keep their warnings, so this gives them once.
-            self._simulate(self.final_spec(method, point, self.seeds[0]), **brief)
+            final = self.final_spec(method, point, self.seeds[0])
+            last_record(partial(self._simulate, final, **brief))
         spec = self.trial_spec(method, point)._replace(is_trial=self.tuning.trials > 0)
         with quiet():
-            record = self._simulate(spec, **brief).history[-1]
+            record = last_record(partial(self._simulate, spec, **brief))
         key = self.measure.replace("validation", "client") if self.scores_clients else self.measure
         if spec.is_trial and not isinstance(record.get(key), float):
             known = [n for n, v in record.items() if n.startswith(key[:6]) and isinstance(v, float)]

@@ -29,4 +29,5 @@ trainer.train()
 loss = trainer.evaluate()["eval_loss"]
 trainer.save_model()
 trainer.accelerator.print(f"Loss {loss:.3f} after {trainer.optimizer.stats.syncs} syncs.")
+trainer.accelerator.wait_for_everyone()  # No rank exits while the first is still saving.
 trainer.end()

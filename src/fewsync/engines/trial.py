@@ -26,11 +26,13 @@ from fewsync.engines.tally import Stat, Tally
 from fewsync.engines.trace import NoShortcut
 
 _STEPS, _STEPS_OF_A_HUGE_MODEL = (3, 3, 3), (2, 1)
-"""For each client that is checked."""
+"""The most steps that each client takes in a check."""
 CHECKED_CLIENTS, _HUGE_BYTES, _ATTEMPTS = len(_STEPS), 16 << 20, 3
 _TOLERANCES = {torch.float32: 5e-4, torch.float64: 1e-8}
 _NUDGE_ULPS, _ROUNDING_FACTOR = 32, 4
-"""A nudge must be larger than any kernel's rounding, to put as many units across a ReLU's kink."""
+"""To measure rounding, the loop runs again from weights moved by so many units in the last place.
+That must exceed any kernel's rounding error, so that at least as many ReLUs change sides. An engine
+may then differ from the loop by that factor times the change that the move caused."""
 
 
 class Mismatch(NoShortcut):
@@ -63,7 +65,7 @@ def check_engine(engine: Engine, tasks: Sequence[Task], sent: Sent) -> None:
             if not (tasks := [task for task in tasks if _trains(engine, task, sent)]):
                 raise
             _compare(engine, [task._replace(row=row) for row, task in enumerate(tasks)], sent)
-    engine.prepare(*sent)  # It lets go of the check's weights.
+    engine.prepare(*sent)  # The engine then no longer holds the check's weights.
     return_freed_memory(x.nbytes)
 
 
@@ -83,7 +85,7 @@ def _compare(engine: Engine, tasks: list[Task], sent: Sent) -> None:
 
 
 def _check_traces(engine: Engine, tasks: Sequence[Task], pairs: int) -> None:
-    """A task's first batch must be traced as a batch of another task's examples is."""
+    """Raises `Mismatch` unless batches of two different clients give the same trace."""
     job = engine.job
     if (graphs := engine.graphs) is None or graphs.replica.python_state.is_stock:
         return
@@ -167,7 +169,7 @@ def _allowed(name: str, right: Tensor, x: Tensor, buffers: State) -> Tensor:
 
 
 def _release(engine: Engine, x: Tensor) -> None:
-    """Two engines' working memory for a huge model would otherwise add up."""
+    """Frees an engine's working memory for a huge model, so that two engines' do not add up."""
     if x.nbytes >= _HUGE_BYTES:
         engine.release()
         return_freed_memory(x.nbytes)

@@ -30,7 +30,7 @@ from fewsync.simulation.schedule import Participant
 _GROUP_CLIENTS, _GROUP_EXAMPLES = 256, 1 << 14
 _LARGE_BYTES, _STEPS_PER_CHECK = 2 << 20, 1000
 _RECENT_CLIENTS = 8
-"""Of the last cohort, so many are kept for the next check of the engine."""
+"""At most this many clients of the last cohort are kept for the next check of the engine."""
 
 
 class CohortTrainer:
@@ -79,7 +79,7 @@ class CohortTrainer:
                 check_engine(self.engine, self._checked(sent), sent)
         except Mismatch:
             raise
-        except NoShortcut as reason:  # It has declined these clients, and has not been wrong.
+        except NoShortcut as reason:  # The engine declined these clients, but was never wrong.
             self._chooser.refuse(self.engine, reason)
             self._choose(sent)
 
@@ -89,7 +89,7 @@ class CohortTrainer:
         self._choose(sent)
 
     def _checked(self, sent: Sent) -> list[Task]:
-        """Returns tasks to check an engine on: some of the last cohort, or at first, of all."""
+        """Returns a few clients' tasks for a check, from the last cohort if there has been one."""
         population, options = self._population, self._options
         known = (Task(0, 1, each, options.steps(each), 0, {}) for each in population.inspected)
         tasks = self._recent or list(known)
@@ -190,12 +190,13 @@ class CohortTrainer:
         held = 0
         for row, own in zip(rows, seeds, strict=True):
             client, _, importance = cohort[row]
-            if (task := self._work.get(client)) is None:
+            if (work := self._work.get(client)) is None:
                 examples = population.in_training(client)
                 steps = options.steps(examples) if examples.size else 0
-                task = examples, steps, options.weight(examples.size)
-                self._work |= {} if is_lazy else {client: task}
-            examples, steps, weight = task
+                work = examples, steps, options.weight(examples.size)
+                if not is_lazy:
+                    self._work[client] = work
+            examples, steps, weight = work
             if steps:
                 kept, steps = memories.get(client, {}), min(steps, limit or steps)
                 tasks.append(Task(row, weight * importance, examples, steps, own, kept))

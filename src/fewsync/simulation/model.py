@@ -47,10 +47,10 @@ class RunModel:
         self._changed: set[str] = set()
         """The attributes that have changed since the run began."""
         self._callers: set[str] = set()
-        """Those, and the buffers, that have changed in the caller's own model and loss."""
+        """The attributes and buffers that have changed in the caller's own model and loss."""
         self._encoded: Changes | None = None
         self.is_whole = True
-        """False once a callback has changed which parameters train, so that no weights fit it."""
+        """False once a callback has changed which parameters train, so that weights do not fit."""
         self.has_changed_outside = False
         """Whether a callback has changed a global or a closure that the user's code reads."""
         self._has_changed_weights = False

@@ -31,7 +31,7 @@ class Order:
 
         position = np.arange(totals.sum()) - starts.repeat(totals)
         example = position % sizes.repeat(totals)
-        seeds = np.array([task.seed for task in tasks], dtype=np.uint64)
+        self._seeds = seeds = np.array([task.seed for task in tasks], dtype=np.uint64)
         streams = scramble(seeds ^ np.uint64(Purpose.SHUFFLE))
         hashes = scramble(streams.repeat(totals) + position.astype(np.uint64)) >> np.uint64(28)
         # One batch that holds everything keeps its order, which a graph's rows need.
@@ -47,7 +47,9 @@ class Order:
         self.first = np.concatenate([[0], np.cumsum(steps)])
         """Where each task's steps begin, and where the last one's end."""
         self.owners = owner = np.arange(len(tasks)).repeat(steps)
-        passes, batch = np.divmod(np.arange(len(owner)) - self.first[owner], per_pass[owner])
+        self.numbers = np.arange(len(owner)) - self.first[owner]
+        """Each step's number within its task."""
+        passes, batch = np.divmod(self.numbers, per_pass[owner])
         before = batch * widths[owner]
         self.counts = np.minimum(sizes[owner] - before, widths[owner])
         """The size of each step's batch."""
@@ -57,6 +59,11 @@ class Order:
     def indices(self, task: int, step: int) -> Tensor:
         at = self.first[task] + step
         return torch.from_numpy(self.examples[self.places[at] : self.places[at] + self.counts[at]])
+
+    def forward_seeds(self, span: slice) -> np.ndarray:
+        """Returns the `forward_seed` of each of these steps, as uint64."""
+        streams = scramble(scramble(self._seeds[self.owners[span]]) ^ np.uint64(Purpose.FORWARD))
+        return np.asarray(scramble(streams ^ self.numbers[span].astype(np.uint64)))
 
     def counts_of(self, task: int) -> np.ndarray:
         return np.asarray(self.counts[self.first[task] : self.first[task + 1]])

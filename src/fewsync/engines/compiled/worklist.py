@@ -89,13 +89,12 @@ class Worklist:
         shares = balanced(costs, min(threads, len(entries)))
         tasks, self._memories = zip(*(entries[n] for share in shares for n in share), strict=True)
         self._tasks, self._order = tasks, (order := Order(tasks))
-        self._numbers = np.arange(len(order.owners)) - order.first[order.owners]
         ends = order.first[np.cumsum([len(share) for share in shares])].tolist()
-        step_costs = order.counts + _STEP_COST + _CLIENT_COST * (self._numbers == 0)
+        step_costs = order.counts + _STEP_COST + _CLIENT_COST * (order.numbers == 0)
         self._stretches = stretches(step_costs, order.first, ends)
 
-        counts = np.zeros((len(tasks), self._numbers.max() + 1), np.int64)
-        counts[order.owners, self._numbers] = order.counts
+        counts = np.zeros((len(tasks), order.numbers.max() + 1), np.int64)
+        counts[order.owners, order.numbers] = order.counts
         self._counts = torch.from_numpy(counts)
         self._steps = Steps(self._counts, CPU)
         self._steps.gradients = torch.from_numpy(np.diff(order.first) * float(hooks.gradients))
@@ -178,7 +177,7 @@ class Worklist:
 
     def _rows(self, span: slice) -> CallRows:
         """With one to start before each client's first step, and one to end after its last."""
-        code, order, numbers = self._code, self._order, self._numbers[span]
+        code, order, numbers = self._code, self._order, self._order.numbers[span]
         if self._sources is None:
             steps, tensors = self._feed.loaded(self._tasks, order, span, code.step)
         else:

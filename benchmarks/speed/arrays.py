@@ -15,6 +15,9 @@ Examples = tuple[NDArray[Any], NDArray[np.int64]]
 
 ALPHABET = 80
 WINDOW = 80
+VOCABULARY = 30_522  # BERT's
+PADDING, START = 0, 1
+LONGEST_SENTENCE = 64
 
 
 def prepare(workload: Workload, cache: Path, fashion_mnist: Path, text: Path | None) -> Path:
@@ -38,6 +41,8 @@ def prepare(workload: Workload, cache: Path, fashion_mnist: Path, text: Path | N
                 inputs, targets = _fashion_mnist(fashion_mnist, split, size)
             case "faint-blocks" | "bold-textures":
                 inputs, targets = _noisy_patterns(workload.dataset, size, rng)
+            case "topics":
+                inputs, targets = _sentences(size, rng)
             case "text":
                 inputs, targets = _windows(_read_symbols(text), split, size, rng)
         np.save(unfinished / f"{split}-inputs.npy", inputs)
@@ -73,6 +78,17 @@ def _noisy_patterns(dataset: str, size: int, rng: np.random.Generator) -> Exampl
     images = rng.standard_normal((size, 3, 32, 32), dtype=np.float32)
     images += patterns[targets]
     return images, targets
+
+
+def _sentences(size: int, rng: np.random.Generator) -> Examples:
+    """Padded sentences of 16 to 64 tokens. About half are the topic's two keywords."""
+    shape = size, LONGEST_SENTENCE
+    topics = rng.integers(10, size=size)
+    keywords = START + 1 + 2 * topics[:, None] + rng.integers(2, size=shape)
+    tokens = np.where(rng.random(shape) < 0.5, keywords, rng.integers(START + 1, VOCABULARY, shape))
+    lengths = rng.integers(16, LONGEST_SENTENCE, size=(size, 1), endpoint=True)
+    tokens[:, 0] = START
+    return np.where(np.arange(LONGEST_SENTENCE) < lengths, tokens, PADDING), topics
 
 
 def _read_symbols(text: Path | None) -> NDArray[np.int64]:

@@ -35,6 +35,10 @@ BEST_VARIANTS = {
     "femnist-cnn": _LARGE_MODEL | {"fedjax": ("pmap",)},
     "shakespeare-lstm": _LARGE_MODEL | {"fedjax": ("pmap",)},
     "resnet18": _LARGE_MODEL | {"fedjax": ()},
+    "resnet18-bn": _LARGE_MODEL,
+    "transformer": _LARGE_MODEL,
+    "bert-lora": _LARGE_MODEL,
+    "vit-tiny": _LARGE_MODEL,
     "paper-resnet18": _LARGE_MODEL | {"fedjax": ()},
 }
 TOO_SLOW = "left out, as it takes two to three times as long; `--all-variants` runs it"
@@ -73,6 +77,8 @@ def line_up(
 def _obstacle(contender: Contender, workload: Workload, device: str) -> str | None:
     if device != "cpu" and contender.variant in ("processes", "pmap"):
         return "this benchmark uses one GPU, and sets this variant up for CPU cores alone"
+    if contender.library == "fedjax" and workload.model == "resnet18-bn":
+        return "its models have no state in which to keep BatchNorm's running statistics"
     is_blazefl_pool = contender.library == "blazefl" and contender.variant != "serial"
     if is_blazefl_pool and workload.optimizer != "sgd":
         return "its training loop has SGD built in"

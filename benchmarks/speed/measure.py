@@ -112,6 +112,7 @@ def _settings(device: str) -> dict[str, str]:
         # Naming the platform stops JAX from looking for TPUs; nothing may look for a cloud either.
         "JAX_PLATFORMS": device,
         "NO_GCE_CHECK": "true",
+        "HF_HUB_OFFLINE": "1",
         "PFL_PYTORCH_DEVICE": device,
         "TQDM_DISABLE": "1",
         # True fp32 on a GPU, where the frameworks otherwise use TF32 in different places.

@@ -13,7 +13,7 @@ JOB_ROUNDS = 1000
 @dataclass(frozen=True, kw_only=True)
 class Workload:
     name: str
-    dataset: Literal["fashion-mnist", "faint-blocks", "bold-textures", "text"]
+    dataset: Literal["fashion-mnist", "faint-blocks", "bold-textures", "text", "topics"]
     model: str
     clients: int
     mean_size: int
@@ -132,6 +132,50 @@ WORKLOADS = {
             cohort=4,
             batch_size=20,
             lr=0.003,  # at higher rates, so few steps end above the starting loss
+            rounds=3,
+            test_size=100,
+        ),
+        Workload(
+            name="resnet18-bn",
+            dataset="bold-textures",
+            model="resnet18-bn",
+            clients=100,
+            mean_size=50,
+            cohort=4,
+            batch_size=50,
+            lr=0.03,
+            rounds=3,
+            test_size=100,
+        ),
+        Workload(
+            name="transformer",
+            dataset="text",
+            model="transformer",
+            clients=100,
+            mean_size=80,
+            cohort=10,
+            batch_size=16,
+            rounds=5,
+        ),
+        Workload(
+            name="bert-lora",
+            dataset="topics",
+            model="bert-lora",
+            clients=100,
+            mean_size=48,
+            cohort=10,
+            batch_size=16,
+            rounds=5,
+        ),
+        Workload(
+            name="vit-tiny",
+            dataset="bold-textures",
+            model="vit-tiny",
+            clients=100,
+            mean_size=32,
+            cohort=4,
+            batch_size=16,
+            lr=0.01,
             rounds=3,
             test_size=100,
         ),

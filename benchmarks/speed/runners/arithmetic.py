@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.speed import arrays
@@ -26,7 +27,8 @@ def flops_per_example(job: Job) -> int:
         recurrent = sum(weight.numel() for weight in model.lstm.parameters() if weight.ndim == 2)
         return 6 * (arrays.WINDOW * recurrent + model.head.weight.numel())
     inputs, _ = arrays.load(job.arrays, "test")
-    with FlopCounterMode(display=False) as counter:
+    # Nor can it see inside the CPU's fused attention.
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         model(torch.from_numpy(inputs[:1]).to(job.device)).sum().backward()
     return counter.get_total_flops()
 

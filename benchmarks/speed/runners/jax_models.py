@@ -6,6 +6,7 @@ from jax import Array
 from jax.nn import relu
 
 from benchmarks.speed.arrays import ALPHABET
+from benchmarks.speed.runners import jax_transformers
 
 # The distribution that torch draws from, so that the accuracies compare.
 WEIGHTS = hk.initializers.VarianceScaling(1 / 3, "fan_in", "uniform")
@@ -100,4 +101,7 @@ MODELS = {
     "own-module": own_module,
     "lstm": next_character,
     "resnet18": resnet18,
+    "transformer": jax_transformers.transformer,
+    "bert-lora": jax_transformers.bert_with_lora,
+    "vit-tiny": jax_transformers.vision_transformer,
 }

@@ -16,6 +16,19 @@ def initial_model(job: Job) -> nn.Module:
     return MODELS[job.workload.model]().to(job.device)
 
 
+def without_frozen_state(model: nn.Module) -> nn.Module:
+    """Keep frozen weights out of the state dict, for the contenders that average all of it."""
+    frozen = [name for name, weight in model.named_parameters() if not weight.requires_grad]
+
+    def drop_frozen(module: nn.Module, state: dict[str, Tensor], *_: object) -> None:
+        for name in frozen:
+            del state[name]
+
+    if frozen:
+        model.register_state_dict_post_hook(drop_frozen)
+    return model
+
+
 def load_clients(job: Job, *, shared: bool = False) -> list[tuple[Tensor, Tensor]]:
     """Every client's inputs and targets, already on the device."""
     inputs, targets = _load(job, "train", shared=shared)

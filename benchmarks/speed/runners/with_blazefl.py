@@ -19,9 +19,13 @@ from benchmarks.speed.runners.job import Job, cores
 
 # The process pool pickles its selector and dataset for every client. They stay small by looking
 # the model and the data up here, where forked workers find them already loaded.
-initial_model = functools.cache(torch_setup.initial_model)
 load_clients = functools.cache(torch_setup.load_clients)
 this_thread = threading.local()
+
+
+@functools.cache
+def initial_model(job: Job) -> nn.Module:
+    return torch_setup.without_frozen_state(torch_setup.initial_model(job))
 
 
 @dataclass

@@ -55,7 +55,7 @@ class Scaffold:
 
 
 def run(job: Job) -> None:
-    model = torch_setup.initial_model(job)
+    model = torch_setup.without_frozen_state(torch_setup.initial_model(job))
     clients = [TensorDataset(*client) for client in torch_setup.load_clients(job)]
     sampler = random.Random(0)
     scaffold = Scaffold(model) if job.workload.scaffold_clip else None
@@ -65,11 +65,13 @@ def run(job: Job) -> None:
         cohort = sampler.sample(clients, job.workload.cohort)
         examples = sum(map(len, cohort))
         # A running mean: keeping every client's model would inflate the baseline for memory.
-        mean = {name: torch.zeros_like(value) for name, value in model.state_dict().items()}
+        # It is in floats even for BatchNorm's counter, which loading turns back into an integer.
+        state = model.state_dict()
+        mean = {name: torch.zeros_like(state[name], dtype=torch.float32) for name in state}
         for client in cohort:
             for name, value in train(job, model, client).state_dict().items():
                 mean[name].add_(value, alpha=len(client) / examples)
-        model.load_state_dict(mean)
+        model.load_state_dict(mean, strict=False)  # frozen weights stay as they are
         if scaffold:
             scaffold.end_round()
         clock.tick()

@@ -19,7 +19,8 @@ from torch import nn
 import fewsync
 from fewsync.algorithms.catalogue import ALGORITHMS
 from fewsync.engines.choice import within_job_of
-from fewsync.engines.compiled import jit, linear
+from fewsync.engines.compiled import jit
+from fewsync.engines.compiled.layers import _program as layer_program
 from fewsync.engines.compiled.worklist import stretches
 from tests.support import assert_same_history, assert_same_model, make_clients, make_mlp
 
@@ -261,9 +262,9 @@ def test_evaluation_by_the_products_kernel_gives_torchs_scores():
     torch.manual_seed(0)
     layers = nn.Linear(300, 203), nn.ReLU(), nn.Linear(203, 150, bias=False), nn.Linear(150, 3)
     client, test = make_clients([4, 701], (300,), dtype=torch.float32)
-    before = linear._program.cache_info().misses
+    before = layer_program.cache_info().misses
     options = {"rounds": 1, "test": test, "engine": "compiled"}
     result = fewsync.simulate(nn.Sequential(*layers), [client], fewsync.FedAvg(), **options)
-    assert linear._program.cache_info().misses == before + 2
+    assert layer_program.cache_info().misses == before + 2
     expected = nn.functional.cross_entropy(result.model(test[0]), test[1]).item()
     assert result.history[0]["test_loss"] == pytest.approx(expected, rel=1e-6)

@@ -11,13 +11,15 @@ from hypothesis import strategies as st
 from torch import nn
 
 from fewsync.engines.batch import Batch
-from fewsync.engines.compiled import gradient
+from fewsync.engines.compiled import gradient, sharing
+from fewsync.engines.compiled.convolutions import direct
 from fewsync.engines.compiled.expressions import dense
 from fewsync.engines.compiled.graphs import KernelGraphs
 from fewsync.engines.compiled.kernels.sparse import SparseKernel
-from fewsync.engines.compiled.lowering import convolution
+from fewsync.engines.compiled.machine import Machine, Slots
 from fewsync.engines.compiled.passes import optimised
-from fewsync.engines.compiled.program import Machine, Program, Slots
+from fewsync.engines.compiled.planning import planned
+from fewsync.engines.compiled.program import Program
 from fewsync.engines.compiled.statements import Repeat
 from fewsync.engines.objective import Objective
 from fewsync.engines.replica import Template
@@ -60,9 +62,9 @@ def statements_of(model, descends=False):
     return graph, gradient.gradient(described, call, dense("g", x.shape, x.dtype))
 
 
-def compiled(model, descends=False, traced=None):
+def compiled(model, descends=False, traced=None, cores=1):
     graph, statements = traced or statements_of(model, descends)
-    program, slots, machine = Program(statements), Slots(), Machine()
+    program, slots, machine = Program(planned(statements, cores)), Slots(), Machine(cores)
     memory = {"y": flat(model), "g": flat(model), "loss": torch.zeros(1, dtype=torch.float64)}
     memory["factors"] = torch.tensor([-0.5, 0.9], dtype=torch.float64)
     memory |= {gradient.Frozen(v.memory): x for v, x in graph.trace.constants.items()}
@@ -87,7 +89,10 @@ def check(function, *shapes, dtypes=(torch.float64, torch.float32)):
         found_loss, found = compiled(model)
         torch.testing.assert_close(found, expected, rtol=0, atol=tolerance)
         assert found_loss.item() == pytest.approx(loss.item(), abs=10 * tolerance, rel=tolerance)
-    stepped = compiled(model, descends=True)[1]
+    with pytest.MonkeyPatch.context() as patch:  # Three cores then share even these small steps.
+        for limit in "_MIN_ELEMENTS", "_MIN_MULTIPLICATIONS", "_COLUMNS":
+            patch.setattr(sharing, limit, 1)
+        stepped = compiled(model, descends=True, cores=3)[1]
     torch.testing.assert_close(stepped, 0.9 * flat(model) - 0.5 * expected, rtol=0, atol=tolerance)
 
 
@@ -275,7 +280,7 @@ def test_convolutions(pool, channels, size, stride, padding, extra, layout):
 
 @pytest.mark.parametrize("pool", ["none", "after ReLU"])
 def test_a_convolution_whose_filters_are_cut_into_panels(pool, monkeypatch):
-    monkeypatch.setattr(convolution, "_LARGE_FILTERS", 0)
+    monkeypatch.setattr(direct, "_LARGE_FILTERS", 0)
     shapes = (2, 5, 9, 9), (128, 5, 3, 3), (128,)
     check(lambda x, weight, bias: POOLS[pool](F.conv2d(x, weight, bias, 2, 1)), *shapes)
 

@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fewsync
-from fewsync.engines.compiled.lowering import convolution, winograd
+from fewsync.engines.compiled import convolutions
+from fewsync.engines.compiled.convolutions import winograd
+from fewsync.engines.compiled.passes import optimised
 from fewsync.engines.compiled.statements import Repeat, Transform
 from tests.compiled.test_operations import Applied, check, compiled, statements_of
 from tests.support import flat, make_clients
@@ -16,9 +18,9 @@ from tests.support import flat, make_clients
 
 def tiles_of(function, *shapes):
     """The sides of the tiles of planes that a convolution's statements make."""
-    statements = statements_of(Applied(function, shapes))[1]
+    statements = optimised(statements_of(Applied(function, shapes))[1])
     every = [s for each in statements for s in (each.body if isinstance(each, Repeat) else [each])]
-    return {max(s.out.shape[-2], s.source.shape[-2]) for s in every if isinstance(s, Transform)}
+    return {max(len(s.matrix), len(s.matrix[0])) for s in every if isinstance(s, Transform)}
 
 
 @settings(derandomize=True, deadline=None, max_examples=25)
@@ -41,7 +43,7 @@ def test_any_sizes(side, by_images, count, channels, size, padding, frozen):
 
     shapes = (count, channels[0], *size), (channels[1], channels[0], 3, 3), channels[1:]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(convolution, "best_tile", lambda *_: side)
+        patch.setattr(convolutions, "best_tile", lambda *_: side)
         patch.setattr(winograd, "_WHOLE_FILTER_BYTES", 2**40 * by_images)
         patch.setattr(winograd, "_BLOCK", 10)
         patch.setattr(winograd, "_CHUNK_TILES", 4)

@@ -15,7 +15,6 @@ from fewsync.core.seeding import deterministic
 from fewsync.engines import trace, trial
 from fewsync.engines.compiled.engine import CompiledEngine
 from fewsync.engines.objective import Objective
-from fewsync.engines.randomness import hashed_masks
 from fewsync.engines.replica import Replica, Template
 from fewsync.engines.trace import OperationMode
 from tests.support import assert_same_history, assert_same_model, make_clients, make_mlp
@@ -288,19 +287,6 @@ def test_replicas_share_one_converted_copy_of_frozen_weights():
     assert first[1].weight.dtype == torch.float32
     assert first[1].weight.data_ptr() == second[1].weight.data_ptr()
     assert first[0].weight.data_ptr() != second[0].weight.data_ptr()
-
-
-def test_hashed_masks_are_splitmix64():
-    def splitmix(seed, position):
-        z = (seed + position * 0x9E3779B97F4A7C15) % 2**64
-        z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-        return (z ^ z >> 27) * 0x94D049BB133111EB % 2**64
-
-    seeds, like = [0, 7, 2**63 + 5, 2**64 - 1], torch.empty(0).double()
-    masks = hashed_masks(seeds, (50, 40), 0.7, like)
-    uniform = [[(splitmix(s, n) + 2**63) % 2**64 / 2**64 for n in range(2000)] for s in seeds]
-    assert masks.flatten(1).equal((torch.tensor(uniform, dtype=torch.float64) < 0.7).double() / 0.7)
-    assert masks.mean() == pytest.approx(1, abs=0.03)
 
 
 @pytest.mark.parametrize("precision", ["highest", "high"])

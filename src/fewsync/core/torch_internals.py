@@ -1,11 +1,20 @@
 """The guard on torch's private modules, which any release may move. Import them only from here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from types import FunctionType
 from typing import Any
 
 import torch
 
-__all__ = ["TorchDispatchMode", "decompositions", "pytree"]
+__all__ = [
+    "TorchDispatchMode",
+    "announced_tracing",
+    "decompositions",
+    "pytree",
+    "without_overrides",
+]
 
 try:
     from torch.utils import _pytree as pytree
@@ -21,3 +30,22 @@ try:
     from torch._decomp import decomposition_table as decompositions
 except ImportError:  # Fewer models then compile, and the others train on a slower engine.
     decompositions = {}
+
+
+@cache
+def without_overrides(function: Any) -> Callable[..., Any]:
+    """Returns a copy of one of torch's Python functions that skips its own call of
+    `__torch_function__`. A mode can then stay in force for the functions that it calls."""
+    names = function.__globals__ | {"has_torch_function": lambda _: False}
+    return FunctionType(function.__code__, names, function.__name__, function.__defaults__)
+
+
+@contextmanager
+def announced_tracing() -> Iterator[None]:
+    """Makes `torch.compiler.is_compiling` true, as `torch.export` does. Libraries such as
+    transformers then skip the shortcuts for which they would read a tensor's values."""
+    before, torch.compiler._is_compiling_flag = torch.compiler.is_compiling(), True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = before

@@ -1,16 +1,17 @@
 """A model's gradient as a graph, for each shape of batch, and the guards that keep it true."""
 
 import threading
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fewsync.core.state import State
+from fewsync.core.torch_internals import announced_tracing
 from fewsync.engines.batch import Batch
 from fewsync.engines.randomness import Dropout, Randomness
 from fewsync.engines.replica import Replica, Template
@@ -19,6 +20,10 @@ from fewsync.engines.trace import NoGraph, NoShortcut, Recorder, Trace, Value, f
 Context: TypeAlias = AbstractContextManager[Any]
 
 _MOST_SHAPES = 1024
+_CAUSAL_HINTS: dict[Any, tuple[int, str]] = {
+    nn.TransformerEncoder.forward: (3, "is_causal"),
+    nn.TransformerDecoder.forward: (6, "tgt_is_causal"),
+}
 
 
 class Mask(NamedTuple):
@@ -52,6 +57,22 @@ def check_traceable(template: Template) -> None:
         raise NoShortcut(f"a forward pass changes the frozen {min(template.written)}")
 
 
+@contextmanager
+def _masks_as_given(model: nn.Module) -> Iterator[None]:
+    """Keeps torch's Transformers from reading a mask to see whether it is causal. They then apply
+    the mask itself, which gives the same result."""
+
+    def hook(part: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        position, name = _CAUSAL_HINTS[type(part).forward]
+        return args, kwargs if len(args) > position else kwargs | {name: bool(kwargs.get(name))}
+
+    with ExitStack() as hooks:
+        for part in model.modules():
+            if type(part).forward in _CAUSAL_HINTS:
+                hooks.enter_context(part.register_forward_pre_hook(hook, with_kwargs=True))
+        yield
+
+
 class Graphs:
     """Each shape is traced by itself, so nothing is padded, and Python may do as it likes with
     a batch's size. It gives up once its graphs have `most_operations` in all. Any thread may ask.
@@ -70,6 +91,8 @@ class Graphs:
         self._buffers: State = {n: b.clone() for n, b in self.replica.buffers().items()}
         self._graphs: dict[Hashable, Graph] = {}
         self._witness: Batch | None = None
+        self._announces = False
+        """Whether the model reads tensors' values unless it is told of the tracing."""
         self._lock = threading.Lock()
 
     def of(self, batch: Batch) -> Graph:
@@ -104,9 +127,19 @@ class Graphs:
         return self._trace(self._witness).is_same_as(self._graphs[self._witness.form])
 
     def _trace(self, batch: Batch) -> Graph:
-        return self._record(batch, Recorder(), lambda draws: draws)
+        return self._record(batch, Recorder, lambda draws: draws)
 
     def _record(
+        self, batch: Batch, recorder: Callable[[], Recorder], around: Callable[[Context], Context]
+    ) -> Graph:
+        with suppress(NoGraph):
+            if not self._announces:
+                return self._recorded(batch, recorder(), around)
+        self._announces = True
+        with announced_tracing(), _masks_as_given(self.replica.module):
+            return self._recorded(batch, recorder(), around)
+
+    def _recorded(
         self, batch: Batch, recorder: Recorder, around: Callable[[Context], Context]
     ) -> Graph:
         if batch.form != batch.form:

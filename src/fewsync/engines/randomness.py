@@ -1,8 +1,8 @@
 """Random draws within a model's `forward`, tied to (seed, round, client, step).
 
 Threads share the global generators, and a stack of clients cannot use them a client at a time.
-Dropout is by far the commonest draw, so it is redirected to a private generator, and its masks are
-then the same on every engine. A model that draws anything else runs on one thread.
+Dropout is by far the commonest draw, so it is redirected to a counter-based generator, and its
+masks are then the same on every engine. A model that draws anything else runs on one thread.
 """
 
 import math
@@ -19,9 +19,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fewsync.core.seeding import Purpose, derive, seed_globals
+from fewsync.core.torch_internals import without_overrides
 from fewsync.engines.batch import moved
 
 _SMALL_MASK = 1 << 16
+_ATTENTION_ARGUMENTS = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
 
 MaskSource = Callable[[int, Sequence[int], float, Tensor], Tensor]
 """``source(number, shape, keep, like)`` gives a pass's mask of that number, counted from 1."""
@@ -31,42 +33,49 @@ def forward_seed(task_seed: int, step: int) -> int:
     return derive(task_seed, Purpose.FORWARD, step)
 
 
+def is_kept(counters: Any, low: Any, high: Any, number: int, keep: float) -> Any:
+    """Returns which elements a dropout mask keeps. It serves tensors and the compiler alike.
+
+    Each int32 counter is hashed with the two int32 halves of a seed and the mask's `number`. The
+    shifts and the factors are those of Wellons' lowbias32.
+    """
+    bits = counters + (low + _int32(number * 0x9E3779B9))
+    # torch has no unsigned arithmetic, so the factors are signed, and the shifts are masked.
+    bits = (bits ^ ((bits >> 16) & 0xFFFF)) * 0x7FEB352D
+    bits = bits ^ ((bits >> 15) & 0x1FFFF) ^ (high + _int32(number * 0x85EBCA6B))
+    return bits * _int32(0x846CA68B) < min(int(keep * 2**32) - 2**31, 2**31 - 1)
+
+
+def _int32(value: int) -> int:
+    return (value + 2**31) % 2**32 - 2**31
+
+
 def draw_mask(seed: int, number: int, shape: Sequence[int], keep: float, like: Tensor) -> Tensor:
-    if _is_hashed(shape, like):
-        return hashed_masks([derive(seed, number)], shape, keep, like)[0]
-    generator = torch.Generator(like.device).manual_seed(derive(seed, number))
-    mask = torch.empty(shape, dtype=like.dtype, device=like.device)
-    return mask.bernoulli_(keep, generator=generator).div_(keep)
+    return draw_masks([seed], number, shape, keep, like)[0]
 
 
 def draw_masks(
     seeds: Sequence[int], number: int, shape: Sequence[int], keep: float, like: Tensor
 ) -> Tensor:
-    """Returns the `draw_mask` of each seed, stacked."""
-    if _is_hashed(shape, like):
-        return hashed_masks([derive(seed, number) for seed in seeds], shape, keep, like)
-    return torch.stack([draw_mask(seed, number, shape, keep, like) for seed in seeds])
-
-
-def _is_hashed(shape: Sequence[int], like: Tensor) -> bool:
-    """A GPU spends longer launching a small mask than drawing it, so a stack's are drawn as one."""
-    return not like.is_cpu and math.prod(shape) <= _SMALL_MASK
-
-
-def hashed_masks(seeds: Sequence[int], shape: Sequence[int], keep: float, like: Tensor) -> Tensor:
-    """Returns a mask for each seed, from SplitMix64 as a counter-based generator."""
-    starts = moved(torch.from_numpy(np.array(seeds, np.uint64).view(np.int64)), like.device)
-    counters = torch.arange(math.prod(shape), device=like.device)
-    # torch has no unsigned 64-bit arithmetic, so the constants are signed, and shifts are masked.
-    bits = torch.add(starts[:, None], counters, alpha=0x9E3779B97F4A7C15 - 2**64)
-    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
-        bits = (bits ^ ((bits >> shift) & (2 ** (64 - shift) - 1))) * (factor - 2**64)
-    is_kept = bits < min(int(keep * 2**64) - 2**63, 2**63 - 1)
-    return is_kept.to(like.dtype).div_(keep).view(len(seeds), *shape)
+    """Returns a mask for each seed, stacked. Its values are 0 and 1 / `keep`."""
+    size, device = math.prod(shape), like.device
+    if like.is_cpu or size <= _SMALL_MASK:
+        halves = moved(torch.from_numpy(np.array(seeds, np.uint64).view(np.int32)), device)
+        counters = torch.arange(size, dtype=torch.int32, device=device)
+        masks: Tensor = is_kept(counters, halves[::2, None], halves[1::2, None], number, keep)
+    else:  # A GPU's own generator makes one pass over a large mask, where the hash makes ten.
+        masks = like.new_empty(len(seeds), size)
+        for seed, mask in zip(seeds, masks, strict=True):
+            generator = torch.Generator(device).manual_seed(derive(seed, number))
+            mask.bernoulli_(keep, generator=generator)
+    return masks.to(like.dtype).mul_(1 / keep).view(len(seeds), *shape)
 
 
 class Dropout(TorchFunctionMode):
-    """Takes over `F.dropout` and `F.dropout2d`."""
+    """Takes over `F.dropout` and `F.dropout2d`, and on a CPU the dropout within attention.
+
+    A GPU's fused attention is left alone, since it never stores the scores that a mask would need.
+    """
 
     def __init__(self, source: MaskSource) -> None:
         super().__init__()
@@ -76,14 +85,53 @@ class Dropout(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        kwargs = kwargs or {}
         if func is F.dropout or (func is F.dropout2d and args[0].dim() == 4):
             values, p = args[0], kwargs["p"]
-            if kwargs["training"] and 0 < p < 1:
-                self.drawn += 1
+            if kwargs["training"] and 0 < p < 1 and not values.is_nested:
                 shape = values.shape if func is F.dropout else (*values.shape[:2], 1, 1)
-                mask = self._source(self.drawn, shape, 1 - p, values)
+                mask = self._mask(shape, p, values)
                 return values.mul_(mask) if kwargs["inplace"] else values * mask
-        return func(*args, **kwargs or {})
+        elif func is F.multi_head_attention_forward and args[0].is_cpu:
+            with self:  # torch would run its body with this mode switched off.
+                return without_overrides(func)(*args, **kwargs)
+        elif func is F.scaled_dot_product_attention:
+            given = dict(zip(_ATTENTION_ARGUMENTS, args, strict=False)) | kwargs
+            query = given["query"]
+            is_plain = query.is_cpu and not query.is_nested and set(types) <= {Tensor}
+            if is_plain and 0 < given.get("dropout_p", 0) < 1:
+                return self._attention(**given)
+        return func(*args, **kwargs)
+
+    def _mask(self, shape: Sequence[int], p: float, like: Tensor) -> Tensor:
+        self.drawn += 1
+        return self._source(self.drawn, shape, 1 - p, like)
+
+    def _attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        dropout_p: float,
+        attn_mask: Tensor | None = None,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Tensor:
+        """Computes `F.scaled_dot_product_attention` as its documentation defines it."""
+        if enable_gqa:
+            key, value = (
+                x.repeat_interleave(query.size(-3) // x.size(-3), -3) for x in (key, value)
+            )
+        scores = query @ key.mT * (query.size(-1) ** -0.5 if scale is None else scale)
+        if is_causal:
+            scores = scores + scores.new_full(scores.shape[-2:], -math.inf).triu(1)
+        if attn_mask is not None and attn_mask.dtype == torch.bool:
+            attn_mask = torch.where(attn_mask, 0, -math.inf).to(scores.dtype)
+        scores = scores if attn_mask is None else scores + attn_mask
+        # Where a query may see no key, this softmax gives zeros and not NaN.
+        weights: Tensor = torch.ops.aten._safe_softmax(scores, -1)
+        return (weights * self._mask(weights.shape, dropout_p, weights)).to(value.dtype) @ value
 
 
 class Randomness(Enum):

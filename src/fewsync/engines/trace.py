@@ -304,7 +304,7 @@ class Recorder(OperationMode):
         is_literal = func in _LITERAL
         encoded = self._encode(args, is_literal)
         named = tuple((name, self._encode(item, is_literal)) for name, item in kwargs.items())
-        result = func(*args, **kwargs)
+        result = self._run(func, args, kwargs)
         results = result if isinstance(result, list | tuple) else (result,)
         values = tuple(self.input(r) if isinstance(r, Tensor) else None for r in results)
         operation = Operation(target, encoded, named, values, written)
@@ -313,6 +313,9 @@ class Recorder(OperationMode):
         is_fixed = is_new or all(value.memory in self._fixed for value in operation.operands)
         (self._fixed.update if is_fixed else self._fixed.difference_update)(made)
         return result
+
+    def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        return func(*args, **kwargs)
 
     def _decomposed(self, func: Any, args: Any, kwargs: Any) -> Any:
         result = NotImplemented

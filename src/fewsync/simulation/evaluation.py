@@ -11,7 +11,7 @@ from torch import Tensor
 from fewsync.core.seeding import Purpose, derive, seed_globals
 from fewsync.core.torch_internals import pytree
 from fewsync.engines.batch import Batch, moved
-from fewsync.engines.compiled.linear import CompiledLinear
+from fewsync.engines.compiled.layers import CompiledLayers
 from fewsync.engines.engine import Engine
 from fewsync.engines.examples import Examples, TensorExamples
 from fewsync.engines.replica import Replica, Template
@@ -109,7 +109,7 @@ class Evaluator:
     def _part(self, replica: Replica, batch: Batch, rows: int, size: int) -> ScoredBatch:
         watch = LossWatch()
         layout = channels_last(nullcontext()) if self._reorders else nullcontext()
-        products = CompiledLinear() if self._is_compiled else nullcontext()
+        products = CompiledLayers() if self._is_compiled else nullcontext()
         with (
             torch.set_grad_enabled(self._differentiates),
             replica.acting(),

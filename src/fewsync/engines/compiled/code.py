@@ -14,7 +14,9 @@ from fewsync.engines.compiled.expressions import dense
 from fewsync.engines.compiled.gradient import Frozen, Pass, PassInputs, descent, gradient
 from fewsync.engines.compiled.hooks import DESCENT, GRADIENT, NoReport, Structure
 from fewsync.engines.compiled.lowering import Lowering, Place
-from fewsync.engines.compiled.program import Machine, Program, Slots
+from fewsync.engines.compiled.machine import Machine, Slots
+from fewsync.engines.compiled.planning import planned
+from fewsync.engines.compiled.program import Program
 from fewsync.engines.compiled.statements import Statement
 from fewsync.engines.graphs import Graph
 from fewsync.engines.trace import NoShortcut, Operation, first_line
@@ -38,10 +40,10 @@ def held_blocks(structure: Structure) -> set[int]:
 
 
 @lru_cache(maxsize=1024)
-def _program(structure: Structure, part: str, graph: Pass | None = None) -> Program:
+def _program(structure: Structure, part: str, cores: int, graph: Pass | None = None) -> Program:
     """Runs of one model, as in a comparison, share them."""
     try:
-        return Program(_lowered(structure, part, graph))
+        return Program(planned(_lowered(structure, part, graph), cores))
     except NoShortcut:
         raise
     except Exception as error:  # A gap in the compiler is no reason to stop a run.
@@ -72,17 +74,17 @@ def _lowered(structure: Structure, part: str, graph: Pass | None) -> list[Statem
 class Code:
     """The addresses of tables, which are linked for one run's memory."""
 
-    def __init__(self, structure: Structure) -> None:
-        self._structure, self._slots = structure, Slots()
+    def __init__(self, structure: Structure, cores: int = 1) -> None:
+        self._structure, self._cores, self._slots = structure, cores, Slots()
         self.held = {memory: structure.sizes[memory] for memory in held_blocks(structure)}
         self._frozen: dict[Frozen, Tensor] = {}
         self._lock = threading.Lock()
         self._workspace = 0
         self._tables: list[tuple[Program, np.ndarray]] = []
         self._steps: dict[tuple[Graph, bool], int] = {}
-        self.start = self._linked(_program(structure, "start"), {})
+        self.start = self._linked(_program(structure, "start", cores), {})
         try:
-            self.end = self._linked(_program(structure, "end"), {})
+            self.end = self._linked(_program(structure, "end", cores), {})
         except NoShortcut as reason:
             raise NoReport(str(reason)) from None
 
@@ -90,7 +92,7 @@ class Code:
         """Any thread may ask."""
         with self._lock:
             if (graph, gathers) not in self._steps:
-                program = _program(self._structure, "step", Pass.of(graph, gathers))
+                program = _program(self._structure, "step", self._cores, Pass.of(graph, gathers))
                 constants = {value.memory: x for value, x in graph.trace.constants.items()}
                 self._steps[graph, gathers] = self._linked(program, constants)
             return self._steps[graph, gathers]

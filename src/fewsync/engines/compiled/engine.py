@@ -12,7 +12,7 @@ from fewsync.engines.compiled.feed import Feed
 from fewsync.engines.compiled.graphs import KernelGraphs
 from fewsync.engines.compiled.hooks import Hooks, NoReport, Structure, any_round
 from fewsync.engines.compiled.jit import check_compiler
-from fewsync.engines.compiled.program import Machine
+from fewsync.engines.compiled.machine import Machine
 from fewsync.engines.compiled.worklist import Entry, Worklist
 from fewsync.engines.engine import Engine, InThreads, Job, Sent, Task
 from fewsync.engines.order import MOST_DRAWS

@@ -27,6 +27,13 @@ class Temporary:
         self.nbytes = nbytes
 
 
+@dataclass(frozen=True)
+class Given:
+    """Memory whose address stands in this column of each row, as a step's batch does."""
+
+    column: int
+
+
 class Constants:
     """Memory that holds constants."""
 
@@ -47,6 +54,8 @@ class Expression:
     __truediv__, __rtruediv__ = _binary("div"), _binary("div", True)
     __lt__, __le__, __gt__, __ge__ = (_binary(name) for name in ("lt", "le", "gt", "ge"))
     __and__, __or__, eq, ne = (_binary(name) for name in ("and", "or", "eq", "ne"))
+
+    __xor__, __rshift__ = _binary("xor"), _binary("ashr")
 
     def __neg__(self) -> "Expression":
         return self * -1
@@ -217,8 +226,10 @@ def offsets(shape: tuple[int, ...], strides: tuple[int, ...], padding: int = 0) 
     return dense(Constants(values), values.shape, torch.int64)
 
 
-def positions(count: int) -> View:
-    return offsets((count,), (1,))
+@lru_cache(maxsize=1024)
+def positions(count: int, dtype: torch.dtype = torch.int64) -> View:
+    """A table of the numbers from 0 to `count` − 1."""
+    return dense(Constants(np.arange(count, dtype=f"i{dtype.itemsize}")), [count], dtype)
 
 
 def _alike(operands: Sequence[Any]) -> tuple[Expression, ...]:
@@ -228,7 +239,10 @@ def _alike(operands: Sequence[Any]) -> tuple[Expression, ...]:
         plain = [each for each in operands if not isinstance(each, Expression)]
         if any(isinstance(each, float) for each in plain):
             dtype = torch.float32
-        elif any(each not in (0, 1) for each in plain):
+        elif any(
+            each not in (range(-(2**31), 2**31) if dtype == torch.int32 else (0, 1))
+            for each in plain
+        ):
             dtype = torch.int64
     return tuple(x.to(dtype) if isinstance(x, Expression) else Constant(x, dtype) for x in operands)
 

@@ -1,4 +1,4 @@
-"""For each step: its graph, and the addresses of its batch and its dropout masks."""
+"""For each step: its graph, and the addresses of its batch and its seed for dropout."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
@@ -10,12 +10,11 @@ from torch import Tensor
 
 from fewsync.core.state import is_dense
 from fewsync.engines.batch import CPU
-from fewsync.engines.compiled.gradient import FIRST_TENSOR, INDICES
+from fewsync.engines.compiled.gradient import FIRST_TENSOR, INDICES, SEED
 from fewsync.engines.engine import Augment, Task
 from fewsync.engines.examples import Examples, TensorExamples
 from fewsync.engines.graphs import Graph, Graphs
 from fewsync.engines.order import Order
-from fewsync.engines.randomness import draw_mask, forward_seed
 
 TableOf = Callable[[Graph, bool], int]
 
@@ -81,17 +80,12 @@ class Feed:
                 batch = tasks[0].examples.take(torch.zeros(size, dtype=torch.int64), 0)
                 self._by_size[kind, size] = self._graphs.of(batch)
         graphs, which = [self._by_size[kind, n] for n in sizes], np.searchsorted(sizes, counts)
-        after, most = FIRST_TENSOR + sources.shape[1], max(len(graph.masks) for graph in graphs)
-        rows = CallRows(np.zeros((len(owners), after + most), np.int64), [])
-        rows.values[:, 0] = np.array([table_of(graph, True) for graph in graphs])[which]
-        rows.values[:, 1 + INDICES] = order.examples.ctypes.data + 8 * order.places[span]
-        rows.values[:, 1 + FIRST_TENSOR : after] = sources[owners, 1:]
-        for at, owner in enumerate(owners.tolist() if most else ()):
-            step = span.start + at - int(order.first[owner])
-            masks = _masks(graphs[which[at]], tasks[owner], step)
-            rows.values[at, after : after + len(masks)] = [mask.data_ptr() for mask in masks]
-            rows.tensors.extend(masks)
-        return rows
+        seeds = order.forward_seeds(span) if any(graph.masks for graph in graphs) else None
+        rows = np.zeros((len(owners), FIRST_TENSOR + sources.shape[1]), np.int64)
+        rows[:, 0] = np.array([table_of(graph, True) for graph in graphs])[which]
+        rows[:, 1 + INDICES] = order.examples.ctypes.data + 8 * order.places[span]
+        rows[:, 1 + FIRST_TENSOR :] = sources[owners, 1:]
+        return CallRows(rows, [] if seeds is None else [_seeded(rows, seeds)])
 
     def loaded(
         self, tasks: Sequence[Task], order: Order, span: slice, table_of: TableOf
@@ -101,18 +95,17 @@ class Feed:
             task, step = tasks[owner], at - int(order.first[owner])
             batch = task.load(order.indices(owner, step), step, self._augment, CPU)
             graph = self._graphs.of(batch)
-            tensors = [*(x.contiguous() for x in batch.tensors), *_masks(graph, task, step)]
+            tensors = [x.contiguous() for x in batch.tensors]
             lists.append(
                 [table_of(graph, False), *[0] * FIRST_TENSOR, *map(Tensor.data_ptr, tensors)]
             )
             held += tensors
         width = max(map(len, lists))
-        return CallRows(np.array([row + [0] * (width - len(row)) for row in lists], np.int64), held)
+        rows = np.array([row + [0] * (width - len(row)) for row in lists], np.int64)
+        return CallRows(rows, [*held, _seeded(rows, order.forward_seeds(span))])
 
 
-def _masks(graph: Graph, task: Task, step: int) -> list[Tensor]:
-    seed = forward_seed(task.seed, step)
-    return [
-        draw_mask(seed, number, value.shape, keep, torch.empty(0, dtype=value.dtype))
-        for number, (value, keep) in enumerate(graph.masks, 1)
-    ]
+def _seeded(rows: np.ndarray, seeds: np.ndarray) -> Tensor:
+    """Points each row at its seed. Returns the seeds' memory, which the caller must keep."""
+    rows[:, 1 + SEED] = seeds.ctypes.data + 8 * np.arange(len(seeds))
+    return torch.from_numpy(seeds.view(np.int64))

@@ -1,5 +1,6 @@
 """A graph as statements: within a step, either the gradient, or a step of SGD without it."""
 
+from bisect import bisect
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -7,15 +8,30 @@ from typing import NamedTuple, Self
 
 import torch
 
-from fewsync.engines.compiled.expressions import Constant, Index, View, dense
+from fewsync.engines.compiled.expressions import (
+    Constant,
+    Given,
+    Index,
+    View,
+    dense,
+    positions,
+    where,
+)
 from fewsync.engines.compiled.lowering import Lowering, Place
-from fewsync.engines.compiled.program import Given
-from fewsync.engines.compiled.statements import Loop, Product, Statement, conflict
-from fewsync.engines.graphs import Graph
+from fewsync.engines.compiled.statements import (
+    ConvolutionGradient,
+    Loop,
+    Product,
+    Statement,
+    conflict,
+)
+from fewsync.engines.compiled.windows import as_images
+from fewsync.engines.graphs import Graph, Mask
+from fewsync.engines.randomness import is_kept
 from fewsync.engines.trace import NoShortcut, Operation, Value
 
-INDICES, FIRST_TENSOR = 2, 3
-"""Columns of a step's row. The batch's tensors are followed by the dropout masks."""
+INDICES, SEED, FIRST_TENSOR = 2, 3, 4
+"""Columns of a step's row: the addresses of its examples' indices, its seed, and its tensors."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +51,7 @@ class Pass(NamedTuple):
     parameters: tuple[Value, ...]
     buffers: tuple[tuple[str, Value], ...]
     batch: tuple[Value, ...]
-    masks: tuple[Value, ...]
+    masks: tuple[Mask, ...]
     loss: Value
     gradients: tuple[Value | None, ...]
     gathers: bool
@@ -52,7 +68,7 @@ class Pass(NamedTuple):
             tuple(graph.parameters),
             tuple(graph.buffers.items()),
             tuple(graph.batch),
-            tuple(mask.value for mask in graph.masks),
+            tuple(graph.masks),
             graph.loss,
             tuple(graph.gradients),
             gathers,
@@ -92,20 +108,30 @@ def descent(graph: Pass, call: PassInputs, scale: View, keep: View | None) -> li
     """y = keep · y + scale · gradient, where y is `call.at`."""
     lowering, _ = _begun(graph, call)
     gradients, parts = _finished(lowering, graph, call), graph.parts(call.at)
-    memories, uses = Counter(g.memory for g in gradients if g), _Uses(lowering.statements)
+    statements = lowering.statements
+    memories, uses = Counter(g.memory for g in gradients if g), _Uses(statements, parts)
     gradients = [
         lowering.new(found) if found and found.memory == call.at.memory else found
         for found in gradients
     ]
     for found, value, y in zip(gradients, graph.gradients, parts, strict=True):
         is_own = found and value and _fills(graph, value) and memories[found.memory] == 1
-        makers = uses.makers(found.memory) if found and is_own else []
-        match makers:
-            case [Product(addend=None) as product] if found and product.out.size == y.size:
-                out = _moved(product.out, y)
-                lowering.statements.append(
-                    replace(product, out=out, addend=out, scale=scale, keep=keep)
-                )
+        # Where the statement that makes a gradient can take the step, no gradient is stored.
+        place = uses.last_use(y, found.memory) if found and is_own else None
+        match None if place is None else statements[place]:
+            case Product(out, a, b, None) as product if out.size == y.size:
+                if place is not None and not (y.overlaps(a) or y.overlaps(b)):
+                    out = _moved(out, y)
+                    statements[place] = replace(
+                        product, out=out, addend=out, scale=scale, keep=keep
+                    )
+                    continue
+            case ConvolutionGradient(of_filters=View() as out, filters=filters) as both:
+                is_filters = found and out.memory == found.memory and out.size == y.size
+                if place is not None and is_filters and _moved(out, y) == filters == as_images(y):
+                    statements[place] = replace(both, of_filters=filters, scale=scale, keep=keep)
+                    continue
+        match uses.makers(found.memory) if found and is_own else []:
             case [Loop(_, [zeros]), Loop(shape, [rows])] if (
                 zeros.value == Constant(0, y.dtype)
                 and rows.combine == "add"
@@ -127,25 +153,44 @@ def _moved(view: View, y: View) -> View:
 
 
 class _Uses:
-    """Which of a growing list of statements touch each block of memory."""
+    """Which of a growing list of statements touch each block of memory, and each parameter."""
 
-    def __init__(self, statements: Sequence[Statement]) -> None:
+    def __init__(self, statements: Sequence[Statement], parameters: Sequence[View]) -> None:
         self._statements, self._indexed = statements, 0
         self._positions: defaultdict[Hashable, set[int]] = defaultdict(set)
+        self._vector, self._starts = parameters[0].memory, [each.offset for each in parameters]
+
+    def _key(self, view: View) -> Hashable:
+        if view.memory != self._vector:
+            return view.memory
+        return view.memory, bisect(self._starts, view.offset)
+
+    def _index(self) -> None:
+        for position in range(self._indexed, len(self._statements)):
+            for view in (*self._statements[position].reads, *self._statements[position].writes):
+                self._positions[self._key(view)].add(position)
+        self._indexed = len(self._statements)
+
+    def last_use(self, parameter: View, gradient: Hashable) -> int | None:
+        """Returns the position of the only statement that touches `gradient`, if there is just one
+        and no later statement reads `parameter`."""
+        self._index()
+        if len(self._positions[gradient]) != 1:
+            return None
+        (position,) = self._positions[gradient]
+        return (
+            None if any(n > position for n in self._positions[self._key(parameter)]) else position
+        )
 
     def makers(self, memory: Hashable) -> list[Statement]:
         """Returns what writes `memory`, if the last of those could as well run at the end."""
-        statements = self._statements
-        for position in range(self._indexed, len(statements)):
-            for view in (*statements[position].reads, *statements[position].writes):
-                self._positions[view.memory].add(position)
-        self._indexed = len(statements)
-        touching = sorted(self._positions[memory])
+        self._index()
+        statements, touching = self._statements, sorted(self._positions[memory])
         found = [n for n in touching if any(v.memory == memory for v in statements[n].writes)]
         if not found:
             return []
         last = statements[found[-1]]
-        near = (n for view in (*last.reads, *last.writes) for n in self._positions[view.memory])
+        near = (n for view in (*last.reads, *last.writes) for n in self._positions[self._key(view)])
         if any(n > found[-1] and conflict(last, statements[n]) for n in near):
             return []
         return [statements[n] for n in found]
@@ -173,8 +218,6 @@ def _begun(graph: Pass, call: PassInputs) -> tuple[Lowering, dict[int, Place]]:
         place(value, part)
     for name, value in graph.buffers:
         place(value, call.buffers[name] if call.loss else lowering.new(call.buffers[name]))
-    for column, value in enumerate(graph.masks, FIRST_TENSOR + len(graph.batch)):
-        place(value, dense(Given(column), value.shape, value.dtype))
     for column, value in enumerate(graph.batch, FIRST_TENSOR):
         source = dense(Given(column), value.shape, value.dtype)
         if graph.gathers:
@@ -185,8 +228,20 @@ def _begun(graph: Pass, call: PassInputs) -> tuple[Lowering, dict[int, Place]]:
     return lowering, places
 
 
+def _draw(lowering: Lowering, number: int, mask: Mask) -> None:
+    out = lowering.view(mask.value)
+    low, high = (dense(Given(SEED), (), torch.int32, half) for half in range(2))
+    kept = is_kept(positions(out.size, torch.int32), low, high, number, mask.keep)
+    lowering.assign(out.reshape(out.size), where(kept, Constant(1 / mask.keep, out.dtype), 0))
+
+
 def _finished(lowering: Lowering, graph: Pass, call: PassInputs) -> list[View | None]:
-    lowering.lower(graph.operations)
+    masks = {mask.value.memory: (number, mask) for number, mask in enumerate(graph.masks, 1)}
+    for operation in graph.operations:
+        for operand in operation.operands if masks else ():
+            if operand.memory in masks:  # Drawn just before its first use, it fuses with that.
+                _draw(lowering, *masks.pop(operand.memory))
+        lowering.lower([operation])
     if call.loss is not None:
         lowering.assign(call.loss, lowering.view(graph.loss))
     return [value and lowering.view(value) for value in graph.gradients]

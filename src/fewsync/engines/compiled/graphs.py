@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from fewsync.engines.batch import Batch
 from fewsync.engines.compiled.lowering import has_rule
 from fewsync.engines.graphs import Context, Graph, Graphs
-from fewsync.engines.trace import NoShortcut, Recorder
+from fewsync.engines.trace import NoShortcut, Recorder, aten
 from fewsync.engines.tuned import channels_last
 
 
@@ -54,11 +54,23 @@ def plain_forms(within: Context) -> Iterator[None]:
         yield
 
 
+class _KernelRecorder(Recorder):
+    def __init__(self) -> None:
+        super().__init__(has_rule)
+
+    def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        result = func(*args, **kwargs)
+        if func is aten.convolution_backward.default and result[1] is not None:
+            # Laid out as the filters are, their gradient needs no further copy.
+            return result[0], result[1].clone(memory_format=torch.contiguous_format), result[2]
+        return result
+
+
 class KernelGraphs(Graphs):
     def _trace(self, batch: Batch) -> Graph:
         if any(isinstance(part, nn.Conv2d) for part in self.replica.module.modules()):
             with suppress(NoShortcut):
                 return self._record(
-                    batch, Recorder(has_rule), lambda draws: channels_last(plain_forms(draws), ())
+                    batch, _KernelRecorder, lambda draws: channels_last(plain_forms(draws), ())
                 )
-        return self._record(batch, Recorder(has_rule), plain_forms)
+        return self._record(batch, _KernelRecorder, plain_forms)

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from fewsync.algorithms.interface import Gradient, Rate, Round, Worker
 from fewsync.core.state import State, cloned, prefixed, under
+from fewsync.engines.compiled.expressions import Given
 from fewsync.engines.compiled.lowering import has_rule
-from fewsync.engines.compiled.program import Given
 from fewsync.engines.engine import Job
 from fewsync.engines.trace import NoShortcut, Operation, Recorder, Value, first_line
 from fewsync.engines.upload import add_update

@@ -17,7 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from fewsync.core.files import cache_folder
-from fewsync.engines.compiled.kernels.function import NAME, processor
+from fewsync.engines.compiled.kernels.function import NAME
+from fewsync.engines.compiled.processor import processor
 from fewsync.engines.compiled.statements import Kernel
 from fewsync.engines.trace import NoShortcut
 

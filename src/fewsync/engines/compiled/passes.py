@@ -1,9 +1,11 @@
-"""From lowered statements to fewer and faster ones, and the places of their temporaries."""
+"""The passes that turn lowered statements into fewer and faster ones."""
 
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
+from fewsync.engines.compiled.convolutions import expanded
+from fewsync.engines.compiled.convolutions.fusion import fused_with_pools
 from fewsync.engines.compiled.expressions import Temporary, View, dense_strides
 from fewsync.engines.compiled.statements import (
     Assignment,
@@ -12,19 +14,20 @@ from fewsync.engines.compiled.statements import (
     Product,
     Repeat,
     Statement,
+    collapsed,
     conflict,
+    is_vector,
 )
 
 _REACH = 8
 """How many statements a loop may move up, to join another."""
 _MOST_ASSIGNMENTS = 40
 _LARGE, _PANEL = 128, 64
-_SLACK = 64
-"""Bytes after each temporary, which a kernel's last vector may run into."""
 
 
-def optimised(statements: Sequence[Statement]) -> list[Statement]:
-    needed = _pruned(statements, set())
+def optimised(statements: Sequence[Statement], cores: int = 1) -> list[Statement]:
+    """Returns statements that compute the same, and that all have kernels."""
+    needed = _pruned(expanded(_pruned(fused_with_pools(statements), set()), cores), set())
     return _pruned(_fused([part for each in needed for part in _packed(each)]), set())
 
 
@@ -110,7 +113,7 @@ def _joined(first: Loop, second: Loop) -> Loop | None:
                     if written != view or view.indices or 0 in view.strides or view in positions:
                         return None
                     is_related = True
-    # Strangers gain nothing, and would each need a kernel of their own.
+    # Fuse only loops that share an operand. Fusing others saves no memory traffic.
     if is_related or not set(first.reads).isdisjoint(second.reads):
         return Loop(first.shape, first.assignments + second.assignments)
     return None
@@ -118,31 +121,7 @@ def _joined(first: Loop, second: Loop) -> Loop | None:
 
 def _spread(flat: Loop, shape: tuple[int, ...]) -> Loop:
     steps = dense_strides(shape)
-    return flat.map(shape, lambda v: v.strided(shape, [v.strides[0] * step for step in steps]))
-
-
-def collapsed(loop: Loop) -> Loop:
-    """With neighbouring axes as one, wherever every view runs through them evenly."""
-    every = {view.strides for view in (*loop.reads, *loop.writes)}
-    shape: list[int] = []
-    axes: list[int] = []
-    for axis, size in enumerate(loop.shape):
-        if axes and all(strides[axes[-1]] == strides[axis] * size for strides in every):
-            shape[-1], axes[-1] = shape[-1] * size, axis
-        else:
-            shape, axes = [*shape, size], [*axes, axis]
-    if len(shape) == len(loop.shape):
-        return loop
-    return loop.map(shape, lambda view: view.strided(shape, [view.strides[a] for a in axes]))
-
-
-def is_vector(loop: Loop) -> bool:
-    """Whether its last axis can run in vectors."""
-    views = (*loop.reads, *loop.writes)
-    return bool(loop.shape) and all(
-        view.strides[-1] in (0, 1) and not any(i.positions.strides[-1] for i in view.indices)
-        for view in views
-    )
+    return flat.map(lambda v: v.strided(shape, [v.strides[0] * step for step in steps]))
 
 
 def _pruned(statements: Sequence[Statement], live: set[Hashable]) -> list[Statement]:
@@ -180,26 +159,3 @@ def _read_from_memory(statement: Statement) -> list[View]:
         found += [view for view in each.reads() if view not in assigned]
         assigned.add(each.target)
     return found
-
-
-def plan(uses: Sequence[Sequence[Hashable]]) -> tuple[dict[Hashable, int], int]:
-    """From the memory that each statement uses: the temporaries' offsets, and the bytes in all.
-
-    One takes the first gap that is free for its whole life, so that little memory is touched.
-    """
-    last = {memory: number for number, memories in enumerate(uses) for memory in memories}
-    places: dict[Hashable, int] = {}
-    taken: list[tuple[int, int, int]] = []
-    total = 0
-    for number, memories in enumerate(uses):
-        taken = [block for block in taken if block[2] >= number]
-        for memory in memories:
-            if isinstance(memory, Temporary) and memory not in places:
-                start, size = 0, -(-memory.nbytes // 64) * 64 + _SLACK
-                for begins, ends, _ in sorted(taken):
-                    if begins - start >= size:
-                        break
-                    start = ends
-                places[memory], total = start, max(total, start + size)
-                taken.append((start, start + size, last[memory]))
-    return places, total

@@ -10,7 +10,7 @@ from fewsync.engines.compiled.expressions import (
     Temporary,
     View,
 )
-from fewsync.engines.compiled.statements import Loop, Product, Repeat, Statement, Transform
+from fewsync.engines.compiled.statements import Call, Loop, Product, Repeat, Statement, Transform
 
 
 def as_text(statements: Sequence[Statement]) -> str:
@@ -29,7 +29,7 @@ class _Printer:
     def _lines_of(self, statement: Statement) -> Iterator[str]:
         text = self._text
         match statement:
-            case Repeat(count, body):
+            case Repeat(count, _, body):
                 yield f"repeat {count}:"
                 yield from (f"  {line}" for line in self.lines(body))
             case Loop(shape, assignments):
@@ -41,11 +41,15 @@ class _Printer:
                 terms = (scale, product), (keep, addend and text(addend))
                 parts = (f"{text(by)} * {term}" if by else term for by, term in terms if term)
                 yield f"{result} = {' + '.join(parts)}"
-            case Transform(out, source, _, adds):
+            case Transform(out, source, _, _, adds):
                 yield f"{text(out)} {'add' * adds}= transform({text(source)})"
+            case Call(kernel, operands):
+                yield f"{type(kernel).__name__}({', '.join(map(text, operands))})"
             case _:
-                operands = ", ".join(map(text, statement.operands))
-                yield f"{type(statement.kernel).__name__}({operands})"
+                results, given = (
+                    ", ".join(map(text, v)) for v in (statement.writes, statement.reads)
+                )
+                yield f"{results} = {type(statement).__name__}({given})"
 
     def _place(self, view: View) -> str:
         name = "table" if isinstance(view.memory, Constants) else str(view.memory)

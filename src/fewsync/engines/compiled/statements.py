@@ -1,11 +1,15 @@
-"""What operations are lowered to: loops, matrix products, and calls of other kernels."""
+"""The statements that operations are lowered to, and a builder of lists of them.
+
+Convolutions and max-pools are whole statements at first, so that a pass can fuse them. They are
+then expanded into the statements that have kernels: loops, products, transforms and calls.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeAlias
 
 import torch
 
@@ -19,6 +23,7 @@ from fewsync.engines.compiled.expressions import (
     dense,
     shape_of,
 )
+from fewsync.engines.compiled.windows import Window
 
 
 class Assignment(NamedTuple):
@@ -52,12 +57,123 @@ class Loop:
     def writes(self) -> list[View]:
         return [each.target for each in self.assignments]
 
-    def map(self, shape: Sequence[int], change: Callable[[View], View]) -> "Loop":
-        return Loop(tuple(shape), tuple(each.map(change) for each in self.assignments))
+    def map(self, change: Callable[[View], View]) -> "Loop":
+        assignments = tuple(each.map(change) for each in self.assignments)
+        return Loop(assignments[0].target.shape, assignments)
+
+
+def collapsed(loop: Loop) -> Loop:
+    """With neighbouring axes as one, wherever every view runs through them evenly."""
+    every = {view.strides for view in (*loop.reads, *loop.writes)}
+    shape: list[int] = []
+    axes: list[int] = []
+    for axis, size in enumerate(loop.shape):
+        if axes and all(strides[axes[-1]] == strides[axis] * size for strides in every):
+            shape[-1], axes[-1] = shape[-1] * size, axis
+        else:
+            shape, axes = [*shape, size], [*axes, axis]
+    if len(shape) == len(loop.shape):
+        return loop
+    return loop.map(lambda view: view.strided(shape, [view.strides[a] for a in axes]))
+
+
+def is_vector(loop: Loop) -> bool:
+    """Whether its last axis can run in vectors."""
+    views = (*loop.reads, *loop.writes)
+    return bool(loop.shape) and all(
+        view.strides[-1] in (0, 1) and not any(i.positions.strides[-1] for i in view.indices)
+        for view in views
+    )
 
 
 @dataclass(frozen=True)
-class Product:
+class _OnViews:
+    """A statement whose operands are those of its fields that hold views."""
+
+    results: ClassVar[tuple[str, ...]] = ("out",)
+
+    def _views(self) -> dict[str, View]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, View)}
+
+    @property
+    def reads(self) -> list[View]:
+        return [view for name, view in self._views().items() if name not in self.results]
+
+    @property
+    def writes(self) -> list[View]:
+        return [view for name, view in self._views().items() if name in self.results]
+
+    def map(self, change: Callable[[View], View]) -> Self:
+        changed: dict[str, Any] = {name: change(view) for name, view in self._views().items()}
+        return replace(self, **changed)
+
+
+@dataclass(frozen=True)
+class Convolution(_OnViews):
+    """A convolution of `images`, by `filters` that are ``[outputs, rows, columns, inputs]``.
+
+    With a `pool`, `out` and `winners` are as for a `MaxPool` of the result, which is then never
+    stored. If it also `rectifies`, a ReLU comes before the pool.
+    """
+
+    results = ("out", "winners")
+    out: View
+    images: View
+    filters: View
+    bias: View | None
+    window: Window
+    groups: int
+    pool: Window | None = None
+    winners: View | None = None
+    rectifies: bool = False
+
+
+@dataclass(frozen=True)
+class ConvolutionGradient(_OnViews):
+    """The gradients of a `Convolution`, from the `gradient` of its result.
+
+    With a `pool`, `gradient` and `winners` are as for an `Unpool`. With a `scale`, it takes a step
+    of SGD instead of storing the filters' gradient: of_filters = keep · filters + scale · gradient.
+    """
+
+    results = ("of_images", "of_filters", "of_bias")
+    of_images: View | None
+    of_filters: View | None
+    of_bias: View | None
+    gradient: View
+    images: View
+    filters: View
+    window: Window
+    groups: int
+    pool: Window | None = None
+    winners: View | None = None
+    scale: View | None = None
+    keep: View | None = None
+
+
+@dataclass(frozen=True)
+class MaxPool(_OnViews):
+    """Writes each window's maximum to `out`, and the number of its tap to `winners`."""
+
+    results = ("out", "winners")
+    out: View
+    winners: View
+    images: View
+    window: Window
+
+
+@dataclass(frozen=True)
+class Unpool(_OnViews):
+    """The gradient of a `MaxPool`: `gradient` at the `winners`, and zero elsewhere."""
+
+    out: View
+    gradient: View
+    winners: View
+    window: Window
+
+
+@dataclass(frozen=True)
+class Product(_OnViews):
     """out = scale · a b + keep · addend, for each item of the first axis.
 
     `out` and `addend` are ``[items, *rows, columns]``, `a` is ``[items, *rows, *depth]`` and `b` is
@@ -73,38 +189,28 @@ class Product:
     is_sparse: bool = False
     """Whether much of `a` is likely to be zero, as a ReLU's gradient is."""
 
-    @property
-    def reads(self) -> list[View]:
-        return [v for v in (self.a, self.b, self.addend, self.scale, self.keep) if v is not None]
-
-    @property
-    def writes(self) -> list[View]:
-        return [self.out]
-
 
 Matrix: TypeAlias = tuple[tuple[float, ...], ...]
 
 
 @dataclass(frozen=True)
-class Transform:
+class Transform(_OnViews):
     """out = T · source · Tᵀ on each small square tile, for the constant `matrix` T.
 
-    Both are ``[*tiles, rows, columns, channels]``, with contiguous channels. If it `adds` to `out`,
-    the tiles there may overlap.
+    One of the two is images, in which `window` marks the tiles. Outside the images, it reads zeros
+    and writes nothing. The other is ``[images, *window.places, rows, columns, channels]``. Both
+    have contiguous channels. If it `adds` to `out`, the tiles there may overlap.
     """
 
     out: View
     source: View
     matrix: Matrix
+    window: Window
     adds: bool = False
 
     @property
     def reads(self) -> list[View]:
         return [self.source, self.out] if self.adds else [self.source]
-
-    @property
-    def writes(self) -> list[View]:
-        return [self.out]
 
 
 class Kernel(Protocol):
@@ -126,12 +232,22 @@ class Call:
     def reads(self) -> Sequence[View]:
         return self.operands
 
+    def map(self, change: Callable[[View], View]) -> "Call":
+        operands, writes = (tuple(map(change, each)) for each in (self.operands, self.writes))
+        return replace(self, operands=operands, writes=writes)
+
 
 @dataclass(frozen=True)
 class Repeat:
-    """Some statements for one example after another, so that what they share stays in the cache."""
+    """Some statements for one example after another, so that what they share stays in the cache.
+
+    Iterations are independent, so cores can share them. The body writes only to each iteration's
+    own part of a view, to scratch buffers that nothing else reads, and to `totals`.
+    """
 
     count: int
+    totals: tuple[View, ...] = ()
+    """Whole buffers, to which every iteration adds."""
     body: list["Statement"] = field(default_factory=list)
 
     @property
@@ -142,8 +258,13 @@ class Repeat:
     def writes(self) -> list[View]:
         return [view for each in self.body for view in each.writes]
 
+    def map(self, change: Callable[[View], View]) -> "Repeat":
+        body = [each.map(change) for each in self.body]
+        return Repeat(self.count, tuple(map(change, self.totals)), body)
 
-Statement: TypeAlias = Loop | Product | Transform | Call | Repeat
+
+Composite: TypeAlias = Convolution | ConvolutionGradient | MaxPool | Unpool
+Statement: TypeAlias = Loop | Product | Transform | Call | Repeat | Composite
 
 
 def conflict(one: Statement, other: Statement) -> bool:
@@ -191,7 +312,7 @@ class Builder:
             axes = [axis for axis in _order(views, len(shape)) if shape[axis] > 1]
             if combine == "add" and _is_long_sum(whole.target, axes):
                 return self.assign(target, self._wide_sum(target, value), combine)
-            loop = Loop(shape, (whole,)).map([shape[a] for a in axes], lambda v: v.permute(*axes))
+            loop = Loop(shape, (whole,)).map(lambda v: v.permute(*axes))
             self.statements.append(loop)
         return target
 
@@ -213,9 +334,26 @@ class Builder:
     def sum(self, value: Expression, axes: Sequence[int] | None = None) -> View:
         return self.reduce("add", value, axes)
 
+    def padded(self, window: Window, images: View, fill: float) -> View:
+        """Returns `images`, or a copy with a border of `fill` if `window` reaches outside them."""
+        if not window.pads(images):
+            return images
+        padded = self.assign(self.empty(window.padded_shape(images), images.dtype), fill)
+        self.assign(window.interior(padded, images), images)
+        return padded
+
+    def spread(self, out: View, window: Window, parts: Sequence[Expression]) -> None:
+        """Sets the images `out` to the sum of `parts`, each of which lands on one tap."""
+        padded = self.empty(window.padded_shape(out), out.dtype) if window.pads(out) else out
+        self.assign(padded, 0)
+        for tap, part in zip(window.taps, parts, strict=True):
+            self.assign(window.tap(padded, tap), part, "add")
+        if padded is not out:
+            self.assign(out, window.interior(padded, out))
+
     @contextmanager
-    def repeat(self, count: int) -> Iterator[None]:
-        outer, repeat = self.statements, Repeat(count)
+    def repeat(self, count: int, *totals: View) -> Iterator[None]:
+        outer, repeat = self.statements, Repeat(count, totals)
         self.statements = repeat.body
         yield
         self.statements = outer

@@ -15,10 +15,9 @@ from fewsync.engines.compiled import hooks as columns
 from fewsync.engines.compiled.code import NUMBERS, Code, Held
 from fewsync.engines.compiled.feed import CallRows, Feed
 from fewsync.engines.compiled.hooks import Hooks, Sum
-from fewsync.engines.compiled.program import Machine
+from fewsync.engines.compiled.machine import Machine
 from fewsync.engines.engine import InThreads, Job, Task
 from fewsync.engines.order import Order
-from fewsync.engines.randomness import Randomness
 from fewsync.engines.tally import Receipt, Steps, Tally
 from fewsync.engines.threads import balanced
 from fewsync.engines.upload import finish_clients
@@ -30,7 +29,7 @@ Entry: TypeAlias = tuple[Task, State]
 _CALL_BYTES = 256 << 20
 """What the steps of one call may touch, so that Ctrl-C is soon heard."""
 _LOADED_BYTES = 16 << 20
-"""The same, where Python makes their batches or masks beforehand."""
+"""The same, where Python makes their batches beforehand."""
 _STEP_COST, _CLIENT_COST = 8, 16
 """In examples."""
 _EVEN = 1.03
@@ -104,7 +103,7 @@ class Worklist:
 
         template, self._sources = job.template, feed.sources(tasks)
         touched = template.activation_bytes * int(order.counts.max()) + 4096
-        self._needs_python = self._sources is None or template.randomness is not Randomness.NONE
+        self._needs_python = self._sources is None
         reach = _CALL_BYTES // (touched + hooks.broadcast.x.nbytes)
         self._reach = max(1, min(reach, _LOADED_BYTES // touched) if self._needs_python else reach)
 

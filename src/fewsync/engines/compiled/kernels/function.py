@@ -1,17 +1,17 @@
-"""A small writer of LLVM functions, and the CPU that they are for."""
+"""A small writer of LLVM functions."""
 
-import os
-import platform
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
 from typing import NamedTuple
 
 import torch
 
 NAME = "KERNEL"
+ABSOLUTE, FAULT, WORKSPACE, TEAM, FIRST_OF_ROW = range(5)
+"""The slots of `bases`: zero, for absolute addresses; a flag that an index out of range sets; the
+temporaries; what the cores of one client share; and from there on the addresses in a row."""
 TYPES = {
     torch.bool: "i1",
     torch.uint8: "i8",
@@ -21,32 +21,6 @@ TYPES = {
     torch.float64: "double",
 }
 _SUFFIXES = {"float": "f32", "double": "f64"}
-
-
-class Processor(NamedTuple):
-    cpu: str
-    features: str
-    vector_bytes: int
-    registers: int
-
-    def lanes(self, dtype: torch.dtype) -> int:
-        return max(4, self.vector_bytes // dtype.itemsize)
-
-
-@cache
-def processor() -> Processor:
-    """This CPU, or less of it if torch's own ATEN_CPU_CAPABILITY says so."""
-    from llvmlite import binding
-
-    features = binding.get_host_cpu_features()
-    cpu, listed = binding.get_host_cpu_name(), features.flatten()
-    if platform.machine().lower() not in ("x86_64", "amd64"):
-        return Processor(cpu, listed, 16, 32)
-    if features.get("avx2") and os.environ.get("ATEN_CPU_CAPABILITY") == "avx2":
-        return Processor("x86-64-v3", "", 32, 16)
-    if features.get("avx512vl"):
-        return Processor(cpu, listed, 64, 32)
-    return Processor(cpu, listed, 32 if features.get("avx") else 16, 16)
 
 
 class Register(NamedTuple):
@@ -222,6 +196,17 @@ class Function:
             self._lines[at + number] += f" {first.type} {sources}"
         self._lines += [f"br label %{head}", f"{end}:"]
         self._block, turn.values = end, carried
+
+    @contextmanager
+    def loop_while(self, condition: Callable[[], Register]) -> Iterator[None]:
+        head, body, end = (self._name() for _ in range(3))
+        self._lines += [f"br label %{head}", f"{head}:"]
+        goes_on = condition()
+        self._lines += [f"br {goes_on}, label %{body}, label %{end}", f"{body}:"]
+        self._block = body
+        yield
+        self._lines += [f"br label %{head}", f"{end}:"]
+        self._block = end
 
     @contextmanager
     def only_if(self, condition: Register) -> Iterator[None]:

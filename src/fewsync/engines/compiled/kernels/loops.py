@@ -9,12 +9,10 @@ import torch
 
 from fewsync.engines.compiled.expressions import Apply, Constant, Expression, View
 from fewsync.engines.compiled.kernels.arithmetic import compute
-from fewsync.engines.compiled.kernels.function import TYPES, Function, Register, processor
-from fewsync.engines.compiled.passes import collapsed, is_vector
-from fewsync.engines.compiled.statements import Call, Loop
+from fewsync.engines.compiled.kernels.function import FAULT, TYPES, Function, Register
+from fewsync.engines.compiled.processor import processor
+from fewsync.engines.compiled.statements import Call, Loop, collapsed, is_vector
 
-FAULT = 1
-"""The slot of `bases` that an index out of range sets to 1."""
 _LONG = 1024
 """A longer sum is kept in several vectors, so that no addition waits for the last."""
 
@@ -41,10 +39,10 @@ def loop_call(loop: Loop) -> Call:
     loop = collapsed(loop)
     lanes = processor().lanes(torch.float32) if is_vector(loop) else 0
     if not loop.shape:
-        loop = loop.map((1,), lambda view: view.expand((1,)))
+        loop = loop.map(lambda view: view.expand((1,)))
     elif not lanes and loop.shape[-1] < 8:
         axes = sorted(range(len(loop.shape)), key=lambda axis: loop.shape[axis] >= 8)
-        loop = loop.map([loop.shape[a] for a in axes], lambda view: view.permute(*axes))
+        loop = loop.map(lambda view: view.permute(*axes))
     if loop.shape[-1] >= _LONG and any(not view.strides[-1] for view in loop.writes):
         lanes *= 4
 

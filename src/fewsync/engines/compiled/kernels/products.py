@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fewsync.engines.compiled.expressions import View, offsets
-from fewsync.engines.compiled.kernels.function import TYPES, Function, Register, processor
+from fewsync.engines.compiled.kernels.function import TYPES, Function, Register
 from fewsync.engines.compiled.kernels.sparse import skips_zeros, sparse_calls
+from fewsync.engines.compiled.processor import processor
 from fewsync.engines.compiled.statements import Call, Product
 
 _DOT_COLUMNS = 4

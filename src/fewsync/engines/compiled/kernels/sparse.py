@@ -11,7 +11,8 @@ from typing import NamedTuple
 import torch
 
 from fewsync.engines.compiled.expressions import View, offsets
-from fewsync.engines.compiled.kernels.function import TYPES, Function, Register, processor
+from fewsync.engines.compiled.kernels.function import TYPES, Function, Register
+from fewsync.engines.compiled.processor import processor
 from fewsync.engines.compiled.statements import Builder, Call, Product
 
 _CACHED_BYTES = 32 << 10

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 from fewsync.engines.compiled.expressions import View
 from fewsync.engines.compiled.kernels.function import TYPES, Function, integer
-from fewsync.engines.compiled.passes import collapsed
-from fewsync.engines.compiled.statements import Call, Loop
+from fewsync.engines.compiled.statements import Call, Loop, collapsed
 
 _SIDE = 8
 

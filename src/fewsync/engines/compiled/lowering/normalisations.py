@@ -4,16 +4,39 @@ from collections.abc import Sequence
 from typing import Any
 
 from fewsync.engines.compiled.expressions import Expression, View, apply
-from fewsync.engines.compiled.lowering.reductions import count, mean
+from fewsync.engines.compiled.lowering.reductions import count
 from fewsync.engines.compiled.lowering.rules import Lowering, number, rule
 
 Three = tuple[View, View, View]
 Gradients = Sequence[View | None]
 
 
-def _moments(lowering: Lowering, x: View, axes: Sequence[int]) -> tuple[View, View]:
-    centre = mean(lowering, x, x, axes)
-    return centre, mean(lowering, (x - centre) * (x - centre), x, axes)
+def _moments(
+    lowering: Lowering, x: View, axes: Sequence[int], pixels: Sequence[int] = ()
+) -> tuple[View, View]:
+    """Returns the mean and the variance over `axes`.
+
+    The axes that are `pixels` are summed first, for each example and channel. That runs in whole
+    vectors in either layout, and keeps each sum short.
+    """
+
+    def mean(value: Expression) -> View:
+        value = lowering.sum(value, pixels) if pixels else value
+        return lowering.new(lowering.sum(value, axes) / count(x, axes))
+
+    centre = mean(x)
+    spread = _for_each_channel(lowering, centre, x, pixels)
+    return centre, mean((x - spread) * (x - spread))
+
+
+def _for_each_channel(
+    lowering: Lowering, value: Expression, x: View, pixels: Sequence[int]
+) -> View:
+    """Stores `value` for each example and channel, so that a loop can run along all channels."""
+    if not pixels:
+        return value if isinstance(value, View) else lowering.new(value)
+    shape = [1 if axis in pixels else size for axis, size in enumerate(x.shape)]
+    return lowering.assign(lowering.empty(shape, x.dtype), value)
 
 
 def _inverse_std(lowering: Lowering, variance: View, eps: Any) -> View:
@@ -34,17 +57,26 @@ def _backward(
     inverse_std: View,
     weight: View | None,
     axes: Sequence[int] | None,
+    pixels: Sequence[int] = (),
 ) -> None:
     """All broadcast against `x`. `axes` are those of the statistics, if they came from `x`."""
-    normal, scaled = (x - centre) * inverse_std, _affine(grad, weight, None)
+
+    def small(value: Expression) -> View:
+        return _for_each_channel(lowering, value, x, pixels)
+
+    normal = (x - small(centre)) * (inverse_std := small(inverse_std))
+    terms: list[Expression] = [grad * normal, grad]
+    terms = [lowering.sum(each, pixels) for each in terms] if pixels else terms
+    for total, each in zip(out[1:], terms, strict=True):
+        if total is not None:
+            lowering.assign(lowering.assign(total, 0), each, "add")
     if out[0] is not None:
+        scaled = _affine(grad, weight, None)
         if axes is not None:
-            shift, stretch = (mean(lowering, v, x, axes) for v in (scaled, scaled * normal))
+            sums = [lowering.sum(_affine(each, weight, None), axes) for each in terms]
+            stretch, shift = (small(each / count(x, axes)) for each in sums)
             scaled = scaled - shift - normal * stretch
         lowering.assign(out[0], scaled * inverse_std)
-    for total, terms in zip(out[1:], (grad * normal, grad), strict=True):
-        if total is not None:
-            lowering.assign(lowering.assign(total, 0), terms, "add")
 
 
 @rule("native_layer_norm")
@@ -103,10 +135,12 @@ def _group_norm(
 ) -> None:
     weight, bias = (_grouped(_by_channel(each, x), 0, group) for each in (weight, bias))
     x = _grouped(x, 1, group)
-    centre, variance = _moments(lowering, x, range(2, len(x.shape)))
+    pixels = range(3, len(x.shape))
+    centre, variance = _moments(lowering, x, range(2, len(x.shape)), pixels)
     inverse_std = _inverse_std(lowering, variance, eps)
     lowering.assign(_by_channel(out[1], x), centre)
     lowering.assign(_by_channel(out[2], x), inverse_std)
+    centre, inverse_std = (_for_each_channel(lowering, v, x, pixels) for v in (centre, inverse_std))
     lowering.assign(_grouped(out[0], 1, group), _affine((x - centre) * inverse_std, weight, bias))
 
 
@@ -128,7 +162,8 @@ def _group_norm_backward(
     weight, *own = (_grouped(_by_channel(each, x), 0, group) for each in (weight, *out[1:]))
     first, grad, x = (_grouped(each, 1, group) for each in (out[0], grad, x))
     statistics = _by_channel(mean, x), _by_channel(rstd, x)
-    _backward(lowering, [first, *own], grad, x, *statistics, weight, range(2, len(x.shape)))
+    axes = range(2, len(x.shape))
+    _backward(lowering, [first, *own], grad, x, *statistics, weight, axes, axes[1:])
 
 
 @rule("native_batch_norm")
@@ -148,7 +183,7 @@ def _batch_norm(
     running = _by_channel(running_mean, x), _by_channel(running_var, x)
     centre, variance = running
     if training:
-        centre, variance = (each.select(0, 0) for each in _moments(lowering, x, axes))
+        centre, variance = (each.select(0, 0) for each in _moments(lowering, x, axes, axes[1:]))
     inverse_std = _inverse_std(lowering, variance, eps)
     if training:
         lowering.assign(_by_channel(out[1], x), centre)
@@ -180,4 +215,6 @@ def _batch_norm_backward(
         save_mean, save_invstd = running_mean, _inverse_std(lowering, running_var, eps)
     own = [_by_channel(each, x) for each in (*out[1:], save_mean, save_invstd, weight)]
     axes = [0, *range(2, len(x.shape))] if train else None
-    _backward(lowering, [out[0], *own[:2]], grad, x, own[2], own[3], own[4], axes)
+    _backward(
+        lowering, [out[0], *own[:2]], grad, x, own[2], own[3], own[4], axes, range(2, len(x.shape))
+    )

@@ -17,7 +17,6 @@ from fewsync.engines.compiled.expressions import (
     positions,
     where,
 )
-from fewsync.engines.compiled.lowering.pooling import rectified, threshold_gradient
 from fewsync.engines.compiled.lowering.rules import Lowering, number, rule
 from fewsync.engines.trace import NoShortcut
 
@@ -203,15 +202,13 @@ for _names, _each in _FORMULAS.items():
 
 @rule("relu")
 def _relu(lowering: Lowering, out: View, x: View) -> None:
-    with rectified(lowering, out, x):
-        lowering.assign(out, where(x < 0, 0, x))
+    lowering.assign(out, where(x < 0, 0, x))
 
 
 @rule("threshold_backward")
 def _threshold_backward(lowering: Lowering, out: View, grad: View, x: View, threshold: Any) -> None:
     threshold = number(threshold, x.dtype)
-    if not threshold_gradient(lowering, out, grad, x, threshold):
-        lowering.sparse.add(lowering.assign(out, where(x <= threshold, 0, grad)).memory)
+    lowering.sparse.add(lowering.assign(out, where(x <= threshold, 0, grad)).memory)
 
 
 @rule("clone", "_to_copy")

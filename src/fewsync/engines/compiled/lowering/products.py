@@ -11,8 +11,7 @@ from fewsync.engines.trace import NoShortcut
 def product(lowering: Lowering, out: View, a: View, b: View, addend: View | None = None) -> None:
     if not out.dtype.is_floating_point:
         raise NoShortcut("integers")
-    lowering.wrote(out)
-    lowering.statements.append(Product(out, a, b, addend, is_sparse=a.memory in lowering.sparse))
+    lowering.emit(Product(out, a, b, addend, is_sparse=a.memory in lowering.sparse))
 
 
 def _runs(view: View, axis: int) -> bool:

@@ -22,7 +22,7 @@ from fewsync.engines.compiled.expressions import (
     View,
     checked,
 )
-from fewsync.engines.compiled.statements import Builder
+from fewsync.engines.compiled.statements import Builder, Statement
 from fewsync.engines.trace import NoShortcut, NumberSlot, Operation, Value, aten
 
 Rule = TypeVar("Rule", bound=Callable[..., object])
@@ -138,6 +138,11 @@ class Lowering(Builder):
             value = self.new(value)  # An element might be read after it is written.
         self.wrote(target)
         return super().assign(target, value, combine)
+
+    def emit(self, statement: Statement) -> None:
+        for view in statement.writes:
+            self.wrote(view)
+        self.statements.append(statement)
 
     def wrote(self, view: View) -> None:
         self._writes[view.memory] += 1

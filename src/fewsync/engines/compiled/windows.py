@@ -6,7 +6,6 @@ from itertools import product
 from typing import Self
 
 from fewsync.engines.compiled.expressions import View
-from fewsync.engines.compiled.lowering.rules import Lowering
 from fewsync.engines.trace import NoShortcut
 
 Pair = tuple[int, int]
@@ -48,12 +47,9 @@ class Window:
         rows = padded.narrow(1, self.padding[0], images.shape[1])
         return rows.narrow(2, self.padding[1], images.shape[2])
 
-    def padded(self, lowering: Lowering, images: View, fill: float) -> View:
-        if (shape := self.padded_shape(images)) == images.shape:
-            return images
-        padded = lowering.assign(lowering.empty(shape, images.dtype), fill)
-        lowering.assign(self.interior(padded, images), images)
-        return padded
+    def pads(self, images: View) -> bool:
+        """Whether some patch reaches outside the images."""
+        return self.padded_shape(images) != images.shape
 
     def patches(self, padded: View) -> View:
         """``[..., *places, *size, channels]``, which overlap."""

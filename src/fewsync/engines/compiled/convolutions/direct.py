@@ -1,0 +1,129 @@
+"""Convolutions as products over patches, channels last and an image at a time."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import TypeAlias
+
+import numpy as np
+
+from fewsync.engines.compiled.expressions import View
+from fewsync.engines.compiled.processor import processor
+from fewsync.engines.compiled.statements import Builder, Convolution, ConvolutionGradient, Product
+
+Part: TypeAlias = Callable[[View], View]
+"""From all the images of a batch, it selects those that are now being worked on."""
+Store: TypeAlias = Callable[[View, View], None]
+"""It is given some of the filters' gradient: first the place for it, and then its values."""
+
+_LARGE_FILTERS = 1 << 20
+
+
+def one_image(images: View) -> View:
+    """Within a `Repeat` over a batch, returns this iteration's image as a batch of one."""
+    return images.each().unsqueeze(0)
+
+
+def _in_parts(view: View, parts: int) -> View:
+    """From ``[..., columns]`` to ``[parts, ..., columns of a part]``."""
+    last = len(view.shape) - 1
+    return view.split(last, parts, view.shape[last] // parts).permute(last, *range(last), last + 1)
+
+
+def _in_rows(patches: View) -> View:
+    *outer, columns, channels = patches.shape
+    return patches.strided([*outer, 1, columns * channels], [*patches.strides[:-2], 0, 1])
+
+
+class Direct:
+    def __init__(self, builder: Builder, c: Convolution | ConvolutionGradient) -> None:
+        self._builder, self._images, self._filters = builder, c.images, c.filters
+        self._window, self._groups, self._count = c.window, c.groups, c.images.shape[0]
+
+    def forward(
+        self, place: Callable[[Part], View], bias: View | None
+    ) -> Iterator[tuple[Part, View]]:
+        """Yields the results of a few images at a time, which it has put where `place` says."""
+        builder, filters, parts = self._builder, self._filters, self._panels() * self._groups
+        packed = filters.split(0, parts, filters.shape[0] // parts).permute(0, 2, 3, 4, 1)
+        depth = filters.size // filters.shape[0]
+        packed = builder.contiguous(packed).reshape(parts, depth, packed.shape[4])
+        with builder.repeat(self._count):
+            result, patches = place(one_image), self._patches(self._padded_image())
+            if parts > self._groups:  # Every panel meets the same patches.
+                patches = patches.strided((parts, *patches.shape[1:]), (0, *patches.strides[1:]))
+            image = result.select(0, 0)
+            addend = bias and _in_parts(bias.expand(image.shape), parts)
+            builder.statements.append(Product(_in_parts(image, parts), patches, packed, addend))
+            yield one_image, result
+
+    def backward(
+        self, gradient: View, of_images: View | None, of_filters: View | None, store: Store
+    ) -> None:
+        window = self._window
+        margins = window.size[0] - 1 - window.padding[0], window.size[1] - 1 - window.padding[1]
+        is_plain = window.stride == window.dilation == (1, 1) and self._groups == 1
+        if of_images and is_plain and min(margins) >= 0:
+            self._reverse(gradient, of_images, margins)
+        elif of_images:
+            self._scatter(gradient, of_images)
+        if of_filters:
+            store(of_filters, self._filter_gradient(gradient))
+
+    def _padded_image(self) -> View:
+        padded = self._builder.padded(self._window, one_image(self._images), 0)
+        return self._builder.contiguous(padded).select(0, 0)
+
+    def _panels(self) -> int:
+        """Returns into how many panels to cut large filters, so that each is read in one run."""
+        filters, machine = self._filters, processor()
+        width = machine.lanes(filters.dtype) * machine.registers // 8  # of a product's tile
+        is_large = self._groups == 1 and filters.size * filters.dtype.itemsize >= _LARGE_FILTERS
+        return filters.shape[0] // width if is_large and filters.shape[0] % width == 0 else 1
+
+    def _patches(self, image: View) -> View:
+        """Returns ``[groups, *places, rows, runs, run]``, where a run is contiguous."""
+        patches = _in_parts(self._window.patches(image), self._groups)
+        return _in_rows(patches) if self._groups == self._window.dilation[1] == 1 else patches
+
+    def _reverse(self, gradient: View, images: View, margins: tuple[int, int]) -> None:
+        """With a stride of 1, the images' gradient is a convolution by the filters turned round."""
+        builder, (_, rows, columns, channels) = self._builder, images.shape
+        window = replace(self._window, padding=margins, places=(rows, columns))
+        turned = builder.empty([*window.size, self._filters.shape[0], channels], images.dtype)
+        filters = builder.contiguous(self._filters)
+        for (row, column), opposite in zip(window.taps, reversed(window.taps), strict=True):
+            tap = filters.select(1, opposite[0]).select(1, opposite[1])
+            builder.assign(turned.select(0, row).select(0, column), tap)
+        packed = turned.reshape(1, turned.size // channels, channels)
+        with builder.repeat(self._count):
+            patches = _in_rows(window.patches(builder.padded(window, one_image(gradient), 0)))
+            image = one_image(images)
+            result = image if image.is_contiguous else builder.empty(image.shape, image.dtype)
+            builder.statements.append(Product(result, patches, packed))
+            if result is not image:
+                builder.assign(image, result)
+
+    def _scatter(self, gradient: View, images: View) -> None:
+        """Adds each place's share of the gradient to its patch of the images."""
+        builder, window, image = self._builder, self._window, one_image(images)
+        padded = builder.empty(window.padded_shape(image), image.dtype)
+        patches, a = self._patches(padded.select(0, 0)), _in_parts(gradient.each(), self._groups)
+        filters = builder.contiguous(self._filters)
+        filters = filters.reshape(self._groups, a.shape[-1], *patches.shape[3:])
+        with builder.repeat(self._count):
+            builder.assign(padded, 0)
+            for row, run in np.ndindex(patches.shape[3:5]):
+                part = patches.select(3, row).select(3, run)
+                b = filters.select(2, row).select(2, run)
+                builder.statements.append(Product(part, a, b, part))
+            builder.assign(image, window.interior(padded, image))
+
+    def _filter_gradient(self, gradient: View) -> View:
+        builder, (_, rows, columns, channels) = self._builder, gradient.shape
+        b = _in_parts(gradient.reshape(self._count, rows * columns, channels).each(), self._groups)
+        sums = builder.assign(builder.empty([*self._filters.shape[1:], channels], b.dtype), 0)
+        with builder.repeat(self._count, sums):
+            patches = self._patches(self._padded_image()).permute(0, 3, 4, 5, 1, 2)
+            by_run = _in_parts(sums.reshape(*patches.shape[1:4], channels), self._groups)
+            builder.statements.append(Product(by_run, patches, b, by_run))
+        return sums.permute(3, 0, 1, 2)

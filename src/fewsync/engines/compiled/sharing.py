@@ -1,0 +1,147 @@
+"""The pass that shares one client's statements among several cores.
+
+Each large statement is cut along one axis. Where the parts add into the same elements, each core
+keeps a sum of its own, and the sums are added afterwards in a fixed order, so that results repeat.
+"""
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import TypeAlias, TypeVar
+
+from fewsync.engines.compiled.expressions import Temporary
+from fewsync.engines.compiled.statements import (
+    Builder,
+    Loop,
+    Product,
+    Repeat,
+    Statement,
+    Transform,
+    collapsed,
+)
+
+Cut = TypeVar("Cut", Loop, Transform)
+Stage: TypeAlias = list[list[Statement]]
+"""For each core, from the first, the statements that it runs while the others run theirs."""
+
+_MIN_ELEMENTS, _MIN_MULTIPLICATIONS = 1 << 14, 1 << 18
+"""A smaller statement takes less time than the cores would need to meet."""
+_COLUMNS = 16
+"""A contiguous axis is cut at multiples of this, so that two cores seldom share a cache line."""
+
+
+def shared(statements: Sequence[Statement], cores: int) -> list[Stage]:
+    """Returns the statements as stages, each of which must end before the next begins."""
+    return [stage for statement in statements for stage in _stages(statement, cores)]
+
+
+def _stages(statement: Statement, cores: int) -> Iterator[Stage]:
+    stage: Stage = []
+    after = Builder()
+    match statement if cores > 1 else None:
+        case Loop(shape) as loop if math.prod(shape) >= _MIN_ELEMENTS:
+            stage = _of_loop(collapsed(loop), cores, after)
+        case Product(a=a, b=b) as product if a.size * b.shape[2] >= _MIN_MULTIPLICATIONS:
+            stage = _of_product(product, cores)
+        case Transform(out) as transform if out.size >= _MIN_ELEMENTS:
+            stage = [[_narrowed(transform, 0, *span)] for span in _spans(out.shape[0], cores)]
+        case Repeat() as repeat:
+            stage = _of_repeat(repeat, cores, after)
+    yield stage or [[statement]]
+    yield from shared(after.statements, cores)
+
+
+def _spans(length: int, cores: int, unit: int = 1) -> list[tuple[int, int]]:
+    """Returns the start and the length of each core's part. Some cores may get none."""
+    units = -(-length // unit)
+    cuts = sorted({min(length, -(-units * core // cores) * unit) for core in range(cores + 1)})
+    return [(start, stop - start) for start, stop in pairwise(cuts)]
+
+
+def _narrowed(statement: Cut, axis: int, start: int, length: int) -> Cut:
+    return statement.map(lambda view: view.narrow(axis, start, length))
+
+
+def _most_even(choices: dict[int, list[tuple[int, int]]]) -> int:
+    """Returns the first axis whose parts are nearly as even as any other's."""
+    shares = {
+        axis: max(length for _, length in spans) / sum(length for _, length in spans)
+        for axis, spans in choices.items()
+    }
+    return next(axis for axis, share in shares.items() if share <= 1.15 * min(shares.values()))
+
+
+def _of_loop(loop: Loop, cores: int, after: Builder) -> Stage:
+    def can_cut(axis: int) -> bool:
+        return all(each.target.strides[axis] or each.combine == "add" for each in loop.assignments)
+
+    last = len(loop.shape) - 1
+    choices = {
+        axis: _spans(length, cores, _COLUMNS if axis == last else 1)
+        for axis, length in enumerate(loop.shape)
+        if can_cut(axis)
+    }
+    if not choices or any(view.indices for view in loop.writes):
+        return []
+    axis, stage = _most_even(choices), []
+    for core, (start, length) in enumerate(choices[axis]):
+        part = _narrowed(loop, axis, start, length)
+        shape, before, assignments = part.shape, Builder(), []
+        for each in part.assignments:
+            if core and not each.target.strides[axis]:
+                sizes = [
+                    n if stride else 1 for n, stride in zip(shape, each.target.strides, strict=True)
+                ]
+                total = each.target.strided(sizes, each.target.strides)
+                own = before.assign(before.empty(sizes, total.dtype), 0)
+                after.assign(total, own, "add")
+                each = each._replace(target=own.expand(shape))
+            assignments.append(each)
+        stage.append([*before.statements, Loop(shape, tuple(assignments))])
+    return stage
+
+
+def _of_product(product: Product, cores: int) -> Stage:
+    out, a, b, addend = product.out, product.a, product.b, product.addend
+    items, rows, columns = 0, 1, len(out.shape) - 1
+    # Every core reads all of the operand that is not cut, so the larger one is cut.
+    axes = (items, rows, columns) if a.size >= b.size else (items, columns, rows)
+    choices = {n: _spans(out.shape[n], cores, 4 * _COLUMNS if n == columns else 1) for n in axes}
+    axis = _most_even(choices)
+    return [
+        [
+            replace(
+                product,
+                out=out.narrow(axis, *span),
+                a=a if axis == columns else a.narrow(axis, *span),
+                b=b if axis == rows else b.narrow(min(axis, 2), *span),
+                addend=addend and addend.narrow(axis, *span),
+            )
+        ]
+        for span in choices[axis]
+    ]
+
+
+def _of_repeat(repeat: Repeat, cores: int, after: Builder) -> Stage:
+    stage: Stage = []
+    for first, count in _spans(repeat.count, cores):
+        part, before = replace(repeat, count=count), Builder()
+        if first:
+            part = _from_iteration(part, first)
+            for total, own in zip(repeat.totals, part.totals, strict=True):
+                after.assign(total, before.assign(own, 0), "add")
+        stage.append([*before.statements, part])
+    return stage
+
+
+def _from_iteration(repeat: Repeat, first: int) -> Repeat:
+    """Returns a loop that begins at that iteration, with scratch buffers and totals of its own."""
+    own: dict[Hashable, Hashable] = {}
+    for view in (*repeat.writes, *repeat.totals):
+        if not view.step:
+            assert isinstance(view.memory, Temporary)
+            own[view.memory] = Temporary(view.memory.nbytes)
+    return repeat.map(
+        lambda v: replace(v, memory=own.get(v.memory, v.memory), offset=v.offset + first * v.step)
+    )

@@ -19,7 +19,7 @@ from torch import nn
 import fewsync
 from fewsync.algorithms.catalogue import ALGORITHMS
 from fewsync.engines.choice import within_job_of
-from fewsync.engines.compiled import jit
+from fewsync.engines.compiled import jit, worklist
 from fewsync.engines.compiled.layers import _program as layer_program
 from fewsync.engines.compiled.worklist import stretches
 from tests.support import assert_same_history, assert_same_model, make_clients, make_mlp
@@ -159,6 +159,21 @@ def test_a_relayed_client_trains_as_any_other():
     assert engine_that_agrees(algorithm, clients=make_clients([40] * 3)) == "compiled"
     options = {"clients": make_clients([40] * 4), "workers": 3, "compression": "int8"}
     assert engine_that_agrees(algorithm, **options) == "compiled"
+
+
+@pytest.mark.parametrize("augment", [None, lambda inputs, generator: inputs])
+def test_calls_may_stop_anywhere_within_a_client(augment, monkeypatch):
+    def weights():
+        options = {"rounds": 2, "batch_size": 4, "workers": 2, "augment": augment}
+        clients, algorithm = make_clients([3, 9, 14, 4, 21]), fewsync.FedAvg()
+        model = make_mlp(nn.Dropout())
+        result = fewsync.simulate(model, clients, algorithm, engine="compiled", **options)
+        return torch.cat([p.flatten() for p in result.model.parameters()])
+
+    in_one_call = weights()
+    for nbytes in 1, 20_000:
+        monkeypatch.setattr(worklist, "_CALL_BYTES", nbytes)
+        assert torch.equal(weights(), in_one_call)
 
 
 @settings(derandomize=True, deadline=None)

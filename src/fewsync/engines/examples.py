@@ -43,6 +43,8 @@ class Examples(ABC):
         cut = size / max(1, self.batch_size)
         self.batches = int(cut) if batching.drop_last else int(np.ceil(cut))
         """In one pass."""
+        self.is_shuffled = batching.shuffle and self.batch_size < self.size
+        """One batch that holds everything keeps its order, which a graph's rows need."""
 
     @abstractmethod
     def take(self, indices: Tensor, seed: int) -> Batch:

@@ -1,6 +1,7 @@
 """Which examples each client sees at each step of a round."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from fewsync.engines.engine import Task
 
 MOST_DRAWS = 1 << 22
 """Examples in one `Order`, which takes about 60 bytes for each."""
+_HASH_BITS = 36
 
 
 class Order:
@@ -21,39 +23,34 @@ class Order:
     """
 
     def __init__(self, tasks: Sequence[Task]) -> None:
-        sets = [task.examples for task in tasks]
-        sizes, widths, per_pass, shuffles = np.array(
-            [(e.size, e.batch_size, e.batches, e.batching.shuffle) for e in sets]
-        ).T
-        steps = np.array([task.steps for task in tasks])
-        totals = -(-steps // per_pass) * sizes
-        starts = np.cumsum(totals) - totals
+        _, _, sets, counts, seeds, _ = zip(*tasks, strict=True)
+        self._seeds = np.array(seeds, np.uint64)
+        self.steps = steps = np.array(counts, np.int64)
+        """How many each task takes."""
+        cuts = [n for e in sets for n in (e.size, e.batch_size, e.batches, e.is_shuffled)]
+        sizes, widths, per_pass, shuffles = np.array(cuts, np.int64).reshape(-1, 4).T
+        passes = (steps + per_pass - 1) // per_pass
+        totals = passes * sizes
+        starts = totals.cumsum() - totals
 
-        position = np.arange(totals.sum()) - starts.repeat(totals)
-        example = position % sizes.repeat(totals)
-        self._seeds = seeds = np.array([task.seed for task in tasks], dtype=np.uint64)
-        streams = scramble(seeds ^ np.uint64(Purpose.SHUFFLE))
-        hashes = scramble(streams.repeat(totals) + position.astype(np.uint64)) >> np.uint64(28)
-        # One batch that holds everything keeps its order, which a graph's rows need.
-        hashes *= ((shuffles > 0) & (widths < sizes)).repeat(totals)
-        # High bits keep each pass in its place, and low bits shuffle within it.
-        keys = np.cumsum(example == 0, dtype=np.uint64) << np.uint64(36) | hashes
-        places = np.argsort(keys)
-        # Only ties need the stable sort, which takes several times as long.
-        if not np.diff(keys[places]).all():
-            places = np.argsort(keys, kind="stable")
-        self.examples = example[places]
+        counters = scramble(self._seeds ^ np.uint64(Purpose.SHUFFLE)) - starts.view(np.uint64)
+        counters = counters.repeat(totals)
+        hashes = scramble(counters + np.arange(len(counters), dtype=np.uint64))
+        hashes *= shuffles.view(np.uint64).repeat(totals)
+        self.examples = _ranked(hashes, sizes.repeat(passes))
 
-        self.first = np.concatenate([[0], np.cumsum(steps)])
+        self.first = np.zeros(len(tasks) + 1, np.int64)
         """Where each task's steps begin, and where the last one's end."""
+        steps.cumsum(out=self.first[1:])
         self.owners = owner = np.arange(len(tasks)).repeat(steps)
         self.numbers = np.arange(len(owner)) - self.first[owner]
         """Each step's number within its task."""
-        passes, batch = np.divmod(self.numbers, per_pass[owner])
-        before = batch * widths[owner]
-        self.counts = np.minimum(sizes[owner] - before, widths[owner])
+        size, width, batches = sizes[owner], widths[owner], per_pass[owner]
+        done = self.numbers // batches
+        before = (self.numbers - done * batches) * width
+        self.counts = np.minimum(size - before, width)
         """The size of each step's batch."""
-        self.places = starts[owner] + passes * sizes[owner] + before
+        self.places = starts[owner] + done * size + before
         """Where it begins in `examples`."""
 
     def indices(self, task: int, step: int) -> Tensor:
@@ -65,5 +62,20 @@ class Order:
         streams = scramble(scramble(self._seeds[self.owners[span]]) ^ np.uint64(Purpose.FORWARD))
         return np.asarray(scramble(streams ^ self.numbers[span].astype(np.uint64)))
 
-    def counts_of(self, task: int) -> np.ndarray:
-        return np.asarray(self.counts[self.first[task] : self.first[task + 1]])
+
+def _ranked(hashes: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Returns the stable argsort of each pass by its hashes' high bits, given the passes' lengths.
+
+    Sorting values is several times as fast as sorting indices. So a key holds the pass, then the
+    hash, then the index, and one sort takes as many passes as the spare bits can tell apart.
+    """
+    low = int(lengths.max() - 1).bit_length()
+    middle = min(_HASH_BITS, 64 - low)
+    starts = lengths.cumsum() - lengths
+    keys = ((np.arange(len(lengths), dtype=np.int64) << (middle + low)) - starts).repeat(lengths)
+    keys = (keys + np.arange(len(keys))).view(np.uint64)
+    keys += hashes >> (64 - middle) << low
+    for begin, end in pairwise([*starts[:: 1 << (64 - middle - low)].tolist(), len(keys)]):
+        keys[begin:end].sort()
+    keys &= (1 << low) - 1
+    return np.asarray(keys.view(np.int64))

@@ -181,29 +181,31 @@ class CohortTrainer:
         memories: Mapping[int, State],
         seed: int,
     ) -> Iterator[list[Task]]:
-        options, population = self._options, self._population
         limit = self._job.algorithm.step_limit(round)
-        round_seed = derive(seed, cohort[rows[0]].sent_in)
-        seeds = derive_each(round_seed, [cohort[row].client for row in rows])
-        is_lazy = population.loaded is None
+        chosen = [cohort[row] for row in rows]
+        seeds = derive_each(derive(seed, chosen[0].sent_in), [one.client for one in chosen])
+        is_lazy, known = self._population.loaded is None, self._work.get
         tasks: list[Task] = []
         held = 0
-        for row, own in zip(rows, seeds, strict=True):
-            client, _, importance = cohort[row]
-            if (work := self._work.get(client)) is None:
-                examples = population.in_training(client)
-                steps = options.steps(examples) if examples.size else 0
-                work = examples, steps, options.weight(examples.size)
-                if not is_lazy:
-                    self._work[client] = work
-            examples, steps, weight = work
-            if steps:
-                kept, steps = memories.get(client, {}), min(steps, limit or steps)
-                tasks.append(Task(row, weight * importance, examples, steps, own, kept))
+        for row, (client, _, importance), own in zip(rows, chosen, seeds, strict=True):
+            examples, steps, weight = known(client) or self._work_of(client)
+            if not steps:
+                continue
+            kept, steps = memories.get(client, {}), min(steps, limit) if limit else steps
+            tasks.append(Task(row, weight * importance, examples, steps, own, kept))
+            if is_lazy:
                 held += examples.size
-            is_full = is_lazy and (len(tasks) >= _GROUP_CLIENTS or held >= _GROUP_EXAMPLES)
-            if is_full and len(tasks) >= self.threads.count:
-                yield tasks
-                tasks, held = [], 0
+                is_full = len(tasks) >= _GROUP_CLIENTS or held >= _GROUP_EXAMPLES
+                if is_full and len(tasks) >= self.threads.count:
+                    yield tasks
+                    tasks, held = [], 0
         if tasks:
             yield tasks
+
+    def _work_of(self, client: int) -> tuple[Examples, int, int]:
+        examples = self._population.in_training(client)
+        steps = self._options.steps(examples) if examples.size else 0
+        work = examples, steps, self._options.weight(examples.size)
+        if self._population.loaded is not None:
+            self._work[client] = work
+        return work

@@ -1,6 +1,7 @@
 """For each step: its graph, and the addresses of its batch and its seed for dropout."""
 
 from collections.abc import Callable, Hashable, Sequence
+from itertools import chain
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -28,10 +29,20 @@ class CallRows(NamedTuple):
 
 
 class _Source(NamedTuple):
-    row: tuple[int, ...]
-    tensors: list[Tensor]
+    kind: int
+    addresses: tuple[int, ...]
+    tensors: tuple[Tensor, ...]
     aliases: list[Tensor]
     """They keep the memory at those addresses from being freed and used for something else."""
+
+
+class Sources(NamedTuple):
+    """Where compiled code gathers some tasks' batches from."""
+
+    kind: int
+    """A number for their kind of example."""
+    addresses: np.ndarray
+    """Those of each task's tensors."""
 
 
 class Feed:
@@ -41,50 +52,56 @@ class Feed:
         self._sources: WeakKeyDictionary[Examples, _Source] = WeakKeyDictionary()
         self._by_size: dict[tuple[int, int], Graph] = {}
 
-    def sources(self, tasks: Sequence[Task]) -> np.ndarray | None:
-        """For each task: a number for its kind of example, and its tensors' addresses.
-
-        None unless compiled code can gather every batch by itself.
-        """
-        found = [self._source(task.examples) for task in tasks]
-        return np.array(found) if all(found) and len({each[0] for each in found}) == 1 else None
-
-    def _source(self, examples: Examples) -> tuple[int, ...]:
+    def sources(self, tasks: Sequence[Task]) -> Sources | None:
+        """Returns None unless compiled code can gather every batch by itself."""
+        known = self._sources.get
+        found = [known(task.examples) or self._source(task.examples) for task in tasks]
+        if not all(found):
+            return None
+        kinds, addresses, tensors, _ = zip(*found, strict=True)
         # The tensors are the user's, who may give them other memory, so each round looks again.
-        known = self._sources.get(examples)
-        if known and tuple(map(Tensor.data_ptr, known.tensors)) == known.row[1:]:
-            return known.row
+        now = list(map(Tensor.data_ptr, chain(*tensors)))
+        if now != list(chain(*addresses)):
+            for task in tasks:
+                self._sources.pop(task.examples, None)
+            return self.sources(tasks)
+        if len(set(kinds)) > 1:
+            return None
+        return Sources(kinds[0], np.array(now).reshape(len(tasks), -1))
+
+    def _source(self, examples: Examples) -> _Source | None:
         if self._augment or not isinstance(examples, TensorExamples) or examples.is_one_graph:
-            return ()
-        tensors = examples.whole.tensors
+            return None
+        tensors = tuple(examples.whole.tensors)
         is_as_read = [(x.shape, x.dtype) for x in tensors] == examples.as_read
         if not (is_as_read and all(is_dense(x) and x.is_contiguous() for x in tensors)):
-            return ()
+            return None
         kind = self._kinds.setdefault((examples.kind, examples.whole.target_key), len(self._kinds))
-        row = kind, *map(Tensor.data_ptr, tensors)
-        self._sources[examples] = _Source(row, tensors, [x.detach() for x in tensors])
-        return row
+        addresses, aliases = tuple(map(Tensor.data_ptr, tensors)), [x.detach() for x in tensors]
+        source = self._sources[examples] = _Source(kind, addresses, tensors, aliases)
+        return source
 
     def gathered(
         self,
         tasks: Sequence[Task],
-        sources: np.ndarray,
+        sources: Sources,
         order: Order,
         span: slice,
         table_of: TableOf,
     ) -> CallRows:
-        owners, counts, kind = order.owners[span], order.counts[span], int(sources[0, 0])
+        owners, counts, kind = order.owners[span], order.counts[span], sources.kind
         sizes = sorted(set(counts.tolist()))
         for size in sizes:
             if (kind, size) not in self._by_size:
                 batch = tasks[0].examples.take(torch.zeros(size, dtype=torch.int64), 0)
                 self._by_size[kind, size] = self._graphs.of(batch)
-        graphs, which = [self._by_size[kind, n] for n in sizes], np.searchsorted(sizes, counts)
+        graphs = [self._by_size[kind, size] for size in sizes]
         seeds = order.forward_seeds(span) if any(graph.masks for graph in graphs) else None
-        rows = np.zeros((len(owners), FIRST_TENSOR + sources.shape[1]), np.int64)
-        rows[:, 0] = np.array([table_of(graph, True) for graph in graphs])[which]
+        rows = np.zeros((len(owners), 1 + FIRST_TENSOR + sources.addresses.shape[1]), np.int64)
+        tables = np.array([table_of(graph, True) for graph in graphs])
+        rows[:, 0] = tables[np.array(sizes).searchsorted(counts)]
         rows[:, 1 + INDICES] = order.examples.ctypes.data + 8 * order.places[span]
-        rows[:, 1 + FIRST_TENSOR :] = sources[owners, 1:]
+        rows[:, 1 + FIRST_TENSOR :] = sources.addresses[owners]
         return CallRows(rows, [] if seeds is None else [_seeded(rows, seeds)])
 
     def loaded(

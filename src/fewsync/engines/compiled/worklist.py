@@ -1,8 +1,8 @@
 """Some clients' steps as one list, which is shared among threads and run a stretch at a time."""
 
 import threading
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from itertools import pairwise
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -18,7 +18,7 @@ from fewsync.engines.compiled.hooks import Hooks, Sum
 from fewsync.engines.compiled.machine import Machine
 from fewsync.engines.engine import InThreads, Job, Task
 from fewsync.engines.order import Order
-from fewsync.engines.tally import Receipt, Steps, Tally
+from fewsync.engines.tally import Stat, Steps, Tally
 from fewsync.engines.threads import balanced
 from fewsync.engines.upload import finish_clients
 from fewsync.rounds.aggregate import check_same_shape
@@ -50,9 +50,12 @@ def stretches(costs: np.ndarray, first: np.ndarray, ends: Sequence[int]) -> list
     Five equal clients would leave one of two cores idle for a third of the time. So a client may be
     relayed: one thread begins with its first steps, and the next ends with its last (McNaughton).
     """
-    spent = np.concatenate([[0], np.cumsum(costs)])
-    share, cuts = spent[-1] / len(ends), [0, *ends]
-    if np.diff(spent[cuts]).max() <= _EVEN * share or np.diff(spent[first]).max() > share:
+    spent = np.zeros(len(costs) + 1, costs.dtype)
+    costs.cumsum(out=spent[1:])
+    cuts = [0, *ends]
+    marks = spent[cuts].tolist()
+    share, longest = marks[-1] / len(ends), max(end - begin for begin, end in pairwise(marks))
+    if longest <= _EVEN * share or np.diff(spent[first]).max() > share:
         return [[Stretch(*pair)] for pair in pairwise(cuts)]
     cuts = [0, *np.searchsorted(spent, share * np.arange(1, len(ends))).tolist(), len(costs)]
     plans = []
@@ -86,36 +89,33 @@ class Worklist:
         self._reports = bool(hooks.structure.end)
         costs = [task.cost + _STEP_COST * task.steps + _CLIENT_COST for task, _ in entries]
         shares = balanced(costs, min(threads, len(entries)))
-        tasks, self._memories = zip(*(entries[n] for share in shares for n in share), strict=True)
+        tasks, self._memories = zip(*[entries[n] for share in shares for n in share], strict=True)
         self._tasks, self._order = tasks, (order := Order(tasks))
-        ends = order.first[np.cumsum([len(share) for share in shares])].tolist()
-        step_costs = order.counts + _STEP_COST + _CLIENT_COST * (order.numbers == 0)
+        ends = [int(order.first[end]) for end in accumulate(map(len, shares))]
+        step_costs = order.counts + _STEP_COST
+        step_costs[order.first[:-1]] += _CLIENT_COST
         self._stretches = stretches(step_costs, order.first, ends)
 
-        counts = np.zeros((len(tasks), order.numbers.max() + 1), np.int64)
-        counts[order.owners, order.numbers] = order.counts
-        self._counts = torch.from_numpy(counts)
-        self._steps = Steps(self._counts, CPU)
-        self._steps.gradients = torch.from_numpy(np.diff(order.first) * float(hooks.gradients))
+        self._counts, self._losses, self._clipped = np.zeros((3, len(tasks), order.steps.max()))
+        self._counts[order.owners, order.numbers] = order.counts
         self._outcomes = np.zeros((len(tasks), columns.FIRST_MEMORY))
         self._outcomes[:, columns.WEIGHT] = [task.weight for task in tasks]
         self._clients = self._addresses()
 
         template, self._sources = job.template, feed.sources(tasks)
         touched = template.activation_bytes * int(order.counts.max()) + 4096
-        self._needs_python = self._sources is None
         reach = _CALL_BYTES // (touched + hooks.broadcast.x.nbytes)
-        self._reach = max(1, min(reach, _LOADED_BYTES // touched) if self._needs_python else reach)
+        self._reach = max(1, reach if self._sources else min(reach, _LOADED_BYTES // touched))
 
     def _addresses(self) -> np.ndarray:
         """The columns of each client's row."""
-        places = self._outcomes.ctypes.data + 8 * np.arange(self._outcomes.size)
-        places, like = places.reshape(self._outcomes.shape), self._hooks.kept
+        start, like = self._outcomes.ctypes.data, self._hooks.kept
+        places = np.arange(start, start + self._outcomes.nbytes, 8).reshape(self._outcomes.shape)
+        if not (like or self._memories[0]):
+            return places
         self._kept = [
             {n: torch.empty(x.shape, dtype=x.dtype) for n, x in like.items()} for _ in self._tasks
         ]
-        if not (like or self._memories[0]):
-            return places
         tensors = (
             (*a.values(), *b.values()) for a, b in zip(self._memories, self._kept, strict=True)
         )
@@ -146,8 +146,9 @@ class Worklist:
                 if stretch.relay == thread:
                     handed_over[thread].set()
 
+        whole = self._rows(0, len(self._order.owners)) if self._sources else None
         plans = [
-            [(each, blocks(thread, each.relay), self._calls(each)) for each in own]
+            [(each, blocks(thread, each.relay), self._calls(each, whole)) for each in own]
             for thread, own in enumerate(self._stretches)
         ]
         shared = [self._bound(tally) for tally in tallies[: len(plans)]]
@@ -164,48 +165,74 @@ class Worklist:
         own = {Sum(name): sums[name] for name in hooks.sums}
         return dict([*own.items(), *hooks.constants.items(), (NUMBERS, hooks.numbers)])
 
-    def _calls(self, stretch: Stretch) -> Iterable[tuple[int, CallRows]]:
-        """Each with the step that it stops before."""
+    def _calls(self, stretch: Stretch, whole: CallRows | None) -> Iterator[tuple[int, CallRows]]:
+        """Yields the rows of each call, which are cut from `whole` if that was made beforehand,
+        with the step that the call stops before."""
         stops = {*range(stretch.begin, stretch.end, self._reach), stretch.end}
         if not self._reports:
             stops |= {n for n in self._order.first.tolist() if stretch.begin < n < stretch.end}
-        calls: Iterator[tuple[int, CallRows]] = (
-            (end, self._rows(slice(begin, end))) for begin, end in pairwise(sorted(stops))
-        )
-        return calls if self._needs_python else list(calls)
+        for begin, end in pairwise(sorted(stops)):
+            if whole is None:
+                yield end, self._rows(begin, end)
+            else:
+                own = whole.values[self._row_of(begin) : self._row_of(end)]
+                yield end, CallRows(own, whole.tensors)
 
-    def _rows(self, span: slice) -> CallRows:
-        """With one to start before each client's first step, and one to end after its last."""
-        code, order, numbers = self._code, self._order, self._order.numbers[span]
+    def _row_of(self, step: int) -> int:
+        """Returns how many rows run before a call that begins with `step`."""
+        order = self._order
+        if step == len(order.owners):
+            return step + 2 * len(self._tasks)
+        return step + 2 * int(order.owners[step]) + bool(order.numbers[step])
+
+    def _rows(self, begin: int, end: int) -> CallRows:
+        """Returns a row for each step, with one to start before each client's first step, and one
+        to end after its last."""
+        code, order, span = self._code, self._order, slice(begin, end)
         if self._sources is None:
             steps, tensors = self._feed.loaded(self._tasks, order, span, code.step)
         else:
             steps, tensors = self._feed.gathered(self._tasks, self._sources, order, span, code.step)
-        owners = order.owners[span]
-        cells = 8 * (owners * self._counts.shape[1] + numbers)
-        steps[:, 1 + columns.LOSS] = self._steps.losses.data_ptr() + cells
-        steps[:, 1 + columns.CLIPPED] = self._steps.clipped.data_ptr() + cells
-        firsts, lasts = numbers == 0, order.first[owners + 1] - order.first[owners] == numbers + 1
-        places = np.arange(len(steps)) + np.cumsum(firsts) + np.cumsum(lasts) - lasts
+        owners, offset = order.owners[span], self._row_of(begin)
+        cells = 8 * (owners * self._counts.shape[1] + order.numbers[span])
+        steps[:, 1 + columns.LOSS] = self._losses.ctypes.data + cells
+        steps[:, 1 + columns.CLIPPED] = self._clipped.ctypes.data + cells
         width = 1 + self._clients.shape[1]
-        rows = np.zeros((places[-1] + 1 + lasts[-1], max(width, steps.shape[1])), np.int64)
-        rows[places, : steps.shape[1]] = steps
-        for table, chosen, side in ((code.start, firsts, -1), (code.end, lasts, 1)):
-            rows[places[chosen] + side, 0] = table
-            rows[places[chosen] + side, 1:width] = self._clients[owners[chosen]]
+        rows = np.zeros((self._row_of(end) - offset, max(width, steps.shape[1])), np.int64)
+        rows[np.arange(begin + 1 - offset, end + 1 - offset) + 2 * owners, : steps.shape[1]] = steps
+        for table, edges, side in (code.start, order.first[:-1], 0), (code.end, order.first[1:], 1):
+            low, high = edges.searchsorted((begin + side, end + side)).tolist()
+            places = edges[low:high] + np.arange(2 * low, 2 * high, 2) + (side - offset)
+            rows[places, 0], rows[places, 1:width] = table, self._clients[low:high]
         return CallRows(rows, tensors)
 
     def _finish(self, owner: int, blocks: dict[int, Tensor], tally: Tally) -> None:
         own = slice(owner, owner + 1)
-        steps = Steps(self._counts[own], CPU)
-        steps.losses, steps.clipped = self._steps.losses[own], self._steps.clipped[own]
-        steps.gradients = self._steps.gradients[own]
+        steps = Steps(torch.from_numpy(self._counts[own]), CPU)
+        steps.losses, steps.clipped = (
+            torch.from_numpy(x[own]) for x in (self._losses, self._clipped)
+        )
+        steps.gradients += int(self._order.steps[owner]) * self._hooks.gradients
         finish_clients(self._job, self._tasks[own], *self._hooks.client_in(blocks), steps, tally)
 
     def _note(self, tally: Tally) -> None:
-        weights, accepted, distances = torch.from_numpy(self._outcomes).T
-        receipt = Receipt(accepted, distances, self._hooks.nbytes, {})
-        tally.note([task.row for task in self._tasks], weights, self._steps, receipt)
-        tally.total.weight += self._outcomes[:, columns.WEIGHT].sum()
+        """Does the work of `Tally.note` in NumPy, whose calls cost less than torch's."""
+        (weights, accepted, distances), steps = self._outcomes.T, self._order.steps
+        stats = np.empty((len(Stat), len(steps)))
+        # A batch with no label has a loss of NaN and a gradient of 0.
+        has_loss = self._losses == self._losses
+        counts = self._counts * has_loss
+        with np.errstate(all="ignore"):
+            terms = np.array([np.where(has_loss, self._losses, 0) * counts, counts, self._clipped])
+            # The sums are torch's, so that they round as those of the other engines do.
+            losses, examples, clipped = torch.from_numpy(terms).sum(2).numpy()
+            stats[Stat.LOSS] = losses / examples
+        stats[Stat.WEIGHT] = weights * accepted
+        stats[Stat.SQUARED_DISTANCE] = distances
+        stats[Stat.CLIPPED] = clipped / steps
+        stats[Stat.GRADIENTS] = steps * self._hooks.gradients
+        stats[Stat.BYTES] = self._hooks.nbytes
+        tally.stats.numpy()[[task.row for task in self._tasks]] = stats.T
+        tally.total.weight += weights.sum()
         if self._hooks.kept:
             tally.kept |= {task.row: own for task, own in zip(self._tasks, self._kept, strict=True)}

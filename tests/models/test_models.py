@@ -16,6 +16,8 @@ IMAGE_MODELS = [name for name in MODELS if name != "lstm"]
         ("cnn", (3, 32, 32), 10, 797_962),
         ("resnet18", (3, 32, 32), 10, 11_173_962),
         ("resnet18-bn", (3, 32, 32), 10, 11_173_962),
+        # DeiT-Ti's 5,717,416, less what its larger patches, 197 positions and 1,000 classes add.
+        ("vit-tiny", (3, 32, 32), 10, 5_717_416 - (768 - 48 + 197 - 65) * 192 - 990 * 193),
         ("femnist-cnn", (1, 28, 28), 62, 6_603_710),
         # Convolutions, BatchNorm, and the dense layer from 1,152 values.
         ("celeba-cnn", (3, 84, 84), 2, 28 * 32 + 3 * 289 * 32 + 4 * 64 + 1_153 * 2),
@@ -63,6 +65,23 @@ def test_resnet_uses_two_groups_and_shrinks_images_by_eight():
     model = build("resnet18", (3, 32, 32), 10)
     assert [m.num_groups for m in model.modules() if isinstance(m, nn.GroupNorm)] == [2] * 20
     assert model[:-3](torch.zeros(1, 3, 32, 32)).shape == (1, 512, 4, 4)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (2, 5, 10), (4, 8, 3)])
+def test_the_vit_sees_every_pixel_of_its_own_image_and_no_other(shape):
+    torch.manual_seed(0)
+    images = torch.randn(2, *shape, requires_grad=True)
+    build("vit-tiny", shape, 3)(images)[0, 0].backward()
+    assert images.grad[0].all()
+    assert not images.grad[1].any()
+
+
+def test_the_vit_knows_where_a_patch_lies_and_starts_each_layer_differently():
+    torch.manual_seed(0)
+    model, images = build("vit-tiny", (1, 4, 8), 3), torch.randn(1, 1, 4, 8)
+    assert not torch.allclose(model(images), model(images.roll(4, -1)), atol=1e-4)
+    layers = [m for m in model.modules() if isinstance(m, nn.TransformerEncoderLayer)]
+    assert len({layer.linear1.weight.sum().item() for layer in layers}) == 12
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from fewsync.core.errors import InputError, unknown_name
 from fewsync.models.leaf import celeba_cnn, femnist_cnn, lstm
 from fewsync.models.resnet import resnet18, resnet18_bn
 from fewsync.models.small import cnn, linear, mlp
+from fewsync.models.vit import vit_tiny
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ MODELS: Mapping[str, Architecture] = {
     "cnn": Architecture("Two 5×5 convolutions and three dense layers", cnn, smallest_image=16),
     "resnet18": Architecture("ResNet-18 for small images, GroupNorm", resnet18, smallest_image=1),
     "resnet18-bn": Architecture("The same ResNet-18 with BatchNorm", resnet18_bn, smallest_image=1),
+    "vit-tiny": Architecture("ViT-Tiny on patches of 4×4", vit_tiny, smallest_image=1),
     "femnist-cnn": Architecture("LEAF's two 5×5 convolutions, dense 2048", femnist_cnn, 4),
     "celeba-cnn": Architecture("LEAF's four 3×3 convolutions with BatchNorm", celeba_cnn, 16),
     "lstm": Architecture("Two LSTM layers of 100 that predict the next character", lstm),
@@ -41,6 +43,7 @@ def build(name: str, input_shape: Sequence[int], outputs: int) -> nn.Module:
     | `cnn` | twice (conv 5×5 64, ReLU, pool), dense 384 and 192 with ReLU, dense | 797,962 |
     | `resnet18` | 3×3 stem with no pool, GroupNorm of 2 groups, global mean | 11,173,962 |
     | `resnet18-bn` | the same, with BatchNorm | 11,173,962 |
+    | `vit-tiny` | 4×4 patches, 12 pre-norm layers of width 192, 3 heads, no dropout | 5,362,762 |
     | `femnist-cnn` | padded conv 5×5 32 and 64 with ReLU and pool, dense 2048, dense | 6,603,710 |
     | `celeba-cnn` | four times (padded conv 3×3 32, BatchNorm, pool, ReLU), dense | 31,202 |
     | `lstm` | embedding 8, two LSTM layers of 100, dense at the last position | 133,520 |
@@ -51,7 +54,8 @@ def build(name: str, input_shape: Sequence[int], outputs: int) -> nn.Module:
     Args:
         name: One of `MODELS`.
         input_shape: That of one example. `linear` and `mlp` take any. `cnn` and `celeba-cnn` need
-            images of at least 16×16, and `femnist-cnn` of 4×4.
+            images of at least 16×16, and `femnist-cnn` of 4×4. `vit-tiny` pads images with zeros
+            to whole patches, and its cost grows with the square of their number.
         outputs: The classes, or 1 for regression. For `lstm`, also the symbols in a window.
 
     Examples:
@@ -62,7 +66,7 @@ def build(name: str, input_shape: Sequence[int], outputs: int) -> nn.Module:
 
     References:
         McMahan et al., arXiv 1602.05629; He et al., arXiv 1512.03385; Caldas et al., arXiv
-        1812.01097.
+        1812.01097; Dosovitskiy et al., arXiv 2010.11929; Touvron et al., arXiv 2012.12877.
     """
     if name not in MODELS:
         raise unknown_name("model", name, MODELS)

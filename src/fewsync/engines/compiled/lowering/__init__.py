@@ -9,6 +9,7 @@ from fewsync.engines.compiled.lowering import (  # noqa: F401
     pooling,
     products,
     reductions,
+    resampling,
 )
 from fewsync.engines.compiled.lowering.rules import Lowering, Place, has_rule
 

@@ -137,18 +137,6 @@ def _even_window(images: View, result: View) -> list[int]:
     return [length // places for length, places in sides]
 
 
-@rule("_adaptive_avg_pool2d")
-def _adaptive_average(lowering: Lowering, out: View, x: View, output_size: Any) -> None:
-    _average_pool(lowering, out, x, _even_window(x, out), [], [0], False, True, None)
-
-
-@rule("_adaptive_avg_pool2d_backward")
-def _adaptive_average_backward(lowering: Lowering, out: View, grad: View, x: View) -> None:
-    _average_pool_backward(
-        lowering, out, grad, x, _even_window(x, grad), [], [0], False, True, None
-    )
-
-
 @rule("adaptive_max_pool2d")
 def _adaptive_max(lowering: Lowering, out: tuple[View, View], x: View, output_size: Any) -> None:
     _max_pool(lowering, out, x, _even_window(x, out[0]), [], [0], [1], False)

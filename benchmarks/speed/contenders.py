@@ -35,9 +35,11 @@ BEST_VARIANTS = {
     "femnist-cnn": _LARGE_MODEL | {"fedjax": ("pmap",)},
     "shakespeare-lstm": _LARGE_MODEL | {"fedjax": ("pmap",)},
     "resnet18": _LARGE_MODEL | {"fedjax": ()},
-    "resnet18-bn": _LARGE_MODEL,
+    # Short runs found no clear winner here. FedJAX cannot run it: see `_obstacle`.
+    "resnet18-bn": _LARGE_MODEL
+    | {"pfl": ("serial", "processes"), "blazefl": ("serial", "threads")},
     "transformer": _LARGE_MODEL,
-    "bert-lora": _LARGE_MODEL,
+    "bert-lora": _LARGE_MODEL | {"pfl": ("serial", "processes"), "fedjax": ("jit", "pmap")},
     "vit-tiny": _LARGE_MODEL,
     "paper-resnet18": _LARGE_MODEL | {"fedjax": ()},
 }

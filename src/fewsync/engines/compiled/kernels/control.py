@@ -9,6 +9,7 @@ from fewsync.engines.compiled.statements import Call
 ARRIVALS, ABORTED = 0, 8
 """The integers that a team of cores shares, in two cache lines: how often any core has reached a
 barrier, and whether they should all stop."""
+_SPINS = 1 << 20
 _YIELD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
 
 
@@ -36,8 +37,9 @@ class _Barrier:
             is_early = f.compare("slt", _read(f, ARRIVALS), goal)
             return f.binary("and", is_early, f.compare("eq", _read(f, ABORTED), 0))
 
-        with f.loop_while(waits):
-            f.call(_YIELD, Register("", "i32"))  # The thread that is awaited may need this core.
+        # After a long wait, it may be that the awaited thread needs this very core.
+        with f.loop(0, waits) as tries, f.only_if(f.compare("sgt", tries.index, _SPINS)):
+            f.call(_YIELD, Register("", "i32"))
         return f.code()
 
 

@@ -128,6 +128,11 @@ class Function:
             name = f"llvm.masked.store.{value.suffix}.p0"
             self.call(name, Register("", "void"), value, pointer, Register("1", "i32"), mask)
 
+    def prefetch(self, pointer: Register) -> None:
+        """Asks for a cache line to be brought into the second cache. Any address is allowed."""
+        options = (Register(str(n), "i32") for n in (0, 2, 1))
+        self.call("llvm.prefetch.p0", Register("", "void"), pointer, *options)
+
     def binary(self, name: str, a: Integer, b: Register | float) -> Register:
         """Floats may contract into a fused multiply-add, and are otherwise exact."""
         a = integer(a)
@@ -179,14 +184,19 @@ class Function:
 
     @contextmanager
     def loop(
-        self, start: Integer, stop: Integer, step: Integer = 1, values: Sequence[Register] = ()
+        self,
+        start: Integer,
+        stop: Integer | Callable[[], Register],
+        step: Integer = 1,
+        values: Sequence[Register] = (),
     ) -> Iterator[Turn]:
+        """`stop` is the index to stop before, or a function that says whether to go on."""
         head, body, end = (self._name() for _ in range(3))
         firsts, before = [integer(start), *values], self._block
         self._lines += [f"br label %{head}", f"{head}:"]
         at = len(self._lines)
         index, *carried = (self.emit("phi", first.element, first.lanes) for first in firsts)
-        goes_on = self.compare("slt", index, integer(stop))
+        goes_on = stop() if callable(stop) else self.compare("slt", index, integer(stop))
         self._lines += [f"br {goes_on}, label %{body}, label %{end}", f"{body}:"]
         self._block, turn = body, Turn(index, list(carried))
         yield turn
@@ -196,17 +206,6 @@ class Function:
             self._lines[at + number] += f" {first.type} {sources}"
         self._lines += [f"br label %{head}", f"{end}:"]
         self._block, turn.values = end, carried
-
-    @contextmanager
-    def loop_while(self, condition: Callable[[], Register]) -> Iterator[None]:
-        head, body, end = (self._name() for _ in range(3))
-        self._lines += [f"br label %{head}", f"{head}:"]
-        goes_on = condition()
-        self._lines += [f"br {goes_on}, label %{body}, label %{end}", f"{body}:"]
-        self._block = body
-        yield
-        self._lines += [f"br label %{head}", f"{end}:"]
-        self._block = end
 
     @contextmanager
     def only_if(self, condition: Register) -> Iterator[None]:

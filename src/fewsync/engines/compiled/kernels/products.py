@@ -10,12 +10,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fewsync.engines.compiled.expressions import View, offsets
-from fewsync.engines.compiled.kernels.function import TYPES, Function, Register
+from fewsync.engines.compiled.kernels.function import TYPES, Function, Register, integer
 from fewsync.engines.compiled.kernels.sparse import skips_zeros, sparse_calls
 from fewsync.engines.compiled.processor import processor
 from fewsync.engines.compiled.statements import Call, Product
 
 _DOT_COLUMNS = 4
+_MAX_PREFETCHES = 16
 _BLOCK_BYTES = 32 << 10
 """Of `b`, which stays in the first cache while all the rows pass."""
 
@@ -57,6 +58,9 @@ def _call(product: Product, start: int, columns: int, most_rows: int, vectors: i
         has_addend=product.addend is not None,
         has_scale=product.scale is not None,
         has_keep=product.keep is not None,
+        prefetches=_prefetches(
+            product, -(-count // rows) * -(-columns // (max(1, vectors) * lanes))
+        ),
     )
 
     def row_table(view: View) -> View:
@@ -70,6 +74,23 @@ def _call(product: Product, start: int, columns: int, most_rows: int, vectors: i
     sizes = [out.shape[0], count, columns, runs.size, a.shape[-1], a.strides[-1]]
     steps = [b.strides[1 if vectors else 2], block, *(view.strides[0] for view in (b, a, *results))]
     return Call(kernel, operands, sizes + steps)
+
+
+def _prefetches(product: Product, tiles: int) -> tuple[int, ...]:
+    """Returns how many cache lines of the next item's b, a and out to fetch during each tile.
+
+    Small matrices are over before the CPU's own prefetcher has learnt where they lie.
+    """
+
+    def lines(view: View) -> int:
+        reach = 1 + sum(
+            (n - 1) * step for n, step in zip(view.shape[1:], view.strides[1:], strict=True)
+        )
+        is_compact = view.strides[0] and reach <= 3 * math.prod(view.shape[1:])
+        each = -(-reach * view.dtype.itemsize // (64 * tiles))
+        return min(_MAX_PREFETCHES, 2 * -(-each // 2)) if is_compact and view.shape[0] > 1 else 0
+
+    return lines(product.b), lines(product.a), lines(product.out)
 
 
 class _Rows(NamedTuple):
@@ -89,6 +110,7 @@ class _ProductKernel:
     has_addend: bool
     has_scale: bool
     has_keep: bool
+    prefetches: tuple[int, ...]
 
     def code(self) -> str:
         w = _Writer(self)
@@ -164,13 +186,24 @@ class _OuterKernel(_ProductKernel):
         mask = None
         if self.is_masked:
             mask = f.mask(f.binary("and", w.columns, self.lanes - 1), self.lanes)
-        with f.loop(0, w.columns, w.block) as block, f.loop(0, w.count, self.rows) as tile:
-            rows = [f.add(tile.index, n) for n in range(self.rows)]
-            end = f.least(f.add(block.index, w.block), w.columns)
-            with f.loop(block.index, end, self.vectors * self.lanes) as panel:
-                sums = self._tile(w, [w.row(0, row) for row in rows], panel.index, mask)
-                for n, row in enumerate(rows):
-                    w.finish(row, panel.index, sums[n * self.vectors :][: self.vectors], mask)
+        starts = w.b, *(each.start for each in w.matrices[:2])
+        ahead = [w.offset(start, step) for start, step in zip(starts, w.item_steps, strict=False)]
+        with f.loop(0, w.columns, w.block, [integer(0)]) as block:
+            with f.loop(0, w.count, self.rows, block.values) as tile:
+                rows = [f.add(tile.index, n) for n in range(self.rows)]
+                end = f.least(f.add(block.index, w.block), w.columns)
+                with f.loop(block.index, end, self.vectors * self.lanes, tile.values) as panel:
+                    (done,) = panel.values
+                    for start, lines in zip(ahead, self.prefetches, strict=True):
+                        first = f.offset(start, "i8", f.mul(done, 64 * lines))
+                        for line in range(lines):
+                            f.prefetch(f.offset(first, "i8", 64 * line))
+                    sums = self._tile(w, [w.row(0, row) for row in rows], panel.index, mask)
+                    for n, row in enumerate(rows):
+                        w.finish(row, panel.index, sums[n * self.vectors :][: self.vectors], mask)
+                    panel.values = [f.add(done, 1)]
+                tile.values = panel.values
+            block.values = tile.values
 
     def _tile(
         self, w: _Writer, rows: list[Register], column: Register, mask: Register | None
@@ -228,9 +261,13 @@ class _DotKernel(_ProductKernel):
         def vectors(starts: list[Register]) -> list[Register]:
             return [w.f.load(w.offset(each, at), self.element, self.lanes, mask) for each in starts]
 
-        b = vectors(columns)
-        products = [w.f.mul(one, other) for one in vectors(rows) for other in b]
-        return [w.f.add(*pair) for pair in zip(products, before, strict=True)]
+        # With one column at a time beside the rows, the sums and operands fit 16 registers.
+        a, sums = vectors(rows), list(before)
+        for n, column in enumerate(columns):
+            (b,) = vectors([column])
+            for at_sum, row in zip(range(n, len(sums), len(columns)), a, strict=True):
+                sums[at_sum] = w.f.add(w.f.mul(row, b), sums[at_sum])
+        return sums
 
 
 def _totals(f: Function, vectors: list[Register]) -> Register:

@@ -15,6 +15,7 @@ from fewsync.engines.compiled import gradient, sharing
 from fewsync.engines.compiled.convolutions import direct
 from fewsync.engines.compiled.expressions import dense
 from fewsync.engines.compiled.graphs import KernelGraphs
+from fewsync.engines.compiled.kernels import packing
 from fewsync.engines.compiled.kernels.sparse import SparseKernel
 from fewsync.engines.compiled.machine import Machine, Slots
 from fewsync.engines.compiled.passes import optimised
@@ -342,3 +343,30 @@ def test_what_torch_finds_out_of_range_is_a_fault(function):
 def test_an_operation_without_a_kernel_is_named(function, named):
     with pytest.raises(NoShortcut, match=named):
         compiled(Applied(function, [(3, 3)]))
+
+
+@settings(derandomize=True, deadline=None, max_examples=8)
+@given(
+    rows=st.integers(128, 140),
+    depth=st.sampled_from([32, 75, 530]),
+    columns=st.sampled_from([65, 96, 203]),
+    transposed=st.booleans(),
+)
+def test_large_products_are_taken_in_blocks(rows, depth, columns, transposed):
+    def layer(x, weight, bias):
+        return torch.addmm(bias, x, weight.t() if transposed else weight) / depth
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(packing, "_BLOCK_BYTES", 1 << 14)
+        patch.setattr(packing, "_MANY_ROWS", 30)
+        check(layer, (rows, depth), (columns, depth)[:: 1 if transposed else -1], (columns,))
+
+
+@pytest.mark.parametrize("stride", [1, 2, (3, 1)])
+@pytest.mark.parametrize("count", [1, 5])
+def test_pointwise_convolutions(stride, count):
+    def pooled(x, weight, bias):
+        result = F.conv2d(x, weight, bias, stride)
+        return result.sin().sum() + F.max_pool2d(F.conv2d(x, weight, bias, stride), 2)
+
+    check(pooled, (count, 5, 7, 8), (19, 5, 1, 1), (19,))

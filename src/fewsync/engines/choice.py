@@ -46,8 +46,11 @@ _ROUND_SECONDS, _STEP_SECONDS, _BYTE_SECONDS = 8e-3, 100e-6, 0.3e-9
 """What compiled code saves on a round, on a step, and on each byte that the step touches."""
 _OPERATION_SECONDS = 0.5e-3
 """To trace and lower one operation, for one shape of batch."""
-_MOST_FILTER_BYTES, _MOST_COMPILED_BYTES = 2 << 20, 128 << 20
-"""Beyond these, torch's libraries block for the caches better than the kernels do."""
+_MOST_FILTER_BYTES = 2 << 20
+"""Beyond this, torch's direct convolution blocks for the caches better than ours does."""
+_LARGE_CLIENT_BYTES, _TEAM_BYTES = 128 << 20, 4 << 20
+_SERIAL_SHARE = 0.1
+"""Of a compiled step that touches at least `_TEAM_BYTES`, what several cores cannot share."""
 
 _CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
 _JOB_ROUNDS: ContextVar[float] = ContextVar("job_rounds", default=0)
@@ -86,18 +89,35 @@ class Choice(NamedTuple):
     cores: int
 
 
-def _suits_winograd(model: nn.Module) -> bool:
-    """Whether 3×3 convolutions of stride 1 do most of the work, as in ResNets and VGGs."""
-    fast = other = 0
+def _needs_torchs_convolutions(model: nn.Module, is_large: bool) -> bool:
+    """Whether much of the work is in convolutions at which torch is the faster: grouped ones, and
+    large ones that are neither plain matrix products nor suited to Winograd's algorithm."""
+    fast = direct = 0
     for part in model.modules():
-        size = sum(weight.numel() for weight in part.parameters(recurse=False))
-        is_plain = isinstance(part, nn.Conv2d) and part.stride == part.dilation == (1, 1)
-        if is_plain and part.kernel_size == (3, 3):
+        size = sum(weight.nbytes for weight in part.parameters(recurse=False))
+        if not isinstance(part, _CONVOLUTIONS):
+            # A filter is used at every place of an image, and a dense layer's weight only once.
+            fast += size // 16
+        elif part.groups > 1:
+            return True
+        elif part.kernel_size in ((1, 1), (3, 3), (5, 5)) and part.dilation == (1, 1):
             fast += size
         else:
-            # A filter is used at every place of an image, and a dense layer's weight only once.
-            other += size if isinstance(part, _CONVOLUTIONS) else size // 16
-    return fast > other
+            direct += size
+            is_large |= size > _MOST_FILTER_BYTES
+    return is_large and direct > fast
+
+
+def _team_size(cores: int, clients: int) -> int:
+    """Returns how many cores should share each client's steps, by Amdahl's law.
+
+    Teams relay clients, so four teams take 1.25 times as long over five clients as five teams do.
+    """
+
+    def duration(size: int) -> float:
+        return (_SERIAL_SHARE + (1 - _SERIAL_SHARE) / size) / min(clients, cores // size)
+
+    return min(range(1, cores + 1), key=duration)
 
 
 def _changes_python_values(algorithm: Algorithm, sent: Sent) -> bool:
@@ -179,18 +199,12 @@ class Chooser:
         return max(load.rounds, _JOB_ROUNDS.get()) * round
 
     def _gains_from_compiling(self, job: Job) -> bool:
-        load, each = self._load, self._client_bytes(job)
-        if job.device(0).type != "cpu" or job.template.autocast:
+        template, is_large = job.template, self._client_bytes(job) > _LARGE_CLIENT_BYTES
+        if job.device(0).type != "cpu" or template.autocast:
             return False
-        # It gives a client one core, where torch would share a large one among those left over.
-        if each >= _THREADED_BYTES and load.cores > 3 * load.cohort:
-            return False
-        filters = [part for part in job.template.model.modules() if isinstance(part, _CONVOLUTIONS)]
-        if any(part.groups > 1 for part in filters):
-            return False
-        is_large = each > _MOST_COMPILED_BYTES
-        is_large |= any(part.weight.nbytes > _MOST_FILTER_BYTES for part in filters)
-        if is_large and not _suits_winograd(job.template.model):
+        if is_large and 4 * template.score_bytes > template.activation_bytes:
+            return False  # Over long sequences, torch's fused attention saves much memory.
+        if _needs_torchs_convolutions(template.model, is_large):
             return False
         return self._saving(job) >= _COMPILING_SECONDS
 
@@ -205,13 +219,18 @@ class Chooser:
     def _built(self, name: str, job: Job, sent: Sent, tasks: Sequence[Task]) -> Choice:
         stack = max(2, self._stack_room(job)) if name == "batched" else 1
         threads, cores, stack = self._sizes(name, job, stack)
+        team = 1
+        if name == "compiled":
+            if self._client_bytes(job) >= _TEAM_BYTES:
+                team = _team_size(cores, threads)
+            threads = cores = min(threads, cores // team) * team
         seconds = max(self._saving(job), 10) if self._asked == "auto" else math.inf
         budget = seconds / _OPERATION_SECONDS
         builders: dict[str, Callable[[Job], Engine]] = {
             "loop": LoopEngine,
             "tuned": partial(TunedEngine, rows=self._load.rows),
             "batched": partial(BatchedEngine, stack=stack, most_operations=budget),
-            "compiled": partial(CompiledEngine, most_operations=budget),
+            "compiled": partial(CompiledEngine, most_operations=budget, team=team),
         }
         return_freed_memory(sent.broadcast.x.nbytes)
         engine = builders[name](job)
@@ -223,9 +242,7 @@ class Chooser:
         """Threads, cores and clients in a stack, within the user's budget."""
         load, template, each = self._load, job.template, self._client_bytes(job)
         cores, threads = load.cores, min(load.cores, load.cohort)
-        if name == "compiled":
-            cores = threads
-        elif not load.threads_asked_for:
+        if name != "compiled" and not load.threads_asked_for:
             on_cpu = job.device(0).type == "cpu"
             if on_cpu and min(stack, -(-load.cohort // cores)) * each < _THREADED_BYTES:
                 cores = threads = 1

@@ -12,7 +12,7 @@ from fewsync.engines.batch import Batch
 from fewsync.engines.copying import memory_of
 from fewsync.engines.randomness import Dropout, Randomness, draw_mask
 from fewsync.engines.replica import Replica, Template
-from fewsync.engines.trace import OperationMode, written_by
+from fewsync.engines.trace import OperationMode, aten, written_by
 
 
 class Watch(OperationMode):
@@ -23,7 +23,7 @@ class Watch(OperationMode):
         self._device = device
         frozen = ((name, p) for name, p in model.named_parameters() if not p.requires_grad)
         self._frozen = {memory_of(p): (name, p.detach()) for name, p in frozen}
-        self.draws = False
+        self.draws, self.score_bytes = False, 0
         self.overwritten: dict[str, tuple[Tensor, Tensor]] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -31,6 +31,9 @@ class Watch(OperationMode):
         for tensor in written_by(func, args, kwargs):
             if found := self._frozen.pop(memory_of(tensor), None):
                 self.overwritten[found[0]] = found[1], found[1].clone()
+        if func is aten._scaled_dot_product_flash_attention_for_cpu.default:
+            query, key = args[:2]
+            self.score_bytes += query.nbytes // query.size(-1) * key.size(-2)
         if torch.Tag.nondeterministic_seeded not in func.tags:
             return func(*args, **kwargs)
         # Around the operation itself, since activation checkpointing rewinds the generators.
@@ -78,4 +81,5 @@ def probe(template: Template, batch: Batch, device: torch.device) -> Template:
         or replica.has_changed(),
         written=template.written | reassigned | watch.overwritten.keys(),
         activation_bytes=activations // batch.rows,
+        score_bytes=watch.score_bytes // batch.rows,
     )

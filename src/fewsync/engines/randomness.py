@@ -36,8 +36,8 @@ def forward_seed(task_seed: int, step: int) -> int:
 def is_kept(counters: Any, low: Any, high: Any, number: int, keep: float) -> Any:
     """Returns which elements a dropout mask keeps. It serves tensors and the compiler alike.
 
-    Each int32 counter is hashed with the two int32 halves of a seed and the mask's `number`. The
-    shifts and the factors are those of Wellons' lowbias32.
+    Each int32 counter is hashed with the two int32 halves of a `forward_seed` and the mask's
+    `number`. The shifts and the factors are those of Wellons' lowbias32.
     """
     bits = counters + (low + _int32(number * 0x9E3779B9))
     # torch has no unsigned arithmetic, so the factors are signed, and the shifts are masked.

@@ -40,6 +40,8 @@ class Template:
     """Frozen parameters that a forward pass writes to. They travel as buffers do."""
     activation_bytes: int = 0
     """What the backward pass keeps for each example."""
+    score_bytes: int = 0
+    """For each example, the attention scores that torch's fused kernel never stores."""
     frozen: dict[tuple[int, torch.device], Tensor] = field(default_factory=dict)
     """The frozen weights as replicas use them, by `id` and device, so that a GPU holds one copy."""
 

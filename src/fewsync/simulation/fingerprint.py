@@ -376,7 +376,7 @@ def _users_import(name: str, package: str | None, names: Any, level: int) -> Mod
     with suppress(ImportError, ValueError):  # The function may never reach that line.
         spec = None if level else importlib.util.find_spec(name.partition(".")[0])
         places = (spec.submodule_search_locations or [str(spec.origin)]) if spec else []
-        if level or any(_is_users_file(place) for place in places):
+        if level or any(_is_users_file(str(place)) for place in places):
             return __import__(name, {"__package__": package}, None, names, level)
     return None
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from functools import partial
 
 from fewsync.algorithms.interface import Round
 from fewsync.core.seeding import GeneratorStates
@@ -29,7 +30,8 @@ class CompiledEngine(Engine):
     name = "compiled"
     allocates_each_step = False
 
-    def __init__(self, job: Job, most_operations: float) -> None:
+    def __init__(self, job: Job, most_operations: float, team: int = 1) -> None:
+        """`team` is the number of cores that share each client's steps."""
         super().__init__(job)
         if job.device(0) != CPU or job.template.autocast:
             raise NoShortcut("its kernels are for a CPU, in full precision")
@@ -37,9 +39,10 @@ class CompiledEngine(Engine):
         self.graphs = self._graphs = KernelGraphs(job.template, CPU, most_operations)
         self._feed = Feed(self._graphs, job.augment)
         self._codes: dict[Structure, Code] = {}
+        self._team = team
         self._separate: set[str] = set()
         self._reports = job.uplink.codec is None
-        self._machines: defaultdict[int, Machine] = defaultdict(Machine)
+        self._machines: defaultdict[int, Machine] = defaultdict(partial(Machine, team))
         self._traced: dict[Hashable, tuple[Hooks, Code]] = {}
         self._may_last = PythonState(job.algorithm).is_stock
 
@@ -68,10 +71,10 @@ class CompiledEngine(Engine):
             memory = self._remembered(task) if task.kept else self._fresh
             draws += task.cost
             alike[_form(memory) if task.kept else fresh, draws // MOST_DRAWS].append((task, memory))
-        machines = [self._machines[thread] for thread in range(len(tallies))]
+        machines = [self._machines[thread] for thread in range(max(1, len(tallies) // self._team))]
         for entries in alike.values():
             hooks, code = self._hooks_for(entries[0][1])
-            Worklist(self.job, hooks, code, self._feed, entries, len(tallies)).work(
+            Worklist(self.job, hooks, code, self._feed, entries, len(machines)).work(
                 machines, tallies, in_threads
             )
 
@@ -98,7 +101,7 @@ class CompiledEngine(Engine):
             is_same = self._trace(memory).is_same_as(hooks) and not generators.have_moved()
             if not is_same or PythonState(self.job.algorithm) != before:
                 raise NoShortcut("the algorithm's hooks change Python values, or draw at random")
-            code = self._codes[hooks.structure] = Code(hooks.structure)
+            code = self._codes[hooks.structure] = Code(hooks.structure, self._team)
         return hooks, code
 
     def _trace(self, memory: State) -> Hooks:

@@ -9,9 +9,7 @@ from fewsync.engines.compiled.convolutions.fusion import fused_with_pools
 from fewsync.engines.compiled.expressions import Temporary, View, dense_strides
 from fewsync.engines.compiled.statements import (
     Assignment,
-    Builder,
     Loop,
-    Product,
     Repeat,
     Statement,
     collapsed,
@@ -22,44 +20,12 @@ from fewsync.engines.compiled.statements import (
 _REACH = 8
 """How many statements a loop may move up, to join another."""
 _MOST_ASSIGNMENTS = 40
-_LARGE, _PANEL = 128, 64
 
 
 def optimised(statements: Sequence[Statement], cores: int = 1) -> list[Statement]:
     """Returns statements that compute the same, and that all have kernels."""
     needed = _pruned(expanded(_pruned(fused_with_pools(statements), set()), cores), set())
-    return _pruned(_fused([part for each in needed for part in _packed(each)]), set())
-
-
-def _packed(statement: Statement) -> list[Statement]:
-    """A large product, on copies that lie in the order in which they are read.
-
-    Long strides, which are often powers of two, leave most of a cache unused.
-    """
-    if not isinstance(statement, Product) or len(statement.a.shape) != 3:
-        return [statement]
-    out, a, b, addend = statement.out, statement.a, statement.b, statement.addend
-    (items, rows, depth), columns = a.shape, b.shape[2]
-    if items > 1 or b.strides[2] != 1 or min(rows, depth) < _LARGE or columns < _PANEL:
-        return [statement]
-    builder, panels = Builder(), columns // _PANEL
-    a = a if a.strides[2] == 1 else builder.contiguous(a)
-
-    def by_panel(view: View) -> View:
-        whole = view.select(0, 0).narrow(1, 0, panels * _PANEL)
-        return whole.split(1, panels, _PANEL).permute(1, 0, 2)
-
-    def rest(view: View) -> View:
-        return view.narrow(2, panels * _PANEL, columns % _PANEL)
-
-    copied, shared = builder.contiguous(by_panel(b)), a.expand((panels, rows, depth))
-    parts = [
-        replace(
-            statement, out=by_panel(out), a=shared, b=copied, addend=addend and by_panel(addend)
-        ),
-        replace(statement, out=rest(out), a=a, b=rest(b), addend=addend and rest(addend)),
-    ]
-    return builder.statements + [part for part in parts if part.out.size]
+    return _pruned(_fused(needed), set())
 
 
 def _fused(statements: Sequence[Statement]) -> list[Statement]:
@@ -79,7 +45,10 @@ def _place(loop: Loop, done: list[Statement]) -> None:
     while position > max(0, len(done) - _REACH):
         other = done[position - 1]
         if isinstance(other, Loop) and (joined := _joined(other, loop)):
-            done[position - 1] = joined
+            # The joined loop has more operands, so it may now share one with an earlier loop.
+            later, done[position - 1 :] = done[position:], []
+            _place(joined, done)
+            done += later
             return
         if conflict(other, loop):
             break

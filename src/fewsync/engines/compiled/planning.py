@@ -8,7 +8,7 @@ from typing import NamedTuple
 from fewsync.engines.compiled.expressions import Temporary
 from fewsync.engines.compiled.kernels.control import barrier_call
 from fewsync.engines.compiled.kernels.loops import loop_call
-from fewsync.engines.compiled.kernels.products import product_calls
+from fewsync.engines.compiled.kernels.packing import product_calls
 from fewsync.engines.compiled.kernels.transforms import transform_call
 from fewsync.engines.compiled.kernels.transposes import transpose_call
 from fewsync.engines.compiled.passes import optimised
@@ -69,7 +69,8 @@ def _calls(statement: Statement) -> Iterator[Call]:
             for each in body:
                 yield from _calls(each)
         case Product():
-            yield from product_calls(statement)
+            for each in product_calls(statement):
+                yield from _calls(each)
         case Transform():
             yield transform_call(statement)
         case Loop():

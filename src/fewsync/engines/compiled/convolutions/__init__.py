@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 import torch
 
-from fewsync.engines.compiled.convolutions.direct import Direct, Part
+from fewsync.engines.compiled.convolutions.direct import Direct, Part, Pointwise
 from fewsync.engines.compiled.convolutions.sparse import Sparse
 from fewsync.engines.compiled.convolutions.winograd import Winograd, best_tile
 from fewsync.engines.compiled.expressions import Constant, Expression, View, where
@@ -47,7 +47,11 @@ def expanded(statements: Sequence[Statement], cores: int) -> list[Statement]:
     return builder.statements
 
 
-def _dense(builder: Builder, c: Convolution | ConvolutionGradient, cores: int) -> Direct | Winograd:
+def _dense(
+    builder: Builder, c: Convolution | ConvolutionGradient, cores: int
+) -> Direct | Pointwise | Winograd:
+    if (c.window.size, c.window.padding, c.groups) == ((1, 1), (0, 0), 1):
+        return Pointwise(builder, c)
     side = best_tile(c.window, c.images, c.filters.shape[0]) if c.groups == 1 else None
     return Direct(builder, c) if side is None else Winograd(builder, c, side, cores)
 

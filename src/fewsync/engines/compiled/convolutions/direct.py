@@ -1,4 +1,4 @@
-"""Convolutions as products over patches, channels last and an image at a time."""
+"""Convolutions as products over patches, with the channels last."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -18,6 +18,10 @@ Store: TypeAlias = Callable[[View, View], None]
 _LARGE_FILTERS = 1 << 20
 
 
+def all_images(images: View) -> View:
+    return images
+
+
 def one_image(images: View) -> View:
     """Within a `Repeat` over a batch, returns this iteration's image as a batch of one."""
     return images.each().unsqueeze(0)
@@ -35,6 +39,8 @@ def _in_rows(patches: View) -> View:
 
 
 class Direct:
+    """Any convolution, an image at a time."""
+
     def __init__(self, builder: Builder, c: Convolution | ConvolutionGradient) -> None:
         self._builder, self._images, self._filters = builder, c.images, c.filters
         self._window, self._groups, self._count = c.window, c.groups, c.images.shape[0]
@@ -127,3 +133,43 @@ class Direct:
             by_run = _in_parts(sums.reshape(*patches.shape[1:4], channels), self._groups)
             builder.statements.append(Product(by_run, patches, b, by_run))
         return sums.permute(3, 0, 1, 2)
+
+
+class Pointwise:
+    """With 1×1 filters and no padding, a whole batch is one matrix product."""
+
+    def __init__(self, builder: Builder, c: Convolution | ConvolutionGradient) -> None:
+        self._builder, self._images, self._window = builder, c.images, c.window
+        self._filters = _as_matrix(builder.contiguous(c.filters))
+
+    def forward(
+        self, place: Callable[[Part], View], bias: View | None
+    ) -> Iterator[tuple[Part, View]]:
+        out = _as_matrix(result := place(all_images))
+        product = Product(out, self._pixels(), self._filters.permute(0, 2, 1))
+        self._builder.statements.append(replace(product, addend=bias and bias.expand(out.shape)))
+        yield all_images, result
+
+    def backward(
+        self, gradient: View, of_images: View | None, of_filters: View | None, store: Store
+    ) -> None:
+        builder, a = self._builder, _as_matrix(gradient)
+        if of_images:
+            read = self._window.tap(of_images, (0, 0))
+            changes = read if read.is_contiguous else builder.empty(read.shape, read.dtype)
+            if read.size < of_images.size:
+                builder.assign(of_images, 0)
+            builder.statements.append(Product(_as_matrix(changes), a, self._filters))
+            if changes is not read:
+                builder.assign(read, changes)
+        if of_filters:
+            sums = builder.empty(of_filters.shape, of_filters.dtype)
+            builder.statements.append(Product(_as_matrix(sums), a.permute(0, 2, 1), self._pixels()))
+            store(of_filters, sums)
+
+    def _pixels(self) -> View:
+        return _as_matrix(self._builder.contiguous(self._window.tap(self._images, (0, 0))))
+
+
+def _as_matrix(images: View) -> View:
+    return images.reshape(1, images.size // images.shape[3], images.shape[3])

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fewsync.engines.compiled.convolutions.direct import Part, Store
+from fewsync.engines.compiled.convolutions.direct import Part, Store, all_images
 from fewsync.engines.compiled.expressions import View
 from fewsync.engines.compiled.statements import (
     Builder,
@@ -164,7 +164,7 @@ class Winograd:
         """The caller's statements are repeated for each chunk of images."""
         count, most = self._images.shape[0], max(1, _CHUNK_TILES // math.prod(self._grid))
         if not self._by_images or count <= most:
-            yield lambda images: images
+            yield all_images
             return
         size = -(-count // (-(-count // (most * self._cores)) * self._cores))
         chunks, rest = divmod(count, size)

@@ -25,8 +25,8 @@ def compute(f: Function, name: str, operands: Sequence[Register], element: str) 
         return f.select(f.binary("or", wins, _compare(f, "ne", a, a)), *operands)
     if name in _INTRINSICS:
         return f.call(f"llvm.{_INTRINSICS[name]}.{a.suffix}", a, a)
-    if name in _OWN and a.element == "float" and a.lanes:
-        return _OWN[name](f, a)
+    if name in OWN and a.element == "float" and a.lanes:
+        return OWN[name](f, a)
     return _libm(f, name, operands) if name in LIBM else f.binary(name, *operands)
 
 
@@ -100,12 +100,14 @@ def _tanh(f: Function, x: Register) -> Register:
 
 
 def _erf(f: Function, x: Register) -> Register:
-    """Abramowitz and Stegun's formula 7.1.26, which is within 1.5e-7."""
-    size = compute(f, "abs", [x], "float")
-    t = f.binary("div", x.constant(1), f.add(f.mul(size, 0.3275911), 1))
-    series = [0, -0.254829592, 0.284496736, -1.421413741, 1.453152027, -1.061405429]
-    result = f.add(f.mul(_polynomial(f, t, series), _exp(f, f.mul(f.mul(x, x), -1))), 1)
-    return f.call(f"llvm.copysign.{x.suffix}", x, result, x)
+    """x·P(x²)/Q(x²), a minimax fit up to 3.92, beyond which float32 rounds erf to 1. The fit's
+    relative error is 2e-8, and 4e-7 with rounding."""
+    square = f.mul(x, x)
+    above = [1.12837915, 0.190407392, 0.0527488504, 0.0037656582, 2.84883915e-4, 2.05008344e-6]
+    below = [1, 0.502076899, 0.114109499, 0.0149692986, 0.00116254602, 3.80917378e-5]
+    ratio = f.binary("div", f.mul(_polynomial(f, square, above), x), _polynomial(f, square, below))
+    sign = f.call(f"llvm.copysign.{x.suffix}", x, x.constant(1), x)
+    return f.select(f.compare("ogt", square, 3.92**2), sign, ratio)
 
 
-_OWN = {"exp": _exp, "tanh": _tanh, "erf": _erf}
+OWN = {"exp": _exp, "tanh": _tanh, "erf": _erf}

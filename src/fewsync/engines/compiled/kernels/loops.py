@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fewsync.engines.compiled.expressions import Apply, Constant, Expression, View
-from fewsync.engines.compiled.kernels.arithmetic import compute
+from fewsync.engines.compiled.kernels.arithmetic import OWN, compute
 from fewsync.engines.compiled.kernels.function import FAULT, TYPES, Function, Register
 from fewsync.engines.compiled.processor import processor
 from fewsync.engines.compiled.statements import Call, Loop, collapsed, is_vector
@@ -45,6 +45,8 @@ def loop_call(loop: Loop) -> Call:
         loop = loop.map(lambda view: view.permute(*axes))
     if loop.shape[-1] >= _LONG and any(not view.strides[-1] for view in loop.writes):
         lanes *= 4
+    elif loop.shape[-1] >= 16 * lanes and any(_is_slow(each.value) for each in loop.assignments):
+        lanes *= 2  # One vector's long chain of operations then fills the gaps in another's.
 
     numbers: dict[View, int] = {}
     in_memory: set[View] = set()
@@ -87,6 +89,10 @@ def loop_call(loop: Loop) -> Call:
         integers += [*view.strides, *(n for index in view.indices for n in index[1:])]
     kernel = LoopKernel(len(loop.shape), lanes, operands, elements, tuple(assignments))
     return Call(kernel, views, integers)
+
+
+def _is_slow(value: Expression) -> bool:
+    return isinstance(value, Apply) and (value.name in OWN or any(map(_is_slow, value.operands)))
 
 
 def _bits(constant: Constant) -> int:

@@ -1,4 +1,4 @@
-"""Matrix products, a tile of registers at a time, on operands as they lie: nothing is packed.
+"""Matrix products, a tile of registers at a time, on operands as they lie.
 
 Where `b`'s rows are contiguous, a tile adds up outer products. Where its columns are, as a linear
 layer's weight has them in the forward pass, it takes dot products.
@@ -8,6 +8,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
+
+import torch
 
 from fewsync.engines.compiled.expressions import View, offsets
 from fewsync.engines.compiled.kernels.function import TYPES, Function, Register, integer
@@ -21,20 +23,27 @@ _BLOCK_BYTES = 32 << 10
 """Of `b`, which stays in the first cache while all the rows pass."""
 
 
-def product_calls(product: Product) -> Iterator[Call]:
+def dot_call(product: Product) -> Call:
+    """For a product whose `a` has contiguous rows, and whose `b` has contiguous columns."""
+    return _call(product, 0, product.b.shape[2], 6 if processor().registers == 32 else 3, 0)
+
+
+def panel_width(columns: int, dtype: torch.dtype) -> int:
+    """Returns how many of a product's columns one tile covers."""
+    machine = processor()
+    widths = [n * machine.lanes(dtype) for n in ((4, 3) if machine.registers == 32 else (2,))]
+    return next((width for width in widths if columns % width == 0), widths[0])
+
+
+def outer_calls(product: Product, width: int) -> Iterator[Call]:
+    """For a product whose `b` has contiguous rows within each panel of `width` columns."""
     b, machine = product.b, processor()
     lanes, columns = machine.lanes(b.dtype), b.shape[2]
-    if b.strides[2] != 1:
-        yield _call(product, 0, columns, 6 if machine.registers == 32 else 3, 0)
-        return
     if skips_zeros(product):
         start = columns - columns % lanes
         yield from sparse_calls(product, start // lanes)
-    else:
-        widths = (4, 3) if machine.registers == 32 else (2,)
-        vectors = next((n for n in widths if columns % (n * lanes) == 0), widths[0])
-        if start := columns - columns % (vectors * lanes):
-            yield _call(product, 0, start, 8 if vectors == 3 else 6, vectors)
+    elif start := columns - columns % width:
+        yield _call(product, 0, start, 8 if width == 3 * lanes else 6, width // lanes)
     if rest := -(-(columns - start) // lanes):
         yield _call(
             product, start, columns - start, 8 if rest < machine.registers // 8 else 6, rest
@@ -71,8 +80,10 @@ def _call(product: Product, start: int, columns: int, most_rows: int, vectors: i
     operands = [b, runs, *(v for view in (a, *results) for v in (view, row_table(view))), *factors]
     panel = max(1, vectors) * lanes
     block = max(1, _BLOCK_BYTES // (b.shape[1] * panel * b.dtype.itemsize)) * panel
+    if b.strides[2] != 1:  # Packed panels stream from the second cache as fast as they are used.
+        block = columns
     sizes = [out.shape[0], count, columns, runs.size, a.shape[-1], a.strides[-1]]
-    steps = [b.strides[1 if vectors else 2], block, *(view.strides[0] for view in (b, a, *results))]
+    steps = [*b.strides[1:], block, *(view.strides[0] for view in (b, a, *results))]
     return Call(kernel, operands, sizes + steps)
 
 
@@ -133,7 +144,7 @@ class _Writer:
         )
         self.items, self.count, self.columns = (f.argument() for _ in range(3))
         self.run_count, self.run_length, self.a_step = (f.argument() for _ in range(3))
-        self.b_step, self.block = f.argument(), f.argument()
+        self.b_step, self.column_step, self.block = (f.argument() for _ in range(3))
         self.item_steps = [f.argument() for _ in range(1 + len(self.matrices))]
         self.zero = Register("zeroinitializer", kernel.element, kernel.lanes)
 
@@ -209,7 +220,10 @@ class _OuterKernel(_ProductKernel):
         self, w: _Writer, rows: list[Register], column: Register, mask: Register | None
     ) -> list[Register]:
         f, masks = w.f, [None] * (self.vectors - 1) + [mask]
-        start = [w.offset(w.b, column), *[w.zero] * (self.rows * self.vectors)]
+        start = [
+            w.offset(w.b, f.mul(column, w.column_step)),
+            *[w.zero] * (self.rows * self.vectors),
+        ]
         with f.loop(0, w.run_count, 1, start) as run:
             first = w.entry(w.runs, run.index)
             with f.loop(0, w.run_length, 1, [first, *run.values]) as turn:
@@ -235,7 +249,7 @@ class _DotKernel(_ProductKernel):
         tail = f.mask(f.binary("sub", w.run_length, whole), self.lanes)
         with f.loop(0, w.columns, _DOT_COLUMNS) as panel:
             numbers = [f.least(f.add(panel.index, n), last) for n in range(_DOT_COLUMNS)]
-            columns = [w.offset(w.b, f.mul(number, w.b_step)) for number in numbers]
+            columns = [w.offset(w.b, f.mul(number, w.column_step)) for number in numbers]
             mask = f.mask(f.binary("sub", w.columns, panel.index), _DOT_COLUMNS)
             with f.loop(0, w.count, self.rows) as tile:
                 rows = [f.add(tile.index, n) for n in range(self.rows)]

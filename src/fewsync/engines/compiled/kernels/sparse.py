@@ -42,7 +42,9 @@ def sweep_vectors(sources: int) -> int:
 
 def skips_zeros(product: Product) -> bool:
     b, vector_bytes = product.b, processor().vector_bytes
-    is_plain = len(product.a.shape) == 3 and b.shape[0] == 1 and product.keep is None
+    is_plain = (
+        len(product.a.shape) == 3 and b.shape[0] == b.strides[2] == 1 and product.keep is None
+    )
     return (
         product.is_sparse
         and is_plain

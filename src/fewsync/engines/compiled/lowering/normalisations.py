@@ -1,4 +1,4 @@
-"""Layer, group and batch normalisation, which differ only in their axes."""
+"""Layer, group and batch normalisation, which differ only in their axes, and weight norm."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -218,3 +218,34 @@ def _batch_norm_backward(
     _backward(
         lowering, [out[0], *own[:2]], grad, x, own[2], own[3], own[4], axes, range(2, len(x.shape))
     )
+
+
+def _all_but(dim: int, x: View) -> list[int]:
+    return [axis for axis in range(len(x.shape)) if axis != dim % len(x.shape)]
+
+
+@rule("_weight_norm_interface")
+def _weight_norm(lowering: Lowering, out: tuple[View, View], v: View, g: View, dim: int) -> None:
+    """torch's decomposition would take the norm of a whole vector, and not of each element."""
+    weight, norms = out
+    squares = lowering.sum(v * v, axes) if (axes := _all_but(dim, v)) else v * v
+    lowering.assign(norms, apply("sqrt", squares))
+    lowering.assign(weight, v * lowering.new(g / norms))
+
+
+@rule("_weight_norm_interface_backward")
+def _weight_norm_backward(
+    lowering: Lowering,
+    out: tuple[View, View],
+    grad_w: View,
+    saved_v: View,
+    saved_g: View,
+    saved_norms: View,
+    dim: int,
+) -> None:
+    grad_v, grad_g = out
+    products = grad_w * saved_v
+    dots = lowering.sum(products, axes) if (axes := _all_but(dim, saved_v)) else products
+    lowering.assign(grad_g, dots / saved_norms)
+    along_v, scale = lowering.new(grad_g / saved_norms), lowering.new(saved_g / saved_norms)
+    lowering.assign(grad_v, (grad_w - saved_v * along_v) * scale)

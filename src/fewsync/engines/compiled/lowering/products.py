@@ -1,4 +1,4 @@
-"""Matrix products, put in a form that a kernel takes."""
+"""Matrix products."""
 
 from typing import Any
 
@@ -8,25 +8,15 @@ from fewsync.engines.compiled.statements import Product
 from fewsync.engines.trace import NoShortcut
 
 
-def product(lowering: Lowering, out: View, a: View, b: View, addend: View | None = None) -> None:
-    if not out.dtype.is_floating_point:
-        raise NoShortcut("integers")
-    lowering.emit(Product(out, a, b, addend, is_sparse=a.memory in lowering.sparse))
-
-
 def _runs(view: View, axis: int) -> bool:
     return view.strides[axis] == 1 or view.shape[axis] == 1
 
 
-def _stepping(view: View, columns: int) -> View:
-    """An axis of one element may have any stride, and kernels go by it."""
-    return view.strided(view.shape, (*view.strides[:2], columns)) if view.shape[2] == 1 else view
-
-
 def matmul(lowering: Lowering, out: View, a: View, b: View, addend: View | None = None) -> None:
     """Of stacks of matrices."""
-    (_, rows, depth), columns = a.shape, b.shape[2]
-    if not (out.size and depth):
+    if not out.dtype.is_floating_point:
+        raise NoShortcut("integers")
+    if not (out.size and a.shape[2]):
         lowering.assign(out, addend or 0)
         return
     if not _runs(out, 2) or out.overlaps(a) or out.overlaps(b):
@@ -35,13 +25,7 @@ def matmul(lowering: Lowering, out: View, a: View, b: View, addend: View | None 
         return
     if addend is not None and not _runs(addend := addend.expand(out.shape), 2):
         addend = lowering.assign(out, addend)
-    # Dot products end with a sum across lanes, and packing `b` pays only over many rows.
-    takes_dots = _runs(a, 2) and _runs(b, 1) and (columns == 1 or b.strides[2] != 1)
-    if takes_dots and (columns == 1 or rows < min(128, depth // 3)):
-        b = _stepping(b, 0)
-    else:
-        b = _stepping(b if _runs(b, 2) else lowering.contiguous(b), 1)
-    product(lowering, out, a, b, addend)
+    lowering.emit(Product(out, a, b, addend, is_sparse=a.memory in lowering.sparse))
 
 
 def _added(lowering: Lowering, out: View, a: View, b: View, x: View, beta: Any, alpha: Any) -> None:

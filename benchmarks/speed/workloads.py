@@ -155,7 +155,7 @@ WORKLOADS = {
             mean_size=80,
             cohort=10,
             batch_size=16,
-            rounds=5,
+            rounds=7,  # the median must not be one of the few rounds in which the engine is checked
         ),
         Workload(
             name="bert-lora",
@@ -165,7 +165,7 @@ WORKLOADS = {
             mean_size=48,
             cohort=10,
             batch_size=16,
-            rounds=5,
+            rounds=7,
         ),
         Workload(
             name="vit-tiny",

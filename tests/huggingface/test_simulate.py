@@ -47,8 +47,8 @@ def causal_lm():
     return model, make_examples(24), next_token_loss
 
 
-@pytest.mark.parametrize(("problem", "chosen"), [(classification, "loop"), (causal_lm, "batched")])
-def test_adapters_train_on_dict_batches_and_the_base_stays_at_home(problem, chosen):
+@pytest.mark.parametrize("problem", [classification, causal_lm])
+def test_adapters_train_on_dict_batches_and_the_base_stays_at_home(problem):
     model, examples, loss = problem()
     model.double()
     clients = [default_collate(examples[start : start + 3]) for start in range(0, 24, 3)]
@@ -58,7 +58,7 @@ def test_adapters_train_on_dict_batches_and_the_base_stays_at_home(problem, chos
         fewsync.simulate(model, clients, fewsync.FedAvg(lr=0.5), engine=engine, **options)
         for engine in ("auto", "loop")
     )
-    assert auto.engine == chosen
+    assert auto.engine == "batched"
     assert_same_model(auto.model, loop.model)
 
     for before, after in zip(model.parameters(), auto.model.parameters(), strict=True):

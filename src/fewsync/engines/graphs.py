@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from fewsync.core.state import State
 from fewsync.core.torch_internals import announced_tracing
 from fewsync.engines.batch import Batch
+from fewsync.engines.heap import return_freed_memory
 from fewsync.engines.randomness import Dropout, Randomness
 from fewsync.engines.replica import Replica, Template
 from fewsync.engines.trace import NoGraph, NoShortcut, Recorder, Trace, Value, first_line
@@ -20,6 +21,7 @@ from fewsync.engines.trace import NoGraph, NoShortcut, Recorder, Trace, Value, f
 Context: TypeAlias = AbstractContextManager[Any]
 
 _MOST_SHAPES = 1024
+_WITNESS_BYTES = 1 << 20
 _CAUSAL_HINTS: dict[Any, tuple[int, str]] = {
     nn.TransformerEncoder.forward: (3, "is_causal"),
     nn.TransformerDecoder.forward: (6, "tgt_is_causal"),
@@ -73,6 +75,10 @@ def _masks_as_given(model: nn.Module) -> Iterator[None]:
         yield
 
 
+def _first(batch: Batch, rows: int) -> Batch:
+    return batch.map(lambda x: x[:rows] if x.dim() and len(x) == batch.rows else x)
+
+
 class Graphs:
     """Each shape is traced by itself, so nothing is padded, and Python may do as it likes with
     a batch's size. It gives up once its graphs have `most_operations` in all. Any thread may ask.
@@ -90,7 +96,8 @@ class Graphs:
                 parameter.data = parameter.data.contiguous()
         self._buffers: State = {n: b.clone() for n, b in self.replica.buffers().items()}
         self._graphs: dict[Hashable, Graph] = {}
-        self._witness: Batch | None = None
+        self._witness: tuple[Batch, Graph] | None = None
+        """A few examples and their graph, which is traced again to see whether it still holds."""
         self._announces = False
         """Whether the model reads tensors' values unless it is told of the tracing."""
         self._lock = threading.Lock()
@@ -107,14 +114,28 @@ class Graphs:
                 if self.replica.has_changed():
                     raise NoShortcut("a forward pass changes Python values")
                 if self._witness is None:
-                    self._witness = batch.map(torch.clone)
-                    if not graph.is_same_as(self._trace(batch)):
+                    self._witness = few, first = self._of_a_few(batch.map(torch.clone))
+                    if not first.is_same_as(self._trace(few)):
                         raise NoShortcut("two passes on one batch run different operations")
+                return_freed_memory(self.replica.weights.y.nbytes)
             return graph
 
     def trace_alike(self, batch: Batch, other: Batch) -> bool:
         """Whether `other` runs the operations and constants of `batch`, if it has the same form."""
-        return batch.form != other.form or self.of(batch).is_same_as(self._trace(other))
+        if batch.form != other.form:
+            return True
+        self.of(batch)
+        with self._lock:
+            few, graph = self._of_a_few(batch)
+            return graph.is_same_as(self._trace(_first(other, few.rows)))
+
+    def _of_a_few(self, batch: Batch) -> tuple[Batch, Graph]:
+        """Returns a part of a traced batch that is quick to trace again, and the part's graph."""
+        rows = max(2, _WITNESS_BYTES // max(1, self.replica.template.activation_bytes))
+        with suppress(NoShortcut):  # The model may count on the size of a batch.
+            if rows < batch.rows:
+                return (few := _first(batch, rows)), self._trace(few)
+        return batch, self._graphs[batch.form]
 
     def are_current(self) -> bool:
         """Whether one more pass in Python runs just what its graph does. Between rounds only.
@@ -124,7 +145,8 @@ class Graphs:
         state = self.replica.python_state
         if state.is_stock or state.is_closed or self._witness is None:
             return True
-        return self._trace(self._witness).is_same_as(self._graphs[self._witness.form])
+        few, graph = self._witness
+        return self._trace(few).is_same_as(graph)
 
     def _trace(self, batch: Batch) -> Graph:
         return self._record(batch, Recorder, lambda draws: draws)

@@ -12,7 +12,8 @@ import weakref
 import zlib
 from abc import ABCMeta
 from collections import OrderedDict, deque
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
+from dataclasses import dataclass
 from functools import cache, partial
 from io import IOBase
 from itertools import islice
@@ -52,6 +53,16 @@ _LIBRARIES = (
     str(Path(torch.__file__).parent),
     str(Path(__file__).parents[1]),
 )
+
+
+@dataclass(frozen=True)
+class _Methods:
+    """The class of a module that is already built, so that its `__init__` no longer matters."""
+
+    cls: type
+
+
+_methods_of: Callable[[type], _Methods] = cache(_Methods)
 
 
 class PythonState:
@@ -103,7 +114,7 @@ class PythonState:
                 if id(item) not in self.objects:
                     self.objects[id(item)] = item
                     if id(item) not in stop_at:
-                        is_code = type(item) is FunctionType or isinstance(item, type)
+                        is_code = type(item) is FunctionType or isinstance(item, type | _Methods)
                         (behind_code if is_code else waiting).extend(self._parts(item))
         self.is_closed &= not waiting
 
@@ -139,7 +150,7 @@ class PythonState:
             held = vars(item).items()
             # Most of what a module holds is its many empty tables of hooks.
             return [
-                type(item),
+                _methods_of(type(item)),
                 *[v for n, v in held if n not in _TABLES or (v and n != "_buffers")],
             ]
         if isinstance(item, dict | list | tuple | set | frozenset | deque):
@@ -162,12 +173,17 @@ class PythonState:
             return (target,)
         if isinstance(item, property):
             return (item.fget,)
-        if isinstance(item, FunctionType | type):
-            self.is_stock &= (is_stock := _is_stock(item.__module__))
-            self.is_closed &= is_stock or _is_closed(item)
+        if isinstance(item, FunctionType | type | _Methods):
+            code = item.cls if isinstance(item, _Methods) else item
+            self.is_stock &= (is_stock := _is_stock(code.__module__))
+            self.is_closed &= is_stock or _is_closed(code)
             if not self._with_code:
                 return ()
-            return _class_parts(item) if isinstance(item, type) else _function_parts(item)
+            return (
+                _class_parts(code, code is not item)
+                if isinstance(code, type)
+                else _function_parts(code)
+            )
         return self._object_parts(item)
 
     def _object_parts(self, item: Any) -> Iterable[Any]:
@@ -228,11 +244,13 @@ def _is_users(module: str) -> bool:
     return module not in sys.builtin_module_names and not str(file).startswith(_LIBRARIES)
 
 
-def _class_parts(cls: type) -> Iterable[Any]:
+def _class_parts(cls: type, is_built: bool) -> Iterable[Any]:
     if not _is_users(cls.__module__):
         return ()
     # Copying an instance adds `__slotnames__`.
-    return *cls.__bases__, *(value for name, value in vars(cls).items() if name != "__slotnames__")
+    skipped = ("__slotnames__", "__init__") if is_built else ("__slotnames__",)
+    bases = map(_methods_of, cls.__bases__) if is_built else cls.__bases__
+    return *bases, *(value for name, value in vars(cls).items() if name not in skipped)
 
 
 def _function_parts(function: FunctionType) -> Iterable[Any]:

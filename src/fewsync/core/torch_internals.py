@@ -1,5 +1,6 @@
 """The guard on torch's private modules, which any release may move. Import them only from here."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -31,6 +32,8 @@ try:
 except ImportError:  # Fewer models then compile, and the others train on a slower engine.
     decompositions = {}
 
+_FLAG_LOCK = threading.RLock()
+
 
 @cache
 def without_overrides(function: Any) -> Callable[..., Any]:
@@ -44,8 +47,9 @@ def without_overrides(function: Any) -> Callable[..., Any]:
 def announced_tracing() -> Iterator[None]:
     """Makes `torch.compiler.is_compiling` true, as `torch.export` does. Libraries such as
     transformers then skip the shortcuts for which they would read a tensor's values."""
-    before, torch.compiler._is_compiling_flag = torch.compiler.is_compiling(), True
-    try:
-        yield
-    finally:
-        torch.compiler._is_compiling_flag = before
+    with _FLAG_LOCK:
+        before, torch.compiler._is_compiling_flag = torch.compiler.is_compiling(), True
+        try:
+            yield
+        finally:
+            torch.compiler._is_compiling_flag = before

@@ -116,22 +116,17 @@ def descent(graph: Pass, call: PassInputs, scale: View, keep: View | None) -> li
     ]
     for found, value, y in zip(gradients, graph.gradients, parts, strict=True):
         is_own = found and value and _fills(graph, value) and memories[found.memory] == 1
+        makers = uses.makers(found.memory) if found and is_own else []
         # Where the statement that makes a gradient can take the step, no gradient is stored.
-        place = uses.last_use(y, found.memory) if found and is_own else None
-        match None if place is None else statements[place]:
-            case Product(out, a, b, None) as product if out.size == y.size:
-                if place is not None and not (y.overlaps(a) or y.overlaps(b)):
-                    out = _moved(out, y)
-                    statements[place] = replace(
-                        product, out=out, addend=out, scale=scale, keep=keep
-                    )
-                    continue
-            case ConvolutionGradient(of_filters=View() as out, filters=filters) as both:
-                is_filters = found and out.memory == found.memory and out.size == y.size
-                if place is not None and is_filters and _moved(out, y) == filters == as_images(y):
-                    statements[place] = replace(both, of_filters=filters, scale=scale, keep=keep)
-                    continue
-        match uses.makers(found.memory) if found and is_own else []:
+        if found and is_own and (place := uses.only_use(found.memory)) is not None:
+            stepping = _stepping(statements[place], found, y, scale, keep)
+            if stepping and uses.is_unused_after(y, place):
+                statements[place] = stepping
+                continue
+            if isinstance(stepping, Product) and makers:  # It can wait until the last use of y.
+                statements.append(stepping)
+                continue
+        match makers:
             case [Loop(_, [zeros]), Loop(shape, [rows])] if (
                 zeros.value == Constant(0, y.dtype)
                 and rows.combine == "add"
@@ -146,6 +141,21 @@ def descent(graph: Pass, call: PassInputs, scale: View, keep: View | None) -> li
                 if found or keep:
                     lowering.assign(y, stays + found * scale.to(y.dtype) if found else stays)
     return lowering.statements
+
+
+def _stepping(
+    maker: Statement, gradient: View, y: View, scale: View, keep: View | None
+) -> Statement | None:
+    """Returns a statement that updates `y` where `maker` would store its `gradient`, if one can."""
+    match maker:
+        case Product(out, a, b, None) if out.size == y.size and not (
+            y.overlaps(a) or y.overlaps(b)
+        ):
+            return replace(maker, out=_moved(out, y), addend=_moved(out, y), scale=scale, keep=keep)
+        case ConvolutionGradient(of_filters=View() as out, filters=filters):
+            if out.memory == gradient.memory and _moved(out, y) == filters == as_images(y):
+                return replace(maker, of_filters=filters, scale=scale, keep=keep)
+    return None
 
 
 def _moved(view: View, y: View) -> View:
@@ -171,16 +181,14 @@ class _Uses:
                 self._positions[self._key(view)].add(position)
         self._indexed = len(self._statements)
 
-    def last_use(self, parameter: View, gradient: Hashable) -> int | None:
-        """Returns the position of the only statement that touches `gradient`, if there is just one
-        and no later statement reads `parameter`."""
+    def only_use(self, memory: Hashable) -> int | None:
+        """Returns the position of the statement that touches `memory`, if there is just one."""
         self._index()
-        if len(self._positions[gradient]) != 1:
-            return None
-        (position,) = self._positions[gradient]
-        return (
-            None if any(n > position for n in self._positions[self._key(parameter)]) else position
-        )
+        return min(self._positions[memory]) if len(self._positions[memory]) == 1 else None
+
+    def is_unused_after(self, parameter: View, position: int) -> bool:
+        self._index()
+        return all(n <= position for n in self._positions[self._key(parameter)])
 
     def makers(self, memory: Hashable) -> list[Statement]:
         """Returns what writes `memory`, if the last of those could as well run at the end."""

@@ -75,9 +75,11 @@ def _convolution(
         return None
     # The result gets the layout that torch would give it, since the model may take a view of it.
     is_last = not (x.is_contiguous() and weight.is_contiguous())
-    if is_last and not any(each.stride(1) == 1 for each in (x, weight)):
-        return None
     layout = torch.channels_last if is_last else torch.contiguous_format
+    if not all(
+        each.is_contiguous() or each.is_contiguous(memory_format=layout) for each in (x, weight)
+    ):
+        return None
     out = torch.empty(len(x), len(weight), rows, columns, dtype=x.dtype, memory_format=layout)
     _run(window, out, x, weight, bias)
     return out

@@ -1,4 +1,4 @@
-"""The algorithms, each defined once, and the parts from which to write another."""
+"""The base classes and building blocks for writing your own algorithm."""
 
 from fewsync.algorithms.interface import Algorithm, Forward, Gradient, Packing, Round, Worker
 from fewsync.algorithms.local_steps import Composed, LocalSteps

@@ -23,9 +23,9 @@ class _Buffered(LocalSteps):
 
 @dataclass(frozen=True, kw_only=True)
 class FADAS(_Buffered, FedAdam):
-    """Asynchronous, with AMSGrad on the server (Wang et al.).
+    """Trains asynchronously, with AMSGrad on the server (Wang et al.).
 
-    With x the server's model, y a worker's copy of it, and g the worker's gradient:
+    Below, x is the server's model, y is a worker's copy of x, and g is the worker's gradient:
 
         each step    y −= lr·g
         each round   D = mean(y − the x that the worker was handed)
@@ -36,22 +36,24 @@ class FADAS(_Buffered, FedAdam):
     Updates arrive as they do for `FedBuff`.
 
     Args:
-        lr: The workers' learning rate.
-        server_lr: η, the server's learning rate.
-        beta1: β1, the decay of m, the running mean of D.
-        beta2: β2, the decay of v, the running mean of D².
-        eps: ε. The larger it is, the less the step adapts.
-        bias_correction: Whether to divide m by 1 − β1^t and v by 1 − β2^t in round t.
-        initial_v: The value that v starts from.
-        concurrency: The clients that train at any time. By default one cohort, which is
-            synchronous.
-        delays: "mild" or "large", as for `FedBuff`.
-        delay_adaptive: Whether to divide η by the cohort's largest staleness, if that is above
-            `max_delay`.
-        max_delay: The staleness up to which η is left as it is.
-        clip_value: Clamp each coordinate of a gradient to this size.
-        clip_norm: Then scale a gradient down to this norm, over the whole model.
-        weight_decay: Then add this multiple of the weights to the gradient.
+        lr: The workers take their local steps at this learning rate.
+        server_lr: η is the server's learning rate.
+        beta1: β1 is the decay of m, the running mean of D.
+        beta2: β2 is the decay of v, the running mean of D².
+        eps: The larger ε is, the less the step adapts.
+        bias_correction: If true, m is divided by 1 − β1^t and v by 1 − β2^t in round t.
+        initial_v: The second moment v starts from this value.
+        concurrency: This many clients train at any time. The default is the size of one cohort,
+            which makes the rounds synchronous.
+        delays: This sets how slow the slowest clients are. It is "mild" or "large", as for
+            `FedBuff`.
+        delay_adaptive: If true, η is divided by the cohort's largest staleness whenever that
+            staleness exceeds `max_delay`.
+        max_delay: With `delay_adaptive`, η is left unchanged up to this staleness.
+        clip_value: Each coordinate of a gradient is clamped to ± this value.
+        clip_norm: After clamping, a gradient is scaled down to at most this norm, taken over the
+            whole model.
+        weight_decay: After clipping, this multiple of the weights is added to the gradient.
 
     Examples:
         >>> import torch, fewsync
@@ -63,7 +65,7 @@ class FADAS(_Buffered, FedAdam):
         True
 
     References:
-        Wang et al., ICML 2024. The rule follows their code.
+        Wang et al., ICML 2024. The formulas follow their code.
     """
 
     server_lr: NonNegative = 1e-3
@@ -81,30 +83,34 @@ class FADAS(_Buffered, FedAdam):
 
 @dataclass(frozen=True, kw_only=True)
 class FedBuff(_Buffered):
-    """Asynchronous FedAvg that scales an update of staleness s by (1+s)^−p (Nguyen et al.).
+    """Runs FedAvg asynchronously, and gives stale updates less weight (Nguyen et al.).
 
-    With x the server's model, y a worker's copy of it, and g the worker's gradient:
+    Below, x is the server's model, y is a worker's copy of x, and g is the worker's gradient:
 
         each step    y −= lr·g
         each round   x += η·mean((1+s)^−p·(y − the x that the worker was handed))
 
-    Each client trains from the x, and at the rate, that it was handed. When `clients_per_round`
-    updates have arrived, the server steps, and then refills the free places from the idle clients.
-    An update's staleness is the number of server steps that it missed. A client that drops out
-    takes its place in the cohort, and adds nothing.
+    An update's staleness s is the number of server steps that were taken while its client trained.
+    Each client keeps the x and the learning rate that it was handed. When `clients_per_round`
+    updates have arrived, the server steps, and then starts idle clients in place of those that
+    finished. A client that drops out counts towards `clients_per_round`, but adds nothing to the
+    mean.
 
     Args:
-        lr: The workers' learning rate.
-        server_lr: η, the server's learning rate.
-        concurrency: The clients that train at any time. By default one cohort, which is
-            synchronous.
-        delays: How slow the slowest 8% of the clients are. A job of theirs lasts 5 to 8 units of
-            virtual time if "mild", and 50 to 80 if "large". For 64% of the clients it lasts 1 to 2,
-            and for the rest 3 to 5. A client keeps its class, and each job's length is uniform.
-        staleness_power: p. With 0, stale updates count in full.
-        clip_value: Clamp each coordinate of a gradient to this size.
-        clip_norm: Then scale a gradient down to this norm, over the whole model.
-        weight_decay: Then add this multiple of the weights to the gradient.
+        lr: The workers take their local steps at this learning rate.
+        server_lr: η is the server's learning rate.
+        concurrency: This many clients train at any time. The default is the size of one cohort,
+            which makes the rounds synchronous.
+        delays: This sets how slow the slowest 8% of the clients are. Their local training lasts 5
+            to 8 units of virtual time if "mild", and 50 to 80 if "large". It lasts 1 to 2 units for
+            64% of the clients, and 3 to 5 for the rest. A client always stays in the same group,
+            and each duration is drawn uniformly from that group's range.
+        staleness_power: p sets how fast an update's weight falls with its staleness. With 0, stale
+            updates count in full.
+        clip_value: Each coordinate of a gradient is clamped to ± this value.
+        clip_norm: After clamping, a gradient is scaled down to at most this norm, taken over the
+            whole model.
+        weight_decay: After clipping, this multiple of the weights is added to the gradient.
 
     Examples:
         >>> import torch, fewsync

@@ -65,11 +65,12 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
 
 
 def algorithm(name: str, /, **settings: Any) -> Algorithm:
-    """Make a built-in algorithm from its name.
+    """Makes a built-in algorithm from its name.
 
     Args:
-        name: Such as "fedadamom" or "local-adam". `fewsync list` prints them all.
-        **settings: The arguments of its class.
+        name: This names the algorithm, such as "fedadamom" or "local-adam". `fewsync list` prints
+            all the names.
+        **settings: These are passed to the algorithm's class.
 
     Returns:
         The algorithm, equal to one made from its class.
@@ -88,7 +89,7 @@ def algorithm(name: str, /, **settings: Any) -> Algorithm:
 
 
 def configured(cls: type[Algorithm], settings: dict[str, Any]) -> Algorithm:
-    """`cls(**settings)`, with a helpful error for a misspelt setting."""
+    """Returns `cls(**settings)`, or raises a helpful error if a setting is misspelt."""
     valid = [field.name for field in fields(cls)]
     for setting in settings:
         if setting not in valid:

@@ -12,25 +12,26 @@ from fewsync.core.state import State
 
 @dataclass(frozen=True, kw_only=True)
 class Ditto(MeanChange):
-    """FedAvg, and each client trains a model of its own, held near the server's (Li et al.).
+    """Runs FedAvg, while each client also trains its own model near the server's (Li et al.).
 
-    With x the server's model, y a worker's copy of it, and g the worker's gradient:
+    Below, x is the server's model, y is a worker's copy of x, and g is the worker's gradient:
 
         each step    y −= lr·g
                      v −= lr·(the gradient at v + λ·(v − x)), on the same batch
         each round   x += η·mean(y − x)
 
-    A client's own model v starts from the first x that it gets, and is never sent. It is the model
-    that the client is scored with, and that `Result.client_model` returns. Its BatchNorm statistics
-    are estimated for v, by one pass over the client's training data.
+    A client's own model v starts from the first x that the client receives, and is never sent. The
+    client is scored with v, and `Result.client_model` returns v. BatchNorm's statistics for v are
+    estimated by one pass over the client's training data.
 
     Args:
-        lr: The workers' learning rate.
-        server_lr: η, the server's learning rate.
-        lam: λ, how strongly v is pulled towards the server's model.
-        clip_value: Clamp each coordinate of a gradient to this size.
-        clip_norm: Then scale a gradient down to this norm, over the whole model.
-        weight_decay: Then add this multiple of the weights to the gradient.
+        lr: The workers take their local steps at this learning rate.
+        server_lr: η is the server's learning rate.
+        lam: λ is how strongly v is pulled towards the server's model.
+        clip_value: Each coordinate of a gradient is clamped to ± this value.
+        clip_norm: After clamping, a gradient is scaled down to at most this norm, taken over the
+            whole model.
+        weight_decay: After clipping, this multiple of the weights is added to the gradient.
 
     Examples:
         >>> import torch, fewsync

@@ -1,4 +1,4 @@
-"""Algorithms that correct the workers' gradients, to keep unlike clients from drifting apart."""
+"""Algorithms that correct the workers' gradients, so that clients do not drift apart."""
 
 from dataclasses import dataclass
 
@@ -12,20 +12,21 @@ from fewsync.core.state import State
 
 @dataclass(frozen=True, kw_only=True)
 class FedProx(Algorithm):
-    """SGD pulled back towards the server's model (Li et al.).
+    """Takes local SGD steps that are pulled back towards the server's model (Li et al.).
 
-    With x the server's model, y a worker's copy of it, and g the worker's gradient:
+    Below, x is the server's model, y is a worker's copy of x, and g is the worker's gradient:
 
         each step    y −= lr·(g + μ·(y − x))
         each round   x += η·mean(y − x)
 
     Args:
-        lr: The workers' learning rate.
-        mu: μ, the strength of the pull. With 0, this is FedAvg.
-        server_lr: η, the server's learning rate.
-        clip_value: Clamp each coordinate of a gradient to this size.
-        clip_norm: Then scale a gradient down to this norm, over the whole model.
-        weight_decay: Then add this multiple of the weights to the gradient.
+        lr: The workers take their local steps at this learning rate.
+        mu: μ is the strength of the pull. With 0, this is FedAvg.
+        server_lr: η is the server's learning rate.
+        clip_value: Each coordinate of a gradient is clamped to ± this value.
+        clip_norm: After clamping, a gradient is scaled down to at most this norm, taken over the
+            whole model.
+        weight_decay: After clipping, this multiple of the weights is added to the gradient.
 
     Examples:
         >>> import torch, fewsync
@@ -59,23 +60,24 @@ class FedProx(Algorithm):
 
 @dataclass(frozen=True, kw_only=True)
 class SCAFFOLD(Algorithm):
-    """SGD with a control variate on each client and on the server (Karimireddy et al.).
+    """Corrects local SGD with control variates on the clients and server (Karimireddy et al.).
 
-    With x the server's model, y a worker's copy of it, and g the worker's gradient:
+    Below, x is the server's model, y is a worker's copy of x, and g is the worker's gradient:
 
         each step    y −= lr·(g − cᵢ + c)
         each round   cᵢ += (x − y) / (the sum of the steps' rates) − c
                      x += η·mean(y − x)
                      c = the mean of all clients' cᵢ
 
-    cᵢ estimates client i's gradient, and stays with that client from round to round.
+    The control variate cᵢ estimates client i's gradient, and the client keeps it between rounds.
 
     Args:
-        lr: The workers' learning rate.
-        server_lr: η, the server's learning rate.
-        clip_value: Clamp each coordinate of a gradient to this size.
-        clip_norm: Then scale a gradient down to this norm, over the whole model.
-        weight_decay: Then add this multiple of the weights to the gradient.
+        lr: The workers take their local steps at this learning rate.
+        server_lr: η is the server's learning rate.
+        clip_value: Each coordinate of a gradient is clamped to ± this value.
+        clip_norm: After clamping, a gradient is scaled down to at most this norm, taken over the
+            whole model.
+        weight_decay: After clipping, this multiple of the weights is added to the gradient.
 
     Examples:
         >>> import torch, fewsync
@@ -132,9 +134,9 @@ class SCAFFOLD(Algorithm):
 
 @dataclass(frozen=True, kw_only=True)
 class FedDyn(Algorithm):
-    """A regulariser that makes each client's optimum the federation's (Acar et al.).
+    """Adds a regulariser that aligns each client's optimum with the global one (Acar et al.).
 
-    With x the server's model, y a worker's copy of it, and g the worker's gradient:
+    Below, x is the server's model, y is a worker's copy of x, and g is the worker's gradient:
 
         each step    y −= lr·(g + α·(y − x + hᵢ))
         each round   hᵢ += y − x
@@ -144,11 +146,12 @@ class FedDyn(Algorithm):
     Client i keeps hᵢ from round to round.
 
     Args:
-        lr: The workers' learning rate.
-        alpha: α, the strength of the regulariser.
-        clip_value: Clamp each coordinate of a gradient to this size.
-        clip_norm: Then scale a gradient down to this norm, over the whole model.
-        weight_decay: Then add this multiple of the weights to the gradient.
+        lr: The workers take their local steps at this learning rate.
+        alpha: α is the strength of the regulariser.
+        clip_value: Each coordinate of a gradient is clamped to ± this value.
+        clip_norm: After clamping, a gradient is scaled down to at most this norm, taken over the
+            whole model.
+        weight_decay: After clipping, this multiple of the weights is added to the gradient.
 
     Examples:
         >>> import torch, fewsync
@@ -159,7 +162,7 @@ class FedDyn(Algorithm):
         True
 
     References:
-        Acar et al. The rule follows their code.
+        Acar et al. The formulas follow their code.
     """
 
     alpha: NonNegative = 0.01
@@ -195,21 +198,22 @@ class FedDyn(Algorithm):
 
 @dataclass(frozen=True, kw_only=True)
 class FedCM(Algorithm):
-    """Each step leans towards the last cohort's mean direction (Xu et al.).
+    """Mixes the previous cohort's mean direction into each local step (Xu et al.).
 
-    With x the server's model, y a worker's copy of it, and g the worker's gradient:
+    Below, x is the server's model, y is a worker's copy of x, and g is the worker's gradient:
 
         each step    y −= lr·(α·g + (1−α)·d)
         each round   d = mean((x − y) / (the sum of the steps' rates))
                      x += η·mean(y − x)
 
     Args:
-        lr: The workers' learning rate.
-        alpha: α, the weight of the worker's own gradient. With 1, this is FedAvg.
-        server_lr: η, the server's learning rate.
-        clip_value: Clamp each coordinate of a gradient to this size.
-        clip_norm: Then scale a gradient down to this norm, over the whole model.
-        weight_decay: Then add this multiple of the weights to the gradient.
+        lr: The workers take their local steps at this learning rate.
+        alpha: α is the weight of the worker's own gradient. With 1, this is FedAvg.
+        server_lr: η is the server's learning rate.
+        clip_value: Each coordinate of a gradient is clamped to ± this value.
+        clip_norm: After clamping, a gradient is scaled down to at most this norm, taken over the
+            whole model.
+        weight_decay: After clipping, this multiple of the weights is added to the gradient.
 
     Examples:
         >>> import torch, fewsync

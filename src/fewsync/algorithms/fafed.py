@@ -13,9 +13,11 @@ from fewsync.rules.adam import average_square
 
 @dataclass(frozen=True, kw_only=True)
 class FAFED(Algorithm):
-    """Variance-reduced momentum with a shared adaptive rate; two gradients a step (Wu et al.).
+    """Uses variance-reduced momentum and a shared adaptive rate (Wu et al.).
 
-    With x the server's model, y a worker's copy of it, and g the worker's gradient:
+    Each step computes two gradients: one at y, and one at the worker's previous point p.
+
+    Below, x is the server's model, y is a worker's copy of x, and g is the worker's gradient:
 
         each step    m = g + (1−α)·(m − the gradient at p), on the same batch
                      v = β·v + (1−β)·g²
@@ -24,20 +26,21 @@ class FAFED(Algorithm):
         each round   p = mean(p),  m = mean(m),  v = mean(v)
                      x = p − lr·m / (√v + ρ)
 
-    Round 1 only starts it up: m and v become the means of g and g² from one batch on each worker, p
-    becomes x, and x −= lr·m.
+    Round 1 only initialises the state. Each worker computes g on one batch, m and v become the
+    means of g and g², p becomes x, and then x −= lr·m.
 
-    The paper has every client in every round, each with its own previous point p. Here a client
-    starts from the last cohort's mean, so that clients can be sampled.
+    In the paper, every client takes part in every round and keeps its own p. Here a client starts
+    from the previous cohort's mean p, so that clients can be sampled.
 
     Args:
-        lr: The learning rate, of the server too.
-        alpha: α. With 1, m is the plain gradient.
-        beta: β, the decay of v, the running mean of g².
-        rho: ρ, which keeps the denominator from zero.
-        clip_value: Clamp each coordinate of a gradient to this size.
-        clip_norm: Then scale a gradient down to this norm, over the whole model.
-        weight_decay: Then add this multiple of the weights to the gradient.
+        lr: The workers and the server both step at this learning rate.
+        alpha: α sets how fast m forgets earlier gradients. With 1, m is the plain gradient.
+        beta: β is the decay of v, the running mean of g².
+        rho: ρ keeps the denominator away from zero.
+        clip_value: Each coordinate of a gradient is clamped to ± this value.
+        clip_norm: After clamping, a gradient is scaled down to at most this norm, taken over the
+            whole model.
+        weight_decay: After clipping, this multiple of the weights is added to the gradient.
 
     Examples:
         >>> import torch, fewsync
@@ -48,7 +51,7 @@ class FAFED(Algorithm):
         True
 
     References:
-        Wu et al., AAAI 2023. The rule follows an unofficial copy of their code.
+        Wu et al., AAAI 2023. The formulas follow an unofficial copy of their code.
     """
 
     lr: NonNegative = 0.01

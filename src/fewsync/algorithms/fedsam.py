@@ -11,22 +11,23 @@ from fewsync.core.settings import NonNegative
 
 @dataclass(frozen=True, kw_only=True)
 class FedSAM(MeanChange):
-    """Sharpness-aware local steps; two gradients a step (Qu et al.; Caldarola et al.).
+    """Takes sharpness-aware local steps, each with two gradients (Qu et al.; Caldarola et al.).
 
-    With x the server's model, y a worker's copy of it, and g the worker's gradient:
+    Below, x is the server's model, y is a worker's copy of x, and g is the worker's gradient:
 
         each step    y −= lr·(the gradient at y + ρ·g/‖g‖), on the same batch
         each round   x += η·mean(y − x)
 
-    Only the second gradient is clipped, and its weight decay acts on y.
+    Only the second gradient is clipped. Weight decay uses y, and not the uphill point y + ρ·g/‖g‖.
 
     Args:
-        lr: The workers' learning rate.
-        server_lr: η, the server's learning rate.
-        rho: ρ, the length of the move uphill.
-        clip_value: Clamp each coordinate of a gradient to this size.
-        clip_norm: Then scale a gradient down to this norm, over the whole model.
-        weight_decay: Then add this multiple of the weights to the gradient.
+        lr: The workers take their local steps at this learning rate.
+        server_lr: η is the server's learning rate.
+        rho: ρ is the length of the move uphill.
+        clip_value: Each coordinate of a gradient is clamped to ± this value.
+        clip_norm: After clamping, a gradient is scaled down to at most this norm, taken over the
+            whole model.
+        weight_decay: After clipping, this multiple of the weights is added to the gradient.
 
     Examples:
         >>> import torch, fewsync

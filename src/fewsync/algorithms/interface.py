@@ -1,4 +1,4 @@
-"""What an algorithm is: the one interface that the simulator, the optimizer and Flower drive."""
+"""The interface of an algorithm, which `simulate`, `LocalOptimizer` and Flower all call."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from fewsync.core.settings import NonNegative, Positive, Settings
 from fewsync.core.state import State
 
 Rate: TypeAlias = float | Tensor
-"""One number, or one per coordinate when an optimizer's parameter groups differ."""
+"""A rate is one number, or one per coordinate if an optimizer's parameter groups differ."""
 
 NO_FORWARD = (
     "The algorithm adds a term to the loss, as MOON does, so it needs to run the model on each "
@@ -28,7 +28,7 @@ _ALWAYS_CALLED = (
 
 
 def add_scaled(target: Tensor, values: Tensor, rate: Rate, sign: float = 1.0) -> Tensor:
-    """target += sign · rate · values, in one pass and with no temporary."""
+    """Computes target += sign · rate · values in place, with no temporary, and returns `target`."""
     if isinstance(rate, Tensor):
         return target.addcmul_(values, rate, value=sign)
     return target.add_(values, alpha=sign * rate) if rate else target
@@ -36,18 +36,20 @@ def add_scaled(target: Tensor, values: Tensor, rate: Rate, sign: float = 1.0) ->
 
 @dataclass(frozen=True)
 class Round:
-    """What a driver tells an algorithm about the round.
+    """The round's number and rates, as an algorithm's hooks receive them.
 
     Attributes:
-        number: One more than the server steps that led to the model in hand.
-        lr: The workers' rate now, after any decay or schedule. It is a tensor, with a rate for each
-            coordinate, if an optimizer's parameter groups differ.
-        weight_decay: Likewise.
-        staleness: The server steps that a worker's update misses. On the server, the cohort's
-            largest.
-        share: On the server, a function that gives the cohort's share of all clients' weight. It
-            can be costly to call.
-        on_clip: If not None, it takes the share of coordinates that each gradient had clipped.
+        number: Rounds count from 1. This is one more than the number of server steps that produced
+            the current model.
+        lr: This is the workers' current learning rate, after any decay or schedule. If an
+            optimizer's parameter groups differ, it is a tensor with a rate for each coordinate.
+        weight_decay: This is the current weight decay. Like `lr`, it may be a tensor.
+        staleness: On a worker, this is the number of server steps that its update misses. On the
+            server, it is the largest such number in the cohort.
+        share: On the server, this function returns the cohort's weight divided by the weight of all
+            clients. It can be costly to call.
+        on_clip: If this is not None, `Algorithm.clip` calls it with the fraction of each gradient's
+            coordinates that clipping changed.
 
     Examples:
         >>> import torch, fewsync
@@ -71,15 +73,19 @@ class Round:
 
 @dataclass
 class Worker:
-    """One worker `[D]`, or a stack of them `[C, D]`, in the course of a round.
+    """The tensors that an algorithm works on for one client during a round.
+
+    Each vector has shape `[D]`, for D trainable values. When C clients train together as a stack,
+    each has shape `[C, D]`.
 
     Attributes:
-        x: The model that the server sent. Read only.
-        y: The local model.
-        received: What else the server sent, from `Algorithm.broadcast`. Read only.
-        memory: What this client keeps from one of its rounds to the next.
-        round: The round's number and rates.
-        state: What lasts for this round only.
+        x: This is the model that the server sent. Do not change it.
+        y: This is the local model, which the steps move.
+        received: This holds whatever else the server sent, from `Algorithm.broadcast`. Do not
+            change it.
+        memory: The client keeps these tensors from one of its rounds to the next.
+        round: This holds the round's number and rates.
+        state: These tensors last for this round only.
 
     Examples:
         >>> import torch, fewsync
@@ -101,11 +107,11 @@ class Worker:
 
 
 class Forward(Protocol):
-    """The model on one step's batch, as `Algorithm.added_loss` gets it.
+    """Runs the model on the current step's batch, for `Algorithm.added_loss`.
 
-    `forward()` gives the model's output, which can be differentiated. `forward(at)` gives the
-    output at other weights, which cannot. Both use the step's dropout masks, and leave the buffers
-    as they are.
+    `forward()` returns the model's output, which can be differentiated. `forward(at)` returns the
+    output at the flat weights `at`, which cannot be differentiated. Both calls use the step's
+    dropout masks, and leave the model's buffers unchanged.
 
     Examples:
         >>> import torch, fewsync
@@ -126,14 +132,15 @@ class Forward(Protocol):
         """The inputs and the targets."""
 
     def __call__(self, at: Tensor | None = None) -> Any:
-        """The model's output, at its own weights or `at` others."""
+        """Returns the model's output at its own weights, or at the weights `at` if given."""
 
 
 class Gradient(ABC):
-    """The gradient of the loss on one step's batch, as `Algorithm.step` gets it.
+    """Computes the gradient of the loss on the current step's batch, for `Algorithm.step`.
 
-    `gradient(at)` is the gradient at those weights, in scratch space that the next call overwrites.
-    Further calls in one step see the same batch and the same dropout masks.
+    `gradient(at)` returns the gradient at the flat weights `at`. The next call overwrites the
+    returned tensor, so clone it to keep it. All calls in one step see the same batch and the same
+    dropout masks.
 
     Examples:
         >>> import torch, fewsync
@@ -148,21 +155,25 @@ class Gradient(ABC):
 
     @abstractmethod
     def __call__(self, at: Tensor) -> Tensor:
-        """The gradient at `at`, in scratch space."""
+        """Returns the gradient at the weights `at`, in a tensor that the next call overwrites."""
 
     def descend(self, y: Tensor, lr: Rate, weight_decay: Rate) -> None:
-        """Take a plain SGD step, y −= lr·(g + weight_decay·y), perhaps without forming g."""
+        """Takes a plain SGD step in place: y −= lr·(g + weight_decay·y).
+
+        An engine may do this without ever storing the whole gradient g.
+        """
         add_scaled(y, add_scaled(self(y), y, weight_decay), lr, -1)
 
     def add_to_loss(self, term: Callable[[Forward], Tensor]) -> None:
-        """From now on, be the gradient of the loss plus `term`."""
+        """Adds `term` to the loss, so that later calls return the gradient of the sum."""
         raise InputError(NO_FORWARD)
 
 
 class Packing(ABC):
-    """How a vector of some special form, such as a sparse one, travels in fewer bytes.
+    """A lossless encoding that sends a special vector, such as a sparse one, in fewer bytes.
 
-    It loses nothing: whatever is to be lost is lost in `Algorithm.finish`. Zeros must fit too.
+    Any rounding or dropping of values belongs in `Algorithm.finish`, before the vector is packed. A
+    packing must also be able to encode a vector of zeros.
 
     Examples:
         >>> import torch, fewsync
@@ -179,19 +190,25 @@ class Packing(ABC):
     """
 
     always_fits = False
-    """Whether the algorithm is sure to upload that form, so a simulation need only count bytes."""
+    """Whether the algorithm's uploads are certain to have the form that this packing needs.
+
+    If so, a simulation only counts the bytes, and skips the packing itself.
+    """
 
     @abstractmethod
     def nbytes(self, like: Tensor) -> int:
-        """The size of every message for a vector with the length and dtype of `like`."""
+        """Returns the size in bytes of any packed vector with the length and dtype of `like`."""
 
     @abstractmethod
     def pack(self, values: Tensor) -> Tensor:
-        """One worker's `values` as bytes. Raises an `InputError` if they lack the form."""
+        """Returns one worker's `values` as bytes, or raises an `InputError` if they do not fit."""
 
     @abstractmethod
     def add(self, messages: Tensor, total: Tensor) -> Tensor:
-        """Add to `total`, in order and in place, the vectors in `messages`, `[workers, nbytes]`."""
+        """Unpacks each row of `messages`, adds it to `total` in place, and returns `total`.
+
+        `messages` has shape `[workers, nbytes]`, and its rows must be added in order.
+        """
 
 
 @dataclass(frozen=True)
@@ -204,11 +221,12 @@ class Asynchrony:
 
 @dataclass(frozen=True, kw_only=True)
 class Algorithm(Settings, ABC):
-    """The base of every algorithm: what is sent, and what each side does with it.
+    """The base class of every algorithm, which defines what the server and the workers do.
 
-    A subclass is a frozen dataclass whose fields are its settings. It defines `step`, `finish` and
-    `apply`, and then runs in `simulate`, in `LocalOptimizer` and on Flower. One that only pairs two
-    rules needs less code as a `LocalSteps`. A round calls the hooks in this order:
+    A subclass is a frozen dataclass whose fields are its settings. Once it defines `step`, `finish`
+    and `apply`, it runs in `simulate`, in `LocalOptimizer` and on Flower. If an algorithm only
+    pairs a worker rule with a server rule, subclass `LocalSteps`, which needs less code. A round
+    calls the algorithm's methods, or hooks, in this order:
 
         broadcast                 on the server
         start, which calls begin  on each worker, or a stack of them
@@ -217,18 +235,21 @@ class Algorithm(Settings, ABC):
         finish                    on each worker
         apply                     on the server, with the weighted mean of the uploads
 
-    Every driver calls whatever a subclass overrides. A hook may run more than once, run on stand-in
-    data, or be recorded once and replayed. It must therefore change nothing but the worker, state
-    or gradient that it is given. A setting cannot share a hook's name.
+    `simulate`, `LocalOptimizer` and Flower all call whichever hooks a subclass overrides. A hook
+    may run more than once, run on dummy data, or be recorded once and replayed. It must therefore
+    change nothing but the worker, state or gradient that it is given. A setting cannot have the
+    same name as a hook.
 
-    Outside `added_loss`, an algorithm knows nothing of models, data or transport. Tensors are flat,
-    `[..., D]`, and reductions run over the last axis only. A state is a dict of them.
+    Outside `added_loss`, an algorithm knows nothing of models, data or transport. All D trainable
+    values form one flat vector, and a state is a dict of such tensors. A tensor has shape `[D]` for
+    one worker or `[C, D]` for a stack of C workers, so reduce over the last axis only.
 
     Args:
-        lr: The workers' learning rate.
-        clip_value: Clamp each coordinate of a gradient to this size.
-        clip_norm: Then scale a gradient down to this norm, over the whole model.
-        weight_decay: Then add this multiple of the weights to the gradient.
+        lr: The workers take their local steps at this learning rate.
+        clip_value: Each coordinate of a gradient is clamped to ± this value.
+        clip_norm: After clamping, a gradient is scaled down to at most this norm, taken over the
+            whole model.
+        weight_decay: After clipping, this multiple of the weights is added to the gradient.
 
     Examples:
         >>> import torch, fewsync
@@ -257,17 +278,21 @@ class Algorithm(Settings, ABC):
     steps_on_server: ClassVar[bool] = False
     """Whether workers only gather gradients, so that their model never moves."""
     pools_memory: ClassVar[bool] = False
-    """Whether the server holds the mean of all clients' memory, so that none may leave for good."""
+    """Whether the server's state is the mean of all clients' memory, as in SCAFFOLD.
+
+    If so, that mean becomes wrong when a client leaves for good.
+    """
     can_overlap: ClassVar[bool] = True
     """Whether a worker may begin a round from its own model, and move to the server's later.
 
-    It speaks for the `start`, `begin` and `broadcast` of the class that sets it. A subclass that
-    overrides one of them sets it again, if what it sets up does not depend on the server.
+    The flag covers only the `start`, `begin` and `broadcast` of the class that sets it. A subclass
+    that overrides one of those hooks must set the flag again to allow `overlap`. It may do so if
+    what it sets up does not depend on the server.
     """
 
     def __new__(cls, *_: Any, **settings: Any) -> Self:
         self = super().__new__(cls)
-        # Tells a setting that was given from one left at its default, even where they are equal.
+        # Record which settings were passed, since a passed value may equal the default.
         given = set(settings)
         declared = [setting for setting in fields(cls) if setting.init]
         if given >= {setting.name for setting in declared}:  # as `dataclasses.replace` calls it
@@ -276,7 +301,7 @@ class Algorithm(Settings, ABC):
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Unpickling makes new floats, which `_is_default` would take for the caller's.
+        # Unpickling makes new float objects, which `_is_default` would mistake for passed values.
         self.__dict__.update(state)
         for setting in fields(self):
             name, default = setting.name, setting.default
@@ -290,59 +315,72 @@ class Algorithm(Settings, ABC):
             raise _hidden(self, "asynchrony")
 
     def was_given(self, setting: str) -> bool:
-        """Whether the caller chose `setting`. `dataclasses.replace` chooses no default."""
+        """Returns whether the caller passed `setting`, even with a value equal to its default.
+
+        A default that `dataclasses.replace` merely copies does not count as passed.
+        """
         return setting in self.__dict__["_given"]
 
     @property
     def asynchrony(self) -> Asynchrony | None:
-        """None if the server waits for the whole cohort that it sent the model to."""
+        """How clients train asynchronously, or None if the server waits for its whole cohort."""
         return None
 
     @property
     def only_descends(self) -> bool:
-        """Whether a step is `Gradient.descend` and nothing else, so a driver may put it off."""
+        """Whether `step` only calls `Gradient.descend`, which lets a driver defer the step."""
         return False
 
     def search_space(self) -> dict[str, tuple[float, float]]:
-        """The settings that a comparison tunes, the chief first, and their likely ranges."""
+        """Returns a likely (low, high) range for each setting that a comparison should tune.
+
+        The most important setting comes first.
+        """
         return {"lr": (self.lr / 10, self.lr * 10)}
 
     # The server.
 
     def init_server(self, x: Tensor) -> State:
-        """The server's state before round 1, for the model `x`."""
+        """Returns the server's state before round 1, given the initial model `x`."""
         return {}
 
     def broadcast(self, state: State, round: Round) -> State:
-        """What the server sends from its `state` in this `round`, besides the model."""
+        """Returns the tensors that the server sends with the model in this `round`.
+
+        They come from the server's `state`, and workers find them in `worker.received`.
+        """
         return {}
 
     @abstractmethod
     def apply(self, x: Tensor, state: State, mean: State, round: Round) -> None:
-        """Update `x` in place, and `state`, from the weighted `mean` of this `round`'s uploads.
+        """Takes the server's step, which updates the model `x` and `state` in place.
 
-        `mean` is the algorithm's own, to overwrite or to keep.
+        `mean` is the weighted mean of the uploads that `finish` returned in this `round`. The
+        algorithm may overwrite or keep its tensors.
         """
 
     def describe(self, state: State) -> dict[str, float]:
-        """Figures about the server's `state` for the history, when diagnostics are asked for."""
+        """Returns statistics of the server's `state`, for the history of a run with diagnostics."""
         return {}
 
     # A worker.
 
     def init_memory(self, x: Tensor) -> State:
-        """What a client remembers on first getting a model `x`. By default nothing."""
+        """Returns a client's initial `worker.memory`, given the first model `x` that it receives.
+
+        By default a client remembers nothing.
+        """
         return {}
 
     def step_limit(self, round: Round) -> int | None:
-        """The most steps that a worker may take in this `round`, or None for no limit."""
+        """Returns the most steps that a worker may take in this `round`, or None for no limit."""
         return None
 
     def start(self, y: Tensor, x: Tensor, received: State, memory: State, round: Round) -> Worker:
-        """Make a worker, or a stack of them, whose model lives in `y`, and call `begin` on it.
+        """Copies `x` into the local model `y`, makes a `Worker`, and calls `begin` on it.
 
-        `x`, `received`, `memory` and `round` are as `Worker` describes them. Override `begin`, and
-        not this.
+        `Worker` describes the arguments, and `y` may be a stack of models. To set up a round,
+        override `begin` rather than this method.
         """
         if y.dim() > x.dim():
             x = x.expand_as(y)
@@ -352,40 +390,54 @@ class Algorithm(Settings, ABC):
         return worker
 
     def begin(self, worker: Worker) -> None:
-        """Set up `worker.state`, before the round's first step."""
+        """Sets up `worker.state` before the round's first step."""
 
     @abstractmethod
     def step(self, worker: Worker, gradient: Gradient) -> None:
-        """Take one local step: move `worker.y`, with the `gradient` of the step's batch."""
+        """Takes one local step, which moves `worker.y` using the batch's `gradient`."""
 
     @abstractmethod
     def finish(self, worker: Worker) -> State:
-        """Update `worker.memory` and return the upload, which may take over `worker.y`."""
+        """Updates `worker.memory`, and returns the tensors that the worker uploads.
+
+        The upload may overwrite `worker.y` and reuse its storage, as `worker.y.sub_(worker.x)`
+        does.
+        """
 
     def packings(self) -> dict[str, Packing]:
-        """The entries of the upload that travel packed, by name. `compression` passes over them."""
+        """Returns a `Packing` for each entry of the upload that is sent packed, by name.
+
+        The `compression` setting does not apply to those entries.
+        """
         return {}
 
     def added_loss(self, worker: Worker, forward: Forward) -> Tensor:
-        """A term that joins the loss in each gradient of `worker`, made with `forward`.
+        """Returns a term that is added to the loss whenever `worker` computes a gradient.
 
-        The history's loss stays without it.
+        Use `forward` to run the model on the batch. The loss that the history reports does not
+        include this term.
         """
         return worker.y.new_zeros(())
 
     def client_weights(self, x: Tensor, memory: State) -> Tensor:
-        """The model that a client with this `memory` would use, if the server's is `x`.
+        """Returns the weights that a client with this `memory` uses, given the server's `x`.
 
-        The client is scored with it. The caller only reads it.
+        The client is scored with these weights. The caller does not change them.
         """
         return x
 
     def prepare(self, g: Tensor, at: Tensor, round: Round) -> Tensor:
-        """Clip the gradient `g`, taken at `at`, and add the `round`'s weight decay. In place."""
+        """Clips the gradient `g` and adds the `round`'s weight decay, in place, and returns `g`.
+
+        `at` holds the weights that decay, which are usually those where `g` was computed.
+        """
         return add_scaled(self.clip(g, round), at, round.weight_decay)
 
     def clip(self, g: Tensor, round: Round) -> Tensor:
-        """Clip each coordinate of `g`, and then its norm, in place, and tell `round.on_clip`."""
+        """Clips each coordinate of `g` and then its norm, in place, and returns `g`.
+
+        If `round.on_clip` is set, it is called with the fraction of coordinates that changed.
+        """
         before = g.clone() if round.on_clip else g
         if self.clip_value is not None:
             g.clamp_(-self.clip_value, self.clip_value)
@@ -398,7 +450,7 @@ class Algorithm(Settings, ABC):
 
 
 def overrides(algorithm: Algorithm, base: type, *hooks: str) -> bool:
-    """Whether any of these hooks is not the one that `base` has."""
+    """Returns whether `algorithm` overrides any of these `hooks` of the class `base`."""
     return any(
         callable(own := getattr(algorithm, hook))
         and getattr(own, "__func__", None) is not getattr(base, hook)
@@ -407,7 +459,10 @@ def overrides(algorithm: Algorithm, base: type, *hooks: str) -> bool:
 
 
 def changes_gradients(algorithm: Algorithm) -> bool:
-    """Whether `prepare` does more than add weight decay. If not, a shortcut may leave it out."""
+    """Returns whether `prepare` does more than add weight decay.
+
+    If it does not, a fast path may skip it.
+    """
     clips = algorithm.clip_value is not None or algorithm.clip_norm is not None
     return clips or overrides(algorithm, Algorithm, "prepare", "clip")
 
@@ -417,12 +472,12 @@ def adds_to_loss(algorithm: Algorithm) -> bool:
 
 
 def has_client_models(algorithm: Algorithm) -> bool:
-    """Whether a client would use anything but the server's model."""
+    """Returns whether a client may use other weights than the server's, as in Ditto."""
     return overrides(algorithm, Algorithm, "client_weights")
 
 
 def sgd_step(algorithm: Algorithm, worker: Worker, gradient: Gradient) -> None:
-    """y −= lr·g, on the prepared gradient."""
+    """Takes the step y −= lr·g, where g is the gradient after clipping and weight decay."""
     y, round = worker.y, worker.round
     if changes_gradients(algorithm):
         add_scaled(y, algorithm.prepare(gradient(y), y, round), round.lr, -1)
@@ -431,7 +486,11 @@ def sgd_step(algorithm: Algorithm, worker: Worker, gradient: Gradient) -> None:
 
 
 def _is_default(value: Any, setting: Field[Any]) -> bool:
-    """A float must be the very object: an equal one, such as ``lr=0.1``, is the caller's."""
+    """Returns whether `value` is the default of `setting`.
+
+    A float must be the very same object, since an equal one, such as ``lr=0.1``, came from the
+    caller.
+    """
     default = setting.default if setting.default_factory is MISSING else setting.default_factory()
     if type(default) is float or not isinstance(value, int | float | str | tuple | Settings):
         return value is default
@@ -439,7 +498,10 @@ def _is_default(value: Any, setting: Field[Any]) -> bool:
 
 
 def blame_hidden_hook(algorithm: Algorithm, error: TypeError) -> None:
-    """A setting may have the name of a hook that is never called, so this waits for the call."""
+    """Raises a clear error if `error` came from calling a setting that has a hook's name.
+
+    Such a setting is harmless if the hook is never called, so it is only refused when a call fails.
+    """
     if "is not callable" in str(error):
         for setting in fields(algorithm):
             if any(isfunction(vars(base).get(setting.name)) for base in type(algorithm).__mro__):
@@ -447,6 +509,7 @@ def blame_hidden_hook(algorithm: Algorithm, error: TypeError) -> None:
 
 
 def check_not_hidden(algorithm: Algorithm, *hooks: str) -> None:
+    """Raises an `InputError` if a setting has the name of one of these `hooks`."""
     if hook := next((hook for hook in hooks if not callable(getattr(algorithm, hook))), None):
         raise _hidden(algorithm, hook)
 

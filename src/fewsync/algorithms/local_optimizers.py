@@ -1,4 +1,4 @@
-"""Momentum or Adam on the workers (Cheng and Glasgow, arXiv 2409.13155), and what builds on it."""
+"""Algorithms with momentum or Adam on the workers, after Cheng and Glasgow (arXiv 2409.13155)."""
 
 from dataclasses import dataclass, replace
 
@@ -12,7 +12,7 @@ from fewsync.rules.adam import average_square
 
 
 def _decoupled_step(algorithm: LocalSteps, worker: Worker, gradient: Gradient) -> None:
-    """The weight decay joins after the rule, and so stays out of the moments."""
+    """Takes a step with weight decay added after the rule, so that it stays out of the moments."""
     y, round = worker.y, worker.round
     g = algorithm.prepare(gradient(y), y, replace(round, weight_decay=0.0))
     direction = algorithm._worker_rule.update(g, worker.state)
@@ -21,9 +21,9 @@ def _decoupled_step(algorithm: LocalSteps, worker: Worker, gradient: Gradient) -
 
 @dataclass(frozen=True, kw_only=True)
 class LocalSGDM(LocalSteps):
-    """SGD with momentum on the workers, the momentum averaged too (Cheng and Glasgow).
+    """Runs SGD with momentum on the workers, and averages the momentum too (Cheng and Glasgow).
 
-    With x the server's model, y a worker's copy of it, and g the worker's gradient:
+    Below, x is the server's model, y is a worker's copy of x, and g is the worker's gradient:
 
         each step    u = β1·u + (1−β1)·g
                      y −= lr·u
@@ -33,12 +33,13 @@ class LocalSGDM(LocalSteps):
     The server hands u to the next cohort.
 
     Args:
-        lr: The workers' learning rate.
-        server_lr: η, the server's learning rate.
-        beta1: β1, the decay of u, the running mean of g.
-        clip_value: Clamp each coordinate of a gradient to this size.
-        clip_norm: Then scale a gradient down to this norm, over the whole model.
-        weight_decay: Then add this multiple of the weights to the gradient.
+        lr: The workers take their local steps at this learning rate.
+        server_lr: η is the server's learning rate.
+        beta1: β1 is the decay of u, the running mean of g.
+        clip_value: Each coordinate of a gradient is clamped to ± this value.
+        clip_norm: After clamping, a gradient is scaled down to at most this norm, taken over the
+            whole model.
+        weight_decay: After clipping, this multiple of the weights is added to the gradient.
 
     Examples:
         >>> import torch, fewsync
@@ -66,9 +67,9 @@ class LocalSGDM(LocalSteps):
 
 @dataclass(frozen=True, kw_only=True)
 class LocalAdam(LocalSteps):
-    """Adam on the workers, both moments averaged too (Cheng and Glasgow).
+    """Runs Adam on the workers, and averages both moments too (Cheng and Glasgow).
 
-    With x the server's model, y a worker's copy of it, and g the worker's gradient:
+    Below, x is the server's model, y is a worker's copy of x, and g is the worker's gradient:
 
         each step    u = β1·u + (1−β1)·g
                      v = β2·v + (1−β2)·g²
@@ -77,20 +78,22 @@ class LocalAdam(LocalSteps):
                      u = mean(u),  v = mean(v)
 
     The server hands u and v to the next cohort. Without `bias_correction`, early steps are several
-    times larger than those of `torch.optim.Adam`. With it and one worker, the two agree.
+    times larger than those of `torch.optim.Adam`. With `bias_correction` and a single worker, the
+    steps match those of `torch.optim.Adam`.
 
     Args:
-        lr: The workers' learning rate.
-        server_lr: η, the server's learning rate.
-        beta1: β1, the decay of u, the running mean of g.
-        beta2: β2, the decay of v, the running mean of g².
-        lam: λ, which keeps the denominator from zero.
-        bias_correction: Whether to divide u by 1 − β1^t and v by 1 − β2^t in step t.
-        decoupled_weight_decay: Whether the weight decay stays out of u and v, as AdamW's does. Use
-            it with settings that were tuned for AdamW.
-        clip_value: Clamp each coordinate of a gradient to this size.
-        clip_norm: Then scale a gradient down to this norm, over the whole model.
-        weight_decay: Then add this multiple of the weights to the gradient.
+        lr: The workers take their local steps at this learning rate.
+        server_lr: η is the server's learning rate.
+        beta1: β1 is the decay of u, the running mean of g.
+        beta2: β2 is the decay of v, the running mean of g².
+        lam: λ keeps the denominator away from zero.
+        bias_correction: If true, u is divided by 1 − β1^t and v by 1 − β2^t in step t.
+        decoupled_weight_decay: If true, the weight decay does not enter u and v, as in AdamW. Turn
+            this on with settings that were tuned for AdamW.
+        clip_value: Each coordinate of a gradient is clamped to ± this value.
+        clip_norm: After clamping, a gradient is scaled down to at most this norm, taken over the
+            whole model.
+        weight_decay: After clipping, this multiple of the weights is added to the gradient.
 
     Examples:
         >>> import torch, fewsync
@@ -131,9 +134,9 @@ class LocalAdam(LocalSteps):
 
 @dataclass(frozen=True, kw_only=True)
 class LocalAdamom(LocalAdam):
-    """Local Adam's workers under FedAdamom's server. Unpublished.
+    """Runs Local Adam on the workers and FedAdamom on the server. This pairing is unpublished.
 
-    With x the server's model, y a worker's copy of it, and g the worker's gradient:
+    Below, x is the server's model, y is a worker's copy of x, and g is the worker's gradient:
 
         each step    u = β1·u + (1−β1)·g
                      v = β2·v + (1−β2)·g²
@@ -147,19 +150,20 @@ class LocalAdamom(LocalAdam):
     mean(s) is one number for the whole model.
 
     Args:
-        lr: The workers' learning rate.
-        server_lr: η, the server's learning rate.
-        beta1: β1, the decay of u, the running mean of g.
-        beta2: β2, the decay of v, the running mean of g².
-        lam: λ, which keeps the denominator from zero.
-        bias_correction: Whether to divide u by 1 − β1^t and v by 1 − β2^t in step t.
-        decoupled_weight_decay: Whether the weight decay stays out of u and v, as AdamW's does. Use
-            it with settings that were tuned for AdamW.
-        server_beta2: γ, the decay of s. It is `FedAdamom`'s `beta2`.
-        eps: ε. No coordinate's momentum on the server exceeds 1 − ε.
-        clip_value: Clamp each coordinate of a gradient to this size.
-        clip_norm: Then scale a gradient down to this norm, over the whole model.
-        weight_decay: Then add this multiple of the weights to the gradient.
+        lr: The workers take their local steps at this learning rate.
+        server_lr: η is the server's learning rate.
+        beta1: β1 is the decay of u, the running mean of g.
+        beta2: β2 is the decay of v, the running mean of g².
+        lam: λ keeps the denominator away from zero.
+        bias_correction: If true, u is divided by 1 − β1^t and v by 1 − β2^t in step t.
+        decoupled_weight_decay: If true, the weight decay does not enter u and v, as in AdamW. Turn
+            this on with settings that were tuned for AdamW.
+        server_beta2: γ is the decay of s. It is `FedAdamom`'s `beta2`.
+        eps: This ε caps the momentum. No coordinate's momentum on the server exceeds 1 − ε.
+        clip_value: Each coordinate of a gradient is clamped to ± this value.
+        clip_norm: After clamping, a gradient is scaled down to at most this norm, taken over the
+            whole model.
+        weight_decay: After clipping, this multiple of the weights is added to the gradient.
 
     Examples:
         >>> import torch, fewsync
@@ -186,9 +190,9 @@ class LocalAdamom(LocalAdam):
 
 @dataclass(frozen=True, kw_only=True)
 class DESLOC(LocalAdam):
-    """Local Adam that averages its moments less often than the model (Iacob et al.).
+    """Runs Local Adam, but averages the moments less often than the model (Iacob et al.).
 
-    With x the server's model, y a worker's copy of it, and g the worker's gradient:
+    Below, x is the server's model, y is a worker's copy of x, and g is the worker's gradient:
 
         each step    u = β1·u + (1−β1)·g
                      v = β2·v + (1−β2)·g²
@@ -197,22 +201,23 @@ class DESLOC(LocalAdam):
                      u = mean(u), if u_every divides the round's number
                      v = mean(v), if v_every does
 
-    Workers keep their own u and v in between, so every client must be in every round.
+    Workers keep their own u and v between averages, so every client must take part in every round.
 
     Args:
-        lr: The workers' learning rate.
-        server_lr: η, the server's learning rate.
-        beta1: β1, the decay of u, the running mean of g.
-        beta2: β2, the decay of v, the running mean of g².
-        lam: λ, which keeps the denominator from zero.
-        bias_correction: Whether to divide u by 1 − β1^t and v by 1 − β2^t in step t.
-        decoupled_weight_decay: Whether the weight decay stays out of u and v, as AdamW's does. Use
-            it with settings that were tuned for AdamW.
-        u_every: The rounds from one average of u to the next.
-        v_every: The rounds from one average of v to the next.
-        clip_value: Clamp each coordinate of a gradient to this size.
-        clip_norm: Then scale a gradient down to this norm, over the whole model.
-        weight_decay: Then add this multiple of the weights to the gradient.
+        lr: The workers take their local steps at this learning rate.
+        server_lr: η is the server's learning rate.
+        beta1: β1 is the decay of u, the running mean of g.
+        beta2: β2 is the decay of v, the running mean of g².
+        lam: λ keeps the denominator away from zero.
+        bias_correction: If true, u is divided by 1 − β1^t and v by 1 − β2^t in step t.
+        decoupled_weight_decay: If true, the weight decay does not enter u and v, as in AdamW. Turn
+            this on with settings that were tuned for AdamW.
+        u_every: The first moment u is averaged once in this many rounds.
+        v_every: The second moment v is averaged once in this many rounds.
+        clip_value: Each coordinate of a gradient is clamped to ± this value.
+        clip_norm: After clamping, a gradient is scaled down to at most this norm, taken over the
+            whole model.
+        weight_decay: After clipping, this multiple of the weights is added to the gradient.
 
     Examples:
         >>> import torch, fewsync
@@ -240,7 +245,7 @@ class DESLOC(LocalAdam):
 
 @dataclass(frozen=True, kw_only=True)
 class AdamWSteps(LocalSteps):
-    """AdamW on the workers, each with its own state."""
+    """The base of algorithms in which each worker runs AdamW and keeps its own moments."""
 
     lr: NonNegative = 1e-3
     beta1: Decay = 0.9
@@ -261,9 +266,9 @@ class AdamWSteps(LocalSteps):
 
 @dataclass(frozen=True, kw_only=True)
 class DiLoCo(AdamWSteps):
-    """AdamW on the workers, with their own state; Nesterov on the server (Douillard et al.).
+    """Runs AdamW on the workers, and Nesterov momentum on the server (Douillard et al.).
 
-    With x the server's model, y a worker's copy of it, and g the worker's gradient:
+    Below, x is the server's model, y is a worker's copy of x, and g is the worker's gradient:
 
         each step    y takes a step of torch.optim.AdamW on g
         each round   D = mean(y − x)
@@ -273,15 +278,17 @@ class DiLoCo(AdamWSteps):
     A worker keeps AdamW's moments from round to round, and never sends them.
 
     Args:
-        lr: The workers' learning rate.
-        server_lr: η, the server's learning rate.
-        beta1: AdamW's β1, the decay of the running mean of g.
-        beta2: AdamW's β2, the decay of the running mean of g².
-        eps: AdamW's ε, which keeps the denominator from zero.
-        momentum: μ, the server's momentum.
-        clip_value: Clamp each coordinate of a gradient to this size.
-        clip_norm: Then scale a gradient down to this norm, over the whole model.
-        weight_decay: AdamW's, which stays out of the moments.
+        lr: The workers take their local steps at this learning rate.
+        server_lr: η is the server's learning rate.
+        beta1: AdamW's β1 is the decay of the running mean of g.
+        beta2: AdamW's β2 is the decay of the running mean of g².
+        eps: AdamW's ε keeps the denominator away from zero.
+        momentum: μ is the server's momentum.
+        clip_value: Each coordinate of a gradient is clamped to ± this value.
+        clip_norm: After clamping, a gradient is scaled down to at most this norm, taken over the
+            whole model.
+        weight_decay: The weights decay at this rate as in AdamW, so the decay does not enter the
+            moments.
 
     Examples:
         >>> import torch, fewsync
@@ -304,9 +311,9 @@ class DiLoCo(AdamWSteps):
 
 @dataclass(frozen=True, kw_only=True)
 class FedCAda(LocalSteps):
-    """Local Adam with both moments damped in early rounds (Zhou et al.).
+    """Runs Local Adam with both moments damped in early rounds (Zhou et al.).
 
-    With x the server's model, y a worker's copy of it, and g the worker's gradient:
+    Below, x is the server's model, y is a worker's copy of x, and g is the worker's gradient:
 
         each step    u = β1·u + (1−β1)·g
                      v = β2·v + (1−β2)·g²
@@ -315,14 +322,15 @@ class FedCAda(LocalSteps):
                      u = mean(u),  v = mean(v)
 
     Args:
-        lr: The workers' learning rate.
-        server_lr: η, the server's learning rate.
-        beta1: β1, the decay of u, the running mean of g.
-        beta2: β2, the decay of v, the running mean of g².
-        eps: ε, which keeps the denominator from zero.
-        clip_value: Clamp each coordinate of a gradient to this size.
-        clip_norm: Then scale a gradient down to this norm, over the whole model.
-        weight_decay: Then add this multiple of the weights to the gradient.
+        lr: The workers take their local steps at this learning rate.
+        server_lr: η is the server's learning rate.
+        beta1: β1 is the decay of u, the running mean of g.
+        beta2: β2 is the decay of v, the running mean of g².
+        eps: ε keeps the denominator away from zero.
+        clip_value: Each coordinate of a gradient is clamped to ± this value.
+        clip_norm: After clamping, a gradient is scaled down to at most this norm, taken over the
+            whole model.
+        weight_decay: After clipping, this multiple of the weights is added to the gradient.
 
     Examples:
         >>> import torch, fewsync
@@ -333,7 +341,8 @@ class FedCAda(LocalSteps):
         True
 
     References:
-        Zhou et al., arXiv 2405.11811. The rule is reconstructed from its abstract and summaries.
+        Zhou et al., arXiv 2405.11811. The formulas are reconstructed from its abstract and
+        summaries.
     """
 
     lr: NonNegative = 1e-3

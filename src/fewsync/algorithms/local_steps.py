@@ -1,4 +1,4 @@
-"""The shape that most algorithms share: a worker rule, a server rule and a state policy."""
+"""The base of most algorithms, which combines a worker rule, a server rule and a state policy."""
 
 import copy
 from dataclasses import dataclass, field
@@ -29,7 +29,7 @@ _SGD = SGD()
 
 @dataclass(frozen=True, kw_only=True)
 class MeanChange(Algorithm):
-    """x += η·D, for an algorithm that is defined by its workers' step."""
+    """The base of algorithms that define only `step`. The server takes x += η·mean(y − x)."""
 
     server_lr: NonNegative = 1.0
 
@@ -42,22 +42,23 @@ class MeanChange(Algorithm):
 
 @dataclass(frozen=True, kw_only=True)
 class LocalSteps(Algorithm):
-    """The base of algorithms whose workers step with one rule, and whose server with another.
+    """The base class of algorithms that use one update rule on workers and another on the server.
 
     A subclass is a frozen dataclass whose fields are its settings. It overrides any of
-    `worker_rule`, `server_rule` and `state_policy`. With none overridden this is FedAvg.
+    `worker_rule`, `server_rule` and `state_policy`. If it overrides none of them, it is FedAvg.
 
-    With x the server's model, y a worker's copy of it, and g the worker's gradient:
+    Below, x is the server's model, y is a worker's copy of x, and g is the worker's gradient:
 
         each step    y −= lr·worker_rule(g)
         each round   x += η·server_rule(mean(y − x))
 
     Args:
-        lr: The workers' learning rate.
-        server_lr: η, the server's learning rate.
-        clip_value: Clamp each coordinate of a gradient to this size.
-        clip_norm: Then scale a gradient down to this norm, over the whole model.
-        weight_decay: Then add this multiple of the weights to the gradient.
+        lr: The workers take their local steps at this learning rate.
+        server_lr: η is the server's learning rate.
+        clip_value: Each coordinate of a gradient is clamped to ± this value.
+        clip_norm: After clamping, a gradient is scaled down to at most this norm, taken over the
+            whole model.
+        weight_decay: After clipping, this multiple of the weights is added to the gradient.
 
     Examples:
         >>> import torch, fewsync
@@ -77,7 +78,7 @@ class LocalSteps(Algorithm):
     server_lr: NonNegative = 1.0
 
     worker_settings: ClassVar[tuple[str, ...]] = ()
-    """The settings that only the worker rule reads, besides `lr` and `weight_decay`.
+    """The names of the settings that only the worker rule reads, besides `lr` and `weight_decay`.
 
     A class that sets this, even to ``()``, allows an inner optimizer to replace its `worker_rule`.
     """
@@ -91,23 +92,27 @@ class LocalSteps(Algorithm):
                 raise InputError(f"Expected a rule, such as fewsync.rules.Adam(), not {rule!r}.")
 
     def worker_rule(self) -> Rule:
-        """The rule that turns a worker's gradient into its direction. By default plain SGD."""
+        """Returns the rule that turns a worker's gradient into a direction, by default SGD."""
         return _SGD
 
     def server_rule(self) -> Rule:
-        """The rule that turns the mean change into the server's direction. By default SGD."""
+        """Returns the rule that turns the mean delta into a direction, by default SGD."""
         return _SGD
 
     def state_policy(self) -> StatePolicy:
-        """Whether to "reset", "keep" or "average" the worker rule's state between rounds."""
+        """Returns what happens to the worker rule's state between rounds.
+
+        With "reset", the default, the state starts afresh. With "keep", each client keeps its own.
+        With "average", the server averages the state and hands it to the next cohort.
+        """
         return "reset"
 
     def averages(self, name: str, round_number: int) -> bool:
-        """Whether the worker state called `name` is averaged at the end of `round_number`."""
+        """Returns whether the worker rule's state `name` is averaged after `round_number`."""
         return self.state_policy() == "average"
 
     def server_rate(self, round: Round) -> float:
-        """The server's learning rate in this `round`. By default `server_lr`."""
+        """Returns the server's learning rate in this `round`, which by default is `server_lr`."""
         return self.server_lr
 
     def search_space(self) -> dict[str, tuple[float, float]]:
@@ -170,24 +175,26 @@ class LocalSteps(Algorithm):
 
 @dataclass(frozen=True, kw_only=True)
 class Composed(LocalSteps):
-    """Any worker rule under any server rule.
+    """Combines any update rule on the workers with any update rule on the server.
 
-    With x the server's model, y a worker's copy of it, and g the worker's gradient:
+    Below, x is the server's model, y is a worker's copy of x, and g is the worker's gradient:
 
         each step    y −= lr·worker(g)
         each round   x += η·server(mean(y − x))
 
     Args:
-        lr: The workers' learning rate.
-        server_lr: η, the server's learning rate.
-        worker: One of `fewsync.rules`, or a `Rule` of your own. By default plain SGD.
-        server: Likewise, for the server.
-        state: What happens to the state of the worker rule between rounds. With "reset" it starts
-            afresh, with "keep" each client keeps its own, and with "average" it is averaged and
-            handed to the next cohort.
-        clip_value: Clamp each coordinate of a gradient to this size.
-        clip_norm: Then scale a gradient down to this norm, over the whole model.
-        weight_decay: Then add this multiple of the weights to the gradient.
+        lr: The workers take their local steps at this learning rate.
+        server_lr: η is the server's learning rate.
+        worker: The workers step with this rule, which is one of `fewsync.rules` or a `Rule` of your
+            own. The default is plain SGD.
+        server: The server steps with this rule. The default is plain SGD.
+        state: This says what happens to the worker rule's state between rounds. With "reset", the
+            state starts afresh. With "keep", each client keeps its own. With "average", the server
+            averages the state and hands it to the next cohort.
+        clip_value: Each coordinate of a gradient is clamped to ± this value.
+        clip_norm: After clamping, a gradient is scaled down to at most this norm, taken over the
+            whole model.
+        weight_decay: After clipping, this multiple of the weights is added to the gradient.
 
     Examples:
         >>> import torch, fewsync
@@ -216,9 +223,11 @@ class Composed(LocalSteps):
 
 
 def for_inner_optimizer(algorithm: Algorithm) -> LocalSteps:
-    """`algorithm` with no worker rule, whose state would be held and sent for nothing.
+    """Returns a copy of `algorithm` without its worker rule, for use with an inner optimizer.
 
-    It is refused if anything that its caller chose or wrote would be lost with its step.
+    The inner optimizer takes the local steps, so the rule's state would be stored and sent for
+    nothing. An `InputError` is raised if that would ignore a setting that the user passed, or a
+    hook that the user wrote.
     """
     name = type(algorithm).__name__
     if not isinstance(algorithm, LocalSteps):
@@ -253,7 +262,7 @@ def for_inner_optimizer(algorithm: Algorithm) -> LocalSteps:
 
 
 def _users_class(algorithm: Algorithm, hook: str) -> type | None:
-    """The class that defines `hook`, unless it is built in."""
+    """Returns the user's class that defines `hook`, or None if the hook is a built-in one."""
     cls = next(cls for cls in type(algorithm).__mro__ if hook in vars(cls))
     return None if cls.__module__.startswith("fewsync.algorithms.") else cls
 
@@ -267,5 +276,7 @@ class _NoState(dict[str, Tensor]):
 
 
 class _Replaced(SGD):
+    """A stateless placeholder for a worker rule that an inner optimizer has replaced."""
+
     def init(self, x: Tensor) -> State:
         return _NoState()

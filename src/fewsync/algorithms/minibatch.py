@@ -1,4 +1,4 @@
-"""Cheng and Glasgow's fair baselines: the same gradients and rounds, but one step a round."""
+"""Cheng and Glasgow's baselines, which spend all of a round's gradients on one server step."""
 
 from dataclasses import dataclass
 
@@ -13,20 +13,22 @@ from fewsync.core.state import State
 
 @dataclass(frozen=True, kw_only=True)
 class MinibatchSGD(Algorithm):
-    """Every gradient of the round is taken at x; their mean is clipped and makes one step.
+    """Takes one SGD step a round, on the mean of all the gradients computed in that round.
 
-    It is a fair baseline for `FedAvg`: it uses as many gradients and rounds. With x the server's
-    model, y a worker's copy of it, and g the worker's gradient:
+    This is a fair baseline for `FedAvg`, because it uses as many gradients and rounds.
+
+    Below, x is the server's model, y is a worker's copy of x, and g is the worker's gradient:
 
         each step    take g at y = x
         each round   G = the mean of all those gradients, clipped and with weight decay
                      x −= lr·G
 
     Args:
-        lr: The learning rate of the server's step.
-        clip_value: Clamp each coordinate of the mean gradient to this size.
-        clip_norm: Then scale it down to this norm, over the whole model.
-        weight_decay: Then add this multiple of the weights to it.
+        lr: The server steps at this learning rate.
+        clip_value: Each coordinate of the mean gradient is clamped to ± this value.
+        clip_norm: After clamping, the mean gradient is scaled down to at most this norm, taken over
+            the whole model.
+        weight_decay: After clipping, this multiple of the weights is added to the mean gradient.
 
     Examples:
         >>> import torch, fewsync
@@ -49,7 +51,7 @@ class MinibatchSGD(Algorithm):
         self.rule()  # A rule checks its own settings.
 
     def rule(self) -> rules.Rule:
-        """The rule that turns the mean gradient into the server's direction."""
+        """Returns the rule that turns the mean gradient into the server's direction."""
         return rules.SGD()
 
     def init_server(self, x: Tensor) -> State:
@@ -73,10 +75,12 @@ class MinibatchSGD(Algorithm):
 
 @dataclass(frozen=True, kw_only=True)
 class MinibatchSGDM(MinibatchSGD):
-    """Local SGDM's rule, once a round, on the mean of all the round's gradients.
+    """Takes one momentum step a round, on the mean of all the gradients computed in that round.
 
-    It is a fair baseline for `LocalSGDM`: it uses as many gradients and rounds. With x the server's
-    model, y a worker's copy of it, and g the worker's gradient:
+    This is a fair baseline for `LocalSGDM`, because it uses the same rule, and as many gradients
+    and rounds.
+
+    Below, x is the server's model, y is a worker's copy of x, and g is the worker's gradient:
 
         each step    take g at y = x
         each round   G = the mean of all those gradients, clipped and with weight decay
@@ -84,11 +88,12 @@ class MinibatchSGDM(MinibatchSGD):
                      x −= lr·u
 
     Args:
-        lr: The learning rate of the server's step.
-        beta1: β1, the decay of u, the running mean of G.
-        clip_value: Clamp each coordinate of the mean gradient to this size.
-        clip_norm: Then scale it down to this norm, over the whole model.
-        weight_decay: Then add this multiple of the weights to it.
+        lr: The server steps at this learning rate.
+        beta1: β1 is the decay of u, the running mean of G.
+        clip_value: Each coordinate of the mean gradient is clamped to ± this value.
+        clip_norm: After clamping, the mean gradient is scaled down to at most this norm, taken over
+            the whole model.
+        weight_decay: After clipping, this multiple of the weights is added to the mean gradient.
 
     Examples:
         >>> import torch, fewsync
@@ -112,10 +117,12 @@ class MinibatchSGDM(MinibatchSGD):
 
 @dataclass(frozen=True, kw_only=True)
 class MinibatchAdam(MinibatchSGD):
-    """Local Adam's rule, once a round, on the mean of all the round's gradients.
+    """Takes one Adam step a round, on the mean of all the gradients computed in that round.
 
-    It is a fair baseline for `LocalAdam`: it uses as many gradients and rounds. With x the server's
-    model, y a worker's copy of it, and g the worker's gradient:
+    This is a fair baseline for `LocalAdam`, because it uses the same rule, and as many gradients
+    and rounds.
+
+    Below, x is the server's model, y is a worker's copy of x, and g is the worker's gradient:
 
         each step    take g at y = x
         each round   G = the mean of all those gradients, clipped and with weight decay
@@ -124,14 +131,15 @@ class MinibatchAdam(MinibatchSGD):
                      x −= lr·u / √(v + λ²)
 
     Args:
-        lr: The learning rate of the server's step.
-        beta1: β1, the decay of u, the running mean of G.
-        beta2: β2, the decay of v, the running mean of G².
-        lam: λ, which keeps the denominator from zero.
-        bias_correction: Whether to divide u by 1 − β1^t and v by 1 − β2^t in step t.
-        clip_value: Clamp each coordinate of the mean gradient to this size.
-        clip_norm: Then scale it down to this norm, over the whole model.
-        weight_decay: Then add this multiple of the weights to it.
+        lr: The server steps at this learning rate.
+        beta1: β1 is the decay of u, the running mean of G.
+        beta2: β2 is the decay of v, the running mean of G².
+        lam: λ keeps the denominator away from zero.
+        bias_correction: If true, u is divided by 1 − β1^t and v by 1 − β2^t in step t.
+        clip_value: Each coordinate of the mean gradient is clamped to ± this value.
+        clip_norm: After clamping, the mean gradient is scaled down to at most this norm, taken over
+            the whole model.
+        weight_decay: After clipping, this multiple of the weights is added to the mean gradient.
 
     Examples:
         >>> import torch, fewsync

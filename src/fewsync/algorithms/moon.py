@@ -15,9 +15,9 @@ from fewsync.core.state import State, cloned
 
 @dataclass(frozen=True, kw_only=True)
 class MOON(MeanChange):
-    """A contrastive loss keeps a client's features near the server's (Li, He and Song).
+    """Keeps a client's features near the server's with a contrastive loss (Li, He and Song).
 
-    With x the server's model, y a worker's copy of it, and g the worker's gradient:
+    Below, x is the server's model, y is a worker's copy of x, and g is the worker's gradient:
 
         each step    a = cosine(the features under y, those under x)
                      b = cosine(the features under y, those under the client's last y)
@@ -25,19 +25,20 @@ class MOON(MeanChange):
                      y −= lr·g
         each round   x += η·mean(y − x)
 
-    It runs the model four times a step, on the `loop` or `tuned` engine or on Flower.
-    `LocalOptimizer` never sees a batch, and so refuses it.
+    MOON runs the model four times a step. It works on the `loop` and `tuned` engines, and on
+    Flower. `LocalOptimizer` refuses MOON, because an optimizer never sees the batch.
 
     Args:
-        lr: The workers' learning rate.
-        server_lr: η, the server's learning rate.
-        mu: μ, the weight of the contrastive loss.
-        temperature: T. The lower it is, the more a gap between a and b counts.
-        layer: The layer whose output is the features, as `named_modules()` names it. By default
-            they are the input of the last layer with weights.
-        clip_value: Clamp each coordinate of a gradient to this size.
-        clip_norm: Then scale a gradient down to this norm, over the whole model.
-        weight_decay: Then add this multiple of the weights to the gradient.
+        lr: The workers take their local steps at this learning rate.
+        server_lr: η is the server's learning rate.
+        mu: μ is the weight of the contrastive loss.
+        temperature: The lower the temperature T is, the more a gap between a and b counts.
+        layer: The features are the output of this layer, named as in `named_modules()`. By default
+            they are the input of the last layer that has weights.
+        clip_value: Each coordinate of a gradient is clamped to ± this value.
+        clip_norm: After clamping, a gradient is scaled down to at most this norm, taken over the
+            whole model.
+        weight_decay: After clipping, this multiple of the weights is added to the gradient.
 
     Examples:
         >>> import torch, fewsync

@@ -1,4 +1,4 @@
-"""Plain SGD on the workers, and an optimizer on the server (Hou et al., CVPR 2026)."""
+"""Algorithms with SGD on the workers and an optimizer on the server (Hou et al., CVPR 2026)."""
 
 from dataclasses import dataclass
 
@@ -9,20 +9,21 @@ from fewsync.core.settings import Decay, Fraction, NonNegative, Positive
 
 @dataclass(frozen=True, kw_only=True)
 class FedAvg(LocalSteps):
-    """The server adds the workers' mean change (McMahan et al.). Also known as Local SGD.
+    """Averages the workers' models after local SGD (McMahan et al.). It is also called Local SGD.
 
-    With x the server's model, y a worker's copy of it, and g the worker's gradient:
+    Below, x is the server's model, y is a worker's copy of x, and g is the worker's gradient:
 
         each step    y −= lr·g
         each round   D = mean(y − x)
                      x += η·D
 
     Args:
-        lr: The workers' learning rate.
-        server_lr: η, the server's learning rate.
-        clip_value: Clamp each coordinate of a gradient to this size.
-        clip_norm: Then scale a gradient down to this norm, over the whole model.
-        weight_decay: Then add this multiple of the weights to the gradient.
+        lr: The workers take their local steps at this learning rate.
+        server_lr: η is the server's learning rate.
+        clip_value: Each coordinate of a gradient is clamped to ± this value.
+        clip_norm: After clamping, a gradient is scaled down to at most this norm, taken over the
+            whole model.
+        weight_decay: After clipping, this multiple of the weights is added to the gradient.
 
     Examples:
         >>> import torch, fewsync
@@ -39,24 +40,25 @@ class FedAvg(LocalSteps):
 
 @dataclass(frozen=True, kw_only=True)
 class FedAvgM(LocalSteps):
-    """Heavy-ball momentum on the server (Hsu, Qi and Brown).
+    """Runs FedAvg with heavy-ball momentum on the server (Hsu, Qi and Brown).
 
-    With x the server's model, y a worker's copy of it, and g the worker's gradient:
+    Below, x is the server's model, y is a worker's copy of x, and g is the worker's gradient:
 
         each step    y −= lr·g
         each round   D = mean(y − x)
                      m = β·m + D
                      x += η·m
 
-    There is no factor 1−β, so a steady step is 1/(1−β) times as long as FedAvg's.
+    D is not multiplied by 1−β, so for a constant D the step grows to 1/(1−β) times FedAvg's.
 
     Args:
-        lr: The workers' learning rate.
-        server_lr: η, the server's learning rate.
-        momentum: β, the share of the last step that the server keeps.
-        clip_value: Clamp each coordinate of a gradient to this size.
-        clip_norm: Then scale a gradient down to this norm, over the whole model.
-        weight_decay: Then add this multiple of the weights to the gradient.
+        lr: The workers take their local steps at this learning rate.
+        server_lr: η is the server's learning rate.
+        momentum: β is the share of the last step that the server keeps.
+        clip_value: Each coordinate of a gradient is clamped to ± this value.
+        clip_norm: After clamping, a gradient is scaled down to at most this norm, taken over the
+            whole model.
+        weight_decay: After clipping, this multiple of the weights is added to the gradient.
 
     Examples:
         >>> import torch, fewsync
@@ -83,11 +85,12 @@ class FedAvgM(LocalSteps):
 
 @dataclass(frozen=True, kw_only=True)
 class FedAdamom(LocalSteps):
-    """Momentum on the server that adapts to each coordinate (Hou et al.).
+    """Runs FedAvg with a server momentum that adapts to each coordinate (Hou et al.).
 
-    A coordinate whose updates are small beside the model's mean gets strong momentum, and one whose
-    updates are large gets none. Nothing is divided by √v. With x the server's model, y a worker's
-    copy of it, and g the worker's gradient:
+    A coordinate whose updates are small compared with the model's average gets strong momentum, and
+    one whose updates are large gets none. Unlike FedAdam, FedAdamom does not divide by √v.
+
+    Below, x is the server's model, y is a worker's copy of x, and g is the worker's gradient:
 
         each step    y −= lr·g
         each round   D = mean(y − x)
@@ -96,23 +99,25 @@ class FedAdamom(LocalSteps):
                      m = b·m + (1−b)·D
                      x += η·m
 
-    mean(v) is one number for the whole model. Where it is zero, the authors' code gives NaN; here x
-    stays where it is.
+    mean(v) is one number for the whole model. If it is zero, the authors' code gives NaN, whereas
+    fewsync leaves x unchanged.
 
-    A coordinate whose updates fall silent keeps momentum near 1 − `eps` and coasts, so without
-    weight decay the weights grow to several times FedAvg's norm, mostly in units that no longer
-    fire. `weight_decay=0.001` or `eps=0.1` stops it.
+    When a coordinate's updates drop to zero, its momentum stays near 1 − `eps`, so the coordinate
+    keeps moving. Without weight decay, the weights therefore grow to several times FedAvg's norm,
+    mostly in units that no longer fire. Either `weight_decay=0.001` or `eps=0.1` stops this growth.
 
     Args:
-        lr: The workers' learning rate.
-        server_lr: η, the server's learning rate.
-        beta2: β2, the decay of v, the running mean of D² that sets each coordinate's momentum. It
-            really is 0.05, and not 0.95: the newest round has 95% of the weight, so the momentum
-            follows the latest update.
-        eps: ε. No coordinate's momentum exceeds 1 − ε. Unlike Adam's, it is in no denominator.
-        clip_value: Clamp each coordinate of a gradient to this size.
-        clip_norm: Then scale a gradient down to this norm, over the whole model.
-        weight_decay: Then add this multiple of the weights to the gradient.
+        lr: The workers take their local steps at this learning rate.
+        server_lr: η is the server's learning rate.
+        beta2: β2 is the decay of v, the running mean of D² that sets each coordinate's momentum.
+            The default really is 0.05, and not 0.95. The newest round has 95% of the weight, so the
+            momentum follows the latest update.
+        eps: No coordinate's momentum exceeds 1 − ε. Unlike Adam's ε, this one is not part of a
+            denominator.
+        clip_value: Each coordinate of a gradient is clamped to ± this value.
+        clip_norm: After clamping, a gradient is scaled down to at most this norm, taken over the
+            whole model.
+        weight_decay: After clipping, this multiple of the weights is added to the gradient.
 
     Examples:
         >>> import torch, fewsync
@@ -136,9 +141,9 @@ class FedAdamom(LocalSteps):
 
 @dataclass(frozen=True, kw_only=True)
 class FedAdagrad(LocalSteps):
-    """Adagrad on the server (Reddi et al.).
+    """Runs FedAvg with Adagrad on the server (Reddi et al.).
 
-    With x the server's model, y a worker's copy of it, and g the worker's gradient:
+    Below, x is the server's model, y is a worker's copy of x, and g is the worker's gradient:
 
         each step    y −= lr·g
         each round   D = mean(y − x)
@@ -147,14 +152,15 @@ class FedAdagrad(LocalSteps):
                      x += η·m / (√v + ε)
 
     Args:
-        lr: The workers' learning rate.
-        server_lr: η, the server's learning rate.
-        beta1: β1, the decay of m, the running mean of D.
-        eps: ε. The larger it is, the less the step adapts.
-        initial_v: The value that v starts from. Reddi et al. use ε².
-        clip_value: Clamp each coordinate of a gradient to this size.
-        clip_norm: Then scale a gradient down to this norm, over the whole model.
-        weight_decay: Then add this multiple of the weights to the gradient.
+        lr: The workers take their local steps at this learning rate.
+        server_lr: η is the server's learning rate.
+        beta1: β1 is the decay of m, the running mean of D.
+        eps: The larger ε is, the less the step adapts.
+        initial_v: The second moment v starts from this value. Reddi et al. use ε².
+        clip_value: Each coordinate of a gradient is clamped to ± this value.
+        clip_norm: After clamping, a gradient is scaled down to at most this norm, taken over the
+            whole model.
+        weight_decay: After clipping, this multiple of the weights is added to the gradient.
 
     Examples:
         >>> import torch, fewsync
@@ -184,9 +190,9 @@ class FedAdagrad(LocalSteps):
 
 @dataclass(frozen=True, kw_only=True)
 class FedAdam(LocalSteps):
-    """Adam on the server (Reddi et al.), by default without bias correction.
+    """Runs FedAvg with Adam on the server, by default without bias correction (Reddi et al.).
 
-    With x the server's model, y a worker's copy of it, and g the worker's gradient:
+    Below, x is the server's model, y is a worker's copy of x, and g is the worker's gradient:
 
         each step    y −= lr·g
         each round   D = mean(y − x)
@@ -194,20 +200,22 @@ class FedAdam(LocalSteps):
                      v = β2·v + (1−β2)·D²
                      x += η·m / (√v + ε)
 
-    With `bias_correction` it is `torch.optim.Adam`, fed −D. Flower's FedAdam corrects one step
-    ahead of Adam, so it matches neither form.
+    With `bias_correction`, the server's step equals that of `torch.optim.Adam` on the gradient −D.
+    Flower's own FedAdam applies the bias correction of the following step, so it matches neither
+    setting of `bias_correction`.
 
     Args:
-        lr: The workers' learning rate.
-        server_lr: η, the server's learning rate.
-        beta1: β1, the decay of m, the running mean of D.
-        beta2: β2, the decay of v, the running mean of D².
-        eps: ε. The larger it is, the less the step adapts.
-        bias_correction: Whether to divide m by 1 − β1^t and v by 1 − β2^t in round t.
-        initial_v: The value that v starts from. Reddi et al. use ε².
-        clip_value: Clamp each coordinate of a gradient to this size.
-        clip_norm: Then scale a gradient down to this norm, over the whole model.
-        weight_decay: Then add this multiple of the weights to the gradient.
+        lr: The workers take their local steps at this learning rate.
+        server_lr: η is the server's learning rate.
+        beta1: β1 is the decay of m, the running mean of D.
+        beta2: β2 is the decay of v, the running mean of D².
+        eps: The larger ε is, the less the step adapts.
+        bias_correction: If true, m is divided by 1 − β1^t and v by 1 − β2^t in round t.
+        initial_v: The second moment v starts from this value. Reddi et al. use ε².
+        clip_value: Each coordinate of a gradient is clamped to ± this value.
+        clip_norm: After clamping, a gradient is scaled down to at most this norm, taken over the
+            whole model.
+        weight_decay: After clipping, this multiple of the weights is added to the gradient.
 
     Examples:
         >>> import torch, fewsync
@@ -244,10 +252,11 @@ class FedAdam(LocalSteps):
 
 @dataclass(frozen=True, kw_only=True)
 class FedYogi(FedAdam):
-    """Yogi on the server (Reddi et al.).
+    """Runs FedAvg with Yogi on the server (Reddi et al.).
 
-    It is FedAdam with a v that falls slowly when the updates shrink. With x the server's model, y a
-    worker's copy of it, and g the worker's gradient:
+    FedYogi is FedAdam with a second moment v that falls slowly when the updates shrink.
+
+    Below, x is the server's model, y is a worker's copy of x, and g is the worker's gradient:
 
         each step    y −= lr·g
         each round   D = mean(y − x)
@@ -256,16 +265,17 @@ class FedYogi(FedAdam):
                      x += η·m / (√v + ε)
 
     Args:
-        lr: The workers' learning rate.
-        server_lr: η, the server's learning rate.
-        beta1: β1, the decay of m, the running mean of D.
-        beta2: β2. v moves towards D² by (1−β2)·D² a round.
-        eps: ε. The larger it is, the less the step adapts.
-        bias_correction: Whether to divide m by 1 − β1^t and v by 1 − β2^t in round t.
-        initial_v: The value that v starts from. Reddi et al. use ε².
-        clip_value: Clamp each coordinate of a gradient to this size.
-        clip_norm: Then scale a gradient down to this norm, over the whole model.
-        weight_decay: Then add this multiple of the weights to the gradient.
+        lr: The workers take their local steps at this learning rate.
+        server_lr: η is the server's learning rate.
+        beta1: β1 is the decay of m, the running mean of D.
+        beta2: β2 sets how fast v moves towards D², which is by (1−β2)·D² in each round.
+        eps: The larger ε is, the less the step adapts.
+        bias_correction: If true, m is divided by 1 − β1^t and v by 1 − β2^t in round t.
+        initial_v: The second moment v starts from this value. Reddi et al. use ε².
+        clip_value: Each coordinate of a gradient is clamped to ± this value.
+        clip_norm: After clamping, a gradient is scaled down to at most this norm, taken over the
+            whole model.
+        weight_decay: After clipping, this multiple of the weights is added to the gradient.
 
     Examples:
         >>> import torch, fewsync

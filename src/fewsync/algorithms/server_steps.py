@@ -1,4 +1,4 @@
-"""Plain SGD on the workers, and a server that works out the length of its own step."""
+"""Algorithms with plain SGD on the workers, whose server works out the length of its own step."""
 
 from dataclasses import dataclass
 
@@ -12,21 +12,22 @@ from fewsync.core.state import State
 
 @dataclass(frozen=True, kw_only=True)
 class FedNova(Algorithm):
-    """Each worker's change counts by the step, however many steps it took (Wang et al.).
+    """Divides each worker's delta by its number of local steps before averaging (Wang et al.).
 
-    With x the server's model, y a worker's copy of it, and g the worker's gradient:
+    Below, x is the server's model, y is a worker's copy of x, and g is the worker's gradient:
 
         each step    y −= lr·g
         each round   x += η·mean(K)·mean((y − x) / K), with K a worker's steps
 
-    If all workers take as many steps, this is FedAvg.
+    If all workers take the same number of steps, FedNova equals FedAvg.
 
     Args:
-        lr: The workers' learning rate.
-        server_lr: η, the server's learning rate.
-        clip_value: Clamp each coordinate of a gradient to this size.
-        clip_norm: Then scale a gradient down to this norm, over the whole model.
-        weight_decay: Then add this multiple of the weights to the gradient.
+        lr: The workers take their local steps at this learning rate.
+        server_lr: η is the server's learning rate.
+        clip_value: Each coordinate of a gradient is clamped to ± this value.
+        clip_norm: After clamping, a gradient is scaled down to at most this norm, taken over the
+            whole model.
+        weight_decay: After clipping, this multiple of the weights is added to the gradient.
 
     Examples:
         >>> import torch, fewsync
@@ -64,23 +65,24 @@ class FedNova(Algorithm):
 
 @dataclass(frozen=True, kw_only=True)
 class FedExP(Algorithm):
-    """The more the workers disagree, the longer the server's step (Jhunjhunwala et al.).
+    """Lengthens the server's step when the workers disagree (Jhunjhunwala et al.).
 
-    With x the server's model, y a worker's copy of it, and g the worker's gradient:
+    Below, x is the server's model, y is a worker's copy of x, and g is the worker's gradient:
 
         each step    y −= lr·g
         each round   D = mean(y − x)
                      x += max(1, mean‖y − x‖² / (2·(‖D‖² + ε)))·D
 
-    The paper evaluates the mean of the last two x. fewsync evaluates the last, as it does for every
-    algorithm.
+    The paper evaluates the mean of the server's last two models. fewsync evaluates the last model,
+    as it does for every algorithm.
 
     Args:
-        lr: The workers' learning rate.
-        eps: ε. The larger it is, the nearer the step stays to FedAvg's.
-        clip_value: Clamp each coordinate of a gradient to this size.
-        clip_norm: Then scale a gradient down to this norm, over the whole model.
-        weight_decay: Then add this multiple of the weights to the gradient.
+        lr: The workers take their local steps at this learning rate.
+        eps: The larger ε is, the nearer the step stays to FedAvg's.
+        clip_value: Each coordinate of a gradient is clamped to ± this value.
+        clip_norm: After clamping, a gradient is scaled down to at most this norm, taken over the
+            whole model.
+        weight_decay: After clipping, this multiple of the weights is added to the gradient.
 
     Examples:
         >>> import torch, fewsync

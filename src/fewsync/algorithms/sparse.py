@@ -1,4 +1,4 @@
-"""A vector with a few coarse values in each chunk: how to make one, and how it travels."""
+"""SparseLoCo's compression, which quantises and packs the largest values of each chunk."""
 
 import math
 from collections.abc import Iterator
@@ -15,13 +15,16 @@ from fewsync.core.subset_code import SubsetCode
 
 CHUNK = 4096
 _SLAB = 1024 * CHUNK
-"""Values that are worked on at once, so that no temporary is as large as a model."""
+"""The number of values that are processed at once, so that no temporary is as large as a model."""
 
 _code_for = lru_cache(maxsize=64)(SubsetCode)
 
 
 def _chunked(vector: Tensor) -> Iterator[Tensor]:
-    """Views ``[..., chunks, length]`` that cover it. A last, shorter chunk has its own."""
+    """Yields views of shape ``[..., chunks, length]`` that together cover `vector`.
+
+    If the last chunk is shorter than `CHUNK`, it gets a view of its own.
+    """
     size = vector.shape[-1]
     whole = size - size % CHUNK
     for start in range(0, whole, _SLAB):
@@ -36,9 +39,10 @@ def _mean_where(chosen: Tensor, values: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Sparse(Packing):
-    """A chunk travels as its magnitudes, `bits` for each value that it keeps, and their places.
+    """Packs a vector in which at most a fraction `density` of each chunk is nonzero.
 
-    With no `bits`, the values travel whole.
+    A chunk is sent as its one or two magnitudes, `bits` bits for each kept value, and the indices
+    of those values. If `bits` is None, the kept values are sent at full precision.
     """
 
     density: float
@@ -46,7 +50,7 @@ class Sparse(Packing):
     always_fits: bool = False
 
     def largest(self, values: Tensor, out: Tensor) -> Tensor:
-        """Fill `out` with each chunk's largest values, quantised, and zeros."""
+        """Fills `out` with each chunk's largest values, quantised, and with zeros elsewhere."""
         for chunks, target in zip(_chunked(values), _chunked(out.zero_()), strict=True):
             sizes, places = chunks.abs().topk(self._kept(chunks), sorted=False)
             if self.bits == 1:
@@ -69,7 +73,7 @@ class Sparse(Packing):
         parts = messages.cpu().split([len(c) * self._row_bytes(c) for c in slabs], dim=1)
         for chunks, part in zip(slabs, parts, strict=True):
             places, values = self._unpack(part.reshape(len(part) * len(chunks), -1), chunks)
-            # A message at a time, so that every rank adds in the same order, on a GPU too.
+            # Add one message at a time, so that every rank adds in the same order, even on a GPU.
             for own in zip(places.split(len(chunks)), values.split(len(chunks)), strict=True):
                 chunks.scatter_add_(1, *own)
         return total
@@ -86,9 +90,10 @@ class Sparse(Packing):
         n, k = chunks.shape[-1], self._kept(chunks)
         seen = chunks.bool().cumsum(1, dtype=torch.int32)
         wanted = torch.arange(1, k + 1).to(seen).repeat(len(chunks), 1)
-        places = torch.searchsorted(seen, wanted)  # n, once a chunk has no more
+        # An index of n means that the chunk has no more nonzero values.
+        places = torch.searchsorted(seen, wanted)
         kept = chunks.gather(1, places.clamp(max=n - 1))
-        # The first value stands in for those that are missing, and so adds no magnitude.
+        # Pad with the chunk's first value, so that padding adds no new magnitude.
         values = torch.where(places < n, kept, kept[:, :1]).numpy(force=True)
         rows, fits = values.view(np.uint8), bool((seen[:, -1] <= k).all())
         if self.bits:
@@ -106,7 +111,7 @@ class Sparse(Packing):
         return _code_for(n, k).append(rows, places.numpy(force=True))
 
     def _unpack(self, coded: Tensor, chunks: Tensor) -> tuple[Tensor, Tensor]:
-        """The places and the values of each row. A missing one is a zero in the last place."""
+        """Returns each row's indices and values. Padding becomes a zero at the last index."""
         n, k = chunks.shape[-1], self._kept(chunks)
         dtype = np.dtype(f"f{chunks.dtype.itemsize}")
         rows, places = _code_for(n, k).split(coded.numpy())

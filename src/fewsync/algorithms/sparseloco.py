@@ -15,9 +15,9 @@ from fewsync.core.state import State
 
 @dataclass(frozen=True, kw_only=True)
 class SparseLoCo(AdamWSteps):
-    """AdamW on the workers, which send only their largest changes, coarsely (Sarfi et al.).
+    """Runs AdamW on workers that send only their largest changes, quantised (Sarfi et al.).
 
-    With x the server's model, y a worker's copy of it, and g the worker's gradient:
+    Below, x is the server's model, y is a worker's copy of x, and g is the worker's gradient:
 
         each step    y takes a step of torch.optim.AdamW on g
         each round   e = β·e + (y − where it started)
@@ -25,32 +25,38 @@ class SparseLoCo(AdamWSteps):
                      e −= s
                      x += η·mean(s)
 
-    Each worker keeps AdamW's moments, and the error e of what it has not sent. The mean is over all
-    workers, whether or not they sent that coordinate. The paper's chunks are 64×64 tiles of each
-    matrix; here they are runs of the flat vector.
+    Each worker keeps AdamW's moments, and the error e, which is the change that it has not yet
+    sent. Each coordinate is averaged over all workers, whether or not they sent that coordinate.
+    The paper's chunks are 64×64 tiles of each matrix, whereas here they are consecutive values of
+    the flat vector.
 
-    `LocalOptimizer` and Flower really pack s, and `bytes_up` counts the same bytes. By default a
-    chunk of float32 takes 144 bytes in place of 16,384: 104 for its 128 places (6.5 bits each,
-    against an entropy of 6.4), 32 for the values, and 8 for the two magnitudes. Buffers are sent
-    whole, and so is the model that a Flower server sends down. Between ranks, messages are gathered
-    and not summed, so the saving on the wire falls as 2/ranks.
+    `LocalOptimizer` and Flower send s in packed form, and a simulation's `bytes_up` counts the same
+    bytes. By default a chunk of float32 takes 144 bytes instead of 16,384: 104 for its 128 indices
+    (6.5 bits each, against an entropy of 6.4), 32 for the values, and 8 for the two magnitudes.
+    Buffers are sent uncompressed, and so is the model that a Flower server sends to its nodes.
+    Packed messages cannot be summed on the way, so each rank receives every other rank's message.
+    The saving in traffic over an all-reduce therefore shrinks by the factor 2/ranks.
 
     Args:
-        lr: The workers' learning rate.
-        server_lr: η, the server's learning rate. The server has no momentum.
-        beta1: AdamW's β1, the decay of the running mean of g.
-        beta2: AdamW's β2, the decay of the running mean of g².
-        eps: AdamW's ε, which keeps the denominator from zero.
-        density: The share of each chunk that is sent, rounded up, in a last, shorter chunk too.
-        error_decay: β, the share of the error that a worker carries into the next round.
-        bits: With 2, a chunk's kept values are split at their mean magnitude, and each becomes its
-            sign times the mean magnitude of its half. With 1, they share one magnitude. With None,
-            they are sent whole.
-        retain: A worker starts its round at x + retain·e, so it goes on from some of what it has
-            learnt but not yet sent. The paper has 0.
-        clip_value: Clamp each coordinate of a gradient to this size.
-        clip_norm: Then scale a gradient down to this norm, over the whole model.
-        weight_decay: AdamW's, which stays out of the moments.
+        lr: The workers take their local steps at this learning rate.
+        server_lr: η is the server's learning rate. The server has no momentum.
+        beta1: AdamW's β1 is the decay of the running mean of g.
+        beta2: AdamW's β2 is the decay of the running mean of g².
+        eps: AdamW's ε keeps the denominator away from zero.
+        density: This fraction of each chunk's values is sent. The count is rounded up, also in a
+            shorter last chunk.
+        error_decay: β is the share of the error that a worker carries into the next round.
+        bits: Each kept value is sent in this many bits. With 2, a chunk's kept values are split
+            into two groups at their mean magnitude, and each value becomes its sign times the mean
+            magnitude of its group. With 1, all the kept values share one magnitude. With None, they
+            are sent at full precision.
+        retain: A worker starts its round at x + retain·e, so it builds on part of what it has
+            learnt but not yet sent. The paper uses 0.
+        clip_value: Each coordinate of a gradient is clamped to ± this value.
+        clip_norm: After clamping, a gradient is scaled down to at most this norm, taken over the
+            whole model.
+        weight_decay: The weights decay at this rate as in AdamW, so the decay does not enter the
+            moments.
 
     Examples:
         >>> import torch, fewsync
@@ -88,7 +94,7 @@ class SparseLoCo(AdamWSteps):
     def finish(self, worker: Worker) -> State:
         error = worker.memory["error"]
         upload = super().finish(worker)
-        change = upload["delta"]  # From x, so it is Δ + retain·e.
+        change = upload["delta"]  # This is y − x, so it includes the retain·e that `begin` added.
         error.mul_(self.error_decay - self.retain).add_(change)
         sent = Sparse(self.density, self.bits).largest(error, out=change)
         worker.memory = worker.memory | {"error": error.sub_(sent)}

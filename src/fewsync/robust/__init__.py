@@ -1,4 +1,4 @@
-"""Rules that take the place of the mean, for `aggregator=`, and attacks to try them on."""
+"""Robust aggregators, which replace the mean as `aggregator=`, and attacks to test them with."""
 
 from fewsync.robust.attacks import LabelFlip, LittleIsEnough, Mimic, SignFlip
 from fewsync.robust.rules import GeometricMedian, Krum, Median, RobustRule, TrimmedMean

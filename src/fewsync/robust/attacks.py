@@ -1,4 +1,4 @@
-"""Hostile clients, for a simulation. They alter labels or the parameters' change, and no more."""
+"""Attacks by simulated hostile clients, which alter only their labels or their delta."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -14,10 +14,12 @@ from fewsync.core.settings import NonNegative, Range, Settings, checked
 
 @dataclass(frozen=True)
 class Attack(Settings):
+    """The base class of attacks. `clients` holds the indices of the hostile clients."""
+
     clients: Sequence[int]
 
     sees_others: ClassVar[bool] = False
-    """Whether it is made from the honest clients' updates."""
+    """Whether the attack needs the honest clients' updates."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -30,10 +32,10 @@ class Attack(Settings):
 
 @dataclass(frozen=True)
 class LabelFlip(Attack):
-    """Hostile clients that train on the label classes − 1 − label.
+    """Makes hostile clients train on flipped labels: each label becomes classes − 1 − label.
 
     Args:
-        clients: The indices of the hostile clients.
+        clients: The clients with these indices are hostile.
 
     Examples:
         >>> import torch, fewsync
@@ -50,20 +52,22 @@ class LabelFlip(Attack):
 
 @dataclass(frozen=True)
 class Forgery(Attack, ABC):
+    """The base class of attacks that replace the hostile clients' deltas after training."""
+
     @abstractmethod
     def forge(self, own: Sequence[Tensor], honest: Sequence[Tensor]) -> Sequence[Tensor]:
-        """What the hostile clients send in place of their `own` changes."""
+        """Returns the deltas that the hostile clients send in place of their `own`."""
 
 
 @dataclass(frozen=True)
 class SignFlip(Forgery):
-    """Hostile clients that send their own change, reversed and scaled.
+    """Makes hostile clients send their own delta, reversed and scaled.
 
         sent = −scale·(y − x)
 
     Args:
-        clients: The indices of the hostile clients.
-        scale: How many times as long as their own change it is.
+        clients: The clients with these indices are hostile.
+        scale: The reversed delta is multiplied by this factor.
 
     Examples:
         >>> import torch, fewsync
@@ -85,17 +89,17 @@ class SignFlip(Forgery):
 
 @dataclass(frozen=True)
 class LittleIsEnough(Forgery):
-    """Hostile clients that stay just within the spread of the honest ones.
+    """Makes hostile clients send a delta that stays just within the spread of the honest ones.
 
-    In each coordinate, over the cohort's honest changes:
+    Each coordinate is computed from the deltas of the cohort's honest clients:
 
         sent = their mean − z·their sample standard deviation
 
-    In a round with no honest client, they send their own change.
+    In a round with no honest client, the hostile clients send their own deltas.
 
     Args:
-        clients: The indices of the hostile clients.
-        z: How many deviations from the mean they go.
+        clients: The clients with these indices are hostile.
+        z: The forged delta lies this many standard deviations below the mean.
 
     Examples:
         >>> import torch, fewsync
@@ -128,13 +132,13 @@ class LittleIsEnough(Forgery):
 
 @dataclass(frozen=True)
 class Mimic(Forgery):
-    """Hostile clients that all send the change of the cohort's first honest client.
+    """Makes all hostile clients send a copy of the delta of the cohort's first honest client.
 
-    That gives one client's data too much weight. In a round with no honest client, they send their
-    own change.
+    This gives that one client's data too much weight. In a round with no honest client, the hostile
+    clients send their own deltas.
 
     Args:
-        clients: The indices of the hostile clients.
+        clients: The clients with these indices are hostile.
 
     Examples:
         >>> import torch, fewsync

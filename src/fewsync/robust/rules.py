@@ -1,4 +1,4 @@
-"""Ways to combine a cohort's updates that a few hostile ones cannot steer."""
+"""Robust aggregators, which combine updates so that a few hostile ones cannot steer the result."""
 
 import math
 from abc import ABC, abstractmethod
@@ -15,23 +15,26 @@ from fewsync.core.errors import InputError
 from fewsync.core.settings import Count, Range, Settings
 
 _BLOCK = 1 << 17
-"""The values that are worked on at once. They fit a core's cache."""
+"""The number of values that are processed at once, chosen to fit a core's cache."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class RobustRule(Settings, ABC):
-    """The base of rules that take the place of the mean, as `aggregator=`.
+    """The base class of robust aggregators, which replace the mean when passed as `aggregator=`.
 
-    A rule gets each client's whole upload and floating-point buffers as one vector. Integer and
-    boolean buffers, such as BatchNorm's count of batches, take their median apart from the rule.
-    For `Krum` and `GeometricMedian`, the other buffers are scaled so that they weigh no more in a
-    distance than the upload. Clients count equally, since a size can be a lie. A subclass defines
-    `combine`, and calling the rule applies any bucketing first.
+    A subclass defines `combine`. Calling the aggregator applies any bucketing, and then `combine`.
+    Clients count equally, since a hostile client could lie about its number of examples.
+
+    The aggregator gets one vector from each client, which holds its whole upload and the changes to
+    its floating-point buffers. Integer and boolean buffers, such as BatchNorm's count of batches,
+    are left out of that vector and take the clients' median. For `Krum` and `GeometricMedian`, the
+    floating-point buffers are scaled so that they count no more in a distance than the upload does.
 
     Args:
-        bucket: First shuffle the updates, and average groups of this many, so that unlike clients
-            look more alike. The last group may be smaller. The rule's n, and any share or count of
-            it, then refer to the groups.
+        bucket: The updates are first shuffled and averaged in groups of this many, which makes
+            clients with different data look more alike. The last group may be smaller. The
+            aggregator then sees the groups' means as its n updates, so any share or count in its
+            settings refers to groups.
 
     Examples:
         >>> import torch
@@ -50,15 +53,15 @@ class RobustRule(Settings, ABC):
 
     @abstractmethod
     def combine(self, updates: Tensor) -> Tensor:
-        """Turn `updates`, `[n, D]`, into one vector, `[D]`."""
+        """Combines `updates`, of shape `[n, D]`, into one vector of shape `[D]`."""
 
     @property
     def least_updates(self) -> int:
-        """The smallest n that `combine` takes."""
+        """The smallest number of updates that `combine` accepts."""
         return 1
 
     def __call__(self, updates: Tensor, seed: int = 0) -> Tensor:
-        """`combine`, after any bucketing. `seed` decides the shuffle."""
+        """Buckets the `updates`, shuffled by `seed`, and returns the result of `combine`."""
         if self.bucket > 1:
             order = np.random.default_rng(seed).permutation(len(updates))
             groups = torch.from_numpy(order).to(updates.device).split(self.bucket)
@@ -75,10 +78,13 @@ class RobustRule(Settings, ABC):
 
 @dataclass(frozen=True)
 class Median(RobustRule):
-    """The median of each coordinate. Of an even number, the mean of the middle two.
+    """Takes the median of each coordinate.
+
+    With an even number of updates, the median is the mean of the middle two values.
 
     Args:
-        bucket: First shuffle the updates and average groups of this many, as `RobustRule` says.
+        bucket: The updates are first shuffled and averaged in groups of this many. See
+            `RobustRule`.
 
     Examples:
         >>> import torch
@@ -96,11 +102,12 @@ class Median(RobustRule):
 
 @dataclass(frozen=True)
 class TrimmedMean(RobustRule):
-    """The mean of each coordinate, less its ⌊share·n⌋ lowest and as many highest of n values.
+    """Averages each coordinate after dropping its ⌊share·n⌋ lowest and ⌊share·n⌋ highest values.
 
     Args:
-        share: The share to drop at each end. It is under 0.5.
-        bucket: First shuffle the updates and average groups of this many, as `RobustRule` says.
+        share: This fraction of the n updates is dropped at each end. It must be under 0.5.
+        bucket: The updates are first shuffled and averaged in groups of this many. See
+            `RobustRule`.
 
     Examples:
         >>> import torch
@@ -121,18 +128,19 @@ class TrimmedMean(RobustRule):
 
 @dataclass(frozen=True)
 class Krum(RobustRule):
-    """The mean of the updates that lie closest to others.
+    """Averages the updates that lie closest to their neighbours.
 
-    Of n updates, each gets a score, and those with the lowest are kept:
+    Each of the n updates gets a score, and the `keep` updates with the lowest scores are kept:
 
         score = the sum of the squared distances to its n − faulty − 2 nearest others
 
     A round with fewer than `faulty` + 3 updates, or fewer than `keep`, takes no step.
 
     Args:
-        faulty: The hostile updates to allow for.
-        keep: The updates to average.
-        bucket: First shuffle the updates and average groups of this many, as `RobustRule` says.
+        faulty: The score allows for this many hostile updates.
+        keep: This many updates are averaged.
+        bucket: The updates are first shuffled and averaged in groups of this many. See
+            `RobustRule`.
 
     Examples:
         >>> import torch
@@ -164,14 +172,15 @@ class Krum(RobustRule):
 
 @dataclass(frozen=True)
 class GeometricMedian(RobustRule):
-    """The point with the least summed distance to the updates.
+    """Finds the point whose distances to the updates have the smallest sum.
 
-    Smoothed Weiszfeld steps find it:
+    The point is found by the smoothed Weiszfeld iteration:
 
         result = the z that minimises Σ ‖z − update‖
 
     Args:
-        bucket: First shuffle the updates and average groups of this many, as `RobustRule` says.
+        bucket: The updates are first shuffled and averaged in groups of this many. See
+            `RobustRule`.
 
     Examples:
         >>> import torch
@@ -211,7 +220,7 @@ class _Function(RobustRule):
 
 
 def as_rule(aggregator: Any) -> RobustRule | None:
-    """What a user gave as `aggregator`."""
+    """Returns the user's `aggregator` as a `RobustRule` or None, wrapping a plain function."""
     if aggregator is None or isinstance(aggregator, RobustRule):
         return aggregator
     if isinstance(aggregator, type) or not callable(aggregator):
@@ -223,7 +232,7 @@ def as_rule(aggregator: Any) -> RobustRule | None:
 
 
 def _mean_of_middle(updates: Tensor, dropped: int) -> Tensor:
-    """Of each column, less `dropped` values at each end."""
+    """Returns the mean of each column, without its `dropped` lowest and highest values."""
     count, size = updates.shape
     middle, width = slice(dropped, count - dropped), max(1, _BLOCK // count)
     if not updates.is_cpu or updates.dtype not in (torch.float32, torch.float64):
@@ -248,7 +257,10 @@ def _mean_of_middle(updates: Tensor, dropped: int) -> Tensor:
 
 
 def _products(updates: Tensor, centre: Tensor) -> np.ndarray:
-    """``[n, n]``. In float64 and about a `centre`, as distances are differences of these."""
+    """Returns the ``[n, n]`` inner products of the updates after subtracting `centre`.
+
+    Distances are differences of these products, so centring and float64 limit the cancellation.
+    """
     count = len(updates)
     products = updates.new_zeros(count, count, dtype=torch.float64)
     width = max(256, _BLOCK // count)

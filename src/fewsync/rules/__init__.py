@@ -1,4 +1,4 @@
-"""Update rules: the arithmetic of an optimizer, usable on a worker or on the server."""
+"""Update rules, such as Adam, which hold an optimizer's arithmetic for a worker or the server."""
 
 from fewsync.rules.adam import Adagrad, Adam, AMSGrad, SmoothAdam, Yogi
 from fewsync.rules.adamom import Adamom

@@ -1,4 +1,4 @@
-"""Adam and its relatives: a mean of g, divided by the root of some measure of g²."""
+"""Adam and its relatives, which divide a running mean of g by the root of a measure of g²."""
 
 import math
 from abc import abstractmethod
@@ -14,18 +14,18 @@ from fewsync.rules.rule import Rule
 
 
 def average_square(v: Tensor, g: Tensor, beta2: float) -> Tensor:
-    """v = β2·v + (1−β2)·g², in place."""
+    """Computes v = β2·v + (1−β2)·g² in place, and returns `v`."""
     return v.mul_(beta2).addcmul_(g, g, value=1 - beta2)
 
 
 def _bias(beta: float, steps: Tensor) -> Tensor:
-    """1 − β^steps. Written with expm1, since the plain form loses half of float32's digits."""
+    """Returns 1 − β^steps. It uses expm1, since the plain form loses half of float32's digits."""
     return -torch.expm1(steps * (math.log(beta) if beta else -math.inf))
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Moments(Rule):
-    """The two moments u and v, and the count of steps that bias correction needs."""
+    """The base of rules that keep two moments, u and v, and a step count for bias correction."""
 
     beta1: Decay = 0.9
     beta2: Fraction = 0.999
@@ -64,22 +64,22 @@ class _Moments(Rule):
 
 @dataclass(frozen=True, kw_only=True)
 class SmoothAdam(_Moments):
-    """Adam with λ inside the root, the rule of Local Adam.
+    """Adam with the constant λ inside the square root, as Local Adam uses it.
 
-    With g the vector that it is fed:
+    Below, g is the rule's input, which is a gradient on a worker and the mean delta on the server:
 
         u = β1·u + (1−β1)·g
         v = β2·v + (1−β2)·g²
         direction = u / √(v + λ²)
 
-    With `beta2=1` and `lam=1`, it is `SGDM`.
+    With `beta2=1` and `lam=1`, this rule equals `SGDM`.
 
     Args:
-        beta1: β1, the decay of u, the running mean of g.
-        beta2: β2, the decay of v, the running mean of g².
-        bias_correction: Whether to divide u by 1 − β1^t and v by 1 − β2^t in step t.
-        initial_v: The value that v starts from.
-        lam: λ, which keeps the denominator from zero.
+        beta1: β1 is the decay of u, the running mean of g.
+        beta2: β2 is the decay of v, the running mean of g².
+        bias_correction: If true, u is divided by 1 − β1^t and v by 1 − β2^t in step t.
+        initial_v: The second moment v starts from this value.
+        lam: λ keeps the denominator away from zero.
 
     Examples:
         >>> import torch
@@ -104,22 +104,22 @@ class SmoothAdam(_Moments):
 
 @dataclass(frozen=True, kw_only=True)
 class Adam(_Moments):
-    """A running mean of g, divided by the root of a running mean of g².
+    """Divides a running mean of g by the square root of a running mean of g².
 
-    With g the vector that it is fed:
+    Below, g is the rule's input, which is a gradient on a worker and the mean delta on the server:
 
         u = β1·u + (1−β1)·g
         v = β2·v + (1−β2)·g²
         direction = u / (√v + ε)
 
-    With `bias_correction`, it is `torch.optim.Adam`.
+    With `bias_correction`, this rule equals `torch.optim.Adam`.
 
     Args:
-        beta1: β1, the decay of u, the running mean of g.
-        beta2: β2, the decay of v, the running mean of g².
-        bias_correction: Whether to divide u by 1 − β1^t and v by 1 − β2^t in step t.
-        initial_v: The value that v starts from.
-        eps: ε, which keeps the denominator from zero.
+        beta1: β1 is the decay of u, the running mean of g.
+        beta2: β2 is the decay of v, the running mean of g².
+        bias_correction: If true, u is divided by 1 − β1^t and v by 1 − β2^t in step t.
+        initial_v: The second moment v starts from this value.
+        eps: ε keeps the denominator away from zero.
 
     Examples:
         >>> import torch
@@ -141,20 +141,20 @@ class Adam(_Moments):
 
 @dataclass(frozen=True, kw_only=True)
 class Yogi(Adam):
-    """Adam with a v that falls slowly when g shrinks.
+    """A variant of Adam whose second moment v falls slowly when g shrinks.
 
-    With g the vector that it is fed:
+    Below, g is the rule's input, which is a gradient on a worker and the mean delta on the server:
 
         u = β1·u + (1−β1)·g
         v −= (1−β2)·g²·sign(v − g²)
         direction = u / (√v + ε)
 
     Args:
-        beta1: β1, the decay of u, the running mean of g.
-        beta2: β2. v moves towards g² by (1−β2)·g² a step.
-        bias_correction: Whether to divide u by 1 − β1^t and v by 1 − β2^t in step t.
-        initial_v: The value that v starts from.
-        eps: ε, which keeps the denominator from zero.
+        beta1: β1 is the decay of u, the running mean of g.
+        beta2: β2 sets how fast v moves towards g², which is by (1−β2)·g² in each step.
+        bias_correction: If true, u is divided by 1 − β1^t and v by 1 − β2^t in step t.
+        initial_v: The second moment v starts from this value.
+        eps: ε keeps the denominator away from zero.
 
     Examples:
         >>> import torch
@@ -178,20 +178,20 @@ class Yogi(Adam):
 
 @dataclass(frozen=True, kw_only=True)
 class AMSGrad(Adam):
-    """Adam with the largest v so far in place of v.
+    """A variant of Adam that divides by the root of the largest second moment v so far.
 
-    With g the vector that it is fed:
+    Below, g is the rule's input, which is a gradient on a worker and the mean delta on the server:
 
         u = β1·u + (1−β1)·g
         v = β2·v + (1−β2)·g²
         direction = u / (√(the largest v so far) + ε)
 
     Args:
-        beta1: β1, the decay of u, the running mean of g.
-        beta2: β2, the decay of v, the running mean of g².
-        bias_correction: Whether to divide u by 1 − β1^t and v by 1 − β2^t in step t.
-        initial_v: The value that v starts from.
-        eps: ε, which keeps the denominator from zero.
+        beta1: β1 is the decay of u, the running mean of g.
+        beta2: β2 is the decay of v, the running mean of g².
+        bias_correction: If true, u is divided by 1 − β1^t and v by 1 − β2^t in step t.
+        initial_v: The second moment v starts from this value.
+        eps: ε keeps the denominator away from zero.
 
     Examples:
         >>> import torch
@@ -214,18 +214,18 @@ class AMSGrad(Adam):
 
 @dataclass(frozen=True, kw_only=True)
 class Adagrad(Rule):
-    """A running mean of g, divided by the root of the sum of all g².
+    """Divides a running mean of g by the square root of the sum of all g² so far.
 
-    With g the vector that it is fed:
+    Below, g is the rule's input, which is a gradient on a worker and the mean delta on the server:
 
         u = β1·u + (1−β1)·g
         v += g²
         direction = u / (√v + ε)
 
     Args:
-        beta1: β1, the decay of u, the running mean of g. With 0, there is no momentum.
-        eps: ε, which keeps the denominator from zero.
-        initial_v: The value that v starts from.
+        beta1: β1 is the decay of u, the running mean of g. With 0, there is no momentum.
+        eps: ε keeps the denominator away from zero.
+        initial_v: The second moment v starts from this value.
 
     Examples:
         >>> import torch

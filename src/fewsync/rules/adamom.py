@@ -15,9 +15,9 @@ _PIECE = 1 << 20
 
 @dataclass(frozen=True, kw_only=True)
 class Adamom(Rule):
-    """Momentum that is strong where updates are small, and absent where they are large.
+    """Applies strong momentum to coordinates with small updates, and none to those with large.
 
-    With g the vector that it is fed:
+    Below, g is the rule's input, which is a gradient on a worker and the mean delta on the server:
 
         v = β2·v + (1−β2)·g²
         b = clamp(1 − v / mean(v), 0, 1−ε)
@@ -27,9 +27,9 @@ class Adamom(Rule):
     mean(v) is one number over all coordinates. This is the server's rule in `fewsync.FedAdamom`.
 
     Args:
-        beta2: β2, the decay of v, the running mean of g² that sets each coordinate's momentum. At
+        beta2: β2 is the decay of v, the running mean of g² that sets each coordinate's momentum. At
             0.05, the newest g has 95% of the weight.
-        eps: ε. No coordinate's momentum exceeds 1 − ε.
+        eps: This ε caps the momentum. No coordinate's momentum exceeds 1 − ε.
 
     Examples:
         >>> import torch
@@ -53,7 +53,7 @@ class Adamom(Rule):
     def update(self, g: Tensor, state: State) -> Tensor:
         v = average_square(state["v"], g, self.beta2)
         mean = v.mean(-1, keepdim=True)
-        # In pieces, because a temporary the size of a large model would double the step's time.
+        # Work in pieces, since a temporary as big as a large model would double the step's time.
         for m, g_piece, v_piece in zip(
             *(x.split(_PIECE, -1) for x in (state["m"], g, v)), strict=True
         ):

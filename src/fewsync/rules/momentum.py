@@ -12,7 +12,7 @@ from fewsync.rules.rule import Rule
 
 @dataclass(frozen=True, kw_only=True)
 class SGD(Rule):
-    """The direction is the vector that it is fed. It has no state.
+    """Returns its input unchanged as the direction, and keeps no state.
 
     Examples:
         >>> import torch
@@ -29,15 +29,15 @@ class SGD(Rule):
 
 @dataclass(frozen=True, kw_only=True)
 class SGDM(Rule):
-    """Momentum as a running mean, the rule of Local SGDM.
+    """Applies momentum as a running mean, as Local SGDM does.
 
-    With g the vector that it is fed:
+    Below, g is the rule's input, which is a gradient on a worker and the mean delta on the server:
 
         u = β1·u + (1−β1)·g
         direction = u
 
     Args:
-        beta1: β1, the decay of u, the running mean of g.
+        beta1: β1 is the decay of u, the running mean of g.
 
     Examples:
         >>> import torch
@@ -66,17 +66,17 @@ class SGDM(Rule):
 
 @dataclass(frozen=True, kw_only=True)
 class HeavyBall(Rule):
-    """Momentum as a running sum, as in `torch.optim.SGD`.
+    """Applies momentum as a running sum, as `torch.optim.SGD` does.
 
-    With g the vector that it is fed:
+    Below, g is the rule's input, which is a gradient on a worker and the mean delta on the server:
 
         m = β·m + g
         direction = m
 
-    A steady direction is 1/(1−β) times as long as that of `SGDM`.
+    For a constant g, the direction grows to 1/(1−β) times the length of `SGDM`'s.
 
     Args:
-        momentum: β, the share of m that each step keeps.
+        momentum: β is the share of m that each step keeps.
 
     Examples:
         >>> import torch
@@ -101,15 +101,15 @@ class HeavyBall(Rule):
 
 @dataclass(frozen=True, kw_only=True)
 class Nesterov(HeavyBall):
-    """Momentum that looks a step ahead, as in `torch.optim.SGD` with `nesterov=True`.
+    """Applies momentum that looks a step ahead, as `torch.optim.SGD` does with `nesterov=True`.
 
-    With g the vector that it is fed:
+    Below, g is the rule's input, which is a gradient on a worker and the mean delta on the server:
 
         m = β·m + g
         direction = g + β·m
 
     Args:
-        momentum: β, the share of m that each step keeps.
+        momentum: β is the share of m that each step keeps.
 
     Examples:
         >>> import torch

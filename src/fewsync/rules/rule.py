@@ -1,4 +1,4 @@
-"""What a rule is."""
+"""The base class of update rules."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -11,14 +11,15 @@ from fewsync.core.state import State
 
 @dataclass(frozen=True, kw_only=True)
 class Rule(Settings, ABC):
-    """The base of every rule, which turns a stream of vectors into a stream of directions.
+    """The base class of update rules, which turn each input vector into a direction to step in.
 
-    A worker feeds it gradients and steps `y -= lr * direction`. The server feeds it the workers'
-    mean change and steps `x += server_lr * direction`. `fewsync.Composed` makes an algorithm of any
-    two.
+    A worker feeds its rule gradients, and steps `y -= lr * direction`. The server feeds its rule
+    the workers' mean delta, and steps `x += server_lr * direction`. `fewsync.Composed` makes an
+    algorithm from any two rules.
 
-    Tensors are flat, `[..., D]`. A rule reduces over the last axis only, so the same code steps one
-    worker `[D]` or a stack of them `[C, D]`. A per-worker scalar is `[..., 1]`.
+    Tensors are flat, with shape `[..., D]`. A rule reduces over the last axis only, so the same
+    code steps one worker `[D]` or a stack of workers `[C, D]`. A value that is one number for each
+    worker has shape `[..., 1]`.
 
     Examples:
         >>> import torch, fewsync
@@ -31,20 +32,25 @@ class Rule(Settings, ABC):
     """
 
     def init(self, x: Tensor) -> State:
-        """The state before the first update, for parameters shaped like `x`."""
+        """Returns the state before the first update, for parameters shaped like `x`."""
         return {}
 
     @abstractmethod
     def update(self, g: Tensor, state: State) -> Tensor:
-        """Advance `state` and return the direction, which the caller only reads.
+        """Updates `state` from the input `g`, and returns the direction to step in.
 
-        `g` is scratch space: the rule may overwrite it, and must not keep it.
+        The rule may overwrite `g`, but must not keep a reference to it. The caller does not change
+        the direction, so it may be a tensor of `state`.
         """
 
     def decays(self) -> dict[str, float]:
-        """The entries of the state that are running sums, and what each step multiplies them by."""
+        """Returns the decay of each entry of the state that is a running sum, by name.
+
+        The decay is the factor that each step multiplies the entry by, such as β2 for Adam's v.
+        `LocalOptimizer` needs it to average that entry under `overlap`.
+        """
         return {}
 
     def describe(self, state: State) -> dict[str, float]:
-        """Figures about a server's `state` for the history, when diagnostics are asked for."""
+        """Returns statistics of the server's `state`, for the history of a run with diagnostics."""
         return {}

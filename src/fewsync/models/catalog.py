@@ -14,10 +14,12 @@ from fewsync.models.vit import vit_tiny
 
 @dataclass(frozen=True)
 class Architecture:
+    """A built-in model's description, and the function that builds it."""
+
     description: str
     build: Callable[[Sequence[int], int], nn.Module]
     smallest_image: int | None = None
-    """The least height and width, for a model that takes only images."""
+    """The smallest height and width that the model accepts, or None if it needs no images."""
 
 
 MODELS: Mapping[str, Architecture] = {
@@ -34,7 +36,9 @@ MODELS: Mapping[str, Architecture] = {
 
 
 def build(name: str, input_shape: Sequence[int], outputs: int) -> nn.Module:
-    """A new built-in model. Its weights come from torch's global generator, as with any module.
+    """Builds a new built-in model for the given input shape and number of outputs.
+
+    The initial weights come from torch's global generator, as with any module.
 
     | name | layers | parameters |
     |---|---|--:|
@@ -48,15 +52,17 @@ def build(name: str, input_shape: Sequence[int], outputs: int) -> nn.Module:
     | `celeba-cnn` | four times (padded conv 3×3 32, BatchNorm, pool, ReLU), dense | 31,202 |
     | `lstm` | embedding 8, two LSTM layers of 100, dense at the last position | 133,520 |
 
-    Parameters are counted on CIFAR-10, and for the last three on LEAF's own data. A pool is the
-    maximum of 2×2. All but `lstm` map uint8 inputs onto [−1, 1].
+    The parameter counts are for CIFAR-10, except that the last three are for LEAF's own data sets.
+    "Pool" means 2×2 max pooling. All models but `lstm` map uint8 inputs onto [−1, 1].
 
     Args:
-        name: One of `MODELS`.
-        input_shape: That of one example. `linear` and `mlp` take any. `cnn` and `celeba-cnn` need
-            images of at least 16×16, and `femnist-cnn` of 4×4. `vit-tiny` pads images with zeros
-            to whole patches, and its cost grows with the square of their number.
-        outputs: The classes, or 1 for regression. For `lstm`, also the symbols in a window.
+        name: This names the model, and must be a key of `MODELS`.
+        input_shape: This is the shape of one example. `linear` and `mlp` accept any shape. `cnn`
+            and `celeba-cnn` need images of at least 16×16, and `femnist-cnn` needs at least 4×4.
+            `vit-tiny` pads images with zeros to whole patches, and its cost grows with the square
+            of the number of patches.
+        outputs: This is the number of classes, or 1 for regression. For `lstm`, it is also the size
+            of the input vocabulary.
 
     Examples:
         >>> import fewsync

@@ -40,7 +40,10 @@ def celeba_cnn(input_shape: Sequence[int], outputs: int) -> nn.Module:
 
 
 class NextSymbol(nn.Module):
-    """Scores for the symbol that follows a window of any length. LEAF's own has 256 units."""
+    """An LSTM that scores the symbol that follows a window of text of any length.
+
+    Its layers have 100 units, whereas those of LEAF's own model have 256.
+    """
 
     def __init__(self, symbols: int) -> None:
         super().__init__()

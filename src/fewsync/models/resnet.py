@@ -9,7 +9,7 @@ from fewsync.models.network import Network
 
 Norm = Callable[[int], nn.Module]
 
-# The default, because batch statistics do not carry over between clients whose labels differ.
+# GroupNorm is the default, since batch statistics do not suit clients whose labels differ.
 _GROUP_NORM: Norm = partial(nn.GroupNorm, 2)
 
 

@@ -23,7 +23,10 @@ def vit_tiny(input_shape: Sequence[int], outputs: int) -> nn.Module:
 
 
 class PatchTokens(nn.Module):
-    """A class token and a token a patch, with learned positions. Zeros fill the last patches."""
+    """Turns an image into a class token and one token for each patch, with learned positions.
+
+    The image is padded with zeros to whole patches.
+    """
 
     def __init__(self, input_shape: Sequence[int]) -> None:
         super().__init__()
@@ -42,6 +45,8 @@ class PatchTokens(nn.Module):
 
 
 class ClassToken(nn.Module):
+    """Selects the class token, which is the first token of each sequence."""
+
     def forward(self, tokens: Tensor) -> Tensor:
         return tokens[:, 0]
 

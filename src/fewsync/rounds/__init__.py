@@ -1,4 +1,4 @@
-"""One round, written once. A driver adds only scheduling and transport.
+"""The steps of one round, which every driver shares. A driver adds scheduling and transport.
 
 ::
 

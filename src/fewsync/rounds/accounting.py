@@ -1,4 +1,4 @@
-"""The ε of Gaussian noise on Poisson samples, from the PLD accountant of `dp-accounting`."""
+"""Computes ε for Gaussian noise on Poisson samples, with the PLD accountant of `dp-accounting`."""
 
 import math
 from bisect import bisect_left
@@ -8,12 +8,15 @@ from typing import Any
 from fewsync.core.errors import InputError
 
 _KNOTS = sorted({base << power for base in (1, 3) for power in range(32)})
-"""1, 2, 3, 4, 6, 8, 12 and so on."""
+"""The round counts between which `estimate` interpolates: 1, 2, 3, 4, 6, 8, 12 and so on."""
 _MULTIPLIERS = 1e-2, 1e6
 
 
 class Accountant:
-    """For neighbours that differ by adding or removing one user."""
+    """Computes the ε that rounds have spent, for adding or removing one user.
+
+    Each user joins a round with probability `rate`, and `multiplier` is the noise multiplier.
+    """
 
     def __init__(self, rate: float, multiplier: float, delta: float) -> None:
         self._delta, self._known = delta, {0: 0.0}
@@ -27,7 +30,8 @@ class Accountant:
             raise InputError(
                 "Privacy needs dp-accounting. Run: pip install 'fewsync[privacy]'"
             ) from error
-        # The grid follows the spread of one round's loss. Its rounding only ever raises ε.
+        # Scale the grid to the spread of one round's privacy loss. Rounding to the grid can only
+        # raise ε.
         inverse = 1 / multiplier
         spread = min(
             rate * math.sqrt(math.expm1(min(inverse**2, 50))),
@@ -39,6 +43,7 @@ class Accountant:
         )
 
     def epsilon(self, rounds: int) -> float:
+        """Returns ε after this many `rounds`, or infinity if the noise is too small to account."""
         if rounds not in self._known:
             if self._round is None:
                 return math.inf
@@ -47,7 +52,10 @@ class Accountant:
         return self._known[rounds]
 
     def estimate(self, rounds: int) -> float:
-        """`epsilon`, interpolated in logarithms, as it takes far longer than a small round."""
+        """Returns an estimate of `epsilon`, interpolated on a log-log scale between `_KNOTS`.
+
+        Computing the exact value takes far longer than training a small round.
+        """
         above = bisect_left(_KNOTS, rounds)
         knots = _KNOTS[max(0, above - 2) : above + 2]
         values = [self._at_knot(knot) for knot in knots] if self._round else [math.inf]
@@ -62,7 +70,7 @@ class Accountant:
     def _at_knot(self, knot: int) -> float:
         if knot not in self._knots:
             composed = self._round
-            if knot > 1:  # From two earlier ones, which is several times quicker than afresh.
+            if knot > 1:  # Composing two halves is several times faster than starting afresh.
                 halves = knot // 2, knot - knot // 2
                 for half in halves:
                     self._at_knot(half)
@@ -76,14 +84,14 @@ accountant = lru_cache(maxsize=4)(Accountant)
 
 @lru_cache
 def multiplier_for(epsilon: float, rate: float, rounds: int, delta: float) -> float:
-    """The least multiplier, to four digits, whose ε after `rounds` is within `epsilon`."""
+    """Returns the smallest noise multiplier, to four digits, that spends at most `epsilon`."""
     from scipy.optimize import brentq
 
     @lru_cache
     def excess(multiplier: float) -> float:
         return min(Accountant(rate, multiplier, delta).epsilon(rounds) / epsilon, 1e6) - 1
 
-    # From above, since a small multiplier is slow to account.
+    # Search from above, since accounting is slow for a small multiplier.
     low, high = 2.0, 4.0
     while excess(high) > 0 and high < _MULTIPLIERS[1]:
         low, high = high, 2 * high

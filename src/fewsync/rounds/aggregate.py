@@ -11,19 +11,20 @@ from fewsync.core.errors import InputError
 from fewsync.core.state import State, under
 
 Update: TypeAlias = State
-"""What a client reports: the algorithm's tensors under "upload/", and changes under "buffer/"."""
+"""A client's report, with its upload under "upload/" and buffer changes under "buffer/" keys."""
 
 WITHIN = "within"
-"""In clipped sums: ½ for each client whose norm was within the bound, and −½ for each other."""
+"""The key of a clipped sum's count: +½ for each client within the bound, and −½ for each other."""
 
 _LONG = 1 << 20
-"""From this length, a norm in float32 can come out too small by more than rounding."""
+"""Above this length, a float32 norm can come out too small by more than ordinary rounding."""
 
 
 def is_finite(tensors: Iterable[Tensor], stacked: bool = False) -> Tensor:
-    """One boolean, or if `stacked`, one for each row. Asking for its value makes a GPU's host wait.
+    """Returns whether the `tensors` are finite, as one boolean or, if `stacked`, one for each row.
 
-    It goes by norms, which also overflow on values whose squares a server rule could not hold.
+    The test uses norms, so it also rejects values whose squares would overflow in a server rule.
+    The result is a tensor, because reading its value makes the host wait for a GPU.
     """
     floating = (tensor for tensor in tensors if tensor.is_floating_point() and tensor.numel())
     norms = [
@@ -36,6 +37,7 @@ def is_finite(tensors: Iterable[Tensor], stacked: bool = False) -> Tensor:
 
 
 def without_buffers(update: Update, names: Container[str]) -> Update:
+    """Returns `update` without the entries of the buffers with these `names`."""
     return {
         key: value
         for key, value in update.items()
@@ -44,7 +46,7 @@ def without_buffers(update: Update, names: Container[str]) -> Update:
 
 
 def check_same_shape(name: str, one: torch.Size, other: torch.Size) -> None:
-    """For one entry of two clients' updates."""
+    """Raises an `InputError` if two clients' updates have different shapes for the entry `name`."""
     if one != other:
         raise InputError(
             f"Clients end with different shapes for {name.replace('/', ' ', 1)}, {list(one)} and "
@@ -54,19 +56,22 @@ def check_same_shape(name: str, one: torch.Size, other: torch.Size) -> None:
 
 
 class Total:
-    """A running weighted sum. It keeps memory flat, and adds up across threads and ranks."""
+    """A running weighted sum of updates, whose memory does not grow with the cohort.
+
+    The totals of several threads or ranks can be added together.
+    """
 
     def __init__(self, sums: State | None = None, weight: float = 0.0) -> None:
         self.sums: State = sums or {}
         self.weight: Tensor | float = weight
 
     def add(self, update: Update, weight: Tensor | float) -> None:
-        """Add one update, or with a vector of weights, a stack of them."""
+        """Adds one update, or a stack of updates if `weight` is a vector."""
         self._accumulate(update, weight)
         self.weight = self.weight + (weight.sum() if isinstance(weight, Tensor) else weight)
 
     def add_clipped(self, update: Update, bound: Tensor | float, weight: Tensor) -> None:
-        """Add a finite update, or a stack, with each one's whole upload scaled down to `bound`."""
+        """Adds a finite update or stack, after scaling each upload to a norm of at most `bound`."""
         norms = [
             torch.linalg.vector_norm(
                 value.reshape(*weight.shape, -1),
@@ -93,7 +98,7 @@ class Total:
                 total.addcmul_(value, factor.to(value.dtype))
 
     def merge(self, other: "Total") -> None:
-        """Take over `other`, which may be on another device."""
+        """Adds `other`, which may be on another device, and may reuse its tensors."""
         for name, value in other.sums.items():
             if name in self.sums:
                 self._sum_like(name, value).add_(value.to(self.sums[name].device))
@@ -105,7 +110,7 @@ class Total:
         self.weight = self.weight + weight
 
     def mean(self) -> Update:
-        """It takes the place of the sums."""
+        """Returns the weighted mean, which is computed in place and empties the sums."""
         sums, self.sums, weight = self.sums, {}, self.weight
         for value in sums.values():
             value.div_(weight.to(value.device) if isinstance(weight, Tensor) else weight)

@@ -1,4 +1,4 @@
-"""The choice of what the server steps on: the mean, a clipped and noised mean, or a robust rule."""
+"""Combines a round's updates by the mean, a clipped and noised mean, or a robust aggregator."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -17,10 +17,11 @@ from fewsync.rounds.privacy import Mechanism, Noise, seeded_noise, system_noise
 
 
 class Aggregator:
-    """Takes the updates of round `number` one at a time, and gives what the server steps on.
+    """Collects the updates of round `number` one at a time, and combines them for the server.
 
-    With a `mechanism`, uploads are clipped to `clip`, and the mean gets noise. With a `rule`, the
-    updates are held until the end. Otherwise the result is the weighted mean.
+    With a privacy `mechanism`, each upload is clipped to the norm `clip`, and noise is added to the
+    mean. With a robust `rule`, all the updates are held until `result` is called. Otherwise the
+    result is the weighted mean.
     """
 
     def __init__(
@@ -34,13 +35,13 @@ class Aggregator:
     ) -> None:
         self._number, self._seed, self._rule, self._mechanism = number, seed, rule, mechanism
         self.clip = clip
-        """The bound on an upload's norm. After `result`, it is that of the next round."""
+        """The bound on an upload's norm. `result` replaces it with the next round's bound."""
         if mechanism is not None and mechanism.privacy.repeatable:
             noise = seeded_noise(derive(seed, Purpose.NOISE, number))
         self._noise, self._total, self._held = noise, Total(), list[Update]()
 
     def add(self, update: Update, weight: float) -> None:
-        """Add one client's update. Only the plain mean uses its `weight`."""
+        """Adds one client's update. Only the plain mean uses its `weight`."""
         if self._rule is not None:
             self._held.append(update)
         elif self.clip is None:
@@ -49,13 +50,13 @@ class Aggregator:
             self._total.add_clipped(update, self.clip, next(iter(update.values())).new_ones(()))
 
     def add_total(self, total: Total) -> None:
-        """Take over updates that an engine has already summed, and under privacy, clipped."""
+        """Adds updates that an engine has already summed and, under privacy, clipped."""
         self._total.merge(total)
 
     def result(self, buffers: Mapping[str, Tensor], blank: Callable[[], Update]) -> Update | None:
-        """Return the update to step on, or None if there are too few updates for a step.
+        """Returns the update to step on, or None if there are too few updates for a step.
 
-        `buffers` are the server's, and `blank` makes zeros in the shape of an update.
+        `buffers` are the server's buffers, and `blank` returns zeros in the shape of an update.
         """
         if self._rule is not None:
             if len(self._held) < least_cohort(self._rule):
@@ -71,14 +72,17 @@ class Aggregator:
 
 
 def least_cohort(rule: RobustRule) -> int:
-    """The fewest updates that `rule` can combine, allowing for its buckets."""
+    """Returns the fewest updates that `rule` can combine, allowing for its buckets."""
     return (rule.least_updates - 1) * rule.bucket + 1
 
 
 def _combine(
     rule: RobustRule, updates: list[Update], buffers: Mapping[str, Tensor], seed: int
 ) -> Update:
-    """Apply `rule`, and give each count its median. This empties `updates`, to free memory."""
+    """Combines `updates` with `rule`, except that the entries of `_counts` take their median.
+
+    The list `updates` is emptied, to free memory.
+    """
     first = dict(sorted(updates[0].items()))
     for update in updates:
         if odd := update.keys() ^ first.keys():
@@ -100,15 +104,15 @@ def _combine(
     views = dict(zip(layout.names, layout.views(rows), strict=True))
     scales = _shrink_buffers(views) if isinstance(rule, Krum | GeometricMedian) else {}
     parts = zip(layout.names, layout.views(rule(rows, seed)), strict=True)
-    # Dividing copies, or state that the server keeps could hold on to every row.
+    # The division makes a copy. A view in the server's state could keep all of `rows` alive.
     return result | {n: (part / scales.get(n, 1)).to(first[n].dtype) for n, part in parts}
 
 
 def _shrink_buffers(columns: Mapping[str, Tensor]) -> dict[str, float]:
-    """Scale the buffers down in place, until the clients differ no more in them than in the rest.
+    """Scales buffers down in place, until clients differ no more in them than in the uploads.
 
-    A running variance has the scale of the data, and would otherwise decide every distance. The
-    factor is a power of two, so dividing by it afterwards is exact.
+    A running variance has the scale of the data, and would otherwise dominate every distance.
+    Returns the factor for each scaled buffer, which is a power of two so that undoing it is exact.
     """
     buffers = [name for name in columns if name.startswith("buffer/")]
     if not buffers or len(buffers) == len(columns):
@@ -124,7 +128,7 @@ def _shrink_buffers(columns: Mapping[str, Tensor]) -> dict[str, float]:
 
 
 def _spread(columns: Iterable[Tensor]) -> float:
-    """The median distance of the clients from their median, which a minority cannot set."""
+    """Returns the clients' median distance from their median, which a minority cannot control."""
     squares = []
     for value in columns:
         rows = value.reshape(len(value), value[0].numel())
@@ -134,10 +138,10 @@ def _spread(columns: Iterable[Tensor]) -> float:
 
 
 def _counts(rule: RobustRule, update: Update, buffers: Mapping[str, Tensor]) -> Update:
-    """The entries that must have no say in a distance, since they would outweigh the weights.
+    """Returns the entries of `update` that are counts, which would dominate any distance.
 
-    Those are integer and boolean buffers, such as BatchNorm's count of batches. For a rule that
-    goes by distances, they are also the single numbers beside an upload's vectors, such as
+    These are the integer and boolean buffers, such as BatchNorm's count of batches. For `Krum` and
+    `GeometricMedian`, they also include single numbers that are uploaded beside vectors, such as
     FedNova's count of steps.
     """
     counts = {}

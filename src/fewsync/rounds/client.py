@@ -23,7 +23,7 @@ from fewsync.rounds.server import CLIP, Broadcast
 
 
 class Client:
-    """One client ``[D]`` in mid-round, or a stack of them ``[C, D]``."""
+    """Runs one round of an algorithm for one client ``[D]``, or a stack of clients ``[C, D]``."""
 
     def __init__(self, algorithm: Algorithm, broadcast: Broadcast, worker: Worker) -> None:
         self.algorithm, self.broadcast, self.worker = algorithm, broadcast, worker
@@ -32,7 +32,7 @@ class Client:
     def start(
         cls, algorithm: Algorithm, broadcast: Broadcast, y: Tensor, memory: State, round: Round
     ) -> Self:
-        """A client whose local model lives in `y`. It takes over `memory`."""
+        """Starts a client's round, with its local model stored in `y`. It may change `memory`."""
         received = {name: value for name, value in broadcast.received.items() if name != CLIP}
         worker = algorithm.start(y, broadcast.x, received, memory, round)
         client = cls(algorithm, broadcast, worker)
@@ -51,15 +51,18 @@ class Client:
         self._keep_in(y)
 
     def finish(self, buffers: Mapping[str, Tensor]) -> Update:
-        """The update, given the buffers as they ended. It may take over the local model.
+        """Returns the client's update, given its final `buffers`. This may overwrite its model.
 
-        Afterwards `worker.memory` is what to keep, if the update counts.
+        If the server uses the update, the caller should keep `worker.memory` for the next round.
         """
         changes = buffer_changes(buffers, self.broadcast.buffers)
         return prefixed("upload", self.algorithm.finish(self.worker)) | prefixed("buffer", changes)
 
     def _keep_in(self, y: Tensor) -> None:
-        """A hook may assign to `worker.y`, while the module computes with the old one."""
+        """Copies the local model back into `y` if a hook has rebound `worker.y`.
+
+        The module computes with `y`, and would not see the new tensor.
+        """
         if self.worker.y is not y:
             self.worker.y = y.copy_(self.worker.y)
 
@@ -76,11 +79,11 @@ class FunctionGradient(Gradient):
 
 class _StandIn(FunctionGradient):
     def add_to_loss(self, term: Callable[[Forward], Tensor]) -> None:
-        """It stands for the gradient of the whole."""
+        """Does nothing, since a dummy gradient already stands for the whole loss."""
 
 
 def stand_in_update(algorithm: Algorithm, broadcast: Broadcast, round: Round, g: float) -> Update:
-    """The update after one step on a gradient that is `g` everywhere."""
+    """Returns the update after one step on a dummy gradient whose coordinates all equal `g`."""
     x = broadcast.x
     client = Client.start(
         algorithm, broadcast, torch.empty_like(x), algorithm.init_memory(x), round
@@ -90,6 +93,6 @@ def stand_in_update(algorithm: Algorithm, broadcast: Broadcast, round: Round, g:
 
 
 def blank_update(algorithm: Algorithm, broadcast: Broadcast, round: Round) -> Update:
-    """Zeros in the shape of this round's update, for a process that has nothing to add."""
+    """Returns zeros in the shape of this round's update, for a process with nothing to add."""
     update = stand_in_update(algorithm, broadcast, round, 0.0)
     return {name: torch.zeros_like(value) for name, value in update.items()}

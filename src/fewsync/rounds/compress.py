@@ -1,4 +1,4 @@
-"""Compression of one worker's upload. It sits between `Algorithm.finish` and the weighted sum."""
+"""Compresses a worker's upload, after `Algorithm.finish` and before the weighted sum."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -15,24 +15,28 @@ from fewsync.core.state import State, size_in_bytes
 Compression: TypeAlias = Literal["bf16", "int8"]
 
 BLOCK = 256
-"""Values that share one scale in `Int8`. A vector may be cut at any multiple of this."""
+"""The number of values that share one scale in `Int8`. A vector may be split at any multiple."""
 
 
 class Codec(ABC):
-    """Turns a vector into the bytes that travel, and back."""
+    """Encodes a vector as bytes for sending, and decodes those bytes."""
 
     has_residual = False
 
     @abstractmethod
     def encode(self, values: Tensor, name: str, residuals: State) -> Tensor:
-        """Rows of bytes, one row for each `BLOCK` values. `residuals` is the worker's to keep."""
+        """Returns one row of bytes for each `BLOCK` values.
+
+        A codec with error feedback stores its rounding error in `residuals[name]`, which the worker
+        keeps for its next upload.
+        """
 
     @abstractmethod
     def decode(self, rows: Tensor) -> Tensor:
-        """The float32 values of `rows`, with the padding that filled the last block."""
+        """Returns the float32 values of `rows`, including the padding of the last block."""
 
     def applies_to(self, values: Tensor) -> bool:
-        """Short vectors, such as a count of steps, travel as they are."""
+        """Returns whether to compress `values`. Short vectors, such as a step count, are not."""
         return values.numel() >= BLOCK
 
 
@@ -49,11 +53,11 @@ class BFloat16(Codec):
 
 
 class Int8(Codec):
-    """One byte a value and one float32 scale a block, with error feedback.
+    """Encodes each value in one byte, with a float32 scale for each block and error feedback.
 
-    What rounding loses is added to the worker's next upload. Blocks with no negative value, such
-    as Adam's v, are coded on a logarithmic scale: on a linear one their small values would round
-    to zero, and Adam divides by them. A negative scale marks such a block.
+    The rounding error is added to the worker's next upload. A block with no negative value, such as
+    part of Adam's v, is encoded on a logarithmic scale. On a linear scale its small values would
+    round to zero, and Adam divides by them. A negative scale marks such a block.
     """
 
     has_residual = True
@@ -89,14 +93,14 @@ def codec_for(compression: Compression | None) -> Codec | None:
 
 
 class Message(NamedTuple):
-    """Some tensors as they travel."""
+    """An upload in the form in which it is sent."""
 
     exact: State
-    """These can be summed on the way."""
+    """The uncompressed tensors, which can be summed in transit."""
     coded: State
-    """Rows of bytes, which must be gathered, and decoded before they are summed."""
+    """A `Codec`'s rows of bytes, which must be gathered and decoded before they are summed."""
     packed: State
-    """Bytes in the algorithm's own `Packing`, which must be gathered too, each entry whole."""
+    """The bytes of the algorithm's own `Packing`. Each entry must be gathered in one piece."""
 
     @property
     def nbytes(self) -> int:
@@ -104,7 +108,10 @@ class Message(NamedTuple):
 
 
 class Uplink:
-    """How uploads travel: compressed or not, and summed on the way unless it `gathers` them."""
+    """Encodes and decodes uploads, using the compression and the algorithm's packings.
+
+    `gathers` says that uploads are collected one by one, instead of being summed in transit.
+    """
 
     def __init__(
         self,
@@ -115,7 +122,7 @@ class Uplink:
         self.codec, self._packings, self.gathers = codec_for(compression), packings or {}, gathers
 
     def packing(self, name: str) -> Packing | None:
-        """For an entry of an upload, or of an update."""
+        """Returns the packing of the entry `name`, if any. The prefix "upload/" is optional."""
         return self._packings.get(name.removeprefix("upload/"))
 
     @property
@@ -123,7 +130,10 @@ class Uplink:
         return self.codec is not None and self.codec.has_residual
 
     def encode(self, upload: Mapping[str, Tensor], residuals: State) -> Message:
-        """One client's message. It keeps `residuals`, whose entries are replaced, not changed."""
+        """Returns one client's `upload` as a message, and stores rounding errors in `residuals`.
+
+        The entries of `residuals` are replaced, so the old tensors stay unchanged.
+        """
         message, codec = Message({}, {}, {}), self.codec
         for name, values in upload.items():
             if packing := self.packing(name):
@@ -135,7 +145,7 @@ class Uplink:
         return message
 
     def decode(self, message: Message, like: Mapping[str, Tensor]) -> State:
-        """What arrives, in the shapes and dtypes of `like`."""
+        """Returns the tensors in `message`, with the shapes and dtypes of `like`."""
         arrived = dict(message.exact)
         for name, rows in message.coded.items():
             assert self.codec is not None
@@ -145,13 +155,13 @@ class Uplink:
         return arrived
 
     def add_packed(self, name: str, packed_by_client: Tensor, total: Tensor) -> Tensor:
-        """Add the same entry of several messages to `total`."""
+        """Unpacks the entry `name` of several clients' messages, and adds each to `total`."""
         packing = self.packing(name)
         assert packing is not None
         return packing.add(packed_by_client, total)
 
     def sum_rows(self, rows_by_client: Tensor, dtype: torch.dtype) -> Tensor:
-        """The sum of the same rows of several messages, with the padding of the last block."""
+        """Decodes and sums several clients' rows. The sum includes the last block's padding."""
         assert self.codec is not None
         first, *others = rows_by_client
         total = self.codec.decode(first).to(dtype)

@@ -1,4 +1,4 @@
-"""The gradient function that an algorithm's step is given, from a module's own `backward`."""
+"""Implements `Gradient` and `Forward` with a module's ordinary forward and backward passes."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -31,7 +31,7 @@ def _buffers_of(module: nn.Module) -> dict[str, Tensor]:
 
 @dataclass(frozen=True)
 class ModuleForward:
-    """A `Forward`. Each call of `run` must see the same batch and make the same random draws."""
+    """A `Forward` that runs a module. Each call of `run` must repeat the batch and random draws."""
 
     model: nn.Module
     weights: FlatWeights
@@ -50,14 +50,14 @@ class ModuleForward:
 
 
 class ModuleGradient(Gradient):
-    """The gradient on one step's batch, as often as the algorithm asks for it.
+    """Computes the gradient on one step's batch, as often as the algorithm asks for it.
 
     Args:
-        backward: Fills the parameters' `grad` and returns the loss. Each call must see the same
-            batch and make the same random draws.
-        taken: Whether `grad` already holds the gradient at `weights.y`, as in a user's own loop.
-        scale: The factor that a `GradScaler` leaves on `grad`.
-        forward: For an algorithm that adds to the loss.
+        backward: This function fills the parameters' `grad` and returns the loss. Each call must
+            see the same batch and make the same random draws.
+        taken: If true, `grad` already holds the gradient at `weights.y`, as in a user's own loop.
+        scale: A `GradScaler` has multiplied `grad` by this factor, which is divided out.
+        forward: This runs the model for an algorithm that adds a term to the loss.
     """
 
     def __init__(
@@ -73,11 +73,11 @@ class ModuleGradient(Gradient):
         self._term: Callable[[Forward], Tensor] | None = None
         self._module, self._weights, self._backward = module, weights, backward
         self._buffers_moved, self._scale = taken, scale
-        # A step may move `y` before it asks, as one that looks ahead does.
+        # A step may move `y` before asking for the gradient, which makes `grad` out of date.
         self._taken_at = weights.y._version if taken else None
         self.calls = 0
         self.loss: Tensor | None = None
-        """At the first point that `backward` ran at."""
+        """The loss from the first call of `backward`."""
 
     def __call__(self, at: Tensor) -> Tensor:
         self._fill_grad(at)
@@ -117,7 +117,7 @@ class ModuleGradient(Gradient):
         self.calls += 1
 
     def _differentiate(self) -> None:
-        # Only a step's first gradient may move the buffers.
+        # Only a step's first gradient may update buffers, such as BatchNorm's statistics.
         kept = _buffers_of(self._module) if self._buffers_moved else {}
         self._weights.push()
         self._weights.clear_gradients()

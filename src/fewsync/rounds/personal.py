@@ -1,4 +1,4 @@
-"""Tensors that stay with each client, under any algorithm."""
+"""Implements `personal=`, which keeps chosen tensors on each client under any algorithm."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +16,10 @@ from fewsync.core.layout import parameter_layout
 from fewsync.core.state import State, prefixed, under
 
 _OWN = "personal"
-"""In a client's memory: its weights, "x", and under "server/", what it would else be sent."""
+"""The prefix of the personal entries in a client's memory.
+
+"x" holds the personal weights, and "server/" holds the server state for those weights.
+"""
 PERSONAL_WEIGHTS = f"{_OWN}/x"
 
 
@@ -30,7 +33,10 @@ class Parts:
         self.personal_size = sum(size for personal, size in self._runs if personal)
 
     def part(self, vector: Tensor, personal: bool) -> Tensor:
-        """A copy. What is not a value for each parameter, such as a count, belongs to both."""
+        """Returns a copy of the personal or the shared part of `vector`.
+
+        A tensor that does not have one value for each parameter, such as a count, is copied whole.
+        """
         if vector.shape[-1:] != (self.size,):
             return vector.clone()
         pieces, start = [], 0
@@ -40,6 +46,7 @@ class Parts:
         return torch.cat(pieces, -1)
 
     def join(self, shared: Tensor, own: Tensor) -> Tensor:
+        """Returns the whole vector, given its `shared` part and its personal part, `own`."""
         pieces, starts = [], [0, 0]
         for kind, size in self._runs:
             pieces.append((own if kind else shared)[..., starts[kind] : starts[kind] + size])
@@ -47,6 +54,7 @@ class Parts:
         return torch.cat(pieces, -1)
 
     def join_states(self, shared: State, own: State) -> State:
+        """Joins each shared vector to its personal part in `own`, or to zeros if it has none."""
         joined = dict(shared)
         for name, value in shared.items():
             leading, mine = value.shape[:-1], own.get(name)
@@ -59,11 +67,13 @@ class Parts:
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Personalised(Algorithm):
-    """`inner`, with some parameters kept by each client.
+    """Wraps the algorithm `inner` so that each client keeps some parameters to itself.
 
-    A client steps its whole model. All else that `inner` does, it does to the shared part alone,
-    so the server's personal parameters stay as they began. Where `inner` relies on its server for
-    a worker's state, or for the step itself, a client is its own server for the personal part.
+    A client's local steps train its whole model. Uploads and the server's step cover only the
+    shared part, so the server's copy of the personal parameters never changes. Some algorithms need
+    the server to provide a worker's state, as SCAFFOLD does, or to take the step itself, as
+    MinibatchSGD does. Then `serves_itself` is true, and each client runs the server's hooks on its
+    own personal part.
     """
 
     inner: Algorithm
@@ -71,7 +81,7 @@ class Personalised(Algorithm):
     serves_itself: bool
 
     def __post_init__(self) -> None:
-        # These are the inner one's very methods, so that `overrides` tells the truth of them.
+        # Use the inner algorithm's own bound methods, so that `overrides` sees which it overrides.
         for hook in ("step_limit", "added_loss", "packings", "broadcast", "describe"):
             vars(self)[hook] = getattr(self.inner, hook)
         vars(self)["needs_everyone"] = self.inner.needs_everyone
@@ -114,14 +124,16 @@ class Personalised(Algorithm):
     def finish(self, worker: Worker) -> State:
         inner, server = self.inner, under("server", _take_own(worker.memory))
         shared, mine = self._part_of(worker, False), self._part_of(worker, True)
-        # A personal part that is not finite spoils the upload, and so is not kept.
+        # Adding 0·norm makes the upload NaN if the personal part is not finite, so both are
+        # dropped.
         shared.y.add_(torch.linalg.vector_norm(mine.y, dim=-1, keepdim=True).mul_(0))
         upload, x = inner.finish(shared), mine.y.clone()
         if self.serves_itself:
             stepped = mine.x.clone()
             inner.apply(stepped, server, inner.finish(mine), replace(mine.round, on_clip=None))
             x = stepped if inner.steps_on_server else x
-        elif mine.memory:  # It is to see no change: there is nothing to correct, or to send later.
+        # Finish with a zero delta, since the personal part has nothing to correct or to send later.
+        elif mine.memory:
             mine.x = x
             inner.finish(mine)
         own = prefixed(_OWN, {"x": x} | prefixed("server", server))
@@ -152,10 +164,11 @@ def with_personal(algorithm: Algorithm, x: Tensor, own: Tensor) -> Tensor:
 def estimate_statistics(
     model: nn.Module, passes: Iterable[tuple[int, Callable[[], object]]]
 ) -> State:
-    """Sets BatchNorm's running statistics for the model's present weights, and returns them.
+    """Sets BatchNorm's running statistics for the model's current weights, and returns them.
 
-    Those that training keeps belong to the weights that are sent, and not to a client's own model,
-    such as Ditto's. Each of `passes` is a batch's size, and a function that runs the model on it.
+    The statistics gathered in training belong to the weights that are sent, and do not fit a
+    client's own model, such as Ditto's. Each item of `passes` holds a batch's size, and a function
+    that runs the model on that batch.
     """
     norms = {
         name: part
@@ -186,6 +199,7 @@ def keeps_statistics(module: nn.Module) -> TypeGuard[_NormBase]:
 
 
 def as_given(algorithm: Algorithm) -> Algorithm:
+    """Returns the user's algorithm, without any `Personalised` wrapper."""
     return algorithm.inner if isinstance(algorithm, Personalised) else algorithm
 
 
@@ -194,13 +208,13 @@ def _take_own(memory: State) -> State:
 
 
 class Personal(NamedTuple):
-    """What the patterns of `personal=` come to, for one model and algorithm."""
+    """The result of applying the patterns of `personal=` to one model and algorithm."""
 
     algorithm: Algorithm
     names: frozenset[str] = frozenset()
-    """Of the state dict, with every name of a tied tensor."""
+    """The personal tensors' keys in the state dict, including every name of a tied tensor."""
     parameters: int = 0
-    """How many of the flat vector's values are among them."""
+    """The number of personal values in the flat vector."""
 
 
 def checked_patterns(personal: Iterable[str] | str | None) -> tuple[str, ...]:
@@ -211,6 +225,7 @@ def checked_patterns(personal: Iterable[str] | str | None) -> tuple[str, ...]:
 
 
 def personalise(algorithm: Algorithm, model: nn.Module, patterns: Sequence[str]) -> Personal:
+    """Finds the tensors that match `patterns`, and wraps `algorithm` if any are trainable."""
     if not patterns:
         return Personal(algorithm)
     tensors, chosen = model.state_dict(keep_vars=True), set()

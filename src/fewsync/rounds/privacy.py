@@ -1,4 +1,4 @@
-"""User-level differential privacy: its settings, the server's noise, and what it refuses."""
+"""User-level differential privacy: its settings, the server's noise, and checks of a run."""
 
 import math
 import ssl
@@ -23,7 +23,7 @@ from fewsync.rounds.personal import as_given
 from fewsync.rounds.server import Server
 
 Noise: TypeAlias = Callable[[Tensor], Tensor]
-"""Standard normal draws, in the likeness of a tensor."""
+"""A function that returns standard normal noise with a tensor's shape, dtype and device."""
 
 NOT_PRIVATE = "not private"
 """The label beside every ε of a run with `Privacy(repeatable=True)`."""
@@ -34,47 +34,52 @@ REPEATABLE_WARNING = (
 )
 
 _CHUNK = 1 << 16
-"""Noise is drawn this many values at a time, so that its float64 workings stay in the cache."""
+"""Noise is drawn this many values at a time, so that its float64 temporaries stay in the cache."""
 _QUANTILE, _CLIP_RATE, _COHORT_PER_DEVIATION = 0.5, 0.2, 20
 
 
 @dataclass(frozen=True)
 class Privacy(Settings):
-    """User-level differential privacy, as the `privacy=` of `simulate` or of a Flower strategy.
+    """The settings of user-level differential privacy, for `simulate` or a Flower strategy.
 
-    The server's models of all rounds, taken together, are (ε, δ)-differentially private for adding
-    or removing one client with all its data. The server is trusted, and the number of clients is
-    public. With m for `clients_per_round`, a round is:
+    Pass this as `privacy=`. The server's models of all rounds, taken together, are then (ε,
+    δ)-differentially private for adding or removing one client with all its data. The server is
+    trusted, and the number of clients is public. With m for `clients_per_round`, a round works like
+    this:
 
         each client joins independently, with probability m / clients
         its whole upload, as one vector and after any compression, is scaled down to norm C
         the server steps on (the sum + N(0, z²C²)) / m
 
-    Clients count equally, a dropped or non-finite one counts as zero, and an empty round still adds
-    noise.
+    Clients count equally. A client that drops out, or whose update is not finite, counts as zero. A
+    round that no client joins still adds noise.
 
-    The history's `epsilon` is the total so far, through resumes, from the PLD accountant of
-    Google's `dp-accounting`, which the `privacy` extra installs. The last round's is the
-    accountant's own. Earlier ones are interpolated between its values, to about four digits.
+    The history's `epsilon` is the total spent so far, including rounds before a resume. It comes
+    from the privacy loss distribution (PLD) accountant of Google's `dp-accounting`, which the
+    `privacy` extra installs. The accountant computes the last round's ε directly. Earlier rounds'
+    values are interpolated, and are accurate to about four digits.
 
     The noise and the cohorts come from the system's entropy and are never stored, so two runs with
     the same `seed` give different models.
 
     A round in which no client's update is finite still adds noise and steps. After five such rounds
-    in a row, not counting rounds that nobody joined, the run stops with an error. That stop is
-    decided without noise, and no model depends on it. It reveals only that every client of those
-    rounds diverged, so a few clients among many can all but never cause it.
+    in a row, not counting rounds that nobody joined, the run stops with an error. The decision to
+    stop uses no noise, and no model depends on it. It reveals only that every client of those
+    rounds diverged, so a few clients among many can almost never cause it.
 
     Args:
-        clip: C, or if `adaptive`, its first value.
-        noise_multiplier: z. Under 0.01, ε is given as infinity.
-        epsilon: The ε to reach at the last round, in place of z. z is then fixed: extending the run
-            past that ε is refused, and a comparison's shorter trials use the same z.
-        delta: δ. It should be well below 1 / clients.
-        adaptive: Whether C follows the median norm of the uploads, at no further ε. The history
-            then gains `clip`. It needs more than 10·z clients a round.
-        repeatable: Whether the run draws its noise and cohorts from `seed`, for a study that
-            others can repeat. Whoever knows the seed can subtract the noise, so the run's ε is
+        clip: C is the largest norm that an upload may have. With `adaptive`, this is the initial
+            value of C.
+        noise_multiplier: z is the standard deviation of the noise divided by C. If z is under 0.01,
+            ε is reported as infinity.
+        epsilon: Give this instead of `noise_multiplier` to have z chosen so that the last round
+            reaches this ε. z then stays fixed, so extending the run past this ε is refused, and a
+            comparison's shorter trials use the same z.
+        delta: δ should be well below 1 / clients.
+        adaptive: If true, C follows the median norm of the uploads, at no extra cost in ε, and the
+            history records C as `clip`. This needs more than 10·z clients a round.
+        repeatable: If true, the run draws its noise and cohorts from `seed`, so that others can
+            repeat a study. Whoever knows the seed can subtract the noise, so the run's ε is
             labelled "not private". On Flower, the seed is 0.
 
     Raises:
@@ -108,7 +113,7 @@ class Privacy(Settings):
             raise InputError("Privacy needs either a noise_multiplier or an epsilon, and not both.")
 
     def multiplier(self, rate: float, rounds: int) -> float:
-        """z, for so many `rounds` that each client joins with probability `rate`."""
+        """Returns z for a run of `rounds` rounds, which clients join with probability `rate`."""
         if self.noise_multiplier is not None:
             return self.noise_multiplier
         return multiplier_for(self.epsilon, rate, rounds, self.delta)
@@ -116,13 +121,13 @@ class Privacy(Settings):
 
 @dataclass(frozen=True)
 class Mechanism:
-    """The server's part. `Total.add_clipped` has clipped what it gets."""
+    """The server's side of privacy, which adds noise to sums from `Total.add_clipped`."""
 
     privacy: Privacy
     multiplier: float
     rate: float
     cohort: float
-    """The expected one. Its true size would give a user away."""
+    """The expected size of a cohort. Dividing by the true size would reveal who took part."""
 
     def __post_init__(self) -> None:
         least = _COHORT_PER_DEVIATION / 2 * self.multiplier
@@ -131,16 +136,17 @@ class Mechanism:
                 f"Adaptive clipping at a noise multiplier of {self.multiplier:g} needs more than "
                 f"{least:g} clients a round, not {self.cohort:g}. Take more, or a fixed clip."
             )
-        self.accountant.epsilon(1)  # Without its library, a run must not start.
+        self.accountant.epsilon(1)  # Fail before the run starts if `dp-accounting` is missing.
 
     @property
     def accountant(self) -> Accountant:
         return accountant(self.rate, self.multiplier, self.privacy.delta)
 
     def check_budget(self, rounds: int, done: int, repeated: int = 0) -> None:
-        """Refuse so many `rounds` in all, of which some are `done`, if they pass the target.
+        """Raises an `InputError` if a total of `rounds` rounds would exceed the target ε.
 
-        `repeated` more were charged, and then undone by a crash.
+        `done` of those rounds are complete. A further `repeated` rounds spent privacy and were then
+        undone by a crash, so they count too.
         """
         target, epsilon = self.privacy.epsilon, self.accountant.epsilon
         if repeated and target is not None and epsilon(rounds + repeated) > target:
@@ -160,7 +166,7 @@ class Mechanism:
             )
 
     def release(self, sums: State, clip: float, noise: Noise) -> tuple[Update, float]:
-        """The noised mean of the uploads, which takes over `sums`, and the next round's clip."""
+        """Returns the uploads' noised mean, computed in `sums`, and the next round's clip."""
         for name, change in under("buffer", sums).items():
             if change.any():
                 raise leaking_buffer(buffer_of(name))
@@ -185,17 +191,18 @@ def seeded_noise(seed: int) -> Noise:
 
 
 def _system_uniform(count: int, device: torch.device | None = None) -> Tensor:
-    """Draw float64 values in (0, 1), symmetric about ½, that nobody can predict or repeat.
+    """Draws float64 values in (0, 1), symmetric about ½, that nobody can predict or repeat.
 
-    OpenSSL's cryptographic generator is seeded by the operating system, and its output does not
-    reveal its state, as that of torch's and NumPy's does. It is far faster than `os.urandom`.
+    OpenSSL's cryptographic generator is seeded by the operating system. Unlike torch's and NumPy's
+    generators, it does not reveal its state through its output. It is also far faster than
+    `os.urandom`.
     """
     bits = torch.frombuffer(bytearray(ssl.RAND_bytes(8 * count)), dtype=torch.int64).to(device)
     return bits.bitwise_and_(2**52 - 1).double().add_(0.5).mul_(2.0**-52)
 
 
 def system_noise(like: Tensor) -> Tensor:
-    """Draw standard normal noise from the system's entropy."""
+    """Draws standard normal noise from the system's entropy."""
     noise = like.new_empty(like.shape)
     for part in noise.view(-1).split(_CHUNK) if noise.numel() else ():
         uniform = _system_uniform(len(part), like.device)
@@ -204,10 +211,10 @@ def system_noise(like: Tensor) -> Tensor:
 
 
 def poisson_sample(count: int, rate: float) -> list[int]:
-    """Pick each index below `count` with probability `rate`, from the system's entropy."""
+    """Picks each index below `count` with probability `rate`, using the system's entropy."""
     if rate >= 1:
         return list(range(count))
-    # The gaps between picks are geometric, so the time follows the sample and not the population.
+    # Draw the geometric gaps between picks, so that the cost grows with the sample, not `count`.
     picked, last = list[int](), -1
     while last < count:
         skipped = _system_uniform(math.ceil(rate * count) + 1).log_().div_(math.log1p(-rate))
@@ -218,6 +225,7 @@ def poisson_sample(count: int, rate: float) -> list[int]:
 
 
 def leaking_buffer(name: str) -> InputError:
+    """Returns the error for a buffer whose changes would reach the model without noise."""
     layer = name.rpartition(".")[0]
     return InputError(
         f"Training changes {name}, which would reach the model with no noise and void the privacy. "
@@ -233,7 +241,7 @@ def checked_privacy(privacy: object) -> Privacy | None:
 
 
 def check_private(server: Server, robust_rule: object) -> None:
-    """Refuse what would void the guarantee, or could not bear the noise."""
+    """Refuses a setup that would void the privacy guarantee, or that the noise would break."""
     if robust_rule is not None:
         raise InputError(
             "privacy and aggregator do not combine: the noise is sized for a sum, and one user "
@@ -254,9 +262,9 @@ def check_private(server: Server, robust_rule: object) -> None:
 
 
 def _magnitudes(server: Server) -> Iterable[str]:
-    """The entries of an upload that are positive whichever way the gradient points."""
+    """Yields the names of upload entries that are positive whatever the gradient's sign."""
     algorithm = server.algorithm
-    # Round 0 is one in which a `LocalSteps` averages all that it ever does.
+    # Every period divides 0, so in round 0 a `LocalSteps` averages every entry that it ever does.
     averages = isinstance(as_given(algorithm), LocalSteps) and under("worker", server.state)
     for number in (1, 2, 0) if averages else (1, 2):
         round = Round(number, lr=1.0)

@@ -1,4 +1,4 @@
-"""The server: what it holds, what it sends, and its step."""
+"""The server's side of a round: its state, its broadcast and its step."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -12,11 +12,11 @@ from fewsync.core.state import State, size_in_bytes, under
 from fewsync.rounds.aggregate import Update, is_finite
 
 FAILURES_TO_STOP = 5
-"""Rounds in a row with no finite step, after which a driver gives up."""
+"""A driver stops after this many rounds in a row without a finite step."""
 
 
 def diverged(rounds: int = FAILURES_TO_STOP) -> str:
-    """Returns the message for so many `rounds` in a row without a finite update."""
+    """Returns the error message for this many `rounds` in a row without a finite update."""
     count = "the last round" if rounds == 1 else f"{rounds} rounds in a row"
     return (
         f"{count} gave only NaN or infinite updates. The likely cause is a learning rate that is "
@@ -26,11 +26,11 @@ def diverged(rounds: int = FAILURES_TO_STOP) -> str:
 
 
 CLIP = "privacy/clip"
-"""In `Broadcast.received`: the bound on an upload's norm. The algorithm does not see it."""
+"""The key in `Broadcast.received` of the bound on an upload's norm. Algorithms do not see it."""
 
 
 class Broadcast(NamedTuple):
-    """What a client starts its round from. Read only."""
+    """The model and state from which a client starts its round. Clients must not change them."""
 
     x: Tensor
     buffers: State
@@ -44,7 +44,7 @@ class Broadcast(NamedTuple):
 
 @dataclass(frozen=True)
 class Server:
-    """Never changed in place. A step makes a new one, which a driver may commit, or not."""
+    """The server's model and state. A step returns a new `Server`, which a driver may discard."""
 
     algorithm: Algorithm
     x: Tensor
@@ -60,14 +60,20 @@ class Server:
         return Broadcast(self.x, self.buffers, self.algorithm.broadcast(self.state, round))
 
     def step(self, mean: Update, round: Round) -> "Server | None":
-        """The server after its step on `mean`, which it takes over, or None if not finite."""
+        """Returns the server after a step on `mean`, or None if the result is not finite.
+
+        The step may overwrite or keep the tensors of `mean`.
+        """
         stepped = self.unchecked_step(mean, round)
         return stepped if is_finite([stepped.x, *stepped.state.values()]) else None
 
     def unchecked_step(self, mean: Update, round: Round) -> "Server":
-        """For many runs in one tensor, where one that diverges must not stop the others."""
+        """Returns the server after a step on `mean`, even if the result is not finite.
+
+        When one tensor holds many runs, a run that diverges must not stop the others.
+        """
         x, upload = self.x.clone(), under("upload", mean)
-        # State that `apply` overwrites is not cloned, which lowers the peak of memory.
+        # State that `apply` replaces is not cloned, which lowers peak memory.
         replaced = () if overrides(self.algorithm, LocalSteps, "apply") else upload
         state = {
             name: value if name.startswith("worker/") and name in replaced else value.clone()

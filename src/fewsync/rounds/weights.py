@@ -9,11 +9,14 @@ from fewsync.core.errors import InputError
 from fewsync.core.layout import layout_of
 
 _ALIGNMENT = 64
-"""The bytes to which torch aligns a tensor. Compiled kernels may count on it."""
+"""torch aligns tensors to this many bytes, and compiled kernels may rely on that."""
 
 
 def _with_own_storage(view: Tensor) -> Tensor:
-    """The same memory. Savers take tensors of one storage to be tied, and keep only the first."""
+    """Returns a tensor on the memory of `view`, but with a storage object of its own.
+
+    Code that saves models treats tensors with one storage as tied, and keeps only the first.
+    """
     start = int(view.storage_offset()) * view.element_size()
     storage: torch.UntypedStorage = view.untyped_storage()[start : start + view.nbytes]
     return view.new_empty(0).set_(storage, 0, view.shape, view.stride())
@@ -28,7 +31,7 @@ def _held_by(module: nn.Module) -> Iterator[Tensor]:
 
 
 def _overlapping(tensors: Sequence[Tensor]) -> set[int]:
-    """The positions of those whose span of memory reaches into another's."""
+    """Returns the indices of the tensors whose memory overlaps another's."""
     found: set[int] = set()
     end = last = 0
     for start, position in sorted((t.data_ptr(), i) for i, t in enumerate(tensors) if t.numel()):
@@ -41,12 +44,15 @@ def _overlapping(tensors: Sequence[Tensor]) -> set[int]:
 
 
 class FlatWeights:
-    """A parameter shares its memory with `y` where it could not tell the difference.
+    """Holds a module's trainable parameters as one flat vector `y`, and keeps the two in step.
 
-    One in half precision, with a memory format of its own, whose place in `y` is not aligned, or
-    of which `module` holds a view, is `separate`. Call `push` after changing `y`, and `pull` after
-    anything that may have changed the parameters, as a forward pass may. With `share` off all are
-    separate, and keep their memory.
+    Where it is safe, a parameter shares its memory with `y`. A parameter keeps its own memory, and
+    is listed in `separate`, if it is in half precision, if it has its own memory format, if its
+    offset in `y` is not aligned, or if `module` holds a view of it. With `share` off, all
+    parameters are separate.
+
+    Call `push` after changing `y`. Call `pull` after anything that may have changed the parameters,
+    which includes a forward pass.
     """
 
     def __init__(
@@ -60,7 +66,7 @@ class FlatWeights:
         self.y = self.layout.flatten(self.parameters)
         self.views = self.layout.views(self.y)
         self.aliased = sorted(_overlapping(self.parameters))
-        """Parameters that are tied by their memory, as by ``b.data = a.data.t()``."""
+        """The indices of parameters that share memory, as after ``b.data = a.data.t()``."""
         held = () if module is None else _held_by(module)
         viewed = _overlapping(list({id(t): t for t in (*self.parameters, *held)}.values()))
         self.separate: list[int] = []
@@ -75,12 +81,17 @@ class FlatWeights:
         self._gradient: tuple[Tensor, list[Tensor]] | None = None
 
     def push(self) -> None:
+        """Copies `y` into the parameters that do not share its memory."""
         for position in self.separate:
-            # Through `data`, so that a graph which the user has yet to differentiate survives.
+            # Write through `data`, so that a graph which the user has yet to differentiate stays
+            # valid.
             self.parameters[position].data.copy_(self.views[position])
 
     def add_up_aliased_steps(self) -> None:
-        """Call after a step and before `push`. Each aliased parameter moves the memory of all."""
+        """Applies the steps of all aliased parameters to the memory that they share.
+
+        Call this after a step and before `push`.
+        """
         pairs = [(self.parameters[i].data, self.views[i]) for i in self.aliased]
         for values, step in [(values, view - values) for values, view in pairs]:
             values.add_(step)
@@ -88,7 +99,7 @@ class FlatWeights:
             view.copy_(values)
 
     def pull(self) -> None:
-        """Take in whatever was done to the parameters, such as loading, clamping or `.data = `."""
+        """Copies into `y` any change to the parameters, such as loading, clamping or `.data = `."""
         for position, own in self._shared:
             parameter = self.parameters[position]
             if not parameter.is_set_to(own):
@@ -108,10 +119,11 @@ class FlatWeights:
             view.copy_(values)
             return
         rounded = view.to(values.dtype)
-        # On a CPU, asking is several times cheaper than `where`. On a GPU the host would wait.
+        # On a CPU, testing for a change is several times cheaper than `where`. On a GPU, the test
+        # would make the host wait.
         if values.is_cpu and values.numel() and not (rounded - values).abs_().max():
             return
-        # Where it is only `y` rounded, the small steps that `y` holds are kept.
+        # Where the parameter is just `y` rounded, keep `y`, which has the more precise value.
         torch.where(rounded == values, view, values.to(view.dtype), out=view)
 
     def clear_gradients(self) -> None:
@@ -119,7 +131,10 @@ class FlatWeights:
             parameter.grad = None
 
     def gradient(self, scale: Tensor | None = None) -> tuple[Tensor, list[Tensor]]:
-        """The gradients over `scale`, in scratch space, flat and as views. A missing one is 0."""
+        """Returns the gradients divided by `scale`, as a flat vector and as views of it.
+
+        A missing gradient counts as zero. The next call overwrites the result.
+        """
         if self._gradient is None:
             flat = torch.empty_like(self.y)
             self._gradient = flat, self.layout.views(flat)

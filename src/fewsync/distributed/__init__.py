@@ -1,6 +1,6 @@
-"""Real training over `torch.distributed`: each rank is a client, and holds the server too.
+"""Training over `torch.distributed`, in which each rank runs a worker and a copy of the server.
 
-From `LocalOptimizer.step` to the bytes on the wire:
+These modules lead from `LocalOptimizer.step` to the bytes that are sent:
 
     optimizer    the torch interface, and the ranks' common start
     driver       counts steps, ends a round when it is due, and steps the server on the sum
@@ -10,6 +10,7 @@ From `LocalOptimizer.step` to the bytes on the wire:
 
 `core.transport` sends and receives, with a timeout. `overlap` runs `sync` in a thread.
 
-`lighthouse` runs `sync` among whichever sites are alive. `secret` keeps strangers out, `quorum`
-decides whose model the sites go on from, and `schedule` moves a late site's schedulers.
+`lighthouse` runs `sync` among whichever sites are alive. `secret` authenticates the sites, `quorum`
+decides whose model they continue from, and `schedule` advances a late site's learning-rate
+schedulers.
 """

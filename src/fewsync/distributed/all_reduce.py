@@ -1,4 +1,4 @@
-"""The sum of the ranks' tensors, in place and a bucket at a time, so that it needs little room."""
+"""Sums the ranks' tensors in place, one bucket at a time, so that little extra memory is needed."""
 
 from dataclasses import dataclass
 
@@ -11,19 +11,28 @@ from fewsync.core.transport import Transport
 from fewsync.rounds.compress import BLOCK, Uplink
 
 _SMALL = 1 << 20
-"""Tensors of up to this many bytes travel together, and no bucket is made smaller to save room."""
+"""Tensors of up to this many bytes are sent together.
+
+This is also the smallest size to which a bucket is shrunk to save memory.
+"""
 _COMPRESSED = "upload/", "inner/"
 
 
 @dataclass(frozen=True)
 class AllReduce:
-    """Every rank adds in the same order, so all get the same bits. A sum is never compressed."""
+    """Sums tensors over the ranks, compressing the uploads but never the sums.
+
+    Every rank adds in the same order, so all get the same bits.
+    """
 
     uplink: Uplink
     bucket_bytes: int
 
     def __call__(self, transport: Transport, tensors: State, residuals: State | None) -> int:
-        """Overwrite the contiguous `tensors`, and `residuals`. Returns the upload's bytes."""
+        """Replaces the contiguous `tensors` with their sums, and returns the upload's bytes.
+
+        `residuals` is updated in place with the rounding errors of compression.
+        """
         uplink, nbytes = self.uplink, 0
         small: dict[torch.dtype, list[Tensor]] = {}
         for name, values in tensors.items():
@@ -66,7 +75,7 @@ class AllReduce:
     def _sum_compressed(self, transport: Transport, values: Tensor, residual: Tensor | None) -> int:
         codec, nbytes = self.uplink.codec, 0
         assert codec is not None
-        # Coding makes several float temporaries, so it takes a slab of a bucket at a time.
+        # Encoding makes several float temporaries, so encode each bucket in smaller slabs.
         slab = BLOCK * max(256, len(values) // BLOCK // 256)
         length = BLOCK * max(1, self._bucket_bytes_for(values) // 2 // BLOCK)
         for start in range(0, len(values), length):

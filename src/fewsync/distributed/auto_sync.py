@@ -1,4 +1,4 @@
-"""`sync_every="auto"`: the shortest round in which ranks wait for a tenth of their time."""
+"""Implements `sync_every="auto"`: the shortest round in which syncs take a tenth of the time."""
 
 import logging
 import math
@@ -14,18 +14,21 @@ _FIRST_ROUND = 4
 
 
 class Times(NamedTuple):
-    """One rank's seconds. They are 0 until it has measured them."""
+    """One rank's timings in seconds. Each is 0 until the rank has measured it."""
 
     step: float = 0.0
     headers: float = 0.0
     """The wait for every rank's header. For the last rank to arrive, this is the latency."""
     transfer: float = 0.0
     local: float = 0.0
-    """A sync's own computing, which overlap does not hide."""
+    """The time that a sync spends computing, which overlap does not hide."""
 
 
 def round_lengths(everyone: Sequence[Times], overlap: int, same_for_all: bool) -> list[int] | None:
-    """Each rank's steps, such that all end together, or if `same_for_all`, the same for all."""
+    """Returns each rank's steps per round, or None if no sync has been timed yet.
+
+    Slower ranks get fewer steps, so that all end together, unless `same_for_all` is true.
+    """
     known = [times for times in everyone if times.step and times.transfer]
     if not known:
         return None
@@ -46,8 +49,11 @@ class AutoSync:
     def __init__(self, overlap: int) -> None:
         self.length, self._overlap, self._logged = max(_FIRST_ROUND, overlap), overlap, 0
         self.same_for_all = False
-        """For a loop with collectives of its own, in which uneven rounds would deadlock."""
-        # A median forgets a pause for evaluation, and the first steps' warming up.
+        """Whether all ranks take rounds of one length. A loop with its own collectives needs this.
+
+        Rounds of different lengths would deadlock such a loop.
+        """
+        # A median ignores a pause for evaluation, and the slow first steps.
         self._recent = {name: deque[float](maxlen=3) for name in Times._fields}
 
     def measured(self, **seconds: float) -> None:
@@ -58,7 +64,7 @@ class AutoSync:
         return Times._make(median_low(recent or [0.0]) for recent in self._recent.values())
 
     def agree(self, everyone: Sequence[Sequence[float]], rank: int) -> None:
-        """All ranks work out the same lengths from the same figures."""
+        """Sets `length` from all ranks' times. Every rank computes the same lengths from them."""
         times = [Times._make(row) for row in everyone]
         if (lengths := round_lengths(times, self._overlap, self.same_for_all)) is None:
             return

@@ -1,9 +1,9 @@
-"""The part of an optimizer's state dict that is fewsync's own, and where it is kept.
+"""Adds fewsync's own state to an optimizer's state dict, and reads it back.
 
 `torch.distributed.checkpoint` assumes that values with the same key are equal on all ranks, and
 stores only one of them. It also loads only the keys that a new optimizer has, keeps only the state
-and the parameter groups, and takes a tuple whole. So the first parameter group carries the rank's
-whole state as a tuple, under a key of the rank's own. No tensor is copied for that.
+and the parameter groups, and treats a tuple as a single value. So the first parameter group carries
+the rank's whole state as a tuple, under a key that is unique to the rank. This copies no tensor.
 """
 
 from collections import ChainMap
@@ -23,7 +23,10 @@ from fewsync.core.version import FORMAT, check_format
 
 
 class NeverEmpty(ChainMap[Any, Any]):
-    """`torch.distributed.checkpoint` takes a step of any optimizer whose state is empty."""
+    """A view of an optimizer's state that is truthy even when it is empty.
+
+    `torch.distributed.checkpoint` calls `step` on any optimizer whose state is empty.
+    """
 
     def __bool__(self) -> bool:
         return True
@@ -39,24 +42,26 @@ class Saved(NamedTuple):
 
 
 def local_weights(model: nn.Module) -> State:
-    """Return all that local steps change. A frozen base is left out."""
+    """Returns all that local steps change: the trainable parameters and shared buffers."""
     tensors = shared_buffers(model) | {n: p for n, p in model.named_parameters() if p.requires_grad}
     return {name: tensor.detach() for name, tensor in tensors.items()}
 
 
 def add_own_part(saved: dict[str, Any], own: dict[str, Any], weights: State) -> dict[str, Any]:
-    """Add `own` to a torch optimizer's state dict. `weights` are those that only this rank has."""
+    """Returns the state dict `saved`, with `own` and this rank's own `weights` added."""
     own = own | {"format_version": FORMAT}
     first, *others = saved["param_groups"]
     carried: dict[str, Any] = {"fewsync": (own, dict(saved["state"]))}
     if key := _rank_key():
         carried[key] = (*carried["fewsync"], saved["param_groups"], weights)
-    # A new optimizer must not ask a checkpoint for "training", whose entries are stored one by one.
+    # A checkpoint stores the entries of "training" one by one, so a new optimizer must not ask for
+    # a key of that name.
     shown = own if own["training"] else {n: v for n, v in own.items() if n != "training"}
     return saved | {"param_groups": [first | carried, *others], "fewsync": shown}
 
 
 def split_own_part(state_dict: Mapping[str, Any]) -> Saved:
+    """Undoes `add_own_part`, even after a trip through `torch.distributed.checkpoint`."""
     rest = dict(state_dict)
     rest["param_groups"] = groups = [dict(group) for group in rest.get("param_groups", [{}])]
     carried = {key: groups[0].pop(key) for key in list(groups[0]) if key.startswith("fewsync")}
@@ -68,20 +73,23 @@ def split_own_part(state_dict: Mapping[str, Any]) -> Saved:
     if own is not None and (not carried or own is carried["fewsync"][0]):
         return Saved(rest, own, {})
 
-    # It has been through `torch.distributed.checkpoint`, so the rest may be any rank's.
+    # The state has been through `torch.distributed.checkpoint`, so the rest may be any rank's.
     weights: State = {}
     if (entry := carried.get(_rank_key())) and entry[0]["training"]:
         own, rest["state"], groups, weights = entry
     else:
         own, rest["state"] = carried["fewsync"]
     places = iter(range(sum(len(group["params"]) for group in groups)))
-    # It may also have replaced the parameters' indices with their names.
+    # The checkpoint may also have replaced the parameters' indices with their names.
     rest["param_groups"] = [g | {"params": [next(places) for _ in g["params"]]} for g in groups]
     return Saved(rest, own, weights)
 
 
 def _rank_key() -> str:
-    """If a checkpoint lacks this key, torch's error shows nothing else, so it holds the remedy."""
+    """Returns the key of this rank's state, or "" if there is only one rank.
+
+    If a checkpoint lacks the key, torch's error shows only the key, so the key includes the remedy.
+    """
     if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
         return ""
     remedy = "if missing, load with planner=DefaultLoadPlanner(allow_partial_load=True)"
@@ -89,7 +97,7 @@ def _rank_key() -> str:
 
 
 def set_local_weights(model: nn.Module, weights: State) -> None:
-    """Put back what `local_weights` returned."""
+    """Loads into `model` the `weights` that `local_weights` returned."""
     parameters = dict(model.named_parameters())
     device = next(iter(trainable_parameters(model).values())).device
     for name in weights.keys() & parameters.keys():
@@ -98,7 +106,7 @@ def set_local_weights(model: nn.Module, weights: State) -> None:
 
 
 def keep_weights(model: nn.Module, weights: State) -> list[RemovableHandle]:
-    """Put `weights` in the model, and once more when it next loads a state dict.
+    """Loads `weights` into the model now, and once more after the model next loads a state dict.
 
     `set_state_dict` loads the model after the optimizer, from weights that another rank saved.
     """
@@ -112,12 +120,12 @@ def keep_weights(model: nn.Module, weights: State) -> list[RemovableHandle]:
     modules = [model]
     while len(children := list(modules[-1].children())) == 1:
         modules += children
-    # Not through the modules' own method, which TorchScript disables.
+    # Call `nn.Module`'s method directly, since TorchScript modules disable their own.
     return [nn.Module.register_load_state_dict_post_hook(module, restore) for module in modules]
 
 
 def check_saved(own: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
-    """Refuse a saved state unless it fits the optimizer that `ours` describes."""
+    """Refuses the saved state `own` unless it fits the optimizer that `ours` describes."""
     check_format(own["format_version"], "The optimizer's state")
     identity, rank, ranks = ours["identity"], ours["rank"], ours["ranks"]
     for (_, was), (name, now) in zip(own.get("parameters", ()), ours["parameters"], strict=False):
@@ -141,7 +149,7 @@ def check_saved(own: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
 
 
 def rewind_to_last_sync(state_dict: dict[str, Any]) -> int:
-    """Mark a state so that any rank may go on from its last sync. Returns the steps this drops."""
+    """Marks a state so that any rank may resume from its last sync. Returns the steps dropped."""
     if (training := state_dict["fewsync"].get("training")) is None:
         return 0
     training["from_last_sync"] = True

@@ -1,4 +1,4 @@
-"""What `LocalOptimizer` refuses, and why."""
+"""Checks that refuse the models, algorithms and options that `LocalOptimizer` cannot support."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -29,7 +29,7 @@ def check_model(model: nn.Module) -> None:
             "LocalOptimizer takes the model itself, not its parameters, since buffers are "
             "synchronised too. For groups, pass param_groups=[...]."
         )
-    # By name, because importing these classes takes a second.
+    # Compare class names, because importing these classes takes a second.
     kinds = {type(part) for part in (*model.modules(), *model.parameters())}
     if found := _SHARDING & {base.__name__ for kind in kinds for base in kind.__mro__}:
         raise InputError(
@@ -41,7 +41,7 @@ def check_model(model: nn.Module) -> None:
 
 
 def check_same_trainable(model: nn.Module, known: Mapping[str, nn.Parameter]) -> None:
-    """Refuse a change in which parameters train, since the server's state has a fixed layout."""
+    """Refuses a change in which parameters train, since the server's state has a fixed layout."""
     identities = set(map(id, known.values()))
     changes = [f"{name} was frozen" for name, p in known.items() if not p.requires_grad] or [
         f"{name} was unfrozen, added or replaced"
@@ -58,7 +58,7 @@ def check_same_trainable(model: nn.Module, known: Mapping[str, nn.Parameter]) ->
 
 
 def site_of(model: nn.Module, group: "dist.ProcessGroup | None") -> "dist.ProcessGroup | None":
-    """The ranks with which DistributedDataParallel averages this model's gradients, if any."""
+    """Returns the group over which DistributedDataParallel averages the gradients, or None."""
     wrapper = next((m for m in model.modules() if isinstance(m, DistributedDataParallel)), None)
     if wrapper is None:
         return None
@@ -111,7 +111,7 @@ def check_personal(**others: object) -> None:
 
 
 def refuse(options: Mapping[str, object]) -> None:
-    """Say why an option of `simulate` has no place here."""
+    """Raises an error that explains why `LocalOptimizer` does not take an option of `simulate`."""
     for name, value in options.items():
         if name not in _FOR_A_SERVER:
             raise TypeError(f"LocalOptimizer got an unexpected keyword argument {name!r}")
@@ -120,7 +120,7 @@ def refuse(options: Mapping[str, object]) -> None:
 
 
 class Bypass:
-    """Notices a script that still calls `step` on the inner optimizer, so that ranks never sync."""
+    """Detects a script that calls `step` on the inner optimizer, whose ranks would never sync."""
 
     def __init__(self, inner: Optimizer | None) -> None:
         self._steps = 0
@@ -130,7 +130,7 @@ class Bypass:
         self._steps += 1
 
     def stop_counting(self) -> None:
-        """Call this at a step of the `LocalOptimizer`, which shows that it is in use."""
+        """Stops watching. Call this when the `LocalOptimizer` steps, which shows it is in use."""
         if self._hook is not None:
             self._hook.remove()
         self._steps, self._hook = 0, None

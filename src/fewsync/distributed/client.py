@@ -1,4 +1,4 @@
-"""This rank as a client: its model, its local steps, and the update that ends its round."""
+"""One rank's side of a round: its model, its local steps and its update."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -32,10 +32,10 @@ def storage_of(tensor: Tensor) -> int:
 
 @dataclass
 class LocalResult:
-    """What a rank's round ends with. It is empty if the rank took no step, or diverged."""
+    """The result of a rank's round, which is empty if the rank took no step or diverged."""
 
     update: Update
-    """The sum may overwrite it. It may lie in the local model, which the next round resets."""
+    """The sync may overwrite this. It may share memory with the model, which is then reset."""
     inner_tensors: InnerTensors
     memory: State | None
     """The algorithm's memory, or None if there is no update."""
@@ -43,6 +43,8 @@ class LocalResult:
 
 @dataclass
 class LocalClient:
+    """Takes one rank's local steps, and turns them into an update at the end of each round."""
+
     algorithm: Algorithm
     model: nn.Module
     weights: FlatWeights
@@ -53,12 +55,13 @@ class LocalClient:
 
     def __post_init__(self) -> None:
         self.steps = 0
-        # From the last round whose update the server used. It is kept on the CPU, to save room.
+        # This is the algorithm's memory after the last round whose update the server used. It is
+        # kept on the CPU, to save device memory.
         self._memory: State | None = None
         self._own_buffers: State = {}
 
     def start_round(self, server: Server, round: Round) -> None:
-        """Begin at the server's model, with the memory that `remember` last kept."""
+        """Starts a round from the server's model, with the memory that `remember` last kept."""
         x, y = server.x, self.weights.y
         vars(self).pop("_client", None)  # Free the last round's state before making the next.
         if self._memory is None:
@@ -71,11 +74,11 @@ class LocalClient:
         self._own_buffers = cloned(self._personal_buffers())
 
     def shared_weights(self, server: Server) -> Tensor:
-        """The weights of the last sync, with this rank's personal ones as they then were."""
+        """Returns the weights of the last sync, with this rank's personal weights of that time."""
         return self._client.worker.x if self.personal else server.x
 
     def model_unless_shared(self, server: Server) -> tuple[Tensor, State] | None:
-        """A copy of the weights and buffers, or None if the weights are those of the last sync."""
+        """Returns a copy of the weights and buffers, or None if the weights are the last sync's."""
         self.weights.pull()
         if self.weights.y.equal(self.shared_weights(server)):
             return None
@@ -86,7 +89,7 @@ class LocalClient:
         return {name: buffer for name, buffer in buffers.items() if name in self.personal}
 
     def step(self, round: Round, closure: Closure | None, scale: Tensor | None) -> None:
-        """Step on the parameters' gradients, divided by a GradScaler's `scale`."""
+        """Takes a step on the parameters' gradients, divided by a GradScaler's `scale`."""
         self._client.worker.round = round
         if self.inner is not None:
             self.inner.step(round, closure, scale)
@@ -101,11 +104,11 @@ class LocalClient:
 
     def end_round(self, round: Round) -> LocalResult:
         client, inner = self._client, self.inner
-        del self._client  # This and the scratch space make room for the sum.
+        del self._client  # Free the client and the scratch space, to make room for the sum.
         self.weights.free_scratch()
         self.weights.pull()
         buffers = shared_buffers(self.model)
-        if self.site is not None:  # DistributedDataParallel goes by its first rank's buffers.
+        if self.site is not None:  # DistributedDataParallel uses its first rank's buffers.
             self.site.copy_from_first(list(buffers.values()))
         if not self.steps:
             return LocalResult({}, {}, None)
@@ -121,15 +124,15 @@ class LocalClient:
         return LocalResult({}, {}, None)
 
     def remember(self, memory: State) -> None:
-        self._memory = None  # The old one makes room.
+        self._memory = None  # Free the old copy before making the new one.
         self._memory = copied(memory, "cpu")
 
     def end_round_and_continue(
         self, server: Server, round: Round, following: Round
     ) -> tuple[LocalResult, overlap.Snapshot]:
-        """For `overlap`: end the round, and begin the next from this rank's own model.
+        """Ends the round, and begins the next from this rank's own model, for `overlap`.
 
-        What it returns shares no memory with the training that goes on.
+        The returned tensors share no memory with the training that continues.
         """
         self.weights.pull()
         y, x = self.weights.y, self.weights.y.clone()
@@ -160,7 +163,7 @@ class LocalClient:
     def apply_sync(
         self, server: Server, round: Round, sent: overlap.Snapshot, means: InnerTensors
     ) -> None:
-        """For `overlap`: move to the server's new model, and keep the steps taken since."""
+        """Moves to the server's new model, keeping the steps taken since the sync started."""
         worker, broadcast = self._client.worker, server.broadcast(round)
         self.weights.pull()
         overlap.move_worker(self.algorithm, worker, broadcast, self.steps)
@@ -177,17 +180,21 @@ class LocalClient:
         set_buffers(self.model, buffers)
 
     def tensors(self, pending: bool) -> State:
-        """What a checkpoint needs beside the model's state dict. `pending` is about a sync."""
+        """Returns the tensors that a checkpoint needs besides the model's state dict.
+
+        `pending` says whether an overlapped sync has yet to be applied.
+        """
         worker, weights = self._client.worker, self.weights
         has_own_x = pending or bool(self.personal)  # Its round did not begin at the server's x.
         weights.pull()
         tensors = prefixed("worker/memory", worker.memory) | prefixed("worker/state", worker.state)
-        if self.steps or has_own_x:  # To fall back on, if the server does not use this round.
+        if self.steps or has_own_x:  # Keep the old memory, in case the server drops this round.
             tensors |= prefixed("memory", self._memory or {})
         if has_own_x:
             tensors |= {"worker/x": worker.x} | prefixed("worker/received", worker.received)
         tensors |= prefixed("personal", self._own_buffers)
-        # What `y` holds beyond half-precision parameters, which a model's state dict lacks.
+        # Save the precision that `y` has beyond half-precision parameters, which a model's state
+        # dict lacks.
         for position in weights.separate:
             view, parameter = weights.views[position], weights.parameters[position]
             if parameter.dtype != view.dtype:
@@ -215,7 +222,11 @@ class LocalClient:
 
 
 def _make_overwritable(update: Update, spent: Iterable[Tensor], lasting: Iterable[Tensor]) -> None:
-    """Clone each entry, unless it has to itself a storage that is `spent` and not `lasting`."""
+    """Clones the entries of `update` that the sum must not overwrite.
+
+    An entry needs no clone if it is contiguous, and is the only entry in a storage that belongs to
+    a `spent` tensor and to no `lasting` one.
+    """
     free = set(map(storage_of, spent)) - set(map(storage_of, lasting))
     for name, value in update.items():
         if value.is_contiguous() and storage_of(value) in free:

@@ -1,4 +1,4 @@
-"""The closure that a user gives to `step`, for whatever needs more than one gradient."""
+"""Wraps the closure that a user passes to `step`, so that a step can take several gradients."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -10,7 +10,7 @@ from fewsync.core.seeding import GeneratorStates, preserved_generators
 
 
 class Closure:
-    """Runs `function` once, when it is made."""
+    """Runs `function` once on construction, and remembers the random state for `repeat`."""
 
     def __init__(self, function: Callable[[], Any], device: torch.device) -> None:
         self.function, self._device = function, device
@@ -19,7 +19,7 @@ class Closure:
             self.loss = function()
 
     def repeat(self) -> Any:
-        """Run it again, with the same dropout masks."""
+        """Runs the function again, with the same dropout masks."""
         with preserved_generators(self._device):
             self._generators.restore()
             return self.function()

@@ -1,4 +1,4 @@
-"""One rank's rounds: when each ends, and the server's step that every rank then takes."""
+"""Runs one rank's rounds: decides when each ends, syncs, and takes the server's step."""
 
 import logging
 import time
@@ -40,13 +40,15 @@ class SyncStats:
 
 @dataclass
 class Driver:
+    """Counts one rank's steps, syncs when a round ends, and steps its copy of the server."""
+
     client: LocalClient
     groups: Callable[[], Sequence[dict[str, Any]]]
     synchronise: Callable[[SyncRequest], SyncResult]
     overlap: int
     auto: AutoSync | None
     schedule: Schedule | None
-    """It is None where `steps` never jumps."""
+    """This is None if `steps` can never jump ahead, so that schedulers need no catching up."""
 
     def __post_init__(self) -> None:
         weights = self.client.weights
@@ -57,7 +59,7 @@ class Driver:
         self._failures = 0
         self._residuals: State = {}
         self._pending: PendingSync | None = None
-        # For `auto`: this round's training, and the computing that started an overlapped sync.
+        # `auto` needs this round's training time, and the time spent starting an overlapped sync.
         self._training_since = time.perf_counter()
         self._seconds_training, self._timed_calls = 0.0, 0
         self._seconds_to_send = 0.0
@@ -71,7 +73,7 @@ class Driver:
         return self.global_state.steps + (self._pending.calls if self._pending else 0) + self._calls
 
     def is_at_server(self) -> bool:
-        """Return whether this rank's model is the one that every rank has."""
+        """Returns whether this rank's model is the one that every rank has."""
         client = self.client
         moved = self._calls or self._pending or client.personal
         return not moved and torch.equal(client.weights.y, self.server.x)
@@ -85,7 +87,7 @@ class Driver:
         self.client.step(self._current_round(), closure, scale)
 
     def count_step(self, sync_every: int | str) -> None:
-        """Count a step, taken or skipped, and start or finish a sync if that is due."""
+        """Counts a step, taken or skipped, and starts or finishes a sync if one is due."""
         self._calls += 1
         self._timed_calls += 1
         if self._pending is not None and self._calls >= min(
@@ -101,7 +103,7 @@ class Driver:
                 self.sync(finished=False)
 
     def sync(self, finished: bool) -> bool:
-        """End the round, and wait for its result. Returns whether every rank has finished."""
+        """Ends the round and waits for the sync. Returns whether every rank has finished."""
         with self._waiting():
             idle = None
             if self._pending is not None:
@@ -116,7 +118,7 @@ class Driver:
                 self._calls = 0
                 self._start_round()
             if idle and self.server is server and not idle[0].equal(self.client.weights.y):
-                # The script loaded or clamped weights, and the sync has nothing to replace them.
+                # The script loaded or clamped weights, and the server took no step, so keep them.
                 self.client.set_model(*idle)
             elif all_finished:  # `begin` may have moved each rank's model its own way.
                 self.client.set_model(self.client.shared_weights(self.server), {})
@@ -192,7 +194,7 @@ class Driver:
         )
 
     def _commit(self, result: SyncResult, memory: State | None, began: float) -> bool:
-        """Step the server, unless the step is not finite. Returns whether it stepped.
+        """Steps the server unless the result would not be finite, and returns whether it stepped.
 
         The client keeps `memory` only if its update was part of that step.
         """
@@ -212,7 +214,7 @@ class Driver:
         elif counted or failed:
             self._failures += 1
         if counted and stepped is None:
-            self._residuals = {}  # They now hold the rounding errors of what was not taken.
+            self._residuals = {}  # The residuals now hold errors from a discarded step.
 
         number = before.server.steps + 1
         if failed and result.rank == 0:
@@ -236,7 +238,8 @@ class Driver:
         self, server: Server, result: SyncResult, counted: list[SyncHeader]
     ) -> Server | None:
         mean = Total(result.sums, len(counted)).mean()
-        # A rank that has finished is behind in its schedule, and every server must step alike.
+        # Average the rates of the ranks that count, so that every copy of the server takes the same
+        # step. A rank that has finished is behind in its schedule.
         columns = zip(*(header.rates_and_decays for header in counted), strict=True)
         settings = [fmean(column) for column in columns]
         share = len(counted) / len(result.headers)
@@ -259,7 +262,7 @@ class Driver:
 
     @contextmanager
     def _waiting(self) -> Iterator[None]:
-        """Around any part of a sync: count its time, and stop a run that keeps diverging."""
+        """Times a part of a sync, and then raises a `SyncError` if the run keeps diverging."""
         began = self._clock()
         self._seconds_training += began - self._training_since
         yield
@@ -277,7 +280,7 @@ class Driver:
         return time.perf_counter()
 
     def state_dict(self) -> dict[str, Any]:
-        """Stored checkpoints fix the keys: "ticks" are `_calls`, and "flight" is `_pending`."""
+        """Returns the state to save, in which "ticks" is `_calls` and "flight" is `_pending`."""
         saved: dict[str, Any] = {"stats": asdict(self.stats)}
         own = self.client.tensors(pending=self._pending is not None)
         saved["tensors"] = self.global_state.tensors() | own

@@ -1,4 +1,4 @@
-"""A torch optimizer in place of a worker's step, and the averaging of its state."""
+"""Lets a torch optimizer take a worker's local steps, and averages its state at syncs."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -23,11 +23,13 @@ _SECOND_MOMENTS = {"exp_avg_sq", "max_exp_avg_sq", "square_avg"}
 
 
 def _assign(target: Tensor, values: Tensor) -> None:
-    """A sparse embedding has sparse gradients, and under SGD a sparse momentum."""
+    """Copies dense `values` into `target`, which may be sparse, as an embedding's gradient is."""
     target.copy_(values.to_sparse(target.sparse_dim()) if target.is_sparse else values)
 
 
 class InnerOptimizer:
+    """Runs the user's `inner` optimizer on `FlatWeights`, and gives syncs access to its state."""
+
     def __init__(
         self,
         algorithm: LocalSteps,
@@ -38,7 +40,8 @@ class InnerOptimizer:
         self._algorithm, self._weights = algorithm, weights
         self._inner, self._policy = inner, policy
         self._changes_gradients = changes_gradients(algorithm)
-        # It steps a master copy, in `y`, of a parameter in another dtype or memory format.
+        # For a parameter in another dtype or memory format, the optimizer steps a master copy in
+        # `y`.
         self._masters: dict[Tensor, Tensor] = {}
         for position, parameter in enumerate(weights.parameters):
             view = weights.views[position]
@@ -54,7 +57,7 @@ class InnerOptimizer:
 
     @contextmanager
     def on_masters(self) -> Iterator[None]:
-        """Within this, the optimizer's groups hold the master copies."""
+        """Puts the master copies in the optimizer's parameter groups, within a `with` block."""
         # In place, since an optimizer may hold on to a list, as L-BFGS does.
         lists = [group["params"] for group in self._inner.param_groups]
         originals = [list(parameters) for parameters in lists]
@@ -67,12 +70,12 @@ class InnerOptimizer:
                 parameters[:] = original
 
     def step(self, round: Round, closure: Closure | None, scale: Tensor | None) -> None:
-        """Afterwards the parameters are up to date, and `y` is once it has been pulled."""
+        """Takes a step of the optimizer. Afterwards `y` is only up to date once it is pulled."""
         prepared = self._set_gradients(round, scale)
         losses = [closure.loss] if closure else []
 
         def evaluate() -> Any:
-            # For an optimizer that evaluates several points, as L-BFGS does. The first is done.
+            # An optimizer such as L-BFGS evaluates several points. The first loss is already known.
             if closure and not losses:
                 self._push_masters()
                 for parameter in self._masters:  # The closure's `zero_grad` now sees the masters.
@@ -97,7 +100,11 @@ class InnerOptimizer:
     def _set_gradients(
         self, round: Round, scale: Tensor | None
     ) -> list[tuple[Tensor, Tensor | None]]:
-        """Make the gradients that the optimizer steps on. Returns those the algorithm has seen."""
+        """Unscales and clips the gradients, and puts them where the optimizer will read them.
+
+        Returns each stepped tensor with its gradient if the algorithm changes gradients, and
+        otherwise an empty list.
+        """
         weights = self._weights
         if not (self._masters or self._changes_gradients or scale is not None):
             return []
@@ -122,7 +129,10 @@ class InnerOptimizer:
                 _assign(value, means[slot])
 
     def correct(self, means: InnerTensors, sent: InnerTensors, steps: int) -> None:
-        """Make the state what it would be, had it been `means` and not `sent`, `steps` ago."""
+        """Corrects the state for a sync that started `steps` ago, when the state was `sent`.
+
+        Each entry gains decay^steps · (mean − sent), as if it had been averaged at that time.
+        """
         own = self._floating_state()
         for slot, decay in self.decays(slot for slot in means if slot in own).items():
             gap = (means[slot] - sent[slot].to(means[slot])) if slot in sent else means[slot]
@@ -131,6 +141,7 @@ class InnerOptimizer:
             )
 
     def decays(self, slots: Iterable[Slot]) -> dict[Slot, float]:
+        """Returns the factor by which each entry of the state decays in a step, such as β2."""
         groups = {p: group for group in self._inner.param_groups for p in group["params"]}
         decays = {}
         for name, position in slots:
@@ -146,6 +157,7 @@ class InnerOptimizer:
         return decays
 
     def averaged_state(self, round_number: int) -> InnerTensors:
+        """Returns the entries of the state that are averaged at the end of this round."""
         return {
             slot: value
             for slot, value in self._floating_state().items()

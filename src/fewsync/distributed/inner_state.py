@@ -1,4 +1,4 @@
-"""An inner optimizer's state as it travels: one vector for each name, such as exp_avg."""
+"""Flattens an inner optimizer's state into one vector for each name, such as exp_avg."""
 
 from collections.abc import Mapping
 from typing import TypeAlias
@@ -9,12 +9,12 @@ from torch import Tensor
 from fewsync.core.state import State
 
 Slot: TypeAlias = tuple[str, int]
-"""An entry of the optimizer's state: its name, and its parameter's place in the layout."""
+"""Identifies an entry of the optimizer's state, by its name and its parameter's index."""
 InnerTensors: TypeAlias = dict[Slot, Tensor]
 
 
 def flattened(own: InnerTensors, shapes: Mapping[Slot, torch.Size], like: Tensor) -> State:
-    """Vectors to sum, with zeros for the entries of `shapes` that only other ranks hold."""
+    """Returns the vectors to sum, with zeros for entries of `shapes` that only other ranks hold."""
     if not shapes:
         return {}
     vectors = {"holders": like.new_tensor([slot in own for slot in sorted(shapes)])}
@@ -27,14 +27,14 @@ def flattened(own: InnerTensors, shapes: Mapping[Slot, torch.Size], like: Tensor
 
 
 def means(sums: State, shapes: Mapping[Slot, torch.Size]) -> InnerTensors:
-    """Each entry's mean over the ranks that hold it. It overwrites `sums`."""
+    """Returns each entry's mean over the ranks that hold it, overwriting `sums`."""
     views = _views(sums, shapes)
     holders = sums["holders"].tolist() if shapes else []
     return {slot: views[slot].div_(n) for slot, n in zip(sorted(shapes), holders, strict=True)}
 
 
 def _by_vector(shapes: Mapping[Slot, torch.Size]) -> dict[str, list[Slot]]:
-    # Counts of steps are kept apart, since they must not be rounded.
+    # Scalars, such as step counts, get their own vector, since compression must not round them.
     vectors: dict[str, list[Slot]] = {}
     for slot in sorted(shapes):
         vectors.setdefault(f"inner/{slot[0]}" if shapes[slot] else "scalars", []).append(slot)

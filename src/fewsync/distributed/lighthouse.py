@@ -1,11 +1,12 @@
-"""Sites that come and go. torchft's lighthouse says who takes part in each sync.
+"""Syncs among sites that may join and leave. torchft's lighthouse says who takes part in each sync.
 
-At each sync a site asks for a quorum, connects to those of its sites that know the secret, and
-catches up if it is behind. A sync that fails is tried again with the next quorum, so those who stay
-lose no work.
+At each sync, a site asks the lighthouse for a quorum, which is the list of live sites. It connects
+to those that know the secret, and catches up if it is behind. A sync that fails is tried again with
+the next quorum, so the sites that remain lose no work.
 
-This uses torchft's coordination API and not its `Manager`, which tells groups apart by a number
-that a restarted lighthouse gives out again, and histories only by their length.
+This module uses torchft's coordination API and not its `Manager`. The `Manager` identifies a group
+by a number that a restarted lighthouse gives out again, and compares histories only by their
+length.
 """
 
 import logging
@@ -46,21 +47,24 @@ except ImportError as error:
 logger = logging.getLogger("fewsync")
 
 _GIVE_UP = 1800.0
-"""Seconds for which a site that has been in the run tries to get back into it."""
+"""A site that has been in the run tries to get back in for this many seconds."""
 _TRIES_TO_JOIN = 3
-"""A newcomer that the others cannot reach holds them up, so it gives up early."""
+"""A new site gives up after this many tries, since an unreachable site holds up the others."""
 _BEAT_SECONDS = 0.5
 
 
 class _NotYet(Exception):
-    """This site must not go on with these sites. It raises `error` unless others come in time."""
+    """Signals that this site must not sync with the current quorum.
+
+    The site keeps asking for a new quorum, and raises `error` if none suits it within `seconds`.
+    """
 
     def __init__(self, error: FewsyncError, seconds: float) -> None:
         self.error, self.deadline = error, time.monotonic() + seconds
 
 
 class _Heartbeat:
-    """Beats while a site steps or syncs. One that hangs falls silent, and is left out."""
+    """Tells the lighthouse that a site is stepping or syncing, so that a hung site is left out."""
 
     def __init__(self, client: Any, name: str, timeout: float) -> None:
         self._client, self._name, self._timeout = client, name, timeout
@@ -80,7 +84,7 @@ class _Heartbeat:
                     self.last_refused = time.monotonic()
 
     def pause(self) -> None:
-        """Fall silent until the next step or sync, so that no site waits for this one."""
+        """Stops beating until the next step or sync, so that no site waits for this one."""
         self.last_active = -math.inf
 
     def stop(self) -> None:
@@ -93,8 +97,9 @@ class Lighthouse:
     """Runs each sync among the sites of a quorum.
 
     Args:
-        settings: What must be the same as in the run that this site joins.
-        tensors: A description of each of the model's tensors, to name one that differs.
+        settings: These must match the settings of the run that this site joins.
+        tensors: This describes each of the model's tensors, so that an error can name one that
+            differs.
     """
 
     def __init__(
@@ -106,7 +111,7 @@ class Lighthouse:
         tensors: Mapping[str, str],
     ) -> None:
         self._timeout, self._all_reduce = timeout, all_reduce
-        # A failed try loses no work, so give up early enough for a second to fit in the timeout.
+        # A failed try loses no work, so give up early enough for another try to fit in the timeout.
         self._try_timeout = timeout / 2
         self.settings, self._tensors = dict(settings), tensors
         self.first_batch: int | None = None
@@ -129,7 +134,7 @@ class Lighthouse:
         weakref.finalize(self, self._heartbeat.stop)
         self._transport: Transport | None = None
         self._group = ""
-        """Names the quorum that made `_transport`."""
+        """The name of the quorum for which `_transport` was made."""
         self._last_sites: list[str] = []
         self._last_quorum: int | None = None
         self._had_company = self._missed_a_quorum = False
@@ -145,7 +150,7 @@ class Lighthouse:
             state = state._replace(version=self._digest((state.steps, contents)))
         if state.steps and not state.history.run:
             state = state._replace(history=UNNAMED_RUN)
-        # Only a site that catches up gets a place back.
+        # `request.place` is set again only if this site has to catch up.
         request.global_state, place, request.place = state, request.place, None
         self._heartbeat.syncing = True
         try:
@@ -180,7 +185,7 @@ class Lighthouse:
                 logger.warning("fewsync: trying the sync again. %s", cause)
 
     def _attempt(self, request: SyncRequest, place: Place | None, deadline: float) -> SyncResult:
-        """Try once. This works on a copy, and changes `request` only if this site catches up."""
+        """Tries the sync once, on a copy. `request` changes only if this site catches up."""
         began, state = time.perf_counter(), request.global_state
         own = self._report(request)
         quorum = self._quorum(own, deadline)
@@ -248,12 +253,16 @@ class Lighthouse:
         )
 
     def _digest(self, value: Any) -> str:
-        """Let the sites compare a value, without showing it to whoever reads the lighthouse."""
+        """Returns a keyed hash of `value`, which sites can compare without revealing the value."""
         return self._secret.sign("digest", str(value)).hex()[:8]
 
     def _check_company(self, members: Sequence[Report], strangers: int) -> None:
-        """Object if this site would train apart from the run that it was meant to join."""
-        # Nobody can tell which secret is the right one. Sites that have met keep theirs.
+        """Raises `_NotYet` if this site would train apart from the run that it should join.
+
+        `strangers` is the size of the largest group of sites that share a different secret.
+        """
+        # Nobody can tell which secret is the right one, so the larger group wins. Sites that have
+        # already synced together always carry on.
         backing = len(members) + any(site.is_running for site in members)
         if strangers >= backing and not any(site.had_company for site in members):
             # A site that was outnumbered must not carry on alone once the others have finished.
@@ -274,6 +283,7 @@ class Lighthouse:
             raise _NotYet(error, self._try_timeout)
 
     def _why_left_out(self, own: Report, leading: Report) -> str:
+        """Returns the error message that explains why this site cannot join the leader's run."""
         digests = own.settings.split(), leading.settings.split()
         for (name, value), ours, theirs in zip(self.settings.items(), *digests, strict=False):
             if ours != theirs:
@@ -296,7 +306,7 @@ class Lighthouse:
         )
 
     def _other_tensor(self, store: str) -> tuple[str, object]:
-        """Return the name and description of the first tensor that the leader has otherwise."""
+        """Returns the name and description of the first tensor that differs from the leader's."""
         theirs = self._store_at(store).get("tensors").decode().split()
         for (name, described), digest in zip(self._tensors.items(), [*theirs, ""], strict=False):
             if self._digest(described) != digest:
@@ -309,18 +319,20 @@ class Lighthouse:
         return dist.TCPStore(host, int(port), timeout=timeout, wait_for_workers=False)  # type: ignore[attr-defined]
 
     def _quorum(self, own: Report, deadline: float) -> Any:
+        """Asks the lighthouse for a quorum until one arrives, or raises after the `deadline`."""
         said, began = False, time.monotonic()
         ask = partial(self._client.quorum, self._name, store_address=self._store_address)
         ask = partial(ask, step=own.steps, world_size=1, data=own.signed(self._name, self._secret))
         answer = None
         while time.monotonic() < deadline and threading.main_thread().is_alive():
-            # A new lighthouse gives the first site a quorum alone, unless it has heard the others.
+            # A restarted lighthouse would give the first site a quorum of its own, so wait until
+            # the other sites' heartbeats have reached it.
             if (
                 answer is None
                 and time.monotonic() - self._heartbeat.last_refused < 3 * _BEAT_SECONDS
             ):
                 time.sleep(_BEAT_SECONDS / 5)
-            elif answer is None:  # In a thread, since the call hears no Ctrl-C.
+            elif answer is None:  # Ask in a thread, since the call ignores Ctrl-C.
                 limit = timedelta(seconds=deadline - time.monotonic())
                 answer = in_background(partial(ask, timeout=limit), daemon=True)
             elif wait([answer], _BEAT_SECONDS).done:
@@ -335,6 +347,7 @@ class Lighthouse:
         raise SyncError(f"The lighthouse at {self._url} has given no quorum.")
 
     def _joined(self, names: list[str], store: str, token: str) -> Transport:
+        """Connects to the sites in `names`, and checks that each of them knows the secret."""
         labels = _labels(names)
         if len(names) == 1:
             return Transport(None, self._try_timeout, labels)
@@ -344,7 +357,7 @@ class Lighthouse:
             timeout = timedelta(seconds=self._try_timeout)
             return dist.ProcessGroupGloo(addresses, names.index(self._name), len(names), timeout)
 
-        # gloo would try again several times, each for the whole timeout.
+        # Connect in a thread, since gloo would try several times, each for the whole timeout.
         joining = in_background(connect, daemon=True)
         try:
             group = joining.result(self._try_timeout)
@@ -362,7 +375,10 @@ class Lighthouse:
 def caught_up(
     transport: Transport, own: GlobalState, place: Place | None, leader: int, behind: Sequence[int]
 ) -> tuple[GlobalState, Place | None]:
-    """Give the sites `behind` the leader's state and place in the schedule. All sites call this."""
+    """Sends the leader's state and schedule position to the sites that are `behind`.
+
+    Every site calls this, and gets back the state and position to continue from.
+    """
     tensors, server = own.tensors(), own.server
     header = [shapes_of(tensors), server.steps, own.steps, place]
     shapes, rounds, steps, at = transport.gather(header if transport.rank == leader else None)[
@@ -385,7 +401,7 @@ def _labels(names: list[str]) -> list[str]:
 
 
 def _drop_round(request: SyncRequest, state: GlobalState, leader: str) -> None:
-    """Take the leader's state, since this site's update was measured from an outdated model."""
+    """Takes the leader's state, and drops this site's update, which came from an outdated model."""
     if request.header.has_update:
         logger.warning(
             "fewsync: this site missed a sync, so it drops its round and takes the model of site "
@@ -409,7 +425,10 @@ def _parsed(address: str) -> tuple[str, str, int]:
 
 
 def _store_towards(host: str, port: int) -> tuple[Any, str]:
-    """A store for the rendezvous, on the one address by which this site reaches the lighthouse."""
+    """Returns a key-value store for the sites' rendezvous, and the address that it listens on.
+
+    The store listens only on the address from which this site reaches the lighthouse.
+    """
     with socket.create_connection((host, port)) as probe:
         family, own = probe.family, probe.getsockname()[0]
     listener = socket.create_server((own, 0), family=family)

@@ -49,82 +49,98 @@ logger = logging.getLogger("fewsync")
 
 
 class LocalOptimizer(Optimizer):
-    """A torch optimizer that takes local steps, and syncs with the other ranks now and then.
+    """A torch optimizer that takes local steps, and syncs with the other ranks every few steps.
 
-    It takes the place of DistributedDataParallel. Every rank makes one, and calls `finish` after
-    its last step. It uses your process group, or makes one under `torchrun`. A process that
-    was started alone is a run of one worker. Each rank steps the server's rule on the same mean,
-    so none is a server. The numbers are those of `simulate` with a client for each rank and
-    ``weighting="uniform"``.
+    Use it instead of DistributedDataParallel. Every rank makes one, and calls `finish` after its
+    last step. The optimizer uses your process group, or makes one under `torchrun`. A process that
+    was started alone trains as a single worker. There is no separate server: every rank applies the
+    server's step to the same mean update. The results equal those of `simulate` with one client for
+    each rank and ``weighting="uniform"``.
 
-    A round ends after `sync_every` calls of `step`, however many batches each accumulates. Ranks
-    count equally, except one that took no step or whose update is not finite. A server step that
-    is not finite is not taken: all ranks go back to the last finite model, and int8's rounding
-    errors are forgotten, whereas `simulate` keeps the earlier ones.
+    A round ends after `sync_every` calls of `step`, however many batches each step accumulates.
+    Ranks count equally in the mean, but a rank is left out if it took no step or if its update is
+    not finite. If the server's step is not finite, all ranks go back to the last finite model. They
+    then also discard the rounding errors that int8 compression carries between rounds, whereas
+    `simulate` keeps those of earlier rounds.
 
     Schedulers, autocast, `GradScaler`, sparse gradients, tied weights, hooks, pruning,
     parametrisations and TorchScript work as usual, and so does clamping, loading or assigning to
-    ``weight.data``. Half-precision weights get a float32 master copy. Buffers take the ranks' mean,
-    and training may make, resize or remove them, to the same size on every rank.
+    ``weight.data``. Half-precision weights get a float32 master copy. Buffers are averaged over the
+    ranks. Training may create, resize or remove a buffer, provided that it ends with the same size
+    on every rank.
 
-    With `overlap` = τ, a rank that sent its model y₀ trains on, and τ steps later takes in the
-    server's new model x, and the mean of any averaged moment s whose decay is β:
+    With `overlap` = τ, a rank sends its model y₀ and keeps training. After τ more steps, it moves
+    its model y onto the server's new model x. It also corrects each averaged moment s, which has
+    the decay β and was s₀ when it was sent:
 
         y = x + (y − y₀)
         s = s + β^τ · (mean − s₀)
 
-    A buffer likewise keeps its change. The rank waits there if the sync is late, so the result
-    never depends on timing.
+    A buffer likewise keeps the change that it made during those τ steps. If the sync has not
+    finished by then, the rank waits for it, so the result never depends on timing.
 
-    With a `lighthouse`, a new site waits at its first step for the next sync. It gets the trained
-    weights, the buffers and the server's state, and its torch schedulers move to the run's step.
-    Its settings and frozen weights must be the run's, and what a worker keeps to itself starts
-    afresh. A sync that is silent for half of `timeout` is tried again. If it failed for only some
-    sites, those lose that round. A site that takes no step for all of `timeout` is left out, and
-    drops its round when it is back. If the others have gone by then, it waits for half of
-    `timeout` and raises a `SyncError`. A slow site is awaited for the lighthouse's
-    ``--join_timeout_ms``, 60 s by default. Sites wait up to 30 minutes for a lighthouse to come
-    back. Compression, SparseLoCo and `overlap` all work with a lighthouse.
+    With a `lighthouse`, each process is a site that may join or leave. A new site waits at its
+    first step for the next sync. It then receives the trained weights, the buffers and the server's
+    state, and its torch schedulers advance to the run's step. Its settings and frozen weights must
+    match the run's. Any state that a worker keeps to itself starts afresh. Compression, SparseLoCo
+    and `overlap` all work with a lighthouse.
+
+    A sync among sites is tried again if it is silent for half of `timeout`. If a sync fails for
+    only some sites, those sites lose that round's work. A site that takes no step for all of
+    `timeout` is left out, and drops its round when it comes back. If the other sites have gone by
+    then, it waits for half of `timeout` and raises a `SyncError`. The sites wait for a slow site
+    for the lighthouse's ``--join_timeout_ms``, which is 60 s by default. They wait up to 30 minutes
+    for a lighthouse to come back.
 
     Args:
-        model: The model, whole on each rank. All take rank 0's weights now, and again at the
-            first step, so weights loaded in between count. Freeze parameters first: `step` raises
-            an error if one is frozen, unfrozen or replaced later. At the first
-            step, float32 and float64 parameters move into one flat vector, so a view of one that
-            is kept outside the model must be taken after that step.
-        algorithm: The same object that `simulate` takes. Its own rule takes a missing gradient as
-            zero, so weight decay and momentum still act, whereas `inner` skips that parameter.
-        sync_every: Calls of `step` between syncs. With "auto", as few as keep waiting to a tenth
-            of the time, and fewer on a slower rank.
-        inner: A torch optimizer that takes the local steps, in place of the algorithm's `step`
-            and its weight decay. All other hooks act, `prepare` and `clip` on each gradient. An
-            algorithm is refused if it was given a worker's setting such as `lr`, if it overrides
-            `step`, or `worker_rule` without listing `worker_settings`, or if it clips while
-            `inner` makes its own gradients, as Opacus's optimizer does.
-        inner_state: "average" or "keep": whether a sync averages the state of `inner`. By default
-            it does if the algorithm averages its own, as Local Adam does.
-        param_groups: Groups with their own `lr` and `weight_decay`. With `inner`, give them there.
-        group: The ranks to synchronise with. By default, all.
-        compression: "bf16", or "int8" with error feedback. Sums are not compressed, so int8 moves
-            a quarter of the bytes on two ranks, half on four, and five eighths on more.
-        bucket_bytes: The most that is sent to a rank at once.
-        overlap: Steps for which a sync runs while training goes on, at most `sync_every`. It
-            needs a group with gloo, and your own collectives may run beside it. SCAFFOLD, FedDyn,
-            FedCM, FAFED and the minibatch baselines need the server's answer to begin a round,
-            and are refused. So is a subclass that overrides `start`, `begin` or `broadcast`,
-            unless it sets ``can_overlap = True``.
-        timeout: Seconds of silence from a rank, after which a sync fails. A transfer that is
-            moving may take longer, except by NCCL, where each bucket must fit in it. It must cover
-            the longest that one rank is busy alone, as in an evaluation. By default it is the
-            process group's, or 60 with a lighthouse.
-        lighthouse: The "host:port" of a torchft lighthouse. Each process is then a site that may
-            join late, die or come back, and no process group is used. SCAFFOLD, FedDyn and DES-LOC
-            count on a fixed set of workers, and are refused. Unless the lighthouse is on loopback,
-            every site needs the same secret in the environment variable ``FEWSYNC_SECRET``. The
-            secret keeps strangers out, but it does not encrypt the link.
-        personal: Shell patterns on the state dict's names, as for `simulate`. Each rank trains and
-            keeps its own copy of those parameters and buffers, and never sends it.
-        **refused: Options that need a server, such as `privacy`. Each raises an error that says so.
+        model: Each rank holds the whole of this model. All ranks copy rank 0's weights now and
+            again at the first step, so you may load weights in between. Freeze parameters before
+            you make the optimizer, since `step` raises an error if one is frozen, unfrozen or
+            replaced later. At the first step, float32 and float64 parameters move into one flat
+            vector. If you keep a view of a parameter outside the model, take the view after that
+            step.
+        algorithm: The ranks run this algorithm, which is the same object that `simulate` takes. The
+            algorithm's own rule treats a missing gradient as zero, so weight decay and momentum
+            still act on that parameter, whereas `inner` skips it.
+        sync_every: The ranks sync after this many calls of `step`. With "auto", rounds are as short
+            as they can be while syncs take at most a tenth of the time, and a slower rank takes
+            fewer steps.
+        inner: This torch optimizer takes the local steps, replacing the algorithm's `step` and its
+            weight decay. All the other hooks still run, including `prepare` and `clip` on each
+            gradient. An algorithm is refused if you passed it a worker's setting such as `lr`, if
+            it overrides `step`, or if it overrides `worker_rule` without listing `worker_settings`.
+            It is also refused if it clips while `inner` makes its own gradients, as Opacus's
+            optimizer does.
+        inner_state: With "average", each sync averages the state of `inner`. With "keep", each rank
+            keeps its own. By default the state is averaged if the algorithm averages its own worker
+            state, as Local Adam does.
+        param_groups: These groups of parameters each have their own `lr` and `weight_decay`. If you
+            use `inner`, give the groups to `inner` instead.
+        group: The ranks of this process group sync with one another. By default all ranks do.
+        compression: Uploads can be compressed to "bf16", or to "int8" with error feedback. Sums are
+            not compressed, so int8 sends a quarter of the uncompressed bytes on two ranks, half on
+            four, and five eighths on more.
+        bucket_bytes: At most this many bytes are sent to a rank at once.
+        overlap: A sync runs in the background for this many steps, which must be at most
+            `sync_every`. This needs a process group with gloo, and your own collectives may run at
+            the same time. SCAFFOLD, FedDyn, FedCM, FAFED and the minibatch baselines are refused,
+            because they need the server's answer to begin a round. A subclass that overrides
+            `start`, `begin` or `broadcast` is refused too, unless it sets ``can_overlap = True``.
+        timeout: A sync fails after a rank has been silent for this many seconds. A transfer that is
+            making progress may take longer, except with NCCL, where each bucket must arrive within
+            the timeout. Allow for the longest time that one rank is busy alone, as in an
+            evaluation. The default is the process group's timeout, or 60 with a lighthouse.
+        lighthouse: This is the "host:port" of a torchft lighthouse, the service that tracks which
+            sites are alive. Each process is then a site that may join late, die or come back, and
+            no process group is used. SCAFFOLD, FedDyn and DES-LOC need a fixed set of workers, and
+            are refused. Unless the lighthouse is on loopback, every site needs the same secret in
+            the environment variable ``FEWSYNC_SECRET``. Only sites with the secret can join, but
+            the traffic is not encrypted.
+        personal: These shell patterns select names in the state dict, as for `simulate`. Each rank
+            trains and keeps its own copy of the matching parameters and buffers, and never sends
+            them.
+        **refused: Options that need a separate server, such as `privacy`, raise an error that
+            explains why.
 
     Raises:
         InputError: If the ranks differ in their models or settings, if the model is sharded, or
@@ -206,7 +222,8 @@ class LocalOptimizer(Optimizer):
             "inner": inner and type(inner).__name__,
             "the shape of the model's parameters": zlib.crc32(str(parameters).encode()),
         } | ({"personal": list(patterns)} if patterns else {})
-        # This covers buffers too, which training may resize, so only version 0.1 saved it.
+        # This checksum covers buffers too, which training may resize, so new checkpoints leave it
+        # out. It is needed to load those of version 0.1.
         self._structure = {"the model's structure": structure_of(model)}
         # What the ranks must agree on.
         settings = {
@@ -261,7 +278,7 @@ class LocalOptimizer(Optimizer):
 
     @property
     def state(self) -> Any:
-        """The state of `inner`, if there is one. An algorithm's own is only in `state_dict`."""
+        """The state of `inner`, if there is one. The algorithm's state is only in `state_dict`."""
         return checkpoints.NeverEmpty(self._state if self._inner is None else self._inner.state)
 
     @state.setter
@@ -270,7 +287,7 @@ class LocalOptimizer(Optimizer):
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
-        """The parameter groups. They are those of `inner`, if any, so a scheduler takes either."""
+        """The parameter groups. They are shared with `inner`, so a scheduler may wrap either."""
         return self._groups if self._inner is None else self._inner.param_groups
 
     @param_groups.setter
@@ -278,7 +295,7 @@ class LocalOptimizer(Optimizer):
         self._groups = groups
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add a group of parameters that were trainable when this optimizer was made."""
+        """Adds a group of parameters that were trainable when this optimizer was made."""
         super().add_param_group(param_group)
         try:
             checks.check_group(self.param_groups[-1], set(self._trainable), self._inner is None)
@@ -288,7 +305,7 @@ class LocalOptimizer(Optimizer):
 
     @property
     def stats(self) -> SyncStats:
-        """This rank's totals since training began, which a checkpoint keeps.
+        """This rank's totals since training began, including those restored from a checkpoint.
 
         `syncs` counts the syncs. `bytes_sent` is the size of this rank's uploads after
         compression, as `simulate` counts them. `seconds_waiting` is the time for which syncs held
@@ -300,9 +317,10 @@ class LocalOptimizer(Optimizer):
 
     @property
     def steps(self) -> int:
-        """The run's steps so far, including those that a slower rank or a late site missed.
+        """The number of steps in the run so far, including any that this rank or site missed.
 
-        Loop on ``while optimizer.steps < total``, and all ranks end together.
+        A slower rank or a late site takes fewer steps itself. If you loop on
+        ``while optimizer.steps < total``, all ranks still end together.
         """
         if self._loaded is None:
             return 0 if self._driver is None else self._driver.steps
@@ -311,31 +329,32 @@ class LocalOptimizer(Optimizer):
 
     @property
     def _synced_steps(self) -> int:
-        """The run's steps that the model of `shared_model` has."""
+        """The value of `steps` at the sync whose model `shared_model` shows."""
         if self._loaded is not None:
             return int(self._loaded["progress"]["shared_steps"])
         return 0 if self._driver is None else self._driver.global_state.steps
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
-        """Clear the gradients, through `inner` if there is one, which may have more to clear.
+        """Clears the gradients. If there is an `inner` optimizer, its `zero_grad` does the work.
 
         Args:
-            set_to_none: As for any optimizer. By default, that optimizer's own default.
+            set_to_none: If true, gradients are set to None instead of zero. The default is that of
+                `inner`, or else torch's.
         """
         clear = super().zero_grad if self._inner is None else self._inner.zero_grad
         clear() if set_to_none is None else clear(set_to_none=set_to_none)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Take a local step, and then synchronise if the round is over.
+        """Takes a local step, and then syncs if the round is over.
 
-        A step that a `GradScaler` skips still counts towards the round, so ranks stay aligned. A
-        rank whose weights give way to rank 0's at the first step skips that step, with a warning,
-        since its gradient was taken elsewhere.
+        A step that a `GradScaler` skips still counts towards the round, so ranks stay aligned. If
+        the first call replaces this rank's weights with different ones from rank 0, the rank skips
+        that step with a warning, since its gradient belongs to the old weights.
 
         Args:
-            closure: Computes the loss and calls `backward`. An algorithm that takes a second
-                gradient, or one at other weights, needs it, as FAFED does.
+            closure: This function computes the loss and calls `backward`. It is required if the
+                algorithm takes a second gradient, or a gradient at other weights, as FAFED does.
 
         Returns:
             The closure's loss, or None.
@@ -375,7 +394,7 @@ class LocalOptimizer(Optimizer):
         return evaluated and evaluated.loss
 
     def sync(self) -> None:
-        """End the round now, and wait for its result. Every rank must call this at the same point.
+        """Ends the round now, and waits for the sync. Every rank must call it at the same point.
 
         Examples:
             >>> import torch, fewsync
@@ -390,13 +409,14 @@ class LocalOptimizer(Optimizer):
         self._sync(finished=False)
 
     def finish(self) -> None:
-        """End training with a sync, so that every rank holds the same model, `personal` apart.
+        """Ends training with a sync, after which ranks differ only in their `personal` tensors.
 
-        Ranks may take different numbers of steps: one that is done waits here, taking part in the
-        others' syncs without counting in them.
+        Ranks may take different numbers of steps. A rank that is done waits here and takes part in
+        the others' syncs, but does not count in their mean.
 
-        To go back to earlier weights, such as the best ones, load them after this call. Loaded in
-        mid-round, they count as that round's update, on which the server takes its step.
+        To go back to earlier weights, such as the best ones, load them after this call. Weights
+        that are loaded in the middle of a round count as that round's update, and the server steps
+        on them.
 
         Raises:
             InputError: If the script has called `step` on `inner`, and never on this optimizer.
@@ -406,10 +426,11 @@ class LocalOptimizer(Optimizer):
 
     @contextmanager
     def shared_model(self) -> Iterator[nn.Module]:
-        """Within this, the model has the weights of the last sync, which all ranks share.
+        """Gives the model the weights of the last sync, for the duration of a `with` block.
 
-        It is for evaluating or saving in mid-round. Nothing is sent, so one rank alone may use it.
-        Under `overlap`, it shows the last sync whose result has been applied.
+        All ranks share those weights. Use this to evaluate or save in the middle of a round.
+        Nothing is sent, so a single rank may call it alone. Under `overlap`, the weights are those
+        of the last sync whose result has been applied.
 
         Yields:
             The model itself. This rank's own weights and buffers come back afterwards.
@@ -443,15 +464,17 @@ class LocalOptimizer(Optimizer):
             client.set_model(y, buffers)
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's state. As with any optimizer, save the model's own state dict beside it.
+        """Returns this rank's state. As with any optimizer, save the model's state dict too.
 
-        Save both on each rank, at the same step, and resuming is exact, in mid-round too. Under
-        `overlap`, this waits for a sync that is running, and saves its sums. Just after a blocking
-        sync, rank 0's state will do for all, at the cost of what ranks keep to themselves: kept
-        optimizer state, and what compression has left unsent.
+        If each rank saves both at the same step, resuming is exact, even in the middle of a round.
+        Under `overlap`, this call waits for any running sync, and saves its sums. Just after a
+        blocking sync, all ranks can resume from rank 0's state. They then lose what each rank keeps
+        to itself, which is any optimizer state that is not averaged, and whatever compression has
+        left unsent.
 
-        `torch.distributed.checkpoint` may save all ranks under one key. It then keeps only one
-        rank's model, so in mid-round this state also holds the rank's own weights and buffers.
+        You may save all ranks under one key with `torch.distributed.checkpoint`. That stores only
+        one rank's model, so in the middle of a round this state also holds the rank's own weights
+        and buffers.
 
         Examples:
             >>> import torch, fewsync
@@ -477,7 +500,7 @@ class LocalOptimizer(Optimizer):
         )
 
     def _description(self) -> dict[str, Any]:
-        """Return what a checkpoint says about the optimizer that saved it."""
+        """Returns what a checkpoint says about the optimizer that saved it."""
         return {
             "identity": self._identity,
             "parameters": self._parameters,
@@ -486,14 +509,15 @@ class LocalOptimizer(Optimizer):
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Carry on from a saved state. The model's weights may be loaded before or after.
+        """Resumes from a saved state. You may load the model's weights before or after this call.
 
         Args:
-            state_dict: What `state_dict` returned, or `torch.distributed.checkpoint` made of it.
+            state_dict: This is the result of `state_dict`, either as it was returned or as
+                `torch.distributed.checkpoint` loaded it.
 
         Raises:
-            InputError: If it is for another algorithm or model, or is another rank's from
-                mid-round.
+            InputError: If the state is for another algorithm or model, or if another rank saved it
+                in the middle of a round.
         """
         rest, own, weights = checkpoints.split_own_part(state_dict)
         identity = self._identity | self._structure
@@ -513,7 +537,7 @@ class LocalOptimizer(Optimizer):
             with self._on_masters():
                 self._inner.load_state_dict(rest)
         self._loaded = copy.deepcopy(own["training"])
-        if self._loaded is not None:  # Version 0.1 did not count them.
+        if self._loaded is not None:  # Version 0.1 did not save `shared_steps`.
             progress = self._loaded["progress"]
             length = 0 if self._auto else self.sync_every
             progress.setdefault("shared_steps", (progress["round"] - 1) * length)
@@ -528,7 +552,7 @@ class LocalOptimizer(Optimizer):
         return self._current_driver().sync(finished)
 
     def _meet_ranks(self) -> bool:
-        """At the first step, check that all ranks are in one round, and start a new run alike.
+        """At the first step, checks that all ranks are in one round, and starts any new run.
 
         Returns whether this rank's weights changed.
         """
@@ -538,17 +562,20 @@ class LocalOptimizer(Optimizer):
         if not (self._has_met_ranks or self._overlap):
             self._transport.prefer_nccl(self._trainable[0].device)
         self._has_met_ranks = True
-        if self._lighthouse is not None:  # Healing sends only what is trained.
+        if self._lighthouse is not None:  # A site that catches up receives no frozen weights.
             frozen = checksum(p for p in self._model.parameters() if not p.requires_grad)
             self._lighthouse.settings["a checksum of the frozen parameters"] = frozen
-        # In the shape of any other header, since gloo aborts on a message of another size.
+        # Send a full-sized header, since gloo aborts on a message of an unexpected size.
         number = 0 if self._is_new() else self._current_driver().server.steps + 1
         header = SyncHeader(number, rates_and_decays=rates_and_decays(self.param_groups))
         gather_headers(self._transport, header._replace(times=Times() if self._auto else ()))
         return self._is_new() and self._start()
 
     def _start(self) -> bool:
-        """Begin from rank 0's weights as they now stand, or from those of the run that is on."""
+        """Starts from rank 0's current weights, or from those of the run that this site joins.
+
+        Returns whether this rank's weights changed.
+        """
         own = cloned(shared_buffers(self._model))
         # A first batch may have made or resized a buffer on only some ranks.
         first, *others = self._transport.gather(shapes_of(own))
@@ -561,12 +588,15 @@ class LocalOptimizer(Optimizer):
             x = self._driver.server.x
             self._driver.sync(finished=False)
             replaced = not torch.equal(x, self._driver.server.x)
-        if not replaced:  # Its first batch has already moved its statistics, and must count.
+        if not replaced:  # Keep the first batch's update to the running statistics.
             set_buffers(self._model, own)
         return replaced
 
     def _current_driver(self) -> Driver:
-        """A loaded state goes into the driver only now, once the model's has been loaded too."""
+        """Returns the driver, after applying any loaded state to it.
+
+        Loading is deferred until now, since the model's weights may be loaded after the optimizer.
+        """
         self._driver = self._driver or self._new_driver()
         if self._loaded is not None:
             self._weight_hooks.close()

@@ -1,8 +1,9 @@
-"""`overlap=`: a sync that runs while training goes on, and how its late result is applied.
+"""Implements `overlap=`, which runs a sync during training and applies its result later.
 
-Let y₀ be the worker's model when it sent, and x the server's new one. Then y = x + (y − y₀). A
-running sum s with decay β, such as Adam's v, gains β^τ·(the mean − s₀) after τ steps. That is what
-it would hold had it started from the mean, so v stays positive.
+Let y₀ be the worker's model when the sync started, and x the server's new model. When the result is
+applied τ steps later, the model becomes y = x + (y − y₀). A running sum s with decay β, such as
+Adam's v, gains β^τ·(the mean − s₀), where s₀ is the value that was sent. The sum then holds what it
+would have held had it started from the mean, so v stays positive.
 """
 
 import threading
@@ -43,10 +44,10 @@ class PendingSync:
     memory: State | None
     """The client's memory, to keep if the server uses its update."""
     calls: int
-    """The length of the round that it ends."""
+    """The number of steps in the round that this sync ends."""
 
     def state_dict(self, global_state: GlobalState) -> dict[str, Any]:
-        """It waits for the sums, so that resuming sends nothing again."""
+        """Waits for the sync and returns its result to save, so that resuming sends nothing."""
         result = self.future.result()
         tensors = (
             prefixed("sums", result.sums)
@@ -112,6 +113,7 @@ def in_background(function: Callable[[], Value], daemon: bool) -> Future[Value]:
 
 
 def check_can_overlap(algorithm: Algorithm) -> None:
+    """Raises an `InputError` if the algorithm cannot begin a round before the last sync ends."""
     name, hooks = type(algorithm).__name__, {"start", "begin", "broadcast"}
     cls = next(c for c in type(algorithm).__mro__ if (hooks | {"can_overlap"}) & set(vars(c)))
     if algorithm.steps_on_server or not vars(cls).get("can_overlap"):
@@ -130,7 +132,7 @@ def check_can_overlap(algorithm: Algorithm) -> None:
 
 
 def move_worker(algorithm: Algorithm, worker: Worker, broadcast: Broadcast, steps: int) -> None:
-    """Apply the module's formulas to a worker that started `steps` ago from its own model."""
+    """Applies the formulas at the top of this file, for a sync that started `steps` ago."""
     worker.y.sub_(worker.x).add_(broadcast.x)
     decays = algorithm.worker_rule().decays() if isinstance(algorithm, LocalSteps) else {}
     for name, mean in broadcast.received.items():
@@ -141,7 +143,7 @@ def move_worker(algorithm: Algorithm, worker: Worker, broadcast: Broadcast, step
 
 
 def moved_buffers(now: Mapping[str, Tensor], sent: State, shared: State) -> State:
-    """The server's buffers, plus this rank's change to them since it sent."""
+    """Returns the server's buffers, plus this rank's change to them since the sync started."""
     alike = {
         name: value
         for name, value in shared.items()
@@ -149,7 +151,8 @@ def moved_buffers(now: Mapping[str, Tensor], sent: State, shared: State) -> Stat
     }
     moved = changed_buffers(alike, buffer_changes({name: now[name] for name in alike}, sent))
     for name, mean in alike.items():
-        if mean.is_floating_point():  # Its decay is unknown, and a variance must not go negative.
+        # A buffer's decay is unknown, and a running variance must not go negative.
+        if mean.is_floating_point():
             crossed = (moved[name] < 0) & (mean >= 0) & (now[name] >= 0)
             moved[name] = torch.where(crossed, mean, moved[name])
     return moved

@@ -1,4 +1,4 @@
-"""The settings of parameter groups, as an algorithm on one flat vector takes them."""
+"""Converts the settings of parameter groups into rates for an algorithm's flat vector."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,12 +10,12 @@ from fewsync.rounds.weights import FlatWeights
 
 
 def rates_and_decays(groups: Sequence[dict[str, Any]]) -> list[float]:
-    """Each group's rate, and then each one's weight decay."""
+    """Returns the learning rates of all the groups, followed by their weight decays."""
     return [float(group.get(key) or 0) for key in ("lr", "weight_decay") for group in groups]
 
 
 class GroupSetting:
-    """One setting: a number if every parameter shares it, and otherwise a vector."""
+    """Turns one setting's value in each group into a number if all agree, or else a flat vector."""
 
     def __init__(self, weights: FlatWeights) -> None:
         self._weights = weights

@@ -1,4 +1,4 @@
-"""What each site of a quorum says about itself, and whose model they all go on from.
+"""The reports that the sites of a quorum exchange, and the choice of whose model they continue.
 
 Every site sees the same reports, and so reaches the same decisions without a further message.
 """
@@ -18,8 +18,8 @@ _MAX_BRANCHES = 16
 class History(NamedTuple):
     """Which run a model belongs to, and which syncs led to it. Checkpoints keep it.
 
-    Sites that are cut off from one another may each train on, so a run's syncs form a tree. A
-    branch is the syncs of one set of connected sites.
+    Sites that are cut off from one another may each continue training, so a run's syncs form a
+    tree. A branch is the sequence of syncs among one set of connected sites.
     """
 
     run: str = ""
@@ -49,15 +49,15 @@ class Report(NamedTuple):
     settings: str
     """A digest of each setting that the sites must agree on."""
     store: str = ""
-    """The address of its key-value store."""
+    """The address of the site's key-value store."""
     group: str = ""
-    """The branch whose connections it still has open."""
+    """The branch whose connections the site still has open."""
     is_running: bool = False
-    """It has synced since it started, unlike a site that has only loaded a checkpoint."""
+    """Whether the site has synced since it started, and has not merely loaded a checkpoint."""
     had_company: bool = False
     has_work: bool = False
     batches: str = ""
-    """A digest of its first batch, if another site might be taking the same batches."""
+    """A digest of the site's first batch, if another site might be taking the same batches."""
     request: str = ""
     """A random name for this request."""
 
@@ -67,7 +67,7 @@ class Report(NamedTuple):
         return {"report": text, "signature": signature, "key": secret.sign("key").hex()[:8]}
 
     def follows(self, other: "Report") -> bool:
-        """Return whether this site's model is the other's, or was trained on from it."""
+        """Returns whether this site's model is the `other` site's, or was trained from it."""
         ours, theirs = self.history, other.history
         if (ours.run, self.settings) != (theirs.run, other.settings):
             return False
@@ -81,7 +81,10 @@ class Report(NamedTuple):
 
 
 def verified(participants: Sequence[Any], secret: "Secret") -> tuple[dict[str, Report], int]:
-    """Return the reports that were signed with `secret`, and the most that share another secret."""
+    """Returns the reports that were signed with `secret`, by site, and a count of other sites.
+
+    The count is the size of the largest group of sites that share a different secret.
+    """
     reports, strangers = {}, Counter[str]()
     for site in participants:
         data = site.data if isinstance(site.data, dict) else {}
@@ -89,7 +92,8 @@ def verified(participants: Sequence[Any], secret: "Secret") -> tuple[dict[str, R
         if hmac.compare_digest(ascii(data.get("signature")), ascii(expected)):
             history, *rest = json.loads(data["report"])
             report = Report(History(*history), *rest)
-            # With no secret, a lighthouse that also listens elsewhere must not let others in.
+            # Without a secret, accept only loopback sites, since the lighthouse may also listen on
+            # other addresses.
             if secret.is_set or report.store.startswith(("127.", "::1:")):
                 reports[site.replica_id] = report
         else:
@@ -98,9 +102,9 @@ def verified(participants: Sequence[Any], secret: "Secret") -> tuple[dict[str, R
 
 
 def leader_of(sites: Mapping[str, Report]) -> str:
-    """Choose the site whose model keeps the work of the most sites, with running ones first.
+    """Returns the site whose model includes the most sites' work, counting running sites first.
 
-    Being further along only breaks a tie, since a stale site may be further along. Between two
+    A higher step count only breaks a tie, since a stale site may have taken more steps. Between two
     runs that are otherwise equal, the one that began later wins.
     """
 
@@ -115,7 +119,7 @@ def leader_of(sites: Mapping[str, Report]) -> str:
 
 
 def members_of(sites: Mapping[str, Report], leader: str) -> list[str]:
-    """Return the sites that may take part in the leader's run."""
+    """Returns the sites that may take part in the leader's run."""
     run, settings = sites[leader].history.run, sites[leader].settings
     members: dict[str, str] = {}
     for name in sorted(sites, key=lambda name: (name != leader, not sites[name].is_running, name)):

@@ -18,7 +18,7 @@ from fewsync.core.errors import InputError
 
 
 class Place(NamedTuple):
-    """Where a rank's schedulers stood, in a form that can be sent to another site."""
+    """The position of a rank's schedulers, in a form that can be sent to another site."""
 
     steps: int
     """The run's steps at that moment."""
@@ -31,22 +31,22 @@ class Place(NamedTuple):
 
 
 class Schedule:
-    """The schedulers that act on the parameter groups which `groups` returns."""
+    """Tracks the schedulers that act on the parameter groups which `groups` returns."""
 
     def __init__(self, groups: Callable[[], Sequence[dict[str, Any]]]) -> None:
         self._groups = groups
         self._found: list[weakref.ref[LRScheduler]] | None = None
         self._recent = deque[list[int]](maxlen=3)
         self.place: Place | None = None
-        """The place at the start of the latest step."""
+        """The schedulers' position at the start of the latest step."""
         self._adopted: Place | None = None
 
     def adopt(self, place: Place) -> None:
-        """Go on from another site's place, at the next call of `catch_up`."""
+        """Makes the next call of `catch_up` continue from another site's position."""
         self._adopted, self._found = place, None
 
     def begin_step(self, steps: int) -> None:
-        """Note the place before a step. The run has taken `steps` so far."""
+        """Records the schedulers' position before a step. The run has taken `steps` so far."""
         self.catch_up(steps, has_called=True)
         outermost = self._schedulers()
         # A ChainedScheduler has no count, so its first part's is used.
@@ -63,7 +63,7 @@ class Schedule:
         self.place = Place(steps, rates, counters, per_step)
 
     def catch_up(self, steps: int, has_called: bool = False) -> None:
-        """Move the schedulers to where they would be, had this rank taken all `steps` itself.
+        """Moves the schedulers to where they would be if this rank had taken all `steps` itself.
 
         `has_called` says whether the script has called them since the latest step began.
         """
@@ -74,7 +74,7 @@ class Schedule:
             return
         pairs = zip(self._schedulers(), self.place.per_step, strict=False)
         stepped = [scheduler for scheduler, per_step in pairs if per_step]
-        # One that follows a metric, as ReduceLROnPlateau does, has nothing to make up.
+        # A scheduler that follows a metric, such as ReduceLROnPlateau, has no steps to make up.
         stepped = [s for s in stepped if "metrics" not in inspect.signature(s.step).parameters]
         with warnings.catch_warnings():  # torch objects if the optimizer has yet to take a step.
             warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
@@ -98,9 +98,10 @@ class Schedule:
             vars(scheduler).update(counters, _last_lr=[group["lr"] for group in self._groups()])
 
     def _schedulers(self) -> list[LRScheduler]:
-        """Return the outermost schedulers, in an order that is the same at every site."""
+        """Returns the outermost schedulers, in an order that is the same at every site."""
         if self._found is None or not all(reference() for reference in self._found):
-            # An optimizer has no reference to its schedulers, so only the collector can list them.
+            # An optimizer has no reference to its schedulers, so only the garbage collector can
+            # list them.
             groups = self._groups()
             found = [
                 each

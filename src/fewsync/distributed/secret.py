@@ -2,7 +2,7 @@
 
 1. What a site tells the lighthouse, so that a stranger is never counted among the sites.
 2. The addresses that sites exchange, so that a stranger cannot have them connect through it.
-3. A fresh challenge on every new connection, before any weights travel on it.
+3. A fresh challenge on every new connection, before any weights are sent on it.
 
 Nothing here encrypts the link.
 """
@@ -35,7 +35,7 @@ class Secret:
 
     @classmethod
     def for_lighthouse(cls, host: str) -> "Secret":
-        """Read `FEWSYNC_SECRET`, which is required unless `host` is on loopback."""
+        """Reads `FEWSYNC_SECRET`, which is required unless `host` is on loopback."""
         text = os.environ.get("FEWSYNC_SECRET", "").strip()
         if not text and not _is_loopback(host):
             raise InputError(
@@ -46,13 +46,14 @@ class Secret:
         return cls(text)
 
     def sign(self, purpose: str, *parts: Any) -> bytes:
-        """Sign some JSON values. A signature for one `purpose` is no use for another."""
+        """Signs some JSON values. A signature for one `purpose` is not valid for another."""
         return hmac.digest(self._key, json.dumps([purpose, *parts]).encode(), "sha256")
 
     def prove(self, transport: Transport, context: str) -> None:
-        """Have every site sign every site's fresh challenge, or raise a `SyncError`."""
+        """Has every site sign all sites' fresh challenges. A failure raises a `SyncError`."""
 
         def gathered(own: bytes) -> list[bytes]:  # of a fixed size, since nobody is trusted yet
+            """Messages have a fixed size, since no site is trusted yet."""
             rows = transport.gather_tensor(torch.frombuffer(bytearray(own), dtype=torch.uint8))
             return [row.numpy().tobytes() for row in rows]
 
@@ -65,7 +66,7 @@ class Secret:
 
 
 class SignedStore(Store):
-    """The part of a key-value store through which gloo exchanges one group's addresses."""
+    """A key-value store that signs and verifies the addresses that gloo exchanges for one group."""
 
     def __init__(self, store: Store, group: str, secret: Secret) -> None:
         super().__init__()

@@ -1,6 +1,6 @@
 """One sync: the ranks gather a small header from each, and then add up their updates.
 
-It touches neither the model nor the optimizer, so it may run in a thread beside training.
+A sync touches neither the model nor the optimizer, so it may run in a thread during training.
 """
 
 import time
@@ -27,7 +27,7 @@ Shapes: TypeAlias = dict[str, tuple[list[int], str]]
 
 
 def shapes_of(tensors: Mapping[str, Tensor]) -> Shapes:
-    """Each tensor's shape and dtype, in a form that JSON can carry."""
+    """Returns each tensor's shape and dtype, in a form that JSON can carry."""
     return {n: (list(t.shape), str(t.dtype).removeprefix("torch.")) for n, t in tensors.items()}
 
 
@@ -36,9 +36,9 @@ class GlobalState(NamedTuple):
 
     server: Server
     steps: int = 0
-    """The run's steps so far. Each round adds those of the rank that took most."""
+    """The run's steps so far. Each round adds the steps of the rank that took the most."""
     version: str = ""
-    """Under a lighthouse, equal on two sites only if they went through the same syncs."""
+    """Under a lighthouse, two sites have the same version only if they had the same syncs."""
     history: History = History()
 
     def tensors(self) -> State:
@@ -52,7 +52,7 @@ class GlobalState(NamedTuple):
 
 
 class SyncHeader(NamedTuple):
-    """What ranks tell one another before they send anything large. It travels as floats.
+    """What a rank tells the others before it sends anything large. It is sent as floats.
 
     A checkpoint stores the fields in this order.
     """
@@ -60,21 +60,21 @@ class SyncHeader(NamedTuple):
     round: float
     """The round that the rank is in, or 0 if it has yet to start."""
     calls: float = 0
-    """Its calls of `step` in this round, skipped steps included."""
+    """The rank's calls of `step` in this round, including skipped steps."""
     has_update: float = False
     failed: float = False
-    """It took steps, but its update was not finite."""
+    """Whether the rank took steps, but its update was not finite."""
     finished: float = False
     shapes: float = 0
     """A checksum of the update's names, shapes and dtypes."""
     rates_and_decays: Sequence[float] = ()
     times: Sequence[float] = ()
-    """Its `Times`, under ``sync_every="auto"``."""
+    """The rank's `Times`, under ``sync_every="auto"``."""
 
 
 @dataclass
 class SyncRequest:
-    """What one rank brings to a sync, which may overwrite `update` and `residuals`."""
+    """One rank's input to a sync. The sync may overwrite `update` and `residuals`."""
 
     global_state: GlobalState
     header: SyncHeader
@@ -83,29 +83,31 @@ class SyncRequest:
     residuals: State = field(default_factory=dict)
     """The rounding errors of earlier uploads, for compression with error feedback."""
     place: Place | None = None
-    """This rank's place in the learning-rate schedule, for a site that has to catch up."""
+    """This rank's position in the learning-rate schedule, for a site that has to catch up."""
 
 
 @dataclass
 class SyncResult:
+    """One rank's output from a sync, with every rank's header and the sum of their updates."""
+
     global_state: GlobalState
-    """What the sums apply to. It is another site's if this one was behind."""
+    """The state that the sums apply to. It comes from another site if this site was behind."""
     rank: int
     names: list[str]
     headers: list[SyncHeader]
     sums: Update = field(default_factory=dict)
     inner_tensors: InnerTensors = field(default_factory=dict)
-    """Their means over the ranks."""
+    """The inner optimizer's state, averaged over the ranks."""
     residuals: State = field(default_factory=dict)
     nbytes: int = 0
     seconds: tuple[float, float] = (0.0, 0.0)
     """The wait for every rank's header, and the time that the sum then took."""
     place: Place | None = None
-    """The run's place in the learning-rate schedule, if this site was behind."""
+    """The run's position in the learning-rate schedule, if this site was behind."""
 
 
 def gather_headers(transport: Transport, own: SyncHeader) -> list[SyncHeader]:
-    """Every rank's header. Raises a `SyncError` unless all are in the same round."""
+    """Returns every rank's header, or raises a `SyncError` if the ranks' rounds differ."""
     *scalars, rates, times = own
     i, j = len(scalars), len(scalars) + len(rates)
     rows = transport.gather_floats([*scalars, *rates, *times])
@@ -119,6 +121,7 @@ def gather_headers(transport: Transport, own: SyncHeader) -> list[SyncHeader]:
 
 
 def synchronise(transport: Transport, all_reduce: AllReduce, request: SyncRequest) -> SyncResult:
+    """Exchanges headers with the other ranks, and then sums the updates if there are any."""
     began = time.perf_counter()
     slots = {slot: value.shape for slot, value in request.inner_tensors.items()}
     shapes = [shapes_of(request.update), [(*slot, list(slots[slot])) for slot in sorted(slots)]]
@@ -145,14 +148,17 @@ def synchronise(transport: Transport, all_reduce: AllReduce, request: SyncReques
 
 
 def has_float64(x: Tensor) -> bool:
-    """Apple's GPUs do not, so there a change to an integer buffer is a float32."""
+    """Returns whether the device of `x` supports float64.
+
+    Apple's GPUs do not, so on them the change to an integer buffer is a float32.
+    """
     return not x.is_mps
 
 
 def _in_common_shapes(
     update: Update, everyones: Sequence[Shapes], x: Tensor, float64: bool
 ) -> Update:
-    """`update`, in the order and dtypes of all ranks, with zeros for what only others have."""
+    """Returns `update` in the ranks' common order and dtypes, with zeros for entries it lacks."""
     common: dict[str, tuple[torch.Size, torch.dtype]] = {}
     for shapes in everyones:
         for name, (shape, dtype) in shapes.items():
@@ -166,5 +172,8 @@ def _in_common_shapes(
 
 
 def _common_slots(everyones: Sequence[list[tuple[str, int, list[int]]]]) -> dict[Slot, torch.Size]:
-    """An optimizer makes its state as gradients come, so ranks may hold different entries."""
+    """Returns the shape of every entry of optimizer state that any rank holds.
+
+    An optimizer creates its state as gradients arrive, so ranks may hold different entries.
+    """
     return {(name, place): torch.Size(shape) for held in everyones for name, place, shape in held}

@@ -1,4 +1,4 @@
-"""Hugging Face's `Trainer` and `Accelerator`, with local steps in place of an all-reduce."""
+"""Versions of Hugging Face's `Trainer` and `Accelerator` whose ranks take local steps."""
 
 try:
     import accelerate  # type: ignore[import-untyped]  # noqa: F401

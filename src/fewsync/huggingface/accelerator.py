@@ -17,13 +17,13 @@ from fewsync.huggingface.rank_state import load_rank_state, save_rank_state
 
 
 class PreparedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
-    """Accelerate's wrapper, through which `finish`, `shared_model` and the rest can be reached."""
+    """Accelerate's optimizer wrapper, which also exposes the methods of `LocalOptimizer`."""
 
     _last_shown = (-1, -1)
-    """The run's steps at the last sync, and in all, when `shared_model` was last used."""
+    """At the last call of `shared_model`: the step of the latest sync, and the current step."""
 
     def shared_model(self) -> AbstractContextManager[nn.Module]:
-        """As `LocalOptimizer.shared_model`, but refuse to show one model at two different steps.
+        """Calls `LocalOptimizer.shared_model`, but refuses to show one model at two steps.
 
         Two equal scores would look as if training had stalled, and early stopping would end it.
         """
@@ -40,7 +40,7 @@ class PreparedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
 
     @property
     def step_was_skipped(self) -> bool:
-        # Accelerate goes by whether the scaler called `step`, which here it always does.
+        # Accelerate checks whether the scaler called `step`, but here the scaler always calls it.
         return bool(self.optimizer._skipped)
 
     def __getattr__(self, name: str) -> Any:
@@ -50,15 +50,15 @@ class PreparedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
 
 
 class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
-    """`accelerate.Accelerator` for a script whose optimizer is a `fewsync.LocalOptimizer`.
+    """An `accelerate.Accelerator` for a script whose optimizer is a `fewsync.LocalOptimizer`.
 
     `prepare` shards the data and sets up mixed precision as usual, but it does not wrap the model
     in DistributedDataParallel. `save_state` and `load_state` keep each rank's own state. The
     arguments are those of `accelerate.Accelerator`.
 
     The prepared optimizer has the methods of `LocalOptimizer`. Call ``optimizer.sync()`` before you
-    evaluate or call `save_pretrained`, so that the model has every rank's steps. To use the model
-    of the last sync instead, do so within ``with optimizer.shared_model():``.
+    evaluate or call `save_pretrained`, so that the model includes every rank's steps. To evaluate
+    or save the model of the last sync instead, do so within ``with optimizer.shared_model():``.
 
     Examples:
         >>> import torch, fewsync.huggingface
@@ -76,34 +76,35 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         2
     """
 
-    # `Trainer` gives this class to an accelerator that exists already, so it has no `__init__`.
+    # `Trainer` assigns this class to an existing accelerator, so an `__init__` would not run.
     _optimizers: list[PreparedOptimizer]
 
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> Any:
-        """Move the model and set up mixed precision, with no distributed wrapper."""
+        """Moves the model to its device and sets up mixed precision, without a DDP wrapper."""
         # Despite its name, evaluation mode leaves out the distributed wrapper and nothing else.
         return super().prepare_model(model, device_placement, evaluation_mode=True)
 
     def prepare_data_loader(self, *args: Any, **kwargs: Any) -> Any:
-        """Shard a loader, with `dispatch_batches` off unless it was set.
+        """Shards a data loader, and turns `dispatch_batches` off unless you have set it.
 
-        Rank 0 would otherwise broadcast every batch of an iterable data set. Each rank therefore
-        reads the whole of such a set and keeps its share, so the order must be the same on all.
+        With `dispatch_batches`, rank 0 would broadcast every batch of an iterable data set. Without
+        it, each rank reads the whole data set and keeps its own share, so the order must be the
+        same on all ranks.
         """
         if self.dataloader_config.dispatch_batches is None:
             self.dataloader_config.dispatch_batches = False
         return super().prepare_data_loader(*args, **kwargs)
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
-        """Wrap a `LocalOptimizer`. Any other is refused, since its ranks would never sync."""
+        """Wraps a `LocalOptimizer`, and refuses other optimizers, whose ranks would never sync."""
         if isinstance(optimizer, LocalOptimizer):
             if optimizer._lighthouse is not None and self.num_processes > 1:
                 raise InputError("With lighthouse=, a site is one process. Start each by itself.")
             if optimizer._auto is not None and self.num_processes > 1:
                 optimizer._auto.same_for_all = True  # Ranks also meet to log, evaluate and save.
-            # It makes its own tensors where the model is at the first step.
+            # The optimizer makes its tensors on the model's device at the first step.
             optimizer = PreparedOptimizer(optimizer, device_placement=False, scaler=self.scaler)
         if not isinstance(optimizer, PreparedOptimizer):
             raise InputError(
@@ -115,7 +116,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return optimizer
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
-        """As the base class's. FSDP, DeepSpeed and `parallelism_config` are refused."""
+        """Prepares as Accelerate does, but refuses FSDP, DeepSpeed and `parallelism_config`."""
         kind = self.distributed_type.value
         if self.parallelism_config or not (kind == "NO" or kind.startswith("MULTI_")):
             raise InputError(
@@ -130,10 +131,10 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return super().prepare(*args, **kwargs)
 
     def save_state(self, *args: Any, **kwargs: Any) -> Path:
-        """Save the shared model where Accelerate does, and beside it a file for each rank.
+        """Saves the shared model where Accelerate does, and beside it a file for each rank.
 
-        Every rank must call this. Its file, ``fewsync_rank_R_of_N.pt``, takes the place of the
-        optimizer's, and holds the rank's trainable weights, buffers, optimizer and server state,
+        Every rank must call this. A rank's file, ``fewsync_rank_R_of_N.pt``, replaces Accelerate's
+        optimizer file. It holds the rank's trainable weights, buffers, optimizer and server state,
         and gradient scaler.
 
         Returns:
@@ -148,10 +149,10 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return folder
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
-        """Carry on from what `save_state` wrote, bit for bit, in mid-round too.
+        """Resumes from what `save_state` wrote, bit for bit, even in the middle of a round.
 
-        On more or fewer ranks it goes on from the last sync, and logs how many steps that drops.
-        SCAFFOLD and FedDyn refuse that.
+        If the number of ranks has changed, training resumes from the last sync, and the log says
+        how many steps were dropped. SCAFFOLD and FedDyn refuse a change in the number of ranks.
         """
         folders: list[str] = []  # Accelerate may choose the folder, and tells only its hooks.
         hook = self.register_load_state_pre_hook(lambda models, folder: folders.append(folder))
@@ -161,7 +162,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     @contextmanager
     def _without_optimizers(self) -> Iterator[None]:
-        """Accelerate would save rank 0's optimizers alone, and load them on every rank."""
+        """Hides the optimizers from Accelerate, which would save rank 0's and load it on all."""
         optimizers, self._optimizers = self._optimizers, []
         try:
             yield

@@ -16,7 +16,7 @@ logger = logging.getLogger("fewsync")
 
 
 def save_rank_state(accelerator: Accelerator, folder: Path, *others: Any) -> None:
-    """Save the local weights, the optimizers, the gradient scaler and any `others`' state dicts."""
+    """Saves this rank's weights, optimizers and gradient scaler, and the state of any `others`."""
     state = {
         "weights": _local_weights(accelerator),
         "parts": [part.state_dict() for part in (*_parts(accelerator), *others)],
@@ -28,6 +28,7 @@ def save_rank_state(accelerator: Accelerator, folder: Path, *others: Any) -> Non
 
 
 def load_rank_state(accelerator: Accelerator, folder: Path, *others: Any) -> None:
+    """Loads this rank's file, or resumes from the last sync if the number of ranks has changed."""
     file, size = _file(accelerator, folder), accelerator.num_processes
     saved_files = sorted(folder.glob("fewsync_rank_*_of_*.pt"))
     resized = saved_files and not any(f.name.endswith(f"_of_{size}.pt") for f in saved_files)

@@ -32,11 +32,11 @@ _OVERRIDDEN = (
     "_load_optimizer_and_scheduler",
     "_save_scaler",
 )
-"""Private methods of the base class. If one were renamed, ours would be skipped in silence."""
+"""The private methods that `Trainer` overrides. If one were renamed, ours would never run."""
 
 
 class _CountMissedSteps(transformers.TrainerCallback):
-    """Counts the steps that other sites took while this one was away, so that all end together."""
+    """Adds the steps that other sites took while this one was away, so that all end together."""
 
     def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         state.global_step = max(state.global_step, min(parts["optimizer"].steps, state.max_steps))
@@ -45,41 +45,46 @@ class _CountMissedSteps(transformers.TrainerCallback):
 
 
 class Trainer(transformers.Trainer):
-    """`transformers.Trainer` with a `LocalOptimizer` in place of DistributedDataParallel.
+    """A `transformers.Trainer` that uses a `LocalOptimizer` instead of DistributedDataParallel.
 
     The schedule, clipping, accumulation and `bf16` of `TrainingArguments` apply on each rank.
     Training ends with a sync, so every rank then holds the same model. Each call of `train` makes
     a new `LocalOptimizer`, whose totals are in ``trainer.optimizer.stats``.
 
-    Evaluation and saved models use the model of the last sync, and neither changes the course of
-    training. An evaluation is left out if there has been no sync since the one before, so early
-    stopping never compares a model with itself. Callbacks see the rank's own weights, and may not
-    freeze or unfreeze any. Each rank's loss is the mean over its own tokens, and ranks count
-    equally, so `average_tokens_across_devices` is turned off.
+    Evaluation and saving use the model of the last sync, and neither changes the course of
+    training. An evaluation is skipped if there has been no sync since the previous evaluation, so
+    early stopping never compares a model with itself. Callbacks see the rank's own weights, and
+    must not freeze or unfreeze any. Each rank's loss is the mean over its own tokens, and ranks
+    count equally, so `average_tokens_across_devices` is turned off.
 
-    To combine it with another subclass, put it first: ``class Mine(Trainer, Seq2SeqTrainer)``.
+    To combine this class with another subclass of Hugging Face's trainer, list this class first:
+    ``class Mine(Trainer, Seq2SeqTrainer)``.
 
     Args:
-        *args: Those of `transformers.Trainer`.
-        algorithm: Such as ``fewsync.DiLoCo()``. It must be synchronous, and need no closure, as
-            FAFED does.
-        sync_every: Optimizer steps between syncs. With "auto", all ranks take rounds of the same
-            length, since they also meet to log.
-        inner: If true, Trainer's optimizer takes the local steps. Choose it as usual, by `optim`,
-            `optimizers` or `create_optimizer`. If false, the algorithm's own rule does, and
-            `optim` and the ``adam_*`` arguments are not used. The rate and the weight decay then
-            come from the algorithm if it was given them, and otherwise from `TrainingArguments`.
-            Biases and norms are not decayed.
-        inner_state: As for `LocalOptimizer`.
-        compression: As for `LocalOptimizer`.
-        overlap: As for `LocalOptimizer`.
-        timeout: As for `LocalOptimizer`. By default it is `ddp_timeout`, which Trainer's own
-            collectives always keep.
-        lighthouse: As for `LocalOptimizer`. Start each site as one process, with the same
-            `max_steps`. One that joins late takes up the run's step count and its place in the
-            schedule. Unless `data_seed` is set, each site shuffles in a random order of its own.
-            A site whose order is fixed is refused if it begins with another site's batch.
-        **kwargs: Those of `transformers.Trainer`.
+        *args: These are passed to `transformers.Trainer`.
+        algorithm: The ranks run this algorithm, such as ``fewsync.DiLoCo()``. It must be
+            synchronous, and must not need a closure, which rules out FAFED.
+        sync_every: The ranks sync after this many optimizer steps. With "auto", all ranks take
+            rounds of the same length, since they also communicate in order to log.
+        inner: If true, Trainer's optimizer takes the local steps. Choose that optimizer as usual,
+            with `optim`, `optimizers` or `create_optimizer`. If false, the algorithm's own rule
+            takes the steps, and `optim` and the ``adam_*`` arguments are not used. The learning
+            rate and the weight decay then come from the algorithm if you passed them to it, and
+            otherwise from `TrainingArguments`. Biases and normalisation layers get no weight decay.
+        inner_state: A sync can "average" the inner optimizer's state, or each rank can "keep" its
+            own. See `LocalOptimizer`.
+        compression: Uploads can be compressed to "bf16" or "int8". See `LocalOptimizer`.
+        overlap: A sync runs in the background for this many steps. See `LocalOptimizer`.
+        timeout: A sync fails after a rank has been silent for this many seconds. See
+            `LocalOptimizer`. The default is `ddp_timeout`, which Trainer's own collectives always
+            use.
+        lighthouse: This is the "host:port" of a torchft lighthouse, which lets sites join and
+            leave. See `LocalOptimizer`. Start each site as one process, with the same `max_steps`.
+            A site that joins late takes over the run's step count and its position in the
+            learning-rate schedule. Unless `data_seed` is set, each site shuffles its data in its
+            own random order. A site whose order is fixed is refused if its first batch equals
+            another site's.
+        **kwargs: These are passed to `transformers.Trainer`.
 
     Examples:
         >>> import torch, transformers, fewsync.huggingface
@@ -117,7 +122,7 @@ class Trainer(transformers.Trainer):
                 f"{transformers.__version__} lacks. Run: pip install 'transformers==5.27.*'"
             )
         super().__init__(*args, **kwargs)
-        # Accelerate's own class is written into the base class, with no way to choose another.
+        # The base class hard-codes Accelerate's own class, and offers no way to choose another.
         self.accelerator.__class__ = Accelerator
         # Each rank's loss is a mean over its own tokens. A global count would be sent every step.
         self.args.average_tokens_across_devices = False
@@ -135,7 +140,7 @@ class Trainer(transformers.Trainer):
             self.add_callback(_CountMissedSteps())
         self._site_seed = None
         if lighthouse is not None and self.args.data_seed is None:
-            # Sites do not shard the data as ranks do, so with one seed they would take one batch.
+            # Sites do not shard the data as ranks do, so one seed would give all the same batches.
             self._site_seed = self.accelerator.dataloader_config.data_seed = secrets.randbits(32)
         self._evaluated_at, self._owes_evaluation = 0, False
         self._active_optimizer: LocalOptimizer | None = None
@@ -156,7 +161,7 @@ class Trainer(transformers.Trainer):
             raise InputError("With inner=False, the optimizer that was given would go unused.")
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
-        # Not in `create_optimizer`, which subclasses replace to choose an optimizer of their own.
+        # This is not done in `create_optimizer`, since subclasses override that method.
         if isinstance(self.optimizer, PreparedOptimizer):
             self.optimizer = self._given_optimizer  # The weights may have changed since that run.
         model: Any = self.model
@@ -185,7 +190,11 @@ class Trainer(transformers.Trainer):
             super()._run_epoch(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     def training_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        """As the base class's. A site whose order is fixed also notes its first batch."""
+        """Runs the base class's training step.
+
+        With a lighthouse, a site whose data order is fixed also records a checksum of its first
+        batch, to detect another site that trains on the same batches.
+        """
         lighthouse = self._active_optimizer and self._active_optimizer._lighthouse
         if lighthouse and lighthouse.first_batch is None and not self._shuffles_at_random():
             lighthouse.first_batch = checksum(filter(torch.is_tensor, inputs.values()))
@@ -201,7 +210,7 @@ class Trainer(transformers.Trainer):
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         control, optimizer = self.control, self._active_optimizer
         if control.should_training_stop:
-            self._finish()  # now, so that the last evaluation and checkpoint have every step
+            self._finish()  # Sync now, so the last evaluation and checkpoint have every step.
             # Otherwise the last model could never be the best one.
             control.should_evaluate |= self._owes_evaluation
         elif control.should_evaluate and optimizer is not None:
@@ -229,12 +238,12 @@ class Trainer(transformers.Trainer):
             self._active_optimizer = None
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        """As the base class's, but in mid-training it scores the model of the last sync."""
+        """Evaluates as the base class does, but during training scores the last sync's model."""
         with self._shared_model():
             return super().evaluation_loop(*args, **kwargs)
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
-        """As the base class's, but in mid-training it saves the model of the last sync."""
+        """Saves as the base class does, but during training saves the last sync's model."""
         with self._shared_model():
             super().save_model(*args, **kwargs)
 
@@ -254,7 +263,7 @@ class Trainer(transformers.Trainer):
             load_rank_state(self.accelerator, Path(checkpoint), self.lr_scheduler)
 
     def _save_scaler(self, output_dir: str) -> None:
-        """Save nothing. Each rank's scaler is in its own file, and rank 0's would replace it."""
+        """Saves nothing. Each rank's file holds its own scaler, which rank 0's would replace."""
 
 
 def _is_evaluation(log: dict[str, Any]) -> bool:
@@ -264,7 +273,7 @@ def _is_evaluation(log: dict[str, Any]) -> bool:
 def _parameter_groups(
     model: nn.Module, decayed: Collection[str], algorithm: Algorithm, args: TrainingArguments
 ) -> list[dict[str, Any]]:
-    """For ``inner=False``, Trainer's two groups: the parameters in `decayed`, and the rest."""
+    """Returns the groups for ``inner=False``: the parameters in `decayed`, and all the others."""
     lr = _setting(algorithm, "lr", args, "learning_rate")
     weight_decay = _setting(algorithm, "weight_decay", args, "weight_decay")
     named = trainable_parameters(model).items()
@@ -275,7 +284,7 @@ def _parameter_groups(
 
 
 def _setting(algorithm: Algorithm, name: str, args: TrainingArguments, argument: str) -> Any:
-    """A setting from the algorithm or from `args`, whichever was given it."""
+    """Returns a setting from the algorithm or from `args`, whichever the user passed it to."""
     own, theirs = getattr(algorithm, name), getattr(args, argument)
     if not algorithm.was_given(name):
         return theirs

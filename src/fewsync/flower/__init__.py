@@ -1,4 +1,4 @@
-"""The algorithms on Flower: a strategy for the server, and a training function for the clients.
+"""Runs fewsync's algorithms on Flower, with a server strategy and a client training function.
 
 In a round, `Strategy.configure_train` sends each node the model and its instructions, `train`
 replies with the algorithm's update, and `Strategy.aggregate_train` checks the replies, averages

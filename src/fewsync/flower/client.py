@@ -41,9 +41,9 @@ from fewsync.rounds.server import Broadcast
 from fewsync.rounds.weights import FlatWeights
 
 _BUFFER, _STATISTICS = "fewsync.buffer", "fewsync.statistics"
-"""In a node's memory: its personal buffers, and BatchNorm's statistics for its own weights."""
+"""The prefixes, in a node's memory, of its personal buffers and its own BatchNorm statistics."""
 _STATISTICS_BATCHES = 32
-"""Those statistics come from this many of the round's last batches, which are held until then."""
+"""A node keeps this many of the round's last batches, to estimate its own BatchNorm statistics."""
 
 
 def train(
@@ -58,29 +58,33 @@ def train(
     local_steps: int | None = None,
     loss: Loss = F.cross_entropy,
 ) -> Message:
-    """Run this node's part of a round, and return the reply for a ClientApp's train function.
+    """Runs this node's part of a round, and returns the reply for a ClientApp's train function.
 
-    It serves every algorithm. It takes one step on each batch, on the model's device, and replies
-    with the algorithm's upload, uncompressed. Mods that expect a state dict, such as `LocalDpMod`,
-    therefore need a stock client.
+    This function works for every algorithm. It takes one step on each batch, on the model's device.
+    The reply holds the algorithm's upload, uncompressed, and not a state dict. Flower mods that
+    expect a state dict, such as `LocalDpMod`, therefore need a stock Flower client instead.
 
-    A forward pass may assign to ``weight.data``, or make or resize a buffer. All nodes must end
+    A forward pass may assign to ``weight.data``, or create or resize a buffer. All nodes must end
     with the same buffers in the same shapes, so register a cache with ``persistent=False``.
 
     Args:
-        message: From a `fewsync.flower.Strategy`.
-        context: Its `state` keeps what the algorithm remembers between this node's rounds. It
-            holds two versions, so that the node can go back if its update was late or left out.
-        algorithm: The same as the server's, settings included.
-        model: It takes the server's weights, and ends as this node's local model. It computes in
-            its own dtype, whereas `simulate` trains a half-precision model in float32.
-        batches: One pass of ``(inputs, targets)`` pairs or of dicts, such as a `DataLoader`. They
-            go into the model as in `simulate`.
-        examples: How many examples this node has.
-        local_epochs: Passes over `batches`. By default, 1.
-        local_steps: Steps in all, in place of `local_epochs`.
-        loss: ``loss(output, target)`` or ``loss(output, target, model)``, the mean over a batch.
-            By default it is cross-entropy, or a Hugging Face model's own.
+        message: This is the training message from a `fewsync.flower.Strategy`.
+        context: The node's `context.state` keeps what the algorithm remembers between rounds. It
+            holds the memory from both before and after the round, so that the node can go back if
+            its update was late or left out.
+        algorithm: This must equal the server's algorithm, including its settings.
+        model: This module is loaded with the server's weights, and ends as the node's local model.
+            It computes in its own dtype, whereas `simulate` trains a half-precision model in
+            float32.
+        batches: This iterable, such as a `DataLoader`, yields one epoch of ``(inputs, targets)``
+            pairs or of dicts. They go into the model as in `simulate`.
+        examples: The node reports this as its number of examples.
+        local_epochs: The node makes this many passes over `batches`. The default is 1.
+        local_steps: The node takes this many steps in all. Give this or `local_epochs`, but not
+            both.
+        loss: This function returns the mean loss over a batch, and is called as
+            ``loss(output, target)`` or ``loss(output, target, model)``. The default is
+            cross-entropy, or a Hugging Face model's own loss.
 
     Returns:
         The reply. Its metrics are the number of examples and "train_loss".
@@ -148,16 +152,17 @@ def train(
 def client_model(
     message: Message, context: Context, algorithm: Algorithm, model: nn.Module
 ) -> nn.Module:
-    """Give `model` the weights that this node would use, for a ClientApp's evaluate function.
+    """Loads this node's own weights into `model`, for a ClientApp's evaluate function.
 
-    They are the server's, with this node's `personal` tensors, or the algorithm's own weights for
-    this node, as under Ditto, with the BatchNorm statistics of those weights on this node's data.
+    Usually these are the server's weights, together with this node's `personal` tensors. If the
+    algorithm trains a separate model on each node, as Ditto does, they are that model's weights,
+    with BatchNorm statistics that were estimated for it on this node's data.
 
     Args:
-        message: An evaluation message from a `fewsync.flower.Strategy`.
-        context: The node's context, in which `train` has kept its tensors.
-        algorithm: The same as the server's, settings included.
-        model: It is changed in place.
+        message: This is an evaluation message from a `fewsync.flower.Strategy`.
+        context: This is the node's context, in which `train` has kept the node's tensors.
+        algorithm: This must equal the server's algorithm, including its settings.
+        model: The weights are loaded into this module, in place.
 
     Returns:
         `model`.
@@ -200,7 +205,7 @@ def client_model(
 def _statistics_at(
     weights: Tensor, model: nn.Module, loss: Loss, batches: Iterable[Batch]
 ) -> State:
-    """Estimate BatchNorm's statistics at other `weights`, and leave `model` as it was."""
+    """Returns BatchNorm's statistics for other `weights`, and leaves `model` as it was."""
     before = {name: value.clone() for name, value in shared_buffers(model).items()}
     layout, parameters = parameter_layout(model), list(trainable_parameters(model).values())
     local, objective = layout.flatten(parameters), Objective(loss)
@@ -223,7 +228,7 @@ def _restore_memory(
     model: nn.Module,
     x: Tensor,
 ) -> tuple[State, State]:
-    """Return the algorithm's memory and its statistics. Personal buffers go into `model`."""
+    """Returns the node's memory and BatchNorm statistics, and loads its personal buffers."""
     if (found := load_memory(context, instructions, x.device)) is None:
         return algorithm.init_memory(x), {}
     kept, pool = found
@@ -232,7 +237,8 @@ def _restore_memory(
         for prefix in (_BUFFER, _STATISTICS)
     )
     set_buffers(model, buffers)
-    if pool != instructions.pool:  # From the node's own weights, so that personal ones survive.
+    # Restart the memory from the node's own weights, so that personal ones survive.
+    if pool != instructions.pool:
         kept = algorithm.init_memory(algorithm.client_weights(x, kept))
     return kept, statistics
 
@@ -269,7 +275,7 @@ def _take_steps(
     steps: Iterable[Any],
     seen: deque[Batch],
 ) -> float:
-    """Returns the mean loss over the steps' examples. Each batch is added to `seen`."""
+    """Trains on the batches in `steps`, appends each to `seen`, and returns the mean loss."""
     objective, device = Objective(loss), weights.y.device
 
     def output(batch: Batch, generators: GeneratorStates) -> Any:
@@ -305,7 +311,7 @@ def _take_steps(
 def _batches_of_round(
     batches: Iterable[Any], epochs: int | None, steps: int | None
 ) -> Iterator[Any]:
-    """The batch for each step."""
+    """Returns an iterator over the batches of the round's steps."""
     if steps is None:
         passes = 1 if epochs is None else checked("local_epochs", epochs, Count)
         return _passes(batches, range(passes))

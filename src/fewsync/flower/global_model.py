@@ -20,6 +20,7 @@ class GlobalModel:
     def __init__(
         self, algorithm: Algorithm, model: nn.Module, patterns: Sequence[str] = ()
     ) -> None:
+        """Keeps the server's flat vector and Flower's arrays of the same model in step."""
         algorithm, self.personal, _ = personalise(algorithm, model, patterns)
         self.patterns = list(patterns)
         self.map = StateDictMap(model)
@@ -27,11 +28,11 @@ class GlobalModel:
         """The model as the clients get it."""
         self._sent, buffers = self.map.read(self.arrays)
         self.server = Server.start(algorithm, self._sent, buffers)
-        """Its `x` is a master copy, which keeps the steps too small for a half-precision model."""
+        """The server's `x` is a master copy, which keeps steps too small for half precision."""
         self._just_loaded = False
 
     def broadcast(self, round: Round) -> Broadcast:
-        """The server's broadcast as the clients get it, rounded to the model's dtypes."""
+        """Returns the broadcast as the clients get it, rounded to the model's dtypes."""
         return self.server.broadcast(round)._replace(x=self._sent)
 
     def commit(self, server: Server) -> None:
@@ -39,7 +40,7 @@ class GlobalModel:
         self._set_server(server, like=self.arrays)
 
     def set_arrays(self, arrays: ArrayRecord) -> None:
-        """Carry on from `arrays`, since in Flower the caller holds the model between rounds.
+        """Continues from `arrays`, since in Flower the caller holds the model between rounds.
 
         A weight that the caller has not changed keeps its full precision.
         """
@@ -51,12 +52,12 @@ class GlobalModel:
             raise InputError("To resume, start from the arrays that load() returned.")
         server = self.server
         x = server.x.where(x == self._sent, x)
-        if not server.steps:  # The first state may depend on the first model.
+        if not server.steps:  # Before the first step, the server's state may depend on the model.
             server = Server.start(server.algorithm, x, buffers)
         self._set_server(replace(server, x=x, buffers=buffers), like=arrays)
 
     def is_still(self, arrays: ArrayRecord) -> bool:
-        """Return whether the weights and buffers are those of `arrays`, to the bit."""
+        """Returns whether the weights and buffers equal those of `arrays`, bit for bit."""
         before, now = from_record(arrays), from_record(self.arrays)
         same = before.keys() == now.keys() and all(before[key].equal(now[key]) for key in now)
         return same and self.server.x.equal(self._sent)

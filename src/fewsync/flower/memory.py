@@ -1,8 +1,8 @@
 """A client's memory between its rounds, kept in Flower's `Context.state`.
 
-A client cannot tell whether its update was used: the reply may have been late or left out. So it
-keeps its memory from both before and after a round, and the next instructions say which to use.
-Otherwise SCAFFOLD's control variates would part from the server's for good.
+A client cannot tell whether its update was used, since the reply may have been late or left out. So
+it keeps its memory from both before and after a round, and the server's next instructions say which
+to use. Otherwise SCAFFOLD's control variates would differ from the server's for good.
 """
 
 import torch
@@ -16,7 +16,7 @@ _PREFIX, _POOL = "fewsync.memory.", "fewsync.pool"
 
 
 def _number_in_force(context: Context, instructions: Instructions) -> int:
-    """The `Instructions.number` of the memory to go on from, or 0."""
+    """Returns the `Instructions.number` of the memory to continue from, or 0 if there is none."""
     if instructions.last_used != LATEST:
         return instructions.last_used
     kept = (key.removeprefix(_PREFIX) for key in context.state if key.startswith(_PREFIX))
@@ -28,14 +28,14 @@ def has_memory(context: Context, instructions: Instructions) -> bool:
 
 
 def is_lost(context: Context, instructions: Instructions) -> bool:
-    """Whether the server has used an update of this node's, of which the node has no memory."""
+    """Returns whether the server has used an update from this node whose memory is now missing."""
     return instructions.last_used > 0 and not has_memory(context, instructions)
 
 
 def load_memory(
     context: Context, instructions: Instructions, device: torch.device
 ) -> tuple[State, int] | None:
-    """Return the memory in force and the `Instructions.pool` that it was made under, if any."""
+    """Returns the memory to continue from and its `Instructions.pool`, or None if there is none."""
     key = f"{_PREFIX}{_number_in_force(context, instructions)}"
     if key not in context.state:
         return None
@@ -45,6 +45,7 @@ def load_memory(
 
 
 def save_memory(context: Context, instructions: Instructions, memory: State) -> None:
+    """Stores the new `memory`, and deletes all older ones but the one this round started from."""
     in_force = f"{_PREFIX}{_number_in_force(context, instructions)}"
     for key in list(context.state):
         if key.startswith(_PREFIX) and key != in_force:

@@ -1,4 +1,4 @@
-"""Combining the nodes' metrics, so that one node's odd ones spoil neither the run nor the rest."""
+"""Combines the nodes' metrics, so that one node's bad values spoil neither the run nor the mean."""
 
 from collections.abc import Callable
 from statistics import mode
@@ -13,7 +13,7 @@ MetricsFunction: TypeAlias = Callable[[list[RecordDict], str], MetricRecord]
 
 
 def mean_metrics(contents: list[RecordDict], examples_key: str) -> MetricRecord:
-    """Average each metric by examples, over the nodes that send it finite and in one shape."""
+    """Averages each metric, weighted by examples, leaving out non-finite values and odd shapes."""
     records = [record for content in contents for record in content.metric_records.values()]
     means = MetricRecord()
     for name in dict.fromkeys(n for record in records for n in record if n != examples_key):
@@ -34,7 +34,7 @@ def mean_metrics(contents: list[RecordDict], examples_key: str) -> MetricRecord:
 def combine_metrics(
     function: MetricsFunction, contents: list[RecordDict], examples_key: str
 ) -> MetricRecord:
-    """Call `function`, and if it fails, call it on the replies that are like most others."""
+    """Combines metrics with `function`, retrying on the commonest form of reply if it fails."""
     try:
         return function(contents, examples_key)
     except Exception as error:

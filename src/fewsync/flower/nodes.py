@@ -16,13 +16,13 @@ Weighting: TypeAlias = Literal["examples", "uniform"]
 @dataclass
 class Node:
     examples: float | None = None
-    """Its number of examples, or None until it has sent that."""
+    """The node's number of examples, or None until the node has reported it."""
     last_used: int = 0
     """See `Instructions.last_used`."""
 
 
 class NodeRegistry:
-    """Every node that has connected. One that goes offline is still a client of the federation."""
+    """Records every node that has connected. A node that goes offline still counts as a client."""
 
     def __init__(self, weighting: Weighting) -> None:
         self._weighting = weighting
@@ -44,19 +44,19 @@ class NodeRegistry:
         return self.weight(self.nodes[node_id].examples or 0)
 
     def total_weight(self) -> float:
-        """The weight of all nodes. One of unknown size is taken to be average."""
+        """Returns the weight of all nodes, taking a node of unknown size to be average."""
         known = sorted(self.nodes.keys() - self.of_unknown_size())
         return fmean(map(self.weight_of, known)) * len(self.nodes)
 
     def share(self, cohort: Iterable[int]) -> float:
-        """The cohort's share of all clients' weight."""
+        """Returns the cohort's weight divided by the weight of all nodes."""
         if silent := sorted(self.of_unknown_size()):
             logger.warning("fewsync: nodes %s gave no size, and are taken to be average.", silent)
         return sum(map(self.weight_of, cohort)) / self.total_weight()
 
 
 def asks_for_share(server: Server) -> bool:
-    """Whether the server's step, in a dry run, calls `Round.share`."""
+    """Returns whether the server's step calls `Round.share`, which a dry run finds out."""
     asked = False
 
     def share() -> float:

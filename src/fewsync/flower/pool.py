@@ -1,8 +1,8 @@
 """Keeps the server's state equal to the mean of the nodes' memory, as SCAFFOLD and FedDyn need.
 
-If the two part, training converges to a wrong model. The server cannot take one node's memory out
-of the mean, because it never sees it. So when a node's memory is lost or no longer counts as it
-did, the server and all the nodes start theirs again, from the model in hand.
+If the two differ, training converges to a wrong model. The server cannot take one node's memory out
+of the mean, because it never sees that memory. So when a node loses its memory, changes its size or
+leaves, the server and all the nodes reset their state, and continue from the current model.
 """
 
 import secrets
@@ -19,10 +19,12 @@ from fewsync.flower.records import RecordError
 from fewsync.rounds.server import FAILURES_TO_STOP, Server
 
 _MAX_LOSSES = 3
-"""A node that loses its memory this often in a row is left out, or the pool would never fill."""
+"""A node that loses its memory this many times in a row is left out, or resets would never end."""
 
 
 class Pool:
+    """Tracks whose memory is in the server's mean, and resets the mean when it becomes wrong."""
+
     def __init__(self, model: GlobalModel, registry: NodeRegistry) -> None:
         self._model, self._registry = model, registry
         self.id = 0
@@ -30,7 +32,7 @@ class Pool:
         self._members: dict[int, float] = {}
         """The weight with which each node's memory is in the server's state."""
         self._total = 0.0
-        """The weight of all nodes, over which that state is a mean."""
+        """The total weight of all nodes, over which the server's state is a mean."""
         self._misses, self._losses = Counter[int](), Counter[int]()
         self._patience = FAILURES_TO_STOP
         """The rounds in a row that a node may miss before it is taken to have left."""
@@ -46,7 +48,7 @@ class Pool:
             self.restart("these are not the nodes that trained before")
 
     def rescaled(self) -> Server:
-        """Return the server with its mean taken over today's nodes, some of which may be new."""
+        """Returns the server with its mean rescaled to cover nodes that have since joined."""
         server, total = self._model.server, self._registry.total_weight()
         if not self._members or total == self._total:
             return server
@@ -57,9 +59,10 @@ class Pool:
         return replace(server, state=server.state | means)
 
     def after_round(self, used: list[int], lost: set[int], missed: set[int]) -> None:
-        """Take note of the nodes whose update was `used`, and restart if the mean is now wrong.
+        """Records the nodes whose update was `used`, and restarts if the mean is now wrong.
 
-        Those in `lost` had no memory. Those in `missed` were offline, or sampled to no avail.
+        The nodes in `lost` had lost their memory. The nodes in `missed` were offline, or were
+        sampled but gave no usable update.
         """
         registry, members = self._registry, self._members
         for node in members.keys() & used:
@@ -77,7 +80,7 @@ class Pool:
             del self._misses[node]
         self._misses.update(missed)
         gone = {node for node in missed if self._misses[node] >= self._patience}
-        for node in gone:  # It counts again as soon as one of its updates is used.
+        for node in gone:  # A node counts again as soon as one of its updates is used.
             registry.nodes[node].examples = 0
         if gone := gone & members.keys():
             reasons.append(f"node {min(gone)} has missed {self._patience} rounds")
@@ -88,7 +91,8 @@ class Pool:
     def restart(self, reason: str) -> None:
         server = self._model.server
         self._model.server = replace(server, state=server.state | self._initial_state())
-        # Not a count, which a server that resumes twice from one checkpoint would use twice.
+        # The id is random, since a counter would repeat if a server resumed twice from one
+        # checkpoint.
         self.id, self._members = secrets.randbits(62) + 1, {}
         logger.warning("fewsync: the memory of the server and all nodes starts anew: %s.", reason)
 
@@ -102,7 +106,7 @@ class Pool:
         }
 
     def resume(self, fields: Mapping[str, Any] | None) -> None:
-        """Call this after the registry has been restored. Earlier releases saved no `fields`."""
+        """Restores the pool, after the registry. `fields` is None for an earlier release's file."""
         registry = self._registry
         if fields is None:
             members = [(n, registry.weight_of(n)) for n, v in registry.nodes.items() if v.last_used]
@@ -112,7 +116,10 @@ class Pool:
         self._members, self._misses = dict(fields["members"]), Counter(dict(fields["misses"]))
 
     def _initial_state(self) -> State:
-        """The entries that are named as a node's memory is, or if there are none, all of them."""
+        """Returns the initial values of the server's entries that are means of nodes' memory.
+
+        These are the entries that share a name with an entry of the memory, or all if none does.
+        """
         algorithm, x = self._model.server.algorithm, self._model.server.x
         state, memory = algorithm.init_server(x), algorithm.init_memory(x)
         return {name: value for name, value in state.items() if name in memory} or state

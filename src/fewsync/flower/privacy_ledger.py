@@ -1,9 +1,9 @@
-"""The privacy that a strategy has spent, which neither a crash nor a lost file may understate.
+"""Counts the privacy that a strategy has spent, so that no crash or lost file can understate it.
 
-A model that was sent out has cost privacy, whether or not it was saved, so a checkpoint cannot know
-the total. Before each release, the count of rounds goes to a small ".spent" file beside the
-checkpoints. A second copy in the cache folder outlives the restoring of an older backup. The
-highest count holds.
+A model that was sent out has cost privacy whether or not it was saved, so a checkpoint cannot know
+the total. Before each model is released, the count of rounds is written to a small ".spent" file
+beside the checkpoints. A second copy in the cache folder survives if an older backup is restored.
+The highest count is the one that is used.
 """
 
 import json
@@ -20,10 +20,12 @@ from fewsync.rounds.accounting import accountant
 from fewsync.rounds.privacy import Mechanism, Privacy, poisson_sample
 
 SEED = 0
-"""A strategy takes no seed. This one decides buckets, and the draws of a repeatable private run."""
+"""A strategy takes no seed, so this one decides buckets and a repeatable private run's draws."""
 
 
 class PrivacyLedger:
+    """Samples a private run's cohorts, and counts its rounds against the privacy budget."""
+
     def __init__(self, privacy: Privacy, rate: float, population: int | None) -> None:
         self.privacy, self.rate, self.clip = privacy, rate, privacy.clip
         self._declared = self._population = population
@@ -33,7 +35,7 @@ class PrivacyLedger:
         self._checkpoints: set[str] = set()
         """The names of this run's checkpoints, so that a new run does not take their place."""
         self._missing: Path | None = None
-        """The file without which the count of a resumed run is unknown."""
+        """The ".spent" file of a resumed run, if that file is missing and the count is unknown."""
 
     @property
     def epsilon(self) -> float:
@@ -55,7 +57,7 @@ class PrivacyLedger:
         return Mechanism(self.privacy, self._multiplier, self.rate, self.rate * self._population)
 
     def plan(self, rounds: int) -> None:
-        """Check that the budget covers `rounds` more. The first call also fixes the noise."""
+        """Checks that the budget covers `rounds` more. The first call also fixes the noise."""
         self._refresh()
         if self._multiplier is None and self._charged:
             raise InputError(
@@ -68,7 +70,7 @@ class PrivacyLedger:
             self._check_budget(rounds)
 
     def sample(self, connected: Iterable[int], number: int) -> set[int]:
-        """Draw the cohort of round `number`."""
+        """Draws the cohort of round `number`."""
         nodes = sorted(connected)
         self._population = self._population or max(1, len(nodes))
         if len(nodes) > self._population:
@@ -85,19 +87,19 @@ class PrivacyLedger:
         return {node for node, draw in zip(nodes, draws, strict=True) if draw < self.rate}
 
     def charge(self) -> None:
-        """Count one more round. It is on disk before that round's model exists."""
+        """Counts one more round, and writes the count to disk before that round's model exists."""
         self._refresh()
         self._check_budget(1)
         self._charged += 1
         self._write()
 
     def checkpoint(self, path: Path) -> dict[str, Any]:
-        """Return the fields for a checkpoint at `path`, beside which the count is now kept."""
+        """Returns the fields for a checkpoint at `path`, and keeps the count in that folder."""
         folder = path.absolute().parent
         if folder not in self._folders or path.name not in self._checkpoints:
             self._check_replaces_none(path)
         self._refresh()
-        self._write([folder])  # A folder that cannot be written must not stop later rounds.
+        self._write([folder])  # Write first, so that an unwritable folder is not remembered.
         self._folders.add(folder)
         self._checkpoints.add(path.name)
         self._write()
@@ -128,7 +130,7 @@ class PrivacyLedger:
         self.mechanism.check_budget(self._charged + rounds, self._charged)
 
     def _check_replaces_none(self, path: Path) -> None:
-        """Refuse to let a new run, at ε = 0, take the place of one that has spent some."""
+        """Refuses to let a new run, at ε = 0, replace the checkpoint of one that has spent some."""
         for file in path.parent.glob("*.spent"):
             count = _read(file)
             if file.stem != self._run and count["charged"] and path.name in count["checkpoints"]:
@@ -143,7 +145,7 @@ class PrivacyLedger:
         return folder / f"{self._run}.spent"
 
     def _refresh(self) -> None:
-        """Take in the rounds that any other copy of this run has spent."""
+        """Reads the ".spent" files, to include rounds that another copy of this run has spent."""
         if self._missing is not None:
             spare = self._file(_spare_folder())
             raise InputError(

@@ -1,4 +1,4 @@
-"""What the strategy and `train` say to each other, beside the records that stock clients read."""
+"""The records that `Strategy` and `train` exchange, besides those that stock clients read."""
 
 import logging
 import re
@@ -14,16 +14,16 @@ from fewsync.core.errors import InputError
 from fewsync.core.layout import Layout
 
 INSTRUCTIONS = "fewsync.task"
-"""To a node: its `Instructions`."""
+"""The key of the record that carries a node's `Instructions`."""
 BROADCAST = "fewsync.broadcast"
-"""To a node: what the algorithm sends besides the model, if anything."""
+"""The key of the record with whatever the algorithm sends to a node besides the model."""
 UPDATE = "fewsync.update"
-"""From a node: the algorithm's upload and the buffers' changes, in place of a state dict."""
+"""The key of a node's upload and buffer changes, which it sends instead of a state dict."""
 LOST = "fewsync.lost"
-"""From a node: an empty record, if it lacked the memory that the server expected it to have."""
+"""The key of an empty record that a node sends if it lacks the memory that the server expects."""
 
 LATEST = -1
-"""As `Instructions.last_used`: the server has kept no record, so use the latest memory."""
+"""The `Instructions.last_used` that tells a node to use its latest memory, for lack of a record."""
 
 # A child of Flower's logger, so that its lines appear wherever Flower's do.
 logger = logging.getLogger("flwr.fewsync")
@@ -31,27 +31,27 @@ logger = logging.getLogger("flwr.fewsync")
 
 @dataclass(frozen=True)
 class Instructions:
-    """What one node is to do in one round. The fields' names travel, so they must not change."""
+    """What one node is to do in one round. The field names are sent, so they must not change."""
 
     algorithm: str
-    """From `describe`. The node checks it against its own."""
+    """The server's algorithm, from `describe`, which the node checks against its own."""
     layout: int
-    """From `fingerprint`, likewise."""
+    """The `fingerprint` of the server's model, which the node checks against its own."""
     arrays_key: str
     examples_key: str
     number: int
-    """`Round.number`."""
+    """The round's number, as in `Round.number`."""
     lr: float
     last_used: int
     """The `number` of this node's last update that the server used, 0 for none, or `LATEST`."""
     count_only: bool
-    """The node is outside the cohort, and is only asked how many examples it has."""
+    """Whether the node is outside the cohort, and is only asked how many examples it has."""
     new_buffers: list[str] = field(default_factory=list)
     """Buffers that a forward pass made in an earlier round, and that a fresh model lacks."""
     personal: list[str] = field(default_factory=list)
     """The patterns of the tensors that the node is to keep."""
     pool: int = 0
-    """If this is not what the node's memory was made under, the algorithm's memory starts anew."""
+    """The id of the server's `Pool`. A node resets any memory that it saved under another id."""
 
     def records(self, config_key: str, config: ConfigRecord) -> dict[str, ConfigRecord]:
         # Unused fields are left out, since nodes on an older fewsync would reject them.
@@ -66,14 +66,14 @@ class Instructions:
 
 
 def describe(algorithm: Algorithm) -> str:
-    """The class and its settings, the same in every process even if a setting is a function."""
+    """Returns the algorithm's repr without memory addresses, which differ between processes."""
     return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(algorithm))
 
 
 def check_same_trainable(
     parameters: Iterable[tuple[str, Tensor]], trained: Collection[str]
 ) -> None:
-    """Refuse a parameter that was frozen or unfrozen since both sides agreed on the `trained`."""
+    """Refuses a parameter that was frozen or unfrozen after both sides agreed on `trained`."""
     for name, parameter in parameters:
         if parameter.requires_grad != (name in trained):
             raise InputError(
@@ -84,6 +84,6 @@ def check_same_trainable(
 
 
 def fingerprint(layout: Layout) -> int:
-    """Equal for two models whose flat vectors mean the same."""
+    """Returns a checksum of the parameters' names and shapes, to compare two models' layouts."""
     shapes = [list(shape) for shape in layout.shapes]
     return zlib.crc32(repr((layout.names, shapes)).encode())

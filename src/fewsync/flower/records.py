@@ -1,4 +1,4 @@
-"""Tensors in Flower's records. Flower stores NumPy arrays, and NumPy has no bfloat16."""
+"""Converts tensors to and from Flower's records, whose NumPy arrays cannot hold bfloat16."""
 
 from collections.abc import Collection, Mapping
 from io import BytesIO
@@ -11,7 +11,7 @@ from torch import Tensor
 from fewsync.core.errors import InputError
 from fewsync.core.state import State
 
-# Under a serialisation type of its own, Flower refuses these bits and cannot misread them.
+# With its own serialisation type, Flower refuses to decode these bits instead of misreading them.
 _BFLOAT16_BITS = "fewsync.bfloat16"
 
 
@@ -20,14 +20,14 @@ class RecordError(InputError):
 
 
 def to_record(tensors: Mapping[str, Tensor]) -> ArrayRecord:
-    """Put tensors into an `ArrayRecord`, as ``ArrayRecord(state_dict)`` does, bfloat16 included.
+    """Puts tensors into an `ArrayRecord`, like ``ArrayRecord(state_dict)`` but with bfloat16 too.
 
-    Flower's own conversions reject bfloat16. Here it takes two bytes a value, and must be read
-    with `from_record`. For clients that read with Flower's `to_torch_state_dict`, give the server
-    its initial arrays as float32.
+    Flower's own conversions reject bfloat16. This function stores it in two bytes a value, which
+    only `from_record` can read. If your clients read with Flower's `to_torch_state_dict`, give the
+    server its initial arrays as float32.
 
     Args:
-        tensors: A state dict, or any tensors by name.
+        tensors: This is a state dict, or any mapping from names to tensors.
 
     Returns:
         A record with the same names, in the same order.
@@ -43,13 +43,13 @@ def to_record(tensors: Mapping[str, Tensor]) -> ArrayRecord:
 
 
 def from_record(record: Mapping[str, Array]) -> State:
-    """Read an `ArrayRecord`, as ``record.to_torch_state_dict()`` does, bfloat16 included.
+    """Reads an `ArrayRecord`, like ``record.to_torch_state_dict()`` but with bfloat16 too.
 
     Args:
-        record: From Flower, or from `to_record`.
+        record: The record may come from Flower or from `to_record`.
 
     Returns:
-        Its tensors by name, on the CPU.
+        The record's tensors by name, on the CPU.
 
     Raises:
         InputError: If an array cannot be read.

@@ -1,4 +1,4 @@
-"""Reading the nodes' replies, from `train` or from a stock client, which returns a state dict."""
+"""Reads the nodes' replies, which come from `train` or from a stock Flower client's state dict."""
 
 from collections.abc import Iterable
 from functools import cached_property
@@ -25,9 +25,9 @@ def sender(reply: Message) -> int:
 
 
 def first_of_each(replies: Iterable[Message]) -> list[Message]:
-    """Keep one reply of each node, in the order of their ids.
+    """Returns the first reply of each node, sorted by node id.
 
-    A floating-point sum depends on its order, which must not be that of arrival.
+    A floating-point sum depends on its order, so the order of arrival must not decide it.
     """
     return sorted({sender(reply): reply for reply in reversed(list(replies))}.values(), key=sender)
 
@@ -38,7 +38,7 @@ def log_left_out(number: int, node: int | None, fault: RecordError) -> None:
 
 
 def examples_in(reply: Message, key: str) -> float:
-    """How many examples the node says that it has."""
+    """Returns the number of examples that the node reports, or raises a `RecordError`."""
     if reply.has_error():
         raise RecordError(f"it failed: {reply.error.reason}")
     records = list(reply.content.metric_records.values())
@@ -57,7 +57,7 @@ def require_examples(examples: float) -> float:
 
 
 def suits_stock_clients(server: Server, round: Round) -> bool:
-    """Whether the state dict after plain SGD steps is all that the algorithm needs of a client."""
+    """Returns whether the algorithm needs only a client's state dict after plain SGD steps."""
     algorithm = server.algorithm
     return (
         algorithm.only_descends
@@ -75,7 +75,7 @@ class UpdateReader:
         self._broadcast = model.broadcast(round)
 
     def update_in(self, reply: Message) -> Update:
-        """The node's update. Raises a `RecordError` if it has none that can be used."""
+        """Returns the node's update, or raises a `RecordError` if the reply has no usable one."""
         records = reply.content.array_records
         if UPDATE not in records and len(records) != 1:
             raise RecordError(f"it must send one ArrayRecord, not {len(records)}")
@@ -106,7 +106,7 @@ class UpdateReader:
         return {name: value.to(expected[name].dtype) for name, value in update.items()}
 
     def _remade_buffers(self, update: Update) -> Update:
-        """The entries of buffers that a forward pass made or resized, if they are well formed."""
+        """Returns the entries of buffers that a forward pass created or resized, if well formed."""
         remade = {}
         for name, ones in under("buffer", update).items():
             buffer, dtype = buffer_of(name), getattr(torch, name.rpartition(".")[2], None)
@@ -117,7 +117,7 @@ class UpdateReader:
         return remade
 
     def _from_stock(self, record: ArrayRecord) -> Update:
-        """The update of a client whose steps ended at the state dict in `record`."""
+        """Returns the update of a client whose steps ended at the state dict in `record`."""
         if self._model.personal:
             raise RecordError(
                 "it replied with a whole state dict, as a stock Flower client does, so it keeps "

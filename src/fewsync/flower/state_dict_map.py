@@ -1,4 +1,4 @@
-"""The map between a state dict, as Flower carries it, and what an algorithm works on."""
+"""Converts between a state dict in Flower's records and an algorithm's flat vector and buffers."""
 
 from collections.abc import Container, Mapping
 
@@ -33,7 +33,7 @@ class StateDictMap:
         }
 
     def check_frozen(self, record: ArrayRecord, sent: ArrayRecord) -> None:
-        """Refuse a state dict in which a frozen weight differs, by more than rounding."""
+        """Refuses a state dict in which a frozen weight has changed by more than rounding."""
         for key, dtype in self._frozen.items():
             if key in record and key in sent and record[key].data != sent[key].data:
                 new, old = (from_record({key: each[key]})[key] for each in (record, sent))
@@ -44,7 +44,7 @@ class StateDictMap:
                     )
 
     def without(self, record: ArrayRecord, keys: Container[str]) -> ArrayRecord:
-        """Return `record` without these `keys`, except for frozen weights."""
+        """Returns `record` without these `keys`, except that frozen weights are kept."""
         return ArrayRecord({k: v for k, v in record.items() if k not in keys or k in self._frozen})
 
     def add_buffers(self, buffers: Mapping[str, Tensor]) -> None:
@@ -56,7 +56,7 @@ class StateDictMap:
                 self._templates[name] = buffer.to("meta")
 
     def read(self, record: ArrayRecord) -> tuple[Tensor, State]:
-        """The flat trainable parameters, and the buffers. Frozen weights are not even decoded."""
+        """Returns the flat trainable parameters and the buffers. Frozen weights are not decoded."""
         tensors = from_record(
             {name: array for key, array in record.items() if (name := self._names.get(key, key))}
         )
@@ -67,12 +67,15 @@ class StateDictMap:
         return x, {name: self._as_buffer(name, tensor) for name, tensor in tensors.items()}
 
     def write(self, x: Tensor, buffers: Mapping[str, Tensor], like: ArrayRecord) -> ArrayRecord:
-        """A record with the keys, the dtypes and the frozen weights of `like`, and new buffers."""
+        """Returns a record of `x` and `buffers`, including any new buffers.
+
+        Its keys, dtypes and frozen weights are those of `like`.
+        """
         tensors = {**dict(zip(self.layout.names, self.layout.views(x), strict=True)), **buffers}
         record = ArrayRecord()
         for key, array in like.items():
             if name := self._names[key]:
-                # Rounded here, or a client's own rounding would come back as part of its change.
+                # Round here, or a client's own rounding would come back as part of its delta.
                 rounded = tensors[name].to(self._templates[name].dtype)
                 was_empty = 0 in array.shape
                 array = to_array(rounded if was_empty else rounded.to(getattr(torch, array.dtype)))

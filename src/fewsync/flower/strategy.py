@@ -58,53 +58,62 @@ _DP_WRAPPERS = (
 class Strategy(FedAvg):
     """A Flower strategy that runs the server of a fewsync algorithm, in place of Flower's `FedAvg`.
 
-    Sampling and evaluation are Flower's. The server computes on the CPU, and its result does not
-    depend on the order in which replies arrive. Each metric is averaged by examples, over the nodes
-    that send it finite and in its usual shape.
+    Flower does the sampling and the evaluation. The server computes on the CPU, and its result does
+    not depend on the order in which replies arrive. Each metric is averaged over the nodes,
+    weighted by their examples. A value is left out of that mean if it is not finite, or if its
+    shape differs from most nodes'.
 
-    Trainable tensors go through the algorithm, a tied weight once. Buffers take the weighted mean:
-    integers are rounded, and booleans follow the majority. Frozen weights stay bit for bit, and are
-    never sent if the initial arrays leave them out. Every array keeps the dtype that it had there.
-    For a half-precision model the server keeps a float32 master copy, so small steps add up.
+    The algorithm updates the trainable tensors, and counts a tied weight once. Buffers take the
+    weighted mean: integers are rounded, and booleans follow the majority. Frozen weights stay the
+    same bit for bit, and are never sent if the initial arrays leave them out. Every array keeps the
+    dtype that it had in the initial arrays. For a half-precision model, the server keeps a float32
+    master copy, so that small steps add up.
 
-    A reply is left out, with its node and the reason in Flower's log, if it has an error, no
-    examples, NaN or infinite values, a wrong shape, missing or unknown keys, or a changed frozen
-    weight. The others' weights renormalise. With none left, or if the result would not be finite,
-    the round takes no step. Five such rounds in a row raise an `InputError` that gives the reason.
+    A reply is left out if it has an error, no examples, NaN or infinite values, a wrong shape,
+    missing or unknown keys, or a changed frozen weight. Flower's log then names the node and the
+    reason, and the mean is taken over the other replies. If no reply is left, or if the result
+    would not be finite, the server takes no step in that round. Five such rounds in a row raise an
+    `InputError` that gives the reason.
 
-    SCAFFOLD and FedDyn hold the mean of all nodes' memory on the server. If a node loses its
-    memory, changes its size or misses five rounds in a row, the server and all nodes start that
-    memory anew from the current model, so that the result is not biased. Each restart for missed
-    rounds doubles the number that a node may miss. Under `privacy` that memory starts anew only
-    in `load`, since a restart for one node would show that it was sampled.
+    With SCAFFOLD and FedDyn, the server holds the mean of all nodes' memory. If a node loses its
+    memory, changes its number of examples or misses five rounds in a row, that mean would bias the
+    result. The server and all nodes then reset their memory, and continue from the current model.
+    Each reset for missed rounds doubles the number of rounds that a node may miss. Under `privacy`,
+    only `load` resets the memory, since a reset caused by one node would reveal that the node was
+    sampled.
 
-    DES-LOC needs every node, and takes no step in a round that lacks an update from a connected
-    node with examples. SCAFFOLD needs the cohort's share of all examples, so a node of unknown size
-    outside the cohort is sent the model and only asked for its size. Until it answers, it is taken
-    to be of average size.
+    DES-LOC needs every node, so it takes no step in a round that lacks an update from a connected
+    node with examples. SCAFFOLD needs the cohort's share of all examples. A node outside the cohort
+    whose size is unknown is therefore sent the model, and asked only for its number of examples.
+    Until it answers, it is assumed to be of average size.
 
     Args:
-        algorithm: Such as ``fewsync.FedAdamom()``. If its workers take plain SGD steps, stock
-            Flower clients will do. Otherwise they must run `fewsync.flower.train`. Rounds are
-            synchronous, so FADAS and FedBuff must have no `concurrency`.
-        model: Tells trainable parameters from buffers, frozen and tied weights. Never changed.
-        weighting: Whether updates count by "examples", or are "uniform". Metrics always count by
-            examples.
-        lr_decay: The rate in round t is ``lr * lr_decay ** (t - 1)``, sent as ``config["lr"]``.
-            Give `lr` to the algorithm, or as "lr" in `train_config`.
-        privacy: Such as ``fewsync.Privacy(epsilon=2.0)``. Nodes then count equally, and each joins
-            a round with probability `fraction_train`, whatever `min_train_nodes` says. A target ε
-            is reached over the `num_rounds` of the first `start`. The nodes' metrics carry no
-            noise, so they are dropped unless you give Flower's `train_metrics_aggr_fn` or
-            `evaluate_metrics_aggr_fn`.
-        population: Under `privacy`, the number of nodes that may connect. The mean divides by
-            `fraction_train` times this, so an absent node counts as zero, and more nodes than this
-            are refused. If it is left out, the nodes of round 1 must be all that there are.
-        aggregator: In place of the mean, as for `simulate`. Nodes then count equally.
-        personal: Patterns of the tensors that each node keeps, as for `simulate`.
-        **options: Those of Flower's `FedAvg`, such as `fraction_train` and `min_available_nodes`.
-            Flower draws cohorts from Python's global generator, so they do not follow the seed of
-            `simulate`, and are not part of a checkpoint.
+        algorithm: The server runs this algorithm, such as ``fewsync.FedAdamom()``. If its workers
+            take plain SGD steps, stock Flower clients, which reply with a state dict, will do.
+            Otherwise the clients must call `fewsync.flower.train`. Rounds are synchronous, so FADAS
+            and FedBuff must have no `concurrency`.
+        model: The strategy inspects this model to tell trainable parameters from buffers, frozen
+            weights and tied weights. It never changes the model.
+        weighting: Updates count in the mean by their number of "examples", or all equally with
+            "uniform". Metrics always count by examples.
+        lr_decay: The learning rate in round t is ``lr * lr_decay ** (t - 1)``, and is sent to the
+            nodes as ``config["lr"]``. Give `lr` to the algorithm, or as "lr" in `train_config`.
+        privacy: This turns on differential privacy, as in ``fewsync.Privacy(epsilon=2.0)``. Nodes
+            then count equally, and each joins a round with probability `fraction_train`, whatever
+            `min_train_nodes` says. A target ε is reached over the `num_rounds` of the first
+            `start`. The nodes' metrics carry no noise, so they are dropped unless you give Flower's
+            `train_metrics_aggr_fn` or `evaluate_metrics_aggr_fn`.
+        population: Under `privacy`, this is the number of nodes that may connect. The sum of the
+            updates is divided by `fraction_train` times this number, so an absent node counts as
+            zero. It is an error if more nodes connect. The default is the number of nodes that are
+            connected in round 1.
+        aggregator: This robust aggregator replaces the mean, as for `simulate`. Nodes then count
+            equally.
+        personal: Each node keeps its own copy of the tensors that match these patterns, as for
+            `simulate`.
+        **options: These are passed to Flower's `FedAvg`, and include `fraction_train` and
+            `min_available_nodes`. Flower draws cohorts from Python's global generator, so the
+            cohorts do not follow the seed of `simulate`, and are not part of a checkpoint.
 
     Examples:
         A ServerApp calls ``strategy.start(grid, arrays, num_rounds)``. This runs one round by hand,
@@ -184,12 +193,12 @@ class Strategy(FedAvg):
 
     @property
     def rounds_done(self) -> int:
-        """The rounds so far, over every `start` and `load`. Flower counts each run from 1."""
+        """The rounds done over every `start` and `load`, whereas Flower counts each run from 1."""
         return self._rounds_done
 
     @property
     def epsilon(self) -> float:
-        """The ε spent so far, replayed rounds included.
+        """The ε spent so far, including rounds that were repeated after a crash.
 
         It is infinite without `privacy`, and after loading a checkpoint without its ".spent" file.
         """
@@ -203,12 +212,13 @@ class Strategy(FedAvg):
         *args: Any,
         **kwargs: Any,
     ) -> Result:
-        """Run `num_rounds` more rounds. The arguments and the result are those of Flower's `start`.
+        """Runs `num_rounds` more rounds, with the arguments and result of Flower's `start`.
 
         Raises:
-            InputError: If the rounds would exceed the target ε; it says how many are left. Also
-                if five rounds in a row had no usable update, if the nodes never sent one, or if
-                a new run of several rounds ends with the very model that it began with.
+            InputError: If the rounds would exceed the target ε, in which case the message says how
+                many are left. It is also raised if five rounds in a row had no usable update, if
+                the nodes never sent a usable update, or if a new run of several rounds leaves the
+                model exactly as it began.
         """
         if self._ledger is not None and num_rounds > 0:
             self._ledger.plan(num_rounds)
@@ -232,14 +242,14 @@ class Strategy(FedAvg):
         return result
 
     def summary(self) -> None:
-        """Log the algorithm and its settings, and then Flower's summary."""
+        """Logs the algorithm and its settings, and then Flower's summary."""
         logger.info("\t├──> Algorithm: %s", describe(self._algorithm))
         super().summary()
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        """Sample a cohort, and return each node's message: the model and its instructions."""
+        """Samples a cohort, and returns each node's message with the model and instructions."""
         _check_not_wrapped()
         check_same_trainable(self._module.named_parameters(), set(self._model.map.layout.names))
         self._model.set_arrays(arrays)
@@ -271,7 +281,10 @@ class Strategy(FedAvg):
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        """Step the server on the usable replies. The arrays are None if it took no step."""
+        """Steps the server on the usable replies, and returns the new arrays and the metrics.
+
+        The arrays are None if the server took no step.
+        """
         if not self.fraction_train:
             return None, None
         round = self._round or self._new_round(server_round, ConfigRecord())
@@ -290,10 +303,11 @@ class Strategy(FedAvg):
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        """Sample nodes as Flower does, and add what `client_model` needs to find their own weights.
+        """Samples nodes as Flower does, and adds what `client_model` needs to their messages.
 
-        The server's `personal` tensors are never trained, so no score may come from them. They are
-        not sent, and a node that has yet to train its own is not asked.
+        The server's copies of the `personal` tensors are never trained, so no score may come from
+        them. They are not sent, and a node that has yet to train its own copies is not asked to
+        evaluate.
         """
         number = max(server_round, self._rounds_done)
         arrays = self._model.map.without(arrays, self._model.personal)
@@ -313,7 +327,7 @@ class Strategy(FedAvg):
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
-        """Combine the metrics of the replies that have no error and some examples."""
+        """Combines the metrics of the replies that have no error and at least one example."""
         number, used = max(server_round, self._rounds_done), []
         for reply in first_of_each(replies):
             try:
@@ -324,17 +338,18 @@ class Strategy(FedAvg):
         return self._metrics(self.evaluate_metrics_aggr_fn, used)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model, the algorithm's state and the round count to one safetensors file.
+        """Writes the model, the algorithm's state and the round count to one safetensors file.
 
         The file is replaced atomically, and nothing is pickled. It does not hold what the nodes
         remember, which is in their `Context.state`.
 
         Under `privacy`, the file holds nothing that ε does not cover. A round that is repeated
-        after a crash is charged again: the count of rounds is kept in a ".spent" file in the same
-        folder, without which the run cannot go on. Save before round 1, as an `evaluate_fn` does.
+        after a crash spends privacy again. To account for that, the count of rounds is kept in a
+        ".spent" file in the same folder, and the run cannot continue without that file. Save once
+        before round 1, which happens if you save from Flower's `evaluate_fn`.
 
         Args:
-            path: The file to write.
+            path: The checkpoint is written to this file.
 
         Raises:
             InputError: Under `privacy`, if `path` belongs to another run that has spent some ε,
@@ -358,11 +373,11 @@ class Strategy(FedAvg):
         save_checkpoint(Path(path), tensors, fields | {"identity": self._identity})
 
     def load(self, path: str | os.PathLike[str]) -> ArrayRecord:
-        """Carry on from what `save` wrote.
+        """Resumes from a checkpoint that `save` wrote.
 
-        The server resumes to the bit, and `lr_decay` and ``config["server-round"]`` carry on. A
-        restarted SuperNode or a new ``flwr run`` has lost the nodes' memory, and such a node starts
-        afresh:
+        The server resumes bit for bit, and `lr_decay` and ``config["server-round"]`` continue from
+        the saved round. A node loses its memory when its SuperNode restarts, or in a new
+        ``flwr run``. The effect depends on the algorithm:
 
         - DiLoCo, DES-LOC and ``state="keep"``: the workers' optimizer state warms up again.
         - SparseLoCo: likewise, and what was not yet sent is lost.
@@ -370,7 +385,7 @@ class Strategy(FedAvg):
         - SCAFFOLD and FedDyn: the server's state starts afresh too, so the result is not biased.
 
         Args:
-            path: The file that `save` wrote.
+            path: The checkpoint is read from this file.
 
         Returns:
             The `initial_arrays` to give to `start`.
@@ -438,7 +453,7 @@ def _no_metrics(contents: list[RecordDict], examples_key: str) -> MetricRecord:
 
 
 def _check_not_wrapped() -> None:
-    """Refuse Flower's wrappers for privacy. Only the call stack shows that one is in use."""
+    """Refuses Flower's privacy wrappers. Only the call stack shows that one is in use."""
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         caller = frame.f_code.co_name == "configure_train" and frame.f_locals.get("self")
         if isinstance(caller, _DP_WRAPPERS):
@@ -464,7 +479,10 @@ def _check_arguments(algorithm: Algorithm, model: nn.Module, fraction_train: flo
 
 
 def _check_no_statistics(model: nn.Module, personal: frozenset[str]) -> None:
-    """Refuse running statistics now. A reply that changes any other buffer is left out."""
+    """Refuses layers that keep running statistics, unless those statistics are `personal`.
+
+    Other buffers are checked in each round, where a reply that changes one is left out.
+    """
     for prefix, layer in model.named_modules():
         if layer.training or not model.training:
             tracks = getattr(layer, "track_running_stats", False)

@@ -1,4 +1,4 @@
-"""One round of training: the messages that go out, and what comes of the replies."""
+"""One training round on the server, from the messages that it sends to its step on the replies."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -46,10 +46,12 @@ class Group(NamedTuple):
 
 @dataclass
 class TrainingRound:
+    """Makes one round's messages, and steps the server on the replies."""
+
     model: GlobalModel
     registry: NodeRegistry
     number: int
-    """Unlike `Round.number`, this counts the rounds that took no step too."""
+    """The round's number. Unlike `Round.number`, it also counts rounds that took no step."""
     lr: float
     examples_key: str
     ledger: PrivacyLedger | None = None
@@ -65,7 +67,7 @@ class TrainingRound:
     """Why the server took no step, if it did not."""
 
     def algorithm_round(self) -> Round:
-        """The round as a client sees it."""
+        """Returns the round as a client sees it."""
         server = self.model.server
         return Round(server.steps + 1, self.lr, server.algorithm.weight_decay)
 
@@ -99,7 +101,7 @@ class TrainingRound:
             yield Message(content, node, MessageType.TRAIN)
 
     def aggregate(self, replies: Iterable[Message]) -> list[Message]:
-        """Take the server's step. Returns the replies that it used: none, if there was no step."""
+        """Takes the server's step, and returns the replies used, or none if there was no step."""
         replies = first_of_each(replies)
         # The SuperLink sends an error under its own id in the place of a node that is offline.
         senders = {sender(reply) for reply in replies if not reply.has_error()}
@@ -130,9 +132,9 @@ class TrainingRound:
         return counted
 
     def _largest_group(self, reader: UpdateReader, replies: list[Message]) -> Group:
-        """Aggregate the usable replies.
+        """Groups the usable replies by the shapes of their updates, and returns the largest group.
 
-        A forward pass may make or resize a buffer, so the majority decides what an update looks
+        A forward pass may create or resize a buffer, so the majority decides what an update looks
         like. In a tie, the model's own shapes win.
         """
         groups = {_shapes(reader.blank): self._new_group()}
@@ -157,7 +159,7 @@ class TrainingRound:
         return Group(Aggregator(self.number, SEED, self.rule, *privacy), [])
 
     def _read(self, reader: UpdateReader, reply: Message) -> tuple[Update, float] | None:
-        """Return the node's update and its weight, or None if it was only asked for its size."""
+        """Returns the node's update and its weight, or None if it was only asked for its size."""
         examples, node = examples_in(reply, self.examples_key), sender(reply)
         if self.registry.nodes[node].examples is None or not examples:
             self.registry.nodes[node].examples = examples
@@ -180,7 +182,7 @@ class TrainingRound:
         log_left_out(self.number, None if self.ledger else sender(reply), fault)
 
     def _step(self, mean: Update | None, used: list[int]) -> str | None:
-        """Step the server, or else return why it could not."""
+        """Steps the server and returns None, or returns the reason why it could not step."""
         if mean is None:
             few = f"{len(used)} updates are too few for {self.rule}"
             return few if used else "no reply could be used"
@@ -205,18 +207,18 @@ class TrainingRound:
 
 
 class Failures:
-    """The rounds in a row that have used no update."""
+    """Counts the rounds in a row that have used no update."""
 
     def __init__(self) -> None:
         self._rounds, self._tried = 0, set[int]()
         self.at_end: InputError | None = None
-        """What to raise if the run ends here, and has never trained."""
+        """The error to raise if the run ends now without ever having trained."""
 
     def note(self, round: TrainingRound) -> None:
-        """Count one more round, and stop the run if there is no hope of a better one."""
+        """Counts a failed round, and raises an `InputError` if too many have failed in a row."""
         tried, is_private, nodes = round.cohort, round.ledger is not None, round.registry.nodes
         if is_private and round.failure is None:
-            # An absent or empty node is a client that was removed, which must not show.
+            # An absent or empty node counts as a removed client, which the outcome must not reveal.
             tried = {node for node in tried & round.faults.keys() if nodes[node].examples != 0}
         if not tried:
             return

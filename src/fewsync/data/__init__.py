@@ -1,4 +1,4 @@
-"""Data sets, ways to share them among clients, and augmentation."""
+"""Loads data sets, partitions them among clients, and augments images."""
 
 from fewsync.data.augment import FlipCrop
 from fewsync.data.catalog import DATASETS, load

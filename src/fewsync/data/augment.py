@@ -10,12 +10,14 @@ from fewsync.core.errors import InputError
 
 @dataclass(frozen=True)
 class FlipCrop:
-    """Mirror each image with probability ½ and, independently, crop it with probability ½.
+    """Augments a batch of images with random horizontal flips and random crops.
 
-    A crop keeps the image's size, and is taken at a random place after zero padding on all sides.
+    Each image is flipped with probability ½ and, independently, cropped with probability ½. A crop
+    pads the image with zeros on all sides, and then cuts out a window of the original size at a
+    random position.
 
     Args:
-        padding: The pixels added on each side.
+        padding: This many pixels, from 0 to 256, are added on each side before a crop.
 
     Examples:
         >>> import torch
@@ -31,10 +33,13 @@ class FlipCrop:
             raise InputError(f"padding must be an integer from 0 to 256, not {self.padding!r}.")
 
     def __call__(self, inputs: Tensor, generator: torch.Generator) -> Tensor:
-        """A new NCHW batch. `generator` is on the CPU, so every device gives the same result."""
+        """Returns an augmented copy of the NCHW batch `inputs`.
+
+        `generator` must be a CPU generator, so that every device gives the same result.
+        """
         if inputs.ndim != 4:
             raise InputError(f"FlipCrop needs a batch of NCHW images, not {tuple(inputs.shape)}.")
-        # The choices are made on the CPU and only ever sent, so nothing waits for the device.
+        # Random choices are drawn on the CPU and never read back, so nothing waits for the device.
         flip, crop = torch.rand(2, len(inputs), generator=generator, device="cpu") < 0.5
         corners = torch.randint(
             2 * self.padding + 1, (2, len(inputs)), generator=generator, device="cpu"

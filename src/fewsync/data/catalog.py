@@ -1,4 +1,4 @@
-"""The data sets by name."""
+"""The catalogue of named data sets, and `load`, which reads them."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -37,12 +37,12 @@ class Published:
     read: Callable[[Path], RawData]
     url: str
     sha256: Mapping[str, str]
-    """The checksum of each file to fetch from under `url`."""
+    """The checksum of each file to download from under `url`, by file name."""
 
 
 @dataclass(frozen=True)
 class Federated:
-    """A data set with natural clients. LEAF publishes scripts that make it, and no files."""
+    """A data set with natural clients. It has no download, since LEAF publishes only scripts."""
 
     description: str
     model: str
@@ -76,7 +76,7 @@ DATASETS: Mapping[str, Bundled | Published | Federated] = {
         },
     ),
     "fashion-mnist": Published(
-        description="70,000 pictures of clothing in 10 classes, 28×28 grey",
+        description="70,000 images of clothing in 10 classes, 28×28 grey",
         model="mlp",
         read=partial(read_mnist, "fashion-mnist"),
         url="https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion",
@@ -144,39 +144,47 @@ DATASETS: Mapping[str, Bundled | Published | Federated] = {
         read=read_shakespeare,
     ),
 }
+"""The data sets that `load` accepts, by name. Each has a `description` and a default `model`."""
 
 
 def load(
     name: str, path: str | os.PathLike[str] | None = None, *, max_clients: int | None = None
 ) -> Splits:
-    """Load a published data set. `DATASETS` has each one's `description` and default `model`.
+    """Loads a published data set by name, and returns its training and test sets.
 
-    A copy of your own holds these files:
+    `DATASETS` lists the names, with each data set's `description` and default `model`. If you give
+    the `path` of your own copy, the copy must hold these files:
 
-    - `mnist`, `fashion-mnist`: `{train,t10k}-{images-idx3,labels-idx1}-ubyte`, gzipped or not, also
-      spelt `train-images.idx3-ubyte`. The names of the folders below `path`, such as `MNIST/raw`,
-      tell the two apart. Files directly in `path` are taken to be what you say they are.
-    - `cifar-10`: `data_batch_1` to `data_batch_5` and `test_batch`. `cifar-100`: `train` and
-      `test`. The binary versions add `.bin`. The pickled ones are read by an unpickler that builds
-      only plain containers and integer arrays.
-    - `tiny-imagenet`: `wnids.txt`, `train/` and `val/`, flat or sorted into classes. The test set
-      is `val/`, since `test/` has no labels. Classes follow the sorted ids.
-    - `femnist`, `celeba`, `shakespeare`: LEAF's `train/*.json` and `test/*.json`, and CelebA's
-      pictures below `raw/`. Only `user_data` is trusted.
+    - `mnist` and `fashion-mnist` need `{train,t10k}-{images-idx3,labels-idx1}-ubyte`, gzipped or
+      not. The spelling `train-images.idx3-ubyte` also works. The two data sets use the same file
+      names, so they are told apart by the names of the folders below `path`, such as `MNIST/raw`.
+      Files directly in `path` are assumed to be the data set that you named.
+    - `cifar-10` needs `data_batch_1` to `data_batch_5` and `test_batch`, and `cifar-100` needs
+      `train` and `test`. In the binary versions, these names end in `.bin`. The pickled versions
+      are read by an unpickler that builds only plain containers and integer arrays.
+    - `tiny-imagenet` needs `wnids.txt`, `train/` and `val/`. The images in `val/` may be in one
+      folder or in a folder for each class. They are the test set, since `test/` has no labels.
+      Classes are numbered in the sorted order of their ids.
+    - `femnist`, `celeba` and `shakespeare` need the `train/*.json` and `test/*.json` files that the
+      LEAF benchmark's scripts write. CelebA also needs its images below `raw/`. If a file's `users`
+      or `num_samples` disagree with its `user_data`, then `user_data` is used.
 
-    In Shakespeare, a character outside LEAF's 80 symbols is read as a space, and an example with
-    one as its target is left out. Windows of text that were split by sample overlap, which flatters
-    test scores; they are found by the halves of each client's first, middle and last test window.
-    The result's `notes` count all of these.
+    In Shakespeare, a character outside LEAF's 80 symbols is read as a space, and an example whose
+    target is such a character is left out. If the text was split by sample, test windows overlap
+    training windows, which inflates test scores. To detect this, the halves of each client's first,
+    middle and last test window are looked up in its training windows. The result's `notes` count
+    the replaced characters, the dropped examples and the clients with an overlap.
 
     Args:
-        name: The data set.
-        path: A folder with the files, or an archive named for the data set, up to three levels
-            below; or the tar or zip archive itself, which is read in place. Without one, the
-            official files are downloaded once and their SHA-256 is checked. LEAF's data sets
-            always need their folder.
-        max_clients: Keep a sample of the natural clients that train, and the same share of any that
-            only test. It is the same for every run, and only its pictures are decoded.
+        name: The name must be a key of `DATASETS`, such as "mnist".
+        path: This is a folder or a tar or zip archive, which is read without being extracted. A
+            folder is searched up to three levels down, for the files or for an archive named after
+            the data set. Without a path, the official files are downloaded once and their SHA-256
+            is checked. LEAF's data sets always need the path of their folder.
+        max_clients: At most this many of the natural clients with training examples are kept, along
+            with the same share of any clients that have only test examples. Natural clients are
+            those that the data set itself defines, such as FEMNIST's writers. Every run gets the
+            same sample, and only the sample's images are decoded.
 
     Examples:
         >>> import fewsync
@@ -187,6 +195,7 @@ def load(
 
 
 def read_named(name: str, path: str | os.PathLike[str] | None, options: ReadOptions) -> Splits:
+    """Does the work of `load`, with the options given as a `ReadOptions`."""
     if name not in DATASETS:
         raise unknown_name("data set", name, DATASETS)
     raw = _read(name, path, options)

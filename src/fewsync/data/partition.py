@@ -1,6 +1,6 @@
-"""Ways to share examples among clients.
+"""Ways to partition examples among clients.
 
-Each partition returns one sorted array of indices a client, and uses every index exactly once.
+Each partition returns a sorted array of indices for each client, and uses every index exactly once.
 """
 
 import math
@@ -19,15 +19,15 @@ _MAX_CLIENT_CLASS_PAIRS = 100_000_000
 
 
 def iid(labels: Sized, clients: int, seed: int = 0) -> list[Indices]:
-    """Deal the examples at random, so that sizes differ by at most 1.
+    """Partitions the examples at random, among clients whose sizes differ by at most 1.
 
     Args:
-        labels: Only their length counts, so they may have any shape, or be the data set itself.
-        clients: How many clients to make.
-        seed: It alone decides the outcome. No global generator is used.
+        labels: Only the length is used, so you may pass labels of any shape or the data set itself.
+        clients: The examples are divided among this many clients.
+        seed: The same seed gives the same partition. No global generator is used.
 
     Returns:
-        One sorted array of indices a client. Every index is used exactly once.
+        A sorted array of example indices for each client. Every index is used exactly once.
 
     Examples:
         >>> from fewsync import data
@@ -45,20 +45,23 @@ def iid(labels: Sized, clients: int, seed: int = 0) -> list[Indices]:
 def dirichlet(
     labels: Tensor | ArrayLike, clients: int, alpha: float, seed: int = 0
 ) -> list[Indices]:
-    """Give each client its own mix of classes, with sizes that differ by at most 1.
+    """Partitions the examples so that each client has its own random mix of classes.
 
     Each client draws class probabilities from Dirichlet(α). Clients then take one example at a
-    time, in random turns and without replacement. A class that runs out drops from the
-    probabilities, so even at a tiny α, a client whose class runs out also holds its next choice.
+    time, in random order and without replacement, so their sizes differ by at most 1. When a class
+    runs out, it is removed from every client's probabilities. So even at a tiny α, a client may
+    hold several classes.
 
     Args:
-        labels: A tensor, an array or a list of any sortable values, perhaps as a column or one-hot.
-        clients: How many clients to make. Times the distinct labels, at most 100 million.
-        alpha: α. The smaller it is, the fewer classes a client favours.
-        seed: It alone decides the outcome. No global generator is used.
+        labels: Each example has one label, of any sortable type. The labels may be a tensor, an
+            array or a list, and may be shaped as a column or as one-hot rows.
+        clients: The examples are divided among this many clients. This number times the number of
+            distinct labels must not exceed 100 million.
+        alpha: This is the concentration α. The smaller it is, the fewer classes a client favours.
+        seed: The same seed gives the same partition. No global generator is used.
 
     Returns:
-        One sorted array of indices a client. Every index is used exactly once.
+        A sorted array of example indices for each client. Every index is used exactly once.
 
     Examples:
         >>> from fewsync import data
@@ -90,16 +93,16 @@ def dirichlet(
 def shards(
     labels: Tensor | ArrayLike, clients: int, shards_per_client: int = 2, seed: int = 0
 ) -> list[Indices]:
-    """Sort by label, cut into equal shards and deal those at random.
+    """Sorts the examples by label, cuts them into equal shards, and deals the shards at random.
 
     Args:
-        labels: As for `dirichlet`.
-        clients: How many clients to make.
-        shards_per_client: How many shards each gets, and so roughly how many classes.
-        seed: It alone decides the outcome. No global generator is used.
+        labels: Each example has one label. The labels may be in any form that `dirichlet` accepts.
+        clients: The examples are divided among this many clients.
+        shards_per_client: Each client gets this many shards, and so roughly this many classes.
+        seed: The same seed gives the same partition. No global generator is used.
 
     Returns:
-        One sorted array of indices a client. Every index is used exactly once.
+        A sorted array of example indices for each client. Every index is used exactly once.
 
     Examples:
         >>> from fewsync import data
@@ -127,13 +130,15 @@ def shards(
 
 
 def natural(ids: Tensor | ArrayLike) -> list[Indices]:
-    """One client for each distinct id, in the ids' sorted order.
+    """Partitions the examples by owner, with one client for each distinct id.
 
     Args:
-        ids: Whose each example is, such as its writer or its hospital, or a `Splits.owners.train`.
+        ids: Each example has one id that names its owner, such as its writer or its hospital. For
+            data from `load` or `read`, pass `Splits.owners.train`.
 
     Returns:
-        One sorted array of indices a client. Every index is used exactly once.
+        A sorted array of example indices for each client, with the clients in the sorted order of
+        their ids. Every index is used exactly once.
 
     Examples:
         >>> from fewsync import data
@@ -144,7 +149,10 @@ def natural(ids: Tensor | ArrayLike) -> list[Indices]:
 
 
 def rows_by_owner(owners: Indices, count: int = 0) -> list[Indices]:
-    """Each owner's rows. One that has none keeps its place, up to at least `count`."""
+    """Returns the row indices of each owner, for at least `count` owners.
+
+    An owner with no rows gets an empty array.
+    """
     ends = np.bincount(owners, minlength=count).cumsum()
     return np.split(np.argsort(owners, kind="stable"), ends[:-1])
 
@@ -152,7 +160,7 @@ def rows_by_owner(owners: Indices, count: int = 0) -> list[Indices]:
 def _log_gamma(
     alpha: float, shape: tuple[int, int], rng: np.random.Generator
 ) -> NDArray[np.float64]:
-    """Logarithms of Gamma(alpha) draws. A row of the draws, normalised, is Dirichlet(alpha).
+    """Returns the logarithms of Gamma(α) draws. A normalised row of draws is Dirichlet(α).
 
     For a small alpha the draws themselves underflow, which would leave a client with no second
     choice. So use Gamma(α) = Gamma(α + 1)·U^(1/α), with a floor on α that keeps 1/α finite.
@@ -165,7 +173,10 @@ def _log_gamma(
 def _take_classes(
     turns: Indices, log_weights: NDArray[np.float64], supply: Indices, rng: np.random.Generator
 ) -> Indices:
-    """The class that is taken in each turn, by the weights of the client whose turn it is."""
+    """Draws a class for each entry of `turns`, by the weights of the client that it names.
+
+    `supply` gives the number of examples in each class, and no class is drawn more often than that.
+    """
     left = supply.copy()
 
     def cumulative_probabilities(client: int) -> NDArray[np.float64]:
@@ -187,7 +198,7 @@ def _take_classes(
 
 
 def _encode(values: Tensor | ArrayLike, name: str = "labels") -> Indices:
-    """Number the distinct values from 0, in sorted order."""
+    """Numbers the distinct values from 0 in sorted order, and returns each example's number."""
     try:
         array = values.numpy(force=True) if isinstance(values, Tensor) else np.asarray(values)
         # NumPy would round long integers in a list that also has floats or negative numbers.
@@ -203,12 +214,12 @@ def _encode(values: Tensor | ArrayLike, name: str = "labels") -> Indices:
 
 
 def _deal(items: int, clients: int, rng: np.random.Generator) -> Indices:
-    """A random client for each item, all of them equally often."""
+    """Returns a random client for each item, so that the clients' counts differ by at most 1."""
     return rng.permutation(np.arange(items) % clients)
 
 
 def _shuffle_within(classes: Indices, rng: np.random.Generator) -> Indices:
-    """Indices sorted by class, in random order within a class."""
+    """Returns the example indices sorted by class, in random order within each class."""
     shuffled = rng.permutation(len(classes))
     return shuffled[np.argsort(classes[shuffled], kind="stable")]
 

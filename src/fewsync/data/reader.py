@@ -1,4 +1,4 @@
-"""The user's own data: the source decides which reader takes it."""
+"""Reads the user's own data, by choosing the reader that fits the source."""
 
 import logging
 import os
@@ -35,13 +35,13 @@ from fewsync.data.spellings import fold
 from fewsync.data.splits import Splits
 
 _TABLES = (".csv", ".tsv", *PARQUET_SUFFIXES, *WORKBOOK_SUFFIXES)
-# The UCI repository's suffix for CSV, which LIBSVM files have too.
+# The UCI repository uses this suffix for CSV files, and some LIBSVM files have it too.
 _UCI = ".data"
 _LIBSVM = (".libsvm", ".svm", ".svmlight")
 _TEXTS = (".txt", ".text", ".md", "")
 _SAVED_BY_DATASETS = (["dataset_dict.json"], ["dataset_info.json", "state.json"])
 _SNIFFED_BYTES = 2**16
-# The end of a path that gives a named data set away.
+# Path endings that identify a published data set, and the name to suggest for each.
 _PUBLISHED = {
     r"-images[-.]idx3-ubyte(\.gz)?$": "mnist or --dataset fashion-mnist",
     r"(data_batch_\d|test_batch)(\.bin)?$|cifar-10-(python|binary)\.tar\.gz$": "cifar-10",
@@ -66,85 +66,111 @@ def read(
     header: bool = True,
     schema: str | os.PathLike[str] | None = None,
 ) -> Splits:
-    """Read your own data, scaled by its training examples or by a schema. The `notes` say how.
+    """Reads your own data, and returns standardised training and test sets as a `Splits`.
 
-    **Delimited files** end in `.csv`, `.tsv` or `.data`, perhaps with `.gz`, `.bz2` or `.xz`. These
-    give the same result as a clean file:
+    The scales come from the training examples, or from a `schema` if you give one. The result's
+    `notes` say how the source was read. These kinds of source are supported.
 
-    - commas, semicolons, tabs or bars, or Excel's `sep=` line; a byte-order mark; any line ending;
-    - stray spaces, empty rows and empty columns;
-    - titles above the header, a repeated header, and labelled totals or remarks below the data;
-    - decimal commas, thousands separators, currency and per cent signs (`12%` is 12), `(5)` for −5;
+    **Delimited files** end in `.csv`, `.tsv` or `.data`, and may be compressed as `.gz`, `.bz2` or
+    `.xz`. A file gives the same result as a clean one even if it has:
+
+    - commas, semicolons, tabs or bars as separators, Excel's `sep=` line, a byte-order mark, or any
+      kind of line ending;
+    - stray spaces, empty rows or empty columns;
+    - titles above the header, a repeated header, or labelled totals or remarks below the data;
+    - decimal commas, thousands separators, currency or per cent signs (`12%` is read as 12), or
+      `(5)` for −5;
     - the quoted row names that R's `write.table` adds.
 
-    These are refused, with the line and column: a word or an infinity among numbers; two decimal
-    marks or two units in a column; `1,234` when nothing shows the decimal mark; a row of the wrong
-    length, or a stray quote; subtotals, or a last row that sums the rest under no known label; two
-    columns with one name; a row with no client.
+    A file is refused, with an error that gives the line and column, if it has:
 
-    `?`, `N/A`, `#N/A`, `NaN`, `NULL` and the like are empty in any column. `NA`, `None`, `null`,
-    `missing` and `-` are empty among numbers, and names among text. Words that differ only in case
-    are one category, but codes of one or two letters stay apart. `True`, `yes` and `1` are one
-    value in a column that holds nothing but true and false.
+    - a word or an infinity in a column of numbers;
+    - two different decimal marks or units in one column;
+    - a value such as `1,234`, when nothing else shows whether the comma is a decimal mark;
+    - a row of the wrong length, or a stray quote;
+    - subtotals, or a last row that sums the other rows but has no known label such as "Total";
+    - two columns with the same name, or a row that names no client.
 
-    **Workbooks** (`.xlsx`, `.xlsm`, `.xlsb`, `.xls`, `.ods`) are read as the same rows in a CSV
-    file would be, hidden ones too. A formula gives its saved value, and merged cells all have the
-    value that they show. An error such as `#DIV/0!`, or a formula that was never calculated, is
-    refused with its place, or, in `.xls` and `.xlsb`, with the advice to save as `.xlsx`. Formats
-    do not count: 12% is 0.12.
+    `?`, `N/A`, `#N/A`, `NaN`, `NULL` and the like count as empty cells in any column. `NA`, `None`,
+    `null`, `missing` and `-` count as empty in a column of numbers, but as categories in a column
+    of text. Words that differ only in case are one category, except for codes of one or two
+    letters. In a column that holds only true and false values, `True`, `yes` and `1` are the same
+    value.
 
-    **A folder with a file a client** holds tables, NPZ files or LIBSVM files, or folders with one
-    each. Scales, categories and classes come from all together. Tables may differ in format and in
-    the order and case of their columns. A column that some lack is refused unless it is ignored,
-    and so are files named like `train.csv` and `test.csv`, and clients that share no class. Each
-    file holds out the same test rows as it does when it is read alone.
+    **Workbooks** (`.xlsx`, `.xlsm`, `.xlsb`, `.xls`, `.ods`) are read like a CSV file with the same
+    rows, including any hidden rows. A formula gives its saved value, and every cell of a merged
+    range gets the value that the range shows. Display formats are ignored, so a cell shown as 12%
+    is read as 0.12. An error value such as `#DIV/0!`, or a formula that was never calculated, is
+    refused. The message gives the cell's position or, for `.xls` and `.xlsb`, advises you to save
+    the file as `.xlsx`.
 
-    **A folder of pictures** has a class for each folder, or each in `train/`, and a test set in
-    `test/` or else `val/`. Pictures are turned by their EXIF tag, laid on white, and resized to
-    their commonest size, at most 64 pixels a side. They have one channel if all are grey.
+    **A folder with one file for each client** may hold tables, NPZ files or LIBSVM files. Each file
+    may also be in a subfolder of its own. Scales, categories and classes are computed from all the
+    files together. Tables may differ in format, and in the order and case of their column names.
+    The folder is refused if some files lack a column that you do not `ignore`, if the files are
+    named like `train.csv` and `test.csv`, or if the clients share no class. Each file holds out the
+    same test rows as it would if it were read alone.
 
-    **NPZ files** have inputs under `x`, `inputs`, `features`, `images` or `data`; targets, perhaps
-    one-hot, under `y`, `targets` or `labels`; any clients under `clients`, `client_ids` or `users`;
-    and any test set under `x_test`, `test_x`, `X_val` and so on. Images may have channels first or
-    last, and (N, H, W) is images if square or uint8. Nothing is unpickled.
+    **A folder of images** has a subfolder for each class, either directly or inside `train/`. With
+    `train/`, the test set comes from `test/`, or else from `val/`. Images are rotated according to
+    their EXIF tag, and transparent areas become white. All images are resized to the commonest
+    size, scaled down to at most 64 pixels a side. They get one channel if all of them are grey.
 
-    **LIBSVM files** are known by their content and made dense. `NAME.t` is the test set of `NAME`.
+    **NPZ files** hold the inputs under the key `x`, `inputs`, `features`, `images` or `data`, and
+    the targets, which may be one-hot, under `y`, `targets` or `labels`. They may also hold client
+    ids under `clients`, `client_ids` or `users`, and a test set under keys such as `x_test`,
+    `test_x` or `X_val`. Images may have their channels first or last. An array of shape (N, H, W)
+    is read as images if H equals W or its type is uint8. Nothing is unpickled.
 
-    **Running text** is cut into windows of 80 characters, each of which predicts the next. The test
-    set is up to 10,000 windows from the end, which no training window touches. The command
-    takes any validation windows from the end of the rest, in the same way.
+    **LIBSVM files** are recognised by their content, and are converted to dense tensors. If a file
+    `NAME.t` lies beside the file `NAME`, it is used as the test set.
 
-    **Hugging Face data** needs the `datasets` extra. Inputs are an image column, windows of text, a
-    column of vectors, a lone column of running text, or else a table. The target defaults to
-    `label`, `target`, `y` or the only `ClassLabel`. The test set is a labelled `test` split, or
-    else `validation`; a table uses only `train`.
+    **Running text** is cut into windows of 80 characters, and each window's target is the next
+    character. The test set is up to 10,000 windows from the end of the text, which no training
+    window overlaps. The `fewsync` command takes any validation windows from the end of the
+    remaining text in the same way.
+
+    **Hugging Face data** needs the `datasets` extra. The inputs may be an image column, windows of
+    text, a column of vectors, or a single column of running text. Anything else is read as a table.
+    The target defaults to the column `label`, `target` or `y`, or else to the only `ClassLabel`
+    column. The test set is the `test` split if it has labels, or else `validation`. A table uses
+    only the `train` split.
 
     Args:
-        source: A path to any of those, to a Parquet file or to a folder in LEAF's layout; a pandas
-            DataFrame; a Hugging Face `Dataset` or `DatasetDict`; or `"hf:OWNER/NAME[:CONFIG]"`.
-        target: The column, in any case, or the key of an NPZ file, to predict. Rows where it is
-            empty are left out and counted.
-        client_column: The column or key that says whose each example is.
-        ignore: Columns that are not to be inputs, such as a second outcome.
-        task: "classification" or "regression". By default, text and a table's codes such as `007`
-            are classes, and fractions are quantities. Up to 20 different whole numbers are classes,
-            in a table only given two rows a value. More are quantities in a table; elsewhere they
-            are classes if they count up from about 0 and recur, and are otherwise refused.
-        test_share: The share to hold out of each client, or else of each class or of a table's
-            rows, if the source has no test set. A run's seed does not change which.
-        max_clients: Keep a sample of the natural clients, the same for every run.
-        sheet: A workbook's sheet. By default the only one that names the target in its first 50
-            rows, or else the only one with anything there.
-        encoding: That of a CSV or text file, if not UTF-8: "cp1252" for Excel's plain CSV in
-            Western Europe. It is never detected. In a folder, `{"cork.csv": "cp1252"}` gives that
-            of one file and leaves the others as UTF-8.
-        header: False if a table's first row is data. Its columns are then c1, c2 and so on.
-        schema: A TOML file that states the target, the columns, and their scales or categories.
-            Nothing is then guessed or fitted. `fewsync schema` drafts one.
+        source: This may be the path of any file or folder described above, of a Parquet file, or of
+            a folder in the layout of the LEAF benchmark. It may also be a pandas DataFrame, a
+            Hugging Face `Dataset` or `DatasetDict`, or a name on the Hub,
+            `"hf:OWNER/NAME[:CONFIG]"`.
+        target: This names the column or NPZ key to predict. A table's column may be named in upper
+            or lower case. Rows with an empty target are left out, and the notes count them.
+        client_column: This names the column or NPZ key that says which client owns each example.
+        ignore: These columns are not used as inputs. A second outcome is a typical example.
+        task: This is "classification" or "regression", and by default is inferred from the targets.
+            Text, and codes such as `007` in a table, mean classification. Fractions mean
+            regression. Up to 20 distinct whole numbers mean classification, although a table also
+            needs an average of two rows for each value. More than 20 mean regression in a table. In
+            other sources they mean classification if they count up from about 0 and recur, and are
+            otherwise refused.
+        test_share: If the source has no test set, this share of each client's examples is held out
+            for testing. Without clients, the share is taken from each class, or from all the rows
+            of a table. A run's seed does not affect which examples are held out.
+        max_clients: If the source defines its own clients, a sample of at most this many training
+            clients is kept. Every run gets the same sample.
+        sheet: This names the sheet to read from a workbook. The default is the only sheet that
+            names the target in its first 50 rows, or else the only sheet with anything in those
+            rows.
+        encoding: This gives the encoding of a CSV or text file that is not UTF-8, since encodings
+            are never detected. Excel's plain CSV in Western Europe is "cp1252". For a folder,
+            `{"cork.csv": "cp1252"}` sets the encoding of one file and leaves the others as UTF-8.
+        header: Pass False if a table's first row is data. The columns are then named c1, c2 and so
+            on.
+        schema: This is the path of a TOML file that states the target, the columns, and their
+            scales or categories. Nothing is then guessed or fitted. `fewsync schema` drafts such a
+            file.
 
     Raises:
-        InputError: If a file is missing, damaged, ambiguous or past a limit, or an option is given
-            that the source has no use for.
+        InputError: If a file is missing, damaged, ambiguous or too large, or if you give an option
+            that does not apply to the source.
 
     Examples:
         >>> import fewsync, pandas as pd
@@ -171,6 +197,7 @@ def read(
 
 
 def with_schema(options: ReadOptions, path: str | os.PathLike[str]) -> ReadOptions:
+    """Returns `options` with the encoding that the schema file at `path` states."""
     from fewsync.data.schema import read_schema  # Imports pydantic.
 
     encoder = read_schema(path)
@@ -182,6 +209,7 @@ def with_schema(options: ReadOptions, path: str | os.PathLike[str]) -> ReadOptio
 
 
 def read_source(source: Any, options: ReadOptions) -> Splits:
+    """Does the work of `read`, with the options given as a `ReadOptions`."""
     raw = _read_raw(source, options)
     with doubting(raw.doubt if isinstance(raw, RawData) else ""):
         return preprocess(raw, options)
@@ -196,7 +224,7 @@ def _read_raw(source: Any, options: ReadOptions) -> RawData | RunningText:
     if isinstance(source, str | os.PathLike):
         path = existing(source).absolute()
         return _read_folder(path.resolve(), options) if path.is_dir() else _read_file(path, options)
-    # By name, so that neither library is imported to find that the source is not theirs.
+    # Match the type by name, to avoid importing pandas and datasets.
     kinds = {(cls.__module__.partition(".")[0], cls.__name__) for cls in type(source).__mro__}
     if ("pandas", "DataFrame") in kinds:
         return _read_table(source, options)
@@ -250,7 +278,10 @@ def _read_file(path: Path, options: ReadOptions) -> RawData | RunningText:
 
 
 def _reader_of(path: Path) -> Callable[[Path | Sites, ReadOptions], RawData] | None:
-    """For the kinds of file that can also be one client among others."""
+    """Returns the reader for a table, an NPZ file or a LIBSVM file, or None for any other file.
+
+    These are the formats that a folder with one file for each client may hold.
+    """
     suffix = plain_suffix(path)
     if suffix in _TABLES:
         return _read_table

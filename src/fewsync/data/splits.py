@@ -13,27 +13,30 @@ from fewsync.data.encoder import Encoder
 
 @dataclass(frozen=True)
 class Splits:
-    """A data set, as `load` and `read` give it.
+    """The training and test sets that `load` and `read` return.
 
-    Images are NCHW. Inputs and regression targets are standardised by the training examples alone,
-    or by a schema, for each channel or feature.
+    Images are NCHW. Inputs and regression targets are standardised for each channel or feature. The
+    means and standard deviations come from the training examples alone, or from a schema.
 
-    Two kinds stay small: CelebA is uint8 pixels, and text is indices
-    into `class_names`, of the narrowest signed type. The built-in models convert both; yours needs
-    `x / 255` or `x.long()`.
+    To save memory, two kinds of input are not converted to floats. CelebA stays as uint8 pixels.
+    Text is stored as indices into `class_names`, in the narrowest signed integer type. The built-in
+    models convert both kinds, but your own model must apply `x / 255` or `x.long()`.
 
     Attributes:
-        train: `(inputs, targets)`. Targets are int64 classes, or float32 of shape (N, 1).
-        test: Likewise.
-        classes: How many there are, or None for regression.
-        model: The name of a built-in model that suits the data.
-        class_names: In the order of the classes.
-        owners: None, or the natural clients' `names`, and each `train` and `test` example's index
-            into them.
-        notes: How the source was read, a line each.
-        encoder: How the examples became these tensors, for `fewsync.Predictor`.
-        left_out: The columns of a table that could not be features, each with the reason.
-        warnings: The notes that `read` also logs, since they may call for a correction.
+        train: The training set is an `(inputs, targets)` pair. Targets are int64 class indices, or
+            float32 values of shape (N, 1) for regression.
+        test: The test set has the same form as `train`.
+        classes: This is the number of classes, or None for regression.
+        model: This names a built-in model that suits the data.
+        class_names: `class_names[i]` is the name of class `i`.
+        owners: This is None unless the data says which client owns each example. Then
+            `owners.names` lists these natural clients, and `owners.train` and `owners.test` give
+            each example's index into that list.
+        notes: Each note is one line about how the source was read.
+        encoder: This records how the examples became tensors, so that `fewsync.Predictor` can
+            encode new examples in the same way.
+        left_out: This maps each table column that could not be a feature to the reason.
+        warnings: These are the notes that may call for a correction. `read` also logs them.
 
     Examples:
         >>> import fewsync
@@ -56,7 +59,7 @@ class Splits:
 
 
 class Owners(NamedTuple):
-    """For each example, an index into `names`."""
+    """The natural clients' names, and each training and test example's index into those names."""
 
     names: tuple[str, ...]
     train: NDArray[np.int64]

@@ -1,4 +1,4 @@
-"""Each client's rows of a data set, in the form that the data set has."""
+"""Takes each client's rows from a data set, and keeps the data set's form."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -13,15 +13,16 @@ from fewsync.core.errors import InputError
 
 
 def split(data: Any, parts: Iterable[Tensor | ArrayLike]) -> list[Any]:
-    """One client for each array of indices in `parts`, as `simulate` takes them.
+    """Splits a data set into a list of clients, which you can pass to `fewsync.simulate`.
 
-    A client has the form of `data`. Tensors and arrays are copied, also those of a `TensorDataset`.
-    Any other torch `Dataset` gives a `Subset`, which loads nothing until it is used.
+    Each client has the same form as `data`. Tensors and arrays are copied, including those of a
+    `TensorDataset`. Any other torch `Dataset` gives a `Subset`, which loads nothing until it is
+    used.
 
     Args:
-        data: `(inputs, targets)` or a dict of columns, nested in any way; a list of examples; or a
-            map-style `Dataset`, torch's or Hugging Face's.
-        parts: Each client's indices, as a partition gives them.
+        data: This may be an `(inputs, targets)` pair or a dict of columns, nested in any way. It
+            may also be a list of examples, or a map-style `Dataset` from torch or Hugging Face.
+        parts: Each part holds one client's indices, as `iid` and the other partitions return them.
 
     Examples:
         >>> import torch, fewsync
@@ -56,7 +57,7 @@ def _size(data: Any) -> int:
 
 
 def _lengths(data: Any, name: str) -> Iterator[tuple[str, int]]:
-    """Each column's name in messages, and its length."""
+    """Yields each column's name, as error messages show it, and its length."""
     if isinstance(data, Mapping):
         for key, column in data.items():
             yield from _lengths(column, f"rows of {key!r}")
@@ -91,7 +92,7 @@ def _take(data: Any, index: Tensor) -> Any:
         return [data[row] for row in index.tolist()]
     if type(data) is TensorDataset:  # A subclass may transform its examples.
         return TensorDataset(*_take(tuple(data.tensors), index))
-    # By name, so that neither library is imported to find that the data is not theirs.
+    # Match the type by name, to avoid importing pandas and datasets.
     match type(data).__module__.partition(".")[0], type(data).__name__:
         case "pandas", _:
             return data.take(index.numpy())

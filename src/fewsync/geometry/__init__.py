@@ -1,4 +1,4 @@
-"""How flat a trained model's minimum is: its loss landscape, and its sharpness as numbers."""
+"""Measures how flat a trained model's minimum is, as a loss landscape and as Hessian statistics."""
 
 from fewsync.geometry.hessian import Sharpness, sharpness
 from fewsync.geometry.surfaces import Landscape, landscape

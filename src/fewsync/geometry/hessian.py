@@ -1,4 +1,4 @@
-"""Sharpness as numbers, from Hessian-vector products. The Hessian itself is never formed."""
+"""Measures sharpness with Hessian-vector products. The Hessian itself is never formed."""
 
 import math
 from collections.abc import Callable
@@ -25,26 +25,27 @@ from fewsync.geometry.objective import BATCH_SIZE, DataLoss, Part, Stream, objec
 Probes = Annotated[int, Range(2, 100_000, "[]")]
 
 _TOLERANCE = 1e-3
-"""Of Lanczos's residual, relative to the eigenvalue."""
+"""The tolerance for the Lanczos residual, relative to the eigenvalue."""
 _LANCZOS_VECTORS = 10
 _RESTARTS = 200
 _TRACE_SHARE = 2 / 3
-"""Of the time, roughly. The number of Lanczos steps is not known beforehand."""
+"""The traces' rough share of the progress bar. The number of Lanczos steps is not known ahead."""
 
 
 @dataclass(frozen=True)
 class Sharpness:
-    """The curvature of the loss at a model's weights. Smaller is flatter.
+    """The curvature of the loss at a model's weights. Smaller values mean a flatter minimum.
 
     Attributes:
-        loss: The mean loss on the data.
-        top_eigenvalue: The Hessian's largest, by value and not by magnitude.
-        trace: The sum of the Hessian's eigenvalues.
-        trace_error: The trace's standard error, which comes of using random probes.
-        normalised_trace: The mean second derivative along filter-normalised directions, such as
-            those of `landscape`. Scaling one ReLU layer up and the next down changes the eigenvalue
-            and the trace, but neither this nor the predictions.
-        normalised_trace_error: Its standard error.
+        loss: This is the mean loss on the data.
+        top_eigenvalue: This is the Hessian's largest eigenvalue, by signed value and not by
+            magnitude.
+        trace: This estimates the sum of the Hessian's eigenvalues.
+        trace_error: This is the standard error of `trace`, which is estimated with random probes.
+        normalised_trace: This is the mean second derivative along filter-normalised directions,
+            such as those of `landscape`. Scaling one ReLU layer up and the next one down changes
+            `top_eigenvalue` and `trace`, but changes neither this value nor the predictions.
+        normalised_trace_error: This is the standard error of `normalised_trace`.
     """
 
     loss: float
@@ -65,25 +66,27 @@ def sharpness(
     seed: int = 0,
     progress: bool = False,
 ) -> Sharpness:
-    """Measure the Hessian of a model's mean loss, with respect to its trainable weights.
+    """Measures the top eigenvalue and the trace of the Hessian of a model's mean loss.
 
-    The Hessian H is never formed. Its top eigenvalue comes from Lanczos iteration on Hessian-vector
-    products, and the traces are Hutchinson's estimates. With s random signs, drawn anew for each
-    batch, and r the root mean square of each weight's filter:
+    The Hessian H is taken with respect to the trainable weights, and is never formed. Its top
+    eigenvalue comes from Lanczos iteration on Hessian-vector products, and the traces come from
+    Hutchinson's estimator. Let s be a vector of random signs, drawn anew for each batch. Let r hold
+    the root mean square of each weight's filter, which is its slice along the tensor's first axis:
 
         trace = mean of sᵀ·H·s
         normalised trace = mean of (r·s)ᵀ·H·(r·s)
 
-    The loss has no weight decay. The model and the global generators are left as they were.
+    The loss includes no weight decay. The model and the global random generators are not changed.
 
     Args:
-        model: Any module. It is measured in eval mode, on its own device.
-        data: One data set, in any form that `fewsync.simulate` takes for a client.
-        loss: `loss(output, target)`, the batch's mean.
-        probes: Random vectors for the traces. Four times as many halve the standard errors.
-        batch_size: Examples at a time, which bounds the memory used.
-        seed: Decides every random draw.
-        progress: Whether to show a progress bar.
+        model: The model may be any module. It is measured in eval mode, on its own device.
+        data: This is one data set, in any form that `fewsync.simulate` accepts for a client.
+        loss: `loss(output, target)` must return the mean loss of a batch.
+        probes: The traces are averaged over this many random vectors. Four times as many probes
+            halve the standard errors.
+        batch_size: This many examples are processed at a time, which bounds the memory used.
+        seed: The seed determines every random draw.
+        progress: If this is true, a progress bar is shown.
 
     Returns:
         The loss, the top eigenvalue, and the two traces with their standard errors.
@@ -108,6 +111,7 @@ def sharpness(
 
 
 def sharpness_of(objective: DataLoss, probes: int, bar: Progress) -> Sharpness:
+    """Does the work of `sharpness` for a prepared objective, and advances `bar` by 1 in all."""
     # Fused attention, cuDNN's recurrent layers and sparse gradients have no second derivative.
     layers = list(objective.replica.module.modules())
     for layer in layers:
@@ -128,7 +132,10 @@ def sharpness_of(objective: DataLoss, probes: int, bar: Progress) -> Sharpness:
 
 
 def _products(objective: DataLoss, part: Part) -> Callable[[Tensor], Tensor]:
-    """Multiplication by `part`'s term of the Hessian. Its graph is built once, and kept."""
+    """Returns a function that multiplies a vector by one batch's term of the Hessian.
+
+    The gradient's graph is built once, and is reused by every call of that function.
+    """
     parameters, layout = objective.replica.weights.parameters, objective.layout
     loss = objective.loss(part, objective.centre) * part.share
     if not loss.requires_grad:  # A branch may bypass every trainable parameter.
@@ -141,7 +148,7 @@ def _products(objective: DataLoss, part: Part) -> Callable[[Tensor], Tensor]:
         for parameter, view in zip(parameters, layout.views(result), strict=True):
             parameter.grad = view
         try:
-            # Not `autograd.grad`, which passes over a `once_differentiable` step in silence.
+            # `autograd.grad` would silently skip a `once_differentiable` operation.
             torch.autograd.backward(
                 [gradients[i] for i in varying], [pieces[i] for i in varying], retain_graph=True
             )
@@ -153,7 +160,7 @@ def _products(objective: DataLoss, part: Part) -> Callable[[Tensor], Tensor]:
 
 
 def _trace_estimates(objective: DataLoss, probes: int, bar: Progress) -> NDArray[np.float64]:
-    """Hutchinson's estimates of the trace and of the normalised trace, a row for each probe."""
+    """Returns Hutchinson's estimates of the trace and normalised trace, a row for each probe."""
     centre = objective.centre
     sizes = filter_sizes(centre, objective.layout)
     random = generator(objective.seed, Stream.PROBES)
@@ -185,7 +192,8 @@ def _top_eigenvalue(objective: DataLoss) -> float:
     image = hessian(start)
     if size == 1 or not image.any():
         return float(image[0] / start[0])
-    # ARPACK's tolerance is relative, so it cannot settle on 0. This lifts the top above that.
+    # ARPACK's tolerance is relative, so it cannot converge to an eigenvalue of 0. Solving for H /
+    # shift + I moves the top eigenvalue away from 0.
     shift = 2 * np.linalg.norm(image) / np.linalg.norm(start)
     lifted = LinearOperator((size, size), lambda v: hessian(v) / shift + v, dtype=np.float64)
     try:

@@ -1,4 +1,4 @@
-"""The loss on a plane through a model's weights."""
+"""Evaluates the loss on a plane through a model's weights."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -25,32 +25,33 @@ _MOST_PANELS = 64
 
 @dataclass(frozen=True, eq=False)
 class Landscape:
-    """Loss surfaces on one grid, and their figures.
+    """The loss surfaces of one or more models on a shared grid, with methods that plot them.
 
-    A figure draws every model to one scale, and colour follows the square root of the loss above
-    its lowest value. A loss that explodes or is not finite is drawn at the top of the scale, whose
-    label then says "cut off".
+    A figure draws all the models on one scale. Colour follows the square root of the loss's height
+    above its lowest value. A loss that explodes or is not finite is drawn at the top of the scale,
+    whose label then says "cut off".
 
     Attributes:
-        axis: The steps along each direction. The model is at 0, in the middle.
-        surfaces: A grid of losses for each model's name. Row i and column j hold the loss at
-            `axis[j]` along the first direction and `axis[i]` along the second, as Matplotlib has
-            it. Far from the model, it may not be finite.
+        axis: These are the grid's coordinates along each direction. The model is in the middle, at
+            0.
+        surfaces: This maps each model's name to its grid of losses. As in Matplotlib, row i and
+            column j hold the loss at `axis[j]` along the first direction and `axis[i]` along the
+            second. Far from the model, the loss may not be finite.
     """
 
     axis: NDArray[np.float64]
     surfaces: Mapping[str, NDArray[np.float64]]
 
     def plot_3d(self) -> Figure:
-        """Draw each surface in three dimensions, in a panel of its own."""
+        """Returns a figure with a three-dimensional plot of each model's surface."""
         return plots.in_3d(self.axis, self.surfaces)
 
     def plot_contours(self) -> Figure:
-        """Draw each surface as contours, in a panel of its own."""
+        """Returns a figure with a contour plot of each model's surface."""
         return plots.contours(self.axis, self.surfaces)
 
     def plot_slice(self) -> Figure:
-        """Draw the loss along the first direction alone, with a line for each model."""
+        """Returns a figure of the loss along the first direction, with a line for each model."""
         return plots.slices(self.axis, self.surfaces)
 
 
@@ -65,29 +66,32 @@ def landscape(
     seed: int = 0,
     progress: bool = False,
 ) -> Landscape:
-    """Measure the mean loss on a plane through each model's weights.
-
-    The plane's two directions are Gaussian draws, the same for every model. Each filter of a
-    direction, which is a slice along a tensor's first axis, is rescaled to the norm of that model's
-    own filter. Frozen weights, buffers and tensors of under two dimensions, such as biases, stay
-    put.
+    """Measures the mean loss on a random plane through each model's weights.
 
         surface(a, b) = loss(weights + a·first direction + b·second direction)
 
-    The loss has no weight decay. The models and the global generators are left as they were.
+    The two directions are Gaussian draws, and every model uses the same draws. They are then
+    filter-normalised: each filter of a direction, which is a slice along a tensor's first axis, is
+    rescaled to the norm of the model's matching filter. Frozen weights, buffers and tensors with
+    fewer than two dimensions, such as biases, do not move.
+
+    The loss includes no weight decay. The models and the global random generators are not changed.
 
     Args:
-        models: A module, or several of one shape by name.
-        data: One data set, in any form that `fewsync.simulate` takes for a client.
-        loss: `loss(output, target)`, the batch's mean. It is taken in eval mode.
-        points: The points along each side of the grid. It is odd, so that the model is one.
-        radius: The furthest step. At 1, each filter moves by its own norm.
-        batch_size: Examples at a time, which bounds the memory used.
-        seed: Decides the directions.
-        progress: Whether to show a progress bar.
+        models: This is one module, or a mapping from names to modules whose weights have the same
+            shapes.
+        data: This is one data set, in any form that `fewsync.simulate` accepts for a client.
+        loss: `loss(output, target)` must return the mean loss of a batch. The model runs in eval
+            mode.
+        points: The grid has this many points along each side. The number must be odd, so that the
+            model itself lies on the grid.
+        radius: The grid extends this far each way. At 1, each filter moves by its own norm.
+        batch_size: This many examples are processed at a time, which bounds the memory used.
+        seed: The seed determines the two directions.
+        progress: If this is true, a progress bar is shown.
 
     Returns:
-        The surfaces, which can draw themselves.
+        A `Landscape`, which holds the surfaces and can plot them.
 
     Examples:
         >>> import torch
@@ -113,6 +117,7 @@ def landscape(
 
 
 def grid_axis(points: int, radius: float) -> NDArray[np.float64]:
+    """Returns `points` evenly spaced coordinates from −`radius` to `radius`."""
     half, odd = divmod(checked("points", points, Annotated[int, Range(3, 1001, "[]")]), 2)
     if not odd:
         raise InputError(f"points must be odd, so that the model is on the grid, not {points}.")
@@ -121,7 +126,7 @@ def grid_axis(points: int, radius: float) -> NDArray[np.float64]:
 
 
 def check_comparable(models: Mapping[str, nn.Module]) -> None:
-    """Refuse models that cannot be drawn side by side, along the same directions."""
+    """Raises an error if the models cannot be drawn side by side, along the same directions."""
     if not 1 <= len(models) <= _MOST_PANELS:
         raise InputError(f"A landscape shows 1 to {_MOST_PANELS} models, not {len(models)}.")
     shapes = {name: [p.shape for p in weights_of(m).values()] for name, m in models.items()}
@@ -143,6 +148,7 @@ def check_comparable(models: Mapping[str, nn.Module]) -> None:
 def surface_of(
     objective: DataLoss, axis: NDArray[np.float64], bar: Progress
 ) -> NDArray[np.float64]:
+    """Returns one model's grid of losses, and advances `bar` by 1 in all."""
     centre, layout = objective.centre, objective.layout
     random = generator(objective.seed, Stream.DIRECTIONS)
     draws = (torch.from_numpy(random.standard_normal(layout.size, np.float32)) for _ in range(2))

@@ -1,4 +1,4 @@
-"""Tables, figures and a page from run folders. Nothing here loads data, models or torch."""
+"""Turns run folders into tables, figures and a page, without loading data, models or torch."""
 
 from fewsync.reports.report import Report, write_report
 

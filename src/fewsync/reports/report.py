@@ -1,4 +1,4 @@
-"""From folders of runs to a report on disk."""
+"""Builds a report from folders of runs, and writes it to disk."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -49,11 +49,12 @@ _MOST_DRAWN = 24
 
 @dataclass(frozen=True)
 class Report:
-    """What `write_report` returns.
+    """The location and the summary of a report that `write_report` has written.
 
     Attributes:
-        page: The HTML page. Its tables and figures lie beside it as files too.
-        summary: The main results, as plain text.
+        page: This is the path of the HTML page. The page's tables and figures are also saved beside
+            it, in `tables/` and `figures/`.
+        summary: This gives the main results as plain text.
     """
 
     page: Path
@@ -69,53 +70,65 @@ def write_report(
     link: str | None = None,
     baseline: str | None = None,
 ) -> Report:
-    """Write an HTML page, tables in CSV, Markdown and LaTeX, and figures in PNG and PDF.
+    """Writes a report that compares stored runs, and returns its path and a summary.
 
-    **A method** is the runs with one label and the same settings but for the seed. The label is the
-    `label` setting, or else the algorithm. A run made from Python takes its folder's name without
-    the seed, so `adam-0` and `adam/seed-1` are both `adam`. Runs that share a label but differ in a
-    setting are named by it, as `fedavg (lr=0.01)`; `workers`, `device` and the like do not count.
-    A repeated run counts once, and a tuning trial never. If the runs differ in data, partition,
-    model, cohort or length, a warning says so and no method is named the best.
+    The report is an HTML page, with tables in CSV, Markdown and LaTeX, and figures in PNG and PDF.
 
-    **The score** is the test accuracy or, if every run has `client_test`, the clients' mean.
-    Failing that it is the loss, then the validation set's, then the training loss. Under early
-    stopping, the final model is the one that the run kept. Private runs get a table of their ε and
-    noise, and a figure of the score against ε. A recipe's report quotes the figures of Hou et al.,
-    and lists how the runs depart from their protocol.
+    **A method** is a group of runs that have the same label, and the same settings apart from the
+    seed. A run's label is its `label` setting, or else its algorithm. A run made from Python is
+    labelled by its folder's name without the seed, so `adam-0` and `adam/seed-1` are both `adam`.
+    If runs share a label but differ in a setting, the setting is added to their names, as in
+    `fedavg (lr=0.01)`. Settings that only affect how a run executes, such as `workers` and
+    `device`, are ignored. A repeated run counts once, and tuning trials are not counted. If the
+    runs differ in data, partition, model, cohort or length, the report warns you and names no
+    method as the best.
 
-    **Private runs** get two pages. The usual one is made from their shared files alone, and so is
-    safe to share, unless it says "not private", as it does if any run has no privacy. A second one,
-    in a `private/` folder, also has what ε does not cover. The summary is of the second page, and
-    names it.
+    **The score** is the test accuracy, or the clients' mean accuracy if every run has
+    `client_test`. Without an accuracy, the score is the corresponding loss. Without test data, it
+    is the validation score, or else the training loss. Under early stopping, the final score is
+    that of the model that the run kept. The report of a recipe also quotes the results that Hou et
+    al. published, and lists how the runs depart from their protocol.
+
+    **Private runs** get a table of their ε and noise, and a figure of the score against ε. They
+    also get two pages. The usual page is made only from the runs' shareable files. It is safe to
+    share unless it says "not private", which it does if any run was trained without privacy. The
+    second page, in a `private/` folder, adds the results that ε does not cover. The returned
+    summary describes the second page, and gives its path.
 
     **Figures** show the best 24 methods. Lines are means over seeds, and bands run from the lowest
-    seed to the highest. A name in a script that Matplotlib's font lacks is drawn in an installed
-    font that has it, or else a warning says that none has.
+    seed to the highest. If Matplotlib's font lacks the characters of a name, another installed font
+    is used. You get a warning if no font has them.
 
-    **Modelled time** gives each client its own link. It leaves out slow clients and a full link at
-    the server, and the training time is that of the machine that ran the simulation:
+    **Modelled time** estimates how long a run would take if each client had its own network link.
+    The model ignores slow clients and congestion at the server, and uses the training time of the
+    machine that ran the simulation:
 
         a round = round trip + ((bytes down + bytes up) / rate + training seconds) / clients
 
-    **Each client's score** comes from the `outcome.json` of a run from the command. A natural
-    client, or any under `client_test`, is scored on its own test examples. Any other gets the score
-    on each class of the test set, weighted by its own mix of classes.
+    **Each client's score** is read from the `outcome.json` that the `fewsync` command writes. A
+    client is scored on its own test examples if the data set defines the clients, or if the run has
+    `client_test`. Otherwise its score is an estimate: the score on each class of the test set,
+    weighted by the client's mix of classes.
 
     Args:
-        folders: Each a run, a comparison, or a folder that holds some.
-        out: By default `report` inside the folder if there is one, or else in the current one. An
-            earlier report there is replaced. A file of yours, or one that you edited, stops it.
-        targets: Accuracies to count the rounds to, as 0.71, 71 or "71%"; a bare 1 is 100%. For runs
-            that have no accuracy, losses. By default a recipe's, or else what the median run passes
-            in its first quarter and by its end.
-        rounds: Rounds to give the score at. By default a recipe's, or else the middle one.
-        link: Each client's rate and perhaps round-trip time, such as "100Mbit" or "10 MB/s, 50 ms".
-            b is bits and B is bytes. By default "100 Mbit/s, 20 ms".
-        baseline: The method that the others are set against. By default FedAvg, or else the first.
+        folders: Each folder is a run, a comparison, or a folder that contains runs or comparisons.
+        out: The report is written to this folder. The default is `report` inside the given folder,
+            or inside the current folder if you give several. An earlier report there is replaced,
+            but nothing is written if a file that you created or edited would be overwritten.
+        targets: The report counts the rounds needed to reach each of these accuracies. You may
+            write 0.71, 71 or "71%", and a bare 1 means 100%. For runs with no accuracy, the targets
+            are losses. The defaults are the recipe's targets, or else the scores that the median
+            run reaches in its first quarter and by its end.
+        rounds: The report gives the score at each of these rounds. The defaults are the recipe's
+            rounds, or else the middle round.
+        link: This gives each client's bandwidth and, optionally, its round-trip time, as in
+            "100Mbit" or "10 MB/s, 50 ms". A small b means bits, and a capital B means bytes. The
+            default is "100 Mbit/s, 20 ms".
+        baseline: The other methods are compared with this one. The default is FedAvg, or else the
+            first method.
 
     Raises:
-        InputError: If an argument or a run's file cannot be used. Nothing is written then.
+        InputError: If an argument or a run's file cannot be used. Nothing is written in that case.
 
     Examples:
         >>> import torch, fewsync
@@ -156,7 +169,7 @@ def write_report(
 
 
 def _without_scores(found: Sequence[StoredRun]) -> tuple[Page, str]:
-    """The report of private runs whose every score comes from the clients' own data."""
+    """Returns the page and summary for private runs that have no score that may be shared."""
     methods, left_out = pool(found)
     if not methods:
         raise InputError("No run has finished a round yet.")
@@ -180,6 +193,7 @@ def _by_method(
     network: LinkModel,
     baseline: str | None,
 ) -> tuple[Page, str]:
+    """Returns the page and summary of the usual report, which has a row for each method."""
     methods, left_out = pool(found)
     if not methods:
         raise InputError("No run has finished a round yet.")
@@ -231,6 +245,7 @@ def _by_setting(
     rounds: Iterable[int],
     baseline: str | None,
 ) -> tuple[Page, str]:
+    """Returns the page and summary of a comparison with `vary`, with a column for each setting."""
     metric, columns, cautions = Metric.shared_by(found), [], []
     for setting in ComparisonFolder(path).read_varied():
         own = [run for run in found if run.folder.is_relative_to(path / setting.folder)]
@@ -326,7 +341,7 @@ def _files(page: Page) -> dict[str, bytes]:
 def _summary(
     page: Page, methods: Sequence[Method], baseline: Method, measures: Sequence[RunMeasure]
 ) -> str:
-    """Few enough columns for a terminal: the hardest target met, the final score and its gap."""
+    """Returns the text for a terminal: the hardest target met, the final score and its gap."""
     final, goals = measures[-1], [measure for measure in measures if measure.counts_rounds]
     met = [goal for goal in goals if any(summarise(method, goal).numbers for method in methods)]
     kept = [*(met[-1:] or goals[:1]), final]

@@ -1,4 +1,8 @@
-"""The two papers' analyses, run on the library's own algorithms, and the rate bounds."""
+"""Numerical tests of the claims of two papers, and functions that evaluate convergence bounds.
+
+The papers are Hou et al. (CVPR 2026), on FedAdamom, and Cheng and Glasgow (arXiv 2409.13155), on
+local steps. The studies run the library's own algorithms.
+"""
 
 from fewsync.studies.bounds import Bound, convex_bound, strongly_convex_bound, weakly_convex_bound
 from fewsync.studies.displacement import saddle

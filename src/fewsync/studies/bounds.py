@@ -1,4 +1,4 @@
-"""Cheng and Glasgow's rate bounds (arXiv 2409.13155), term by term."""
+"""Evaluates each term of Cheng and Glasgow's convergence bounds (arXiv 2409.13155)."""
 
 import math
 from dataclasses import dataclass
@@ -17,14 +17,17 @@ _Moment = Annotated[float, Range(4)]
 
 @dataclass(frozen=True)
 class Bound:
-    """The terms of a rate bound, by name. The bound is their sum, and holds with high probability.
+    """The terms of a convergence bound. The bound is their sum, and holds with high probability.
 
-    `optimization` is the error without noise, `noise` that of averaging all M·K·R gradients,
-    `drift` the cost of the workers' moving apart, and `clipping` the bias of clipping.
+    The term `optimization` is the error without noise. `noise` is the error that remains after
+    averaging the M·K·R gradients of M workers, K local steps and R rounds. `drift` is the cost of
+    the workers moving apart between synchronisations, and `clipping` is the bias that clipping
+    adds.
 
     Attributes:
-        local: The terms for local steps.
-        minibatch: The terms for the baseline that takes one step a round.
+        local: This maps each term's name to its value, for the method with local steps.
+        minibatch: This does the same for the baseline, which takes one large-batch step in each
+            round.
     """
 
     local: dict[str, float]
@@ -42,9 +45,10 @@ def strongly_convex_bound(
     sigma: _Constant,
     alpha: _Moment = 4.0,
 ) -> Bound:
-    """The terms that bound SGDM's f(x̂) − f* on a strongly convex loss.
+    """Returns the terms of the bound for SGD with momentum on a strongly convex loss.
 
-    Constants and logarithms are left out, so only orders of magnitude count.
+    The bound is on f(x̂) − f*, the excess loss of the averaged iterate x̂. Constants and logarithms
+    are left out, so only orders of magnitude are meaningful.
 
         optimization   exp(−μKR/L), or exp(−μR/L) for the baseline
         noise          σ² / (μMKR), for both
@@ -52,16 +56,16 @@ def strongly_convex_bound(
         clipping       (σ²/μ)·(√(L/μ) / (KR))^(2(α−1)/α)
 
     Args:
-        M: The workers.
-        K: The local steps in a round.
-        R: The rounds.
-        L: The loss's smoothness.
-        mu: μ, the loss's strong convexity. It is at most L.
-        sigma: σ, the size of the gradient's noise.
-        alpha: α, the order of the noise's finite moment. It is at least 4.
+        M: There are M workers.
+        K: Each worker takes K local steps in a round.
+        R: Training lasts R rounds.
+        L: The loss is L-smooth.
+        mu: The loss is μ-strongly convex. μ must not exceed L.
+        sigma: σ is the size of the gradient noise.
+        alpha: The noise has a finite moment of order α, which must be at least 4.
 
     Returns:
-        The terms, for local steps and for the minibatch baseline.
+        The terms for local steps and for the minibatch baseline.
 
     Examples:
         >>> from fewsync.studies import strongly_convex_bound
@@ -95,9 +99,10 @@ def convex_bound(
     sigma: _Constant,
     alpha: _Moment = 4.0,
 ) -> Bound:
-    """The terms that bound SGDM's f(x̂) − f* on a convex loss.
+    """Returns the terms of the bound for SGD with momentum on a convex loss.
 
-    Constants and logarithms are left out, so only orders of magnitude count.
+    The bound is on f(x̂) − f*, the excess loss of the averaged iterate x̂. Constants and logarithms
+    are left out, so only orders of magnitude are meaningful.
 
         optimization   LD² / (KR), or LD² / R for the baseline
         noise          σD / √(MKR), for both
@@ -105,16 +110,16 @@ def convex_bound(
         clipping       D·(√(LD)·σ^(α/(α−1)) / (KR))^(2(α−1)/(3α−1))
 
     Args:
-        M: The workers.
-        K: The local steps in a round.
-        R: The rounds.
-        L: The loss's smoothness.
-        D: The distance from the start to a minimum.
-        sigma: σ, the size of the gradient's noise.
-        alpha: α, the order of the noise's finite moment. It is at least 4.
+        M: There are M workers.
+        K: Each worker takes K local steps in a round.
+        R: Training lasts R rounds.
+        L: The loss is L-smooth.
+        D: Training starts at the distance D from a minimum.
+        sigma: σ is the size of the gradient noise.
+        alpha: The noise has a finite moment of order α, which must be at least 4.
 
     Returns:
-        The terms, for local steps and for the minibatch baseline.
+        The terms for local steps and for the minibatch baseline.
 
     Examples:
         >>> from fewsync.studies import convex_bound
@@ -149,9 +154,12 @@ def weakly_convex_bound(
     sigma: _Constant,
     alpha: _Moment = 4.0,
 ) -> Bound:
-    """The terms that bound Adam's mean of λ·Σ ∇f(z)² / √(v + λ²) on a weakly convex loss.
+    """Returns the terms of the bound for Adam on a weakly convex loss.
 
-    Constants and logarithms are left out, so only orders of magnitude count.
+    The bound is on the mean, over steps, of the preconditioned squared gradient λ·Σ ∇f(z)² / √(v +
+    λ²). Here v is Adam's second moment, λ plays the part of Adam's ε, and z is the iterate that
+    `local_vs_minibatch` defines. Constants and logarithms are left out, so only orders of magnitude
+    are meaningful.
 
         nonconvexity   τΔ / R, which more local steps do not lower
         optimization   LΔ / (KR), or LΔ / R for the baseline
@@ -160,17 +168,17 @@ def weakly_convex_bound(
         clipping       (LΔ·σ^(α/(α−1)) / (KR))^(2(α−1)/(3α−2))
 
     Args:
-        M: The workers.
-        K: The local steps in a round.
-        R: The rounds.
-        L: The loss's smoothness.
-        tau: τ, the loss's weak convexity. It is at most L.
-        delta: Δ, the starting gap f(x0) − f*.
-        sigma: σ, the size of the gradient's noise.
-        alpha: α, the order of the noise's finite moment. It is at least 4.
+        M: There are M workers.
+        K: Each worker takes K local steps in a round.
+        R: Training lasts R rounds.
+        L: The loss is L-smooth.
+        tau: The loss is τ-weakly convex, so its curvature is at least −τ. τ must not exceed L.
+        delta: Δ is the starting gap, f(x0) − f*.
+        sigma: σ is the size of the gradient noise.
+        alpha: The noise has a finite moment of order α, which must be at least 4.
 
     Returns:
-        The terms, for local steps and for the minibatch baseline.
+        The terms for local steps and for the minibatch baseline.
 
     Examples:
         >>> from fewsync.studies import weakly_convex_bound

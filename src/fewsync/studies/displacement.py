@@ -1,4 +1,4 @@
-"""How fast noise carries a run away from a saddle point, along each of the Hessian's directions."""
+"""Measures how fast noise carries a run away from a saddle point, along each Hessian direction."""
 
 import math
 from collections.abc import Sequence
@@ -38,10 +38,12 @@ def saddle(
     seed: Seed = 0,
     progress: bool = False,
 ) -> Study:
-    """Measure the mean squared displacement from a saddle, beside the formulas of Hou et al.
+    """Measures how far runs move from a saddle point, and compares that with Hou et al.'s formulas.
 
-    The saddle is quadratic, with the eigenvalues Hᵢ, and the gradient's noise has the covariance
-    |H|/B. With the server's rate η and the momentum β, the formulas for T rounds are:
+    The loss is a quadratic saddle whose Hessian H has the eigenvalues Hᵢ. The gradient noise has
+    the covariance |H|/B, where B is the batch size. With the server's learning rate η and the
+    momentum β, the formulas predict this mean squared displacement along direction i after T
+    rounds:
 
         a = η²·lr²/B,   c = (1 − exp(−(1−β)·T))²
 
@@ -50,20 +52,22 @@ def saddle(
         FedAdamom   a·(mean|H| + |Hᵢ|·T)
         FedAdam     η²·lr·c / (2·(1−β)) + η²·lr²·T
 
-    They approximate continuous time, and need |H|·η·lr·T ≪ 1. mean|H| is this project's reading of
-    the paper's Σ|H|/n. FedAdamom runs at β2 = 0.99 and 0.05, and FedAdam with ε far below its
-    update D and far above it.
+    The formulas are continuous-time approximations, and need |H|·η·lr·T ≪ 1. This project
+    interprets the paper's Σ|H|/n as mean|H|. FedAdamom is run twice, with β2 = 0.99 and 0.05.
+    FedAdam is also run twice, with ε far below and far above the size of the workers' update D.
 
     Args:
-        curvatures: The Hessian has each of these as an eigenvalue, once with each sign.
-        lr: The workers' learning rate.
-        batch_size: B, the examples in a round.
-        rounds: The displacement is measured after a hundredth, a tenth and all of them.
-        warmup: Rounds for which a run is first held at the saddle, since the formulas take the
-            server's state to be stationary.
-        runs: The runs for each algorithm. With 2,000, a point's standard error is about 3%.
-        seed: Decides every random draw.
-        progress: Whether to show a progress bar.
+        curvatures: For each value h, the Hessian has the eigenvalues h and −h.
+        lr: The workers train at this learning rate.
+        batch_size: Each round uses B examples, which sets the size of the noise.
+        rounds: A run lasts this many rounds. The displacement is measured after a hundredth of
+            them, after a tenth, and at the end.
+        warmup: Each run is first held at the saddle for this many rounds, because the formulas
+            assume that the server's state is stationary.
+        runs: Each algorithm is run this many times. With 2,000 runs, the standard error of a
+            measurement is about 3%.
+        seed: The seed determines every random draw.
+        progress: If this is true, a progress bar is shown.
 
     Returns:
         A `Study`, with the table "saddle".
@@ -93,7 +97,7 @@ def saddle(
 
     hessian = np.concatenate([np.negative(curvatures[::-1]), curvatures])
     moments = sorted({math.ceil(rounds / part) for part in (100, 10, 1)})
-    # FedAdam's steps have the size of its server rate, so it gets that of FedAvg's largest.
+    # FedAdam's step size is its server rate, so that rate is set to FedAvg's largest step.
     smallest, largest = (lr * math.sqrt(pick(curvatures) / batch_size) for pick in (min, max))
     algorithms: dict[str, Algorithm] = {
         "FedAvg": FedAvg(lr=lr),
@@ -127,7 +131,7 @@ def saddle(
 
 
 def predicted(algorithm: Algorithm, hessian: Array, batch_size: int, T: int) -> Array:
-    """The paper's mean squared displacement after `T` rounds, as printed."""
+    """Returns the mean squared displacement after `T` rounds, by the paper's printed formula."""
     assert isinstance(algorithm, FedAvg | FedAvgM | FedAdam | FedAdamom)
     size: Array = np.abs(hessian)
     eta, lr = algorithm.server_lr, algorithm.lr
@@ -151,7 +155,7 @@ def _squares(
     moments: Sequence[int],
     rng: np.random.Generator,
 ) -> list[Array]:
-    """Each run's squared coordinates, at each of the `moments`."""
+    """Returns each run's squared coordinates after each of the rounds listed in `moments`."""
     # Repeated for each run, since torch is slow to broadcast along so short an axis.
     curvature = torch.from_numpy(hessian).repeat(runs, 1)
     deviation = (curvature.abs() / batch_size).sqrt()

@@ -1,4 +1,4 @@
-"""How long noise takes to carry a run out of a minimum."""
+"""Measures how long noise takes to carry a run out of a minimum."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -31,10 +31,10 @@ _LAWS: dict[float, str] = {1: "1/k", 0.5: "1/√k"}
 _PUBLISHED_PEARSON = 0.998
 _DATA, _PILOT, _REPORTED = range(3)
 _DIMENSIONS, _EXAMPLES, _BATCH = 10, 50_000, 10
-_NOISELESS = -2.903534, 0.156731  # h's deeper minimum, and the top of its barrier
+_NOISELESS = -2.903534, 0.156731  # the deeper minimum of the loss h, and the top of its barrier
 _PILOT_RUNS = 15
 _Z = 1.96
-_FEWEST_ESCAPES = 4  # With fewer, the interval reaches below zero.
+_FEWEST_ESCAPES = 4  # With fewer escapes, the interval reaches below zero.
 
 
 @checks_arguments
@@ -48,36 +48,41 @@ def escape(
     seed: Seed = 0,
     progress: bool = False,
 ) -> Study:
-    """Measure the mean time to escape from a minimum, against its sharpness k.
+    """Measures how the mean time to escape from a minimum depends on the minimum's sharpness k.
 
     Hou et al. predict that the logarithm of the time is linear in 1/k for FedAvg, FedAvgM and
     FedAdamom, and in 1/√k for FedAdam. An example's loss is the Styblinski-Tang function h in 10
-    dimensions, shifted by one of 50,000 Gaussian draws z, and a batch has 10 examples:
+    dimensions, shifted by one of 50,000 Gaussian draws z. A batch has 10 examples.
 
         loss = h(√k·x − z),   h(u) = ½·Σ (u⁴ − 16u² + 5u)
 
-    A run starts at the deeper minimum, and escapes when any coordinate reaches the barrier. With n
-    escapes, and t the length of each run, the escape rate and its 95% interval are:
+    A run starts at the deeper of the two minima, and escapes when any coordinate reaches the
+    barrier between them. If n runs escape, and t is the length of each run, the escape rate Γ and
+    its 95% interval are:
 
         Γ = (n − 2) / Σ t,   Γ·(1 ± 1.96/√n)
 
-    Γ assumes exponential times, and the summary warns where they are not. The algorithms get
-    different learning rates, so their times do not rank them.
+    This estimate assumes that escape times are exponentially distributed, and the summary warns
+    where they are not. Each algorithm gets its own learning rate, so the times cannot be used to
+    rank the algorithms.
 
-    The paper prints neither the loss's form nor its dimension, so both are this project's reading.
-    It also mentions a small network without saying how that enters, which is left out.
+    The paper gives neither the form of the loss nor its dimension, so both are this project's
+    interpretation. The paper also mentions a small network without saying how it is used, and this
+    study leaves the network out.
 
     Args:
-        sharpness: The values of k, at least three.
-        variance: The variances of z. The paper has 4, which leaves the expected loss one well, so
-            that an escape is only an excursion to where the noiseless barrier was. Under 1.93 it
-            keeps two, and a run goes from the expected loss's own minimum to its own barrier.
-        runs: The runs for each algorithm, variance and k.
-        pilot_rounds: Each algorithm gets the rate at which half of some other runs, at the largest
-            k, escape in this many rounds.
-        max_rounds: A run that has not escaped by then is censored: it adds to Σ t, but not to n.
-        seed: Decides every random draw.
-        progress: Whether to show a progress bar.
+        sharpness: These are the values of k to try. At least three are needed.
+        variance: These are the variances of z to try. Below 1.93 the expected loss has two wells,
+            and a run goes from the expected loss's minimum to its barrier. The paper uses 4, at
+            which the expected loss has only one well. An escape is then only an excursion to where
+            the barrier would be without noise.
+        runs: This many runs are made for each algorithm, variance and k.
+        pilot_rounds: Each algorithm's learning rate is chosen with separate pilot runs, so that
+            half of them escape within this many rounds at the largest k.
+        max_rounds: A run that has not escaped after this many rounds is censored: it adds to Σ t,
+            but not to n.
+        seed: The seed determines every random draw.
+        progress: If this is true, a progress bar is shown.
 
     Returns:
         A `Study`, with the tables "escape" and "escape-fits".
@@ -187,9 +192,13 @@ def _draw(rates: pd.DataFrame, fits: pd.DataFrame) -> Figure:
 
 @dataclass(frozen=True)
 class Contender:
+    """An algorithm in the study. `at_rate` builds the algorithm for a given learning rate."""
     at_rate: Callable[[float], Algorithm]
     power: float
-    """Sharpness k acts as the rate times k**power. The paper predicts −log Γ ∝ 1 / k**power."""
+    """Sharpness k has the same effect as multiplying the learning rate by k**power.
+
+    The paper predicts −log Γ ∝ 1 / k**power.
+    """
 
 
 CONTENDERS = {
@@ -201,7 +210,7 @@ CONTENDERS = {
 
 
 class NoisyWells:
-    """An example's loss is h(√k·x − z), with h the Styblinski-Tang function and z Gaussian."""
+    """The loss h(√k·x − z), where h is the Styblinski-Tang function and z is a Gaussian example."""
 
     def __init__(self, variance: float, rng: np.random.Generator) -> None:
         self.z = z = normal(rng, _EXAMPLES, _DIMENSIONS) * math.sqrt(variance)
@@ -213,7 +222,7 @@ class NoisyWells:
         self.start, self.exit = (low, middle) if self.has_two_wells else _NOISELESS
 
     def batch(self, examples: Tensor, root_k: Tensor) -> BatchGradient:
-        """The gradient for runs that each have a row of `examples` and of `root_k`."""
+        """Returns a batch's gradient function. Each run has a row of `examples` and of `root_k`."""
         a, b, c = F.embedding_bag(examples, self._coefficients, mode="mean").chunk(3, dim=1)
 
         def gradient(x: Tensor) -> Tensor:
@@ -225,7 +234,10 @@ class NoisyWells:
     def escape_times(
         self, algorithm: Algorithm, k: NDArray[np.float64], cap: int, rng: np.random.Generator
     ) -> NDArray[np.float64]:
-        """For each k, the round in which a coordinate of one run reached the exit, or infinity."""
+        """Makes one run for each entry of `k`, and returns the round in which each run escaped.
+
+        A run that has not escaped after `cap` rounds gets infinity.
+        """
         times, inside = np.full(k.size, math.inf), np.arange(k.size)
         root_k = torch.tensor(np.sqrt(k), dtype=torch.float32).reshape(-1, 1)
         runs = Ensemble(algorithm, (self.start / root_k).expand(-1, _DIMENSIONS))
@@ -246,9 +258,13 @@ class NoisyWells:
     def rate_for(
         self, contender: Contender, k: float, rounds: int, rng: np.random.Generator
     ) -> float:
-        """The lowest rate at which half of some pilot runs at sharpness `k` escape in `rounds`."""
+        """Returns the lowest learning rate at which half of the pilot runs escape in time.
+
+        The result is for the sharpness `k` and a limit of `rounds` rounds.
+        """
         rates = np.geomspace(1e-6, 10, 15)
-        # Twice: to within a factor of 3, then of 1.09. As k acts as a rate, one ensemble tries all.
+        # The first pass finds the rate to within a factor of 3, and the second to within 1.09.
+        # Sharpness acts like a learning rate, so one ensemble tries all the rates by varying k.
         for _ in range(2):
             sharpness = np.repeat(rates[:, None], _PILOT_RUNS, axis=1) ** (1 / contender.power)
             times = self.escape_times(contender.at_rate(1), sharpness, rounds, rng)
@@ -259,7 +275,7 @@ class NoisyWells:
 
 
 def escape_rate(times: NDArray[np.float64], cap: int) -> dict[str, float]:
-    """Γ = (n − 2) / Σ t for n escapes, and its 95% interval Γ·(1 ± 1.96/√n).
+    """Returns the rate Γ = (n − 2) / Σ t for n escapes, and its 95% interval Γ·(1 ± 1.96/√n).
 
     A run that never escaped adds `cap` to the sum and nothing to n, as censored exponential times
     require.
@@ -280,7 +296,7 @@ def escape_rate(times: NDArray[np.float64], cap: int) -> dict[str, float]:
 
 
 def fit(rates: pd.DataFrame, power: float) -> dict[str, float]:
-    """The least-squares line of −log Γ on 1 / k**power, over the k that have a Γ."""
+    """Fits a least-squares line to −log Γ against 1 / k**power, leaving out any k with no Γ."""
     known = rates.dropna(subset="gamma")
     if len(known) < 3:
         return dict.fromkeys(("slope", "intercept", "pearson"), math.nan)

@@ -1,4 +1,4 @@
-"""What a study gives, and how that is kept in a folder."""
+"""The result of a study, and the files in which it is saved."""
 
 import io
 import json
@@ -17,14 +17,15 @@ from fewsync.core.storage import versions
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Study:
-    """A study's outcome. Printed, it gives what was measured beside what the paper predicts.
+    """The result of a study. Printing it shows the measurements beside the paper's predictions.
 
     Attributes:
-        name: The study's name in the command, such as "heavy-tails".
-        settings: The arguments that repeat the study.
-        summary: The findings, as plain text.
-        tables: DataFrames by file name, without the suffix. The main one has the study's `name`.
-        figures: Matplotlib figures, named likewise.
+        name: This is the study's name in `fewsync study`, such as "heavy-tails".
+        settings: Passing these arguments to the study's function repeats the study.
+        summary: This gives the findings as plain text.
+        tables: This maps file names, without their suffix, to DataFrames. The main table is
+            `tables[name]`.
+        figures: This maps file names, without their suffix, to Matplotlib figures.
     """
 
     name: str
@@ -37,17 +38,17 @@ class Study:
         return self.summary
 
     def save(self, out: str | os.PathLike[str]) -> list[Path]:
-        """Write the tables as CSV, the figures as PNG and PDF, and the settings as JSON.
+        """Writes the tables as CSV, the figures as PNG and PDF, and the settings as JSON.
 
         Args:
-            out: A folder, which is made if need be.
+            out: The files are written to this folder, which is created if necessary.
 
         Returns:
             The paths of the files.
 
         Raises:
-            InputError: If a file is in the way that this study did not write, or that has been
-                edited since.
+            InputError: If saving would overwrite a file that this study did not write, or a file
+                that has been edited since the study wrote it.
         """
         files = {
             f"{name}.csv": table.to_csv(index=False, float_format="%.6g").encode()
@@ -70,5 +71,5 @@ def folder_of(study: str, out: str | os.PathLike[str]) -> OutputFolder:
 
 
 def text_table(table: pd.DataFrame, digits: str = ".3g") -> str:
-    """`table` for a terminal, with a dash for what could not be measured."""
+    """Formats `table` for a terminal, with a dash for each missing value."""
     return table.to_string(index=False, na_rep="-", float_format=lambda x: format(x, digits))

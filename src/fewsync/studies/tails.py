@@ -1,4 +1,4 @@
-"""How often SGD fails under heavy-tailed noise, with and without clipping."""
+"""Measures how often SGD fails under heavy-tailed noise, with and without clipping."""
 
 import math
 from collections import Counter
@@ -27,9 +27,10 @@ from fewsync.studies.output import Study, text_table
 
 _Moment = Annotated[float, Range(2, 100, "(]")]
 
-_BLOCK = 10_000  # Runs at a time, so that memory does not grow with their number.
+_BLOCK = 10_000  # Runs are made in blocks, so memory does not grow with their number.
 _DELTAS = (0.01, 0.001, 0.0001)
-_THRESHOLD = 3.0  # The least that the theory allows: max(3σ, 2·max |∇f|).
+# This is the lowest clipping threshold that the theory allows: max(3σ, 2·max |∇f|).
+_THRESHOLD = 3.0
 
 
 @checks_arguments
@@ -44,31 +45,35 @@ def heavy_tails(
     seed: Seed = 0,
     progress: bool = False,
 ) -> Study:
-    """Count SGD's failures under heavy-tailed noise: unclipped, and clipped in two ways.
+    """Measures how often SGD fails under heavy-tailed noise, with and without gradient clipping.
 
-    Cheng and Glasgow predict that the steps needed to fail with a probability under δ grow like
-    δ^(−1/α) without clipping, and like log(1/δ) with it. α is the order of the noise's finite
-    moment.
+    Cheng and Glasgow predict how many steps are needed to bring the probability of failure below δ.
+    The number grows like δ^(−1/α) without clipping, but only like log(1/δ) with clipping. Here α is
+    the order of the noise's finite moment.
 
-    SGD runs on ‖x‖²/2 in d dimensions, from 1 in each coordinate, with noise of size 1. Each
-    coordinate is clipped at 3, or the norm at 3·√d. That is the least that the theory allows; it
-    asks for slowly more as the target shrinks. The noise is of two kinds:
+    SGD minimises ‖x‖²/2 in d dimensions, starting from 1 in each coordinate, with noise of size 1.
+    It is run without clipping, with each coordinate clipped at 3, and with the norm clipped at
+    3·√d. These are the lowest thresholds that the theory allows, and the theory asks for slowly
+    rising ones as the target shrinks. Two kinds of noise are tried:
 
-    - Student's t, in 4 dimensions.
-    - The example of the paper's Theorem E.1, which has noise only in the last step, and an exact
-      failure probability. It has one dimension, so its two clippings are the same.
+    - The first is Student's t noise, in 4 dimensions.
+    - The second is the example in the paper's Theorem E.1. It adds noise only in the last step, and
+      its failure probability is known exactly. It has one dimension, so the two kinds of clipping
+      are the same.
 
     Args:
-        steps: The lengths of run to try.
-        degrees: The degrees of freedom of the Student-t noise. Lower moments than this are finite.
-        alpha: The moment that is bounded in the example of Theorem E.1.
+        steps: Each value is a length of run to try, in steps.
+        degrees: These are the degrees of freedom to try for the Student-t noise. Only moments of a
+            lower order than the degrees of freedom are finite.
+        alpha: In the example of Theorem E.1, the noise has a bounded moment of this order.
         target: A run fails if it ends with at least this share of its starting loss.
-        lr: By default, each length gets the rate at which a run without noise ends at a hundredth
-            of the target.
-        runs: The runs for each noise, clipping and length. With 100,000, nothing under about 4·10⁻⁵
-            is resolved. Where no run failed, the figure shows only the interval.
-        seed: Decides every random draw.
-        progress: Whether to show a progress bar.
+        lr: Runs of every length use this learning rate. By default, each length gets the rate at
+            which a run without noise ends at a hundredth of the target.
+        runs: This many runs are made for each noise, kind of clipping and length. With 100,000
+            runs, probabilities below about 4·10⁻⁵ cannot be resolved. Where no run failed, the
+            figure shows only the confidence interval.
+        seed: The seed determines every random draw.
+        progress: If this is true, a progress bar is shown.
 
     Returns:
         A `Study`, with the table "heavy-tails".
@@ -161,7 +166,7 @@ def _draw(table: pd.DataFrame) -> Figure:
 
 @dataclass(frozen=True)
 class Descent:
-    """`steps` steps at the rate `lr`. A run fails if it ends with f ≥ `target` · f(x0)."""
+    """A run of `steps` steps at the rate `lr`, which fails if it ends with f ≥ `target` · f(x0)."""
 
     steps: int
     lr: float
@@ -170,7 +175,7 @@ class Descent:
 
 @dataclass(frozen=True)
 class StudentT:
-    """Student's t in each coordinate, scaled to variance 1."""
+    """Student's t noise in each coordinate, scaled to variance 1."""
 
     degrees: float
     dimensions = 4
@@ -185,7 +190,7 @@ class StudentT:
     def draw(
         self, descents: Sequence[Descent], step: int, runs: int, rng: np.random.Generator
     ) -> list[NDArray[np.float64]]:
-        # The descents share their draws, which cost more than their steps.
+        # The descents share their random draws, because drawing costs more than stepping.
         noise = rng.standard_t(self.degrees, (runs, self.dimensions))
         return [noise * math.sqrt(1 - 2 / self.degrees)] * len(descents)
 
@@ -195,7 +200,7 @@ class StudentT:
 
 @dataclass(frozen=True)
 class LastKick:
-    """The example of Cheng and Glasgow's Theorem E.1: no noise, but for a rare kick at the end."""
+    """The noise in Cheng and Glasgow's Theorem E.1: zero, except for a rare kick at the end."""
 
     moment: float
     dimensions = 1
@@ -209,7 +214,7 @@ class LastKick:
         return [self._noise(descent, step, (runs, 1), rng) for descent in descents]
 
     def exact(self, descent: Descent) -> float:
-        """The probability of failure without clipping."""
+        """Returns the exact probability of failure without clipping."""
         return 1.0 if _fails_anyway(descent) else float(_kick(descent) ** -self.moment)
 
     def _noise(
@@ -231,6 +236,7 @@ def _kick(descent: Descent) -> float:
 
 
 def clippings(dimensions: int) -> dict[str, dict[str, Any]]:
+    """Returns the algorithm's settings for each kind of clipping, by name."""
     return {
         "none": {},
         "coordinate-wise": {"clip_value": _THRESHOLD},
@@ -241,7 +247,7 @@ def clippings(dimensions: int) -> dict[str, dict[str, Any]]:
 def count_failures(
     noise: StudentT | LastKick, descents: Sequence[Descent], runs: int, rng: np.random.Generator
 ) -> dict[tuple[str, Descent], int]:
-    """How many runs fail, for each clipping and descent. Clippings see the same draws."""
+    """Counts the failed runs for each clipping and descent. All clippings see the same noise."""
     start = torch.ones(runs, noise.dimensions, dtype=torch.float64)
     ways = clippings(noise.dimensions)
     ensembles = {

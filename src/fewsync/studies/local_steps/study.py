@@ -41,14 +41,16 @@ def local_vs_minibatch(
     seed: Seed = 0,
     progress: bool = False,
 ) -> Study:
-    """Find where local steps beat one large batch a round, beside Cheng and Glasgow's bounds.
+    """Measures where local steps beat one large batch per round, and compares that with theory.
 
-    M workers draw from one distribution for R rounds of K steps. The minibatch baseline averages
-    the same M·K gradients into one step a round. M, K and R are swept in turn, with the other two
-    at the middle of their lists, at every level of noise.
+    M workers sample from the same distribution, and take K local steps in each of R rounds. The
+    minibatch baseline averages the same M·K gradients into one step per round. M, K and R are swept
+    in turn at every noise level, with the other two held at the middle of their lists. The results
+    are set beside Cheng and Glasgow's bounds.
 
-    The paper has no experiments, so the problems are this project's. The first three have 8
-    dimensions, L = 1 and Gaussian noise.
+    The paper has no experiments, so this project chose the problems. The first three have 8
+    dimensions, smoothness L = 1 and Gaussian noise. μ is the strong convexity, τ is the weak
+    convexity, and D is the distance from the start to the minimum. SGDM is SGD with momentum.
 
     | problem | loss | constants | optimizer |
     |---|---|---|---|
@@ -57,10 +59,12 @@ def local_vs_minibatch(
     | `weakly-convex` | Σ (7x²/2 + 9(1 − cos x))/16 | τ = 1/8 | Adam |
     | `logistic` | ridge logistic regression | μ = 0.01; L from the data | both |
 
-    The regression is on the ten mean features of the Wisconsin breast cancer data (Wolberg, Street
-    and Mangasarian). Its noise is that of sampling, and σ is taken at the start.
+    The regression uses the ten mean features of the Wisconsin breast cancer data (Wolberg, Street
+    and Mangasarian). Its noise comes from sampling minibatches, and the noise's size σ is measured
+    at the starting point.
 
-    Errors are measured on the workers' mean of z, at the T points from which a step is taken:
+    Errors are measured at an extrapolated iterate z, averaged over the workers, at each of the T
+    points from which a step is taken. H is Adam's preconditioner, and v is its second moment:
 
         z_t = (x_t − β1·x_(t−1)) / (1 − β1)
         H = diag √(v + λ²), for the averaged v with which the round began
@@ -70,31 +74,34 @@ def local_vs_minibatch(
     | f(x̂) − f* | x̂ averages z_t with the weights (1 − lr·μ/2)^(T−t). |
     | preconditioned gradient | The mean of λ·‖∇f(z)‖² in the H⁻¹ norm. |
     | Moreau gradient | The same for min_y f(y) + ‖y − z‖²_H/(2γ), with 1/γ = L/λ. |
-    | plain gradient | The mean of ‖∇f(z)‖². It is in no theorem. |
+    | plain gradient | The mean of ‖∇f(z)‖². No theorem bounds this measure. |
 
-    Each method's rate is tuned for each cell, to within √2 and on other draws, for the first
-    measure (SGDM) or the second (Adam). λ is the size of a coordinate of the first gradient: at
-    `LocalAdam`'s default of 10⁻⁸, the Adam measure and the drift bound say nothing. As the theory
-    asks:
+    Each method's learning rate is tuned for each combination of settings, to within a factor of √2,
+    on random draws other than the reported ones. SGDM is tuned for the first measure, and Adam for
+    the second. λ is set to the typical size of a coordinate of the first gradient, because at
+    `LocalAdam`'s default of 10⁻⁸ the Adam measure and the drift bound are uninformative. β2 and the
+    clipping threshold are set as the theory requires:
 
         1 − β2 = K^(−3/2)·R^(−1/2)
         clip_value = max(3·max σ_j, 2·max |∇f(x0)|_j), at the highest noise
 
-    The theory also asks for K ≳ log(MKR/δ), which the smallest K do not meet.
+    The theory also requires K ≳ log(MKR/δ), where δ is the probability that a bound fails. The
+    smallest values of K do not meet this condition.
 
     Args:
-        problems: The names of those to run.
-        workers: The values of M.
-        local_steps: The values of K.
-        rounds: The values of R.
-        noise: The values of σ, the size of the Gaussian noise in the first three problems.
-        batch_sizes: These set the noise of logistic regression.
-        beta1: β1, the momentum.
-        quantile: The quantile of the error over runs that is tuned for and compared. It is high,
-            since the theorems hold with high probability.
-        runs: The runs for each setting.
-        seed: Decides every random draw.
-        progress: Whether to show a progress bar.
+        problems: These name the problems to run, from the first table above.
+        workers: These are the values of M, the number of workers.
+        local_steps: These are the values of K, the number of local steps in a round.
+        rounds: These are the values of R, the number of rounds.
+        noise: These are the values of σ, the size of the Gaussian noise in the first three
+            problems.
+        batch_sizes: Each batch size gives one noise level for the logistic regression.
+        beta1: This is the momentum β1.
+        quantile: Methods are tuned for, and compared by, this quantile of the error over runs. The
+            default is high because the theorems hold with high probability.
+        runs: This many runs are made for each combination of settings.
+        seed: The seed determines every random draw.
+        progress: If this is true, a progress bar is shown.
 
     Returns:
         A `Study`, with the tables "local-vs-minibatch" and "local-vs-minibatch-drift".

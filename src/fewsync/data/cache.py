@@ -1,4 +1,4 @@
-"""Decoded arrays, kept in the user's cache folder. A cache that fails only costs time."""
+"""Keeps decoded arrays in the user's cache folder. If the cache fails, data is decoded again."""
 
 import hashlib
 import logging
@@ -19,19 +19,22 @@ from fewsync.data.files import File, reading
 
 Decoded = dict[str, NDArray[Any]]
 _WORTH_SHOWING = 20
-# Raise it when a decoder changes what it stores.
+# Increase this number whenever a decoder changes what it stores.
 _REVISION = 1
 
 Item = TypeVar("Item")
 
-# Less than this decodes in a moment, and would only litter the cache.
+# Smaller sources decode in a moment, so caching them would only litter the folder.
 MIN_SOURCE_BYTES = 2**20
 
 logger = logging.getLogger("fewsync")
 
 
 def cached(name: str, files: Sequence[File], decode: Callable[[], Decoded]) -> Decoded:
-    """What `decode` makes of `files`. Each `name` keeps one entry, replaced when they change."""
+    """Returns the result of `decode()`, from the cache if `files` have not changed.
+
+    The cache keeps one entry for each `name`, and replaces the entry when the files change.
+    """
     stamp, size = _stamp(files)
     if files and size < MIN_SOURCE_BYTES:
         return decode()
@@ -57,11 +60,12 @@ def cached(name: str, files: Sequence[File], decode: Callable[[], Decoded]) -> D
 
 
 def with_progress(items: Sequence[Item], description: str) -> Iterator[Item]:
+    """Iterates over `items`, with a progress bar if there are many."""
     return tracked(items, description, shown=len(items) >= _WORTH_SHOWING)
 
 
 def _stamp(files: Iterable[File]) -> tuple[str, int]:
-    """A digest that changes with the files or with the decoder, and the files' size in bytes."""
+    """Returns a digest that changes with the files or the decoder, and the files' size in bytes."""
     digest, total = hashlib.sha256(f"{__version__} {_REVISION}".encode()), 0
     for file in files:
         digest.update(os.fsencode(file.path))
@@ -73,13 +77,13 @@ def _stamp(files: Iterable[File]) -> tuple[str, int]:
             else:
                 status = file.stored_in.stat()
                 total += status.st_size
-                # Unlike the time of modification, that of the last change cannot be set back.
+                # Include ctime because, unlike mtime, it cannot be set back.
                 digest.update(f"{status.st_size, status.st_mtime_ns, status.st_ctime_ns}".encode())
     return digest.hexdigest(), total
 
 
 def _load(path: Path, stamp: str) -> Decoded | None:
-    # The zip's checksums find damage, after which NumPy may raise nearly anything.
+    # The zip's checksums detect a damaged entry, but NumPy may then raise nearly any error.
     with suppress(Exception), path.open("rb") as file, np.load(file, allow_pickle=False) as entry:
         if entry["stamp"] == stamp:
             return {key: entry[key] for key in entry.files if key != "stamp"}

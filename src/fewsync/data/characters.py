@@ -1,4 +1,4 @@
-"""Text as numbers, for predicting the character that follows a window."""
+"""Converts text to integer tokens, for predicting the character that follows a window of text."""
 
 import sys
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ def code_points(text: str) -> Codes:
 
 
 def window_codes(windows: Sequence[str]) -> Codes:
-    """A row for each of some strings of one length."""
+    """Returns a row of code points for each string. The strings must all have the same length."""
     lengths = set(map(len, windows))
     if len(lengths) != 1 or 0 in lengths:
         raise InputError(
@@ -32,6 +32,7 @@ def window_codes(windows: Sequence[str]) -> Codes:
 
 
 def next_codes(targets: NDArray[Any]) -> Codes:
+    """Returns the code point of each target, which must be a single character."""
     if targets.ndim != 1 or not all(
         isinstance(y, str) and len(y) == 1 for y in set(targets.tolist())
     ):
@@ -43,6 +44,7 @@ def next_codes(targets: NDArray[Any]) -> Codes:
 
 
 def symbols_in(*texts: Codes) -> tuple[str, ...]:
+    """Returns the distinct characters of the texts, in the order of their code points."""
     seen = np.zeros(sys.maxunicode + 1, np.bool_)
     for codes in texts:
         seen[codes] = True
@@ -54,14 +56,17 @@ def symbols_in(*texts: Codes) -> tuple[str, ...]:
 
 
 def tokens(codes: Codes, symbols: Sequence[str]) -> NDArray[np.signedinteger]:
-    """Indices into `symbols`, or -1, in the narrowest signed type: uint8 would mean pixels."""
+    """Returns each character's index in `symbols`, or -1 for an unknown character.
+
+    The result has the narrowest signed type that fits, because uint8 would be taken for pixels.
+    """
     table = np.full(sys.maxunicode + 1, -1, np.min_scalar_type(-len(symbols)))
     table[list(map(ord, symbols))] = np.arange(len(symbols))
     return table[codes]
 
 
 def next_character(windows: Codes, following: NDArray[Any]) -> tuple[Windows, Labels]:
-    """Inputs and targets over the characters that occur in either."""
+    """Returns the inputs and targets, with a class for each character that occurs in either."""
     nexts = next_codes(following)
     symbols = symbols_in(windows, nexts)
     return Windows(tokens(windows, symbols)), Labels(symbols, tokens(nexts, symbols))

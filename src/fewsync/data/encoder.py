@@ -1,4 +1,4 @@
-"""How examples became tensors. A run stores this, so that new examples are treated alike."""
+"""Records how examples became tensors. A run stores this, to encode new examples the same way."""
 
 import math
 from collections.abc import Iterator
@@ -17,19 +17,20 @@ Aliases = tuple[tuple[str, str], ...]
 
 MAX_CLASSES = 100_000
 MAX_FEATURES = 1_000_000
-# In deviations from the training mean. Most of a column that is further out is in another unit.
+# A distance from the training mean, in standard deviations. If most of a column is further out than
+# this, the column is probably in another unit.
 FAR = 10
 _CHUNK_VALUES = 2**22
 
 
 @dataclass(frozen=True)
 class Quantity:
-    """A table's column of numbers, or the target of a regression."""
+    """The encoding of a numeric column, or of a regression target: (x − mean) / deviation."""
 
     name: str
     mean: float
     deviation: float
-    """0 for a column that only tells by being empty or not."""
+    """The standard deviation. It is 0 if the column only informs by being empty or not."""
     marked: bool = False
     """Whether a second feature is 1 where the cell is empty."""
     unit: str = ""
@@ -37,10 +38,11 @@ class Quantity:
 
     @property
     def width(self) -> int:
+        """The number of features that the column becomes."""
         return bool(self.deviation) + self.marked
 
     def scaled(self, values: NDArray[Any]) -> NDArray[np.float32]:
-        """NaN, for an empty cell, takes the mean."""
+        """Standardises `values`. An empty cell, given as NaN, becomes 0, as the mean does."""
         standard = (values.astype(np.float64) - self.mean) / self.deviation
         return np.where(np.isnan(standard), 0, standard).astype(np.float32)
 
@@ -48,19 +50,22 @@ class Quantity:
         return torch.from_numpy(self.scaled(values))[:, None]
 
     def decode(self, outputs: Tensor) -> NDArray[np.float64]:
+        """Converts a model's outputs back to the target's original scale."""
         return np.asarray(outputs[:, 0], np.float64) * self.deviation + self.mean
 
 
 @dataclass(frozen=True)
 class Categories:
-    """Values as they were written: a feature each in a table's column, or the target's classes."""
+    """The encoding of a categorical column as one-hot features, or of a target as classes."""
 
     name: str
     labels: tuple[Label | None, ...]
-    """None stands for an empty cell."""
+    """The values as the source wrote them. None stands for an empty cell."""
     aliases: Aliases = ()
-    """Other spellings, each with the name that it is read as. One may name itself, to stay apart
-    from the labels."""
+    """Pairs of another spelling and the label that it is read as.
+
+    A spelling that is paired with itself is prevented from matching any label.
+    """
     kind: Literal["categories"] = "categories"
 
     @property
@@ -71,18 +76,19 @@ class Categories:
         return torch.from_numpy(indices.astype(np.int64))
 
     def decode(self, outputs: Tensor) -> list[Label | None]:
+        """Returns the label with the highest score in each row of a model's outputs."""
         return [self.labels[index] for index in outputs.argmax(1).tolist()]
 
 
 @dataclass(frozen=True)
 class Columns:
-    """A table's columns, in the order of their features."""
+    """The encodings of a table's columns, in the order of their features."""
 
     columns: tuple[Quantity | Categories, ...]
     unnamed: int = 0
     """How many columns the table had, if it had no header."""
     decimal_mark: Literal[".", ",", ""] = ""
-    """The one that the training table was written with, if it showed one."""
+    """The decimal mark of the training table, or "" if the table did not show one."""
     kind: Literal["columns"] = "columns"
 
     @property
@@ -92,16 +98,16 @@ class Columns:
 
 @dataclass(frozen=True)
 class Arrays:
-    """Numbers, with a mean and a deviation for each channel of an image, or else for each value."""
+    """The encoding of numeric arrays, which standardises each image channel or each feature."""
 
     shape: tuple[int, ...]
     mean: tuple[float, ...]
     deviation: tuple[float, ...]
-    """Both are empty for pixels that stay bytes."""
+    """`mean` and `deviation` are both empty if the inputs are pixels that stay as uint8."""
     brightest: int | None = None
-    """The highest level in training, if the numbers were pixels of one byte."""
+    """The highest pixel value in the training data, if the inputs were uint8 pixels."""
     first_index: int | None = None
-    """That of the first feature, if they came from a LIBSVM file."""
+    """The index of the first feature, 0 or 1, if the inputs came from a LIBSVM file."""
     kind: Literal["arrays"] = "arrays"
 
     def __post_init__(self) -> None:
@@ -113,7 +119,7 @@ class Arrays:
         return (self.shape[0], 1, 1) if len(self.shape) == 3 else self.shape
 
     def moments(self) -> NDArray[np.float64]:
-        """The mean and the deviation, each in a shape that broadcasts over a batch."""
+        """Returns the mean and the deviation, each in a shape that broadcasts over a batch."""
         return np.reshape([self.mean, self.deviation], (2, *self._scaled_over))
 
     def encode(self, values: NDArray[Any]) -> Tensor:
@@ -131,7 +137,7 @@ class Arrays:
 
 @dataclass(frozen=True)
 class Characters:
-    """Windows of text. Each character becomes its index among the classes."""
+    """The encoding of text windows. Each character becomes its index in the target's classes."""
 
     shape: tuple[int, ...]
     kind: Literal["characters"] = "characters"
@@ -139,12 +145,13 @@ class Characters:
 
 @dataclass(frozen=True)
 class Encoder:
+    """The encodings of a data set's inputs and of its target."""
     inputs: Columns | Arrays | Characters
     target: Quantity | Categories
 
     @property
     def outputs(self) -> int:
-        """How many a model needs for each example."""
+        """The number of outputs that a model needs for each example."""
         return self.target.width
 
 
@@ -154,6 +161,6 @@ def check_features(count: int) -> None:
 
 
 def chunks(array: NDArray[Any]) -> Iterator[slice]:
-    """Rows few enough to work on in float64."""
+    """Yields slices of rows that are small enough to convert to float64 one at a time."""
     step = max(1, _CHUNK_VALUES // math.prod(array.shape[1:]))
     return (slice(start, start + step) for start in range(0, len(array), step))

@@ -1,4 +1,4 @@
-"""Files on disk and inside archives, read in place and within limits."""
+"""Reads files on disk and inside archives, without extracting them and within size limits."""
 
 import bz2
 import gzip
@@ -43,16 +43,17 @@ _READ_ERRORS = (
 
 @dataclass(frozen=True)
 class File:
+    """A file on disk, in an archive or in memory. Calling `read` returns its content."""
     path: Path
-    """For a member of an archive, the archive's path and then the member's."""
+    """For a member of an archive, this is the archive's path followed by the member's path."""
     read: Callable[[], bytes]
     stored_in: Path | None
-    """The file itself, or its archive. None if the content is only in memory."""
+    """The path of the file or of its archive, or None if the content is only in memory."""
 
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Turn whatever goes wrong with a file into one error that names it."""
+    """Turns any error from reading a file into an `InputError` that names the file."""
     try:
         yield
     except _READ_ERRORS as error:
@@ -65,7 +66,7 @@ def check_size(size: int, what: str = "it") -> None:
 
 
 def check_memory(shape: Sequence[int], item_bytes: int = 4) -> None:
-    """Refuse an array that is past the limit, or larger than the memory that is free."""
+    """Raises an error if an array of this shape would exceed the limit or the free memory."""
     size, memory = math.prod(shape) * item_bytes, free_bytes()
     if size > min(MAX_DATA_BYTES, memory):
         bound = "the memory that is free" if memory < MAX_DATA_BYTES else "a data set"
@@ -76,6 +77,7 @@ def check_memory(shape: Sequence[int], item_bytes: int = 4) -> None:
 
 
 def existing(path: str | os.PathLike[str]) -> Path:
+    """Returns `path` with `~` expanded, or raises an error if nothing is there."""
     # Unlike Path.expanduser, this leaves an unknown ~user for the error below.
     found = Path(os.path.expanduser(path))  # noqa: PTH111
     with reading(found):
@@ -89,14 +91,15 @@ def on_disk(path: Path) -> File:
 
 
 def open_plain(path: Path) -> IO[bytes]:
-    """A stream that decompresses the file if its suffix asks for that."""
+    """Opens a binary stream, which decompresses the file if it ends in .gz, .bz2 or .xz."""
     return cast(IO[bytes], COMPRESSIONS.get(path.suffix.lower(), open)(path, "rb"))
 
 
 def read_plain(path: Path) -> bytes:
+    """Returns the file's content, decompressed if its suffix names a compression."""
     check_size(path.stat().st_size)
     with open_plain(path) as stream:
-        # A pass that keeps nothing, so that a file past the limit takes no memory.
+        # Measure the size by seeking first, so that a file past the limit takes no memory.
         if stream.seek(MAX_FILE_BYTES) == MAX_FILE_BYTES and stream.read(1):
             raise InputError(f"it expands past the limit of {MAX_FILE_BYTES:,} bytes")
         stream.seek(0)
@@ -117,7 +120,10 @@ class WrongEncodingError(InputError):
 
 
 def wrong_encoding(encoding: str | None, save_as: str, file: str = "") -> InputError:
-    """`file` names one among others, which may not share its encoding."""
+    """Returns the error for a file that cannot be decoded, with advice on giving its encoding.
+
+    Pass `file` if the file is one of several, which may have different encodings.
+    """
     value, flag = ("'cp1252'", "cp1252")
     if file:
         value, flag = repr({file: "cp1252"}), shlex.quote(f"{file}=cp1252")
@@ -128,13 +134,13 @@ def wrong_encoding(encoding: str | None, save_as: str, file: str = "") -> InputE
 
 
 def plain_suffix(path: Path) -> str:
-    """In lower case, and without that of any compression."""
+    """Returns the lower-case suffix without any compression: `a.CSV.gz` gives `.csv`."""
     name = path.name.lower()
     return Path(Path(name).stem if name.endswith(tuple(COMPRESSIONS)) else name).suffix
 
 
 def is_litter(name: str) -> bool:
-    """Whether the name is one that systems and editors leave in people's folders."""
+    """Returns whether the name is that of a hidden file, or of one that the system leaves."""
     return name.startswith(".") or name.lower() in ("__macosx", "thumbs.db", "desktop.ini")
 
 
@@ -144,7 +150,7 @@ def subfolders(folder: Path) -> list[Path]:
 
 
 def in_folder(root: Path, wanted: Callable[[str], bool]) -> Iterator[File]:
-    """The files with wanted names, down to `MAX_DEPTH` folders below `root`."""
+    """Yields the files whose names `wanted` accepts, down to `MAX_DEPTH` folders below `root`."""
     for parent, folders, names in os.walk(root, followlinks=True):
         deepest = len(Path(parent).relative_to(root).parts) == MAX_DEPTH
         folders[:] = [] if deepest else sorted(f for f in folders if not is_litter(f))
@@ -155,7 +161,7 @@ def in_folder(root: Path, wanted: Callable[[str], bool]) -> Iterator[File]:
 
 
 def in_archive(archive: Path, wanted: Callable[[str], bool]) -> list[File]:
-    """The members of a tar or zip archive that have wanted names."""
+    """Returns the members of a tar or zip archive whose names `wanted` accepts."""
     with reading(archive):
         # Tar first: the test for a zip also accepts a tar whose last member is one.
         if tarfile.is_tarfile(archive):
@@ -171,7 +177,8 @@ def _read_file(path: Path) -> bytes:
 
 
 def _in_zip(archive: Path, wanted: Callable[[str], bool]) -> Iterator[File]:
-    # Open until the last of its files is dropped: opening reads the whole list of members.
+    # The archive stays open while any of its files is in use, because each opening reads the whole
+    # list of members.
     zipped = zipfile.ZipFile(archive)
 
     def read(member: zipfile.ZipInfo) -> bytes:

@@ -1,7 +1,7 @@
-"""Choosing test rows, validation rows and a sample of the clients.
+"""Chooses test rows, validation rows and a sample of the clients.
 
-A client's rows are chosen by its own name and rows alone. Adding or removing another client then
-changes nothing about it, which differential privacy relies on.
+Which of a client's rows are held out depends only on that client's name and rows. Adding or
+removing another client therefore does not affect them, and differential privacy relies on this.
 """
 
 import hashlib
@@ -19,19 +19,23 @@ from fewsync.data.partition import rows_by_owner
 from fewsync.data.raw import Indices, Labels, Mask, RawData
 from fewsync.data.splits import Owners, Splits
 
-# Not the run's seed: runs that are compared must be judged on the same rows.
+# This is fixed, and is not the run's seed, so that compared runs are tested on the same rows.
 SEED = 0
 _MIN_ROWS_A_CLASS = 4
 
 
 class Holdout:
-    """The rules for data with natural clients. `migration.rows` has those of older runs."""
+    """Chooses the rows to hold out from natural clients.
+
+    `migration.rows` has the versions that runs from earlier releases used.
+    """
 
     def test_rows(self, raw: RawData, share: float, classes: NDArray[Any] | None) -> Mask:
-        """Each client holds out the rows that `held_out` would choose from its rows alone.
+        """Returns a mask of the test rows, which `held_out` chooses from each client separately.
 
-        That depends on little but their number. Clients who each wrote the digits 0 to 9 would all
-        hold out the same two, so small clients within one file draw by their names instead.
+        The choice of `held_out` depends on little but the number of rows. Clients who each wrote
+        the digits 0 to 9 would all hold out the same two digits. So small clients that share a file
+        use a random draw that is seeded by their names instead.
         """
         assert raw.clients is not None
         names, owners = raw.clients.names, raw.clients.codes
@@ -50,12 +54,12 @@ class Holdout:
         return is_test
 
     def validation_rows(self, owners: Owners, share: float, seed: int) -> Indices:
-        """Indices into the training examples."""
+        """Returns the indices of the training examples to hold out for validation."""
         salt = derive(seed, Purpose.VALIDATION)
         return np.flatnonzero(_drawn_by_name(owners.names, owners.train, share, salt))
 
     def passages(self, splits: Splits) -> list[Indices]:
-        """The training rows of each text whose windows lie one character apart."""
+        """Returns the training rows of each text whose windows start one character apart."""
         if splits.encoder is None or not isinstance(splits.encoder.inputs, Characters):
             return []
         windows = splits.train[0]
@@ -64,17 +68,17 @@ class Holdout:
         return [rows for rows, first in starts if first[:-1, 1:].equal(first[1:, :-1])]
 
     def client_order(self, names: Sequence[str]) -> Indices:
-        """The order in which `max_clients` takes the clients."""
+        """Returns the order in which `max_clients` takes the clients."""
         return np.argsort(_hashes(names), kind="stable")
 
 
 def held_out(
     size: int, test_share: float, groups: NDArray[np.generic] | None = None
 ) -> NDArray[np.bool_]:
-    """A mask of the test rows: `test_share` of them, and never none.
+    """Returns a mask that selects `test_share` of the rows for testing, and at least one row.
 
-    With `groups`, a sortable value a row, each group gives that share to within one row, and
-    keeps at least one row for training.
+    `groups` may give a sortable value for each row, such as its class. Each group then contributes
+    that share to within one row, and keeps at least one row for training.
     """
     check_share(test_share)
     if size < 2:
@@ -101,10 +105,11 @@ def held_out(
 def sample_clients(
     clients: Labels, order: Indices, train: Indices, test: Indices, most: int | None
 ) -> tuple[Owners, Indices, Indices]:
-    """At `most` so many of the clients that train, and that share of those that only test.
+    """Samples the clients, and returns their `Owners`, training rows and test rows.
 
-    Also gives their training and test rows. Those that train come first among the names. A larger
-    sample includes every smaller one.
+    The sample has up to `most` clients with training rows, and the same share of the clients that
+    have only test rows. The training clients come first among the names. A larger sample includes
+    every smaller one.
     """
     count = len(clients.names)
     trains, tests = (np.bincount(clients.codes[r], minlength=count) > 0 for r in (train, test))
@@ -134,7 +139,10 @@ def _hashes(names: Sequence[str]) -> NDArray[np.uint64]:
 
 
 def _drawn_by_name(names: Sequence[str], owners: Indices, share: float, salt: int) -> Mask:
-    """A mask of `share` of each client's rows, rounded up or down at random, and never all."""
+    """Returns a mask of `share` of each client's rows, drawn with the client's name as the seed.
+
+    Each client's count is rounded up or down at random, and never covers all of its rows.
+    """
     keys = scramble(_hashes(names) ^ np.uint64(salt))
     sizes = np.bincount(owners, minlength=len(names))
     quotas = np.minimum((sizes * share + keys / 2.0**64).astype(np.int64), sizes - 1)
@@ -148,7 +156,10 @@ def _drawn_by_name(names: Sequence[str], owners: Indices, share: float, salt: in
 
 
 def _quotas(sizes: NDArray[np.int64], share: float, rng: np.random.Generator) -> NDArray[np.int64]:
-    """Rounded by largest remainder, since many small groups would each round to nothing."""
+    """Returns the number of test rows to take from each group.
+
+    The counts are rounded by largest remainder, since many small groups would each round to zero.
+    """
     exact = sizes * share
     quotas = np.minimum(exact.astype(np.int64), sizes - 1)
     owed = max(1, round(exact.sum())) - quotas.sum()

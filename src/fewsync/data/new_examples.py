@@ -1,4 +1,4 @@
-"""Examples that a model has not seen, encoded as its training examples were."""
+"""Encodes new examples for prediction, in the same way as a model's training examples."""
 
 import io
 import logging
@@ -38,7 +38,7 @@ logger = logging.getLogger("fewsync")
 class NewExamples(NamedTuple):
     inputs: Tensor
     places: "pd.Index[Any]"
-    """Where each is in its source: a line, a row or a file."""
+    """Where each example is in its source: a line number, a row number or a file name."""
 
 
 def read_new(
@@ -48,6 +48,7 @@ def read_new(
     encoding: str | None = None,
     header: bool | None = None,
 ) -> NewExamples:
+    """Reads examples from a path or from memory, and encodes their inputs with `encoder`."""
     options = ReadOptions(sheet=sheet, encoding=encoding, header=header is not False)
     options.check_one_encoding()
     if isinstance(source, str | os.PathLike):
@@ -100,7 +101,10 @@ def _rows(
 
 
 def _renumbered(table: Table, width: int, target: str) -> Table:
-    """Without a header only its place names a column, so the target's must be counted."""
+    """Gives the columns of a table with no header the names that they had in training.
+
+    Such columns are named by position, so the target's position is skipped if the target is absent.
+    """
     names = [f"c{number}" for number in range(1, width + 1)]
     if len(table.columns) == width - 1:
         names.remove(target)
@@ -118,7 +122,7 @@ def _numbered(inputs: Tensor) -> NewExamples:
 
 
 def _windows(texts: Any, length: int, symbols: list[str]) -> Tensor:
-    """The end of each text."""
+    """Returns the last `length` characters of each text, as tokens."""
     texts = list(texts) if isinstance(texts, Iterable) else []
     if not texts or not all(isinstance(text, str) for text in texts):
         raise InputError("The model was trained on text: give a text file, or a list of strings.")
@@ -134,7 +138,7 @@ def _windows(texts: Any, length: int, symbols: list[str]) -> Tensor:
 
 
 def _picture_files(source: Any) -> list[File] | None:
-    """None if the source is not pictures."""
+    """Returns the source's images as files, or None if the source is not images."""
     if isinstance(source, Path) and source.is_dir():
         if not (files := list(in_folder(source, is_picture))):
             raise InputError(f"There are no pictures in {source}.")
@@ -153,7 +157,10 @@ def _picture_files(source: Any) -> list[File] | None:
 
 
 def _as_tiff(picture: Image) -> bytes:
-    """So that it takes a file's way. TIFF keeps every mode, but not a palette's transparency."""
+    """Encodes an image in memory as a TIFF file, so that it is decoded as image files are.
+
+    TIFF keeps every mode but not a palette's transparency, so such an image becomes RGBA first.
+    """
     from PIL.ImageOps import exif_transpose
 
     upright, content = exif_transpose(picture) or picture, io.BytesIO()

@@ -1,4 +1,4 @@
-"""Wording for the notes on how data was read, and for errors."""
+"""Helps to word errors, and the notes on how data was read."""
 
 import reprlib
 from collections.abc import Iterator, Sequence
@@ -8,17 +8,22 @@ from fewsync.core.errors import InputError
 
 
 def listing(names: Sequence[str], most: int = 6) -> str:
+    """Returns the first `most` names, quoted, followed by a count of the others."""
     shown = ", ".join(map(reprlib.repr, names[:most]))
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
 
 
 def counted(count: int, noun: str) -> str:
+    """Returns a phrase such as "1 row" or "2,000 rows"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 @contextmanager
 def doubting(doubt: str) -> Iterator[None]:
-    """Add to any error a doubt about a table's header, which is then its likely cause."""
+    """Puts the warning `doubt` in front of the message of any `InputError`.
+
+    The warning says that a table's header may be data, which is then the error's likely cause.
+    """
     try:
         yield
     except InputError as error:

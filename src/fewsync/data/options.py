@@ -1,4 +1,4 @@
-"""What the caller has asked of a reader."""
+"""The options that a caller gives to a reader."""
 
 import re
 from collections.abc import Mapping
@@ -20,7 +20,10 @@ _FILE_AND_ENCODING = re.compile(r"\s*([^=]+?)\s*=\s*([^=,]+?)\s*(?:,|$)")
 
 
 def encodings_as_text(encoding: Any) -> Any:
-    """A mapping from files to encodings as the command takes it. Anything else is left as it is."""
+    """Converts a mapping from files to encodings into the command's form, `FILE=ENCODING,...`.
+
+    Any other value is returned unchanged.
+    """
     if isinstance(encoding, Mapping):
         return ",".join(f"{file}={name}" for file, name in encoding.items()) or None
     return encoding
@@ -28,7 +31,7 @@ def encodings_as_text(encoding: Any) -> Any:
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """The arguments of `read`, which describes them, and some that only fewsync itself sets."""
+    """The arguments of `read`, which documents them, and some that only fewsync itself sets."""
 
     target: str | None = None
     client_column: str | None = None
@@ -38,7 +41,7 @@ class ReadOptions:
     max_clients: int | None = None
     sheet: str | None = None
     encoding: str | None = None
-    """One for every file, or some files' own, as in ``cork.csv=cp1252,oslo.csv=utf-16``."""
+    """One encoding for all files, or a list such as ``cork.csv=cp1252,oslo.csv=utf-16``."""
     header: bool = True
     categorical: tuple[str, ...] = ()
     """Columns that hold categories, even if they look like numbers."""
@@ -58,11 +61,13 @@ class ReadOptions:
                 check_encoding(encoding)
 
     def encodings_by_file(self) -> dict[str, str]:
+        """Returns the encodings that were given for individual files, by file name."""
         if not isinstance(self.encoding, str) or _FILE_AND_ENCODING.sub("", self.encoding):
             return {}
         return dict(_FILE_AND_ENCODING.findall(self.encoding))
 
     def check_one_encoding(self) -> None:
+        """Raises an error if encodings were given for individual files."""
         if own := self.encodings_by_file():
             raise InputError(
                 "Only the files in a folder of tables have encodings of their own. Give just the "
@@ -70,7 +75,7 @@ class ReadOptions:
             )
 
     def applying(self, encoder: Encoder) -> Self:
-        """These options, with `encoder` in place of every guess and every fitted scale."""
+        """Returns these options, with `encoder` in place of every guess and every fitted scale."""
         task: TaskKind = "regression" if isinstance(encoder.target, Quantity) else "classification"
         if self.task not in (None, task):
             raise InputError(f"The target is encoded for {task}, so task cannot be {self.task}.")
@@ -83,13 +88,13 @@ class ReadOptions:
         )
 
     def refuse(self, *options: str, because: str) -> None:
-        """Fail if any of `options` was set, since the source would ignore it."""
+        """Raises an error if any of `options` was set, since the source would ignore it."""
         for option in options:
             if getattr(self, option) != getattr(ReadOptions, option):
                 raise InputError(f"{option} does not apply, because {because}.")
 
     def allow_only(self, *used: str, because: str) -> None:
-        """Refuse the options about columns and files that are not `used`."""
+        """Raises an error if any option about columns or files was set, apart from those `used`."""
         if self.known_target is not None and self.target == self.known_target.name:
-            used = (*used, "target")  # The caller need not have given it.
+            used = (*used, "target")  # The target may have come from the encoder, not the caller.
         self.refuse(*(name for name in _OF_SOME_SOURCES if name not in used), because=because)

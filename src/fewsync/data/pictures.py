@@ -1,4 +1,4 @@
-"""Picture files of any size and mode, decoded into one array."""
+"""Decodes image files of any size and mode into one array."""
 
 import io
 from collections import Counter
@@ -21,10 +21,11 @@ Size = tuple[int, int]
 """Width and height."""
 
 MAX_SIDE = 64
-# Pixels that never reach this level are not on a picture's scale, as the digits' 0 to 16 are not.
+# Pixels that never reach this level are not on the scale of 0 to 255. The digits data set, for
+# example, goes from 0 to 16.
 HALF_BRIGHT = 128
 _SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
-# Pillow knows more, such as EPS, which is a program that it hands to Ghostscript.
+# Pillow supports more formats, but some are unsafe: EPS is a program that it runs in Ghostscript.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _SIZE_SAMPLE = 100
 
@@ -36,9 +37,10 @@ def is_picture(name: str) -> bool:
 def decode_pictures(
     pictures: Pictures, train: Indices, test: Indices, known: Arrays | None = None
 ) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
-    """The training and the test rows as NCHW bytes.
+    """Returns the training and the test images as NCHW arrays of uint8.
 
-    Unless their shape is `known`, they have one channel if every file is grey.
+    If `known` is given, the images get its shape. Otherwise they get one channel if every file is
+    grey, and three if not.
     """
     chosen = [pictures.files[row] for row in np.concatenate([train, test])]
     if known is None:
@@ -56,7 +58,7 @@ def decode_pictures(
 
 
 def size_and_channels(known: Arrays) -> tuple[Size, int]:
-    """What pictures must become for a model whose inputs were encoded as `known`."""
+    """Returns the image size and channel count for a model with the input encoding `known`."""
     is_image = len(known.shape) == 3 and known.shape[0] in (1, 3)
     if (known.brightest or 0) < HALF_BRIGHT or not is_image:
         raise InputError(
@@ -70,7 +72,7 @@ def size_and_channels(known: Arrays) -> tuple[Size, int]:
 def pixels_of(
     files: Sequence[File], size: Size, grey: bool = False
 ) -> tuple[NDArray[np.uint8], bool]:
-    """NCHW bytes with three channels, and whether any picture is in colour."""
+    """Returns the images as an NCHW array with three channels, and whether any is in colour."""
     from PIL.Image import Resampling
 
     check_memory((len(files), 3, *size), item_bytes=1)
@@ -84,7 +86,7 @@ def pixels_of(
 
 
 def _usual_size(files: Sequence[File]) -> Size:
-    """The commonest size in an even sample, once shrunk to fit within `MAX_SIDE`."""
+    """Returns the commonest size in an even sample of the images, after shrinking to `MAX_SIDE`."""
 
     def shrunk(width: int, height: int) -> Size:
         scale = min(1, MAX_SIDE / max(width, height))
@@ -96,7 +98,7 @@ def _usual_size(files: Sequence[File]) -> Size:
 
 
 def _opened(file: File, needed: Size) -> "Image":
-    """Upright, in mode L or RGB, and perhaps already reduced towards the size that is needed."""
+    """Opens an image upright, in mode L or RGB. A JPEG may be reduced towards the `needed` size."""
     from PIL import Image, ImageOps, UnidentifiedImageError
 
     with reading(file.path):
@@ -108,7 +110,7 @@ def _opened(file: File, needed: Size) -> "Image":
             return _plain(picture)
         except UnidentifiedImageError:
             raise InputError(f"it is not a picture in any of {', '.join(_FORMATS)}") from None
-        except Exception as error:  # A damaged picture can raise nearly anything.
+        except Exception as error:  # A damaged image can raise nearly any error.
             raise InputError(str(error).rstrip(".")) from error
 
 

@@ -1,4 +1,4 @@
-"""What every reader gives: examples as the source holds them, not yet split or scaled."""
+"""The types that readers return: examples as the source holds them, not yet split or scaled."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,25 +20,25 @@ Mask = NDArray[np.bool_]
 
 
 class Numbers(NamedTuple):
-    """Features or images, a row an example."""
+    """Numeric features or images, with one row for each example."""
 
     values: NDArray[Any]
     first_index: int | None = None
-    """That of the first feature in a LIBSVM file."""
+    """The index of the first feature, if the source is a LIBSVM file."""
 
 
 class Pictures(NamedTuple):
-    """Only those that are used get decoded."""
+    """Image files that have not been decoded yet. Only the ones that are used will be decoded."""
 
     files: Sequence[File]
     cache_key: str
     size: tuple[int, int] | None = None
-    """Width and height. By default, the commonest."""
+    """The width and height to resize to. The default is the images' commonest size."""
     stay_bytes: bool = False
 
 
 class Windows(NamedTuple):
-    """Text, a row an example. Each character is its index among the classes."""
+    """Text, with one row for each example. Each character is stored as its class index."""
 
     tokens: NDArray[np.signedinteger]
 
@@ -48,7 +48,7 @@ class Cells(NamedTuple):
 
     columns: Sequence["Column"]
     rows: Mask
-    """Those that have a target, and so are examples."""
+    """A mask of the rows that have a target, and so are examples."""
     reader: "NumberReader"
     unnamed: int
     """How many columns the table had, if it had no header."""
@@ -61,9 +61,9 @@ class Labels(NamedTuple):
     codes: NDArray[Any]
     """Indices into `names`, or `len(names)` for an empty cell."""
     remark: str = ""
-    """For the notes: a choice that the user may want to check."""
+    """Text for the notes, about a choice that the user may want to check."""
     values: tuple[Label, ...] = ()
-    """The names as the source has them, if not as text."""
+    """The names in their original type, if the source holds numbers or booleans."""
     aliases: Aliases = ()
 
 
@@ -71,25 +71,26 @@ class Targets(NamedTuple):
     """Values to predict, where the source does not list its classes."""
 
     numbers: NDArray[Any] | None
-    """None if they are not numbers."""
+    """The targets as numbers, or None if they are not numbers."""
     as_classes: Callable[[], Labels]
     ambiguous: bool
-    """Whether they could be classes as well as quantities."""
+    """Whether the targets could be either classes or quantities."""
     unit: str = ""
 
 
 @dataclass(frozen=True)
 class RawData:
+    """The examples that a reader found, which `preprocess` turns into a `Splits`."""
     inputs: Numbers | Pictures | Windows | Cells
     targets: Labels | Targets
     is_test: Mask | None = None
-    """None if the source has no test set of its own."""
+    """A mask of the test rows, or None if the source has no test set of its own."""
     clients: Labels | None = None
     notes: Sequence[str] = ()
     target_name: str = ""
     clients_name: str = "Owners"
     doubt: str = ""
-    """Why a table's header may be data."""
+    """A warning that a table's header may be data, or "" if the header looks right."""
     clients_are_files: bool = False
 
     @property
@@ -99,7 +100,7 @@ class RawData:
 
 @dataclass(frozen=True)
 class RunningText:
-    """Not yet cut into examples."""
+    """Continuous text that has not been cut into examples yet."""
 
     train: str
     test: str | None = None
@@ -107,6 +108,7 @@ class RunningText:
 
 
 def targets_in(array: NDArray[Any]) -> Targets:
+    """Wraps an array of numbers, names or one-hot rows as `Targets`."""
     is_one_hot = array.ndim == 2 and array.shape[1] > 1
     values = _checked(one_a_row(array), "targets")
     return Targets(
@@ -117,7 +119,7 @@ def targets_in(array: NDArray[Any]) -> Targets:
 
 
 def labels_in(array: NDArray[Any], what: str) -> Labels:
-    """The distinct values, in sorted order."""
+    """Returns `array` as `Labels`, whose names are its distinct values in sorted order."""
     distinct, codes = np.unique(_checked(array, what), return_inverse=True)
     if (rounded := maybe_rounded(distinct)).any():
         raise InputError(
@@ -130,20 +132,21 @@ def labels_in(array: NDArray[Any], what: str) -> Labels:
 
 
 def maybe_rounded(values: NDArray[Any]) -> Mask:
-    """Which values are floats so large that two different whole numbers may have become one."""
+    """Returns a mask of the floats so large that two different integers may have rounded to one."""
     if values.dtype.kind != "f":
         return np.zeros(len(values), np.bool_)
     return np.asarray(np.abs(values) >= 2.0 ** (np.finfo(values.dtype).nmant + 1))
 
 
 def label_name(value: object) -> str:
+    """Returns a label as text. A whole float loses its decimal point, so 7.0 gives "7"."""
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def one_a_row(values: NDArray[Any]) -> NDArray[Any]:
-    """A column as a vector, and one-hot rows as their classes. Anything else is left as it is."""
+    """Flattens a column, or converts one-hot rows to class indices. Other arrays are unchanged."""
     if values.ndim > 1 and values.size == len(values):
         return values.reshape(-1)
     if values.ndim != 2 or values.dtype.kind not in "biuf":

@@ -1,4 +1,4 @@
-"""A schema: an `Encoder` as a TOML file, which the user can read, edit and share."""
+"""Reads and writes schemas. A schema is an `Encoder` in TOML, which users can edit and share."""
 
 import math
 import os
@@ -90,6 +90,7 @@ class _Schema(_Section):
 
 
 def read_schema(path: str | os.PathLike[str]) -> Encoder:
+    """Returns the encoder that the schema file at `path` describes."""
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"schema must be the path of a TOML file, not {type(path).__name__}.")
     file = existing(path)
@@ -107,7 +108,10 @@ def read_schema(path: str | os.PathLike[str]) -> Encoder:
 
 
 def schema_text(encoder: Encoder, left_out: Mapping[str, str]) -> str:
-    """What `read_schema` reads as `encoder`. `left_out` says why each other column is not used."""
+    """Returns the text of a schema file for `encoder`.
+
+    `left_out` maps each unused column to the reason, which is written as a comment.
+    """
     inputs, target = encoder.inputs, encoder.target
     values: dict[str, Any] = {"target": {"name": target.name or None, **_entry(target, "classes")}}
     if isinstance(inputs, Columns):
@@ -152,6 +156,7 @@ def _without_none(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _problem(error: Mapping[str, Any]) -> str:
+    """Rewords a pydantic error, so that it names the key as the schema file has it."""
     location = list(map(str, error["loc"]))
     # Pydantic puts the kind of a section, and the types of a union, among the keys.
     kind_at = {"target": 1, "columns": 2}.get(location[0], 2)

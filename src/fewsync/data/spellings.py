@@ -1,8 +1,9 @@
-"""When two spellings are one category or class.
+"""Decides when two spellings mean the same category or class.
 
-Within a file, only case and spacing may differ, since `1.1` and `1.10` may be two codes. Between
-files, an export may have changed more. Such spellings are matched where nothing else could be
-meant: a spreadsheet's `7` is the code `007`, unless `7` is a code too.
+Within one file, spellings may differ only in case and spacing, since `1.1` and `1.10` may be two
+different codes. Between files, an export may have changed more. Such spellings are matched only if
+nothing else could be meant. For example, a spreadsheet's `7` matches the code `007`, unless `7` is
+a code too.
 """
 
 import re
@@ -14,7 +15,8 @@ from decimal import Decimal
 from fewsync.data.encoder import Categories
 from fewsync.data.raw import label_name
 
-# These are empty among numbers, in any case. Among text, "NA" may be Namibia and "None" a dose.
+# These mean an empty cell in a column of numbers, in upper or lower case. In a column of text, "NA"
+# may be Namibia and "None" may be a dose.
 _DASHES = ("-", "--", "–", "—")
 MAYBE_EMPTY = ("na", "n/a", "n.a.", "nan", "none", "null", "nil", "missing", ".", *_DASHES)
 
@@ -22,7 +24,7 @@ TRUTHS = {"true": 1, "yes": 1, "1": 1, "1.0": 1, "1,0": 1}
 TRUTHS |= {"false": 0, "no": 0, "0": 0, "0.0": 0, "0,0": 0}
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?([eE][-+]?\d{1,3})?")
 CODE = r"0\d.*|\d+[eE]\d+|\d*[.,]\d*[1-9]0+"
-"""Numbers in forms that a program would shorten, such as 007, 1E3 and 1.10."""
+"""Matches numbers in forms that a program would shorten, such as 007, 1E3 and 1.10."""
 
 
 def clean_name(name: object) -> str:
@@ -30,20 +32,21 @@ def clean_name(name: object) -> str:
 
 
 def fold(text: object) -> str:
-    """The same for texts that differ only in case, spacing or the width of their letters."""
+    """Returns a key that is equal for texts that differ only in case, spacing or letter width."""
     return clean_name(unicodedata.normalize("NFKC", str(text))).casefold()
 
 
 def label_key(text: str) -> str:
-    """Case is a slip in a word, but it has meaning in a short code such as "Aa"."""
+    """Returns a key that ignores case in a word, but keeps it in a short code such as "Aa"."""
     folded = fold(text)
     return folded if len(text) > 2 or folded == "no" else text
 
 
 def truths(names: Collection[str]) -> dict[str, int]:
-    """Each folded way to write true or false, if that is all that `names` hold, gaps aside.
+    """Maps each folded spelling of true and false to 1 or 0, if `names` are all such spellings.
 
-    A letter counts only beside its opposite or its word, since F may be female and N north.
+    Empty cells are ignored. If there is any other name, the result is empty. A single letter counts
+    only if its opposite or both full words occur too, since F may mean female and N north.
     """
     own = set(map(fold, names)) - {"", *MAYBE_EMPTY}
     meanings = dict(TRUTHS)
@@ -54,14 +57,15 @@ def truths(names: Collection[str]) -> dict[str, int]:
 
 
 def loose_key(name: str) -> Decimal | str:
-    """The same for spellings that exports turn into each other."""
+    """Returns a key that is equal for spellings that an export may swap, such as 007, 7 and 7.0."""
     text = fold(name)
     if text in MAYBE_EMPTY:
         return ""
     if not _NUMBER.fullmatch(text):
         return text.removesuffix(".")
     text = text.replace(",", ".")
-    return text if re.fullmatch(r"[-+]?[1-9]\d?\d?\.000", text) else Decimal(text)  # Or thousands.
+    # 1.000 may mean one thousand, so it stays as text.
+    return text if re.fullmatch(r"[-+]?[1-9]\d?\d?\.000", text) else Decimal(text)
 
 
 def is_code(name: str) -> bool:
@@ -73,7 +77,7 @@ def names_of(known: Categories) -> list[str]:
 
 
 def match(names: Sequence[str], known: Categories) -> list[int]:
-    """For each of `names`, its index among `known`, or -1. No name affects another's answer."""
+    """Returns each name's index among the `known` labels, or -1. Names are matched separately."""
     texts = names_of(known)
     index_of = {text: at for at, text in enumerate(texts)}
     exact = {label_key(text): at for at, text in enumerate(texts)}

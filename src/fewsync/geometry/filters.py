@@ -10,7 +10,7 @@ from fewsync.core.layout import Layout
 
 
 def filter_sizes(flat: Tensor, layout: Layout) -> Tensor:
-    """For each entry of `flat`, the root mean square of its filter, or 0 if it is in none."""
+    """Returns the root mean square of each weight's filter, or 0 for a weight in no filter."""
     sizes = torch.zeros_like(flat)
     for tensor, out in zip(layout.views(flat), layout.views(sizes), strict=True):
         if tensor.dim() > 1:
@@ -19,6 +19,9 @@ def filter_sizes(flat: Tensor, layout: Layout) -> Tensor:
 
 
 def filter_normalised(direction: Tensor, weights: Tensor, layout: Layout) -> Tensor:
-    """`direction`, with each filter as long as that of `weights`, and 0 elsewhere."""
+    """Rescales each filter of `direction` to the norm of the matching filter of `weights`.
+
+    Entries that are in no filter, such as biases, become 0.
+    """
     own = filter_sizes(direction, layout)
     return torch.where(own > 0, direction / own * filter_sizes(weights, layout), 0)

@@ -1,4 +1,4 @@
-"""What the measurements say, in words and in a table."""
+"""Describes the sharpness measurements, in words and in a table."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -17,7 +17,7 @@ _SIGNIFICANCE = 0.05
 
 
 def summary(runs: pd.DataFrame) -> pd.DataFrame:
-    """A row for each method: the mean and the standard deviation over its seeds."""
+    """Returns a row for each method, with the mean and the standard deviation over its seeds."""
     methods = runs.groupby("method", sort=False)
     columns = {"seeds": methods.size()}
     for name in _SHOWN:
@@ -39,12 +39,12 @@ def _spread(mean: float, sd: float) -> str:
 
 
 def _rounded(value: float, digits: int) -> str:
-    """To `digits` significant figures, with no exponent for hundreds and thousands."""
+    """Formats `value` to `digits` significant figures, with no exponent below a million."""
     return f"{float(f'{value:.{digits}g}'):g}"
 
 
 def remarks(runs: pd.DataFrame, methods: Mapping[str, Sequence[TrainedRun]]) -> Iterator[str]:
-    """How to read the table, and the paper's prediction beside what was measured."""
+    """Yields lines on how to read the table, and on whether the paper's prediction held."""
     sizes = " or ".join(f"{size:,}" for size in sorted(set(runs["examples"])))
     yield f"Measured on {sizes} training examples. Smaller is flatter; ± is the sd over seeds."
     if runs["data_set"].nunique() > 1:
@@ -72,7 +72,7 @@ def remarks(runs: pd.DataFrame, methods: Mapping[str, Sequence[TrainedRun]]) -> 
 
 
 def verdict(values: Sequence[float], rivals: Sequence[float]) -> str:
-    """Whether `values` are flatter than `rivals`, as far as the seeds can tell."""
+    """Returns a phrase on whether `values` are flatter than `rivals`, by Welch's t-test."""
     mean, rival = (sum(group) / len(group) for group in (values, rivals))
     figures = f"{_rounded(mean, 3)} against {_rounded(rival, 3)}"
     if min(len(values), len(rivals)) < 2:

@@ -1,4 +1,4 @@
-"""A model's mean loss on a data set, as a function of its trainable weights."""
+"""Evaluates a model's mean loss on a data set, as a function of its trainable weights."""
 
 import math
 from collections.abc import Iterator
@@ -38,12 +38,12 @@ class Part(NamedTuple):
 
     batch: Batch
     share: float
-    """Of all the examples, and so of the mean loss."""
+    """The batch's share of all the examples, which is its weight in the mean loss."""
     seed: int
 
 
 class DataLoss:
-    """The loss in eval mode, so with buffers fixed and dropout off. It works on its own copy."""
+    """The loss of a copy of the model in eval mode, with buffers fixed and dropout off."""
 
     def __init__(self, replica: Replica, examples: Examples, batch_size: int, seed: int) -> None:
         self.replica, self.layout, self.seed = replica, replica.weights.layout, seed
@@ -70,9 +70,9 @@ class DataLoss:
             yield Part(batch, len(indices) / size, seed)
 
     def loss(self, part: Part, weights: Tensor) -> Tensor:
-        """The mean loss on `part`."""
-        # A forward may draw noise, or change its buffers and inputs, even in eval mode. Every
-        # call starts alike, so that the loss depends on the weights alone.
+        """Returns the mean loss on the batch `part`, at the given flat `weights`."""
+        # A forward pass may draw noise, or change its buffers and inputs, even in eval mode.
+        # Resetting them for every call makes the loss depend on the weights alone.
         replica = self.replica
         replica.load(weights, self._buffers)
         seed_globals(part.seed, replica.device)
@@ -90,7 +90,7 @@ class DataLoss:
 def objective_of(
     model: nn.Module, data: Any, loss: Loss, batch_size: int, seed: int
 ) -> Iterator[DataLoss]:
-    """Leaves the caller's model and the global generators as they were."""
+    """Yields the model's `DataLoss`. The model and the global generators are left unchanged."""
     batch_size, seed = checked("batch_size", batch_size, Count), checked("seed", seed, Seed)
     device = next(iter(weights_of(model).values())).device
     with preserved_generators(device), torch.inference_mode(False):

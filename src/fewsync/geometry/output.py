@@ -1,4 +1,4 @@
-"""The command's figures and tables, as files."""
+"""Turns the figures and tables of `fewsync landscape` into files."""
 
 import io
 
@@ -19,6 +19,7 @@ FILES = (*(f"{name}.{kind}" for name in _FIGURES for kind in ("png", "pdf")), *_
 
 
 def files(runs: pd.DataFrame, landscape: Landscape) -> dict[str, bytes]:
+    """Returns the content of each output file, by file name."""
     tables = _grid(landscape), runs, summary(runs)
     contents = dict(zip(_TABLES, map(_csv, tables), strict=True))
     for name, plot in _FIGURES.items():
@@ -40,6 +41,7 @@ def _grid(landscape: Landscape) -> pd.DataFrame:
 
 
 def _csv(table: pd.DataFrame) -> bytes:
-    # A spreadsheet would run text that starts like a formula. Excel needs the mark to read UTF-8.
+    # Escape text that a spreadsheet would run as a formula. Excel needs a byte-order mark to read
+    # UTF-8.
     text = table.replace(r"^(?=\s*[=+\-@])", "'", regex=True).to_csv(index=False)
     return text.encode("utf-8-sig", errors="replace")

@@ -1,4 +1,4 @@
-"""Figures of loss surfaces. In each, all models share one scale."""
+"""Draws loss surfaces. Within a figure, all the models share one scale."""
 
 import math
 import textwrap
@@ -20,19 +20,20 @@ _HEADROOM = 30
 
 
 class _LossRange:
-    """The losses that a figure shows. Higher ones, and those not finite, are drawn at its top."""
+    """The range of losses that a figure shows. Higher or non-finite losses are drawn at its top."""
 
     def __init__(self, surfaces: Mapping[str, Array]) -> None:
         finite = [surface[np.isfinite(surface)] for surface in surfaces.values()]
         self.low = min(float(values.min()) for values in finite)
         highest = max(float(values.max()) for values in finite)
-        # A loss that explodes at the edges would flatten all the rest. The lower quartile is near
-        # the model; a quadratic bowl's corners are only 6 times as high, so it is never cut.
+        # A loss that explodes at the edges would make the rest look flat, so the range is capped at
+        # a multiple of the lower quartile's rise. A quadratic bowl's corners rise only 6 times as
+        # high as that quartile, so such a bowl is never cut off.
         rise = max(float(np.quantile(values, 0.25)) for values in finite) - self.low
         self.high = min(highest, self.low + _HEADROOM * rise) if rise > 0 else highest
         if self.high - self.low <= 1e-9 * abs(self.low):  # a level surface
             self.high = self.low + max(1.0, abs(self.low))
-        # By the square root, a quadratic bowl has evenly spaced contours.
+        # On a square-root scale, a quadratic bowl has evenly spaced contours.
         self.norm = PowerNorm(0.5, self.low, self.high)
         self.levels = np.interp(np.linspace(0, 1, _BANDS + 1) ** 2, (0, 1), (self.low, self.high))
         cuts = any((self.clipped(surface) != surface).any() for surface in surfaces.values())
@@ -51,7 +52,7 @@ class _LossRange:
 
 
 def _panels(surfaces: Mapping[str, Array], **options: Any) -> tuple[Figure, list[Any]]:
-    """A titled panel for each surface."""
+    """Returns a figure with a titled panel for each surface, and the panels."""
     count = len(surfaces)
     columns = count if count <= 4 else math.ceil(math.sqrt(count))
     rows = math.ceil(count / columns)

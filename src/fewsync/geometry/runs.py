@@ -1,4 +1,4 @@
-"""Finding finished runs on disk, and telling which are seeds of one method."""
+"""Finds finished runs on disk, and groups those that are seeds of one method."""
 
 import json
 from collections import Counter
@@ -35,20 +35,23 @@ _INCIDENTAL = (FREE - {"rounds", "data"}) | {"seed", "out"}
 class TrainedRun:
     folder: Path
     config: RunConfig
-    """What rebuilds its data and its model. This names no code but a model that the user gave."""
+    """The settings that rebuild the run's data and model.
+
+    Rebuilding runs no code from these settings, except for a model that the user has named.
+    """
     name: str
     method: str
     """All the settings in which the seeds of one method agree, as JSON."""
 
     def rebuild(self, splits: Splits) -> Problem:
-        """The run's problem, with the trained weights in its model."""
+        """Returns the run's problem, with the trained weights loaded into its model."""
         check_whole_model(self.folder)
         problem = build_problem(self.config, splits)
         RunFolder(self.folder).load_model(problem.model)
         return problem
 
     def data_changed(self, problem: Problem) -> bool:
-        """Whether `problem`'s data differs from the fingerprint that the run recorded."""
+        """Returns whether `problem`'s data differs from the fingerprint that the run recorded."""
         recorded = read_data_fingerprint(self.folder)
         test = problem.test if self.config.evaluate_test else None
         parts = (part for part in (*problem.clients, problem.validation, test) if part)
@@ -62,9 +65,10 @@ def find_methods(
     note: Callable[[str], None],
     models: Sequence[str] = (),
 ) -> dict[str, list[TrainedRun]]:
-    """The runs in `folders` by method, in order of seed.
+    """Returns the finished runs in `folders`, grouped by method and sorted by seed.
 
-    `data` says where their data is now, and `models` which of the user's own models may be run.
+    `data` says where the runs' data is now. `models` lists the user's own models whose code may be
+    run. `note` is called with a message for each run that is left out.
     """
     # A run's own device need not exist here.
     changes: dict[str, Any] = {"device": "cpu"} | ({"data": data} if data else {})
@@ -88,18 +92,21 @@ def find_methods(
 
 
 def _opened(folder: Path, changes: dict[str, Any]) -> TrainedRun:
-    """Unlike resuming, this imports no algorithm or aggregator that the folder names."""
+    """Reads a run's settings, without importing any algorithm or aggregator that they name."""
     stored = anchored(read_config(folder), config_path(folder).parent)
     with settings_in(config_path(folder)):
         whole = validated(RunConfig, stored | changes).located()
     settings = json.dumps(whole.model_dump(exclude=_INCIDENTAL), sort_keys=True, default=str)
-    # Nothing is trained, so the run's privacy asks nothing of how the data is read.
+    # Nothing is trained here, so drop the privacy settings, which restrict how data is read.
     public = {name: None for name in RunConfig.model_fields if name.startswith("privacy_")}
     return TrainedRun(folder, whole.model_copy(update=public), method_name(whole), settings)
 
 
 def _with_models(runs: list[TrainedRun], given: Sequence[str]) -> list[TrainedRun]:
-    """Each run with the given model that is its own, perhaps since moved to another folder."""
+    """Matches each run that used custom model code with one of the `given` models.
+
+    The model's file may have moved since the run. A run without a clear match raises an error.
+    """
     paths = [anchored({"model": name}, Path.cwd())["model"] for name in given]
     stored = {name for run in runs if is_code(name := run.config.model or "")}
 
@@ -115,12 +122,12 @@ def _with_models(runs: list[TrainedRun], given: Sequence[str]) -> list[TrainedRu
 
 
 def _grouped(runs: Sequence[TrainedRun]) -> list[list[TrainedRun]]:
-    """Runs are one method only if they differ in their seed and in nothing else that matters."""
+    """Groups the runs that differ only in their seed and in incidental settings."""
     groups: dict[tuple[str, int], list[TrainedRun]] = {}
     seen: Counter[tuple[str, int]] = Counter()
     for run in runs:
         settings = run.method
-        # A repeat of a seed is no evidence about the spread, so it stands apart.
+        # A repeated seed says nothing about the spread, so it goes into a separate group.
         seen[settings, run.config.seed] += 1
         groups.setdefault((settings, seen[settings, run.config.seed]), []).append(run)
     return [sorted(group, key=lambda run: run.config.seed) for group in groups.values()]

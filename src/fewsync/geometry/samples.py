@@ -1,4 +1,4 @@
-"""One sample of training data for all the runs that share a data set."""
+"""Draws one sample of training data for all the runs that share a data set."""
 
 import numpy as np
 import torch
@@ -28,6 +28,7 @@ class Pool:
         self._trained = np.ones(len(splits.train[1]), dtype=bool)
 
     def add(self, config: RunConfig) -> None:
+        """Removes from the pool the examples that the run with `config` held out."""
         self._trained[validation_rows(config, self.splits)] = False
         self._trained[client_test_rows(config, self.splits)] = False
 
@@ -41,17 +42,18 @@ class Pool:
 
 
 class Pools:
-    """A pool for each data set, which is read once."""
+    """Keeps a `Pool` for each data set, so that each data set is read only once."""
 
     def __init__(self) -> None:
         self._by_source: dict[str, Pool] = {}
         self._by_contents: dict[int, Pool] = {}
 
     def add(self, config: RunConfig) -> Pool:
+        """Adds a run to the pool of its data set, and returns that pool."""
         source = config.model_dump_json(include=_SOURCE)
         if source not in self._by_source:
             splits = load_data(config)
-            # Two copies of a data set are one data set.
+            # Copies of a data set at different paths share one pool.
             self._by_source[source] = self._by_contents.setdefault(
                 checksum(splits.train), Pool(splits, len(self._by_contents) + 1)
             )

@@ -1,4 +1,4 @@
-"""Measuring stored runs: the sharpness of each, and a surface for each method."""
+"""Measures the sharpness of each stored run, and a loss surface for each method."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -50,7 +50,10 @@ class _Trained(NamedTuple):
 def measure(
     methods: Mapping[str, Sequence[TrainedRun]], survey: Survey, note: Callable[[str], None]
 ) -> tuple[pd.DataFrame, Landscape]:
-    """A row for each run, and the surface of each method's first run."""
+    """Returns a table of sharpness with a row for each run, and each method's first surface.
+
+    A method's surface is measured on its run with the lowest seed.
+    """
     everyone = _load(methods, note)
     samples = {
         pool: pool.sample(survey.examples, survey.seed) for pool in {o.pool for o in everyone}
@@ -91,14 +94,15 @@ def measure(
 def _load(
     methods: Mapping[str, Sequence[TrainedRun]], note: Callable[[str], None]
 ) -> list[_Trained]:
-    """Every model, so that a fault shows before anything slow begins."""
+    """Loads every model first, so that any error appears before the slow measurements begin."""
     everyone, pools = [], Pools()
     for method, runs in methods.items():
         for run in runs:
             with _blaming(run.folder):
                 pool = pools.add(run.config)
                 problem = run.rebuild(pool.splits)
-                if run.data_changed(problem):  # No error, as another machine may round otherwise.
+                # This is only a warning, because another machine may round differently.
+                if run.data_changed(problem):
                     note(f"Warning: the data is not exactly what {run.folder} was trained on.")
             everyone.append(_Trained(method, run, problem.model, problem.loss, pool))
     # A method's seeds differ in nothing else, so any one of them stands for it.
@@ -108,6 +112,7 @@ def _load(
 
 @contextmanager
 def _blaming(folder: Path) -> Iterator[None]:
+    """Puts the run's folder in front of the message of any `InputError`."""
     try:
         yield
     except InputError as error:

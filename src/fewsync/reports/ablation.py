@@ -1,4 +1,4 @@
-"""Methods by setting, for a comparison with `vary`. Runs are paired within each setting."""
+"""Builds the tables and figures of a comparison with `vary`, pairing runs within each setting."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -20,9 +20,10 @@ _NOT_RUN = Cell("not run", tone=Tone.FAINT)
 
 
 class SettingResults(NamedTuple):
+    """The methods that were run in one of the varied settings."""
     setting: VariedSetting
     methods: list[Method]
-    """Best first."""
+    """The methods, ranked with the best first."""
     baseline: Method
 
     @property
@@ -31,7 +32,7 @@ class SettingResults(NamedTuple):
 
 
 Estimate = Callable[[Method, SettingResults], tuple[float, float, float] | None]
-"""A point, and the ends of its bar."""
+"""A function that returns a point's value and the low and high ends of its error bar."""
 
 
 def names_in(columns: Sequence[SettingResults]) -> list[str]:
@@ -81,7 +82,7 @@ def _tables(
 def tables(
     columns: Sequence[SettingResults], metric: Metric, asked: Sequence[RunMeasure]
 ) -> list[ReportTable]:
-    """The final score's come first."""
+    """Returns the tables of scores and differences for each measure, with the final score first."""
     own = own_measures([run for c in columns for method in c.methods for run in method.runs])
     found = _tables(columns, final_score(metric), "")
     for number, measure in enumerate([*asked, *own], 2):
@@ -96,7 +97,8 @@ def _plot(
     styles: list[dict[str, Any]] = [
         dict(series_style(index), markevery=None) for index in range(len(names))
     ]
-    if keys[1:]:  # Neighbouring settings then make no series.
+    # When several settings vary, neighbouring points form no series, so draw no lines.
+    if keys[1:]:
         styles = [style | {"linestyle": "none"} for style in styles]
     figure, axes = figure_with_legend(
         [Line2D([], [], label=label(name), **s) for name, s in zip(names, styles, strict=True)]

@@ -1,4 +1,4 @@
-"""The table's targets, rounds and baseline: as the user gave them, or chosen from the runs."""
+"""Parses the table's targets, rounds and baseline, or chooses defaults for them from the runs."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from fewsync.reports.runs import StoredRun
 
 
 def parse_target(given: float | str, metric: Metric) -> float:
-    """In the unit that is shown. As accuracies, 0.71, 71 and "71%" all give 71."""
+    """Returns a target in the displayed unit. As accuracies, 0.71, 71 and "71%" all give 71."""
     text = str(given).strip()
     try:
         value = float(text.removesuffix("%"))
@@ -40,7 +40,7 @@ def checked_round(given: int) -> int:
 
 
 def default_targets(runs: Sequence[StoredRun], metric: Metric) -> list[float]:
-    """Round numbers that the median run passes: in its first quarter, and by its end."""
+    """Returns rounded scores that the median run reaches in its first quarter and by its end."""
     curves = [metric.sign * metric.of(run).values for run in runs if not run.diverged]
     bests = [np.maximum.accumulate(c[np.isfinite(c)]) for c in curves if np.isfinite(c).any()]
     if not bests:
@@ -53,7 +53,10 @@ def default_targets(runs: Sequence[StoredRun], metric: Metric) -> list[float]:
 
 
 def default_rounds(runs: Sequence[StoredRun], metric: Metric) -> list[int]:
-    """Of the rounds that every run evaluated, the middle one, and the last if some go on."""
+    """Returns the middle one of the rounds at which every run was evaluated.
+
+    The last such round is added too, unless it would repeat every run's final score.
+    """
     sound = [run for run in runs if not run.diverged]
     evaluated = [rounds for run in sound if len(rounds := metric.of(run).rounds)]
     shared = reduce(np.intersect1d, evaluated).tolist() if evaluated else []
@@ -67,7 +70,7 @@ def default_rounds(runs: Sequence[StoredRun], metric: Metric) -> list[int]:
 
 
 def choose_baseline(methods: Sequence[Method], name: str | None) -> Method:
-    """By default plain averaging, or else the first method."""
+    """Returns the method called `name`. The default is FedAvg or local SGD, or else the first."""
     if name is None:
         averaging = (
             method

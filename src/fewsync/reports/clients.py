@@ -1,4 +1,4 @@
-"""How well the final model serves each client, and the worst served tenth."""
+"""Reports the final model's score on each client, and on the worst tenth of the clients."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -29,7 +29,7 @@ _EXPLAINED = {
 
 
 def _scores(run: StoredRun, metric: Metric) -> Array:
-    """Worst first, without the clients that have no score."""
+    """Returns the run's client scores, worst first, leaving out clients that have no score."""
     scores = metric.scale * run.clients.scores[metric.noun]
     return metric.sign * np.sort(metric.sign * scores[np.isfinite(scores) & run.complete])
 
@@ -67,7 +67,7 @@ def _measures(runs: Sequence[StoredRun], metric: Metric) -> list[RunMeasure]:
             measure("Worst tenth", recorded("_worst")),
             measure("Standard deviation", recorded("_std"))._replace(sign=-1),
         ]
-    if not all(len(_scores(run, metric)) for run in runs):  # One made from Python lists no client.
+    if not all(len(_scores(run, metric)) for run in runs):  # Runs from Python list no clients.
         return measures
     names = runs[0].clients.names
     # A client drawn by a partition is another client in each seed, so it has no column.

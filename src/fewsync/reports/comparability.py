@@ -1,4 +1,4 @@
-"""Whether methods were given the same problem."""
+"""Checks whether the methods were given the same problem."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -7,7 +7,8 @@ from typing import Any
 from fewsync.reports.methods import Method, data_differs, written
 from fewsync.reports.runs import Status, StoredRun
 
-# What makes the problem, as a run's identity records it and as its config does.
+# These settings define the problem. `_SIMULATED` and `_THREATS` are read from a run's identity, and
+# `_CONFIGURED` from its configuration.
 _SIMULATED = ("clients", "clients_per_round", "sampler", "drop_rate", "augment")
 _THREATS = (
     *("privacy.epsilon", "privacy.noise_multiplier", "privacy.delta"),
@@ -33,7 +34,10 @@ def _conditions(run: StoredRun) -> dict[str, Any]:
 
 
 def mismatch(methods: Sequence[Method], *, in_length: bool = True) -> str | None:
-    """A sentence on what differs besides the methods, if anything does."""
+    """Returns a sentence on how the runs differ apart from their method, or None if they do not.
+
+    With `in_length`, a different number of rounds counts as a difference.
+    """
     runs = [run for method in methods for run in method.runs]
     values: dict[str, dict[str, None]] = defaultdict(dict)
     for run in runs:

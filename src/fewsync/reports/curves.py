@@ -1,4 +1,4 @@
-"""Learning curves with bands over seeds, against each kind of cost."""
+"""Draws learning curves, with bands over seeds, against rounds, traffic, computation and time."""
 
 from collections.abc import Callable, Sequence
 from functools import reduce
@@ -18,7 +18,7 @@ from fewsync.reports.pictures import Picture, figure_with_legend, label, picture
 from fewsync.reports.runs import StoredRun
 
 Cost = Callable[[StoredRun], Array]
-"""What each round of a run took."""
+"""A function that returns what each round of a run cost, such as its bytes or seconds."""
 
 _FEW_POINTS = 12
 _BLOWN_UP = 100
@@ -28,11 +28,14 @@ class Band(NamedTuple):
     runs: list[StoredRun]
     x: Array
     values: Array
-    """A row for each run."""
+    """The scores, with a row for each run."""
 
 
 def band(method: Method, metric: Metric, cost: Cost) -> Band | None:
-    """The finished seeds, or else the unfinished ones, over the rounds that all of them have."""
+    """Returns the scores of a method's finished runs, over the rounds that all of them evaluated.
+
+    If no run has finished, the unfinished runs are used. Runs that diverged are always left out.
+    """
     sound = [run for run in method.runs if not run.diverged and len(metric.of(run).rounds)]
     runs = [run for run in sound if run.complete] or sound
     if not runs:
@@ -50,7 +53,7 @@ def _draw(axes: Axes, index: int, method: Method, metric: Metric, cost: Cost) ->
         axes.fill_between(pooled.x, low, high, color=style["color"], alpha=0.13, linewidth=0)
         if len(pooled.x) <= _FEW_POINTS:
             style["markevery"] = None
-        # The better a method, the nearer the front.
+        # Better methods are drawn in front.
         front = 3 - index / 100
         axes.plot(pooled.x, pooled.values.mean(axis=0), zorder=front, **style)
     for run in method.runs:
@@ -65,7 +68,7 @@ def _draw(axes: Axes, index: int, method: Method, metric: Metric, cost: Cost) ->
 
 
 def _limit(axes: Axes, metric: Metric, bands: Sequence[Band], start: float) -> None:
-    """Fit the axes to what is worth seeing from `start` on, which a blown-up loss is not."""
+    """Fits the y axis to the values from `start` on, ignoring losses that have blown up."""
     values = np.concatenate([[], *(band.values[:, band.x >= start].ravel() for band in bands)])
     values = values[np.isfinite(values)]
     if not len(values):
@@ -85,7 +88,7 @@ def _limit(axes: Axes, metric: Metric, bands: Sequence[Band], start: float) -> N
 
 
 def _legend(method: Method) -> str:
-    """A run that diverged may leave nothing to see within the axes."""
+    """Returns a method's legend entry. It counts diverged runs, which may not be visible."""
     count = sum(run.diverged for run in method.runs)
     return label(method.name) + (f" ({count} diverged)" if count else "")
 
@@ -145,7 +148,8 @@ def curves(methods: Sequence[Method], metric: Metric, link: LinkModel) -> list[P
             plot(methods, metric, _rounds, "Round", start=half),
         ),
     ]
-    if any(run.is_partial for run in runs):  # Such a run shares neither its costs nor its loss.
+    # A private run's shared files have neither costs nor a training loss.
+    if any(run.is_partial for run in runs):
         return pictures
     pictures += [
         picture(

@@ -1,4 +1,4 @@
-"""Statistics over seeds: a method's mean, and its paired difference from another."""
+"""Computes statistics over seeds: a method's mean, and its paired difference from another."""
 
 import math
 from collections import Counter
@@ -25,7 +25,7 @@ def shown(value: float, digits: str) -> str:
 
 
 def summarise(method: Method, measure: RunMeasure) -> Cell:
-    """Mean ± sd over seeds. A cell that does not stand for every seed says so."""
+    """Returns a cell with the mean ± sd over seeds. The cell says so if it leaves out any seed."""
     readings = [measure.read(run) for run in method.runs]
     exact, bounds = _values(readings, State.EXACT), _values(readings, State.CENSORED)
     counts = Counter(reading.state for reading in readings)
@@ -35,7 +35,8 @@ def summarise(method: Method, measure: RunMeasure) -> Cell:
         del others[State.CENSORED]
         return Cell(f"{min(bounds):.0f}+", ", ".join(others.values()), Tone.FAINT)
     if exact and measure.counts_rounds and (bounds or counts[State.DIVERGED]):
-        # The mean of those that got there would flatter the method, so this bounds the mean of all.
+        # Averaging only the seeds that reached the target would favour the method, so give a lower
+        # bound on the mean of all seeds.
         longest = max(run.history.rounds for run in method.runs)
         bound = fmean([*exact, *bounds, *[longest] * counts[State.DIVERGED]])
         return Cell(f"at least {math.floor(bound)}", f"{share} reached", Tone.CAUTION)
@@ -66,7 +67,7 @@ class Conclusion(StrEnum):
 
 @dataclass(frozen=True)
 class Gap:
-    """A method's value less another's, seed by seed."""
+    """The difference between a method's value and a baseline's, seed by seed."""
 
     conclusion: Conclusion
     differences: Sequence[float] = ()
@@ -80,11 +81,12 @@ class Gap:
 
 
 def paired_gap(method: Method, baseline: Method, measure: RunMeasure) -> Gap:
+    """Returns `method` minus `baseline`, over the pairs of runs that have the same seed."""
     theirs = {run.seed: measure.read(run) for run in baseline.runs}
     pairs = [(measure.read(run), theirs[run.seed]) for run in method.runs if run.seed in theirs]
     if not pairs:
         return Gap(Conclusion.NONE, reason="no seed in common")
-    # To drop these pairs would keep only the seeds that went well.
+    # Dropping these pairs would keep only the seeds that went well, so give no verdict.
     if count := sum(State.DIVERGED in (a.state, b.state) for a, b in pairs):
         return Gap(Conclusion.NONE, reason=f"diverged in {count} of {len(pairs)} pairs")
     if any(State.CENSORED in (a.state, b.state) for a, b in pairs):
@@ -99,7 +101,10 @@ def paired_gap(method: Method, baseline: Method, measure: RunMeasure) -> Gap:
 
 
 def judged(differences: Sequence[float], sign: int) -> Gap:
-    """Student's interval for the mean difference, and whether it leaves out zero."""
+    """Returns Student's t interval for the mean difference, with a verdict on whether it is noise.
+
+    `sign` is 1 if a positive difference is better, and -1 if it is worse.
+    """
     count, mean = len(differences), fmean(differences)
     if count == 1:
         return Gap(Conclusion.ONE_SEED, differences)

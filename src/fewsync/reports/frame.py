@@ -1,4 +1,4 @@
-"""A comparison's final scores as a DataFrame."""
+"""Collects a comparison's final scores in a DataFrame."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,7 +19,7 @@ def _final(run: StoredRun, key: str) -> float:
 
 
 def score_frame(rows: Iterable[tuple[str, Mapping[str, Any], Sequence[Path]]]) -> pd.DataFrame:
-    """From each method's label, setting and runs."""
+    """Returns a row of final scores for each (label, setting, run folders) triple in `rows`."""
     records = []
     for label, setting, folders in rows:
         runs = list(map(read_run, folders))

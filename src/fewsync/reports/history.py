@@ -1,4 +1,4 @@
-"""A run's history, as columns."""
+"""Converts a run's history from records to columns."""
 
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
@@ -19,13 +19,14 @@ _FAILURES_TO_DIVERGE = 5
 
 
 class Series(NamedTuple):
-    """The rounds that recorded a score, and its values. One that was not finite is NaN."""
+    """The rounds that recorded a score, and the score's values. Non-finite values are NaN."""
 
     rounds: NDArray[np.int64]
     values: Array
 
 
 class History:
+    """A run's scores and costs, as arrays over its rounds."""
     def __init__(self, records: Iterable[Mapping[str, Any]], is_private: bool = False) -> None:
         scores: dict[str, dict[int, float]] = {key: {} for key in (*SCORES, *_SPREADS)}
         own: dict[str, dict[int, float]] = defaultdict(dict)
@@ -36,7 +37,8 @@ class History:
         for record in records:
             self.rounds += 1
             for key in scores.keys() & record.keys():
-                # Without its spread, a client's score is a callback's, of no known meaning.
+                # A `client_` score with no standard deviation beside it came from a user's
+                # callback, so its meaning is unknown.
                 if not key.startswith("client_") or "client_loss_std" in record:
                     scores[key][self.rounds] = record[key]
             for key, value in record.items():
@@ -53,7 +55,7 @@ class History:
         """The keys of the user's own scores."""
         self.epsilon: Array = np.array(epsilon)
         self.costs: dict[str, Array] = {key: np.array(values) for key, values in costs.items()}
-        """What each round took."""
+        """Each round's bytes, gradient evaluations, seconds and counts of clients, by name."""
         last_losses = [self.scores[key].values[-1:] for key in ("test_loss", "validation_loss")]
         self.ends_badly = bool(np.isnan(np.concatenate(last_losses)).any()) or all(failures)
         """Whether the last rounds had no finite update, or the last evaluation no finite loss."""

@@ -1,4 +1,4 @@
-"""What was run: the settings, and each run's own figures."""
+"""Builds the heading, and the tables that list the settings and each run's results."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +16,7 @@ def _shared(methods: Sequence[Method]) -> dict[str, Any]:
 
 
 def heading(methods: Sequence[Method]) -> tuple[str, list[str]]:
-    """A title, and a few words each on the conditions that all methods share."""
+    """Returns the report's title, and a phrase for each main setting that all methods share."""
     shared = _shared(methods)
     title = methods[0].name if len(methods) == 1 else f"{len(methods)} methods"
     if data := shared.get("dataset") or shared.get("data"):

@@ -1,4 +1,4 @@
-"""A model of the time that a run would take over a network."""
+"""Estimates the time that a run would take over a network."""
 
 import re
 from dataclasses import dataclass
@@ -22,9 +22,10 @@ _SECONDS = {"s": 1.0, "ms": 1e-3}
 
 @dataclass(frozen=True)
 class LinkModel:
+    """The network link that each client is assumed to have."""
     bits_per_second: float
     round_trip: float
-    """In seconds."""
+    """The round-trip time, in seconds."""
 
     @classmethod
     def parse(cls, text: str) -> "LinkModel":
@@ -54,10 +55,10 @@ class LinkModel:
         )
 
     def seconds(self, run: StoredRun) -> Array:
-        """For each round of `run`."""
+        """Returns the modelled duration of each round of `run`."""
         costs = run.history.costs
         reported = np.maximum(1, costs["participants"] + costs["dropped"])
-        # The model also went to the clients that never reported back.
+        # `bytes_down` includes clients that dropped out, so remove their expected share.
         received = costs["bytes_down"] * (1 - float(run.settings.get("drop_rate", 0)))
         transfer = 8 * (received + costs["bytes_up"]) / self.bits_per_second
         return np.asarray(self.round_trip + (transfer + costs["seconds"]) / reported)

@@ -1,4 +1,4 @@
-"""The quantities of the table, and how each is read from one run."""
+"""Defines the quantities in the results table, and how each is read from one run."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -22,7 +22,7 @@ class Metric:
 
     @classmethod
     def shared_by(cls, runs: Sequence[StoredRun]) -> "Metric":
-        """The most telling score that all runs have, of those that were evaluated at all."""
+        """Returns the first score in `SCORES` that all the evaluated runs have."""
         held = [{key for key in SCORES if len(run.history.scores[key].rounds)} for run in runs]
         evaluated = [keys for keys in held if keys - {"train_loss"}] or held
         return cls(next((k for k in SCORES if all(k in keys for keys in evaluated)), "train_loss"))
@@ -45,7 +45,7 @@ class Metric:
 
     @property
     def sign(self) -> int:
-        """1 if more is better, else -1."""
+        """1 if a higher score is better, and -1 if a lower one is."""
         return 1 if self.is_accuracy else -1
 
     @property
@@ -60,17 +60,18 @@ class Metric:
         return f"{text} (%)" if self.is_accuracy else text
 
     def of(self, run: StoredRun) -> Series:
-        """In the unit that is shown: accuracy is in percent."""
+        """Returns this score's series for `run`, in the displayed unit. Accuracy is in percent."""
         rounds, values = run.history.scores.get(self.key) or (np.empty(0, np.int64), np.empty(0))
         return Series(rounds, values * self.scale)
 
 
 class State(StrEnum):
+    """Says whether a `Reading` has an exact value and, if it does not, why."""
     EXACT = "exact"
     CENSORED = "not reached"
-    """The value is the last round that was looked at."""
+    """The run never reached the target. The value is the last round that was evaluated."""
     PARTIAL = "so far"
-    """The value is that of an unfinished run."""
+    """The value comes from an unfinished run."""
     DIVERGED = "diverged"
     NOT_RUN = "not run"
     NOT_EVALUATED = "not evaluated"
@@ -82,6 +83,7 @@ class Reading(NamedTuple):
 
 
 class RunMeasure(NamedTuple):
+    """A column of the results table, with the function that reads its value from one run."""
     title: str
     read: Callable[[StoredRun], Reading]
     sign: int
@@ -101,7 +103,10 @@ def _known(value: float, *, partial: bool = False) -> Reading:
 
 
 def rounds_to(metric: Metric, target: float) -> RunMeasure:
-    """The first evaluated round at or past `target`, which is in the unit that is shown."""
+    """Returns the measure of the first evaluated round that reaches `target`.
+
+    `target` is in the displayed unit, so an accuracy is in percent.
+    """
 
     def read(run: StoredRun) -> Reading:
         rounds, values = metric.of(run)

@@ -1,4 +1,4 @@
-"""Pooling runs into methods."""
+"""Groups runs into methods."""
 
 import os
 from collections import defaultdict
@@ -14,7 +14,7 @@ _MOST_IN_A_NAME = 3
 
 @dataclass(frozen=True, eq=False)
 class Method:
-    """Runs that differ in their seed alone."""
+    """A group of runs that differ only in their seed."""
 
     name: str
     runs: list[StoredRun]
@@ -29,7 +29,7 @@ class Method:
 
 
 def written(value: Any) -> str:
-    """A setting's value, as one would type it."""
+    """Formats a setting's value as a user would type it."""
     if value is None or isinstance(value, bool):
         return str(value).lower()
     return f"{value:.10g}" if isinstance(value, float) else str(value)
@@ -40,12 +40,16 @@ def assignments(settings: Mapping[str, Any]) -> str:
 
 
 def differing(settings: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Returns the names of the settings whose values are not the same in every mapping."""
     names = dict.fromkeys(name for each in settings for name in each)
     return [name for name in names if len({written(each.get(name)) for each in settings}) > 1]
 
 
 def short_paths(paths: Iterable[Path]) -> Callable[[Path], str]:
-    """Counts from the folder that `paths` share, so that a report tells little of its machine."""
+    """Returns a function that makes a path relative to the common parent of `paths`.
+
+    A report then reveals little about the machine that made it.
+    """
     root = os.path.commonpath([path.parent for path in paths])
     return lambda path: os.path.relpath(path, root)
 
@@ -64,7 +68,10 @@ def _pools(runs: Iterable[StoredRun]) -> list[list[StoredRun]]:
 
 
 def data_differs(runs: Iterable[StoredRun]) -> bool:
-    """The fingerprint covers the partition, so only runs of one seed are expected to share it."""
+    """Returns whether any two runs with the same seed have different data fingerprints.
+
+    A fingerprint covers the partition, so runs with different seeds are expected to differ.
+    """
     known = (run for run in runs if "the data" in run.identity)
     return any(
         len({str(run.identity["the data"]) for run in same_seed}) > 1
@@ -73,7 +80,7 @@ def data_differs(runs: Iterable[StoredRun]) -> bool:
 
 
 def _with_short_paths(runs: Sequence[StoredRun]) -> Sequence[StoredRun]:
-    """Of a setting that is a path, keep only as much as tells its values apart."""
+    """Returns the runs with the absolute paths in their settings shortened by `short_paths`."""
     for name in ("data", "schema", "start_from", "model", "algorithm"):
         given = (Path(str(run.settings.get(name))) for run in runs)
         if paths := {str(path): path for path in given if path.is_absolute()}:
@@ -88,7 +95,10 @@ def _with_short_paths(runs: Sequence[StoredRun]) -> Sequence[StoredRun]:
 
 
 def _telling(settings: Sequence[Mapping[str, Any]]) -> list[str]:
-    """The names that differ or, if they are many, enough of them to tell `settings` apart."""
+    """Returns the names of the settings that differ.
+
+    If there are many, only enough of them to tell the `settings` apart are returned.
+    """
 
     def kinds(names: Sequence[str]) -> int:
         return len({tuple(written(each.get(name)) for name in names) for each in settings})
@@ -100,7 +110,7 @@ def _telling(settings: Sequence[Mapping[str, Any]]) -> list[str]:
 
 
 def pool(runs: Sequence[StoredRun]) -> tuple[list[Method], list[str]]:
-    """The methods, and a sentence for each run that is left out."""
+    """Groups the runs into methods, and returns those with a sentence for each run left out."""
     short = short_paths(run.folder for run in runs)
     left_out = [
         f"Left out: {short(r.folder)} has no round yet." for r in runs if not r.history.rounds

@@ -1,4 +1,7 @@
-"""The user's own metrics. Nothing says which way is better, so a gap is only told from noise."""
+"""Builds the tables of the user's own metrics.
+
+It is not known whether higher is better, so the tables say only whether a gap is more than noise.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,6 +20,7 @@ def own_measures(runs: Sequence[StoredRun]) -> list[RunMeasure]:
 
 
 def unsigned_gap_cell(method: Method, baseline: Method, measure: RunMeasure) -> Cell:
+    """Returns the cell of `gap_cell`, with "more than noise" in place of "better" or "worse"."""
     cell = gap_cell(method, baseline, measure)
     if cell.tone not in (Tone.GOOD, Tone.BAD):
         return cell

@@ -1,4 +1,4 @@
-"""The report as one HTML page, which needs no other file and runs no script."""
+"""Renders the report as one HTML page, which needs no other file and runs no script."""
 
 import base64
 from collections.abc import Mapping, Sequence
@@ -26,7 +26,7 @@ class Page(NamedTuple):
     cautions: Sequence[str]
     sections: Sequence[Section]
     colours: Mapping[str, str]
-    """Of the methods that the figures show, by name."""
+    """The colour of each method that the figures show, by the method's name."""
 
 
 def to_html(page: Page) -> str:

@@ -1,4 +1,4 @@
-"""A recipe's measured figures beside those that its paper printed."""
+"""Sets a recipe's measured results beside those that its paper published."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ def _column(figure: PublishedFigure) -> tuple[str, float]:
 
 
 class Paper:
-    """What was published for the recipes that `methods` ran."""
+    """The published results for the recipes that `methods` ran."""
 
     def __init__(self, methods: Sequence[Method], metric: Metric) -> None:
         self._methods: dict[str, list[Method]] = defaultdict(list)
@@ -34,7 +34,7 @@ class Paper:
         self._figures = {recipe: published(recipe) for recipe in self._methods}
 
     def points(self, kind: str) -> list[float]:
-        """The paper's targets in percent, or its rounds."""
+        """Returns the paper's targets in percent ("rounds_to"), or its rounds ("accuracy_at")."""
         columns = (_column(figure) for each in self._figures.values() for figure in each)
         return sorted({at for measure, at in columns if measure == kind})
 

@@ -1,4 +1,4 @@
-"""A picture of who holds which data."""
+"""Draws the partition: how many examples each client holds, and of which classes."""
 
 from collections.abc import Sequence
 
@@ -49,7 +49,8 @@ def plot(clients: ClientColumns) -> Figure:
         order = np.lexsort((-shares.max(axis=1), shares.argmax(axis=1)))
         figure, (sizes, below) = new_figure(2, size=(6, 5.6), sharex=True, height_ratios=(2, 5))
         across, classes = "Clients, by their commonest class", counts.shape[1]
-        # Among many clients, a few tiny ones hold a single class, and would bleach the rest.
+        # A few tiny clients may hold a single class. Scaling the colours to them would make all the
+        # other clients pale, so use a high quantile.
         darkest = float(np.quantile(shares.max(axis=1), 0.95, method="higher"))
         image = below.imshow(
             shares[order].T,
@@ -78,7 +79,7 @@ def plot(clients: ClientColumns) -> Figure:
 
 
 def partition_pictures(methods: Sequence[Method]) -> list[Picture]:
-    """Of the first run that recorded its clients, if any did."""
+    """Returns the figure for the first run that recorded its clients, or an empty list."""
     for method in methods:
         for run in method.runs:
             if sizes := run.clients.examples.tolist():

@@ -1,4 +1,4 @@
-"""What the report's figures have in common."""
+"""Styles and renders the report's figures."""
 
 import io
 import textwrap
@@ -15,7 +15,7 @@ from rich.cells import cell_len
 from fewsync.core.figures import line_style, literal, new_figure, save_pdf, save_png
 from fewsync.reports.tables import one_line
 
-# In inches. ICML's column is the narrowest in common use.
+# These sizes are in inches. ICML's column is the narrowest in common use.
 _COLUMN, _HEIGHT, _LEGEND_ROW = 3.25, 2.2, 0.15
 _LEGEND_WIDTH, _LEGEND_HANDLE, _Y_LABEL = 56, 9, 28  # in characters
 _LABEL_POINTS, _TICK_POINTS = 8, 7
@@ -24,8 +24,9 @@ _MARKERS = "os^DvP*X"
 
 
 class Picture(NamedTuple):
+    """A figure that has been rendered as PNG and PDF, with its title and caption."""
     name: str
-    """Of its file."""
+    """The name of the figure's files, without the suffix."""
     title: str
     caption: str
     png: bytes
@@ -33,7 +34,10 @@ class Picture(NamedTuple):
 
 
 def label(name: str, longest: int = 40) -> str:
-    """A user's name, for a figure. Long names tend to differ at their ends, so those are kept."""
+    """Prepares a user's name for a figure.
+
+    A long name is shortened in the middle, because long names tend to differ at their ends.
+    """
     name = one_line(name)
     if len(name) > longest:
         name = f"{name[: longest // 2]}…{name[1 - longest // 2 :]}"
@@ -41,7 +45,7 @@ def label(name: str, longest: int = 40) -> str:
 
 
 def series_style(index: int) -> dict[str, Any]:
-    """Arguments for `plot`. Dashes and markers tell the series apart in grey too."""
+    """Returns arguments for `plot`. Dashes and markers keep the series distinct in greyscale."""
     return line_style(index) | {
         "linewidth": 1,
         "marker": _MARKERS[index % len(_MARKERS)],
@@ -53,7 +57,10 @@ def series_style(index: int) -> dict[str, Any]:
 
 
 def figure_with_legend(lines: Sequence[Line2D]) -> tuple[Figure, Axes]:
-    """The legend lies below the axes, where it hides nothing, and the figure grows to hold it."""
+    """Returns a figure and its axes, with a legend of `lines` below the axes.
+
+    The legend hides nothing there, and the figure grows to hold it.
+    """
     widths = [cell_len(str(line.get_label())) + _LEGEND_HANDLE for line in lines]
     columns = min(4, len(lines))
     while columns > 1 and sum(map(max, np.array_split(widths, columns))) > _LEGEND_WIDTH:
@@ -77,16 +84,16 @@ def picture(name: str, title: str, caption: str, figure: Figure) -> Picture:
     _fit_column(figure)
     png, pdf = io.BytesIO(), io.BytesIO()
     with warnings.catch_warnings():
-        # `add_fallbacks` has said so once, with the remedy.
+        # `add_fallbacks` has already warned about missing glyphs, and given the remedy.
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         save_png(figure, png, _DPI)
-        figure.set_layout_engine("none")  # It takes most of the time, and has been done.
+        figure.set_layout_engine("none")  # Layout is slow, and saving the PNG has done it.
         save_pdf(figure, pdf)
     return Picture(name, title, caption, png.getvalue(), pdf.getvalue())
 
 
 def _fit_column(figure: Figure) -> None:
-    """At the size that a paper prints it, so that its text needs no scaling."""
+    """Resizes the figure to a paper's column, so that its text needs no scaling in print."""
     figure.set_size_inches(figure.get_size_inches() * _COLUMN / figure.get_figwidth())
     for axes in figure.axes:
         axes.tick_params(which="both", labelsize=_TICK_POINTS, width=0.6, pad=2, grid_linewidth=0.5)

@@ -1,4 +1,4 @@
-"""What privacy each method has, and its score against the ε spent."""
+"""Reports each method's privacy guarantee, and its score against the ε spent."""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ def _is_private(method: Method) -> bool:
 
 
 def _epsilon(method: Method) -> float:
-    """The most that any seed has spent. A history holds infinity as NaN."""
+    """Returns the largest ε that any seed has spent. A history stores infinity as NaN."""
     spent = float(np.max([run.history.epsilon[-1] for run in method.runs]))
     return math.inf if math.isnan(spent) else spent
 
@@ -30,7 +30,7 @@ def _rounded_up(epsilon: float) -> str:
 
 
 def _reasons(methods: Sequence[Method]) -> list[str]:
-    """Why some of their runs are not private."""
+    """Returns the distinct reasons why some of the methods' runs are not private."""
     given = (run.not_private for method in methods for run in method.runs)
     return list(dict.fromkeys(filter(None, given)))
 

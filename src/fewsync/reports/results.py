@@ -1,4 +1,4 @@
-"""The paper's table, the paired differences, and what they say."""
+"""Builds the main results table, the table of paired differences, and the conclusion."""
 
 import math
 from collections import Counter
@@ -16,7 +16,7 @@ _TONES = {Conclusion.BETTER: Tone.GOOD, Conclusion.WORSE: Tone.BAD}
 
 
 def ranked(methods: Sequence[Method], metric: Metric) -> list[Method]:
-    """Best first, by the final score. A method that diverged comes after those that never did."""
+    """Sorts the methods by final score, best first. Methods with a diverged run come last."""
 
     def rank(method: Method) -> tuple[bool, float]:
         mean = summarise(method, final_score(metric)).numbers.get("mean")
@@ -38,7 +38,10 @@ def _rounds_cell(method: Method) -> Cell:
 
 
 def summary_rows(methods: Sequence[Method], measures: Sequence[RunMeasure]) -> list[list[Cell]]:
-    """A row for each method, with the best whole cell of each column marked."""
+    """Returns a row of cells for each method, and marks the best cell in each column.
+
+    Only a cell that covers all of its method's seeds can be the best.
+    """
     rows = [[summarise(method, measure) for measure in measures] for method in methods]
     for index, measure in enumerate(measures):
         whole = [row for row in rows if row[index].tone is Tone.PLAIN]
@@ -88,6 +91,7 @@ def _gap_text(gap: Gap, measure: RunMeasure) -> str:
 
 
 def gap_cell(method: Method, baseline: Method, measure: RunMeasure) -> Cell:
+    """Returns a cell with the paired difference from `baseline`, its interval and the verdict."""
     gap = paired_gap(method, baseline, measure)
     if not gap.differences:
         return Cell(gap.conclusion, gap.reason, Tone.FAINT)
@@ -123,7 +127,10 @@ def differences_table(
 
 
 def conclusion(methods: Sequence[Method], metric: Metric) -> str:
-    """Who leads, and whether that is more than noise. `methods` are ranked."""
+    """Returns a statement of which method leads, and whether its lead is more than noise.
+
+    `methods` must be ranked with the best first.
+    """
     final, leader = final_score(metric), methods[0]
     cell, unit = summarise(leader, final), "%" if metric.is_accuracy else ""
     if any(run.diverged for run in leader.runs):

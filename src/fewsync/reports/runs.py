@@ -1,4 +1,4 @@
-"""What a report knows of one run."""
+"""Reads what a report needs from one run folder."""
 
 import re
 from dataclasses import dataclass
@@ -17,7 +17,8 @@ from fewsync.runs.files import CONFIG, blamed_on
 from fewsync.runs.history import read_history
 from fewsync.runs.private import whole
 
-# These move a result by rounding at most, or say which run of a method this is.
+# These do not define a method. They change a result by rounding at most, or they tell the runs of
+# one method apart.
 _NOT_SETTINGS = {
     *("engine", "workers", "memory_budget", "device", "out", "checkpoint_every", "diagnostics"),
     *("tensorboard", "format_version", "hyperparameters", "label", "seed", "data_version"),
@@ -54,7 +55,10 @@ class ClientColumns:
 
     @property
     def classes(self) -> NDArray[np.float32] | None:
-        """``[clients, classes]``, which may be large, so it is made only to be drawn."""
+        """The clients' class counts, ``[clients, classes]``, or None if none were recorded.
+
+        The array may be large, so it is built only when it is drawn.
+        """
         if self._mixes and all(isinstance(mix, list) and mix for mix in self._mixes):
             return np.array(self._mixes, np.float32)
         sparse = [mix for mix in self._mixes if isinstance(mix, dict)]
@@ -68,12 +72,13 @@ class ClientColumns:
 
 @dataclass(frozen=True, eq=False)
 class StoredRun:
+    """A run's settings, history and outcome, as a report sees them."""
     folder: Path
     label: str
     seed: int
     settings: dict[str, Any]
     config: dict[str, Any]
-    """Empty for a run made from Python."""
+    """The run's configuration, which is empty for a run made from Python."""
     identity: dict[str, Any]
     planned: int | None
     history: History
@@ -81,10 +86,10 @@ class StoredRun:
     clients: ClientColumns
     noise_multiplier: float | None = None
     not_private: str | None = None
-    """Why its ε is no guarantee."""
+    """The reason why the run's ε is no guarantee, if there is one."""
     caution: str | None = None
     is_partial: bool = False
-    """Whether this is only what a private run shares."""
+    """Whether this is a private run that was read from its shareable files alone."""
 
     @cached_property
     def status(self) -> Status:
@@ -103,7 +108,7 @@ class StoredRun:
 
     @cached_property
     def best_round(self) -> int:
-        """The round whose model the run hands over: under early stopping, not the last."""
+        """The round whose model the run keeps: the last one, or the best under early stopping."""
         rounds, losses = self.history.scores["validation_loss"]
         if self.settings.get("patience") and np.isfinite(losses).any():
             return int(rounds[np.nanargmin(losses)])
@@ -111,13 +116,13 @@ class StoredRun:
 
 
 def without_seed(folder: Path, seed: int) -> Path:
-    """What the folders of one method's seeds share: `adam-3` and `adam/seed-3` give `adam`."""
+    """Removes the seed from a run's folder: `adam-3` and `adam/seed-3` both give `adam`."""
     name = re.sub(rf"(?i)((^|[-_ ])s?|[-_ ]?seed[-_= ]?)0*{seed}$", "", folder.name)
     return folder.parent / name
 
 
 def _flat(identity: dict[str, Any]) -> dict[str, Any]:
-    """The algorithm's settings lose their prefix, unless the run has one of that name."""
+    """Removes the prefix `algorithm.` from each setting, unless the shorter name is taken."""
     taken = identity.keys() | _NOT_SETTINGS
     return {
         name if (short := name.removeprefix("algorithm.")) in taken else short: value
@@ -126,6 +131,7 @@ def _flat(identity: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_run(folder: Path, reads_private: bool = True) -> StoredRun:
+    """Reads a run folder. Without `reads_private`, a private run gives only what it may share."""
     files = whole(folder) if reads_private else folder
     header, outcome = read_header(files), read_outcome(files)
     config = read_toml(files / CONFIG) if (files / CONFIG).is_file() else {}
@@ -137,7 +143,7 @@ def read_run(folder: Path, reads_private: bool = True) -> StoredRun:
             for name, value in given.items()
             if name not in _NOT_SETTINGS and value is not None
         }
-        if "dataset" in settings:  # Then `data` only says where its copy lies.
+        if "dataset" in settings:  # For a named data set, `data` is only the location of a copy.
             settings.pop("data", None)
         seed = int(given.get("seed", 0))
         algorithm = Path(config.get("algorithm", "")).name  # It may be a path, `own.py:Mine`.

@@ -1,4 +1,4 @@
-"""A table, and its forms as CSV, Markdown, LaTeX and plain text. In each, text stays text."""
+"""Formats a table as CSV, Markdown, LaTeX or plain text, escaping its text for each format."""
 
 import csv
 import html
@@ -14,6 +14,7 @@ from rich.cells import cell_len, set_cell_size
 
 
 class Tone(StrEnum):
+    """How a cell is emphasised."""
     PLAIN = "plain"
     BEST = "best"
     GOOD = "good"
@@ -29,7 +30,7 @@ class Cell:
     note: str = ""
     tone: Tone = Tone.PLAIN
     numbers: Mapping[str, float] = field(default_factory=dict)
-    """The figures behind the text, unrounded. CSV gives each a column."""
+    """The unrounded numbers behind the text. In CSV, each gets a column of its own."""
 
     def __str__(self) -> str:
         return one_line(f"{self.text} ({self.note})" if self.note else self.text)
@@ -38,21 +39,22 @@ class Cell:
 @dataclass(frozen=True)
 class ReportTable:
     name: str
-    """Of its files."""
+    """The name of the table's files, without the suffix."""
     title: str
     columns: Sequence[str]
     rows: Sequence[Sequence[Cell]]
     notes: Sequence[str] = ()
     text_columns: int = 1
-    """How many columns, from the left, hold words and not figures."""
+    """How many columns, from the left, hold words and not numbers."""
 
 
 def one_line(text: str) -> str:
-    """Without line breaks, terminal controls, or the stand-ins for a file name's stray bytes."""
+    """Replaces line breaks, terminal controls and a file name's undecodable bytes with spaces."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]+", " ", text)
 
 
 def _no_formula(text: str) -> str:
+    """Adds an apostrophe before text that a spreadsheet would run as a formula."""
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
@@ -115,7 +117,7 @@ _LATEX = str.maketrans(
 )
 
 
-# In characters of small type: a heading's line, a cell's line, and a column of a paper.
+# The widths of a heading, a cell and a paper's column, in characters of small type.
 _HEADING, _CELL, _COLUMN = 14, 44, 56
 
 
@@ -138,7 +140,10 @@ def _stacked(lines: Sequence[str], side: str, anchor: str) -> str:
 
 
 def to_latex(table: ReportTable) -> str:
-    """The caption is the title, and the notes go below. A wide table spans both columns."""
+    """Returns the table in LaTeX, with its title as the caption and its notes below.
+
+    A wide table spans both columns of the page.
+    """
     sides = ("l" * table.text_columns).ljust(len(table.columns), "r")
 
     def lines_of(cell: Cell, side: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""How a comparison chose each method's settings."""
+"""Builds the tables that show how a comparison tuned each method's settings."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""Arguments that are checked against their annotations, as settings are."""
+"""Checks a study's arguments against their annotations, in the same way as settings."""
 
 import inspect
 from collections.abc import Callable, Iterable, Sequence
@@ -18,7 +18,10 @@ _LONGEST_LIST = 32
 
 
 def checks_arguments(function: Callable[P, T]) -> Callable[P, T]:
-    """Check each argument. A sequence arrives as a sorted tuple, with no value twice."""
+    """Decorates a function so that each argument is checked against its annotation.
+
+    A `Sequence` argument reaches the function as a sorted tuple without duplicates.
+    """
     signature = inspect.signature(function)
     annotations = get_type_hints(function, include_extras=True)
 
@@ -47,6 +50,9 @@ def _checked_list(name: str, given: Any, annotation: Any) -> tuple[Any, ...]:
 
 
 def check_size(product: str, size: float, most: float) -> None:
-    """Refuse a job that would take hours, or more memory than a laptop has."""
+    """Raises an error for a study that would take hours, or more memory than a laptop has.
+
+    `product` tells the user which settings were multiplied to give `size`.
+    """
     if size > most:
         raise InputError(f"Too large a study: {product} is {size:,.0f}. The most is {most:,.0f}.")

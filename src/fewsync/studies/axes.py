@@ -1,4 +1,4 @@
-"""Small things that the studies' figures share."""
+"""Helpers for the axes and legends of the studies' figures."""
 
 from collections.abc import Sequence
 from typing import Final
@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 
 def log_x_axis(axes: Axes, ticks: Sequence[float]) -> None:
-    """A logarithmic axis that is labelled with the values that were tried."""
+    """Makes the x axis logarithmic, and labels it with the values that were tried."""
     axes.set_xscale("log")
     shown = ticks[:: 1 + len(ticks) // 11]
     axes.set_xticks(shown, [f"{tick:.3g}" for tick in shown])
@@ -17,7 +17,7 @@ def log_x_axis(axes: Axes, ticks: Sequence[float]) -> None:
 
 
 def legend_below(figure: Figure, columns: int) -> None:
-    """One legend for all panels, with each label once."""
+    """Adds one legend below all the panels, in which each label appears once."""
     entries: dict[str, Artist] = {}
     for axes in figure.axes:
         handles, labels = axes.get_legend_handles_labels()

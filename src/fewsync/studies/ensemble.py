@@ -1,4 +1,4 @@
-"""Many independent runs of one algorithm, side by side in one tensor."""
+"""Runs many independent copies of one algorithm, side by side in one tensor."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -15,14 +15,15 @@ from fewsync.rounds.client import Client, FunctionGradient
 from fewsync.rounds.server import Broadcast, Server
 
 BatchGradient: TypeAlias = Callable[[Tensor], Tensor]
-"""One step's stochastic gradient, as a new tensor, at the workers' models ``[M, ..., D]``."""
+"""Maps the workers' models ``[M, ..., D]`` to one step's stochastic gradient, as a new tensor."""
 
 
 class Ensemble:
-    """Runs that start from `start`, ``[..., D]``, each with its own server and `workers` workers.
+    """A batch of independent runs, each with its own server and `workers` workers.
 
-    Algorithms reduce over the last axis only, so the runs never mix. `lr` may give each run its own
-    rate. Workers weigh the same and remember nothing between rounds but what the server averages.
+    `start`, ``[..., D]``, holds each run's initial weights. Algorithms reduce over the last axis
+    only, so the runs never mix. `lr` may give each run its own learning rate. Workers have equal
+    weight, and keep no state between rounds except what the server averages.
     """
 
     def __init__(
@@ -43,7 +44,10 @@ class Ensemble:
     def round(
         self, batches: Iterable[BatchGradient], watch: Callable[[Tensor], None] | None = None
     ) -> None:
-        """Take a local step for each batch, then the server's. `watch` sees each step's outcome."""
+        """Takes a local step for each batch, and then the server's step.
+
+        `watch` is called with the workers' models after each local step.
+        """
         server, algorithm = self._server, self._server.algorithm
         round = Round(server.steps + 1, self._lr, algorithm.weight_decay)
         sent = server.broadcast(round)
@@ -59,7 +63,7 @@ class Ensemble:
         self._server = server.unchecked_step(mean, round)
 
     def keep(self, rows: Tensor) -> None:
-        """Carry on with these rows alone. Not for runs with rates of their own."""
+        """Drops all the runs but `rows`. Runs with their own learning rates are not supported."""
         state = {name: value[rows] for name, value in self.state.items()}
         self._server = replace(self._server, x=self.x[rows], state=state)
 
@@ -74,7 +78,7 @@ def normal(rng: np.random.Generator, *shape: int) -> Tensor:
 
 @contextmanager
 def small_tensors() -> Iterator[None]:
-    """One thread and no autograd: at these sizes, both cost more than the arithmetic."""
+    """Turns off autograd and extra threads, which cost more than the arithmetic at these sizes."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

@@ -1,1 +1,1 @@
-"""Readers of the user's own data, apart from tables. Each gives `RawData`."""
+"""Readers for the user's own data, apart from tables. Each returns `RawData` or `RunningText`."""

@@ -1,4 +1,4 @@
-"""Pictures in a folder for each class, with or without folders for training and testing above."""
+"""Reads images from a folder for each class, which may be inside `train/` and `test/` folders."""
 
 import re
 from pathlib import Path
@@ -38,6 +38,7 @@ def read_folders(root: Path, options: ReadOptions) -> RawData:
 
 
 def has_classes(root: Path) -> bool:
+    """Returns whether `root` holds folders of images that can be read as classes."""
     try:
         _find(root)
     except InputError:
@@ -46,7 +47,7 @@ def has_classes(root: Path) -> bool:
 
 
 def _find(root: Path) -> tuple[Classes, Classes, str]:
-    """The training and the test pictures, and where they are."""
+    """Returns the training images and the test images by class, and a note on where they are."""
     folders = subfolders(root)
     # A folder called `train` with no classes in it is itself a class, perhaps beside `car`.
     train, training = _first_with_classes(folders, TRAIN)
@@ -56,7 +57,7 @@ def _find(root: Path) -> tuple[Classes, Classes, str]:
         return training, testing, f"Each folder in {train}/ is a class{tests}."
     classes = _classes(root)
     if classes and len(folders) == 1 and subfolders(folders[0]):
-        return _find(folders[0])  # Archives often unpack into one folder more.
+        return _find(folders[0])  # Archives often unpack into one extra folder.
     if len(classes) < 2 or all(is_named(name, TRAIN, TEST, VALIDATION) for name in classes):
         raise InputError(
             f"Found no data set in {root}. Pictures need a folder for each of at least two "
@@ -70,7 +71,7 @@ def _find(root: Path) -> tuple[Classes, Classes, str]:
 def _first_with_classes(folders: list[Path], *patterns: str) -> tuple[str, Classes]:
     for folder in (f for pattern in patterns for f in folders if is_named(f.name, pattern)):
         classes = _classes(folder)
-        # Unlabelled test pictures often sit in one folder, such as `images` or `unknown`.
+        # Unlabelled test images often sit in one folder, such as `images` or `unknown`.
         if len(classes) > 1 or any(_trained_on(name, folders) for name in classes):
             return folder.name, classes
     return "", {}
@@ -81,7 +82,7 @@ def _trained_on(name: str, folders: list[Path]) -> bool:
 
 
 def is_named(name: str, *patterns: str) -> bool:
-    """Whether a word of the name matches, as in `Train`, `seg_train` and `training_set`."""
+    """Returns whether a word in the name matches a pattern, as `train` does in `seg_train`."""
     return any(re.fullmatch("|".join(patterns), word) for word in re.split("[^a-z]", name.lower()))
 
 

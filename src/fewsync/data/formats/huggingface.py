@@ -1,4 +1,4 @@
-"""Data sets of Hugging Face's `datasets`, whose columns are pictures, text, arrays or a table."""
+"""Reads Hugging Face data sets whose inputs are images, text, arrays or a table."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -33,7 +33,7 @@ _TARGETS = ("label", "labels", "target", "y")
 
 
 def read_huggingface(source: Any, options: ReadOptions) -> RawData | RunningText:
-    """From a data set, a folder that one was saved in, or its name on the Hub."""
+    """Reads a data set that is given as an object, a saved folder or a name on the Hub."""
     options.allow_only("target", "client_column", "ignore", because="the data is Hugging Face's")
     try:
         if isinstance(source, Path):
@@ -43,7 +43,8 @@ def read_huggingface(source: Any, options: ReadOptions) -> RawData | RunningText
             source = datasets.load_dataset(
                 repository, "".join(config) or None, trust_remote_code=False
             )
-    except Exception as error:  # The library passes on those of HTTP, Arrow and every format.
+    # The library lets errors from HTTP, Arrow and every file format through.
+    except Exception as error:
         raise InputError(f"Cannot read {source}: {error}") from error
     splits = dict(source) if isinstance(source, Mapping) else {"train": source}
     if not splits or not all(isinstance(split, datasets.Dataset) for split in splits.values()):
@@ -86,7 +87,7 @@ def _usual_target(features: Mapping[str, Any], options: ReadOptions) -> str | No
 
 
 def _is_labelled(split: Any, target: str | None) -> bool:
-    """A test split whose labels are secret has none, or holds -1 or null in their place."""
+    """Returns whether a split has targets. Secret labels are absent, or are all -1 or null."""
     if target is None or not len(split):
         return len(split) > 0
     if target not in split.features:
@@ -98,7 +99,7 @@ def _is_labelled(split: Any, target: str | None) -> bool:
 
 
 def _input_column(train: Any, free: list[str], options: ReadOptions) -> str | None:
-    """The one column that holds the inputs, or None for a table."""
+    """Returns the one column that holds the inputs, or None if the data is a table."""
     pictures = [name for name in free if isinstance(train.features[name], datasets.Image)]
     if len(pictures) > 1:
         raise InputError(
@@ -145,7 +146,7 @@ def _read_one_input(parts: list[Any], name: str, options: ReadOptions) -> RawDat
 
 
 def _column(parts: list[Any], name: str) -> Any:
-    """One column of every split, as Arrow holds it: undecoded, whatever the user's format."""
+    """Returns one column of all the splits as undecoded Arrow data, whatever the user's format."""
     if any(part.features.get(name) != parts[0].features[name] for part in parts):
         raise InputError(f"The column {name!r} is not of one type in every split.")
     tables = [part.select_columns([name]).with_format("arrow")[:] for part in parts]
@@ -172,10 +173,11 @@ def _targets(parts: list[Any], name: str) -> Labels | Targets:
 
 
 def _windows(column: Any) -> NDArray[Any]:
-    # A chunk at a time: as Python's strings, windows take several times the room.
+    # Convert a chunk at a time, because Python strings take several times as much memory.
     step = 100_000
     starts = range(0, len(column), step)
-    # Each overlaps the last by a row, so that all must have one length.
+    # Each chunk overlaps the previous one by a row, so that window lengths are compared across
+    # chunks.
     chunks = [window_codes(column[max(0, i - 1) : i + step].to_pylist())[i > 0 :] for i in starts]
     return np.concatenate(chunks)
 
@@ -195,7 +197,10 @@ def _numbers(column: Any, name: str) -> NDArray[Any]:
 
 
 def _picture_files(column: Any, name: str) -> list[File]:
-    """Decoded here, since the library would open any format, and fetch any address in the data."""
+    """Returns an image column as files, for fewsync to decode.
+
+    The library's own decoder would open any format, and would fetch any URL in the data.
+    """
     files = []
     for row, entry in enumerate(column):
         if entry["bytes"].is_valid:

@@ -1,4 +1,4 @@
-"""LEAF's layout (Caldas et al. 2018): JSON files in `train/` and `test/`, each with some users."""
+"""Reads LEAF's layout (Caldas et al. 2018): JSON files of users in `train/` and `test/`."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -17,7 +17,7 @@ from fewsync.data.pictures import is_picture
 from fewsync.data.raw import Labels, Mask, Numbers, Pictures, RawData, targets_in
 
 Encode = Callable[[list[Any]], NDArray[Any]]
-"""Makes a compact array of one user's `x`."""
+"""A function that converts one user's `x` to a compact array."""
 
 _LONGEST_NAME = 255
 
@@ -50,7 +50,7 @@ def read_leaf(folder: Path, options: ReadOptions) -> RawData:
 
 
 def by_content(x: list[Any]) -> NDArray[Any]:
-    """Names of pictures as strings, windows of text as unsigned codes, or else float32."""
+    """Converts image names to strings, text windows to unsigned codes, and numbers to float32."""
     if not all(isinstance(value, str) for value in x):
         return _numbers(x)
     return _names(x) if all(is_picture(Path(name).name) for name in x) else window_codes(x)
@@ -64,7 +64,7 @@ def _numbers(x: list[Any]) -> NDArray[np.float32]:
 
 
 def named_pictures(folder: Path, names: NDArray[np.str_], options: ReadOptions) -> Pictures:
-    """Names are looked up among the files in `raw/`, so none can point outside it."""
+    """Looks up each name among the images below `raw/`, so that no name can point outside it."""
     found = {file.path.name: file for file in in_folder(folder / "raw", is_picture)}
     try:
         return Pictures([found[name] for name in names.tolist()], f"{folder} {options.max_clients}")
@@ -73,7 +73,10 @@ def named_pictures(folder: Path, names: NDArray[np.str_], options: ReadOptions) 
 
 
 def parse(folder: Path, encode: Encode) -> Leaf:
-    """Every example. `users` and `num_samples` are often wrong, so only `user_data` counts."""
+    """Returns every example in the folder, from the cache if possible.
+
+    Only `user_data` is trusted, because `users` and `num_samples` are often wrong.
+    """
     train, test = json_files(folder / "train"), json_files(folder / "test")
 
     def decode() -> Decoded:
@@ -112,10 +115,11 @@ def parse(folder: Path, encode: Encode) -> Leaf:
 
 
 def _users(file: File, encode: Encode) -> tuple[dict[str, _User], list[str]]:
-    """The users that have examples, and what the file says wrongly of its users."""
+    """Returns the users that have examples, and the mistakes in `users` and `num_samples`."""
 
     def compact(entry: dict[str, Any]) -> object:
-        # Each user becomes arrays once parsed, as Python's floats take 32 bytes each.
+        # Convert each user to arrays as soon as it is parsed, since Python floats take 32 bytes
+        # each.
         x, y = entry.get("x"), entry.get("y")
         if not isinstance(x, list) or not isinstance(y, list):
             return entry
@@ -175,7 +179,7 @@ def _names(values: list[str]) -> NDArray[np.str_]:
 
 
 def _check_lengths(values: list[str]) -> None:
-    # An array gives every string the room of the longest.
+    # A NumPy array pads every string to the length of the longest.
     if max(map(len, values), default=0) > _LONGEST_NAME:
         raise InputError(f"a name or label is past the limit of {_LONGEST_NAME} characters")
 

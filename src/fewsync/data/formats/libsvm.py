@@ -1,4 +1,4 @@
-"""LIBSVM's sparse text format: a target, then `index:value` pairs."""
+"""Reads LIBSVM's sparse text format, in which a line has a target and then `index:value` pairs."""
 
 import io
 import re
@@ -21,7 +21,7 @@ _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 
 def is_libsvm(start: bytes) -> bool:
-    """Whether a file's first line with more than a target on it is in this format."""
+    """Returns whether the first line that holds more than a target is in LIBSVM's format."""
     for line in start.removeprefix(_BYTE_ORDER_MARK).splitlines():
         content = line.partition(b"#")[0].strip()
         if content and not re.fullmatch(_NUMBER, content):
@@ -62,7 +62,7 @@ def read_libsvm(source: Path | Sites, options: ReadOptions) -> RawData:
 
 
 def read_new_libsvm(path: Path, first: int, count: int) -> NDArray[np.float32]:
-    """The `count` features from the index `first` on. The targets are not used."""
+    """Returns `count` features of each example, starting at the index `first`, without targets."""
     matrix, _ = _load(path)
     _check_indices(path, matrix, first, count)
     check_memory((matrix.shape[0], count))
@@ -94,7 +94,10 @@ def _load(file: Path) -> tuple[Any, NDArray[np.float64]]:
 
 
 def _with_test_set(path: Path) -> list[Path]:
-    """By LIBSVM's convention, a9a.t is the test set of a9a, and mnist.t.bz2 that of mnist.bz2."""
+    """Returns `path`, followed by its test file if there is one.
+
+    By LIBSVM's convention, a9a.t is the test set of a9a, and mnist.t.bz2 is that of mnist.bz2.
+    """
     compression = path.suffix if path.suffix.lower() in COMPRESSIONS else ""
     test = path.with_name(f"{path.name.removesuffix(compression)}.t{compression}")
     return [path, test] if test.is_file() else [path]

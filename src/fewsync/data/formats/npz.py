@@ -1,4 +1,4 @@
-"""NumPy's NPZ files. Nothing in one is ever unpickled."""
+"""Reads NumPy's NPZ files, without ever unpickling anything."""
 
 import re
 import zipfile
@@ -57,7 +57,7 @@ def read_npz(source: Path | Sites, options: ReadOptions) -> RawData:
 
 
 def read_new_arrays(path: Path) -> NDArray[Any]:
-    """An NPY file's array, or an NPZ file's inputs. They need no targets."""
+    """Returns an NPY file's array, or an NPZ file's inputs. The file needs no targets."""
     with reading(path):
         if path.suffix.lower() == ".npy":
             return np.asarray(npy.open_memmap(path, "r"))
@@ -92,7 +92,7 @@ def _check_alike(file: _Loaded, first: _Loaded, first_path: Path) -> None:
         said.append("client ids" if "clients" in of.arrays else "no client ids")
         for role, array in of.arrays.items():
             kind = "text" if array.dtype.kind in "SU" else "numbers"
-            # Beside pixels from 0 to 1, those from 0 to 255 would be on another scale.
+            # Bytes from 0 to 255 must not be mixed with another file's floats from 0 to 1.
             is_pixels = role == "inputs" and array.dtype == np.uint8 and array.ndim > 2
             shape = array.shape[1:]
             said.append(f"{role} of {'bytes' if is_pixels else kind} in rows of shape {shape}")
@@ -104,7 +104,7 @@ def _check_alike(file: _Loaded, first: _Loaded, first_path: Path) -> None:
 
 
 def _choose(keys: list[str], options: ReadOptions) -> dict[str, list[str]]:
-    """For inputs, targets and any clients: the key for training and, if there is one, testing."""
+    """Returns the training key and any test key for the inputs, the targets and any clients."""
     parsed = {_split_and_stem(key): key for key in keys}
 
     def find(split: str, stems: Sequence[str]) -> str | None:
@@ -131,7 +131,10 @@ def _choose(keys: list[str], options: ReadOptions) -> dict[str, list[str]]:
 
 
 def _split_and_stem(key: str) -> tuple[str, str]:
-    """`X_test`, `test_x` and `testX` all give ("test", "x"). With no split named, it is "train"."""
+    """Splits a key, so that `X_test`, `test_x` and `testX` all give ("test", "x").
+
+    A key that names no split belongs to "train".
+    """
     splits = "|".join(sorted(["train", *_TESTS], key=len, reverse=True))
     for pattern in ("(?P<split>{})[-_]?(?P<stem>.+)", "(?P<stem>.+?)[-_]?(?P<split>{})"):
         if match := re.fullmatch(pattern.format(splits), key.lower()):
@@ -140,7 +143,7 @@ def _split_and_stem(key: str) -> tuple[str, str]:
 
 
 def _check_headers(archive: zipfile.ZipFile, chosen: dict[str, list[str]]) -> None:
-    """Everything that can be refused before any array is inflated."""
+    """Checks the arrays' shapes and types from their headers, before any array is decompressed."""
     shapes = {key: _shape(archive, key) for pair in chosen.values() for key in pair}
     for train, *test in chosen.values():
         if test and shapes[train][1:] != shapes[test[0]][1:]:

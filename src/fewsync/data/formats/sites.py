@@ -1,4 +1,4 @@
-"""A folder with a file for each client: which files those are, and whose."""
+"""Finds and names the files in a folder that has one file for each client."""
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -17,7 +17,11 @@ _OFFICE_LOCK = "~$"
 
 
 def files_by_client(folder: Path, suffixes: Collection[str]) -> list[tuple[str, Path]]:
-    """The files in `folder`, each named for its client, or else those in folders that are."""
+    """Returns each client's name and file, or an empty list if there are fewer than two files.
+
+    Clients are named after the files directly in `folder`. If there are no such files, the files in
+    the subfolders are used, and each client is named after its subfolder.
+    """
 
     def files_in(parent: Path) -> list[Path]:
         with reading(parent):
@@ -39,7 +43,7 @@ def _stem(path: Path) -> str:
 
 
 def as_sites(folder: Path, files: Sequence[tuple[str, Path]]) -> Sites:
-    """Refuses files that are plainly not a client each."""
+    """Returns the files by client, or raises an error if they are clearly not one per client."""
     shown = [path.relative_to(folder).as_posix() for _, path in files]
     training = [name for name in shown if is_named(name, TRAIN)]
     testing = [name for name in shown if is_named(name, TEST, VALIDATION)]
@@ -60,5 +64,5 @@ def as_sites(folder: Path, files: Sequence[tuple[str, Path]]) -> Sites:
 
 
 def clients_of(sites: Sites, sizes: Sequence[int]) -> Labels:
-    """For rows that lie file after file, with `sizes` of them in each."""
+    """Returns each row's client, given that the files' rows are concatenated and have `sizes`."""
     return Labels(tuple(sites), np.repeat(np.arange(len(sites)), sizes))

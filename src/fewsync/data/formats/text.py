@@ -1,4 +1,4 @@
-"""A file of running text."""
+"""Reads a file of running text."""
 
 import io
 from pathlib import Path

@@ -1,1 +1,1 @@
-"""From `RawData` to tensors: the same steps for every source, which `pipeline` takes in turn."""
+"""Turns `RawData` from any source into tensors. `pipeline` runs the steps in order."""

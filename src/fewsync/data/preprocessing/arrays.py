@@ -1,4 +1,4 @@
-"""Features and images as a model's inputs, scaled by the training examples alone."""
+"""Turns features and images into a model's inputs, scaled by the training examples alone."""
 
 import math
 from typing import Any
@@ -14,7 +14,7 @@ from fewsync.data.raw import Indices
 
 
 def take_rows(values: NDArray[Any], train: Indices, test: Indices) -> list[NDArray[Any]]:
-    """The training and the test examples, with images as NCHW."""
+    """Returns the training and the test examples, with images as NCHW."""
     if values.dtype.kind not in "biuf" or not values.ndim or not values.size:
         raise InputError(
             f"The inputs must be numbers, a row an example, "
@@ -23,7 +23,7 @@ def take_rows(values: NDArray[Any], train: Indices, test: Indices) -> list[NDArr
     check_features(math.prod(values.shape[1:]))
     rows = arranged(values)
     check_memory((len(train) + len(test), *rows.shape[1:]))
-    # A run of rows needs no copy.
+    # Consecutive rows can be a view, which saves a copy.
     return [
         rows[at[0] : at[-1] + 1] if rows.flags.c_contiguous and np.ptp(at) < len(at) else rows[at]
         for at in (train, test)
@@ -31,7 +31,7 @@ def take_rows(values: NDArray[Any], train: Indices, test: Indices) -> list[NDArr
 
 
 def as_taken_by(known: Arrays, values: NDArray[Any]) -> NDArray[Any]:
-    """`values` in the known shape, once they are found to be of the known kind."""
+    """Returns `values` in the shape of `known`, or raises an error if they do not fit it."""
     if values.dtype.kind in "biuf" and values.ndim and len(values):
         is_grey = len(known.shape) == 3 and known.shape[0] == 1
         if is_grey and values.shape[1:] in (known.shape[1:], (math.prod(known.shape),)):
@@ -53,7 +53,7 @@ def as_taken_by(known: Arrays, values: NDArray[Any]) -> NDArray[Any]:
 
 
 def scale_of(train: NDArray[Any], test: NDArray[Any]) -> Arrays:
-    """The training mean and deviation, once both parts are known to be finite."""
+    """Returns the training examples' mean and deviation, after checking that all data is finite."""
     if train.ndim == 4 and train.dtype == np.uint8:
         means, deviations = zip(*map(_mean_and_std, train.swapaxes(0, 1)), strict=True)
         return Arrays(train.shape[1:], means, deviations, brightest=int(train.max()))
@@ -62,7 +62,7 @@ def scale_of(train: NDArray[Any], test: NDArray[Any]) -> Arrays:
     over = (0, 2, 3) if train.ndim == 4 else (0,)
     mean = train.mean(over, np.float64, keepdims=True)
     squares = sum(((train[rows] - mean) ** 2).sum(over, keepdims=True) for rows in chunks(train))
-    # Rounding gives a constant a tiny deviation, which must not be divided by.
+    # Rounding can give a constant feature a tiny deviation, and dividing by it would be wrong.
     varies = train.min(over, keepdims=True) != train.max(over, keepdims=True)
     deviation = np.where(varies, np.sqrt(squares * (mean.size / train.size)), 1)
     return Arrays(train.shape[1:], tuple(mean.ravel().tolist()), tuple(deviation.ravel().tolist()))
@@ -74,7 +74,7 @@ def check_finite(array: NDArray[Any]) -> None:
 
 
 def arranged(values: NDArray[Any]) -> NDArray[Any]:
-    """Images become NCHW, and a single feature becomes a column."""
+    """Returns images as NCHW, and a single feature as a column."""
     match values.shape[1:]:
         case ():
             return values[:, None]

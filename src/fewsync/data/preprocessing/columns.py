@@ -1,4 +1,4 @@
-"""A table's columns as features: fitted to the training rows, or as earlier ones were."""
+"""Turns a table's columns into features, by fitting an encoding or by applying a known one."""
 
 import re
 from collections import defaultdict
@@ -25,7 +25,8 @@ MAX_CATEGORIES = 100
 _MAX_NOTES = 40
 # Fewer distinct values than this do not show that a column is an identifier.
 _MANY = 20
-# Fewer new rows than this may all have new categories by chance. Half suffice if they differ.
+# A table with fewer rows than this may hold only unknown categories by chance. Half as many rows
+# are enough if they hold two or more different values.
 _MANY_UNKNOWN = 10
 
 _ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|uuid)|id[\W_].*|index|unnamed: \d+)|.*[a-z](Id|ID)")
@@ -36,18 +37,21 @@ _DATE = rf"(?i)({_DAY})([ T,]+\d.*)?|\d\d?:\d\d(:[\d.]+)?( ?[ap]m)?"
 
 @dataclass(frozen=True)
 class Feature:
-    """A scaled number, then indicators. A column that is left out has neither."""
+    """One encoded column: a scaled number, one-hot indicators, or a number and then an indicator.
+
+    A column that is left out has neither.
+    """
 
     kind: str
     detail: str = ""
     encoding: Quantity | Categories | None = None
     number: NDArray[np.float32] | None = None
     slot: NDArray[np.signedinteger] | None = None
-    """For each row, the indicator that is set, or -1."""
+    """For each row, the index of the indicator that is 1, or -1 if none is."""
     remark: str = ""
     why_left_out: str = ""
     ends_in_sum: dict[int, bool] = field(default_factory=dict)
-    """For each file that ends in a number, whether that is the sum of those above."""
+    """For each file whose last cell is a number, whether that number is the sum of the rest."""
 
     @property
     def width(self) -> int:
@@ -55,7 +59,10 @@ class Feature:
 
 
 def fit_columns(cells: Cells, train: Mask, listed: Mask) -> dict[str, Feature]:
-    """Decide what each column is. The `train` rows set scales, and the `listed` rows categories."""
+    """Decides whether each column holds numbers or categories or is left out, and encodes it.
+
+    Scales come from the `train` rows, and the lists of categories come from the `listed` rows.
+    """
     features, width = {}, 0
     for whole in cells.columns:
         column = whole.take(cells.rows)
@@ -77,7 +84,7 @@ def fit_columns(cells: Cells, train: Mask, listed: Mask) -> dict[str, Feature]:
 
 
 def check_no_totals(cells: Cells, features: dict[str, Feature], targets: Floats | None) -> None:
-    """Refuse a file whose last row has no label, but sums the rest in most columns."""
+    """Raises an error if a file's last row is the sum of the other rows in most numeric columns."""
     if not cells.columns:
         return
     column = cells.columns[0].take(cells.rows)
@@ -93,7 +100,7 @@ def check_no_totals(cells: Cells, features: dict[str, Feature], targets: Floats 
 def encode_columns(
     columns: Sequence[Column], known: Columns, reader: NumberReader, *, to_predict: bool = False
 ) -> dict[str, Feature]:
-    """Encode the columns as earlier ones were, with a remark wherever they do not fit."""
+    """Encodes the columns with the `known` encoding, and adds a remark wherever they do not fit."""
     found = _find(columns, [column.name for column in known.columns])
     encoded = {}
     for column, was in zip(found, known.columns, strict=True):
@@ -110,6 +117,7 @@ def encode_columns(
 
 
 def stack(features: dict[str, Feature], rows: Indices) -> Tensor:
+    """Returns the given rows of all the features as one float32 matrix."""
     inputs = np.zeros((len(rows), sum(f.width for f in features.values())), dtype=np.float32)
     at = 0
     for feature in features.values():
@@ -123,7 +131,7 @@ def stack(features: dict[str, Feature], rows: Indices) -> Tensor:
 
 
 def describe(features: dict[str, Feature]) -> list[str]:
-    """A line a column, or, for a wide table, a line a kind."""
+    """Returns a note for each column or, if the table is wide, for each kind of column."""
     lines = {name: f"{name}: {f.kind}{f.detail}{f.remark}" for name, f in features.items()}
     if len(lines) <= _MAX_NOTES:
         return list(lines.values())
@@ -135,7 +143,10 @@ def describe(features: dict[str, Feature]) -> list[str]:
 
 
 def warnings(features: dict[str, Feature], are_known: bool) -> tuple[str, ...]:
-    """Where the columns did not fit a known encoding, or else were left out on a guess."""
+    """Returns warnings about columns that did not fit a known encoding.
+
+    If the encoding was fitted instead, the warnings are about columns left out on a guess.
+    """
     if are_known:
         return tuple(f"{name}{f.remark}" for name, f in features.items() if f.remark)
     return tuple(
@@ -161,7 +172,7 @@ def _why_unusable(column: Column) -> str | None:
 
 
 def _quantities(column: Column, reader: NumberReader) -> Floats | None:
-    """The column's numbers, or None if it holds names or identifiers."""
+    """Returns the column's numbers, or None if it holds names or identifiers."""
     if _ID_NAME.fullmatch(column.name) or (numbers := reader.read(column)) is None:
         return None
     long = maybe_rounded(numbers)
@@ -170,7 +181,10 @@ def _quantities(column: Column, reader: NumberReader) -> Floats | None:
 
 
 def _are_row_numbers(values: Floats, column: Column, whole: Column) -> bool:
-    """In each file. `whole` has the rows without a target too, which leave gaps in the numbers."""
+    """Returns whether the values only number the rows, across the table or within each file.
+
+    `whole` also includes the rows without a target, whose removal leaves gaps in the numbers.
+    """
     if whole.files is None or column.files is None:
         return _numbers_the_rows(values, len(whole.places))
     sizes = np.bincount(whole.files)
@@ -191,7 +205,7 @@ def _ends_in_sums(column: Column, values: Floats) -> dict[int, bool]:
 
 
 def _ends_in_sum(values: Floats) -> bool:
-    """Whether the last number is the sum of the rest, and hardly by chance."""
+    """Returns whether the last number is the sum of the rest, and is unlikely to be by chance."""
     rest = values[:-1][~np.isnan(values[:-1])]
     return bool(
         np.count_nonzero(rest) >= 5
@@ -203,7 +217,8 @@ def _ends_in_sum(values: Floats) -> bool:
 def _fit_number(column: Column, values: Floats, unit: str, train: Mask, listed: Mask) -> Feature:
     empty = np.isnan(values)
     known = values[train & ~empty]
-    # Rounding gives equal values a deviation, and underflow denies one to tiny values.
+    # Test both: rounding can give equal values a deviation, and underflow can make the deviation of
+    # tiny values zero.
     informative = known.size and np.ptp(known) > 0 and known.std() > 0
     marked = known.size and empty[listed].any()
     if not (informative or marked):
@@ -226,7 +241,7 @@ def _scaled(encoding: Quantity, values: Floats) -> Feature:
 def _fit_categories(column: Column, train: Mask) -> Feature:
     known = column.cells.filter(train).drop_null()
     distinct = len(known.unique())
-    # Each site may count its patients from 1.
+    # Identifiers may repeat across files, since each site may number its patients from 1.
     within_files = sum(pc.count_distinct(column.cells[span]).as_py() for span in column.spans())
     never_repeats = 1 < distinct == len(known) or (
         distinct > _MANY and within_files == column.filled.sum()
@@ -263,7 +278,10 @@ def _noting_codes(column: Column, feature: Feature) -> Feature:
 
 
 def _find(columns: Sequence[Column], names: Sequence[str]) -> list[Column]:
-    """By name, or else by a name that differs only in case and is not another column's."""
+    """Returns the column for each name.
+
+    Failing an exact match, a column may differ in case, provided that no other name claims it.
+    """
     matching: dict[str, list[Column]] = {name: [] for name in names}
     spare: dict[str, list[Column]] = {}
     for column in columns:
@@ -307,12 +325,14 @@ def _as_categories(column: Column, was: Categories, to_predict: bool) -> Feature
 def _check_some_match(
     column: Column, own: Labels, matched: Mask, was: Categories, to_predict: bool
 ) -> None:
-    """Refuse a file in which no value is a known category, since it must spell them otherwise."""
+    """Raises an error if no value in a file is a known category, which suggests other spellings."""
     names, aliases = [*own.names, ""], {label_key(alias) for alias, _ in was.aliases}
     is_known = matched | np.array([label_key(name) in aliases for name in names])
     is_value = np.array([fold(name) not in ("", *MAYBE_EMPTY) for name in names])
     spans = column.spans()
-    if was.width >= MAX_CATEGORIES:  # The list was cut short, so a site may have only rare ones.
+    # The list of categories was truncated, so one file may hold only the rare ones that were
+    # dropped.
+    if was.width >= MAX_CATEGORIES:
         spans = [] if to_predict else [slice(0, len(own.codes))]
     for span in spans:
         codes = own.codes[span]

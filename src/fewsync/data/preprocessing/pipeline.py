@@ -1,4 +1,4 @@
-"""Decide the task, hold out a test set, sample the clients, then fit and apply the encoder."""
+"""Decides the task, holds out a test set, samples clients, and fits and applies the encoder."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -45,6 +45,7 @@ class _Inputs(NamedTuple):
 
 
 def preprocess(raw: RawData | RunningText, options: ReadOptions) -> Splits:
+    """Turns a reader's examples into training and test tensors, with notes on each decision."""
     _check_kind(raw, options)
     if isinstance(raw, RunningText):
         return cut_into_windows(raw, options)
@@ -70,7 +71,8 @@ def preprocess(raw: RawData | RunningText, options: ReadOptions) -> Splits:
         about_clients = [f"{raw.clients_name}: {_about(owners, raw.clients, all_train)}"]
 
     if known is None:
-        # A table is scaled by all its clients. Other data may be too large to decode for that.
+        # A table is scaled by all its clients, sampled or not. Other data is scaled by the sample,
+        # because decoding every client may take too much memory.
         fit = all_train if raw.is_table else train
         target, about_target = fit_target(raw, targets, fit, options.task)
     else:
@@ -114,13 +116,15 @@ def _check_kind(raw: RawData | RunningText, options: ReadOptions) -> None:
 def _test_rows(
     raw: RawData, classes: NDArray[Any] | None, size: int, options: ReadOptions
 ) -> tuple[Mask, str]:
+    """Returns a mask of the test rows, and a phrase for the notes on how they were chosen."""
     if raw.is_test is not None:
         options.refuse("test_share", because="the data has a test set of its own")
         return raw.is_test, "as the source divides them"
     if raw.clients is not None:
         is_test = options.holdout.test_rows(raw, options.test_share, classes)
         if not is_test.any():
-            # A draw over all clients ties them together, which a private run's schema rules out.
+            # One draw over all clients makes each client's rows depend on the others, which a
+            # private run must avoid. A schema may mean that the run is private.
             if options.known_inputs is not None:
                 raise InputError("No client is large enough to give a test row. Raise test_share.")
             is_test = held_out(size, options.test_share, raw.clients.codes)

@@ -1,4 +1,4 @@
-"""Whether the targets are classes or quantities, and how they become tensors."""
+"""Decides whether the targets are classes or quantities, and how they become tensors."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +18,7 @@ _FEW_CLASSES = _MANY_ROWS = 20
 
 
 def interpret(raw: RawData, task: TaskKind | None) -> Labels | NDArray[Any]:
-    """The examples' classes, or else their quantities."""
+    """Returns the targets as `Labels` for classification, or as an array for regression."""
     targets, guessed = raw.targets, _is_guessed(raw, task)
     numbers = None if isinstance(targets, Labels) else targets.numbers
     if numbers is not None:
@@ -34,7 +34,7 @@ def interpret(raw: RawData, task: TaskKind | None) -> Labels | NDArray[Any]:
 
 
 def as_known(raw: RawData, known: Quantity | Categories) -> Labels | NDArray[Any]:
-    """The examples' quantities, or else their indices among the known classes."""
+    """Returns the targets as an array for regression, or as `Labels` with the `known` classes."""
     if isinstance(known, Quantity):
         return interpret(raw, "regression")
     own = raw.targets if isinstance(raw.targets, Labels) else raw.targets.as_classes()
@@ -64,10 +64,11 @@ def class_names(known: Categories) -> tuple[str, ...]:
 
 
 def _check_classes_are_shared(raw: RawData, classes: Labels) -> None:
-    """Refuse sites that seem to write their classes in different ways.
+    """Raises an error if clients seem to spell their classes in different ways.
 
-    Clients fall into groups, which are linked by the classes that they share. Clients within one
-    file may each have a single class, or a few rows, so only large groups with several count.
+    Clients that share a class are linked into one group, and several separate groups are
+    suspicious. Clients within one file may well have a single class or only a few rows, so for them
+    only large groups with several classes count.
     """
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
@@ -98,7 +99,7 @@ def _check_classes_are_shared(raw: RawData, classes: Labels) -> None:
 def fit_target(
     raw: RawData, targets: Labels | NDArray[Any], train: Indices, task: TaskKind | None
 ) -> tuple[Quantity | Categories, str]:
-    """How the targets become tensors, and a note on that."""
+    """Returns the target's encoding, and a note that describes it."""
     name = raw.target_name
     target: Quantity | Categories
     if isinstance(targets, Labels):
@@ -118,7 +119,11 @@ def _is_guessed(raw: RawData, task: TaskKind | None) -> bool:
 
 
 def _guess(numbers: NDArray[Any], is_table: bool) -> TaskKind:
-    """Many whole numbers are mostly ages or counts in a table, and class indices in an array."""
+    """Guesses the task from numeric targets.
+
+    Many distinct whole numbers are usually ages or counts in a table, but class indices in an
+    array.
+    """
     if numbers.dtype.kind == "f" and (numbers % 1).any():
         return "regression"
     distinct = len(np.unique(numbers))
@@ -153,7 +158,8 @@ def _found_classes(raw: RawData, targets: Targets, guessed: bool) -> Labels:
 
 
 def _quantity(raw: RawData, numbers: NDArray[Any], train: Indices) -> Quantity:
-    # The two deviations can differ in their last bit, and a stored run needs its own to resume.
+    # These two ways to compute the deviation can differ in the last bit. Both are kept, because a
+    # stored run resumes only with the value that it was trained with.
     if raw.is_table:
         mean, deviation = float(numbers[train].mean()), float(numbers[train].std())
         constant = not (deviation and np.ptp(numbers[train]))

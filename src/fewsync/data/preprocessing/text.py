@@ -1,4 +1,4 @@
-"""Windows of text: cutting them from running text, and noticing when they overlap."""
+"""Cuts running text into windows, and detects test windows that overlap training windows."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -25,7 +25,10 @@ _SHORTEST_PASSAGE = 16
 
 
 def cut_into_windows(text: RunningText, options: ReadOptions) -> Splits:
-    """Without a test text, the end is cut off as one. No window spans the cut."""
+    """Cuts running text into training and test windows, each with the next character as target.
+
+    If there is no test text, the end of the text is used for testing. No window spans the cut.
+    """
     if options.task == "regression":
         options.refuse("task", because="the targets are characters")
     options.refuse("max_clients", because="running text has no natural clients")
@@ -49,7 +52,7 @@ def cut_into_windows(text: RunningText, options: ReadOptions) -> Splits:
     if isinstance(known := options.known_target, Categories):
         if options.known_inputs != Characters((WINDOW,)):
             raise InputError(f"Running text is always cut into windows of {WINDOW} characters.")
-        symbol_indices(symbols, known)  # for its check
+        symbol_indices(symbols, known)  # Raises an error for an unknown character.
         symbols = tuple(map(str, known.labels))
     training, testing = (torch.from_numpy(tokens(part, symbols)) for part in codes)
     stride = -(-(len(test) - WINDOW) // MAX_TEST_WINDOWS)
@@ -66,7 +69,7 @@ def cut_into_windows(text: RunningText, options: ReadOptions) -> Splits:
 
 
 def symbol_indices(symbols: Sequence[str], known: Categories) -> NDArray[np.signedinteger]:
-    """Each character's index among the known ones."""
+    """Returns each character's index among the known characters."""
     indices = tokens(code_points("".join(symbols)), list(map(str, known.labels)))
     if indices.min() < 0:
         raise InputError(
@@ -81,7 +84,7 @@ def _windows(text: Tensor, stride: int) -> tuple[Tensor, Tensor]:
 
 
 def overlap_notes(train: NDArray[Any], test: NDArray[Any], owners: Owners | None) -> list[str]:
-    """A caution if test windows were cut from the same passages as training windows."""
+    """Returns a warning if test windows were cut from the same passages as training windows."""
     if owners is None:
         owners = Owners(("",), np.zeros(len(train), np.int64), np.zeros(len(test), np.int64))
     count = len(owners.names)
@@ -97,9 +100,10 @@ def overlap_notes(train: NDArray[Any], test: NDArray[Any], owners: Owners | None
 
 
 def _overlaps(train: NDArray[Any], test: NDArray[Any]) -> bool:
-    """Whether half of a test window occurs in training.
+    """Returns whether half of the first, middle or last test window occurs in a training window.
 
-    A split at random shows in nearly any test window, and a cut with no gap in the first or last.
+    A random split shows in nearly any test window. A cut with no gap shows in the first or the
+    last.
     """
     length = max(test.shape[1] // 2, _SHORTEST_PASSAGE)
     if not len(test) or length >= test.shape[1]:

@@ -1,1 +1,1 @@
-"""The data sets that have a name, in the forms that their makers publish."""
+"""Readers for the named data sets, in the formats that their makers publish."""

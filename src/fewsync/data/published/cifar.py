@@ -1,4 +1,4 @@
-"""CIFAR-10 and CIFAR-100, in their binary and python versions."""
+"""Reads CIFAR-10 and CIFAR-100, in their binary and Python versions."""
 
 import math
 import operator
@@ -24,10 +24,10 @@ _PIXELS = math.prod(_SHAPE)
 class Cifar:
     classes: tuple[str, ...]
     batches: tuple[str, ...]
-    """The python version's files, the test batch last. The binary version adds `.bin`."""
+    """The Python version's file names, with the test batch last. The binary ones add `.bin`."""
     label_key: str
     label_bytes: int
-    """How many labels lead a binary record. The last is the finest."""
+    """The number of labels at the start of a binary record. The last, finest one is used."""
 
     def read(self, root: Path) -> RawData:
         versions = [[f"{batch}.bin" for batch in self.batches], self.batches]

@@ -1,4 +1,4 @@
-"""The classes of the data sets whose files may not name them, in the order of their labels."""
+"""Class names in label order, for the data sets whose files may not name their classes."""
 
 import string
 

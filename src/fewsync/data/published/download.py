@@ -1,4 +1,4 @@
-"""Fetching a data set's official files into the user's cache."""
+"""Downloads a data set's official files into the user's cache."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,7 +14,7 @@ _TIMEOUT_SECONDS = 30
 
 
 def download(name: str, base_url: str, sha256: Mapping[str, str]) -> Path:
-    """The folder that holds the files, once those that are absent or damaged have been fetched."""
+    """Downloads any missing or damaged files, and returns the folder that holds them all."""
     folder = cache_folder() / name
     try:
         folder.mkdir(parents=True, exist_ok=True)

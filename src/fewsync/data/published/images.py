@@ -1,4 +1,4 @@
-"""Labelled images that come as arrays: those of MNIST and CIFAR, and scikit-learn's digits."""
+"""Reads labelled images that come as arrays: MNIST, CIFAR and scikit-learn's digits."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,12 +14,12 @@ from fewsync.data.raw import Labels, Numbers, RawData
 
 class Images(NamedTuple):
     pixels: NDArray[np.uint8]
-    """NCHW."""
+    """The images, in NCHW order."""
     labels: NDArray[np.integer]
 
 
 def from_batches(batches: Sequence[Images], class_names: tuple[str, ...]) -> RawData:
-    """The last batch is the test set."""
+    """Joins the batches into one data set, whose test set is the last batch."""
     pixels, labels = map(np.concatenate, zip(*batches, strict=True))
     values = tuple(int(name) if name.isdecimal() else name for name in class_names)
     is_test = np.arange(len(labels)) >= len(labels) - len(batches[-1].labels)
@@ -33,7 +33,7 @@ def check_labels(labels: NDArray[np.number], classes: int) -> None:
 
 
 def read_digits() -> RawData:
-    # Importing scikit-learn takes longer than a small run does.
+    # The digits are cached because importing scikit-learn takes longer than a small run does.
     arrays = cached("digits", [], _decode_digits)
     parts = arrays["train"], arrays["test"]
     return from_batches(

@@ -1,4 +1,4 @@
-"""FEMNIST, CelebA and Shakespeare, as LEAF's scripts write them (Caldas et al. 2018)."""
+"""Reads FEMNIST, CelebA and Shakespeare, as LEAF's scripts write them (Caldas et al. 2018)."""
 
 from pathlib import Path
 from typing import Any
@@ -58,7 +58,7 @@ def read_shakespeare(root: Path, options: ReadOptions) -> RawData:
 
 
 def _femnist_pixels(x: list[Any]) -> NDArray[np.uint8]:
-    """LEAF's floats are bytes divided by 255, so nothing is lost."""
+    """Converts pixels to uint8. LEAF's floats are bytes divided by 255, so nothing is lost."""
     levels: NDArray[np.float32] = by_content(x)
     if levels.size != len(x) * 28 * 28 or not 0 <= levels.min() <= levels.max() <= 1:
         raise InputError("it is not femnist, whose inputs are 784 numbers from 0 to 1")
@@ -75,7 +75,7 @@ def _labelled(folder: Path, leaf: Leaf, class_names: tuple[str, ...]) -> Labels:
 
 
 def _find(name: str, root: Path) -> Path:
-    """The folder with `train/` and `test/`, which LEAF keeps in `data/<name>/data`."""
+    """Returns the folder with `train/` and `test/`, which LEAF keeps in `data/<name>/data`."""
     root = root.resolve()
     if json_files(root / "train"):
         return root

@@ -1,4 +1,4 @@
-"""Finding one data set's files under a path that may hold others too."""
+"""Finds one data set's files under a path that may hold other data sets too."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -17,7 +17,7 @@ class FileSet:
     versions: Sequence[Sequence[str]]
     """The file names of each published version, the preferred one first."""
     named_for: Callable[[str], str | None]
-    """The data set, if any, that a folder or an archive with this lower-case name is named for."""
+    """Maps a folder's or archive's lower-case name to the data set that it suggests, if any."""
 
     def has(self, file_name: str) -> bool:
         return any(_plain(file_name) in version for version in self.versions)
@@ -25,7 +25,7 @@ class FileSet:
 
 @dataclass(frozen=True)
 class _Copy:
-    """What one folder holds of the version that it comes nearest to."""
+    """The files that one folder has and lacks, for the version of which it has the most files."""
 
     folder: Path
     named_for: str | None
@@ -34,7 +34,7 @@ class _Copy:
 
 
 def locate(root: Path, wanted: FileSet) -> list[File]:
-    """The files of one version, in the order of its names, from a folder or an archive."""
+    """Returns the files of one version, in the order of its names, from a folder or an archive."""
     copies = _search(root, wanted)
     named = [copy for copy in copies if copy.named_for == wanted.name]
     candidates = named or [copy for copy in copies if copy.named_for is None]
@@ -95,5 +95,5 @@ def _by_folder(files: Iterable[File], root: Path, wanted: FileSet) -> list[_Copy
 
 
 def _plain(file_name: str) -> str:
-    """One spelling for `train-images-idx3-ubyte.gz` and `train-images.idx3-ubyte`."""
+    """Returns one spelling for `train-images-idx3-ubyte.gz` and `train-images.idx3-ubyte`."""
     return file_name.replace(".idx", "-idx").replace("ubyte.gz", "ubyte")

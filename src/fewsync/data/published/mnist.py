@@ -1,4 +1,4 @@
-"""MNIST and Fashion-MNIST, which share the IDX format and their file names."""
+"""Reads MNIST and Fashion-MNIST, which share the IDX format and their file names."""
 
 import gzip
 import io

@@ -1,4 +1,4 @@
-"""Tiny-ImageNet. Its `test/` has no labels, so `val/` is the test set."""
+"""Reads Tiny-ImageNet. Its `test/` has no labels, so `val/` is the test set."""
 
 import re
 from collections.abc import Callable
@@ -52,7 +52,7 @@ def read_tiny_imagenet(root: Path) -> RawData:
 
 
 def _beside(file: File, wanted: Callable[[str], bool]) -> dict[tuple[str, ...], File]:
-    """The files in and below the folder of `file`, by their paths from there."""
+    """Returns the wanted files in and below the folder of `file`, by their paths from there."""
     folder, base = file.path.parent, file.path.parent.parts
     archive = None if file.stored_in == file.path else file.stored_in
     found = in_archive(archive, wanted) if archive else in_folder(folder, wanted)
@@ -60,7 +60,7 @@ def _beside(file: File, wanted: Callable[[str], bool]) -> dict[tuple[str, ...], 
 
 
 def _columns(file: File | None) -> dict[str, str]:
-    """The second column of a tab-separated file, or else the first, by the first."""
+    """Maps the first cell of each tab-separated line to the second, or to itself if it is alone."""
     if file is None:
         return {}
     with reading(file.path):

@@ -1,7 +1,7 @@
-"""Reading a pickled dict of lists and integer arrays without running any code that it names.
+"""Reads a pickled dict of lists and integer arrays, without running any code that it names.
 
-NumPy's own constructors are not safe to offer, since an array of objects built on chosen bytes is
-an array of chosen pointers. The pickle gets stand-ins that only ever view bytes as integers.
+NumPy's own constructors are unsafe here: an attacker who chooses the bytes of an object array
+chooses its pointers. The pickle gets stand-ins instead, which only ever view bytes as integers.
 """
 
 import io

@@ -1,1 +1,1 @@
-"""Reading a table into named columns. These modules import pandas and pyarrow."""
+"""Reads a table into named columns. These modules import pandas and pyarrow."""

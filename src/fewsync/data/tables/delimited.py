@@ -1,4 +1,4 @@
-"""CSV and its relatives: find the separator, and cut the lines into cells."""
+"""Reads CSV and similar files, by finding the separator and cutting the lines into cells."""
 
 import csv
 import io
@@ -17,14 +17,14 @@ from fewsync.data.options import ReadOptions
 from fewsync.data.tables.records import Record, from_records
 from fewsync.data.tables.table import LIMITS, Table, check_limit
 
-# Ties go to the earlier: commas are common inside cells, and tabs are not.
+# In a tie the earlier separator wins, because commas are common inside cells and tabs are not.
 _SEPARATORS = "\t;,|"
 _SAMPLE_LINES = 200
 
 
 def read_delimited(path: Path, options: ReadOptions) -> Table:
     with open_plain(path) as stream:
-        # A pass that keeps nothing measures a compressed file.
+        # Seeking measures a compressed file's full size without keeping its content.
         stream.seek(LIMITS["bytes"])
         check_limit(LIMITS["bytes"] + len(stream.read(1)), "bytes")
     with io.TextIOWrapper(open_plain(path), options.encoding or "utf-8") as file:
@@ -54,9 +54,9 @@ def _lines(file: TextIO, encoding: str | None) -> Iterator[str]:
 
 
 def _records(lines: Iterable[str], separator: str) -> Iterator[Record]:
-    """The rows that are not blank."""
-    # Unless it is strict, the reader lets an open quote swallow the rows below. Strict, it
-    # takes no space after a closing quote.
+    """Yields each row that is not blank, with the number of the line on which it starts."""
+    # Without `strict`, an unclosed quote swallows the rows below it. With `strict`, the reader
+    # rejects spaces after a closing quote, so those are removed first.
     edge = f"[{re.escape(separator)}\n]"
     padding = re.compile(f'" +(?={edge}|$)')
     unpadded = (padding.sub('"', line) if '" ' in line else line for line in lines)
@@ -74,7 +74,10 @@ def _records(lines: Iterable[str], separator: str) -> Iterator[Record]:
 
 
 def _has_row_names(sample: list[str], separator: str) -> bool:
-    """Whether each row starts with a quoted name that has no title, as R's `write.table` does."""
+    """Returns whether each row starts with a quoted name that the header has no cell for.
+
+    R's `write.table` writes such files.
+    """
     header, *rows = [row for row in _preview(sample, separator) if row] or [[]]
     lines = [line for line in sample if line.strip()]
     return (
@@ -87,7 +90,7 @@ def _has_row_names(sample: list[str], separator: str) -> bool:
 
 
 def _between_dittos(cell: str, separator: str) -> bool:
-    """Whether this is the rows between two cells that each hold a lone quote."""
+    """Returns whether `cell` is really several rows, enclosed by two lone quotes (ditto marks)."""
     return "\n" in cell and separator in cell and {cell[0], cell[-1]} <= {separator, "\n"}
 
 
@@ -100,5 +103,5 @@ def _preview(sample: list[str], separator: str) -> list[list[str]]:
 
 
 def _regularity(rows: list[list[str]]) -> int:
-    """How many rows agree on a width of two or more."""
+    """Returns the largest number of rows that have the same width, of two cells or more."""
     return max(Counter(len(row) for row in rows if len(row) > 1).values(), default=0)

@@ -1,4 +1,4 @@
-"""A table for each client as one, so that a column is encoded alike for all of them."""
+"""Joins the clients' tables into one, so that each column is encoded alike for all clients."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -22,7 +22,7 @@ _MAX_NOTES = 20
 
 
 def join(sites: dict[str, Path], options: ReadOptions) -> tuple[Table, Column]:
-    """The rows of every file, without the ignored columns, and the client that each came from."""
+    """Returns a table of every file's rows, without ignored columns, and each row's client."""
     labels = _labels(list(sites.values()))
     tables, cells = list[dict[str, Column]](), 0
     notes: dict[str, list[str]] = {}
@@ -75,7 +75,7 @@ def join(sites: dict[str, Path], options: ReadOptions) -> tuple[Table, Column]:
 
 
 def _encodings(sites: dict[str, Path], labels: list[str], options: ReadOptions) -> list[str | None]:
-    """Each file's. It may be given under the client's name or the file's."""
+    """Returns each file's encoding, which may be given under the client's name or the file's."""
     if not (given := options.encodings_by_file()):
         return [options.encoding] * len(sites)
     index_of = {name: at for names in (sites, labels) for at, name in enumerate(names)}
@@ -88,6 +88,7 @@ def _encodings(sites: dict[str, Path], labels: list[str], options: ReadOptions) 
 
 
 def _with_points(table: Table, options: ReadOptions) -> dict[str, Column]:
+    """Returns the table's columns by name, with numbers rewritten to use a decimal point."""
     reader, known = reader_for(table, options), options.known_inputs
     settled = {fold(c.name): c for c in known.columns} if isinstance(known, Columns) else {}
     if options.known_target is not None:
@@ -104,13 +105,13 @@ def _with_points(table: Table, options: ReadOptions) -> dict[str, Column]:
 
 
 def _labels(paths: list[Path]) -> list[str]:
-    """For messages: each file's name, and its folder's if they are in several."""
+    """Returns each file's name for messages, with its folder if the files are in several."""
     apart = len({path.parent for path in paths}) > 1
     return [f"{path.parent.name}/{path.name}" if apart else path.name for path in paths]
 
 
 def _aligned(columns: dict[str, Column], first: dict[str, Column], label: str) -> dict[str, Column]:
-    """`columns` by the names that they have in the first file, whatever their order and case."""
+    """Returns `columns` under their names in the first file, whatever their order and case."""
     spelt = {fold(name): name for name in first if name not in columns}
     aligned = {
         name if name in first else spelt.pop(fold(name), name): column
@@ -129,7 +130,7 @@ def _aligned(columns: dict[str, Column], first: dict[str, Column], label: str) -
 
 
 def _has_long_numbers(column: Column) -> bool:
-    """Whether a cast to another type of number could make two of its values one."""
+    """Returns whether a cast to another numeric type could merge two of the column's values."""
     return bool(maybe_rounded(np.asarray(column.cells.cast(pa.float64(), safe=False))).any())
 
 

@@ -1,4 +1,4 @@
-"""A column as names: classes, clients or categories."""
+"""Reads a column as labels, which name classes, clients or categories."""
 
 import re
 import reprlib
@@ -27,9 +27,10 @@ from fewsync.data.tables.table import Column, Floats, Integers, matches
 
 
 def read_labels(column: Column, numbers: Floats | None = None, *, ids: bool = False) -> Labels:
-    """Name the column's distinct values: in the order of `numbers`, if that is what it holds.
+    """Returns the column's distinct values as names, with each row's index among them.
 
-    With `ids`, spellings that differ in more than case and spacing always stay apart.
+    If the column is numeric, pass its `numbers`, and the names will be in numeric order. With
+    `ids`, spellings that differ in more than case and spacing are never merged.
     """
     if numbers is not None and are_faithful(column, numbers):
         values = np.unique(numbers[~np.isnan(numbers)]) + 0.0
@@ -46,7 +47,7 @@ def read_labels(column: Column, numbers: Floats | None = None, *, ids: bool = Fa
     keys = [label_key(spelling) for spelling in spellings]
     if not ids:
         keys = _joined(keys, indices, column)
-    # The commonest spelling names its label, but 007 says more than 7.
+    # A label is named by its commonest spelling, except that a code such as 007 beats 7.
     named: dict[str, str] = {}
     remark = ""
     order = np.argsort(-np.bincount(indices)[: len(spellings)], kind="stable")
@@ -54,7 +55,8 @@ def read_labels(column: Column, numbers: Floats | None = None, *, ids: bool = Fa
         name = named.setdefault(keys[index], spellings[index])
         if name != spellings[index] and not remark:
             remark = _remark(column, indices == index, f"is read as {reprlib.repr(name)}")
-    # With "NA" last, where empty cells go, both ways to write a gap give the same features.
+    # Sort "NA" last, where empty cells go, so that both ways to write a missing value give the same
+    # features.
     ranked = sorted(named, key=lambda key: (key.lower() in MAYBE_EMPTY, key))
     code_of = {key: code for code, key in enumerate(ranked)}
     codes = np.array([*map(code_of.get, keys), len(ranked)])[indices]
@@ -68,9 +70,10 @@ def read_labels(column: Column, numbers: Floats | None = None, *, ids: bool = Fa
 
 
 def aliases_for(column: Column, known: Categories, slots: NDArray[np.signedinteger]) -> Aliases:
-    """What `match` must be told, to give each row its index in `slots`, or -1.
+    """Returns the aliases that `match` needs to give each row its index in `slots`, or -1.
 
-    Which spellings are one value shows only in the whole column, and a later table may be one row.
+    Only the whole column shows which spellings mean the same value. The aliases record that
+    knowledge, since a later table may have just one row.
     """
     written = column if column.written is None else replace(column, cells=column.written)
     spellings, codes, *_ = read_labels(written, ids=True)
@@ -84,7 +87,10 @@ def aliases_for(column: Column, known: Categories, slots: NDArray[np.signedinteg
 
 
 def are_faithful(column: Column, numbers: Floats) -> bool:
-    """Whether the numbers keep apart what the cells do: 1.1 and 1.10, or two long identifiers."""
+    """Returns whether distinct cells stay distinct as numbers.
+
+    They do not if the column has both 1.1 and 1.10, or identifiers too long for a float.
+    """
     if maybe_rounded(numbers).any():
         return False
     if not column.is_text:
@@ -94,7 +100,7 @@ def are_faithful(column: Column, numbers: Floats) -> bool:
 
 
 def _joined(keys: list[str], indices: Integers, column: Column) -> list[str]:
-    """`keys`, with one for all the ways in which the column writes a value."""
+    """Returns `keys`, with all the spellings of one value replaced by a single key."""
     if meanings := truths(keys):
         words = {key: meanings[fold(key)] for key in keys if fold(key) in meanings}
         first = {truth: min(k for k in words if words[k] == truth) for truth in words.values()}

@@ -1,4 +1,4 @@
-"""Numbers as people write them: either decimal mark, thousands separators, and units."""
+"""Parses numbers as people write them, with either decimal mark, thousands separators and units."""
 
 from dataclasses import replace
 from functools import cached_property
@@ -26,14 +26,16 @@ _MEASURE = (
 _LARGEST = 1e30
 # A column such as 0, 1, 2, "3+" is categories: it has few numbers, and its words recur.
 _FEW_NUMBERS, _RECURRING = 10, 5
-# Doses of "5 mg" or "10 mg" are categories. Weights in more variety than this are measurements.
+# A few distinct values with a unit, such as doses of "5 mg" and "10 mg", are categories. More
+# distinct values than `_FEW_MEASURES` are measurements.
 _FEW_MEASURES, _FEW_UNITS = 20, 3
 
 
 class NumberReader:
-    """Reads columns of one table, whose other columns may be needed to settle "1,234".
+    """Reads one table's columns as numbers.
 
-    `settled` is the decimal mark of the training table, if this is another one.
+    It holds the whole table, because other columns may show whether "1,234" has a decimal comma.
+    When new rows are read for a known encoding, `settled` is the training table's decimal mark.
     """
 
     def __init__(self, table: Table, settled: Mark = "") -> None:
@@ -43,20 +45,21 @@ class NumberReader:
         """The unit of each column that has been read as numbers."""
 
     def decimal_mark(self) -> Mark:
-        """The one mark that the columns read so far were written with, or else none."""
+        """Returns the decimal mark of the columns read so far, or "" unless they show just one."""
         return next(iter(self._marks_read)) if len(self._marks_read) == 1 else ""
 
     def read(
         self, column: Column, *, required: bool = False, labels: bool = False
     ) -> Floats | None:
-        """The column's numbers, with NaN where it is empty, or None if it is not of numbers.
+        """Returns the column's numbers, with NaN for empty cells, or None if it is not numeric.
 
-        With `required`, that is an error. With `labels`, any word that recurs is taken for one.
+        With `required`, a column that is not numeric raises an error. With `labels`, words that
+        recur are taken for labels and not for typos, so that the result is None.
         """
         return self._read(column, required, labels, None)
 
     def read_as(self, column: Column, known: Quantity) -> Floats:
-        """The numbers of a column whose scale and unit have been settled."""
+        """Returns the numbers of a column whose scale and unit are already `known`."""
         values = self._read(column, True, False, known)
         assert values is not None
         unit, filled = self.units.get(column.name, ""), ~np.isnan(values)
@@ -73,7 +76,10 @@ class NumberReader:
         return values
 
     def with_points(self, column: Column, known: Quantity | None) -> Column:
-        """Its numbers with a decimal point and no thousands separator. Other cells are kept."""
+        """Rewrites the column's numbers with a decimal point and no thousands separator.
+
+        Cells that are not numbers are left as they are.
+        """
         if not column.is_text or column.categorical:
             return column
         if not any(pc.match_substring(column.cells, mark).true_count for mark in ".,"):
@@ -158,7 +164,7 @@ class NumberReader:
     def _choose(
         self, column: Column, codes: Integers, point: Floats, comma: Floats, known: Quantity | None
     ) -> Floats:
-        """The reading, by decimal point or by decimal comma, that the table bears out."""
+        """Returns `point` or `comma`, whichever reading of the column the table supports."""
         only_point = np.isnan(comma) & ~np.isnan(point)
         only_comma = np.isnan(point) & ~np.isnan(comma)
         if only_point.any() and only_comma.any():
@@ -175,7 +181,7 @@ class NumberReader:
         if is_plain and (self._settled != "," or column.files is not None):
             return point
         if known is not None:
-            # The readings differ by a factor of 1,000, so that mostly only one fits the scale.
+            # The readings differ by a factor of 1,000, so usually only one fits the known scale.
             fitting = [
                 mark
                 for mark, values in readings.items()
@@ -194,7 +200,7 @@ class NumberReader:
 
     @cached_property
     def _decimal_marks(self) -> set[str]:
-        """The marks that some column of numbers can only be read with."""
+        """The decimal marks for which some numeric column has a cell that allows no other."""
         marks = set()
         for column in self._table.columns:
             if column.is_text:
@@ -216,7 +222,7 @@ def are_numbers(text: pa.Array) -> Mask:
 
 
 def _are_truth_words(text: pa.Array) -> bool:
-    """Whether these are true and false in words, perhaps beside another export's 1 and 0."""
+    """Returns whether the cells are words for true and false, possibly mixed with 1 and 0."""
     if len(text) > 2 * len(TRUTHS):
         return False
     names = text.drop_null().to_pylist()
@@ -226,27 +232,27 @@ def _are_truth_words(text: pa.Array) -> bool:
 def _are_quantities(
     text: pa.Array, numbers: Mask, words: Mask, counts: Integers, labels: bool
 ) -> bool:
-    """Whether the column is meant to be numbers, so that any word in it is a slip."""
+    """Returns whether the column is meant to be numeric, so that any word in it is a mistake."""
     if numbers.sum() <= words.sum() and counts[numbers].sum() <= counts[words].sum():
         return False
     if not words.any():
         return True
     if counts[words].min() >= _RECURRING and (labels or numbers.sum() <= _FEW_NUMBERS):
         return False
-    # Codes such as V58 stand among 428 and 250.01. A slip such as 1O2 is alone.
+    # Codes such as V58 can occur among 428 and 250.01, and they recur. A typo such as 1O2 does not.
     codes = words & matches(text, r"\pL+[-.]?\d[\pL\d.]*|\d+\pL\d*")
     recur = counts[codes].sum() >= _RECURRING and 2 * len(counts) <= counts.sum()
     return not (recur and 2 * codes.sum() > words.sum())
 
 
 def _unit_keys(units: pa.Array) -> pa.Array:
-    """The same for "day" and "Days", and for "mmHg" and "mm Hg"."""
+    """Returns keys that are equal for "day" and "Days", and for "mmHg" and "mm Hg"."""
     plain = pc.replace_substring(pc.utf8_lower(units), " ", "")
     return pc.replace_substring_regex(plain, r"^(\pL{2,})s$", r"\1")
 
 
 def _measures(text: pa.Array, required: bool) -> tuple[pa.Array, pa.Array | None]:
-    """If these are measurements such as "70 kg", the numbers and the units. Else `text`, None."""
+    """Splits measurements such as "70 kg" into numbers and units, or else returns `text, None`."""
     filled = len(text) - text.null_count
     if not (required or filled > _FEW_MEASURES) or not matches(text, r".*\d.*").any():
         return text, None
@@ -267,14 +273,14 @@ def _measures(text: pa.Array, required: bool) -> tuple[pa.Array, pa.Array | None
 
 
 def are_padded(text: pa.Array) -> bool:
-    """Whether these are digits, some with leading zeros: codes such as 007, by the look of them."""
+    """Returns whether the cells are digits, some with leading zeros, as codes such as 007 are."""
     filled = text.drop_null()
     digits = matches(filled, r"\d+") | _maybe_empty(filled)
     return bool(digits.all() and matches(filled, r"0\d+").any())
 
 
 def as_numbers(text: pa.Array) -> Floats:
-    """A rough reading, by the decimal mark that more cells allow. NaN where there is no number."""
+    """Parses the cells with the decimal mark that fits most of them. Other cells give NaN."""
     return min(_readings(text), key=lambda values: np.isnan(values).sum())
 
 
@@ -283,7 +289,7 @@ def _maybe_empty(text: pa.Array) -> Mask:
 
 
 def _readings(text: pa.Array) -> tuple[Floats, Floats]:
-    """The values with a decimal point and with a decimal comma. NaN where that gives no number."""
+    """Parses the cells twice, with a decimal point and with a decimal comma. Failures give NaN."""
     if not matches(text, r"[-+.,\deE]+")[np.asarray(text.is_valid())].all():
         for pattern, replacement in [
             ("[−–]", "-"),

@@ -1,4 +1,4 @@
-"""A table as raw data: its target, its clients, and the columns that are left."""
+"""Turns a table into `RawData`: its target, its clients and its remaining columns."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -23,7 +23,7 @@ from fewsync.data.tables.table import Column, Floats, matches
 
 
 def read_table(source: Path | pd.DataFrame | dict[str, Path], options: ReadOptions) -> RawData:
-    """From a file, a DataFrame, or each client's file by name."""
+    """Reads a table from a file, a DataFrame, or a dict from client names to files."""
     owners = None
     if isinstance(source, dict):
         check_options(source.values(), options)
@@ -66,7 +66,7 @@ def read_table(source: Path | pd.DataFrame | dict[str, Path], options: ReadOptio
 def _read_targets(
     whole: Column, reader: NumberReader, options: ReadOptions
 ) -> tuple[Targets, Mask]:
-    """Those of the rows that have one, and which rows those are."""
+    """Returns the targets of the rows that have one, and a mask of those rows."""
     task, known = (
         options.task or ("classification" if whole.categorical else None),
         options.known_target,
@@ -89,7 +89,7 @@ def _read_targets(
 
 
 def _classes(column: Column, numbers: Floats | None, are_known: bool) -> Labels:
-    """With the type that they have in the source."""
+    """Returns the target column as classes, whose values keep their type from the source."""
     _check_not_rounded(column)
     classes = read_labels(column, numbers, ids=are_known)
     if column.boolean:
@@ -120,7 +120,10 @@ def _read_clients(column: Column, reader: NumberReader) -> Labels:
 
 
 def _ids_collide(column: Column, numbers: Floats) -> bool:
-    """Whether a number is written in two ways, other than those of programs: 10, 10.0, 1.0E+01."""
+    """Returns whether one number is spelt in two ways that may be different ids.
+
+    The spellings that programs produce, such as 10, 10.0 and 1.0E+01, do not count as different.
+    """
     if not column.is_text:
         return False
     rows = np.isin(numbers, numbers[~matches(column.cells, r"-?(0|[1-9]\d*)(\.\d+(E\+\d+)?)?")])
@@ -129,7 +132,7 @@ def _ids_collide(column: Column, numbers: Floats) -> bool:
 
 
 def _check_not_rounded(column: Column) -> None:
-    """Refuse long identifiers that an earlier program has stored as floating-point numbers."""
+    """Raises an error for long identifiers that another program has rounded to floating point."""
     if column.is_text:
         rounded = matches(column.cells, r"\d(\.\d+)?[eE]\+(1[1-9]|[2-9]\d)")
     else:

@@ -1,4 +1,4 @@
-"""Rows of text, from a CSV file or a sheet: the data between the header and any totals."""
+"""Finds the data in the rows of a CSV file or a sheet, between the header and any totals."""
 
 import re
 import statistics
@@ -48,7 +48,10 @@ _FOOTER_ROWS = 20
 
 
 def from_records(records: Iterator[Record], unit: str, options: ReadOptions) -> Table:
-    """`unit` is "line" or "row". The target helps to tell the header from titles above it."""
+    """Builds a table from rows of text, leaving out titles above it and totals below it.
+
+    `unit` is the word for a position in messages, "line" or "row".
+    """
     start = list(islice(records, HEADER_ROWS))
     if not start:
         raise InputError("it is empty")
@@ -74,7 +77,11 @@ def from_records(records: Iterator[Record], unit: str, options: ReadOptions) -> 
 
 
 def _named_by_data(columns: Sequence[Column]) -> bool:
-    """Whether the columns' names are like their cells: numbers over numbers, or a value again."""
+    """Returns whether the header looks like a row of data.
+
+    It does if numeric columns have numbers as names, and other columns are named by their own
+    values.
+    """
     columns = columns[:_COMPARED_COLUMNS]
     names = [column.name for column in columns]
     numbered = [int(name) for name in names if name.isdecimal() and len(name) < 10]
@@ -94,7 +101,11 @@ def _named_by_data(columns: Sequence[Column]) -> bool:
 
 
 def _find_header(records: list[Record], target: str | None) -> int:
-    """Titles fill few cells. Of the other rows: the first that names the target, else the first."""
+    """Returns the header's index in `records`.
+
+    Rows with few filled cells are titles, and are skipped. The header is the first other row that
+    names the target or, if none does, the first other row.
+    """
     filled = [sum(bool(cell.strip()) for cell in row) for _, row in records]
     enough = max(statistics.median(filled) / 2, 1)
     wide = [index for index, count in enumerate(filled) if count > enough]
@@ -111,7 +122,8 @@ def _gather(
 ) -> tuple[list[Column], list[str]]:
     header_line, titles = header
     names = [clean_name(title) for title in titles]
-    # A sheet has no ragged rows: what stands beside its table is in columns with no name.
+    # Only text files drop trailing unnamed columns. In a sheet every row is equally wide, and such
+    # columns hold whatever stands beside the table.
     while unit == "line" and not names[-1]:
         names.pop()
     width = len(names)
@@ -156,7 +168,8 @@ def _gather(
     ]
     sizes = np.array(lengths)
     kept = _rows_above_footer(columns, sizes < width, options)
-    # Extra empty cells are harmless in every row. In a few, they may have been pushed there.
+    # Extra empty cells are harmless if every row has them. If only a few rows do, a stray separator
+    # may have shifted their cells.
     unusual = (sizes != len(titles)) & (sizes != np.bincount(sizes[kept], minlength=1).argmax())
     if (odd := kept & (unusual | (sizes < width))).any():
         raise ragged(lines[odd.argmax()], lengths[odd.argmax()], len(titles))
@@ -168,7 +181,7 @@ def _gather(
 
 
 def _rows_above_footer(columns: Sequence[Column], short: Mask, options: ReadOptions) -> Mask:
-    """Which rows are data. `short` marks those that the file gave too few cells."""
+    """Returns a mask of the data rows. `short` marks the rows that have too few cells."""
     kept = np.ones(len(short), dtype=bool)
     labelled = []
     for row in reversed(range(len(short))[-_FOOTER_ROWS:]):
@@ -180,7 +193,7 @@ def _rows_above_footer(columns: Sequence[Column], short: Mask, options: ReadOpti
             break
         kept[row] = False
 
-    # Higher up, "total" may be a category. It is taken for one if any of its rows is complete.
+    # Above the footer, "total" may be a category. It counts as one if any of its rows is complete.
     totals = kept & matches(columns[0].cells, f"(?i){_TOTAL}")
     if totals.any() and not np.all([column.filled[totals] for column in columns], axis=0).any():
         raise InputError(f"{columns[0].first(totals)} looks like a row of totals; delete it")
@@ -188,7 +201,10 @@ def _rows_above_footer(columns: Sequence[Column], short: Mask, options: ReadOpti
 
 
 def _has_footer_label(columns: Sequence[Column], row: int, short: bool) -> bool:
-    """Whether the row is a lone remark, or starts with a word such as "Total" that is not above."""
+    """Returns whether the row is a lone remark or starts with a word such as "Total".
+
+    The remark or word must occur only once in its column.
+    """
     filled = [column for column in columns if column.cells[row].is_valid]
     if not filled:
         return False
@@ -200,7 +216,10 @@ def _has_footer_label(columns: Sequence[Column], row: int, short: bool) -> bool:
 
 
 def _is_footer(columns: Sequence[Column], row: int, end: int, options: ReadOptions) -> bool:
-    """Whether a row with such a label is about the rows above `end`. Max may also be a dog."""
+    """Returns whether a row with a footer's label really summarises the rows above `end`.
+
+    The label alone is not proof, since "Max" may also be the name of a dog.
+    """
     first, *others = (column for column in columns if column.cells[row].is_valid)
     label, predicting = first.cells[row].as_py(), options.purpose == "prediction"
     for known in options.known_inputs.columns if isinstance(options.known_inputs, Columns) else ():
@@ -212,7 +231,7 @@ def _is_footer(columns: Sequence[Column], row: int, end: int, options: ReadOptio
     word = (summary[1] or "total").lower()
     has_gaps = any(c.filled[:end].all() and not c.filled[row] for c in columns if end)
     if predicting and not has_gaps and (end < 2 or word in ("min", "max", "median", "count")):
-        return False  # Among a few rows, those agree by chance.
+        return False  # With few rows, these statistics can match by chance.
     if not predicting and (has_gaps or word == "total"):
         return True
     agreeing = []

@@ -1,4 +1,4 @@
-"""Finding the columns that the caller has named, and dropping those that are not wanted."""
+"""Finds the columns that the caller has named, and drops those that are not wanted."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -12,7 +12,10 @@ from fewsync.data.tables.table import Table
 
 
 def select(table: Table, options: ReadOptions) -> tuple[Table, str, str | None]:
-    """The table without ignored or unnamed columns, and its names for the target and the client."""
+    """Returns the table without ignored or unnamed columns, and two of its column names.
+
+    The names are those of the target and of the client column, as the table spells them.
+    """
     names = dict.fromkeys(column.name for column in table.columns if column.name)
     if options.target is None:
         raise InputError(
@@ -39,7 +42,7 @@ def select(table: Table, options: ReadOptions) -> tuple[Table, str, str | None]:
 
 
 def _find(wanted: str, names: Collection[str]) -> str:
-    """The column of that name, or else the only one that differs from it just in case."""
+    """Returns `wanted` if it is among `names`, or else the one name that differs only in case."""
     wanted = clean_name(wanted)
     if wanted in names:
         return wanted

@@ -1,4 +1,4 @@
-"""A path or a DataFrame, as a `Table`."""
+"""Opens a file or a DataFrame as a `Table`."""
 
 import re
 from collections.abc import Hashable, Iterable, Sequence
@@ -36,7 +36,7 @@ def open_table(source: Path | pd.DataFrame, options: ReadOptions) -> Table:
 
 
 def check_options(sources: Iterable[Path | pd.DataFrame], options: ReadOptions) -> None:
-    """Refuse an option that every one of the sources would ignore."""
+    """Raises an error for an option that every one of the sources would ignore."""
     kinds = set(map(_kind, sources))
     if "workbook" not in kinds:
         options.refuse("sheet", because="the data is not a workbook")
@@ -47,6 +47,7 @@ def check_options(sources: Iterable[Path | pd.DataFrame], options: ReadOptions) 
 
 
 def has_own_names(source: Path | pd.DataFrame) -> bool:
+    """Returns whether the source always names its columns, as DataFrames and Parquet files do."""
     return _kind(source) == "typed"
 
 
@@ -115,7 +116,7 @@ def _from_arrays(
 
 
 def _plain(cells: pa.Array) -> pa.Array:
-    """Numbers and text in the forms that a CSV file gives. Dates and lists are left alone."""
+    """Converts numbers and text to the forms that a CSV file gives, but not dates or lists."""
     kind = cells.type
     if pa.types.is_floating(kind) or pa.types.is_decimal(kind):
         numbers = cells.cast(pa.float64())

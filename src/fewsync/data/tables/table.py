@@ -1,4 +1,4 @@
-"""Named columns of cells, each of which remembers where it stood in the source."""
+"""Tables and columns whose cells remember their position in the source, for error messages."""
 
 import reprlib
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ LIMITS = {
     "encoded values (rows × features)": 500_000_000,
 }
 
-# These never name anything, so they are empty in any column.
+# These are never real values, so they mean an empty cell in any column.
 EMPTY = ("", "?", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "NULL", r"\N")
 UNCALCULATED = "#UNCALCULATED"
 """Stands for a workbook's formula that has no saved value."""
@@ -36,15 +36,15 @@ _ERROR = rf"#(DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!|SPILL!|CALC!|ERROR!)|Err:5\d\
 class Column:
     name: str
     cells: pa.Array
-    """Null where empty. Text has no spaces around it."""
+    """The values, with null for an empty cell. Text has no spaces around it."""
     places: Integers
     """The number of each cell's line or row, from 1."""
     units: tuple[str, ...] = ("line",)
-    """What `places` count, for each file that the rows come from."""
+    """What `places` counts in each source file, such as "line", or "cork.csv, line"."""
     categorical: bool = False
-    """Whether the source says that these are categories, even if they look like numbers."""
+    """Whether the source declares the values to be categories, even if they look numeric."""
     files: Integers | None = None
-    """For each cell an index into `units`, if there are several."""
+    """Each cell's index into `units`, if the rows come from several files."""
     boolean: bool = False
     """Whether the source had booleans, which are the text "true" and "false" here."""
     written: pa.Array | None = None
@@ -71,7 +71,7 @@ class Column:
         return replace(self, cells=cells, places=places, files=files, written=written)
 
     def spans(self) -> list[slice]:
-        """The rows of each file."""
+        """Returns a slice of rows for each source file."""
         ends = [] if self.files is None else (np.flatnonzero(np.diff(self.files)) + 1).tolist()
         return [slice(*pair) for pair in pairwise([0, *ends, len(self.places)])]
 
@@ -79,20 +79,21 @@ class Column:
         return f"{self.units[0 if self.files is None else self.files[row]]} {self.places[row]}"
 
     def first(self, rows: Mask) -> str:
-        """Where the first of these rows is, such as "line 12"."""
+        """Returns the position of the first of these rows, such as "line 12"."""
         return self.place(int(rows.argmax()))
 
     def quote(self, rows: Mask) -> str:
-        """The first of these cells, shortened."""
+        """Returns the first of these cells, quoted and shortened for a message."""
         cell = self.cells[int(rows.argmax())].as_py()
         return "the cell" if cell is None else reprlib.repr(cell)
 
     def error(self, rows: Mask, problem: str) -> InputError:
+        """Returns an error that names the column, and the first of these rows and its value."""
         place = f"Column {self.name!r}, {self.first(rows)}"
         return InputError(f"{place}: {self.quote(rows)} {problem}.")
 
     def check_no_errors(self) -> None:
-        """Refuse what a spreadsheet writes where a formula has failed."""
+        """Raises an error if a cell holds what a spreadsheet writes for a failed formula."""
         if self.is_text and (failed := matches(self.cells, _ERROR)).any():
             if self.cells[int(failed.argmax())].as_py() == UNCALCULATED:
                 problem = "is a formula with no value; open the workbook, and save it again"
@@ -105,9 +106,9 @@ class Table:
     columns: Sequence[Column]
     notes: Sequence[str] = ()
     semicolons: bool = False
-    """Spreadsheets separate with semicolons where the decimal mark is a comma."""
+    """Whether the separator was a semicolon, which suggests that the decimal mark is a comma."""
     doubt: str = ""
-    """A sentence on why the columns' names may be wrong, for a note and for any error."""
+    """A warning that the header may be data. It is added to the notes and to any error."""
 
 
 def check_limit(count: int, what: str) -> None:
@@ -116,10 +117,11 @@ def check_limit(count: int, what: str) -> None:
 
 
 def clean_text(cells: pa.Array) -> pa.Array:
+    """Returns the cells as trimmed text, with null for those that `EMPTY` lists."""
     trimmed = pc.utf8_trim_whitespace(cells.cast(pa.large_string()))
     return pc.if_else(pc.is_in(trimmed, pa.array(EMPTY)), None, trimmed)
 
 
 def matches(text: pa.Array, pattern: str) -> Mask:
-    """Which cells match as a whole. Arrow's engine takes linear time on any input."""
+    """Returns a mask of the cells that match in full. Arrow takes linear time on any input."""
     return np.asarray(pc.match_substring_regex(text, f"^(?:{pattern})$").fill_null(False))

@@ -1,4 +1,4 @@
-"""A sheet of an Excel or OpenDocument workbook, read as the same rows in a CSV file would be."""
+"""Reads a sheet of an Excel or OpenDocument workbook, like a CSV file with the same rows."""
 
 import io
 import re
@@ -36,7 +36,8 @@ _ERRORS_AS_TEXT = (
     ),
     (rb'office:string-value=""([^<>]*)calcext:value-type="error"', rb"\1"),
 )
-# The binary formats cannot be edited so. They have these codes for every error but #N/A.
+# The binary formats cannot be edited in that way, so they are searched for these codes, which stand
+# for every error but #N/A.
 _ERROR_CODES = b"\x00\x07\x0f\x17\x1d\x24"
 # BIFF8's BoolErr and Formula records, when they hold an error.
 _XLS_ERROR = re.compile(
@@ -93,7 +94,10 @@ def _with_errors_as_text(path: Path) -> Path | io.BytesIO:
 
 
 def _check_xlsb(sheet: bytes) -> None:
-    """A record is its type, its size and its content. The first two have seven bits a byte."""
+    """Raises an error if an .xlsb sheet has error values, or cells merged across rows.
+
+    Each record has a type, a size and its content. The type and the size use seven bits per byte.
+    """
     stream = io.BytesIO(sheet)
 
     def number() -> int:
@@ -118,7 +122,7 @@ def _hidden(what: str) -> InputError:
 
 
 def _merged_in_ods(path: Path, sheet: str) -> Iterator[Range]:
-    """Calamine knows the merged cells of Excel's formats only."""
+    """Yields the merged ranges of an .ods sheet. Calamine reports them only for Excel's formats."""
     with zipfile.ZipFile(path) as archive:
         content = archive.read("content.xml") if "content.xml" in archive.namelist() else b""
     if b"-spanned" not in content:
@@ -142,7 +146,10 @@ def _merged_in_ods(path: Path, sheet: str) -> Iterator[Range]:
 
 
 def _fill(cells: np.ndarray, merged: Iterable[Range]) -> None:
-    """Give merged cells the value that they show, except in rows with nothing else: titles."""
+    """Copies each merged range's value to all its cells, except in a row with nothing else.
+
+    Such a row is a title.
+    """
     filled = cells != ""
     for (top, left), (bottom, right) in merged:
         if top < cells.shape[0] and left < cells.shape[1]:
@@ -152,7 +159,7 @@ def _fill(cells: np.ndarray, merged: Iterable[Range]) -> None:
 
 
 def _named(sheet: str, names: list[str]) -> str:
-    # Excel keeps the names in a workbook distinct in more than case.
+    # Excel does not allow two sheet names that differ only in case.
     for name in (sheet, *names):
         if name in names and fold(name) == fold(sheet):
             return name
@@ -160,7 +167,7 @@ def _named(sheet: str, names: list[str]) -> str:
 
 
 def _only_sheet(book: pd.ExcelFile, names: list[str], target: str | None) -> str:
-    """The only one with anything in it, or else the only one that names the target."""
+    """Returns the only sheet that is not empty, or else the only one that names the target."""
     if len(names) == 1:
         return names[0]
     tops = {name: _cells(book, name, HEADER_ROWS) for name in names}
@@ -177,7 +184,7 @@ def _only_sheet(book: pd.ExcelFile, names: list[str], target: str | None) -> str
 
 
 def _cells(book: pd.ExcelFile, name: str, rows: int | None = None) -> np.ndarray:
-    """From A1 on, each of the type that it has in the sheet."""
+    """Returns the sheet's cells from A1 on, each with the type that it has in the sheet."""
     frame = pd.read_excel(book, name, header=None, nrows=rows, dtype=object, na_filter=False)
     return frame.to_numpy(copy=True)
 
@@ -192,14 +199,14 @@ def _records(cells: np.ndarray) -> Iterator[Record]:
 def _text(value: object) -> str:
     # A sheet holds every number as a float, so a longer one has lost its last digits.
     text = f"{value:.16e}" if type(value) is int and abs(value) >= 2**53 else str(value)
-    # Among cells of text, 1.234 could be read as a thousand and more.
+    # As text, 1.234 could be read as 1234. A trailing zero rules that out.
     return (
         f"{text}0" if type(value) is float and re.fullmatch(r"-?[1-9]\d?\d?\.\d{3}", text) else text
     )
 
 
 def _typed(column: Column, values: np.ndarray) -> Column:
-    """Numbers of the sheet as numbers, so that they say nothing of the decimal mark in text."""
+    """Restores a column of floats to numbers, so that it cannot sway the choice of decimal mark."""
     own = values[column.places - 1]
     own[~column.filled] = None
     kinds = set(map(type, own)) - {type(None)}

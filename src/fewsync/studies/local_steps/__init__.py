@@ -1,1 +1,1 @@
-"""When local steps pay."""
+"""The study of when local steps beat one large batch per round."""

@@ -1,4 +1,4 @@
-"""Local steps against the minibatch baseline, on one problem and one budget."""
+"""Compares local steps with the minibatch baseline, on one problem and one budget."""
 
 import math
 from collections.abc import Sequence
@@ -20,13 +20,15 @@ from fewsync.studies.local_steps.problems import KnownLoss
 
 Side = Literal["local", "minibatch"]
 
-# Multiples of 1/L, or of λ/L for Adam: a coarse ladder, and then a fine one round its best rung.
+# The learning rates to try: first a coarse grid of multiples of 1/L (λ/L for Adam), and then a fine
+# grid of multiples of the best coarse rate.
 _LADDERS = (4.0 ** np.arange(-6, 4), 2.0 ** np.linspace(-1, 1, 5))
 _TUNING_RUNS = (8, 20)
 
 
 @dataclass(frozen=True)
 class Budget:
+    """The size of a run: M workers take K local steps in each of R rounds."""
     M: int
     K: int
     R: int
@@ -34,25 +36,33 @@ class Budget:
 
 @dataclass(frozen=True)
 class Contest:
+    """One problem and one optimizer, to be run with local steps and as the minibatch baseline."""
     name: str
     problem: KnownLoss
     optimizer: Literal["SGDM", "Adam"]
     measures: tuple[str, ...]
-    """Rates are tuned for the first."""
+    """The names of the error measures. Learning rates are tuned for the first one."""
     beta1: float
 
     @cached_property
     def delta(self) -> float:
+        """The starting gap Δ = f(x0) − f*."""
         return self.problem.gap(self.problem.start).item()
 
     @cached_property
     def lam(self) -> float:
-        """The size of a coordinate of the first gradient. Local Adam with λ = 1, β2 = 1 is SGDM."""
+        """λ, which for Adam is the root mean square of the first gradient's coordinates.
+
+        For SGDM it is 1, because local Adam with λ = 1 and β2 = 1 is SGDM.
+        """
         size = self.problem.gradient(self.problem.start).square().mean().sqrt().item()
         return size if self.optimizer == "Adam" else 1.0
 
     def algorithm(self, side: Side, budget: Budget) -> Algorithm:
-        """With the β2 and the clipping that the theory asks for, at the highest noise level."""
+        """Builds one side's algorithm, with the β2 and the clipping that the theory requires.
+
+        The clipping threshold is the one for the highest noise level.
+        """
         steepest = self.problem.gradient(self.problem.start).abs().max().item()
         threshold = max(3 * self.problem.coordinate_noise, 2 * steepest)
         settings: dict[str, Any] = {"beta1": self.beta1, "clip_value": threshold}
@@ -70,7 +80,7 @@ class Contest:
         return convex_bound(D=problem.distance, **given)
 
     def break_even(self, budget: Budget) -> float:
-        """The noise under which the bounds favour local steps, held between 1e-9 and 1e9."""
+        """Returns the noise σ below which the bounds favour local steps, within 1e-9 to 1e9."""
 
         def excess(log_sigma: float) -> float:
             bound = self.bound(budget, math.exp(log_sigma))
@@ -82,7 +92,7 @@ class Contest:
         return math.exp(high if excess(high) <= 0 else bisect(excess, low, high, xtol=1e-3))
 
     def tune(self, side: Side, budget: Budget, quantile: float, rng: np.random.Generator) -> Tensor:
-        """For each noise level, the rate with the lowest `quantile` of the first measure."""
+        """Returns each noise level's best learning rate, by the `quantile` of the first measure."""
         best = self.problem.start.new_full((len(self.problem.sigmas), 1), self.lam / self.problem.L)
         for ladder, runs in zip(_LADDERS, _TUNING_RUNS, strict=True):
             rates = best * best.new_tensor(ladder)
@@ -99,7 +109,10 @@ class Contest:
         rng: np.random.Generator,
         measures: Sequence[str],
     ) -> list[Tensor]:
-        """Each measure, ``[levels, rates, runs]``, for `rates` of the shape ``[levels, rates]``."""
+        """Runs one side, and returns a tensor ``[levels, rates, runs]`` for each measure.
+
+        `rates` has the shape ``[levels, rates]``, where the levels are those of the noise.
+        """
         ensemble = self._ensemble(side, budget, rates, runs)
         meters = [
             MEASURES[name](self.problem, rates[..., None, None], self.lam) for name in measures
@@ -125,9 +138,10 @@ class Contest:
         return [meter.value() for meter in meters]
 
     def drift(self, budget: Budget, rates: Tensor, runs: int, rng: np.random.Generator) -> Tensor:
-        """The mean squared distance between two workers, ``[K, levels, runs]``, after each step.
+        """Returns the mean squared distance between two workers after each local step.
 
-        It is the mean over rounds. `rates` has the shape ``[levels, 1]``.
+        The result has the shape ``[K, levels, runs]``, and is averaged over rounds. `rates` has the
+        shape ``[levels, 1]``.
         """
         ensemble = self._ensemble("local", budget, rates, runs)
         total, distances = rates.new_zeros(()), []
@@ -150,6 +164,6 @@ class Contest:
 
 
 def quantile_of(errors: Tensor, quantile: float) -> Tensor:
-    """Over the runs, which are the last axis. A run that diverged is worse than any other."""
+    """Returns a quantile over the runs, which are the last axis. A diverged run ranks as worst."""
     ranked = errors.nan_to_num(math.inf, math.inf).numpy()
     return torch.from_numpy(np.quantile(ranked, quantile, axis=-1, method="inverted_cdf"))

@@ -1,4 +1,4 @@
-"""The map of where local steps win, the sweeps, and the workers' drift."""
+"""Draws the map of where local steps win, the sweeps, and the workers' drift."""
 
 import math
 from collections.abc import Sequence
@@ -66,7 +66,7 @@ def _brief(ratio: float) -> str:
 
 
 def _draw_boundaries(axes: Axes, contest: Contest, middle: Budget, lead: pd.DataFrame) -> None:
-    """For each K, the noise under which local steps are predicted to win."""
+    """Draws, for each K, the noise level below which local steps are predicted to win."""
     if len(lead) < 2:
         return
     # The cells are evenly spaced, whatever their values. Half a cell lies beyond the outer ones.

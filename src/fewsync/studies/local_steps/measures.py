@@ -1,4 +1,4 @@
-"""What Cheng and Glasgow's theorems bound. Each measure is shown z_0 … z_(T−1), in turn."""
+"""The error measures that Cheng and Glasgow's theorems bound."""
 
 from abc import ABC, abstractmethod
 
@@ -11,17 +11,18 @@ _PROXIMAL_STEPS = 10
 
 
 class Measure(ABC):
+    """Accumulates an error from the iterates z_0 … z_(T−1), which `add` receives in turn."""
     def __init__(self, problem: KnownLoss, lr: Tensor, lam: float) -> None:
         self._problem, self._lr, self._lam = problem, lr, lam
         self._total, self._weight = torch.zeros_like(lr), torch.zeros_like(lr)
 
     @abstractmethod
     def add(self, z: Tensor, H: Tensor) -> None:
-        """`H` is √(v + λ²), for the averaged v with which the round began."""
+        """Takes in the next iterate. `H` is √(v + λ²), for the averaged v at the round's start."""
 
     @abstractmethod
     def value(self) -> Tensor:
-        """One number for each run."""
+        """Returns the error so far, as one number for each run."""
 
 
 class AverageGap(Measure):
@@ -37,7 +38,7 @@ class AverageGap(Measure):
 
 
 class PlainGradient(Measure):
-    """The mean of ‖∇f(z)‖². No theorem's measure, but one that a larger v cannot flatter."""
+    """The mean of ‖∇f(z)‖². No theorem bounds it, but a larger v cannot make it look smaller."""
 
     def add(self, z: Tensor, H: Tensor) -> None:
         self._total = self._total + self._squares(z, H)
@@ -61,7 +62,7 @@ class PreconditionedGradient(PlainGradient):
 
 
 class MoreauGradient(PreconditionedGradient):
-    """The same for the envelope min_y f(y) + ‖y − z‖²_H / (2γ), with 1/γ = L/λ."""
+    """The preconditioned gradient of the envelope min_y f(y) + ‖y − z‖²_H / (2γ), 1/γ = L/λ."""
 
     def _slope(self, z: Tensor, H: Tensor) -> Tensor:
         L, tau = self._problem.L, self._problem.tau

@@ -1,7 +1,8 @@
 """Losses whose constants are known, each at several levels of gradient noise.
 
-Tensors are ``[workers, noise levels, rates, runs, D]``, or the last axes of that. Levels and rates
-share their draws, which makes their differences smooth and the draws cheap.
+Tensors have the shape ``[workers, noise levels, rates, runs, D]``, or only the last of those axes.
+All noise levels and learning rates use the same random draws, which makes the differences between
+them smooth and saves time.
 """
 
 import math
@@ -19,24 +20,25 @@ _DIMENSIONS = 8
 
 
 class KnownLoss(ABC):
+    """A loss with known smoothness `L`, strong convexity `mu` and weak convexity `tau`."""
     start: Tensor
     sigmas: tuple[float, ...]
-    """At each level, the root of the mean squared norm of the noise."""
+    """The noise's root mean squared norm, at each level."""
     coordinate_noise: float
-    """The noise's largest deviation in one coordinate, at any level."""
+    """The noise's largest standard deviation in one coordinate, at any level."""
     distance: float
-    """From the start to the minimum."""
+    """The distance from the start to the minimum."""
     L = 1.0
     mu = 0.0
     tau = 0.0
 
     @abstractmethod
     def gap(self, x: Tensor) -> Tensor:
-        """f(x) − f*, in double precision."""
+        """Returns f(x) − f*, in double precision."""
 
     @abstractmethod
     def gradient(self, x: Tensor) -> Tensor:
-        """The exact gradient, as a new tensor."""
+        """Returns the exact gradient, as a new tensor."""
 
     @abstractmethod
     def batch(self, workers: int, runs: int, rng: np.random.Generator) -> BatchGradient: ...
@@ -58,8 +60,9 @@ class _GaussianNoise(KnownLoss):
 class Softplus(_GaussianNoise):
     """f = Σ μ·x²/2 + (1 − μ)·w·φ(x), with weights w from 1 down to 1/128.
 
-    φ is a softplus, tilted to have its minimum at 0, with a curvature between 0 and 1. It is
-    lopsided there: on a quadratic, the workers' drift would average out and cost nothing.
+    φ is a softplus that is tilted to have its minimum at 0, with a curvature between 0 and 1. φ is
+    asymmetric about its minimum on purpose. On a quadratic, the workers' drift would average out
+    and cost nothing.
     """
 
     _SLOPE = 0.25
@@ -85,8 +88,8 @@ class Softplus(_GaussianNoise):
 class Rippled(_GaussianNoise):
     """f = Σ (7·x²/2 + 9·(1 − cos x))/16, whose curvature is between −1/8 and 1.
 
-    It starts where it is concave. A loss that levelled off far away would not do: a huge rate would
-    reach a small gradient by diverging.
+    Runs start where f is concave. The loss must keep growing far from the minimum, or else a huge
+    learning rate could reach a small gradient by diverging.
     """
 
     tau = 1 / 8
@@ -103,10 +106,10 @@ class Rippled(_GaussianNoise):
 
 
 class Logistic(KnownLoss):
-    """Ridge logistic regression on the Wisconsin breast cancer data. Its noise is real sampling.
+    """Ridge logistic regression on the Wisconsin breast cancer data, with noise from sampling.
 
-    The 569 examples (Wolberg, Street and Mangasarian) ship with scikit-learn. It takes their ten
-    mean features, standardised, and an intercept.
+    The 569 examples (Wolberg, Street and Mangasarian) ship with scikit-learn. The inputs are their
+    ten mean features, standardised, and an intercept.
     """
 
     mu = 0.01

@@ -1,4 +1,4 @@
-"""Where local steps won, beside where the bounds say that they should."""
+"""Summarises where local steps won, beside where the bounds say that they should win."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from fewsync.studies.local_steps.contest import Budget, Contest
 from fewsync.studies.output import text_table
 
 _MARGIN = 1.25
-"""Errors closer than this factor are a tie: rates are tuned only to within √2."""
+"""Errors within this factor count as a tie, because rates are tuned only to within √2."""
 
 
 def rows_of(table: pd.DataFrame, contest: Contest, **values: object) -> pd.DataFrame:
@@ -17,7 +17,10 @@ def rows_of(table: pd.DataFrame, contest: Contest, **values: object) -> pd.DataF
 
 
 def leads(rows: pd.DataFrame, column: str) -> pd.DataFrame:
-    """The baseline's `column` over that of local steps, by σ (down) and K (across)."""
+    """Returns the ratio of the baseline's `column` to that of local steps.
+
+    The result has a row for each σ and a column for each K.
+    """
     sides = rows.pivot_table(column, "sigma", ["method", "K"])
     return pd.DataFrame(sides["minibatch"] / sides["local"])
 

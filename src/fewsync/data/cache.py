@@ -18,7 +18,7 @@ from fewsync.core.version import __version__
 from fewsync.data.files import File, reading
 
 Decoded = dict[str, NDArray[Any]]
-_WORTH_SHOWING = 20
+_MIN_ITEMS_FOR_PROGRESS = 20
 # Increase this number whenever a decoder changes what it stores.
 _REVISION = 1
 
@@ -61,7 +61,7 @@ def cached(name: str, files: Sequence[File], decode: Callable[[], Decoded]) -> D
 
 def with_progress(items: Sequence[Item], description: str) -> Iterator[Item]:
     """Iterates over `items`, with a progress bar if there are many."""
-    return tracked(items, description, shown=len(items) >= _WORTH_SHOWING)
+    return tracked(items, description, shown=len(items) >= _MIN_ITEMS_FOR_PROGRESS)
 
 
 def _stamp(files: Iterable[File]) -> tuple[str, int]:

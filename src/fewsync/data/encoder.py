@@ -146,6 +146,7 @@ class Characters:
 @dataclass(frozen=True)
 class Encoder:
     """The encodings of a data set's inputs and of its target."""
+
     inputs: Columns | Arrays | Characters
     target: Quantity | Categories
 
@@ -157,7 +158,7 @@ class Encoder:
 
 def check_features(count: int) -> None:
     if count > MAX_FEATURES:
-        raise InputError(f"{count:,} values an example are past the limit of {MAX_FEATURES:,}.")
+        raise InputError(f"{count:,} values per example are past the limit of {MAX_FEATURES:,}.")
 
 
 def chunks(array: NDArray[Any]) -> Iterator[slice]:

@@ -44,6 +44,7 @@ _READ_ERRORS = (
 @dataclass(frozen=True)
 class File:
     """A file on disk, in an archive or in memory. Calling `read` returns its content."""
+
     path: Path
     """For a member of an archive, this is the archive's path followed by the member's path."""
     read: Callable[[], bytes]

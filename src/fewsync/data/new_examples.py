@@ -67,9 +67,9 @@ def read_new(
         texts = [text_in(source, encoding)] if isinstance(source, Path) else source
         return _numbered(_windows(texts, known.shape[0], list(map(str, encoder.target.labels))))
     options.allow_only(because="the model was not trained on a table")
-    if (files := _picture_files(source)) is not None:
+    if (files := _image_files(source)) is not None:
         names = pd.Index([str(file.path) for file in files], name="file")
-        return NewExamples(known.encode(_pictures(files, known)), names)
+        return NewExamples(known.encode(_images(files, known)), names)
     inputs = known.encode(as_taken_by(known, _numbers(source, known)))
     if known.mean and inputs.abs().mean() > FAR:
         logger.warning("The inputs are far from the training examples. Is their scale the same?")
@@ -137,7 +137,7 @@ def _windows(texts: Any, length: int, symbols: list[str]) -> Tensor:
     return torch.from_numpy(np.stack(windows))
 
 
-def _picture_files(source: Any) -> list[File] | None:
+def _image_files(source: Any) -> list[File] | None:
     """Returns the source's images as files, or None if the source is not images."""
     if isinstance(source, Path) and source.is_dir():
         if not (files := list(in_folder(source, is_picture))):
@@ -169,7 +169,7 @@ def _as_tiff(picture: Image) -> bytes:
     return content.getvalue()
 
 
-def _pictures(files: list[File], known: Arrays) -> NDArray[np.uint8]:
+def _images(files: list[File], known: Arrays) -> NDArray[np.uint8]:
     size, channels = size_and_channels(known)
     check_memory((len(files), *known.shape))
     return pixels_of(files, size, grey=channels == 1)[0][:, :channels]

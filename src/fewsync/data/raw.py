@@ -81,6 +81,7 @@ class Targets(NamedTuple):
 @dataclass(frozen=True)
 class RawData:
     """The examples that a reader found, which `preprocess` turns into a `Splits`."""
+
     inputs: Numbers | Pictures | Windows | Cells
     targets: Labels | Targets
     is_test: Mask | None = None

@@ -272,8 +272,8 @@ def _read_file(path: Path, options: ReadOptions) -> RawData | RunningText:
         return read_text(path, options)
     raise InputError(
         f"Cannot tell how to read {path}. Give a table (.csv, .tsv, .xlsx, .parquet), arrays "
-        "(.npz), a LIBSVM file, running text (.txt), or a folder: with a file a client, of "
-        "pictures by class, or in LEAF's layout."
+        "(.npz), a LIBSVM file, running text (.txt), or a folder: with one file per client, of "
+        "images by class, or in LEAF's layout."
     )
 
 

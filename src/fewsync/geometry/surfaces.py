@@ -20,7 +20,7 @@ from fewsync.geometry import plots
 from fewsync.geometry.filters import filter_normalised
 from fewsync.geometry.objective import BATCH_SIZE, DataLoss, Stream, objective_of, weights_of
 
-_MOST_PANELS = 64
+_MAX_PANELS = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,8 +127,8 @@ def grid_axis(points: int, radius: float) -> NDArray[np.float64]:
 
 def check_comparable(models: Mapping[str, nn.Module]) -> None:
     """Raises an error if the models cannot be drawn side by side, along the same directions."""
-    if not 1 <= len(models) <= _MOST_PANELS:
-        raise InputError(f"A landscape shows 1 to {_MOST_PANELS} models, not {len(models)}.")
+    if not 1 <= len(models) <= _MAX_PANELS:
+        raise InputError(f"A landscape shows 1 to {_MAX_PANELS} models, not {len(models)}.")
     shapes = {name: [p.shape for p in weights_of(m).values()] for name, m in models.items()}
     first, *others = shapes
     for other in others:

@@ -21,6 +21,7 @@ _NOT_RUN = Cell("not run", tone=Tone.FAINT)
 
 class SettingResults(NamedTuple):
     """The methods that were run in one of the varied settings."""
+
     setting: VariedSetting
     methods: list[Method]
     """The methods, ranked with the best first."""

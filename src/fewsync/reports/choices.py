@@ -57,8 +57,8 @@ def default_rounds(runs: Sequence[StoredRun], metric: Metric) -> list[int]:
 
     The last such round is added too, unless it would repeat every run's final score.
     """
-    sound = [run for run in runs if not run.diverged]
-    evaluated = [rounds for run in sound if len(rounds := metric.of(run).rounds)]
+    undiverged = [run for run in runs if not run.diverged]
+    evaluated = [rounds for run in undiverged if len(rounds := metric.of(run).rounds)]
     shared = reduce(np.intersect1d, evaluated).tolist() if evaluated else []
     if not shared:
         return []

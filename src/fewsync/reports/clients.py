@@ -17,7 +17,7 @@ from fewsync.reports.results import summary_rows
 from fewsync.reports.runs import StoredRun
 from fewsync.reports.tables import Cell, ReportTable
 
-_MOST_NAMED = 8
+_MAX_NAMED = 8
 _OWN = "own test examples"
 _EXPLAINED = {
     _OWN: "A client is scored on its own test examples.",
@@ -71,7 +71,7 @@ def _measures(runs: Sequence[StoredRun], metric: Metric) -> list[RunMeasure]:
         return measures
     names = runs[0].clients.names
     # A client drawn by a partition is another client in each seed, so it has no column.
-    if len(names) <= _MOST_NAMED and all(
+    if len(names) <= _MAX_NAMED and all(
         run.clients.names == names and run.clients.measured_on == _OWN for run in runs
     ):
         return measures + [measure(name, client(index)) for index, name in enumerate(names)]

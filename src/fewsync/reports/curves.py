@@ -36,8 +36,8 @@ def band(method: Method, metric: Metric, cost: Cost) -> Band | None:
 
     If no run has finished, the unfinished runs are used. Runs that diverged are always left out.
     """
-    sound = [run for run in method.runs if not run.diverged and len(metric.of(run).rounds)]
-    runs = [run for run in sound if run.complete] or sound
+    undiverged = [run for run in method.runs if not run.diverged and len(metric.of(run).rounds)]
+    runs = [run for run in undiverged if run.complete] or undiverged
     if not runs:
         return None
     series = [metric.of(run) for run in runs]

@@ -27,6 +27,7 @@ class Series(NamedTuple):
 
 class History:
     """A run's scores and costs, as arrays over its rounds."""
+
     def __init__(self, records: Iterable[Mapping[str, Any]], is_private: bool = False) -> None:
         scores: dict[str, dict[int, float]] = {key: {} for key in (*SCORES, *_SPREADS)}
         own: dict[str, dict[int, float]] = defaultdict(dict)

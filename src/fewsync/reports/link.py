@@ -23,6 +23,7 @@ _SECONDS = {"s": 1.0, "ms": 1e-3}
 @dataclass(frozen=True)
 class LinkModel:
     """The network link that each client is assumed to have."""
+
     bits_per_second: float
     round_trip: float
     """The round-trip time, in seconds."""

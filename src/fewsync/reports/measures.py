@@ -67,6 +67,7 @@ class Metric:
 
 class State(StrEnum):
     """Says whether a `Reading` has an exact value and, if it does not, why."""
+
     EXACT = "exact"
     CENSORED = "not reached"
     """The run never reached the target. The value is the last round that was evaluated."""
@@ -84,6 +85,7 @@ class Reading(NamedTuple):
 
 class RunMeasure(NamedTuple):
     """A column of the results table, with the function that reads its value from one run."""
+
     title: str
     read: Callable[[StoredRun], Reading]
     sign: int

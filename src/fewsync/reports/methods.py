@@ -9,7 +9,7 @@ from typing import Any
 
 from fewsync.reports.runs import StoredRun, without_seed
 
-_MOST_IN_A_NAME = 3
+_MAX_SETTINGS_IN_NAME = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,7 +94,7 @@ def _with_short_paths(runs: Sequence[StoredRun]) -> Sequence[StoredRun]:
     return runs
 
 
-def _telling(settings: Sequence[Mapping[str, Any]]) -> list[str]:
+def _distinguishing(settings: Sequence[Mapping[str, Any]]) -> list[str]:
     """Returns the names of the settings that differ.
 
     If there are many, only enough of them to tell the `settings` apart are returned.
@@ -104,7 +104,7 @@ def _telling(settings: Sequence[Mapping[str, Any]]) -> list[str]:
         return len({tuple(written(each.get(name)) for name in names) for each in settings})
 
     names = differing(settings)
-    if len(names) <= _MOST_IN_A_NAME:
+    if len(names) <= _MAX_SETTINGS_IN_NAME:
         return names
     return [name for end, name in enumerate(names) if kinds(names[: end + 1]) > kinds(names[:end])]
 
@@ -127,7 +127,7 @@ def pool(runs: Sequence[StoredRun]) -> tuple[list[Method], list[str]]:
     methods = []
     for same_label in _grouped(started, lambda run: run.label):
         groups = _pools(same_label)
-        names = _telling([group[0].settings for group in groups])
+        names = _distinguishing([group[0].settings for group in groups])
         for group in groups:
             kept = []
             for repeats in _grouped(group, lambda run: run.seed):

@@ -13,23 +13,23 @@ from fewsync.reports.methods import Method
 from fewsync.reports.pictures import Picture, label, picture
 from fewsync.reports.runs import ClientColumns
 
-_MOST_NAMED = 20
-_LONGEST_NAME = 14
+_MAX_NAMED = 20
+_MAX_NAME_LENGTH = 14
 
 
 def _name_clients(axes: Axes, names: Sequence[str]) -> None:
     axes.set_xlim(0.5, len(names) + 0.5)
-    if len(names) <= _MOST_NAMED:
+    if len(names) <= _MAX_NAMED:
         crowded = len(names) * max(map(len, names)) > 28
         axes.set_xticks(
             range(1, len(names) + 1),
-            [label(name, _LONGEST_NAME) for name in names],
+            [label(name, _MAX_NAME_LENGTH) for name in names],
             rotation=90 if crowded else 0,
         )
 
 
 def _draw_sizes(axes: Axes, sizes: Sequence[int]) -> None:
-    if len(sizes) <= _MOST_NAMED:
+    if len(sizes) <= _MAX_NAMED:
         axes.bar(range(1, len(sizes) + 1), sizes, color=PALETTE[0])
     else:
         axes.stairs(sizes, np.arange(len(sizes) + 1) + 0.5, fill=True, color=PALETTE[0])
@@ -70,8 +70,10 @@ def plot(clients: ClientColumns) -> Figure:
         below.grid(visible=False)
         below.set_ylabel("Class")
         below.yaxis.set_major_locator(MaxNLocator("auto", integer=True))
-        if classes == len(clients.class_names) <= _MOST_NAMED:
-            below.set_yticks(range(classes), [label(n, _LONGEST_NAME) for n in clients.class_names])
+        if classes == len(clients.class_names) <= _MAX_NAMED:
+            below.set_yticks(
+                range(classes), [label(n, _MAX_NAME_LENGTH) for n in clients.class_names]
+            )
     _draw_sizes(sizes, clients.examples[order].tolist())
     _name_clients(below, [clients.names[index] for index in order])
     below.set_xlabel(across)

@@ -25,6 +25,7 @@ _MARKERS = "os^DvP*X"
 
 class Picture(NamedTuple):
     """A figure that has been rendered as PNG and PDF, with its title and caption."""
+
     name: str
     """The name of the figure's files, without the suffix."""
     title: str

@@ -44,7 +44,7 @@ from fewsync.runs.discovery import find_runs
 from fewsync.runs.private import private_folder, whole
 
 _PAGE = "index.html"
-_MOST_DRAWN = 24
+_MAX_DRAWN = 24
 
 
 @dataclass(frozen=True)
@@ -203,7 +203,7 @@ def _by_method(
     methods = results.ranked(methods, metric)
     paper = Paper(methods, metric)
     measures = _measures(runs, metric, paper, targets, rounds)
-    tuned, drawn = tuning_tables(runs), methods[:_MOST_DRAWN]
+    tuned, drawn = tuning_tables(runs), methods[:_MAX_DRAWN]
     differences = [results.differences_table(methods, reference, measures)] if methods[1:] else []
     sections = [
         Section("Results", [results.results_table(methods, metric, measures), *differences]),
@@ -262,7 +262,7 @@ def _by_setting(
     asked = [rounds_to(metric, choices.parse_target(target, metric)) for target in targets]
     asked += [score_at(metric, choices.checked_round(number)) for number in rounds]
     methods = [method for column in columns for method in column.methods]
-    names, tuned = ablation.names_in(columns)[:_MOST_DRAWN], tuning_tables(found)
+    names, tuned = ablation.names_in(columns)[:_MAX_DRAWN], tuning_tables(found)
     tables = ablation.tables(columns, metric, asked)
     verdicts = [[Cell(c.title), Cell(results.conclusion(c.methods, metric))] for c in columns]
     more = "For a setting's curves, clients and runs, report its own folder."
@@ -312,16 +312,16 @@ def _measures(
 
 def _cautions(methods: Sequence[Method]) -> list[str]:
     cautions = [sentence] if (sentence := mismatch(methods)) else []
-    doubted = ((method.name, run.caution) for method in methods for run in method.runs)
-    cautions += [f"For {name}, {caution}." for name, caution in dict.fromkeys(doubted) if caution]
+    warned = ((method.name, run.caution) for method in methods for run in method.runs)
+    cautions += [f"For {name}, {caution}." for name, caution in dict.fromkeys(warned) if caution]
     for status in (Status.DIVERGED, Status.UNFINISHED):
         counts = {method: sum(run.status is status for run in method.runs) for method in methods}
         if named := [
             f"{m.name} ({count} of {len(m.runs)})" for m, count in counts.items() if count
         ]:
             cautions.append(f"{status.capitalize()} runs: {', '.join(named)}.")
-    if len(methods) > _MOST_DRAWN:
-        cautions.append(f"The figures show the best {_MOST_DRAWN} methods. The tables have all.")
+    if len(methods) > _MAX_DRAWN:
+        cautions.append(f"The figures show the best {_MAX_DRAWN} methods. The tables have all.")
     return cautions
 
 

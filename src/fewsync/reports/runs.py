@@ -73,6 +73,7 @@ class ClientColumns:
 @dataclass(frozen=True, eq=False)
 class StoredRun:
     """A run's settings, history and outcome, as a report sees them."""
+
     folder: Path
     label: str
     seed: int

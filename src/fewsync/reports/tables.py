@@ -15,6 +15,7 @@ from rich.cells import cell_len, set_cell_size
 
 class Tone(StrEnum):
     """How a cell is emphasised."""
+
     PLAIN = "plain"
     BEST = "best"
     GOOD = "good"

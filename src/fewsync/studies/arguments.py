@@ -14,7 +14,7 @@ T = TypeVar("T")
 Runs = Annotated[int, Range(10, 10**9, "[]")]
 Steps = Annotated[int, Range(1, 10**6, "[]")]
 
-_LONGEST_LIST = 32
+_MAX_LIST_LENGTH = 32
 
 
 def checks_arguments(function: Callable[P, T]) -> Callable[P, T]:
@@ -42,8 +42,8 @@ def _checked_list(name: str, given: Any, annotation: Any) -> tuple[Any, ...]:
     distinct = set()
     for value in values:
         distinct.add(checked(name, value, get_args(annotation)[0]))
-        if len(distinct) > _LONGEST_LIST:
-            raise InputError(f"{name} takes at most {_LONGEST_LIST} values.")
+        if len(distinct) > _MAX_LIST_LENGTH:
+            raise InputError(f"{name} takes at most {_MAX_LIST_LENGTH} values.")
     if not distinct:
         raise InputError(f"{name} needs at least one value.")
     return tuple(sorted(distinct))

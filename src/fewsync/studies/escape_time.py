@@ -34,7 +34,7 @@ _DIMENSIONS, _EXAMPLES, _BATCH = 10, 50_000, 10
 _NOISELESS = -2.903534, 0.156731  # the deeper minimum of the loss h, and the top of its barrier
 _PILOT_RUNS = 15
 _Z = 1.96
-_FEWEST_ESCAPES = 4  # With fewer escapes, the interval reaches below zero.
+_MIN_ESCAPES = 4  # With fewer escapes, the interval reaches below zero.
 
 
 @checks_arguments
@@ -193,6 +193,7 @@ def _draw(rates: pd.DataFrame, fits: pd.DataFrame) -> Figure:
 @dataclass(frozen=True)
 class Contender:
     """An algorithm in the study. `at_rate` builds the algorithm for a given learning rate."""
+
     at_rate: Callable[[float], Algorithm]
     power: float
     """Sharpness k has the same effect as multiplying the learning rate by k**power.
@@ -282,7 +283,7 @@ def escape_rate(times: NDArray[np.float64], cap: int) -> dict[str, float]:
     """
     escaped = int(np.isfinite(times).sum())
     rate = spread = math.nan
-    if escaped >= _FEWEST_ESCAPES:
+    if escaped >= _MIN_ESCAPES:
         rate, spread = (escaped - 2) / np.minimum(times, cap).sum(), _Z / math.sqrt(escaped)
     return {
         "escaped": escaped,

@@ -62,8 +62,9 @@ def _find(root: Path) -> tuple[Classes, Classes, str]:
         raise InputError(
             f"Found no data set in {root}. Pictures need a folder for each of at least two "
             "classes, such as cat/ and dog/ or train/cat/ and train/dog/. LEAF's layout needs "
-            "JSON files in train/. A file a client needs at least two tables, NPZ files or .libsvm "
-            "files. For a single table, NPZ, LIBSVM or text file, give the file itself."
+            "JSON files in train/. A folder with one file per client needs at least two tables, "
+            "NPZ files or .libsvm files. For a single table, NPZ, LIBSVM or text file, give the "
+            "file itself."
         )
     return classes, {}, f"Each folder in {root.name}/ is a class."
 

@@ -136,7 +136,7 @@ def _read_one_input(parts: list[Any], name: str, options: ReadOptions) -> RawDat
         targets = _targets(parts, options.target)
         if isinstance(features[name], datasets.Image):
             key = f"{parts[0].cache_files[:1]} {name} {options.max_clients}"
-            inputs = Pictures(_picture_files(column, name), key)
+            inputs = Pictures(_image_files(column, name), key)
         else:
             inputs = Numbers(_numbers(column, name))
     is_test = np.repeat([False, True], list(map(len, parts))) if len(parts) == 2 else None
@@ -159,7 +159,7 @@ def _column(parts: list[Any], name: str) -> Any:
 def _values(parts: list[Any], name: str) -> NDArray[Any]:
     column = _column(parts, name)
     if isinstance(column[0].as_py(), list | dict):
-        raise InputError(f"The column {name!r} must hold one number or name a row.")
+        raise InputError(f"The column {name!r} must hold one number or name in each row.")
     return np.asarray(column.to_numpy())
 
 
@@ -196,7 +196,7 @@ def _numbers(column: Any, name: str) -> NDArray[Any]:
     return numbers
 
 
-def _picture_files(column: Any, name: str) -> list[File]:
+def _image_files(column: Any, name: str) -> list[File]:
     """Returns an image column as files, for fewsync to decode.
 
     The library's own decoder would open any format, and would fetch any URL in the data.

@@ -19,7 +19,7 @@ from fewsync.data.raw import Labels, Mask, Numbers, Pictures, RawData, targets_i
 Encode = Callable[[list[Any]], NDArray[Any]]
 """A function that converts one user's `x` to a compact array."""
 
-_LONGEST_NAME = 255
+_MAX_NAME_LENGTH = 255
 
 
 class Leaf(NamedTuple):
@@ -180,8 +180,8 @@ def _names(values: list[str]) -> NDArray[np.str_]:
 
 def _check_lengths(values: list[str]) -> None:
     # A NumPy array pads every string to the length of the longest.
-    if max(map(len, values), default=0) > _LONGEST_NAME:
-        raise InputError(f"a name or label is past the limit of {_LONGEST_NAME} characters")
+    if max(map(len, values), default=0) > _MAX_NAME_LENGTH:
+        raise InputError(f"a name or label is past the limit of {_MAX_NAME_LENGTH} characters")
 
 
 def _check_alike(name: str, user: _User, first: _User) -> None:

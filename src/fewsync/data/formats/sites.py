@@ -50,7 +50,7 @@ def as_sites(folder: Path, files: Sequence[tuple[str, Path]]) -> Sites:
     if training and testing:
         raise InputError(
             f"{training[0]} and {testing[0]} in {folder} look like a training and a test set, not "
-            "like two clients. Give one file, or a folder with one file a client: test rows are "
+            "like two clients. Give one file, or a folder with one file per client: test rows are "
             "held out from each."
         )
     seen: dict[str, str] = {}
@@ -58,7 +58,7 @@ def as_sites(folder: Path, files: Sequence[tuple[str, Path]]) -> Sites:
         if (other := seen.setdefault(client.casefold(), name)) != name:
             raise InputError(
                 f"{other} and {name} in {folder} would both be the client {client!r}. "
-                "Keep one file a client."
+                "Keep one file per client."
             )
     return dict(files)
 

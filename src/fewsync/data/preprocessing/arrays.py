@@ -17,7 +17,7 @@ def take_rows(values: NDArray[Any], train: Indices, test: Indices) -> list[NDArr
     """Returns the training and the test examples, with images as NCHW."""
     if values.dtype.kind not in "biuf" or not values.ndim or not values.size:
         raise InputError(
-            f"The inputs must be numbers, a row an example, "
+            f"The inputs must be numbers, with one row per example, "
             f"not {values.dtype} of shape {values.shape}."
         )
     check_features(math.prod(values.shape[1:]))

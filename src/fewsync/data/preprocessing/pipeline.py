@@ -32,7 +32,7 @@ from fewsync.data.raw import (
 )
 from fewsync.data.splits import Owners, Splits
 
-_SMALLEST_FOR_CNN = 16
+_MIN_CNN_SIDE = 16
 
 
 class _Inputs(NamedTuple):
@@ -201,4 +201,4 @@ def _from_arrays(
 def _suitable_model(inputs: Columns | Arrays | Characters) -> str:
     if isinstance(inputs, Characters):
         return "lstm"
-    return "cnn" if len(inputs.shape) == 3 and min(inputs.shape[1:]) >= _SMALLEST_FOR_CNN else "mlp"
+    return "cnn" if len(inputs.shape) == 3 and min(inputs.shape[1:]) >= _MIN_CNN_SIDE else "mlp"

@@ -21,7 +21,7 @@ WINDOW = 80
 # Neighbouring windows are nearly the same, so more would only slow every evaluation.
 MAX_TEST_WINDOWS = 10_000
 # A shorter passage than this recurs by chance.
-_SHORTEST_PASSAGE = 16
+_MIN_PASSAGE_LENGTH = 16
 
 
 def cut_into_windows(text: RunningText, options: ReadOptions) -> Splits:
@@ -105,7 +105,7 @@ def _overlaps(train: NDArray[Any], test: NDArray[Any]) -> bool:
     A random split shows in nearly any test window. A cut with no gap shows in the first or the
     last.
     """
-    length = max(test.shape[1] // 2, _SHORTEST_PASSAGE)
+    length = max(test.shape[1] // 2, _MIN_PASSAGE_LENGTH)
     if not len(test) or length >= test.shape[1]:
         return False
     text, probes = train.tobytes(), test[[0, len(test) // 2, -1]]

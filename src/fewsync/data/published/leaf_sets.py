@@ -69,7 +69,7 @@ def _labelled(folder: Path, leaf: Leaf, class_names: tuple[str, ...]) -> Labels:
     with reading(folder):
         labels = leaf.targets.astype(np.float64)
         if labels.ndim != 1 or not np.array_equal(labels, labels.round()):
-            raise InputError("its labels are not whole numbers, one an example")
+            raise InputError("its labels are not whole numbers, one for each example")
         check_labels(labels, len(class_names))
     return Labels(class_names, labels)
 

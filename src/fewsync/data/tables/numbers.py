@@ -23,7 +23,7 @@ _MEASURE = (
     rf"^(?:(?P<before>\pL{{1,3}})\s*)?(?P<number>[-+−]?[\d.,{_GAPS}]*\d(?:[eE][-+]?\d+)?)"
     rf"[\s{_GAPS}]*(?P<after>{_WORD})?$"
 )
-_LARGEST = 1e30
+_MAX_MAGNITUDE = 1e30
 # A column such as 0, 1, 2, "3+" is categories: it has few numbers, and its words recur.
 _FEW_NUMBERS, _RECURRING = 10, 5
 # A few distinct values with a unit, such as doses of "5 mg" and "10 mg", are categories. More
@@ -112,8 +112,10 @@ class NumberReader:
             values = parsed
         else:
             return None
-        if (huge := np.abs(values) > _LARGEST).any():
-            raise column.error(huge, f"is infinite or beyond {_LARGEST:g}; correct or empty it")
+        if (huge := np.abs(values) > _MAX_MAGNITUDE).any():
+            raise column.error(
+                huge, f"is infinite or beyond {_MAX_MAGNITUDE:g}; correct or empty it"
+            )
         return values
 
     def _parse(

@@ -29,6 +29,7 @@ _TUNING_RUNS = (8, 20)
 @dataclass(frozen=True)
 class Budget:
     """The size of a run: M workers take K local steps in each of R rounds."""
+
     M: int
     K: int
     R: int
@@ -37,6 +38,7 @@ class Budget:
 @dataclass(frozen=True)
 class Contest:
     """One problem and one optimizer, to be run with local steps and as the minibatch baseline."""
+
     name: str
     problem: KnownLoss
     optimizer: Literal["SGDM", "Adam"]

@@ -20,7 +20,7 @@ from fewsync.studies.local_steps.contest import Budget, Contest
 from fewsync.studies.local_steps.summary import leads, rows_of
 
 _AXES = {"M": "workers M", "K": "local steps K", "R": "rounds R", "sigma": "noise σ"}
-_WIDEST_LEAD = 30
+_MAX_LEAD = 30
 
 
 def draw_map(
@@ -35,7 +35,7 @@ def draw_map(
     for axes, (contest, measure) in zip(panels, cases, strict=False):
         found = rows_of(table, contest, measure=measure, M=middle.M, R=middle.R)
         lead = leads(found, "high_quantile")
-        colors = LogNorm(1 / _WIDEST_LEAD, _WIDEST_LEAD)
+        colors = LogNorm(1 / _MAX_LEAD, _MAX_LEAD)
         image = axes.imshow(lead, "RdBu", colors, aspect="auto", origin="lower")
         for (row, column), ratio in np.ndenumerate(lead.to_numpy()):
             # The halo keeps a number legible where a boundary crosses it.

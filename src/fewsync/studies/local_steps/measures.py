@@ -12,6 +12,7 @@ _PROXIMAL_STEPS = 10
 
 class Measure(ABC):
     """Accumulates an error from the iterates z_0 … z_(T−1), which `add` receives in turn."""
+
     def __init__(self, problem: KnownLoss, lr: Tensor, lam: float) -> None:
         self._problem, self._lr, self._lam = problem, lr, lam
         self._total, self._weight = torch.zeros_like(lr), torch.zeros_like(lr)

@@ -21,6 +21,7 @@ _DIMENSIONS = 8
 
 class KnownLoss(ABC):
     """A loss with known smoothness `L`, strong convexity `mu` and weak convexity `tau`."""
+
     start: Tensor
     sigmas: tuple[float, ...]
     """The noise's root mean squared norm, at each level."""

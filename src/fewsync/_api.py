@@ -1,4 +1,4 @@
-"""The public names. They load on first use, so that `fewsync --help` needs no torch."""
+"""The public names. They load on first use, so that `fewsync --help` does not import torch."""
 
 from fewsync import algorithms, data, models, robust, rules
 from fewsync.algorithms.asynchronous import FADAS, FedBuff

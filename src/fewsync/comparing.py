@@ -1,4 +1,4 @@
-"""`fewsync.compare`. It imports its parts on first use, as they load pandas and matplotlib."""
+"""`fewsync.compare`, which imports its parts when called, as they load pandas and matplotlib."""
 
 import os
 import sys
@@ -22,15 +22,16 @@ _GOALS = {"validation_loss": "min", "validation_accuracy": "max"}
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Comparison:
-    """What `compare` returns. A notebook shows it as its table.
+    """The scores and the report that `compare` returns. A notebook displays the table.
 
     Attributes:
-        table: A row for each method and setting: `method`, the keys of `vary`, and then the final
-            scores. A score is the mean over the seeds, and its `_std` their deviation, which for
-            `client_accuracy` is not the history's deviation over clients. It is NaN if a seed
-            diverged.
-        report: The HTML page. Under `privacy` it leaves out what ε does not cover, and `summary`
-            names a second page, in `private/`, that has it all.
+        table: A DataFrame with one row for each method and each combination of `vary`. Its columns
+            are `method`, the keys of `vary`, and the final scores. A score is the mean over the
+            seeds, and is NaN if any seed diverged. A `_std` column is the standard deviation over
+            the seeds. So `client_accuracy_std` differs here from the history's key of that name,
+            which is a deviation over clients.
+        report: The path of the HTML page. Under `privacy`, the page leaves out what ε does not
+            cover, and `summary` names a complete second page in `private/`.
         summary: The main results and the verdict, as plain text.
     """
 
@@ -64,53 +65,65 @@ def compare(
     progress: bool = True,
     **options: Any,
 ) -> Comparison:
-    """Tune each method equally, run its winner on every seed, and write a report.
+    """Tunes each method equally, runs its best settings on every seed, and writes a report.
 
-    On one seed, every method gets the same clients, starting weights, cohorts and batches. Trials
-    run on the first seed, and are judged by the mean of their last three evaluations on validation
-    data. Models, clients and algorithms may be defined in a notebook.
+    For a given seed, every method gets the same clients, starting weights, cohorts and batches. A
+    trial is one tuning run. Trials use the first seed, and each is scored by the mean of its last
+    three evaluations on validation data. Models, clients and algorithms may be defined in a
+    notebook.
 
     Args:
-        model: A module, which starts every seed alike, or a function of no arguments that is
-            called under each seed.
-        clients: As for `simulate`, or a function of `seed` and of those keys of `vary` that are
-            not options of `simulate`.
-        methods: Names and algorithms, or a dict of them by label. An algorithm's own values are its
-            first trial. In place of one, give a dict of its "algorithm", of settings to fix, and of
-            lists of values to search: ``{"algorithm": mine, "lr": [0.01, 0.1]}``. Beside its
-            hyperparameters, a method may set its rate's decay, its compression, batch size, local
-            work, aggregator, personal tensors, fine-tuning and privacy's clip. All else, ε and the
-            attack included, is the same for every method.
-        rounds: Of each final run.
-        seeds: A count, or the seeds themselves. At most 1,000.
-        trials: For each method, at most 10,000. By default 15, or the size of your grid. With 0,
-            nothing is tuned.
-        search: "grid" walks from the defaults in steps of √10: further out while the best trial is
-            at an edge, then to its neighbours, then in half steps. "random" first draws half of the
-            trials, or all of them within your own ranges, as a Latin hypercube.
-        tuning_rounds: Of each trial. By default 100, or `rounds` if fewer. Short trials favour
-            high rates.
-        tuning_share: What each client, or 100 lazy ones, holds out to judge the trials, if there is
-            no `validation`. Graphs, and clients of unlike shapes, need `validation`. The final runs
-            train on all the data.
-        tuning_measure: Or "validation_accuracy", or "validation_" and a name from `metrics`.
-        tuning_goal: Whether a metric of your own is to be low or high.
-        vary: For each option, its values, or a dict of them by name. A value may be an object,
-            such as a `Privacy`. Every combination is tuned and run apart.
-        out: The folder, by default a new one under runs/. Give it again to carry on. A change in
-            your code, weights or data is then refused, so seed a module that you make yourself.
-        jobs: Runs at once, each in a process. By default, as cores and memory allow, or one on a
-            GPU. What cannot be pickled needs 1.
-        progress: Show it on standard error.
-        **options: For `simulate`, such as `test` and `clients_per_round`. `metrics` reach the table
-            and the report. `callbacks` run in the final runs alone, and in their processes.
+        model: The model to train. Give a module to start every seed from the same weights. Give a
+            function of no arguments to build a new model under each seed.
+        clients: The clients' data, as for `simulate`, or a function that returns it. The function
+            receives `seed`, and each key of `vary` that is not an option of `simulate`, as keyword
+            arguments.
+        methods: The methods to compare, as a list, or as a dict by label. A method is an algorithm
+            or an algorithm's name, and its own values are its first trial. A method may also be a
+            dict that holds its "algorithm", any settings to fix, and lists of values to search,
+            such as ``{"algorithm": mine, "lr": [0.01, 0.1]}``. Besides its hyperparameters, a
+            method may set `lr_decay`, `lr_schedule`, `compression`, `batch_size`, `local_epochs`,
+            `local_steps`, `aggregator`, `personal`, `finetune_epochs` and `finetune_lr`. Everything
+            else, including `privacy` and `attack`, is the same for every method.
+        rounds: The number of rounds in each final run.
+        seeds: The number of seeds, or a list of the seeds themselves. The limit is 1,000 seeds.
+        trials: The number of trials for each method, up to 10,000. The default is 15, or the size
+            of your grid. With 0, nothing is tuned.
+        search: How the values to try are chosen. Unless you give values to search, "grid" starts at
+            the defaults, and multiplies or divides them by up to √10 at each step. It moves
+            outwards while the best trial is at an edge, then tries that trial's neighbours, and
+            then takes half steps. "random" draws half of the trials as a Latin hypercube, and then
+            continues as "grid" does. If you give your own ranges, "random" draws all of the trials
+            from them.
+        tuning_rounds: The number of rounds in each trial. The default is 100, or `rounds` if that
+            is smaller. Short trials favour high learning rates.
+        tuning_share: The share of each client's examples that is held out to score the trials, if
+            there is no `validation`. If the clients are lazy, at most 100 of them hold examples
+            out. Graphs need `validation`, and so do clients whose examples differ in shape. The
+            final runs train on all the data.
+        tuning_measure: The score that picks the best trial. It is "validation_loss",
+            "validation_accuracy", or "validation_" followed by a name from `metrics`.
+        tuning_goal: Whether tuning minimises ("min") or maximises ("max") that score. A metric of
+            your own needs this argument.
+        vary: The options to repeat the comparison over, such as ``{"local_steps": [1, 8]}``. Give
+            each option a list of values, or a dict of values by name. A value may be an object,
+            such as a `Privacy`. Every combination is tuned and run separately.
+        out: The folder for the results. The default is a new folder under runs/. Give the same
+            folder again to continue a comparison. That is refused if your code, weights or data
+            have changed, so seed any module that you build yourself.
+        jobs: The number of runs that train at once, each in its own process. The default is as many
+            as the cores and memory allow, or one on a GPU. Use 1 if an argument cannot be pickled.
+        progress: Whether to show progress on standard error.
+        **options: Further arguments for `simulate`, such as `test` and `clients_per_round`. The
+            scores from `metrics` appear in the table and the report. `callbacks` are called only in
+            the final runs, inside those runs' processes.
 
     Returns:
-        The table of scores, and the report's path.
+        A `Comparison`, which holds the table of scores and the report's path.
 
     Raises:
-        InputError: Before any training, if the arguments do not fit together, or `out` holds a
-            comparison that they would change.
+        InputError: Before any training, if the arguments do not fit together, or if they conflict
+            with a comparison that `out` already holds.
 
     Examples:
         >>> import torch, fewsync

@@ -52,7 +52,9 @@ def _options(
 
 
 def main() -> None:
-    # A pipe may have a narrow encoding, as on Windows. Python already treats stderr in this way.
+    """Runs the `fewsync` command on the process's arguments."""
+    # A pipe may have a narrow encoding, as on Windows. Escape the characters that it lacks, as
+    # Python already does for stderr.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="fewsync")

@@ -1,4 +1,4 @@
-"""`fewsync compare`."""
+"""The `fewsync compare` command."""
 
 from functools import partial
 from pathlib import Path
@@ -14,11 +14,32 @@ def compare(
     source: flags.Source = None,
     algorithms: Annotated[
         list[str] | None,
-        Option("--algorithms", "--algorithm", metavar="A,B", help="Names, or module:object."),
+        Option(
+            "--algorithms",
+            "--algorithm",
+            metavar="A,B",
+            help="The algorithms to compare. Each is a built-in name, or module:object for "
+            "your own. The default is fedavg,fedadam,fedadamom.",
+        ),
     ] = None,
-    seeds: Annotated[str | None, Option(metavar="N", help="A count, or a list: 0,1,7.")] = None,
-    trials: Annotated[int | None, Option(help="Each method's tuning budget. 0 for none.")] = None,
-    search: Annotated[str | None, Option(help="grid or random.")] = None,
+    seeds: Annotated[
+        str | None,
+        Option(
+            metavar="N",
+            help="The number of seeds, or a list of seeds such as 0,1,7. The default is 3.",
+        ),
+    ] = None,
+    trials: Annotated[
+        int | None,
+        Option(
+            help="The number of tuning runs for each method. The default is 15, or the size "
+            "of your grid. With 0, nothing is tuned."
+        ),
+    ] = None,
+    search: Annotated[
+        str | None,
+        Option(help="How tuning chooses the values to try: grid (the default) or random."),
+    ] = None,
     model: flags.Model = None,
     dataset: flags.Dataset = None,
     data: flags.Data = None,
@@ -36,21 +57,33 @@ def compare(
     assignments: flags.Assignments = None,
     resume: flags.Resume = None,
     jobs: Annotated[
-        int | None, Option(min=1, max=1024, help="Runs at once. Else as cores and memory allow.")
+        int | None,
+        Option(
+            min=1,
+            max=1024,
+            help="The number of runs that train at once, each in its own process. The "
+            "default is as many as the cores and memory allow.",
+        ),
     ] = None,
     vary: Annotated[
         list[str] | None,
-        Option(metavar="KEY=A,B", help="Repeat it for each value, as local_steps=1,8. Repeatable."),
+        Option(
+            metavar="KEY=A,B",
+            help="Repeat the whole comparison for each value of a setting, such as "
+            "local_steps=1,8. Repeat this flag to run every combination.",
+        ),
     ] = None,
 ) -> None:
     """Tune algorithms equally, and compare them over seeds.
 
-    Try `fewsync compare demo`. Use --set "lr=[0.01,0.1]" to search your own values, and
-    --set fedadam.beta1=0.8 for one method. Repeat a command with the same --out to carry on.
+    Try `fewsync compare demo` first. To search your own values, use --set "lr=[0.01,0.1]". To
+    change a setting for one method only, use --set fedadam.beta1=0.8. To continue an interrupted
+    comparison, repeat the command with the same --out.
 
-    A method in a file is labelled by the file's name, or by its path where two share a name. Each
-    imports the modules in its own folder. If its algorithm has a setting with the name of one of
-    the command's, such as seed, flags and files set the command's.
+    An algorithm that you give as file.py:object is labelled with the file's name, or with its path
+    if two files have the same name. Each file imports modules from its own folder. If one of your
+    algorithm's settings has the same name as one of the command's, such as seed, then flags and
+    TOML files set the command's setting.
     """
     arguments = dict(locals(), algorithms=",".join(algorithms or []) or None)
     from fewsync.experiments.comparison.configured import carry_out_plans, stored_settings

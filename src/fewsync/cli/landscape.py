@@ -1,4 +1,4 @@
-"""`fewsync landscape`."""
+"""The `fewsync landscape` command."""
 
 from functools import partial
 from pathlib import Path
@@ -11,28 +11,58 @@ from fewsync.cli.messages import errors_as_messages, say
 
 def landscape(
     folders: Annotated[
-        list[Path], Argument(metavar="DIR...", help="The folders of runs, or of a comparison.")
+        list[Path],
+        Argument(
+            metavar="DIR...", help="The folders of trained runs, or the folder of a comparison."
+        ),
     ],
     out: Annotated[
-        Path | None, Option(metavar="DIR", help="For the results. Else a new folder in runs/.")
+        Path | None,
+        Option(
+            metavar="DIR",
+            help="The folder for the results. The default is a new folder under runs/.",
+        ),
     ] = None,
-    examples: Annotated[int, Option(help="The size of the sample of training data.")] = 1000,
-    points: Annotated[int, Option(help="Along each side of the grid. Odd.")] = 21,
-    radius: Annotated[float, Option(help="The furthest step, in filter norms.")] = 1.0,
-    probes: Annotated[int, Option(help="Random vectors for the trace.")] = 20,
-    batch_size: Annotated[int, Option(help="Examples at a time. Bounds memory.")] = 256,
-    seed: Annotated[int, Option(help="Decides the sample, the directions and the probes.")] = 0,
-    data: Annotated[str | None, Option(help="Where the runs' data is, if it has moved.")] = None,
+    examples: Annotated[
+        int, Option(help="The number of training examples to measure the loss on.")
+    ] = 1000,
+    points: Annotated[
+        int, Option(help="The number of points along each side of the grid. It must be odd.")
+    ] = 21,
+    radius: Annotated[
+        float,
+        Option(
+            help="How far the grid reaches from the trained weights. At 1, each filter moves "
+            "by its own norm."
+        ),
+    ] = 1.0,
+    probes: Annotated[
+        int, Option(help="The number of random vectors used to estimate the Hessian's trace.")
+    ] = 20,
+    batch_size: Annotated[
+        int, Option(help="The number of examples evaluated at once. Lower it to use less memory.")
+    ] = 256,
+    seed: Annotated[
+        int, Option(help="The seed that chooses the examples, the directions and the probes.")
+    ] = 0,
+    data: Annotated[
+        str | None, Option(help="The path of the runs' data, if the data has moved since training.")
+    ] = None,
     model: Annotated[
         list[str] | None,
-        Option(metavar="MODULE:FUNCTION", help="The runs' model, if it is your own. Repeatable."),
+        Option(
+            metavar="MODULE:FUNCTION",
+            help="The function that builds the runs' model, if the model is your own code. "
+            "You can repeat this flag.",
+        ),
     ] = None,
-    device: Annotated[str, Option(help="cpu, cuda or cuda:N.")] = "cpu",
+    device: Annotated[str, Option(help="The device to compute on: cpu, cuda or cuda:N.")] = "cpu",
 ) -> None:
-    """Draw the loss around trained models, with their sharpness.
+    """Plot the loss around trained models, and measure sharpness.
 
-    Runs that differ only in their seed are one method: their sharpness is averaged, and the lowest
-    seed is drawn. Every method gets the same directions and the same scale.
+    Runs that differ only in their seed count as one method. Their sharpness is averaged, and the
+    run with the lowest seed is plotted. Every method is plotted along the same directions and on
+    the same scale.
     """
     from fewsync.core.output import OutputFolder, new_folder
     from fewsync.geometry import findings, output

@@ -1,4 +1,4 @@
-"""`fewsync list`."""
+"""The `fewsync list` command."""
 
 import inspect
 from collections.abc import Iterable

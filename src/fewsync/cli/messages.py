@@ -1,4 +1,4 @@
-"""What the command prints, and how it ends when it cannot go on."""
+"""What the command prints, and how it exits after an error or an interrupt."""
 
 import shlex
 import signal
@@ -13,14 +13,17 @@ from fewsync.core.launch import is_first_rank
 
 
 def say(text: str, *, err: bool = False) -> None:
-    """Print, but under `torchrun` on rank 0 only."""
+    """Prints `text`. Under `torchrun`, only rank 0 prints."""
     if is_first_rank():
         typer.echo(text, err=err)
 
 
 @contextmanager
 def errors_as_messages() -> Iterator[None]:
-    """Exit with 2 for bad input and 1 for a failure, with one message and no traceback."""
+    """Prints an expected error as one message, without a traceback, and exits.
+
+    The exit code is 2 for bad input, and 1 for any other failure.
+    """
     try:
         yield
     except (FewsyncError, OSError) as error:
@@ -30,7 +33,7 @@ def errors_as_messages() -> Iterator[None]:
 
 @contextmanager
 def resumable(command: str, folder: Path, has_begun: Callable[[], bool]) -> Iterator[None]:
-    """On Ctrl-C or a scheduler's SIGTERM, say how to carry on from `folder`."""
+    """On Ctrl-C or a scheduler's SIGTERM, prints how to resume from `folder`, and exits with 130."""
     handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield

@@ -1,4 +1,4 @@
-"""`fewsync predict`."""
+"""The `fewsync predict` command."""
 
 from pathlib import Path
 from typing import Annotated
@@ -17,17 +17,27 @@ def predict(
     run: Annotated[Path, Argument(metavar="RUN", help="The folder of a finished run.")],
     files: Annotated[
         list[Path],
-        Argument(metavar="FILE...", help="A table, arrays or text; or pictures, or their folder."),
+        Argument(
+            metavar="FILE...",
+            help="The examples to predict for: one file that holds a table, arrays or text, "
+            "or image files, or a folder of images.",
+        ),
     ],
     out: Annotated[
-        Path | None, Option(metavar="FILE", help="A CSV file to write. Else it is printed.")
+        Path | None,
+        Option(
+            metavar="FILE", help="The CSV file to write. By default, the predictions are printed."
+        ),
     ] = None,
     probabilities: Annotated[
-        bool, Option("--probabilities", help="Add a column for each class.")
+        bool, Option("--probabilities", help="Add a column with the probability of each class.")
     ] = False,
     model: Annotated[
         str | None,
-        Option(metavar="MODULE:FUNCTION", help="The run's model, if it is your own code."),
+        Option(
+            metavar="MODULE:FUNCTION",
+            help="The function that builds the run's model, if the model is your own code.",
+        ),
     ] = None,
     sheet: flags.Sheet = None,
     encoding: flags.Encoding = None,
@@ -35,8 +45,8 @@ def predict(
 ) -> None:
     """Apply a run's model to new examples.
 
-    They are encoded as the training examples were. Each answer is in your own labels or units,
-    beside the line, row or file that it is for.
+    The new examples are encoded in the same way as the training examples. Each prediction uses your
+    own labels or units, and appears beside the line, row or file that it belongs to.
     """
     from fewsync.data.pictures import is_picture
     from fewsync.experiments.predictor import answers, load
@@ -58,7 +68,10 @@ def predict(
 
 
 def _check_replaceable(out: Path) -> None:
-    """Earlier predictions may be replaced, but never the user's data."""
+    """Raises `InputError` unless `out` is a CSV file that is new, empty or holds predictions.
+
+    This keeps the command from overwriting the user's data.
+    """
     if out.suffix.lower() != ".csv":
         raise InputError(f"Predictions are CSV, so --out must end in .csv, unlike {out}.")
     if out.exists():

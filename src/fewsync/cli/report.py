@@ -1,4 +1,4 @@
-"""`fewsync report`."""
+"""The `fewsync report` command."""
 
 from pathlib import Path
 from typing import Annotated
@@ -10,30 +10,53 @@ from fewsync.cli.messages import errors_as_messages, say
 
 def report(
     folders: Annotated[
-        list[Path], Argument(metavar="DIR...", help="Runs, comparisons, or folders that hold them.")
+        list[Path],
+        Argument(
+            metavar="DIR...",
+            help="The folders of runs or comparisons, or folders that contain them.",
+        ),
     ],
     out: Annotated[
         Path | None,
-        Option(metavar="DIR", help="Else report/ inside a lone DIR, or in the current folder."),
+        Option(
+            metavar="DIR",
+            help="The folder for the report. The default is report/ inside DIR if you give "
+            "one DIR, and report/ in the current folder if you give several.",
+        ),
     ] = None,
     targets: Annotated[
         list[str] | None,
-        Option("--target", help="An accuracy to count the rounds to, such as 71%. Repeatable."),
+        Option(
+            "--target",
+            help="Report how many rounds each method needs to reach this accuracy, such as "
+            "71%. You can repeat this flag.",
+        ),
     ] = None,
     rounds: Annotated[
-        list[int] | None, Option("--round", help="A round to give the accuracy at. Repeatable.")
+        list[int] | None,
+        Option(
+            "--round", help="Report each method's accuracy at this round. You can repeat this flag."
+        ),
     ] = None,
     link: Annotated[
         str | None,
-        Option(help='Each client\'s link, for the modelled time, such as "1 Gbit/s, 20 ms".'),
+        Option(
+            help="The bandwidth and round-trip time of each client's network link, such as "
+            '"1 Gbit/s, 20 ms". The report uses them to model the training time.'
+        ),
     ] = None,
     baseline: Annotated[
-        str | None, Option(help="The method to set the others against. Else FedAvg, or the first.")
+        str | None,
+        Option(
+            help="The method that the others are compared with. The default is FedAvg, or "
+            "the first method if FedAvg is absent."
+        ),
     ] = None,
 ) -> None:
-    """Turn runs into a page, tables and figures.
+    """Turn runs into an HTML page, tables and figures.
 
-    Runs that differ only in their seed are pooled. Runs that are still going can be reported too.
+    Runs that differ only in their seed are reported together, as one method. You can also report
+    runs that are still training.
     """
     from fewsync.reports import write_report
 

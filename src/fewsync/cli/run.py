@@ -1,4 +1,4 @@
-"""`fewsync run`."""
+"""The `fewsync run` command."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -17,7 +17,13 @@ if TYPE_CHECKING:
 
 def run(
     source: flags.Source = None,
-    algorithm: Annotated[str | None, Option(help="A name, or module:object.")] = None,
+    algorithm: Annotated[
+        str | None,
+        Option(
+            help="The name of a built-in algorithm, or module:object for your own. The "
+            "default is fedadamom."
+        ),
+    ] = None,
     model: flags.Model = None,
     dataset: flags.Dataset = None,
     data: flags.Data = None,
@@ -30,7 +36,13 @@ def run(
     clients: flags.Clients = None,
     clients_per_round: flags.ClientsPerRound = None,
     rounds: flags.Rounds = None,
-    seed: Annotated[int | None, Option(help="Decides every random draw.")] = None,
+    seed: Annotated[
+        int | None,
+        Option(
+            help="The seed for the partition, the initial weights and the random draws of "
+            "training. The default is 0."
+        ),
+    ] = None,
     device: flags.Device = None,
     out: flags.Out = None,
     assignments: flags.Assignments = None,
@@ -38,9 +50,9 @@ def run(
 ) -> None:
     """Train a model across simulated clients.
 
-    With no arguments, FedAdamom trains on the built-in digits. `fewsync list` shows the names and
-    the settings that you can choose from. A model's function is called with no arguments, or with
-    (input_shape, outputs) if it needs them.
+    With no arguments, this trains on the built-in digits with FedAdamom. `fewsync list` shows the
+    names and the settings that you can choose from. If --model names your own function, that
+    function is called with no arguments, or with (input_shape, outputs) if it requires arguments.
 
     The exit code is 2 for bad input, 1 for a failure and 130 when interrupted.
     """

@@ -1,4 +1,4 @@
-"""`fewsync schema`."""
+"""The `fewsync schema` command."""
 
 from pathlib import Path
 from typing import Annotated
@@ -13,31 +13,43 @@ from fewsync.core.files import replace_text
 
 def schema(
     data: Annotated[
-        str, Argument(metavar="DATA", help="A table, or anything else that --data takes.")
+        str,
+        Argument(
+            metavar="DATA",
+            help="The data to describe: a table, or anything else that `fewsync run --data` "
+            "accepts.",
+        ),
     ],
     target: flags.Target = None,
     client_column: flags.ClientColumn = None,
     task: flags.Task = None,
     ignore: Annotated[
-        list[str] | None, Option(metavar="COLUMN", help="A column to leave out. Repeatable.")
+        list[str] | None,
+        Option(metavar="COLUMN", help="A column to leave out. You can repeat this flag."),
     ] = None,
     categorical: Annotated[
         list[str] | None,
-        Option(metavar="COLUMN", help="A column whose numbers are categories. Repeatable."),
+        Option(
+            metavar="COLUMN",
+            help="A column whose numbers stand for categories. You can repeat this flag.",
+        ),
     ] = None,
     sheet: flags.Sheet = None,
     encoding: flags.Encoding = None,
     header: flags.Header = None,
     out: Annotated[
-        Path | None, Option(metavar="FILE", help="A TOML file to write. Else it is printed.")
+        Path | None,
+        Option(metavar="FILE", help="The TOML file to write. By default, the schema is printed."),
     ] = None,
 ) -> None:
     """Draft a schema: a file that states how data becomes numbers.
 
-    It gives each column's kind, its categories or its mean and scale, and the target's classes.
-    Read and edit it, then train with --set schema=FILE, so that nothing is guessed.
+    The schema gives each column's kind, its categories or its mean and scale, and the target's
+    classes. Read and edit the file, and then train with --set schema=FILE, so that nothing is
+    guessed from the training data.
 
-    A private run publishes its schema. Draft that one from public or made-up data.
+    A private run publishes its schema, so draft the schema for a private run from public or made-up
+    data.
     """
     from fewsync.data.options import ReadOptions
     from fewsync.data.reader import read_source

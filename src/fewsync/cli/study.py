@@ -1,4 +1,4 @@
-"""`fewsync study`."""
+"""The `fewsync study` command and its subcommands."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -11,14 +11,14 @@ from typer import Context, Option
 from fewsync.cli.messages import errors_as_messages, say
 
 app = typer.Typer(
-    help="Test a claim of the two papers, and draw what was measured.",
+    help="Test a claim of Hou et al., or of Cheng and Glasgow.",
     no_args_is_help=True,
     rich_markup_mode=None,
 )
 
 
 def _values(text: str) -> list[int | float | str]:
-    """A list such as 1,2,4. The study itself says what is wrong with a value."""
+    """Parses a list such as ``1,2,4``. The study checks the values later."""
     return [_typed(word) for word in text.replace(",", " ").split()]
 
 
@@ -33,29 +33,47 @@ def _list(help: str) -> Any:
     return Option(help=help, parser=_values, metavar="A,B,...")
 
 
-Runs = Annotated[int, Option(help="Repetitions of each setting.")]
-Seed = Annotated[int, Option(help="Decides every random draw.")]
+Runs = Annotated[int, Option(help="The number of independent runs for each setting.")]
+Seed = Annotated[int, Option(help="The seed for every random draw.")]
 Out = Annotated[
-    Path | None, Option(metavar="DIR", help="Where to write. By default, a new folder in runs/.")
+    Path | None,
+    Option(
+        metavar="DIR", help="The folder for the results. The default is a new folder under runs/."
+    ),
 ]
 
 
 @app.command()
 def escape(
     context: Context,
-    sharpness: Annotated[Any, _list("The values of k.")] = "1.5,1.7,1.9,2.2,2.5,3",
+    sharpness: Annotated[
+        Any, _list("The values of the minimum's sharpness k. Give at least three.")
+    ] = "1.5,1.7,1.9,2.2,2.5,3",
     variance: Annotated[
-        Any, _list("Of the noise. The paper has 4; under 1.93 the loss keeps two wells.")
+        Any,
+        _list(
+            "The variances of the noise. The paper uses 4, but the expected loss keeps "
+            "its two wells only below 1.93."
+        ),
     ] = "1.5,4",
     runs: Runs = 100,
     pilot_rounds: Annotated[
-        int, Option(help="Rates are set for the largest k to escape in about this many rounds.")
+        int,
+        Option(
+            help="Each algorithm gets the learning rate at which half of its runs escape the "
+            "sharpest minimum in about this many rounds."
+        ),
     ] = 200,
-    max_rounds: Annotated[int, Option(help="Runs that last longer are censored.")] = 5000,
+    max_rounds: Annotated[
+        int,
+        Option(
+            help="A run that has not escaped after this many rounds stops, and counts as censored."
+        ),
+    ] = 5000,
     seed: Seed = 0,
     out: Out = None,
 ) -> None:
-    """Escape time from a minimum, against its sharpness."""
+    """Measure how the time to escape a minimum depends on its sharpness."""
     _run("escape", context.params)
 
 
@@ -63,19 +81,26 @@ def escape(
 def saddle(
     context: Context,
     curvatures: Annotated[
-        Any, _list("The Hessian's eigenvalues. Each comes with both signs.")
+        Any, _list("The Hessian's eigenvalues. Each is used once with each sign.")
     ] = "0.001,0.003,0.01,0.03,0.1",
-    lr: Annotated[float, Option(help="The workers' rate.")] = 1e-5,
-    batch_size: Annotated[int, Option(help="The examples in a round.")] = 10,
-    rounds: Annotated[int, Option(help="How long a run lasts.")] = 1000,
+    lr: Annotated[float, Option(help="The workers' learning rate.")] = 1e-5,
+    batch_size: Annotated[int, Option(help="The number of examples in each round.")] = 10,
+    rounds: Annotated[int, Option(help="The number of rounds in each run.")] = 1000,
     warmup: Annotated[
-        int, Option(help="Rounds at the saddle, to settle the server's state.")
+        int,
+        Option(
+            help="The number of rounds for which a run is first held at the saddle, so that "
+            "the server's state settles."
+        ),
     ] = 500,
     runs: Runs = 2000,
     seed: Seed = 0,
     out: Out = None,
 ) -> None:
-    """Displacement from a saddle, along each Hessian direction."""
+    """Measure how far runs move from a saddle point.
+
+    The displacement is measured along each eigenvector of the Hessian.
+    """
     _run("saddle", context.params)
 
 
@@ -83,22 +108,32 @@ def saddle(
 def local_vs_minibatch(
     context: Context,
     problems: Annotated[
-        Any, _list("The losses to try.")
+        Any, _list("The names of the problems to run.")
     ] = "strongly-convex,convex,weakly-convex,logistic",
-    workers: Annotated[Any, _list("The values of M.")] = "1,4,16",
-    local_steps: Annotated[Any, _list("The values of K.")] = "1,2,4,8,16,32,64",
-    rounds: Annotated[Any, _list("The values of R.")] = "4,16,64",
-    noise: Annotated[Any, _list("The sizes of the Gaussian noise.")] = "0.1,0.3,1,3,10,30",
-    batch_sizes: Annotated[Any, _list("These set the noise of logistic regression.")] = "1,4,16",
-    beta1: Annotated[float, Option(help="The momentum.")] = 0.9,
-    quantile: Annotated[float, Option(help="The quantile of the error to compare.")] = 0.95,
+    workers: Annotated[Any, _list("The values of M, the number of workers.")] = "1,4,16",
+    local_steps: Annotated[
+        Any, _list("The values of K, the number of local steps in a round.")
+    ] = "1,2,4,8,16,32,64",
+    rounds: Annotated[Any, _list("The values of R, the number of rounds.")] = "4,16,64",
+    noise: Annotated[
+        Any, _list("The sizes of the Gaussian gradient noise, in every problem except logistic.")
+    ] = "0.1,0.3,1,3,10,30",
+    batch_sizes: Annotated[
+        Any, _list("The batch sizes of the logistic problem, which set its gradient noise.")
+    ] = "1,4,16",
+    beta1: Annotated[float, Option(help="The momentum coefficient.")] = 0.9,
+    quantile: Annotated[
+        float,
+        Option(help="The quantile of the error, over the runs, that is tuned for and compared."),
+    ] = 0.95,
     runs: Runs = 100,
     seed: Seed = 0,
     out: Out = None,
 ) -> None:
-    """Where local steps beat one large batch a round.
+    """Find where local steps beat one large batch per round.
 
-    M, K and R are swept in turn, with the other two at the middle of their lists.
+    The study sweeps the workers M, the local steps K and the rounds R in turn. While it sweeps one,
+    the other two stay at the middle values of their lists.
     """
     _run("local-vs-minibatch", context.params)
 
@@ -106,20 +141,34 @@ def local_vs_minibatch(
 @app.command()
 def heavy_tails(
     context: Context,
-    steps: Annotated[Any, _list("The lengths of run.")] = "4,6,8,11,16,23,32,45,64,91",
-    degrees: Annotated[Any, _list("The Student-t noise's degrees of freedom.")] = "3,5",
-    alpha: Annotated[float, Option(help="The bounded moment in Theorem E.1's example.")] = 4,
+    steps: Annotated[
+        Any, _list("The run lengths to try, in steps.")
+    ] = "4,6,8,11,16,23,32,45,64,91",
+    degrees: Annotated[Any, _list("The degrees of freedom of the Student-t noise.")] = "3,5",
+    alpha: Annotated[
+        float,
+        Option(
+            help="The order of the noise's bounded moment, in the example of Cheng and "
+            "Glasgow's Theorem E.1."
+        ),
+    ] = 4,
     target: Annotated[
-        float, Option(help="A run fails if this share of its starting loss is left.")
+        float, Option(help="A run fails if it ends with at least this share of its starting loss.")
     ] = 0.25,
     lr: Annotated[
-        float | None, Option(help="One rate for all lengths. By default, each has its own.")
+        float | None,
+        Option(
+            help="One learning rate for every run length. By default, each length gets its own."
+        ),
     ] = None,
     runs: Runs = 100_000,
     seed: Seed = 0,
     out: Out = None,
 ) -> None:
-    """Failures under heavy-tailed noise, with and without clipping."""
+    """Count SGD's failures under heavy-tailed noise.
+
+    The study compares runs with and without gradient clipping.
+    """
     _run("heavy-tails", context.params)
 
 

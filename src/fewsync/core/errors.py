@@ -7,14 +7,14 @@ _LISTED = 60
 
 
 class FewsyncError(Exception):
-    """Something that the user can put right, described in one message.
+    """The base class of `InputError`, `DivergedError` and `SyncError`.
 
-    It is the base of `InputError`, `DivergedError` and `SyncError`.
+    Each of these errors describes, in one message, a problem that you can put right.
     """
 
 
 class InputError(FewsyncError, ValueError):
-    """A setting, a model, a data set or a file cannot be used as given.
+    """Raised when a setting, a model, a data set or a file cannot be used as given.
 
     Examples:
         >>> import fewsync
@@ -27,7 +27,7 @@ class InputError(FewsyncError, ValueError):
 
 
 def unknown_name(kind: str, name: str, valid: Iterable[str]) -> InputError:
-    """The error for a misspelt name: it offers the nearest valid one, or else all of them."""
+    """Returns an error that suggests the valid name nearest to `name`, or lists the valid names."""
     choices = sorted(valid)
     by_lower_case = {choice.lower(): choice for choice in choices}
     if nearest := difflib.get_close_matches(name.lower(), by_lower_case, n=1):

@@ -36,11 +36,12 @@ _TAGS = itertools.count(_FIRST_TAG + 1)
 
 
 class SyncError(FewsyncError, RuntimeError):
-    """The ranks of a `LocalOptimizer`, or of a simulation under `torchrun`, could not synchronise.
+    """Raised when the ranks of a `LocalOptimizer`, or of a simulation, cannot synchronise.
 
-    `step`, `sync` and `finish` raise it when another rank has died or has been silent for
-    `timeout`, when the ranks resumed from different rounds, or when five rounds in a row gave no
-    finite step. The message names the rank or the likely cause. The model is left at the last sync.
+    `step`, `sync` and `finish` raise this error if another rank has died or has been silent for
+    `timeout`, if the ranks resumed from different rounds, or if five rounds in a row gave no finite
+    step. The message names the rank or the likely cause. The model keeps its weights from the last
+    sync. A simulation can raise this error only under `torchrun`.
 
     Examples:
         >>> import torch, fewsync

@@ -1,4 +1,4 @@
-"""The description of a run. A TOML file and the command's flags fill in the same one."""
+"""The settings of a run. A TOML file and the command's flags fill in the same `RunConfig`."""
 
 import re
 import tomllib
@@ -29,12 +29,15 @@ Model = TypeVar("Model", bound=BaseModel)
 
 _LARGEST_FILE = 1 << 20
 
-# The setting hides a deprecated method of pydantic's, which nothing here calls.
+# The `schema` setting hides a deprecated method of pydantic's, which nothing here calls.
 warnings.filterwarnings("ignore", 'Field name "schema" .*shadows', UserWarning)
 
 
 class RunConfig(BaseModel):
-    """Types are checked here. Ranges are checked by whatever takes the value."""
+    """Every setting of a run. `fewsync list` prints the descriptions.
+
+    This class checks the types. Most ranges are checked by the code that uses the value.
+    """
 
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
 
@@ -43,99 +46,265 @@ class RunConfig(BaseModel):
     label: str | None = Field(None, description="The method's name in reports.")
     recipe: str | None = None
 
-    dataset: str | None = Field(None, description="A data set's name. Else digits.")
-    data: str | None = Field(None, description="Your copy of that set, or else your own data.")
-    target: str | None = Field(None, description="Your own data: the column to predict.")
-    client_column: str | None = Field(None, description="Your own data: who holds each row.")
-    ignore: list[str] = Field([], description="Your own data: columns to leave out.")
+    dataset: str | None = Field(
+        None,
+        description="The name of a built-in data set. If neither dataset nor data is set, the run "
+        "uses digits.",
+    )
+    data: str | None = Field(
+        None,
+        description="The path of your own data. With dataset, it is the path of your local copy "
+        "of that data set.",
+    )
+    target: str | None = Field(None, description="The column to predict, in your own data.")
+    client_column: str | None = Field(
+        None, description="The column of your own data that says which client holds each row."
+    )
+    ignore: list[str] = Field([], description="The columns of your own data to leave out.")
     task: Literal["classification", "regression"] | None = Field(
-        None, description="Your own data: classification or regression."
+        None,
+        description="Whether your own data is for classification or regression. By default, this "
+        "is guessed from the target.",
     )
-    sheet: str | None = Field(None, description="Your own data: the workbook's sheet, by name.")
+    sheet: str | None = Field(
+        None, description="The name of the sheet to read, if your own data is a workbook."
+    )
     encoding: str | None = Field(
-        None, description="Your own data: such as cp1252, or cork.csv=cp1252. Else UTF-8."
+        None,
+        description="The text encoding of all your files, such as cp1252, or of one file, such as "
+        "cork.csv=cp1252. The default is UTF-8.",
     )
-    header: bool = Field(True, description="Your own data: false if the first row is data.")
+    header: bool = Field(True, description="Whether the first row of your table names its columns.")
     schema: str | None = Field(  # type: ignore[assignment]
-        None, description="Your own data: a file of its scales and categories. See fewsync schema."
+        None,
+        description="A file that fixes the scales and categories of your own data. `fewsync "
+        "schema` drafts one.",
     )
     data_version: Literal[1, 2] = 2
-    """1 for a migrated run, which keeps the rows that it had."""
-    test_share: float | None = Field(None, description="Your own data: the share to test on.")
-    max_clients: int | None = Field(None, description="Keep this many of the natural clients.")
+    """This is 1 for a run migrated from format 1, which keeps its old training and test rows."""
+    test_share: float | None = Field(
+        None,
+        description="The share of your own data to hold out as the test set. The default is 0.2.",
+    )
+    max_clients: int | None = Field(
+        None,
+        description="Keep at most this many natural clients, which are the clients that the data "
+        "itself names.",
+    )
     partition: Literal["natural", "dirichlet", "iid", "shards"] | None = Field(
-        None, description="natural, dirichlet, iid or shards. Else the first that applies."
+        None,
+        description="How the data is split among clients: natural (the data's own clients), "
+        "dirichlet, iid or shards. The default is the first of these that suits the "
+        "data.",
     )
-    clients: int | None = Field(None, description="How many share the data. Else 20.")
-    dirichlet_alpha: float = Field(0.3, description="Smaller gives clients fewer classes.")
-    shards_per_client: int = Field(2, description="For the shards partition.")
+    clients: int | None = Field(
+        None,
+        description="The number of clients to split the data among. The default is 20, unless the "
+        "partition is natural.",
+    )
+    dirichlet_alpha: float = Field(
+        0.3,
+        description="The concentration of the dirichlet partition. A smaller value gives each "
+        "client fewer classes.",
+    )
+    shards_per_client: int = Field(
+        2,
+        description="How many shards of the examples, sorted by label, each client gets in the "
+        "shards partition.",
+    )
     validation_share: float = Field(
-        0.0, ge=0, lt=1, description="The share of the training data held out."
+        0.0, ge=0, lt=1, description="The share of the training data to hold out for validation."
     )
-    augment: bool = Field(False, description="Flip and crop training images at random.")
-    crop_padding: int = Field(4, description="Pixels of padding before a crop.")
+    augment: bool = Field(False, description="Whether to flip and crop training images at random.")
+    crop_padding: int = Field(
+        4, description="The pixels of padding that augment adds before it crops an image."
+    )
 
-    model: str | None = Field(None, description="A name or module:function. Else the data set's.")
-    start_from: str | None = Field(None, description="A run, or a .safetensors file of weights.")
-    algorithm: str = Field("fedadamom", description="A name or module:object.")
-    hyperparameters: dict[str, Any] = Field({}, description="The algorithm's, such as lr.")
+    model: str | None = Field(
+        None,
+        description="The name of a built-in model, or module:function for your own. By default, "
+        "the data decides.",
+    )
+    start_from: str | None = Field(
+        None, description="A run's folder, or a .safetensors file, that holds the initial weights."
+    )
+    algorithm: str = Field(
+        "fedadamom", description="The name of a built-in algorithm, or module:object for your own."
+    )
+    hyperparameters: dict[str, Any] = Field(
+        {}, description="A table of the algorithm's own settings, such as lr."
+    )
 
-    rounds: int = Field(100, description="The round to stop at.")
-    clients_per_round: int | None = Field(None, description="The cohort. Else every client.")
-    local_epochs: int | None = Field(None, description="Passes over a client's data. Else 1.")
-    local_steps: int | None = Field(None, description="Steps a round, in place of epochs.")
-    batch_size: int | Literal["full"] = Field(50, description='A number, or "full".')
-    drop_last: bool = Field(False, description="Leave out the short batch that ends a pass.")
+    rounds: int = Field(100, description="The round to stop at, counted from the start of the run.")
+    clients_per_round: int | None = Field(
+        None, description="The number of clients that train in each round. By default, all do."
+    )
+    local_epochs: int | None = Field(
+        None,
+        description="The number of passes that a client makes over its data in a round. The "
+        "default is 1.",
+    )
+    local_steps: int | None = Field(
+        None,
+        description="The number of steps that a client takes in a round. Give this or "
+        "local_epochs, but not both.",
+    )
+    batch_size: int | Literal["full"] = Field(
+        50, description='The number of examples in a batch, or "full" for all of a client\'s data.'
+    )
+    drop_last: bool = Field(
+        False, description="Whether to leave out an epoch's last batch if it is incomplete."
+    )
     weighting: Literal["examples", "uniform"] = Field(
-        "examples", description="How clients count in the mean: by their examples, or uniform."
+        "examples",
+        description="How clients count in the mean: by their number of `examples`, or all equally "
+        "(`uniform`).",
     )
-    lr_decay: float = Field(1.0, description="The factor on the workers' rate each round.")
-    drop_rate: float = Field(0.0, description="The chance that a client never reports back.")
-    compression: Compression | None = Field(None, description="bf16 or int8 uploads.")
+    lr_decay: float = Field(
+        1.0, description="The clients' learning rate is multiplied by this factor after each round."
+    )
+    drop_rate: float = Field(
+        0.0, description="The probability that a sampled client never reports back."
+    )
+    compression: Compression | None = Field(
+        None,
+        description="Compress the clients' uploads to bf16 or int8. By default, they are not "
+        "compressed.",
+    )
 
-    privacy_epsilon: float | None = Field(None, description="The ε to reach at the last round.")
-    privacy_noise_multiplier: float | None = Field(None, description="In place of that ε.")
-    privacy_clip: float | None = Field(None, description="The bound on an upload's norm. Else 1.")
-    privacy_delta: float | None = Field(None, description="Else 1e-5.")
-    privacy_adaptive: bool | None = Field(None, description="The clip follows the median norm.")
+    privacy_epsilon: float | None = Field(
+        None,
+        description="Train with differential privacy, and choose the noise so that the last round "
+        "reaches this ε.",
+    )
+    privacy_noise_multiplier: float | None = Field(
+        None,
+        description="The standard deviation of the privacy noise, as a multiple of privacy_clip. "
+        "Give this or privacy_epsilon, but not both.",
+    )
+    privacy_clip: float | None = Field(
+        None, description="A private run clips each client's upload to this norm. The default is 1."
+    )
+    privacy_delta: float | None = Field(
+        None, description="The delta of the differential privacy guarantee. The default is 1e-5."
+    )
+    privacy_adaptive: bool | None = Field(
+        None, description="Whether the clipping norm follows the median norm of the uploads."
+    )
     privacy_repeatable: bool | None = Field(
-        None, description="Draw the noise from the seed, for a study. Such a run is not private."
+        None,
+        description="Whether to draw the noise from the seed, so that a study can be repeated. "
+        "Such a run is not private.",
     )
     aggregator: str | None = Field(
-        None, description="mean, median, trimmed-mean, krum, geometric-median or module:object."
+        None,
+        description="How the server combines the clients' updates: mean (the default), median, "
+        "trimmed-mean, krum, geometric-median, or module:object for your own.",
     )
-    aggregator_bucket: int | None = Field(None, description="First average groups of this many.")
-    aggregator_share: float | None = Field(None, description="trimmed-mean: each end's. Else 0.2.")
-    aggregator_faulty: int | None = Field(None, description="krum: how many may be hostile.")
-    aggregator_keep: int | None = Field(None, description="krum: how many to average. Else 1.")
+    aggregator_bucket: int | None = Field(
+        None,
+        description="Average the updates in random groups of this size before the robust "
+        "aggregator combines them.",
+    )
+    aggregator_share: float | None = Field(
+        None,
+        description="The share of values that trimmed-mean drops at each end. The default is 0.2.",
+    )
+    aggregator_faulty: int | None = Field(
+        None, description="The number of hostile updates that krum allows for."
+    )
+    aggregator_keep: int | None = Field(
+        None, description="The number of updates that krum selects and averages. The default is 1."
+    )
     attack: Literal["label-flip", "sign-flip", "little-is-enough", "mimic"] | None = Field(
-        None, description="label-flip, sign-flip, little-is-enough or mimic."
+        None,
+        description="The attack that hostile clients make: label-flip, sign-flip, "
+        "little-is-enough or mimic.",
     )
-    attack_clients: int | list[int] | None = Field(None, description="The first so many, or which.")
-    attack_scale: float | None = Field(None, description="sign-flip: the factor. Else 1.")
-    attack_z: float | None = Field(None, description="little-is-enough: the deviations.")
-    personal: list[str] | None = Field(None, description="Tensors that clients keep, as head.*")
-    client_test: bool | None = Field(None, description="Score clients on examples of their own.")
+    attack_clients: int | list[int] | None = Field(
+        None,
+        description="The hostile clients: a list of their indices, or a number n for the first n "
+        "clients.",
+    )
+    attack_scale: float | None = Field(
+        None,
+        description="Under sign-flip, a hostile client reverses its change and multiplies it by "
+        "this factor. The default is 1.",
+    )
+    attack_z: float | None = Field(
+        None,
+        description="Under little-is-enough, hostile clients send the honest clients' mean, minus "
+        "this many standard deviations.",
+    )
+    personal: list[str] | None = Field(
+        None,
+        description="Patterns for the names of the tensors that each client keeps to itself, such "
+        'as "head.*".',
+    )
+    client_test: bool | None = Field(
+        None, description="Whether to score each client's model on that client's own test examples."
+    )
     client_test_share: float | None = Field(
-        None, gt=0, lt=1, description="The share held out for that. Else 0.2."
+        None,
+        gt=0,
+        lt=1,
+        description="The share of the training examples to hold out for client_test. The default "
+        "is 0.2.",
     )
-    finetune_epochs: int | None = Field(None, description="Passes before a client is scored.")
-    finetune_lr: float | None = Field(None, description="Their rate. Else lr.")
+    finetune_epochs: int | None = Field(
+        None,
+        description="The number of epochs for which a client fine-tunes the model on its own data "
+        "before it is scored.",
+    )
+    finetune_lr: float | None = Field(
+        None, description="The learning rate for fine-tuning. The default is the algorithm's lr."
+    )
 
-    eval_every: int = Field(1, description="Rounds between evaluations.")
-    evaluate_test: bool = Field(True, description="False leaves the test set untouched.")
-    patience: int | None = Field(None, description="Evaluations without gain before stopping.")
-    diagnostics: bool = Field(False, description="Record drift, clipping and momentum.")
-    seed: int = Field(0, description="Decides the partition, the weights and every draw.")
+    eval_every: int = Field(1, description="The number of rounds between evaluations.")
+    evaluate_test: bool = Field(
+        True,
+        description="Whether to evaluate on the test set. With false, no test score is computed.",
+    )
+    patience: int | None = Field(
+        None, description="Stop early after this many evaluations without a lower validation loss."
+    )
+    diagnostics: bool = Field(
+        False,
+        description="Whether to add the clients' drift, and statistics of clipping and momentum, "
+        "to the history.",
+    )
+    seed: int = Field(
+        0,
+        description="The seed for the partition, the initial weights and the random draws of "
+        "training.",
+    )
 
-    engine: EngineName = Field("auto", description=f"One of {', '.join(get_args(EngineName))}.")
-    workers: int | Literal["auto"] = Field("auto", description="Cores or GPUs to use.")
-    memory_budget: int | None = Field(None, description="Bytes for the clients at work.")
-    device: str = Field("cpu", description="cpu, cuda or cuda:N.")
-    autocast: bool = Field(False, description="Compute in bfloat16.")
-    checkpoint_every: int | None = Field(None, description="In rounds. Else every 30 seconds.")
-    tensorboard: bool = Field(False, description="Stream metrics to the run's tensorboard/.")
-    out: str | None = Field(None, description="The run's folder. Else a new one under runs/.")
+    engine: EngineName = Field(
+        "auto",
+        description=f"The engine that takes the clients' steps: {', '.join(get_args(EngineName))}.",
+    )
+    workers: int | Literal["auto"] = Field(
+        "auto", description="The number of cores or GPUs that share a round's clients."
+    )
+    memory_budget: int | None = Field(
+        None, description="The memory, in bytes, for the clients that train at the same time."
+    )
+    device: str = Field("cpu", description="The device to train on: cpu, cuda or cuda:N.")
+    autocast: bool = Field(
+        False, description="Whether to compute in bfloat16 wherever torch.autocast does."
+    )
+    checkpoint_every: int | None = Field(
+        None,
+        description="The number of rounds between checkpoints. By default, a checkpoint is saved "
+        "every 30 seconds.",
+    )
+    tensorboard: bool = Field(
+        False,
+        description="Whether to write metrics to the run's tensorboard/ folder while it trains.",
+    )
+    out: str | None = Field(
+        None, description="The run's folder. The default is a new folder under runs/."
+    )
 
     @field_validator("personal", mode="before")
     @classmethod
@@ -158,14 +327,17 @@ class RunConfig(BaseModel):
         return encodings_as_text(value)
 
     def located(self) -> "RunConfig":
-        """With absolute paths, so that it means the same from any folder."""
+        """Returns a copy with absolute paths, which means the same in any working directory."""
         return self.model_copy(update=anchored(self.model_dump(exclude={"out"}), Path.cwd()))
 
     def build_algorithm(self) -> Algorithm:
         return find_algorithm(self.algorithm, self.hyperparameters)
 
     def to_toml(self) -> str:
-        """Complete, so that a later change of a default cannot change this run."""
+        """Returns the settings as TOML, defaults included.
+
+        A later change to a default then cannot change this run.
+        """
         values = self.model_dump(exclude={"out"}, exclude_none=True)
         if self.algorithm in ALGORITHMS:
             algorithm = self.build_algorithm()
@@ -177,14 +349,15 @@ class RunConfig(BaseModel):
 
 _SUBJECTS = ("privacy", "aggregator", "attack", "personal", "client_test", "finetune", "start_from")
 YIELDING = frozenset(name for name in RunConfig.model_fields if name.startswith(_SUBJECTS))
-"""An algorithm's setting of such a name is the algorithm's, as it was before the command had one.
+"""The settings whose names the command yields to an algorithm that has a field of that name.
 
-They all default to None, which is never written, so that no default reaches an algorithm.
+Users' algorithms could have these names before the command did. The settings all default to None,
+which is never stored, so none of the command's defaults reaches an algorithm.
 """
 
 
 def read_file(path: Path) -> dict[str, Any]:
-    """The settings in a TOML file. Paths in it count from the file's own folder."""
+    """Returns the settings in a TOML file. Paths in the file are relative to the file's folder."""
     try:
         if path.stat().st_size > _LARGEST_FILE:
             raise InputError(f"{path} is over 1 MiB, so it is no configuration file.")
@@ -199,7 +372,7 @@ def read_file(path: Path) -> dict[str, Any]:
 
 
 def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """`values`, with the paths among them counted from `folder`."""
+    """Returns `values`, with each relative path among them joined to `folder`."""
 
     def placed(key: str, value: Any) -> Any:
         if isinstance(value, dict):
@@ -209,7 +382,8 @@ def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         if not isinstance(value, str) or value.startswith("hf:"):
             return value
         is_code = key in ("model", "algorithm", "algorithms", "aggregator") and ".py:" in value
-        # Not any text, since an algorithm may have a setting of this name.
+        # Treat it as a path only if it holds weights, since an algorithm may also have a setting
+        # called `start_from`.
         is_weights = key == "start_from" and _holds_weights(folder / Path(value).expanduser())
         is_path = is_code or is_weights or key in ("data", "schema", "out")
         return str(folder / Path(value).expanduser()) if is_path else value
@@ -222,12 +396,16 @@ def _holds_weights(path: Path) -> bool:
 
 
 def names_in(text: str) -> list[str]:
-    """A list as people type it: ``a,b``, ``a, b`` or ``[a, b]``."""
+    """Splits a list that was typed as ``a,b``, ``a, b`` or ``[a, b]``."""
     return [name.strip() for name in text.strip("[]").split(",") if name.strip()]
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
-    """``KEY=VALUE`` pairs. A value is TOML, or else plain text; ``none`` unsets a key."""
+    """Parses ``KEY=VALUE`` pairs into a dict.
+
+    A value is read as TOML if possible, and otherwise as plain text. The value ``none`` unsets a
+    key.
+    """
     values: dict[str, Any] = {}
     for assignment in assignments:
         key, equals, text = (part.strip() for part in assignment.partition("="))
@@ -251,7 +429,7 @@ def _typed(text: str) -> Any:
 
 
 def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """Layers of settings as one flat dict, the last winning."""
+    """Merges layers of settings into one flat dict. A later layer overrides an earlier one."""
     values: dict[str, Any] = {}
     for layer in layers:
         flat = {key.replace("-", "_"): value for key, value in layer.items()}
@@ -265,6 +443,7 @@ def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def validated(kind: type[Model], values: Mapping[str, Any]) -> Model:
+    """Builds the pydantic model `kind` from `values`, or raises a readable `InputError`."""
     try:
         return kind(**{name: value for name, value in values.items() if value is not None})
     except ValidationError as error:
@@ -278,7 +457,11 @@ def validated(kind: type[Model], values: Mapping[str, Any]) -> Model:
 
 
 def resolve(*layers: Mapping[str, Any]) -> RunConfig:
-    """Merge layers of settings, the last winning. A hyperparameter may stand among the others."""
+    """Merges layers of settings into a checked `RunConfig`.
+
+    A later layer overrides an earlier one. A key that is not a setting of the command is taken as a
+    hyperparameter of the algorithm.
+    """
     values = merged(*layers)
     reference = values.get("algorithm")
     own = RunConfig.model_fields.keys() - (claimed_by(reference) if type(reference) is str else ())
@@ -307,6 +490,7 @@ def resolve(*layers: Mapping[str, Any]) -> RunConfig:
 
 
 def claimed_by(algorithm: str) -> frozenset[str]:
+    """Returns the names in `YIELDING` that the algorithm uses for its own settings."""
     return YIELDING & {field.name for field in fields(find_algorithm(algorithm, {}))}
 
 

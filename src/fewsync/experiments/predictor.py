@@ -1,4 +1,4 @@
-"""A trained model at work on new examples."""
+"""Predictions from a trained model on new examples."""
 
 import os
 from typing import TYPE_CHECKING, Any
@@ -20,11 +20,12 @@ _BATCH = 256
 
 
 class Predictor:
-    """A model that takes examples as the user has them, and answers in their labels and units.
+    """Applies a trained model to raw examples, and answers in your own labels and units.
 
     Args:
-        model: A trained model, such as a `Result`'s `model` or `client_model(3)`.
-        encoder: The `encoder` of the `Splits` that it was trained on.
+        model: A trained model, such as `result.model` or `result.client_model(3)`.
+        encoder: The `encoder` of the `Splits` that the model was trained on. It turns raw examples
+            into tensors, and the model's outputs into labels or quantities.
 
     Examples:
         >>> import fewsync, pandas as pd
@@ -51,25 +52,33 @@ class Predictor:
         encoding: str | None = None,
         header: bool | None = None,
     ) -> "pd.Series[Any]":
-        """A label or a quantity for each example, in order.
+        """Returns the predicted label or quantity for each example, in order.
 
-        The index is a DataFrame's own, or the names of pictures, or else counts from 0. Pictures
-        take the size and channels of the training ones. For text, the answer is the next character.
+        The result keeps the index of a DataFrame. For image files, the index holds their names, and
+        otherwise it counts from 0. Images are converted to the size and channels of the training
+        images. For text, the prediction is the next character.
 
-        In a table, a missing column, a word among numbers, another unit, or a % sign that is gained
-        or lost is an error. A new category becomes all zeros, with a warning, but a column with
-        nothing else in 10 rows (or in 5, if they differ) is an error. An empty number becomes the
-        training mean, with a warning if no training row was empty there. A column that is mostly
-        over 10 deviations from its training mean gets a warning too. A table without a header has
-        the columns of training, with or without the target.
+        A table is checked against the training data. It is an error if a column is missing, if a
+        numeric column holds a word or uses another unit, or if a % sign has been added or removed.
+
+        A category that training never saw is encoded as all zeros, with a warning. It is an error
+        if a column holds only unseen categories in 10 or more rows, or in 5 or more if those
+        categories differ. A missing number is replaced by the training mean, with a warning if that
+        column had no missing value in training. You also get a warning if most of a column lies
+        more than 10 standard deviations from its training mean.
+
+        A table without a header must have the same columns as the training table, with or without
+        the target.
 
         Args:
-            examples: Of the kind that the model was trained on, and not scaled. A DataFrame or a
-                table's file, with the columns in any order; a picture, a list or a folder of
-                them; an array, or an NPZ, NPY or LIBSVM file; a text file, or a list of strings.
-            sheet: The name of a workbook's sheet, if several could be meant.
-            encoding: That of a CSV or text file, such as "cp1252". By default UTF-8.
-            header: Whether a table's first row names its columns. By default, as in training.
+            examples: Unscaled examples of the kind that the model was trained on. A table is a
+                DataFrame or a file, with its columns in any order. Images are one image, a list or
+                a folder. Arrays are an array, or an NPZ, NPY or LIBSVM file. Text is a file or a
+                list of strings.
+            sheet: The name of the sheet to read, if a workbook has several that could be meant.
+            encoding: The encoding of a CSV or text file, such as "cp1252". The default is UTF-8.
+            header: Whether a table's first row names its columns. The default is the setting that
+                training used.
         """
         table = answers(self, examples, False, sheet, encoding, header)
         return _indexed(table, examples)["prediction"]
@@ -82,23 +91,28 @@ class Predictor:
         encoding: str | None = None,
         header: bool | None = None,
     ) -> "pd.DataFrame":
-        """The softmax of the model's scores, with a column for each label. See `predict`."""
+        """Returns each example's class probabilities, with one column for each label.
+
+        The probabilities are the softmax of the model's scores. The arguments are those of
+        `predict`.
+        """
         table = _indexed(answers(self, examples, True, sheet, encoding, header), examples)
         assert isinstance(self.encoder.target, Categories)
         return table.iloc[:, 1:].set_axis(list(self.encoder.target.labels), axis="columns")
 
 
 def load(run: str | os.PathLike[str], model: nn.Module | str | None = None) -> Predictor:
-    """The trained model of a run that the command made. It needs none of the training data.
+    """Returns a `Predictor` for a run that the command made. The training data is not needed.
 
     Args:
         run: The run's folder.
-        model: A module to put the weights in, or the ``module:function`` that makes one. It is
-            needed unless the run used a built-in model: code that a folder names is never run.
+        model: A module to load the weights into, or the ``module:function`` that builds one. You
+            must give this unless the run used a built-in model, because fewsync never runs code
+            merely because a folder names it.
 
     Raises:
-        InputError: If the run was made from Python, is private with personal tensors, needs a
-            `model`, or lacks its `encoder.json`. The message says what to do.
+        InputError: If the run was made from Python, if it is private and has personal tensors, if
+            it needs a `model`, or if its `encoder.json` is missing. The message says what to do.
 
     Examples:
         >>> import subprocess, sys, fewsync, pandas as pd
@@ -143,7 +157,10 @@ def answers(
     encoding: str | None,
     header: bool | None,
 ) -> "pd.DataFrame":
-    """The prediction and then any probabilities, by each example's line, row or file."""
+    """Returns a table of the predictions, followed by the probabilities if they are asked for.
+
+    The index is each example's line, row or file.
+    """
     import pandas as pd
 
     from fewsync.data.new_examples import read_new

@@ -1,4 +1,4 @@
-"""What a simulation gives back."""
+"""The result of a simulation, and the error for a simulation that diverges."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,16 +17,19 @@ Callback: TypeAlias = Callable[[Record, nn.Module], object]
 
 @dataclass(frozen=True)
 class Result:
-    """What `simulate` returns.
+    """The trained model and the history, as `simulate` returns them.
 
     Attributes:
         model: A trained copy of the model that was given, with its class, dtypes and device.
-        history: A dict for each round, with the keys below. Counts are for that round alone.
-        round: The round that `model` is from: the last, unless early stopping chose another.
-        engine: The engine that ran.
-        client_scores: With `client_test`, each client's loss and accuracy. A client has an empty
-            dict if it has no test examples, or if its personal tensors were never trained.
-        noise_multiplier: With `privacy`, the z that the run had.
+        history: One dict for each round, with the keys listed below. Counts such as `bytes_up`
+            cover that round only, and are not running totals.
+        round: The round that `model` comes from. This is the last round, unless early stopping
+            chose an earlier one.
+        engine: The name of the engine that trained the clients.
+        client_scores: Each client's loss and accuracy, if `client_test` was given. A client's dict
+            is empty if the client has no test examples, or if its personal tensors were never
+            trained.
+        noise_multiplier: The noise multiplier z that a private run used, or None without `privacy`.
 
     Examples:
         >>> import torch, fewsync
@@ -36,28 +39,34 @@ class Result:
         [120, 120, 120]
 
     The history's keys:
-        - `round`: from 1.
-        - `train_loss`: the clients' weighted mean loss on their batches, before each step.
-        - `participants`: the clients whose update counted. `dropped` lists any not finite.
-        - `gradient_evaluations`: minibatch gradients, summed over clients.
-        - `bytes_up`, `bytes_down`: the algorithm's tensors and the buffers, after compression.
-        - `seconds`: training and the server's step, without evaluation.
-        - `test_loss`, `test_accuracy`, `test_<metric>`, and likewise `validation_`: in rounds that
-          are evaluated. Accuracy is from 0 to 1, and for classifiers only.
-        - `client_loss`, `client_accuracy`, each also with `_worst` and `_std`: with `client_test`.
-        - `client_untrained`: the clients that those scores leave out, because their `personal`
-          tensors have never been trained.
-        - `epsilon`, `clip`: with `privacy`, the ε so far and an adaptive bound.
-        - `privacy`: "not private", beside an ε that is no guarantee, as under `repeatable=True`.
-        - `virtual_time`, `staleness`: for FADAS and FedBuff, the clock and the cohort's largest
-          staleness.
+        - `round` is the round's number, counted from 1.
+        - `train_loss` is the weighted mean of the clients' losses on their batches. Each loss is
+          measured before the step on that batch.
+        - `participants` is the number of clients whose update counted. If any updates were not
+          finite, `dropped` lists their clients.
+        - `gradient_evaluations` is the number of minibatch gradients, summed over the clients.
+        - `bytes_up` and `bytes_down` count the bytes sent to and from the server. They cover the
+          algorithm's tensors and the buffers, after compression.
+        - `seconds` is the time taken by training and the server's step, without evaluation.
+        - `test_loss`, `test_accuracy` and `test_<metric>` appear in evaluated rounds, as do the
+          matching `validation_` keys. Accuracy runs from 0 to 1, and only classifiers have it.
+        - `client_loss` and `client_accuracy` are unweighted means over the clients, and appear with
+          `client_test`. The suffix `_worst` gives the mean of the worst tenth of the clients, and
+          `_std` gives the standard deviation.
+        - `client_untrained` is the number of clients that those scores leave out, because their
+          `personal` tensors have never been trained.
+        - `epsilon` is the ε that a private run has spent so far. If the clipping norm is adaptive,
+          `clip` is its value in this round.
+        - `privacy` is "not private" if the ε is no guarantee, as under `repeatable=True`.
+        - `virtual_time` is the simulated clock of FADAS and FedBuff. `staleness` is the largest
+          number of server steps by which a client's starting model was out of date.
 
     With diagnostics:
-        - `cohort`: the clients sampled.
-        - `drift`: the weighted mean squared distance of the clients' models from their mean.
-        - `clipped`: the share of gradient coordinates that clipping changed.
-        - `momentum_mean`, `momentum_median`, `momentum_zero_share`: FedAdamom's coefficient b,
-          over all coordinates.
+        - `cohort` lists the clients that were sampled.
+        - `drift` is the weighted mean squared distance of the clients' models from their mean.
+        - `clipped` is the share of gradient coordinates that clipping changed.
+        - `momentum_mean`, `momentum_median` and `momentum_zero_share` summarise FedAdamom's
+          momentum coefficient b over all coordinates.
     """
 
     model: nn.Module = field(repr=False)
@@ -70,13 +79,14 @@ class Result:
     _client_models: Callable[[int], nn.Module] | None = field(default=None, repr=False)
 
     def client_model(self, client: int) -> nn.Module:
-        """A new copy of the model that this client would use, and that `client_test` scores.
+        """Returns a new copy of the model that a client would use, which `client_test` scores.
 
-        It has the client's `personal` tensors, or is the algorithm's own model for it, as Ditto's.
-        With `finetune_epochs`, each call fine-tunes it anew, with the same result.
+        The model has the client's `personal` tensors. If the algorithm keeps a model for each
+        client, as Ditto does, that model is returned. With `finetune_epochs`, each call fine-tunes
+        the model again, and gives the same result.
 
         Args:
-            client: Its index in `clients`.
+            client: The client's index in `clients`.
 
         Examples:
             >>> import torch, fewsync
@@ -94,10 +104,10 @@ class Result:
 
 
 class DivergedError(FewsyncError, RuntimeError):
-    """Training produces nothing finite any more.
+    """Raised when training no longer produces finite updates.
 
     Attributes:
-        result: The last finite model, and the history.
+        result: A `Result` with the last finite model, and the history so far.
 
     Examples:
         >>> import torch, fewsync

@@ -1,4 +1,4 @@
-"""The history, streamed to TensorBoard."""
+"""A callback that writes the history to TensorBoard while a run trains."""
 
 import os
 from pathlib import Path
@@ -16,11 +16,12 @@ from fewsync.runs.private import private_folder
 class TensorBoard:
     """A callback for `simulate` that writes each round's numbers for TensorBoard.
 
-    It needs the `tensorboard` extra. Use it in a ``with`` block, which closes the file. The command
-    does the same under ``--set tensorboard=true``, in the run's own folder.
+    This class needs the `tensorboard` extra. Use it in a ``with`` block, which closes the event
+    file. With ``--set tensorboard=true``, the command writes the same events into the run's folder.
 
     Args:
-        folder: For the event files. Those of a private run go into its `private/`.
+        folder: The folder for the event files. A private run's files go into its subfolder
+            `private/`.
 
     Examples:
         >>> import torch, fewsync
@@ -45,7 +46,7 @@ class TensorBoard:
         if self._writer is None:
             is_exposed = "epsilon" in record and self._folder.parent.name != PRIVATE
             folder = private_folder(self._folder) if is_exposed else self._folder
-            # A resumed run repeats the rounds since its checkpoint, and these replace the old ones.
+            # A resumed run repeats the rounds since its checkpoint, so purge their old events.
             self._writer = self._open(str(folder), purge_step=number)
         for name, value in record.items():
             if name == "epsilon" and "privacy" in record:

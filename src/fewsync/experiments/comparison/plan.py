@@ -1,4 +1,4 @@
-"""What a comparison is. It has no way to give one method other data, cohorts or budget."""
+"""The plan of a comparison. A plan cannot give one method different data, cohorts or budget."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -19,22 +19,41 @@ OF_A_METHOD = {
     *("privacy_clip", "privacy_adaptive", "personal", "finetune_epochs", "finetune_lr"),
     *(name for name in RunConfig.model_fields if name.startswith("aggregator")),
 }
-"""What may differ between methods, besides hyperparameters."""
+"""The settings that may differ between methods, besides their hyperparameters."""
 
 _TUNING_EVALUATIONS = 12
 
 
 class Tuning(BaseModel):
+    """The settings of tuning, which are the same for every method of a comparison."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
 
-    trials: int = Field(15, ge=0, le=10_000, description="For each method. 0 turns tuning off.")
-    search: Literal["grid", "random"] = Field("grid", description="Or random.")
-    tuning_rounds: int = Field(
-        100, ge=1, le=MOST_ROUNDS, description="A trial's rounds, or rounds if fewer."
+    trials: int = Field(
+        15,
+        ge=0,
+        le=10_000,
+        description="The number of tuning runs for each method. With 0, nothing is tuned.",
     )
-    tuning_share: float = Field(0.1, gt=0, lt=1, description="Training data that judges trials.")
+    search: Literal["grid", "random"] = Field(
+        "grid", description="How tuning chooses the values to try: grid or random."
+    )
+    tuning_rounds: int = Field(
+        100,
+        ge=1,
+        le=MOST_ROUNDS,
+        description="The number of rounds in each trial. The default is lowered to the rounds "
+        "setting if that is smaller.",
+    )
+    tuning_share: float = Field(
+        0.1,
+        gt=0,
+        lt=1,
+        description="The share of the training data that is held out to score the trials.",
+    )
     tuning_measure: Literal["validation_loss", "validation_accuracy"] = Field(
-        "validation_loss", description="Or validation_accuracy."
+        "validation_loss",
+        description="The score that picks the best trial: validation_loss or validation_accuracy.",
     )
 
     @property
@@ -44,6 +63,8 @@ class Tuning(BaseModel):
 
 @dataclass(frozen=True)
 class PlannedMethod:
+    """One method of a comparison: its label, its fixed settings and the space that it searches."""
+
     label: str
     fixed: dict[str, Any]
     space: Space
@@ -58,31 +79,37 @@ class PlannedMethod:
 
     @property
     def is_open(self) -> bool:
+        """Whether the search starts at the algorithm's defaults, and may leave its ranges."""
         return any(isinstance(values, Span) and values.open for values in self.space.values())
 
     def as_written(self) -> dict[str, Any]:
+        """Returns the method's settings in the form of its table in a TOML file."""
         searched = {n: d.as_written() if isinstance(d, Span) else d for n, d in self.space.items()}
         return self.fixed | searched
 
 
 @dataclass(frozen=True)
 class ComparisonPlan:
+    """A comparison as the command describes it: shared settings, methods, seeds and tuning."""
+
     shared: RunConfig
     methods: list[PlannedMethod]
     seeds: list[int]
     tuning: Tuning
     common: dict[str, Any]
-    """What was set for all methods alike, so that one added later gets it too."""
+    """The method settings that were given for all methods. A method added later gets them too."""
 
     def shared_settings(self) -> dict[str, Any]:
         others = OF_A_METHOD | {"hyperparameters", "label", "seed", "out"}
         return self.shared.model_dump(exclude=others, exclude_none=True)
 
     def final_config(self, method: PlannedMethod, chosen: dict[str, Any], seed: int) -> RunConfig:
+        """Returns the configuration of a method's final run on `seed`, with the `chosen` values."""
         own = {"label": method.label, "seed": seed}
         return resolve(self.shared_settings(), method.fixed, chosen, own)
 
     def trial_config(self, method: PlannedMethod, trial: dict[str, Any]) -> RunConfig:
+        """Returns the configuration of one trial, which is scored on validation data only."""
         return with_noise_fixed(self.final_config(method, trial, self.seeds[0])).model_copy(
             update={
                 "rounds": self.tuning.tuning_rounds,

@@ -1,1 +1,1 @@
-"""What every other layer stands on: errors, settings, seeding and the parameter layout."""
+"""The foundations of every other layer: errors, settings, seeding and the parameter layout."""

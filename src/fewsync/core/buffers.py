@@ -1,12 +1,13 @@
-"""Buffers, such as BatchNorm's statistics. They take the plain mean, and never see a rule.
+"""Averages buffers, such as BatchNorm's statistics. No update rule is ever applied to them.
 
-Workers report how much each buffer changed. A buffer that nobody changes therefore stays exactly
-as it was, even one that holds infinities or integers too large for a float. Where there is nothing
-to measure from, they report the value itself: a forward pass may make a buffer, resize it, or
-replace the infinity that an observer of ranges starts from.
+Workers report how much each buffer changed. A buffer that nobody changes therefore stays exactly as
+it was, even if it holds infinities, or integers too large for a float. If there is no old value to
+subtract, workers report the new value itself. That happens when a forward pass creates a buffer,
+resizes it, or replaces the infinity that a quantisation observer starts from.
 
-A buffer that was made or resized comes with ones, under a name such as "table.torch.int64". That
-tells the server its dtype, and their mean is the share of workers that sent a value, not a change.
+A worker that created or resized a buffer also sends a tensor of ones, under a name such as
+"table.torch.int64". The name tells the server the buffer's dtype. The mean of those tensors is the
+share of workers that sent a value instead of a change.
 """
 
 from collections.abc import Mapping
@@ -17,29 +18,30 @@ from torch import Tensor, nn
 from fewsync.core.state import State, is_dense
 
 _NEARLY_ZERO = 1e-30
-"""Stands for an infinity that has become 0, since a change of 0 would keep the infinity."""
+"""Reported when an infinity has become 0, since a change of 0 would keep the infinity."""
 
 
 def shared_buffers(model: nn.Module) -> State:
-    """The dense buffers in the model's state dict, which travel with it."""
+    """Returns the dense buffers in the model's state dict, which are sent with the model."""
     saved = model.state_dict(keep_vars=True)
     return {n: b for n, b in model.named_buffers() if n in saved and is_dense(b)}
 
 
 def is_placeholder(held: Tensor, value: Tensor) -> bool:
-    """Whether `held` only kept a place, as ``torch.empty(0)`` does, and its dtype means nothing."""
+    """Returns whether `held` is a placeholder, like ``torch.empty(0)``, whose dtype is arbitrary."""
     return held.dtype != value.dtype and not held.numel() and value.numel() > 0
 
 
 def set_buffers(model: nn.Module, values: Mapping[str, Tensor]) -> None:
-    """Copy `values` into the model's tensors of those names, resizing them where need be."""
+    """Copies `values` into the model's tensors of those names, resizing them if needed."""
     for name, value in values.items():
         path, _, key = name.rpartition(".")
         owner = model
         for step in filter(None, path.split(".")):  # TorchScript has no `get_submodule`.
             owner = getattr(owner, step)
         held = getattr(owner, key, None)
-        # A forward pass makes it, fills a placeholder, or left a graph on it.
+        # A forward pass creates this buffer, fills its placeholder, or left an autograd graph on
+        # it.
         if held is None or is_placeholder(held, value) or held.requires_grad:
             vars(owner).pop(key, None)
             owner._buffers[key] = value.clone()
@@ -52,7 +54,7 @@ def set_buffers(model: nn.Module, values: Mapping[str, Tensor]) -> None:
 
 
 def buffer_changes(after: Mapping[str, Tensor], before: Mapping[str, Tensor]) -> State:
-    """What a worker reports. Both may have a leading axis of workers."""
+    """Returns the changes that a worker reports. Both arguments may have a leading worker axis."""
     changes: State = {}
     for name, new in after.items():
         if name in before and before[name].shape == new.shape:
@@ -64,12 +66,15 @@ def buffer_changes(after: Mapping[str, Tensor], before: Mapping[str, Tensor]) ->
 
 
 def buffer_of(change: str) -> str:
-    """The buffer that an entry of `buffer_changes` belongs to."""
+    """Returns the name of the buffer that an entry of `buffer_changes` belongs to."""
     return change.rpartition(".torch.")[0] or change
 
 
 def changed_buffers(before: Mapping[str, Tensor], mean_changes: Mapping[str, Tensor]) -> State:
-    """The buffers after a round: integers take the nearest value and booleans the majority's."""
+    """Returns the buffers after the mean changes are applied.
+
+    Integers are rounded to the nearest value, and booleans follow the majority.
+    """
     buffers, changes = dict(before), dict(mean_changes)
     for key, share in mean_changes.items():
         name, _, dtype = key.rpartition(".torch.")
@@ -78,7 +83,7 @@ def changed_buffers(before: Mapping[str, Tensor], mean_changes: Mapping[str, Ten
             old, zeros = before.get(name), _zeros(share, getattr(torch, dtype))
             if old is None or old.shape != zeros.shape:
                 buffers[name], changes[name] = zeros, changes[name] / share
-            else:  # They are stale: the server has had the buffer from others since they began.
+            else:  # Stale workers sent values for a buffer that the server has since received.
                 changes[name] = changes[name] - share * _change(old, zeros).nan_to_num(0, 0, 0)
     return buffers | {name: _changed(buffers[name], change) for name, change in changes.items()}
 

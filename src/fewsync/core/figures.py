@@ -1,6 +1,6 @@
-"""The look that all figures share. Importing this imports Matplotlib, so do it late.
+"""The style that all figures share. This module imports Matplotlib, so import it late.
 
-Nothing here touches pyplot or the global settings: a caller's own plots stay as they were.
+Nothing here uses pyplot or changes the global settings, so a caller's own plots are unaffected.
 """
 
 import os
@@ -27,7 +27,10 @@ _DPI = 150
 def new_figure(
     rows: int = 1, columns: int = 1, *, size: tuple[float, float] = (6.4, 4.2), **options: Any
 ) -> tuple[Figure, list[Axes]]:
-    """A figure of `size` inches, and its axes row by row. `options` go to `Figure.subplots`."""
+    """Returns a figure of `size` inches, and its axes row by row.
+
+    `options` are passed to `Figure.subplots`.
+    """
     figure = Figure(figsize=size, layout="constrained", facecolor="white")
     panels: list[Axes] = list(figure.subplots(rows, columns, squeeze=False, **options).flat)
     for axes in panels:
@@ -40,7 +43,7 @@ def new_figure(
 
 
 def line_style(index: int) -> dict[str, Any]:
-    """Arguments for `plot` that tell the `index`th series from the others, by colour and dash."""
+    """Returns arguments for `plot` that give series `index` its own colour and dash pattern."""
     return {
         "color": PALETTE[index % len(PALETTE)],
         "linestyle": _DASHES[index % len(_DASHES)],
@@ -49,7 +52,7 @@ def line_style(index: int) -> dict[str, Any]:
 
 
 def literal(text: str) -> str:
-    """`text` as Matplotlib must be given it, to draw it as it is."""
+    """Escapes `text` so that Matplotlib draws it exactly as written."""
     # Dollars start a formula, and a legend leaves out a label that starts with an underscore.
     return ("\N{ZERO WIDTH SPACE}" if text.startswith("_") else "") + text.replace("$", r"\$")
 
@@ -60,7 +63,7 @@ def save_png(figure: Figure, target: str | os.PathLike[str] | BinaryIO, dpi: int
 
 
 def save_pdf(figure: Figure, target: BinaryIO) -> None:
-    """The same figure gives the same bytes."""
+    """Saves `figure` as a PDF without a date, so that the same figure gives the same bytes."""
     add_fallbacks(figure)
     with rc_context({"pdf.fonttype": 42}):  # Many publishers refuse the default, Type 3.
         undated = dict.fromkeys(("Creator", "Producer", "CreationDate"))

@@ -1,4 +1,4 @@
-"""Files that are whole or absent, whenever the process dies, and folders with one user."""
+"""Atomic file writes, which survive a killed process, and locks on folders."""
 
 import os
 import shutil
@@ -12,13 +12,17 @@ from fewsync.core.errors import FewsyncError, InputError
 
 
 def cache_folder() -> Path:
+    """Returns the folder that `FEWSYNC_CACHE` names, or else fewsync's usual cache folder."""
     given = os.environ.get("FEWSYNC_CACHE")
     return Path(given or platformdirs.user_cache_dir("fewsync")).expanduser()
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Make `folder`, and hold it against other processes. The system frees it if this one dies."""
+    """Creates `folder`, and locks it against other processes.
+
+    The operating system releases the lock if this process dies.
+    """
     from filelock import FileLock, Timeout
 
     lock = FileLock(folder / ".lock")
@@ -36,11 +40,15 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def replace_text(path: Path, text: str) -> None:
+    """Writes `text` to `path` atomically, in UTF-8."""
     replace_file(path, lambda partial: partial.write_text(text, encoding="utf-8"))
 
 
 def replace_file(path: Path, write: Callable[[Path], object]) -> None:
-    """Have `write` make the file under another name, and move it into place once it is on disk."""
+    """Writes a file atomically.
+
+    `write` creates it at a temporary path, and the file is moved to `path` once it is on disk.
+    """
     from safetensors import SafetensorError
 
     # A folder, because safetensors writes temporary files of its own, which a kill would strand.

@@ -1,4 +1,4 @@
-"""Fonts for names that Matplotlib's own font cannot draw."""
+"""Fallback fonts for characters that Matplotlib's own font cannot draw."""
 
 import logging
 import unicodedata
@@ -12,7 +12,7 @@ from matplotlib.text import Text
 
 
 def add_fallbacks(figure: Figure) -> None:
-    """Let each text fall back on installed fonts that have its characters."""
+    """Lets each text in `figure` fall back on installed fonts that have its characters."""
     for text in figure.findobj(Text):
         if text.get_text().isascii():
             continue
@@ -30,7 +30,7 @@ def add_fallbacks(figure: Figure) -> None:
 
 @cache
 def _families_for(characters: str) -> list[str]:
-    """As few as will do, so that a word keeps to one font."""
+    """Returns font families that cover `characters`, choosing few so that a word has one font."""
     lacking, families = set(map(ord, characters)), []
     while lacking:
         installed = _installed()
@@ -49,7 +49,10 @@ def _families_for(characters: str) -> list[str]:
 
 @cache
 def _installed() -> dict[str, frozenset[int]]:
-    """Each font's code points, plain sans-serifs first. Matplotlib's list misses newer fonts."""
+    """Returns the code points of each installed font, with plain sans-serif fonts first.
+
+    It scans the system, because Matplotlib's cached list misses newly installed fonts.
+    """
     found = []
     for path in font_manager.findSystemFonts():
         with suppress(OSError, RuntimeError):  # Damaged, or a bitmap font.

@@ -1,4 +1,4 @@
-"""What a launcher tells a process. It needs no torch, so the command can ask at once."""
+"""Reads what a launcher such as `torchrun` tells a process, without importing torch."""
 
 import os
 
@@ -12,12 +12,12 @@ _SIZES = (
 
 
 def is_first_rank() -> bool:
-    """True too for a process that `torchrun` did not start."""
+    """Returns whether this process is rank 0, or was not started by `torchrun` at all."""
     return os.environ.get("RANK", "0") == "0"
 
 
 def launch_size() -> tuple[str, int]:
-    """Return the variable that says how many processes were started together, and its value."""
+    """Returns the environment variable that gives the number of launched processes, and its value."""
     for variable in _SIZES:
         if os.environ.get(variable, "").isdecimal():
             return variable, int(os.environ[variable])
@@ -25,5 +25,5 @@ def launch_size() -> tuple[str, int]:
 
 
 def is_launched() -> bool:
-    """Return whether this process is one of several ranks."""
+    """Returns whether this process is one of several ranks."""
     return launch_size()[1] > 1

@@ -11,7 +11,7 @@ from fewsync.core.errors import InputError
 
 
 class Layout:
-    """Where each of some named tensors lies in a flat vector ``[..., size]``."""
+    """Records where each named tensor lies in a flat vector of shape ``[..., size]``."""
 
     def __init__(self, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> None:
         self.names = list(tensors)
@@ -21,25 +21,28 @@ class Layout:
         self.dtype = dtype
 
     def flatten(self, tensors: Iterable[Tensor]) -> Tensor:
-        """A new vector that holds `tensors`, given in the order of `names`."""
+        """Returns a new vector that holds `tensors`, which must be in the order of `names`."""
         return torch.cat([tensor.detach().reshape(-1).to(self.dtype) for tensor in tensors])
 
     def views(self, flat: Tensor) -> list[Tensor]:
-        """Each tensor as a view of `flat`, whose leading axes are kept."""
+        """Returns each tensor as a view of `flat`, keeping any leading axes of `flat`."""
         parts = flat.split_with_sizes(self.sizes, dim=-1)
         leading = flat.shape[:-1]
         return [part.view(leading + shape) for part, shape in zip(parts, self.shapes, strict=True)]
 
     @torch.no_grad()
     def write(self, flat: Tensor, tensors: Sequence[Tensor]) -> None:
-        """Copy `flat` into `tensors`, which keep their dtypes."""
+        """Copies `flat` into `tensors`, which keep their dtypes."""
         # Not `_foreach_copy_`, which corrupts mixed dtypes on CUDA in older releases of torch.
         for tensor, view in zip(tensors, self.views(flat), strict=True):
             tensor.copy_(view)
 
 
 def trainable_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
-    """The parameters that rules touch. A tied one appears once, under its first name."""
+    """Returns the parameters that require gradients.
+
+    A tied parameter appears once, under its first name.
+    """
     parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
     if not parameters:
         raise InputError("The model has no trainable parameters.")
@@ -56,13 +59,13 @@ def parameter_layout(model: nn.Module) -> Layout:
 
 
 def layout_of(parameters: Mapping[str, Tensor]) -> Layout:
-    """A layout that is at least float32, so that small steps add up."""
+    """Returns a layout whose dtype is at least float32, so that small steps are not rounded away."""
     dtypes = (parameter.dtype for parameter in parameters.values())
     return Layout(parameters, reduce(torch.promote_types, dtypes, torch.float32))
 
 
 def describe_tensors(model: nn.Module) -> dict[str, str]:
-    """Describe each parameter and buffer, such as ``{"weight": "[2, 28] float32 (trained)"}``."""
+    """Describes each parameter and buffer, as in ``{"weight": "[2, 28] float32 (trained)"}``."""
     return {
         name: f"{list(tensor.shape)} {str(tensor.dtype).removeprefix('torch.')}"
         + " (trained)" * tensor.requires_grad
@@ -71,6 +74,6 @@ def describe_tensors(model: nn.Module) -> dict[str, str]:
 
 
 def structure_of(model: nn.Module) -> int:
-    """A checksum of the shapes and dtypes of a model's tensors, and of which are trained."""
+    """Returns a checksum of the shapes and dtypes of a model's tensors, and of which are trained."""
     tensors = (*model.parameters(), *model.buffers())
     return zlib.crc32(str([(tuple(t.shape), t.dtype, t.requires_grad) for t in tensors]).encode())

@@ -1,4 +1,4 @@
-"""How much more memory this process may take."""
+"""Measures how much more memory this process may use."""
 
 import sys
 from collections.abc import Iterator
@@ -11,11 +11,15 @@ _CGROUP_FILES = {
     "": ("memory.max", "memory.current", ""),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 }
-"""By controller, for versions 2 and 1: the limit, the use, and the prefix of the statistics."""
+"""For cgroup v2 and then v1: the limit's file, the usage's file and the statistics' prefix."""
 
 
 def free_bytes(device: torch.device = torch.device("cpu")) -> int:  # noqa: B008
-    """Returns the least that the machine, the process's limits and its container leave free."""
+    """Returns the free memory on `device`, in bytes.
+
+    For the CPU, this is the smallest amount that the machine, the process's limits and its
+    container leave free.
+    """
     import psutil
 
     if device.type == "cuda":
@@ -33,7 +37,10 @@ def free_bytes(device: torch.device = torch.device("cpu")) -> int:  # noqa: B008
 
 
 def _free_in_cgroups(membership: Path, root: Path) -> Iterator[int]:
-    """Containers and Slurm limit memory by a control group, or by any group above that."""
+    """Yields the free bytes of this process's control group, and of each group above it.
+
+    Containers and Slurm may set a limit on any of them.
+    """
     for line in membership.read_text().splitlines() if membership.exists() else ():
         _, controller, path = line.split(":", 2)
         if controller in _CGROUP_FILES:

@@ -1,4 +1,4 @@
-"""Folders of figures and tables. A command replaces only files that it wrote and nobody edited."""
+"""Folders of figures and tables. A command replaces only its own files, and only if unedited."""
 
 import hashlib
 import re
@@ -14,21 +14,24 @@ from fewsync.core.files import replace_file
 
 
 def new_folder(subject: str) -> Path:
-    """A dated place under runs/ that nothing has yet."""
+    """Returns an unused path under runs/, named after the current time and `subject`."""
     name = re.sub(r"\W+", "-", f"{datetime.now():%Y%m%d-%H%M%S} {subject}")
     candidates = (Path("runs", f"{name}-{n}" if n > 1 else name) for n in count(1))
     return next(path for path in candidates if not path.exists())
 
 
 class OutputFolder:
-    """`maker` names the command, which keeps a checksum of each of its files in a ledger."""
+    """A folder of one command's output, which never overwrites the user's files.
+
+    `maker` names the command. A hidden ledger holds a checksum of each file that the command wrote.
+    """
 
     def __init__(self, path: Path, maker: str) -> None:
         self.path = path
         self.ledger = path / f".fewsync-{maker}"
 
     def claim(self, names: Collection[str]) -> None:
-        """Make the folder, and check that writing files of these names would lose nothing."""
+        """Creates the folder, and checks that writing files with these names would lose nothing."""
         try:
             for folder in {self.path, *((self.path / name).parent for name in names)}:
                 folder.mkdir(parents=True, exist_ok=True)
@@ -45,7 +48,7 @@ class OutputFolder:
                 )
 
     def write(self, files: Mapping[str, bytes]) -> None:
-        """Put `files` in the place of those that were written before."""
+        """Writes `files`, and removes the command's earlier files that are not among them."""
         self.claim(files)
         outdated = self._unedited() - files.keys()
         stamps = [_stamp(name, contents) for name, contents in files.items()]

@@ -1,4 +1,4 @@
-"""A progress bar on a terminal, and a line now and then in a log."""
+"""Shows progress as a bar on a terminal, or as an occasional line in a log."""
 
 import math
 import time
@@ -18,13 +18,18 @@ def duration(seconds: float) -> timedelta:
 
 
 class Progress:
+    """Counts finished work, estimates the time left, and redraws at most every `gap` seconds."""
+
     def __init__(self, total: int, done: int, draw: Callable[[int, str], None], gap: float) -> None:
         self._total, self._before, self._draw, self._gap = total, done, draw, gap
         self._made = 0.0
         self._began, self._drawn_at = time.monotonic(), -math.inf
 
     def advance(self, amount: float = 1, note: str = "", seconds: float | None = None) -> None:
-        """`seconds`, the time that this amount took, keeps starting up out of the estimate."""
+        """Adds `amount` to the finished work.
+
+        Give the `seconds` that this amount took to keep start-up time out of the estimate.
+        """
         now = time.monotonic()
         if not self._made and seconds is not None:
             self._began = now - seconds
@@ -38,6 +43,7 @@ class Progress:
 
 @contextmanager
 def progress_bar(title: str, total: int, done: int = 0, shown: bool = True) -> Iterator[Progress]:
+    """Yields a `Progress` that draws on standard error, starting at `done` out of `total`."""
     if not shown:
         yield Progress(total, done, lambda *_: None, math.inf)
         return
@@ -66,6 +72,7 @@ def progress_bar(title: str, total: int, done: int = 0, shown: bool = True) -> I
 
 
 def tracked(parts: Sequence[T], title: str, shown: bool) -> Iterator[T]:
+    """Yields each of `parts`, and advances a progress bar after each one."""
     with progress_bar(title, len(parts), shown=shown) as progress:
         for part in parts:
             yield part

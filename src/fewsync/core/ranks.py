@@ -1,4 +1,4 @@
-"""Finding the process group of a launch, and joining it if the script has not."""
+"""Finds the process group of a launch, and joins it if the script has not."""
 
 import atexit
 import logging
@@ -17,25 +17,25 @@ from fewsync.core.launch import launch_size
 logger = logging.getLogger("fewsync")
 
 PATIENCE = 10.0
-"""Seconds after which a rank says whom it is waiting for."""
+"""The number of seconds after which a rank logs which ranks it is waiting for."""
 
 
 def backends_of(group: "dist.ProcessGroup") -> dict[str, str]:
-    """By type of device, such as ``{"cpu": "gloo", "cuda": "nccl"}``."""
+    """Returns the group's backend by device type, such as ``{"cpu": "gloo", "cuda": "nccl"}``."""
     return dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
 
 
 def local_gpu() -> int | None:
-    """The GPU that is this rank's by `torchrun`'s convention."""
+    """Returns this rank's GPU index by `torchrun`'s convention, or None outside `torchrun`."""
     return int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else None
 
 
 def launched_group(
     device: torch.device, group: "dist.ProcessGroup | None" = None
 ) -> "dist.ProcessGroup | None":
-    """Return `group`, or else the group of all ranks, or None for a process that runs alone.
+    """Returns `group`, or else the group of all ranks, or None for a process that runs alone.
 
-    Under `torchrun`, this joins the ranks if the script has not.
+    Under `torchrun`, this initialises the process group if the script has not.
     """
     if dist.is_available():
         if not dist.is_initialized() and {"WORLD_SIZE", "RANK", "MASTER_ADDR"} <= set(os.environ):
@@ -68,7 +68,7 @@ def _join(backend: str) -> None:
 
 
 def _offer_name(store: Any, size: int) -> str:
-    """Offer a name to whichever process last said hello as each rank, until all have taken it."""
+    """Offers a new name to the latest process of each rank, and returns it once all accept."""
     name, awaited = uuid.uuid4().hex, set(range(1, size))
     for _ in _polls(store, lambda: f"ranks {sorted(awaited)}"):
         for rank in sorted(awaited):
@@ -86,7 +86,7 @@ def _accept_name(store: Any, rank: int) -> str:
     process = uuid.uuid4().hex
     store.set(f"fewsync/hello/{rank}", process)
     for _ in _polls(store, lambda: "the other ranks"):
-        if name := _read(store, f"offer/{process}"):  # A first rank that restarts makes another.
+        if name := _read(store, f"offer/{process}"):  # If rank 0 restarts, it offers a new name.
             store.set(f"fewsync/taken/{process}", name)
             if _read(store, f"agreed/{name}"):
                 break

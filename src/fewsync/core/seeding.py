@@ -1,4 +1,8 @@
-"""Every random draw derives from (seed, purpose, round, client), so the order of work is free."""
+"""Seeds for every random draw.
+
+Each derives from the run's seed, a purpose, the round and the client, so the order in which work is
+done cannot change a draw.
+"""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -17,7 +21,7 @@ _MASK = 2**64 - 1
 
 
 class Purpose(IntEnum):
-    """Independent streams of one seed. Stored runs depend on these numbers."""
+    """Names the independent random streams of one seed. Stored runs depend on these numbers."""
 
     COHORT = 1
     DROPPING = 2
@@ -36,7 +40,7 @@ class Purpose(IntEnum):
 
 
 def scramble(bits: Bits) -> Bits:
-    """SplitMix64's output function (Steele, Lea and Flood), on one integer or on an array."""
+    """Applies SplitMix64's output function (Steele, Lea and Flood) to an integer or an array."""
     z: Any = (bits + 0x9E3779B97F4A7C15) & _MASK
     z = ((z ^ (z >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
     z = ((z ^ (z >> 27)) * 0x94D049BB133111EB) & _MASK
@@ -44,7 +48,7 @@ def scramble(bits: Bits) -> Bits:
 
 
 def derive(seed: int, *path: int) -> int:
-    """A 64-bit seed that depends on `seed` and on every step of `path`."""
+    """Returns a 64-bit seed that depends on `seed` and on every number in `path`."""
     bits = scramble(seed)
     for step in path:
         bits = scramble(bits ^ step)
@@ -52,17 +56,18 @@ def derive(seed: int, *path: int) -> int:
 
 
 def derive_each(seed: int, steps: Sequence[int]) -> list[int]:
-    """``derive(seed, step)`` for each step."""
+    """Returns ``derive(seed, step)`` for each of `steps`, computed all at once."""
     seeds: list[int] = scramble(np.array(steps, np.uint64) ^ np.uint64(scramble(seed))).tolist()
     return seeds
 
 
 def generator(seed: int, *path: int) -> np.random.Generator:
+    """Returns a NumPy generator that is seeded with ``derive(seed, *path)``."""
     return np.random.default_rng(derive(seed, *path))
 
 
 def seed_torch(seed: int, device: torch.device) -> None:
-    """Seed the CPU's generator and that of `device`. `torch.manual_seed` is many times slower."""
+    """Seeds torch's generators for the CPU and `device`, far faster than `torch.manual_seed`."""
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)
@@ -71,14 +76,14 @@ def seed_torch(seed: int, device: torch.device) -> None:
 
 
 def seed_globals(seed: int, device: torch.device) -> None:
-    """Seed every global generator that a user's model or data set may draw from."""
+    """Seeds every global generator that a user's model or data set may draw from."""
     seed_torch(seed, device)
     random.seed(seed)
     np.random.seed(seed % 2**32)
 
 
 class GeneratorStates:
-    """Python's, NumPy's and torch's global generators, as they stand."""
+    """A snapshot of the global random generators of Python, NumPy and torch."""
 
     def __init__(self, *devices: torch.device) -> None:
         self._python, self._numpy = random.getstate(), np.random.get_state()
@@ -94,6 +99,7 @@ class GeneratorStates:
             getattr(torch, device.type).set_rng_state(state, device)
 
     def have_moved(self) -> bool:
+        """Returns whether any generator's state has changed since the snapshot."""
         now = GeneratorStates(*self._gpus)
         tensors = zip(
             (self._cpu, *self._gpus.values()), (now._cpu, *now._gpus.values()), strict=True
@@ -107,7 +113,7 @@ class GeneratorStates:
 
 @contextmanager
 def preserved_generators(*devices: torch.device) -> Iterator[None]:
-    """Leave the global generators as they were found."""
+    """Restores the global random generators to their earlier states when the block ends."""
     states = GeneratorStates(*devices)
     try:
         yield

@@ -45,9 +45,10 @@ _SCALARS: dict[type, tuple[type, str]] = {
 
 
 def checked(name: str, value: Any, annotation: Any) -> Any:
-    """Return `value` as the plain type that `annotation` names, or say what is wrong with it.
+    """Returns `value` as the plain type that `annotation` names, or raises `InputError`.
 
-    Numbers, booleans, literals and their optional forms are checked. Anything else passes.
+    Numbers, booleans, literals and their optional forms are checked. Any other value is returned as
+    it is.
     """
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin in (Union, UnionType):
@@ -86,7 +87,7 @@ class Settings:
 
 
 def settings_of(name: str, value: Any) -> dict[str, Any]:
-    """An algorithm or a rule, as flat JSON."""
+    """Describes a value, such as an algorithm, as flat JSON with keys like ``algorithm.lr``."""
     if not is_dataclass(value):
         plain = value is None or isinstance(value, bool | int | float | str)
         return {name: value if plain else type(value).__name__}
@@ -97,7 +98,10 @@ def settings_of(name: str, value: Any) -> dict[str, Any]:
 
 
 def check_same(saved: Mapping[str, Any], now: Mapping[str, Any], place: object) -> None:
-    """Only what was saved is compared, so a setting that a later release adds does no harm."""
+    """Refuses to resume the work in `place` if a `saved` setting has another value `now`.
+
+    Only the saved settings are compared, so a setting that a later release adds does no harm.
+    """
     for name, value in saved.items():
         if now.get(name) != value:
             shown = (

@@ -10,12 +10,12 @@ State: TypeAlias = dict[str, Tensor]
 
 
 def prefixed(prefix: str, state: Mapping[str, Tensor]) -> State:
-    """`state` with its names moved under `prefix`."""
+    """Returns `state` with each name changed to ``prefix/name``."""
     return {f"{prefix}/{name}": value for name, value in state.items()}
 
 
 def under(prefix: str, state: Mapping[str, Tensor]) -> State:
-    """The part of `state` that `prefixed` put under `prefix`."""
+    """Returns the entries of `state` that are named ``prefix/name``, without the prefix."""
     start = f"{prefix}/"
     return {name[len(start) :]: value for name, value in state.items() if name.startswith(start)}
 
@@ -29,5 +29,5 @@ def size_in_bytes(state: Mapping[str, Tensor]) -> int:
 
 
 def is_dense(value: object) -> bool:
-    """False for a sparse tensor, and for whatever else a state dict may hold."""
+    """Returns whether `value` is a dense tensor. A state dict may also hold other things."""
     return isinstance(value, Tensor) and value.layout == torch.strided

@@ -1,4 +1,4 @@
-"""Tensors and checkpoints on disk. Nothing in them is pickled."""
+"""Reads and writes tensors and checkpoints as safetensors files. Nothing is pickled."""
 
 import json
 import zlib
@@ -20,6 +20,7 @@ def versions() -> dict[str, int | str]:
 
 
 def checksum(tensors: Iterable[Tensor], start: int = 0) -> int:
+    """Returns the CRC-32 of the tensors' bytes, continuing from the checksum `start`."""
     for tensor in tensors:
         if not is_dense(tensor):
             entries = tensor.to_sparse().coalesce()
@@ -30,6 +31,7 @@ def checksum(tensors: Iterable[Tensor], start: int = 0) -> int:
 
 
 def save_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
+    """Writes `tensors` to a safetensors file, atomically."""
     from safetensors.torch import save_file
 
     separate, seen = {}, set()
@@ -43,6 +45,10 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, 
 
 
 def load_weights(model: nn.Module, path: Path) -> None:
+    """Loads a safetensors file into `model`.
+
+    Raises `InputError` if it is damaged or does not fit.
+    """
     from safetensors import SafetensorError
     from safetensors.torch import load_file
 
@@ -57,12 +63,14 @@ def load_weights(model: nn.Module, path: Path) -> None:
 
 
 def save_checkpoint(path: Path, tensors: State, fields: Mapping[str, Any]) -> None:
+    """Writes `tensors` and the JSON `fields` to one file, with a checksum of both."""
     text = json.dumps(fields)
     metadata = {name: str(value) for name, value in versions().items()}
     save_tensors(path, tensors, metadata | {"fields": text, "crc32": _seal(tensors, text)})
 
 
 def load_checkpoint(path: Path) -> tuple[State, dict[str, Any]]:
+    """Returns a checkpoint's tensors and fields, after checking its format and its checksum."""
     from safetensors import SafetensorError, safe_open
 
     try:
@@ -81,7 +89,7 @@ def load_checkpoint(path: Path) -> tuple[State, dict[str, Any]]:
 
 
 def load_part(path: Path, prefix: str) -> tuple[State, dict[str, Any]]:
-    """A checkpoint's fields, and only those of its tensors whose names start with `prefix`."""
+    """Returns the tensors of a checkpoint whose names start with `prefix`, and its fields."""
     from safetensors import SafetensorError, safe_open
 
     try:

@@ -1,11 +1,12 @@
-"""Codes k of n places in a fixed number of bytes, within a few bits of log2 C(n + k, k).
+"""Encodes k of n indices in a fixed number of bytes, within a few bits of log2 C(n + k, k).
 
-The gaps between places are coded by rANS (Duda, arXiv 1311.2540) as if they were geometric. Under
-that law a subset's cost depends only on its last place, so one width holds them all. The coder's
-state starts as a row's first four bytes, and ends there, so it costs nothing to send.
+The gaps between the indices are coded by rANS (Duda, arXiv 1311.2540) as if they had a geometric
+distribution. A subset's cost then depends only on its last index, so one length fits every subset.
+The coder's state starts as the first four bytes of the row that the code is appended to, and its
+final state replaces those bytes, so sending the state costs nothing.
 
-Many rows are coded at once, a place at a time. The tables are made from integers alone, so that
-every machine has the same.
+Many rows are coded at once, one index at a time. The tables use only integer arithmetic, so every
+machine builds the same tables.
 """
 
 import math
@@ -17,16 +18,18 @@ from numpy.typing import NDArray
 _PRECISION = 22
 """Probabilities are multiples of 2^-22, so a gap takes at most as many bits."""
 _STATE = 32
-"""The state is a leading one, and this many bits."""
+"""The coder's state is a leading 1, followed by this many bits."""
 _ROUNDING = 0.004
-"""A bound on the bits that a gap loses to those two limits, where n is at most 4,096."""
+"""A bound on the bits that a gap loses to `_PRECISION` and `_STATE`, for n up to 4,096."""
 
 Bytes = NDArray[np.uint8]
 Integers = NDArray[np.int64]
 
 
 class SubsetCode:
-    """For rows of `k` rising places. One of `n` or more stands for none, so a row may have fewer.
+    """A code for rows of `k` increasing indices below `n`.
+
+    An index of `n` or more is padding, so a row may hold fewer than `k` real indices.
 
     >>> code = SubsetCode(4096, 128)
     >>> code.nbytes * 8 / 128
@@ -45,9 +48,12 @@ class SubsetCode:
         self._starts = self._ends - self._counts
 
     def append(self, rows: Bytes, places: Integers) -> Bytes:
-        """`rows`, of at least four bytes each, made `nbytes` longer to hold their `places`."""
+        """Returns `rows` with `nbytes` more bytes each, which encode the indices in `places`.
+
+        Each row must already have at least four bytes.
+        """
         steps = np.arange(self._k)
-        # What a row lacks goes at the end of a longer one, of n + k places.
+        # Padding is coded as indices at the end of a longer range, of n + k places.
         gaps = np.diff(np.where(places < self._n, places - steps, self._n), prepend=0)
         counts, starts = self._counts[gaps.T], self._starts[gaps.T]
         state = _first_word(rows)
@@ -67,7 +73,7 @@ class SubsetCode:
         return np.hstack([_with_first_word(rows, state), stream])
 
     def split(self, rows: Bytes) -> tuple[Bytes, Integers]:
-        """What `append` was given. Any bytes at all decode to something."""
+        """Returns the rows and indices that `append` was given. Any bytes decode without error."""
         stream = np.zeros((len(rows), self._k * _PRECISION // 8 + self.nbytes + 4), np.uint8)
         stream[:, : self.nbytes] = rows[:, -self.nbytes :]
         word_at = np.ndarray(stream.size - 3, "<u4", stream, strides=1)

@@ -1,4 +1,7 @@
-"""The guard on torch's private modules, which any release may move. Import them only from here."""
+"""Guarded imports of torch's private modules, which any release may move.
+
+The rest of fewsync must import them from here.
+"""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -37,16 +40,20 @@ _FLAG_LOCK = threading.RLock()
 
 @cache
 def without_overrides(function: Any) -> Callable[..., Any]:
-    """Returns a copy of one of torch's Python functions that skips its own call of
-    `__torch_function__`. A mode can then stay in force for the functions that it calls."""
+    """Returns a copy of a Python function of torch's that does not call `__torch_function__`.
+
+    A torch function mode can then stay active for the functions that the copy calls.
+    """
     names = function.__globals__ | {"has_torch_function": lambda _: False}
     return FunctionType(function.__code__, names, function.__name__, function.__defaults__)
 
 
 @contextmanager
 def announced_tracing() -> Iterator[None]:
-    """Makes `torch.compiler.is_compiling` true, as `torch.export` does. Libraries such as
-    transformers then skip the shortcuts for which they would read a tensor's values."""
+    """Makes `torch.compiler.is_compiling` true, as `torch.export` does.
+
+    Libraries such as transformers then skip the fast paths that need to read a tensor's values.
+    """
     with _FLAG_LOCK:
         before, torch.compiler._is_compiling_flag = torch.compiler.is_compiling(), True
         try:

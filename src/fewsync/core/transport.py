@@ -1,9 +1,9 @@
-"""A group of ranks, and the messages between them: tensors and JSON, and never a pickle.
+"""Sends messages between ranks, as tensors and JSON. Nothing is pickled.
 
-Each message goes straight to its rank, so a rank knows whom it is waiting for.
+Each message goes directly to its receiver, so a rank knows which rank it is waiting for.
 
-Small messages go by gloo wherever the group has it, since ranks wait for one another at those:
-gloo's timeout raises an error, whereas NCCL's watchdog ends the process.
+Ranks wait for one another at the small messages, so those go by gloo if the group has it. A timeout
+in gloo raises an error, whereas NCCL's watchdog ends the process.
 """
 
 import itertools
@@ -30,7 +30,10 @@ from fewsync.core.storage import checksum
 logger = logging.getLogger("fewsync")
 
 _PIECE = 1 << 18
-"""The bytes that one wait covers, so that a timeout bounds silence and not a whole transfer."""
+"""The number of bytes that one wait covers.
+
+A timeout then limits how long the link may be silent, and not how long a whole transfer may take.
+"""
 _FIRST_TAG = 0x5EF00
 _TAGS = itertools.count(_FIRST_TAG + 1)
 
@@ -60,14 +63,15 @@ class SyncError(FewsyncError, RuntimeError):
 
 
 class Transport:
-    """Ranks that talk under a tag of their own, apart from a script's collectives on that group.
+    """Exchanges messages among a group's ranks, apart from the script's own collectives.
 
-    Every rank must call the same methods in the same order.
+    Each transport uses its own tag. Every rank must call the same methods in the same order.
 
     Args:
         group: The process group. With None, this process is the only rank.
-        timeout: Seconds of silence after which a transfer fails. By default, the group's.
-        names: What to call each rank in a message.
+        timeout: The seconds of silence after which a transfer fails. The default is the group's
+            timeout.
+        names: The name of each rank in warnings and errors.
     """
 
     def __init__(
@@ -80,7 +84,7 @@ class Transport:
         self.reports_waits = True
         """Whether to log whom this rank is waiting for, once nothing has moved for a while."""
         self._gpu: torch.device | None = None
-        """The device from which tensors go by NCCL, if they do."""
+        """The GPU from which NCCL sends tensors, or None if they go by gloo."""
         self._timeout, self._tag = timeout, _FIRST_TAG
         self._others = [rank for rank in range(self.size) if rank != self.rank]
         # For the thread that reports a long wait.
@@ -91,7 +95,7 @@ class Transport:
     def over(
         cls, group: "dist.ProcessGroup | None", timeout: float | None, device: torch.device
     ) -> "Transport":
-        """Make the transport of a torch process group. `device` is where this rank's model is."""
+        """Returns a transport over a torch process group. `device` holds this rank's model."""
         transport = cls(group, timeout)
         backends = transport._backends()
         if "cpu" not in backends:
@@ -106,7 +110,10 @@ class Transport:
         return transport
 
     def prefer_nccl(self, device: torch.device) -> None:
-        """Send tensors by NCCL if all ranks can. Each calls this, once its model is in place."""
+        """Switches to NCCL for tensors if all ranks can use it.
+
+        Every rank must call this, after its model is on `device`.
+        """
         can = self._backends().get(device.type, "gloo") != "gloo"
         if self.has_gloo and all(self.gather(can)):
             self._gpu = device
@@ -115,7 +122,7 @@ class Transport:
         return {"cpu": "gloo"} if self.group is None or self.size == 1 else backends_of(self.group)
 
     def gather(self, own: Any, receivers: Collection[int] | None = None) -> list[Any]:
-        """Return every rank's value. A rank that is not among `receivers` gets an empty list.
+        """Returns every rank's value. A rank that is not among `receivers` gets an empty list.
 
         A value is JSON, a tensor or a `FewsyncError`, or any nesting of lists, tuples and dicts of
         those. Tensors arrive on the CPU, and a named tuple arrives as a plain one.
@@ -123,7 +130,7 @@ class Transport:
         return self.exchange(pack(own), receivers) if self._others else [own]
 
     def exchange(self, own: Tensor, receivers: Collection[int] | None = None) -> list[Any]:
-        """Do as `gather` does, for a value that has been through `pack`."""
+        """Gathers values as `gather` does, for a value that `pack` has already encoded."""
         receivers = range(self.size) if receivers is None else receivers
         lengths = self.gather_tensor(torch.tensor(len(own)), small=True).tolist()
         senders = range(self.size) if self.rank in receivers else ()
@@ -134,7 +141,7 @@ class Transport:
     def check_agreement(
         self, settings: Mapping[str, Any], advice: str = "", model: nn.Module | None = None
     ) -> None:
-        """Raise an `InputError` on every rank, unless all have the same settings and `model`."""
+        """Raises `InputError` on every rank, unless all have the same settings and model structure."""
         described = [] if model is None else list(describe_tensors(model).items())
         (tensors, first), *others = self.gather((described, dict(settings)))
         for rank, (their_tensors, other) in enumerate(others, start=1):
@@ -154,7 +161,7 @@ class Transport:
                     )
 
     def copy_from_first(self, tensors: Sequence[Tensor]) -> bool:
-        """Give every rank the first one's values, sending only those that differ anywhere.
+        """Copies rank 0's values into `tensors` on every rank, sending only those that differ.
 
         Returns whether this rank's values changed.
         """
@@ -168,15 +175,16 @@ class Transport:
         return bool(checksums[self.rank] != checksums[0])
 
     def from_first(self, tensor: Tensor) -> Tensor:
-        """Return the first rank's values. It may overwrite `tensor`."""
+        """Returns rank 0's values of `tensor`, on every rank. It may overwrite `tensor`."""
         dense = tensor.contiguous()
         self.send(dense, 0, range(1, self.size))
         return dense
 
     def all_reduce(self, vector: Tensor) -> Tensor:
-        """Return the sum over the ranks, by the group's own collective. It may overwrite `vector`.
+        """Returns the sum of `vector` over the ranks, and may overwrite `vector`.
 
-        Unlike the other methods, it must not run beside a script's collectives on the group.
+        This uses the group's own collective. Unlike the other methods, it therefore must not run at
+        the same time as the script's collectives on that group.
         """
         total = vector.to(self._gpu or "cpu")
         with self._on_own_gpu():
@@ -184,11 +192,11 @@ class Transport:
         return total.to(vector.device)
 
     def gather_floats(self, own: Sequence[float]) -> list[list[float]]:
-        """Every rank's numbers, in one round trip. All must give as many."""
+        """Returns every rank's numbers, in one round trip. All ranks must give the same count."""
         return self.gather_tensor(torch.tensor(own, dtype=torch.float64), small=True).tolist()
 
     def gather_tensor(self, own: Tensor, small: bool = False) -> Tensor:
-        """Every rank's tensor, stacked."""
+        """Returns every rank's tensor, stacked along a new first axis."""
         everyone = own.new_empty(self.size, *own.shape)
         everyone[self.rank] = own
         if self._others:
@@ -198,15 +206,16 @@ class Transport:
         return everyone
 
     def all_to_all(self, shards: Tensor) -> Tensor:
-        """Each rank's shard for this one, stacked."""
+        """Sends ``shards[r]`` to rank r, and returns the shards sent to this rank, stacked."""
         arrived = shards.clone()
         self._transfer({r: shards[r] for r in self._others}, {r: arrived[r] for r in self._others})
         return arrived
 
     def send(self, tensor: Tensor, source: int, receivers: Sequence[int]) -> None:
-        """Overwrite the receivers' `tensor` with the source's. Every rank calls this.
+        """Overwrites `tensor` on the `receivers` with its value on the rank `source`.
 
-        Any other rank gets one byte of each megabyte, so that it does not time out meanwhile.
+        Every rank must call this. A rank that is not a receiver gets one byte of each megabyte, so
+        that it does not time out while it waits.
         """
         whole = len(receivers) == self.size - 1
         for part in _bytes_of(tensor).split(max(1, tensor.nbytes) if whole else 4 * _PIECE):
@@ -221,7 +230,7 @@ class Transport:
     def _transfer(
         self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor], small: bool = False
     ) -> None:
-        """Send each rank its tensor, and fill the tensor for each. All are contiguous."""
+        """Sends `outgoing` and fills `incoming`, which map ranks to contiguous tensors."""
         if not outgoing and not incoming:
             return
         gpu = self._sending_gpu(small)
@@ -247,10 +256,10 @@ class Transport:
     def _start_by_gloo(
         self, sent: Mapping[int, Tensor], arriving: Mapping[int, Tensor]
     ) -> list[tuple[int | None, Any]]:
-        """Start every transfer. Returns each piece's rank and work, in the order to await them."""
+        """Starts every transfer. Returns each piece's rank and work, in the order to await them."""
         group: Any = self.group
         works = []
-        # Receiving comes first: gloo's word that a rank is ready must not queue behind its data.
+        # Post receives first, so that gloo's ready signal does not queue behind outgoing data.
         for call, tensors in (group.recv, arriving), (group.send, sent):
             for start in range(0, max(map(len, tensors.values()), default=0), _PIECE):
                 for rank, tensor in tensors.items():
@@ -262,7 +271,7 @@ class Transport:
     def _start_by_nccl(
         self, sent: Mapping[int, Tensor], arriving: Mapping[int, Tensor]
     ) -> list[tuple[int | None, Any]]:
-        """NCCL deadlocks unless the transfers start as one batch, so no rank can be named."""
+        """Starts all transfers as one batch, or NCCL would deadlock. No work has a known rank."""
         group: Any = self.group
         batch = [
             dist.P2POp(call, tensor, dist.get_global_rank(group, rank), group)
@@ -274,18 +283,21 @@ class Transport:
             return [(None, work) for work in dist.batch_isend_irecv(batch)]
 
     def _on_own_gpu(self) -> torch.cuda.device:
-        """NCCL hangs unless this rank's GPU is the current one, which a script may not have set."""
+        """Returns a context that makes this rank's GPU current.
+
+        NCCL hangs otherwise, and a script may not have set the device.
+        """
         return torch.cuda.device(self._gpu if self._gpu and self._gpu.type == "cuda" else -1)
 
     def _nccl_timeout(self, gpu: torch.device) -> float:
-        """A wait with a limit raises, but only if it ends before the group's watchdog strikes."""
+        """Returns a timeout that raises an error before NCCL's watchdog ends the process."""
         group: Any = self.group
         watchdog: float = group._get_backend(gpu).options._timeout.total_seconds()
         return min(self._timeout or math.inf, 0.9 * watchdog)
 
     @contextmanager
     def _watched(self, timeout: float | None) -> Iterator[None]:
-        """Say who is awaited once nothing has moved for a while, and explain a failure."""
+        """Logs the awaited rank if a transfer stalls, and turns a failure into a `SyncError`."""
         done, patience = threading.Event(), min(PATIENCE, (timeout or 2 * PATIENCE) / 2)
 
         def awaited() -> str:
@@ -319,7 +331,7 @@ class Transport:
 
 
 def pack(value: Any) -> Tensor:
-    """Encode a value as bytes: the length of its JSON, the JSON, and its tensors' contents."""
+    """Encodes a value as bytes: the length of its JSON, the JSON, and its tensors' contents."""
     contents: list[Tensor] = []
 
     def encode(part: Any) -> Any:
@@ -350,7 +362,7 @@ def pack(value: Any) -> Tensor:
 
 
 def unpack(message: Tensor) -> Any:
-    """Decode what `pack` made."""
+    """Decodes a message that `pack` encoded."""
     offset = 0
 
     def take(nbytes: int) -> Tensor:
@@ -380,7 +392,10 @@ def _error_classes(base: type[FewsyncError]) -> dict[str, type[FewsyncError]]:
 
 
 def _own_gpu() -> torch.device:
-    """For a model that has yet to move there. NCCL fails if all ranks take the default, GPU 0."""
+    """Returns this rank's GPU, for a model that has not been moved there yet.
+
+    NCCL fails if all ranks use the default, GPU 0.
+    """
     index = torch.cuda.current_device() or (local_gpu() or 0) % torch.cuda.device_count()
     return torch.device("cuda", index)
 

@@ -1,4 +1,4 @@
-"""The versions of the package and of what it stores."""
+"""The version of the package, and the version of the format of its stored files."""
 
 from fewsync.core.errors import InputError
 
@@ -7,6 +7,7 @@ FORMAT = 2
 
 
 def check_format(version: int, what: object) -> None:
+    """Raises `InputError` if `what` is stored in a newer format than this release can read."""
     if version > FORMAT:
         raise InputError(
             f"{what} has format {version}, and this fewsync reads up to {FORMAT}. Upgrade fewsync."

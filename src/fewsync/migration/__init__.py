@@ -1,7 +1,7 @@
-"""Opening what fewsync 0.1 stored, which is format 1.
+"""Opens the files that fewsync 0.1 stored, which are in format 1.
 
-Files are upgraded as they are read, and are only rewritten when their run resumes. This file has
-what a report needs, so it must not load torch. Resuming also needs the other two:
+Files are upgraded as they are read, and are only rewritten when their run resumes. This module has
+what a report needs, so it must not import torch. Resuming also needs two submodules:
 
     rows          how a run chose its rows for training and for testing
     comparisons   how a comparison recognised its code and its data
@@ -23,7 +23,7 @@ _UNSET: dict[str, Any] = {
     "finetune_epochs": 0,
     "the clients' test data": None,
 }
-"""What a run's identity meant by leaving a setting out."""
+"""The value of each setting that a format 1 identity may leave out."""
 
 _SEEDED_NOISE = (
     "fewsync 0.1 drew its noise from the stored seed, so anyone can subtract it, and its folder "
@@ -36,7 +36,7 @@ _UNTRAINED_PERSONAL = (
 
 
 def settings(stored: dict[str, Any]) -> dict[str, Any]:
-    """Upgrade the contents of a config.toml or a comparison.toml."""
+    """Upgrades the contents of a config.toml or a comparison.toml."""
     if stored.get("format_version") != 1:
         return stored
     upgraded = {name: value for name, value in stored.items() if name != "merge_clients"}
@@ -48,7 +48,7 @@ def settings(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def header(stored: dict[str, Any]) -> dict[str, Any]:
-    """Upgrade the contents of a run.json."""
+    """Upgrades the contents of a run.json."""
     if stored["format_version"] > 1 or not stored["identity"]:
         return stored
     identity = _UNSET | stored["identity"]
@@ -61,9 +61,10 @@ def header(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def checkpoint_fields(fields: dict[str, Any], now: Mapping[str, Any], run: Path) -> dict[str, Any]:
-    """Upgrade what a checkpoint says of its run, which is to resume with the identity `now`.
+    """Upgrades the fields of a checkpoint whose run is about to resume with the identity `now`.
 
-    It has no fingerprints of code, so the run takes those of the program that first resumes it.
+    A format 1 checkpoint has no fingerprints of code, so the run adopts those of the program that
+    first resumes it.
     """
     if "fingerprints" in fields:
         return fields
@@ -76,7 +77,7 @@ def checkpoint_fields(fields: dict[str, Any], now: Mapping[str, Any], run: Path)
 
 
 def check_no_seeded_noise(folder: Path) -> None:
-    """Refuse to resume a private run or comparison of format 1, before its data is read."""
+    """Refuses to resume a private run or comparison of format 1, before its data is read."""
     for depth in (0, 3, 4):  # A run; a comparison; a comparison with `vary`.
         for path in folder.glob("*/" * depth + "run.json"):
             stored = {}
@@ -95,6 +96,7 @@ def _not_private(folder: Path) -> InputError:
 
 
 def other_data(folder: Path) -> InputError:
+    """Returns the error for a format 1 run whose data no longer has the same checksum."""
     return InputError(
         f"Cannot resume {folder}: the data changed since the run began, or else fewsync 0.1 "
         "misread it, and it is now read rightly. If the files are as they were, start a new run in "
@@ -103,7 +105,7 @@ def other_data(folder: Path) -> InputError:
 
 
 def check_personal_tensors(version: int, run: Path) -> None:
-    """For a run with personal tensors, whose run.json has this format."""
+    """Refuses a format 1 model with personal tensors, since those were saved untrained."""
     if version == 1:
         raise InputError(
             f"fewsync 0.1 left the personal tensors of the model in {run} untrained. This fills "
@@ -112,7 +114,7 @@ def check_personal_tensors(version: int, run: Path) -> None:
 
 
 def no_encoder(run: Path, config: Mapping[str, Any]) -> InputError:
-    """For the first runs, which were stored without an encoder.json."""
+    """Returns the error for an early run that was stored without an encoder.json."""
     return InputError(
         f"{run} does not record how its examples were encoded, so it needs its training data once "
         f"more ({config.get('data') or config.get('dataset')}). This adds encoder.json, and trains "

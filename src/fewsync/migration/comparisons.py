@@ -1,7 +1,7 @@
 """How comparisons of format 1 recognised their code and their data, and what they searched.
 
-The first time that such a comparison carries on, it is checked against these fingerprints, which
-today's then replace. They must stay exactly as that format worked them out.
+The first time that such a comparison resumes, it is checked against these old fingerprints, and
+current fingerprints then replace them. This module must compute them exactly as format 1 did.
 """
 
 import dis
@@ -33,7 +33,10 @@ _PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic, range)
 
 
 def as_stored(plan: ComparisonPlan, stored: ComparisonPlan) -> ComparisonPlan:
-    """`plan` with the rows, and any grid over the default ranges, that `stored` began with."""
+    """Returns `plan`, changed to choose rows and to search as the `stored` plan did.
+
+    A method keeps its stored search space if that was a fixed grid over the default ranges.
+    """
     before = {method.label: method.space for method in stored.methods}
 
     def kept(method: PlannedMethod) -> PlannedMethod:
@@ -48,13 +51,14 @@ def as_stored(plan: ComparisonPlan, stored: ComparisonPlan) -> ComparisonPlan:
 
 
 def with_rows_of(plan: ComparisonPlan, config: RunConfig) -> ComparisonPlan:
+    """Returns `plan` with the `data_version` of `config`, so that both choose the same rows."""
     return replace(
         plan, shared=plan.shared.model_copy(update={"data_version": config.data_version})
     )
 
 
 def of_files(references: Iterable[str]) -> dict[str, int]:
-    """The fingerprints of the code that the command's ``module:object`` references name."""
+    """Returns the fingerprints of the files that the command's ``module:object`` references name."""
     files = filter(None, (getattr(module_of(name), "__file__", None) for name in references))
     return {
         f"the code in {name}": zlib.crc32(Path(file).read_bytes())
@@ -65,7 +69,7 @@ def of_files(references: Iterable[str]) -> dict[str, int]:
 def of_objects(
     things: Iterable[tuple[str, Any]], data: Iterable[tuple[str, Sequence[examples.Examples]]]
 ) -> dict[str, int]:
-    """The fingerprints of what `fewsync.compare` was given."""
+    """Returns the fingerprints of the objects and the data that `fewsync.compare` was given."""
     found = {name: _fingerprint(thing) for name, thing in things}
     for name, sets in data:
         total = examples.fingerprint(sets)
@@ -77,18 +81,19 @@ def of_objects(
 
 
 def is_format_1(stored: Mapping[str, Any]) -> bool:
-    """Whether a comparison's fingerprints are of that format, which had one number for each."""
+    """Returns whether a comparison's fingerprints are in format 1: numbers instead of lists."""
     return any(isinstance(value, int) for value in stored.values())
 
 
 def check(stored: Mapping[str, Any], now: Mapping[str, int], folder: Path) -> None:
+    """Refuses to resume the comparison in `folder` if a format 1 fingerprint has changed."""
     if stored.get("the data") != now.get("the data"):
         raise other_data(folder)
     check_same(stored, {**stored, **now}, folder)
 
 
 def _fingerprint(thing: Any) -> int:
-    """The user's own code counts by its bytecode and by what it refers to, a library's by name."""
+    """Hashes the user's code by its bytecode and what it refers to, and a library's code by name."""
     total = 0
     for token in _tokens(thing, ()):
         total = zlib.crc32(ascii(token).encode(), total)

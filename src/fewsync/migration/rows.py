@@ -1,6 +1,6 @@
 """How runs of format 1 chose their rows, so that they resume on the very same tensors.
 
-An upgraded configuration selects these rules with `data_version = 1`.
+An upgraded configuration selects this behaviour with `data_version = 1`.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,7 +22,7 @@ from fewsync.data.splits import Owners, Splits
 
 
 class PooledHoldout(Holdout):
-    """One draw over all the clients, so that each client's rows depend on the others."""
+    """Holds rows out in one draw over all clients, so each client's rows depend on the others."""
 
     def test_rows(self, raw: RawData, share: float, classes: NDArray[Any] | None) -> Mask:
         assert raw.clients is not None
@@ -42,13 +42,20 @@ class PooledHoldout(Holdout):
 def started_from(
     start: Encoder, read: Callable[[ReadOptions], Splits], options: ReadOptions
 ) -> Splits:
-    """Scale the data by itself, and then convert it. That rounds otherwise than scaling once."""
+    """Reads the data for a run that starts from another run's encoder, as format 1 did.
+
+    The data is scaled by its own statistics, and then converted to the scales of `start`. That
+    rounds differently from scaling once.
+    """
     columns = start.inputs if isinstance(start.inputs, Columns) else None
     return _reencoded(read(replace(options, known_inputs=columns)), start)
 
 
 def _reencoded(splits: Splits, wanted: Encoder) -> Splits:
-    """A table must have been read with the wanted columns. All else can be converted afterwards."""
+    """Converts `splits` to the `wanted` encoder.
+
+    A table cannot be converted, so it must already have been read with the wanted columns.
+    """
     own = splits.encoder
     assert own is not None
     if own == wanted:
@@ -99,7 +106,7 @@ def _targets(targets: Tensor, own: Encoder, wanted: Encoder) -> Tensor:
 
 
 def _indices(own: Encoder, wanted: Encoder) -> Tensor:
-    """For each of the data's classes, its index among the wanted ones."""
+    """Returns, for each of the data's classes, its index among the wanted classes."""
     assert isinstance(own.target, Categories)
     assert isinstance(wanted.target, Categories)
     if own.target.labels == wanted.target.labels:  # Two classes may share a name.

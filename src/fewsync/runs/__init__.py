@@ -1,5 +1,5 @@
-"""Runs and comparisons on disk: nothing else knows the names and formats of their files.
+"""Reads and writes runs and comparisons. No other package knows their files' names and formats.
 
-Reports run without torch, so only `folder` may load it. `simulate` runs without pydantic, so
-`folder`, `files`, `history` and `private` must not load that.
+Reports run without torch, so only `folder` may import torch. `simulate` runs without pydantic, so
+`folder`, `files`, `history` and `private` must not import pydantic.
 """

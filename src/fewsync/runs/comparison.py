@@ -21,7 +21,7 @@ from fewsync.runs.private import WITHHELD, private_folder
 _PLAN, _FINGERPRINTS, _TUNING = "comparison.toml", "fingerprints.json", "tuning.json"
 _VARIED = "vary.json"
 FROM_PYTHON = "from_python"
-"""In a plan: it describes objects that only the program which made it has."""
+"""The key that marks a plan made by `fewsync.compare`, whose objects only that program has."""
 _FINALS, _TRIALS, _POINTS = "runs", "tuning", "trials.json"
 
 
@@ -32,6 +32,8 @@ class TrialScore(BaseModel):
 
 
 class Search(BaseModel):
+    """One method's tuning: its trials, the winning settings, and those at an edge of the search."""
+
     trials: list[TrialScore]
     winner: dict[str, Any] | None = None
     edges: list[str] = []
@@ -44,20 +46,23 @@ class TuningResult(BaseModel):
 
 
 class VariedSetting(BaseModel):
+    """One combination of the values of `vary`."""
+
     folder: str = Field(pattern=r"^([^/\\:]*=[^/\\:]*)?$")
-    """It holds a whole comparison."""
+    """The subfolder that holds this combination's whole comparison."""
     values: dict[str, Any]
 
 
 def slug_of(label: str) -> str:
+    """Returns the folder name for a method's label."""
     return re.sub(r"[^\w.]+", "-", label.lower()).strip("-.")[:60] or "method"
 
 
 class ComparisonFolder:
-    """A method's folders go by its `slug`.
+    """The files of one comparison. Each method's folders are named by its slug.
 
     A private comparison keeps its plan, its fingerprints and its trials' scores in `private/`. The
-    plan beside that folder only names the methods.
+    public plan beside that folder only names the methods.
     """
 
     def __init__(self, path: Path) -> None:
@@ -92,6 +97,7 @@ class ComparisonFolder:
         return (self._inner / _FINGERPRINTS).exists() and any(self.path.glob(f"*/*/*/{HEADER}"))
 
     def check_no_other_work(self) -> None:
+        """Raises `InputError` if the folder holds files that a new comparison might overwrite."""
         if (self._inner / _FINGERPRINTS).exists():
             return
         self.check_whole()
@@ -101,6 +107,7 @@ class ComparisonFolder:
             raise InputError(f"{self.path} has a {_PLAN} of yours. Use another folder.")
 
     def check_whole(self) -> None:
+        """Raises `InputError` if the comparison is private, and its `private/` cannot be read."""
         if self._inner == self.path and self.is_private:
             raise InputError(f"Cannot resume {self.path} without its {PRIVATE} folder.")
 
@@ -146,7 +153,7 @@ class ComparisonFolder:
         self._write_toml(toml, is_private)
 
     def read_trials(self, slug: str) -> list[dict[str, Any]]:
-        """The settings that a search has chosen so far."""
+        """Returns the settings of the trials that a method's search has chosen so far."""
         path = self.path / _TRIALS / slug / _POINTS
         return read_json(path, RootModel[list[dict[str, Any]]]).root if path.exists() else []
 
@@ -164,12 +171,15 @@ class ComparisonFolder:
 
 
 def comparison_of(run: Path) -> Path | None:
-    """The folder of the comparison that `run` lies in, if any."""
+    """Returns the folder of the comparison that contains `run`, or None."""
     return next((above for above in run.parents if ComparisonFolder(above).has_plan()), None)
 
 
 def label_in_comparison(run: Path) -> str | None:
-    """For a run made from Python, which has no config to hold its method's name."""
+    """Returns the label that a comparison's plan gives to a run's method, or None.
+
+    A run made from Python has no config to hold its label.
+    """
     if (path := comparison_of(run)) is None:
         return None
     labels = ComparisonFolder(path).read_plan().get("methods", ())
@@ -177,11 +187,12 @@ def label_in_comparison(run: Path) -> str | None:
 
 
 def holds_trials(folder: Path) -> bool:
+    """Returns whether `folder` is, or lies inside, a comparison's folder of tuning trials."""
     comparison = comparison_of(folder)
     return comparison is not None and folder.is_relative_to(comparison / _TRIALS)
 
 
 def final_runs(folder: Path) -> list[Path]:
-    """Those in a comparison's folder, or in one method's part of it."""
+    """Returns the final runs with a config in a comparison's folder, or in one method's folder."""
     patterns = (f"{_FINALS}/*/seed-*/{CONFIG}", f"seed-*/{CONFIG}")
     return sorted(config.parent for pattern in patterns for config in folder.glob(pattern))

@@ -18,6 +18,8 @@ Schema = TypeVar("Schema", bound=BaseModel)
 
 
 class Header(BaseModel):
+    """The contents of run.json. `identity` holds what must stay the same when the run resumes."""
+
     format_version: int = FORMAT
     identity: dict[str, Any] = {}
     noise_multiplier: float | None = None
@@ -28,17 +30,24 @@ class Header(BaseModel):
 
 
 class ClientOutcome(BaseModel):
+    """One client's size, classes and final scores."""
+
     name: str
     examples: NonNegativeInt
     classes: list[NonNegativeInt] | dict[NonNegativeInt, NonNegativeInt] | None = None
-    """Its examples of each class. Where classes are many, only of those that it has."""
+    """The client's number of examples in each class.
+
+    If there are many classes, this is a dict of only those that the client has.
+    """
     loss: float | None = None
     accuracy: float | None = None
 
 
 class Outcome(BaseModel):
+    """The contents of outcome.json, which says how a run ended."""
+
     rounds: int | None = None
-    """The rounds that the run was asked for when it ended."""
+    """The run's `rounds` setting at the time when it ended."""
     diverged: bool = False
     message: str | None = None
     class_names: list[str] = []
@@ -52,7 +61,7 @@ def _text(path: Path) -> str:
 
 
 def read_json(path: Path, schema: type[Schema]) -> Schema:
-    """An absent file counts as an empty object."""
+    """Reads a JSON file, and validates it against `schema`. A missing file counts as ``{}``."""
     with blamed_on(path):
         try:
             return schema.model_validate(json.loads(_text(path)) if path.exists() else {})
@@ -63,6 +72,7 @@ def read_json(path: Path, schema: type[Schema]) -> Schema:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    """Reads a stored TOML file, and upgrades its settings to the current format."""
     with blamed_on(path):
         values = tomllib.loads(_text(path))
         check_format(values.get("format_version", FORMAT), path)
@@ -70,6 +80,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def read_header(folder: Path) -> Header:
+    """Reads a run's header, upgraded to the current format, without the settings that are None."""
     header = read_json(folder / HEADER, Header)
     check_format(header.format_version, folder)
     header = Header(**migration.header(header.model_dump()))
@@ -89,7 +100,7 @@ def config_path(folder: Path) -> Path:
 
 
 def has_config(folder: Path) -> bool:
-    """A run made from Python has none."""
+    """Returns whether the run has a config file. A run made from Python has none."""
     return config_path(folder).is_file()
 
 
@@ -104,7 +115,10 @@ def read_outcome(folder: Path) -> Outcome:
 
 
 def finished_outcome(folder: Path, rounds: int) -> Outcome | None:
-    """None unless the run has ended at these rounds. A resumed run writes a damaged one anew."""
+    """Returns the outcome if the run has ended with this `rounds` setting, and otherwise None.
+
+    A damaged outcome also gives None, since resuming the run writes it again.
+    """
     try:
         outcome = read_outcome(folder)
     except InputError:
@@ -113,6 +127,10 @@ def finished_outcome(folder: Path, rounds: int) -> Outcome | None:
 
 
 def write_outcome(folder: Path, outcome: Outcome) -> None:
+    """Writes a run's outcome.
+
+    A private run also gets a public copy, with only what it may share.
+    """
     values = outcome.model_dump()
     replace_text(whole(folder) / OUTCOME, json.dumps(values) + "\n")
     if whole(folder) != folder:

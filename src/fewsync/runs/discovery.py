@@ -1,4 +1,4 @@
-"""Finding the runs in the folders that a user names."""
+"""Finds the runs in the folders that a user names."""
 
 import os
 import re
@@ -15,7 +15,7 @@ _DEEPEST = 5
 
 
 def _by_number(path: Path) -> list[str]:
-    """Puts `seed-2` before `seed-10`."""
+    """Returns a sort key that puts `seed-2` before `seed-10`."""
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", path.name)]
 
 
@@ -32,7 +32,7 @@ def _runs_in(folder: Path, depth: int) -> Iterator[Path]:
 
 
 def find_runs(folders: Iterable[Path]) -> list[Path]:
-    """Each run's folder once, in the order given."""
+    """Returns the folder of each run under `folders`, once each and in the order given."""
     found: list[Path] = []
     for given in folders:
         folder = given.resolve()
@@ -56,7 +56,10 @@ def find_runs(folders: Iterable[Path]) -> list[Path]:
 
 
 def find_rebuildable_runs(folder: Path) -> list[Path]:
-    """The run in `folder`, or a comparison's final runs. Each has the config of its model."""
+    """Returns the run in `folder`, or a comparison's final runs.
+
+    Each has a config, from which its model and data can be rebuilt.
+    """
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder.")
     if holds_trials(folder.resolve()):

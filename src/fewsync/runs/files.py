@@ -22,7 +22,7 @@ _LARGEST_FILE = 1 << 30
 
 @contextmanager
 def blamed_on(place: object) -> Iterator[None]:
-    """Turn the errors that malformed contents cause into one that names `place`."""
+    """Turns errors from reading or parsing a file into an `InputError` that names `place`."""
     try:
         yield
     except InputError:
@@ -37,7 +37,7 @@ def blamed_on(place: object) -> Iterator[None]:
 
 @contextmanager
 def settings_in(path: Path) -> Iterator[None]:
-    """Add the file's name to a complaint about a setting that it stores."""
+    """Adds `path` to the message of an `InputError` about a setting that the file stores."""
     try:
         yield
     except InputError as error:

@@ -42,30 +42,33 @@ Record: TypeAlias = dict[str, Any]
 
 @dataclass
 class RunFolder(os.PathLike[str]):
-    """Nothing is written until the run is known to start."""
+    """Reads and writes the files of one run. Nothing is written until the run is known to start."""
 
     path: Path
     is_private: bool = False
     config: str | None = None
-    """TOML, from the command."""
+    """The text of config.toml, if the command made the run."""
     public_config: str | None = None
     encoder: str | None = None
-    """JSON, from the command."""
+    """The text of encoder.json, if the command made the run."""
     fingerprints: Mapping[str, int] = field(default_factory=dict)
-    """Of what the run depends on, but `simulate` is not given."""
+    """The fingerprints of things that the run depends on, but that `simulate` is not given."""
     has_public_test: bool = False
     """Whether the test set is published data, which holds nothing of any client."""
     not_private: str | None = None
     """Why the run's ε is no guarantee, if the caller knows a reason."""
     is_in_comparison: bool = False
-    """Whether a comparison has checked the code, before its other runs changed any state in it."""
+    """Whether the run belongs to a comparison, which has already checked the user's code.
+
+    The run cannot repeat that check, since other runs may have changed state that the code holds.
+    """
 
     def __fspath__(self) -> str:
         return str(self.path)
 
     @property
     def _inner(self) -> Path:
-        """Where the files go whole."""
+        """The folder for the complete files, which is `private/` for a private run."""
         return self.path / PRIVATE if self.is_private else self.path
 
     @property
@@ -74,6 +77,7 @@ class RunFolder(os.PathLike[str]):
 
     @contextmanager
     def claimed(self, resume: bool) -> Iterator[None]:
+        """Locks the folder. Refuses one that holds a run, unless that run is being resumed."""
         with locked(self.path):
             begun = any((self.path / name).exists() for name in (HISTORY, MODEL))
             begun |= (self.path / LEDGER).exists() and (self.path / LEDGER).stat().st_size > 0
@@ -91,9 +95,10 @@ class RunFolder(os.PathLike[str]):
     def read(
         self, identity: Mapping[str, Any]
     ) -> tuple[State, dict[str, Any], list[Record]] | None:
-        """The checkpoint, and the history up to it. Later rounds will be run again.
+        """Returns the checkpoint's tensors and fields, and the history up to that checkpoint.
 
-        It is refused if its run does not have this `identity`.
+        Later rounds are left out, since they will be run again. Returns None if there is no
+        checkpoint, and raises `InputError` if the stored run does not have this `identity`.
         """
         if not (path := checkpoint_of(self.path)).exists():
             return None
@@ -105,7 +110,7 @@ class RunFolder(os.PathLike[str]):
         return tensors, fields, history
 
     def describe(self, header: Mapping[str, Any]) -> None:
-        """Write the config, and for people to read, what the checkpoint says of the run."""
+        """Writes the config, the encoder, and a readable copy of the checkpoint's `header`."""
         header = versions() | dict(header)
         if self.is_private:
             private_folder(self.path)
@@ -133,13 +138,14 @@ class RunFolder(os.PathLike[str]):
             _append(path, text)
 
     def charge(self, number: int) -> None:
-        """Note on disk that round `number` has drawn its noise, before anyone sees the round."""
+        """Records on disk that round `number` has drawn its noise, before anyone sees the round."""
         _append(self.path / LEDGER, f"{number}\n", syncs=True)
 
     def read_ledger(self, repeated: int) -> list[int]:
-        """The rounds that have drawn noise, in order. One that a crash undid is there again.
+        """Returns the rounds that have drawn privacy noise, in order.
 
-        The checkpoint knows of so many `repeated` rounds, besides those in the history.
+        A round that was run again after a crash appears again. `repeated` is the number of such
+        extra entries that the checkpoint knows of, so a ledger that is too short can be detected.
         """
         path, histories = self.path / LEDGER, (self.path / HISTORY, self._inner / HISTORY)
         shown = max((h.read_bytes().count(b"\n") for h in histories if h.exists()), default=0)
@@ -158,7 +164,7 @@ class RunFolder(os.PathLike[str]):
 
     def write_checkpoint(self, tensors: State, fields: Mapping[str, Any]) -> None:
         if (history := self._inner / HISTORY).exists():
-            _append(history, "", syncs=True)  # It must never be behind the checkpoint.
+            _append(history, "", syncs=True)  # The history must never lag the checkpoint.
         save_checkpoint(self._inner / CHECKPOINT, tensors, fields)
 
     def write_model(self, model: nn.Module) -> None:
@@ -166,12 +172,12 @@ class RunFolder(os.PathLike[str]):
         save_tensors(self.path / MODEL, dense, {"format": "pt"})
 
     def load_model(self, model: nn.Module) -> None:
-        """Give `model` the run's trained weights."""
+        """Loads the run's trained weights into `model`."""
         load_weights(model, self.path / MODEL)
 
 
 def checkpoint_of(run: Path) -> Path:
-    """Where the run in a folder has its checkpoint, whether it is private or not."""
+    """Returns the path of a run's checkpoint, whether or not the run is private."""
     private = run / PRIVATE / CHECKPOINT
     return private if os.access(private, os.F_OK) else run / CHECKPOINT
 

@@ -1,4 +1,4 @@
-"""A run's history: a line of strict JSON for each round, with null for what is not finite."""
+"""A run's history: one line of strict JSON for each round, with null for non-finite numbers."""
 
 import json
 import math
@@ -39,7 +39,7 @@ def _with_nans(value: Any) -> Any:
 
 
 def _records(path: Path) -> Iterator[dict[str, Any]]:
-    """Without a last line that the run is still writing."""
+    """Yields each round's record, skipping a last line that the run is still writing."""
     expected = 1
     with blamed_on(path), path.open("rb") as file:
         for number, line in enumerate(file, 1):
@@ -58,7 +58,7 @@ def _records(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def first_rounds(folder: Path, rounds: int) -> list[dict[str, Any]]:
-    """The records of rounds that the run is known to have ended. Whatever follows is not read."""
+    """Returns the first `rounds` records, which must exist. Later lines are not read."""
     path = folder / HISTORY
     history = list(islice(_records(path), rounds))
     if len(history) < rounds:
@@ -67,9 +67,10 @@ def first_rounds(folder: Path, rounds: int) -> list[dict[str, Any]]:
 
 
 def read_history(folder: Path, rounds: int | None = None) -> Iterator[dict[str, Any]]:
-    """The records so far, or exactly `rounds` of them.
+    """Yields the records so far, or exactly `rounds` of them.
 
-    The built-in figures are sure to be numbers. A user's metric may be a list, a value a class.
+    The main built-in entries are checked to be numbers. A user's metric may be a list, such as one
+    value for each class.
     """
     path = folder / HISTORY
     if rounds is None and not path.exists():
@@ -84,6 +85,9 @@ def read_history(folder: Path, rounds: int | None = None) -> Iterator[dict[str, 
 
 
 def count_rounds(folder: Path) -> int:
-    """For estimates of progress. It counts lines, so damage past the checkpoint does no harm."""
+    """Returns the number of rounds recorded, for estimates of progress.
+
+    It only counts lines, so damage after the checkpoint does no harm.
+    """
     path = folder / HISTORY
     return path.read_bytes().count(b"\n") if path.exists() else 0

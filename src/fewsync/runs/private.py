@@ -1,8 +1,8 @@
 """What a private run may share, and the folder that holds all the rest.
 
-A private run writes its files whole into `private/`, which only its owner can open. Beside that
-folder go copies that hold nothing but the entries listed here, so whatever is added to a file
-later stays private until it is added to a list.
+A private run writes its complete files into `private/`, which only its owner can open. Beside that
+folder go public copies, which hold only the entries listed in this module. An entry that is added
+to a file later therefore stays private until someone adds it to one of these lists.
 """
 
 import os
@@ -36,16 +36,23 @@ _PATHS = ("data", "schema", "start_from")
 
 
 def public_record(record: Mapping[str, Any], has_public_test: bool) -> dict[str, Any]:
-    """A score on published data follows from the model alone, which ε covers."""
+    """Returns the entries of a round's record that may be shared.
+
+    These include scores on a published test set, which depend only on the model, and so are covered
+    by ε.
+    """
     scores = ("test_loss", "test_accuracy") if has_public_test else ()
     return {name: value for name, value in record.items() if name in _OF_A_RECORD or name in scores}
 
 
 def public_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Of a configuration or an identity. A path may name a person or a site."""
+    """Returns the settings of a configuration or an identity that may be shared.
+
+    Paths are withheld, because a path may name a person or a site.
+    """
     shared = {n: v for n, v in settings.items() if n in _SETTINGS or n.startswith(_FAMILIES)}
     shared |= {name: Path(shared[name]).name for name in _CODE if isinstance(shared.get(name), str)}
-    # Without these, the file would describe a run on other data.
+    # Keep these keys with a placeholder, or the file would describe a run on other data.
     paths = (name for name in _PATHS if settings.get(name))
     return shared | {name: WITHHELD for name in paths if name != "data" or "dataset" not in shared}
 
@@ -60,7 +67,7 @@ def public_outcome(outcome: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def private_folder(folder: Path) -> Path:
-    """Make the `private/` of `folder`, and close it to everyone but its owner."""
+    """Creates and returns `private/` inside `folder`, closed to everyone but its owner."""
     path = folder / PRIVATE
     try:
         path.mkdir(0o700, parents=True, exist_ok=True)
@@ -71,5 +78,5 @@ def private_folder(folder: Path) -> Path:
 
 
 def whole(folder: Path) -> Path:
-    """The folder with a run's whole files: its `private/`, if it has one that can be read."""
+    """Returns the folder with a run's complete files: its `private/` if readable, else `folder`."""
     return folder / PRIVATE if os.access(folder / PRIVATE / HEADER, os.R_OK) else folder

@@ -1,1 +1,1 @@
-"""The simulator: any number of clients, on the cores, GPUs and machines at hand."""
+"""The simulator, which trains any number of clients on the available cores, GPUs and machines."""

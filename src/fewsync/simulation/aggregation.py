@@ -1,4 +1,4 @@
-"""The simulator's use of `Aggregator`: checks, attacks, and what ranks must share."""
+"""Connects the simulator to `Aggregator`, and adds checks, attacks and sharing among ranks."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -27,6 +27,8 @@ logger = logging.getLogger("fewsync")
 
 
 class Aggregation:
+    """Combines a cohort's updates into one, under the run's privacy, aggregator and attack."""
+
     def __init__(
         self,
         options: Options,
@@ -55,10 +57,10 @@ class Aggregation:
             check_cohort_fits(holder, each, cohort, server.x.device, says=cluster.leads)
 
     def start(self, multiplier: float | None, done: int, repeated: int = 0) -> None:
-        """Fix the noise, and refuse a run that would pass its target ε.
+        """Sets the noise of a private run, and refuses a run that would exceed its target ε.
 
-        A resumed run has had this `multiplier` in the rounds that are `done`, and in `repeated`
-        more that a crash lost.
+        A resumed run passes the `multiplier` that it has used so far. It has spent privacy on
+        `done` rounds, and on `repeated` more that were lost in a crash.
         """
         privacy, rounds = self._options.privacy, self._options.rounds
         if privacy is None:
@@ -73,13 +75,13 @@ class Aggregation:
             logger.info("fewsync: the noise multiplier is %g.", multiplier)
 
     def epsilon(self, number: int, repeated: int = 0) -> float:
-        """The ε after round `number`, if `repeated` rounds until then were run a second time."""
+        """Returns the ε after round `number`, if `repeated` of the rounds so far ran twice."""
         assert self.mechanism is not None
         accountant, is_last = self.mechanism.accountant, number == self._options.rounds
         return (accountant.epsilon if is_last else accountant.estimate)(number + repeated)
 
     def _shared_noise(self, like: Tensor) -> Tensor:
-        """Draw noise on rank 0 for every rank, so that they all keep the same model."""
+        """Draws noise on rank 0 and sends it to every rank, so that all keep the same model."""
         noise = system_noise(like) if self._cluster.leads else torch.empty_like(like)
         return noise if self._cluster.size == 1 else self._cluster.ranks.from_first(noise).to(like)
 
@@ -96,9 +98,10 @@ class Aggregation:
         number: int,
         clip: float | None,
     ) -> tuple[Update | None, float | None]:
-        """What the server is to step on in round `number`, if anything, and the next clip.
+        """Returns the update for the server's step in round `number`, and the next clipping norm.
 
-        `weights` are by `Task.row`, and `client_of` gives a row's index in the user's sequence.
+        The update is None if the server should not step. `weights` is indexed by `Task.row`, and
+        `client_of` maps a row to the client's index in the user's sequence.
         """
         seed, rule, rows = self._options.seed, self._rule, list[int]()
         aggregator = Aggregator(number, seed, rule, self.mechanism, clip, self._shared_noise)
@@ -121,7 +124,7 @@ class Aggregation:
     def _gathered(
         self, tally: Tally, weights: Sequence[float], device: torch.device
     ) -> tuple[list[int], list[Update]]:
-        """The rows that count, and their updates, which leave `tally`."""
+        """Returns the rows that count and their updates, and removes those updates from `tally`."""
         own = {
             row: {name: kept.pop(f"update/{name}") for name in under("update", kept)}
             for row, kept in tally.kept.items()

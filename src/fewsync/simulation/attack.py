@@ -1,4 +1,4 @@
-"""What hostile clients do in a simulation: train on other labels, or forge their change."""
+"""What hostile clients do in a simulation: train on flipped labels, or forge their change."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -19,6 +19,7 @@ from fewsync.rounds.server import Server
 
 
 def check_attack(attack: Attack, clients: int, classification: Classification | None) -> None:
+    """Raises `InputError` if the attack does not fit the run's clients or targets."""
     if attack.clients and attack.clients[-1] >= clients:
         raise InputError(
             f"The attack names client {attack.clients[-1]}, but the clients are 0 to {clients - 1}."
@@ -30,6 +31,8 @@ def check_attack(attack: Attack, clients: int, classification: Classification | 
 
 
 def with_flipped_labels(examples: Examples, classification: Classification) -> Examples:
+    """Returns `examples` with each label y changed to classes − 1 − y, except ignored labels."""
+
     def flip(batch: Batch) -> Batch:
         *inputs, labels = batch.tensors
         flipped = labels.where(
@@ -54,12 +57,17 @@ class _Altered(Examples):
 
 
 class Forger:
+    """Applies an attack that replaces what the hostile clients upload."""
+
     def __init__(self, attack: Forgery, server: Server) -> None:
         self._attack, self._hostile = attack, frozenset(attack.clients)
         self._entry = f"upload/{_change_in_upload(server)}"
 
     def forge(self, updates: Sequence[Update], clients: Sequence[int]) -> None:
-        """Replace the changes in the hostile `clients`' updates."""
+        """Replaces the change in each hostile client's update.
+
+        `clients` gives each one's sender.
+        """
         sides: tuple[list[Update], list[Update]] = [], []
         for update, client in zip(updates, clients, strict=True):
             if self._entry in update:
@@ -71,7 +79,10 @@ class Forger:
 
 
 def _change_in_upload(server: Server) -> str:
-    """The entry that holds the parameters' change, or the gradient that stands for it."""
+    """Returns the name of the upload's entry that holds the parameters' change or gradient.
+
+    This is "delta" if there is one, and otherwise the one entry that flips sign with the gradient.
+    """
     round = Round(2, lr=1.0)
     up, down = (
         under("upload", stand_in_update(server.algorithm, server.broadcast(round), round, g))

@@ -1,7 +1,7 @@
 """The values of a model and its loss that training leaves alone, and that a callback may change.
 
-They are the Python attributes of each module, its frozen parameters, and any buffer that is not
-sent to the server. Each is named by its path, such as ``model.head.temperature``.
+These values are each module's Python attributes, its frozen parameters, and any buffers that are
+not sent to the server. Each value is named by its path, such as ``model.head.temperature``.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -23,7 +23,7 @@ KEEP_IN_THE_MODEL = (
 
 
 class Unsaveable(Exception):
-    """A value cannot be written as tensors and JSON. The message names it."""
+    """Raised when a value cannot be stored as tensors and JSON. The message names the value."""
 
 
 class Attributes:
@@ -76,7 +76,10 @@ class Attributes:
 
 
 def encoded(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
-    """Returns `value` as JSON, which names the entries that it adds to `tensors`."""
+    """Returns `value` as JSON.
+
+    Its tensors are added to `tensors`, and the JSON holds their keys.
+    """
     value = value.item() if isinstance(value, np.generic) else value
     if value is None or type(value) in (bool, int, float, str):
         return value
@@ -95,14 +98,14 @@ def encoded(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
 
 
 def _is_record(value: Any) -> bool:
-    """Whether it holds nothing but numbers and text under names, as a configuration does."""
+    """Returns whether `value` is a plain object with only scalar attributes, like a config."""
     fields = getattr(value, "__dict__", {})
     is_plain = not (callable(value) or isinstance(value, Iterable | Enum))
     return is_plain and bool(fields) and all(np.isscalar(v) or v is None for v in fields.values())
 
 
 def decoded(data: Any, held: Any, tensors: Mapping[str, Tensor]) -> Any:
-    """Undoes `encoded`. An object cannot be made anew, so the fields go into the one `held`."""
+    """Reverses `encoded`. An object cannot be rebuilt, so its fields are written into `held`."""
     if not isinstance(data, dict):
         return data
     ((kind, contents),) = data.items()

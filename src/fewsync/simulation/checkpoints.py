@@ -1,4 +1,4 @@
-"""Writing a simulation's checkpoints, and reading one back if it is of the very same run."""
+"""Writes a simulation's checkpoints, and reads one back if it belongs to the same run."""
 
 import time
 from collections.abc import Sequence
@@ -31,7 +31,8 @@ class Checkpoints:
     """The checkpoints in one folder. Only rank 0 reads and writes them.
 
     Args:
-        header: What the checkpoint says of the run. The caller keeps it up to date.
+        header: The description of the run that goes into each checkpoint. The caller keeps it up to
+            date.
     """
 
     def __init__(
@@ -43,14 +44,20 @@ class Checkpoints:
         self._fingerprints: Fingerprints = {}
         self._callbacks_at_start: list[int] = []
         self._acting: dict[int, str] = {}
-        """For each callback that has changed something, by position: its fingerprint's name."""
+        """Maps the position of each callback that has changed something to its fingerprint's name.
+        """
         self._drifted: list[str] = []
-        """What has changed during the stored run, and is now as it was before that run."""
+        """The names of the fingerprints that changed in the stored run, and are now back at their
+        initial values.
+        """
         self._read_at: int | None = None
         self._saved_at = time.monotonic()
 
     def read(self, initial: RunState) -> tuple[State, dict[str, Any], list[Record]] | None:
-        """Returns what the folder holds, if anything. Raises an error if that is another run."""
+        """Returns the stored tensors, fields and history, or None if there is no checkpoint.
+
+        Raises `InputError` if the checkpoint belongs to a different run.
+        """
         folder, setup = self._folder, self._setup
         self._header["identity"] = setup.identity()
         now = setup.fingerprints | dict(folder.fingerprints) | self._buffer_checksums(initial)
@@ -93,7 +100,7 @@ class Checkpoints:
         return {name: at_start[n] for n, name in self._acting.items()}
 
     def check_restored(self) -> None:
-        """Refuses to train on if the user's objects have lost state that no checkpoint holds."""
+        """Refuses to continue if the user's objects have lost state that no checkpoint holds."""
         setup = self._setup
         if self._drifted and self._read_at != setup.options.rounds:
             now, is_outside = self._fingerprints_now(), setup.model.has_changed_outside
@@ -109,7 +116,7 @@ class Checkpoints:
                     )
 
     def note_acting(self, position: int) -> None:
-        """The callback at `position` has changed something, and so is a part of the method."""
+        """Records that the callback at `position` changed something, so resuming requires it."""
         if position not in self._acting:
             callback = self._callbacks[position]
             name = getattr(callback, "__name__", type(callback).__name__)
@@ -125,7 +132,7 @@ class Checkpoints:
         return {f"the buffer {name}": checksum([value]) for name, value in buffers.items()}
 
     def is_due(self, number: int) -> bool:
-        """Whether to save after round `number`."""
+        """Returns whether to save a checkpoint after round `number`."""
         if (every := self._setup.options.checkpoint_every) is None:
             return time.monotonic() - self._saved_at > _CHECKPOINT_SECONDS
         return number % every == 0

@@ -29,6 +29,7 @@ _SAMPLE = 3
 
 
 def checked_device(device: str | torch.device) -> torch.device:
+    """Returns `device` as the CPU or a numbered GPU. Raises `InputError` if it is unavailable."""
     try:
         device = torch.device(device)
     except RuntimeError as error:
@@ -49,7 +50,7 @@ def checked_device(device: str | torch.device) -> torch.device:
 def devices_for(
     model: nn.Module, asked: str | torch.device | None, options: Options
 ) -> list[torch.device]:
-    """The CPU, or the GPUs that share the clients. The first holds the server."""
+    """Returns the CPU, or the GPUs that share the clients. The first device holds the server."""
     if asked is None:
         asked = next(iter(trainable_parameters(model).values())).device
     elif str(asked) == "cuda" and local_gpu() is not None:
@@ -61,15 +62,18 @@ def devices_for(
 
 
 class Fit:
-    """Runs the model and the loss on each kind of data."""
+    """Checks that the model and the loss run on a batch of each kind of data."""
 
     def __init__(self, replica: Replica, options: Options) -> None:
         self._replica, self._options = replica, options
         self.classification: Classification | None = None
-        """What the loss does with the targets, if they are class labels."""
+        """How the loss uses the targets, if they are class labels."""
 
     def check(self, data: Sequence[Examples]) -> Batch:
-        """Returns a small batch of the largest set, which the model is known to take."""
+        """Raises `InputError` if the model or the loss fails on `data`.
+
+        Otherwise, returns a small batch from the largest set, which the model is known to accept.
+        """
         kinds: dict[Hashable, list[Examples]] = {}
         for examples in data:
             kinds.setdefault(examples.kind, []).append(examples)
@@ -95,7 +99,7 @@ class Fit:
         return self._replica.module.training and is_reached and last == 1
 
     def _sample(self, examples: Examples, count: int) -> Batch:
-        """`count` examples as the model would get them, going round again if there are too few."""
+        """Returns a batch of `count` examples as the model would get it, repeating any if needed."""
         indices = torch.arange(count) % examples.size
         batch, augment = examples.take(indices, 0).to(self._replica.device), self._options.augment
         if augment is not None and self._replica.module.training:
@@ -133,6 +137,7 @@ class Fit:
 
 
 def warn_of_untrained_loss(model: nn.Module, loss: Loss) -> None:
+    """Warns if the loss has trainable parameters that are not in the model, and so will not train."""
     own = set(model.parameters())
     parameters = loss.named_parameters() if isinstance(loss, nn.Module) else ()
     if names := [name for name, p in parameters if p.requires_grad and p not in own]:
@@ -144,7 +149,10 @@ def warn_of_untrained_loss(model: nn.Module, loss: Loss) -> None:
 
 
 def warn_of_ties_to_original(original: nn.Module, copy: nn.Module) -> None:
-    """Training redirects these, but the copy that the user gets cannot."""
+    """Warns if a hook or a function in the copy still refers to the user's original model.
+
+    Training redirects such references to the copy, but the model that the user gets back cannot.
+    """
     if Redirection(original, copy).is_needed_by(PythonState(copy)):
         logger.warning(
             "fewsync: a hook or a function in the model refers to your own model, as through a "
@@ -154,7 +162,7 @@ def warn_of_ties_to_original(original: nn.Module, copy: nn.Module) -> None:
 
 
 def check_client_state(each: int, clients: int, saved: bool, device: torch.device) -> None:
-    """Refuse a run whose `clients` would each keep `each` bytes, if that cannot fit."""
+    """Raises `InputError` unless `clients` clients can keep `each` bytes apiece in memory."""
     if not each:
         return
     free = free_bytes(device)
@@ -171,7 +179,10 @@ def check_client_state(each: int, clients: int, saved: bool, device: torch.devic
 def check_cohort_fits(
     holder: str, each: int, cohort: int, device: torch.device, says: bool
 ) -> None:
-    """For what holds a whole cohort's updates of `each` bytes, and a working copy of them."""
+    """Raises `InputError` unless a cohort's updates, of `each` bytes, fit in memory twice.
+
+    `holder` names what needs the updates and a working copy. With `says`, the size is also logged.
+    """
     needed, free = 2 * each * cohort, free_bytes(device)
     size = f"{needed / 1e6:,.1f} MB" if needed < 1e9 else f"{needed / 1e9:,.1f} GB"
     line = f"{holder} holds a whole cohort in memory: about {size} for {cohort:,} updates"
@@ -182,7 +193,10 @@ def check_cohort_fits(
 
 
 def check_no_buffer_leaks(replica: Replica, batch: Batch, personal: frozenset[str]) -> None:
-    """Under privacy. The server looks again in every round, for one that changes only at times."""
+    """Raises an error if a forward pass changes a shared buffer, which a private run forbids.
+
+    The server checks again in every round, in case a buffer changes only on some batches.
+    """
     before = cloned(replica.buffers())
     with replica.acting():
         replica.forward(batch.map(torch.clone))

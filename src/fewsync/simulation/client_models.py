@@ -1,4 +1,4 @@
-"""The model that each client would really use, and how well it does on that client's test set."""
+"""Builds the model that each client would use, and scores it on that client's test set."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -49,14 +49,17 @@ _PERSONAL = f"memory/{PERSONAL_WEIGHTS}"
 
 @dataclass
 class ClientModels:
-    """At one moment of a run. A client is known by its index in the user's sequence."""
+    """Builds any client's own model, as of one round of a run.
+
+    Clients are identified by their index in the user's sequence.
+    """
 
     template: Template
     algorithm: Algorithm
     server: Weights
     memories: Mapping[int, State]
     population: Population | None
-    """Only if a client's model needs its data, or a result would keep all the data alive."""
+    """None unless the clients' models need their data, so that a `Result` can free the data."""
     options: Options
 
     def __call__(self, index: int) -> nn.Module:
@@ -118,7 +121,10 @@ class ClientModels:
         return Weights(own.x, own.buffers | estimate_statistics(replica.module, passes))
 
     def _finetuned(self, start: Weights, task: Task, engine: LoopEngine) -> Weights:
-        """A round of FedAvg with this client alone. If that is not finite, it keeps `start`."""
+        """Fine-tunes `start` by one round of FedAvg on this client alone.
+
+        Returns `start` itself if the result is not finite.
+        """
         options, device = self.options, start.x.device
         lr = self.algorithm.lr if options.finetune_lr is None else options.finetune_lr
         round = Round(1, lr, self.algorithm.weight_decay)
@@ -134,7 +140,7 @@ def _needs_statistics(algorithm: Algorithm, model: nn.Module) -> bool:
 
 
 def read_tests(given: Any, clients: int, read: Reader) -> dict[int, Examples]:
-    """By each client's index, without those that have nothing to be tested on."""
+    """Returns the clients' test sets by client index, leaving out missing and empty sets."""
     if isinstance(given, Mapping) or not hasattr(given, "__len__") or len(given) != clients:
         raise InputError(f"client_test must be a sequence of {clients} sets, one for each client.")
     sets = (
@@ -148,7 +154,7 @@ def read_tests(given: Any, clients: int, read: Reader) -> dict[int, Examples]:
 
 
 class OwnModels:
-    """Makes `ClientModels` from a run's state, whose memories are spread over the ranks."""
+    """Builds and scores the clients' models from their state, which is spread over the ranks."""
 
     def __init__(
         self,
@@ -172,8 +178,8 @@ class OwnModels:
     def averaged(self, weights: Weights, memories: dict[int, State]) -> Weights:
         """Returns the server's model, with the mean of the clients' personal tensors.
 
-        The server's own are never trained. A private run keeps them, since the mean has no noise.
-        Every rank must call this.
+        The server's copies of those tensors are never trained. A private run keeps them all the
+        same, since the mean has no noise to protect it. Every rank must call this.
         """
         if not self._options.personal or self._options.privacy is not None:
             return weights
@@ -197,7 +203,10 @@ class OwnModels:
         return Weights(weights.x if x is None else x, buffers)
 
     def for_server(self, changed: Weights, shown: Weights, server: Weights) -> Weights:
-        """Returns `server`, with what a callback has `changed` of the `averaged` model `shown`."""
+        """Returns the `server` weights with a callback's edits applied.
+
+        The callback was given `shown`, the result of `averaged`, and left it as `changed`.
+        """
         x = server.x.where(changed.x == shown.x, changed.x)
         buffers = {n: b for n, b in changed.buffers.items() if b is not shown.buffers[n]}
         is_personal = not self._personal.isdisjoint(buffers)
@@ -211,13 +220,13 @@ class OwnModels:
         return Weights(x, server.buffers | buffers)
 
     def gathered(self, weights: Weights, memories: dict[int, State]) -> ClientModels | None:
-        """Every client's, on every rank. None if they all use the server's."""
+        """Returns every client's model, on every rank, or None if all use the server's model."""
         if self._personal or has_client_models(self._algorithm):
             return self._at(weights, self._cluster.share_states(memories))
         return self._at(weights, {}) if self._options.finetune_epochs else None
 
     def scores(self, weights: Weights, memories: dict[int, State], engine: Engine) -> list[Scores]:
-        """Each rank scores the clients that it owns.
+        """Returns every client's scores. Each rank computes those of the clients that it owns.
 
         A client whose personal tensors have never been trained has no model of its own to score.
         """
@@ -248,11 +257,11 @@ class OwnModels:
 
 
 def _summary(scores: Sequence[Scores]) -> Scores:
-    """For the history: the plain mean, the mean of the worst tenth, and the standard deviation."""
+    """Returns the mean, the worst tenth's mean and the standard deviation of each score."""
     record: Scores = {}
     for name, sign in (("loss", -1), ("accuracy", 1)):
         values = np.array([one[name] for one in scores if name in one])
-        if name == "accuracy":  # A set with no label that counts has none.
+        if name == "accuracy":  # It is NaN for a set whose labels are all ignored.
             values = values[~np.isnan(values)]
         if len(values):
             worst = sign * np.sort(sign * values)[: math.ceil(len(values) / 10)]

@@ -1,4 +1,4 @@
-"""The ranks that share a simulation under `torchrun`. Alone, every method here is trivial."""
+"""Communication among the ranks that share a simulation under `torchrun`."""
 
 from collections.abc import Callable
 from typing import TypeVar, cast
@@ -16,6 +16,8 @@ Value = TypeVar("Value")
 
 
 class Cluster:
+    """The ranks of one simulation, led by rank 0. With a single rank, nothing is sent."""
+
     def __init__(self, distributed: bool, device: torch.device) -> None:
         self.ranks = Transport.over(launched_group(device) if distributed else None, None, device)
         self.ranks.prefer_nccl(device)
@@ -27,10 +29,13 @@ class Cluster:
         return self.rank == 0
 
     def owns(self, client: int) -> bool:
+        """Returns whether this rank is the one that keeps the state of `client`."""
         return client % self.size == self.rank
 
     def from_leader(self, compute: Callable[[], Value]) -> Value:
-        """Call `compute` on rank 0. Every rank gets its result, or its `FewsyncError`.
+        """Calls `compute` on rank 0.
+
+        Every rank returns its result, or raises its `FewsyncError`.
 
         The result must be something that `Transport.gather` can send.
         """
@@ -48,7 +53,7 @@ class Cluster:
         return cast(Value, result if self.leads else first)
 
     def reduce(self, tally: Tally, dtype: torch.dtype) -> None:
-        """Sum `tally` over the ranks, in one all-reduce."""
+        """Sums `tally` over the ranks, in one all-reduce."""
         if self.size == 1:
             return
         # A rank may have been idle, or its clients may have made a buffer that others have not.
@@ -59,7 +64,8 @@ class Cluster:
                     sums[name] = tally.stats.new_zeros(shape, dtype=dtype)
                 check_same_shape(name, sums[name].shape, torch.Size(shape))
         sums = dict(sorted(sums.items()))
-        # One rank alone fills each cell of the stats, so two floats carry it without loss.
+        # Only one rank fills each cell of the stats, so a rounded value and its remainder keep the
+        # cell's precision through the sum.
         coarse = tally.stats.to(dtype)
         parts = [*sums.values(), coarse, tally.stats - coarse]
         message = torch.cat([part.flatten().to(dtype) for part in parts])
@@ -71,10 +77,10 @@ class Cluster:
         tally.stats = coarse.double() + fine
 
     def gather_memories(self, own: dict[int, State]) -> dict[int, State]:
-        """Return every rank's clients' state on rank 0, and nothing on the other ranks."""
+        """Returns the state of every rank's clients on rank 0, and an empty dict on the others."""
         parts = self.ranks.gather(own, receivers=[0])
         return {client: state for part in parts for client, state in part.items()}
 
     def share_states(self, own: dict[int, State]) -> dict[int, State]:
-        """Return every rank's entries, on every rank."""
+        """Returns the entries of all ranks, on every rank."""
         return {key: state for part in self.ranks.gather(own) for key, state in part.items()}

@@ -1,4 +1,4 @@
-"""Training a whole cohort: sharing it among ranks and threads, on an engine that stays right."""
+"""Trains a cohort: shares its clients among ranks and threads, and keeps the engine checked."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -34,6 +34,8 @@ _RECENT_CLIENTS = 8
 
 
 class CohortTrainer:
+    """Trains each round's clients on the current engine, and replaces that engine when needed."""
+
     def __init__(
         self,
         job: Job,
@@ -50,11 +52,12 @@ class CohortTrainer:
         self.threads = Threads(job.cancelled)
         self.engine: Engine
         self._work: dict[int, tuple[Examples, int, int]] = {}
-        """The examples, the steps and the weight of each client that is not lazy."""
+        """The examples, the number of steps and the weight of each client that is not lazy."""
         self._unchecked_steps = 0
         self._recent: list[Task] = []
 
     def start(self, chooser: Chooser, sent: Sent) -> None:
+        """Chooses the first engine. Call this before `train`."""
         self._chooser = chooser
         self._choose(sent)
 
@@ -71,7 +74,7 @@ class CohortTrainer:
             return
         is_large = sent.broadcast.x.nbytes >= _LARGE_BYTES
         if is_large and self._unchecked_steps < _STEPS_PER_CHECK and not is_last:
-            return  # A check could take longer than the rounds that it vouches for.
+            return  # A check could take longer than the rounds since the last check.
         self._unchecked_steps = 0
         try:
             cores = self.threads.all_cores() if is_large else nullcontext()
@@ -93,7 +96,7 @@ class CohortTrainer:
         population, options = self._population, self._options
         known = (Task(0, 1, each, options.steps(each), 0, {}) for each in population.inspected)
         tasks = self._recent or list(known)
-        # The largest has a full batch. The others change from one check to the next.
+        # The largest client is the likeliest to have a full batch. The others vary between checks.
         largest = max(range(len(tasks)), key=lambda row: tasks[row].examples.size)
         others = generator(sent.round.number).permutation(len(tasks))[:CHECKED_CLIENTS].tolist()
         rows = list(dict.fromkeys([largest, *others]))[:CHECKED_CLIENTS]
@@ -112,10 +115,11 @@ class CohortTrainer:
         memories: Mapping[int, State],
         seed: int,
     ) -> Tally:
-        """Trains this rank's share of the cohort. `sent` is by `Participant.sent_in`.
+        """Trains this rank's share of the cohort. `sent` is keyed by `Participant.sent_in`.
 
-        It starts over if the engine meets what it cannot do, or if the model turns out to carry
-        Python state from one client to the next. Nothing is kept from such a try.
+        The cohort is trained again from the start if the engine meets something that it does not
+        support, or if the model turns out to carry Python state from one client to the next.
+        Nothing is kept from the abandoned attempt.
         """
         latest, model = sent[max(sent)], self._model
         while True:
@@ -131,7 +135,7 @@ class CohortTrainer:
                 model.check_untouched()
                 if model.template.is_stateful or not self._loop.have_changed():
                     return tally
-                # One client has left something behind for the next.
+                # One client changed Python state that the next client would see.
                 model.template = replace(model.template, is_stateful=True)
             self._choose(latest)
 
@@ -165,7 +169,7 @@ class CohortTrainer:
         cluster, loaded = self._cluster, self._population.loaded
         if cluster.size == 1:
             return range(len(cohort))
-        if self._clients_keep_state:  # It stays on one rank, and so never travels.
+        if self._clients_keep_state:  # Pin clients to ranks, so their state is never sent.
             return [row for row, one in enumerate(cohort) if cluster.owns(one.client)]
         if loaded is None:
             return range(cluster.rank, len(cohort), cluster.size)

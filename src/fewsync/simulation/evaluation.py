@@ -1,4 +1,4 @@
-"""Running the server's model on held-out data."""
+"""Evaluates a model on held-out data."""
 
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -37,13 +37,15 @@ _WHOLE_ROWS, _WHOLE_BYTES = 1 << 15, 256 << 20
 
 
 class Evaluator:
+    """Scores given weights on each held-out set, under keys such as `test_loss`."""
+
     def __init__(self, splits: Mapping[str, Examples], options: Options, threads: Threads) -> None:
         self._splits, self._options, self._threads = splits, options, threads
         self._template: Template | None = None
         self._replicas: list[Replica] = []
         self._may_reorder = True
         self._differentiates = False
-        """Whether the model or the loss takes a gradient of its own, as a penalty on one does."""
+        """Whether the model or the loss computes a gradient itself, as a gradient penalty does."""
 
     def __call__(self, engine: Engine, weights: Weights, round_number: int) -> dict[str, Any]:
         if not self._splits:
@@ -53,7 +55,8 @@ class Evaluator:
             devices = map(job.device, range(self._threads.count))
             self._replicas = [Replica(template, device, training=False) for device in devices]
             self._template = template
-        # Each batch reads all the weights, and reorders the filters, so a large model needs more.
+        # Each batch reads all the weights and reorders the filters, so a large model gets larger
+        # batches.
         room = max(_BATCH_BYTES[weights.x.device.type], _BYTES_PER_WEIGHT_BYTE * weights.x.nbytes)
         room = min(room, self._options.memory_budget or 2**62)
         self._batch_size = max(3, min(room // max(1, template.activation_bytes), _LARGEST_BATCH))
@@ -86,7 +89,7 @@ class Evaluator:
     def _scores(self, examples: Examples, seed: int) -> dict[str, Any]:
         is_graph = isinstance(examples, TensorExamples) and examples.is_one_graph
         count = 1 if is_graph else -(-examples.size // self._batch_size)
-        # Even batches, so that none is of one example, which `squeeze` would spoil.
+        # Make the batches nearly equal, since `squeeze` would drop the axis of a batch of one.
         spans = list(pairwise(examples.size * n // count for n in range(count + 1)))
         found: dict[int, tuple[ScoredBatch, Batch]] = {}
         home = self._replicas[0]
@@ -129,7 +132,7 @@ class Evaluator:
         return part
 
     def _whole_loss(self, parts: list[ScoredBatch], form: Batch) -> float | None:
-        """None where the mean over batches must do."""
+        """Returns the loss of the whole set in one call, or None to use the mean over batches."""
         replica = self._replicas[0]
         template, call = replica.template, replica.template.objective.call_for(form)
         is_kept = all(part.output is not None for part in parts)
@@ -141,5 +144,5 @@ class Evaluator:
         try:
             with replica.precision():
                 return template.objective.loss_of(call, replica.module, replica.loss, *whole).item()
-        except (RuntimeError, ValueError):  # It may count on the size of a batch.
+        except (RuntimeError, ValueError):  # The loss may assume a batch size.
             return None

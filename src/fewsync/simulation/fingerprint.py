@@ -1,8 +1,8 @@
-"""Fingerprints of the user's code and objects, which show whether a stored run is still theirs.
+"""Fingerprints of the user's code and objects, which detect edits before a run resumes.
 
-A fingerprint covers an object's values, its class's code, and whatever that code can reach: helper
-functions in any module, constants and closures. The user's code counts by its bytecode, so comments
-and docstrings do not count, and an installed library's code counts by its name.
+A fingerprint is a hash of an object's values, its class's code, and whatever that code can reach:
+helper functions in any module, constants and closures. The user's code is hashed by its bytecode,
+so comments and docstrings do not matter. An installed library's code is hashed by its name.
 """
 
 import dis
@@ -35,13 +35,16 @@ from fewsync.core.errors import InputError
 from fewsync.core.storage import checksum
 
 Fingerprints: TypeAlias = dict[str, list[int]]
-"""What a folder stores of each thing: its fingerprint when the run began, and when it last stopped.
+"""For each name, the fingerprint from when the run began and from when it last stopped.
 
 The two differ if the run itself changes what the code reads, such as an aggregator's momentum.
 """
 
 CALLBACKS = "a callback"
-"""Callbacks count only if they change the model, since most of them only watch."""
+"""The prefix of the names of callbacks' fingerprints.
+
+A callback is checked only if it changes the model, since most callbacks only observe.
+"""
 
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, range, torch.dtype})
 _DATA = frozenset({Tensor, nn.Parameter, np.ndarray, list, tuple, dict})
@@ -56,17 +59,18 @@ _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backw
 def fingerprints(
     things: Mapping[str, Any], model: nn.Module | None = None, *, draws: bool = True
 ) -> dict[str, int]:
-    """Return a number for each of `things`, which is the same in any process until it is edited.
+    """Returns a hash of each of `things`, which is the same in any process until it is edited.
 
     Args:
-        things: Functions, classes or objects, by name.
-        model: The model that trains. Its tensors count by their shapes alone, since a checkpoint
-            replaces them, and a program need not seed them.
-        draws: Whether the state of a random generator counts.
+        things: The functions, classes or objects to hash, by name.
+        model: The model that trains. Its tensors' values are left out, since a checkpoint replaces
+            them, and a program need not seed them.
+        draws: Whether to include the states of random generators.
     """
     walk = _Walk(model, draws)
     while True:
-        # What counts of a module depends on the names that the code reads, and the reverse.
+        # Which attributes are hashed depends on the names that the code reads, and hashing them can
+        # reveal more code. Repeat until no new name appears.
         known = len(walk.read)
         found = {name: walk.digest(thing) for name, thing in things.items()}
         if len(walk.read) == known:
@@ -78,6 +82,7 @@ def fingerprint(thing: Any, *, draws: bool = True) -> int:
 
 
 def with_latest(stored: Fingerprints, now: Mapping[str, int]) -> Fingerprints:
+    """Returns `stored`, keeping each first fingerprint and taking the latest one from `now`."""
     return {
         name: list(dict.fromkeys([values[0], now[name]])) if name in now else values
         for name, values in stored.items()
@@ -85,7 +90,7 @@ def with_latest(stored: Fingerprints, now: Mapping[str, int]) -> Fingerprints:
 
 
 def check_unchanged(stored: Fingerprints, now: Mapping[str, int], place: object) -> None:
-    """Refuse to resume what is in `place`, if something that it depends on has been edited."""
+    """Refuses to resume the work in `place` if a fingerprint in `now` differs from those stored."""
     for name, value in now.items():
         if value not in stored.get(name, [value]):
             raise InputError(
@@ -120,16 +125,21 @@ def _changes(before: dis.Instruction, step: dis.Instruction) -> bool:
 
 
 class _Walk:
+    """Hashes an object together with everything that it can reach."""
+
     def __init__(self, model: nn.Module | None, draws: bool) -> None:
         self.read = set(_CALLED_BY_TORCH)
-        """The attributes that the code met so far may read."""
+        """The names of the attributes that the code seen so far may read."""
         own = () if model is None else (*model.modules(), *model.parameters(), *model.buffers())
         self._of_model, self._draws = set(map(id, own)), draws
         self._data: dict[int, tuple[Any, int]] = {}
-        """The digests of objects that hold no code, which need not be worked out again."""
+        """The cached digests of objects that hold no code."""
 
     def digest(self, root: Any) -> int:
-        """Hash each object once, and without recursion, since objects may nest to any depth."""
+        """Returns the hash of `root`.
+
+        It visits each object once, and does not use recursion, since objects may nest to any depth.
+        """
         seen: dict[int, tuple[Any, Any]] = {}
 
         def hashed(thing: Any) -> Generator[Any, Any, int]:
@@ -215,14 +225,15 @@ class _Walk:
 
     def _of_module(self, module: nn.Module) -> Iterable[Any]:
         parameters = dict(module.named_parameters(recurse=False))
-        # Pruning and the older norms keep a tensor that they work out from parameters of its name.
+        # Pruning and the older weight norms cache a tensor such as `weight`, which they compute
+        # from parameters such as `weight_orig`.
         derived = {name.rpartition("_")[0] for name in parameters}
         values = {
             name: value
             for name, value in self._attributes(module).items()
             if name not in _OF_EVERY_MODULE and not (name in derived and isinstance(value, Tensor))
         }
-        # A hook's key counts the hooks that the whole process has made.
+        # Leave out the hooks' keys, which depend on how many hooks the process has made.
         hooks = [list(getattr(module, name).values()) for name in _HOOKS]
         mode = None if id(module) in self._of_model else module.training
         tensors = parameters, dict(module.named_buffers(recurse=False))
@@ -240,7 +251,7 @@ class _Walk:
         if is_plain or isinstance(thing, Namespace | SimpleNamespace):
             values = self._those_read(values)
         elif is_library and is_dataclass(thing):
-            # So that a setting which a later release adds leaves the fingerprint as it was.
+            # Skip defaults, so that a field which a later release adds changes nothing.
             for field in fields(thing):
                 value = values.get(field.name)
                 if type(value) in _PLAIN and value == field.default:
@@ -249,7 +260,7 @@ class _Walk:
         return cls, name, values, _script(thing)
 
     def _attributes(self, thing: Any) -> dict[str, Any]:
-        """Its values, less caches and what a library keeps to itself."""
+        """Returns an object's attributes, without caches or private ones that no code reads."""
         cls = type(thing)
         slots = (name for base in cls.__mro__ for name in vars(base).get("__slots__", ()))
         values = {name: getattr(thing, name, None) for name in slots if not name.startswith("__")}
@@ -262,7 +273,10 @@ class _Walk:
         }
 
     def _those_read(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Of a module or of settings such as `args`, only what the code reads can change a run."""
+        """Returns the entries that the code reads.
+
+        Unread entries of a module, or of settings such as `args`, cannot change a run.
+        """
         return {
             name: value
             for name, value in sorted(values.items())
@@ -318,7 +332,7 @@ class _Walk:
         return parts
 
     def _of_code(self, code: CodeType) -> Iterable[Any]:
-        """Its instructions, without the line numbers and offsets that an edit of layout moves."""
+        """Returns the instructions, without the line numbers and offsets that reformatting moves."""
         steps = _instructions(code)
         place = partial(bisect_left, [step.offset for step in steps])
         parts: list[Any] = [code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]]
@@ -346,12 +360,15 @@ def _nested(code: CodeType) -> list[CodeType]:
 
 
 def _only_appends(following: list[dis.Instruction]) -> bool:
-    """Whether the value just loaded is appended to, as a log is. That reads nothing of it."""
+    """Returns whether the value just loaded is only appended to, like a log, and so is not read."""
     return any(step.opname in _READS and step.argval == "append" for step in following[:1])
 
 
 def _looked_up(value: Any, following: list[dis.Instruction]) -> Any:
-    """Of ``utils.scale`` or ``config["lr"]``, that one entry, so that the others may change."""
+    """Returns the one entry that a lookup such as ``utils.scale`` or ``config["lr"]`` reads.
+
+    The other entries may then change without changing the fingerprint.
+    """
     if isinstance(value, list) and _only_appends(following):
         return None
     if isinstance(value, ModuleType) and following and following[0].opname in _READS:
@@ -365,14 +382,14 @@ def _looked_up(value: Any, following: list[dis.Instruction]) -> Any:
 
 
 def _script(thing: Any) -> str | None:
-    """The code that torch has generated, without the numbers that TorchScript gives to classes."""
+    """Returns the code that torch generated, without TorchScript's numbering of classes."""
     if isinstance(thing, torch.jit.ScriptModule | torch.jit.ScriptFunction | torch.fx.GraphModule):
         return re.sub(r"___torch_mangle_\d+\.", "", getattr(thing, "code", ""))
     return None
 
 
 def _users_import(name: str, package: str | None, names: Any, level: int) -> ModuleType | None:
-    """What an import inside a function gives, if that is the user's own code."""
+    """Returns the module that an import inside a function loads, if it is the user's own code."""
     with suppress(ImportError, ValueError):  # The function may never reach that line.
         spec = None if level else importlib.util.find_spec(name.partition(".")[0])
         places = (spec.submodule_search_locations or [str(spec.origin)]) if spec else []
@@ -407,7 +424,7 @@ def _is_users_file(name: str) -> bool:
 
 @cache
 def _installed_from_source(folder: Path) -> set[str]:
-    """The packages that came from a folder or a repository, and so may be the user's own."""
+    """Returns the packages installed from a folder or a repository, which may be the user's own."""
     found = set()
     for origin in folder.glob("*.dist-info/direct_url.json"):
         # conda's packages record the folder that they were built in.

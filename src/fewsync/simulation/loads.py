@@ -1,8 +1,9 @@
 """Fingerprints of the data that a run loads as it goes: `Dataset`s and lazy clients.
 
-Such data may be far larger than what a run reads of it. So the run notes each load that holds an
-example which it has not seen, with the checksum of what came back. To resume, it repeats those
-loads. Examples that it never read cannot have shaped its result.
+Such data may be far larger than the part that a run reads. So the run records each load that
+contains an example which it has not seen before, with a checksum of the result. Before it resumes,
+the run repeats those loads and compares the checksums. Examples that it never read cannot have
+affected its result.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -21,11 +22,11 @@ from fewsync.engines.examples import DatasetExamples, Examples, TensorExamples
 from fewsync.simulation.fingerprint import fingerprint
 
 _ROWS_LOADED_TWICE = 8
-"""Of each set, to learn whether it gives the same examples for the same seed."""
+"""This many rows of each set are loaded twice, to see whether one seed gives the same examples."""
 
 
 class Role(IntEnum):
-    """What a set of examples is to a run. Checkpoints hold these numbers."""
+    """The part that a set of examples plays in a run. Checkpoints store these numbers."""
 
     CLIENT = 0
     VALIDATION = 1
@@ -35,13 +36,15 @@ class Role(IntEnum):
 
 class _Kind(IntEnum):
     SET = 0
-    """The checksum is of a set's tensors, or of a `Dataset`'s length."""
+    """The checksum covers a set's tensors, or a `Dataset`'s length."""
     BATCH = 1
     OBJECT = 2
-    """It is of the `Dataset` object, whose examples differ from load to load."""
+    """The checksum covers the `Dataset` object, because its examples differ from load to load."""
 
 
 class Load(NamedTuple):
+    """One recorded load: the set that was read, its rows and seed, and the result's checksum."""
+
     role: int
     number: int
     kind: int
@@ -54,7 +57,7 @@ Opener = Callable[[Role, int], Examples]
 
 
 class Loads:
-    """The loads of one run, on one rank."""
+    """Records the loads of one run, on one rank."""
 
     def __init__(self) -> None:
         self.noted: list[Load] = []
@@ -62,7 +65,7 @@ class Loads:
         self._irregular: set[tuple[int, int]] = set()
 
     def watched(self, examples: Examples, role: Role, number: int = 0) -> Examples:
-        """Return `examples` in a form whose loads are noted."""
+        """Returns `examples` in a form that records its loads."""
         if (role, number) not in self._rows:
             self._rows[role, number] = set()
             self.noted.append(Load(role, number, _Kind.SET, 0, _of_set(examples)))
@@ -73,6 +76,7 @@ class Loads:
     def note(
         self, key: tuple[int, int], examples: DatasetExamples, rows: Tensor, seed: int, batch: Batch
     ) -> None:
+        """Records the load of `batch`, if it contains a row that the run has not seen before."""
         seen, listed = self._rows[key], tuple(rows.tolist())
         if key in self._irregular or seen.issuperset(listed):
             return
@@ -85,7 +89,7 @@ class Loads:
         seen.update(listed)
 
     def restore(self, loads: Iterable[Load]) -> None:
-        """Add the loads of an earlier part of the run."""
+        """Adds the loads that an earlier part of the run recorded."""
         for load in loads:
             self.noted.append(load)
             self._rows.setdefault((load.role, load.number), set()).update(load.rows)
@@ -94,7 +98,10 @@ class Loads:
 
 
 def watched(loads: Loads | None, examples: Examples, role: Role, number: int = 0) -> Examples:
-    """For a set that is read once. If it is of tensors, the run's identity covers all of it."""
+    """Returns a set that is opened only once, in a form that records its loads if that is needed.
+
+    A set of tensors needs no record, because the run's identity covers all of it.
+    """
     if loads is None or isinstance(examples, TensorExamples):
         return examples
     return loads.watched(examples, role, number)
@@ -113,7 +120,7 @@ class _Watched(Examples):
 
 
 def pack_loads(loads: Iterable[Load]) -> State:
-    """Turn `loads` into tensors for a checkpoint."""
+    """Converts `loads` into tensors for a checkpoint."""
     if not (ordered := sorted(set(loads))):
         return {}
     table = np.array([(*load[:-1], len(load.rows)) for load in ordered], np.uint64)
@@ -122,6 +129,7 @@ def pack_loads(loads: Iterable[Load]) -> State:
 
 
 def unpack_loads(tensors: State) -> Iterator[Load]:
+    """Yields the loads that `pack_loads` stored among a checkpoint's tensors."""
     if "loads/table" in tensors:
         table = tensors["loads/table"].cpu().numpy().view(np.uint64).tolist()
         parts = tensors["loads/rows"].split([entry[-1] for entry in table])
@@ -130,7 +138,7 @@ def unpack_loads(tensors: State) -> Iterator[Load]:
 
 
 def check_loads(loads: Iterable[Load], open_set: Opener, place: object) -> None:
-    """Repeat `loads`, and refuse to resume the run in `place` if one gives something else."""
+    """Repeats `loads`, and refuses to resume the run in `place` if any result has changed."""
     ordered, key = sorted(set(loads)), None
     irregular = {(load.role, load.number) for load in ordered if load.kind == _Kind.OBJECT}
     for load in ordered:
@@ -154,7 +162,7 @@ def check_loads(loads: Iterable[Load], open_set: Opener, place: object) -> None:
 
 
 def sampled_checksum(sets: Iterable[Examples], most: int) -> int:
-    """A checksum of all tensors, and of about `most` examples, spread over the `Dataset`s."""
+    """Returns a checksum of every tensor set, and of about `most` examples from the `Dataset`s."""
     sets, total = [each._examples if isinstance(each, _Watched) else each for each in sets], 0
     for examples in sets:
         found = [_of_set(examples)]

@@ -1,4 +1,4 @@
-"""The user's model in the course of a run, and whatever callbacks and schedules change in it."""
+"""Tracks the user's model during a run, including what callbacks and schedules change in it."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -26,9 +26,10 @@ Answer = TypeVar("Answer")
 
 
 class RunModel:
-    """`template.model` is the copy that callbacks see, and that the user gets back.
+    """The run's copy of the user's model, kept up to date with changes to the model and the loss.
 
-    A change to that copy, or to an attribute of the caller's own model, acts from the next round.
+    `template.model` is the copy that callbacks see, and that the user gets back. A change to that
+    copy, or to an attribute of the caller's own model, takes effect in the next round.
     """
 
     def __init__(self, original: nn.Module, algorithm: Algorithm, options: Options) -> None:
@@ -50,7 +51,8 @@ class RunModel:
         """The attributes and buffers that have changed in the caller's own model and loss."""
         self._encoded: Changes | None = None
         self.is_whole = True
-        """False once a callback has changed which parameters train, so that weights do not fit."""
+        """False once a callback has changed which parameters train, so the weights no longer fit.
+        """
         self.has_changed_outside = False
         """Whether a callback has changed a global or a closure that the user's code reads."""
         self._has_changed_weights = False
@@ -64,7 +66,7 @@ class RunModel:
 
     @property
     def has_changed_callers(self) -> bool:
-        """Whether something has changed that outlasts the run."""
+        """Whether the caller's loss, a global or a closure has changed, which outlasts the run."""
         return self.has_changed_outside or any(name.startswith("loss.") for name in self._callers)
 
     def _pairs(self) -> tuple[Attributes, Attributes]:
@@ -135,19 +137,24 @@ class RunModel:
             )
 
     def has_changed(self) -> bool:
-        """Whether replicas and graphs are out of date. If so, `probe` again."""
+        """Returns whether replicas and graphs are out of date. If they are, call `probe` again."""
         if not self._is_fresh:
             self._take_changes()
         self._is_fresh = False
         return self._is_outdated
 
     def probe(self, batch: Batch, device: torch.device) -> None:
+        """Runs the model on `batch` to update what `template` knows about it."""
         self.template = probe(self.template, batch, device)
         self.check_untouched()
         self._state, self._is_outdated = self._snapshot(), False
 
     def check_untouched(self) -> None:
-        """For a way to the caller's model that no `Redirection` covers."""
+        """Raises `InputError` if gradients have reached the caller's original model.
+
+        That happens if the loss or a hook refers to the original in a way that `Redirection`
+        misses.
+        """
         if any(p.grad is not grad or _version(grad) != was for p, grad, was in self._gradients):
             for parameter, grad, _ in self._gradients:
                 parameter.grad = grad
@@ -157,6 +164,7 @@ class RunModel:
             )
 
     def at(self, weights: Weights) -> nn.Module:
+        """Loads `weights` into the run's copy of the model, and returns that copy."""
         model = self.template.model
         self._layout.write(weights.x, self._trained(model))
         set_buffers(model, weights.buffers)
@@ -175,7 +183,8 @@ class RunModel:
     ) -> tuple[Answer, Weights, bool]:
         """Calls `callback` on the model in eval mode, so that scoring it changes nothing.
 
-        Returns its answer, the weights as it has left them, and whether it has changed anything.
+        Returns the callback's result, the weights after the call, and whether the callback changed
+        anything.
         """
         if self.template.is_stateful:
             self._take_changes()
@@ -195,7 +204,7 @@ class RunModel:
             is_outside = self._is_outdated = True
         self._has_changed_weights |= changed is not None
         self.has_changed_outside |= is_outside
-        self._is_fresh = not self._functions  # They are all that runs before the next round.
+        self._is_fresh = not self._functions  # No other user code runs before the next round.
         has_acted = is_outside or changed is not None or attributes is not self._attributes
         return answer, changed or weights, has_acted
 
@@ -213,7 +222,7 @@ class RunModel:
             for name, was in self._callers_buffers.items():
                 if name in callers and not _is_same(callers[name], was):
                     self._callers_buffers[name] = callers[name].clone()
-                    # Where training moves a buffer, the caller's own copy is of no account.
+                    # If training has changed a buffer, an edit to the caller's copy is ignored.
                     if name in shown.buffers and _is_same(was, shown.buffers[name]):
                         buffers[name] = callers[name]
                         self._callers.add(f"model.{name}")
@@ -234,7 +243,7 @@ class RunModel:
             callers, own = (each.values() for each in self._pairs())
             parts = {"callers": (buffers | callers, self._callers), "own": (own, self._changed)}
             try:
-                # No JSON stands for an attribute that was deleted, and none for `...`.
+                # A deleted attribute becomes `...`, which `encoded` refuses as unsaveable.
                 data = {
                     part: {n: encoded(values.get(n, ...), n, tensors) for n in sorted(names)}
                     for part, (values, names) in parts.items()
@@ -246,12 +255,13 @@ class RunModel:
         return self._encoded[0], self._encoded[1] | others
 
     def restore(self, tensors: Mapping[str, Tensor], changes: Mapping[str, Any]) -> None:
-        """Makes the `changes` of a stored run or another rank, or raises `Unsaveable`."""
+        """Applies the `changes` of a stored run or another rank, or raises `Unsaveable`."""
         if "unsaved" in changes:
             raise Unsaveable(changes["unsaved"])
         self._has_changed_weights |= changes.get("weights", False)
         self.has_changed_outside |= changes.get("outside", False)
-        # The caller's objects too, since a callback may go on from their values, as by `+=`.
+        # Restore the caller's objects too, since a callback may build on their values, as with
+        # `+=`.
         for number, part in enumerate(("callers", "own")):
             if data := changes.get(part):
                 attributes = self._pairs()[number]
@@ -265,7 +275,7 @@ class RunModel:
 
 
 def _is_same(new: Tensor, old: Tensor) -> bool:
-    """Whether `new` is `old` in its own dtype. NaN counts as equal to itself."""
+    """Returns whether `new` equals `old` after `old` is cast to its dtype. NaN equals NaN."""
     old = old.to(new)
     return new.equal(old) or (new.shape == old.shape and new.allclose(old, 0, 0, equal_nan=True))
 

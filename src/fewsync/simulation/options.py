@@ -1,4 +1,4 @@
-"""The settings of a simulation, checked. `simulate` describes each."""
+"""The checked settings of a simulation. The docstring of `simulate` describes each one."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -34,14 +34,19 @@ MOST_ROUNDS = 10**9
 RoundCount = Annotated[int, Range(1, MOST_ROUNDS, "[]")]
 LocalWork = Annotated[int, Range(1, 10**6, "[]")]
 _MOST_DRAWS = 10**8
-"""Examples that a client may see in a round. Their order is drawn at once, and takes memory."""
+"""The most examples that a client may see in a round.
 
-# These may change when a run resumes, as they move its result by rounding at most.
+Their order is drawn all at once, and takes memory.
+"""
+
+# These settings may change when a run resumes, since they affect its result by rounding at most.
 FREE_ON_RESUME = {"rounds", "engine", "workers", "memory_budget", "checkpoint_every", "metrics"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options(Settings):
+    """The keyword arguments of `simulate` that control training, after they have been checked."""
+
     rounds: RoundCount
     clients_per_round: Count | None
     local_epochs: LocalWork | None
@@ -76,7 +81,7 @@ class Options(Settings):
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> Self:
-        """From `simulate`'s arguments, each in the one form that the rest of the code knows."""
+        """Builds the options from `simulate`'s arguments, converting each to one standard form."""
         given = {field.name: arguments[field.name] for field in fields(cls)}
         if given["local_epochs"] is None and given["local_steps"] is None:
             given["local_epochs"] = 1
@@ -123,10 +128,11 @@ class Options(Settings):
 
     @property
     def counts_equally(self) -> bool:
+        """Whether every client has the same weight in the mean, whatever its size."""
         return self.weighting == "uniform" or bool(self.privacy) or self.aggregator is not None
 
     def steps(self, examples: Examples) -> int:
-        """A client's local steps."""
+        """Returns the number of local steps that a client with these examples takes in a round."""
         steps = self.local_steps or (self.local_epochs or 1) * examples.batches
         batch = examples.batch_size
         if steps * batch > _MOST_DRAWS:
@@ -137,9 +143,11 @@ class Options(Settings):
         return steps
 
     def weight(self, size: int) -> int:
+        """Returns the weight in the mean of a client that has `size` examples."""
         return min(size, 1) if self.counts_equally else size
 
     def rate_factor(self, round_number: int) -> float:
+        """Returns the factor that `lr_decay` and `lr_schedule` put on a round's learning rate."""
         factor = self.lr_decay ** (round_number - 1)
         if self.lr_schedule is not None:
             name, value = f"lr_schedule({round_number})", float(self.lr_schedule(round_number))
@@ -147,7 +155,7 @@ class Options(Settings):
         return factor
 
     def identity(self) -> dict[str, Any]:
-        """The settings that a resumed run must share with the original, as flat JSON."""
+        """Returns the settings that a resumed run must share with the original, as flat JSON."""
         identity: dict[str, Any] = {}
         for name in (field.name for field in fields(self) if field.name not in FREE_ON_RESUME):
             value = getattr(self, name)
@@ -160,6 +168,6 @@ class Options(Settings):
         return identity | {"personal": list(self.personal) or None}
 
     def code(self) -> dict[str, Any]:
-        """The options that may be the user's own code, by their names in messages."""
+        """Returns the options that may be the user's own code, keyed by their names in messages."""
         names = ("loss", "lr_schedule", "sampler", "augment", "collate_fn", "aggregator", "attack")
         return {f"the {n}": value for n in names if (value := getattr(self, n)) is not None}

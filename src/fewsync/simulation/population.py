@@ -23,7 +23,7 @@ _NOBODY = "There is no client with any examples, or under drop_last, with a whol
 
 
 def load_client(clients: Sequence[Any], index: int, read: Reader, seed: int) -> Examples:
-    """Read one client. A lazy one that draws from the global generators is the same each time."""
+    """Reads one client, after seeding the global generators so that every load gives the same data."""
     seed_globals(derive(seed, Purpose.LOADING, index), CPU)
     return read(clients[index], f"client {index}", is_lazy=True)
 
@@ -31,8 +31,9 @@ def load_client(clients: Sequence[Any], index: int, read: Reader, seed: int) -> 
 class Population:
     """The clients, numbered from 0.
 
-    A list or tuple is read and checked at once, and its empty clients get no number, so that they
-    change nothing. Any other sequence is lazy: a client is loaded each time that it trains.
+    A list or a tuple is read and checked at once. Its empty clients get no number, so that they
+    cannot affect the run. A client's number may therefore differ from its index in the user's
+    sequence. Any other sequence is lazy: a client is loaded each time that it trains.
     """
 
     def __init__(
@@ -45,7 +46,7 @@ class Population:
         self._clients, self._options, self._read = clients, options, read
         self._loads = loads
         self.classification: Classification | None = None
-        """What a lazy client's labels are checked against."""
+        """How the loss uses class labels. A lazy client's labels are checked against this."""
         self.loaded: list[Examples] | None = None
         self.ids: Sequence[int] = range(len(clients))
         """For each client's number, its index in the user's sequence."""
@@ -80,16 +81,16 @@ class Population:
         return examples
 
     def load(self, index: int) -> Examples:
-        """Read the client at `index` in the user's sequence anew."""
+        """Reads the client at `index` in the user's sequence, without using any cached copy."""
         return load_client(self._clients, index, self._read, self._options.seed)
 
     def number_of(self, index: int) -> int | None:
-        """For the client at `index` in the user's sequence. An empty one may have none."""
+        """Returns the number of the client at `index`, or None if it was left out as empty."""
         client = bisect_left(self.ids, index)
         return client if client < len(self.ids) and self.ids[client] == index else None
 
     def in_training(self, client: int) -> Examples:
-        """Its examples, with the labels that an attack gives them."""
+        """Returns the examples that a client trains on, with flipped labels if it is an attacker."""
         examples = self[client]
         if self.ids[client] not in self._flips or not examples.size:
             return examples
@@ -108,7 +109,7 @@ class Population:
 
     @cached_property
     def inspected(self) -> list[Examples]:
-        """The clients to check before training: all, or a few lazy ones."""
+        """The clients to check before training: all, or the first four non-empty lazy ones."""
         if self.loaded is not None:
             return self.loaded
         everyone = map(self.__getitem__, range(len(self)))

@@ -1,4 +1,4 @@
-"""One simulated round: pick a cohort, train it, step, and take note."""
+"""One simulated round: samples a cohort, trains it, steps the server and records the round."""
 
 import logging
 import math
@@ -27,11 +27,13 @@ from fewsync.simulation.state import RunState, Version
 logger = logging.getLogger("fewsync")
 
 _LARGE_MODEL = 1 << 22
-"""Parameters from which the server's own arithmetic is worth every core."""
+"""The number of parameters from which the server's arithmetic is worth running on every core."""
 
 
 @dataclass
 class RoundRunner:
+    """Runs one round at a time. Each round takes a `RunState`, and returns a new one."""
+
     population: Population
     options: Options
     schedule: Schedule
@@ -39,9 +41,10 @@ class RoundRunner:
     cluster: Cluster
     aggregation: Aggregation
     personal_bytes: int
-    """What a broadcast holds that a real server would not send."""
+    """The size of the personal tensors in a broadcast, which a real server would not send."""
 
     def broadcast(self, state: RunState, round: Round) -> Broadcast:
+        """Returns what the server sends in `round`, including a private run's clipping norm."""
         broadcast = state.server.broadcast(round)
         if state.clip is None:
             return broadcast
@@ -49,19 +52,22 @@ class RoundRunner:
         return broadcast._replace(received=broadcast.received | clip)
 
     def sent(self, state: RunState) -> Sent:
-        """Returns what the server would send next, at the rate of the last round or the first."""
+        """Returns what the server would send next, for choosing or checking an engine.
+
+        The learning rate is that of the latest round, or of round 1 if no round has run.
+        """
         round = self._round(state.server, max(1, state.round), state.server.steps)
         return Sent(self.broadcast(state, round), round)
 
     def run(self, state: RunState) -> tuple[RunState, Record]:
-        """The next round: the state after it, and its line of the history."""
+        """Runs the next round, and returns the new state and the round's entry in the history."""
         number, server = state.round + 1, state.server
         cohort, seed = self._draw(state)
         seed_globals(derive(seed, Purpose.FORWARD, number), server.x.device)
         round = self._round(server, number, server.steps)
         broadcast = self.broadcast(state, round)
         training = [one for one in cohort.participants if stays(one, self.options.drop_rate, seed)]
-        # Under asynchrony, some of them were sent the model of an earlier round.
+        # In an asynchronous run, some clients start from the model of an earlier round.
         versions = state.versions | {number: Version(broadcast, server.steps)}
         sent = {
             n: Sent(versions[n].broadcast, self._round(server, n, versions[n].steps))
@@ -90,7 +96,7 @@ class RoundRunner:
         ), record | diagnostics
 
     def _draw(self, state: RunState) -> tuple[Cohort, int]:
-        """Draw the next cohort, and the seed of its clients' own random choices."""
+        """Returns the next cohort, and the seed for its clients' random draws."""
         number, mechanism = state.round + 1, self.aggregation.mechanism
         draw = partial(self.schedule.cohort, number, state.pending, state.clock)
         if mechanism is None or mechanism.privacy.repeatable:
@@ -112,7 +118,10 @@ class RoundRunner:
         tally: Tally,
         stats: np.ndarray,
     ) -> tuple[RunState, Record]:
-        """Aggregate, and take the server's step. Clients keep their new state only if it stands."""
+        """Aggregates the updates and steps the server. Returns the new state and diagnostics.
+
+        Clients keep their new state only if the server's step succeeds.
+        """
         number, client_weights = state.round + 1, stats[:, Stat.WEIGHT]
         travel = tally.total.sums.pop("travel", None)
         mean, clip = self.aggregation.result(
@@ -175,12 +184,12 @@ class RoundRunner:
         return record
 
     def _round(self, server: Server, number: int, steps: int) -> Round:
-        """For the model that was sent in round `number`, after `steps` of the server."""
+        """Returns the `Round` of the model sent in round `number`, after `steps` server steps."""
         lr = server.algorithm.lr * self.options.rate_factor(number)
         return Round(steps + 1, lr, server.algorithm.weight_decay, server.steps - steps)
 
     def _share(self, counted: list[Participant]) -> float:
-        if self.aggregation.mechanism is not None:  # The true share would give a user away.
+        if self.aggregation.mechanism is not None:  # The true share would leak who joined.
             return self.aggregation.mechanism.rate
         population, weight = self.population, self.options.weight
         return sum(weight(population[c.client].size) for c in counted) / population.total_weight
@@ -197,12 +206,12 @@ class RoundRunner:
 
 
 def _dropped(stats: np.ndarray) -> list[int]:
-    """The rows of the clients whose update arrived, and was not finite."""
+    """Returns the rows of the clients whose update arrived but was not finite."""
     return np.flatnonzero((stats[:, Stat.BYTES] > 0) & (stats[:, Stat.WEIGHT] == 0)).tolist()
 
 
 def _mean(stats: np.ndarray, stat: Stat) -> float:
-    """Weighted, over the clients that count and have such a stat. NaN if there is none."""
+    """Returns the weighted mean of `stat` over the counted clients that have it, or else NaN."""
     rows = stats[(stats[:, Stat.WEIGHT] > 0) & ~np.isnan(stats[:, stat])]
     weights = rows[:, Stat.WEIGHT]
     return float((weights * rows[:, stat]).sum() / weights.sum()) if len(rows) else math.nan

@@ -27,18 +27,23 @@ from fewsync.simulation.setup import Setup
 from fewsync.simulation.state import RunState, Weights, unpack
 
 _BLOWN_UP = 1000
-"""The factor by which the loss has grown in a run whose last round failed by no mere accident."""
+"""A run whose last round failed counts as diverged if its loss has grown by this factor."""
 _SHOWN = ("train_loss", "validation_loss", "test_loss", "test_accuracy", "client_accuracy")
 
 
 def _is_yes(answer: object) -> bool:
-    """Only a boolean counts, so that a callback's stray result, such as a count, stops nothing."""
+    """Returns whether a callback's result is the boolean True.
+
+    Any other result, such as a count, must not stop the run by accident.
+    """
     if isinstance(answer, torch.Tensor | np.generic):
         answer = answer.tolist()
     return answer is True
 
 
 class Run:
+    """Runs a simulation's rounds, from round 1 or from a checkpoint, and builds its `Result`."""
+
     def __init__(
         self, setup: Setup, folder: RunFolder | None, callbacks: Sequence[Callback]
     ) -> None:
@@ -46,7 +51,7 @@ class Run:
         self._trainer, self._folder, self._callbacks = setup.trainer, folder, callbacks
         privacy = setup.options.privacy
         self._state = RunState(setup.take_server(), clip=privacy.clip if privacy else None)
-        # Enough to start again, without holding one more copy of the weights.
+        # A restart rereads the user's weights. The checksum verifies them without keeping a copy.
         self._first = checksum([self._state.server.x]), self._state.server.buffers
         self._code_at_start: dict[str, int] = {}
         self._scored: tuple[int, list[Scores]] | None = None
@@ -56,13 +61,17 @@ class Run:
         self._header: dict[str, Any] = {}
         self._checkpoints = Checkpoints(folder, setup, callbacks, self._header) if folder else None
         self._repeated = 0
-        """Private rounds that a crash undid. Their noise was drawn, so ε counts them."""
+        """The number of private rounds that a crash undid.
+
+        Their noise was drawn, so ε counts them.
+        """
         self._not_private = folder.not_private if folder else None
         if privacy is not None and privacy.repeatable:
             self._not_private = "its noise comes from its seed, so anyone can subtract it"
         self._keeps_ledger = privacy is not None and not privacy.repeatable
 
     def complete(self, resume: bool, progress: bool) -> Result:
+        """Trains until the run ends, saves it if it has a folder, and returns the result."""
         with ExitStack() as stack:
             self._prepare(stack, resume)
             if progress and self._cluster.leads:
@@ -84,7 +93,7 @@ class Run:
         return result
 
     def _has_diverged(self) -> bool:
-        """A run that ends before its fifth failure must not pass for a trained model either."""
+        """Returns whether the run diverged, even if it ended before its fifth failed round."""
         if not (failures := self._state.failures):
             return False
         losses = [r["train_loss"] for r in self._history if math.isfinite(r["train_loss"])]
@@ -113,7 +122,7 @@ class Run:
             raise Mismatch(reason)
 
     def _start_again(self, mismatch: Mismatch) -> None:
-        """Repeats every round on the loop, since an engine that was wrong cannot be trusted."""
+        """Restarts from round 1 on the loop engine, since a faster engine failed its check."""
         setup, server, (first, buffers) = self._setup, self._state.server, self._first
         x = self._cluster.from_leader(setup.model.as_given)
         is_as_given = setup.model.is_as_given and checksum([x]) == first
@@ -186,10 +195,10 @@ class Run:
                 self._checkpoints.write(self._state, self._repeated)
             folder.write_history(self._history)
         if self._repeated:
-            self._save()  # The checkpoint then vouches for the ledger's length.
+            self._save()  # The checkpoint then records how long the ledger must be.
 
     def _open(self, stack: ExitStack, resume: bool) -> Any:
-        """On rank 0: claim the folder, and return what it holds, if that is this very run."""
+        """Locks the folder on rank 0, and returns its checkpoint, if any, to resume from."""
         assert self._folder is not None
         assert self._checkpoints is not None
         stack.enter_context(self._folder.claimed(resume))
@@ -208,7 +217,7 @@ class Run:
             self._header |= {"privacy": NOT_PRIVATE, "not_private": self._not_private}
         repeated = {number: at - number for at, number in enumerate(ledger, 1)}
         repeated[done] = self._repeated
-        # Worked out anew: JSON loses an infinity, and only the last round's ε is exact.
+        # Recompute ε, since JSON cannot store an infinity, and only the last round's ε is exact.
         for record in self._history:
             number = record["round"]
             record["epsilon"] = aggregation.epsilon(number, repeated.get(number, 0))
@@ -257,7 +266,7 @@ class Run:
         )
 
     def _run_round(self) -> bool:
-        """Returns whether a callback asked to stop."""
+        """Runs and records one round. Returns whether a callback asked to stop."""
         began = time.perf_counter()
         state, record = self._setup.runner.run(self._state)
         record["seconds"] = time.perf_counter() - began
@@ -300,8 +309,11 @@ class Run:
     def _conclude(
         self, state: RunState, weights: Weights, record: Record
     ) -> tuple[Record, bool, bool, dict[str, Any]]:
-        """On rank 0: returns the whole record, whether to stop, whether to save a checkpoint, and
-        what the callbacks have changed."""
+        """Evaluates the model, calls the callbacks and writes the round's record, on rank 0.
+
+        Returns the complete record, whether to stop, whether to save a checkpoint, and what the
+        callbacks have changed.
+        """
         if self._is_evaluated(state.round):
             record |= self._setup.evaluate(self._trainer.engine, weights, state.round)
         if self._folder is not None and self._keeps_ledger:
@@ -344,7 +356,7 @@ class Run:
         return stops, changes
 
     def _track_validation(self, record: Record) -> bool:
-        """Returns whether `record` is the best so far."""
+        """Updates the state of early stopping, and returns whether `record` is the best so far."""
         if "validation_loss" not in record or record["round"] % self._options.eval_every:
             return False
         self._evaluations_since_best += 1
@@ -354,7 +366,7 @@ class Run:
         return not self._evaluations_since_best
 
     def _chosen(self) -> tuple[int, Weights]:
-        """Returns the model to hand over, and its round. Every rank must call this."""
+        """Returns the round and the weights of the result's model. Every rank must call this."""
         state = self._state
         if (
             state.best is None

@@ -1,4 +1,4 @@
-"""Who trains in each round, and from which version of the model."""
+"""Decides which clients train in each round, and from which version of the model."""
 
 import heapq
 from collections.abc import Mapping
@@ -17,6 +17,8 @@ from fewsync.simulation.population import Population
 
 
 class Participant(NamedTuple):
+    """A client in a cohort. `importance` is a sampler's factor on the client's weight."""
+
     client: int
     sent_in: int
     """The round whose model the client starts from."""
@@ -33,8 +35,10 @@ class Pending(NamedTuple):
 
 @dataclass(frozen=True)
 class Cohort:
+    """One round's clients. Only an asynchronous run has `pending` clients and a `clock`."""
+
     participants: list[Participant]
-    """Those whose updates arrive in this round."""
+    """The clients whose updates arrive in this round."""
     downloads: int
     """How many clients were sent the model in this round."""
     pending: tuple[Pending, ...] = ()
@@ -42,12 +46,18 @@ class Cohort:
 
 
 class Schedule(Protocol):
+    """A way to choose each round's cohort."""
+
     @property
     def size(self) -> int:
-        """The most clients in a cohort, or where they join independently, the expected number."""
+        """The largest size of a cohort, or the expected size if clients join independently."""
 
     def cohort(self, number: int, pending: tuple[Pending, ...], clock: float) -> Cohort:
-        """Round `number`'s cohort. A schedule keeps no state: the run hands it back."""
+        """Returns the cohort of round `number`.
+
+        A schedule keeps no state, so the run passes in the `pending` clients and the `clock` of the
+        previous cohort.
+        """
 
 
 def _draw(seed: int, number: int, population: int, count: int) -> np.ndarray:
@@ -57,7 +67,7 @@ def _draw(seed: int, number: int, population: int, count: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Uniform:
-    """`size` clients a round, without replacement."""
+    """Samples `size` clients in each round, uniformly and without replacement."""
 
     population: int
     size: int
@@ -70,12 +80,15 @@ class Uniform:
 
 @dataclass(frozen=True)
 class Poisson:
-    """Each client joins independently. Empty ones count too: who is empty is private."""
+    """Lets each client join each round independently, as a private run requires.
+
+    Empty clients are sampled too, because which clients are empty is private.
+    """
 
     population: Population
     size: int
     seed: int | None
-    """None draws from the system's entropy."""
+    """With None, cohorts are drawn from the system's entropy."""
 
     def cohort(self, number: int, pending: tuple[Pending, ...], clock: float) -> Cohort:
         count, rate = self.population.count, self.size / self.population.count
@@ -90,7 +103,7 @@ class Poisson:
 
 
 class Sampled:
-    """The cohorts that a user's sampler picks."""
+    """Takes each cohort from the user's `sampler`."""
 
     def __init__(self, sampler: Sampler, population: Population, seed: int) -> None:
         self._sampler, self._population, self._seed = sampler, population, seed
@@ -115,7 +128,11 @@ class Sampled:
 
 @dataclass(frozen=True)
 class Arrivals:
-    """`concurrency` clients train at any time, and a round ends when `size` have arrived."""
+    """Simulates asynchronous clients.
+
+    `concurrency` clients train at any time, and a round ends when `size` of their updates have
+    arrived.
+    """
 
     population: int
     size: int
@@ -127,8 +144,8 @@ class Arrivals:
         busy = np.sort([one.client for one in pending]).astype(np.int64)
         free = self.concurrency - len(busy)
         ranks = _draw(self.seed, number, self.population - len(busy), free)
-        # The idle client of rank r is r plus the busy ones before it. Listing the idle ones would
-        # take time in proportion to the population.
+        # The r-th idle client is r plus the number of busy clients before it. Listing the idle
+        # clients would take time in proportion to the population.
         clients = ranks + np.searchsorted(busy - np.arange(len(busy)), ranks, side="right")
         queue = [Pending(clock + self.duration(c, number), c, number) for c in clients.tolist()]
         queue += pending
@@ -138,7 +155,10 @@ class Arrivals:
         return Cohort(participants, free, tuple(queue), arrived[-1].arrives_at)
 
     def duration(self, client: int, number: int) -> float:
-        """A client's class is fixed: 64% are fast, 28% medium and 8% slow (Wang et al.)."""
+        """Returns the simulated time that a client takes to train from round `number`.
+
+        A client's speed class is fixed: 64% are fast, 28% medium and 8% slow (Wang et al.).
+        """
         speed = derive(self.seed, Purpose.SPEED, client) / 2**64
         slow = (50, 80) if self.large_delays else (5, 8)
         low, high = (1, 2) if speed < 0.64 else (3, 5) if speed < 0.92 else slow
@@ -146,6 +166,7 @@ class Arrivals:
 
 
 def make_schedule(algorithm: Algorithm, population: Population, options: Options) -> Schedule:
+    """Returns the schedule that the algorithm and the options call for, or raises `InputError`."""
     size = options.clients_per_round or population.count
     if size > population.count:
         raise InputError(
@@ -183,7 +204,7 @@ def _arrivals(asynchrony: Asynchrony, population: Population, size: int, seed: i
 
 
 def stays(participant: Participant, drop_rate: float, seed: int) -> bool:
-    """Whether a client that was sent the model reports back."""
+    """Returns whether a client that was sent the model reports back."""
     if not drop_rate:
         return True
     draw = derive(seed, Purpose.DROPPING, participant.sent_in, participant.client) / 2**64

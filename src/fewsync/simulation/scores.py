@@ -1,4 +1,4 @@
-"""From the outputs on each batch to the scores of a whole set, which no batching may change."""
+"""Combines the outputs of batches into a whole set's scores, which must not depend on batching."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -23,20 +23,20 @@ _SUM = object()
 
 
 class ScoredBatch(NamedTuple):
-    """What one batch gave."""
+    """The results of evaluating one batch."""
 
     rows: int
     loss: Tensor
     weight: Tensor
-    """What the loss is a mean over: such as the rows, or the labels that count."""
+    """The denominator of the mean loss, such as the number of rows or of labels not ignored."""
     hits: Tensor | None
-    """The right predictions, and the labels that count."""
+    """The number of correct predictions, and the number of labels that are not ignored."""
     output: Any = None
     targets: Any = None
 
 
 class LossWatch(LabelWatch):
-    """Also notes each sum and each mean, and so what a masked loss divides by."""
+    """A `LabelWatch` that also records sums and means, to learn what a masked loss divides by."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -66,7 +66,7 @@ class LossWatch(LabelWatch):
 def part_of(
     rows: int, size: int, output: Any, targets: Any, loss: Tensor, seen: LossWatch
 ) -> ScoredBatch:
-    """For `rows` of a set of `size`."""
+    """Returns the scores of a batch that holds `rows` of a set's `size` examples."""
     hard = [call for call in seen.calls if not call.labels.is_floating_point()]
     count = seen.denominator(loss)
     if seen.is_sum(loss):
@@ -78,7 +78,7 @@ def part_of(
 
 
 def _hits(scores: Any, targets: Any, calls: Sequence[Classification]) -> Tensor | None:
-    """None unless this is classification."""
+    """Returns the counts of correct and of scored labels, or None if this is not classification."""
     ignored = next((call.ignored for call in calls if call.is_on(targets)), IGNORED)
     is_hard = isinstance(targets, Tensor) and not targets.is_floating_point()
     axes = []
@@ -86,7 +86,7 @@ def _hits(scores: Any, targets: Any, calls: Sequence[Classification]) -> Tensor 
         rests = {a: scores.shape[:a] + scores.shape[a + 1 :] for a in (1, scores.dim() - 1)}
         axes = [axis for axis, rest in rests.items() if rest == targets.shape]
     if len(calls) == 1 and not (axes and targets.dim() == 1):
-        # The loss knows best, as when a language model's labels are shifted by one.
+        # Prefer what the loss was given, since a language model may shift its labels by one.
         scores, targets, _, ignored, _ = calls[0]
         axes = [min(1, scores.dim() - 1)]
     if not axes or scores.shape[axes[0]] == 1:
@@ -96,6 +96,7 @@ def _hits(scores: Any, targets: Any, calls: Sequence[Classification]) -> Tensor 
 
 
 def mean_scores(parts: Sequence[ScoredBatch]) -> dict[str, Any]:
+    """Returns the loss over all the batches, and the accuracy if the task is classification."""
     losses, weights = (torch.stack(column) for column in zip(*(p[1:3] for p in parts), strict=True))
     scores = {"loss": ((losses * weights)[weights > 0].sum() / weights.sum()).item()}
     if hits := [part.hits for part in parts if part.hits is not None]:
@@ -105,7 +106,7 @@ def mean_scores(parts: Sequence[ScoredBatch]) -> dict[str, Any]:
 
 
 def tensors_only(output: Any) -> Any:
-    """Without what cannot be joined, such as a language model's cache."""
+    """Returns `output` with None for parts that cannot be joined, like a language model's cache."""
 
     def kept(leaf: Any) -> Any:
         return leaf.contiguous() if isinstance(leaf, Tensor) else None
@@ -115,9 +116,10 @@ def tensors_only(output: Any) -> Any:
 
 
 def joined(parts: Sequence[ScoredBatch], pads: bool) -> tuple[Any, Any] | None:
-    """The output and the targets of the whole set, or None if they do not join.
+    """Returns the outputs and targets of the whole set, or None if the batches cannot be joined.
 
-    With `pads`, sequences are filled up to one length, the targets with the ignored label.
+    With `pads`, sequences are padded to one length: outputs with 0, and targets with the ignored
+    label.
     """
     if len(parts) == 1:
         return parts[0].output, parts[0].targets
@@ -149,7 +151,7 @@ def _gaps(piece: Tensor, sizes: Sequence[int]) -> list[int]:
 
 
 def metric_scores(metrics: Mapping[str, Metric], parts: Sequence[ScoredBatch]) -> dict[str, Any]:
-    """Metrics see the whole set at once, since F1 and AUC are not means over batches."""
+    """Computes each metric on the whole set at once, since F1 and AUC are not means over batches."""
     if (whole := joined(parts, pads=True)) is None:
         raise InputError(
             "Metrics need the model's outputs for a whole set, and those of its batches do not "

@@ -1,4 +1,4 @@
-"""The parts of a simulation, checked and put together."""
+"""Checks a simulation's arguments, and builds its parts from them."""
 
 from collections.abc import Mapping, Sequence
 from operator import is_not
@@ -47,11 +47,14 @@ from fewsync.simulation.schedule import make_schedule
 from fewsync.simulation.state import RunState
 
 _LAZY_CLIENTS_COMPARED, _ROWS_COMPARED = 64, 4096
-"""Between ranks. Tensors are compared whole."""
+"""How many lazy clients and `Dataset` rows are sampled to check that all ranks have the same data.
+
+Tensors are compared in full.
+"""
 
 
 class Setup:
-    """A job that has passed every check that can be made before training."""
+    """The parts of a simulation, which have passed every check that can be made before training."""
 
     def __init__(
         self,
@@ -72,7 +75,7 @@ class Setup:
         self._tensors: list[tuple[torch.Tensor, int]] = []
         self._given = {"the model": model, "the algorithm": algorithm}
         self.loads = loads = Loads() if is_saved else None
-        # Before anything calls the user's code, which may change its own state.
+        # Take the fingerprints first, since calling the user's code may change its state.
         self.fingerprints = self.fingerprints_now() if is_saved else {}
         self._population = population = Population(clients, options, read, loads)
         self.client_count = population.count
@@ -158,7 +161,7 @@ class Setup:
 
     def _check_data(self, device: torch.device) -> None:
         clients, template = self._population.inspected, self.model.template
-        max(map(self.options.steps, clients))  # It refuses a round that is too long.
+        max(map(self.options.steps, clients))  # `steps` raises if a round is too long.
         with Watch(template.model, device):
             fit = Fit(Replica(template, device), self.options)
             self._sample = fit.check(clients)
@@ -178,10 +181,13 @@ class Setup:
             for name, value in after_two.items()
             if self.fingerprints[name] != value == after_a_pass[name]
         }
-        """What holds values that each pass overwrites, such as activations that a hook keeps."""
+        """The names of the fingerprints that every forward pass overwrites with the same values.
+
+        A hook that stores activations is an example.
+        """
 
     def _check_state(self, uplink: Uplink, buffer_bytes: int, is_saved: bool) -> bool:
-        """Returns whether clients keep anything from round to round."""
+        """Checks that the clients' state fits in memory, and returns whether they keep any."""
         x, first = self._server.x, Round(1, lr=0.0)
         blank = blank_update(self._algorithm, self._server.broadcast(first), first)
         upload = size_in_bytes(under("upload", blank))
@@ -195,7 +201,10 @@ class Setup:
         return kept > 0
 
     def take_server(self) -> Server:
-        """Before round 1. It is as large as the model and soon out of date, so it is not kept."""
+        """Returns the server as it is before round 1, and drops this object's reference to it.
+
+        The server is as large as the model, and is out of date after one round.
+        """
         server = self._server
         del self._server
         return server
@@ -212,7 +221,10 @@ class Setup:
         }
 
     def check_clients_kept(self) -> None:
-        """A list of clients is read once, so a callback's change to it could not take effect."""
+        """Raises `InputError` if a callback has changed the list of clients.
+
+        The list is read only once, so the change could not take effect.
+        """
         listed = self._listed
         if listed and (
             len(listed) != len(self._clients) or any(map(is_not, listed, self._clients))
@@ -224,7 +236,7 @@ class Setup:
             )
 
     def identity(self) -> dict[str, Any]:
-        """The settings and the tensors that a resumed run must share with the original."""
+        """Returns the settings and checksums that a resumed run must share with the original."""
         frozen = (p for p in self.model.template.model.parameters() if not p.requires_grad)
         data, tests = [*self._population.inspected, *self._splits.values()], self.client_tests
         return self._settings | {
@@ -236,19 +248,19 @@ class Setup:
         }
 
     def fingerprints_now(self) -> dict[str, int]:
-        """Of the user's code, and of the Python values that it reads."""
+        """Returns the fingerprints of the user's code, and of the Python values that it reads."""
         model = self._given["the model"]
         assert isinstance(model, nn.Module)
         found = fingerprints(self._given | self.options.code(), model)
         for name, metric in self.options.metrics.items():  # Apart, since metrics may be added.
             found |= fingerprints({f"the metric {name}": metric}, model)
-        # A layer in eval mode stays so, unless the whole model is.
+        # A layer in eval mode trains in eval mode, unless the whole model is in eval mode.
         frozen = [name for name, part in model.named_modules() if model.training > part.training]
         found["the clients' data"] = int(any(x._version != was for x, was in self._tensors))
         return found | fingerprints({"the set of layers in eval mode": frozen})
 
     def open_set(self, role: Role, number: int) -> Examples:
-        """The examples that a checkpoint's note of a load refers to."""
+        """Returns the set of examples that a `Load` with this `role` and `number` refers to."""
         if role is Role.CLIENT:
             return self._population.load(number)
         return (
@@ -258,6 +270,7 @@ class Setup:
         )
 
     def choose_engine(self, state: RunState, stored: str | None, cores: int) -> None:
+        """Chooses the engine for this workload. `stored` names the engine of a resumed run."""
         options, clients = self.options, self._population.inspected
         load = Workload(
             cohort=-(-self._schedule.size // self.cluster.size),

@@ -16,6 +16,8 @@ Changes: TypeAlias = tuple[State, dict[str, Any]]
 
 
 class Weights(NamedTuple):
+    """A model's trainable parameters as one flat vector `x`, and its buffers."""
+
     x: Tensor
     buffers: State
 
@@ -25,13 +27,16 @@ class Version(NamedTuple):
 
     broadcast: Broadcast
     steps: int
-    """The server's steps until then."""
+    """The number of steps that the server had taken by then."""
 
 
 @dataclass(frozen=True)
 class RunState:
-    """Nothing in it is ever changed in place. A round makes a new one, so an interrupt at any
-    moment finds a whole state to save."""
+    """The state of a run between two rounds.
+
+    Nothing in it is changed in place. Each round makes a new state, so an interrupt at any moment
+    finds a consistent state to save.
+    """
 
     server: Server
     round: int = 0
@@ -42,7 +47,7 @@ class RunState:
     """The models that the pending clients were sent, by round."""
     clock: float = 0.0
     failures: int = 0
-    """Rounds in a row whose every update was non-finite."""
+    """The number of rounds in a row without a finite update."""
     best: Weights | None = None
     """The model with the lowest validation loss, kept for early stopping."""
     clip: float | None = None
@@ -55,7 +60,7 @@ class RunState:
 
 
 def pack(state: RunState) -> tuple[State, dict[str, Any]]:
-    """Named tensors and JSON, which is what a safetensors file holds."""
+    """Converts `state` into named tensors and JSON, which a safetensors file can hold."""
     tensors = _named("model", *state.weights) | prefixed("server", state.server.state)
     if state.best is not None:
         tensors |= _named("best", *state.best)
@@ -82,6 +87,8 @@ def pack(state: RunState) -> tuple[State, dict[str, Any]]:
 
 
 def unpack(tensors: State, fields: Mapping[str, Any], initial: Server) -> RunState:
+    """Rebuilds the state that `pack` converted. `initial` is the server before round 1."""
+
     def weights(prefix: str) -> Weights:
         buffers = initial.buffers | under(f"{prefix}/buffers", tensors)
         return Weights(tensors[f"{prefix}/x"], buffers)

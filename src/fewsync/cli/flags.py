@@ -40,7 +40,8 @@ ClientColumn = Annotated[
 Task = Annotated[
     str | None,
     Option(
-        help="The task is classification or regression. By default, it is guessed from the target."
+        help="The kind of task: classification or regression. By default, it is guessed "
+        "from the target."
     ),
 ]
 Sheet = Annotated[

@@ -33,7 +33,7 @@ def errors_as_messages() -> Iterator[None]:
 
 @contextmanager
 def resumable(command: str, folder: Path, has_begun: Callable[[], bool]) -> Iterator[None]:
-    """On Ctrl-C or a scheduler's SIGTERM, prints how to resume from `folder`, and exits with 130."""
+    """On Ctrl-C or a scheduler's SIGTERM, prints how to resume from `folder`, and exits."""
     handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield

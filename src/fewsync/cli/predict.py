@@ -53,7 +53,7 @@ def predict(
 
     with errors_as_messages():
         if len(files) > 1 and not all(is_picture(file.name) for file in files):
-            raise InputError("Give one file or folder, or else only pictures.")
+            raise InputError("Give one file or folder, or else only images.")
         if out is not None:
             _check_replaceable(out)
         examples = files if len(files) > 1 else files[0]

@@ -28,7 +28,7 @@ def shared_buffers(model: nn.Module) -> State:
 
 
 def is_placeholder(held: Tensor, value: Tensor) -> bool:
-    """Returns whether `held` is a placeholder, like ``torch.empty(0)``, whose dtype is arbitrary."""
+    """Returns whether `held` is a placeholder of arbitrary dtype, like ``torch.empty(0)``."""
     return held.dtype != value.dtype and not held.numel() and value.numel() > 0
 
 

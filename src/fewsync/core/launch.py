@@ -17,7 +17,7 @@ def is_first_rank() -> bool:
 
 
 def launch_size() -> tuple[str, int]:
-    """Returns the environment variable that gives the number of launched processes, and its value."""
+    """Returns the name and value of the variable that counts the launched processes."""
     for variable in _SIZES:
         if os.environ.get(variable, "").isdecimal():
             return variable, int(os.environ[variable])

@@ -59,7 +59,7 @@ def parameter_layout(model: nn.Module) -> Layout:
 
 
 def layout_of(parameters: Mapping[str, Tensor]) -> Layout:
-    """Returns a layout whose dtype is at least float32, so that small steps are not rounded away."""
+    """Returns a layout in at least float32, so that small steps are not rounded away."""
     dtypes = (parameter.dtype for parameter in parameters.values())
     return Layout(parameters, reduce(torch.promote_types, dtypes, torch.float32))
 
@@ -74,6 +74,6 @@ def describe_tensors(model: nn.Module) -> dict[str, str]:
 
 
 def structure_of(model: nn.Module) -> int:
-    """Returns a checksum of the shapes and dtypes of a model's tensors, and of which are trained."""
+    """Returns a checksum of the shape, dtype and `requires_grad` of each of a model's tensors."""
     tensors = (*model.parameters(), *model.buffers())
     return zlib.crc32(str([(tuple(t.shape), t.dtype, t.requires_grad) for t in tensors]).encode())

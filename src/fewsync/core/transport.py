@@ -141,7 +141,7 @@ class Transport:
     def check_agreement(
         self, settings: Mapping[str, Any], advice: str = "", model: nn.Module | None = None
     ) -> None:
-        """Raises `InputError` on every rank, unless all have the same settings and model structure."""
+        """Raises `InputError` on every rank if the ranks' settings or model structures differ."""
         described = [] if model is None else list(describe_tensors(model).items())
         (tensors, first), *others = self.gather((described, dict(settings)))
         for rank, (their_tensors, other) in enumerate(others, start=1):

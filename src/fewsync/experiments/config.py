@@ -27,7 +27,7 @@ from fewsync.simulation.options import LocalWork, RoundCount
 
 Model = TypeVar("Model", bound=BaseModel)
 
-_LARGEST_FILE = 1 << 20
+_MAX_FILE_BYTES = 1 << 20
 
 # The `schema` setting hides a deprecated method of pydantic's, which nothing here calls.
 warnings.filterwarnings("ignore", 'Field name "schema" .*shadows', UserWarning)
@@ -359,7 +359,7 @@ which is never stored, so none of the command's defaults reaches an algorithm.
 def read_file(path: Path) -> dict[str, Any]:
     """Returns the settings in a TOML file. Paths in the file are relative to the file's folder."""
     try:
-        if path.stat().st_size > _LARGEST_FILE:
+        if path.stat().st_size > _MAX_FILE_BYTES:
             raise InputError(f"{path} is over 1 MiB, so it is no configuration file.")
         values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:

@@ -1,4 +1,4 @@
-"""A few steps that are not kept, to learn whether a run can start and how long it will take."""
+"""Short throwaway runs, which show whether a run can start and how long it will take."""
 
 import logging
 import math
@@ -20,12 +20,18 @@ from fewsync.simulation.checks import memory_logger
 from fewsync.simulation.result import DivergedError, Result
 
 _SLOW_ROUND = 1e8
-"""Parameters times steps. A lighter round ends within seconds, and then gives a better estimate."""
+"""The work in a round, as parameters × steps, from which the time is estimated in advance.
+
+A lighter round ends within seconds, and then gives a better estimate itself.
+"""
 
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Without the warnings that a real run gives, or that trials at too high a rate would."""
+    """Silences fewsync's warnings.
+
+    The real run would repeat them, and trials at too high a learning rate would give many.
+    """
     logger = logging.getLogger("fewsync")
     level = logger.level
     logger.setLevel(logging.ERROR)
@@ -36,7 +42,10 @@ def quiet() -> Iterator[None]:
 
 
 def check_starts(problem: Problem) -> None:
-    """Of a run's warnings, only that of the memory which it will need gets through."""
+    """Takes one step of the run, so that bad input fails early.
+
+    Only the warning about the memory that the run will need is shown.
+    """
     problem = replace(problem, config=with_noise_fixed(problem.config))
     memory_logger.setLevel(logging.WARNING)
     try:
@@ -46,7 +55,7 @@ def check_starts(problem: Problem) -> None:
 
 
 def time_estimate(problem: Problem, rounds: float) -> list[str]:
-    """A line on how long `rounds` will take, if the first would keep the user waiting."""
+    """Returns a line that estimates the time for `rounds`, or no line if rounds are quick."""
     config, sizes = problem.config, [len(targets) for _, targets in problem.clients]
     cohort = config.clients_per_round or len(sizes)
     batch = max(1, max(sizes) if config.batch_size == "full" else config.batch_size)
@@ -74,7 +83,11 @@ def _dry_run(problem: Problem, **changes: object) -> Record:
 
 
 def last_record(dry_run: Callable[[], Result]) -> Record:
-    """A dry run that diverges has shown that the job starts. The real run will report that."""
+    """Calls `dry_run`, and returns its last record, even if it diverges.
+
+    A dry run that diverges has still shown that the job starts. The real run will report any
+    divergence.
+    """
     try:
         return dry_run().history[-1]
     except DivergedError as error:

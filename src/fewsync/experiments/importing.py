@@ -1,4 +1,4 @@
-"""Importing the user's code, from folders whose files may have the same names."""
+"""Imports the user's code, even if files in different folders have the same names."""
 
 import importlib
 import importlib.util
@@ -16,11 +16,14 @@ from fewsync.core.errors import InputError
 _set_aside: dict[Path, dict[str, ModuleType]] = {}
 """For each folder imported from, the modules whose names another folder has taken over."""
 _sources: dict[Path, bytes] = {}
-"""What each of the user's files held when it was imported."""
+"""The contents of each of the user's files at the time when it was imported."""
 
 
 def module_of(reference: str) -> ModuleType:
-    """``package.module:name``, looked for in the current folder too, or ``path/file.py:name``."""
+    """Imports the module of ``package.module:name`` or ``path/file.py:name``.
+
+    The first form is also looked for in the current folder.
+    """
     place = reference.rpartition(":")[0]
     _forget_edited()
     known = dict(sys.modules)
@@ -38,7 +41,7 @@ def module_of(reference: str) -> ModuleType:
 
 
 def _users_file(name: str) -> Path | None:
-    """The file of a module, if it was imported from one of the user's folders."""
+    """Returns a module's file if it was imported from one of the user's folders, or else None."""
     top = sys.modules.get(name.partition(".")[0])
     file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
     return Path(file) if file and top and _home(top) in _set_aside else None
@@ -51,7 +54,7 @@ def _contents(file: Path) -> bytes:
 
 
 def _forget_edited() -> None:
-    """After an edit, import the user's files anew, so that what runs is what they now say."""
+    """Unloads the user's modules if any has been edited, so that the next import reads the edit."""
     edited = [file for file, source in _sources.items() if _contents(file) != source]
     if not edited:
         return
@@ -67,7 +70,7 @@ def _forget_edited() -> None:
 
 
 def short_names(paths: Iterable[str]) -> dict[str, str]:
-    """Each file's name, with as much of its folder as tells it from its namesakes."""
+    """Maps each path to its file name, plus enough of its folder to tell equal names apart."""
     namesakes: dict[str, dict[str, Path]] = defaultdict(dict)
     for path in paths:
         file = Path(path).expanduser()
@@ -101,7 +104,10 @@ def _import_file(file: Path) -> ModuleType:
 
 
 def _is_found_by_name(file: Path) -> bool:
-    """Not so for `random.py`, whose name is taken, or for `rule.v2.py`."""
+    """Returns whether importing the file's name finds this file.
+
+    It does not for `rule.v2.py`, or for `random.py`, whose name is taken.
+    """
     if "." in file.stem or file.stem == "__main__":
         return False
     spec = importlib.util.find_spec(file.stem)
@@ -109,7 +115,7 @@ def _is_found_by_name(file: Path) -> bool:
 
 
 def _enter(folder: Path) -> None:
-    """Make imports find what `folder` holds, not namesakes from the user's other folders."""
+    """Makes imports find the modules in `folder` before those in the user's other folders."""
     if folder in _set_aside and sys.path[:1] == [str(folder)]:
         return
     ours = _set_aside.setdefault(folder, {})
@@ -124,6 +130,6 @@ def _enter(folder: Path) -> None:
 
 
 def _home(module: ModuleType) -> Path | None:
-    """The folder that a top-level module or package lies in."""
+    """Returns the folder that contains a top-level module or package."""
     place = next(iter(getattr(module, "__path__", ())), getattr(module, "__file__", None))
     return Path(place).parent if place else None

@@ -16,10 +16,11 @@ from fewsync.simulation.checks import checked_device
 from fewsync.simulation.result import Result
 
 _BATCH = 128
-_MOST_LISTED = 100
+_MAX_LISTED = 100
 
 
 def outcome_of(problem: Problem, result: Result, failure: str | None) -> Outcome:
+    """Returns a run's `Outcome`. `failure` is the error's message if the run diverged."""
     splits = problem.splits
     measure, clients = _clients(problem, result) if problem.config.evaluate_test else (None, [])
     return Outcome(
@@ -66,7 +67,7 @@ def _clients(problem: Problem, result: Result) -> tuple[str | None, list[ClientO
 
 
 def _mix(labels: np.ndarray, classes: int) -> list[int] | dict[int, int]:
-    if classes <= _MOST_LISTED:
+    if classes <= _MAX_LISTED:
         return list(np.bincount(labels, minlength=classes).tolist())
     held, counts = np.unique(labels, return_counts=True)
     return dict(zip(held.tolist(), counts.tolist(), strict=True))
@@ -79,7 +80,7 @@ def _means(scores: np.ndarray, groups: np.ndarray, count: int) -> np.ndarray:
 
 @torch.no_grad()
 def _scores(problem: Problem, model: nn.Module) -> np.ndarray:
-    """``[test examples, 2]``: each one's loss, and whether it was classified rightly."""
+    """Returns ``[test examples, 2]``: each example's loss, and whether its class was predicted."""
     device = checked_device(problem.config.device)
     template = Template(model, problem.loss, Objective(problem.loss), problem.config.autocast)
     replica = Replica(template, device, training=False)

@@ -42,15 +42,17 @@ _DEFAULT_CLIENTS, _CLIENT_TEST_SHARE = 20, 0.2
 
 @dataclass(frozen=True)
 class Problem:
+    """Everything that a configured run trains on: its clients, held-out data, model and loss."""
+
     config: RunConfig
-    """With what the data decided filled in."""
+    """The configuration, including the defaults that depend on the data."""
     splits: data.Splits
     model: nn.Module
     loss: Loss
     clients: list[Pair]
     validation: Pair | None
     client_test: list[Pair] | None = None
-    """Where the test set is to stay untouched, each client's validation examples."""
+    """Each client's test examples, or its validation examples if `evaluate_test` is false."""
 
     @property
     def test(self) -> Pair:
@@ -58,6 +60,7 @@ class Problem:
 
 
 def load_data(config: RunConfig) -> data.Splits:
+    """Reads and encodes the data that `config` names."""
     checked_device(config.device)  # before a large data set is read for nothing
     _check_private_run(config)
     given = config.model_dump(include=OF_OWN_DATA - {"data_version"}, exclude_defaults=True)
@@ -96,12 +99,12 @@ def _holdout(config: RunConfig) -> Holdout:
 
 
 def _is_private(config: RunConfig) -> bool:
-    """Whether the run promises privacy for the user's own data. Named data sets are public."""
+    """Returns whether the run promises privacy for the user's own data. Built-in data is public."""
     return config.dataset is None and privacy_of(config) is not None
 
 
 def _check_private_run(config: RunConfig) -> None:
-    """Refuse a private run in which one client could change the encoding or the others' rows."""
+    """Refuses a private run in which one client could change the encoding or the others' rows."""
     if not _is_private(config):
         _check_starting_encoder(config)
         return
@@ -134,7 +137,10 @@ def _check_private_run(config: RunConfig) -> None:
 
 
 def _check_starting_encoder(config: RunConfig) -> None:
-    """A private run shares the encoder that it takes over. With a schema, the two must be equal."""
+    """Refuses a private run that would inherit, and so publish, an encoder of private data.
+
+    A run with a schema is safe, because `load_data` requires the encoder to match the schema.
+    """
     start = config.start_from
     if not start or config.schema is not None or privacy_of(config) is None:
         return
@@ -148,7 +154,10 @@ def _check_starting_encoder(config: RunConfig) -> None:
 
 
 def build_problem(config: RunConfig, splits: data.Splits | None = None) -> Problem:
-    """None of it depends on the algorithm, so runs that share a seed start alike."""
+    """Builds the clients, the held-out data and the initial model that `config` describes.
+
+    None of these depends on the algorithm, so runs with the same seed start alike.
+    """
     checked("seed", config.seed, Seed)
     _check_private_run(config)  # A comparison that varies privacy reads its data only once.
     splits = splits or load_data(config)
@@ -171,7 +180,10 @@ def build_problem(config: RunConfig, splits: data.Splits | None = None) -> Probl
 
 
 def for_another_method(problem: Problem, config: RunConfig) -> Problem | None:
-    """`problem`'s very clients under `config`, or None if more than the method differs."""
+    """Returns `problem` with the same clients, for a `config` that differs only in its method.
+
+    Returns None if anything else differs.
+    """
     config = completed(config, problem.splits)
     method = {"algorithm", "hyperparameters", "label"}
     if config.model_dump(exclude=method) != problem.config.model_dump(exclude=method):
@@ -192,7 +204,11 @@ def _starting_model(config: RunConfig, splits: data.Splits) -> nn.Module:
 def _with_own_tests(
     config: RunConfig, splits: data.Splits, validating: np.ndarray
 ) -> tuple[list[Pair], list[Pair] | None]:
-    """Every row is dealt out, so that a client is scored on examples like those it trains on."""
+    """Returns each client's training set, and its set for `client_test`.
+
+    Held-out rows are partitioned together with the rest, so that a client is scored on examples
+    like those that it trains on.
+    """
     rows = np.arange(len(splits.train[1]))
     parts = _partition(config, splits, rows)
     testing = client_test_rows(config, splits)
@@ -213,7 +229,10 @@ def _with_own_tests(
 
 
 def client_test_rows(config: RunConfig, splits: data.Splits) -> np.ndarray:
-    """Of the training set. They follow no seed, so that no tuning trial has trained on them."""
+    """Returns the rows of the training set that are held out for `client_test`.
+
+    They do not depend on the seed, so no tuning trial has trained on them.
+    """
     has_own = splits.owners is not None and config.partition in (None, "natural")
     if has_own and config.client_test_share is not None:
         raise InputError("These clients have test examples already: leave out client_test_share.")
@@ -227,7 +246,7 @@ def client_test_rows(config: RunConfig, splits: data.Splits) -> np.ndarray:
 
 
 def validation_rows(config: RunConfig, splits: data.Splits) -> np.ndarray:
-    """Of the training set."""
+    """Returns the rows of the training set that are held out for validation."""
     share, size = config.validation_share, len(splits.train[1])
     if not share:
         return np.arange(0)
@@ -246,7 +265,9 @@ def validation_rows(config: RunConfig, splits: data.Splits) -> np.ndarray:
 def _ends_of_texts(
     config: RunConfig, splits: data.Splits, rows: np.ndarray, share: float, taken: np.ndarray
 ) -> np.ndarray:
-    """`rows`, but for running text the last windows that are not `taken`, after a gap.
+    """Returns `rows`, except that running text holds out the end of each passage instead.
+
+    The end consists of the last windows that are not `taken`, and a gap before them.
 
     Windows chosen at random would overlap training windows, and so flatter the model.
     """
@@ -263,7 +284,10 @@ def _ends_of_texts(
 
 
 def _without_gaps(config: RunConfig, splits: data.Splits, held: np.ndarray) -> np.ndarray:
-    """The held-out rows that may be scored: the first windows of a text's end overlap training."""
+    """Returns the held-out rows that may be scored.
+
+    This leaves out the first held-out windows of each passage, which overlap the training text.
+    """
     if not (len(held) and (passages := _holdout(config).passages(splits))):
         return held
     is_held = np.isin(np.arange(len(splits.train[1])), held)
@@ -273,9 +297,9 @@ def _without_gaps(config: RunConfig, splits: data.Splits, held: np.ndarray) -> n
 
 
 def completed(config: RunConfig, splits: data.Splits) -> RunConfig:
-    """`config` with the model, the partition and the number of clients that suit the data."""
+    """Returns `config` with defaults for the model, partition and clients that suit the data."""
     by_label = splits.classes is not None and splits.train[1].dim() == 1
-    is_text = splits.model == "lstm"  # Dealing it out by the next character would mean nothing.
+    is_text = splits.model == "lstm"  # A partition by the next character would mean nothing.
     fallback = "natural" if splits.owners else "dirichlet" if by_label and not is_text else "iid"
     partition, clients = config.partition or fallback, config.clients
     if partition == "natural":

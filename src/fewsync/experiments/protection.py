@@ -1,4 +1,4 @@
-"""The privacy, the robust rule and the attack that a configuration's flat settings describe."""
+"""Builds the privacy, the aggregator and the attack from a configuration's flat settings."""
 
 from collections.abc import Mapping
 from dataclasses import MISSING, fields
@@ -30,6 +30,7 @@ ATTACKS: dict[str, type[Attack]] = {
 
 
 def privacy_of(config: "RunConfig") -> Privacy | None:
+    """Returns the `Privacy` that the `privacy_*` settings describe, or None if none is set."""
     given = _under("privacy", config)
     if given and ("epsilon" in given) == ("noise_multiplier" in given):
         raise InputError(
@@ -39,6 +40,7 @@ def privacy_of(config: "RunConfig") -> Privacy | None:
 
 
 def aggregator_of(config: "RunConfig") -> RobustRule | None:
+    """Returns the robust aggregator that the settings describe, or None for the mean."""
     name, given = config.aggregator or "mean", _under("aggregator", config)
     if name == "mean":
         _check_takes(None, "aggregator", name, given)
@@ -57,6 +59,7 @@ def aggregator_of(config: "RunConfig") -> RobustRule | None:
 
 
 def attack_of(config: "RunConfig") -> Attack | None:
+    """Returns the attack that the settings describe, or None if there is no attack."""
     given = _under("attack", config)
     _check_takes(ATTACKS.get(config.attack or ""), "attack", config.attack or "none", given)
     if config.attack is None:
@@ -69,7 +72,10 @@ def attack_of(config: "RunConfig") -> Attack | None:
 
 
 def with_noise_fixed(config: "RunConfig") -> "RunConfig":
-    """With the multiplier of its full length, for a run that stands in for it in fewer rounds."""
+    """Returns `config` with its target ε replaced by the noise multiplier of the full run.
+
+    A shorter run, such as a trial, then has the same noise as the run that it stands in for.
+    """
     privacy, clients = privacy_of(config), config.clients
     if privacy is None:
         return config

@@ -1,4 +1,4 @@
-"""Running a configuration into a folder, and resuming it from there."""
+"""Runs a configuration, saves the run in a folder, and resumes it from there."""
 
 import tomllib
 import zlib
@@ -51,6 +51,7 @@ def method_name(config: RunConfig) -> str:
 
 
 def folder_for(config: RunConfig, subject: str) -> Path:
+    """Returns the `out` folder, or else a new path named after the data and `subject`."""
     if config.out is not None:
         return Path(config.out).expanduser()
     # The name of a private file could give someone away.
@@ -59,7 +60,10 @@ def folder_for(config: RunConfig, subject: str) -> Path:
 
 
 def stored_config(folder: Path, changes: Mapping[str, Any]) -> RunConfig:
-    """The configuration of the run in `folder`, with such `changes` as leave it the same run."""
+    """Returns the configuration of the run in `folder`, with `changes` applied.
+
+    Raises `InputError` if a change would make it a different run.
+    """
     migration.check_no_seeded_noise(folder)
     if read_header(folder).identity.get("privacy") and whole(folder) == folder:
         raise InputError(f"Cannot resume {folder} without its {PRIVATE} folder.")
@@ -76,6 +80,7 @@ def stored_config(folder: Path, changes: Mapping[str, Any]) -> RunConfig:
 
 
 def start_fingerprint(config: RunConfig) -> dict[str, int]:
+    """Returns the checksum of the weights that `start_from` names, if it is set."""
     if not config.start_from:
         return {}
     return {
@@ -84,7 +89,7 @@ def start_fingerprint(config: RunConfig) -> dict[str, int]:
 
 
 def _folder_of(problem: Problem, path: Path) -> RunFolder:
-    """The folder at `path`, with what the command adds to the files of `simulate`."""
+    """Returns a `RunFolder` at `path` that also stores the command's config and encoder."""
     config, splits = problem.config.located(), problem.splits
     if config.algorithm != method_name(config):  # so that reports do not show a whole path
         config = config.model_copy(update={"label": method_name(config)})
@@ -111,7 +116,7 @@ def run_problem(
     callbacks: Sequence[Callback] = (),
     **about: Any,
 ) -> Result:
-    """Train, and write the outcome. `about` has further fields for the `RunFolder`."""
+    """Trains `problem`, and writes its outcome. `about` holds further fields of the `RunFolder`."""
     config, run_folder = problem.config, replace(_folder_of(problem, folder), **about)
     with ExitStack() as stack:
         if config.tensorboard:
@@ -134,6 +139,7 @@ def run_problem(
 
 
 def simulate_problem(problem: Problem, **more: Any) -> Result:
+    """Calls `simulate` on `problem`. The arguments in `more` override the configuration."""
     config = problem.config
     privacy = privacy_of(config)
     if privacy and not privacy.repeatable and config.patience:

@@ -40,7 +40,7 @@ def encoder_text(encoder: Encoder) -> str:
 
 
 def check_trained(folder: Path) -> None:
-    """Refuse a folder that has no model to rely on."""
+    """Raises `InputError` unless `folder` holds one finished run with a usable model."""
     if runs := final_runs(folder):
         raise InputError(f"{folder} is a comparison. Name one of its runs, such as {runs[0]}.")
     if has_config(folder):
@@ -54,7 +54,7 @@ def check_trained(folder: Path) -> None:
 
 
 def read_encoder(folder: Path) -> Encoder:
-    """Of a run that the command made."""
+    """Returns the encoder of a run that the command made."""
     path = folder / ENCODER
     if not path.exists():
         raise migration.no_encoder(folder, read_config(folder))
@@ -63,7 +63,7 @@ def read_encoder(folder: Path) -> Encoder:
 
 
 def check_whole_model(folder: Path) -> None:
-    """Refuse a model whose personal tensors are still those that the run began with."""
+    """Refuses a run whose saved model has personal tensors that were never trained."""
     header = read_header(folder)
     if "personal" not in header.identity:
         return
@@ -77,7 +77,11 @@ def check_whole_model(folder: Path) -> None:
 
 
 def starting_encoder(start_from: str) -> Encoder | None:
-    """None for bare weights, which say nothing of the data that they were trained on."""
+    """Returns the encoder of the run that `start_from` names.
+
+    Returns None for bare weights or a run made from Python, which do not record how their data was
+    encoded.
+    """
     source = Path(start_from).expanduser()
     if not source.exists():
         raise InputError(f"start_from names {source}, but there is no such run or file.")
@@ -88,7 +92,7 @@ def starting_encoder(start_from: str) -> Encoder | None:
 
 
 def was_trained_on(start_from: str, data: str) -> bool:
-    """Whether these weights, or any that they started from, were trained on `data` or a copy."""
+    """Returns whether these weights, or any they started from, were trained on `data` or a copy."""
     given = Path(data).expanduser().resolve()
     used = ((run / c["data"]).resolve() for run, c in _lineage(start_from) if c.get("data"))
     return any(
@@ -98,7 +102,7 @@ def was_trained_on(start_from: str, data: str) -> bool:
 
 
 def has_public_encoder(start_from: str) -> bool:
-    """Whether a run's encoder is known to come from a schema or from a built-in data set."""
+    """Returns whether a run's encoder is known to come from a schema or a built-in data set."""
     for run, config in _lineage(start_from):
         header, earlier = read_header(run), config.get("start_from")
         if config.get("schema") or ("privacy" in header.identity and not header.not_private):
@@ -109,7 +113,7 @@ def has_public_encoder(start_from: str) -> bool:
 
 
 def _lineage(start_from: str) -> Iterator[tuple[Path, dict[str, Any]]]:
-    """The run that holds these weights, then the one that it started from, as far as they exist."""
+    """Yields the run that holds these weights, then the run that it started from, and so on."""
     source, seen = Path(start_from).expanduser().resolve(), set()
     while (run := source.parent if source.is_file() else source) not in seen and has_config(run):
         seen.add(run)
@@ -121,6 +125,7 @@ def _lineage(start_from: str) -> Iterator[tuple[Path, dict[str, Any]]]:
 
 
 def load_start(model: nn.Module, start_from: str, encoder: Encoder | None) -> None:
+    """Loads the weights of `start_from` into `model`, unless that run used another encoder."""
     if starting_encoder(start_from) not in (None, encoder):
         raise InputError(
             f"{start_from} encodes its data otherwise than this comparison. Set start_from for "

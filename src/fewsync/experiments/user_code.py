@@ -1,4 +1,4 @@
-"""Models and algorithms by name: built in, or the user's own as ``module:object``."""
+"""Finds models and algorithms by name: built-in ones, or the user's own as ``module:object``."""
 
 import inspect
 import logging
@@ -18,11 +18,12 @@ from fewsync.experiments.variants import with_settings
 
 
 def is_code(name: str) -> bool:
-    """Whether using the name imports the user's code. A built-in name has no colon."""
+    """Returns whether `name` refers to the user's own code. A built-in name has no colon."""
     return ":" in name
 
 
 def not_trusted(folder: Path, model: str, aside: str = "") -> InputError:
+    """Returns the error for a run whose model needs code that only its folder names."""
     return InputError(
         f"The model of {folder} is made by the code {model!r}, and fewsync runs no code that a "
         f"folder names. If you trust that code, pass it yourself with --model{aside}."
@@ -30,6 +31,7 @@ def not_trusted(folder: Path, model: str, aside: str = "") -> InputError:
 
 
 def imported(reference: str) -> Any:
+    """Imports and returns the object that ``module:object`` names."""
     module = module_of(reference)
     place, _, name = reference.rpartition(":")
     if not hasattr(module, name):
@@ -39,6 +41,7 @@ def imported(reference: str) -> Any:
 
 
 def find_algorithm(name: str, settings: Mapping[str, Any]) -> Algorithm:
+    """Returns the algorithm that `name` refers to, with `settings` as its hyperparameters."""
     if not is_code(name):
         return algorithm(name, **settings)
     found = imported(name)
@@ -53,7 +56,11 @@ def find_algorithm(name: str, settings: Mapping[str, Any]) -> Algorithm:
 
 
 def find_model(name: str, input_shape: Sequence[int], outputs: int) -> nn.Module:
-    """A user's function takes no arguments, or the shape of one input and the number of outputs."""
+    """Builds the model that `name` refers to.
+
+    A user's function takes either no arguments, or the shape of one input and the number of
+    outputs.
+    """
     if not is_code(name):
         return models.build(name, input_shape, outputs)
     make = imported(name)
@@ -77,8 +84,11 @@ def find_model(name: str, input_shape: Sequence[int], outputs: int) -> nn.Module
 def check_name_clashes(
     reference: str, reserved: Collection[str], layers: Iterable[Mapping[str, Any]]
 ) -> None:
-    """An algorithm's settings stand among the command's own. A name that both have means the
-    command's: say so, and refuse it as a hyperparameter."""
+    """Warns if one of an algorithm's settings has a name that the command has `reserved`.
+
+    In flags and files, such a name means the command's setting. Giving it under `hyperparameters`
+    raises `InputError`.
+    """
     remedy = "Rename the algorithm's, or set it in your code"
     algorithm = find_algorithm(reference, {})
     tables = [table for layer in layers if isinstance(table := layer.get("hyperparameters"), dict)]

@@ -1,4 +1,4 @@
-"""The user's own algorithm or rule with other settings, and all else about it as it was."""
+"""Copies a user's algorithm or aggregator with new settings, and keeps all else about it."""
 
 import copy
 from collections.abc import Mapping
@@ -13,8 +13,10 @@ Given = TypeVar("Given", bound=Settings)
 
 
 def with_settings(given: Given, settings: Mapping[str, Any]) -> Given:
-    """Like `dataclasses.replace`, which forgets whatever is not a field, such as an argument of the
-    class's own ``__init__``. A value that the class works out from a setting follows that setting.
+    """Returns `given` with `settings` changed, without modifying the original.
+
+    Unlike `dataclasses.replace`, this keeps attributes that are not fields, such as arguments of
+    the class's own ``__init__``. A value that the class computes from a setting is computed again.
     """
     if not settings:
         return given
@@ -37,7 +39,11 @@ def with_settings(given: Given, settings: Mapping[str, Any]) -> Given:
 
 
 def _changed_copy(given: Given, settings: Mapping[str, Any]) -> Given:
-    """This is right as long as no ``__init__`` of the user's has worked with those settings."""
+    """Returns a copy with `settings` assigned directly, without calling ``__init__``.
+
+    That is only correct if the user's ``__init__`` does not use those settings, so this raises if
+    it does.
+    """
     for cls in type(given).__mro__[:-1]:
         if "__dataclass_fields__" not in vars(cls) and "__init__" in vars(cls):
             code = vars(cls)["__init__"].__code__

@@ -58,7 +58,7 @@ def with_rows_of(plan: ComparisonPlan, config: RunConfig) -> ComparisonPlan:
 
 
 def of_files(references: Iterable[str]) -> dict[str, int]:
-    """Returns the fingerprints of the files that the command's ``module:object`` references name."""
+    """Returns the fingerprints of the files that ``module:object`` references name."""
     files = filter(None, (getattr(module_of(name), "__file__", None) for name in references))
     return {
         f"the code in {name}": zlib.crc32(Path(file).read_bytes())
@@ -93,7 +93,7 @@ def check(stored: Mapping[str, Any], now: Mapping[str, int], folder: Path) -> No
 
 
 def _fingerprint(thing: Any) -> int:
-    """Hashes the user's code by its bytecode and what it refers to, and a library's code by name."""
+    """Hashes the user's code by its bytecode and what it refers to, and a library's by name."""
     total = 0
     for token in _tokens(thing, ()):
         total = zlib.crc32(ascii(token).encode(), total)

@@ -11,7 +11,7 @@ from fewsync.runs.comparison import final_runs, holds_trials
 from fewsync.runs.descriptions import has_config
 from fewsync.runs.files import CONFIG, HEADER, HISTORY, MODEL, PRIVATE
 
-_DEEPEST = 5
+_MAX_DEPTH = 5
 
 
 def _by_number(path: Path) -> list[str]:
@@ -45,7 +45,7 @@ def find_runs(folders: Iterable[Path]) -> list[Path]:
                 f"{given} holds tuning trials, which are not results. Report the comparison's "
                 "own folder."
             )
-        runs = list(_runs_in(folder, _DEEPEST))
+        runs = list(_runs_in(folder, _MAX_DEPTH))
         # `runs/*` also names the report that an earlier `fewsync report runs` left there.
         if not runs and not OutputFolder(folder, "report").ledger.is_file():
             raise InputError(f"There is no run in {given}: a run's folder has a {HISTORY}.")

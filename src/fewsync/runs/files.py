@@ -17,7 +17,7 @@ OUTCOME = "outcome.json"
 PRIVATE = "private"
 TENSORBOARD = "tensorboard"
 
-_LARGEST_FILE = 1 << 30
+_MAX_FILE_BYTES = 1 << 30
 
 
 @contextmanager
@@ -45,5 +45,5 @@ def settings_in(path: Path) -> Iterator[None]:
 
 
 def check_size(path: Path) -> None:
-    if path.stat().st_size > _LARGEST_FILE:
+    if path.stat().st_size > _MAX_FILE_BYTES:
         raise InputError(f"{path} is over 1 GiB, which is more than fewsync reads.")

@@ -47,9 +47,7 @@ class Checkpoints:
         """Maps the position of each callback that has changed something to its fingerprint's name.
         """
         self._drifted: list[str] = []
-        """The names of the fingerprints that changed in the stored run, and are now back at their
-        initial values.
-        """
+        """The fingerprints that changed in the stored run, and now have their first values."""
         self._read_at: int | None = None
         self._saved_at = time.monotonic()
 

@@ -99,7 +99,7 @@ class Fit:
         return self._replica.module.training and is_reached and last == 1
 
     def _sample(self, examples: Examples, count: int) -> Batch:
-        """Returns a batch of `count` examples as the model would get it, repeating any if needed."""
+        """Returns `count` examples as the model would get them, repeating some if needed."""
         indices = torch.arange(count) % examples.size
         batch, augment = examples.take(indices, 0).to(self._replica.device), self._options.augment
         if augment is not None and self._replica.module.training:
@@ -137,7 +137,7 @@ class Fit:
 
 
 def warn_of_untrained_loss(model: nn.Module, loss: Loss) -> None:
-    """Warns if the loss has trainable parameters that are not in the model, and so will not train."""
+    """Warns if the loss has parameters that will not train, because the model lacks them."""
     own = set(model.parameters())
     parameters = loss.named_parameters() if isinstance(loss, nn.Module) else ()
     if names := [name for name, p in parameters if p.requires_grad and p not in own]:

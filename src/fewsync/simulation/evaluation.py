@@ -31,7 +31,7 @@ from fewsync.simulation.scores import (
 from fewsync.simulation.state import Weights
 
 _BATCH_BYTES = {"cpu": 16 << 20, "cuda": 1 << 30}
-_LARGEST_BATCH, _BYTES_PER_WEIGHT_BYTE = 2048, 4
+_MAX_BATCH, _BYTES_PER_WEIGHT_BYTE = 2048, 4
 # Within these limits the loss is taken of a whole set at once, so it need not be a mean.
 _WHOLE_ROWS, _WHOLE_BYTES = 1 << 15, 256 << 20
 
@@ -59,7 +59,7 @@ class Evaluator:
         # batches.
         room = max(_BATCH_BYTES[weights.x.device.type], _BYTES_PER_WEIGHT_BYTE * weights.x.nbytes)
         room = min(room, self._options.memory_budget or 2**62)
-        self._batch_size = max(3, min(room // max(1, template.activation_bytes), _LARGEST_BATCH))
+        self._batch_size = max(3, min(room // max(1, template.activation_bytes), _MAX_BATCH))
         self._reorders = (
             self._may_reorder
             and engine.name != "loop"

@@ -332,7 +332,7 @@ class _Walk:
         return parts
 
     def _of_code(self, code: CodeType) -> Iterable[Any]:
-        """Returns the instructions, without the line numbers and offsets that reformatting moves."""
+        """Returns the instructions, without line numbers or offsets, which reformatting moves."""
         steps = _instructions(code)
         place = partial(bisect_left, [step.offset for step in steps])
         parts: list[Any] = [code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]]

@@ -30,10 +30,10 @@ from fewsync.rounds.privacy import Privacy, checked_privacy
 Metric: TypeAlias = Callable[[Any, Any], Any]
 Sampler: TypeAlias = Callable[[int, np.random.Generator], Sequence[int] | Mapping[int, float]]
 
-MOST_ROUNDS = 10**9
-RoundCount = Annotated[int, Range(1, MOST_ROUNDS, "[]")]
+MAX_ROUNDS = 10**9
+RoundCount = Annotated[int, Range(1, MAX_ROUNDS, "[]")]
 LocalWork = Annotated[int, Range(1, 10**6, "[]")]
-_MOST_DRAWS = 10**8
+_MAX_DRAWS = 10**8
 """The most examples that a client may see in a round.
 
 Their order is drawn all at once, and takes memory.
@@ -135,10 +135,10 @@ class Options(Settings):
         """Returns the number of local steps that a client with these examples takes in a round."""
         steps = self.local_steps or (self.local_epochs or 1) * examples.batches
         batch = examples.batch_size
-        if steps * batch > _MOST_DRAWS:
+        if steps * batch > _MAX_DRAWS:
             raise InputError(
                 f"A client would see {steps * batch:,} examples in a round, and the limit is "
-                f"{_MOST_DRAWS:,}. Take fewer local steps, over more rounds."
+                f"{_MAX_DRAWS:,}. Take fewer local steps, over more rounds."
             )
         return steps
 

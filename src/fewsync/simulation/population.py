@@ -23,7 +23,7 @@ _NOBODY = "There is no client with any examples, or under drop_last, with a whol
 
 
 def load_client(clients: Sequence[Any], index: int, read: Reader, seed: int) -> Examples:
-    """Reads one client, after seeding the global generators so that every load gives the same data."""
+    """Reads one client, and seeds the global generators first so that every load is the same."""
     seed_globals(derive(seed, Purpose.LOADING, index), CPU)
     return read(clients[index], f"client {index}", is_lazy=True)
 
@@ -81,7 +81,7 @@ class Population:
         return examples
 
     def load(self, index: int) -> Examples:
-        """Reads the client at `index` in the user's sequence, without using any cached copy."""
+        """Reads the client at `index` in the user's sequence, without using a cached copy."""
         return load_client(self._clients, index, self._read, self._options.seed)
 
     def number_of(self, index: int) -> int | None:
@@ -90,7 +90,7 @@ class Population:
         return client if client < len(self.ids) and self.ids[client] == index else None
 
     def in_training(self, client: int) -> Examples:
-        """Returns the examples that a client trains on, with flipped labels if it is an attacker."""
+        """Returns a client's training examples, with flipped labels if it is an attacker."""
         examples = self[client]
         if self.ids[client] not in self._flips or not examples.size:
             return examples

@@ -151,7 +151,7 @@ def _gaps(piece: Tensor, sizes: Sequence[int]) -> list[int]:
 
 
 def metric_scores(metrics: Mapping[str, Metric], parts: Sequence[ScoredBatch]) -> dict[str, Any]:
-    """Computes each metric on the whole set at once, since F1 and AUC are not means over batches."""
+    """Computes each metric on the whole set, since F1 and AUC are not means over batches."""
     if (whole := joined(parts, pads=True)) is None:
         raise InputError(
             "Metrics need the model's outputs for a whole set, and those of its batches do not "

@@ -1,1 +1,1 @@
-"""Algorithms × seeds, after equal tuning."""
+"""Comparisons, which tune each algorithm equally and then run it on several seeds."""

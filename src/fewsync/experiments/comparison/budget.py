@@ -1,4 +1,4 @@
-"""What every method gets alike: the seeds, and the number and length of the trials."""
+"""The budget that every method gets: the seeds, and the number and length of the trials."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -10,22 +10,23 @@ from fewsync.experiments.comparison.plan import PlannedMethod, Tuning
 from fewsync.experiments.comparison.search import Space, Span, has_spans, listed_points
 from fewsync.experiments.config import names_in, validated
 
-_DEFAULT_SEEDS, _MOST_SEEDS = 3, 1000
+_DEFAULT_SEEDS, _MAX_SEEDS = 3, 1000
 
 
 def seeds_from(asked: Any) -> list[int]:
-    """From a count, or from the seeds themselves."""
+    """Returns the list of seeds, given a count, a list, or either of those as text."""
     if isinstance(asked, str):
         seeds = [int(name) if name.isdecimal() else name for name in names_in(asked)]
         asked = seeds if "," in asked or not seeds else seeds[0]
     if not isinstance(asked, list):
         asked = range(checked("seeds", _DEFAULT_SEEDS if asked is None else asked, Seed))
-    if not 0 < len(asked) <= _MOST_SEEDS:
-        raise InputError(f"A comparison needs 1 to {_MOST_SEEDS} seeds, not {len(asked)}.")
+    if not 0 < len(asked) <= _MAX_SEEDS:
+        raise InputError(f"A comparison needs 1 to {_MAX_SEEDS} seeds, not {len(asked)}.")
     return list(dict.fromkeys(checked("seed", seed, Seed) for seed in asked))
 
 
 def default_space(algorithm: Algorithm, fixed: Collection[str]) -> Space:
+    """Returns the algorithm's own search ranges, as open ranges, without the `fixed` settings."""
     return {
         name: Span(*_rounded(low, high), open=True)
         for name, (low, high) in algorithm.search_space().items()
@@ -41,6 +42,7 @@ def _rounded(low: float, high: float) -> tuple[float, float]:
 def settled_tuning(
     given: Mapping[str, Any], methods: Sequence[PlannedMethod], rounds: int
 ) -> Tuning:
+    """Returns the checked tuning settings, with the number and length of the trials filled in."""
     if len({method.slug for method in methods}) < len(methods):
         labels = [method.label for method in methods]
         raise InputError(f"The methods' names must differ in letters or digits: {labels}.")
@@ -52,7 +54,7 @@ def settled_tuning(
 
 
 def _budget(methods: Sequence[PlannedMethod], tuning: Tuning, asked: int | None) -> int:
-    """The one number of trials that every method gets."""
+    """Returns the number of trials, which must be the same for every method."""
     tuned = [method for method in methods if method.space]
     if not tuned:
         return 0

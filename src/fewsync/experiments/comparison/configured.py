@@ -42,7 +42,10 @@ from fewsync.simulation.result import Callback
 
 @dataclass
 class Source:
-    """The data. Another process reads it for itself."""
+    """A comparison's data, loaded on first use.
+
+    It is not pickled, so each process reads it again.
+    """
 
     config: RunConfig
     _splits: data.Splits | None = None
@@ -54,7 +57,10 @@ class Source:
         return self._splits
 
     def problem(self, config: RunConfig) -> Problem:
-        """Dealing out the examples can take a fifth of a short trial, so the last deal is kept."""
+        """Returns the problem for `config`, reusing the last partition if possible.
+
+        Partitioning the examples can take a fifth of the time of a short trial.
+        """
         # In two statements, so that the old clients are freed before new ones are made.
         self._last = self._last and for_another_method(self._last, config)
         self._last = self._last or build_problem(config, self.splits)
@@ -65,6 +71,7 @@ class Source:
 
 
 def stored_settings(folder: ComparisonFolder) -> dict[str, Any]:
+    """Returns the checked settings of the comparison that the command stored in `folder`."""
     folder.check_whole()
     settings = anchored(folder.read_plan(), folder.plan_path.parent)
     if settings.get(FROM_PYTHON):
@@ -85,6 +92,7 @@ def carry_out_plans(
     processes: int | None,
     say: Callable[[str], None] | None,
 ) -> None:
+    """Runs or resumes, in `path`, the plan for each combination of `vary`."""
     settings, first = [setting for setting, _ in plans], plans[0][1]
     migration.check_no_seeded_noise(path)
     if (folder := ComparisonFolder(path / settings[0].stored.folder)).has_runs():
@@ -99,6 +107,8 @@ def carry_out_plans(
 
 
 class Configured(Experiment):
+    """An `Experiment` whose runs are each described by a `RunConfig`."""
+
     def __init__(self, plan: ComparisonPlan, source: Source, path: Path, settings: int = 1) -> None:
         self.folder, self._source = ComparisonFolder(path), source
         plan = format1.with_rows_of(plan, source.config)
@@ -142,7 +152,7 @@ class Configured(Experiment):
         return build_problem(self.final_spec(method, point, self.seeds[0]), self._source.splits)
 
     def code_references(self) -> list[str]:
-        """The user's own models, algorithms and aggregators, as ``module:object``."""
+        """Returns the user's own models, algorithms and aggregators, as ``module:object``."""
         names = [self._plan.shared.model]
         for method in self.methods:
             for point in samples(method.space):

@@ -1,4 +1,4 @@
-"""Carrying out a comparison: each method's trials, and then its winner on every seed."""
+"""Runs a comparison: each method's trials, and then its best settings on every seed."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -32,13 +32,13 @@ def carry_out(
     notes: Sequence[str] = (),
     variation: Variation | None = None,
 ) -> None:
-    """Runs that have finished in `path` are skipped, and those that have begun are resumed."""
+    """Runs the experiments in `path`. Finished runs are skipped, and unfinished ones resume."""
     if is_launched():
         raise InputError(
             "A comparison shares the cores by itself. Run it as one process, without torchrun, "
             "srun or mpirun."
         )
-    # Before any run calls the user's code, which may change its own state.
+    # Take the fingerprints first, since a run may change state in the user's code.
     found = [each.code_fingerprints() | each.data_fingerprints() for each in experiments]
     for experiment in experiments:
         for method in experiment.methods:
@@ -96,7 +96,7 @@ def _final_folders(experiment: Experiment) -> list[Path]:
 
 
 def _rounds_left(planned: dict[Path, int]) -> dict[Path, int]:
-    """Of the runs that have not finished."""
+    """Returns the number of rounds that each unfinished run has left."""
     return {
         folder: max(0, rounds - count_rounds(folder))
         for folder, rounds in planned.items()
@@ -105,7 +105,7 @@ def _rounds_left(planned: dict[Path, int]) -> dict[Path, int]:
 
 
 class _Count:
-    """The rounds that each unfinished run has left."""
+    """Tracks the rounds that each unfinished run has left, and advances the progress bar."""
 
     def __init__(self, left: dict[Path, int], progress: Progress, processes: int) -> None:
         self.left, self._progress, self._processes = left, progress, processes
@@ -116,7 +116,10 @@ class _Count:
             self._progress.advance(seconds=seconds / self._processes)
 
     def forget(self, folders: Iterable[Path]) -> None:
-        """Runs that diverged or stopped early leave rounds that are never run."""
+        """Stops tracking runs that have ended, and counts any rounds that they skipped as done.
+
+        A run skips rounds if it diverges or stops early.
+        """
         if never_run := sum(self.left.pop(folder) for folder in folders):
             self._progress.advance(never_run)
 
@@ -128,7 +131,10 @@ def _runs_of(
     searches: dict[str, Search],
     count: _Count,
 ) -> Iterator[list[PlannedRun]]:
-    """One method's runs, in waves. The last method to end its search writes all `searches`."""
+    """Yields one method's runs in waves, each of which can run in parallel.
+
+    The last method to finish tuning writes the `searches` of all methods.
+    """
 
     def wave(specs: Iterable[tuple[Any, Path]], rounds: int) -> Iterator[list[PlannedRun]]:
         runs = [PlannedRun(number, spec, at, rounds) for spec, at in specs if at in count.left]

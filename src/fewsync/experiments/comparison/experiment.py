@@ -1,4 +1,4 @@
-"""What carrying out a comparison needs to know of it, whether a file or Python describes it."""
+"""The interface that a comparison provides, whether a file or a Python call describes it."""
 
 from abc import ABC, abstractmethod
 from pathlib import Path
@@ -13,7 +13,11 @@ from fewsync.simulation.result import Callback
 
 
 class Experiment(ABC):
-    """Methods on one problem. It is pickled once for each process, and a run's `spec` each time."""
+    """Several methods to compare on one problem.
+
+    The experiment is pickled once for each process. A spec, which describes one run, is pickled for
+    each run.
+    """
 
     folder: ComparisonFolder
     methods: list[PlannedMethod]
@@ -21,13 +25,13 @@ class Experiment(ABC):
     rounds: int
     tuning: Tuning
     measure: str
-    """What judges the trials, such as `validation_loss`."""
+    """The score that picks the best trial, such as `validation_loss`."""
     maximises: bool
     scores_clients: bool
     """Whether a trial scores each client on its own validation examples."""
     privacy: Privacy | None
     is_mixed = False
-    """Whether another setting of the comparison trains on the same data without secret noise."""
+    """Whether another combination of `vary` trains on the same data without secret noise."""
 
     @property
     def is_private(self) -> bool:
@@ -44,7 +48,7 @@ class Experiment(ABC):
 
     @abstractmethod
     def algorithm(self, method: PlannedMethod) -> Algorithm:
-        """Before tuning."""
+        """Returns the method's algorithm, with the settings that it has before tuning."""
 
     @abstractmethod
     def trial_spec(self, method: PlannedMethod, point: Point) -> Any: ...
@@ -54,15 +58,15 @@ class Experiment(ABC):
 
     @abstractmethod
     def train(self, spec: Any, folder: Path, callback: Callback) -> None:
-        """Begin or resume a run, and write its outcome."""
+        """Begins or resumes a run, and writes its outcome."""
 
     @abstractmethod
     def check_starts(self, method: PlannedMethod) -> None:
-        """Take a step that is not kept."""
+        """Takes one throwaway step with the method, so that bad input fails early."""
 
     @abstractmethod
     def code_fingerprints(self) -> dict[str, int]:
-        """Of the user's code, which finished runs stand for, but no setting shows."""
+        """Returns the fingerprints of the user's code, whose edits no setting would reveal."""
 
     @abstractmethod
     def data_fingerprints(self) -> dict[str, int]: ...
@@ -75,14 +79,14 @@ class Experiment(ABC):
 
     @abstractmethod
     def check_adds_to_stored(self) -> None:
-        """Over runs that exist, a plan may only add to theirs."""
+        """Raises `InputError` unless this plan only adds to the plan of the stored runs."""
 
     def check_stored_runs(self) -> None:  # noqa: B027
-        """Refuse a change in what only the runs know to matter, such as the data that they read."""
+        """Refuses changes that only the runs' checkpoints reveal, such as to the data they read."""
 
     @abstractmethod
     def processes(self) -> int:
-        """How many runs this machine has room for at once."""
+        """Returns how many runs this machine has room for at once."""
 
     def time_estimate(self, rounds: float) -> list[str]:
         return []

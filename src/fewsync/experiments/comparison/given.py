@@ -1,4 +1,4 @@
-"""The methods and the settings of a comparison, from the arguments of `fewsync.compare`."""
+"""Builds a comparison's methods and options from the arguments of `fewsync.compare`."""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -35,6 +35,7 @@ _LOCAL_WORK = {"local_epochs", "local_steps"}
 
 
 def check_options(names: Sequence[str]) -> None:
+    """Raises `InputError` for a name that a comparison cannot pass on to `simulate`."""
     for name in names:
         if name in _INSTEAD:
             raise InputError(f"A comparison's runs take no {name}. {_INSTEAD[name]}")
@@ -43,13 +44,16 @@ def check_options(names: Sequence[str]) -> None:
 
 
 def overlaid(options: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Steps and epochs are two ways to say one thing, so a later one replaces an earlier."""
+    """Returns `options` updated with `changes`.
+
+    `local_steps` and `local_epochs` are alternatives, so a change to either one replaces both.
+    """
     gone = _LOCAL_WORK if _LOCAL_WORK & changes.keys() else ()
     return {name: value for name, value in options.items() if name not in gone} | dict(changes)
 
 
 def configured(method: PlannedMethod, point: Point) -> tuple[Algorithm, dict[str, Any]]:
-    """The algorithm, and the method's own options for `simulate`."""
+    """Returns a method's algorithm and its options for `simulate`, at a point of its search."""
     settings = method.fixed | point
     base = settings.pop("algorithm")
     own = {f.name: settings.pop(f.name) for f in fields(base) if f.name in settings}
@@ -61,6 +65,7 @@ def configured(method: PlannedMethod, point: Point) -> tuple[Algorithm, dict[str
 
 
 def methods_from(given: Any, is_tuned: bool, varied: Sequence[str]) -> list[PlannedMethod]:
+    """Converts the `methods` argument of `fewsync.compare` into checked, labelled methods."""
     if isinstance(given, str | Algorithm):
         given = [given]
     if not isinstance(given, Mapping | list | tuple) or not given:

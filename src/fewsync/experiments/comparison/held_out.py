@@ -11,14 +11,16 @@ from fewsync.core.seeding import Purpose, generator
 from fewsync.engines.examples import DatasetExamples, Examples, Reader, TensorExamples
 from fewsync.simulation.population import load_client
 
-_MOST_LOADED = 100
+_MAX_LOADED = 100
 _REMEDY = "Give validation, to judge the trials on, or trials=0."
 
 
 class HeldOut(NamedTuple):
+    """The clients without their held-out examples, and those examples."""
+
     clients: Sequence[Any]
     parts: list[Examples | None]
-    """What each client gave up."""
+    """Each client's held-out examples, or None if it has none."""
 
 
 class _Patched(Sequence[Any]):
@@ -35,7 +37,7 @@ class _Patched(Sequence[Any]):
 
 
 def opened(clients: Sequence[Any], read: Reader, seed: int, most: int) -> dict[int, Examples]:
-    """Every client of a list. Of lazy ones, `most` that are evenly spread."""
+    """Reads clients by index: all those of a list, or at most `most` evenly spaced lazy ones."""
     if isinstance(clients, list | tuple):
         return {index: read(data, f"client {index}") for index, data in enumerate(clients)}
     spread = range(0, len(clients), -(-len(clients) // most) or 1)
@@ -43,9 +45,12 @@ def opened(clients: Sequence[Any], read: Reader, seed: int, most: int) -> dict[i
 
 
 def hold_out(clients: Sequence[Any], read: Reader, share: float, seed: int) -> HeldOut:
-    """Each client gives `share` of its examples, rounded at random, and keeps at least a batch."""
+    """Holds out `share` of each client's examples, rounded up or down at random.
+
+    Each client keeps at least one example, or a full batch under `drop_last`.
+    """
     random = generator(seed, Purpose.VALIDATION)
-    kept = opened(clients, read, seed, _MOST_LOADED)
+    kept = opened(clients, read, seed, _MAX_LOADED)
     parts: list[Examples | None] = [None] * len(clients)
     for index, examples in kept.items():
         if isinstance(examples, TensorExamples) and examples.is_one_graph:
@@ -64,6 +69,7 @@ def hold_out(clients: Sequence[Any], read: Reader, share: float, seed: int) -> H
 
 
 def pooled(parts: Sequence[Examples | None]) -> Examples:
+    """Joins the clients' held-out examples into one validation set."""
     given, name = [part for part in parts if part is not None], "the validation set"
     datasets = [part for part in given if isinstance(part, DatasetExamples)]
     if len(datasets) == len(given):

@@ -1,4 +1,4 @@
-"""A comparison of the models, clients and algorithms that a program holds."""
+"""A comparison of Python objects, as `fewsync.compare` receives them."""
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
@@ -53,6 +53,8 @@ _LAZY_CLIENTS_SEEN, _EXAMPLES_SEEN = 4, 64
 
 
 class Spec(NamedTuple):
+    """The description of one trial or final run."""
+
     algorithm: Algorithm
     options: dict[str, Any]
     seed: int
@@ -61,12 +63,14 @@ class Spec(NamedTuple):
 
 @dataclass
 class InMemory(Experiment):
+    """An `Experiment` whose model, clients and algorithms are Python objects."""
+
     model: Any
     clients: Any
     options: dict[str, Any]
-    """`simulate`'s."""
+    """The keyword arguments for `simulate`."""
     arguments: dict[str, Any]
-    """For `clients`, besides the seed."""
+    """The keyword arguments besides `seed` for `clients`, if that is a function."""
     folder: ComparisonFolder
     methods: list[PlannedMethod]
     seeds: list[int]
@@ -75,7 +79,7 @@ class InMemory(Experiment):
     measure: str
     maximises: bool
     threads: int
-    """For each run, unless the options say."""
+    """The number of threads for each run, unless `options` sets `workers`."""
     _dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
     _last: dict[tuple[int, bool], tuple[Sequence[Any], dict[str, Any]]] = field(
         default_factory=dict
@@ -134,7 +138,7 @@ class InMemory(Experiment):
         brief = {"rounds": 1, "local_steps": 1, "engine": "loop", "workers": 1, "callbacks": ()}
         brief |= dict.fromkeys(("local_epochs", "checkpoint_every"))
         is_first = method is self.methods[0]
-        if is_first:  # The runs themselves keep their warnings, so this gives them once.
+        if is_first:  # The real runs are silenced, so show their warnings once here.
             final = self.final_spec(method, point, self.seeds[0])
             last_record(partial(self._simulate, final, **brief))
         spec = self.trial_spec(method, point)._replace(is_trial=self.tuning.trials > 0)
@@ -185,7 +189,10 @@ class InMemory(Experiment):
         return Reader(model, CPU, batching, sorted(given), self.options.get("collate_fn"))
 
     def _data(self, seed: int, is_trial: bool) -> tuple[Sequence[Any], dict[str, Any]]:
-        """The clients, and the options that a trial changes. Runs in a row tend to share them."""
+        """Returns the clients, and the options that hold a trial's held-out data.
+
+        The last result is cached, since consecutive runs tend to share it.
+        """
         if (seed, is_trial) in self._last:
             return self._last[seed, is_trial]
         with preserved_generators():
@@ -215,7 +222,10 @@ class InMemory(Experiment):
         return found | {f"the method {m.label}": fingerprint(m.as_written()) for m in self.methods}
 
     def sets(self) -> Iterator[tuple[str, list[Examples]]]:
-        """The data, by its name in messages. Of lazy clients, only a few."""
+        """Yields each part of the data with its name in messages.
+
+        Only a few lazy clients are read.
+        """
         for seed in self.seeds if self._is_made else self.seeds[:1]:
             yield f"the data of seed {seed}", self._opened(seed)
         for name in _DATA:
@@ -300,6 +310,7 @@ class InMemory(Experiment):
 
 
 def stored_tuning_rounds(folder: ComparisonFolder) -> int | None:
+    """Returns the `tuning_rounds` that `fewsync.compare` stored in `folder`, if there is one."""
     stored = folder.read_plan() if folder.has_plan() else {}
     with blamed_on(folder.plan_path):
         return int(stored["settings"]["tuning_rounds"]) if stored.get(FROM_PYTHON) else None

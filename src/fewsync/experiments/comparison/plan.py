@@ -12,7 +12,7 @@ from fewsync.experiments.comparison.search import Space, Span
 from fewsync.experiments.config import RunConfig, resolve
 from fewsync.experiments.protection import with_noise_fixed
 from fewsync.runs.comparison import slug_of
-from fewsync.simulation.options import MOST_ROUNDS
+from fewsync.simulation.options import MAX_ROUNDS
 
 OF_A_METHOD = {
     *("algorithm", "lr_decay", "compression", "local_epochs", "local_steps", "batch_size"),
@@ -41,9 +41,9 @@ class Tuning(BaseModel):
     tuning_rounds: int = Field(
         100,
         ge=1,
-        le=MOST_ROUNDS,
-        description="The number of rounds in each trial. The default is lowered to the rounds "
-        "setting if that is smaller.",
+        le=MAX_ROUNDS,
+        description="The number of rounds in each trial. By default, a trial is never longer than "
+        "a final run.",
     )
     tuning_share: float = Field(
         0.1,

@@ -1,7 +1,7 @@
 """Processes that share a comparison's runs.
 
-Unlike the standard library's pools, this one hears of every round, lets its runs save a checkpoint
-when it is stopped, and leaves no process behind when it is killed.
+Unlike the standard library's pools, this pool reports every round to the parent, lets its runs save
+a checkpoint when it is stopped, and leaves no process behind when it is killed.
 """
 
 import heapq
@@ -27,10 +27,12 @@ from fewsync.core.errors import FewsyncError, InputError
 from fewsync.core.memory import free_bytes
 
 _PROCESS_BYTES = 1 << 30
-"""What a process needs besides its data."""
+"""The memory that a process needs besides its data."""
 
 
 class PlannedRun(NamedTuple):
+    """One run to train. `experiment` is the index of the experiment that it belongs to."""
+
     experiment: int
     spec: Any
     folder: Path
@@ -38,25 +40,33 @@ class PlannedRun(NamedTuple):
 
 
 Chain = Iterator[list[PlannedRun]]
-"""Waves of runs. The next is asked for once every run of the last has ended."""
+"""Yields waves of runs. The next wave is requested once every run of the last wave has ended."""
 Train = Callable[[PlannedRun, Callable[[int, float], None]], None]
 OnRound = Callable[[PlannedRun, int, float], None]
-"""Takes the run, the round that it has ended and the seconds that the round took."""
+"""A callback that takes the run, the round that just ended, and that round's seconds."""
 
 
 def threads_for(runs: int) -> int:
-    """A fixed number for each run, since rounding must not depend on what else runs."""
+    """Returns the number of threads for each of `runs` runs.
+
+    The number is fixed, since a run's rounding must not depend on what else is running.
+    """
     return max(1, torch.get_num_threads() // runs)
 
 
 def processes_for(threads: int, data_bytes: int) -> int:
+    """Returns how many processes fit in the cores and memory, given each one's threads and data."""
     # Each holds the data, and copies it once more into clients.
     room = free_bytes() // (_PROCESS_BYTES + 2 * data_bytes)
     return max(1, min(torch.get_num_threads() // max(1, threads), room))
 
 
 class _Queue:
-    """An experiment's chains take turns, so that an early estimate of the time holds for all."""
+    """The runs that are ready to start.
+
+    An experiment's chains take turns, so that an early estimate of the time is based on all
+    methods.
+    """
 
     def __init__(self, chains: Sequence[Chain]) -> None:
         self._chains = chains
@@ -84,7 +94,10 @@ class _Queue:
 
 
 def run_all(chains: Sequence[Chain], train: Train, size: int, on_round: OnRound) -> None:
-    """With a `size` of 1, in this process. Otherwise the processes last, and keep compiled code."""
+    """Trains every run of `chains` in `size` processes, or in this process if `size` is 1.
+
+    Each process trains many runs, and so reuses its compiled code.
+    """
     queue = _Queue(chains)
     if size > 1:
         with _processes(size, _pickled(train)) as pipes:
@@ -96,7 +109,11 @@ def run_all(chains: Sequence[Chain], train: Train, size: int, on_round: OnRound)
 
 
 def _pickled(thing: Any) -> bytes:
-    """cloudpickle sends what a notebook defines, and torch a storage once for all its views."""
+    """Serialises `thing` for another process.
+
+    cloudpickle handles what a notebook defines, and `torch.save` writes each storage once for all
+    of its views.
+    """
     file = io.BytesIO()
     try:
         torch.save(thing, file, pickle_module=cloudpickle, pickle_protocol=4)
@@ -112,7 +129,10 @@ def _received(pipe: Connection) -> Any:
 
 
 def _serve(pipe: Connection) -> None:
-    """Answer each run with its rounds, and then with None or an error."""
+    """Trains the runs that arrive on `pipe`.
+
+    It sends a message for each round, and then None or an error when the run ends.
+    """
 
     def die_with_parent() -> None:
         if parent := multiprocessing.parent_process():
@@ -146,7 +166,7 @@ def _share(pipes: list[Connection], queue: _Queue, on_round: OnRound) -> None:
         while queue and idle:
             pipe = idle.pop()
             busy[pipe] = queue.take()
-            with suppress(OSError):  # Its death shows below.
+            with suppress(OSError):  # If the process has died, `recv` reports it below.
                 pipe.send_bytes(_pickled(busy[pipe][1]))
         for pipe in cast(list[Connection], wait(list(busy))):
             chain, run = busy[pipe]
@@ -169,9 +189,9 @@ def _share(pipes: list[Connection], queue: _Queue, on_round: OnRound) -> None:
 
 @contextmanager
 def _starting() -> Iterator[None]:
-    """Children that start now neither run the user's script again nor take Ctrl-C.
+    """Keeps child processes started in this block from rerunning the script or receiving Ctrl-C.
 
-    That is the parent's to handle, and it passes it on once.
+    The parent handles Ctrl-C, and then signals each child once.
     """
     with ExitStack() as stack:
         stack.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
@@ -197,7 +217,7 @@ def _processes(size: int, train: bytes) -> Iterator[list[Connection]]:
                 pipes.append(ours)
                 processes.append(process)
         for pipe in pipes:
-            with suppress(OSError):  # Its death shows with its first run.
+            with suppress(OSError):  # If the process has died, its first run reports it.
                 pipe.send_bytes(train)
         yield pipes
     finally:

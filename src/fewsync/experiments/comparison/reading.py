@@ -1,4 +1,4 @@
-"""A `ComparisonPlan` from layers of settings: a recipe or a file, and then the flags."""
+"""Builds a `ComparisonPlan` from layers of settings: a recipe or a file, and then the flags."""
 
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import fields, replace
@@ -25,12 +25,12 @@ from fewsync.experiments.problem import OF_OWN_DATA
 from fewsync.experiments.user_code import check_name_clashes, find_algorithm
 
 _DEFAULT_ALGORITHMS = ("fedavg", "fedadam", "fedadamom")
-_MOST_METHODS = 100
+_MAX_METHODS = 100
 _SHARED = RunConfig.model_fields.keys() - OF_A_METHOD - {"label", "seed"}
 _OWN = {"algorithms", "seeds", *Tuning.model_fields}
 _RESERVED = {*RunConfig.model_fields, *_OWN, "methods"} - YIELDING
 _LOCAL_WORK = {"local_epochs", "local_steps"}
-# Every setting has the same data, methods and budget.
+# Every combination of `vary` has the same data, methods and budget.
 _NEVER_VARIED = {
     *(*_OWN, *OF_OWN_DATA, "dataset", "data", "max_clients", "device", "rounds"),
     *("algorithm", "methods", "hyperparameters", "label", "seed", "out"),
@@ -38,7 +38,7 @@ _NEVER_VARIED = {
 
 
 class _Layer:
-    """One source's settings, sorted by whom they are for."""
+    """The settings from one source, grouped by whether they are for one method, all or the plan."""
 
     def __init__(self, written: Mapping[str, Any], claimed: Set[str] = frozenset()) -> None:
         self.written = written
@@ -63,7 +63,11 @@ class _Layer:
         self.for_every_method = values
 
     def table_for(self, name: str, label: str) -> dict[str, Any]:
-        """A file's method goes by its path, by its label, or by any ending between the two."""
+        """Returns this layer's settings for one method.
+
+        A method from a file may be named by its full path, by its label, or by any suffix of the
+        path that is at least as long as the label.
+        """
         parts = Path(name).parts
         endings = ("/".join(parts[start:]) for start in range(len(parts)))
         keys = [name, *(ending for ending in endings if len(ending) >= len(label))]
@@ -71,7 +75,7 @@ class _Layer:
 
 
 def read_plans(*written: Mapping[str, Any]) -> list[tuple[Setting, ComparisonPlan]]:
-    """A plan for each setting of `vary`."""
+    """Returns each combination of the values of `vary`, with its plan."""
     vary: dict[str, Any] = {}
     layers = []
     for layer in written:
@@ -94,12 +98,13 @@ def read_plans(*written: Mapping[str, Any]) -> list[tuple[Setting, ComparisonPla
 
 
 def read_plan(*written: Mapping[str, Any]) -> ComparisonPlan:
+    """Returns the checked plan that the layers describe. A later layer overrides an earlier one."""
     layers = [_Layer(layer) for layer in written]
     own = merged(*(layer.own for layer in layers))
     labels = _labels(own.pop("algorithms", None), layers)
     short = short_names(name for name in labels if ".py:" in name)
     algorithms = {name: _algorithm(name, short.get(name, name), layers) for name in labels}
-    # Such a name is for the algorithms that have it, and means nothing to the others.
+    # A claimed name applies only to the algorithms that have a setting of that name.
     claimed = frozenset().union(*map(claimed_by, algorithms.values()))
     layers = [_Layer(layer, claimed) for layer in written]
     methods = [_method(name, short.get(name, name), layers, claimed) for name in labels]
@@ -128,8 +133,8 @@ def _labels(asked: Any, layers: Sequence[_Layer]) -> list[str]:
         labels = declared or list(_DEFAULT_ALGORITHMS)
     if not (isinstance(labels, list) and labels and all(isinstance(x, str) for x in labels)):
         raise InputError(f'algorithms must be names, such as ["fedavg", "fedadam"], not {asked!r}.')
-    if len(labels) > _MOST_METHODS:
-        raise InputError(f"A comparison may have {_MOST_METHODS} methods, not {len(labels)}.")
+    if len(labels) > _MAX_METHODS:
+        raise InputError(f"A comparison may have {_MAX_METHODS} methods, not {len(labels)}.")
     return list(dict.fromkeys(labels))
 
 
@@ -183,7 +188,10 @@ def _check_all_used(
 
 
 def _with_space(method: PlannedMethod, tuning: Tuning) -> PlannedMethod:
-    """Where the user searches nothing, the algorithm's own ranges, less whatever is fixed."""
+    """Returns `method` with its default search ranges, unless the user gave values to search.
+
+    Settings that the user fixed are not searched.
+    """
     if method.space or not tuning.trials:
         return method
     algorithm = find_algorithm(method.fixed["algorithm"], {})

@@ -1,4 +1,4 @@
-"""Carrying on with a comparison: over runs that exist, a plan may only add to theirs."""
+"""Checks for resuming a comparison. Once runs exist, a new plan may only add to the stored plan."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,21 +17,25 @@ from fewsync.simulation.fingerprint import CALLBACKS, check_unchanged, with_late
 
 
 class Terms(NamedTuple):
-    """A plan, as far as the runs that it has led to depend on it."""
+    """The parts of a plan that its runs depend on."""
 
     settings: dict[str, Any]
     methods: dict[str, Any]
     seeds: list[int]
     rounds: int
     has_budget: bool = False
-    """Whether the privacy noise was worked out from the rounds."""
+    """Whether the privacy noise was computed from a target ε and the number of rounds."""
 
 
 @contextmanager
 def recorded_plans(
     experiments: Sequence[Experiment], found: Sequence[dict[str, int]], variation: Variation | None
 ) -> Iterator[None]:
-    """Write each plan with the fingerprints `found` for it. If one is refused, none is written."""
+    """Checks and writes each plan, with the fingerprints `found` for it.
+
+    If any plan is refused, none is written. When the block ends, the code's latest fingerprints are
+    stored too.
+    """
     if variation is not None:
         variation.check_adds_to_stored()
         _mark_if_mixed(experiments, variation.folder)
@@ -62,7 +66,11 @@ def recorded_plans(
 
 
 def _mark_if_mixed(experiments: Sequence[Experiment], folder: ComparisonFolder) -> None:
-    """One run without privacy gives away what the others in the folder protect."""
+    """Marks private experiments as not private, if another one has no secret noise.
+
+    One run without privacy reveals what the others in the folder protect. If the folder already
+    holds private runs, this raises `InputError` instead.
+    """
     protected = [each for each in experiments if each.privacy and not each.privacy.repeatable]
     if len(protected) == len(experiments):
         return
@@ -77,6 +85,7 @@ def _mark_if_mixed(experiments: Sequence[Experiment], folder: ComparisonFolder) 
 
 
 def check_adds_to(stored: Terms, now: Terms, folder: ComparisonFolder) -> None:
+    """Raises `InputError` unless the plan `now` is compatible with the `stored` plan's runs."""
     begun = {name: m for name, m in stored.methods.items() if folder.has_begun(slug_of(name))}
     if lost := begun.keys() - now.methods.keys():
         raise InputError(

@@ -25,9 +25,11 @@ class Span:
     """Whether the search starts at the algorithm's default, and may leave the range."""
 
     def as_written(self) -> dict[str, Any]:
+        """Returns the range in the form of its table in a TOML file."""
         return {"low": self.low, "high": self.high} | ({"open": True} if self.open else {})
 
     def at(self, share: float) -> float:
+        """Returns the rounded value that lies `share` of the way from `low` to `high`."""
         low, high = self.low, self.high
         value = low * (high / low) ** share if low else high * share
         # Short enough to read and to type, but still fine within a narrow range.
@@ -40,7 +42,7 @@ Space = Mapping[str, Dimension]
 
 
 def dimension(name: str, written: Any) -> Dimension:
-    """From a list of values, or from a table with `low` and `high`."""
+    """Parses what to search for one setting: a list of values, or a table with `low` and `high`."""
     if isinstance(written, list) and written:
         return [value for at, value in enumerate(written) if value not in written[:at]]
     if isinstance(written, dict) and written.keys() - {"open"} == {"low", "high"}:
@@ -54,14 +56,14 @@ def dimension(name: str, written: Any) -> Dimension:
 
 
 def samples(space: Space) -> list[Point]:
-    """Enough points to hold every listed value, and both ends of every range."""
+    """Returns a few points that together hold every listed value, and both ends of every range."""
     axes = {n: [d.low, d.high] if isinstance(d, Span) else d for n, d in space.items()}
     count = max(map(len, axes.values()), default=1)
     return [{n: values[at % len(values)] for n, values in axes.items()} for at in range(count)]
 
 
 def listed_points(space: Space) -> int:
-    """The size of the grid that the listed dimensions make by themselves."""
+    """Returns the size of the grid that the lists of values make, ignoring the ranges."""
     return math.prod(len(values) for values in space.values() if isinstance(values, list))
 
 
@@ -70,7 +72,11 @@ def has_spans(space: Space) -> bool:
 
 
 def grid(space: Space, trials: int) -> list[Point]:
-    """The ranges share what the lists leave of `trials`: 15 gives two of them 5 and 3 points."""
+    """Returns a grid of `trials` points over `space`.
+
+    Every listed value is used, and the ranges share the remaining factor. For example, with 15
+    trials and no lists, two ranges get 5 and 3 points.
+    """
     spans = {name: span for name, span in space.items() if isinstance(span, Span)}
     counts = _factors(trials // listed_points(space), len(spans))
     axes: dict[str, Any] = dict(space)
@@ -81,7 +87,7 @@ def grid(space: Space, trials: int) -> list[Point]:
 
 
 def _factors(number: int, count: int) -> list[int]:
-    """`count` factors of `number`, near one another, the largest first."""
+    """Returns `count` similar factors whose product is `number`, with the largest first."""
     if count <= 1:
         return [number] * count
     most = int(number ** (1 / count) + 1e-9)
@@ -90,7 +96,7 @@ def _factors(number: int, count: int) -> list[int]:
 
 
 def random_points(space: Space, trials: int, seed: int) -> list[Point]:
-    """A Latin hypercube, so that no stretch of a range is missed by chance."""
+    """Returns `trials` points of a Latin hypercube, so no part of a range is missed by chance."""
     random = np.random.default_rng(seed)
     axes = {}
     for name, values in space.items():
@@ -103,7 +109,7 @@ def random_points(space: Space, trials: int, seed: int) -> list[Point]:
 
 
 def edges(winner: Mapping[str, Any], tried: Sequence[Mapping[str, Any]]) -> list[str]:
-    """The settings whose winning number is the lowest or the highest that was tried."""
+    """Returns the settings whose winning value is the lowest or the highest that was tried."""
     flagged = []
     for name, value in winner.items():
         numbers = {point[name] for point in tried if type(point[name]) in (int, float)}

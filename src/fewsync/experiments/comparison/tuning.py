@@ -1,4 +1,4 @@
-"""Choosing a method's settings from its trials, on validation data alone."""
+"""Chooses a method's settings from its trials, using only validation data."""
 
 import math
 from collections.abc import Generator
@@ -23,9 +23,10 @@ _EVALUATIONS_AVERAGED = 3
 def tune(
     experiment: Experiment, method: PlannedMethod
 ) -> Generator[list[tuple[Any, Path]], None, Search]:
-    """Yields the specs and folders of trials that may run together, and goes on once they have.
+    """Yields waves of trials as (spec, folder) pairs, and returns the finished `Search`.
 
-    If every trial diverged, the first stands, and its final runs record what becomes of it.
+    The caller must run each wave before it asks for the next. If every trial diverged, the first
+    trial wins, and its final runs record what happens.
     """
     folder, budget = experiment.folder, experiment.tuning.trials
     walk = None
@@ -34,7 +35,7 @@ def tune(
     points: list[Point] = []
     scores: list[float | None] = []
     losses: list[float] = []
-    # Trials that are on disk keep their settings, whatever the search would now make of them.
+    # Stored trials keep their settings, even if the search would now choose others.
     wave = stored = folder.read_trials(method.slug) if walk else []
     wave = wave or _opening(experiment, method, walk)
     while wave := wave[: budget - len(points)]:
@@ -64,7 +65,7 @@ def _opening(experiment: Experiment, method: PlannedMethod, walk: Walk | None) -
 
 
 def _score(experiment: Experiment, trial: Path) -> float | None:
-    """None if the trial diverged."""
+    """Returns the mean of a trial's last evaluations, or None if the trial diverged."""
     rounds, measure = experiment.tuning.tuning_rounds, experiment.measure
     outcome = finished_outcome(trial, rounds)
     if outcome is None or outcome.diverged:

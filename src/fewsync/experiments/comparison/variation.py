@@ -1,4 +1,7 @@
-"""`vary`: the settings that a comparison is repeated in, each with a folder of its own."""
+"""Expands `vary` into its combinations of values.
+
+The comparison is repeated for each, in a subfolder.
+"""
 
 import math
 import re
@@ -12,15 +15,19 @@ import numpy as np
 from fewsync.core.errors import InputError
 from fewsync.runs.comparison import ComparisonFolder, VariedSetting
 
-_MOST_SETTINGS, _LONGEST_NAME = 200, 60
+_MAX_SETTINGS, _MAX_NAME_LENGTH = 200, 60
 
 
 class Setting(NamedTuple):
+    """One combination of the values of `vary`, and the form in which it is stored."""
+
     values: dict[str, Any]
     stored: VariedSetting
 
 
 class Variation(NamedTuple):
+    """All the combinations of `vary`, with their parent folder and the TOML of the whole plan."""
+
     folder: ComparisonFolder
     settings: Sequence[Setting]
     toml: str
@@ -44,7 +51,7 @@ class Variation(NamedTuple):
 
 
 def shown(value: Any) -> Any:
-    """A plain value as it is, and anything else in a few words that hold no address."""
+    """Returns a plain value as it is, and any other as a short text without a memory address."""
     if isinstance(value, np.generic):
         return value.item()
     if value is None or isinstance(value, bool | int | float | str):
@@ -61,14 +68,17 @@ def shown(value: Any) -> Any:
 
 
 def crossed(vary: Any) -> list[Setting]:
-    """Every combination of the values. Without any, there is one setting, which has no folder."""
+    """Returns every combination of the values in `vary`.
+
+    An empty `vary` gives one combination, which has no subfolder.
+    """
     if not isinstance(vary, Mapping) or not all(isinstance(key, str) for key in vary):
         raise InputError(
             f"vary gives each setting's values, as local_steps = [1, 8], not {vary!r}."
         )
     axes = {key: _named(key, values) for key, values in vary.items()}
-    if (count := math.prod(map(len, axes.values()))) > _MOST_SETTINGS:
-        raise InputError(f"vary may make {_MOST_SETTINGS} settings, not {count}.")
+    if (count := math.prod(map(len, axes.values()))) > _MAX_SETTINGS:
+        raise InputError(f"vary may make {_MAX_SETTINGS} settings, not {count}.")
     settings = []
     for pairs in product(*axes.values()):
         names = {key: name for key, (name, _) in zip(axes, pairs, strict=True)}
@@ -95,4 +105,4 @@ def _named(key: str, values: Any) -> list[tuple[Any, Any]]:
 
 def _slug(name: Any) -> str:
     text = f"{name:.12g}" if isinstance(name, float) else str(name).lower()
-    return re.sub(r"[^\w.-]+", "_", text).strip("_.")[:_LONGEST_NAME]
+    return re.sub(r"[^\w.-]+", "_", text).strip("_.")[:_MAX_NAME_LENGTH]

@@ -1,4 +1,7 @@
-"""The search where the user gave no ranges. It starts at the defaults, and follows the scores."""
+"""The search used when the user gives no ranges.
+
+It starts at the defaults, and follows the scores.
+"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,27 +15,31 @@ from fewsync.experiments.comparison.search import Point, Span, edges
 from fewsync.experiments.variants import with_settings
 
 Move = dict[str, float]
-"""So many steps up or down, for each setting that changes."""
+"""For each setting that changes, the number of steps up (positive) or down (negative)."""
 
-_LONGEST_STEP = 10**0.5
+_MAX_STEP = 10**0.5
 
 
 class _Scale:
-    """The values of one setting: a ladder through its default, which goes on past its range."""
+    """The values to try for one setting: even steps from its default, continuing past its range.
+
+    The steps are on a log scale, unless the range starts at 0.
+    """
 
     def __init__(self, span: Span, default: Any) -> None:
         self.span = span
         self._origin = default if self._holds(default) else span.at(0.5)
-        self._step = (
-            min(_LONGEST_STEP, (span.high / span.low) ** 0.5) if span.low else span.high / 4
-        )
+        self._step = min(_MAX_STEP, (span.high / span.low) ** 0.5) if span.low else span.high / 4
 
     def _holds(self, value: Any) -> bool:
-        """A default may be None, or 0 on a log scale."""
+        """Returns whether `value` lies on the scale.
+
+        None does not, and nor does 0 on a log scale.
+        """
         return type(value) in (int, float) and (value > 0 or not self.span.low)
 
     def place(self, value: Any) -> float | None:
-        """In steps from the origin, to the nearest half."""
+        """Returns how many steps `value` is from the origin, to the nearest half step."""
         if not self._holds(value):
             return None
         if self.span.low:
@@ -50,7 +57,7 @@ class _Scale:
 
 
 class Walk:
-    """A pattern search. Its trials depend on the scores alone, and not on what ends first."""
+    """A pattern search. Its trials depend only on the scores, and not on which run ends first."""
 
     def __init__(self, space: Mapping[str, Span], algorithm: Algorithm) -> None:
         self._algorithm = algorithm
@@ -60,10 +67,14 @@ class Walk:
         self._surrounded: set[int] = set()
 
     def opening(self) -> list[Point]:
+        """Returns the first trials: the defaults, and their first neighbours."""
         return [self.defaults, *self.next([self.defaults], [0])]
 
     def next(self, points: Sequence[Point], losses: Sequence[float]) -> list[Point]:
-        """A trial or two beside the best one that has room beside it. Divergence is infinite."""
+        """Returns one or two untried neighbours of the best trial that still has any.
+
+        A trial that diverged has an infinite loss.
+        """
         tried = set(map(self._places, points))
         # Where all have diverged, lower values are the likelier cure.
         ranks = [
@@ -81,7 +92,7 @@ class Walk:
         return []
 
     def edges(self, winner: Point, points: Sequence[Point]) -> list[str]:
-        """A value that can go no further is at no edge."""
+        """Returns the settings whose winning value is at an edge, and could still move outwards."""
         return [
             name
             for name in edges(winner, points)
@@ -89,7 +100,11 @@ class Walk:
         ]
 
     def _moves(self, centre: Point, points: Sequence[Point]) -> Iterator[list[Move]]:
-        """The most promising first: out past an edge, along each setting, across, then closer."""
+        """Yields groups of moves from `centre`, with the most promising first.
+
+        The order is: outwards past an edge, along each setting, diagonally, and then the last two
+        again in half steps.
+        """
         first, *others = self._scales
         others.sort(key=lambda name: len({point[name] for point in points}) > 1)
         for name in (first, *others):
@@ -112,7 +127,7 @@ class Walk:
         return tuple(scale.place(point[name]) for name, scale in self._scales.items())
 
     def _moved(self, point: Point, move: Move) -> Point | None:
-        """None if the algorithm does not take that value."""
+        """Returns `point` after `move`, or None if the new values are not allowed."""
         try:
             changes = {n: self._scales[n].moved(point[n], steps) for n, steps in move.items()}
             own = {n: v for n, v in (point | changes).items() if n in self._own}

@@ -1,4 +1,4 @@
-"""The settings of Hou et al. by name, and the figures that they published."""
+"""Recipes for the experiments of Hou et al., and that paper's published results."""
 
 from fewsync.experiments.recipes.figures import PublishedFigure, published
 from fewsync.experiments.recipes.settings import RECIPES, departures, for_one_run

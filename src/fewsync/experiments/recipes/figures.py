@@ -1,4 +1,4 @@
-"""The figures that Hou et al. printed (CVPR 2026), to stand beside measured ones."""
+"""The results that Hou et al. published (CVPR 2026), for reports to quote."""
 
 import csv
 from importlib.resources import files
@@ -16,17 +16,20 @@ _SWEEPS = {
 
 
 class PublishedFigure(NamedTuple):
+    """One number from the paper, for the method called `label`."""
+
     table: int | None
-    """None for the sensitivity sweeps."""
+    """The number of the paper's table, or None for the sensitivity sweeps."""
     label: str
     measure: Measure
     at: float | None
     """The round, or the target accuracy from 0 to 1."""
     value: str
-    """As printed."""
+    """The number exactly as the paper prints it."""
 
 
 def published(recipe: str) -> list[PublishedFigure]:
+    """Returns the paper's results for a recipe, or an empty list if it has none."""
     if recipe in _SWEEPS:
         pairs = zip(RECIPES[recipe].settings["methods"], _SWEEPS[recipe], strict=True)
         return [PublishedFigure(None, label, "top_accuracy", None, value) for label, value in pairs]

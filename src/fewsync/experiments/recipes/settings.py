@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 
 class Recipe(NamedTuple):
+    """A named comparison, with the description that `fewsync list` prints."""
+
     description: str
     settings: Mapping[str, Any]
     assumed: tuple[str, ...] = ()
-    """What the paper leaves open, and the recipe chose."""
+    """One sentence for each choice that the paper leaves open, and that the recipe has to make."""
 
 
 _METHODS: dict[str, dict[str, float]] = {
@@ -108,14 +110,14 @@ _OFF_IN_THE_PAPER = ("validation_share", "drop_rate", "compression", "autocast",
 
 
 def for_one_run(name: str, algorithm: str) -> dict[str, Any]:
-    """A recipe's settings for one of its methods, or for any other algorithm."""
+    """Returns a recipe's settings for a single run of one of its methods, or of any algorithm."""
     settings = RECIPES[name].settings
     shared = {key: value for key, value in settings.items() if key not in _OF_COMPARISONS}
     return {**shared, "algorithm": algorithm, **settings.get("methods", {}).get(algorithm, {})}
 
 
 def departures(recipe: str, config: Mapping[str, Any]) -> list[str]:
-    """How a run's stored `config` differs from the paper's protocol, a sentence each."""
+    """Returns one sentence for each way in which a run's `config` differs from the paper."""
     if recipe not in RECIPES:
         return []
     paper = RECIPES[recipe].settings

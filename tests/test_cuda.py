@@ -108,7 +108,7 @@ def test_the_gpu_holds_one_copy_of_frozen_weights():
 @gpu_engines
 def test_data_that_does_not_fit_stays_on_the_host(engine, monkeypatch):
     expected = run(device="cuda", engine=engine).model
-    monkeypatch.setattr("fewsync.engines.examples.free_bytes", lambda device: 4 * 700)
+    monkeypatch.setattr("fewsync.adapters.examples.free_bytes", lambda device: 4 * 700)
     assert_same_model(run(device="cuda", engine=engine).model, expected, tolerance=0)
 
 

@@ -10,7 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from fewsync.engines.batch import Batch
+from fewsync.adapters.batch import Batch
+from fewsync.adapters.objective import Objective
+from fewsync.adapters.replica import Template
 from fewsync.engines.compiled import gradient, sharing
 from fewsync.engines.compiled.convolutions import direct
 from fewsync.engines.compiled.expressions import dense
@@ -22,8 +24,6 @@ from fewsync.engines.compiled.passes import optimised
 from fewsync.engines.compiled.planning import planned
 from fewsync.engines.compiled.program import Program
 from fewsync.engines.compiled.statements import Repeat
-from fewsync.engines.objective import Objective
-from fewsync.engines.replica import Template
 from fewsync.engines.trace import NoShortcut
 from tests.support import flat
 

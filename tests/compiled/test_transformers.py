@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fewsync
-from fewsync.engines.randomness import Dropout, draw_mask, draw_masks, forward_seed
+from fewsync.adapters.randomness import Dropout, draw_mask, draw_masks, forward_seed
 from tests.support import flat
 
 TOKENS, LENGTH, WIDTH = 11, 6, 8

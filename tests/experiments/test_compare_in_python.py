@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import fewsync
 from fewsync import reports
-from fewsync.engines.examples import Reader
+from fewsync.adapters.examples import Reader
 from fewsync.experiments.comparison.held_out import hold_out, pooled
 from tests.command import history, read
 

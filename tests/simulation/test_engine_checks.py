@@ -11,11 +11,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import fewsync
+from fewsync.adapters.objective import Objective
+from fewsync.adapters.replica import Replica, Template
 from fewsync.core.seeding import deterministic
 from fewsync.engines import trace, trial
 from fewsync.engines.compiled.engine import CompiledEngine
-from fewsync.engines.objective import Objective
-from fewsync.engines.replica import Replica, Template
 from fewsync.engines.trace import OperationMode
 from tests.support import assert_same_history, assert_same_model, make_clients, make_mlp
 

@@ -12,9 +12,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fewsync
+from fewsync.adapters.batch import Batch
+from fewsync.adapters.objective import Objective
 from fewsync.algorithms.catalogue import ALGORITHMS
-from fewsync.engines.batch import Batch
-from fewsync.engines.objective import Objective
 from tests.support import (
     ENGINES,
     Tables,

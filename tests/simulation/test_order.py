@@ -4,11 +4,11 @@ import itertools
 
 import numpy as np
 
+from fewsync.adapters.examples import Batching, Examples
+from fewsync.adapters.randomness import forward_seed
 from fewsync.core.seeding import Purpose, scramble
 from fewsync.engines.engine import Task
-from fewsync.engines.examples import Batching, Examples
 from fewsync.engines.order import Order
-from fewsync.engines.randomness import forward_seed
 
 
 class Sized(Examples):

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fewsync
-from fewsync.engines.python_state import PythonState
+from fewsync.adapters.python_state import PythonState
 from tests.support import ENGINES, assert_same_model, flat, make_clients, make_mlp, plain_fedavg
 
 every_engine = pytest.mark.parametrize("engine", ENGINES)

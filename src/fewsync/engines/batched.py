@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fewsync.adapters.batch import Batch, moved
+from fewsync.adapters.examples import TensorExamples
+from fewsync.adapters.python_state import PythonState
+from fewsync.adapters.randomness import draw_masks, forward_seed
 from fewsync.algorithms.interface import Gradient, Round, Worker
 from fewsync.core.state import State, is_dense
-from fewsync.engines.batch import Batch, moved
 from fewsync.engines.engine import Engine, InThreads, Job, Sent, Task, on_device
-from fewsync.engines.examples import TensorExamples
 from fewsync.engines.graphs import Graph, Graphs
 from fewsync.engines.order import MOST_DRAWS, Order
-from fewsync.engines.python_state import PythonState
-from fewsync.engines.randomness import draw_masks, forward_seed
 from fewsync.engines.replay import Replay
 from fewsync.engines.stacking import check_stacks
 from fewsync.engines.tally import Steps, Tally

@@ -13,6 +13,8 @@ from typing import Literal, NamedTuple, TypeAlias
 import torch
 from torch import nn
 
+from fewsync.adapters.python_state import PythonState
+from fewsync.adapters.randomness import Randomness
 from fewsync.algorithms.interface import Algorithm, adds_to_loss
 from fewsync.core.errors import InputError
 from fewsync.core.seeding import preserved_generators
@@ -22,8 +24,6 @@ from fewsync.engines.compiled.engine import CompiledEngine
 from fewsync.engines.engine import Engine, Job, Sent, Task
 from fewsync.engines.heap import return_freed_memory
 from fewsync.engines.loop import LoopEngine
-from fewsync.engines.python_state import PythonState
-from fewsync.engines.randomness import Randomness
 from fewsync.engines.trace import NoGraph, NoShortcut
 from fewsync.engines.trial import check_engine
 from fewsync.engines.tuned import TunedEngine, gains_from_channels_last

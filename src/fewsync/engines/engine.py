@@ -9,13 +9,13 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from fewsync.adapters.batch import Batch, moved
+from fewsync.adapters.examples import Examples
+from fewsync.adapters.replica import Template
 from fewsync.algorithms.interface import Algorithm, Round, adds_to_loss
 from fewsync.core.seeding import Purpose, derive
 from fewsync.core.state import State, under
-from fewsync.engines.batch import Batch, moved
-from fewsync.engines.examples import Examples
 from fewsync.engines.graphs import Graphs
-from fewsync.engines.replica import Template
 from fewsync.engines.tally import Tally
 from fewsync.engines.trace import NoGraph
 from fewsync.rounds.compress import Uplink

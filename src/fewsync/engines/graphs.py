@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from fewsync.adapters.batch import Batch
+from fewsync.adapters.randomness import Dropout, Randomness
+from fewsync.adapters.replica import Replica, Template
 from fewsync.core.state import State
 from fewsync.core.torch_internals import announced_tracing
-from fewsync.engines.batch import Batch
 from fewsync.engines.heap import return_freed_memory
-from fewsync.engines.randomness import Dropout, Randomness
-from fewsync.engines.replica import Replica, Template
 from fewsync.engines.trace import NoGraph, NoShortcut, Recorder, Trace, Value, first_line
 
 Context: TypeAlias = AbstractContextManager[Any]

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fewsync.adapters.batch import Batch
+from fewsync.adapters.replica import Replica
 from fewsync.algorithms.interface import Round, adds_to_loss
 from fewsync.core.errors import FewsyncError, InputError
-from fewsync.engines.batch import Batch
 from fewsync.engines.engine import Engine, InThreads, Job, Sent, Task, on_device
 from fewsync.engines.order import Order
-from fewsync.engines.replica import Replica
 from fewsync.engines.tally import Stat, Steps, Tally
 from fewsync.engines.upload import finish_clients
 from fewsync.rounds.client import Client

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fewsync.adapters.batch import Batch
+from fewsync.adapters.copying import memory_of
+from fewsync.adapters.randomness import Dropout, Randomness, draw_mask
+from fewsync.adapters.replica import Replica, Template
 from fewsync.core.seeding import GeneratorStates
-from fewsync.engines.batch import Batch
-from fewsync.engines.copying import memory_of
-from fewsync.engines.randomness import Dropout, Randomness, draw_mask
-from fewsync.engines.replica import Replica, Template
 from fewsync.engines.trace import OperationMode, aten, written_by
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fewsync.adapters.batch import moved
 from fewsync.core.state import State
-from fewsync.engines.batch import moved
 from fewsync.rounds.aggregate import Total
 
 

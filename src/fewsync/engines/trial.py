@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fewsync.adapters.examples import TensorExamples
 from fewsync.core.errors import InputError
 from fewsync.core.seeding import preserved_generators
 from fewsync.core.state import State, prefixed
 from fewsync.core.torch_internals import pytree
 from fewsync.engines.engine import Engine, Sent, Task
-from fewsync.engines.examples import TensorExamples
 from fewsync.engines.heap import return_freed_memory
 from fewsync.engines.loop import LoopEngine
 from fewsync.engines.order import Order

@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fewsync.engines.batch import Batch
+from fewsync.adapters.batch import Batch
+from fewsync.adapters.randomness import Randomness
+from fewsync.adapters.replica import Replica, Template
 from fewsync.engines.engine import Job
 from fewsync.engines.loop import LoopEngine
-from fewsync.engines.randomness import Randomness
-from fewsync.engines.replica import Replica, Template
 from fewsync.engines.trace import NoShortcut, first_line
 
 _SEES_LAYOUT = {"as_strided", "stride", "is_contiguous", "data_ptr", "untyped_storage", "resize_"}

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from fewsync.adapters.batch import moved
 from fewsync.core.state import State, cloned, prefixed, size_in_bytes, under
-from fewsync.engines.batch import moved
 from fewsync.engines.engine import Job, Task
 from fewsync.engines.tally import Receipt, Steps, Tally
 from fewsync.rounds.aggregate import Total, Update, is_finite, without_buffers

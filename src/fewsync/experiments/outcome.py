@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fewsync.engines.batch import Batch
-from fewsync.engines.objective import Objective
-from fewsync.engines.replica import Replica, Template
+from fewsync.adapters.batch import Batch
+from fewsync.adapters.objective import Objective
+from fewsync.adapters.replica import Replica, Template
 from fewsync.experiments.problem import Problem
 from fewsync.runs.descriptions import ClientOutcome, Outcome
 from fewsync.simulation.checks import checked_device

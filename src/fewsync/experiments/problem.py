@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fewsync import data
+from fewsync.adapters.batch import CPU
+from fewsync.adapters.objective import Loss
 from fewsync.core.errors import InputError
 from fewsync.core.seeding import Purpose, derive, generator, preserved_generators, seed_globals
 from fewsync.core.settings import Seed, checked
@@ -17,8 +19,6 @@ from fewsync.data.holdout import Holdout, held_out
 from fewsync.data.options import ReadOptions
 from fewsync.data.partition import rows_by_owner
 from fewsync.data.reader import read_source, with_schema
-from fewsync.engines.batch import CPU
-from fewsync.engines.objective import Loss
 from fewsync.experiments.config import RunConfig
 from fewsync.experiments.protection import privacy_of
 from fewsync.experiments.trained import (

@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from torch import Tensor, nn
 
+from fewsync.adapters.batch import Batch, as_batch
+from fewsync.adapters.objective import Loss, Objective, start_training, warn_of_dropout_left_off
 from fewsync.algorithms.interface import Algorithm, Round, has_client_models
 from fewsync.core.buffers import set_buffers, shared_buffers
 from fewsync.core.errors import InputError
@@ -18,8 +20,6 @@ from fewsync.core.layout import parameter_layout, trainable_parameters
 from fewsync.core.seeding import GeneratorStates
 from fewsync.core.settings import Count, Range, checked
 from fewsync.core.state import State, prefixed, under
-from fewsync.engines.batch import Batch, as_batch
-from fewsync.engines.objective import Loss, Objective, start_training, warn_of_dropout_left_off
 from fewsync.flower.memory import has_memory, is_lost, load_memory, save_memory
 from fewsync.flower.protocol import (
     BROADCAST,

@@ -14,11 +14,11 @@ from scipy.sparse.linalg import ArpackError, LinearOperator, eigsh
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from fewsync.adapters.objective import Loss
 from fewsync.core.errors import FewsyncError, InputError
 from fewsync.core.progress import Progress, progress_bar
 from fewsync.core.seeding import generator
 from fewsync.core.settings import Range, checked
-from fewsync.engines.objective import Loss
 from fewsync.geometry.filters import filter_sizes
 from fewsync.geometry.objective import BATCH_SIZE, DataLoss, Part, Stream, objective_of
 

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fewsync.adapters.batch import Batch
+from fewsync.adapters.copying import copy_model
+from fewsync.adapters.examples import Examples, Reader
+from fewsync.adapters.objective import Loss, Objective
+from fewsync.adapters.replica import Replica, Template
 from fewsync.core.errors import InputError
 from fewsync.core.layout import trainable_parameters
 from fewsync.core.seeding import derive, preserved_generators, seed_globals
 from fewsync.core.settings import Count, Seed, checked
 from fewsync.core.state import cloned
-from fewsync.engines.batch import Batch
-from fewsync.engines.copying import copy_model
-from fewsync.engines.examples import Examples, Reader
-from fewsync.engines.objective import Loss, Objective
-from fewsync.engines.replica import Replica, Template
 
 BATCH_SIZE = 256
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import nn
 
+from fewsync.adapters.examples import Reader, fingerprint
 from fewsync.core.errors import InputError
 from fewsync.data import Splits
-from fewsync.engines.examples import Reader, fingerprint
 from fewsync.experiments.config import RunConfig, anchored, validated
 from fewsync.experiments.problem import Problem, build_problem
 from fewsync.experiments.runner import FREE, method_name

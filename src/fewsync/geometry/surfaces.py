@@ -11,11 +11,11 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from torch import nn
 
+from fewsync.adapters.objective import Loss
 from fewsync.core.errors import InputError
 from fewsync.core.progress import Progress, progress_bar
 from fewsync.core.seeding import generator
 from fewsync.core.settings import Positive, Range, checked
-from fewsync.engines.objective import Loss
 from fewsync.geometry import plots
 from fewsync.geometry.filters import filter_normalised
 from fewsync.geometry.objective import BATCH_SIZE, DataLoss, Stream, objective_of, weights_of

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import pandas as pd
 from torch import nn
 
+from fewsync.adapters.objective import Loss
 from fewsync.core.errors import InputError
 from fewsync.core.progress import progress_bar
 from fewsync.core.settings import Count, Seed, Settings
-from fewsync.engines.objective import Loss
 from fewsync.geometry.hessian import Probes, sharpness_of
 from fewsync.geometry.objective import DataLoss, objective_of
 from fewsync.geometry.runs import TrainedRun

@@ -20,9 +20,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fewsync.adapters import examples
 from fewsync.core.settings import check_same
 from fewsync.core.storage import checksum
-from fewsync.engines import examples
 from fewsync.experiments.comparison.plan import ComparisonPlan, PlannedMethod
 from fewsync.experiments.comparison.search import Span
 from fewsync.experiments.config import RunConfig

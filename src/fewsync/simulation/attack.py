@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from fewsync.adapters.batch import Batch
+from fewsync.adapters.examples import Examples, TensorExamples
+from fewsync.adapters.labels import Classification
 from fewsync.algorithms.interface import Round
 from fewsync.core.errors import InputError
 from fewsync.core.state import under
-from fewsync.engines.batch import Batch
-from fewsync.engines.examples import Examples, TensorExamples
-from fewsync.engines.labels import Classification
 from fewsync.robust.attacks import Attack, Forgery, LabelFlip
 from fewsync.rounds.aggregate import Update
 from fewsync.rounds.client import stand_in_update

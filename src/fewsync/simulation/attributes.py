@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fewsync.adapters.objective import Loss
+from fewsync.adapters.python_state import PythonState
 from fewsync.core.state import is_dense
-from fewsync.engines.objective import Loss
-from fewsync.engines.python_state import PythonState
 
 KEEP_IN_THE_MODEL = (
     "Keep such a value in an attribute of the model or the loss, as a number or a tensor, and "

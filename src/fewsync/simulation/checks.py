@@ -6,19 +6,19 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor, nn
 
+from fewsync.adapters.batch import Batch
+from fewsync.adapters.copying import Redirection
+from fewsync.adapters.examples import Examples, TensorExamples
+from fewsync.adapters.labels import Classification, LabelWatch
+from fewsync.adapters.objective import Loss
+from fewsync.adapters.python_state import PythonState
+from fewsync.adapters.replica import Replica
 from fewsync.core.buffers import buffer_changes, buffer_of
 from fewsync.core.errors import InputError
 from fewsync.core.layout import trainable_parameters
 from fewsync.core.memory import free_bytes
 from fewsync.core.ranks import local_gpu
 from fewsync.core.state import cloned
-from fewsync.engines.batch import Batch
-from fewsync.engines.copying import Redirection
-from fewsync.engines.examples import Examples, TensorExamples
-from fewsync.engines.labels import Classification, LabelWatch
-from fewsync.engines.objective import Loss
-from fewsync.engines.python_state import PythonState
-from fewsync.engines.replica import Replica
 from fewsync.rounds.privacy import leaking_buffer
 from fewsync.simulation.options import Options
 

@@ -10,6 +10,9 @@ import numpy as np
 import torch
 from torch import nn
 
+from fewsync.adapters.copying import copy_model
+from fewsync.adapters.examples import Examples, Reader
+from fewsync.adapters.replica import Replica, Template
 from fewsync.algorithms.interface import Algorithm, Round, has_client_models
 from fewsync.algorithms.server_optimizers import FedAvg
 from fewsync.core.buffers import buffer_changes, changed_buffers, set_buffers
@@ -17,12 +20,9 @@ from fewsync.core.errors import InputError
 from fewsync.core.layout import parameter_layout, trainable_parameters
 from fewsync.core.seeding import Purpose, derive, deterministic, preserved_generators, seed_globals
 from fewsync.core.state import State, prefixed, under
-from fewsync.engines.copying import copy_model
 from fewsync.engines.engine import Engine, Job, Sent, Task
-from fewsync.engines.examples import Examples, Reader
 from fewsync.engines.loop import LoopEngine
 from fewsync.engines.order import Order
-from fewsync.engines.replica import Replica, Template
 from fewsync.engines.tally import Stat, Tally
 from fewsync.engines.threads import Threads
 from fewsync.rounds.aggregate import Total

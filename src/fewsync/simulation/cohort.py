@@ -7,13 +7,13 @@ from dataclasses import replace
 from functools import partial
 from itertools import groupby
 
+from fewsync.adapters.batch import Batch
+from fewsync.adapters.examples import Examples
 from fewsync.algorithms.interface import Round
 from fewsync.core.seeding import derive, derive_each, deterministic, generator
 from fewsync.core.state import State
-from fewsync.engines.batch import Batch
 from fewsync.engines.choice import Chooser
 from fewsync.engines.engine import Engine, Job, Sent, Task
-from fewsync.engines.examples import Examples
 from fewsync.engines.heap import return_freed_memory
 from fewsync.engines.loop import LoopEngine
 from fewsync.engines.tally import Tally

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fewsync.adapters.batch import Batch, moved
+from fewsync.adapters.examples import Examples, TensorExamples
+from fewsync.adapters.replica import Replica, Template
 from fewsync.core.seeding import Purpose, derive, seed_globals
 from fewsync.core.torch_internals import pytree
-from fewsync.engines.batch import Batch, moved
 from fewsync.engines.compiled.layers import CompiledLayers
 from fewsync.engines.engine import Engine
-from fewsync.engines.examples import Examples, TensorExamples
-from fewsync.engines.replica import Replica, Template
 from fewsync.engines.threads import Threads
 from fewsync.engines.trace import NoShortcut
 from fewsync.engines.tuned import channels_last, gains_from_channels_last

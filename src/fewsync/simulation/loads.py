@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fewsync.adapters.batch import Batch
+from fewsync.adapters.examples import DatasetExamples, Examples, TensorExamples
 from fewsync.core.errors import InputError
 from fewsync.core.state import State
 from fewsync.core.storage import checksum
-from fewsync.engines.batch import Batch
-from fewsync.engines.examples import DatasetExamples, Examples, TensorExamples
 from fewsync.simulation.fingerprint import fingerprint
 
 _ROWS_LOADED_TWICE = 8

@@ -7,17 +7,17 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from fewsync.adapters.batch import Batch
+from fewsync.adapters.copying import copy_model
+from fewsync.adapters.objective import Objective
+from fewsync.adapters.python_state import PythonState
+from fewsync.adapters.replica import Template
 from fewsync.algorithms.interface import Algorithm
 from fewsync.core.buffers import set_buffers, shared_buffers
 from fewsync.core.errors import InputError
 from fewsync.core.layout import parameter_layout
 from fewsync.core.state import State, cloned
-from fewsync.engines.batch import Batch
-from fewsync.engines.copying import copy_model
-from fewsync.engines.objective import Objective
 from fewsync.engines.probe import probe
-from fewsync.engines.python_state import PythonState
-from fewsync.engines.replica import Template
 from fewsync.simulation.attributes import Attributes, Unsaveable, decoded, encoded
 from fewsync.simulation.options import Options
 from fewsync.simulation.state import Changes, Weights

@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 
 import numpy as np
 
+from fewsync.adapters.examples import Examples
+from fewsync.adapters.objective import Loss
 from fewsync.core.errors import InputError
 from fewsync.core.settings import (
     Count,
@@ -19,8 +21,6 @@ from fewsync.core.settings import (
 )
 from fewsync.engines.choice import EngineName
 from fewsync.engines.engine import Augment
-from fewsync.engines.examples import Examples
-from fewsync.engines.objective import Loss
 from fewsync.robust.attacks import Attack
 from fewsync.robust.rules import RobustRule, as_rule
 from fewsync.rounds.compress import Compression

@@ -7,11 +7,11 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
+from fewsync.adapters.batch import CPU
+from fewsync.adapters.examples import Examples, Reader
+from fewsync.adapters.labels import Classification
 from fewsync.core.errors import InputError
 from fewsync.core.seeding import Purpose, derive, seed_globals
-from fewsync.engines.batch import CPU
-from fewsync.engines.examples import Examples, Reader
-from fewsync.engines.labels import Classification
 from fewsync.robust.attacks import LabelFlip
 from fewsync.simulation.attack import with_flipped_labels
 from fewsync.simulation.loads import Loads, Role, watched

@@ -7,9 +7,9 @@ from typing import Annotated, TypeAlias
 import torch.nn.functional as F
 from torch import nn
 
+from fewsync.adapters.copying import copy_model
 from fewsync.core.errors import FewsyncError
 from fewsync.core.settings import Range, checked
-from fewsync.engines.copying import copy_model
 from fewsync.runs.folder import Record
 
 Callback: TypeAlias = Callable[[Record, nn.Module], object]

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fewsync.adapters.collate import IGNORED
+from fewsync.adapters.labels import Classification, LabelWatch
+from fewsync.adapters.objective import logits_of
 from fewsync.core.errors import InputError
 from fewsync.core.torch_internals import pytree
-from fewsync.engines.collate import IGNORED
-from fewsync.engines.labels import Classification, LabelWatch
-from fewsync.engines.objective import logits_of
 from fewsync.simulation.options import Metric
 
 _ELEMENTWISE = {

@@ -8,6 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from fewsync.adapters.examples import Examples, Reader, TensorExamples, fingerprint
+from fewsync.adapters.objective import warn_of_dropout_left_off
+from fewsync.adapters.replica import Replica
 from fewsync.algorithms.interface import Algorithm, Round
 from fewsync.core.errors import InputError
 from fewsync.core.layout import structure_of
@@ -16,10 +19,7 @@ from fewsync.core.state import cloned, size_in_bytes, under
 from fewsync.core.storage import checksum
 from fewsync.engines.choice import Chooser, Workload
 from fewsync.engines.engine import Job
-from fewsync.engines.examples import Examples, Reader, TensorExamples, fingerprint
-from fewsync.engines.objective import warn_of_dropout_left_off
 from fewsync.engines.probe import Watch
-from fewsync.engines.replica import Replica
 from fewsync.rounds.client import blank_update
 from fewsync.rounds.compress import Uplink
 from fewsync.rounds.personal import personalise

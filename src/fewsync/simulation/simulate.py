@@ -11,13 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from fewsync.adapters.examples import Batching, Reader
+from fewsync.adapters.objective import Loss
 from fewsync.algorithms.interface import Algorithm
 from fewsync.core.errors import InputError
 from fewsync.core.seeding import preserved_generators
 from fewsync.engines.choice import EngineName
 from fewsync.engines.engine import Augment
-from fewsync.engines.examples import Batching, Reader
-from fewsync.engines.objective import Loss
 from fewsync.engines.threads import at_most
 from fewsync.robust.attacks import Attack
 from fewsync.robust.rules import RobustRule

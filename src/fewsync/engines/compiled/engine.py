@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from functools import partial
 
+from fewsync.adapters.batch import CPU
+from fewsync.adapters.python_state import PythonState
 from fewsync.algorithms.interface import Round
 from fewsync.core.seeding import GeneratorStates
 from fewsync.core.state import State, prefixed, under
-from fewsync.engines.batch import CPU
 from fewsync.engines.compiled.code import Code
 from fewsync.engines.compiled.feed import Feed
 from fewsync.engines.compiled.graphs import KernelGraphs
@@ -17,7 +18,6 @@ from fewsync.engines.compiled.machine import Machine
 from fewsync.engines.compiled.worklist import Entry, Worklist
 from fewsync.engines.engine import Engine, InThreads, Job, Sent, Task
 from fewsync.engines.order import MOST_DRAWS
-from fewsync.engines.python_state import PythonState
 from fewsync.engines.tally import Tally
 from fewsync.engines.trace import NoShortcut
 from fewsync.rounds.client import stand_in_update

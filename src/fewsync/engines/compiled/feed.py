@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fewsync.adapters.batch import CPU
+from fewsync.adapters.examples import Examples, TensorExamples
 from fewsync.core.state import is_dense
-from fewsync.engines.batch import CPU
 from fewsync.engines.compiled.gradient import FIRST_TENSOR, INDICES, SEED
 from fewsync.engines.engine import Augment, Task
-from fewsync.engines.examples import Examples, TensorExamples
 from fewsync.engines.graphs import Graph, Graphs
 from fewsync.engines.order import Order
 

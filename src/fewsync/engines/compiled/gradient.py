@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 
 import torch
 
+from fewsync.adapters.randomness import is_kept
 from fewsync.engines.compiled.expressions import (
     Constant,
     Given,
@@ -27,7 +28,6 @@ from fewsync.engines.compiled.statements import (
 )
 from fewsync.engines.compiled.windows import as_images
 from fewsync.engines.graphs import Graph, Mask
-from fewsync.engines.randomness import is_kept
 from fewsync.engines.trace import NoShortcut, Operation, Value
 
 INDICES, SEED, FIRST_TENSOR = 2, 3, 4

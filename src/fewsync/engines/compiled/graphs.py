@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fewsync.engines.batch import Batch
+from fewsync.adapters.batch import Batch
 from fewsync.engines.compiled.lowering import has_rule
 from fewsync.engines.graphs import Context, Graph, Graphs
 from fewsync.engines.trace import NoShortcut, Recorder, aten

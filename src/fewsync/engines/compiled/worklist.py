@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fewsync.adapters.batch import CPU
 from fewsync.core.state import State
-from fewsync.engines.batch import CPU
 from fewsync.engines.compiled import hooks as columns
 from fewsync.engines.compiled.code import NUMBERS, Code, Held
 from fewsync.engines.compiled.feed import CallRows, Feed

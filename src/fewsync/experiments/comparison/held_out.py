@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from fewsync.adapters.examples import DatasetExamples, Examples, Reader, TensorExamples
 from fewsync.core.errors import InputError
 from fewsync.core.seeding import Purpose, generator
-from fewsync.engines.examples import DatasetExamples, Examples, Reader, TensorExamples
 from fewsync.simulation.population import load_client
 
 _MAX_LOADED = 100

@@ -12,13 +12,13 @@ import tomli_w
 import torch
 from torch import nn
 
+from fewsync.adapters.batch import CPU
+from fewsync.adapters.examples import Batching, Examples, Reader, TensorExamples
 from fewsync.algorithms.interface import Algorithm
 from fewsync.core.errors import InputError
 from fewsync.core.seeding import Purpose, derive, preserved_generators, seed_globals
 from fewsync.core.storage import load_part
 from fewsync.core.version import FORMAT
-from fewsync.engines.batch import CPU
-from fewsync.engines.examples import Batching, Examples, Reader, TensorExamples
 from fewsync.experiments.comparison.experiment import Experiment
 from fewsync.experiments.comparison.given import OPTIONS, configured, overlaid
 from fewsync.experiments.comparison.held_out import hold_out, opened, pooled

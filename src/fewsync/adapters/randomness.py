@@ -18,9 +18,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fewsync.adapters.batch import moved
 from fewsync.core.seeding import Purpose, derive, seed_globals
 from fewsync.core.torch_internals import without_overrides
-from fewsync.engines.batch import moved
 
 _SMALL_MASK = 1 << 16
 _ATTENTION_ARGUMENTS = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils import data as torch_data
 
+from fewsync.adapters.batch import CPU, Batch, as_batch, moved
+from fewsync.adapters.collate import Collate
+from fewsync.adapters.labels import Classification
 from fewsync.core.errors import InputError
 from fewsync.core.memory import free_bytes
 from fewsync.core.seeding import seed_globals
 from fewsync.core.storage import checksum
-from fewsync.engines.batch import CPU, Batch, as_batch, moved
-from fewsync.engines.collate import Collate
-from fewsync.engines.labels import Classification
 
 # A data set's transforms draw from the global generators, which all threads share.
 _GLOBAL_GENERATORS = threading.Lock()

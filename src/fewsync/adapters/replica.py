@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fewsync.adapters.batch import Batch
+from fewsync.adapters.copying import Redirection, copy_model
+from fewsync.adapters.objective import Loss, Objective, start_training
+from fewsync.adapters.python_state import PythonState
+from fewsync.adapters.randomness import Randomness
 from fewsync.core.buffers import set_buffers, shared_buffers
 from fewsync.core.layout import layout_of, trainable_parameters
 from fewsync.core.state import State
-from fewsync.engines.batch import Batch
-from fewsync.engines.copying import Redirection, copy_model
-from fewsync.engines.objective import Loss, Objective, start_training
-from fewsync.engines.python_state import PythonState
-from fewsync.engines.randomness import Randomness
 from fewsync.rounds.weights import FlatWeights
 
 

@@ -10,11 +10,11 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fewsync.adapters.batch import TARGET_KEYS, Batch, forward_signature
+from fewsync.adapters.labels import Classification, LabelWatch
 from fewsync.core.buffers import set_buffers
 from fewsync.core.errors import InputError
 from fewsync.core.seeding import GeneratorStates
-from fewsync.engines.batch import TARGET_KEYS, Batch, forward_signature
-from fewsync.engines.labels import Classification, LabelWatch
 
 logger = logging.getLogger("fewsync")
 

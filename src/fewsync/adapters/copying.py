@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from fewsync.adapters.objective import Loss
+from fewsync.adapters.python_state import PythonState
 from fewsync.core.torch_internals import pytree
-from fewsync.engines.objective import Loss
-from fewsync.engines.python_state import PythonState
 
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 _SCRIPTED = getattr(torch.jit, "ScriptModule", ())  # torch is removing TorchScript.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
-from fewsync.engines.batch import TARGET_KEYS, forward_signature
+from fewsync.adapters.batch import TARGET_KEYS, forward_signature
 
 IGNORED = -100
 """The label that `F.cross_entropy` skips."""

@@ -1,0 +1,1 @@
+"""Adapters between fewsync and the models, losses and batches that users bring."""

@@ -21,7 +21,7 @@ from fewsync.algorithms.catalogue import ALGORITHMS
 from fewsync.engines.choice import within_job_of
 from fewsync.engines.compiled import jit, worklist
 from fewsync.engines.compiled.layers import _program as layer_program
-from fewsync.engines.compiled.worklist import stretches
+from fewsync.engines.compiled.worklist import chunks
 from tests.support import assert_same_history, assert_same_model, make_clients, make_mlp
 
 
@@ -181,7 +181,7 @@ def test_calls_may_stop_anywhere_within_a_client(augment, monkeypatch):
 def test_every_step_is_taken_once_and_no_thread_waits_in_a_ring(steps, threads):
     first = np.cumsum([0, *steps])
     ends = [first[part[-1] + 1] for part in np.array_split(range(len(steps)), threads) if len(part)]
-    plans = stretches(np.ones(sum(steps)), first, ends)
+    plans = chunks(np.ones(sum(steps)), first, ends)
     taken = [step for plan in plans for each in plan for step in range(each.begin, each.end)]
     assert sorted(taken) == list(range(sum(steps)))
     for thread, plan in enumerate(plans):
@@ -192,7 +192,7 @@ def test_every_step_is_taken_once_and_no_thread_waits_in_a_ring(steps, threads):
 
 
 def test_five_equal_clients_keep_two_threads_equally_busy():
-    plans = stretches(np.ones(50), np.arange(6) * 10, [30, 50])
+    plans = chunks(np.ones(50), np.arange(6) * 10, [30, 50])
     assert [sum(each.end - each.begin for each in plan) for plan in plans] == [25, 25]
 
 

@@ -19,12 +19,12 @@ from fewsync.engines.compiled.expressions import dense
 from fewsync.engines.compiled.graphs import KernelGraphs
 from fewsync.engines.compiled.kernels import packing
 from fewsync.engines.compiled.kernels.sparse import SparseKernel
-from fewsync.engines.compiled.machine import Machine, Slots
 from fewsync.engines.compiled.passes import optimised
 from fewsync.engines.compiled.planning import planned
 from fewsync.engines.compiled.program import Program
-from fewsync.engines.compiled.statements import Repeat
-from fewsync.engines.trace import NoShortcut
+from fewsync.engines.compiled.runtime import Runtime, Slots
+from fewsync.engines.compiled.statements import BlockLoop
+from fewsync.engines.trace import Unsupported
 from tests.support import flat
 
 LABELS = torch.tensor([2, 0, 1, 2, 2])
@@ -55,8 +55,8 @@ def statements_of(model, descends=False):
     template.objective(model, as_it_is, batch)
     graph = KernelGraphs(template, torch.device("cpu"), math.inf).of(batch)
     loss = dense("loss", (), torch.float64)
-    call = gradient.PassInputs(dense("y", x.shape, x.dtype), {}, loss)
-    described = gradient.Pass.of(graph, gathers=False)
+    call = gradient.GradientInputs(dense("y", x.shape, x.dtype), {}, loss)
+    described = gradient.GraphStructure.of(graph, gathers=False)
     if descends:
         factors = (dense("factors", (), torch.float64, at) for at in range(2))
         return graph, gradient.descent(described, call, *factors)
@@ -65,15 +65,15 @@ def statements_of(model, descends=False):
 
 def compiled(model, descends=False, traced=None, cores=1):
     graph, statements = traced or statements_of(model, descends)
-    program, slots, machine = Program(planned(statements, cores)), Slots(), Machine(cores)
+    program, slots, runtime = Program(planned(statements, cores)), Slots(), Runtime(cores)
     memory = {"y": flat(model), "g": flat(model), "loss": torch.zeros(1, dtype=torch.float64)}
     memory["factors"] = torch.tensor([-0.5, 0.9], dtype=torch.float64)
     memory |= {gradient.Frozen(v.memory): x for v, x in graph.trace.constants.items()}
     for name, tensor in memory.items():
-        machine.bind(slots[name], tensor)
+        runtime.bind(slots[name], tensor)
     table, batch = program.linked(slots.__getitem__), torch.zeros(1)
     row = [table.ctypes.data, *[0] * gradient.FIRST_TENSOR, *[batch.data_ptr()] * 2]
-    if not machine.run(np.array([row]), program.workspace):
+    if not runtime.run(np.array([row]), program.workspace):
         raise IndexError
     return memory["loss"][0], memory["y" if descends else "g"]
 
@@ -291,7 +291,7 @@ def test_a_pooled_convolution_is_never_whole_and_skips_its_zeros(pool):
     shapes = (4, 3, 10, 10), (16, 3, 3, 3)
     check(function := lambda x, weight: POOLS[pool](F.conv2d(x, weight)), *shapes)
     statements = optimised(statements_of(Applied(function, shapes))[1])
-    calls = [each for s in statements if isinstance(s, Repeat) for each in s.body]
+    calls = [each for s in statements if isinstance(s, BlockLoop) for each in s.body]
     assert any(isinstance(getattr(call, "kernel", None), SparseKernel) for call in calls)
     assert all(view.size != 4 * 16 * 8 * 8 for s in statements for view in s.writes)
 
@@ -341,7 +341,7 @@ def test_what_torch_finds_out_of_range_is_a_fault(function):
     ],
 )
 def test_an_operation_without_a_kernel_is_named(function, named):
-    with pytest.raises(NoShortcut, match=named):
+    with pytest.raises(Unsupported, match=named):
         compiled(Applied(function, [(3, 3)]))
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fewsync
-from fewsync.engines.trace import NoShortcut
+from fewsync.engines.trace import Unsupported
 from tests.compiled.test_operations import Applied, check, compiled
 from tests.support import flat
 
@@ -52,7 +52,7 @@ def test_upsampling(shape, target, mode):
 
 def test_upsampling_is_refused_where_torch_has_two_answers():
     # Five places become ten, which some of torch's kernels take for a scale of exactly 2.
-    with pytest.raises(NoShortcut, match="disagree"):
+    with pytest.raises(Unsupported, match="disagree"):
         compiled(Applied(partial(F.interpolate, scale_factor=2.15), [(1, 2, 5)]))
 
 

@@ -6,7 +6,7 @@ from torch import nn
 
 import fewsync
 from fewsync.engines import choice
-from fewsync.engines.compiled import machine
+from fewsync.engines.compiled import runtime
 from tests.compiled.test_operations import Applied, compiled, statements_of
 from tests.support import flat, make_clients
 
@@ -21,9 +21,9 @@ def test_cores_that_would_be_idle_join_teams(cores, clients, size):
 @pytest.mark.parametrize(("sizes", "workers"), [([22], 2), ([22], 3), ([22, 11, 11], 4)])
 def test_teams_repeat_themselves_and_agree_with_the_loop(sizes, workers, monkeypatch):
     monkeypatch.setattr(choice, "_TEAM_BYTES", 0)
-    teams, run = set(), machine.Machine._run_team
+    teams, run = set(), runtime.Runtime._run_team
     monkeypatch.setattr(
-        machine.Machine, "_run_team", lambda self, rows: teams.add(self._cores) or run(self, rows)
+        runtime.Runtime, "_run_team", lambda self, rows: teams.add(self._cores) or run(self, rows)
     )
     torch.manual_seed(0)
     model = nn.Sequential(
@@ -44,14 +44,14 @@ def test_teams_repeat_themselves_and_agree_with_the_loop(sizes, workers, monkeyp
 
 
 def test_ctrl_c_on_the_first_core_releases_the_others(monkeypatch):
-    run = machine._run_core
+    run = runtime._run_core
 
     def interrupted(rows, core, bases):
         if not core:
             raise KeyboardInterrupt
         return run(rows, core, bases)
 
-    monkeypatch.setattr(machine, "_run_core", interrupted)
+    monkeypatch.setattr(runtime, "_run_core", interrupted)
     with pytest.raises(KeyboardInterrupt):
         compiled(Applied(torch.exp, [(3,)]), cores=3)
 

@@ -11,7 +11,7 @@ import fewsync
 from fewsync.engines.compiled import convolutions, layers
 from fewsync.engines.compiled.convolutions import winograd
 from fewsync.engines.compiled.passes import optimised
-from fewsync.engines.compiled.statements import Repeat, Transform
+from fewsync.engines.compiled.statements import BlockLoop, Transform
 from tests.compiled.test_operations import Applied, check, compiled, statements_of
 from tests.support import flat, make_clients
 
@@ -22,7 +22,9 @@ POINTS = {(2, 3, 1): 4, (4, 3, 1): 6, (2, 5, 1): 6, (2, 3, 2): 5, (4, 3, 2): 9, 
 def tiles_of(function, *shapes):
     """The sides of the tiles of planes that a convolution's statements make."""
     statements = optimised(statements_of(Applied(function, shapes))[1])
-    every = [s for each in statements for s in (each.body if isinstance(each, Repeat) else [each])]
+    every = [
+        s for each in statements for s in (each.body if isinstance(each, BlockLoop) else [each])
+    ]
     return {max(len(s.matrix), len(s.matrix[0])) for s in every if isinstance(s, Transform)}
 
 

@@ -45,9 +45,9 @@ _PURE_BUILTINS = {
     *("list", "map", "max", "min", "range", "reversed", "slice", "sorted", "str", "sum", "super"),
     *("tuple", "zip", "AssertionError", "NotImplementedError", "TypeError", "ValueError"),
 }
-_MOST_ITEMS = 1000
+_MAX_ITEMS = 1000
 """Of a longer collection, which is likely to be data, the rest counts by its length alone."""
-_MOST_OBJECTS = 200_000
+_MAX_OBJECTS = 200_000
 _LIBRARIES = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
     str(Path(torch.__file__).parent),
@@ -102,7 +102,7 @@ class PythonState:
         self._walk(behind_code, behind_code, stop_at)
 
     def _walk(self, waiting: list[Any], behind_code: list[Any], stop_at: Container[int]) -> None:
-        while waiting and len(self.objects) < _MOST_OBJECTS:
+        while waiting and len(self.objects) < _MAX_OBJECTS:
             item = waiting.pop()
             if type(item) in _PLAIN:
                 self._values.append(item)
@@ -154,15 +154,15 @@ class PythonState:
                 *[v for n, v in held if n not in _TABLES or (v and n != "_buffers")],
             ]
         if isinstance(item, dict | list | tuple | set | frozenset | deque):
-            self.is_closed &= len(item) <= _MOST_ITEMS and (
+            self.is_closed &= len(item) <= _MAX_ITEMS and (
                 type(item) in _COLLECTIONS or isinstance(item, tuple)
             )
             values = item.values() if isinstance(item, dict) else item
             if isinstance(item, dict):
-                self._values.append(hash(tuple(islice(item, _MOST_ITEMS))))
-            if self._with_contents and len(item) > _MOST_ITEMS:
+                self._values.append(hash(tuple(islice(item, _MAX_ITEMS))))
+            if self._with_contents and len(item) > _MAX_ITEMS:
                 self._values.append(hash(tuple(v if type(v) in _PLAIN else id(v) for v in values)))
-            return len(item), *islice(values, _MOST_ITEMS)
+            return len(item), *islice(values, _MAX_ITEMS)
         if isinstance(item, MethodType):
             return item.__self__, item.__func__
         if isinstance(item, partial):
@@ -189,7 +189,7 @@ class PythonState:
     def _object_parts(self, item: Any) -> Iterable[Any]:
         self.is_closed &= _is_transparent(item)
         if isinstance(item, np.ndarray | np.generic):
-            is_read = self._with_contents or item.size <= _MOST_ITEMS
+            is_read = self._with_contents or item.size <= _MAX_ITEMS
             return (zlib.crc32(item.tobytes()) if is_read else None,)
         if isinstance(item, np.random.Generator):
             return (str(item.bit_generator.state),)

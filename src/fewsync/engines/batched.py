@@ -15,13 +15,13 @@ from fewsync.adapters.python_state import PythonState
 from fewsync.adapters.randomness import draw_masks, forward_seed
 from fewsync.algorithms.interface import Gradient, Round, Worker
 from fewsync.core.state import State, is_dense
+from fewsync.engines.accumulator import Accumulator, Steps
 from fewsync.engines.engine import Engine, InThreads, Job, Sent, Task, on_device
 from fewsync.engines.graphs import Graph, Graphs
-from fewsync.engines.order import MOST_DRAWS, Order
+from fewsync.engines.order import MAX_DRAWS, Order
 from fewsync.engines.replay import Replay
 from fewsync.engines.stacking import check_stacks
-from fewsync.engines.tally import Steps, Tally
-from fewsync.engines.trace import NoShortcut
+from fewsync.engines.trace import Unsupported
 from fewsync.engines.upload import finish_clients
 from fewsync.rounds.client import Client
 from fewsync.rounds.server import Broadcast
@@ -32,23 +32,27 @@ class BatchedEngine(Engine):
 
     name = "batched"
 
-    def __init__(self, job: Job, stack: int, most_operations: float) -> None:
+    def __init__(self, job: Job, stack: int, max_operations: float) -> None:
         super().__init__(job)
         if any(isinstance(part, nn.RNNBase) for part in job.template.model.modules()):
-            raise NoShortcut("recurrent layers have no form for a stack")
+            raise Unsupported("recurrent layers have no form for a stack")
         self.stack = stack
-        self._graphs = {each: Graphs(job.template, each, most_operations) for each in job.devices}
+        self._graphs = {each: Graphs(job.template, each, max_operations) for each in job.devices}
         self.graphs = self._graphs[job.device(0)]
         self._replays: dict[Graph, Replay] = {}
         self._is_stock = PythonState(job.algorithm).is_stock
         self._is_known_to_stack = False
 
     def train(
-        self, tasks: Sequence[Task], sent: Sent, tallies: Sequence[Tally], in_threads: InThreads
+        self,
+        tasks: Sequence[Task],
+        sent: Sent,
+        accumulators: Sequence[Accumulator],
+        in_threads: InThreads,
     ) -> None:
-        stacks = self._stacks(tasks, len(tallies))
+        stacks = self._stacks(tasks, len(accumulators))
         in_threads(
-            lambda thread, stack: self._train_stack(thread, stack, *sent, tallies[thread]),
+            lambda thread, stack: self._train_stack(thread, stack, *sent, accumulators[thread]),
             stacks,
             [sum(task.cost for task in stack) for stack in stacks],
         )
@@ -56,7 +60,7 @@ class BatchedEngine(Engine):
     def _stacks(self, tasks: Sequence[Task], threads: int) -> list[Sequence[Task]]:
         ordered = sorted(tasks, key=lambda task: (-task.steps, -task.examples.size))
         draws = sum(task.cost for task in tasks)
-        count = max(-(-len(tasks) // self.stack), -(-draws // MOST_DRAWS))
+        count = max(-(-len(tasks) // self.stack), -(-draws // MAX_DRAWS))
         size = -(-len(tasks) // (count + -count % threads))
         return [ordered[start : start + size] for start in range(0, len(tasks), size)]
 
@@ -69,7 +73,12 @@ class BatchedEngine(Engine):
         return all(graphs.are_current() for graphs in self._graphs.values())
 
     def _train_stack(
-        self, thread: int, tasks: Sequence[Task], broadcast: Broadcast, round: Round, tally: Tally
+        self,
+        thread: int,
+        tasks: Sequence[Task],
+        broadcast: Broadcast,
+        round: Round,
+        accumulator: Accumulator,
     ) -> None:
         """`tasks` come longest first, and all end together. Those at work are then always the
         first rows, and the short batches that end a pass mostly fall in one step."""
@@ -99,7 +108,7 @@ class BatchedEngine(Engine):
             client,
             {name: buffers[name] for name in broadcast.buffers},
             steps,
-            tally,
+            accumulator,
         )
 
     def differentiate(self, group: "_Group", at: Tensor, buffers: State) -> tuple[Tensor, Tensor]:
@@ -126,7 +135,7 @@ class BatchedEngine(Engine):
         every = [local | task.buffers(sent) for task in tasks]
         y = sent.x.new_empty(len(tasks), len(sent.x))
         if not all(map(is_dense, local.values())):
-            raise NoShortcut("a buffer is sparse")
+            raise Unsupported("a buffer is sparse")
         client = Client.start(self.job.algorithm, sent._replace(buffers=shared), y, memory, round)
         return client, {name: torch.stack([one[name] for one in every]) for name in every[0]}
 
@@ -145,7 +154,7 @@ def _step_first(client: Client, count: int, gradient: Gradient) -> None:
     Client(client.algorithm, client.broadcast, first).step(gradient)
     for rows, part in ((whole.state, first.state), (whole.memory, first.memory)):
         if rows.keys() != part.keys():
-            raise NoShortcut("the algorithm adds to its state in mid-round")
+            raise Unsupported("the algorithm adds to its state in mid-round")
         # What the step has assigned, and not changed in place.
         assigned = {n: v.clone() for n, v in part.items() if v.data_ptr() != rows[n].data_ptr()}
         for name, value in assigned.items():
@@ -186,7 +195,7 @@ class _Loader:
         places = np.empty_like(order.examples)
         for row, examples in enumerate(sets):
             last = order.first[row + 1] - 1
-            span = slice(order.places[order.first[row]], order.places[last] + order.counts[last])
+            span = slice(order.offsets[order.first[row]], order.offsets[last] + order.counts[last])
             whole, indices = examples.whole, order.examples[span]
             if len(indices) < examples.size:  # Copy only what this round uses.
                 whole = examples.take(torch.from_numpy(indices), 0)
@@ -206,7 +215,7 @@ class _Loader:
         groups = []
         for count in np.unique(self.counts[:active, step]).tolist():
             rows = np.flatnonzero(self.counts[:active, step] == count)
-            starts = order.places[order.first[rows] + own[rows]]
+            starts = order.offsets[order.first[rows] + own[rows]]
             indices = torch.from_numpy(places[starts[:, None] + np.arange(count)])
             flat = moved(indices.flatten(), self._device)
             stacks = [x.index_select(0, flat).unflatten(0, indices.shape) for x in joined.tensors]

@@ -20,13 +20,13 @@ from fewsync.core.errors import InputError
 from fewsync.core.seeding import preserved_generators
 from fewsync.core.state import cloned
 from fewsync.engines.batched import BatchedEngine
+from fewsync.engines.channels_last import gains_from_channels_last
 from fewsync.engines.compiled.engine import CompiledEngine
 from fewsync.engines.engine import Engine, Job, Sent, Task
 from fewsync.engines.heap import return_freed_memory
 from fewsync.engines.loop import LoopEngine
-from fewsync.engines.trace import NoGraph, NoShortcut
+from fewsync.engines.trace import NoGraph, Unsupported
 from fewsync.engines.trial import check_engine
-from fewsync.engines.tuned import TunedEngine, gains_from_channels_last
 from fewsync.rounds.client import Client, FunctionGradient
 
 logger = logging.getLogger("fewsync")
@@ -36,8 +36,8 @@ EngineName: TypeAlias = Literal["auto", "loop", "tuned", "batched", "compiled"]
 # The sizes below were set from timings on a CPU; docs/performance.md has the method.
 _STACK_BYTES = {"cpu": 24 << 20, "cuda": 1 << 30}
 """What a stack may hold. A larger one saves more overhead, but falls out of the cache."""
-_LEAST_STACK = 3
-_LEAST_CONVOLUTION_STACK = 32
+_MIN_STACK = 3
+_MIN_CONVOLUTION_STACK = 32
 _THREADED_BYTES = 1 << 20
 """Steps that touch less than this spend their time in Python, where threads only queue."""
 _COMPILING_SECONDS = 1.0
@@ -46,7 +46,7 @@ _ROUND_SECONDS, _STEP_SECONDS, _BYTE_SECONDS = 8e-3, 100e-6, 0.3e-9
 """What compiled code saves on a round, on a step, and on each byte that the step touches."""
 _OPERATION_SECONDS = 0.5e-3
 """To trace and lower one operation, for one shape of batch."""
-_MOST_FILTER_BYTES = 2 << 20
+_MAX_FILTER_BYTES = 2 << 20
 """Beyond this, torch's direct convolution blocks for the caches better than ours does."""
 _LARGE_CLIENT_BYTES, _TEAM_BYTES = 128 << 20, 4 << 20
 _SERIAL_SHARE = 0.1
@@ -104,7 +104,7 @@ def _needs_torchs_convolutions(model: nn.Module, is_large: bool) -> bool:
             fast += size
         else:
             direct += size
-            is_large |= size > _MOST_FILTER_BYTES
+            is_large |= size > _MAX_FILTER_BYTES
     return is_large and direct > fast
 
 
@@ -142,21 +142,21 @@ class Chooser:
 
     def __init__(self, load: Workload, asked: EngineName, stored: str | None) -> None:
         self._load, self._asked, self._stored = load, asked, stored
-        self._refused: dict[str, NoShortcut] = {}
-        self._against_all: NoShortcut | None = None
+        self._refused: dict[str, Unsupported] = {}
+        self._against_all: Unsupported | None = None
         self._announced: str | None = None
 
-    def refuse(self, engine: Engine, reason: NoShortcut) -> None:
+    def refuse(self, engine: Engine, reason: Unsupported) -> None:
         self._refused[engine.name] = reason.with_traceback(None)
 
-    def refuse_all(self, reason: NoShortcut) -> None:
+    def refuse_all(self, reason: Unsupported) -> None:
         """Leaves only the loop engine."""
         self._against_all = reason
 
     def choose(self, job: Job, sent: Sent, tasks: Sequence[Task]) -> Choice:
         """Returns the first engine that agrees with the loop on `tasks`, as `job` now stands."""
         if self._asked != "loop" and _changes_python_values(job.algorithm, sent):
-            self.refuse_all(NoShortcut("the algorithm's hooks change Python values"))
+            self.refuse_all(Unsupported("the algorithm's hooks change Python values"))
         if self._against_all is not None:
             fast = takewhile("loop".__ne__, self._candidates(job))
             self._refused = dict.fromkeys(fast, self._against_all)
@@ -165,7 +165,7 @@ class Chooser:
                 continue
             try:
                 choice = self._built(name, job, sent, tasks)
-            except NoShortcut as reason:
+            except Unsupported as reason:
                 self._refused[name] = reason.with_traceback(None)
                 continue
             self._announce(name, job)
@@ -213,8 +213,8 @@ class Chooser:
 
     def _gains_from_stack(self, job: Job) -> bool:
         convolves = any(isinstance(part, _CONVOLUTIONS) for part in job.template.model.modules())
-        least = _LEAST_CONVOLUTION_STACK if convolves else _LEAST_STACK
-        return self._load.cohort > 1 and self._stack_room(job) >= least
+        min_stack = _MIN_CONVOLUTION_STACK if convolves else _MIN_STACK
+        return self._load.cohort > 1 and self._stack_room(job) >= min_stack
 
     def _built(self, name: str, job: Job, sent: Sent, tasks: Sequence[Task]) -> Choice:
         stack = max(2, self._stack_room(job)) if name == "batched" else 1
@@ -228,9 +228,9 @@ class Chooser:
         budget = seconds / _OPERATION_SECONDS
         builders: dict[str, Callable[[Job], Engine]] = {
             "loop": LoopEngine,
-            "tuned": partial(TunedEngine, rows=self._load.rows),
-            "batched": partial(BatchedEngine, stack=stack, most_operations=budget),
-            "compiled": partial(CompiledEngine, most_operations=budget, team=team),
+            "tuned": partial(LoopEngine, tuned=True, rows=self._load.rows),
+            "batched": partial(BatchedEngine, stack=stack, max_operations=budget),
+            "compiled": partial(CompiledEngine, max_operations=budget, team=team),
         }
         return_freed_memory(sent.broadcast.x.nbytes)
         engine = builders[name](job)

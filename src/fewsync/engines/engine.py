@@ -15,8 +15,8 @@ from fewsync.adapters.replica import Template
 from fewsync.algorithms.interface import Algorithm, Round, adds_to_loss
 from fewsync.core.seeding import Purpose, derive
 from fewsync.core.state import State, under
+from fewsync.engines.accumulator import Accumulator
 from fewsync.engines.graphs import Graphs
-from fewsync.engines.tally import Tally
 from fewsync.engines.trace import NoGraph
 from fewsync.rounds.compress import Uplink
 from fewsync.rounds.server import Broadcast
@@ -93,10 +93,10 @@ class Job:
 
 
 class Engine(ABC):
-    """One serves all the threads of a run. Where it cannot be right, it raises `NoShortcut`."""
+    """One serves all the threads of a run. Where it cannot be right, it raises `Unsupported`."""
 
-    name: ClassVar[str]
-    is_shortcut: ClassVar[bool] = True
+    name: str
+    is_fast_path: ClassVar[bool] = True
     """True of every engine but `loop`, which trains again any client that fails on another."""
     allocates_each_step: ClassVar[bool] = True
     """As autograd does. It then pays to keep freed memory from going back to the system."""
@@ -104,14 +104,14 @@ class Engine(ABC):
     """The traces of the model that it replays on the first device, if it has any."""
 
     def __init__(self, job: Job) -> None:
-        if self.is_shortcut and adds_to_loss(job.algorithm):
+        if self.is_fast_path and adds_to_loss(job.algorithm):
             raise NoGraph("the algorithm adds a term to the loss")
         self.job = job
 
     @property
     def needs_checks(self) -> bool:
         """Whether it runs anything but the user's own code, as the `loop` engine does."""
-        return self.is_shortcut
+        return self.is_fast_path
 
     def prepare(self, broadcast: Broadcast, round: Round) -> None:  # noqa: B027
         """Called on the main thread, before any client trains from `broadcast`."""
@@ -125,7 +125,11 @@ class Engine(ABC):
 
     @abstractmethod
     def train(
-        self, tasks: Sequence[Task], sent: Sent, tallies: Sequence[Tally], in_threads: InThreads
+        self,
+        tasks: Sequence[Task],
+        sent: Sent,
+        accumulators: Sequence[Accumulator],
+        in_threads: InThreads,
     ) -> None:
         """Take each client's steps, and add its update to the tally of the thread that did."""
 

@@ -16,11 +16,11 @@ from fewsync.adapters.replica import Replica, Template
 from fewsync.core.state import State
 from fewsync.core.torch_internals import announced_tracing
 from fewsync.engines.heap import return_freed_memory
-from fewsync.engines.trace import NoGraph, NoShortcut, Recorder, Trace, Value, first_line
+from fewsync.engines.trace import NoGraph, Recorder, Trace, Unsupported, Value, first_line
 
 Context: TypeAlias = AbstractContextManager[Any]
 
-_MOST_SHAPES = 1024
+_MAX_SHAPES = 1024
 _WITNESS_BYTES = 1 << 20
 _CAUSAL_HINTS: dict[Any, tuple[int, str]] = {
     nn.TransformerEncoder.forward: (3, "is_causal"),
@@ -54,9 +54,9 @@ def check_traceable(template: Template) -> None:
     if template.randomness is Randomness.GLOBAL:
         raise NoGraph("the model makes random draws other than plain dropout")
     if template.is_stateful:
-        raise NoShortcut("a forward pass changes Python values, such as an attribute or a list")
+        raise Unsupported("a forward pass changes Python values, such as an attribute or a list")
     if template.written:
-        raise NoShortcut(f"a forward pass changes the frozen {min(template.written)}")
+        raise Unsupported(f"a forward pass changes the frozen {min(template.written)}")
 
 
 @contextmanager
@@ -81,15 +81,15 @@ def _first(batch: Batch, rows: int) -> Batch:
 
 class Graphs:
     """Each shape is traced by itself, so nothing is padded, and Python may do as it likes with
-    a batch's size. It gives up once its graphs have `most_operations` in all. Any thread may ask.
+    a batch's size. It gives up once its graphs have `max_operations` in all. Any thread may ask.
     """
 
-    def __init__(self, template: Template, device: torch.device, most_operations: float) -> None:
+    def __init__(self, template: Template, device: torch.device, max_operations: float) -> None:
         check_traceable(template)
-        self._room = most_operations
+        self._room = max_operations
         self.replica = Replica(template, device)
         if self.replica.weights.aliased:
-            raise NoShortcut("two parameters share their memory")
+            raise Unsupported("two parameters share their memory")
         for parameter in self.replica.weights.parameters:
             # Every engine holds them as they lie in the flat vector.
             if not parameter.is_contiguous():
@@ -105,18 +105,18 @@ class Graphs:
     def of(self, batch: Batch) -> Graph:
         with self._lock:
             if (graph := self._graphs.get(batch.form)) is None:
-                if len(self._graphs) == _MOST_SHAPES:
-                    raise NoShortcut(f"batches come in more than {_MOST_SHAPES:,} forms")
+                if len(self._graphs) == _MAX_SHAPES:
+                    raise Unsupported(f"batches come in more than {_MAX_SHAPES:,} forms")
                 graph = self._graphs[batch.form] = self._trace(batch)
                 self._room -= len(graph.trace.operations)
                 if self._room < 0:
-                    raise NoShortcut("its batches have too many shapes for that to pay")
+                    raise Unsupported("its batches have too many shapes for that to pay")
                 if self.replica.has_changed():
-                    raise NoShortcut("a forward pass changes Python values")
+                    raise Unsupported("a forward pass changes Python values")
                 if self._witness is None:
                     self._witness = few, first = self._of_a_few(batch.map(torch.clone))
                     if not first.is_same_as(self._trace(few)):
-                        raise NoShortcut("two passes on one batch run different operations")
+                        raise Unsupported("two passes on one batch run different operations")
                 return_freed_memory(self.replica.weights.y.nbytes)
             return graph
 
@@ -132,7 +132,7 @@ class Graphs:
     def _of_a_few(self, batch: Batch) -> tuple[Batch, Graph]:
         """Returns a part of a traced batch that is quick to trace again, and the part's graph."""
         rows = max(2, _WITNESS_BYTES // max(1, self.replica.template.activation_bytes))
-        with suppress(NoShortcut):  # The model may count on the size of a batch.
+        with suppress(Unsupported):  # The model may count on the size of a batch.
             if rows < batch.rows:
                 return (few := _first(batch, rows)), self._trace(few)
         return batch, self._graphs[batch.form]
@@ -165,7 +165,7 @@ class Graphs:
         self, batch: Batch, recorder: Recorder, around: Callable[[Context], Context]
     ) -> Graph:
         if batch.form != batch.form:
-            raise NoShortcut("a batch holds something other than tensors and numbers")
+            raise Unsupported("a batch holds something other than tensors and numbers")
         replica = self.replica
         replica.weights.clear_gradients()
         replica.load_buffers(self._buffers)
@@ -188,13 +188,13 @@ class Graphs:
                 loss = replica.backward(batch, around(Dropout(mask)))
                 for name, buffer in replica.module.named_buffers():
                     if buffer.shape != held[name].shape or buffer.dtype != held[name].dtype:
-                        raise NoShortcut(f"the buffer {name} changes its shape or dtype")
+                        raise Unsupported(f"the buffer {name} changes its shape or dtype")
                     if buffer is not buffers[name]:
                         buffers[name].copy_(buffer.detach())
-        except NoShortcut:
+        except Unsupported:
             raise
         except Exception as error:  # The loop engine will report it, if it is the model's.
-            raise NoShortcut(first_line(error)) from error
+            raise Unsupported(first_line(error)) from error
 
         trace, grads = recorder.trace, (p.grad for p in replica.weights.parameters)
         gradients = [None if grad is None else recorder.value(grad) for grad in grads]
@@ -202,5 +202,5 @@ class Graphs:
         changed = {value.memory for operation in trace.operations for value in operation.written}
         for name, value in zip(replica.weights.layout.names, parameters, strict=True):
             if value.memory in changed:
-                raise NoShortcut(f"a forward pass changes {name}")
+                raise Unsupported(f"a forward pass changes {name}")
         return Graph(trace, parameters, held, inputs, masks, recorder.value(loss), gradients)

@@ -13,9 +13,11 @@ from fewsync.adapters.batch import Batch
 from fewsync.adapters.replica import Replica
 from fewsync.algorithms.interface import Round, adds_to_loss
 from fewsync.core.errors import FewsyncError, InputError
+from fewsync.engines.accumulator import Accumulator, Stat, Steps
+from fewsync.engines.channels_last import channels_last, gains_from_channels_last
 from fewsync.engines.engine import Engine, InThreads, Job, Sent, Task, on_device
 from fewsync.engines.order import Order
-from fewsync.engines.tally import Stat, Steps, Tally
+from fewsync.engines.trace import Unsupported, first_line
 from fewsync.engines.upload import finish_clients
 from fewsync.rounds.client import Client
 from fewsync.rounds.gradient import ModuleForward, ModuleGradient
@@ -23,18 +25,30 @@ from fewsync.rounds.server import Broadcast
 
 
 class LoopEngine(Engine):
-    name = "loop"
-    is_shortcut = False
+    is_fast_path = False
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, tuned: bool = False, rows: int = 0) -> None:
         super().__init__(job)
+        self.name = "tuned" if tuned else "loop"
+        self.reorders = (
+            tuned and job.device(0).type == "cpu" and gains_from_channels_last(job.template, rows)
+        )
+        """Whether convolutions run channels-last."""
         self._replicas: dict[int, Replica] = {}
 
+    @property
+    def needs_checks(self) -> bool:
+        return self.reorders
+
     def train(
-        self, tasks: Sequence[Task], sent: Sent, tallies: Sequence[Tally], in_threads: InThreads
+        self,
+        tasks: Sequence[Task],
+        sent: Sent,
+        accumulators: Sequence[Accumulator],
+        in_threads: InThreads,
     ) -> None:
         in_threads(
-            lambda thread, task: self.train_client(thread, task, sent, tallies[thread]),
+            lambda thread, task: self.train_client(thread, task, sent, accumulators[thread]),
             tasks,
             [task.cost for task in tasks],
         )
@@ -43,25 +57,31 @@ class LoopEngine(Engine):
         self._replicas.clear()
 
     def train_failed(
-        self, tasks: Sequence[Task], sent: Sent, tallies: Sequence[Tally], in_threads: InThreads
+        self,
+        tasks: Sequence[Task],
+        sent: Sent,
+        accumulators: Sequence[Accumulator],
+        in_threads: InThreads,
     ) -> None:
         """Trains again the clients whose updates were not finite on a fast engine."""
-        weights = np.sum([t.stats.cpu().numpy()[:, Stat.WEIGHT] for t in tallies], 0).tolist()
+        weights = np.sum([t.stats.cpu().numpy()[:, Stat.WEIGHT] for t in accumulators], 0).tolist()
         if failed := [task for task in tasks if not weights[task.row]]:
-            for tally in tallies:
-                tally.stats[[task.row for task in failed]] = 0
+            for accumulator in accumulators:
+                accumulator.stats[[task.row for task in failed]] = 0
                 for task in failed:
-                    tally.kept.pop(task.row, None)
-            self.train(failed, sent, tallies, in_threads)
+                    accumulator.kept.pop(task.row, None)
+            self.train(failed, sent, accumulators, in_threads)
 
-    def train_client(self, thread: int, task: Task, sent: Sent, tally: Tally) -> None:
+    def train_client(self, thread: int, task: Task, sent: Sent, accumulator: Accumulator) -> None:
         if thread not in self._replicas:
             self._replicas[thread] = Replica(self.job.template, self.job.device(thread))
         replica = self._replicas[thread]
         if self.job.template.is_stateful:
             del self._replicas[thread]
         try:
-            self._train(replica, task, on_device(sent.broadcast, replica.device), sent.round, tally)
+            self._train(
+                replica, task, on_device(sent.broadcast, replica.device), sent.round, accumulator
+            )
         except FewsyncError:
             raise
         except IndexError as error:
@@ -77,7 +97,12 @@ class LoopEngine(Engine):
         return any(replica.has_changed() for replica in self._replicas.values())
 
     def _train(
-        self, replica: Replica, task: Task, broadcast: Broadcast, round: Round, tally: Tally
+        self,
+        replica: Replica,
+        task: Task,
+        broadcast: Broadcast,
+        round: Round,
+        accumulator: Accumulator,
     ) -> None:
         job, weights, order = self.job, replica.weights, Order([task])
         clipped: list[Tensor] = []
@@ -109,7 +134,7 @@ class LoopEngine(Engine):
         if job.template.is_stateful:
             replica.take_reassigned()
         steps.gradients[0] = gradients
-        finish_clients(self.job, [task], client, replica.buffers(), steps, tally)
+        finish_clients(self.job, [task], client, replica.buffers(), steps, accumulator)
 
     def _output(self, replica: Replica, batch: Batch, seed: int, step: int) -> Any:
         with replica.acting(), self.job.template.randomness.of(seed, step, replica.device):
@@ -118,4 +143,10 @@ class LoopEngine(Engine):
     def _backward(self, replica: Replica, batch: Batch, seed: int, step: int) -> Tensor:
         draws = self.job.template.randomness.of(seed, step, replica.device)
         # A model may change its input in place, and a step may ask for a second gradient.
-        return replica.backward(batch.map(torch.clone), draws)
+        batch = batch.map(torch.clone)
+        if not self.reorders:
+            return replica.backward(batch, draws)
+        try:
+            return replica.backward(batch, channels_last(draws))
+        except RuntimeError as error:  # The plain layout will show whether the model is at fault.
+            raise Unsupported(f"the model fails channels-last ({first_line(error)})") from error

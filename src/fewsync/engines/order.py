@@ -10,7 +10,7 @@ from torch import Tensor
 from fewsync.core.seeding import Purpose, scramble
 from fewsync.engines.engine import Task
 
-MOST_DRAWS = 1 << 22
+MAX_DRAWS = 1 << 22
 """Examples in one `Order`, which takes about 60 bytes for each."""
 _HASH_BITS = 36
 
@@ -28,16 +28,16 @@ class Order:
         self.steps = steps = np.array(counts, np.int64)
         """How many each task takes."""
         cuts = [n for e in sets for n in (e.size, e.batch_size, e.batches, e.is_shuffled)]
-        sizes, widths, per_pass, shuffles = np.array(cuts, np.int64).reshape(-1, 4).T
-        passes = (steps + per_pass - 1) // per_pass
-        totals = passes * sizes
+        sizes, widths, per_epoch, shuffles = np.array(cuts, np.int64).reshape(-1, 4).T
+        epochs = (steps + per_epoch - 1) // per_epoch
+        totals = epochs * sizes
         starts = totals.cumsum() - totals
 
         counters = scramble(self._seeds ^ np.uint64(Purpose.SHUFFLE)) - starts.view(np.uint64)
         counters = counters.repeat(totals)
         hashes = scramble(counters + np.arange(len(counters), dtype=np.uint64))
         hashes *= shuffles.view(np.uint64).repeat(totals)
-        self.examples = _ranked(hashes, sizes.repeat(passes))
+        self.examples = _ranked(hashes, sizes.repeat(epochs))
 
         self.first = np.zeros(len(tasks) + 1, np.int64)
         """Where each task's steps begin, and where the last one's end."""
@@ -45,17 +45,19 @@ class Order:
         self.owners = owner = np.arange(len(tasks)).repeat(steps)
         self.numbers = np.arange(len(owner)) - self.first[owner]
         """Each step's number within its task."""
-        size, width, batches = sizes[owner], widths[owner], per_pass[owner]
+        size, width, batches = sizes[owner], widths[owner], per_epoch[owner]
         done = self.numbers // batches
         before = (self.numbers - done * batches) * width
         self.counts = np.minimum(size - before, width)
         """The size of each step's batch."""
-        self.places = starts[owner] + done * size + before
+        self.offsets = starts[owner] + done * size + before
         """Where it begins in `examples`."""
 
     def indices(self, task: int, step: int) -> Tensor:
         at = self.first[task] + step
-        return torch.from_numpy(self.examples[self.places[at] : self.places[at] + self.counts[at]])
+        return torch.from_numpy(
+            self.examples[self.offsets[at] : self.offsets[at] + self.counts[at]]
+        )
 
     def forward_seeds(self, span: slice) -> np.ndarray:
         """Returns the `forward_seed` of each of these steps, as uint64."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fewsync.core.layout import Layout
 from fewsync.engines.graphs import Graph
-from fewsync.engines.trace import NoShortcut, NumberSlot, Value, aten, first_line
+from fewsync.engines.trace import NumberSlot, Unsupported, Value, aten, first_line
 
 
 def _embedding(weight: Tensor, indices: Tensor, *_: Any) -> Tensor:
@@ -42,9 +42,9 @@ class Replay:
         for operation in operations:
             target = operation.target
             if "as_strided" in str(target):
-                raise NoShortcut(f"{target} depends on a layout, which a stack does not keep")
+                raise Unsupported(f"{target} depends on a layout, which a stack does not keep")
             if operation.operands and not _is_batchable(target):
-                raise NoShortcut(f"{target} has no form for a stack")
+                raise Unsupported(f"{target} has no form for a stack")
             is_reshape = target in (aten.view.default, aten._unsafe_view.default)
             if is_reshape and operation.args[0].memory not in changed:
                 target = torch.reshape
@@ -69,9 +69,9 @@ class Replay:
             loss, gradient = self._run(at[0], *(x[0] for x in inputs))
             return loss[None], gradient[None]
         except KeyError as error:
-            raise NoShortcut("the model holds a view of a parameter or a buffer") from error
+            raise Unsupported("the model holds a view of a parameter or a buffer") from error
         except Exception as error:  # The loop engine will report it, if it is the model's.
-            raise NoShortcut(first_line(error)) from error
+            raise Unsupported(first_line(error)) from error
 
     def _run(self, at: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         graph, numbers, weights = self._graph, self._graph.trace.numbers, self._layout.views(at)

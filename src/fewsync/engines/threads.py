@@ -20,7 +20,7 @@ Item = TypeVar("Item")
 
 # What each further thread within one operation adds, as a share of a core.
 _INTRA_OP_GAIN = 0.6
-_MOST_THREADS = 1024
+_MAX_THREADS = 1024
 
 
 def balanced(costs: Sequence[float], bins: int) -> list[list[int]]:
@@ -79,7 +79,7 @@ class Threads:
     def __init__(self, cancelled: threading.Event) -> None:
         self.count = self.cores = 1
         self._cancelled = cancelled
-        self._pool = ThreadPoolExecutor(_MOST_THREADS, thread_name_prefix="fewsync")
+        self._pool = ThreadPoolExecutor(_MAX_THREADS, thread_name_prefix="fewsync")
 
     @contextmanager
     def open(self) -> Iterator[None]:

@@ -19,15 +19,15 @@ from fewsync.core.torch_internals import TorchDispatchMode, decompositions
 
 aten = torch.ops.aten
 
-_MOST_OPERATIONS = 20_000
+_MAX_OPERATIONS = 20_000
 _READS_VALUES = "a tensor's value is read in Python, as in a branch on data"
 
 
-class NoShortcut(Exception):
+class Unsupported(Exception):
     """Only the `loop` engine is known to be right. The message says why."""
 
 
-class NoGraph(NoShortcut):
+class NoGraph(Unsupported):
     """No fixed sequence of operations could do it: they depend on the data, or on chance."""
 
 
@@ -141,7 +141,7 @@ def _is_suspect(target: Any) -> bool:
 def _check(target: Any, args: Any, kwargs: Any) -> None:
     if target is aten.index.Tensor:
         if any(i is not None and i.dtype in (torch.bool, torch.uint8) for i in args[1]):
-            raise NoShortcut("indexing by a mask gives a shape that depends on the data")
+            raise Unsupported("indexing by a mask gives a shape that depends on the data")
     elif torch.Tag.data_dependent_output in target.tags:
         raise NoGraph(_READS_VALUES)
     elif torch.Tag.nondeterministic_seeded in target.tags:
@@ -149,7 +149,7 @@ def _check(target: Any, args: Any, kwargs: Any) -> None:
         if "attention" not in str(target) or given.get("dropout_p"):
             raise NoGraph(f"{target} makes random draws other than plain dropout")
     elif target not in _RESHAPES_IN_PLACE:
-        raise NoShortcut(f"{target} gives a shape that is not known beforehand")
+        raise Unsupported(f"{target} gives a shape that is not known beforehand")
 
 
 _EXPORTS = {"tolist", "numpy", "__array__", "__dlpack__"}
@@ -170,7 +170,7 @@ class _Escapes(TorchFunctionMode):
         if name in _EXPORTS or (name in _CONVERSIONS and recorder.varies(args[0])):
             recorder.refuse(NoGraph(_READS_VALUES))
         if name == "__set__" and func.__self__ is Tensor.data:
-            recorder.refuse(NoShortcut("a tensor's .data is assigned"))
+            recorder.refuse(Unsupported("a tensor's .data is assigned"))
         made = recorder.constants_made
         result = func(*args, **kwargs or {})
         # torch makes a new constant of a list of tensors, as in `torch.tensor` or in an index.
@@ -200,7 +200,7 @@ class Recorder(OperationMode):
         self._outside: set[int] = set()
         self._fixed: set[int] = set()
         """Memory whose values come of shapes alone, as positions do. Python may read them."""
-        self._refusal: NoShortcut | None = None
+        self._refusal: Unsupported | None = None
         self._is_paused = False
         self.constants_made = 0
 
@@ -228,7 +228,7 @@ class Recorder(OperationMode):
         """Whether its values may differ from one use of the trace to the next."""
         return self.value(tensor).memory not in self._fixed
 
-    def refuse(self, refusal: NoShortcut) -> None:
+    def refuse(self, refusal: Unsupported) -> None:
         self._refusal = refusal
         raise refusal
 
@@ -250,9 +250,9 @@ class Recorder(OperationMode):
         with torch._C.DisableTorchFunction():
             is_plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
             if not is_plain or tensor.layout != torch.strided or tensor.is_nested:
-                self.refuse(NoShortcut("a tensor is sparse, nested or of a class of its own"))
+                self.refuse(Unsupported("a tensor is sparse, nested or of a class of its own"))
             if tensor.is_complex() or tensor.is_quantized:
-                self.refuse(NoShortcut(f"a tensor is {tensor.dtype}"))
+                self.refuse(Unsupported(f"a tensor is {tensor.dtype}"))
             storage = tensor.untyped_storage()
             if (memory := self._memories.get(storage)) is None:
                 memory = self._memories[storage] = len(self.trace.sizes)
@@ -264,7 +264,7 @@ class Recorder(OperationMode):
             value = Value(memory, offset, tuple(tensor.shape), tensor.stride(), tensor.dtype)
             if memory in self._outside and not is_known:
                 if tensor.requires_grad and torch.is_grad_enabled():
-                    self.refuse(NoShortcut("a tensor needs a gradient, but is not the model's"))
+                    self.refuse(Unsupported("a tensor needs a gradient, but is not the model's"))
                 # Detached, it keeps this memory even if the user's tensor is given another.
                 self.trace.constants.setdefault(value, tensor.detach())
         return value
@@ -291,16 +291,16 @@ class Recorder(OperationMode):
         try:
             if _is_suspect(func):
                 _check(func, args, kwargs)
-            if len(self.trace.operations) > _MOST_OPERATIONS:
-                raise NoShortcut(f"there are more than {_MOST_OPERATIONS:,} operations in a step")
-        except NoShortcut as refusal:
+            if len(self.trace.operations) > _MAX_OPERATIONS:
+                raise Unsupported(f"there are more than {_MAX_OPERATIONS:,} operations in a step")
+        except Unsupported as refusal:
             self.refuse(refusal)
         target = _RESHAPES_IN_PLACE.get(func, func)
         if not self._is_wanted(target):
             return self._decomposed(func, args, kwargs)
         written = tuple(map(self.value, written_by(target, args, kwargs)))
         if any(value.memory in self._outside for value in written):
-            self.refuse(NoShortcut(f"{func} changes a tensor that is no buffer of the model"))
+            self.refuse(Unsupported(f"{func} changes a tensor that is no buffer of the model"))
         is_literal = func in _LITERAL
         encoded = self._encode(args, is_literal)
         named = tuple((name, self._encode(item, is_literal)) for name, item in kwargs.items())
@@ -319,8 +319,8 @@ class Recorder(OperationMode):
 
     def _decomposed(self, func: Any, args: Any, kwargs: Any) -> Any:
         result = NotImplemented
-        with suppress(NoShortcut), self:  # The user knows this operation, and not its parts.
+        with suppress(Unsupported), self:  # The user knows this operation, and not its parts.
             result = decompositions.get(func, func.decompose)(*args, **kwargs)
         if result is NotImplemented:
-            self.refuse(NoShortcut(f"{func} has no kernel"))
+            self.refuse(Unsupported(f"{func} has no kernel"))
         return result

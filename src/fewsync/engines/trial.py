@@ -18,12 +18,12 @@ from fewsync.core.errors import InputError
 from fewsync.core.seeding import preserved_generators
 from fewsync.core.state import State, prefixed
 from fewsync.core.torch_internals import pytree
+from fewsync.engines.accumulator import Accumulator, Stat
 from fewsync.engines.engine import Engine, Sent, Task
 from fewsync.engines.heap import return_freed_memory
 from fewsync.engines.loop import LoopEngine
 from fewsync.engines.order import Order
-from fewsync.engines.tally import Stat, Tally
-from fewsync.engines.trace import NoShortcut
+from fewsync.engines.trace import Unsupported
 
 _STEPS, _STEPS_OF_A_HUGE_MODEL = (3, 3, 3), (2, 1)
 """The most steps that each client takes in a check."""
@@ -35,7 +35,7 @@ That must exceed any kernel's rounding error, so that at least as many ReLUs cha
 may then differ from the loop by that factor times the change that the move caused."""
 
 
-class Mismatch(NoShortcut):
+class Mismatch(Unsupported):
     """An engine has given other numbers than the `loop` engine."""
 
 
@@ -59,7 +59,7 @@ def check_engine(engine: Engine, tasks: Sequence[Task], sent: Sent) -> None:
     with preserved_generators(x.device), _full_precision() if x.is_cuda else nullcontext():
         try:
             _compare(engine, tasks, sent)
-        except NoShortcut:
+        except Unsupported:
             raise
         except Exception:  # Training will report a client's bad data, if it ever gets there.
             if not (tasks := [task for task in tasks if _trains(engine, task, sent)]):
@@ -175,7 +175,7 @@ def _release(engine: Engine, x: Tensor) -> None:
         return_freed_memory(x.nbytes)
 
 
-def _in_turn(work: Callable[[int, Any], None], items: Sequence[Any], _: object) -> None:
+def _sequentially(work: Callable[[int, Any], None], items: Sequence[Any], _: object) -> None:
     for item in items:
         work(0, item)
 
@@ -183,16 +183,16 @@ def _in_turn(work: Callable[[int, Any], None], items: Sequence[Any], _: object) 
 def _outcome(engine: Engine, loop: LoopEngine, tasks: list[Task], sent: Sent) -> State:
     """Returns the sums, the losses and what each client keeps, as finite numbers."""
     x = sent.broadcast.x
-    tally = Tally(len(tasks), x.device)
+    accumulator = Accumulator(len(tasks), x.device)
     engine.prepare(*sent)
-    engine.train(tasks, sent, [tally], _in_turn)
+    engine.train(tasks, sent, [accumulator], _sequentially)
     if engine is not loop:
-        loop.train_failed(tasks, sent, [tally], _in_turn)
+        loop.train_failed(tasks, sent, [accumulator], _sequentially)
     _release(engine, x)
-    counted = tally.stats[:, Stat.WEIGHT] > 0
-    outcome = tally.total.sums | {"loss": tally.stats[:, Stat.LOSS].where(counted, 0)}
-    for row in tally.kept.keys() & counted.nonzero().flatten().tolist():
-        outcome |= prefixed(str(row), tally.kept[row])
+    counted = accumulator.stats[:, Stat.WEIGHT] > 0
+    outcome = accumulator.total.sums | {"loss": accumulator.stats[:, Stat.LOSS].where(counted, 0)}
+    for row in accumulator.kept.keys() & counted.nonzero().flatten().tolist():
+        outcome |= prefixed(str(row), accumulator.kept[row])
     return {name: value.to(x).nan_to_num_(0, 0, 0) for name, value in outcome.items()}
 
 

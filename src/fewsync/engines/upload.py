@@ -7,8 +7,8 @@ from torch import Tensor
 
 from fewsync.adapters.batch import moved
 from fewsync.core.state import State, cloned, prefixed, size_in_bytes, under
+from fewsync.engines.accumulator import Accumulator, ClientResult, Steps
 from fewsync.engines.engine import Job, Task
-from fewsync.engines.tally import Receipt, Steps, Tally
 from fewsync.rounds.aggregate import Total, Update, is_finite, without_buffers
 from fewsync.rounds.client import Client
 from fewsync.rounds.compress import Uplink
@@ -21,37 +21,37 @@ def add_update(
     buffers: Mapping[str, Tensor],
     residuals: Sequence[State],
     weight: Tensor,
-    is_sound: Tensor,
+    loss_is_finite: Tensor,
     total: Total,
     may_wait: bool,
-) -> Receipt:
+) -> ClientResult:
     """Finish a client, or a stack of them, and add its update to `total` if that is finite.
 
     Unless it `may_wait` for a tensor's value, it never asks for one, so it can be traced.
     """
     worker, stacked = client.worker, weight.dim() == 1
-    travel = {"travel": worker.y - worker.x} if job.diagnostics else {}
-    distance = travel["travel"].square().sum(-1) if travel else None
+    delta = {"travel": worker.y - worker.x} if job.diagnostics else {}
+    distance = delta["travel"].square().sum(-1) if delta else None
     update = client.finish(buffers)
     own = {name: b for name, b in buffers.items() if name in job.personal_buffers}
     nbytes = _transmit(job.uplink, update, residuals, stacked) * len(residuals)
     nbytes = (nbytes + size_in_bytes(buffers) - size_in_bytes(own)) // len(residuals)
-    update |= travel
-    accepted = is_finite(update.values(), stacked) & is_sound
+    update |= delta
+    accepted = is_finite(update.values(), stacked) & loss_is_finite
     update = without_buffers(update, own)
     kept = prefixed("memory", worker.memory) | prefixed("buffer", own)
     if job.uplink.gathers:
-        kept |= {f"update/{n}": update.pop(n) for n in list(update) if n not in travel}
+        kept |= {f"update/{n}": update.pop(n) for n in list(update) if n not in delta}
     if not (may_wait and accepted.all()):
         for name, value in update.items():
             spread = accepted.view([*accepted.shape] + [1] * (value.dim() - accepted.dim()))
             update[name] = value.where(spread, 0)
     if CLIP in client.broadcast.received and not job.uplink.gathers:
-        unclipped = {name: update.pop(name) for name in travel}
+        unclipped = {name: update.pop(name) for name in delta}
         total.add_clipped(update, client.broadcast.received[CLIP], weight * accepted)
         update = unclipped
     total.add(update, weight)
-    return Receipt(accepted, distance, nbytes, kept)
+    return ClientResult(accepted, distance, nbytes, kept)
 
 
 def _transmit(uplink: Uplink, update: Update, residuals: Sequence[State], stacked: bool) -> int:
@@ -82,21 +82,23 @@ def finish_clients(
     client: Client,
     buffers: Mapping[str, Tensor],
     steps: Steps,
-    tally: Tally,
+    accumulator: Accumulator,
 ) -> None:
-    """`add_update`, noted in `tally`. `tasks` are the rows of a stack, or there is one."""
+    """`add_update`, noted in `accumulator`. `tasks` are the rows of a stack, or there is one."""
     device, stacked = client.worker.y.device, client.worker.y.dim() == 2
     weights = torch.tensor([task.weight for task in tasks], dtype=torch.float64)
-    weights, is_sound = moved(weights, device), ~steps.losses.isinf().any(1)
+    weights, loss_is_finite = moved(weights, device), ~steps.losses.isinf().any(1)
     residuals = [
         {name: moved(value, device) for name, value in under("residual", task.kept).items()}
         for task in tasks
     ]
-    ours = (weights, is_sound) if stacked else (weights[0], is_sound[0])
-    receipt = add_update(job, client, buffers, residuals, *ours, tally.total, device.type == "cpu")
-    tally.note([task.row for task in tasks], weights, steps, receipt)
+    ours = (weights, loss_is_finite) if stacked else (weights[0], loss_is_finite[0])
+    result = add_update(
+        job, client, buffers, residuals, *ours, accumulator.total, device.type == "cpu"
+    )
+    accumulator.note([task.row for task in tasks], weights, steps, result)
     for row, task in enumerate(tasks):
-        own = {name: v[row] for name, v in receipt.kept.items()} if stacked else receipt.kept
+        own = {name: v[row] for name, v in result.kept.items()} if stacked else result.kept
         own = {name: value.detach() for name, value in own.items()}
         if kept := cloned(own) | prefixed("residual", residuals[row]):
-            tally.kept[task.row] = kept
+            accumulator.kept[task.row] = kept

@@ -9,8 +9,8 @@ from torch import Tensor
 from fewsync.algorithms.interface import Round
 from fewsync.core.errors import InputError
 from fewsync.core.state import size_in_bytes, under
+from fewsync.engines.accumulator import Accumulator
 from fewsync.engines.engine import Sent
-from fewsync.engines.tally import Tally
 from fewsync.robust.attacks import Forgery
 from fewsync.rounds.aggregate import Total, Update
 from fewsync.rounds.aggregator import Aggregator, least_cohort
@@ -91,7 +91,7 @@ class Aggregation:
 
     def result(
         self,
-        tally: Tally,
+        accumulator: Accumulator,
         weights: Sequence[float],
         client_of: Callable[[int], int],
         sent: Sent,
@@ -106,13 +106,13 @@ class Aggregation:
         seed, rule, rows = self._options.seed, self._rule, list[int]()
         aggregator = Aggregator(number, seed, rule, self.mechanism, clip, self._shared_noise)
         if self.uplink.gathers:
-            rows, updates = self._gathered(tally, weights, sent.broadcast.x.device)
+            rows, updates = self._gathered(accumulator, weights, sent.broadcast.x.device)
             if self._forger is not None:
                 self._forger.forge(updates, list(map(client_of, rows)))
             for row in rows:  # The aggregator must be the only holder, so that it can free them.
                 aggregator.add(updates.pop(0), weights[row])
         else:
-            aggregator.add_total(Total(tally.total.sums, sum(weights)))
+            aggregator.add_total(Total(accumulator.total.sums, sum(weights)))
         mean = aggregator.result(sent.broadcast.buffers, lambda: self._blank_update(*sent))
         if mean is None and rows and self._cluster.leads:
             logger.warning(
@@ -122,12 +122,12 @@ class Aggregation:
         return mean, aggregator.clip
 
     def _gathered(
-        self, tally: Tally, weights: Sequence[float], device: torch.device
+        self, accumulator: Accumulator, weights: Sequence[float], device: torch.device
     ) -> tuple[list[int], list[Update]]:
-        """Returns the rows that count and their updates, and removes those updates from `tally`."""
+        """Returns the rows that count and their updates, and removes those updates from `accumulator`."""
         own = {
             row: {name: kept.pop(f"update/{name}") for name in under("update", kept)}
-            for row, kept in tally.kept.items()
+            for row, kept in accumulator.kept.items()
             if weights[row]
         }
         everyone = self._cluster.share_states(own)

@@ -20,10 +20,10 @@ from fewsync.core.errors import InputError
 from fewsync.core.layout import parameter_layout, trainable_parameters
 from fewsync.core.seeding import Purpose, derive, deterministic, preserved_generators, seed_globals
 from fewsync.core.state import State, prefixed, under
+from fewsync.engines.accumulator import Accumulator, Stat
 from fewsync.engines.engine import Engine, Job, Sent, Task
 from fewsync.engines.loop import LoopEngine
 from fewsync.engines.order import Order
-from fewsync.engines.tally import Stat, Tally
 from fewsync.engines.threads import Threads
 from fewsync.rounds.aggregate import Total
 from fewsync.rounds.personal import (
@@ -128,10 +128,14 @@ class ClientModels:
         options, device = self.options, start.x.device
         lr = self.algorithm.lr if options.finetune_lr is None else options.finetune_lr
         round = Round(1, lr, self.algorithm.weight_decay)
-        alone, tally = Server.start(engine.job.algorithm, *start), Tally(1, device)
+        alone, accumulator = Server.start(engine.job.algorithm, *start), Accumulator(1, device)
         seed_globals(task.seed, device)
-        engine.train_client(0, task, Sent(alone.broadcast(round), round), tally)
-        stepped = alone.step(tally.total.mean(), round) if tally.stats[0, Stat.WEIGHT] else None
+        engine.train_client(0, task, Sent(alone.broadcast(round), round), accumulator)
+        stepped = (
+            alone.step(accumulator.total.mean(), round)
+            if accumulator.stats[0, Stat.WEIGHT]
+            else None
+        )
         return start if stepped is None else Weights(stepped.x, stepped.buffers)
 
 

@@ -9,7 +9,7 @@ from fewsync.core.errors import FewsyncError
 from fewsync.core.ranks import launched_group
 from fewsync.core.state import State
 from fewsync.core.transport import Transport, pack
-from fewsync.engines.tally import Tally
+from fewsync.engines.accumulator import Accumulator
 from fewsync.rounds.aggregate import check_same_shape
 
 Value = TypeVar("Value")
@@ -52,29 +52,29 @@ class Cluster:
             raise first
         return cast(Value, result if self.leads else first)
 
-    def reduce(self, tally: Tally, dtype: torch.dtype) -> None:
-        """Sums `tally` over the ranks, in one all-reduce."""
+    def reduce(self, accumulator: Accumulator, dtype: torch.dtype) -> None:
+        """Sums `accumulator` over the ranks, in one all-reduce."""
         if self.size == 1:
             return
         # A rank may have been idle, or its clients may have made a buffer that others have not.
-        sums = dict(tally.total.sums)
+        sums = dict(accumulator.total.sums)
         for shapes in self.ranks.gather({name: part.shape for name, part in sums.items()}):
             for name, shape in shapes.items():
                 if name not in sums:
-                    sums[name] = tally.stats.new_zeros(shape, dtype=dtype)
+                    sums[name] = accumulator.stats.new_zeros(shape, dtype=dtype)
                 check_same_shape(name, sums[name].shape, torch.Size(shape))
         sums = dict(sorted(sums.items()))
         # Only one rank fills each cell of the stats, so a rounded value and its remainder keep the
         # cell's precision through the sum.
-        coarse = tally.stats.to(dtype)
-        parts = [*sums.values(), coarse, tally.stats - coarse]
+        coarse = accumulator.stats.to(dtype)
+        parts = [*sums.values(), coarse, accumulator.stats - coarse]
         message = torch.cat([part.flatten().to(dtype) for part in parts])
         pieces = self.ranks.all_reduce(message).split([part.numel() for part in parts])
         *summed, coarse, fine = (
             piece.view(p.shape) for piece, p in zip(pieces, parts, strict=True)
         )
-        tally.total.sums = dict(zip(sums, summed, strict=True))
-        tally.stats = coarse.double() + fine
+        accumulator.total.sums = dict(zip(sums, summed, strict=True))
+        accumulator.stats = coarse.double() + fine
 
     def gather_memories(self, own: dict[int, State]) -> dict[int, State]:
         """Returns the state of every rank's clients on rank 0, and an empty dict on the others."""

@@ -12,13 +12,13 @@ from fewsync.adapters.examples import Examples
 from fewsync.algorithms.interface import Round
 from fewsync.core.seeding import derive, derive_each, deterministic, generator
 from fewsync.core.state import State
+from fewsync.engines.accumulator import Accumulator
 from fewsync.engines.choice import Chooser
 from fewsync.engines.engine import Engine, Job, Sent, Task
 from fewsync.engines.heap import return_freed_memory
 from fewsync.engines.loop import LoopEngine
-from fewsync.engines.tally import Tally
 from fewsync.engines.threads import Threads, balanced
-from fewsync.engines.trace import NoShortcut
+from fewsync.engines.trace import Unsupported
 from fewsync.engines.trial import CHECKED_CLIENTS, Mismatch, check_engine
 from fewsync.simulation.cluster import Cluster
 from fewsync.simulation.model import RunModel
@@ -82,11 +82,11 @@ class CohortTrainer:
                 check_engine(self.engine, self._checked(sent), sent)
         except Mismatch:
             raise
-        except NoShortcut as reason:  # The engine declined these clients, but was never wrong.
+        except Unsupported as reason:  # The engine declined these clients, but was never wrong.
             self._chooser.refuse(self.engine, reason)
             self._choose(sent)
 
-    def fall_back(self, sent: Sent, reason: NoShortcut) -> None:
+    def fall_back(self, sent: Sent, reason: Unsupported) -> None:
         """Trains on the loop engine from now on."""
         self._chooser.refuse_all(reason)
         self._choose(sent)
@@ -114,7 +114,7 @@ class CohortTrainer:
         sent: Mapping[int, Sent],
         memories: Mapping[int, State],
         seed: int,
-    ) -> Tally:
+    ) -> Accumulator:
         """Trains this rank's share of the cohort. `sent` is keyed by `Participant.sent_in`.
 
         The cohort is trained again from the start if the engine meets something that it does not
@@ -128,13 +128,13 @@ class CohortTrainer:
                     model.probe(self._sample, self._job.device(0))
                     self._choose(latest)
                 with deterministic(self._job.device(0)):
-                    tally = self._train(cohort, sent, memories, seed)
-            except NoShortcut as reason:
+                    accumulator = self._train(cohort, sent, memories, seed)
+            except Unsupported as reason:
                 self._chooser.refuse(self.engine, reason)
             else:
                 model.check_untouched()
                 if model.template.is_stateful or not self._loop.have_changed():
-                    return tally
+                    return accumulator
                 # One client changed Python state that the next client would see.
                 model.template = replace(model.template, is_stateful=True)
             self._choose(latest)
@@ -145,25 +145,25 @@ class CohortTrainer:
         sent: Mapping[int, Sent],
         memories: Mapping[int, State],
         seed: int,
-    ) -> Tally:
+    ) -> Accumulator:
         engine, threads = self.engine, self.threads
-        if engine.is_shortcut:  # The loop engine would allocate that memory again at once.
+        if engine.is_fast_path:  # The loop engine would allocate that memory again at once.
             return_freed_memory(sent[max(sent)].broadcast.x.nbytes)
-        tallies = [Tally(len(cohort), self._job.device(n)) for n in range(threads.count)]
+        accumulators = [Accumulator(len(cohort), self._job.device(n)) for n in range(threads.count)]
 
-        in_threads = partial(threads.run, regroup=not engine.is_shortcut)
+        in_threads = partial(threads.run, regroup=not engine.is_fast_path)
         rows = sorted(self._own_rows(cohort), key=lambda row: cohort[row].sent_in)
         for sent_in, alike in groupby(rows, lambda row: cohort[row].sent_in):
             engine.prepare(*sent[sent_in])
             for tasks in self._tasks(cohort, list(alike), sent[sent_in].round, memories, seed):
-                engine.train(tasks, sent[sent_in], tallies, in_threads)
-                if engine.is_shortcut:
-                    self._loop.train_failed(tasks, sent[sent_in], tallies, in_threads)
+                engine.train(tasks, sent[sent_in], accumulators, in_threads)
+                if engine.is_fast_path:
+                    self._loop.train_failed(tasks, sent[sent_in], accumulators, in_threads)
                 self._unchecked_steps += sum(task.steps for task in tasks)
                 self._recent = tasks[:: -(-len(tasks) // _RECENT_CLIENTS)]
-        for other in tallies[1:]:
-            tallies[0].merge(other)
-        return tallies[0]
+        for other in accumulators[1:]:
+            accumulators[0].merge(other)
+        return accumulators[0]
 
     def _own_rows(self, cohort: Sequence[Participant]) -> Sequence[int]:
         cluster, loaded = self._cluster, self._population.loaded

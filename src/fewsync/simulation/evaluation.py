@@ -13,11 +13,11 @@ from fewsync.adapters.examples import Examples, TensorExamples
 from fewsync.adapters.replica import Replica, Template
 from fewsync.core.seeding import Purpose, derive, seed_globals
 from fewsync.core.torch_internals import pytree
+from fewsync.engines.channels_last import channels_last, gains_from_channels_last
 from fewsync.engines.compiled.layers import CompiledLayers
 from fewsync.engines.engine import Engine
 from fewsync.engines.threads import Threads
-from fewsync.engines.trace import NoShortcut
-from fewsync.engines.tuned import channels_last, gains_from_channels_last
+from fewsync.engines.trace import Unsupported
 from fewsync.simulation.options import Options
 from fewsync.simulation.scores import (
     LossWatch,
@@ -75,7 +75,7 @@ class Evaluator:
                 replica.load(*weights)
             try:
                 scores = self._scores(examples, seed)
-            except (NoShortcut, RuntimeError) as error:
+            except (Unsupported, RuntimeError) as error:
                 if "require grad" in str(error) and not self._differentiates:
                     self._differentiates = True
                 elif self._reorders:

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from fewsync.algorithms.interface import Round
 from fewsync.core.seeding import Purpose, derive, seed_globals
+from fewsync.engines.accumulator import Accumulator, Stat
 from fewsync.engines.engine import Sent
-from fewsync.engines.tally import Stat, Tally
 from fewsync.rounds.server import CLIP, Broadcast, Server
 from fewsync.runs.folder import Record
 from fewsync.simulation.aggregation import Aggregation
@@ -74,17 +74,19 @@ class RoundRunner:
             for n in {one.sent_in for one in training} - {number}
         } | {number: Sent(broadcast, round)}
 
-        tally = self.trainer.train(training, sent, state.memories, seed)
-        self.cluster.reduce(tally, server.x.dtype)
+        accumulator = self.trainer.train(training, sent, state.memories, seed)
+        self.cluster.reduce(accumulator, server.x.dtype)
 
-        stats = tally.stats.cpu().numpy()
+        stats = accumulator.stats.cpu().numpy()
         counted = [training[row] for row in np.flatnonzero(stats[:, Stat.WEIGHT]).tolist()]
         staleness = max((sent[n].round.staleness for n in {c.sent_in for c in counted}), default=0)
         record = self._record(state, cohort, training, stats, broadcast, staleness)
         round = replace(round, staleness=staleness, share=lambda: self._share(counted))
         is_large = len(server.x) >= _LARGE_MODEL or self.options.aggregator is not None
         with self.trainer.threads.all_cores() if is_large else nullcontext():
-            state, diagnostics = self._step(state, round, sent[number], training, tally, stats)
+            state, diagnostics = self._step(
+                state, round, sent[number], training, accumulator, stats
+            )
         if self.options.diagnostics:
             diagnostics["cohort"] = [self.population.ids[c.client] for c in cohort.participants]
         return replace(
@@ -115,7 +117,7 @@ class RoundRunner:
         round: Round,
         sent: Sent,
         training: list[Participant],
-        tally: Tally,
+        accumulator: Accumulator,
         stats: np.ndarray,
     ) -> tuple[RunState, Record]:
         """Aggregates the updates and steps the server. Returns the new state and diagnostics.
@@ -123,9 +125,9 @@ class RoundRunner:
         Clients keep their new state only if the server's step succeeds.
         """
         number, client_weights = state.round + 1, stats[:, Stat.WEIGHT]
-        travel = tally.total.sums.pop("travel", None)
+        delta = accumulator.total.sums.pop("travel", None)
         mean, clip = self.aggregation.result(
-            tally,
+            accumulator,
             client_weights.tolist(),
             lambda row: self.population.ids[training[row].client],
             sent,
@@ -146,11 +148,13 @@ class RoundRunner:
         if self.options.diagnostics:
             diagnostics["clipped"] = clipped[0].item() if clipped else _mean(stats, Stat.CLIPPED)
             diagnostics |= server.algorithm.describe(server.state)
-        if travel is not None and client_weights.any():
+        if delta is not None and client_weights.any():
             # The weighted variance of the clients' final models.
-            centre = travel.div_(float(client_weights.sum())).square().sum().item()
+            centre = delta.div_(float(client_weights.sum())).square().sum().item()
             diagnostics["drift"] = max(0.0, _mean(stats, Stat.SQUARED_DISTANCE) - centre)
-        kept = {training[r].client: k for r, k in tally.kept.items() if k and client_weights[r]}
+        kept = {
+            training[r].client: k for r, k in accumulator.kept.items() if k and client_weights[r]
+        }
         memories = state.memories | kept if kept else state.memories
         if client_weights.any():  # Otherwise this was a private round's step on noise alone.
             failures = 0

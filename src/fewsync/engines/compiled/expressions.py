@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import torch
 
-from fewsync.engines.trace import NoShortcut
+from fewsync.engines.trace import Unsupported
 
 Operand: TypeAlias = "Expression | float"
 
@@ -18,7 +18,7 @@ DTYPES = torch.bool, torch.uint8, torch.int32, torch.int64, torch.float32, torch
 COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"
 
 
-class Temporary:
+class ScratchBuffer:
     """Memory whose place the planner chooses. Any other key names memory that the caller binds."""
 
     __slots__ = ("nbytes",)
@@ -28,7 +28,7 @@ class Temporary:
 
 
 @dataclass(frozen=True)
-class Given:
+class Argument:
     """Memory whose address stands in this column of each row, as a step's batch does."""
 
     column: int
@@ -111,7 +111,7 @@ class View(Expression):
     dtype: torch.dtype
     indices: tuple[Index, ...] = ()
     step: int = 0
-    """What each turn of a `Repeat` adds to the offset."""
+    """What each turn of a `BlockLoop` adds to the offset."""
 
     def views(self) -> Iterator["View"]:
         yield self
@@ -179,7 +179,7 @@ class View(Expression):
         return self.strided(shape, dense_strides(shape))
 
     def each(self) -> "View":
-        """Within a `Repeat` over the first axis: this turn's part."""
+        """Within a `BlockLoop` over the first axis: this turn's part."""
         return View(
             self.memory,
             self.offset,
@@ -212,7 +212,7 @@ def dense(memory: Hashable, shape: Sequence[int], dtype: torch.dtype, offset: in
 
 def checked(dtype: torch.dtype) -> torch.dtype:
     if dtype not in DTYPES:
-        raise NoShortcut(f"there are no kernels for {dtype}")
+        raise Unsupported(f"there are no kernels for {dtype}")
     return dtype
 
 

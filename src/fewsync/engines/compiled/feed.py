@@ -100,7 +100,7 @@ class Feed:
         rows = np.zeros((len(owners), 1 + FIRST_TENSOR + sources.addresses.shape[1]), np.int64)
         tables = np.array([table_of(graph, True) for graph in graphs])
         rows[:, 0] = tables[np.array(sizes).searchsorted(counts)]
-        rows[:, 1 + INDICES] = order.examples.ctypes.data + 8 * order.places[span]
+        rows[:, 1 + INDICES] = order.examples.ctypes.data + 8 * order.offsets[span]
         rows[:, 1 + FIRST_TENSOR :] = sources.addresses[owners]
         return CallRows(rows, [] if seeds is None else [_seeded(rows, seeds)])
 

@@ -10,25 +10,25 @@ import torch
 
 from fewsync.adapters.randomness import is_kept
 from fewsync.engines.compiled.expressions import (
+    Argument,
     Constant,
-    Given,
     Index,
     View,
     dense,
     positions,
     where,
 )
-from fewsync.engines.compiled.lowering import Lowering, Place
+from fewsync.engines.compiled.lowering import Location, Lowering
 from fewsync.engines.compiled.statements import (
     ConvolutionGradient,
-    Loop,
-    Product,
+    ElementLoop,
+    Matmul,
     Statement,
     conflict,
 )
 from fewsync.engines.compiled.windows import as_images
 from fewsync.engines.graphs import Graph, Mask
-from fewsync.engines.trace import NoShortcut, Operation, Value
+from fewsync.engines.trace import Operation, Unsupported, Value
 
 INDICES, SEED, FIRST_TENSOR = 2, 3, 4
 """Columns of a step's row: the addresses of its examples' indices, its seed, and its tensors."""
@@ -41,7 +41,7 @@ class Frozen:
     memory: int
 
 
-class Pass(NamedTuple):
+class GraphStructure(NamedTuple):
     """All of a graph that decides its code, so that equal models share that."""
 
     operations: tuple[Operation, ...]
@@ -83,7 +83,7 @@ class Pass(NamedTuple):
         return parts
 
 
-class PassInputs(NamedTuple):
+class GradientInputs(NamedTuple):
     """What the step gives to a pass."""
 
     at: View
@@ -92,19 +92,21 @@ class PassInputs(NamedTuple):
     """Only a step's first pass has its loss noted, and may move the buffers."""
 
 
-def gradient(graph: Pass, call: PassInputs, g: View) -> list[Statement]:
-    lowering, places = _begun(graph, call)
+def gradient(graph: GraphStructure, call: GradientInputs, g: View) -> list[Statement]:
+    lowering, locations = _begun(graph, call)
     parts = graph.parts(g)
     for value, part in zip(graph.gradients, parts, strict=True):
-        if value is not None and value.memory not in places and _fills(graph, value):
-            places[value.memory] = Place(part.memory, part.offset)
+        if value is not None and value.memory not in locations and _fills(graph, value):
+            locations[value.memory] = Location(part.memory, part.offset)
     for found, part in zip(_finished(lowering, graph, call), parts, strict=True):
         if found != part:
             lowering.assign(part, found or 0)
     return lowering.statements
 
 
-def descent(graph: Pass, call: PassInputs, scale: View, keep: View | None) -> list[Statement]:
+def descent(
+    graph: GraphStructure, call: GradientInputs, scale: View, keep: View | None
+) -> list[Statement]:
     """y = keep · y + scale · gradient, where y is `call.at`."""
     lowering, _ = _begun(graph, call)
     gradients, parts = _finished(lowering, graph, call), graph.parts(call.at)
@@ -123,11 +125,11 @@ def descent(graph: Pass, call: PassInputs, scale: View, keep: View | None) -> li
             if stepping and uses.is_unused_after(y, place):
                 statements[place] = stepping
                 continue
-            if isinstance(stepping, Product) and makers:  # It can wait until the last use of y.
+            if isinstance(stepping, Matmul) and makers:  # It can wait until the last use of y.
                 statements.append(stepping)
                 continue
         match makers:
-            case [Loop(_, [zeros]), Loop(shape, [rows])] if (
+            case [ElementLoop(_, [zeros]), ElementLoop(shape, [rows])] if (
                 zeros.value == Constant(0, y.dtype)
                 and rows.combine == "add"
                 and rows.target.indices
@@ -148,9 +150,7 @@ def _stepping(
 ) -> Statement | None:
     """Returns a statement that updates `y` where `maker` would store its `gradient`, if one can."""
     match maker:
-        case Product(out, a, b, None) if out.size == y.size and not (
-            y.overlaps(a) or y.overlaps(b)
-        ):
+        case Matmul(out, a, b, None) if out.size == y.size and not (y.overlaps(a) or y.overlaps(b)):
             return replace(maker, out=_moved(out, y), addend=_moved(out, y), scale=scale, keep=keep)
         case ConvolutionGradient(of_filters=View() as out, filters=filters):
             if out.memory == gradient.memory and _moved(out, y) == filters == as_images(y):
@@ -204,46 +204,46 @@ class _Uses:
         return [statements[n] for n in found]
 
 
-def _fills(graph: Pass, value: Value) -> bool:
+def _fills(graph: GraphStructure, value: Value) -> bool:
     """Whether it is the whole of its memory, in order."""
     view = View(None, *value[1:])
     return view.is_contiguous and view.size * value.dtype.itemsize == graph.sizes[value.memory]
 
 
-def _begun(graph: Pass, call: PassInputs) -> tuple[Lowering, dict[int, Place]]:
+def _begun(graph: GraphStructure, call: GradientInputs) -> tuple[Lowering, dict[int, Location]]:
     """With the inputs in their places."""
-    places = {memory: Place(Frozen(memory)) for memory in graph.constants}
+    locations = {memory: Location(Frozen(memory)) for memory in graph.constants}
     numbers = [Constant(number, torch.float64) for number in graph.numbers]
-    lowering = Lowering(graph.sizes, places, numbers)
+    lowering = Lowering(graph.sizes, locations, numbers)
 
     def place(value: Value, view: View) -> None:
-        own = Place(view.memory, view.offset - value.offset)
+        own = Location(view.memory, view.offset - value.offset)
         is_alike = View(None, *value[1:]).is_contiguous and value.dtype == view.dtype
-        if not is_alike or places.setdefault(value.memory, own) != own:
-            raise NoShortcut("a buffer shares its memory, or does not lie in order")
+        if not is_alike or locations.setdefault(value.memory, own) != own:
+            raise Unsupported("a buffer shares its memory, or does not lie in order")
 
     for value, part in zip(graph.parameters, graph.parts(call.at), strict=True):
         place(value, part)
     for name, value in graph.buffers:
         place(value, call.buffers[name] if call.loss else lowering.new(call.buffers[name]))
     for column, value in enumerate(graph.batch, FIRST_TENSOR):
-        source = dense(Given(column), value.shape, value.dtype)
+        source = dense(Argument(column), value.shape, value.dtype)
         if graph.gathers:
-            indices = dense(Given(INDICES), value.shape[:1], torch.int64)
+            indices = dense(Argument(INDICES), value.shape[:1], torch.int64)
             rows = Index(indices.unsqueeze(1, len(value.shape) - 1), source.strides[0], 2**62)
             source = source.select(0, 0).unsqueeze(0).at(rows)
         lowering.assign(lowering.view(value), source)
-    return lowering, places
+    return lowering, locations
 
 
 def _draw(lowering: Lowering, number: int, mask: Mask) -> None:
     out = lowering.view(mask.value)
-    low, high = (dense(Given(SEED), (), torch.int32, half) for half in range(2))
+    low, high = (dense(Argument(SEED), (), torch.int32, half) for half in range(2))
     kept = is_kept(positions(out.size, torch.int32), low, high, number, mask.keep)
     lowering.assign(out.reshape(out.size), where(kept, Constant(1 / mask.keep, out.dtype), 0))
 
 
-def _finished(lowering: Lowering, graph: Pass, call: PassInputs) -> list[View | None]:
+def _finished(lowering: Lowering, graph: GraphStructure, call: GradientInputs) -> list[View | None]:
     masks = {mask.value.memory: (number, mask) for number, mask in enumerate(graph.masks, 1)}
     for operation in graph.operations:
         for operand in operation.operands if masks else ():

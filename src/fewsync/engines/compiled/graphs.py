@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fewsync.adapters.batch import Batch
+from fewsync.engines.channels_last import channels_last
 from fewsync.engines.compiled.lowering import has_rule
 from fewsync.engines.graphs import Context, Graph, Graphs
-from fewsync.engines.trace import NoShortcut, Recorder, aten
-from fewsync.engines.tuned import channels_last
+from fewsync.engines.trace import Recorder, Unsupported, aten
 
 
 class _PlainForms(TorchFunctionMode):
@@ -69,7 +69,7 @@ class _KernelRecorder(Recorder):
 class KernelGraphs(Graphs):
     def _trace(self, batch: Batch) -> Graph:
         if any(isinstance(part, nn.Conv2d) for part in self.replica.module.modules()):
-            with suppress(NoShortcut):
+            with suppress(Unsupported):
                 return self._record(
                     batch, _KernelRecorder, lambda draws: channels_last(plain_forms(draws), ())
                 )

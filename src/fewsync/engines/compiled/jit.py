@@ -20,7 +20,7 @@ from fewsync.core.files import cache_folder
 from fewsync.engines.compiled.kernels.function import NAME
 from fewsync.engines.compiled.processor import processor
 from fewsync.engines.compiled.statements import Kernel
-from fewsync.engines.trace import NoShortcut
+from fewsync.engines.trace import Unsupported
 
 _LOCK = threading.Lock()
 _ADDRESSES: dict[Kernel, int] = {}
@@ -39,7 +39,7 @@ def check_compiler() -> None:
         with _LOCK:
             _compiler()
     except (ImportError, OSError) as error:
-        raise NoShortcut(f"llvmlite does not run here ({error})") from error
+        raise Unsupported(f"llvmlite does not run here ({error})") from error
 
 
 @cache

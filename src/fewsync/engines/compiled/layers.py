@@ -14,12 +14,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fewsync.engines.compiled.convolutions.winograd import best_tile
-from fewsync.engines.compiled.expressions import Given, View
+from fewsync.engines.compiled.expressions import Argument, View
 from fewsync.engines.compiled.lowering import Lowering
-from fewsync.engines.compiled.lowering.products import matmul
-from fewsync.engines.compiled.machine import Machine, Slots
+from fewsync.engines.compiled.lowering.matmul import matmul
 from fewsync.engines.compiled.planning import planned
 from fewsync.engines.compiled.program import Program
+from fewsync.engines.compiled.runtime import Runtime, Slots
 from fewsync.engines.compiled.statements import Convolution
 from fewsync.engines.compiled.windows import Window, as_images
 
@@ -28,7 +28,7 @@ _MIN_MULTIPLICATIONS, _MAX_WEIGHTS = 1 << 24, 1 << 20
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.machine = Machine()
+        self.runtime = Runtime()
 
 
 _THREAD = _Thread()
@@ -102,14 +102,14 @@ def _fits(bias: Tensor | None, weight: Tensor) -> bool:
 
 
 def _view(column: int, tensor: Tensor) -> View:
-    return View(Given(column), 0, tuple(tensor.shape), tensor.stride(), tensor.dtype)
+    return View(Argument(column), 0, tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
 
 def _run(window: Window | None, *operands: Tensor | None) -> None:
     tensors = [each for each in operands if each is not None]
     program, table = _program(window, tuple(_view(*each) for each in enumerate(tensors)))
     row = [table.ctypes.data, *map(Tensor.data_ptr, tensors)]
-    _THREAD.machine.run(np.array([row], np.int64), program.workspace)
+    _THREAD.runtime.run(np.array([row], np.int64), program.workspace)
 
 
 @lru_cache(maxsize=256)

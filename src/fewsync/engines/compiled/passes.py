@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from fewsync.engines.compiled.convolutions import expanded
 from fewsync.engines.compiled.convolutions.fusion import fused_with_pools
-from fewsync.engines.compiled.expressions import Temporary, View, dense_strides
+from fewsync.engines.compiled.expressions import ScratchBuffer, View, dense_strides
 from fewsync.engines.compiled.statements import (
     Assignment,
-    Loop,
-    Repeat,
+    BlockLoop,
+    ElementLoop,
     Statement,
     collapsed,
     conflict,
@@ -19,7 +19,7 @@ from fewsync.engines.compiled.statements import (
 
 _REACH = 8
 """How many statements a loop may move up, to join another."""
-_MOST_ASSIGNMENTS = 40
+_MAX_ASSIGNMENTS = 40
 
 
 def optimised(statements: Sequence[Statement], cores: int = 1) -> list[Statement]:
@@ -31,20 +31,20 @@ def optimised(statements: Sequence[Statement], cores: int = 1) -> list[Statement
 def _fused(statements: Sequence[Statement]) -> list[Statement]:
     done: list[Statement] = []
     for statement in statements:
-        if isinstance(statement, Repeat):
+        if isinstance(statement, BlockLoop):
             done.append(replace(statement, body=_fused(statement.body)))
-        elif isinstance(statement, Loop):
+        elif isinstance(statement, ElementLoop):
             _place(statement, done)
         else:
             done.append(statement)
     return done
 
 
-def _place(loop: Loop, done: list[Statement]) -> None:
+def _place(loop: ElementLoop, done: list[Statement]) -> None:
     position = len(done)
     while position > max(0, len(done) - _REACH):
         other = done[position - 1]
-        if isinstance(other, Loop) and (joined := _joined(other, loop)):
+        if isinstance(other, ElementLoop) and (joined := _joined(other, loop)):
             # The joined loop has more operands, so it may now share one with an earlier loop.
             later, done[position - 1 :] = done[position:], []
             _place(joined, done)
@@ -57,11 +57,11 @@ def _place(loop: Loop, done: list[Statement]) -> None:
     done.insert(position if not loop.shape or not loop.reads else len(done), loop)
 
 
-def _joined(first: Loop, second: Loop) -> Loop | None:
+def _joined(first: ElementLoop, second: ElementLoop) -> ElementLoop | None:
     """One loop for both, if each element then sees what it saw before."""
     if math.prod(first.shape) != math.prod(second.shape):
         return None
-    if len(first.assignments) + len(second.assignments) > _MOST_ASSIGNMENTS:
+    if len(first.assignments) + len(second.assignments) > _MAX_ASSIGNMENTS:
         return None
     if first.shape != second.shape:
         if len((flat := collapsed(second)).shape) == 1:
@@ -84,11 +84,11 @@ def _joined(first: Loop, second: Loop) -> Loop | None:
                     is_related = True
     # Fuse only loops that share an operand. Fusing others saves no memory traffic.
     if is_related or not set(first.reads).isdisjoint(second.reads):
-        return Loop(first.shape, first.assignments + second.assignments)
+        return ElementLoop(first.shape, first.assignments + second.assignments)
     return None
 
 
-def _spread(flat: Loop, shape: tuple[int, ...]) -> Loop:
+def _spread(flat: ElementLoop, shape: tuple[int, ...]) -> ElementLoop:
     steps = dense_strides(shape)
     return flat.map(lambda v: v.strided(shape, [v.strides[0] * step for step in steps]))
 
@@ -97,13 +97,13 @@ def _pruned(statements: Sequence[Statement], live: set[Hashable]) -> list[Statem
     """Without what nothing reads. `live` holds the temporaries that are read afterwards."""
 
     def is_live(view: View) -> bool:
-        return view.memory in live or not isinstance(view.memory, Temporary)
+        return view.memory in live or not isinstance(view.memory, ScratchBuffer)
 
     kept: list[Statement] = []
     for statement in reversed(statements):
-        if isinstance(statement, Repeat):
+        if isinstance(statement, BlockLoop):
             statement = replace(statement, body=_pruned(statement.body, live))
-        elif isinstance(statement, Loop):
+        elif isinstance(statement, ElementLoop):
             needed: list[Assignment] = []
             for each in reversed(statement.assignments):
                 is_read = any(each.target in later.reads() for later in needed)
@@ -111,7 +111,7 @@ def _pruned(statements: Sequence[Statement], live: set[Hashable]) -> list[Statem
                 if is_read or is_live(each.target):
                     is_stored = is_live(each.target) and not is_replaced
                     needed.insert(0, each._replace(is_stored=is_stored))
-            statement = Loop(statement.shape, tuple(needed))
+            statement = ElementLoop(statement.shape, tuple(needed))
         if any(map(is_live, statement.writes)):
             kept.append(statement)
             live |= {view.memory for view in _read_from_memory(statement)}
@@ -119,9 +119,9 @@ def _pruned(statements: Sequence[Statement], live: set[Hashable]) -> list[Statem
 
 
 def _read_from_memory(statement: Statement) -> list[View]:
-    if isinstance(statement, Repeat):
+    if isinstance(statement, BlockLoop):
         return [view for each in statement.body for view in _read_from_memory(each)]
-    if not isinstance(statement, Loop):
+    if not isinstance(statement, ElementLoop):
         return list(statement.reads)
     found, assigned = [], set()
     for each in statement.assignments:

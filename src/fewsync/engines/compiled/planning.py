@@ -5,16 +5,23 @@ from collections.abc import Hashable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from fewsync.engines.compiled.expressions import Temporary
+from fewsync.engines.compiled.expressions import ScratchBuffer
 from fewsync.engines.compiled.kernels.control import barrier_call
 from fewsync.engines.compiled.kernels.loops import loop_call
-from fewsync.engines.compiled.kernels.packing import product_calls
+from fewsync.engines.compiled.kernels.packing import matmul_calls
 from fewsync.engines.compiled.kernels.transforms import transform_call
 from fewsync.engines.compiled.kernels.transposes import transpose_call
 from fewsync.engines.compiled.passes import optimised
 from fewsync.engines.compiled.printing import as_text
 from fewsync.engines.compiled.sharing import shared
-from fewsync.engines.compiled.statements import Call, Loop, Product, Repeat, Statement, Transform
+from fewsync.engines.compiled.statements import (
+    BlockLoop,
+    Call,
+    ElementLoop,
+    Matmul,
+    Statement,
+    Transform,
+)
 
 logger = logging.getLogger("fewsync.compiler")
 
@@ -49,7 +56,9 @@ def planned(statements: Sequence[Statement], cores: int = 1) -> Plan:
         uses.append([])
         for own, part in zip(work, stage, strict=False):
             for each in part:
-                own.append(Calls(list(_calls(each)), each.count if isinstance(each, Repeat) else 1))
+                own.append(
+                    Calls(list(_calls(each)), each.count if isinstance(each, BlockLoop) else 1)
+                )
                 uses[-1] += [view.memory for call in own[-1].calls for view in call.operands]
         # While only the first core works, the others wait at the next barrier.
         if cores > 1 and not len(stage) == len(following) == 1:
@@ -65,15 +74,15 @@ def _log(stage: str, statements: Sequence[Statement]) -> None:
 
 def _calls(statement: Statement) -> Iterator[Call]:
     match statement:
-        case Repeat(body=body):
+        case BlockLoop(body=body):
             for each in body:
                 yield from _calls(each)
-        case Product():
-            for each in product_calls(statement):
+        case Matmul():
+            for each in matmul_calls(statement):
                 yield from _calls(each)
         case Transform():
             yield transform_call(statement)
-        case Loop():
+        case ElementLoop():
             yield transpose_call(statement) or loop_call(statement)
         case _:
             assert isinstance(statement, Call), "It should have been expanded."
@@ -92,7 +101,7 @@ def _allocated(uses: Sequence[Sequence[Hashable]]) -> tuple[dict[Hashable, int],
     for number, memories in enumerate(uses):
         taken = [block for block in taken if block[2] >= number]
         for memory in memories:
-            if isinstance(memory, Temporary) and memory not in offsets:
+            if isinstance(memory, ScratchBuffer) and memory not in offsets:
                 start, size = 0, -(-memory.nbytes // 64) * 64 + _SLACK
                 for begins, ends, _ in sorted(taken):
                     if begins - start >= size:

@@ -7,10 +7,17 @@ from fewsync.engines.compiled.expressions import (
     Constant,
     Constants,
     Expression,
-    Temporary,
+    ScratchBuffer,
     View,
 )
-from fewsync.engines.compiled.statements import Call, Loop, Product, Repeat, Statement, Transform
+from fewsync.engines.compiled.statements import (
+    BlockLoop,
+    Call,
+    ElementLoop,
+    Matmul,
+    Statement,
+    Transform,
+)
 
 
 def as_text(statements: Sequence[Statement]) -> str:
@@ -29,14 +36,14 @@ class _Printer:
     def _lines_of(self, statement: Statement) -> Iterator[str]:
         text = self._text
         match statement:
-            case Repeat(count, _, body):
-                yield f"repeat {count}:"
+            case BlockLoop(count, _, body):
+                yield f"block loop {count}:"
                 yield from (f"  {line}" for line in self.lines(body))
-            case Loop(shape, assignments):
+            case ElementLoop(shape, assignments):
                 yield f"loop {list(shape)}:"
                 for target, value, combine, _ in assignments:
                     yield f"  {self._place(target)} {combine or ''}= {text(value, False)}"
-            case Product(out, a, b, addend, scale, keep):
+            case Matmul(out, a, b, addend, scale, keep):
                 result, product = text(out), f"{text(a)} @ {text(b)}"
                 terms = (scale, product), (keep, addend and text(addend))
                 parts = (f"{text(by)} * {term}" if by else term for by, term in terms if term)
@@ -53,7 +60,7 @@ class _Printer:
 
     def _place(self, view: View) -> str:
         name = "table" if isinstance(view.memory, Constants) else str(view.memory)
-        if isinstance(view.memory, Temporary):
+        if isinstance(view.memory, ScratchBuffer):
             name = f"t{self._numbers.setdefault(view.memory, len(self._numbers))}"
         indices = "".join(f"@({self._place(index.positions)})" for index in view.indices)
         return name + (f"+{view.offset}" if view.offset else "") + indices

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fewsync.engines.compiled.expressions import Constants, Given, Temporary
+from fewsync.engines.compiled.expressions import Argument, Constants, ScratchBuffer
 from fewsync.engines.compiled.jit import address_of
 from fewsync.engines.compiled.kernels.function import ABSOLUTE, FIRST_OF_ROW, WORKSPACE
 from fewsync.engines.compiled.planning import Calls, Plan
@@ -43,9 +43,9 @@ class Program:
             memory, slot, start, bound = view.memory, ABSOLUTE, 0, -1
             if isinstance(memory, Constants):
                 start = memory.values.ctypes.data
-            elif isinstance(memory, Temporary):
+            elif isinstance(memory, ScratchBuffer):
                 slot, start = WORKSPACE, self._plan.offsets[memory]
-            elif isinstance(memory, Given):
+            elif isinstance(memory, Argument):
                 slot = FIRST_OF_ROW + memory.column
             else:
                 bound = self._bound.setdefault(memory, len(self._bound))

@@ -10,18 +10,18 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import TypeAlias, TypeVar
 
-from fewsync.engines.compiled.expressions import Temporary
+from fewsync.engines.compiled.expressions import ScratchBuffer
 from fewsync.engines.compiled.statements import (
+    BlockLoop,
     Builder,
-    Loop,
-    Product,
-    Repeat,
+    ElementLoop,
+    Matmul,
     Statement,
     Transform,
     collapsed,
 )
 
-Cut = TypeVar("Cut", Loop, Transform)
+Cut = TypeVar("Cut", ElementLoop, Transform)
 Stage: TypeAlias = list[list[Statement]]
 """For each core, from the first, the statements that it runs while the others run theirs."""
 
@@ -40,14 +40,14 @@ def _stages(statement: Statement, cores: int) -> Iterator[Stage]:
     stage: Stage = []
     after = Builder()
     match statement if cores > 1 else None:
-        case Loop(shape) as loop if math.prod(shape) >= _MIN_ELEMENTS:
-            stage = _of_loop(collapsed(loop), cores, after)
-        case Product(a=a, b=b) as product if a.size * b.shape[2] >= _MIN_MULTIPLICATIONS:
-            stage = _of_product(product, cores)
+        case ElementLoop(shape) as loop if math.prod(shape) >= _MIN_ELEMENTS:
+            stage = _of_element_loop(collapsed(loop), cores, after)
+        case Matmul(a=a, b=b) as matmul if a.size * b.shape[2] >= _MIN_MULTIPLICATIONS:
+            stage = _of_matmul(matmul, cores)
         case Transform(out) as transform if out.size >= _MIN_ELEMENTS:
             stage = [[_narrowed(transform, 0, *span)] for span in _spans(out.shape[0], cores)]
-        case Repeat() as repeat:
-            stage = _of_repeat(repeat, cores, after)
+        case BlockLoop() as block_loop:
+            stage = _of_block_loop(block_loop, cores, after)
     yield stage or [[statement]]
     yield from shared(after.statements, cores)
 
@@ -72,7 +72,7 @@ def _most_even(choices: dict[int, list[tuple[int, int]]]) -> int:
     return next(axis for axis, share in shares.items() if share <= 1.15 * min(shares.values()))
 
 
-def _of_loop(loop: Loop, cores: int, after: Builder) -> Stage:
+def _of_element_loop(loop: ElementLoop, cores: int, after: Builder) -> Stage:
     def can_cut(axis: int) -> bool:
         return all(each.target.strides[axis] or each.combine == "add" for each in loop.assignments)
 
@@ -98,12 +98,12 @@ def _of_loop(loop: Loop, cores: int, after: Builder) -> Stage:
                 after.assign(total, own, "add")
                 each = each._replace(target=own.expand(shape))
             assignments.append(each)
-        stage.append([*before.statements, Loop(shape, tuple(assignments))])
+        stage.append([*before.statements, ElementLoop(shape, tuple(assignments))])
     return stage
 
 
-def _of_product(product: Product, cores: int) -> Stage:
-    out, a, b, addend = product.out, product.a, product.b, product.addend
+def _of_matmul(matmul: Matmul, cores: int) -> Stage:
+    out, a, b, addend = matmul.out, matmul.a, matmul.b, matmul.addend
     items, rows, columns = 0, 1, len(out.shape) - 1
     # Every core reads all of the operand that is not cut, so the larger one is cut.
     axes = (items, rows, columns) if a.size >= b.size else (items, columns, rows)
@@ -112,7 +112,7 @@ def _of_product(product: Product, cores: int) -> Stage:
     return [
         [
             replace(
-                product,
+                matmul,
                 out=out.narrow(axis, *span),
                 a=a if axis == columns else a.narrow(axis, *span),
                 b=b if axis == rows else b.narrow(min(axis, 2), *span),
@@ -123,25 +123,25 @@ def _of_product(product: Product, cores: int) -> Stage:
     ]
 
 
-def _of_repeat(repeat: Repeat, cores: int, after: Builder) -> Stage:
+def _of_block_loop(block_loop: BlockLoop, cores: int, after: Builder) -> Stage:
     stage: Stage = []
-    for first, count in _spans(repeat.count, cores):
-        part, before = replace(repeat, count=count), Builder()
+    for first, count in _spans(block_loop.count, cores):
+        part, before = replace(block_loop, count=count), Builder()
         if first:
             part = _from_iteration(part, first)
-            for total, own in zip(repeat.totals, part.totals, strict=True):
+            for total, own in zip(block_loop.totals, part.totals, strict=True):
                 after.assign(total, before.assign(own, 0), "add")
         stage.append([*before.statements, part])
     return stage
 
 
-def _from_iteration(repeat: Repeat, first: int) -> Repeat:
+def _from_iteration(block_loop: BlockLoop, first: int) -> BlockLoop:
     """Returns a loop that begins at that iteration, with scratch buffers and totals of its own."""
     own: dict[Hashable, Hashable] = {}
-    for view in (*repeat.writes, *repeat.totals):
+    for view in (*block_loop.writes, *block_loop.totals):
         if not view.step:
-            assert isinstance(view.memory, Temporary)
-            own[view.memory] = Temporary(view.memory.nbytes)
-    return repeat.map(
+            assert isinstance(view.memory, ScratchBuffer)
+            own[view.memory] = ScratchBuffer(view.memory.nbytes)
+    return block_loop.map(
         lambda v: replace(v, memory=own.get(v.memory, v.memory), offset=v.offset + first * v.step)
     )

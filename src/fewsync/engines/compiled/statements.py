@@ -17,7 +17,7 @@ from fewsync.engines.compiled.expressions import (
     Constant,
     Expression,
     Operand,
-    Temporary,
+    ScratchBuffer,
     View,
     apply,
     dense,
@@ -43,7 +43,7 @@ class Assignment(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Loop:
+class ElementLoop:
     """Every view in it has its shape. The assignments run in order, for each element."""
 
     shape: tuple[int, ...]
@@ -57,12 +57,12 @@ class Loop:
     def writes(self) -> list[View]:
         return [each.target for each in self.assignments]
 
-    def map(self, change: Callable[[View], View]) -> "Loop":
+    def map(self, change: Callable[[View], View]) -> "ElementLoop":
         assignments = tuple(each.map(change) for each in self.assignments)
-        return Loop(assignments[0].target.shape, assignments)
+        return ElementLoop(assignments[0].target.shape, assignments)
 
 
-def collapsed(loop: Loop) -> Loop:
+def collapsed(loop: ElementLoop) -> ElementLoop:
     """With neighbouring axes as one, wherever every view runs through them evenly."""
     every = {view.strides for view in (*loop.reads, *loop.writes)}
     shape: list[int] = []
@@ -77,7 +77,7 @@ def collapsed(loop: Loop) -> Loop:
     return loop.map(lambda view: view.strided(shape, [view.strides[a] for a in axes]))
 
 
-def is_vector(loop: Loop) -> bool:
+def is_vector(loop: ElementLoop) -> bool:
     """Whether its last axis can run in vectors."""
     views = (*loop.reads, *loop.writes)
     return bool(loop.shape) and all(
@@ -173,7 +173,7 @@ class Unpool(_OnViews):
 
 
 @dataclass(frozen=True)
-class Product(_OnViews):
+class Matmul(_OnViews):
     """out = scale · a b + keep · addend, for each item of the first axis.
 
     `out` and `addend` are ``[items, *rows, columns]``, `a` is ``[items, *rows, *depth]`` and `b` is
@@ -238,7 +238,7 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Repeat:
+class BlockLoop:
     """Some statements for one example after another, so that what they share stays in the cache.
 
     Iterations are independent, so cores can share them. The body writes only to each iteration's
@@ -258,13 +258,13 @@ class Repeat:
     def writes(self) -> list[View]:
         return [view for each in self.body for view in each.writes]
 
-    def map(self, change: Callable[[View], View]) -> "Repeat":
+    def map(self, change: Callable[[View], View]) -> "BlockLoop":
         body = [each.map(change) for each in self.body]
-        return Repeat(self.count, tuple(map(change, self.totals)), body)
+        return BlockLoop(self.count, tuple(map(change, self.totals)), body)
 
 
 Composite: TypeAlias = Convolution | ConvolutionGradient | MaxPool | Unpool
-Statement: TypeAlias = Loop | Product | Transform | Call | Repeat | Composite
+Statement: TypeAlias = ElementLoop | Matmul | Transform | Call | BlockLoop | Composite
 
 
 def conflict(one: Statement, other: Statement) -> bool:
@@ -283,7 +283,7 @@ class Builder:
         self.statements: list[Statement] = []
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> View:
-        return dense(Temporary(math.prod(shape) * dtype.itemsize), shape, dtype)
+        return dense(ScratchBuffer(math.prod(shape) * dtype.itemsize), shape, dtype)
 
     def empty_like(self, value: Expression, dtype: torch.dtype | None = None) -> View:
         """With its axes in the order of the largest view that `value` reads."""
@@ -312,7 +312,7 @@ class Builder:
             axes = [axis for axis in _order(views, len(shape)) if shape[axis] > 1]
             if combine == "add" and _is_long_sum(whole.target, axes):
                 return self.assign(target, self._wide_sum(target, value), combine)
-            loop = Loop(shape, (whole,)).map(lambda v: v.permute(*axes))
+            loop = ElementLoop(shape, (whole,)).map(lambda v: v.permute(*axes))
             self.statements.append(loop)
         return target
 
@@ -352,12 +352,12 @@ class Builder:
             self.assign(out, window.interior(padded, out))
 
     @contextmanager
-    def repeat(self, count: int, *totals: View) -> Iterator[None]:
-        outer, repeat = self.statements, Repeat(count, totals)
-        self.statements = repeat.body
+    def block_loop(self, count: int, *totals: View) -> Iterator[None]:
+        outer, block_loop = self.statements, BlockLoop(count, totals)
+        self.statements = block_loop.body
         yield
         self.statements = outer
-        outer.append(repeat)
+        outer.append(block_loop)
 
 
 def _is_long_sum(target: View, axes: Sequence[int]) -> bool:

@@ -6,7 +6,7 @@ from itertools import product
 from typing import Self
 
 from fewsync.engines.compiled.expressions import View
-from fewsync.engines.trace import NoShortcut
+from fewsync.engines.trace import Unsupported
 
 Pair = tuple[int, int]
 
@@ -14,7 +14,7 @@ Pair = tuple[int, int]
 def as_images(view: View) -> View:
     """From torch's order of axes. A sequence is an image of one row."""
     if len(view.shape) not in (3, 4):
-        raise NoShortcut("volumes")
+        raise Unsupported("volumes")
     return view.unsqueeze(2, 4 - len(view.shape)).permute(0, 2, 3, 1)
 
 
@@ -24,7 +24,7 @@ class Window:
     stride: Pair
     padding: Pair
     dilation: Pair
-    places: Pair
+    output_size: Pair
     """The rows and columns of the result."""
 
     @classmethod
@@ -38,7 +38,9 @@ class Window:
 
     def padded_shape(self, images: View) -> tuple[int, ...]:
         def length(n: int) -> int:
-            reach = (self.places[n] - 1) * self.stride[n] + (self.size[n] - 1) * self.dilation[n]
+            reach = (self.output_size[n] - 1) * self.stride[n] + (self.size[n] - 1) * self.dilation[
+                n
+            ]
             return max(reach + 1, images.shape[n + 1] + self.padding[n])
 
         return images.shape[0], length(0), length(1), images.shape[3]
@@ -56,7 +58,7 @@ class Window:
         *outer, row, column, channel = padded.strides
         moves = row * self.stride[0], column * self.stride[1]
         within = row * self.dilation[0], column * self.dilation[1]
-        shape = *padded.shape[:-3], *self.places, *self.size, padded.shape[-1]
+        shape = *padded.shape[:-3], *self.output_size, *self.size, padded.shape[-1]
         return padded.strided(shape, (*outer, *moves, *within, channel))
 
     def tap(self, padded: View, tap: Pair) -> View:

@@ -11,14 +11,14 @@ from torch import Tensor
 
 from fewsync.adapters.batch import CPU
 from fewsync.core.state import State
-from fewsync.engines.compiled import hooks as columns
-from fewsync.engines.compiled.code import NUMBERS, Code, Held
+from fewsync.engines.accumulator import Accumulator, Stat, Steps
+from fewsync.engines.compiled import round_trace as columns
+from fewsync.engines.compiled.executable import NUMBERS, Executable, PersistentBuffer
 from fewsync.engines.compiled.feed import CallRows, Feed
-from fewsync.engines.compiled.hooks import Hooks, Sum
-from fewsync.engines.compiled.machine import Machine
+from fewsync.engines.compiled.round_trace import RoundTrace, Sum
+from fewsync.engines.compiled.runtime import Runtime
 from fewsync.engines.engine import InThreads, Job, Task
 from fewsync.engines.order import Order
-from fewsync.engines.tally import Stat, Steps, Tally
 from fewsync.engines.threads import balanced
 from fewsync.engines.upload import finish_clients
 from fewsync.rounds.aggregate import check_same_shape
@@ -35,7 +35,7 @@ _STEP_COST, _CLIENT_COST = 8, 16
 _EVEN = 1.03
 
 
-class Stretch(NamedTuple):
+class Chunk(NamedTuple):
     """Steps that one thread takes in a row."""
 
     begin: int
@@ -44,7 +44,7 @@ class Stretch(NamedTuple):
     """For part of a client: the thread that takes its first steps. The next takes the rest."""
 
 
-def stretches(costs: np.ndarray, first: np.ndarray, ends: Sequence[int]) -> list[list[Stretch]]:
+def chunks(costs: np.ndarray, first: np.ndarray, ends: Sequence[int]) -> list[list[Chunk]]:
     """For each thread. Client n has the steps from ``first[n]``, and thread t those to ``ends[t]``.
 
     Five equal clients would leave one of two cores idle for a third of the time. So a client may be
@@ -56,17 +56,17 @@ def stretches(costs: np.ndarray, first: np.ndarray, ends: Sequence[int]) -> list
     marks = spent[cuts].tolist()
     share, longest = marks[-1] / len(ends), max(end - begin for begin, end in pairwise(marks))
     if longest <= _EVEN * share or np.diff(spent[first]).max() > share:
-        return [[Stretch(*pair)] for pair in pairwise(cuts)]
+        return [[Chunk(*pair)] for pair in pairwise(cuts)]
     cuts = [0, *np.searchsorted(spent, share * np.arange(1, len(ends))).tolist(), len(costs)]
     plans = []
     for thread, (begin, end) in enumerate(pairwise(cuts)):
         after, before = first[first >= begin][0], first[first <= end][-1]
         if after > before:
-            return [[Stretch(*pair)] for pair in pairwise([0, *ends])]
+            return [[Chunk(*pair)] for pair in pairwise([0, *ends])]
         parts = (
-            Stretch(before, end, thread),
-            Stretch(after, before),
-            Stretch(begin, after, thread - 1),
+            Chunk(before, end, thread),
+            Chunk(after, before),
+            Chunk(begin, after, thread - 1),
         )
         plans.append([part for part in parts if part.begin < part.end])
     return plans
@@ -79,14 +79,14 @@ class Worklist:
     def __init__(
         self,
         job: Job,
-        hooks: Hooks,
-        code: Code,
+        trace: RoundTrace,
+        executable: Executable,
         feed: Feed,
         entries: Sequence[Entry],
         threads: int,
     ) -> None:
-        self._job, self._hooks, self._code, self._feed = job, hooks, code, feed
-        self._reports = bool(hooks.structure.end)
+        self._job, self._trace, self._executable, self._feed = job, trace, executable, feed
+        self._reports = bool(trace.structure.end)
         costs = [task.cost + _STEP_COST * task.steps + _CLIENT_COST for task, _ in entries]
         shares = balanced(costs, min(threads, len(entries)))
         tasks, self._memories = zip(*[entries[n] for share in shares for n in share], strict=True)
@@ -94,7 +94,7 @@ class Worklist:
         ends = [int(order.first[end]) for end in accumulate(map(len, shares))]
         step_costs = order.counts + _STEP_COST
         step_costs[order.first[:-1]] += _CLIENT_COST
-        self._stretches = stretches(step_costs, order.first, ends)
+        self._chunks = chunks(step_costs, order.first, ends)
 
         self._counts, self._losses, self._clipped = np.zeros((3, len(tasks), order.steps.max()))
         self._counts[order.owners, order.numbers] = order.counts
@@ -104,12 +104,12 @@ class Worklist:
 
         template, self._sources = job.template, feed.sources(tasks)
         touched = template.activation_bytes * int(order.counts.max()) + 4096
-        reach = _CALL_BYTES // (touched + hooks.broadcast.x.nbytes)
+        reach = _CALL_BYTES // (touched + trace.broadcast.x.nbytes)
         self._reach = max(1, reach if self._sources else min(reach, _LOADED_BYTES // touched))
 
     def _addresses(self) -> np.ndarray:
         """The columns of each client's row."""
-        start, like = self._outcomes.ctypes.data, self._hooks.kept
+        start, like = self._outcomes.ctypes.data, self._trace.kept
         places = np.arange(start, start + self._outcomes.nbytes, 8).reshape(self._outcomes.shape)
         if not (like or self._memories[0]):
             return places
@@ -122,55 +122,61 @@ class Worklist:
         return np.hstack([places, np.array([[*map(Tensor.data_ptr, each)] for each in tensors])])
 
     def work(
-        self, machines: Sequence[Machine], tallies: Sequence[Tally], in_threads: InThreads
+        self,
+        runtimes: Sequence[Runtime],
+        accumulators: Sequence[Accumulator],
+        in_threads: InThreads,
     ) -> None:
-        cancelled, code = self._job.cancelled, self._code
-        handed_over = [threading.Event() for _ in machines]
+        cancelled, executable = self._job.cancelled, self._executable
+        handed_over = [threading.Event() for _ in runtimes]
 
         def blocks(thread: int, relay: int | None) -> dict[int, Tensor]:
-            machine, is_relayed = machines[thread if relay is None else relay], relay is not None
-            return {n: machine.block((n, is_relayed), size) for n, size in code.held.items()}
+            runtime, is_relayed = runtimes[thread if relay is None else relay], relay is not None
+            return {
+                n: runtime.block((n, is_relayed), size)
+                for n, size in executable.persistent_sizes.items()
+            }
 
         def serve(thread: int, _: object) -> None:
-            for stretch, own, calls in plans[thread]:
-                if stretch.relay is not None and stretch.relay != thread:
-                    while not (handed_over[stretch.relay].wait(0.05) or cancelled.is_set()):
+            for chunk, own, calls in plans[thread]:
+                if chunk.relay is not None and chunk.relay != thread:
+                    while not (handed_over[chunk.relay].wait(0.05) or cancelled.is_set()):
                         pass
-                bound = shared[thread] | {Held(n): block for n, block in own.items()}
+                bound = shared[thread] | {PersistentBuffer(n): block for n, block in own.items()}
                 for end, rows in calls:
                     if cancelled.is_set():
                         return
-                    code.run(machines[thread], bound, rows.values)
+                    executable.run(runtimes[thread], bound, rows.values)
                     if not self._reports and end in self._order.first:
-                        self._finish(int(self._order.owners[end - 1]), own, tallies[thread])
-                if stretch.relay == thread:
+                        self._finish(int(self._order.owners[end - 1]), own, accumulators[thread])
+                if chunk.relay == thread:
                     handed_over[thread].set()
 
         whole = self._rows(0, len(self._order.owners)) if self._sources else None
         plans = [
             [(each, blocks(thread, each.relay), self._calls(each, whole)) for each in own]
-            for thread, own in enumerate(self._stretches)
+            for thread, own in enumerate(self._chunks)
         ]
-        shared = [self._bound(tally) for tally in tallies[: len(plans)]]
+        shared = [self._bound(accumulator) for accumulator in accumulators[: len(plans)]]
         in_threads(serve, plans, [1] * len(plans))
         if self._reports:
-            self._note(tallies[0])
+            self._note(accumulators[0])
 
-    def _bound(self, tally: Tally) -> dict[Hashable, Tensor]:
-        hooks, sums = self._hooks, tally.total.sums
-        for name, like in hooks.sums.items():
+    def _bound(self, accumulator: Accumulator) -> dict[Hashable, Tensor]:
+        trace, sums = self._trace, accumulator.total.sums
+        for name, like in trace.sums.items():
             if name not in sums:
                 sums[name] = torch.zeros(like.shape, dtype=like.dtype)
             check_same_shape(name, sums[name].shape, like.shape)
-        own = {Sum(name): sums[name] for name in hooks.sums}
-        return dict([*own.items(), *hooks.constants.items(), (NUMBERS, hooks.numbers)])
+        own = {Sum(name): sums[name] for name in trace.sums}
+        return dict([*own.items(), *trace.constants.items(), (NUMBERS, trace.numbers)])
 
-    def _calls(self, stretch: Stretch, whole: CallRows | None) -> Iterator[tuple[int, CallRows]]:
+    def _calls(self, chunk: Chunk, whole: CallRows | None) -> Iterator[tuple[int, CallRows]]:
         """Yields the rows of each call, which are cut from `whole` if that was made beforehand,
         with the step that the call stops before."""
-        stops = {*range(stretch.begin, stretch.end, self._reach), stretch.end}
+        stops = {*range(chunk.begin, chunk.end, self._reach), chunk.end}
         if not self._reports:
-            stops |= {n for n in self._order.first.tolist() if stretch.begin < n < stretch.end}
+            stops |= {n for n in self._order.first.tolist() if chunk.begin < n < chunk.end}
         for begin, end in pairwise(sorted(stops)):
             if whole is None:
                 yield end, self._rows(begin, end)
@@ -188,11 +194,13 @@ class Worklist:
     def _rows(self, begin: int, end: int) -> CallRows:
         """Returns a row for each step, with one to start before each client's first step, and one
         to end after its last."""
-        code, order, span = self._code, self._order, slice(begin, end)
+        executable, order, span = self._executable, self._order, slice(begin, end)
         if self._sources is None:
-            steps, tensors = self._feed.loaded(self._tasks, order, span, code.step)
+            steps, tensors = self._feed.loaded(self._tasks, order, span, executable.step)
         else:
-            steps, tensors = self._feed.gathered(self._tasks, self._sources, order, span, code.step)
+            steps, tensors = self._feed.gathered(
+                self._tasks, self._sources, order, span, executable.step
+            )
         owners, offset = order.owners[span], self._row_of(begin)
         cells = 8 * (owners * self._counts.shape[1] + order.numbers[span])
         steps[:, 1 + columns.LOSS] = self._losses.ctypes.data + cells
@@ -200,23 +208,28 @@ class Worklist:
         width = 1 + self._clients.shape[1]
         rows = np.zeros((self._row_of(end) - offset, max(width, steps.shape[1])), np.int64)
         rows[np.arange(begin + 1 - offset, end + 1 - offset) + 2 * owners, : steps.shape[1]] = steps
-        for table, edges, side in (code.start, order.first[:-1], 0), (code.end, order.first[1:], 1):
+        for table, edges, side in (
+            (executable.start, order.first[:-1], 0),
+            (executable.end, order.first[1:], 1),
+        ):
             low, high = edges.searchsorted((begin + side, end + side)).tolist()
             places = edges[low:high] + np.arange(2 * low, 2 * high, 2) + (side - offset)
             rows[places, 0], rows[places, 1:width] = table, self._clients[low:high]
         return CallRows(rows, tensors)
 
-    def _finish(self, owner: int, blocks: dict[int, Tensor], tally: Tally) -> None:
+    def _finish(self, owner: int, blocks: dict[int, Tensor], accumulator: Accumulator) -> None:
         own = slice(owner, owner + 1)
         steps = Steps(torch.from_numpy(self._counts[own]), CPU)
         steps.losses, steps.clipped = (
             torch.from_numpy(x[own]) for x in (self._losses, self._clipped)
         )
-        steps.gradients += int(self._order.steps[owner]) * self._hooks.gradients
-        finish_clients(self._job, self._tasks[own], *self._hooks.client_in(blocks), steps, tally)
+        steps.gradients += int(self._order.steps[owner]) * self._trace.gradients
+        finish_clients(
+            self._job, self._tasks[own], *self._trace.client_in(blocks), steps, accumulator
+        )
 
-    def _note(self, tally: Tally) -> None:
-        """Does the work of `Tally.note` in NumPy, whose calls cost less than torch's."""
+    def _note(self, accumulator: Accumulator) -> None:
+        """Does the work of `Accumulator.note` in NumPy, whose calls cost less than torch's."""
         (weights, accepted, distances), steps = self._outcomes.T, self._order.steps
         stats = np.empty((len(Stat), len(steps)))
         # A batch with no label has a loss of NaN and a gradient of 0.
@@ -230,9 +243,11 @@ class Worklist:
         stats[Stat.WEIGHT] = weights * accepted
         stats[Stat.SQUARED_DISTANCE] = distances
         stats[Stat.CLIPPED] = clipped / steps
-        stats[Stat.GRADIENTS] = steps * self._hooks.gradients
-        stats[Stat.BYTES] = self._hooks.nbytes
-        tally.stats.numpy()[[task.row for task in self._tasks]] = stats.T
-        tally.total.weight += weights.sum()
-        if self._hooks.kept:
-            tally.kept |= {task.row: own for task, own in zip(self._tasks, self._kept, strict=True)}
+        stats[Stat.GRADIENTS] = steps * self._trace.gradients
+        stats[Stat.BYTES] = self._trace.nbytes
+        accumulator.stats.numpy()[[task.row for task in self._tasks]] = stats.T
+        accumulator.total.weight += weights.sum()
+        if self._trace.kept:
+            accumulator.kept |= {
+                task.row: own for task, own in zip(self._tasks, self._kept, strict=True)
+            }

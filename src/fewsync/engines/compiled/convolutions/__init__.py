@@ -61,7 +61,9 @@ def _convolve(builder: Builder, c: Convolution, cores: int) -> None:
         """Returns where a few images' results go. Those of a pooled one never leave the cache."""
         if c.pool is None and c.out.is_contiguous:
             return part(c.out)
-        return builder.empty((part(c.out).shape[0], *c.window.places, c.out.shape[3]), c.out.dtype)
+        return builder.empty(
+            (part(c.out).shape[0], *c.window.output_size, c.out.shape[3]), c.out.dtype
+        )
 
     for part, result in _dense(builder, c, cores).forward(place, c.bias):
         if c.pool is not None and c.winners is not None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from fewsync.engines.compiled.expressions import View
 from fewsync.engines.compiled.processor import processor
-from fewsync.engines.compiled.statements import Builder, Convolution, ConvolutionGradient, Product
+from fewsync.engines.compiled.statements import Builder, Convolution, ConvolutionGradient, Matmul
 
 Part: TypeAlias = Callable[[View], View]
 """From all the images of a batch, it selects those that are now being worked on."""
@@ -23,7 +23,7 @@ def all_images(images: View) -> View:
 
 
 def one_image(images: View) -> View:
-    """Within a `Repeat` over a batch, returns this iteration's image as a batch of one."""
+    """Within a `BlockLoop` over a batch, returns this iteration's image as a batch of one."""
     return images.each().unsqueeze(0)
 
 
@@ -53,13 +53,13 @@ class Direct:
         packed = filters.split(0, parts, filters.shape[0] // parts).permute(0, 2, 3, 4, 1)
         depth = filters.size // filters.shape[0]
         packed = builder.contiguous(packed).reshape(parts, depth, packed.shape[4])
-        with builder.repeat(self._count):
+        with builder.block_loop(self._count):
             result, patches = place(one_image), self._patches(self._padded_image())
             if parts > self._groups:  # Every panel meets the same patches.
                 patches = patches.strided((parts, *patches.shape[1:]), (0, *patches.strides[1:]))
             image = result.select(0, 0)
             addend = bias and _in_parts(bias.expand(image.shape), parts)
-            builder.statements.append(Product(_in_parts(image, parts), patches, packed, addend))
+            builder.statements.append(Matmul(_in_parts(image, parts), patches, packed, addend))
             yield one_image, result
 
     def backward(
@@ -81,8 +81,8 @@ class Direct:
 
     def _panels(self) -> int:
         """Returns into how many panels to cut large filters, so that each is read in one run."""
-        filters, machine = self._filters, processor()
-        width = machine.lanes(filters.dtype) * machine.registers // 8  # of a product's tile
+        filters, cpu = self._filters, processor()
+        width = cpu.lanes(filters.dtype) * cpu.registers // 8  # of a product's tile
         is_large = self._groups == 1 and filters.size * filters.dtype.itemsize >= _LARGE_FILTERS
         return filters.shape[0] // width if is_large and filters.shape[0] % width == 0 else 1
 
@@ -94,18 +94,18 @@ class Direct:
     def _reverse(self, gradient: View, images: View, margins: tuple[int, int]) -> None:
         """With a stride of 1, the images' gradient is a convolution by the filters turned round."""
         builder, (_, rows, columns, channels) = self._builder, images.shape
-        window = replace(self._window, padding=margins, places=(rows, columns))
-        turned = builder.empty([*window.size, self._filters.shape[0], channels], images.dtype)
+        window = replace(self._window, padding=margins, output_size=(rows, columns))
+        flipped = builder.empty([*window.size, self._filters.shape[0], channels], images.dtype)
         filters = builder.contiguous(self._filters)
         for (row, column), opposite in zip(window.taps, reversed(window.taps), strict=True):
             tap = filters.select(1, opposite[0]).select(1, opposite[1])
-            builder.assign(turned.select(0, row).select(0, column), tap)
-        packed = turned.reshape(1, turned.size // channels, channels)
-        with builder.repeat(self._count):
+            builder.assign(flipped.select(0, row).select(0, column), tap)
+        packed = flipped.reshape(1, flipped.size // channels, channels)
+        with builder.block_loop(self._count):
             patches = _in_rows(window.patches(builder.padded(window, one_image(gradient), 0)))
             image = one_image(images)
             result = image if image.is_contiguous else builder.empty(image.shape, image.dtype)
-            builder.statements.append(Product(result, patches, packed))
+            builder.statements.append(Matmul(result, patches, packed))
             if result is not image:
                 builder.assign(image, result)
 
@@ -116,22 +116,22 @@ class Direct:
         patches, a = self._patches(padded.select(0, 0)), _in_parts(gradient.each(), self._groups)
         filters = builder.contiguous(self._filters)
         filters = filters.reshape(self._groups, a.shape[-1], *patches.shape[3:])
-        with builder.repeat(self._count):
+        with builder.block_loop(self._count):
             builder.assign(padded, 0)
             for row, run in np.ndindex(patches.shape[3:5]):
                 part = patches.select(3, row).select(3, run)
                 b = filters.select(2, row).select(2, run)
-                builder.statements.append(Product(part, a, b, part))
+                builder.statements.append(Matmul(part, a, b, part))
             builder.assign(image, window.interior(padded, image))
 
     def _filter_gradient(self, gradient: View) -> View:
         builder, (_, rows, columns, channels) = self._builder, gradient.shape
         b = _in_parts(gradient.reshape(self._count, rows * columns, channels).each(), self._groups)
         sums = builder.assign(builder.empty([*self._filters.shape[1:], channels], b.dtype), 0)
-        with builder.repeat(self._count, sums):
+        with builder.block_loop(self._count, sums):
             patches = self._patches(self._padded_image()).permute(0, 3, 4, 5, 1, 2)
             by_run = _in_parts(sums.reshape(*patches.shape[1:4], channels), self._groups)
-            builder.statements.append(Product(by_run, patches, b, by_run))
+            builder.statements.append(Matmul(by_run, patches, b, by_run))
         return sums.permute(3, 0, 1, 2)
 
 
@@ -146,8 +146,8 @@ class Pointwise:
         self, place: Callable[[Part], View], bias: View | None
     ) -> Iterator[tuple[Part, View]]:
         out = _as_matrix(result := place(all_images))
-        product = Product(out, self._pixels(), self._filters.permute(0, 2, 1))
-        self._builder.statements.append(replace(product, addend=bias and bias.expand(out.shape)))
+        matmul = Matmul(out, self._pixels(), self._filters.permute(0, 2, 1))
+        self._builder.statements.append(replace(matmul, addend=bias and bias.expand(out.shape)))
         yield all_images, result
 
     def backward(
@@ -159,12 +159,12 @@ class Pointwise:
             changes = read if read.is_contiguous else builder.empty(read.shape, read.dtype)
             if read.size < of_images.size:
                 builder.assign(of_images, 0)
-            builder.statements.append(Product(_as_matrix(changes), a, self._filters))
+            builder.statements.append(Matmul(_as_matrix(changes), a, self._filters))
             if changes is not read:
                 builder.assign(read, changes)
         if of_filters:
             sums = builder.empty(of_filters.shape, of_filters.dtype)
-            builder.statements.append(Product(_as_matrix(sums), a.permute(0, 2, 1), self._pixels()))
+            builder.statements.append(Matmul(_as_matrix(sums), a.permute(0, 2, 1), self._pixels()))
             store(of_filters, sums)
 
     def _pixels(self) -> View:

@@ -13,7 +13,7 @@ from fewsync.engines.compiled.statements import (
     Builder,
     Convolution,
     ConvolutionGradient,
-    Loop,
+    ElementLoop,
     MaxPool,
     Statement,
     Unpool,
@@ -53,7 +53,7 @@ class _Fusion:
             case MaxPool(_, winners, images):
                 self._pools[winners] = statement, self._last.get(images.memory)
                 return [self._pooled(statement) or statement]
-            case Loop(_, [assignment]):
+            case ElementLoop(_, [assignment]):
                 return self._gated(assignment) or [statement]
             case ConvolutionGradient(gradient=gradient, window=window, groups=1):
                 unpool = self._unpool_into(gradient.memory)
@@ -67,7 +67,9 @@ class _Fusion:
         """Returns the convolution that made the pool's input, now with the pool in it."""
         images, write, rectifies = pool.images, self._last.get(pool.images.memory), False
         match write:
-            case _Write(Loop(_, [Assignment(target, Apply(_, [_, _, View() as x]), None) as relu])):
+            case _Write(
+                ElementLoop(_, [Assignment(target, Apply(_, [_, _, View() as x]), None) as relu])
+            ):
                 source = _seen_as(x, target, images)
                 if source is not None and relu.value == where(x < 0, 0, x):
                     images, write, rectifies = source, write.sources[x.memory], True

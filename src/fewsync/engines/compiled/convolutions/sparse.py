@@ -40,13 +40,13 @@ class Sparse:
         if of_images:
             packed, filters = self._blank_filters()
             builder.assign(filters, self._filters)
-            with builder.repeat(count):
+            with builder.block_loop(count):
                 padded = builder.assign(builder.empty(shape, image.dtype), 0)
                 self._visit(gradient, padded.select(0, 0), packed, by_channel=False)
                 builder.assign(one_image(of_images), window.interior(padded, image))
         if of_filters:
             packed, filters = self._blank_filters()
-            with builder.repeat(count, packed):
+            with builder.block_loop(count, packed):
                 padded = builder.empty(shape, image.dtype)
                 if window.pads(image):
                     builder.assign(padded, 0)
@@ -63,7 +63,7 @@ class Sparse:
     def _visit(self, gradient: View, image: View, packed: View, by_channel: bool) -> None:
         """Adds one image's patches to the filters if `by_channel`, and otherwise the reverse."""
         window, lanes, element = self._window, self._lanes, TYPES[image.dtype]
-        windows, channels = self._pool.places[0] * self._pool.places[1], packed.shape[0]
+        windows, channels = self._pool.output_size[0] * self._pool.output_size[1], packed.shape[0]
         pooled = self._pool.patches(window.patches(image).select(2, 0).select(2, 0))
         starts = offsets(pooled.shape[:4], pooled.strides[:4])
         filter_starts = offsets(packed.shape[:1], packed.strides[:1])

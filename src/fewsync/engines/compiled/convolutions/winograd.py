@@ -22,8 +22,8 @@ from fewsync.engines.compiled.statements import (
     Builder,
     Convolution,
     ConvolutionGradient,
+    Matmul,
     Matrix,
-    Product,
     Transform,
 )
 from fewsync.engines.compiled.windows import Window
@@ -85,11 +85,11 @@ def best_tile(window: Window, images: View, outputs: int) -> int | None:
         return None
     count, inputs = images.shape[0], images.shape[3]
     costs: dict[int | None, int] = {
-        None: taps**2 * count * math.prod(window.places) * inputs * outputs
+        None: taps**2 * count * math.prod(window.output_size) * inputs * outputs
     }
     for side in _SIDES:
         if scheme := _scheme(side, taps, stride):
-            tiles = count * math.prod(-(-length // side) for length in window.places)
+            tiles = count * math.prod(-(-length // side) for length in window.output_size)
             transforms = _TILE_COST * tiles * (inputs + outputs) + _FILTER_COST * inputs * outputs
             costs[side] = len(scheme.images) ** 2 * (tiles * inputs * outputs + transforms)
     return min(costs, key=costs.__getitem__)
@@ -113,7 +113,7 @@ class Winograd:
             c.filters,
             scheme,
         )
-        self._grid = grid = -(-c.window.places[0] // side), -(-c.window.places[1] // side)
+        self._grid = grid = -(-c.window.output_size[0] // side), -(-c.window.output_size[1] // side)
         reach, step = len(scheme.images[0]), side * stride
         self._windows = {
             "images": Window((reach, reach), (step, step), c.window.padding, (1, 1), grid),
@@ -154,7 +154,7 @@ class Winograd:
             if of_filters:
                 a, tiles = gradients.permute(0, 2, 1), self._planes_of("images", part(self._images))
                 if totals:
-                    builder.statements.append(Product(totals[0], a, tiles, totals[0]))
+                    builder.statements.append(Matmul(totals[0], a, tiles, totals[0]))
                 else:
                     self._filter_gradient_by_blocks(of_filters, a, tiles, store)
         if of_filters and totals:
@@ -162,13 +162,13 @@ class Winograd:
 
     def _chunks(self, *totals: View) -> Iterator[Part]:
         """The caller's statements are repeated for each chunk of images."""
-        count, most = self._images.shape[0], max(1, _CHUNK_TILES // math.prod(self._grid))
-        if not self._by_images or count <= most:
+        count, max_images = self._images.shape[0], max(1, _CHUNK_TILES // math.prod(self._grid))
+        if not self._by_images or count <= max_images:
             yield all_images
             return
-        size = -(-count // (-(-count // (most * self._cores)) * self._cores))
+        size = -(-count // (-(-count // (max_images * self._cores)) * self._cores))
         chunks, rest = divmod(count, size)
-        with self._builder.repeat(chunks, *totals):
+        with self._builder.block_loop(chunks, *totals):
             yield lambda images: images.narrow(0, 0, count - rest).split(0, chunks, size).each()
         if rest:
             yield lambda images: images.narrow(0, count - rest, rest)
@@ -182,14 +182,14 @@ class Winograd:
 
     def _as_tiles(self, planes: View, window: Window) -> View:
         tiles = planes.split(0, self._points, self._points).permute(2, 0, 1, 3)
-        return tiles.split(0, tiles.shape[0] // math.prod(window.places), *window.places)
+        return tiles.split(0, tiles.shape[0] // math.prod(window.output_size), *window.output_size)
 
     def _planes_of(self, kind: str, source: View) -> View:
         """Returns the planes ``[planes, tiles, channels]`` of some images, filters or results."""
         builder, window = self._builder, self._windows[kind]
         if source.strides[3] != 1:
             source = builder.assign(builder.empty(source.shape, source.dtype), source)
-        planes = self._matrices(source.shape[0] * math.prod(window.places), source.shape[3])
+        planes = self._matrices(source.shape[0] * math.prod(window.output_size), source.shape[3])
         matrix = getattr(self._scheme, kind)
         builder.statements.append(Transform(self._as_tiles(planes, window), source, matrix, window))
         return planes
@@ -215,21 +215,21 @@ class Winograd:
         """Multiplies `tiles` by the `planes` of `filters`, or makes those in blocks if None."""
         builder, out = self._builder, self._matrices(tiles.shape[1], filters.shape[3])
         if planes is not None:
-            builder.statements.append(Product(out, tiles, planes))
+            builder.statements.append(Matmul(out, tiles, planes))
             return out
         for block in self._blocks(filters.shape[3]):
             for start, depth in _spans(filters.shape[0]):
                 b = self._planes_of("filters", block(filters.narrow(0, start, depth)))
                 a, part = tiles.narrow(2, start, depth), block(out)
-                builder.statements.append(Product(part, a, b, part if start else None))
+                builder.statements.append(Matmul(part, a, b, part if start else None))
         return out
 
     def _filter_gradient_by_blocks(self, filters: View, a: View, tiles: View, store: Store) -> None:
         for block in self._blocks(filters.shape[3]):
             for start, rows in _spans(filters.shape[0]):
                 planes = self._matrices(rows, block(tiles).shape[2])
-                product = Product(planes, a.narrow(1, start, rows), block(tiles))
-                self._builder.statements.append(product)
+                matmul = Matmul(planes, a.narrow(1, start, rows), block(tiles))
+                self._builder.statements.append(matmul)
                 self._store(block(filters.narrow(0, start, rows)), planes, store)
 
     def _blocks(self, columns: int) -> Iterator[Part]:
@@ -242,7 +242,7 @@ class Winograd:
             return whole.permute(last, *range(last), last + 1).each()
 
         if blocks:
-            with self._builder.repeat(blocks):
+            with self._builder.block_loop(blocks):
                 yield block
         if rest:
             yield lambda view: view.narrow(-1, columns - rest, rest)

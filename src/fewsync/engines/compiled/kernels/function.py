@@ -65,7 +65,7 @@ def integer(value: Integer) -> Register:
 
 
 @dataclass
-class Turn:
+class Iteration:
     """Within a loop, set `values` for the next turn. After it they are the final ones."""
 
     index: Register
@@ -155,7 +155,7 @@ class Function:
     def select(self, condition: Register, yes: Register, no: Register) -> Register:
         return self.emit(f"select {condition}, {yes}, {no}", yes.element, yes.lanes)
 
-    def least(self, a: Register, b: Register) -> Register:
+    def minimum(self, a: Register, b: Register) -> Register:
         return self.select(self.compare("slt", a, b), a, b)
 
     def convert(self, how: str, value: Register, element: str) -> Register:
@@ -189,7 +189,7 @@ class Function:
         stop: Integer | Callable[[], Register],
         step: Integer = 1,
         values: Sequence[Register] = (),
-    ) -> Iterator[Turn]:
+    ) -> Iterator[Iteration]:
         """`stop` is the index to stop before, or a function that says whether to go on."""
         head, body, end = (self._name() for _ in range(3))
         firsts, before = [integer(start), *values], self._block
@@ -198,14 +198,14 @@ class Function:
         index, *carried = (self.emit("phi", first.element, first.lanes) for first in firsts)
         goes_on = stop() if callable(stop) else self.compare("slt", index, integer(stop))
         self._lines += [f"br {goes_on}, label %{body}, label %{end}", f"{body}:"]
-        self._block, turn = body, Turn(index, list(carried))
-        yield turn
-        nexts = [self.add(index, integer(step)), *turn.values]
+        self._block, iteration = body, Iteration(index, list(carried))
+        yield iteration
+        nexts = [self.add(index, integer(step)), *iteration.values]
         for number, (first, later) in enumerate(zip(firsts, nexts, strict=True)):
             sources = f"[{first.name}, %{before}], [{later.name}, %{self._block}]"
             self._lines[at + number] += f" {first.type} {sources}"
         self._lines += [f"br label %{head}", f"{end}:"]
-        self._block, turn.values = end, carried
+        self._block, iteration.values = end, carried
 
     @contextmanager
     def only_if(self, condition: Register) -> Iterator[None]:

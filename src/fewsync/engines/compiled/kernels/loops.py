@@ -1,4 +1,4 @@
-"""The kernel of a `Loop`: nested loops, of which the innermost runs in vectors if it can."""
+"""The kernel of a `ElementLoop`: nested loops, of which the innermost runs in vectors if it can."""
 
 import struct
 from contextlib import ExitStack
@@ -11,7 +11,7 @@ from fewsync.engines.compiled.expressions import Apply, Constant, Expression, Vi
 from fewsync.engines.compiled.kernels.arithmetic import OWN, compute
 from fewsync.engines.compiled.kernels.function import FAULT, TYPES, Function, Register
 from fewsync.engines.compiled.processor import processor
-from fewsync.engines.compiled.statements import Call, Loop, collapsed, is_vector
+from fewsync.engines.compiled.statements import Call, ElementLoop, collapsed, is_vector
 
 _LONG = 1024
 """A longer sum is kept in several vectors, so that no addition waits for the last."""
@@ -35,7 +35,7 @@ class _Assignment(NamedTuple):
     is_stored: bool
 
 
-def loop_call(loop: Loop) -> Call:
+def loop_call(loop: ElementLoop) -> Call:
     loop = collapsed(loop)
     lanes = processor().lanes(torch.float32) if is_vector(loop) else 0
     if not loop.shape:
@@ -157,13 +157,13 @@ class _Writer:
             self._hoist(each.value)
         totals = [self._identity(each) for each in self.totals]
         whole = f.binary("and", size, -lanes) if lanes else size
-        with f.loop(0, whole, lanes or 1, totals) as turn:
-            turn.values = self._body(turn.index, None, turn.values)
+        with f.loop(0, whole, lanes or 1, totals) as iteration:
+            iteration.values = self._body(iteration.index, None, iteration.values)
         if lanes:
-            with f.loop(whole, size, lanes, turn.values) as turn:
+            with f.loop(whole, size, lanes, iteration.values) as iteration:
                 mask = f.mask(f.binary("sub", size, whole), lanes)
-                turn.values = self._body(turn.index, mask, turn.values)
-        for (n, _, combine, _), total in zip(self.totals, turn.values, strict=True):
+                iteration.values = self._body(iteration.index, mask, iteration.values)
+        for (n, _, combine, _), total in zip(self.totals, iteration.values, strict=True):
             while total.lanes > 1:
                 half = total.lanes // 2
                 halves = [f.shuffle(total, total, range(at, at + half)) for at in (0, half)]

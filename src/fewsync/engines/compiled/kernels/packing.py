@@ -1,6 +1,6 @@
 """The choice of a product's kernel, and the copies that put its operands in the order it reads.
 
-Long strides, which are often powers of two, leave most of a cache unused. So a large product is
+Long strides, which are often powers of two, leave max_length of a cache unused. So a large product is
 taken a block at a time, on a copy of that block of `b` in which each tile's panel is contiguous.
 """
 
@@ -8,61 +8,61 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from fewsync.engines.compiled.expressions import View
-from fewsync.engines.compiled.kernels.products import dot_call, outer_calls, panel_width
+from fewsync.engines.compiled.kernels.matmul import dot_call, outer_calls, panel_width
 from fewsync.engines.compiled.kernels.sparse import skips_zeros
-from fewsync.engines.compiled.statements import Builder, Product, Statement
+from fewsync.engines.compiled.statements import Builder, Matmul, Statement
 
 _MANY_ROWS, _MIN_DEPTH, _MAX_DEPTH = 128, 32, 512
 _BLOCK_BYTES = 192 << 10
 """Of `b`, which stays in the second cache while all the rows pass."""
 
 
-def product_calls(product: Product) -> Iterator[Statement]:
+def matmul_calls(matmul: Matmul) -> Iterator[Statement]:
     """Yields calls of kernels, and the loops that copy for them."""
-    a, b, builder = product.a, product.b, Builder()
+    a, b, builder = matmul.a, matmul.b, Builder()
     items, depth, columns = b.shape
-    rows, width = product.out.size // (items * columns), panel_width(columns, b.dtype)
+    rows, width = matmul.out.size // (items * columns), panel_width(columns, b.dtype)
     is_plain = len(a.shape) == 3
     is_large = items == 1 and rows >= _MANY_ROWS and columns > width and depth >= _MIN_DEPTH
     # Dot products end with a sum across lanes, but a copy of `b` pays only over many rows.
     has_dots = is_plain and _runs(a, 2) and _runs(b, 1)
     if has_dots and (columns == 1 or (b.strides[2] != 1 and rows < min(_MANY_ROWS, depth // 3))):
-        yield dot_call(product)
-    elif is_plain and is_large and not skips_zeros(product):
-        yield from _by_blocks(product, width)
+        yield dot_call(matmul)
+    elif is_plain and is_large and not skips_zeros(matmul):
+        yield from _by_blocks(matmul, width)
     else:
         b = b if _runs(b, 2) else builder.contiguous(b)
         yield from builder.statements
-        yield from outer_calls(replace(product, b=b.strided(b.shape, (*b.strides[:2], 1))), width)
+        yield from outer_calls(replace(matmul, b=b.strided(b.shape, (*b.strides[:2], 1))), width)
 
 
 def _runs(view: View, axis: int) -> bool:
     return view.strides[axis] == 1 or view.shape[axis] == 1
 
 
-def _spans(length: int, most: int, unit: int = 1) -> list[tuple[int, int]]:
+def _spans(length: int, max_length: int, unit: int = 1) -> list[tuple[int, int]]:
     """Returns the starts and the lengths of nearly equal parts, in multiples of `unit`."""
-    size = -(-length // (-(-length // most) * unit)) * unit
+    size = -(-length // (-(-length // max_length) * unit)) * unit
     return [(start, min(size, length - start)) for start in range(0, length, size)]
 
 
-def _by_blocks(product: Product, width: int) -> Iterator[Statement]:
-    builder, (_, rows, depth), dtype = Builder(), product.a.shape, product.b.dtype
+def _by_blocks(matmul: Matmul, width: int) -> Iterator[Statement]:
+    builder, (_, rows, depth), dtype = Builder(), matmul.a.shape, matmul.b.dtype
     depths = _spans(depth, _MAX_DEPTH)
     deepest = depths[0][1]
-    most = max(1, _BLOCK_BYTES // (deepest * width * dtype.itemsize)) * width
-    panels = builder.empty([most // width, deepest, width], dtype)
+    max_columns = max(1, _BLOCK_BYTES // (deepest * width * dtype.itemsize)) * width
+    panels = builder.empty([max_columns // width, deepest, width], dtype)
     a_copy = builder.empty([1, rows, deepest], dtype)
     for top, length in depths:
-        a = product.a.narrow(2, top, length)
+        a = matmul.a.narrow(2, top, length)
         if a.strides[2] != 1:
             a = builder.assign(a_copy.narrow(2, 0, length), a)
-        for left, columns in _spans(product.b.shape[2], most, width):
-            b = product.b.select(0, 0).narrow(0, top, length).narrow(1, left, columns)
+        for left, columns in _spans(matmul.b.shape[2], max_columns, width):
+            b = matmul.b.select(0, 0).narrow(0, top, length).narrow(1, left, columns)
             packed = _packed(builder, panels.narrow(1, 0, length), b)
-            out, addend = (v and v.narrow(2, left, columns) for v in (product.out, product.addend))
+            out, addend = (v and v.narrow(2, left, columns) for v in (matmul.out, matmul.addend))
             assert out is not None
-            part = replace(product, out=out, a=a, b=packed, addend=addend)
+            part = replace(matmul, out=out, a=a, b=packed, addend=addend)
             part = replace(part, addend=out, keep=None) if top else part
             builder.statements += outer_calls(part, width)
     yield from builder.statements

@@ -13,11 +13,11 @@ import torch
 from fewsync.engines.compiled.expressions import View, offsets
 from fewsync.engines.compiled.kernels.function import TYPES, Function, Register
 from fewsync.engines.compiled.processor import processor
-from fewsync.engines.compiled.statements import Builder, Call, Product
+from fewsync.engines.compiled.statements import Builder, Call, Matmul
 
 _CACHED_BYTES = 32 << 10
 """What the lists may point to in one sweep, so that it stays in the first cache."""
-_LEAST_VECTORS = 16
+_MIN_VECTORS = 16
 """In a row of the result. With fewer, listing costs more than it saves."""
 
 
@@ -36,30 +36,28 @@ def empty_lists(count: int, room: int, dtype: torch.dtype) -> Lists:
 
 def sweep_vectors(sources: int) -> int:
     """How many vectors of a row to take at a time, if its list may point to so many rows."""
-    machine = processor()
-    return max(8, min(machine.registers - 4, _CACHED_BYTES // (sources * machine.vector_bytes)))
+    cpu = processor()
+    return max(8, min(cpu.registers - 4, _CACHED_BYTES // (sources * cpu.vector_bytes)))
 
 
-def skips_zeros(product: Product) -> bool:
-    b, vector_bytes = product.b, processor().vector_bytes
-    is_plain = (
-        len(product.a.shape) == 3 and b.shape[0] == b.strides[2] == 1 and product.keep is None
-    )
+def skips_zeros(matmul: Matmul) -> bool:
+    b, vector_bytes = matmul.b, processor().vector_bytes
+    is_plain = len(matmul.a.shape) == 3 and b.shape[0] == b.strides[2] == 1 and matmul.keep is None
     return (
-        product.is_sparse
+        matmul.is_sparse
         and is_plain
-        and product.addend in (None, product.out)
+        and matmul.addend in (None, matmul.out)
         and b.shape[1] * 8 * vector_bytes <= _CACHED_BYTES
-        and b.shape[2] * b.dtype.itemsize >= _LEAST_VECTORS * vector_bytes
+        and b.shape[2] * b.dtype.itemsize >= _MIN_VECTORS * vector_bytes
         and b.shape[1] * b.strides[1] < 2**31
     )
 
 
-def sparse_calls(product: Product, vectors: int) -> Iterator[Call]:
+def sparse_calls(matmul: Matmul, vectors: int) -> Iterator[Call]:
     """For the first `vectors` of each row."""
-    out, a, b = product.out, product.a, product.b
+    out, a, b = matmul.out, matmul.a, matmul.b
     (_, rows, depth), element, lanes = a.shape, TYPES[a.dtype], processor().lanes(a.dtype)
-    lists, scale = empty_lists(rows, depth, a.dtype), [product.scale] if product.scale else []
+    lists, scale = empty_lists(rows, depth, a.dtype), [matmul.scale] if matmul.scale else []
     sizes = rows, depth, *a.strides[1:], b.strides[1]
     yield Call(_RowListKernel(element, bool(scale)), (a, *lists, *scale), sizes)
     starts, sweeps = offsets((rows,), out.strides[1:2]), -(-vectors // sweep_vectors(depth))
@@ -67,7 +65,7 @@ def sparse_calls(product: Product, vectors: int) -> Iterator[Call]:
     for first, count, own in ((0, wider, width + 1), (wider * (width + 1), sweeps - wider, width)):
         if count:
             within = tuple(range(0, own * lanes, lanes))
-            kernel = SparseKernel(element, lanes, within, within, product.addend is not None)
+            kernel = SparseKernel(element, lanes, within, within, matmul.addend is not None)
             parts = (view.narrow(2, first * lanes, count * own * lanes) for view in (out, b))
             yield Call(kernel, (*parts, starts, *lists), (rows, depth, count, own * lanes))
 
@@ -150,7 +148,7 @@ class PoolListKernel:
                 visit(window.index, channel.index)
         else:
             with f.loop(0, windows, 8) as block, f.loop(0, channels) as channel:
-                stop = f.least(f.add(block.index, 8), windows)
+                stop = f.minimum(f.add(block.index, 8), windows)
                 with f.loop(block.index, stop) as window:
                     visit(window.index, channel.index)
         return f.code()

@@ -29,7 +29,7 @@ def transform_call(transform: Transform) -> Call:
     # A pixel outside the images is read from zeros, or written to a buffer that nothing reads.
     zeros = dense(Constants(np.zeros(channels)), [channels], torch.float64)
     outside = zeros if reads_images else Builder().empty([channels], images.dtype)
-    sizes = *images.shape, *window.places, *window.stride, *window.padding
+    sizes = *images.shape, *window.output_size, *window.stride, *window.padding
     return Call(kernel, (images, tiles, outside), (*sizes, *images.strides[:3], *tiles.strides[:5]))
 
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from fewsync.engines.compiled.expressions import View
 from fewsync.engines.compiled.kernels.function import TYPES, Function, integer
-from fewsync.engines.compiled.statements import Call, Loop, collapsed
+from fewsync.engines.compiled.statements import Call, ElementLoop, collapsed
 
 _SIDE = 8
 
 
-def transpose_call(loop: Loop) -> Call | None:
+def transpose_call(loop: ElementLoop) -> Call | None:
     """None if the loop is anything else."""
     (out, source, combine, _), *others = collapsed(loop).assignments
     if others or combine or not isinstance(source, View) or out.indices or source.indices:
@@ -39,7 +39,7 @@ class _TransposeKernel:
             for axis, size in enumerate(shape):
                 step = _SIDE if axis >= self.rank - 2 else 1
                 # The last square overlaps the one before it, and so needs no mask.
-                at = f.least(loops.enter_context(f.loop(0, size, step)).index, f.add(size, -step))
+                at = f.minimum(loops.enter_context(f.loop(0, size, step)).index, f.add(size, -step))
                 out = f.offset(out, element, f.mul(at, to[axis]))
                 source = f.offset(source, element, f.mul(at, of[axis]))
             lines = [integer(n) for n in range(_SIDE)]

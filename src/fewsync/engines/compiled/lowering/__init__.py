@@ -4,13 +4,13 @@ from fewsync.engines.compiled.lowering import (  # noqa: F401
     convolution,
     indexing,
     losses,
+    matmul,
     normalisations,
     pointwise,
     pooling,
-    products,
     reductions,
     resampling,
 )
-from fewsync.engines.compiled.lowering.rules import Lowering, Place, has_rule
+from fewsync.engines.compiled.lowering.rules import Location, Lowering, has_rule
 
-__all__ = ["Lowering", "Place", "has_rule"]
+__all__ = ["Location", "Lowering", "has_rule"]

@@ -7,7 +7,7 @@ from fewsync.engines.compiled.expressions import View
 from fewsync.engines.compiled.lowering.rules import Lowering, rule
 from fewsync.engines.compiled.statements import Convolution, ConvolutionGradient
 from fewsync.engines.compiled.windows import Window, as_images
-from fewsync.engines.trace import NoShortcut
+from fewsync.engines.trace import Unsupported
 
 
 def _window(
@@ -15,7 +15,7 @@ def _window(
 ) -> Window:
     """`settings` are the stride, the padding and the dilation."""
     if transposed or not x.size:
-        raise NoShortcut("a transposed convolution")
+        raise Unsupported("a transposed convolution")
     if len(x.shape) == 3:
         settings = [(first, each[0]) for first, each in zip((1, 0, 1), settings, strict=True)]
     return Window.of(as_images(result), as_images(weight).shape[1:3], *settings)

@@ -7,7 +7,7 @@ import torch
 
 from fewsync.engines.compiled.expressions import Index, View, positions, where
 from fewsync.engines.compiled.lowering.rules import Lowering, rule
-from fewsync.engines.trace import NoShortcut
+from fewsync.engines.trace import Unsupported
 
 
 @rule("cat")
@@ -46,7 +46,7 @@ def _roll(
     lowering: Lowering, out: View, x: View, shifts: Sequence[int], dims: Sequence[int]
 ) -> None:
     if not (dims and x.size):
-        raise NoShortcut("a whole tensor")
+        raise Unsupported("a whole tensor")
     for shift, axis in zip(shifts, dims, strict=True):
         last = shift % x.shape[axis]
         rest = x.shape[axis] - last
@@ -89,7 +89,7 @@ def _pad(lowering: Lowering, out: View, x: View, pad: Sequence[int], value: Any)
 def _along(x: View, dim: int, index: View) -> View:
     """`x`, with the axes of `index` in the place of `dim`."""
     if not x.shape or not x.shape[dim]:
-        raise NoShortcut("a scalar or an empty tensor")
+        raise Unsupported("a scalar or an empty tensor")
     axis = dim % len(x.shape)
     places = index.unsqueeze(len(index.shape), len(x.shape) - axis - 1)
     rest = x.select(axis, 0).unsqueeze(axis, len(index.shape))
@@ -124,7 +124,7 @@ def _embedding_backward(
     scale_grad_by_freq: bool,
 ) -> None:
     if scale_grad_by_freq:
-        raise NoShortcut("scale_grad_by_freq")
+        raise Unsupported("scale_grad_by_freq")
     is_padding = indices.unsqueeze(len(indices.shape)).eq(padding_idx)
     rows = _along(lowering.assign(out, 0), 0, indices)
     lowering.assign(rows, grad if padding_idx < 0 else where(is_padding, 0, grad), "add")
@@ -149,7 +149,7 @@ def _index_add(
 
 def _by_element(x: View, dim: int, index: View) -> View:
     if not x.shape or len(x.shape) != len(index.shape) or not x.shape[dim]:
-        raise NoShortcut("a scalar or an empty tensor")
+        raise Unsupported("a scalar or an empty tensor")
     strides = [0 if axis == dim % len(x.shape) else s for axis, s in enumerate(x.strides)]
     return x.strided(index.shape, strides).at(Index(index, x.strides[dim], x.shape[dim]))
 
@@ -185,7 +185,7 @@ def _indexed(lowering: Lowering, x: View, indices: Sequence[View | None]) -> Vie
     """By NumPy's rules: the axes of the indices go first, unless those stand together."""
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     if not x.size or any(each.dtype in (torch.bool, torch.uint8) for each in given.values()):
-        raise NoShortcut("a mask or an empty tensor")
+        raise Unsupported("a mask or an empty tensor")
     first = min(given) if max(given) - min(given) + 1 == len(given) else 0
     rest = x.permute(*(axis for axis in range(len(x.shape)) if axis not in given))
     lookups = []

@@ -18,7 +18,7 @@ from fewsync.engines.compiled.expressions import (
     where,
 )
 from fewsync.engines.compiled.lowering.rules import Lowering, number, rule
-from fewsync.engines.trace import NoShortcut
+from fewsync.engines.trace import Unsupported
 
 E = Expression
 _AS_GIVEN = "condition", "mask", "exponent", "self_is_result"
@@ -78,7 +78,7 @@ def _power(x: E, exponent: Any) -> E:
     if exponent in (1, 2, 3, 4):
         return math.prod([x] * (int(exponent) - 1), start=x)
     if not x.dtype.is_floating_point:
-        raise NoShortcut("integers")
+        raise Unsupported("integers")
     if exponent in (0.5, -0.5, -1, -2):
         base = apply("sqrt", x) if abs(exponent) == 0.5 else _power(x, -exponent)
         return base if exponent > 0 else 1 / base
@@ -87,7 +87,7 @@ def _power(x: E, exponent: Any) -> E:
 
 def _divide(x: E, other: E, rounding_mode: str | None = None) -> E:
     if rounding_mode is not None:
-        raise NoShortcut("rounding")
+        raise Unsupported("rounding")
     return x / other
 
 

@@ -9,9 +9,9 @@ from fewsync.engines.compiled.expressions import Expression, View, positions, wh
 from fewsync.engines.compiled.lowering.rules import Lowering, rule
 from fewsync.engines.compiled.statements import MaxPool, Unpool
 from fewsync.engines.compiled.windows import Window, as_images
-from fewsync.engines.trace import NoShortcut
+from fewsync.engines.trace import Unsupported
 
-_MOST_TAPS = 256
+_MAX_TAPS = 256
 
 
 class _Winners(NamedTuple):
@@ -27,8 +27,8 @@ def _planes(view: View) -> View:
 
 def _window(result: View, size: Sequence[int], stride: Sequence[int], *others: Any) -> Window:
     window = Window.of(result, size, stride or size, *others)
-    if len(window.taps) > _MOST_TAPS:
-        raise NoShortcut("so large a window")
+    if len(window.taps) > _MAX_TAPS:
+        raise Unsupported("so large a window")
     return window
 
 
@@ -51,7 +51,8 @@ def _max_pool(
 
     def start(n: int) -> Expression:
         return (
-            positions(window.places[n]).unsqueeze(1, 2 - n) * window.stride[n] - window.padding[n]
+            positions(window.output_size[n]).unsqueeze(1, 2 - n) * window.stride[n]
+            - window.padding[n]
         )
 
     row = ((winners + 0.5) / window.size[1]).to(torch.int64)
@@ -67,7 +68,7 @@ def _max_pool_backward(
 ) -> None:
     """The window is the one that made `indices`."""
     if (winners := lowering.recall(indices, _Winners)) is None:
-        raise NoShortcut("indices from elsewhere")
+        raise Unsupported("indices from elsewhere")
     gradient = lowering.assign(lowering.empty_like(winners.taps, grad.dtype), _planes(grad))
     lowering.emit(Unpool(_planes(out), gradient, winners.taps, winners.window))
 
@@ -80,7 +81,8 @@ def _divisor(
 
     def length(n: int) -> Expression:
         first = (
-            positions(window.places[n]).unsqueeze(1, 2 - n) * window.stride[n] - window.padding[n]
+            positions(window.output_size[n]).unsqueeze(1, 2 - n) * window.stride[n]
+            - window.padding[n]
         )
         margin, end = window.padding[n] * counts_padding, first + window.size[n]
         last = images.shape[n + 1] + margin
@@ -133,7 +135,7 @@ def _average_pool_backward(
 def _even_window(images: View, result: View) -> list[int]:
     sides = list(zip(images.shape[-2:], result.shape[-2:], strict=True))
     if any(not places or length % places for length, places in sides):
-        raise NoShortcut("windows of unequal sizes")
+        raise Unsupported("windows of unequal sizes")
     return [length // places for length, places in sides]
 
 

@@ -8,7 +8,7 @@ import torch
 
 from fewsync.engines.compiled.expressions import Expression, View, apply, positions, where
 from fewsync.engines.compiled.lowering.rules import Lowering, axes_of, kept, number, rule
-from fewsync.engines.trace import NoShortcut
+from fewsync.engines.trace import Unsupported
 
 Axes = int | Sequence[int] | None
 
@@ -45,7 +45,7 @@ def _truth(combine: str) -> Callable[..., None]:
         lowering: Lowering, out: View, x: View, dim: Axes = None, keepdim: bool = False
     ) -> None:
         if dim == ():
-            raise NoShortcut("an empty list of axes")
+            raise Unsupported("an empty list of axes")
         axes = axes_of(dim, x)
         lowering.assign(
             kept(out, x, axes), lowering.reduce(combine, x.ne(0).to(torch.int32), axes) > 0
@@ -63,7 +63,7 @@ def _extreme(
 ) -> None:
     """The first of equal ones wins."""
     if len(axes := axes_of(dim, x)) != 1:
-        raise NoShortcut("a whole tensor")
+        raise Unsupported("a whole tensor")
     size, best = x.shape[axes[0]], lowering.reduce(combine, x, axes)
     places = positions(size).unsqueeze(1, len(x.shape) - axes[0] - 1)
     first = lowering.reduce("min", where(x.eq(best) | x.ne(x), places, size), axes)
@@ -115,14 +115,14 @@ def _norm(lowering: Lowering, out: View, x: View, ord: float, dim: Axes, keepdim
     elif ord in (1, math.inf):
         norm = lowering.reduce("add" if ord == 1 else "max", apply("abs", value), axes)
     else:
-        raise NoShortcut(f"the {ord}-norm")
+        raise Unsupported(f"the {ord}-norm")
     lowering.assign(kept(out, x, axes), norm)
 
 
 @rule("cumsum")
 def _cumsum(lowering: Lowering, out: View, x: View, dim: int) -> None:
     if not x.shape or x.shape[dim] > 512:
-        raise NoShortcut("so long an axis")
+        raise Unsupported("so long an axis")
     axis = dim % len(x.shape)
     earlier = positions(x.shape[axis]).unsqueeze(1, len(x.shape) - axis - 1)
     terms = where(earlier <= earlier.unsqueeze(1), x.unsqueeze(axis).to(out.dtype), 0)

@@ -21,7 +21,7 @@ from fewsync.engines.compiled.expressions import (
     dense,
 )
 from fewsync.engines.compiled.lowering.rules import Lowering, rule
-from fewsync.engines.trace import NoShortcut, aten
+from fewsync.engines.trace import Unsupported, aten
 
 
 def _axes(tables: Sequence[np.ndarray], dtype: torch.dtype) -> list[View]:
@@ -41,7 +41,7 @@ def _at(x: View, tables: Sequence[np.ndarray]) -> View:
 def _numbered(length: int, dtype: torch.dtype) -> torch.Tensor:
     """A sequence of its own places. Given it, torch's operation on one axis returns its table."""
     if length * torch.finfo(dtype).eps > 1:
-        raise NoShortcut("so long an axis")
+        raise Unsupported("so long an axis")
     return torch.arange(length, dtype=dtype, device="cpu").view(1, 1, length)
 
 
@@ -70,14 +70,14 @@ def _nearest_tables(
     tables = []
     for old, new, scale in zip(x.shape[2:], result.shape[2:], scales.values(), strict=True):
         if scale is not None and not isinstance(scale, Constant):
-            raise NoShortcut("a scale that may change")
+            raise Unsupported("a scale that may change")
         factor = None if scale is None else scale.value
         places = forward(_numbered(old, dtype), [new], factor)
         table = places[0, 0].long().numpy()
         # torch has two formulas, and picks one by the layout. Its gradient always has the second.
         counts = backward(torch.ones_like(places), [new], [1, 1, old], factor)[0, 0].numpy()
         if not np.array_equal(counts, np.bincount(table, minlength=old)):
-            raise NoShortcut("sizes at which torch's own kernels disagree")
+            raise Unsupported("sizes at which torch's own kernels disagree")
         tables.append(table)
     return tables
 
@@ -123,7 +123,7 @@ def _window_members(length: int, count: int) -> tuple[np.ndarray, np.ndarray, np
 def _windows(lowering: Lowering, x: View, means: View, rank: int) -> tuple[View, View, Expression]:
     """Views that pair each window's members with its mean, and each member's share."""
     if not (x.size and means.size):
-        raise NoShortcut("an empty tensor")
+        raise Unsupported("an empty tensor")
     sides = list(zip(x.shape[-rank:], means.shape[-rank:], strict=True))
     if any(length % count for length, count in sides):
         places, windows, shares = zip(*(_window_members(*side) for side in sides), strict=True)

@@ -18,12 +18,12 @@ from fewsync.engines.compiled.expressions import (
     Constant,
     Expression,
     Operand,
-    Temporary,
+    ScratchBuffer,
     View,
     checked,
 )
 from fewsync.engines.compiled.statements import Builder, Statement
-from fewsync.engines.trace import NoShortcut, NumberSlot, Operation, Value, aten
+from fewsync.engines.trace import NumberSlot, Operation, Unsupported, Value, aten
 
 Rule = TypeVar("Rule", bound=Callable[..., object])
 Fact = TypeVar("Fact")
@@ -77,7 +77,7 @@ def has_rule(target: Any) -> bool:
     return _is_view(target) or _rule_for(target) is not None
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """Where a trace's block of memory begins, in elements."""
 
     memory: Hashable
@@ -88,19 +88,19 @@ class Lowering(Builder):
     """For a trace with blocks of these `sizes`. Those that have no place are temporaries."""
 
     def __init__(
-        self, sizes: Sequence[int], places: dict[int, Place], numbers: Sequence[Expression]
+        self, sizes: Sequence[int], locations: dict[int, Location], numbers: Sequence[Expression]
     ) -> None:
         super().__init__()
-        self._sizes, self._places, self._numbers = sizes, places, numbers
+        self._sizes, self._locations, self._numbers = sizes, locations, numbers
         self.sparse: set[Hashable] = set()
         """Memory that is likely to be half zeros. It is only a hint."""
         self._writes: Counter[Hashable] = Counter()
         self._facts: dict[tuple[View, type], tuple[Any, list[tuple[Hashable, int]]]] = {}
 
     def view(self, value: Value) -> View:
-        if value.memory not in self._places:
-            self._places[value.memory] = Place(Temporary(self._sizes[value.memory]))
-        memory, start = self._places[value.memory]
+        if value.memory not in self._locations:
+            self._locations[value.memory] = Location(ScratchBuffer(self._sizes[value.memory]))
+        memory, start = self._locations[value.memory]
         return View(memory, start + value.offset, value.shape, value.strides, checked(value.dtype))
 
     def decoded(self, item: Any) -> Any:
@@ -118,7 +118,7 @@ class Lowering(Builder):
     def _lower(self, operation: Operation) -> None:
         target, args, kwargs = operation.target, operation.args, dict(operation.kwargs)
         if (function := _rule_for(target)) is None:
-            raise NoShortcut(f"{target} has no kernel")
+            raise Unsupported(f"{target} has no kernel")
         named = {
             name: self.decoded(
                 args[at] if at < len(args) else kwargs.get(argument.name, argument.default_value)
@@ -128,8 +128,8 @@ class Lowering(Builder):
         results = self.decoded(operation.results)
         try:
             function(self, results[0] if len(results) == 1 else results, **named)
-        except NoShortcut as reason:
-            raise NoShortcut(f"{target} has no kernel for {reason}") from None
+        except Unsupported as reason:
+            raise Unsupported(f"{target} has no kernel for {reason}") from None
 
     def assign(self, target: View, value: Operand, combine: str | None = None) -> View:
         if isinstance(value, Expression) and any(

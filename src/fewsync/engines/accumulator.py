@@ -44,7 +44,7 @@ class Steps:
         return self.clipped.sum(1) / self._steps
 
 
-class Receipt(NamedTuple):
+class ClientResult(NamedTuple):
     """What became of a client's update, or of a stack of them."""
 
     accepted: Tensor
@@ -54,7 +54,7 @@ class Receipt(NamedTuple):
     kept: State
 
 
-class Tally:
+class Accumulator:
     """What one thread's clients add up to."""
 
     def __init__(self, cohort: int, device: torch.device) -> None:
@@ -64,20 +64,22 @@ class Tally:
         """By `Task.row`: what a client is to keep, if its update counts. Where the uplink
         gathers, that update is here too, under "update/", and not in `total`."""
 
-    def note(self, rows: Sequence[int], weights: Tensor, steps: Steps, receipt: Receipt) -> None:
-        device, distances = self.stats.device, receipt.squared_distance
+    def note(
+        self, rows: Sequence[int], weights: Tensor, steps: Steps, result: ClientResult
+    ) -> None:
+        device, distances = self.stats.device, result.squared_distance
         columns = {
-            Stat.WEIGHT: weights * receipt.accepted,
+            Stat.WEIGHT: weights * result.accepted,
             Stat.LOSS: steps.mean_losses(),
             Stat.SQUARED_DISTANCE: torch.zeros_like(weights) if distances is None else distances,
             Stat.CLIPPED: steps.mean_clipped(),
             Stat.GRADIENTS: moved(steps.gradients, device),
-            Stat.BYTES: torch.full_like(weights, receipt.nbytes),
+            Stat.BYTES: torch.full_like(weights, result.nbytes),
         }
         stats = torch.column_stack([columns[stat] for stat in Stat])
         self.stats.index_copy_(0, moved(torch.from_numpy(np.array(rows)), device), stats)
 
-    def merge(self, other: "Tally") -> None:
+    def merge(self, other: "Accumulator") -> None:
         self.total.merge(other.total)
         self.stats += other.stats.to(self.stats.device)
         self.kept |= other.kept

@@ -15,7 +15,7 @@ from fewsync.engines.compiled.expressions import View, offsets
 from fewsync.engines.compiled.kernels.function import TYPES, Function, Register, integer
 from fewsync.engines.compiled.kernels.sparse import skips_zeros, sparse_calls
 from fewsync.engines.compiled.processor import processor
-from fewsync.engines.compiled.statements import Call, Product
+from fewsync.engines.compiled.statements import Call, Matmul
 
 _DOT_COLUMNS = 4
 _MAX_PREFETCHES = 16
@@ -23,52 +23,50 @@ _BLOCK_BYTES = 32 << 10
 """Of `b`, which stays in the first cache while all the rows pass."""
 
 
-def dot_call(product: Product) -> Call:
+def dot_call(matmul: Matmul) -> Call:
     """For a product whose `a` has contiguous rows, and whose `b` has contiguous columns."""
-    return _call(product, 0, product.b.shape[2], 6 if processor().registers == 32 else 3, 0)
+    return _call(matmul, 0, matmul.b.shape[2], 6 if processor().registers == 32 else 3, 0)
 
 
 def panel_width(columns: int, dtype: torch.dtype) -> int:
     """Returns how many of a product's columns one tile covers."""
-    machine = processor()
-    widths = [n * machine.lanes(dtype) for n in ((4, 3) if machine.registers == 32 else (2,))]
+    cpu = processor()
+    widths = [n * cpu.lanes(dtype) for n in ((4, 3) if cpu.registers == 32 else (2,))]
     return next((width for width in widths if columns % width == 0), widths[0])
 
 
-def outer_calls(product: Product, width: int) -> Iterator[Call]:
+def outer_calls(matmul: Matmul, width: int) -> Iterator[Call]:
     """For a product whose `b` has contiguous rows within each panel of `width` columns."""
-    b, machine = product.b, processor()
-    lanes, columns = machine.lanes(b.dtype), b.shape[2]
-    if skips_zeros(product):
+    b, cpu = matmul.b, processor()
+    lanes, columns = cpu.lanes(b.dtype), b.shape[2]
+    if skips_zeros(matmul):
         start = columns - columns % lanes
-        yield from sparse_calls(product, start // lanes)
+        yield from sparse_calls(matmul, start // lanes)
     elif start := columns - columns % width:
-        yield _call(product, 0, start, 8 if width == 3 * lanes else 6, width // lanes)
+        yield _call(matmul, 0, start, 8 if width == 3 * lanes else 6, width // lanes)
     if rest := -(-(columns - start) // lanes):
-        yield _call(
-            product, start, columns - start, 8 if rest < machine.registers // 8 else 6, rest
-        )
+        yield _call(matmul, start, columns - start, 8 if rest < cpu.registers // 8 else 6, rest)
 
 
-def _call(product: Product, start: int, columns: int, most_rows: int, vectors: int) -> Call:
-    a, b, out = product.a, product.b.narrow(2, start, columns), product.out
+def _call(matmul: Matmul, start: int, columns: int, max_rows: int, vectors: int) -> Call:
+    a, b, out = matmul.a, matmul.b.narrow(2, start, columns), matmul.out
     split, lanes = len(out.shape) - 1, processor().lanes(b.dtype)
     count = math.prod(out.shape[1:-1])
     # Each tile costs about a further half of a row.
-    rows = min(range(1, most_rows + 1), key=lambda n: -(-count // n) * (n + 0.5 + 4 * (n < 4)))
+    rows = min(range(1, max_rows + 1), key=lambda n: -(-count // n) * (n + 0.5 + 4 * (n < 4)))
     rows = min(rows, count)
-    results = [v.narrow(split, start, columns) for v in (out, product.addend) if v is not None]
+    results = [v.narrow(split, start, columns) for v in (out, matmul.addend) if v is not None]
     kernel = (_OuterKernel if vectors else _DotKernel)(
         TYPES[b.dtype],
         lanes,
         rows,
         vectors,
         is_masked=bool((columns if vectors else b.shape[1]) % lanes),
-        has_addend=product.addend is not None,
-        has_scale=product.scale is not None,
-        has_keep=product.keep is not None,
+        has_addend=matmul.addend is not None,
+        has_scale=matmul.scale is not None,
+        has_keep=matmul.keep is not None,
         prefetches=_prefetches(
-            product, -(-count // rows) * -(-columns // (max(1, vectors) * lanes))
+            matmul, -(-count // rows) * -(-columns // (max(1, vectors) * lanes))
         ),
     )
 
@@ -76,7 +74,7 @@ def _call(product: Product, start: int, columns: int, most_rows: int, vectors: i
         return offsets(view.shape[1:split], view.strides[1:split], rows)
 
     runs = offsets(a.shape[split:-1], a.strides[split:-1])
-    factors = [factor for factor in (product.scale, product.keep) if factor is not None]
+    factors = [factor for factor in (matmul.scale, matmul.keep) if factor is not None]
     operands = [b, runs, *(v for view in (a, *results) for v in (view, row_table(view))), *factors]
     panel = max(1, vectors) * lanes
     block = max(1, _BLOCK_BYTES // (b.shape[1] * panel * b.dtype.itemsize)) * panel
@@ -87,7 +85,7 @@ def _call(product: Product, start: int, columns: int, most_rows: int, vectors: i
     return Call(kernel, operands, sizes + steps)
 
 
-def _prefetches(product: Product, tiles: int) -> tuple[int, ...]:
+def _prefetches(matmul: Matmul, tiles: int) -> tuple[int, ...]:
     """Returns how many cache lines of the next item's b, a and out to fetch during each tile.
 
     Small matrices are over before the CPU's own prefetcher has learnt where they lie.
@@ -101,7 +99,7 @@ def _prefetches(product: Product, tiles: int) -> tuple[int, ...]:
         each = -(-reach * view.dtype.itemsize // (64 * tiles))
         return min(_MAX_PREFETCHES, 2 * -(-each // 2)) if is_compact and view.shape[0] > 1 else 0
 
-    return lines(product.b), lines(product.a), lines(product.out)
+    return lines(matmul.b), lines(matmul.a), lines(matmul.out)
 
 
 class _Rows(NamedTuple):
@@ -112,7 +110,7 @@ class _Rows(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _ProductKernel:
+class _MatmulKernel:
     element: str
     lanes: int
     rows: int
@@ -135,7 +133,7 @@ class _ProductKernel:
 
 
 class _Writer:
-    def __init__(self, kernel: _ProductKernel) -> None:
+    def __init__(self, kernel: _MatmulKernel) -> None:
         self.kernel, self.f = kernel, (f := Function())
         self.b, self.runs = f.address(), f.address()
         self.matrices = [_Rows(f.address(), f.address()) for _ in range(2 + kernel.has_addend)]
@@ -191,7 +189,7 @@ class _Writer:
                 f.store(out, value, own)
 
 
-class _OuterKernel(_ProductKernel):
+class _OuterKernel(_MatmulKernel):
     def write(self, w: _Writer) -> None:
         f = w.f
         mask = None
@@ -202,7 +200,7 @@ class _OuterKernel(_ProductKernel):
         with f.loop(0, w.columns, w.block, [integer(0)]) as block:
             with f.loop(0, w.count, self.rows, block.values) as tile:
                 rows = [f.add(tile.index, n) for n in range(self.rows)]
-                end = f.least(f.add(block.index, w.block), w.columns)
+                end = f.minimum(f.add(block.index, w.block), w.columns)
                 with f.loop(block.index, end, self.vectors * self.lanes, tile.values) as panel:
                     (done,) = panel.values
                     for start, lines in zip(ahead, self.prefetches, strict=True):
@@ -226,8 +224,8 @@ class _OuterKernel(_ProductKernel):
         ]
         with f.loop(0, w.run_count, 1, start) as run:
             first = w.entry(w.runs, run.index)
-            with f.loop(0, w.run_length, 1, [first, *run.values]) as turn:
-                at, b, *before = turn.values
+            with f.loop(0, w.run_length, 1, [first, *run.values]) as iteration:
+                at, b, *before = iteration.values
                 vectors = [
                     f.load(w.offset(b, n * self.lanes), self.element, self.lanes, own)
                     for n, own in enumerate(masks)
@@ -237,26 +235,30 @@ class _OuterKernel(_ProductKernel):
                     a = f.splat(f.load(w.offset(row, at), self.element), self.lanes)
                     for vector in vectors:
                         sums.append(f.add(f.mul(a, vector), before[len(sums)]))
-                turn.values = [f.add(at, w.a_step), w.offset(b, w.b_step), *sums]
-            run.values = turn.values[1:]
+                iteration.values = [f.add(at, w.a_step), w.offset(b, w.b_step), *sums]
+            run.values = iteration.values[1:]
         return run.values[1:]
 
 
-class _DotKernel(_ProductKernel):
+class _DotKernel(_MatmulKernel):
     def write(self, w: _Writer) -> None:
         f, last = w.f, w.f.add(w.columns, -1)
         whole = f.binary("and", w.run_length, -self.lanes)
         tail = f.mask(f.binary("sub", w.run_length, whole), self.lanes)
         with f.loop(0, w.columns, _DOT_COLUMNS) as panel:
-            numbers = [f.least(f.add(panel.index, n), last) for n in range(_DOT_COLUMNS)]
+            numbers = [f.minimum(f.add(panel.index, n), last) for n in range(_DOT_COLUMNS)]
             columns = [w.offset(w.b, f.mul(number, w.column_step)) for number in numbers]
             mask = f.mask(f.binary("sub", w.columns, panel.index), _DOT_COLUMNS)
             with f.loop(0, w.count, self.rows) as tile:
                 rows = [f.add(tile.index, n) for n in range(self.rows)]
                 starts = [w.row(0, row) for row in rows]
-                with f.loop(0, whole, self.lanes, [w.zero] * (self.rows * _DOT_COLUMNS)) as turn:
-                    turn.values = self._step(w, starts, columns, turn.index, turn.values, None)
-                sums = turn.values
+                with f.loop(
+                    0, whole, self.lanes, [w.zero] * (self.rows * _DOT_COLUMNS)
+                ) as iteration:
+                    iteration.values = self._step(
+                        w, starts, columns, iteration.index, iteration.values, None
+                    )
+                sums = iteration.values
                 if self.is_masked:
                     sums = self._step(w, starts, columns, whole, sums, tail)
                 for n, row in enumerate(rows):

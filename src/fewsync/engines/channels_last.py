@@ -9,12 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fewsync.adapters.batch import Batch
 from fewsync.adapters.randomness import Randomness
-from fewsync.adapters.replica import Replica, Template
-from fewsync.engines.engine import Job
-from fewsync.engines.loop import LoopEngine
-from fewsync.engines.trace import NoShortcut, first_line
+from fewsync.adapters.replica import Template
+from fewsync.engines.trace import Unsupported
 
 _SEES_LAYOUT = {"as_strided", "stride", "is_contiguous", "data_ptr", "untyped_storage", "resize_"}
 _RESHAPES = {"view": "reshape", "view_as": "reshape_as", "reshape": None, "reshape_as": None}
@@ -43,10 +40,10 @@ class ChannelsLast(TorchFunctionMode):
             result = func(args[0].contiguous(), *args[1:], **kwargs or {})
             return result.contiguous(memory_format=torch.channels_last)
         elif name in _SEES_LAYOUT and _is_channels_last(args[0]):
-            raise NoShortcut(f"the model looks at a tensor's layout, with {name}")
+            raise Unsupported(f"the model looks at a tensor's layout, with {name}")
         elif name in _RESHAPES and args and not args[0].is_contiguous():
             if any(isinstance(argument, torch.dtype) for argument in args):
-                raise NoShortcut("the model views a tensor as another dtype")
+                raise Unsupported("the model views a tensor as another dtype")
             result = getattr(Tensor, _RESHAPES[name] or name)(*args, **kwargs or {})
             if result.data_ptr() != args[0].data_ptr():
                 self._copies += [(tensor, tensor._version) for tensor in (args[0], result)]
@@ -56,7 +53,7 @@ class ChannelsLast(TorchFunctionMode):
     def check(self) -> None:
         copies, self._copies = self._copies, []
         if any(tensor._version != version for tensor, version in copies):
-            raise NoShortcut("the model changes a reshaped tensor in place")
+            raise Unsupported("the model changes a reshaped tensor in place")
 
 
 def _is_channels_last(tensor: Any) -> bool:
@@ -81,28 +78,3 @@ def gains_from_channels_last(template: Template, rows: int) -> bool:
     # A draw such as `randn_like` follows the layout.
     is_plain = template.randomness is not Randomness.GLOBAL
     return is_plain and 0 < 10 * sum(weight.nbytes for weight in filters) < touched
-
-
-def reorders(job: Job, rows: int) -> bool:
-    return job.device(0).type == "cpu" and gains_from_channels_last(job.template, rows)
-
-
-class TunedEngine(LoopEngine):
-    name = "tuned"
-
-    def __init__(self, job: Job, rows: int) -> None:
-        super().__init__(job)
-        self.reorders = reorders(job, rows)
-
-    @property
-    def needs_checks(self) -> bool:
-        return self.reorders
-
-    def _backward(self, replica: Replica, batch: Batch, seed: int, step: int) -> Tensor:
-        if not self.reorders:
-            return super()._backward(replica, batch, seed, step)
-        draws = self.job.template.randomness.of(seed, step, replica.device)
-        try:
-            return replica.backward(batch.map(torch.clone), channels_last(draws))
-        except RuntimeError as error:  # The plain layout will show whether it is the model's.
-            raise NoShortcut(f"the model fails channels-last ({first_line(error)})") from error

@@ -11,27 +11,33 @@ import torch
 from torch import Tensor
 
 from fewsync.engines.compiled.expressions import dense
-from fewsync.engines.compiled.gradient import Frozen, Pass, PassInputs, descent, gradient
-from fewsync.engines.compiled.hooks import DESCENT, GRADIENT, NoReport, Structure
-from fewsync.engines.compiled.lowering import Lowering, Place
-from fewsync.engines.compiled.machine import Machine, Slots
+from fewsync.engines.compiled.gradient import (
+    Frozen,
+    GradientInputs,
+    GraphStructure,
+    descent,
+    gradient,
+)
+from fewsync.engines.compiled.lowering import Location, Lowering
 from fewsync.engines.compiled.planning import planned
 from fewsync.engines.compiled.program import Program
+from fewsync.engines.compiled.round_trace import DESCENT, GRADIENT, NoReport, Structure
+from fewsync.engines.compiled.runtime import Runtime, Slots
 from fewsync.engines.compiled.statements import Statement
 from fewsync.engines.graphs import Graph
-from fewsync.engines.trace import NoShortcut, Operation, first_line
+from fewsync.engines.trace import Operation, Unsupported, first_line
 
 NUMBERS = "numbers"
 
 
 @dataclass(frozen=True)
-class Held:
+class PersistentBuffer:
     """A block that lasts from one program to the next. Each thread has its own."""
 
     memory: int
 
 
-def held_blocks(structure: Structure) -> set[int]:
+def persistent_blocks(structure: Structure) -> set[int]:
     uses: Counter[int] = Counter(structure.lasting)
     for part in structure[:3]:
         uses.update({v.memory for op in part for v in (*op.operands, *op.results) if v is not None})
@@ -40,43 +46,49 @@ def held_blocks(structure: Structure) -> set[int]:
 
 
 @lru_cache(maxsize=1024)
-def _program(structure: Structure, part: str, cores: int, graph: Pass | None = None) -> Program:
+def _program(
+    structure: Structure, part: str, cores: int, graph: GraphStructure | None = None
+) -> Program:
     """Runs of one model, as in a comparison, share them."""
     try:
         return Program(planned(_lowered(structure, part, graph), cores))
-    except NoShortcut:
+    except Unsupported:
         raise
     except Exception as error:  # A gap in the compiler is no reason to stop a run.
-        raise NoShortcut(f"the compiler fails on it ({first_line(error)})") from error
+        raise Unsupported(f"the compiler fails on it ({first_line(error)})") from error
 
 
-def _lowered(structure: Structure, part: str, graph: Pass | None) -> list[Statement]:
-    places = {memory: Place(name) for memory, name in structure.outside}
-    places |= {memory: Place(Held(memory)) for memory in held_blocks(structure)}
+def _lowered(structure: Structure, part: str, graph: GraphStructure | None) -> list[Statement]:
+    locations = {memory: Location(name) for memory, name in structure.outside}
+    locations |= {
+        memory: Location(PersistentBuffer(memory)) for memory in persistent_blocks(structure)
+    }
     numbers = [dense(NUMBERS, (), torch.float64, at) for at in range(structure.numbers)]
-    lowering = Lowering(structure.sizes, places, numbers)
+    lowering = Lowering(structure.sizes, locations, numbers)
     operations: Iterable[Operation] = getattr(structure, part)
     for operation in operations:
         if operation.target not in (GRADIENT, DESCENT):
             lowering.lower([operation])
             continue
         if graph is None:
-            raise NoShortcut("the algorithm asks for a gradient after its step")
+            raise Unsupported("the algorithm asks for a gradient after its step")
         at, buffers, loss, *others = lowering.decoded(operation.args)
-        call = PassInputs(at, dict(zip(structure.buffers, buffers, strict=True)), loss)
-        passed = gradient if operation.target == GRADIENT else descent
-        lowering.statements += passed(graph, call, *others)
+        call = GradientInputs(at, dict(zip(structure.buffers, buffers, strict=True)), loss)
+        lower_graph = gradient if operation.target == GRADIENT else descent
+        lowering.statements += lower_graph(graph, call, *others)
         for value in operation.written:
             lowering.wrote(lowering.view(value))
     return lowering.statements
 
 
-class Code:
+class Executable:
     """The addresses of tables, which are linked for one run's memory."""
 
     def __init__(self, structure: Structure, cores: int = 1) -> None:
         self._structure, self._cores, self._slots = structure, cores, Slots()
-        self.held = {memory: structure.sizes[memory] for memory in held_blocks(structure)}
+        self.persistent_sizes = {
+            memory: structure.sizes[memory] for memory in persistent_blocks(structure)
+        }
         self._frozen: dict[Frozen, Tensor] = {}
         self._lock = threading.Lock()
         self._workspace = 0
@@ -85,24 +97,26 @@ class Code:
         self.start = self._linked(_program(structure, "start", cores), {})
         try:
             self.end = self._linked(_program(structure, "end", cores), {})
-        except NoShortcut as reason:
+        except Unsupported as reason:
             raise NoReport(str(reason)) from None
 
     def step(self, graph: Graph, gathers: bool) -> int:
         """Any thread may ask."""
         with self._lock:
             if (graph, gathers) not in self._steps:
-                program = _program(self._structure, "step", self._cores, Pass.of(graph, gathers))
+                program = _program(
+                    self._structure, "step", self._cores, GraphStructure.of(graph, gathers)
+                )
                 constants = {value.memory: x for value, x in graph.trace.constants.items()}
                 self._steps[graph, gathers] = self._linked(program, constants)
             return self._steps[graph, gathers]
 
-    def run(self, machine: Machine, bound: Mapping[Hashable, Tensor], rows: np.ndarray) -> None:
+    def run(self, runtime: Runtime, bound: Mapping[Hashable, Tensor], rows: np.ndarray) -> None:
         with self._lock:
             for memory, tensor in (*bound.items(), *self._frozen.items()):
-                machine.bind(self._slots[memory], tensor)
-        if not machine.run(rows, self._workspace):
-            raise NoShortcut("an index or a probability is out of range")
+                runtime.bind(self._slots[memory], tensor)
+        if not runtime.run(rows, self._workspace):
+            raise Unsupported("an index or a probability is out of range")
 
     def _linked(self, program: Program, constants: dict[int, Tensor]) -> int:
         def slot_of(memory: Hashable) -> int:

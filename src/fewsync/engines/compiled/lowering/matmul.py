@@ -4,8 +4,8 @@ from typing import Any
 
 from fewsync.engines.compiled.expressions import View
 from fewsync.engines.compiled.lowering.rules import Lowering, number, rule
-from fewsync.engines.compiled.statements import Product
-from fewsync.engines.trace import NoShortcut
+from fewsync.engines.compiled.statements import Matmul
+from fewsync.engines.trace import Unsupported
 
 
 def _runs(view: View, axis: int) -> bool:
@@ -15,7 +15,7 @@ def _runs(view: View, axis: int) -> bool:
 def matmul(lowering: Lowering, out: View, a: View, b: View, addend: View | None = None) -> None:
     """Of stacks of matrices."""
     if not out.dtype.is_floating_point:
-        raise NoShortcut("integers")
+        raise Unsupported("integers")
     if not (out.size and a.shape[2]):
         lowering.assign(out, addend or 0)
         return
@@ -25,7 +25,7 @@ def matmul(lowering: Lowering, out: View, a: View, b: View, addend: View | None 
         return
     if addend is not None and not _runs(addend := addend.expand(out.shape), 2):
         addend = lowering.assign(out, addend)
-    lowering.emit(Product(out, a, b, addend, is_sparse=a.memory in lowering.sparse))
+    lowering.emit(Matmul(out, a, b, addend, is_sparse=a.memory in lowering.sparse))
 
 
 def _added(lowering: Lowering, out: View, a: View, b: View, x: View, beta: Any, alpha: Any) -> None:

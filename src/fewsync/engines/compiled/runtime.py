@@ -24,7 +24,7 @@ class Slots(dict[Hashable, int]):
         return self.setdefault(memory, FIRST_OF_ROW + _ROW_SLOTS + len(self))
 
 
-class Machine:
+class Runtime:
     """It runs programs that were planned for `cores`. The calling thread is the first of those."""
 
     def __init__(self, cores: int = 1) -> None:
@@ -32,7 +32,7 @@ class Machine:
         self._bases = np.zeros(2 * _ROW_SLOTS, np.int64)
         self._bases[TEAM] = self._team.ctypes.data
         self._workspace = torch.empty(0, dtype=torch.uint8)
-        self._held: dict[int, Tensor] = {}
+        self._bound: dict[int, Tensor] = {}
         self._blocks: dict[Hashable, Tensor] = {}
 
     def block(self, name: Hashable, nbytes: int) -> Tensor:
@@ -45,10 +45,10 @@ class Machine:
         """Points `slot` at the start of the tensor's storage, for the next `run` only."""
         if slot >= len(self._bases):
             self._bases = np.concatenate([self._bases, np.zeros(slot, np.int64)])
-        self._held[slot], self._bases[slot] = tensor, tensor.untyped_storage().data_ptr()
+        self._bound[slot], self._bases[slot] = tensor, tensor.untyped_storage().data_ptr()
 
     def run(self, rows: np.ndarray, workspace: int) -> bool:
-        """Each row is a table's address, and then its `Given` ones. Returns whether all indices
+        """Each row is a table's address, and then its `Argument` ones. Returns whether all indices
         were in range. Other threads run meanwhile."""
         assert rows.flags.c_contiguous
         assert rows.dtype == np.int64
@@ -56,9 +56,9 @@ class Machine:
         if workspace > len(self._workspace):
             self._workspace = torch.empty(workspace, dtype=torch.uint8)
         self._bases[WORKSPACE], self._bases[FAULT] = self._workspace.data_ptr(), 0
-        is_sound = self._run_team(rows) if self._cores > 1 else _run_core(rows, 0, self._bases)
-        self._held.clear()
-        return is_sound
+        is_in_range = self._run_team(rows) if self._cores > 1 else _run_core(rows, 0, self._bases)
+        self._bound.clear()
+        return is_in_range
 
     @cached_property
     def _others(self) -> ThreadPoolExecutor:

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from fewsync.algorithms.interface import Gradient, Rate, Round, Worker
 from fewsync.core.state import State, cloned, prefixed, under
-from fewsync.engines.compiled.expressions import Given
+from fewsync.engines.compiled.expressions import Argument
 from fewsync.engines.compiled.lowering import has_rule
 from fewsync.engines.engine import Job
-from fewsync.engines.trace import NoShortcut, Operation, Recorder, Value, first_line
+from fewsync.engines.trace import Operation, Recorder, Unsupported, Value, first_line
 from fewsync.engines.upload import add_update
 from fewsync.rounds.aggregate import Total
 from fewsync.rounds.client import Client
@@ -43,7 +43,7 @@ def any_round(round: Round) -> Round:
     return replace(round, number=number, lr=torch.tensor(round.lr, dtype=torch.float64))
 
 
-class NoReport(NoShortcut):
+class NoReport(Unsupported):
     """The steps can be compiled, but the report must be made in Python."""
 
 
@@ -84,7 +84,7 @@ class _NotedGradient(Gradient):
 
     def __call__(self, at: Tensor) -> Tensor:
         if at.shape != self.g.shape or at.dtype != self.g.dtype:
-            raise NoShortcut("the algorithm asks for a gradient at an unusual point")
+            raise Unsupported("the algorithm asks for a gradient at an unusual point")
         is_scratch = self._recorder.value(at).memory == self._recorder.value(self.g).memory
         self._note(GRADIENT, at.clone() if is_scratch else at.contiguous(), self.g, self.g)
         return self.g
@@ -108,7 +108,7 @@ def _entries(worker: Worker) -> State:
     return prefixed("state", worker.state) | prefixed("memory", worker.memory)
 
 
-class Hooks:
+class RoundTrace:
     """For clients that remember something in the form of `memory`, which is as `Task.kept`.
 
     Args:
@@ -135,13 +135,13 @@ class Hooks:
         try:
             while not self._trace(job if reports else None, buffers, memory, separate):
                 pass
-        except NoShortcut:
+        except Unsupported:
             raise
         except Exception as error:  # The loop engine will report it, if it is the algorithm's.
-            raise NoShortcut(first_line(error)) from error
+            raise Unsupported(first_line(error)) from error
 
-    def is_same_as(self, other: "Hooks") -> bool:
-        numbers = (str(hooks.numbers.tolist()) for hooks in (self, other))  # NaN equals itself.
+    def is_same_as(self, other: "RoundTrace") -> bool:
+        numbers = (str(each.numbers.tolist()) for each in (self, other))  # NaN equals itself.
         return self.structure == other.structure and len(set(numbers)) == 1
 
     def move_on(self, broadcast: Broadcast, round: Round) -> bool:
@@ -177,24 +177,24 @@ class Hooks:
             first = first | under("buffer", given)
             buffers = {n: v.clone(memory_format=torch.contiguous_format) for n, v in first.items()}
             client = Client.start(job.algorithm, sent, y, cloned(under("memory", given)), round)
-            worker, is_sound = client.worker, torch.ones((), dtype=torch.bool)
+            worker, loss_is_finite = client.worker, torch.ones((), dtype=torch.bool)
             shared = self._separated(worker, separate)
             before, fields, begins = _entries(worker), self._fields(worker), recorder.cut()
             gradient = _NotedGradient(recorder, y, buffers, loss)
             known = len(recorder.trace.sizes)
             client.step(gradient)
             if fields != self._fields(worker):
-                raise NoShortcut("the algorithm's step changes a Python value in the worker")
+                raise Unsupported("the algorithm's step changes a Python value in the worker")
             if job.algorithm.step_limit(round) != 1:
                 changed = {
                     v.memory for op in recorder.trace.operations[begins:] for v in op.written
                 }
                 if not changed.isdisjoint(shared):
-                    raise NoShortcut("the algorithm both changes and replaces a shared tensor")
+                    raise Unsupported("the algorithm both changes and replaces a shared tensor")
                 if not self._carry(worker, before, known, gradient.blocks, separate):
                     return False
             if gradient.calls:
-                is_sound &= ~loss.isinf()
+                loss_is_finite &= ~loss.isinf()
             if clipped:
                 share.copy_(torch.stack(clipped).mean(0))
         self.gradients, ends = gradient.calls, recorder.cut()
@@ -205,7 +205,7 @@ class Hooks:
         del gradient
         if reporter:
             self._report(
-                reporter, client, {n: buffers[n] for n in sent.buffers}, is_sound, len(given)
+                reporter, client, {n: buffers[n] for n in sent.buffers}, loss_is_finite, len(given)
             )
 
         trace = recorder.trace
@@ -231,7 +231,7 @@ class Hooks:
         """A stand-in for the tensor whose address will be in that column."""
         with self._recorder.paused():
             tensor = like.clone(memory_format=torch.contiguous_format)
-        self._outside[self._recorder.input(tensor).memory] = Given(column)
+        self._outside[self._recorder.input(tensor).memory] = Argument(column)
         return tensor
 
     def _fields(self, worker: Worker) -> list[int]:
@@ -240,7 +240,7 @@ class Hooks:
         tensors = *_entries(worker).values(), *worker.received.values()
         is_plain = type(worker) is Worker and fields.keys() == Worker.__dataclass_fields__.keys()
         if not (is_plain and all(isinstance(tensor, Tensor) for tensor in tensors)):
-            raise NoShortcut("the algorithm keeps a Python value in the worker")
+            raise Unsupported("the algorithm keeps a Python value in the worker")
         return list(map(id, (*fields.values(), *worker.received.values())))
 
     def _separated(self, worker: Worker, names: set[str]) -> set[int]:
@@ -261,7 +261,7 @@ class Hooks:
         """
         value, after = self._recorder.value, _entries(worker)
         if before.keys() != after.keys():
-            raise NoShortcut("the algorithm adds to its state in mid-round")
+            raise Unsupported("the algorithm adds to its state in mid-round")
         taken = [value(tensor).memory for tensor in (worker.y, *before.values(), *after.values())]
         taken += scratch
         for part, name, tensor in _each_entry(worker):
@@ -270,18 +270,18 @@ class Hooks:
                 continue
             is_fresh = new.memory >= known and taken.count(new.memory) == 1
             if not is_fresh or (old.shape, old.dtype) != (new.shape, new.dtype):
-                raise NoShortcut(f"the algorithm gives its {name} a shared tensor or a new shape")
+                raise Unsupported(f"the algorithm gives its {name} a shared tensor or a new shape")
             is_outside = old in self._recorder.trace.constants or old.memory in self._outside
             if is_outside or taken.count(old.memory) > 1 or not before[name].is_contiguous():
                 if name in separate:
-                    raise NoShortcut(f"the algorithm's {name} cannot be carried from step to step")
+                    raise Unsupported(f"the algorithm's {name} cannot be carried from step to step")
                 separate.add(name)
                 return False
             part[name.partition("/")[2]] = before[name].copy_(tensor)
         return True
 
     def _report(
-        self, job: Job, client: Client, buffers: State, is_sound: Tensor, remembered: int
+        self, job: Job, client: Client, buffers: State, loss_is_finite: Tensor, remembered: int
     ) -> None:
         total, recorder = Total(), self._recorder
         weight, accepted, distance = (
@@ -289,18 +289,20 @@ class Hooks:
         )
         try:
             with recorder.recording():
-                receipt = add_update(job, client, buffers, [{}], weight, is_sound, total, False)
-                accepted.copy_(receipt.accepted)
-                if receipt.squared_distance is not None:
-                    distance.copy_(receipt.squared_distance)
-                for column, tensor in enumerate(receipt.kept.values(), FIRST_MEMORY + remembered):
+                result = add_update(
+                    job, client, buffers, [{}], weight, loss_is_finite, total, False
+                )
+                accepted.copy_(result.accepted)
+                if result.squared_distance is not None:
+                    distance.copy_(result.squared_distance)
+                for column, tensor in enumerate(result.kept.values(), FIRST_MEMORY + remembered):
                     self._column(column, tensor).copy_(tensor)
-        except NoShortcut as reason:
+        except Unsupported as reason:
             raise NoReport(str(reason)) from None
         self._outside |= {recorder.value(v).memory: Sum(name) for name, v in total.sums.items()}
         self.sums = {name: v.to("meta") for name, v in total.sums.items()}
-        self.kept = {name: v.to("meta") for name, v in receipt.kept.items()}
-        self.nbytes = receipt.nbytes
+        self.kept = {name: v.to("meta") for name, v in result.kept.items()}
+        self.nbytes = result.nbytes
 
     def client_in(self, blocks: dict[int, Tensor]) -> tuple[Client, State]:
         """Without a traced receipt: the client that has taken its steps there, and its buffers."""

@@ -1,4 +1,4 @@
-"""The engine: it keeps the traces current, and the code for them."""
+"""The compiled engine, which keeps the traces and their executables up to date."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -27,11 +27,12 @@ _MAX_STRUCTURES = 32
 
 
 class CompiledEngine(Engine):
+    """Trains clients in machine code, with no Python between their steps."""
     name = "compiled"
     allocates_each_step = False
 
     def __init__(self, job: Job, max_operations: float, team: int = 1) -> None:
-        """`team` is the number of cores that share each client's steps."""
+        """Sets up the engine. `team` is the number of cores that share each client's steps."""
         super().__init__(job)
         if job.device(0) != CPU or job.template.autocast:
             raise Unsupported("its kernels are for a CPU, in full precision")
@@ -89,6 +90,7 @@ class CompiledEngine(Engine):
         return _in_order(memory | prefixed("buffer", under("buffer", task.kept)))
 
     def _trace_for(self, memory: State) -> tuple[RoundTrace, Executable]:
+        """Returns the trace and the executable for clients whose memory is shaped like `memory`."""
         if (form := _form(memory)) not in self._traced:
             try:
                 self._traced[form] = self._compiled(memory)
@@ -98,11 +100,16 @@ class CompiledEngine(Engine):
         return self._traced[form]
 
     def _compiled(self, memory: State) -> tuple[RoundTrace, Executable]:
+        """Traces a round, and compiles it unless its structure has been compiled before.
+
+        A new structure is traced twice, to check that the algorithm's hooks do the same each time.
+        """
         trace = self._trace(memory)
         if (executable := self._executables.get(trace.structure)) is None:
             if len(self._executables) == _MAX_STRUCTURES:
                 raise Unsupported("the algorithm runs other operations in every round")
-            stand_in_update(self.job.algorithm, *self._sent, 0.0)  # It may fill a cache.
+            # A first update may fill one of the algorithm's caches, which is a harmless change.
+            stand_in_update(self.job.algorithm, *self._sent, 0.0)
             before, generators = PythonState(self.job.algorithm), GeneratorStates()
             is_same = self._trace(memory).is_same_as(trace) and not generators.have_moved()
             if not is_same or PythonState(self.job.algorithm) != before:
@@ -116,7 +123,8 @@ class CompiledEngine(Engine):
         broadcast, round = self._sent
         buffers = self._graphs.replica.local_buffers | broadcast.buffers
         given = buffers, memory, self._separate, self._reports
-        # Only the library's own code is known to have no state that could change meanwhile.
+        # A trace is reused in later rounds only for a built-in algorithm, since a user's code may
+        # have state that changes in between.
         if self._may_last and self._reports:
             try:
                 return RoundTrace(self.job, broadcast, any_round(round), *given)
@@ -126,9 +134,14 @@ class CompiledEngine(Engine):
 
 
 def _in_order(memory: State) -> State:
-    """Sorted, as from a checkpoint: clients are grouped by their form, and added group by group."""
+    """Returns `memory` sorted by name, and with contiguous tensors.
+
+    A checkpoint restores memory in this order. Clients are grouped by `_form` and summed group by
+    group, so another order could change the rounding after a resume.
+    """
     return {name: memory[name].contiguous() for name in sorted(memory)}
 
 
 def _form(memory: State) -> Hashable:
+    """Returns a key that is equal for memories with the same names, shapes and dtypes."""
     return tuple((name, value.shape, value.dtype) for name, value in memory.items())

@@ -1,4 +1,4 @@
-"""The programs for a structure of hooks: one to start, one to end, and a step for each graph."""
+"""Compiles a traced round into programs: a client's start, its end, and a step for each graph."""
 
 import threading
 from collections import Counter
@@ -28,16 +28,25 @@ from fewsync.engines.graphs import Graph
 from fewsync.engines.trace import Operation, Unsupported, first_line
 
 NUMBERS = "numbers"
+"""The key of the memory that holds the Python floats of the traced round, such as rates."""
 
 
 @dataclass(frozen=True)
 class PersistentBuffer:
-    """A block that lasts from one program to the next. Each thread has its own."""
+    """Names memory that lasts from one program to the next, such as a client's weights.
+
+    Each thread has its own copy.
+    """
 
     memory: int
 
 
 def persistent_blocks(structure: Structure) -> set[int]:
+    """Returns the blocks of memory that need a `PersistentBuffer`.
+
+    Those are the blocks that more than one of the start, the step and the end use, and the blocks
+    that Python reads afterwards. Blocks that the caller provides are left out.
+    """
     uses: Counter[int] = Counter(structure.lasting)
     for part in structure[:3]:
         uses.update({v.memory for op in part for v in (*op.operands, *op.results) if v is not None})
@@ -49,7 +58,10 @@ def persistent_blocks(structure: Structure) -> set[int]:
 def _program(
     structure: Structure, part: str, cores: int, graph: GraphStructure | None = None
 ) -> Program:
-    """Runs of one model, as in a comparison, share them."""
+    """Compiles the "start", "step" or "end" of a traced round.
+
+    The result is cached, so that runs of the same model, as in a comparison, share their programs.
+    """
     try:
         return Program(planned(_lowered(structure, part, graph), cores))
     except Unsupported:
@@ -59,6 +71,7 @@ def _program(
 
 
 def _lowered(structure: Structure, part: str, graph: GraphStructure | None) -> list[Statement]:
+    """Returns the statements of one part of a round, with `graph` inlined for each gradient."""
     locations = {memory: Location(name) for memory, name in structure.outside}
     locations |= {
         memory: Location(PersistentBuffer(memory)) for memory in persistent_blocks(structure)
@@ -82,7 +95,11 @@ def _lowered(structure: Structure, part: str, graph: GraphStructure | None) -> l
 
 
 class Executable:
-    """The addresses of tables, which are linked for one run's memory."""
+    """The programs of one traced round, linked to the memory of one run.
+
+    `start`, `end` and the result of `step` are addresses of the programs' tables. Each row that
+    `run` takes begins with such an address.
+    """
 
     def __init__(self, structure: Structure, cores: int = 1) -> None:
         self._structure, self._cores, self._slots = structure, cores, Slots()
@@ -101,7 +118,10 @@ class Executable:
             raise NoReport(str(reason)) from None
 
     def step(self, graph: Graph, gathers: bool) -> int:
-        """Any thread may ask."""
+        """Returns the address of the program for one step on `graph`, compiling it if need be.
+
+        `gathers` is as in `GraphStructure`. Any thread may call this method.
+        """
         with self._lock:
             if (graph, gathers) not in self._steps:
                 program = _program(
@@ -112,6 +132,7 @@ class Executable:
             return self._steps[graph, gathers]
 
     def run(self, runtime: Runtime, bound: Mapping[Hashable, Tensor], rows: np.ndarray) -> None:
+        """Runs `rows` on `runtime`. `bound` gives the tensor for each key of memory."""
         with self._lock:
             for memory, tensor in (*bound.items(), *self._frozen.items()):
                 runtime.bind(self._slots[memory], tensor)
@@ -119,6 +140,7 @@ class Executable:
             raise Unsupported("an index or a probability is out of range")
 
     def _linked(self, program: Program, constants: dict[int, Tensor]) -> int:
+        """Links `program` to this run's slots, keeps it alive, and returns its table's address."""
         def slot_of(memory: Hashable) -> int:
             if not isinstance(memory, Frozen):
                 return self._slots[memory]

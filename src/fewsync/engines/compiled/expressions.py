@@ -1,4 +1,8 @@
-"""Views of memory, and arithmetic on them that broadcasts as torch's does."""
+"""The compiler's expressions: views of memory, and elementwise arithmetic on them.
+
+Expressions broadcast as torch's tensors do. A view names its memory by a hashable key, which is a
+`ScratchBuffer`, an `Argument`, `Constants`, or any other key that the caller binds to a tensor.
+"""
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -14,12 +18,12 @@ from fewsync.engines.trace import Unsupported
 Operand: TypeAlias = "Expression | float"
 
 DTYPES = torch.bool, torch.uint8, torch.int32, torch.int64, torch.float32, torch.float64
-"""In the order of promotion."""
+"""The supported dtypes, in the order in which they are promoted."""
 COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"
 
 
 class ScratchBuffer:
-    """Memory whose place the planner chooses. Any other key names memory that the caller binds."""
+    """Memory for an intermediate result. The planner gives it an offset in the workspace."""
 
     __slots__ = ("nbytes",)
 
@@ -29,13 +33,14 @@ class ScratchBuffer:
 
 @dataclass(frozen=True)
 class Argument:
-    """Memory whose address stands in this column of each row, as a step's batch does."""
+    """Memory whose address is passed at run time, in this column of a row. A batch is an example.
+    """
 
     column: int
 
 
 class Constants:
-    """Memory that holds constants."""
+    """Memory that holds a table of values that are known at compile time."""
 
     def __init__(self, values: np.ndarray) -> None:
         self.values = np.ascontiguousarray(values)
@@ -46,6 +51,7 @@ def _binary(name: str, is_swapped: bool = False) -> Callable[["Expression", Oper
 
 
 class Expression:
+    """A lazy elementwise computation. Python's operators build larger expressions from it."""
     __slots__ = ()
     dtype: torch.dtype
 
@@ -67,10 +73,11 @@ class Expression:
         return self if dtype == self.dtype else Apply("cast", (self,), dtype)
 
     def views(self) -> Iterator["View"]:
-        """All that it reads."""
+        """Yields every view that the expression reads."""
         return iter(())
 
     def map(self, change: Callable[["View"], "View"]) -> "Expression":
+        """Returns the expression with `change` applied to each of its views."""
         return self
 
 
@@ -82,6 +89,7 @@ class Constant(Expression):
 
 @dataclass(frozen=True, slots=True)
 class Apply(Expression):
+    """The elementwise function called `name`, such as "add" or "exp", applied to `operands`."""
     name: str
     operands: tuple[Expression, ...]
     dtype: torch.dtype
@@ -95,7 +103,10 @@ class Apply(Expression):
 
 
 class Index(NamedTuple):
-    """Adds `positions` times `stride` to an address. One outside [0, `bound`) is a fault."""
+    """An indirect lookup, which adds ``positions * stride`` to a view's offset.
+
+    A position outside [0, `bound`) is reported as a fault at run time.
+    """
 
     positions: "View"
     stride: int
@@ -104,6 +115,7 @@ class Index(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class View(Expression):
+    """A strided view of memory, like a tensor. The offset and the strides count elements."""
     memory: Hashable
     offset: int
     shape: tuple[int, ...]
@@ -111,7 +123,7 @@ class View(Expression):
     dtype: torch.dtype
     indices: tuple[Index, ...] = ()
     step: int = 0
-    """What each turn of a `BlockLoop` adds to the offset."""
+    """The number of elements that each iteration of a `BlockLoop` adds to the offset."""
 
     def views(self) -> Iterator["View"]:
         yield self
@@ -125,11 +137,13 @@ class View(Expression):
         return view.at(*(i._replace(positions=change(i.positions)) for i in self.indices))
 
     def at(self, *indices: Index) -> "View":
+        """Returns this view with `indices` as its indirect lookups."""
         return View(
             self.memory, self.offset, self.shape, self.strides, self.dtype, indices, self.step
         )
 
     def strided(self, shape: Sequence[int], strides: Sequence[int], skip: int = 0) -> "View":
+        """Returns a view of the same memory with a new layout, starting `skip` elements later."""
         place = self.memory, self.offset + skip
         return View(*place, tuple(shape), tuple(strides), self.dtype, self.indices, self.step)
 
@@ -159,7 +173,7 @@ class View(Expression):
         return self.narrow(axis, position, 1).permute(*others)
 
     def split(self, axis: int, *sizes: int) -> "View":
-        """With several axes in the place of one."""
+        """Returns this view with `axis` split into several axes of the given `sizes`."""
         strides = tuple(self.strides[axis] * stride for stride in dense_strides(sizes))
         return self.strided(
             self.shape[:axis] + sizes + self.shape[axis + 1 :],
@@ -179,7 +193,7 @@ class View(Expression):
         return self.strided(shape, dense_strides(shape))
 
     def each(self) -> "View":
-        """Within a `BlockLoop` over the first axis: this turn's part."""
+        """Returns the current iteration's slice, inside a `BlockLoop` over the first axis."""
         return View(
             self.memory,
             self.offset,
@@ -191,6 +205,7 @@ class View(Expression):
         )
 
     def overlaps(self, other: "View") -> bool:
+        """Returns whether the two views may share an element. When in doubt, it returns True."""
         if self.memory != other.memory:
             return False
         if self.indices or other.indices or self.step or other.step or self.dtype != other.dtype:
@@ -207,10 +222,12 @@ def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def dense(memory: Hashable, shape: Sequence[int], dtype: torch.dtype, offset: int = 0) -> View:
+    """Returns a contiguous view of `memory`."""
     return View(memory, offset, tuple(shape), dense_strides(shape), checked(dtype))
 
 
 def checked(dtype: torch.dtype) -> torch.dtype:
+    """Returns `dtype`, or raises `Unsupported` if there are no kernels for it."""
     if dtype not in DTYPES:
         raise Unsupported(f"there are no kernels for {dtype}")
     return dtype
@@ -218,7 +235,7 @@ def checked(dtype: torch.dtype) -> torch.dtype:
 
 @lru_cache(maxsize=4096)
 def offsets(shape: tuple[int, ...], strides: tuple[int, ...], padding: int = 0) -> View:
-    """A table of where each element lies, with the last repeated `padding` times."""
+    """Returns a constant table of each element's offset, with the last repeated `padding` times."""
     places = np.zeros((), np.int64)
     for size, stride in zip(shape, strides, strict=True):
         places = places[..., None] + np.arange(size) * stride
@@ -228,14 +245,15 @@ def offsets(shape: tuple[int, ...], strides: tuple[int, ...], padding: int = 0) 
 
 @lru_cache(maxsize=1024)
 def positions(count: int, dtype: torch.dtype = torch.int64) -> View:
-    """A table of the numbers from 0 to `count` − 1."""
+    """Returns a constant table of the numbers from 0 to `count` − 1."""
     return dense(Constants(np.arange(count, dtype=f"i{dtype.itemsize}")), [count], dtype)
 
 
 def _alike(operands: Sequence[Any]) -> tuple[Expression, ...]:
+    """Returns `operands` as expressions of one common dtype."""
     dtypes = [each.dtype for each in operands if isinstance(each, Expression)]
     dtype = max(dtypes, key=DTYPES.index, default=torch.bool)
-    if not dtype.is_floating_point:  # A Python number may be beyond it.
+    if not dtype.is_floating_point:  # A Python number may need a wider dtype.
         plain = [each for each in operands if not isinstance(each, Expression)]
         if any(isinstance(each, float) for each in plain):
             dtype = torch.float32
@@ -248,6 +266,7 @@ def _alike(operands: Sequence[Any]) -> tuple[Expression, ...]:
 
 
 def apply(name: str, *operands: Operand) -> Expression:
+    """Returns the function `name` of `operands`, after promoting them to a common dtype."""
     alike = _alike(operands)
     dtype = alike[0].dtype
     if name == "div" and not dtype.is_floating_point:
@@ -263,6 +282,7 @@ def where(condition: Expression, yes: Operand, no: Operand) -> Expression:
 
 
 def shape_of(expression: Expression) -> tuple[int, ...]:
+    """Returns the shape that the views in `expression` broadcast to."""
     def both(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
         a, b = (1,) * (len(b) - len(a)) + a, (1,) * (len(a) - len(b)) + b
         return tuple(n if m == 1 else m for m, n in zip(a, b, strict=True))

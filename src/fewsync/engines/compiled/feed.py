@@ -1,4 +1,4 @@
-"""For each step: its graph, and the addresses of its batch and its seed for dropout."""
+"""Makes the row for each step: the addresses of its program, its batch and its dropout seed."""
 
 from collections.abc import Callable, Hashable, Sequence
 from itertools import chain
@@ -21,11 +21,12 @@ TableOf = Callable[[Graph, bool], int]
 
 
 class CallRows(NamedTuple):
-    """Each is a table's address, and then the columns that it is given."""
+    """Rows for `Runtime.run`. Each holds the address of a program's table, and then its arguments.
+    """
 
     values: np.ndarray
     tensors: list[Tensor]
-    """What they point to."""
+    """The tensors that the rows point to, which must stay alive while the rows run."""
 
 
 class _Source(NamedTuple):
@@ -33,19 +34,24 @@ class _Source(NamedTuple):
     addresses: tuple[int, ...]
     tensors: tuple[Tensor, ...]
     aliases: list[Tensor]
-    """They keep the memory at those addresses from being freed and used for something else."""
+    """These keep the memory at `addresses` from being freed and reused."""
 
 
 class Sources(NamedTuple):
-    """Where compiled code gathers some tasks' batches from."""
+    """The tensors from which compiled code gathers the batches of some tasks."""
 
     kind: int
-    """A number for their kind of example."""
+    """A number that is equal for tasks whose examples have the same shapes and dtypes."""
     addresses: np.ndarray
-    """Those of each task's tensors."""
+    """The address of each of each task's tensors, as ``[tasks, tensors]``."""
 
 
 class Feed:
+    """Provides the batches for compiled steps.
+
+    Where a client's data are plain tensors, compiled code gathers each batch by its indices.
+    Otherwise Python loads the batches beforehand.
+    """
     def __init__(self, graphs: Graphs, augment: Augment | None) -> None:
         self._graphs, self._augment = graphs, augment
         self._kinds: dict[Hashable, int] = {}
@@ -53,13 +59,13 @@ class Feed:
         self._by_size: dict[tuple[int, int], Graph] = {}
 
     def sources(self, tasks: Sequence[Task]) -> Sources | None:
-        """Returns None unless compiled code can gather every batch by itself."""
+        """Returns the tasks' tensors, or None if compiled code cannot gather every batch itself."""
         known = self._sources.get
         found = [known(task.examples) or self._source(task.examples) for task in tasks]
         if not all(found):
             return None
         kinds, addresses, tensors, _ = zip(*found, strict=True)
-        # The tensors are the user's, who may give them other memory, so each round looks again.
+        # The user may have given these tensors other memory, so each round checks the addresses.
         now = list(map(Tensor.data_ptr, chain(*tensors)))
         if now != list(chain(*addresses)):
             for task in tasks:
@@ -89,6 +95,7 @@ class Feed:
         span: slice,
         table_of: TableOf,
     ) -> CallRows:
+        """Returns rows for the steps in `span`, which gather their own batches from `sources`."""
         owners, counts, kind = order.owners[span], order.counts[span], sources.kind
         sizes = sorted(set(counts.tolist()))
         for size in sizes:
@@ -107,6 +114,8 @@ class Feed:
     def loaded(
         self, tasks: Sequence[Task], order: Order, span: slice, table_of: TableOf
     ) -> CallRows:
+        """Loads the batches of the steps in `span` in Python, and returns rows that point to them.
+        """
         lists, held = [], []
         for at, owner in enumerate(order.owners[span].tolist(), span.start):
             task, step = tasks[owner], at - int(order.first[owner])
@@ -123,6 +132,7 @@ class Feed:
 
 
 def _seeded(rows: np.ndarray, seeds: np.ndarray) -> Tensor:
-    """Points each row at its seed. Returns the seeds' memory, which the caller must keep."""
+    """Points each row at its seed, and returns the seeds' memory, which the caller must keep alive.
+    """
     rows[:, 1 + SEED] = seeds.ctypes.data + 8 * np.arange(len(seeds))
     return torch.from_numpy(seeds.view(np.int64))

@@ -1,4 +1,8 @@
-"""A graph as statements: within a step, either the gradient, or a step of SGD without it."""
+"""Lowers a model's graph to the statements that run inside one of the algorithm's steps.
+
+`gradient` stores the gradient in a flat vector. `descent` takes a step of SGD instead, and avoids
+storing the gradient where it can.
+"""
 
 from bisect import bisect
 from collections import Counter, defaultdict
@@ -31,18 +35,21 @@ from fewsync.engines.graphs import Graph, Mask
 from fewsync.engines.trace import Operation, Unsupported, Value
 
 INDICES, SEED, FIRST_TENSOR = 2, 3, 4
-"""Columns of a step's row: the addresses of its examples' indices, its seed, and its tensors."""
+"""The columns of a step's row with the addresses of its examples' indices, seed and tensors."""
 
 
 @dataclass(frozen=True)
 class Frozen:
-    """A block of a graph's memory that holds a constant."""
+    """Names a block of a graph's memory that holds a constant, such as a frozen weight."""
 
     memory: int
 
 
 class GraphStructure(NamedTuple):
-    """All of a graph that decides its code, so that equal models share that."""
+    """The parts of a `Graph` that determine its compiled code.
+
+    It is hashable, so that equal models share their code.
+    """
 
     operations: tuple[Operation, ...]
     numbers: tuple[float, ...]
@@ -55,7 +62,7 @@ class GraphStructure(NamedTuple):
     loss: Value
     gradients: tuple[Value | None, ...]
     gathers: bool
-    """Whether a step is given a client's whole tensors and some indices, and not a batch."""
+    """Whether a step receives a client's whole tensors and some indices, instead of a batch."""
 
     @classmethod
     def of(cls, graph: Graph, gathers: bool) -> Self:
@@ -75,7 +82,7 @@ class GraphStructure(NamedTuple):
         )
 
     def parts(self, flat: View) -> list[View]:
-        """Each parameter's part of a flat vector."""
+        """Returns each parameter's view of the vector `flat`."""
         parts, start = [], flat.offset
         for parameter in self.parameters:
             parts.append(dense(flat.memory, parameter.shape, flat.dtype, start))
@@ -84,15 +91,21 @@ class GraphStructure(NamedTuple):
 
 
 class GradientInputs(NamedTuple):
-    """What the step gives to a pass."""
+    """The views that a step provides for one evaluation of the gradient."""
 
     at: View
+    """The flat weights at which the gradient is taken."""
     buffers: dict[str, View]
     loss: View | None
-    """Only a step's first pass has its loss noted, and may move the buffers."""
+    """Where to write the loss.
+
+    It is None after a step's first gradient, since only the first records its loss and may change
+    the model's buffers.
+    """
 
 
 def gradient(graph: GraphStructure, call: GradientInputs, g: View) -> list[Statement]:
+    """Returns statements that write the gradient at `call.at` to the flat vector `g`."""
     lowering, locations = _begun(graph, call)
     parts = graph.parts(g)
     for value, part in zip(graph.gradients, parts, strict=True):
@@ -107,7 +120,10 @@ def gradient(graph: GraphStructure, call: GradientInputs, g: View) -> list[State
 def descent(
     graph: GraphStructure, call: GradientInputs, scale: View, keep: View | None
 ) -> list[Statement]:
-    """y = keep · y + scale · gradient, where y is `call.at`."""
+    """Returns statements that compute y = keep · y + scale · gradient, where y is `call.at`.
+
+    A `keep` of None stands for 1.
+    """
     lowering, _ = _begun(graph, call)
     gradients, parts = _finished(lowering, graph, call), graph.parts(call.at)
     statements = lowering.statements
@@ -119,13 +135,14 @@ def descent(
     for found, value, y in zip(gradients, graph.gradients, parts, strict=True):
         is_own = found and value and _fills(graph, value) and memories[found.memory] == 1
         makers = uses.makers(found.memory) if found and is_own else []
-        # Where the statement that makes a gradient can take the step, no gradient is stored.
+        # If the statement that computes a gradient can also update y, no gradient is stored.
         if found and is_own and (place := uses.only_use(found.memory)) is not None:
             stepping = _stepping(statements[place], found, y, scale, keep)
             if stepping and uses.is_unused_after(y, place):
                 statements[place] = stepping
                 continue
-            if isinstance(stepping, Matmul) and makers:  # It can wait until the last use of y.
+            # The update can run at the end, after the last use of y.
+            if isinstance(stepping, Matmul) and makers:
                 statements.append(stepping)
                 continue
         match makers:
@@ -148,7 +165,8 @@ def descent(
 def _stepping(
     maker: Statement, gradient: View, y: View, scale: View, keep: View | None
 ) -> Statement | None:
-    """Returns a statement that updates `y` where `maker` would store its `gradient`, if one can."""
+    """Rewrites `maker` to update `y` instead of storing `gradient`, or returns None if it cannot.
+    """
     match maker:
         case Matmul(out, a, b, None) if out.size == y.size and not (y.overlaps(a) or y.overlaps(b)):
             return replace(maker, out=_moved(out, y), addend=_moved(out, y), scale=scale, keep=keep)
@@ -159,11 +177,15 @@ def _stepping(
 
 
 def _moved(view: View, y: View) -> View:
+    """Returns the view of the parameter `y` that corresponds to a `view` of its gradient."""
     return replace(view, memory=y.memory, offset=y.offset + view.offset)
 
 
 class _Uses:
-    """Which of a growing list of statements touch each block of memory, and each parameter."""
+    """An index of the statements that touch each block of memory, and each parameter.
+
+    The list of statements may grow between queries.
+    """
 
     def __init__(self, statements: Sequence[Statement], parameters: Sequence[View]) -> None:
         self._statements, self._indexed = statements, 0
@@ -191,7 +213,10 @@ class _Uses:
         return all(n <= position for n in self._positions[self._key(parameter)])
 
     def makers(self, memory: Hashable) -> list[Statement]:
-        """Returns what writes `memory`, if the last of those could as well run at the end."""
+        """Returns the statements that write `memory`, if the last could be moved to the end.
+
+        Otherwise it returns an empty list.
+        """
         self._index()
         statements, touching = self._statements, sorted(self._positions[memory])
         found = [n for n in touching if any(v.memory == memory for v in statements[n].writes)]
@@ -205,13 +230,16 @@ class _Uses:
 
 
 def _fills(graph: GraphStructure, value: Value) -> bool:
-    """Whether it is the whole of its memory, in order."""
+    """Returns whether `value` is contiguous, and covers its whole block of memory."""
     view = View(None, *value[1:])
     return view.is_contiguous and view.size * value.dtype.itemsize == graph.sizes[value.memory]
 
 
 def _begun(graph: GraphStructure, call: GradientInputs) -> tuple[Lowering, dict[int, Location]]:
-    """With the inputs in their places."""
+    """Starts to lower `graph`, by locating its parameters and buffers and copying in its batch.
+
+    Returns the lowering, and its table of locations, to which the caller may still add.
+    """
     locations = {memory: Location(Frozen(memory)) for memory in graph.constants}
     numbers = [Constant(number, torch.float64) for number in graph.numbers]
     lowering = Lowering(graph.sizes, locations, numbers)
@@ -237,6 +265,7 @@ def _begun(graph: GraphStructure, call: GradientInputs) -> tuple[Lowering, dict[
 
 
 def _draw(lowering: Lowering, number: int, mask: Mask) -> None:
+    """Adds the statement that fills a dropout mask from the step's seed."""
     out = lowering.view(mask.value)
     low, high = (dense(Argument(SEED), (), torch.int32, half) for half in range(2))
     kept = is_kept(positions(out.size, torch.int32), low, high, number, mask.keep)
@@ -244,10 +273,13 @@ def _draw(lowering: Lowering, number: int, mask: Mask) -> None:
 
 
 def _finished(lowering: Lowering, graph: GraphStructure, call: GradientInputs) -> list[View | None]:
+    """Lowers the graph's operations, and returns each parameter's gradient, or None if it has none.
+    """
     masks = {mask.value.memory: (number, mask) for number, mask in enumerate(graph.masks, 1)}
     for operation in graph.operations:
         for operand in operation.operands if masks else ():
-            if operand.memory in masks:  # Drawn just before its first use, it fuses with that.
+            # A mask is drawn just before its first use, so that the two loops can be fused.
+            if operand.memory in masks:
                 _draw(lowering, *masks.pop(operand.memory))
         lowering.lower([operation])
     if call.loss is not None:

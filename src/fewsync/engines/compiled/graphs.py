@@ -1,4 +1,4 @@
-"""A model's graphs, traced in the operations and the layout that the kernels are good at."""
+"""Traces a model's graphs, using only the operations and layouts that the kernels handle well."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,7 +17,10 @@ from fewsync.engines.trace import Recorder, Unsupported, aten
 
 
 class _PlainForms(TorchFunctionMode):
-    """For functions whose own operations read values in Python, or make shapes of them."""
+    """Replaces functions that cannot be traced by equivalents that can.
+
+    torch's own versions read a tensor's values in Python, or derive a shape from those values.
+    """
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -50,23 +53,26 @@ def _embedding_bag(
 
 @contextmanager
 def plain_forms(within: Context) -> Iterator[None]:
+    """Enters the context `within`, and replaces functions that cannot be traced."""
     with within, _PlainForms():
         yield
 
 
 class _KernelRecorder(Recorder):
+    """A recorder that decomposes every operation that has no lowering rule."""
     def __init__(self) -> None:
         super().__init__(has_rule)
 
     def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
         result = func(*args, **kwargs)
         if func is aten.convolution_backward.default and result[1] is not None:
-            # Laid out as the filters are, their gradient needs no further copy.
+            # A gradient that has the layout of the filters needs no further copy.
             return result[0], result[1].clone(memory_format=torch.contiguous_format), result[2]
         return result
 
 
 class KernelGraphs(Graphs):
+    """Graphs for the compiler. Convolutions are traced channels-last if the model allows that."""
     def _trace(self, batch: Batch) -> Graph:
         if any(isinstance(part, nn.Conv2d) for part in self.replica.module.modules()):
             with suppress(Unsupported):

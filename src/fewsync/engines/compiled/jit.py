@@ -1,8 +1,9 @@
-"""From a kernel's code to its address, through a cache on disk.
+"""Compiles kernels to machine code, and caches the code on disk.
 
-A file is named by a hash of the code, the CPU and the compiler, begins with a hash of its name and
-contents, and appears by a rename. So processes may share the cache, and damage is compiled over.
-Code that another user could have written is never loaded.
+A file's name is a hash of the kernel's source, the CPU and the compiler's version. The file begins
+with a hash of its name and contents, and is put in place by an atomic rename. Processes can
+therefore share the cache, and a damaged file is compiled again. Code that another user could have
+written is never loaded.
 """
 
 import hashlib
@@ -28,6 +29,7 @@ _LOADED: dict[str, int] = {}
 
 
 def address_of(kernel: Kernel) -> int:
+    """Returns the address of the kernel's machine code, compiling or loading it on first use."""
     with _LOCK:
         if kernel not in _ADDRESSES:
             _ADDRESSES[kernel] = _load(kernel.code())
@@ -35,6 +37,7 @@ def address_of(kernel: Kernel) -> int:
 
 
 def check_compiler() -> None:
+    """Raises `Unsupported` if llvmlite cannot run on this machine."""
     try:
         with _LOCK:
             _compiler()
@@ -44,7 +47,8 @@ def check_compiler() -> None:
 
 @cache
 def _compiler() -> tuple[Any, Any, Any]:
-    """llvmlite, what writes machine code, and what loads it."""
+    """Returns llvmlite's `binding` module, a target machine to emit code, and a loader for the
+    code."""
     from llvmlite import binding
 
     binding.initialize_native_target()
@@ -83,8 +87,9 @@ def _seal(name: str, contents: bytes) -> bytes:
 
 
 def _is_private(status: os.stat_result) -> bool:
-    """Whether nobody but this user can write to a file or a folder."""
-    if sys.platform == "win32":  # It has no such bits, and a user's cache folder is private.
+    """Returns whether only this user can write to the file or folder."""
+    # Windows has no such mode bits, and a user's cache folder is private.
+    if sys.platform == "win32":
         return True
     return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
@@ -94,9 +99,9 @@ def _read(name: str) -> bytes | None:
         if not _is_private(_folder().stat()):
             return None
         with (_folder() / name).open("rb") as file:
-            # The open file is asked, since its folder could have been swapped meanwhile.
+            # Check the open file too, since its folder could have been swapped meanwhile.
             stored = file.read() if _is_private(os.fstat(file.fileno())) else b""
-    except (OSError, RuntimeError):  # The second comes of having no home.
+    except (OSError, RuntimeError):  # RuntimeError means that there is no home folder.
         return None
     return stored[32:] if stored[:32] == _seal(name, stored[32:]) else None
 

@@ -1,5 +1,7 @@
-"""Large linear layers and convolutions in our kernels, within a forward pass that otherwise runs as
-usual. It is for evaluation: torch has no Winograd convolution, and on many CPUs its BLAS is slow.
+"""Runs large linear layers and convolutions on the compiler's kernels during evaluation.
+
+The rest of the forward pass runs in torch as usual. This is faster because torch has no Winograd
+convolution, and because its BLAS is slow on many CPUs.
 """
 
 import threading
@@ -35,6 +37,10 @@ _THREAD = _Thread()
 
 
 class CompiledLayers(TorchFunctionMode):
+    """A context in which suitable calls of `F.linear` and `torch.conv2d` run on the kernels.
+
+    It acts only while gradients and autocast are off.
+    """
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
@@ -45,6 +51,7 @@ class CompiledLayers(TorchFunctionMode):
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    """Returns `F.linear` of the arguments, or None if torch should compute it."""
     fits = weight.dim() == 2 and x.shape[-1:] == weight.shape[1:] and _fits(bias, weight)
     if not (fits and x.is_contiguous() and weight.is_contiguous()):
         return None
@@ -58,7 +65,10 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | N
 def _convolution(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, *settings: Any
 ) -> Tensor | None:
-    """`settings` are the stride, the padding, the dilation and the groups, as `nn.Conv2d` gives."""
+    """Returns `torch.conv2d` of the arguments, or None if torch should compute it.
+
+    `settings` are the stride, the padding, the dilation and the groups, as `nn.Conv2d` passes them.
+    """
     match settings:
         case (int(), int()) as stride, (int(), int()) as padding, (1, 1), 1:
             fits = x.dim() == weight.dim() == 4 and x.shape[1] == weight.shape[1]
@@ -114,7 +124,11 @@ def _run(window: Window | None, *operands: Tensor | None) -> None:
 
 @lru_cache(maxsize=256)
 def _program(window: Window | None, views: Sequence[View]) -> tuple[Program, np.ndarray]:
-    """Returns a convolution by `window`, or without one a matrix product."""
+    """Returns the program and the linked table of a convolution, or of a matmul if `window` is
+    None.
+
+    `views` are the result, the input, the weight and, optionally, the bias.
+    """
     lowering, bias = Lowering([], {}, []), views[3] if len(views) > 3 else None
     out, x, weight = views[:3] if window is None else map(as_images, views[:3])
     if window is None:

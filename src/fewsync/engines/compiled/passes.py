@@ -1,4 +1,4 @@
-"""The passes that turn lowered statements into fewer and faster ones."""
+"""The optimisation passes, which turn lowered statements into fewer and faster ones."""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -18,17 +18,18 @@ from fewsync.engines.compiled.statements import (
 )
 
 _REACH = 8
-"""How many statements a loop may move up, to join another."""
+"""The most statements that a loop may move past, in order to fuse with an earlier loop."""
 _MAX_ASSIGNMENTS = 40
 
 
 def optimised(statements: Sequence[Statement], cores: int = 1) -> list[Statement]:
-    """Returns statements that compute the same, and that all have kernels."""
+    """Runs the passes, and returns equivalent statements that all have kernels."""
     needed = _pruned(expanded(_pruned(fused_with_pools(statements), set()), cores), set())
     return _pruned(_fused(needed), set())
 
 
 def _fused(statements: Sequence[Statement]) -> list[Statement]:
+    """Returns `statements` with element loops fused wherever that is safe and useful."""
     done: list[Statement] = []
     for statement in statements:
         if isinstance(statement, BlockLoop):
@@ -41,6 +42,7 @@ def _fused(statements: Sequence[Statement]) -> list[Statement]:
 
 
 def _place(loop: ElementLoop, done: list[Statement]) -> None:
+    """Adds `loop` to `done`, fusing it with a recent loop if it can safely move up to that loop."""
     position = len(done)
     while position > max(0, len(done) - _REACH):
         other = done[position - 1]
@@ -53,12 +55,16 @@ def _place(loop: ElementLoop, done: list[Statement]) -> None:
         if conflict(other, loop):
             break
         position -= 1
-    # Scalars, and the starts of reductions, go first, so as not to stand between two large loops.
+    # Scalar loops and fills move up as far as they can, so that they do not separate two large
+    # loops that could be fused.
     done.insert(position if not loop.shape or not loop.reads else len(done), loop)
 
 
 def _joined(first: ElementLoop, second: ElementLoop) -> ElementLoop | None:
-    """One loop for both, if each element then sees what it saw before."""
+    """Returns one loop that does the work of both, or None if they should not be fused.
+
+    Fusing is safe only if every element still reads the same values as before.
+    """
     if math.prod(first.shape) != math.prod(second.shape):
         return None
     if len(first.assignments) + len(second.assignments) > _MAX_ASSIGNMENTS:
@@ -70,7 +76,7 @@ def _joined(first: ElementLoop, second: ElementLoop) -> ElementLoop | None:
             first = _spread(flat, second.shape)
         else:
             return None
-    # An index, or an axis with gaps, would make scalar code of both.
+    # Fusing a vectorised loop with a scalar loop would make both scalar.
     if is_vector(first) != is_vector(second):
         return None
     is_related = False
@@ -89,12 +95,17 @@ def _joined(first: ElementLoop, second: ElementLoop) -> ElementLoop | None:
 
 
 def _spread(flat: ElementLoop, shape: tuple[int, ...]) -> ElementLoop:
+    """Reshapes a loop with one axis to `shape`."""
     steps = dense_strides(shape)
     return flat.map(lambda v: v.strided(shape, [v.strides[0] * step for step in steps]))
 
 
 def _pruned(statements: Sequence[Statement], live: set[Hashable]) -> list[Statement]:
-    """Without what nothing reads. `live` holds the temporaries that are read afterwards."""
+    """Returns `statements` without those whose results are never read.
+
+    `live` holds the memory that is read after the statements, and is updated to include what they
+    read. A value that is read only inside its own loop is kept in a register, and not stored.
+    """
 
     def is_live(view: View) -> bool:
         return view.memory in live or not isinstance(view.memory, ScratchBuffer)
@@ -119,6 +130,8 @@ def _pruned(statements: Sequence[Statement], live: set[Hashable]) -> list[Statem
 
 
 def _read_from_memory(statement: Statement) -> list[View]:
+    """Returns the views that `statement` reads, except those that a loop has just computed itself.
+    """
     if isinstance(statement, BlockLoop):
         return [view for each in statement.body for view in _read_from_memory(each)]
     if not isinstance(statement, ElementLoop):

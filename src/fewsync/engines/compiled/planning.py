@@ -1,4 +1,4 @@
-"""From statements to a plan: the kernels that each core calls, and the place of each temporary."""
+"""Plans a program: the kernels that each core calls, and the offset of each scratch buffer."""
 
 import logging
 from collections.abc import Hashable, Iterator, Sequence
@@ -26,27 +26,31 @@ from fewsync.engines.compiled.statements import (
 logger = logging.getLogger("fewsync.compiler")
 
 _SLACK = 64
-"""Bytes after each temporary, which a kernel's last vector may run into."""
+"""The spare bytes after each scratch buffer, which a kernel's last vector may run into."""
 
 
 class Calls(NamedTuple):
-    """Calls that are made in order, as many times as `iterations` says."""
+    """A list of calls that run in order, `iterations` times over."""
 
     calls: list[Call]
     iterations: int = 1
 
 
 class Plan(NamedTuple):
-    """It is plain data: nothing is compiled until a `Program` is made of it."""
+    """The calls for each core, and the layout of the workspace.
+
+    A plan is plain data. Nothing is compiled until a `Program` is made from it.
+    """
 
     cores: list[list[Calls]]
     offsets: dict[Hashable, int]
-    """Of each temporary, in the workspace that the cores share."""
+    """The offset in bytes of each scratch buffer, in the workspace that the cores share."""
     workspace: int
-    """Its size in bytes."""
+    """The size of the workspace in bytes."""
 
 
 def planned(statements: Sequence[Statement], cores: int = 1) -> Plan:
+    """Optimises `statements`, shares them among `cores` cores, and returns the plan."""
     _log("lowered", statements)
     _log("optimised", statements := optimised(statements, cores))
     stages = shared(statements, cores)
@@ -90,9 +94,10 @@ def _calls(statement: Statement) -> Iterator[Call]:
 
 
 def _allocated(uses: Sequence[Sequence[Hashable]]) -> tuple[dict[Hashable, int], int]:
-    """From the memory that each stage uses, returns the temporaries' offsets and the bytes in all.
+    """Returns each scratch buffer's offset, and the size of the workspace in bytes.
 
-    Each takes the first gap that is free for its whole life, so that little memory is touched.
+    `uses` lists the memory that each stage touches. A buffer takes the first gap that is free for
+    its whole lifetime, so that the program touches little memory.
     """
     last = {memory: number for number, memories in enumerate(uses) for memory in memories}
     offsets: dict[Hashable, int] = {}

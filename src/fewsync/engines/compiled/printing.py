@@ -1,4 +1,4 @@
-"""Statements as text, to read what lowering and the passes have made of a model."""
+"""Prints statements, to show what lowering and the passes have made of a model."""
 
 from collections.abc import Hashable, Iterator, Sequence
 
@@ -21,7 +21,10 @@ from fewsync.engines.compiled.statements import (
 
 
 def as_text(statements: Sequence[Statement]) -> str:
-    """Returns a line for each statement. ``t3+64[8, 16]`` is a view from element 64 of buffer 3."""
+    """Returns `statements` as text.
+
+    ``t3+64[8, 16]`` is a view of shape [8, 16] that starts at element 64 of scratch buffer 3.
+    """
     return "\n".join(_Printer().lines(statements))
 
 

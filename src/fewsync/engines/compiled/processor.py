@@ -1,4 +1,4 @@
-"""The CPU that kernels are written for."""
+"""Describes the CPU that kernels are compiled for."""
 
 import os
 import platform
@@ -9,18 +9,20 @@ import torch
 
 
 class Processor(NamedTuple):
+    """LLVM's name and features for a CPU, and the size and number of its vector registers."""
     cpu: str
     features: str
     vector_bytes: int
     registers: int
 
     def lanes(self, dtype: torch.dtype) -> int:
+        """Returns how many elements of `dtype` a kernel puts in one vector."""
         return max(4, self.vector_bytes // dtype.itemsize)
 
 
 @cache
 def processor() -> Processor:
-    """This CPU, or less of it if torch's own ATEN_CPU_CAPABILITY says so."""
+    """Describes this CPU. Like torch, it keeps to AVX2 if ATEN_CPU_CAPABILITY is "avx2"."""
     from llvmlite import binding
 
     features = binding.get_host_cpu_features()

@@ -1,4 +1,4 @@
-"""Emission: a plan's kernels are compiled, and its calls become a table of integers."""
+"""Emits a program: compiles a plan's kernels, and writes its calls as a table of integers."""
 
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -13,13 +13,17 @@ from fewsync.engines.compiled.statements import Call
 
 
 class Program:
-    """Its table begins with where each core's part starts. A part holds the number of calls, and
-    for each call the kernel's address, the entry's length and the arguments."""
+    """A compiled plan, held as a table of integers that the `Driver` kernel runs.
+
+    The table begins with the offset of each core's part. A part holds the number of its calls, and
+    then an entry for each call: the kernel's address, the entry's length and the arguments.
+    """
 
     def __init__(self, plan: Plan) -> None:
         self._plan, self.workspace = plan, plan.workspace  # The plan owns the constants.
         self._bound: dict[Hashable, int] = {}
-        """Numbers the memory that the caller provides."""
+        """A number for each key of memory that the caller provides. `linked` maps these to slots.
+        """
         parts = [self._part(work) for work in plan.cores]
         starts = np.cumsum([len(parts), *map(len, parts[:-1])])
         head = [(start, 0, -1) for start in starts]
@@ -35,8 +39,11 @@ class Program:
         return np.concatenate(rows)
 
     def _entries(self, call: Call) -> list[tuple[int, int, int]]:
-        """Returns each entry with what an iteration adds to it, and the number of the caller's
-        memory whose slot it is, or −1."""
+        """Returns a triple for each integer of the call's entry in the table.
+
+        A triple holds the integer, the amount that each iteration of a `BlockLoop` adds to it, and
+        a number from `_bound` if the integer is a slot that is still to be linked, or else −1.
+        """
         length = 2 + 2 * len(call.operands) + len(call.integers)
         entries = [(address_of(call.kernel), 0, -1), (length, 0, -1)]
         for view in call.operands:
@@ -54,6 +61,9 @@ class Program:
         return entries + [(value, 0, -1) for value in call.integers]
 
     def linked(self, slot_of: Callable[[Any], int]) -> np.ndarray:
-        """Returns a table to run. It points into this program, which must outlive it."""
+        """Returns a table that is ready to run, given the slot of each key of the caller's memory.
+
+        The table points to this program's constants, so the program must outlive it.
+        """
         slots = np.array([*map(slot_of, self._bound), 0])
         return np.ascontiguousarray(self._table + slots[self._unlinked])

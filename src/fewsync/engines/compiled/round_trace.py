@@ -1,7 +1,8 @@
-"""A trace of one client's round: its start, one step, and its receipt.
+"""Traces the algorithm's hooks over one client's round: its start, one step, and its upload.
 
-It is taken anew whenever a round could make a difference, so rates, schedules and settings are
-never stale. Mostly only its numbers have changed, and the code is found again by the structure.
+The round is traced again whenever the result could differ, so rates, schedules and settings are
+never stale. Usually only the floats have changed. The new trace then has the same `Structure`, and
+reuses the same executable.
 """
 
 from collections.abc import Hashable, Iterator
@@ -24,38 +25,46 @@ from fewsync.rounds.client import Client
 from fewsync.rounds.server import Broadcast
 
 GRADIENT, DESCENT = "gradient", "descent"
-"""Stand in a step's operations for a pass through the model."""
+"""The targets of the placeholder operations that stand for the model's forward and backward pass.
+"""
 LOSS, CLIPPED = 0, 1
-"""Columns of a step's row."""
+"""The columns of a step's row that say where to write its loss and its share of clipped values."""
 WEIGHT, ACCEPTED, DISTANCE, FIRST_MEMORY = 0, 1, 2, 3
-"""Columns of a client's row. What it remembers is followed by what it is to keep."""
+"""The columns of a client's row, which its start and end programs receive.
+
+From `FIRST_MEMORY` on come the tensors that the client kept from its last round, and then the
+tensors that receive what it keeps from this round.
+"""
 
 
 class _Untouchable:
-    """A value of which any use fails."""
+    """A placeholder that raises an error when it is compared, hashed or used in arithmetic."""
 
     __eq__ = __ne__ = __hash__ = __bool__ = None  # type: ignore[assignment]
 
 
 def any_round(round: Round) -> Round:
-    """A trace that succeeds with this holds for every round's number and rate."""
+    """Returns `round` with an unusable number, and with its learning rate as a tensor.
+
+    If tracing succeeds with this round, the trace is valid for every round's number and rate.
+    """
     number: Any = _Untouchable()
     return replace(round, number=number, lr=torch.tensor(round.lr, dtype=torch.float64))
 
 
 class NoReport(Unsupported):
-    """The steps can be compiled, but the report must be made in Python."""
+    """Raised if a client's steps can be compiled, but its upload must be computed in Python."""
 
 
 @dataclass(frozen=True)
 class Sum:
-    """The memory of an entry of the thread's total."""
+    """Names the memory of one entry of a thread's sum of updates."""
 
     name: str
 
 
 class Structure(NamedTuple):
-    """All of a trace that decides its code."""
+    """The parts of a `RoundTrace` that determine its compiled code."""
 
     start: tuple[Operation, ...]
     step: tuple[Operation, ...]
@@ -64,12 +73,16 @@ class Structure(NamedTuple):
     numbers: int
     buffers: tuple[str, ...]
     outside: tuple[tuple[int, Hashable], ...]
-    """The blocks that are read or written for others: by a column, a `Sum`, or their number."""
+    """The blocks whose memory the caller provides, each with its key.
+
+    The key is an `Argument`, a `Sum`, or, for a constant, the block's own number.
+    """
     lasting: frozenset[int]
     """The blocks that Python reads after the last step."""
 
 
 class _NotedGradient(Gradient):
+    """A `Gradient` that records a placeholder operation instead of running the model."""
     def __init__(self, recorder: Recorder, y: Tensor, buffers: State, loss: Tensor) -> None:
         self._recorder, self._y, self._buffers, self._loss = recorder, y, buffers, loss
         self.calls = 0
@@ -109,12 +122,14 @@ def _entries(worker: Worker) -> State:
 
 
 class RoundTrace:
-    """For clients that remember something in the form of `memory`, which is as `Task.kept`.
+    """The trace of one client's round, which serves all clients with the same form of memory.
 
     Args:
-        buffers: The first values of all the model's buffers.
-        separate: Entries of the worker that need memory of their own. It grows if one is found.
-        reports: Whether to trace the report as well.
+        buffers: These are the initial values of all the model's buffers.
+        memory: This is an example of what such a client has kept, with the keys of `Task.kept`.
+        separate: These entries of the worker need memory of their own. Tracing adds to the set
+            when it finds another.
+        reports: If this is true, the upload and its addition to the sum are traced too.
     """
 
     def __init__(
@@ -131,13 +146,14 @@ class RoundTrace:
         self.constants: dict[int, Tensor] = {}
         self.sums: State = {}
         self.kept: State = {}
-        """Like `sums`, these tell only shapes and dtypes."""
+        """Like `sums`, this holds meta tensors, which have only shapes and dtypes."""
         try:
             while not self._trace(job if reports else None, buffers, memory, separate):
                 pass
         except Unsupported:
             raise
-        except Exception as error:  # The loop engine will report it, if it is the algorithm's.
+        # If the algorithm is at fault, the loop engine will report the error.
+        except Exception as error:
             raise Unsupported(first_line(error)) from error
 
     def is_same_as(self, other: "RoundTrace") -> bool:
@@ -145,7 +161,10 @@ class RoundTrace:
         return self.structure == other.structure and len(set(numbers)) == 1
 
     def move_on(self, broadcast: Broadcast, round: Round) -> bool:
-        """Read `broadcast` from now on, if the trace holds for that round. Returns whether."""
+        """Points the trace at a new round's broadcast and rate, if it is valid for that round.
+
+        Returns whether it is valid.
+        """
         rate, others = self.round.lr, [(r.weight_decay, r.staleness) for r in (self.round, round)]
         if not isinstance(self.round.number, _Untouchable) or others[0] != others[1]:
             return False
@@ -161,6 +180,8 @@ class RoundTrace:
     def _trace(
         self, reporter: Job | None, first: State, remembered: State, separate: set[str]
     ) -> bool:
+        """Traces the round once. Returns False if `separate` grew, and the round needs a new trace.
+        """
         job, sent, round = self._job, self.broadcast, self.round
         self._recorder = recorder = Recorder(has_rule)
         self._outside: dict[int, Hashable] = {}
@@ -212,7 +233,7 @@ class RoundTrace:
         self.numbers = torch.tensor([*trace.numbers, 0.0], dtype=torch.float64)
         self.constants = {value.memory: tensor for value, tensor in trace.constants.items()}
         sums = {memory for memory, name in self._outside.items() if isinstance(name, Sum)}
-        # The total is not this client's to make.
+        # The sums exist before the client runs, so drop the operations that create them.
         end = (op for op in trace.operations[ends:] if op.written or not _makes(op, sums))
         self.structure = Structure(
             tuple(trace.operations[:begins]),
@@ -228,14 +249,14 @@ class RoundTrace:
         return True
 
     def _column(self, column: int, like: Tensor) -> Tensor:
-        """A stand-in for the tensor whose address will be in that column."""
+        """Returns a placeholder for the tensor whose address will be in `column` of a row."""
         with self._recorder.paused():
             tensor = like.clone(memory_format=torch.contiguous_format)
         self._outside[self._recorder.input(tensor).memory] = Argument(column)
         return tensor
 
     def _fields(self, worker: Worker) -> list[int]:
-        """The identities of what a step may not replace."""
+        """Returns the `id` of each part of `worker` that a step may not replace."""
         fields = vars(worker) | {"state": None, "memory": None}
         tensors = *_entries(worker).values(), *worker.received.values()
         is_plain = type(worker) is Worker and fields.keys() == Worker.__dataclass_fields__.keys()
@@ -244,7 +265,11 @@ class RoundTrace:
         return list(map(id, (*fields.values(), *worker.received.values())))
 
     def _separated(self, worker: Worker, names: set[str]) -> set[int]:
-        """Gives those entries copies. Returns the blocks of both, which a step must not change."""
+        """Replaces the worker's entries called `names` by copies.
+
+        Returns the blocks of both the originals and the copies, which a step must not change in
+        place.
+        """
         blocks = set()
         for part, name, tensor in _each_entry(worker):
             if name in names:
@@ -255,9 +280,11 @@ class RoundTrace:
     def _carry(
         self, worker: Worker, before: State, known: int, scratch: list[int], separate: set[str]
     ) -> bool:
-        """Put what the step has assigned where the next step will look for it.
+        """Copies each tensor that the step assigned into the tensor that it replaced.
 
-        Returns False if that place is shared, so that the round must be traced again.
+        The same program runs every step, so the next step reads the old tensor's memory. If that
+        memory is shared or not contiguous, the entry is added to `separate`, and the result is
+        False.
         """
         value, after = self._recorder.value, _entries(worker)
         if before.keys() != after.keys():
@@ -283,6 +310,8 @@ class RoundTrace:
     def _report(
         self, job: Job, client: Client, buffers: State, loss_is_finite: Tensor, remembered: int
     ) -> None:
+        """Traces the end of the round, in which the client's update is added to the thread's sum.
+        """
         total, recorder = Total(), self._recorder
         weight, accepted, distance = (
             self._column(c, _scalar()) for c in (WEIGHT, ACCEPTED, DISTANCE)
@@ -305,7 +334,10 @@ class RoundTrace:
         self.nbytes = result.nbytes
 
     def client_in(self, blocks: dict[int, Tensor]) -> tuple[Client, State]:
-        """Without a traced receipt: the client that has taken its steps there, and its buffers."""
+        """Rebuilds the client and its buffers from the `blocks` in which it took its steps.
+
+        This is needed when the upload was not traced, and so must be computed in Python.
+        """
 
         def tensor(value: Value) -> Tensor:
             storage = (blocks | self.constants)[value.memory].untyped_storage()
@@ -323,7 +355,10 @@ def _address(tensor: Tensor) -> int:
 
 
 def _blocks(broadcast: Broadcast) -> tuple[dict[int, Tensor], list[object]]:
-    """A tensor for each block of memory, and how all lie in those."""
+    """Returns one tensor for each storage in `broadcast`, and a description of the whole layout.
+
+    Two broadcasts have equal descriptions if they differ only in their addresses and values.
+    """
     blocks: dict[int, Tensor] = {}
     numbers: dict[int, int] = {}
     layout: list[object] = [*broadcast.buffers, None, *broadcast.received]

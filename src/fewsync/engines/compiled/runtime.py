@@ -1,4 +1,5 @@
-"""What runs programs: the memory of one client at a time, and the cores that share its work."""
+"""Runs compiled programs. A runtime owns one client's working memory, and the cores that share it.
+"""
 
 import ctypes
 from collections.abc import Hashable
@@ -18,14 +19,15 @@ _ROW_SLOTS = 1024
 
 
 class Slots(dict[Hashable, int]):
-    """Numbers the memory that some programs share, as it is asked for."""
+    """Maps each key of memory to a slot in the table of base addresses, assigning slots on demand.
+    """
 
     def __missing__(self, memory: Hashable) -> int:
         return self.setdefault(memory, FIRST_OF_ROW + _ROW_SLOTS + len(self))
 
 
 class Runtime:
-    """It runs programs that were planned for `cores`. The calling thread is the first of those."""
+    """Runs programs that were planned for `cores` cores. The calling thread is the first core."""
 
     def __init__(self, cores: int = 1) -> None:
         self._cores, self._team = cores, np.zeros(2 * ABORTED, np.int64)
@@ -36,7 +38,10 @@ class Runtime:
         self._blocks: dict[Hashable, Tensor] = {}
 
     def block(self, name: Hashable, nbytes: int) -> Tensor:
-        """Memory that is the same from round to round, and so stays in the cache."""
+        """Returns a buffer of at least `nbytes` bytes.
+
+        The same `name` gets the same memory in every round, so that it stays in the cache.
+        """
         if name not in self._blocks or self._blocks[name].nbytes < nbytes:
             self._blocks[name] = torch.empty(nbytes, dtype=torch.uint8)
         return self._blocks[name]
@@ -48,8 +53,12 @@ class Runtime:
         self._bound[slot], self._bases[slot] = tensor, tensor.untyped_storage().data_ptr()
 
     def run(self, rows: np.ndarray, workspace: int) -> bool:
-        """Each row is a table's address, and then its `Argument` ones. Returns whether all indices
-        were in range. Other threads run meanwhile."""
+        """Runs one program for each row, and returns whether every index was in range.
+
+        A row holds the address of a program's table, and then the address of each `Argument`.
+        `workspace` is the number of bytes that the scratch buffers need. Other Python threads can
+        run during the call.
+        """
         assert rows.flags.c_contiguous
         assert rows.dtype == np.int64
         assert rows.shape[1] <= _ROW_SLOTS

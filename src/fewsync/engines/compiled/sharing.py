@@ -23,10 +23,10 @@ from fewsync.engines.compiled.statements import (
 
 Cut = TypeVar("Cut", ElementLoop, Transform)
 Stage: TypeAlias = list[list[Statement]]
-"""For each core, from the first, the statements that it runs while the others run theirs."""
+"""A list of statements for each core, starting with the first. The lists run in parallel."""
 
 _MIN_ELEMENTS, _MIN_MULTIPLICATIONS = 1 << 14, 1 << 18
-"""A smaller statement takes less time than the cores would need to meet."""
+"""A smaller statement takes less time than a barrier would, so it runs on one core."""
 _COLUMNS = 16
 """A contiguous axis is cut at multiples of this, so that two cores seldom share a cache line."""
 
@@ -37,6 +37,7 @@ def shared(statements: Sequence[Statement], cores: int) -> list[Stage]:
 
 
 def _stages(statement: Statement, cores: int) -> Iterator[Stage]:
+    """Yields the stage for `statement`, and then any stages that add up the cores' partial sums."""
     stage: Stage = []
     after = Builder()
     match statement if cores > 1 else None:
@@ -64,7 +65,7 @@ def _narrowed(statement: Cut, axis: int, start: int, length: int) -> Cut:
 
 
 def _most_even(choices: dict[int, list[tuple[int, int]]]) -> int:
-    """Returns the first axis whose parts are nearly as even as any other's."""
+    """Returns the first axis in `choices` whose parts are nearly as even as those of any other."""
     shares = {
         axis: max(length for _, length in spans) / sum(length for _, length in spans)
         for axis, spans in choices.items()
@@ -73,6 +74,10 @@ def _most_even(choices: dict[int, list[tuple[int, int]]]) -> int:
 
 
 def _of_element_loop(loop: ElementLoop, cores: int, after: Builder) -> Stage:
+    """Cuts `loop` among the cores, or returns [] if it cannot be cut.
+
+    The statements that add up the cores' partial sums go to `after`.
+    """
     def can_cut(axis: int) -> bool:
         return all(each.target.strides[axis] or each.combine == "add" for each in loop.assignments)
 
@@ -124,6 +129,7 @@ def _of_matmul(matmul: Matmul, cores: int) -> Stage:
 
 
 def _of_block_loop(block_loop: BlockLoop, cores: int, after: Builder) -> Stage:
+    """Gives each core a range of iterations. The additions of their totals go to `after`."""
     stage: Stage = []
     for first, count in _spans(block_loop.count, cores):
         part, before = replace(block_loop, count=count), Builder()
@@ -136,7 +142,8 @@ def _of_block_loop(block_loop: BlockLoop, cores: int, after: Builder) -> Stage:
 
 
 def _from_iteration(block_loop: BlockLoop, first: int) -> BlockLoop:
-    """Returns a loop that begins at that iteration, with scratch buffers and totals of its own."""
+    """Returns the loop shifted to begin at iteration `first`, with its own scratch buffers and
+    totals."""
     own: dict[Hashable, Hashable] = {}
     for view in (*block_loop.writes, *block_loop.totals):
         if not view.step:

@@ -1,7 +1,8 @@
-"""The statements that operations are lowered to, and a builder of lists of them.
+"""The statements that operations are lowered to, and a builder of lists of statements.
 
-Convolutions and max-pools are whole statements at first, so that a pass can fuse them. They are
-then expanded into the statements that have kernels: loops, products, transforms and calls.
+Convolutions and max-pools start as single statements, so that a pass can fuse them. They are then
+expanded into the statements that have kernels: element loops, matmuls, transforms and calls. Every
+statement lists the views that it `reads` and `writes`.
 """
 
 import math
@@ -27,12 +28,17 @@ from fewsync.engines.compiled.windows import Window
 
 
 class Assignment(NamedTuple):
+    """One elementwise assignment, ``target = value``, within an `ElementLoop`."""
     target: View
     value: Expression
     combine: str | None = None
-    """How `value` joins what is there: "add", "max" or "min". A broadcast target reduces."""
+    """How `value` is combined with the target's old value: "add", "max" or "min".
+
+    None overwrites the target. Combining into a target that is broadcast makes a reduction.
+    """
     is_stored: bool = True
-    """If not, only later assignments of the same loop read it."""
+    """Whether the result is written to memory. If not, only later assignments of the loop read it.
+    """
 
     def map(self, change: Callable[[View], View]) -> "Assignment":
         return self._replace(target=self.target.map(change), value=self.value.map(change))
@@ -44,7 +50,10 @@ class Assignment(NamedTuple):
 
 @dataclass(frozen=True)
 class ElementLoop:
-    """Every view in it has its shape. The assignments run in order, for each element."""
+    """A nest of loops that runs the assignments, in order, for each element of `shape`.
+
+    Every view in the assignments has that shape.
+    """
 
     shape: tuple[int, ...]
     assignments: tuple[Assignment, ...]
@@ -63,7 +72,7 @@ class ElementLoop:
 
 
 def collapsed(loop: ElementLoop) -> ElementLoop:
-    """With neighbouring axes as one, wherever every view runs through them evenly."""
+    """Returns `loop` with neighbouring axes merged wherever the strides of every view allow it."""
     every = {view.strides for view in (*loop.reads, *loop.writes)}
     shape: list[int] = []
     axes: list[int] = []
@@ -78,7 +87,10 @@ def collapsed(loop: ElementLoop) -> ElementLoop:
 
 
 def is_vector(loop: ElementLoop) -> bool:
-    """Whether its last axis can run in vectors."""
+    """Returns whether the loop's last axis can be vectorised.
+
+    Along that axis, each view must be contiguous or broadcast, and its lookups must not vary.
+    """
     views = (*loop.reads, *loop.writes)
     return bool(loop.shape) and all(
         view.strides[-1] in (0, 1) and not any(i.positions.strides[-1] for i in view.indices)
@@ -88,7 +100,10 @@ def is_vector(loop: ElementLoop) -> bool:
 
 @dataclass(frozen=True)
 class _OnViews:
-    """A statement whose operands are those of its fields that hold views."""
+    """A base for statements whose operands are their fields of type `View`.
+
+    The statement writes the fields that `results` names, and reads the others.
+    """
 
     results: ClassVar[tuple[str, ...]] = ("out",)
 
@@ -110,10 +125,10 @@ class _OnViews:
 
 @dataclass(frozen=True)
 class Convolution(_OnViews):
-    """A convolution of `images`, by `filters` that are ``[outputs, rows, columns, inputs]``.
+    """Convolves `images` with `filters`, which have the shape ``[outputs, rows, columns, inputs]``.
 
-    With a `pool`, `out` and `winners` are as for a `MaxPool` of the result, which is then never
-    stored. If it also `rectifies`, a ReLU comes before the pool.
+    If there is a `pool`, the result is max-pooled without being stored whole, and `out` and
+    `winners` are as in `MaxPool`. If `rectifies` is also true, a ReLU comes before the pool.
     """
 
     results = ("out", "winners")
@@ -130,10 +145,11 @@ class Convolution(_OnViews):
 
 @dataclass(frozen=True)
 class ConvolutionGradient(_OnViews):
-    """The gradients of a `Convolution`, from the `gradient` of its result.
+    """Computes the gradients of a `Convolution` from the `gradient` of its result.
 
-    With a `pool`, `gradient` and `winners` are as for an `Unpool`. With a `scale`, it takes a step
-    of SGD instead of storing the filters' gradient: of_filters = keep · filters + scale · gradient.
+    If there is a `pool`, then `gradient` and `winners` are as in `Unpool`. If there is a `scale`,
+    the statement takes a step of SGD instead of storing the filters' gradient g:
+    ``of_filters = keep * filters + scale * g``.
     """
 
     results = ("of_images", "of_filters", "of_bias")
@@ -164,7 +180,8 @@ class MaxPool(_OnViews):
 
 @dataclass(frozen=True)
 class Unpool(_OnViews):
-    """The gradient of a `MaxPool`: `gradient` at the `winners`, and zero elsewhere."""
+    """Computes the gradient of a `MaxPool`, which is `gradient` at the `winners` and 0 elsewhere.
+    """
 
     out: View
     gradient: View
@@ -174,10 +191,11 @@ class Unpool(_OnViews):
 
 @dataclass(frozen=True)
 class Matmul(_OnViews):
-    """out = scale · a b + keep · addend, for each item of the first axis.
+    """Computes ``out = scale * (a @ b) + keep * addend`` for each item of the first axis.
 
-    `out` and `addend` are ``[items, *rows, columns]``, `a` is ``[items, *rows, *depth]`` and `b` is
-    ``[items, depth, columns]``. With several axes of rows and of depth, it is a convolution.
+    `out` and `addend` are ``[items, *rows, columns]``, `a` is ``[items, *rows, *depth]``, and `b`
+    is ``[items, depth, columns]``. With several axes of rows and of depth, `a` can be a view of an
+    image's patches, and the matmul is then a convolution.
     """
 
     out: View
@@ -195,11 +213,12 @@ Matrix: TypeAlias = tuple[tuple[float, ...], ...]
 
 @dataclass(frozen=True)
 class Transform(_OnViews):
-    """out = T · source · Tᵀ on each small square tile, for the constant `matrix` T.
+    """Computes out = T · source · Tᵀ on each small square tile, where T is the constant `matrix`.
 
-    One of the two is images, in which `window` marks the tiles. Outside the images, it reads zeros
-    and writes nothing. The other is ``[images, *window.places, rows, columns, channels]``. Both
-    have contiguous channels. If it `adds` to `out`, the tiles there may overlap.
+    One of `out` and `source` holds images, in which `window` marks the tiles. Pixels outside the
+    images are read as zeros, and are not written. The other view holds the tiles, as
+    ``[images, *window.output_size, rows, columns, channels]``. Both have contiguous channels. If
+    `adds` is true, the results are added to `out`, whose tiles may then overlap.
     """
 
     out: View
@@ -214,14 +233,14 @@ class Transform(_OnViews):
 
 
 class Kernel(Protocol):
-    """A hashable description of a function."""
+    """A hashable description of a function, whose `code` method returns its LLVM IR."""
 
     def code(self) -> str: ...
 
 
 @dataclass(frozen=True)
 class Call:
-    """The kernel gets the addresses of `operands`, and then `integers`."""
+    """Calls a kernel with the addresses of `operands`, followed by `integers`."""
 
     kernel: Kernel
     operands: Sequence[View]
@@ -239,15 +258,16 @@ class Call:
 
 @dataclass(frozen=True)
 class BlockLoop:
-    """Some statements for one example after another, so that what they share stays in the cache.
+    """Runs `body` `count` times, on one image or block after another, so its data stays in cache.
 
-    Iterations are independent, so cores can share them. The body writes only to each iteration's
-    own part of a view, to scratch buffers that nothing else reads, and to `totals`.
+    The iterations are independent, so cores can share them. The body may write only to the current
+    iteration's slice of a view (see `View.each`), to scratch buffers that nothing outside the loop
+    reads, and to `totals`.
     """
 
     count: int
     totals: tuple[View, ...] = ()
-    """Whole buffers, to which every iteration adds."""
+    """The scratch buffers that every iteration adds to. Each view covers its whole buffer."""
     body: list["Statement"] = field(default_factory=list)
 
     @property
@@ -268,7 +288,7 @@ Statement: TypeAlias = ElementLoop | Matmul | Transform | Call | BlockLoop | Com
 
 
 def conflict(one: Statement, other: Statement) -> bool:
-    """Whether their order matters."""
+    """Returns whether the order of two statements matters: one writes what the other touches."""
     return any(w.overlaps(v) for w in one.writes for v in (*other.reads, *other.writes)) or any(
         w.overlaps(v) for w in other.writes for v in one.reads
     )
@@ -279,26 +299,36 @@ _LONG_SUM = 1 << 11
 
 
 class Builder:
+    """Collects a list of statements, and allocates scratch buffers for their results."""
     def __init__(self) -> None:
         self.statements: list[Statement] = []
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> View:
+        """Returns a new, contiguous and uninitialised scratch buffer."""
         return dense(ScratchBuffer(math.prod(shape) * dtype.itemsize), shape, dtype)
 
     def empty_like(self, value: Expression, dtype: torch.dtype | None = None) -> View:
-        """With its axes in the order of the largest view that `value` reads."""
+        """Returns a new scratch buffer with the shape of `value`.
+
+        Its axes lie in memory in the same order as those of the least broadcast view in `value`.
+        """
         shape = shape_of(value)
         order = _order([view.expand(shape) for view in value.views()], len(shape))
         memory = self.empty([shape[axis] for axis in order], dtype or value.dtype)
         return memory.permute(*map(order.index, range(len(shape))))
 
     def new(self, value: Expression) -> View:
+        """Computes `value` into a new scratch buffer, and returns the buffer."""
         return self.assign(self.empty_like(value), value)
 
     def contiguous(self, view: View) -> View:
         return view if view.is_contiguous else self.assign(self.empty(view.shape, view.dtype), view)
 
     def assign(self, target: View, value: Operand, combine: str | None = None) -> View:
+        """Adds a loop that writes `value` to `target`, and returns `target`.
+
+        `combine` is as in `Assignment`. A long float32 sum is accumulated in float64.
+        """
         if not isinstance(value, Expression):
             value = Constant(value, target.dtype)
         shape = shape_of(target + value.to(target.dtype))
@@ -321,7 +351,10 @@ class Builder:
         return self.assign(total, value, "add")
 
     def reduce(self, combine: str, value: Expression, axes: Sequence[int] | None = None) -> View:
-        """The reduced axes are kept, with size 1. By default all are reduced."""
+        """Reduces `value` over `axes`, or over all axes by default.
+
+        The reduced axes keep a size of 1.
+        """
         shape = shape_of(value)
         gone = {axis % len(shape) for axis in axes} if axes and shape else range(len(shape))
         target = self.empty([1 if a in gone else n for a, n in enumerate(shape)], value.dtype)
@@ -343,7 +376,8 @@ class Builder:
         return padded
 
     def spread(self, out: View, window: Window, parts: Sequence[Expression]) -> None:
-        """Sets the images `out` to the sum of `parts`, each of which lands on one tap."""
+        """Sets the images `out` to the sum of `parts`, adding ``parts[n]`` at tap n of each window.
+        """
         padded = self.empty(window.padded_shape(out), out.dtype) if window.pads(out) else out
         self.assign(padded, 0)
         for tap, part in zip(window.taps, parts, strict=True):
@@ -353,6 +387,8 @@ class Builder:
 
     @contextmanager
     def block_loop(self, count: int, *totals: View) -> Iterator[None]:
+        """Puts the statements that the `with` block adds into a `BlockLoop` of `count` iterations.
+        """
         outer, block_loop = self.statements, BlockLoop(count, totals)
         self.statements = block_loop.body
         yield
@@ -361,8 +397,11 @@ class Builder:
 
 
 def _is_long_sum(target: View, axes: Sequence[int]) -> bool:
-    """Whether a float32 total would take so many terms in turn that rounding piles up, as it does
-    in BatchNorm's statistics. `axes` are the loop's, and the last is summed in several vectors."""
+    """Returns whether a float32 total would add so many terms in sequence that rounding piles up.
+
+    BatchNorm's statistics are an example. `axes` are the loop's axes, outermost first. The last one
+    counts for less, because it is summed in several vectors of partial sums.
+    """
     if target.dtype != torch.float32 or target.indices or not axes:
         return False
     terms = [1 if target.strides[axis] else target.shape[axis] for axis in axes]
@@ -374,7 +413,7 @@ def _limits(dtype: torch.dtype) -> tuple[int, int]:
 
 
 def _order(views: Sequence[View], rank: int) -> list[int]:
-    """The axes, outermost first, as they lie in the first of the views that is least broadcast."""
+    """Returns the axes, outermost first, in the memory order of the least broadcast of `views`."""
     if not views:
         return list(range(rank))
     strides = min(views, key=lambda view: view.strides.count(0)).strides

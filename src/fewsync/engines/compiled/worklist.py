@@ -1,4 +1,4 @@
-"""Some clients' steps as one list, which is shared among threads and run a stretch at a time."""
+"""Lists the steps of some clients, shares the list among threads, and runs it in chunks."""
 
 import threading
 from collections.abc import Hashable, Iterator, Sequence
@@ -24,31 +24,42 @@ from fewsync.engines.upload import finish_clients
 from fewsync.rounds.aggregate import check_same_shape
 
 Entry: TypeAlias = tuple[Task, State]
-"""A client's task, and its memory."""
+"""A client's task, and the memory that the client starts the round with."""
 
 _CALL_BYTES = 256 << 20
-"""What the steps of one call may touch, so that Ctrl-C is soon heard."""
+"""The most bytes that the steps of one call of compiled code may touch.
+
+Python handles Ctrl-C only between calls, so each call must be short.
+"""
 _LOADED_BYTES = 16 << 20
-"""The same, where Python makes their batches beforehand."""
+"""A lower limit on the activations of one call, for when Python loads its batches beforehand."""
 _STEP_COST, _CLIENT_COST = 8, 16
-"""In examples."""
+"""The fixed costs of a step and of a client, in units of the time for one example."""
 _EVEN = 1.03
+"""Threads count as balanced if the busiest has at most this multiple of the mean cost."""
 
 
 class Chunk(NamedTuple):
-    """Steps that one thread takes in a row."""
+    """A range of consecutive steps that one thread takes."""
 
     begin: int
     end: int
     relay: int | None = None
-    """For part of a client: the thread that takes its first steps. The next takes the rest."""
+    """For a client that two threads share, the thread that takes the client's first steps.
+
+    The next thread takes the remaining steps. It is None for a chunk of whole clients.
+    """
 
 
 def chunks(costs: np.ndarray, first: np.ndarray, ends: Sequence[int]) -> list[list[Chunk]]:
-    """For each thread. Client n has the steps from ``first[n]``, and thread t those to ``ends[t]``.
+    """Returns the chunks that each thread runs, in order.
 
-    Five equal clients would leave one of two cores idle for a third of the time. So a client may be
-    relayed: one thread begins with its first steps, and the next ends with its last (McNaughton).
+    `costs` holds the cost of each step, and client n's steps begin at ``first[n]``. If no client is
+    split, thread t's steps end at ``ends[t]``.
+
+    Five equal clients would leave one of two cores idle for a third of the time. A client may
+    therefore be relayed, by McNaughton's wrap-around rule: one thread runs the client's first steps
+    before its other work, and the next thread runs the remaining steps after its other work.
     """
     spent = np.zeros(len(costs) + 1, costs.dtype)
     costs.cumsum(out=spent[1:])
@@ -73,8 +84,11 @@ def chunks(costs: np.ndarray, first: np.ndarray, ends: Sequence[int]) -> list[li
 
 
 class Worklist:
-    """For clients whose hooks are the same. As far as can be, the calling thread does all that
-    needs Python, once for all: threads that took turns at it would each be slower."""
+    """The steps of clients that share one `RoundTrace`.
+
+    The calling thread does as much as possible of the work that needs Python, once for all the
+    threads. Threads that competed for the interpreter's lock would each be slower.
+    """
 
     def __init__(
         self,
@@ -108,7 +122,8 @@ class Worklist:
         self._reach = max(1, reach if self._sources else min(reach, _LOADED_BYTES // touched))
 
     def _addresses(self) -> np.ndarray:
-        """The columns of each client's row."""
+        """Returns the arguments of each client's start and end programs, one row for each client.
+        """
         start, like = self._outcomes.ctypes.data, self._trace.kept
         places = np.arange(start, start + self._outcomes.nbytes, 8).reshape(self._outcomes.shape)
         if not (like or self._memories[0]):
@@ -127,6 +142,7 @@ class Worklist:
         accumulators: Sequence[Accumulator],
         in_threads: InThreads,
     ) -> None:
+        """Trains the clients, and adds their updates and statistics to `accumulators`."""
         cancelled, executable = self._job.cancelled, self._executable
         handed_over = [threading.Event() for _ in runtimes]
 
@@ -163,6 +179,8 @@ class Worklist:
             self._note(accumulators[0])
 
     def _bound(self, accumulator: Accumulator) -> dict[Hashable, Tensor]:
+        """Returns the tensors that a thread's programs need: its sums, the constants and the
+        floats."""
         trace, sums = self._trace, accumulator.total.sums
         for name, like in trace.sums.items():
             if name not in sums:
@@ -172,8 +190,11 @@ class Worklist:
         return dict([*own.items(), *trace.constants.items(), (NUMBERS, trace.numbers)])
 
     def _calls(self, chunk: Chunk, whole: CallRows | None) -> Iterator[tuple[int, CallRows]]:
-        """Yields the rows of each call, which are cut from `whole` if that was made beforehand,
-        with the step that the call stops before."""
+        """Splits `chunk` into calls, and yields the step that each call stops before, with its
+        rows.
+
+        The rows are slices of `whole` if all the rows were made beforehand.
+        """
         stops = {*range(chunk.begin, chunk.end, self._reach), chunk.end}
         if not self._reports:
             stops |= {n for n in self._order.first.tolist() if chunk.begin < n < chunk.end}
@@ -192,8 +213,11 @@ class Worklist:
         return step + 2 * int(order.owners[step]) + bool(order.numbers[step])
 
     def _rows(self, begin: int, end: int) -> CallRows:
-        """Returns a row for each step, with one to start before each client's first step, and one
-        to end after its last."""
+        """Returns the rows for the steps from `begin` up to `end`.
+
+        Each step has a row. A row for the start program comes before a client's first step, and a
+        row for the end program comes after its last step.
+        """
         executable, order, span = self._executable, self._order, slice(begin, end)
         if self._sources is None:
             steps, tensors = self._feed.loaded(self._tasks, order, span, executable.step)
@@ -218,6 +242,7 @@ class Worklist:
         return CallRows(rows, tensors)
 
     def _finish(self, owner: int, blocks: dict[int, Tensor], accumulator: Accumulator) -> None:
+        """Computes one client's upload in Python, for a round whose end was not compiled."""
         own = slice(owner, owner + 1)
         steps = Steps(torch.from_numpy(self._counts[own]), CPU)
         steps.losses, steps.clipped = (
@@ -229,7 +254,8 @@ class Worklist:
         )
 
     def _note(self, accumulator: Accumulator) -> None:
-        """Does the work of `Accumulator.note` in NumPy, whose calls cost less than torch's."""
+        """Records the clients' statistics as `Accumulator.note` does, but in NumPy, which is
+        quicker."""
         (weights, accepted, distances), steps = self._outcomes.T, self._order.steps
         stats = np.empty((len(Stat), len(steps)))
         # A batch with no label has a loss of NaN and a gradient of 0.
@@ -237,7 +263,7 @@ class Worklist:
         counts = self._counts * has_loss
         with np.errstate(all="ignore"):
             terms = np.array([np.where(has_loss, self._losses, 0) * counts, counts, self._clipped])
-            # The sums are torch's, so that they round as those of the other engines do.
+            # torch takes these sums, so that they round as on the other engines.
             losses, examples, clipped = torch.from_numpy(terms).sum(2).numpy()
             stats[Stat.LOSS] = losses / examples
         stats[Stat.WEIGHT] = weights * accepted

@@ -1,11 +1,11 @@
 """Expands convolutions and max-pools into the statements that have kernels.
 
-::
+The modules are::
 
-    fusion.py    the pass that joins a convolution with its ReLU and its max-pool
-    direct.py    a convolution as a product over patches
-    winograd.py  a convolution with fewer multiplications, where its sizes allow
-    sparse.py    the gradients of a pooled convolution, which skip the zeros
+    fusion.py    fuses a convolution with the ReLU and the max-pool that follow it
+    direct.py    computes a convolution as a matmul over patches
+    winograd.py  computes a convolution with fewer multiplications, where its sizes allow
+    sparse.py    computes the gradients of a pooled convolution, and skips their zeros
 """
 
 import math
@@ -28,7 +28,10 @@ from fewsync.engines.compiled.statements import (
 
 
 def expanded(statements: Sequence[Statement], cores: int) -> list[Statement]:
-    """Returns `statements` without composite ones, cut so that `cores` can share them evenly."""
+    """Returns `statements` with each convolution and max-pool replaced by simpler statements.
+
+    The work is cut into blocks that `cores` cores can share evenly.
+    """
     builder = Builder()
     for statement in statements:
         match statement:
@@ -50,6 +53,7 @@ def expanded(statements: Sequence[Statement], cores: int) -> list[Statement]:
 def _dense(
     builder: Builder, c: Convolution | ConvolutionGradient, cores: int
 ) -> Direct | Pointwise | Winograd:
+    """Picks the cheapest method for a convolution, among those that do not skip zeros."""
     if (c.window.size, c.window.padding, c.groups) == ((1, 1), (0, 0), 1):
         return Pointwise(builder, c)
     side = best_tile(c.window, c.images, c.filters.shape[0]) if c.groups == 1 else None
@@ -58,7 +62,10 @@ def _dense(
 
 def _convolve(builder: Builder, c: Convolution, cores: int) -> None:
     def place(part: Part) -> View:
-        """Returns where a few images' results go. Those of a pooled one never leave the cache."""
+        """Returns the view that receives the results for the images that `part` selects.
+
+        A pooled convolution gets a small scratch buffer, so its results never leave the cache.
+        """
         if c.pool is None and c.out.is_contiguous:
             return part(c.out)
         return builder.empty(
@@ -76,11 +83,14 @@ def _convolve(builder: Builder, c: Convolution, cores: int) -> None:
 
 def _differentiate(builder: Builder, c: ConvolutionGradient, cores: int) -> None:
     def store(filters: View, gradient: View) -> None:
-        """Takes the gradient of some of the filters, which are not read again."""
+        """Stores the gradient of some filters, or applies it to them as a step of SGD.
+
+        The convolution does not read these filters again, so it is safe to overwrite them.
+        """
         if c.scale is None:
             builder.assign(filters, gradient)
             return
-        # A copy transposes in vectors, which a loop that also computes does not.
+        # The gradient is copied first, because only a pure copy has a vectorised transpose.
         change = builder.assign(builder.empty_like(filters), gradient) * c.scale.to(filters.dtype)
         stays = filters if c.keep is None else filters * c.keep.to(filters.dtype)
         builder.assign(filters, stays + change)
@@ -94,6 +104,10 @@ def _differentiate(builder: Builder, c: ConvolutionGradient, cores: int) -> None
 
 
 def _maxima(builder: Builder, taps: Sequence[Expression], values: View, winners: View) -> None:
+    """Writes the elementwise maximum of `taps` to `values`, and its tap's number to `winners`.
+
+    A NaN wins over any number, as in torch.
+    """
     best = taps[0]
     winner: Expression = Constant(0, torch.int32)
     for number, tap in enumerate(taps[1:], 1):

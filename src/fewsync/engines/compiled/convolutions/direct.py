@@ -1,4 +1,4 @@
-"""Convolutions as products over patches, with the channels last."""
+"""Computes convolutions as matmuls over patches of the images, with the channels last."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -11,9 +11,9 @@ from fewsync.engines.compiled.processor import processor
 from fewsync.engines.compiled.statements import Builder, Convolution, ConvolutionGradient, Matmul
 
 Part: TypeAlias = Callable[[View], View]
-"""From all the images of a batch, it selects those that are now being worked on."""
+"""A function that takes a view of a whole batch, and selects the images now being worked on."""
 Store: TypeAlias = Callable[[View, View], None]
-"""It is given some of the filters' gradient: first the place for it, and then its values."""
+"""``store(destination, values)`` receives the gradient of some of the filters."""
 
 _LARGE_FILTERS = 1 << 20
 
@@ -23,23 +23,24 @@ def all_images(images: View) -> View:
 
 
 def one_image(images: View) -> View:
-    """Within a `BlockLoop` over a batch, returns this iteration's image as a batch of one."""
+    """Returns the current image, as a batch of one, inside a `BlockLoop` over a batch."""
     return images.each().unsqueeze(0)
 
 
 def _in_parts(view: View, parts: int) -> View:
-    """From ``[..., columns]`` to ``[parts, ..., columns of a part]``."""
+    """Splits the last axis: ``[..., columns]`` becomes ``[parts, ..., columns / parts]``."""
     last = len(view.shape) - 1
     return view.split(last, parts, view.shape[last] // parts).permute(last, *range(last), last + 1)
 
 
 def _in_rows(patches: View) -> View:
+    """Merges each patch's columns and channels into one axis. They must be contiguous."""
     *outer, columns, channels = patches.shape
     return patches.strided([*outer, 1, columns * channels], [*patches.strides[:-2], 0, 1])
 
 
 class Direct:
-    """Any convolution, an image at a time."""
+    """Builds the statements for any convolution, one image at a time."""
 
     def __init__(self, builder: Builder, c: Convolution | ConvolutionGradient) -> None:
         self._builder, self._images, self._filters = builder, c.images, c.filters
@@ -48,14 +49,17 @@ class Direct:
     def forward(
         self, place: Callable[[Part], View], bias: View | None
     ) -> Iterator[tuple[Part, View]]:
-        """Yields the results of a few images at a time, which it has put where `place` says."""
+        """Builds the forward pass, and yields each group of images with the view of its results.
+
+        `place` chooses that view. Statements that the caller adds at a yield run for each group.
+        """
         builder, filters, parts = self._builder, self._filters, self._panels() * self._groups
         packed = filters.split(0, parts, filters.shape[0] // parts).permute(0, 2, 3, 4, 1)
         depth = filters.size // filters.shape[0]
         packed = builder.contiguous(packed).reshape(parts, depth, packed.shape[4])
         with builder.block_loop(self._count):
             result, patches = place(one_image), self._patches(self._padded_image())
-            if parts > self._groups:  # Every panel meets the same patches.
+            if parts > self._groups:  # Every panel of filters is multiplied by the same patches.
                 patches = patches.strided((parts, *patches.shape[1:]), (0, *patches.strides[1:]))
             image = result.select(0, 0)
             addend = bias and _in_parts(bias.expand(image.shape), parts)
@@ -65,6 +69,7 @@ class Direct:
     def backward(
         self, gradient: View, of_images: View | None, of_filters: View | None, store: Store
     ) -> None:
+        """Builds the gradients of the images and of the filters, where their views are given."""
         window = self._window
         margins = window.size[0] - 1 - window.padding[0], window.size[1] - 1 - window.padding[1]
         is_plain = window.stride == window.dilation == (1, 1) and self._groups == 1
@@ -80,19 +85,25 @@ class Direct:
         return self._builder.contiguous(padded).select(0, 0)
 
     def _panels(self) -> int:
-        """Returns into how many panels to cut large filters, so that each is read in one run."""
+        """Returns how many panels to cut large filters into, so that each is read contiguously."""
         filters, cpu = self._filters, processor()
-        width = cpu.lanes(filters.dtype) * cpu.registers // 8  # of a product's tile
+        width = cpu.lanes(filters.dtype) * cpu.registers // 8  # the width of a matmul's tile
         is_large = self._groups == 1 and filters.size * filters.dtype.itemsize >= _LARGE_FILTERS
         return filters.shape[0] // width if is_large and filters.shape[0] % width == 0 else 1
 
     def _patches(self, image: View) -> View:
-        """Returns ``[groups, *places, rows, runs, run]``, where a run is contiguous."""
+        """Returns the patches as ``[groups, *output_size, rows, runs, run]``.
+
+        A run is a contiguous range of elements within one row of a patch.
+        """
         patches = _in_parts(self._window.patches(image), self._groups)
         return _in_rows(patches) if self._groups == self._window.dilation[1] == 1 else patches
 
     def _reverse(self, gradient: View, images: View, margins: tuple[int, int]) -> None:
-        """With a stride of 1, the images' gradient is a convolution by the filters turned round."""
+        """Computes the images' gradient as a convolution with the flipped filters.
+
+        This is only valid for a stride of 1.
+        """
         builder, (_, rows, columns, channels) = self._builder, images.shape
         window = replace(self._window, padding=margins, output_size=(rows, columns))
         flipped = builder.empty([*window.size, self._filters.shape[0], channels], images.dtype)
@@ -110,7 +121,7 @@ class Direct:
                 builder.assign(image, result)
 
     def _scatter(self, gradient: View, images: View) -> None:
-        """Adds each place's share of the gradient to its patch of the images."""
+        """Computes the images' gradient by adding each output pixel's share to its patch."""
         builder, window, image = self._builder, self._window, one_image(images)
         padded = builder.empty(window.padded_shape(image), image.dtype)
         patches, a = self._patches(padded.select(0, 0)), _in_parts(gradient.each(), self._groups)
@@ -136,7 +147,7 @@ class Direct:
 
 
 class Pointwise:
-    """With 1×1 filters and no padding, a whole batch is one matrix product."""
+    """Builds a convolution with 1×1 filters and no padding, as one matmul for a whole batch."""
 
     def __init__(self, builder: Builder, c: Convolution | ConvolutionGradient) -> None:
         self._builder, self._images, self._window = builder, c.images, c.window

@@ -1,7 +1,8 @@
-"""The pass that joins a convolution with the max-pool after it, and any ReLU between the two.
+"""The pass that fuses a convolution with the max-pool after it, and with any ReLU between them.
 
-The convolution's result then never leaves the cache, and its gradient stays as the pool got it,
-with the winners. The statements that this bypasses are dropped later, unless others read them.
+The convolution's result then never leaves the cache. In the backward pass, the convolution reads
+the pool's small gradient and the positions of the maxima, instead of a large gradient that is
+mostly zeros. A later pass drops the bypassed statements, unless other statements read them.
 """
 
 from collections.abc import Hashable, Sequence
@@ -29,6 +30,7 @@ class _Write:
 
 
 def fused_with_pools(statements: Sequence[Statement]) -> list[Statement]:
+    """Returns `statements` with convolutions and their gradients fused with max-pools."""
     fusion = _Fusion()
     for statement in statements:
         for each in fusion.rewritten(statement):
@@ -41,7 +43,7 @@ class _Fusion:
         self.statements: list[Statement] = []
         self._last: dict[Hashable, _Write] = {}
         self._pools: dict[View, tuple[MaxPool, _Write | None]] = {}
-        """By its winners, each pool and the write that made its input."""
+        """Each pool, and the write that made its input, keyed by the pool's `winners`."""
 
     def append(self, statement: Statement) -> None:
         write = _Write(statement, {v.memory: self._last.get(v.memory) for v in statement.reads})
@@ -64,7 +66,10 @@ class _Fusion:
         return [statement]
 
     def _pooled(self, pool: MaxPool) -> Convolution | None:
-        """Returns the convolution that made the pool's input, now with the pool in it."""
+        """Returns the convolution that made the pool's input, fused with the pool.
+
+        Returns None if there is no such convolution, or if the two cannot be fused.
+        """
         images, write, rectifies = pool.images, self._last.get(pool.images.memory), False
         match write:
             case _Write(
@@ -90,7 +95,10 @@ class _Fusion:
         return write.statement if write and isinstance(write.statement, Unpool) else None
 
     def _gated(self, assignment: Assignment) -> list[Statement] | None:
-        """Moves a ReLU's gradient before an `Unpool`, where it needs only the pool's maxima."""
+        """Moves a ReLU's gradient in front of an `Unpool`, or returns None if that is not possible.
+
+        The ReLU's gradient then needs only the pool's maxima, and not the convolution's result.
+        """
         match assignment:
             case Assignment(
                 target, Apply(_, [Apply(_, [View() as x, limit]), _, View() as g]), None
@@ -112,17 +120,21 @@ class _Fusion:
 
 
 def _is_gate(value: Expression, x: View, limit: Expression, gradient: View) -> bool:
+    """Returns whether `value` is a ReLU's gradient, ``where(x <= limit, 0, gradient)``."""
     return isinstance(limit, Constant) and value == where(x <= limit, 0, gradient)
 
 
 def _are_same(one: View, other: View) -> bool:
-    """The stride of an axis of one element means nothing."""
+    """Returns whether two views are equal, ignoring the strides of axes of size 1."""
     return one.expand(one.shape) == other.expand(other.shape)
 
 
 def _seen_as(view: View, known: View, images: View) -> View | None:
-    """A loop has its own order of axes. If its view `known` is `images`, and `view` has the same
-    layout, returns `view` with the axes of `images`."""
+    """Returns `view`, an operand of a loop, with its axes arranged like those of `images`.
+
+    A loop orders its axes as it likes. `known` is another operand of the same loop, which must hold
+    the same elements as `images` and have the same strides as `view`. Otherwise the result is None.
+    """
 
     def elements(each: View) -> object:
         axes = sorted(pair for pair in zip(each.shape, each.strides, strict=True) if pair[0] > 1)

@@ -1,6 +1,7 @@
-"""The gradients of a convolution that was max-pooled, and so has a gradient of mostly zeros.
+"""Computes the gradients of a convolution whose result was max-pooled.
 
-Each entry that is not zero adds a patch to a filter, and a filter to a patch.
+The gradient of that result is zero except at the maxima. Each nonzero entry adds a multiple of one
+patch to a filter's gradient, and a multiple of one filter to a patch's gradient.
 """
 
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ from fewsync.engines.compiled.statements import Builder, Call, ConvolutionGradie
 
 
 class Sparse:
+    """Builds the backward pass of a pooled convolution, visiting only the nonzero entries."""
     def __init__(self, builder: Builder, c: ConvolutionGradient) -> None:
         assert c.pool is not None
         assert c.winners is not None
@@ -55,13 +57,20 @@ class Sparse:
             store(of_filters, filters)
 
     def _blank_filters(self) -> tuple[View, View]:
-        """Zeros, with each row filled up to whole vectors; and the part that is the filters."""
+        """Returns a buffer of zeros for the filters, and the view of the filters within it.
+
+        Each row of the buffer is padded to a whole number of vectors.
+        """
         builder, shape = self._builder, self._filters.shape
         blank = builder.assign(builder.empty([*shape[:2], self._width], self._filters.dtype), 0)
         return blank, blank.narrow(2, 0, self._run).split(2, *shape[2:])
 
     def _visit(self, gradient: View, image: View, packed: View, by_channel: bool) -> None:
-        """Adds one image's patches to the filters if `by_channel`, and otherwise the reverse."""
+        """Builds the calls that list one image's nonzero entries, and then visit them.
+
+        If `by_channel` is true, they add patches of `image` to the filters in `packed`. Otherwise
+        they add filters to patches.
+        """
         window, lanes, element = self._window, self._lanes, TYPES[image.dtype]
         windows, channels = self._pool.output_size[0] * self._pool.output_size[1], packed.shape[0]
         pooled = self._pool.patches(window.patches(image).select(2, 0).select(2, 0))

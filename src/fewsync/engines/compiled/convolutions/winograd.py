@@ -1,12 +1,13 @@
-"""Convolutions with small square filters, by Winograd's algorithm (Lavin and Gray, 2016).
+"""Computes convolutions with small square filters by Winograd's algorithm (Lavin and Gray, 2016).
 
-An image is cut into overlapping tiles d, each of which gives one tile y of the result:
+An image is cut into overlapping tiles d. With a filter g, each gives one tile y of the result:
 
-    y = Aᵀ [(G g Gᵀ) ⊙ (Bᵀ d B)] A        for a filter g
+    y = Aᵀ [(G g Gᵀ) ⊙ (Bᵀ d B)] A
 
-Summed over channels, the ⊙ is one matrix product for each position in a tile. F(4×4, 3×3) has 36
-such *planes* for 16 outputs, and so needs a quarter of the multiplications of a direct convolution.
-Both gradients come from the same transforms, transposed, and save as much.
+Summed over channels, the elementwise product ⊙ is one matmul for each position in a transformed
+tile. The values at one such position form a *plane*. With 4×4 result tiles and 3×3 filters, there
+are 36 planes for 16 outputs, which is a quarter of the 16 × 9 multiplications of a direct
+convolution. Both gradients use the same transforms, transposed, and save as much.
 """
 
 import math
@@ -29,18 +30,25 @@ from fewsync.engines.compiled.statements import (
 from fewsync.engines.compiled.windows import Window
 
 _POINTS = {3: (0, 1), 4: (0, 1, -1), 5: (0, 1, -1, 2), 6: (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2)}
-"""Where to interpolate, besides infinity, by the number of products. More would round too much.
-The last set rounds less than the usual 0, ±1 and ±2 (Vincent et al., 2017)."""
+"""The interpolation points besides infinity, keyed by the side of a transformed tile.
+
+Larger tiles would round too much. The last set rounds less than the usual 0, ±1 and ±2 (Vincent et
+al., 2017).
+"""
 _SIDES, _MAX_PLANES = (2, 4), 81
 _TILE_COST, _FILTER_COST = 12, 8
-"""What transforming one value of a plane costs, counted in multiplications of a matrix product."""
+"""The cost of transforming one value of a tile or a filter, in multiplications of a matmul."""
 _BLOCK, _CHUNK_TILES = 64, 96
 _WHOLE_FILTER_BYTES = 3 << 20
 _SKEW = 16
-"""Elements after each row and plane, or strides that are powers of two would share cache sets."""
+"""The padding after each plane and each long row, in elements.
+
+Without it, strides that are powers of two would map to the same cache sets.
+"""
 
 
 class _Scheme(NamedTuple):
+    """The three constant matrices of the formula above."""
     images: Matrix
     """Bᵀ"""
     filters: Matrix
@@ -65,7 +73,11 @@ def _toom_cook(side: int, taps: int) -> list[np.ndarray]:
 
 @cache
 def _scheme(side: int, taps: int, stride: int) -> _Scheme | None:
-    """A filter with a stride is a sum of filters without, one for each phase of the input."""
+    """Returns the matrices for result tiles of `side` pixels, or None if the sizes do not suit.
+
+    A convolution with stride s is a sum of s convolutions with stride 1, each of which reads every
+    s-th pixel and tap. Their matrices are stacked.
+    """
     if not stride < taps <= (max(_POINTS) + 1 - side) * stride:
         return None
     matrices: list[list[np.ndarray]] = [[], [], []]
@@ -79,7 +91,7 @@ def _scheme(side: int, taps: int, stride: int) -> _Scheme | None:
 
 
 def best_tile(window: Window, images: View, outputs: int) -> int | None:
-    """Returns the side of the cheapest tile, or None if a direct convolution is cheaper."""
+    """Returns the side of the cheapest result tile, or None if a direct convolution is cheaper."""
     taps, stride = window.size[0], window.stride[0]
     if (window.size[1], window.stride[1], window.dilation) != (taps, stride, (1, 1)):
         return None
@@ -96,9 +108,11 @@ def best_tile(window: Window, images: View, outputs: int) -> int | None:
 
 
 class Winograd:
-    """The planes of tiles and of filters are too large for the cache together. If the filters' are
-    small, they are made once, and a few images pass at a time. Otherwise all the images' are made
-    once, and a block of the filters passes at a time.
+    """Builds the statements of a Winograd convolution.
+
+    The planes of the images and those of the filters do not fit in the cache together. If the
+    filters' planes are small, they are made once, and the images are processed a few at a time.
+    Otherwise the images' planes are made once, and the filters are processed a block at a time.
     """
 
     def __init__(
@@ -128,7 +142,7 @@ class Winograd:
     def forward(
         self, place: Callable[[Part], View], bias: View | None
     ) -> Iterator[tuple[Part, View]]:
-        """Yields the results of a few images at a time, which it has put where `place` says."""
+        """Builds the forward pass, as `Direct.forward` does."""
         filters = self._filters.permute(3, 1, 2, 0)
         planes = self._planes_of("filters", filters) if self._by_images else None
         for part in self._chunks():
@@ -141,6 +155,7 @@ class Winograd:
     def backward(
         self, gradient: View, of_images: View | None, of_filters: View | None, store: Store
     ) -> None:
+        """Builds the gradients of the images and of the filters, where their views are given."""
         builder, planes, totals = self._builder, None, []
         if of_images and self._by_images:
             planes = self._planes_of("filters", self._filters)
@@ -161,7 +176,11 @@ class Winograd:
             self._store(of_filters, totals[0], store)
 
     def _chunks(self, *totals: View) -> Iterator[Part]:
-        """The caller's statements are repeated for each chunk of images."""
+        """Yields a selector of a few images, inside a `BlockLoop`, and then one for any left over.
+
+        Statements that the caller adds at a yield run for each group of images, and may add to
+        `totals`.
+        """
         count, max_images = self._images.shape[0], max(1, _CHUNK_TILES // math.prod(self._grid))
         if not self._by_images or count <= max_images:
             yield all_images
@@ -174,7 +193,7 @@ class Winograd:
             yield lambda images: images.narrow(0, count - rest, rest)
 
     def _matrices(self, rows: int, columns: int) -> View:
-        """Returns a new buffer ``[planes, rows, columns]``."""
+        """Returns a new scratch buffer of shape ``[planes, rows, columns]``."""
         row = columns + _SKEW * (columns >= 128)
         planes, plane = self._points**2, rows * row + _SKEW
         memory = self._builder.empty([planes * plane], self._images.dtype)
@@ -185,7 +204,10 @@ class Winograd:
         return tiles.split(0, tiles.shape[0] // math.prod(window.output_size), *window.output_size)
 
     def _planes_of(self, kind: str, source: View) -> View:
-        """Returns the planes ``[planes, tiles, channels]`` of some images, filters or results."""
+        """Transforms `source` into planes, of shape ``[planes, tiles, channels]``.
+
+        `kind` says whether `source` holds "images", "filters" or "results".
+        """
         builder, window = self._builder, self._windows[kind]
         if source.strides[3] != 1:
             source = builder.assign(builder.empty(source.shape, source.dtype), source)
@@ -195,7 +217,7 @@ class Winograd:
         return planes
 
     def _transform_back(self, kind: str, out: View, planes: View) -> None:
-        """The transpose of `_planes_of`."""
+        """Transforms `planes` into `out`, by the transpose of the map that `_planes_of` applies."""
         builder, window = self._builder, self._windows[kind]
         whole = out if out.strides[3] == 1 else builder.empty(out.shape, out.dtype)
         if adds := window.size != window.stride:
@@ -212,7 +234,10 @@ class Winograd:
         store(filters, gradient)
 
     def _multiplied(self, tiles: View, filters: View, planes: View | None) -> View:
-        """Multiplies `tiles` by the `planes` of `filters`, or makes those in blocks if None."""
+        """Returns the matmul of `tiles` with the `planes` of `filters`.
+
+        If `planes` is None, the filters are transformed here, a block at a time.
+        """
         builder, out = self._builder, self._matrices(tiles.shape[1], filters.shape[3])
         if planes is not None:
             builder.statements.append(Matmul(out, tiles, planes))
@@ -233,7 +258,11 @@ class Winograd:
                 self._store(block(filters.narrow(0, start, rows)), planes, store)
 
     def _blocks(self, columns: int) -> Iterator[Part]:
-        """The caller's statements are repeated for each block of a last axis of `columns`."""
+        """Yields a selector of a block of columns, inside a `BlockLoop`, and then one for the rest.
+
+        The columns are a view's last axis. Statements that the caller adds at a yield run for each
+        block.
+        """
         blocks, rest = divmod(columns, _BLOCK)
 
         def block(view: View) -> View:

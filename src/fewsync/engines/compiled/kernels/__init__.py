@@ -1,1 +1,1 @@
-"""Kernels, written in LLVM's language with explicit vectors of the CPU's width."""
+"""The kernels, which are written in LLVM IR with explicit vectors of the CPU's width."""

@@ -1,4 +1,4 @@
-"""The code for each function of an expression. NaN passes through all of them, as in torch."""
+"""Writes the code for each elementwise function. NaN propagates through them, as in torch."""
 
 import math
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ LIBM = "exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "pow"
 
 
 def compute(f: Function, name: str, operands: Sequence[Register], element: str) -> Register:
+    """Emits the function `name` of `operands`. For a "cast", `element` is the type to cast to."""
     a = operands[0]
     if name == "cast":
         return _cast(f, a, element)
@@ -57,6 +58,7 @@ def _cast(f: Function, value: Register, element: str) -> Register:
 
 
 def _libm(f: Function, name: str, operands: Sequence[Register]) -> Register:
+    """Emits a call of the C library's function `name`, once for each lane."""
     result = operands[0]
     if not result.lanes:
         return f.call(name + "f" * (result.element == "float"), result, *operands)
@@ -75,7 +77,10 @@ def _polynomial(f: Function, x: Register, coefficients: Sequence[float]) -> Regi
 
 
 def _exp(f: Function, x: Register) -> Register:
-    """2ⁿ·eʳ with |r| ≤ ln 2 / 2, where eight terms of Taylor's series reach float32's precision."""
+    """Emits exp(x) in float32, as 2ⁿ·eʳ with |r| ≤ ln 2 / 2.
+
+    In that range, eight terms of the Taylor series of eʳ reach float32's precision.
+    """
     for predicate, limit in (("olt", -104), ("ogt", 89)):
         x = f.select(f.compare(predicate, x, limit), x.constant(limit), x)
     # Adding 1.5·2²³ rounds to a whole number, and leaves that in the low bits.
@@ -100,8 +105,11 @@ def _tanh(f: Function, x: Register) -> Register:
 
 
 def _erf(f: Function, x: Register) -> Register:
-    """x·P(x²)/Q(x²), a minimax fit up to 3.92, beyond which float32 rounds erf to 1. The fit's
-    relative error is 2e-8, and 4e-7 with rounding."""
+    """Emits erf(x) in float32, as x·P(x²)/Q(x²).
+
+    P and Q are a minimax fit for |x| up to 3.92, beyond which float32 rounds erf to ±1. The
+    relative error is 2e-8 in exact arithmetic, and 4e-7 with rounding.
+    """
     square = f.mul(x, x)
     above = [1.12837915, 0.190407392, 0.0527488504, 0.0037656582, 2.84883915e-4, 2.05008344e-6]
     below = [1, 0.502076899, 0.114109499, 0.0149692986, 0.00116254602, 3.80917378e-5]
@@ -111,3 +119,4 @@ def _erf(f: Function, x: Register) -> Register:
 
 
 OWN = {"exp": _exp, "tanh": _tanh, "erf": _erf}
+"""The functions that have a vectorised float32 version here, instead of calling the C library."""

@@ -1,4 +1,4 @@
-"""The kernels that compute nothing: the loop over tables of calls, and the cores' barrier."""
+"""The kernels for control flow: the driver that runs tables of calls, and the cores' barrier."""
 
 import sys
 from dataclasses import dataclass
@@ -7,13 +7,16 @@ from fewsync.engines.compiled.kernels.function import FIRST_OF_ROW, TEAM, Functi
 from fewsync.engines.compiled.statements import Call
 
 ARRIVALS, ABORTED = 0, 8
-"""The integers that a team of cores shares, in two cache lines: how often any core has reached a
-barrier, and whether they should all stop."""
+"""The positions of the two integers that a team of cores shares, a cache line apart.
+
+The first counts the arrivals at barriers, and the second tells all the cores to stop.
+"""
 _SPINS = 1 << 20
 _YIELD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
 
 
 def barrier_call(cores: int) -> Call:
+    """Returns a call that waits until all `cores` cores of the team have reached it."""
     return Call(_Barrier(), (), (cores,))
 
 
@@ -37,7 +40,7 @@ class _Barrier:
             is_early = f.compare("slt", _read(f, ARRIVALS), goal)
             return f.binary("and", is_early, f.compare("eq", _read(f, ABORTED), 0))
 
-        # After a long wait, it may be that the awaited thread needs this very core.
+        # After a long wait, yield the core, since the awaited thread may need it.
         with f.loop(0, waits) as tries, f.only_if(f.compare("sgt", tries.index, _SPINS)):
             f.call(_YIELD, Register("", "i32"))
         return f.code()
@@ -45,7 +48,7 @@ class _Barrier:
 
 @dataclass(frozen=True)
 class Driver:
-    """Runs one core's part of the table of each row."""
+    """The kernel that Python calls. For each row, it runs one core's part of the row's program."""
 
     def code(self) -> str:
         f = Function()

@@ -1,4 +1,4 @@
-"""A small writer of LLVM functions."""
+"""A small builder of functions in LLVM IR."""
 
 import struct
 from collections.abc import Callable, Iterator, Sequence
@@ -10,8 +10,12 @@ import torch
 
 NAME = "KERNEL"
 ABSOLUTE, FAULT, WORKSPACE, TEAM, FIRST_OF_ROW = range(5)
-"""The slots of `bases`: zero, for absolute addresses; a flag that an index out of range sets; the
-temporaries; what the cores of one client share; and from there on the addresses in a row."""
+"""The slots of `bases`, the table of base addresses that every kernel receives.
+
+`ABSOLUTE` holds zero, so that an offset from it is an absolute address. A kernel sets `FAULT` if an
+index is out of range. `WORKSPACE` points to the scratch buffers, and `TEAM` to the integers that a
+team of cores shares. The current row's arguments start at `FIRST_OF_ROW`.
+"""
 TYPES = {
     torch.bool: "i1",
     torch.uint8: "i8",
@@ -24,10 +28,11 @@ _SUFFIXES = {"float": "f32", "double": "f64"}
 
 
 class Register(NamedTuple):
+    """A value in LLVM IR: a scalar, or a vector whose lanes have the type `element`."""
     name: str
     element: str
     lanes: int = 0
-    """0 for a scalar."""
+    """The length of the vector, or 0 for a scalar."""
 
     @property
     def type(self) -> str:
@@ -39,14 +44,14 @@ class Register(NamedTuple):
 
     @property
     def suffix(self) -> str:
-        """As in the names of LLVM's intrinsics."""
+        """The type as it is spelt in the names of LLVM's intrinsics, such as "v8f32"."""
         return (f"v{self.lanes}" if self.lanes else "") + _SUFFIXES.get(self.element, self.element)
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
 
     def constant(self, value: float) -> "Register":
-        """Of this one's type."""
+        """Returns `value` as a constant of this register's type."""
         text = str(int(value)) if not self.is_float else _hexadecimal(value, self.element)
         return self._replace(name=f"splat ({self.element} {text})" if self.lanes else text)
 
@@ -66,14 +71,21 @@ def integer(value: Integer) -> Register:
 
 @dataclass
 class Iteration:
-    """Within a loop, set `values` for the next turn. After it they are the final ones."""
+    """The index of a loop, and the values that it carries from one iteration to the next.
+
+    In the loop's body, assign the next iteration's values to `values`. After the loop, `values`
+    holds the final ones.
+    """
 
     index: Register
     values: list[Register]
 
 
 class Function:
-    """``void kernel(i64* arguments, i64* bases)``. An address is a slot of `bases`, and bytes."""
+    """Builds the source of ``void kernel(i64* arguments, i64* bases)``.
+
+    Most methods append instructions, and return the register that holds the result.
+    """
 
     def __init__(self) -> None:
         self._lines, self._declared = ["entry:"], dict[str, None]()
@@ -95,11 +107,14 @@ class Function:
         return Register(name, element, lanes)
 
     def argument(self) -> Register:
+        """Reads the kernel's next argument, as an integer."""
         self._arguments += 1
         place = self.offset(Register("%arguments", "ptr"), "i64", self._arguments - 1)
         return self.load(place, "i64")
 
     def address(self) -> Register:
+        """Reads a pointer from the next two arguments: a slot of `bases`, and an offset in bytes.
+        """
         base = self.load(self.offset(self.bases, "i64", self.argument()), "ptr")
         return self.offset(base, "i8", self.argument())
 
@@ -107,6 +122,7 @@ class Function:
         return self.emit(f"getelementptr {element}, {pointer}, {integer(count)}", "ptr")
 
     def call(self, name: str, like: Register, *operands: Register) -> Register:
+        """Calls the external function `name`, whose result has the type of `like`."""
         types = ", ".join(operand.type for operand in operands)
         self._declared[f"declare {like.type} @{name}({types})"] = None
         listed = ", ".join(map(str, operands))
@@ -129,12 +145,15 @@ class Function:
             self.call(name, Register("", "void"), value, pointer, Register("1", "i32"), mask)
 
     def prefetch(self, pointer: Register) -> None:
-        """Asks for a cache line to be brought into the second cache. Any address is allowed."""
+        """Asks for a cache line to be brought into the L2 cache. Any address is allowed."""
         options = (Register(str(n), "i32") for n in (0, 2, 1))
         self.call("llvm.prefetch.p0", Register("", "void"), pointer, *options)
 
     def binary(self, name: str, a: Integer, b: Register | float) -> Register:
-        """Floats may contract into a fused multiply-add, and are otherwise exact."""
+        """Emits a binary instruction, such as "add".
+
+        LLVM may contract float instructions into a fused multiply-add, but may not reorder them.
+        """
         a = integer(a)
         b = b if isinstance(b, Register) else a.constant(b)
         name = f"f{name} contract" if a.is_float else name
@@ -169,6 +188,7 @@ class Function:
         )
 
     def splat(self, scalar: Register, lanes: int) -> Register:
+        """Returns a vector with `scalar` in every lane, or `scalar` itself if `lanes` is 0."""
         if not lanes:
             return scalar
         one = self.emit(
@@ -177,7 +197,7 @@ class Function:
         return self.shuffle(one, one, [0] * lanes)
 
     def mask(self, count: Register, lanes: int) -> Register:
-        """The first `count` lanes."""
+        """Returns a mask that selects the first `count` lanes."""
         listed = ", ".join(f"i32 {lane}" for lane in range(lanes))
         limit = self.splat(self.convert("trunc", count, "i32"), lanes)
         return self.compare("slt", Register(f"<{listed}>", "i32", lanes), limit)
@@ -190,7 +210,10 @@ class Function:
         step: Integer = 1,
         values: Sequence[Register] = (),
     ) -> Iterator[Iteration]:
-        """`stop` is the index to stop before, or a function that says whether to go on."""
+        """Emits a loop around the code of the `with` block, carrying `values` between iterations.
+
+        `stop` is either the index to stop before, or a function that emits the condition to go on.
+        """
         head, body, end = (self._name() for _ in range(3))
         firsts, before = [integer(start), *values], self._block
         self._lines += [f"br label %{head}", f"{head}:"]
@@ -209,6 +232,7 @@ class Function:
 
     @contextmanager
     def only_if(self, condition: Register) -> Iterator[None]:
+        """Makes the code of the `with` block run only if `condition` is true."""
         body, end = self._name(), self._name()
         self._lines += [f"br {condition}, label %{body}, label %{end}", f"{body}:"]
         self._block = body

@@ -1,4 +1,4 @@
-"""The kernel of a `ElementLoop`: nested loops, of which the innermost runs in vectors if it can."""
+"""The kernel of an `ElementLoop`: nested loops, with the innermost vectorised where possible."""
 
 import struct
 from contextlib import ExitStack
@@ -14,18 +14,23 @@ from fewsync.engines.compiled.processor import processor
 from fewsync.engines.compiled.statements import Call, ElementLoop, collapsed, is_vector
 
 _LONG = 1024
-"""A longer sum is kept in several vectors, so that no addition waits for the last."""
+"""A reduction of at least this length uses several vectors of partial results, so that an addition
+need not wait for the previous one."""
 
 Node = tuple[Any, ...]
-"""("operand", number), ("constant", number, element), or (function, element, *nodes)."""
+"""An expression tree without sizes or values, so that similar loops share a kernel.
+
+A node is ("operand", number), ("constant", number, element) or (function, element, *nodes).
+"""
 
 
 class _Operand(NamedTuple):
     element: str
     moves: bool
-    """Along the innermost axis."""
+    """Whether the operand's address changes along the innermost axis."""
     indices: tuple[int, ...]
     is_in_memory: bool
+    """Whether the kernel loads or stores the operand. If not, it lives only in a register."""
 
 
 class _Assignment(NamedTuple):
@@ -36,6 +41,7 @@ class _Assignment(NamedTuple):
 
 
 def loop_call(loop: ElementLoop) -> Call:
+    """Returns the call that runs `loop`. Sizes, strides and constants become its arguments."""
     loop = collapsed(loop)
     lanes = processor().lanes(torch.float32) if is_vector(loop) else 0
     if not loop.shape:
@@ -46,7 +52,7 @@ def loop_call(loop: ElementLoop) -> Call:
     if loop.shape[-1] >= _LONG and any(not view.strides[-1] for view in loop.writes):
         lanes *= 4
     elif loop.shape[-1] >= 16 * lanes and any(_is_slow(each.value) for each in loop.assignments):
-        lanes *= 2  # One vector's long chain of operations then fills the gaps in another's.
+        lanes *= 2  # Two chains of dependent instructions then overlap, which hides their latency.
 
     numbers: dict[View, int] = {}
     in_memory: set[View] = set()
@@ -103,6 +109,7 @@ def _bits(constant: Constant) -> int:
 
 @dataclass(frozen=True)
 class LoopKernel:
+    """Describes a loop's kernel. Loops with equal descriptions share their machine code."""
     rank: int
     lanes: int
     operands: tuple[_Operand, ...]
@@ -174,14 +181,21 @@ class _Writer:
             self._store(self.rows[n], compute(f, str(combine), both, total.element), None)
 
     def _identity(self, total: _Assignment) -> Register:
-        """What is there already serves a maximum, of any type."""
+        """Returns the initial value of a reduction.
+
+        A maximum or a minimum starts from the target's current value, which works for any type.
+        """
         n, lanes = total.target, self.kernel.lanes
         if total.combine == "add":
             return Register("zeroinitializer", self.operands[n].element, lanes)
         return self.f.splat(self._load(n, self.rows[n], 0, None), lanes)
 
     def _indexed(self, n: int, at: Register | None) -> Register:
-        """With the indices that are fixed along the innermost axis, or given `at`, the others."""
+        """Returns operand `n`'s pointer with its indirect lookups applied, after a bounds check.
+
+        If `at` is None, it applies the lookups that are constant along the innermost axis.
+        Otherwise it applies the remaining lookups, at position `at` of that axis.
+        """
         f, operand = self.f, self.operands[n]
         pointer = self.pointers[n] if at is None else self.rows[n]
         for source, (stride, bound) in zip(operand.indices, self.limits[n], strict=True):
@@ -211,7 +225,7 @@ class _Writer:
         return node[0] == "constant" or all(map(self._is_fixed, node[2:]))
 
     def _hoist(self, node: Node) -> None:
-        """Compute once, as a scalar, what does not change along the innermost axis."""
+        """Computes, before the innermost loop, each part of `node` that is constant within it."""
 
         def scalar(part: Node) -> Register:
             if part[0] == "operand":
@@ -227,6 +241,7 @@ class _Writer:
                 self._hoist(part)
 
     def _body(self, at: Register, mask: Register | None, totals: list[Register]) -> list[Register]:
+        """Emits the assignments at position `at`, and returns the reductions' new totals."""
         f, lanes, known = self.f, self.kernel.lanes, dict(self.fixed)
         results: list[Register] = []
 
@@ -251,4 +266,5 @@ class _Writer:
 
 
 def _stored(element: str) -> str:
+    """Returns the type that `element` has in memory, where a boolean takes a byte."""
     return "i8" if element == "i1" else element

@@ -1,7 +1,8 @@
-"""Matrix products, a tile of registers at a time, on operands as they lie.
+"""The matmul kernels, which compute one tile of the result at a time in registers.
 
-Where `b`'s rows are contiguous, a tile adds up outer products. Where its columns are, as a linear
-layer's weight has them in the forward pass, it takes dot products.
+They read the operands in place. If the rows of `b` are contiguous, a tile is a sum of outer
+products. If its columns are contiguous, as for a linear layer's weight in the forward pass, each
+element of a tile is a dot product.
 """
 
 import math
@@ -20,23 +21,29 @@ from fewsync.engines.compiled.statements import Call, Matmul
 _DOT_COLUMNS = 4
 _MAX_PREFETCHES = 16
 _BLOCK_BYTES = 32 << 10
-"""Of `b`, which stays in the first cache while all the rows pass."""
+"""The size of a block of `b`, which stays in the L1 cache while every row of `a` uses it."""
 
 
 def dot_call(matmul: Matmul) -> Call:
-    """For a product whose `a` has contiguous rows, and whose `b` has contiguous columns."""
+    """Returns a call that computes `matmul` by dot products.
+
+    The rows of `a` and the columns of `b` must be contiguous.
+    """
     return _call(matmul, 0, matmul.b.shape[2], 6 if processor().registers == 32 else 3, 0)
 
 
 def panel_width(columns: int, dtype: torch.dtype) -> int:
-    """Returns how many of a product's columns one tile covers."""
+    """Returns how many of a matmul's columns one tile covers."""
     cpu = processor()
     widths = [n * cpu.lanes(dtype) for n in ((4, 3) if cpu.registers == 32 else (2,))]
     return next((width for width in widths if columns % width == 0), widths[0])
 
 
 def outer_calls(matmul: Matmul, width: int) -> Iterator[Call]:
-    """For a product whose `b` has contiguous rows within each panel of `width` columns."""
+    """Yields calls that compute `matmul` by outer products.
+
+    The rows of `b` must be contiguous within each panel of `width` columns.
+    """
     b, cpu = matmul.b, processor()
     lanes, columns = cpu.lanes(b.dtype), b.shape[2]
     if skips_zeros(matmul):
@@ -49,10 +56,14 @@ def outer_calls(matmul: Matmul, width: int) -> Iterator[Call]:
 
 
 def _call(matmul: Matmul, start: int, columns: int, max_rows: int, vectors: int) -> Call:
+    """Returns the call that computes `columns` columns of the result, from column `start`.
+
+    A tile has up to `max_rows` rows of `vectors` vectors. If `vectors` is 0, it uses dot products.
+    """
     a, b, out = matmul.a, matmul.b.narrow(2, start, columns), matmul.out
     split, lanes = len(out.shape) - 1, processor().lanes(b.dtype)
     count = math.prod(out.shape[1:-1])
-    # Each tile costs about a further half of a row.
+    # Pick the cheapest height of a tile. Each tile has an overhead of about half a row.
     rows = min(range(1, max_rows + 1), key=lambda n: -(-count // n) * (n + 0.5 + 4 * (n < 4)))
     rows = min(rows, count)
     results = [v.narrow(split, start, columns) for v in (out, matmul.addend) if v is not None]
@@ -78,7 +89,7 @@ def _call(matmul: Matmul, start: int, columns: int, max_rows: int, vectors: int)
     operands = [b, runs, *(v for view in (a, *results) for v in (view, row_table(view))), *factors]
     panel = max(1, vectors) * lanes
     block = max(1, _BLOCK_BYTES // (b.shape[1] * panel * b.dtype.itemsize)) * panel
-    if b.strides[2] != 1:  # Packed panels stream from the second cache as fast as they are used.
+    if b.strides[2] != 1:  # Packed panels stream from the L2 cache as fast as they are used.
         block = columns
     sizes = [out.shape[0], count, columns, runs.size, a.shape[-1], a.strides[-1]]
     steps = [*b.strides[1:], block, *(view.strides[0] for view in (b, a, *results))]
@@ -86,9 +97,9 @@ def _call(matmul: Matmul, start: int, columns: int, max_rows: int, vectors: int)
 
 
 def _prefetches(matmul: Matmul, tiles: int) -> tuple[int, ...]:
-    """Returns how many cache lines of the next item's b, a and out to fetch during each tile.
+    """Returns how many cache lines of the next item's b, a and out to prefetch during each tile.
 
-    Small matrices are over before the CPU's own prefetcher has learnt where they lie.
+    A small matrix is finished before the CPU's own prefetcher has learnt where it lies.
     """
 
     def lines(view: View) -> int:
@@ -103,7 +114,7 @@ def _prefetches(matmul: Matmul, tiles: int) -> tuple[int, ...]:
 
 
 class _Rows(NamedTuple):
-    """A matrix whose rows begin where a table says."""
+    """A matrix given by its address, and by a table of the offsets of its rows."""
 
     start: Register
     table: Register
@@ -172,7 +183,11 @@ class _Writer:
     def finish(
         self, row: Register, column: Register, sums: list[Register], mask: Register | None
     ) -> None:
-        """One row of a tile. Rows that overlap, as a convolution's gradient has, add up rightly."""
+        """Scales one row of a tile, adds the addend, and stores the row.
+
+        Each row is read and written before the next. Rows that overlap in memory, as in the
+        gradient of a convolution, therefore add up correctly.
+        """
         f = self.f
         with f.only_if(f.compare("slt", row, self.count)):
             starts = [self.offset(self.row(n, row), column) for n in range(1, len(self.matrices))]
@@ -277,7 +292,7 @@ class _DotKernel(_MatmulKernel):
         def vectors(starts: list[Register]) -> list[Register]:
             return [w.f.load(w.offset(each, at), self.element, self.lanes, mask) for each in starts]
 
-        # With one column at a time beside the rows, the sums and operands fit 16 registers.
+        # Loading one column at a time lets the sums and the operands fit in 16 registers.
         a, sums = vectors(rows), list(before)
         for n, column in enumerate(columns):
             (b,) = vectors([column])
@@ -287,7 +302,10 @@ class _DotKernel(_MatmulKernel):
 
 
 def _totals(f: Function, vectors: list[Register]) -> Register:
-    """The sum of each vector, in one. Each level halves the lanes that hold a part of a sum."""
+    """Returns one vector whose lane n is the sum of all the lanes of ``vectors[n]``.
+
+    Each round of shuffles halves the number of lanes that hold a part of each sum.
+    """
     width = vectors[0].lanes
     while width > 1:
         pairs = list(zip(vectors[::2], vectors[1::2], strict=False)) or [(vectors[0], vectors[0])]

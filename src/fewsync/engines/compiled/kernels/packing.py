@@ -1,7 +1,8 @@
-"""The choice of a product's kernel, and the copies that put its operands in the order it reads.
+"""Chooses a matmul's kernel, and copies the operands into the order in which that kernel reads.
 
-Long strides, which are often powers of two, leave max_length of a cache unused. So a large product is
-taken a block at a time, on a copy of that block of `b` in which each tile's panel is contiguous.
+Long strides, which are often powers of two, leave most of a cache unused. A large matmul is
+therefore computed a block at a time, on a packed copy of that block of `b`. The copy consists of
+contiguous *panels*, each of which holds the columns for one tile of registers.
 """
 
 from collections.abc import Iterator
@@ -14,11 +15,11 @@ from fewsync.engines.compiled.statements import Builder, Matmul, Statement
 
 _MANY_ROWS, _MIN_DEPTH, _MAX_DEPTH = 128, 32, 512
 _BLOCK_BYTES = 192 << 10
-"""Of `b`, which stays in the second cache while all the rows pass."""
+"""The size of a block of `b`, which stays in the L2 cache while every row of `a` uses it."""
 
 
 def matmul_calls(matmul: Matmul) -> Iterator[Statement]:
-    """Yields calls of kernels, and the loops that copy for them."""
+    """Yields the kernel calls that compute `matmul`, and the loops that copy its operands."""
     a, b, builder = matmul.a, matmul.b, Builder()
     items, depth, columns = b.shape
     rows, width = matmul.out.size // (items * columns), panel_width(columns, b.dtype)
@@ -37,11 +38,15 @@ def matmul_calls(matmul: Matmul) -> Iterator[Statement]:
 
 
 def _runs(view: View, axis: int) -> bool:
+    """Returns whether `view` is contiguous along `axis`."""
     return view.strides[axis] == 1 or view.shape[axis] == 1
 
 
 def _spans(length: int, max_length: int, unit: int = 1) -> list[tuple[int, int]]:
-    """Returns the starts and the lengths of nearly equal parts, in multiples of `unit`."""
+    """Cuts `length` into nearly equal parts, and returns the start and the length of each.
+
+    Every part but the last is a multiple of `unit`.
+    """
     size = -(-length // (-(-length // max_length) * unit)) * unit
     return [(start, min(size, length - start)) for start in range(0, length, size)]
 
@@ -69,7 +74,11 @@ def _by_blocks(matmul: Matmul, width: int) -> Iterator[Statement]:
 
 
 def _packed(builder: Builder, panels: View, b: View) -> View:
-    """Copies `b` into `panels`. The view that is returned is right at each panel's first column."""
+    """Copies `b` into `panels`, and returns a view of the copy in the shape of a matmul's `b`.
+
+    The view's strides give the right address only for the first column of each panel. The kernel
+    reads the panel's other columns contiguously from there.
+    """
     (depth, columns), width = b.shape, panels.shape[2]
     whole, rest = divmod(columns, width)
     by_panel = b.narrow(1, 0, whole * width).split(1, whole, width).permute(1, 0, 2)

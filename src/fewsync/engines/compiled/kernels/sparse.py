@@ -1,6 +1,7 @@
-"""Products with a gradient of which much is zero, as max-pooling and ReLU leave it.
+"""Matmuls with a gradient that has many zeros, such as the gradient behind a max-pool or a ReLU.
 
-One kernel lists the entries that are not, row by row, and another visits only those.
+One kernel lists the nonzero entries of each row, and a second kernel visits only those entries. The
+second works in *sweeps*, each of which covers a few vectors of every row of the result.
 """
 
 from collections.abc import Iterator
@@ -16,13 +17,17 @@ from fewsync.engines.compiled.processor import processor
 from fewsync.engines.compiled.statements import Builder, Call, Matmul
 
 _CACHED_BYTES = 32 << 10
-"""What the lists may point to in one sweep, so that it stays in the first cache."""
+"""The most bytes of `b` that one sweep may read, so that they stay in the L1 cache."""
 _MIN_VECTORS = 16
-"""In a row of the result. With fewer, listing costs more than it saves."""
+"""With fewer vectors than this in a row of the result, listing costs more than it saves."""
 
 
 class Lists(NamedTuple):
-    """Each list has the same room, and `ends` counts from the start of the first."""
+    """Lists of nonzero entries, stored one after another with the same capacity for each.
+
+    An entry has a value, and in `places` the offset of the row of `b` that it multiplies. `ends`
+    holds where each list ends, counted from the start of the first list.
+    """
 
     ends: View
     places: View
@@ -30,17 +35,19 @@ class Lists(NamedTuple):
 
 
 def empty_lists(count: int, room: int, dtype: torch.dtype) -> Lists:
+    """Returns scratch buffers for `count` lists of up to `room` entries each."""
     sizes = (count, torch.int64), (count * room + 1, torch.int32), (count * room + 1, dtype)
     return Lists(*(Builder().empty([size], kind) for size, kind in sizes))
 
 
 def sweep_vectors(sources: int) -> int:
-    """How many vectors of a row to take at a time, if its list may point to so many rows."""
+    """Returns how many vectors one sweep covers, if the lists refer to `sources` rows of `b`."""
     cpu = processor()
     return max(8, min(cpu.registers - 4, _CACHED_BYTES // (sources * cpu.vector_bytes)))
 
 
 def skips_zeros(matmul: Matmul) -> bool:
+    """Returns whether the sparse kernels can compute `matmul`, and are likely to be faster."""
     b, vector_bytes = matmul.b, processor().vector_bytes
     is_plain = len(matmul.a.shape) == 3 and b.shape[0] == b.strides[2] == 1 and matmul.keep is None
     return (
@@ -54,7 +61,7 @@ def skips_zeros(matmul: Matmul) -> bool:
 
 
 def sparse_calls(matmul: Matmul, vectors: int) -> Iterator[Call]:
-    """For the first `vectors` of each row."""
+    """Yields the calls that compute the first `vectors` vectors of each row of the result."""
     out, a, b = matmul.out, matmul.a, matmul.b
     (_, rows, depth), element, lanes = a.shape, TYPES[a.dtype], processor().lanes(a.dtype)
     lists, scale = empty_lists(rows, depth, a.dtype), [matmul.scale] if matmul.scale else []
@@ -83,7 +90,11 @@ class _Appender:
         return self._f.offset(self._ends, "i64", number)
 
     def __call__(self, value: Register, place: Register, end: Register) -> Register:
-        """It always writes, and moves on unless the value is 0, so there is no branch."""
+        """Appends an entry at `end` unless its value is 0, and returns the list's new end.
+
+        To avoid a branch, the entry is always written, and the end advances only for a nonzero
+        value.
+        """
         f = self._f
         f.store(f.offset(self._values, value.element, end), value)
         f.store(f.offset(self._places, "i32", end), f.convert("trunc", place, "i32"))
@@ -92,6 +103,7 @@ class _Appender:
 
 @dataclass(frozen=True)
 class _RowListKernel:
+    """Lists the nonzero entries of each row of `a`, multiplied by the scale if there is one."""
     element: str
     has_scale: bool
 
@@ -114,10 +126,12 @@ class _RowListKernel:
 
 @dataclass(frozen=True)
 class PoolListKernel:
-    """From a gradient ``[windows, channels]``, and which of its `taps` each window's maximum was.
+    """Lists the nonzero entries of the gradient behind a max-pool.
 
-    `by_channel`: a list for each channel, which holds ``places[window, tap]``. Otherwise a list for
-    each (window, tap), which holds ``places[channel]``.
+    It reads the pool's gradient, ``[windows, channels]``, and which of the `taps` held each
+    maximum. If `by_channel` is true, each channel gets a list, whose entries refer to
+    ``places[window, tap]``. Otherwise each pair of a window and a tap gets a list, whose entries
+    refer to ``places[channel]``.
     """
 
     element: str
@@ -142,7 +156,8 @@ class PoolListKernel:
         )
         with f.loop(0, count) as row:
             f.store(append.end_of(row.index), f.mul(row.index, room))
-        # In these orders, neighbours go to different lists, and so need not wait for each other.
+        # In these orders, consecutive entries go to different lists, so neither waits for the
+        # other.
         if self.by_channel:
             with f.loop(0, windows) as window, f.loop(0, channels) as channel:
                 visit(window.index, channel.index)
@@ -156,9 +171,12 @@ class PoolListKernel:
 
 @dataclass(frozen=True)
 class SparseKernel:
-    """out[starts[r] + ·] (+)= Σ value · b[place + ·], over list r, for some vectors of each row.
+    """Multiplies the listed entries by rows of `b`.
 
-    Each further sweep does the same a step further along the rows.
+    For each list r, it computes ``out[starts[r] + i] = Σ value * b[place + j]`` over the list's
+    entries. Here i and j run through the vectors at `out_vectors` and `b_vectors`. If `adds` is
+    true, the sum is added to `out`. Each further sweep does the same, a fixed step further along
+    the rows.
     """
 
     element: str

@@ -1,4 +1,4 @@
-"""The kernel of a `Transform`: one tile in registers, for a vector of channels at a time."""
+"""The kernel of a `Transform`, which handles one tile and one vector of channels at a time."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from fewsync.engines.compiled.statements import Builder, Call, Matrix, Transform
 
 
 def transform_call(transform: Transform) -> Call:
+    """Returns the call that computes `transform`."""
     window, reads_images = transform.window, len(transform.source.shape) == 4
     images, tiles = (transform.source, transform.out)[:: 1 if reads_images else -1]
     lanes, channels = processor().lanes(images.dtype), images.shape[3]
@@ -102,7 +103,10 @@ class _TransformKernel:
 
 
 def _times(f: Function, matrix: Matrix, vector: Sequence[Register]) -> list[Register]:
-    """Multiplies by a constant matrix. Its zeros cost nothing, and its ones no multiplication."""
+    """Emits the product of a constant matrix and a vector.
+
+    A zero in the matrix costs nothing, and a one costs no multiplication.
+    """
     results = []
     for row in matrix:
         terms = sorted(

@@ -1,4 +1,4 @@
-"""A copy that turns rows into columns, a square of vectors at a time."""
+"""The kernel for a transposing copy, which transposes 8×8 squares in registers."""
 
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -11,7 +11,10 @@ _SIDE = 8
 
 
 def transpose_call(loop: ElementLoop) -> Call | None:
-    """None if the loop is anything else."""
+    """Returns a call that runs `loop` if it is a transposing copy of floats, and otherwise None.
+
+    Both of the transposed axes must have at least 8 elements.
+    """
     (out, source, combine, _), *others = collapsed(loop).assignments
     if others or combine or not isinstance(source, View) or out.indices or source.indices:
         return None

@@ -1,4 +1,4 @@
-"""From traced operations to statements. Each module registers the rules for a family of them."""
+"""Lowers traced operations to statements. Each module registers the rules for one family."""
 
 from fewsync.engines.compiled.lowering import (  # noqa: F401
     convolution,

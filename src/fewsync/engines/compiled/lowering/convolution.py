@@ -1,4 +1,4 @@
-"""Convolutions in one and two dimensions, and their gradients."""
+"""Lowers convolutions in one and two dimensions, and their gradients."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from fewsync.engines.trace import Unsupported
 def _window(
     x: View, weight: View, result: View, settings: Sequence[Sequence[int]], transposed: bool
 ) -> Window:
-    """`settings` are the stride, the padding and the dilation."""
+    """Returns a convolution's window. `settings` are the stride, the padding and the dilation."""
     if transposed or not x.size:
         raise Unsupported("a transposed convolution")
     if len(x.shape) == 3:

@@ -1,4 +1,4 @@
-"""Operations that move elements: joining, padding, lookups, and their gradients."""
+"""Lowers the operations that move elements: joining, padding, lookups, and their gradients."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -87,7 +87,7 @@ def _pad(lowering: Lowering, out: View, x: View, pad: Sequence[int], value: Any)
 
 
 def _along(x: View, dim: int, index: View) -> View:
-    """`x`, with the axes of `index` in the place of `dim`."""
+    """Returns a view of `x` indexed by `index` along `dim`. The axes of `index` replace `dim`."""
     if not x.shape or not x.shape[dim]:
         raise Unsupported("a scalar or an empty tensor")
     axis = dim % len(x.shape)
@@ -136,6 +136,7 @@ def _index_select(lowering: Lowering, out: View, x: View, dim: int, index: View)
 
 
 def _started_as(lowering: Lowering, out: View, x: View) -> View:
+    """Copies `x` to `out`, unless the operation is in place, and returns `out`."""
     return out if out == x else lowering.assign(out, x)
 
 
@@ -148,6 +149,7 @@ def _index_add(
 
 
 def _by_element(x: View, dim: int, index: View) -> View:
+    """Returns the view of `x` that ``torch.gather(x, dim, index)`` would read."""
     if not x.shape or len(x.shape) != len(index.shape) or not x.shape[dim]:
         raise Unsupported("a scalar or an empty tensor")
     strides = [0 if axis == dim % len(x.shape) else s for axis, s in enumerate(x.strides)]
@@ -182,7 +184,10 @@ def _scatter_add(lowering: Lowering, out: View, x: View, dim: int, index: View, 
 
 
 def _indexed(lowering: Lowering, x: View, indices: Sequence[View | None]) -> View:
-    """By NumPy's rules: the axes of the indices go first, unless those stand together."""
+    """Returns the view ``x[indices]``, by NumPy's rules for advanced indexing.
+
+    If the indexed axes are adjacent, the indices' axes replace them. Otherwise they come first.
+    """
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     if not x.size or any(each.dtype in (torch.bool, torch.uint8) for each in given.values()):
         raise Unsupported("a mask or an empty tensor")

@@ -1,4 +1,4 @@
-"""The losses that torch has as single operations."""
+"""Lowers the losses that torch implements as single operations."""
 
 import math
 from typing import Any
@@ -28,13 +28,17 @@ def _reduce(lowering: Lowering, out: View, terms: Expression, reduction: int, co
 
 
 def _share(grad: View, reduction: int, count: Any) -> Expression:
+    """Returns the gradient that reaches each of a loss's `count` terms."""
     return grad / count if reduction == _MEAN else grad
 
 
 def _at_labels(
     lowering: Lowering, x: View, target: View, weight: View | None, ignored: int
 ) -> tuple[View, Expression]:
-    """The scores of the right classes, and what each weighs."""
+    """Returns a view of each example's score for its label, and each example's weight.
+
+    An example whose label is `ignored` has a weight of 0.
+    """
     axis, counts = min(1, len(x.shape) - 1), target.ne(ignored)
     labels, classes = lowering.new(where(counts, target, 0)), x.shape[axis]
     scores = x.select(axis, 0).at(Index(labels, x.strides[axis], classes))
@@ -148,7 +152,7 @@ def _bce_with_logits(
 def _bce(
     lowering: Lowering, out: View, x: View, target: View, weight: View | None, reduction: int
 ) -> None:
-    # torch refuses anything but probabilities, so that is made an index out of range.
+    # torch refuses values outside [0, 1]. To do the same, they cause an index out of range.
     is_wrong = where((x >= 0) & (x <= 1) & (target >= 0) & (target <= 1), 0, 1).to(torch.int64)
     zero = positions(1).select(0, 0).at(Index(lowering.new(is_wrong), 0, 1))
     yes, no = (apply("max", log, -100) for log in (apply("log", x), apply("log1p", -x)))

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Lowers matrix multiplications."""
 
 from typing import Any
 
@@ -9,11 +9,12 @@ from fewsync.engines.trace import Unsupported
 
 
 def _runs(view: View, axis: int) -> bool:
+    """Returns whether `view` is contiguous along `axis`."""
     return view.strides[axis] == 1 or view.shape[axis] == 1
 
 
 def matmul(lowering: Lowering, out: View, a: View, b: View, addend: View | None = None) -> None:
-    """Of stacks of matrices."""
+    """Emits ``out = a @ b + addend`` for stacks of matrices, each ``[items, rows, columns]``."""
     if not out.dtype.is_floating_point:
         raise Unsupported("integers")
     if not (out.size and a.shape[2]):
@@ -29,6 +30,7 @@ def matmul(lowering: Lowering, out: View, a: View, b: View, addend: View | None 
 
 
 def _added(lowering: Lowering, out: View, a: View, b: View, x: View, beta: Any, alpha: Any) -> None:
+    """Emits ``out = alpha * (a @ b) + beta * x``."""
     if beta == 1 and alpha == 1:
         matmul(lowering, out, a, b, x)
         return

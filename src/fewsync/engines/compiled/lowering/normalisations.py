@@ -1,4 +1,4 @@
-"""Layer, group and batch normalisation, which differ only in their axes, and weight norm."""
+"""Lowers weight norm, and layer, group and batch norm, which differ only in their axes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,10 +14,10 @@ Gradients = Sequence[View | None]
 def _moments(
     lowering: Lowering, x: View, axes: Sequence[int], pixels: Sequence[int] = ()
 ) -> tuple[View, View]:
-    """Returns the mean and the variance over `axes`.
+    """Returns the mean and the variance of `x` over `axes`.
 
-    The axes that are `pixels` are summed first, for each example and channel. That runs in whole
-    vectors in either layout, and keeps each sum short.
+    The axes in `pixels` are summed first, for each example and channel. That sum runs in whole
+    vectors whether the channels are first or last, and it keeps each sum short.
     """
 
     def mean(value: Expression) -> View:
@@ -59,7 +59,11 @@ def _backward(
     axes: Sequence[int] | None,
     pixels: Sequence[int] = (),
 ) -> None:
-    """All broadcast against `x`. `axes` are those of the statistics, if they came from `x`."""
+    """Writes the gradients of a normalisation's input, weight and bias to `out`.
+
+    All the views broadcast against `x`. `axes` are the axes over which the mean and the variance
+    were taken, or None if those are running statistics that do not depend on `x`.
+    """
 
     def small(value: Expression) -> View:
         return _for_each_channel(lowering, value, x, pixels)
@@ -226,7 +230,10 @@ def _all_but(dim: int, x: View) -> list[int]:
 
 @rule("_weight_norm_interface")
 def _weight_norm(lowering: Lowering, out: tuple[View, View], v: View, g: View, dim: int) -> None:
-    """torch's decomposition would take the norm of a whole vector, and not of each element."""
+    """Lowers weight norm, which needs a rule of its own for a `v` with one axis.
+
+    torch's decomposition would take the norm of that whole vector, and not of each element.
+    """
     weight, norms = out
     squares = lowering.sum(v * v, axes) if (axes := _all_but(dim, v)) else v * v
     lowering.assign(norms, apply("sqrt", squares))

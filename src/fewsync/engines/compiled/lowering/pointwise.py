@@ -1,4 +1,4 @@
-"""Operations on each element by itself: arithmetic, activations and their gradients, fills."""
+"""Lowers elementwise operations: arithmetic, activations and their gradients, and fills."""
 
 import inspect
 import math
@@ -25,7 +25,10 @@ _AS_GIVEN = "condition", "mask", "exponent", "self_is_result"
 
 
 def _formula(names: str, formula: Callable[..., E]) -> None:
-    """Its operands come in the dtype that torch would compute in."""
+    """Registers `formula` as the rule for each operation in `names`, which spaces separate.
+
+    The formula receives its operands in the dtype that torch would compute in.
+    """
 
     def lower(lowering: Lowering, out: View, **given: Any) -> None:
         operands = {
@@ -44,7 +47,10 @@ def _formula(names: str, formula: Callable[..., E]) -> None:
 
 
 def _common(operands: list[Any]) -> torch.dtype:
-    """A scalar raises the kind of a tensor, as from integer to float, but not its width."""
+    """Returns the dtype in which torch would compare `operands`.
+
+    A scalar can promote a tensor to a higher kind, as from integer to float, but cannot widen it.
+    """
     tensors = [each for each in operands if isinstance(each, E)]
     sized = [each for each in tensors if isinstance(each, View) and each.shape]
     plain = {bool: torch.bool, int: torch.int64, float: torch.float64}
@@ -108,7 +114,7 @@ def softplus(x: E) -> E:
 
 
 def _gate(x: E, approximate: str) -> E:
-    """The normal distribution function, or GELU's approximation of it."""
+    """Returns the standard normal distribution function of `x`, or GELU's approximation of it."""
     if approximate == "tanh":
         return apply("tanh", (x * x * 0.044715 + 1) * x * math.sqrt(2 / math.pi)) * 0.5 + 0.5
     return apply("erf", x * math.sqrt(0.5)) * 0.5 + 0.5
@@ -226,7 +232,7 @@ def _copy(lowering: Lowering, out: View, x: View, src: Any) -> None:
 
 @rule("empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided")
 def _empty(lowering: Lowering, out: View, x: View | None = None, stride: Any = None) -> None:
-    """What is there will be written over."""
+    """Emits nothing, since an empty tensor's values are written before they are read."""
 
 
 @rule("zero", "zeros", "zeros_like", "new_zeros")

@@ -1,4 +1,4 @@
-"""Max and average pools, and their gradients."""
+"""Lowers max-pools and average pools, and their gradients."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ _MAX_TAPS = 256
 
 
 class _Winners(NamedTuple):
-    """A max-pool's indices in the form that its gradient takes: each maximum's tap."""
+    """A max-pool's indices in the form that `Unpool` needs: the number of each maximum's tap."""
 
     window: Window
     taps: View
@@ -66,7 +66,7 @@ def _max_pool(
 def _max_pool_backward(
     lowering: Lowering, out: View, grad: View, x: View, indices: View, **window: Any
 ) -> None:
-    """The window is the one that made `indices`."""
+    """Lowers a max-pool's gradient, using the window of the pool that computed `indices`."""
     if (winners := lowering.recall(indices, _Winners)) is None:
         raise Unsupported("indices from elsewhere")
     gradient = lowering.assign(lowering.empty_like(winners.taps, grad.dtype), _planes(grad))

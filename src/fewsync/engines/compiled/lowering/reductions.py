@@ -1,4 +1,4 @@
-"""Sums, extremes and norms along some axes, and softmax."""
+"""Lowers sums, extremes and norms along some axes, and softmax."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,11 +14,12 @@ Axes = int | Sequence[int] | None
 
 
 def count(x: View, axes: Sequence[int]) -> int:
+    """Returns how many elements of `x` a reduction over `axes` combines into each result."""
     return math.prod(x.shape[axis] for axis in axes)
 
 
 def mean(lowering: Lowering, value: Expression, x: View, axes: Sequence[int]) -> View:
-    """Of a `value` that has the shape of `x`."""
+    """Returns the mean over `axes` of `value`, which has the shape of `x`."""
     return lowering.new(lowering.sum(value, axes) / count(x, axes))
 
 
@@ -61,7 +62,7 @@ rule("all")(_truth("min"))
 def _extreme(
     lowering: Lowering, combine: str, values: View | None, indices: View, x: View, dim: Axes
 ) -> None:
-    """The first of equal ones wins."""
+    """Emits the maxima or minima along `dim`, and their indices. In a tie, the first index wins."""
     if len(axes := axes_of(dim, x)) != 1:
         raise Unsupported("a whole tensor")
     size, best = x.shape[axes[0]], lowering.reduce(combine, x, axes)
@@ -130,7 +131,7 @@ def _cumsum(lowering: Lowering, out: View, x: View, dim: int) -> None:
 
 
 def _exponentials(lowering: Lowering, x: View, dim: int) -> tuple[View, View, View]:
-    """The largest value, exp(x − that), and the sum of those."""
+    """Returns the maximum m of `x` along `dim`, exp(x − m), and the sum of exp(x − m)."""
     axes = axes_of(dim, x)
     top = lowering.reduce("max", x, axes)
     powers = lowering.new(apply("exp", x - top))

@@ -1,7 +1,7 @@
-"""Padding from the edges, nearest upsampling and adaptive averages, and their gradients.
+"""Lowers reflection and replication padding, nearest upsampling and adaptive average pools.
 
-Each is a linear map that treats every axis by itself. So it is a table for each axis, of the places
-that are read, and its gradient adds to those same places.
+Each of these is a linear map that treats every axis separately. A table for each axis therefore
+lists the positions that the operation reads, and its gradient adds to those same positions.
 """
 
 import math
@@ -25,13 +25,13 @@ from fewsync.engines.trace import Unsupported, aten
 
 
 def _axes(tables: Sequence[np.ndarray], dtype: torch.dtype) -> list[View]:
-    """The tables as constants that broadcast along the last axes, one each."""
+    """Returns the tables as constant views, each of which runs along one of the last axes."""
     views = (dense(Constants(table), table.shape, dtype) for table in tables)
     return [view.unsqueeze(1, len(tables) - n) for n, view in enumerate(views, 1)]
 
 
 def _at(x: View, tables: Sequence[np.ndarray]) -> View:
-    """`x`, with each of its last axes indexed by a table."""
+    """Returns a view of `x` in which each of the last axes is indexed by one of `tables`."""
     first = len(x.shape) - len(tables)
     indices = map(Index, _axes(tables, torch.int64), x.strides[first:], x.shape[first:])
     rest = x.strided(x.shape[:first], x.strides[:first])
@@ -39,7 +39,10 @@ def _at(x: View, tables: Sequence[np.ndarray]) -> View:
 
 
 def _numbered(length: int, dtype: torch.dtype) -> torch.Tensor:
-    """A sequence of its own places. Given it, torch's operation on one axis returns its table."""
+    """Returns the sequence 0, 1, ..., `length` − 1, with the shape ``[1, 1, length]``.
+
+    Applying torch's one-dimensional operation to this sequence gives the table for that axis.
+    """
     if length * torch.finfo(dtype).eps > 1:
         raise Unsupported("so long an axis")
     return torch.arange(length, dtype=dtype, device="cpu").view(1, 1, length)
@@ -66,7 +69,7 @@ def _nearest_tables(
     family: str, x: View, result: View, scales: dict[str, Expression | None]
 ) -> list[np.ndarray]:
     forward, backward = getattr(aten, f"{family}1d"), getattr(aten, f"{family}1d_backward")
-    dtype = torch.promote_types(x.dtype, torch.float32)  # in which torch works out the places
+    dtype = torch.promote_types(x.dtype, torch.float32)  # torch computes positions in this dtype.
     tables = []
     for old, new, scale in zip(x.shape[2:], result.shape[2:], scales.values(), strict=True):
         if scale is not None and not isinstance(scale, Constant):
@@ -74,7 +77,8 @@ def _nearest_tables(
         factor = None if scale is None else scale.value
         places = forward(_numbered(old, dtype), [new], factor)
         table = places[0, 0].long().numpy()
-        # torch has two formulas, and picks one by the layout. Its gradient always has the second.
+        # torch has two formulas for the positions, and its forward pass picks one by the layout.
+        # Its gradient always uses the second, so check that the two agree.
         counts = backward(torch.ones_like(places), [new], [1, 1, old], factor)[0, 0].numpy()
         if not np.array_equal(counts, np.bincount(table, minlength=old)):
             raise Unsupported("sizes at which torch's own kernels disagree")
@@ -112,7 +116,10 @@ for _rank in "1d", "2d", "3d":
 
 
 def _window_members(length: int, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each member of each window: its place, its window, and its share of the mean."""
+    """Cuts an axis into `count` adaptive windows, and lists the members of every window.
+
+    Returns each member's position, its window's number, and its weight in the window's mean.
+    """
     numbers = np.arange(count)
     starts, ends = numbers * length // count, -(-(numbers + 1) * length // count)
     places = np.concatenate(list(map(np.arange, starts, ends)))
@@ -121,7 +128,10 @@ def _window_members(length: int, count: int) -> tuple[np.ndarray, np.ndarray, np
 
 
 def _windows(lowering: Lowering, x: View, means: View, rank: int) -> tuple[View, View, Expression]:
-    """Views that pair each window's members with its mean, and each member's share."""
+    """Returns views of `x` and `means` that pair each member of a window with the window's mean.
+
+    The third result is each member's weight in that mean.
+    """
     if not (x.size and means.size):
         raise Unsupported("an empty tensor")
     sides = list(zip(x.shape[-rank:], means.shape[-rank:], strict=True))

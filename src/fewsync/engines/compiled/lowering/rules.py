@@ -1,9 +1,10 @@
-"""The table of rules, and the walk over a trace that applies them.
+"""The registry of lowering rules, and the class that applies them to a trace.
 
-A rule is called as ``rule(lowering, out, **arguments)``, with the names of the operation's schema
-(`self` and `input` are `x`), and serves every overload whose arguments it takes. An argument that
-it does not name therefore stops the lowering, and is never ignored. Results keep the layout that
-torch gave them, so a view costs nothing.
+A lowering rule is called as ``rule(lowering, out, **arguments)``, and adds the statements that
+write `out`. The arguments have the names in the operation's schema, except that `self` and `input`
+become `x`, and `grad_output` and `grad_out` become `grad`. A rule serves every overload whose
+arguments it accepts. An overload with any other argument has no rule, so no argument is silently
+ignored. Results keep the layout that torch gave them, so a view needs no statement.
 """
 
 import inspect
@@ -29,12 +30,16 @@ Rule = TypeVar("Rule", bound=Callable[..., object])
 Fact = TypeVar("Fact")
 
 _RULES: dict[str, list[Callable[..., object]]] = {}
-# The result's own dtype and strides say all that these do.
+# Rules do not receive these arguments, because the result's view already reflects them.
 _IMPLIED = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "size"}
 _RENAMED = {"self": "x", "input": "x", "grad_output": "grad", "grad_out": "grad"}
 
 
 def rule(*names: str) -> Callable[[Rule], Rule]:
+    """Returns a decorator that registers a lowering rule for the aten operations called `names`.
+
+    The rule also serves their in-place forms, such as `add_` for "add".
+    """
     def register(function: Rule) -> Rule:
         for name in names:
             _RULES.setdefault(name, []).append(function)
@@ -65,7 +70,10 @@ def _rule_for(target: Any) -> Callable[..., object] | None:
 
 @cache
 def _is_view(target: Any) -> bool:
-    """A composite, such as `reshape`, may be marked as one and yet copy."""
+    """Returns whether the operation only makes a view, and so needs no statement.
+
+    A composite operation, such as `reshape`, does not count: it is marked as a view, but may copy.
+    """
     if target.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
         return False
     unmarked = aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes
@@ -74,18 +82,23 @@ def _is_view(target: Any) -> bool:
 
 
 def has_rule(target: Any) -> bool:
+    """Returns whether the operation `target` can be lowered without being decomposed."""
     return _is_view(target) or _rule_for(target) is not None
 
 
 class Location(NamedTuple):
-    """Where a trace's block of memory begins, in elements."""
+    """Where a block of a trace's memory begins: a key of memory, and an offset in elements."""
 
     memory: Hashable
     offset: int = 0
 
 
 class Lowering(Builder):
-    """For a trace with blocks of these `sizes`. Those that have no place are temporaries."""
+    """Builds the statements for a trace.
+
+    `sizes` holds the bytes of each of the trace's blocks, and `numbers` an expression for each of
+    its floats. A block that is not in `locations` gets a new `ScratchBuffer`.
+    """
 
     def __init__(
         self, sizes: Sequence[int], locations: dict[int, Location], numbers: Sequence[Expression]
@@ -93,17 +106,19 @@ class Lowering(Builder):
         super().__init__()
         self._sizes, self._locations, self._numbers = sizes, locations, numbers
         self.sparse: set[Hashable] = set()
-        """Memory that is likely to be half zeros. It is only a hint."""
+        """The memory that is likely to be about half zeros. This is only a hint for speed."""
         self._writes: Counter[Hashable] = Counter()
         self._facts: dict[tuple[View, type], tuple[Any, list[tuple[Hashable, int]]]] = {}
 
     def view(self, value: Value) -> View:
+        """Returns the view that corresponds to a tensor of the trace."""
         if value.memory not in self._locations:
             self._locations[value.memory] = Location(ScratchBuffer(self._sizes[value.memory]))
         memory, start = self._locations[value.memory]
         return View(memory, start + value.offset, value.shape, value.strides, checked(value.dtype))
 
     def decoded(self, item: Any) -> Any:
+        """Returns a traced argument with its tensors as views, and its floats as expressions."""
         if type(item) is Value:
             return self.view(item)
         if type(item) is NumberSlot:
@@ -111,6 +126,7 @@ class Lowering(Builder):
         return tuple(map(self.decoded, item)) if type(item) is tuple else item
 
     def lower(self, operations: Iterable[Operation]) -> None:
+        """Adds the statements for `operations`, or raises `Unsupported`."""
         for operation in operations:
             if not _is_view(operation.target):
                 self._lower(operation)
@@ -145,20 +161,28 @@ class Lowering(Builder):
         self.statements.append(statement)
 
     def wrote(self, view: View) -> None:
+        """Notes a write to the memory of `view`, which invalidates the facts about that memory."""
         self._writes[view.memory] += 1
 
     def remember(self, view: View, fact: object, *sources: View) -> None:
-        """Tell later rules how `view` came about. If one goes to the sources instead, the
-        statements that made `view` may turn out to be dead, and are then dropped."""
+        """Records a fact about how `view` was computed from `sources`, for later rules to `recall`.
+
+        A later rule may then read the sources instead. If nothing else reads `view`, the statements
+        that computed it are dropped.
+        """
         versions = [(each.memory, self._writes[each.memory]) for each in (view, *sources)]
         self._facts[view, type(fact)] = fact, versions
 
     def recall(self, view: View, kind: type[Fact]) -> Fact | None:
-        """None once `view` or a source has been written to."""
+        """Returns the fact of type `kind` about `view`.
+
+        Returns None if there is no such fact, or if `view` or a source has since been written to.
+        """
         fact, versions = self._facts.get((view, kind), (None, []))
         return fact if all(self._writes[memory] == count for memory, count in versions) else None
 
     def copy(self, out: View, source: View) -> None:
+        """Copies `source` to `out`. A copy of an unchanged copy reads the original instead."""
         if source.dtype == out.dtype and source.shape == out.shape:
             source = self.recall(source, View) or source
             self.remember(self.assign(out, source), source, source)
@@ -167,18 +191,19 @@ class Lowering(Builder):
 
 
 def number(value: Operand, dtype: torch.dtype) -> Expression:
-    """An argument that may be a tensor, a float or an integer."""
+    """Returns `value`, which may be an expression, a float or an integer, as an expression of
+    `dtype`."""
     return value.to(dtype) if isinstance(value, Expression) else Constant(value, dtype)
 
 
 def axes_of(dim: int | Iterable[int] | None, x: View) -> list[int]:
-    """None or nothing means all."""
+    """Returns the sorted, non-negative axes of `x` that `dim` names. None or () names them all."""
     listed = [dim] if isinstance(dim, int) else list(dim or range(len(x.shape)))
     return sorted(axis % len(x.shape) for axis in listed) if x.shape else []
 
 
 def kept(out: View, x: View, axes: Iterable[int]) -> View:
-    """The result of a reduction of `x`, with the reduced axes in their places."""
+    """Returns `out`, the result of reducing `x`, with the reduced `axes` present with size 1."""
     if len(out.shape) < len(x.shape):
         for axis in axes:
             out = out.unsqueeze(axis)

@@ -1,4 +1,4 @@
-"""A batch, from the forms that users' data and `collate_fn`s give."""
+"""Converts the many forms of users' batches into one `Batch` type."""
 
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -16,34 +16,36 @@ from fewsync.core.torch_internals import pytree
 CPU = torch.device("cpu")
 
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")
-"""A dict's targets are under the first of these that it has."""
+"""The keys that may hold the targets of a dict. The first one that the dict has is used."""
 _ROW_NUMBERS = {"id", "idx", "index"}
 _TWO_TENSORS = pytree.tree_structure((0, 0))
 
 
 def moved(tensor: Tensor, device: torch.device) -> Tensor:
-    """`tensor` on `device`. The host does not wait for a copy to a GPU."""
+    """Returns `tensor` on `device`. The host does not wait for a copy to a GPU to finish."""
     return tensor if tensor.device == device else tensor.to(device, non_blocking=device != CPU)
 
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """An ``(inputs, targets)`` pair of any nesting, held as a flat list."""
+    """An ``(inputs, targets)`` pair with any nesting, held as a flat list of leaves."""
 
     leaves: list[Any]
-    """Tensors, and whatever else a `collate_fn` made."""
+    """The tensors, and any other objects that a `collate_fn` made."""
     structure: pytree.TreeSpec
     target_key: Hashable | None = None
-    """If it was a dict: the key that the targets were under."""
+    """The key that held the targets, if the batch was a dict."""
 
     @staticmethod
     def of(inputs: Any, targets: Any, target_key: Hashable | None = None) -> "Batch":
+        """Flattens `inputs` and `targets` into a batch."""
         if isinstance(inputs, Tensor) and isinstance(targets, Tensor):
             return Batch([inputs, targets], _TWO_TENSORS)
         plain = tuple(dict(x) if isinstance(x, Mapping) else x for x in (inputs, targets))
         return Batch(*pytree.tree_flatten(plain, is_leaf=_is_whole), target_key)
 
     def pair(self) -> tuple[Any, Any]:
+        """Returns the inputs and the targets, with their original nesting."""
         simple = self.structure is _TWO_TENSORS
         inputs, targets = self.leaves if simple else self.structure.unflatten(self.leaves)
         return inputs, targets
@@ -53,7 +55,7 @@ class Batch:
         return [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
 
     def holding(self, tensors: Iterable[Tensor]) -> "Batch":
-        """This batch with other tensors in the places of its own."""
+        """Returns a batch of the same structure, with `tensors`, in order, in place of its own."""
         others = iter(tensors)
         return self.map(lambda _: next(others))
 
@@ -71,17 +73,17 @@ class Batch:
 
     @property
     def rows(self) -> int:
-        """The number of examples, as far as the batch itself tells: the targets' rows."""
+        """The number of examples, taken to be the length of the last tensor with an axis."""
         return next((len(tensor) for tensor in reversed(self.tensors) if tensor.dim()), 1)
 
     @property
     def nesting(self) -> Hashable:
-        """`structure` as a key, which it cannot be itself in older releases of torch."""
+        """A hashable form of `structure`, which older releases of torch cannot hash."""
         return None if self.structure is _TWO_TENSORS else str(self.structure)
 
     @property
     def form(self) -> Hashable:
-        """Equal for batches that differ in their tensors' values alone."""
+        """A key that is equal for batches that differ only in the values of their tensors."""
         return self.nesting, *(
             (leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else _fixed(leaf)
             for leaf in self.leaves
@@ -92,20 +94,28 @@ class Batch:
 
 
 def _fixed(leaf: Any) -> Hashable:
-    """An object that may hide tensors is unlike any other."""
+    """Returns a key for a leaf that is not a tensor.
+
+    An unknown object may hide tensors, so its key is equal to no other.
+    """
     return leaf if leaf is None or isinstance(leaf, int | float | str) else object()
 
 
 def _is_whole(node: Any) -> bool:
-    """A packed sequence moves itself, and a column of text is one thing however long."""
+    """Returns whether `node` should stay one leaf, instead of being flattened.
+
+    A packed sequence has its own way of moving to a device, and a list of strings would otherwise
+    give each size of batch another structure.
+    """
     is_text = isinstance(node, list | tuple) and all(isinstance(item, str) for item in node)
     return is_text or isinstance(node, PackedSequence)
 
 
 def forward_signature(model: nn.Module) -> inspect.Signature:
+    """Returns the signature of the model's `forward`, even for a TorchScript module."""
     try:
         return inspect.signature(model.forward)
-    except ValueError:  # TorchScript keeps a schema in its place.
+    except ValueError:  # TorchScript has a schema instead of a signature.
         arguments = model.forward.schema.arguments[1:]  # type: ignore[attr-defined]
         kind, empty = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
         return inspect.Signature(
@@ -117,7 +127,7 @@ def forward_signature(model: nn.Module) -> inspect.Signature:
 
 
 def as_batch(data: Any, name: str, model: nn.Module) -> Batch:
-    """Read an ``(inputs, targets)`` pair or a dict of columns, called `name` in messages."""
+    """Converts an ``(inputs, targets)`` pair or a dict of columns. Errors call the data `name`."""
     key = None
     if isinstance(data, Mapping):
         columns = {key: _as_tensor(value) for key, value in data.items()}
@@ -140,7 +150,10 @@ def _as_tensor(value: Any) -> Any:
 
 
 def _target_key(columns: Mapping[Any, Any], model: nn.Module) -> Hashable | None:
-    """None if there is no telling, which is fine for a model that computes its own loss."""
+    """Returns the key that holds the targets, guessing if it is none of `TARGET_KEYS`.
+
+    Returns None if there is no good guess, which is fine for a model that computes its own loss.
+    """
     if known := [key for key in TARGET_KEYS if key in columns]:
         return known[0]
     sizes = {k: v.numel() for k, v in columns.items() if isinstance(v, Tensor)}
@@ -149,7 +162,8 @@ def _target_key(columns: Mapping[Any, Any], model: nn.Module) -> Hashable | None
     unnamed = [key for key in sizes if key not in named]
     if len(sizes) > 2 and len(unnamed) > 1:
         return None
-    # What `forward` does not ask for, if it is smaller than the inputs, or is all that is left.
+    # Take a key that `forward` does not name, if its tensor is smaller than the inputs or is the
+    # only other tensor.
     smaller = [key for key in unnamed if sizes[key] < max(sizes.values())]
     is_pair = len(sizes) == 2 and len(unnamed) == 1
     return next(iter(unnamed if is_pair else smaller), None)

@@ -1,4 +1,4 @@
-"""Examples into a batch, where the user gives no `collate_fn`."""
+"""Collates examples into a batch, when the user gives no `collate_fn`."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ IGNORED = -100
 
 
 class Collate:
-    """As `default_collate`, but dicts may hold lists, and tokenised text is padded on the right."""
+    """Collates like `default_collate`, but accepts lists in dicts, and pads tokens on the right."""
 
     def __init__(self, model: nn.Module) -> None:
         config = getattr(model, "config", None)
@@ -38,7 +38,10 @@ class Collate:
         return self.completed(batch)
 
     def completed(self, batch: Mapping[Any, Any]) -> dict[Any, Any]:
-        """Without text that the model does not take. A language model's labels are its tokens."""
+        """Returns `batch` without the columns of strings that the model does not take.
+
+        For a causal language model, a batch with no targets gets its own tokens as labels.
+        """
         kept = {k: v for k, v in batch.items() if k in self._named or not _is_words(v)}
         if self._is_causal and "input_ids" in kept and not kept.keys() & set(TARGET_KEYS):
             tokens = torch.as_tensor(kept["input_ids"])

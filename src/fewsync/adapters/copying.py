@@ -1,4 +1,4 @@
-"""Copies of a model that behave as the model does, where `copy.deepcopy` alone would not."""
+"""Copies a model so that the copy behaves like the original, even where `copy.deepcopy` fails."""
 
 import copy
 import threading
@@ -26,14 +26,18 @@ def copy_model(
     loss: Loss,
     place: Callable[[Tensor], Tensor] = lambda tensor: tensor.detach().clone(),
 ) -> tuple[nn.Module, Loss]:
-    """A model and its loss. `place` gives the memory for each parameter and buffer."""
+    """Returns copies of a model and its loss. A loss that is not a module is returned as it is.
+
+    `place` is called with each parameter and buffer, and returns the tensor that the copy uses.
+    Tied tensors stay tied, and functions that close over the model are rebound to the copy.
+    """
     both = model, loss if isinstance(loss, nn.Module) else None
     roots = [root for root in both if root is not None]
     modules = {id(part): part for root in roots for part in root.modules()}
     tensors = {id(t): t for root in roots for t in chain(root.parameters(), root.buffers())}
     own = modules.keys() | tensors.keys()
 
-    # What a loss reads, or a hook writes to, outside the model is to stay one object.
+    # Objects outside the model that a loss reads or a hook writes to are shared, not copied.
     hooks = [h for part in modules.values() for kind in _HOOKS for h in vars(part)[kind].values()]
     owners = [getattr(hook, "__self__", hook) for hook in hooks if not hasattr(hook, "func")]
     outside = PythonState(loss, *owners, stop_at=own).objects
@@ -52,7 +56,7 @@ def copy_model(
         elif isinstance(item, Tensor) and key not in memo:
             if (view := _view_among(copied.get(memory_of(item), []), item)) is not None:
                 memo[key] = view
-            elif not item.is_leaf:  # as `weight_norm` and pruning leave
+            elif not item.is_leaf:  # `weight_norm` and pruning leave such tensors.
                 memo[key] = item.detach().clone()
 
     try:
@@ -69,7 +73,7 @@ def copy_model(
     for key in attempt.keys() - memo.keys() if closures else ():
         _swap_functions(attempt[key], closures)
     for old, new in zip(model.modules(), copies[0].modules(), strict=True):
-        if isinstance(old, _SCRIPTED):  # It copies its tensors without the memo.
+        if isinstance(old, _SCRIPTED):  # TorchScript copies its tensors without the memo.
             for name, held in chain(old._parameters.items(), old._buffers.items()):
                 if held is not None:
                     setattr(new, name, memo[id(held)])
@@ -81,7 +85,11 @@ def _is_among(value: Any, own: Container[int]) -> bool:
 
 
 def _reopened(function: FunctionType, own: Container[int]) -> FunctionType | None:
-    """A copy with empty cells where `function` closes over the model, if it does anywhere."""
+    """Returns a copy of `function` with an empty cell wherever it closes over the model.
+
+    Returns None if neither its closure nor its defaults refer to the model. `own` holds the `id` of
+    each of the model's modules and tensors.
+    """
     empty, old = CellType(), function.__closure__ or ()
     cells = [CellType() if c != empty and _is_among(c.cell_contents, own) else c for c in old]
     defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
@@ -93,6 +101,7 @@ def _reopened(function: FunctionType, own: Container[int]) -> FunctionType | Non
 
 
 def _close(new: FunctionType, old: FunctionType, copied: Callable[[Any], Any]) -> None:
+    """Fills the empty cells and the defaults of `new` with copies of those of `old`."""
     for cell, was in zip(new.__closure__ or (), old.__closure__ or (), strict=True):
         if cell is not was:
             cell.cell_contents = copied(was.cell_contents)
@@ -101,7 +110,10 @@ def _close(new: FunctionType, old: FunctionType, copied: Callable[[Any], Any]) -
 
 
 def _swap_functions(copied: Any, closures: dict[FunctionType, FunctionType]) -> None:
-    """From Python 3.14, `deepcopy` keeps a function without looking for it in the memo."""
+    """Replaces each function that `copied` holds by its rebound copy in `closures`.
+
+    From Python 3.14, `deepcopy` keeps a function without looking for it in the memo.
+    """
     held = copied if isinstance(copied, dict | list) else getattr(copied, "__dict__", {})
     for place, value in list(held.items() if isinstance(held, dict) else enumerate(held)):
         if isinstance(value, FunctionType) and value in closures:
@@ -109,13 +121,13 @@ def _swap_functions(copied: Any, closures: dict[FunctionType, FunctionType]) -> 
 
 
 def memory_of(tensor: Tensor) -> int:
-    """Equal for views of one tensor."""
+    """Returns a number that is equal for tensors that share their storage."""
     is_dense = tensor.layout == torch.strided and type(tensor.data) is Tensor
     return tensor.untyped_storage().data_ptr() if is_dense else id(tensor)
 
 
 def _view_among(copied: list[tuple[Tensor, Tensor]], tensor: Tensor) -> Tensor | None:
-    """If `tensor` views one that has been copied: the same view of the copy."""
+    """If `tensor` is a view of a tensor that has been copied, returns the same view of the copy."""
     for old, new in copied if tensor.numel() else ():
         start = int(tensor.storage_offset() - old.storage_offset())
         if old.dtype == tensor.dtype and old.stride() == new.stride() and 0 <= start < old.numel():
@@ -125,7 +137,7 @@ def _view_among(copied: list[tuple[Tensor, Tensor]], tensor: Tensor) -> Tensor |
 
 
 def _like(tensor: Tensor, values: Tensor) -> Tensor:
-    """`values` with the class and the hooks of `tensor`."""
+    """Returns `values` with the class, the `requires_grad` and the gradient hooks of `tensor`."""
     # `as_subclass` would make a view, which keeps `values` alive once its memory is replaced.
     new = Tensor._make_subclass(type(tensor), values) if values.layout == torch.strided else values
     if tensor.requires_grad and tensor.is_leaf:
@@ -138,7 +150,7 @@ def _like(tensor: Tensor, values: Tensor) -> Tensor:
 
 
 def _resists(value: Any, memo: dict[int, Any]) -> bool:
-    """Whether `value` cannot be copied, as a lock or an open file cannot."""
+    """Returns whether `value` cannot be copied, as is the case for a lock or an open file."""
     try:
         copy.deepcopy(value, memo)
     except (TypeError, RuntimeError, copy.Error):
@@ -147,7 +159,10 @@ def _resists(value: Any, memo: dict[int, Any]) -> bool:
 
 
 class Redirection(TorchFunctionMode):
-    """Lets code that holds on to a model, as a penalty in a loss does, act on a copy of it."""
+    """Makes code that refers to the original model act on a replica instead.
+
+    An example is a loss that closes over the model to add a penalty on its weights.
+    """
 
     lock = threading.RLock()
 
@@ -163,11 +178,13 @@ class Redirection(TorchFunctionMode):
         }
 
     def is_needed_by(self, state: PythonState) -> bool:
+        """Returns whether `state` reaches any module or tensor of the original model."""
         held = chain((id(old) for old, _ in self._modules), self._places)
         return not state.objects.keys().isdisjoint(held)
 
     @contextmanager
     def in_force(self) -> Iterator[None]:
+        """Gives the original modules the replica's attributes, and redirects their tensors."""
         with self.lock, self:
             attributes = [vars(old) for old, _ in self._modules]
             try:

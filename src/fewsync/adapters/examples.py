@@ -1,4 +1,4 @@
-"""One client's data, or a test set, in any form that users have it."""
+"""Reads one client's data, or a test set, from any of the forms that users have it in."""
 
 import threading
 from abc import ABC, abstractmethod
@@ -26,7 +26,7 @@ _GLOBAL_GENERATORS = threading.Lock()
 
 @dataclass(frozen=True)
 class Batching:
-    """How a pass over some examples is cut."""
+    """The settings that say how an epoch is cut into batches."""
 
     batch_size: int | None = None
     drop_last: bool = False
@@ -34,6 +34,8 @@ class Batching:
 
 
 class Examples(ABC):
+    """A set of examples from which batches can be taken by index."""
+
     def __init__(self, name: str, size: int, batching: Batching) -> None:
         self.name, self.batching = name, batching
         self.batch_size = min(batching.batch_size or size, size)
@@ -42,24 +44,31 @@ class Examples(ABC):
         self.is_left_out = is_too_small and size > 0
         cut = size / max(1, self.batch_size)
         self.batches = int(cut) if batching.drop_last else int(np.ceil(cut))
-        """In one pass."""
+        """The number of batches in one epoch."""
         self.is_shuffled = batching.shuffle and self.batch_size < self.size
-        """One batch that holds everything keeps its order, which a graph's rows need."""
+        """Whether each epoch is shuffled.
+
+        A single batch that holds every example keeps its order, because the rows of a graph must
+        not be permuted.
+        """
 
     @abstractmethod
     def take(self, indices: Tensor, seed: int) -> Batch:
-        """Copies of the examples at `indices`. `seed` decides any randomness in loading them."""
+        """Returns copies of the examples at `indices`. `seed` fixes any randomness in loading."""
 
     def placed(self, place: Callable[[Batch], Batch], batching: Batching) -> "Examples":
-        """The same examples, for another run."""
+        """Returns the same examples for another run, with that run's device and batching."""
         return self
 
     def check_labels(self, classification: Classification) -> None:  # noqa: B027
-        """Refuse labels that the model has no output for: now, or as they are loaded."""
+        """Raises `InputError` for a label that the model has no output for.
+
+        Tensors are checked now, and a `Dataset` is checked as its batches are loaded.
+        """
 
     @cached_property
     def kind(self) -> Hashable:
-        """Equal for sets whose examples have one nesting, and the same shapes and dtypes."""
+        """A key that is equal for sets whose examples have the same nesting, shapes and dtypes."""
         batch = self._sample()
         return batch.nesting, *((x.shape[1:], x.dtype) for x in batch.tensors)
 
@@ -68,6 +77,8 @@ class Examples(ABC):
 
 
 class TensorExamples(Examples):
+    """Examples that are held whole, as tensors with one row for each example."""
+
     def __init__(self, name: str, whole: Batch, batching: Batching) -> None:
         super().__init__(name, whole.rows, batching)
         self.whole = whole
@@ -75,7 +86,7 @@ class TensorExamples(Examples):
 
     @cached_property
     def is_one_graph(self) -> bool:
-        """Whether its rows belong together, as with an adjacency matrix or a list of edges."""
+        """Whether the rows form one graph, as an adjacency matrix or a list of edges suggests."""
         shapes = (tensor.shape for tensor in self.whole.tensors)
         is_graph = any(shape[0] != self.size or shape[1:] == (self.size,) for shape in shapes)
         return is_graph and self.batching.batch_size is None
@@ -99,6 +110,8 @@ class TensorExamples(Examples):
 
 
 class DatasetExamples(Examples):
+    """Examples that are loaded from a map-style `Dataset`, and collated, one batch at a time."""
+
     def __init__(
         self, name: str, dataset: Any, batching: Batching, collate: Any, model: nn.Module
     ) -> None:
@@ -120,7 +133,7 @@ class DatasetExamples(Examples):
                     f"The examples of {self.name} do not batch: {error}. Pad them to one shape, or "
                     "pass a collate_fn that makes a batch of them."
                 ) from error
-            # It is copied, since the user's code may fill the same tensors for the next batch.
+            # The batch is copied, since the user's code may reuse its tensors for the next one.
             batch = as_batch(collated, self.name, self._model).map(torch.clone)
         if self._classification is not None:
             self._classification.check_labels(batch.tensors[-1], self.name)
@@ -138,13 +151,13 @@ class DatasetExamples(Examples):
 
     @staticmethod
     def joined(name: str, parts: Sequence["DatasetExamples"]) -> "DatasetExamples":
-        """They are batched as the first is."""
+        """Concatenates `parts`. The result is batched and collated as the first part is."""
         first, dataset = parts[0], torch_data.ConcatDataset[Any](p._dataset for p in parts)
         return DatasetExamples(name, dataset, first.batching, first._collate, first._model)
 
 
 class _Rows:
-    """Columns, such as a pair or a dict of them, as a data set."""
+    """Presents a tuple or a dict of columns as a map-style data set."""
 
     def __init__(self, columns: Any, name: str) -> None:
         self._columns = columns
@@ -177,10 +190,11 @@ def _one_length(lengths: Iterable[int], name: str) -> int:
 
 
 class Reader:
-    """Reads data for one model.
+    """Converts users' data into `Examples` for one model.
 
     Args:
-        given: The fields of `Batching` that the user set, which overrule a `DataLoader`'s.
+        given: These are the names of the fields of `batching` that the user set. They override
+            the settings of a `DataLoader`.
     """
 
     def __init__(
@@ -196,8 +210,10 @@ class Reader:
         self._room = free_bytes(device) // 4 if device.type == "cuda" else 0
 
     def _placed(self, whole: Batch) -> Batch:
-        """Data moves to a GPU whole, until it fills a quarter of the memory that was free. The rest
-        stays where it is, and moves when it is used."""
+        """Moves `whole` to the GPU if there is room, and otherwise leaves it where it is.
+
+        Data may fill a quarter of the memory that was free. The rest is moved when it is used.
+        """
         away = (x for x in whole.tensors if x.device != self._device)
         if (needed := sum(x.numel() * x.element_size() for x in away)) > self._room:
             return whole
@@ -248,7 +264,7 @@ class Reader:
         return DatasetExamples(name, data, batching, collate or self._collate, self._model)
 
     def _whole(self, data: Any, name: str, batching: Batching) -> Batch | None:
-        """None if some columns are lists, whose rows must be collated."""
+        """Returns the columns as one batch, or None if some are lists that need collating."""
         if isinstance(data, Mapping):
             if any(
                 isinstance(v, list) and not isinstance(v[0], str) for v in data.values() if len(v)
@@ -267,12 +283,12 @@ class Reader:
 
 
 def _is_pair(items: list[Any]) -> bool:
-    """As opposed to a list of examples."""
+    """Returns whether `items` is an ``[inputs, targets]`` pair, and not a list of examples."""
     return len(items) == 2 and isinstance(items[1], Tensor | np.ndarray) and items[1].ndim > 0
 
 
 def _is_column(part: Any, pair: Any) -> bool:
-    """A list with an item for each example, as opposed to a list of several inputs."""
+    """Returns whether `part` is a list with an item for each example, and not a list of inputs."""
     if not isinstance(part, list) or not part:
         return False
     rows = len(pair[1])
@@ -280,6 +296,7 @@ def _is_column(part: Any, pair: Any) -> bool:
 
 
 def _opened(loader: torch_data.DataLoader[Any], name: str) -> tuple[Any, Batching]:
+    """Returns the data set that `loader` draws from, and the loader's batching."""
     sampler, dataset = loader.sampler, loader.dataset
     if isinstance(dataset, torch_data.IterableDataset):
         return dataset, Batching()
@@ -310,7 +327,8 @@ def _opened(loader: torch_data.DataLoader[Any], name: str) -> tuple[Any, Batchin
 
 
 def fingerprint(data: Iterable[Examples]) -> int:
-    """Tensors count by their contents. Of a `Dataset`, only the length is known."""
+    """Returns a checksum of `data`, which covers the contents of tensors but only a `Dataset`'s
+    length."""
     total = 0
     for examples in data:
         contents = examples.whole.tensors if isinstance(examples, TensorExamples) else []

@@ -1,4 +1,4 @@
-"""What a loss does with class labels, learnt by watching it, wherever it calls cross-entropy."""
+"""Finds out how a loss uses class labels, by watching its calls of cross-entropy."""
 
 import inspect
 from collections.abc import Callable
@@ -14,7 +14,7 @@ _SIGNATURES = {function: inspect.signature(function) for function in (F.cross_en
 
 
 class Classification(NamedTuple):
-    """One call of cross-entropy."""
+    """The arguments of one call of `F.cross_entropy` or `F.nll_loss`."""
 
     scores: Tensor
     labels: Tensor
@@ -27,20 +27,24 @@ class Classification(NamedTuple):
         return self.scores.shape[min(1, self.scores.dim() - 1)]
 
     def is_on(self, targets: Any) -> bool:
-        """Whether the labels are a batch's `targets`, at most reshaped."""
+        """Returns whether the labels are the batch's `targets`, apart from their shape."""
         if not isinstance(targets, Tensor) or targets.numel() != self.labels.numel():
             return False
         return targets.flatten().to(self.labels).equal(self.labels.flatten())
 
     def denominator(self) -> Tensor:
-        """What its mean divides by."""
+        """Returns what the loss's mean divides by: the total weight of the labels that count."""
         counted = self.labels != self.ignored
         if self.class_weights is None:
             return counted.sum().double()
         return self.class_weights[self.labels[counted]].double().sum()
 
     def check_probabilities(self, targets: Tensor) -> None:
-        """For the default loss. Cross-entropy would take any numbers, and learn nothing of them."""
+        """Raises `InputError` if float `targets` are not class probabilities.
+
+        This guards the default loss. Cross-entropy would accept any numbers, but the model would
+        not learn to predict them.
+        """
         if not targets.is_floating_point() or targets.shape[1:] != self.scores.shape[1:]:
             return
         totals = targets.sum(min(1, targets.dim() - 1))
@@ -54,6 +58,7 @@ class Classification(NamedTuple):
             )
 
     def check_labels(self, labels: Tensor, name: str) -> None:
+        """Raises `InputError` if one of `labels` is neither a class nor the ignored label."""
         low, high = (bound.item() for bound in labels.aminmax())
         if low < 0 or high >= self.classes:
             wrong = labels[((labels < 0) | (labels >= self.classes)) & (labels != self.ignored)]
@@ -65,7 +70,7 @@ class Classification(NamedTuple):
 
 
 class LabelWatch(TorchFunctionMode):
-    """Notes each call of cross-entropy, and shows it to `check` before it runs."""
+    """Records each call of cross-entropy, and passes it to `check` before the call runs."""
 
     def __init__(self, check: Callable[[Classification], None] | None = None) -> None:
         super().__init__()

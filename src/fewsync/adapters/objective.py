@@ -1,4 +1,4 @@
-"""How a batch goes into a model, and how a loss comes out. Every driver calls a model this way."""
+"""Works out how to pass a batch to a model, and how to get the loss from its output."""
 
 import inspect
 import logging
@@ -19,24 +19,29 @@ from fewsync.core.seeding import GeneratorStates
 logger = logging.getLogger("fewsync")
 
 Loss: TypeAlias = Callable[..., Tensor]
-"""``loss(output, target)``, or ``loss(output, target, model)``."""
+"""A function that is called as ``loss(output, target)`` or ``loss(output, target, model)``."""
 
 
 class Convention(NamedTuple):
-    """One way to apply a model and a loss to batches of some form."""
+    """One way to call a model and a loss on batches of some structure."""
 
     inputs: Literal["whole", "positional", "keywords", "only"]
+    """How `forward` gets the inputs: as one argument, unpacked by position, unpacked by keyword, or
+    as the only tensor of a dict."""
     keys: tuple[Any, ...]
-    """The entries of a dict that are passed by keyword, or the only one that is passed."""
+    """The keys of the dict's entries that are passed, for "keywords" and "only"."""
     labels: str | None = None
-    """The argument under which `forward` gets the targets, if it does."""
+    """The name of the argument in which `forward` gets the targets, if it gets them."""
     loss: Literal["given", "logits", "own"] = "given"
+    """Whether the loss is applied to the output as given, is applied to the output's logits, or is
+    the model's own."""
 
 
 class Objective:
-    """Finds the `Convention` for each form of batch by trying them in order, and keeps to it.
+    """Calls a model and its loss on a batch.
 
-    It holds no model, so that copies of one can share it.
+    For each structure of batch, it tries the conventions in order, and then keeps the first that
+    works. It holds no model, so the copies of a model can share one objective.
     """
 
     def __init__(self, loss: Loss) -> None:
@@ -50,17 +55,19 @@ class Objective:
         return self._model_argument is not None
 
     def __call__(self, model: nn.Module, loss: Loss, batch: Batch) -> tuple[Any, Tensor]:
-        """The model's output, and the loss."""
+        """Returns the model's output on `batch`, and the loss."""
         if (call := self._calls.get(batch.nesting)) is None:
             return self._first_call(model, loss, batch)
         return self._apply(call, model, loss, batch)
 
     def call_for(self, batch: Batch) -> Convention:
+        """Returns the convention for `batch`. Such a batch must have been run before."""
         return self._calls[batch.nesting]
 
     def loss_of(
         self, call: Convention, model: nn.Module, loss: Loss, output: Any, targets: Any
     ) -> Tensor:
+        """Returns the scalar loss of the model's `output`, under the convention `call`."""
         if call.loss == "own":
             value = own_loss(output)
         elif self._model_argument is None:
@@ -101,7 +108,8 @@ class Objective:
                 self._note_guesses(call, batch)
                 return result
         if not isinstance(inputs, dict):
-            # An output that is no tensor fails the first way, and that is seldom the cause.
+            # An output that is not a tensor makes the first convention raise TypeError, but that is
+            # seldom the real cause.
             raise next((e for e in errors if not isinstance(e, TypeError)), errors[0])
         raise _no_way(inputs, batch.target_key, targets, errors) from errors[0]
 
@@ -118,13 +126,14 @@ class Objective:
             ways += [(labels, "own")] if labels else []
             ways += [(None, "logits"), (labels, "logits")]
         elif getattr(getattr(model, "config", None), "is_encoder_decoder", False):
-            ways.insert(0, (labels, "given"))  # Without them, some would decode their own inputs.
+            # Without the labels, some of these models would decode their own inputs.
+            ways.insert(0, (labels, "given"))
         else:
             ways.append((labels, "given"))
         for form in _forms(inputs, named):
             for name, source in dict.fromkeys(ways):
                 call = form._replace(labels=name, loss=source)
-                # One is tried regardless, so that there is an error to show.
+                # The plainest convention is always tried, so that there is an error to show.
                 if (call.inputs, name) == ("whole", None) or _binds(signature, call, inputs):
                     yield call
 
@@ -156,10 +165,13 @@ class Objective:
 
 
 def _model_argument(loss: Loss) -> str | None:
-    """The parameter by which a loss asks for the model: `model`, or a third that has no default."""
+    """Returns the name of the parameter through which `loss` takes the model, or None.
+
+    That parameter comes after the first two, and either has no default or is ``model=None``.
+    """
     try:
         signature = inspect.signature(loss.forward if isinstance(loss, nn.Module) else loss)
-    except (TypeError, ValueError):  # It is built in.
+    except (TypeError, ValueError):  # A built-in function has no signature.
         return None
     for parameter in list(signature.parameters.values())[2:]:
         if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY) and (
@@ -217,14 +229,14 @@ def _no_way(inputs: dict[Any, Any], key: Any, targets: Any, errors: list[Excepti
 
 
 def logits_of(output: Any) -> Any:
-    """The scores in a Hugging Face model's output, or the output itself."""
+    """Returns the logits in a Hugging Face model's output, or else the output itself."""
     if isinstance(output, Mapping):
         return output.get("logits", output)
     return getattr(output, "logits", output)
 
 
 def own_loss(output: Any) -> Any:
-    """The loss that a model has computed: `loss`, or the one scalar that it returns."""
+    """Returns the loss that a model computed: its output's `loss`, or its output's only scalar."""
     if isinstance(output, Mapping):
         loss = output.get("loss")
     elif hasattr(output, "loss"):
@@ -239,13 +251,20 @@ def own_loss(output: Any) -> Any:
 
 
 def start_training(model: nn.Module) -> None:
-    """A layer that is in eval mode within a training model stays so, as in a plain loop."""
+    """Puts `model` in training mode, unless its root already is.
+
+    A layer that the user put in eval mode within a training model stays so, as in a plain loop.
+    """
     if not model.training:
         model.train()
 
 
 def warn_of_dropout_left_off(model: nn.Module) -> None:
-    """`from_pretrained` gives a model in eval mode, and adapters wrap it in one that is not."""
+    """Warns if `model` is in training mode, but a layer with dropout is in eval mode.
+
+    This happens when an adapter, such as LoRA, wraps a model that `from_pretrained` left in eval
+    mode.
+    """
 
     def drops(layer: nn.Module) -> bool:
         rates = [rate for name, rate in vars(layer).items() if "dropout" in name]

@@ -1,7 +1,8 @@
-"""The Python values that a model or a loss can reach: attributes, closures and named globals.
+"""Takes snapshots of the Python values that a model or a loss can reach.
 
-They show whether a forward pass or a callback has changed something that a copy or a graph would
-miss, and whether a loss reaches the caller's own model.
+Those values are attributes, closures and the globals that the code names. Comparing snapshots shows
+whether a forward pass or a callback has changed something that a replica or a trace would miss. A
+snapshot also shows whether a loss refers to the caller's own model.
 """
 
 import dis
@@ -46,7 +47,7 @@ _PURE_BUILTINS = {
     *("tuple", "zip", "AssertionError", "NotImplementedError", "TypeError", "ValueError"),
 }
 _MAX_ITEMS = 1000
-"""Of a longer collection, which is likely to be data, the rest counts by its length alone."""
+"""Only this many items of a collection are followed, since a longer one is likely to be data."""
 _MAX_OBJECTS = 200_000
 _LIBRARIES = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
@@ -57,7 +58,7 @@ _LIBRARIES = (
 
 @dataclass(frozen=True)
 class _Methods:
-    """The class of a module that is already built, so that its `__init__` no longer matters."""
+    """Stands for the class of an existing module, whose `__init__` no longer matters."""
 
     cls: type
 
@@ -66,15 +67,17 @@ _methods_of: Callable[[type], _Methods] = cache(_Methods)
 
 
 class PythonState:
-    """A snapshot. Two are equal if nothing that `roots` reach has changed in between.
+    """A snapshot of everything that `roots` reach. Two are equal if nothing changed in between.
 
-    The values of parameters and buffers are left out, as training accounts for those.
-
-    What the roots hold as data is *inside*, and a copy of a model has its own. What only code
-    reaches, as a global or a closure, is *outside*, and is shared by all copies.
+    The values of parameters and buffers are left out, since training is expected to change them.
+    What the roots hold as data is *inside*, and each copy of a model has its own. What only code
+    reaches, through a global or a closure, is *outside*, and all the copies share it.
 
     Args:
-        with_contents: Whether to read all of every tensor, array and collection inside.
+        stop_at: The walk does not look into the objects that have these ids.
+        with_code: If this is true, the walk follows functions and classes to what they refer to.
+        with_contents: If this is true, the snapshot covers the whole contents of the arrays, the
+            collections and the tensors other than parameters that are inside.
     """
 
     def __init__(
@@ -86,13 +89,13 @@ class PythonState:
     ) -> None:
         self._with_code, self._with_contents = with_code, with_contents
         self.objects: dict[int, Any] = {}
-        """All that was reached, by `id`, which holding on to it keeps unique."""
+        """Every object that was reached, by its `id`. Holding them keeps their ids unique."""
         self.is_stock = True
-        """Whether all the code is torch's or fewsync's, which has no state out of reach."""
+        """Whether all the code belongs to torch or fewsync, and so has no hidden state."""
         self.is_closed = True
-        """Whether the user's code, if any, can read nothing but what the snapshot holds."""
+        """Whether the user's code, if there is any, can read only what the snapshot covers."""
         self.has_iterator = False
-        """Whether it reaches an iterator, which may move on without that showing."""
+        """Whether an iterator was reached. It could advance without changing the snapshot."""
         self._values: list[Any] = []
         self._is_outside = False
         behind_code: list[Any] = []
@@ -130,7 +133,8 @@ class PythonState:
         return self.is_same_inside(other) and self.is_same_outside(other)
 
     def _tensor_parts(self, item: Tensor) -> Iterable[Any]:
-        # A weight may be huge, so it never goes by its contents. Training moves a model's own.
+        # A parameter may be huge, so its contents are never read. Changes to the model's own
+        # trainable parameters are expected, and do not count.
         is_parameter = isinstance(item, nn.Parameter)
         is_frozen = self._with_contents and not item.requires_grad
         is_counted = not is_parameter or is_frozen or self._is_outside
@@ -169,7 +173,8 @@ class PythonState:
             return item.func, item.args, item.keywords
         if isinstance(item, staticmethod | classmethod):
             return (item.__func__,)
-        if type(item) is weakref.ref and isinstance(target := item(), Tensor):  # as an RNN has
+        # An RNN holds weak references to its weights.
+        if type(item) is weakref.ref and isinstance(target := item(), Tensor):
             return (target,)
         if isinstance(item, property):
             return (item.fget,)
@@ -203,7 +208,7 @@ class PythonState:
         if isinstance(item, SimpleNamespace) or _is_users(type(item).__module__):
             slots = (slot for base in type(item).__mro__ for slot in _slots_of(base))
             return type(item), *attributes, *(getattr(item, slot, None) for slot in slots)
-        # A library's object, such as a logger, may lead anywhere.
+        # A library's object, such as a logger, may lead anywhere, so only its plain values count.
         return [value for value in attributes if type(value) in _PLAIN]
 
 
@@ -216,17 +221,18 @@ def _is_stock(module: str | None) -> bool:
 
 
 def _is_transparent(item: Any) -> bool:
+    """Returns whether `item` is known to have no state that a snapshot would miss."""
     if isinstance(item, ModuleType):
         return item.__name__.partition(".")[0] in ("torch", "math")
     if isinstance(item, BuiltinFunctionType):
         return str(item.__module__).partition(".")[0] in ("torch", "math")
-    # The class of a user's object is looked at in its turn.
+    # The class of a user's object is checked separately.
     is_known = isinstance(item, SimpleNamespace | GetSetDescriptorType | GenericAlias)
     return is_known or _is_users(type(item).__module__)
 
 
 def _is_closed(code: FunctionType | type) -> bool:
-    """Whether its own parts, once listed, are all that it can read."""
+    """Returns whether a function or a class can read only the values that a snapshot lists."""
     if isinstance(code, type):
         has_hidden_state = hasattr(code, "__slots__") or type(code) not in (type, ABCMeta)
         is_wrapped = code.__mro__[-2].__module__ == "builtins"
@@ -240,6 +246,7 @@ def _is_closed(code: FunctionType | type) -> bool:
 
 @cache
 def _is_users(module: str) -> bool:
+    """Returns whether the module of this name is the user's own, and not part of a library."""
     file = getattr(sys.modules.get(module), "__file__", None)
     return module not in sys.builtin_module_names and not str(file).startswith(_LIBRARIES)
 
@@ -272,7 +279,7 @@ def _function_parts(function: FunctionType) -> Iterable[Any]:
 
 @cache
 def _names_in(code: CodeType) -> tuple[list[str], list[str]]:
-    """The globals that `code` uses, and all of its names, attributes among them."""
+    """Returns the globals that `code` uses, and all its names, including attributes."""
     instructions = list(dis.get_instructions(code))
     global_names = [i.argval for i in instructions if i.opname.endswith("_GLOBAL")]
     global_names += ["__import__" for i in instructions if i.opname == "IMPORT_NAME"]

@@ -1,8 +1,9 @@
-"""Random draws within a model's `forward`, tied to (seed, round, client, step).
+"""Makes the random draws in a model's `forward` depend only on the seed, round, client and step.
 
-Threads share the global generators, and a stack of clients cannot use them a client at a time.
-Dropout is by far the commonest draw, so it is redirected to a counter-based generator, and its
-masks are then the same on every engine. A model that draws anything else runs on one thread.
+The global generators cannot do that, because threads share them, and because a stack of clients
+draws for all its clients at once. Dropout is by far the commonest draw, so it is redirected to a
+counter-based generator, and its masks are then the same on every engine. A model that draws
+anything else runs on one thread.
 """
 
 import math
@@ -26,15 +27,21 @@ _SMALL_MASK = 1 << 16
 _ATTENTION_ARGUMENTS = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
 
 MaskSource = Callable[[int, Sequence[int], float, Tensor], Tensor]
-"""``source(number, shape, keep, like)`` gives a pass's mask of that number, counted from 1."""
+"""``source(number, shape, keep, like)`` returns one of a forward pass's dropout masks.
+
+The masks are numbered from 1, and `keep` is the probability of keeping an element.
+"""
 
 
 def forward_seed(task_seed: int, step: int) -> int:
+    """Returns the seed for the forward pass of one step of a client's task."""
     return derive(task_seed, Purpose.FORWARD, step)
 
 
 def is_kept(counters: Any, low: Any, high: Any, number: int, keep: float) -> Any:
-    """Returns which elements a dropout mask keeps. It serves tensors and the compiler alike.
+    """Returns which elements a dropout mask keeps.
+
+    It accepts tensors, or the compiler's expressions.
 
     Each int32 counter is hashed with the two int32 halves of a `forward_seed` and the mask's
     `number`. The shifts and the factors are those of Wellons' lowbias32.
@@ -72,9 +79,10 @@ def draw_masks(
 
 
 class Dropout(TorchFunctionMode):
-    """Takes over `F.dropout` and `F.dropout2d`, and on a CPU the dropout within attention.
+    """Takes dropout's masks from `source`, instead of from the global generators.
 
-    A GPU's fused attention is left alone, since it never stores the scores that a mask would need.
+    This covers `F.dropout`, `F.dropout2d` and, on a CPU, the dropout within attention. A GPU's
+    fused attention is left alone, since it never stores the scores that a mask would apply to.
     """
 
     def __init__(self, source: MaskSource) -> None:
@@ -135,14 +143,15 @@ class Dropout(TorchFunctionMode):
 
 
 class Randomness(Enum):
-    """What a model draws."""
+    """The kind of random draws that a model makes: none, only dropout, or any from the global
+    generators."""
 
     NONE = "none"
     DROPOUT = "dropout"
     GLOBAL = "global"
 
     def of(self, task_seed: int, step: int, device: torch.device) -> AbstractContextManager[Any]:
-        """The context for one forward pass. Asking again repeats the draws."""
+        """Returns the context for one forward pass. The same arguments give the same draws."""
         if self is Randomness.DROPOUT:
             return Dropout(partial(draw_mask, forward_seed(task_seed, step)))
         if self is Randomness.GLOBAL:

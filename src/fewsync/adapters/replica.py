@@ -1,4 +1,4 @@
-"""The working copies of a user's model: one for each thread, and one for each purpose."""
+"""Makes the working copies of a user's model, so that no two threads or purposes share one."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -21,37 +21,37 @@ from fewsync.rounds.weights import FlatWeights
 
 @dataclass(frozen=True)
 class Template:
-    """What replicas are made from, and what a `probe` has found out about it."""
+    """The model and the loss that replicas are made from, and what `probe` found out about them."""
 
     model: nn.Module
     loss: Loss
     objective: Objective
     autocast: bool = False
     original: nn.Module | None = None
-    """The caller's own model, which a loss or a hook may hold on to."""
+    """The caller's own model, which a loss or a module's hook may still refer to."""
     metrics: Mapping[str, Any] = field(default_factory=dict)
     dtype: torch.dtype = torch.float32
-    """The least precision that replicas train in."""
+    """The lowest precision that replicas train in."""
 
     randomness: Randomness = Randomness.NONE
     is_stateful: bool = False
     """Whether a forward pass changes Python values, so that each client needs a new replica."""
     written: frozenset[str] = frozenset()
-    """Frozen parameters that a forward pass writes to. They travel as buffers do."""
+    """The frozen parameters that a forward pass writes to. They are exchanged like buffers."""
     activation_bytes: int = 0
-    """What the backward pass keeps for each example."""
+    """The bytes that autograd saves for the backward pass, for each example."""
     score_bytes: int = 0
-    """For each example, the attention scores that torch's fused kernel never stores."""
+    """The bytes of attention scores for each example, which torch's fused kernel never stores."""
     frozen: dict[tuple[int, torch.device], Tensor] = field(default_factory=dict)
-    """The frozen weights as replicas use them, by `id` and device, so that a GPU holds one copy."""
+    """The frozen weights that replicas share, by `id` and device, so that a GPU holds one copy."""
 
 
 class Replica:
-    """It has its own trainable weights and buffers, and shares the frozen weights."""
+    """A copy of the model with its own trainable weights and buffers. Frozen weights are shared."""
 
     def __init__(self, template: Template, device: torch.device, training: bool = True) -> None:
         self.template, self.device = template, device
-        with Redirection.lock:  # No other thread has the models redirected.
+        with Redirection.lock:  # This waits until no other thread is redirecting the model.
             self._build(template, training)
 
     def _build(self, template: Template, training: bool) -> None:
@@ -85,10 +85,11 @@ class Replica:
             for name, buffer in self.module.named_buffers()
             if name not in shared
         }
-        """The first values of the buffers that do not travel."""
+        """The initial values of the buffers that are not exchanged with the server."""
 
         self.python_state = PythonState(self.module, self.loss)
-        # A loss that asks for the model in training means the other one by the caller's.
+        # If a loss takes the model as an argument, its references to the caller's model are meant
+        # for that model, and are not redirected.
         loss = None if template.objective.takes_model else self.loss
         reach = PythonState(self.module, loss, None if training else template.metrics)
         holders = template.original, model
@@ -100,21 +101,25 @@ class Replica:
         return tensor.detach().to(self.device, self._dtype if widen else tensor.dtype, copy=copy)
 
     def has_changed(self) -> bool:
-        """Whether any Python value that it reaches has, since it was made."""
+        """Returns whether any Python value that the replica reaches has changed since copying."""
         return PythonState(self.module, self.loss) != self.python_state
 
     def load(self, x: Tensor, buffers: Mapping[str, Tensor]) -> None:
+        """Sets the trainable weights to the flat vector `x`, and loads `buffers`."""
         self.weights.pull()
         self.weights.y.copy_(x)
         self.weights.push()
         self.load_buffers(buffers)
 
     def load_buffers(self, shared: Mapping[str, Tensor]) -> None:
-        """Take copies of the server's buffers, and reset those that do not travel."""
+        """Copies in the server's buffers, and resets the other buffers to their initial values."""
         set_buffers(self.module, self.local_buffers | dict(shared))
 
     def buffers(self) -> State:
-        """Those that travel. They are read afresh, as a forward pass may make or replace one."""
+        """Returns the buffers that are exchanged with the server.
+
+        They are looked up on every call, since a forward pass may create or replace one.
+        """
         buffers: State = {}
         if self.template.written:
             parameters = dict(self.module.named_parameters())
@@ -124,7 +129,7 @@ class Replica:
         return buffers
 
     def take_reassigned(self) -> None:
-        """A parameter that a forward pass has replaced counts with its new value."""
+        """Copies any parameter that a forward pass has replaced into the flat weights."""
         now = dict(self.module.named_parameters(remove_duplicate=False))
         weights = self.weights
         for name, old, view in zip(
@@ -135,13 +140,17 @@ class Replica:
 
     @contextmanager
     def acting(self) -> Iterator[None]:
-        """The context for all of the user's code that may reach the model."""
+        """Redirects references to the original model to this replica.
+
+        Any of the user's code that may reach the model must run in this context.
+        """
         with ExitStack() as stack:
             for redirection in self.redirections:
                 stack.enter_context(redirection.in_force())
             yield
 
     def widened(self, batch: Batch) -> Batch:
+        """Returns `batch` with its floats in the replica's dtype, if the model was widened."""
         return batch.map(self._placed) if self._widens else batch
 
     def precision(self) -> AbstractContextManager[Any]:
@@ -149,12 +158,15 @@ class Replica:
         return torch.autocast(self.device.type, torch.bfloat16) if is_on else nullcontext()
 
     def forward(self, batch: Batch) -> tuple[Any, Tensor]:
-        """The output and the loss."""
+        """Returns the model's output on `batch`, and the loss."""
         with self.precision():
             return self.template.objective(self.module, self.loss, self.widened(batch))
 
     def backward(self, batch: Batch, draws: AbstractContextManager[Any]) -> Tensor:
-        """Fill the parameters' `grad`, and return the loss. `draws` is from `Randomness.of`."""
+        """Accumulates the gradient in the parameters' `grad`, and returns the loss.
+
+        `draws` is the context for the forward pass, as `Randomness.of` returns it.
+        """
         with self.acting():
             with draws:
                 loss = self.forward(batch)[1]

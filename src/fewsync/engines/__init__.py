@@ -1,1 +1,5 @@
-"""Engines take clients through their steps. All give the results of `loop`, some faster."""
+"""The engines, which take simulated clients' steps.
+
+The `loop` engine is the reference. The other engines are faster, and differ from it only in
+rounding.
+"""

@@ -1,4 +1,4 @@
-"""What a cohort's training adds up to: the sum of its updates, and statistics of each client."""
+"""Accumulates the results of a cohort: the sum of its updates, and each client's statistics."""
 
 from collections.abc import Sequence
 from enum import IntEnum
@@ -14,10 +14,10 @@ from fewsync.rounds.aggregate import Total
 
 
 class Stat(IntEnum):
-    """What is noted of each client of the cohort."""
+    """The statistics that are recorded for each client, as columns of `Accumulator.stats`."""
 
     WEIGHT = 0
-    """Zero for a client whose update was left out."""
+    """The client's weight in the mean, or zero if its update was left out."""
     LOSS = 1
     SQUARED_DISTANCE = 2
     CLIPPED = 3
@@ -26,7 +26,7 @@ class Stat(IntEnum):
 
 
 class Steps:
-    """Statistics of each step of some clients, ``[clients, steps]``, which stay on the device."""
+    """Statistics of each step of some clients, as ``[clients, steps]``, kept on the device."""
 
     def __init__(self, counts: Tensor, device: torch.device) -> None:
         self._counts = moved(counts, device)
@@ -45,28 +45,35 @@ class Steps:
 
 
 class ClientResult(NamedTuple):
-    """What became of a client's update, or of a stack of them."""
+    """The outcome of adding a client's update, or a stack of updates, to the sum."""
 
     accepted: Tensor
-    """Whether its update was finite, and so was added."""
+    """Whether the update was finite, and so was added."""
     squared_distance: Tensor | None
+    """The squared norm of the change in the client's weights, if diagnostics are on."""
     nbytes: int
+    """The bytes that each client uploaded."""
     kept: State
+    """The tensors that go to `Accumulator.kept`."""
 
 
 class Accumulator:
-    """What one thread's clients add up to."""
+    """Collects the updates, the statistics and the kept state of one thread's clients."""
 
     def __init__(self, cohort: int, device: torch.device) -> None:
         self.total = Total()
         self.stats = torch.zeros(cohort, len(Stat), dtype=torch.float64, device=device)
         self.kept: dict[int, State] = {}
-        """By `Task.row`: what a client is to keep, if its update counts. Where the uplink
-        gathers, that update is here too, under "update/", and not in `total`."""
+        """The state that each client keeps if its update counts, keyed by `Task.row`.
+
+        If the uplink gathers updates instead of summing them, the client's update is here too,
+        under "update/", and is not in `total`.
+        """
 
     def note(
         self, rows: Sequence[int], weights: Tensor, steps: Steps, result: ClientResult
     ) -> None:
+        """Records the statistics of the clients in `rows` of the cohort."""
         device, distances = self.stats.device, result.squared_distance
         columns = {
             Stat.WEIGHT: weights * result.accepted,
@@ -80,6 +87,7 @@ class Accumulator:
         self.stats.index_copy_(0, moved(torch.from_numpy(np.array(rows)), device), stats)
 
     def merge(self, other: "Accumulator") -> None:
+        """Adds the results of another thread, which trained other clients."""
         self.total.merge(other.total)
         self.stats += other.stats.to(self.stats.device)
         self.kept |= other.kept

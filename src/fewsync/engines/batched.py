@@ -1,5 +1,8 @@
-"""A stack of clients at once. A small model's step is nearly all overhead, above all on a GPU, and
-a stack pays that once for all its clients."""
+"""The batched engine, which trains a stack of clients at once.
+
+A small model's step is nearly all overhead, above all on a GPU. A stack pays that overhead once for
+all its clients.
+"""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
@@ -28,7 +31,7 @@ from fewsync.rounds.server import Broadcast
 
 
 class BatchedEngine(Engine):
-    """At most `stack` clients train at once."""
+    """Trains up to `stack` clients at once, by replaying the model's trace under `torch.vmap`."""
 
     name = "batched"
 
@@ -58,6 +61,7 @@ class BatchedEngine(Engine):
         )
 
     def _stacks(self, tasks: Sequence[Task], threads: int) -> list[Sequence[Task]]:
+        """Sorts the tasks, longest first, and cuts them into stacks for the threads to share."""
         ordered = sorted(tasks, key=lambda task: (-task.steps, -task.examples.size))
         draws = sum(task.cost for task in tasks)
         count = max(-(-len(tasks) // self.stack), -(-draws // MAX_DRAWS))
@@ -80,8 +84,11 @@ class BatchedEngine(Engine):
         round: Round,
         accumulator: Accumulator,
     ) -> None:
-        """`tasks` come longest first, and all end together. Those at work are then always the
-        first rows, and the short batches that end a pass mostly fall in one step."""
+        """Trains one stack of clients, whose `tasks` are sorted with the longest first.
+
+        Shorter tasks start later, so that all end together. The active clients are then always the
+        first rows, and the short batches that end an epoch mostly fall in the same step.
+        """
         job, device = self.job, self.job.device(thread)
         loader = _Loader(job, tasks, device)
         broadcast = on_device(broadcast, device)
@@ -141,7 +148,7 @@ class BatchedEngine(Engine):
 
 
 def _step_first(client: Client, count: int, gradient: Gradient) -> None:
-    """A step of the first workers of a stack."""
+    """Takes one step for the first `count` workers of a stack."""
     whole = client.worker
     if count == len(whole.y):
         client.step(gradient)
@@ -155,25 +162,28 @@ def _step_first(client: Client, count: int, gradient: Gradient) -> None:
     for rows, part in ((whole.state, first.state), (whole.memory, first.memory)):
         if rows.keys() != part.keys():
             raise Unsupported("the algorithm adds to its state in mid-round")
-        # What the step has assigned, and not changed in place.
+        # These are the entries that the step replaced, instead of changing them in place.
         assigned = {n: v.clone() for n, v in part.items() if v.data_ptr() != rows[n].data_ptr()}
         for name, value in assigned.items():
             rows[name] = torch.cat([value, rows[name][count:]])
 
 
 class _Group(NamedTuple):
-    """The clients whose batches have one form in a step. They share a pass, with no padding."""
+    """The clients whose batches have the same form in one step, and so run together unpadded."""
 
     rows: slice | Tensor
     batch: Batch
-    """Each of its tensors has one more axis, for the clients."""
+    """The clients' batches, stacked along a new first axis."""
     steps: list[tuple[int, int]]
-    """Each client's seed, and the number of its own step."""
+    """Each client's seed, and the number of the step within that client's task."""
 
 
 class _Loader:
-    """The batches of a stack. If its clients are plain tensors, their examples are joined once, so
-    that one gather serves a step however many clients there are."""
+    """Loads the batches of a stack.
+
+    If the clients' data are plain tensors, their examples are concatenated once. One gather then
+    serves a step, however many clients there are.
+    """
 
     def __init__(self, job: Job, tasks: Sequence[Task], device: torch.device) -> None:
         self._job, self._tasks, self._device = job, tasks, device
@@ -186,7 +196,10 @@ class _Loader:
         self._joined = None if job.augment else self._join()
 
     def _join(self) -> tuple[Batch, np.ndarray] | None:
-        """Returns the examples, and where each of `Order.examples` lies among them."""
+        """Returns the concatenated examples, and the row among them of each of `Order.examples`.
+
+        Returns None if the clients' data cannot be concatenated.
+        """
         sets = [t.examples for t in self._tasks if isinstance(t.examples, TensorExamples)]
         kinds = {(examples.kind, examples.whole.target_key) for examples in sets}
         if len(sets) < len(self._tasks) or len(kinds) > 1 or any(e.is_one_graph for e in sets):
@@ -208,6 +221,7 @@ class _Loader:
         return sets[0].whole.holding(map(torch.cat, zip(*parts, strict=True))), places
 
     def groups(self, step: int, active: int) -> list[_Group]:
+        """Returns the batches of the first `active` clients at `step`, grouped by their form."""
         order, own = self._order, step - self._delays[:active]
         if self._joined is None:
             return self._loaded(own)
@@ -243,7 +257,7 @@ class _Loader:
 
 
 class _StackGradient(Gradient):
-    """The gradients of one step of a stack."""
+    """Computes the gradients of a whole stack for one step."""
 
     def __init__(self, engine: BatchedEngine, groups: list[_Group], buffers: State) -> None:
         self._engine, self._groups, self._buffers = engine, groups, buffers
@@ -264,7 +278,7 @@ class _StackGradient(Gradient):
     def _of_group(self, group: _Group, at: Tensor) -> tuple[Tensor, Tensor]:
         buffers = {name: buffer[group.rows].clone() for name, buffer in self._buffers.items()}
         outputs = self._engine.differentiate(group, at[group.rows], buffers)
-        # Only a step's first gradient may move the buffers.
+        # Only a step's first gradient may change the buffers.
         for name, buffer in buffers.items() if not self.calls else ():
             self._buffers[name][group.rows] = buffer
         return outputs

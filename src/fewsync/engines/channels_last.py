@@ -1,4 +1,4 @@
-"""The loop with convolutions run channels-last, which a CPU does faster, and pools much faster."""
+"""Runs convolutions channels-last. On a CPU, that speeds up convolutions, and pools even more."""
 
 from collections.abc import Container, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -17,12 +17,16 @@ _SEES_LAYOUT = {"as_strided", "stride", "is_contiguous", "data_ptr", "untyped_st
 _RESHAPES = {"view": "reshape", "view_as": "reshape_as", "reshape": None, "reshape_as": None}
 _RESHAPES |= {"flatten": None, "ravel": None, "contiguous": None}
 _IMPRECISE = F.batch_norm, F.group_norm
-"""Channels-last, torch sums their statistics in float32, and can be 10% off on flat images."""
+"""On channels-last input, torch sums these functions' statistics in float32, and can be 10% off for
+flat images."""
 
 
 class ChannelsLast(TorchFunctionMode):
-    """The user's own code runs, so nothing is frozen. Only a view that becomes a copy can make a
-    difference, and only if one of the two is then changed, which `check` finds out."""
+    """Converts the input of each 2D convolution to channels-last, while the user's own code runs.
+
+    The layout can change a result only if a reshape copies where it used to make a view, and one of
+    the two tensors is then changed in place. `check` detects that case.
+    """
 
     def __init__(self, as_written: Container[Any]) -> None:
         super().__init__()
@@ -51,6 +55,7 @@ class ChannelsLast(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
     def check(self) -> None:
+        """Raises `Unsupported` if a tensor that a reshape copied, or its copy, has changed."""
         copies, self._copies = self._copies, []
         if any(tensor._version != version for tensor, version in copies):
             raise Unsupported("the model changes a reshaped tensor in place")
@@ -64,17 +69,23 @@ def _is_channels_last(tensor: Any) -> bool:
 def channels_last(
     within: AbstractContextManager[Any], as_written: Container[Any] = _IMPRECISE
 ) -> Iterator[None]:
-    """The functions that are `as_written` still get their input channels-first."""
+    """Enters the context `within`, and runs convolutions channels-last.
+
+    The functions in `as_written` still get their input channels-first.
+    """
     with within, ChannelsLast(as_written) as mode:
         yield
     mode.check()
 
 
 def gains_from_channels_last(template: Template, rows: int) -> bool:
-    """It speeds up the work on activations, but reorders the filters at every step."""
+    """Returns whether channels-last should be faster for batches of `rows` examples.
+
+    It speeds up the work on activations, but has to reorder the filters at every step.
+    """
     filters = (part.weight for part in template.model.modules() if isinstance(part, nn.Conv2d))
     weights = sum(parameter.nbytes for parameter in template.model.parameters())
     touched = weights + template.activation_bytes * rows
-    # A draw such as `randn_like` follows the layout.
+    # The values of a draw such as `randn_like` depend on the layout.
     is_plain = template.randomness is not Randomness.GLOBAL
     return is_plain and 0 < 10 * sum(weight.nbytes for weight in filters) < touched

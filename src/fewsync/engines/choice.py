@@ -1,4 +1,7 @@
-"""The choice of an engine. It follows a rule, because a choice by timing would not repeat."""
+"""Chooses the engine for a run.
+
+The choice follows from the job's sizes, because a choice by timing would not be repeatable.
+"""
 
 import logging
 import math
@@ -35,22 +38,22 @@ EngineName: TypeAlias = Literal["auto", "loop", "tuned", "batched", "compiled"]
 
 # The sizes below were set from timings on a CPU; docs/performance.md has the method.
 _STACK_BYTES = {"cpu": 24 << 20, "cuda": 1 << 30}
-"""What a stack may hold. A larger one saves more overhead, but falls out of the cache."""
+"""The most memory for one stack. A larger stack saves more overhead, but overflows the cache."""
 _MIN_STACK = 3
 _MIN_CONVOLUTION_STACK = 32
 _THREADED_BYTES = 1 << 20
-"""Steps that touch less than this spend their time in Python, where threads only queue."""
+"""A step that touches fewer bytes spends its time in Python, so threads do not speed it up."""
 _COMPILING_SECONDS = 1.0
-"""Of a small model, with nothing in the cache."""
+"""The time that it takes to compile a small model when no kernel is cached."""
 _ROUND_SECONDS, _STEP_SECONDS, _BYTE_SECONDS = 8e-3, 100e-6, 0.3e-9
-"""What compiled code saves on a round, on a step, and on each byte that the step touches."""
+"""The time that compiled code saves on each round, each step, and each byte that a step touches."""
 _OPERATION_SECONDS = 0.5e-3
-"""To trace and lower one operation, for one shape of batch."""
+"""The time that it takes to trace and lower one operation, for one shape of batch."""
 _MAX_FILTER_BYTES = 2 << 20
-"""Beyond this, torch's direct convolution blocks for the caches better than ours does."""
+"""With larger filters, torch's direct convolution uses the caches better than the compiler's."""
 _LARGE_CLIENT_BYTES, _TEAM_BYTES = 128 << 20, 4 << 20
 _SERIAL_SHARE = 0.1
-"""Of a compiled step that touches at least `_TEAM_BYTES`, what several cores cannot share."""
+"""The share of a compiled step that cannot run in parallel, if it touches `_TEAM_BYTES` or more."""
 
 _CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
 _JOB_ROUNDS: ContextVar[float] = ContextVar("job_rounds", default=0)
@@ -58,7 +61,10 @@ _JOB_ROUNDS: ContextVar[float] = ContextVar("job_rounds", default=0)
 
 @contextmanager
 def within_job_of(rounds: float) -> Iterator[None]:
-    """Runs are part of a longer job, such as a comparison, which shares what is compiled."""
+    """Declares that the runs in this context belong to a job of `rounds` rounds in all.
+
+    The runs of a comparison share compiled code, so compiling can pay even if each run is short.
+    """
     token = _JOB_ROUNDS.set(rounds)
     try:
         yield
@@ -68,35 +74,40 @@ def within_job_of(rounds: float) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Workload:
-    """What the rule looks at, besides the model."""
+    """The facts about a run, apart from its model, on which the choice of an engine depends."""
 
     cohort: int
     rounds: int
     steps: float
-    """Of an average client."""
+    """The number of steps that an average client takes in a round."""
     rows: int
-    """In the largest batch."""
+    """The number of examples in the largest batch."""
     state_bytes: int
-    """The weights and the algorithm's state, for one client at work."""
+    """The bytes of the weights and the algorithm's state for one client in training."""
     cores: int
     threads_asked_for: bool
     memory_budget: int | None
 
 
 class Choice(NamedTuple):
+    """An engine, the number of threads to run it on, and the number of cores that they share."""
+
     engine: Engine
     threads: int
     cores: int
 
 
 def _needs_torchs_convolutions(model: nn.Module, is_large: bool) -> bool:
-    """Whether much of the work is in convolutions at which torch is the faster: grouped ones, and
-    large ones that are neither plain matrix products nor suited to Winograd's algorithm."""
+    """Returns whether the model depends on convolutions that torch runs faster than the compiler.
+
+    Those are grouped convolutions, and large ones that are neither plain matmuls nor suited to
+    Winograd's algorithm.
+    """
     fast = direct = 0
     for part in model.modules():
         size = sum(weight.nbytes for weight in part.parameters(recurse=False))
         if not isinstance(part, _CONVOLUTIONS):
-            # A filter is used at every place of an image, and a dense layer's weight only once.
+            # A filter is used at every pixel of an image, but a dense layer's weight only once.
             fast += size // 16
         elif part.groups > 1:
             return True
@@ -111,7 +122,8 @@ def _needs_torchs_convolutions(model: nn.Module, is_large: bool) -> bool:
 def _team_size(cores: int, clients: int) -> int:
     """Returns how many cores should share each client's steps, by Amdahl's law.
 
-    Teams relay clients, so four teams take 1.25 times as long over five clients as five teams do.
+    A client can pass from one team to the next in mid-round. Five clients therefore take four teams
+    1.25 times as long as they take five teams, and not twice as long.
     """
 
     def duration(size: int) -> float:
@@ -121,15 +133,17 @@ def _team_size(cores: int, clients: int) -> int:
 
 
 def _changes_python_values(algorithm: Algorithm, sent: Sent) -> bool:
-    """Whether a step changes a value outside the worker, such as a counter. A trace would freeze
-    that value, and stacks and threads would share it."""
+    """Returns whether the algorithm's step changes a value outside the worker, such as a counter.
+
+    A trace would freeze that value, and stacks and threads would share it.
+    """
     state, x = PythonState(algorithm), sent.broadcast.x
     if state.is_stock or adds_to_loss(algorithm):
         return False
     gradient, memory = FunctionGradient(torch.ones_like), cloned(algorithm.init_memory(x))
     with preserved_generators(x.device):
         client = Client.start(algorithm, sent.broadcast, torch.empty_like(x), memory, sent.round)
-        client.step(gradient)  # The first may fill a cache.
+        client.step(gradient)  # The first step may fill a cache, which is harmless.
         if algorithm.step_limit(sent.round) == 1:
             return state.has_iterator
         state = PythonState(algorithm)
@@ -138,7 +152,11 @@ def _changes_python_values(algorithm: Algorithm, sent: Sent) -> bool:
 
 
 class Chooser:
-    """`asked` is the user's wish, and `stored` the engine that a resumed run has had so far."""
+    """Chooses a run's engine, and remembers which engines were refused and why.
+
+    `asked` is the engine that the user asked for, and `stored` is the engine that a resumed run has
+    used so far.
+    """
 
     def __init__(self, load: Workload, asked: EngineName, stored: str | None) -> None:
         self._load, self._asked, self._stored = load, asked, stored
@@ -147,14 +165,15 @@ class Chooser:
         self._announced: str | None = None
 
     def refuse(self, engine: Engine, reason: Unsupported) -> None:
+        """Rules out `engine` for the rest of the run."""
         self._refused[engine.name] = reason.with_traceback(None)
 
     def refuse_all(self, reason: Unsupported) -> None:
-        """Leaves only the loop engine."""
+        """Rules out every engine but `loop`."""
         self._against_all = reason
 
     def choose(self, job: Job, sent: Sent, tasks: Sequence[Task]) -> Choice:
-        """Returns the first engine that agrees with the loop on `tasks`, as `job` now stands."""
+        """Returns the first engine that supports `job` and agrees with `loop` on `tasks`."""
         if self._asked != "loop" and _changes_python_values(job.algorithm, sent):
             self.refuse_all(Unsupported("the algorithm's hooks change Python values"))
         if self._against_all is not None:
@@ -192,7 +211,7 @@ class Chooser:
         return self._load.state_bytes + job.template.activation_bytes * self._load.rows
 
     def _saving(self, job: Job) -> float:
-        """The seconds that compiled code should save the whole job."""
+        """Estimates the seconds that compiled code would save over the whole job."""
         load = self._load
         step = _STEP_SECONDS + _BYTE_SECONDS * self._client_bytes(job)
         round = _ROUND_SECONDS + load.cohort * load.steps * step
@@ -239,7 +258,8 @@ class Chooser:
         return Choice(engine, threads, cores)
 
     def _sizes(self, name: str, job: Job, stack: int) -> tuple[int, int, int]:
-        """Threads, cores and clients in a stack, within the user's budget."""
+        """Returns the numbers of threads, of cores and of clients in a stack, within the memory
+        budget."""
         load, template, each = self._load, job.template, self._client_bytes(job)
         cores, threads = load.cores, min(load.cores, load.cohort)
         if name != "compiled" and not load.threads_asked_for:
@@ -258,6 +278,11 @@ class Chooser:
         return threads, cores, stack
 
     def _announce(self, name: str, job: Job) -> None:
+        """Warns that the engine `name` replaces a refused one.
+
+        Raises `InputError` instead if the user asked for `batched`, and the job can never run on
+        it.
+        """
         if name == self._announced:
             return
         is_first, self._announced = self._announced is None, name

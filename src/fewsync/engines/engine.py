@@ -1,4 +1,4 @@
-"""What an engine is given, and what it must do."""
+"""The interface of an engine, and the descriptions of the work that it is given."""
 
 import threading
 from abc import ABC, abstractmethod
@@ -23,11 +23,15 @@ from fewsync.rounds.server import Broadcast
 
 Augment: TypeAlias = Callable[[Any, torch.Generator], Any]
 InThreads: TypeAlias = Callable[[Callable[[int, Any], None], Sequence[Any], Sequence[float]], None]
-"""As `Threads.run`: it calls ``work(thread, item)`` for items that have these costs."""
+"""A function like `Threads.run`.
+
+``in_threads(work, items, costs)`` calls ``work(thread, item)`` for each item, and balances the
+threads by the costs.
+"""
 
 
 class Sent(NamedTuple):
-    """What the server sent to a cohort."""
+    """The broadcast and the round's settings that the server sent to a cohort."""
 
     broadcast: Broadcast
     round: Round
@@ -37,45 +41,50 @@ class Task(NamedTuple):
     """One client's work in one round."""
 
     row: int
-    """Its place in the cohort."""
+    """The client's position in the cohort."""
     weight: float
     examples: Examples
     steps: int
     seed: int
-    """Derived from the run's seed, the round and the client."""
+    """A seed that is derived from the run's seed, the round and the client."""
     kept: State
-    """From its last round: the algorithm's "memory/", compression's "residual/" and its personal
-    "buffer/". Read only."""
+    """The state that the client kept from its last round, which must not be modified.
+
+    The algorithm's memory is under "memory/", compression's residuals are under "residual/", and
+    personal buffers are under "buffer/".
+    """
 
     @property
     def cost(self) -> int:
+        """The number of examples that the client processes, if every batch is full."""
         return self.steps * self.examples.batch_size
 
     def memory(self, algorithm: Algorithm, x: Tensor) -> State:
-        """A copy that the algorithm may change."""
+        """Returns a copy of the client's memory, which the algorithm may change."""
         memory = under("memory", self.kept) or algorithm.init_memory(x)
         return {name: value.to(x.device, copy=True) for name, value in memory.items()}
 
     def buffers(self, broadcast: Broadcast) -> State:
-        """Those that the client starts from. Read only."""
+        """Returns the buffers that the client starts from. The caller must not modify them."""
         own = under("buffer", self.kept)
         return broadcast.buffers | {name: moved(v, broadcast.x.device) for name, v in own.items()}
 
     def load(
         self, indices: Tensor, step: int, augment: Augment | None, device: torch.device
     ) -> Batch:
+        """Returns the batch of the examples at `indices` for `step`, augmented and on `device`."""
         batch = self.examples.take(indices, derive(self.seed, Purpose.LOADING, step)).to(device)
         if augment is None:
             return batch
         inputs, targets = batch.pair()
         random = torch.Generator().manual_seed(derive(self.seed, Purpose.AUGMENT, step))
-        # It is copied, since `augment` may write its next result into the same tensor.
+        # The batch is copied, since `augment` may write its next result into the same tensor.
         return Batch.of(augment(inputs, random), targets, batch.target_key).map(torch.clone)
 
 
 @dataclass(frozen=True)
 class Job:
-    """What stays the same from round to round."""
+    """The parts of a run that an engine needs, and that stay the same from round to round."""
 
     template: Template
     algorithm: Algorithm
@@ -84,24 +93,33 @@ class Job:
     uplink: Uplink = field(default_factory=Uplink)
     diagnostics: bool = False
     personal_buffers: frozenset[str] = frozenset()
-    """Each client has its own, in `Task.kept` under "buffer/"."""
+    """The names of the buffers that each client keeps for itself, in `Task.kept`."""
     cancelled: threading.Event = field(default_factory=threading.Event)
-    """Set when a thread has failed, or on Ctrl-C. The others then stop between two steps."""
+    """This is set when a thread fails, or on Ctrl-C. The others then stop between two steps."""
 
     def device(self, thread: int) -> torch.device:
         return self.devices[thread % len(self.devices)]
 
 
 class Engine(ABC):
-    """One serves all the threads of a run. Where it cannot be right, it raises `Unsupported`."""
+    """A way to train clients. One instance serves all the threads of a run.
+
+    An engine raises `Unsupported` for a job that it cannot run correctly.
+    """
 
     name: str
     is_fast_path: ClassVar[bool] = True
-    """True of every engine but `loop`, which trains again any client that fails on another."""
+    """Whether the engine replays a trace, instead of running the user's model at each step.
+
+    If a client's update is not finite on a fast path, the loop engine trains that client again.
+    """
     allocates_each_step: ClassVar[bool] = True
-    """As autograd does. It then pays to keep freed memory from going back to the system."""
+    """Whether every step allocates memory, as autograd does.
+
+    If so, it pays to keep freed memory instead of returning it to the system.
+    """
     graphs: Graphs | None = None
-    """The traces of the model that it replays on the first device, if it has any."""
+    """The model's traces that the engine replays on the first device, if it uses any."""
 
     def __init__(self, job: Job) -> None:
         if self.is_fast_path and adds_to_loss(job.algorithm):
@@ -110,17 +128,20 @@ class Engine(ABC):
 
     @property
     def needs_checks(self) -> bool:
-        """Whether it runs anything but the user's own code, as the `loop` engine does."""
+        """Whether the engine may differ from the plain loop, and so must be checked against it."""
         return self.is_fast_path
 
     def prepare(self, broadcast: Broadcast, round: Round) -> None:  # noqa: B027
-        """Called on the main thread, before any client trains from `broadcast`."""
+        """Prepares for a round.
+
+        It runs on the main thread, before any client trains from `broadcast`.
+        """
 
     def release(self) -> None:  # noqa: B027
-        """Frees the working memory that it would otherwise keep for the next round."""
+        """Frees the working memory that the engine would otherwise keep for the next round."""
 
     def is_current(self) -> bool:
-        """Whether it still does what the user's code would. Asked between rounds."""
+        """Returns whether the traces still match the user's code. Call it between rounds."""
         return True
 
     @abstractmethod
@@ -131,10 +152,11 @@ class Engine(ABC):
         accumulators: Sequence[Accumulator],
         in_threads: InThreads,
     ) -> None:
-        """Take each client's steps, and add its update to the tally of the thread that did."""
+        """Takes each client's steps, and adds its update to one of the threads' `accumulators`."""
 
 
 def on_device(broadcast: Broadcast, device: torch.device) -> Broadcast:
+    """Returns `broadcast` with all its tensors on `device`."""
     x, *states = broadcast
     return Broadcast(
         moved(x, device), *({n: moved(v, device) for n, v in s.items()} for s in states)

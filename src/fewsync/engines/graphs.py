@@ -1,4 +1,4 @@
-"""A model's gradient as a graph, for each shape of batch, and the guards that keep it true."""
+"""Traces a model's forward and backward pass into a graph, and checks that it stays valid."""
 
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -29,13 +29,18 @@ _CAUSAL_HINTS: dict[Any, tuple[int, str]] = {
 
 
 class Mask(NamedTuple):
+    """A dropout mask that a graph takes as an input, and the probability of keeping an element."""
+
     value: Value
     keep: float
 
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """One forward and backward pass. It changes `buffers` in place, and may change `batch`."""
+    """The trace of one forward and backward pass, with its inputs and outputs.
+
+    Running it changes `buffers` in place, and may change `batch`.
+    """
 
     trace: Trace
     parameters: list[Value]
@@ -51,6 +56,7 @@ class Graph:
 
 
 def check_traceable(template: Template) -> None:
+    """Raises `Unsupported` if the probe found that the model does something a trace would miss."""
     if template.randomness is Randomness.GLOBAL:
         raise NoGraph("the model makes random draws other than plain dropout")
     if template.is_stateful:
@@ -61,8 +67,10 @@ def check_traceable(template: Template) -> None:
 
 @contextmanager
 def _masks_as_given(model: nn.Module) -> Iterator[None]:
-    """Keeps torch's Transformers from reading a mask to see whether it is causal. They then apply
-    the mask itself, which gives the same result."""
+    """Stops torch's Transformers from reading a mask's values to see whether it is causal.
+
+    They then apply the mask itself, which gives the same result.
+    """
 
     def hook(part: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         position, name = _CAUSAL_HINTS[type(part).forward]
@@ -80,8 +88,11 @@ def _first(batch: Batch, rows: int) -> Batch:
 
 
 class Graphs:
-    """Each shape is traced by itself, so nothing is padded, and Python may do as it likes with
-    a batch's size. It gives up once its graphs have `max_operations` in all. Any thread may ask.
+    """Traces and caches a model's graph for each form of batch. Any thread may ask for a graph.
+
+    Each shape has its own trace, so no batch is padded, and the model's code may depend on the size
+    of a batch. Once the graphs have more than `max_operations` operations in all, it raises
+    `Unsupported`.
     """
 
     def __init__(self, template: Template, device: torch.device, max_operations: float) -> None:
@@ -97,12 +108,17 @@ class Graphs:
         self._buffers: State = {n: b.clone() for n, b in self.replica.buffers().items()}
         self._graphs: dict[Hashable, Graph] = {}
         self._witness: tuple[Batch, Graph] | None = None
-        """A few examples and their graph, which is traced again to see whether it still holds."""
+        """A few examples and their graph.
+
+        Tracing them again shows whether the graphs are still valid.
+        """
         self._announces = False
-        """Whether the model reads tensors' values unless it is told of the tracing."""
+        """Whether the model must be told that it is being traced, or else would read tensors'
+        values."""
         self._lock = threading.Lock()
 
     def of(self, batch: Batch) -> Graph:
+        """Returns the graph for batches of this form, and traces it on first use."""
         with self._lock:
             if (graph := self._graphs.get(batch.form)) is None:
                 if len(self._graphs) == _MAX_SHAPES:
@@ -121,7 +137,10 @@ class Graphs:
             return graph
 
     def trace_alike(self, batch: Batch, other: Batch) -> bool:
-        """Whether `other` runs the operations and constants of `batch`, if it has the same form."""
+        """Returns whether two batches give the same operations and constants.
+
+        Batches of different forms cannot be compared, so for them it returns True.
+        """
         if batch.form != other.form:
             return True
         self.of(batch)
@@ -138,9 +157,9 @@ class Graphs:
         return batch, self._graphs[batch.form]
 
     def are_current(self) -> bool:
-        """Whether one more pass in Python runs just what its graph does. Between rounds only.
+        """Returns whether a new trace of the model matches its old graph. Call it between rounds.
 
-        There is no need of one where a change would show in a `PythonState`.
+        No trace is needed for a model in which any change would show in a `PythonState`.
         """
         state = self.replica.python_state
         if state.is_stock or state.is_closed or self._witness is None:
@@ -183,7 +202,7 @@ class Graphs:
             return ones
 
         try:
-            # Fused attention has neither a kernel of ours, nor a form for a stack.
+            # The compiler has no kernel for fused attention, and vmap cannot batch it.
             with sdpa_kernel(SDPBackend.MATH), recorder.recording():
                 loss = replica.backward(batch, around(Dropout(mask)))
                 for name, buffer in replica.module.named_buffers():
@@ -193,7 +212,8 @@ class Graphs:
                         buffers[name].copy_(buffer.detach())
         except Unsupported:
             raise
-        except Exception as error:  # The loop engine will report it, if it is the model's.
+        # If the model is at fault, the loop engine will report the error.
+        except Exception as error:
             raise Unsupported(first_line(error)) from error
 
         trace, grads = recorder.trace, (p.grad for p in replica.weights.parameters)

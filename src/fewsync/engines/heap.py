@@ -1,4 +1,4 @@
-"""When glibc gives freed memory back to the system."""
+"""Controls when glibc's allocator returns freed memory to the system."""
 
 import ctypes
 import platform
@@ -11,15 +11,21 @@ _LARGE_BYTES = 16 << 20
 
 
 def keep_freed_memory() -> None:
-    """It hands a freed block back, to fault it in anew at the next step, unless it has seen a
-    larger one freed. So free the largest that counts."""
+    """Makes glibc keep freed blocks, instead of returning them and faulting them in at each step.
+
+    glibc keeps blocks up to the size of the largest that it has seen freed, to a limit of 32 MiB.
+    This function therefore allocates and frees a block just under that limit.
+    """
     torch.empty(31 << 20, dtype=torch.uint8)
 
 
 @contextmanager
 def workspaces_kept(model: torch.nn.Module) -> Iterator[None]:
-    """That is not enough for autograd on a large or a recurrent model, where page faults take up
-    to a third of a step. Only for those are glibc's settings changed, and then set back."""
+    """Makes glibc keep more freed memory while a large or a recurrent model trains.
+
+    For those models `keep_freed_memory` is not enough, and page faults take up to a third of a
+    step. glibc's settings are changed only for them, and are set back afterwards.
+    """
     is_recurrent = any(isinstance(part, torch.nn.RNNBase) for part in model.modules())
     is_large = sum(parameter.nbytes for parameter in model.parameters()) >= _LARGE_BYTES
     if not (is_recurrent or is_large) or platform.libc_ver()[0] != "glibc":
@@ -41,6 +47,10 @@ def workspaces_kept(model: torch.nn.Module) -> Iterator[None]:
 
 
 def return_freed_memory(model_bytes: int) -> None:
-    """It seldom reuses the gaps that copies of a large model leave, as those are aligned."""
+    """Returns the heap's free memory to the system, if the model is large.
+
+    glibc seldom reuses the gaps that copies of a large model leave, because those copies are
+    aligned.
+    """
     if model_bytes >= _LARGE_BYTES and platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

@@ -1,4 +1,4 @@
-"""The plain engine: one client at a time, through the user's module and `backward`."""
+"""The loop engine, which trains one client at a time through the user's module and `backward`."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -25,6 +25,14 @@ from fewsync.rounds.server import Broadcast
 
 
 class LoopEngine(Engine):
+    """The reference engine, which runs the user's own code at every step.
+
+    Args:
+        tuned: If this is true, the engine is named "tuned", and on a CPU it runs convolutions
+            channels-last where that should be faster.
+        rows: This is the size of the largest batch, from which a tuned engine estimates the gain.
+    """
+
     is_fast_path = False
 
     def __init__(self, job: Job, tuned: bool = False, rows: int = 0) -> None:
@@ -63,7 +71,7 @@ class LoopEngine(Engine):
         accumulators: Sequence[Accumulator],
         in_threads: InThreads,
     ) -> None:
-        """Trains again the clients whose updates were not finite on a fast engine."""
+        """Trains again the clients whose updates were not finite on a fast path."""
         weights = np.sum([t.stats.cpu().numpy()[:, Stat.WEIGHT] for t in accumulators], 0).tolist()
         if failed := [task for task in tasks if not weights[task.row]]:
             for accumulator in accumulators:
@@ -73,6 +81,7 @@ class LoopEngine(Engine):
             self.train(failed, sent, accumulators, in_threads)
 
     def train_client(self, thread: int, task: Task, sent: Sent, accumulator: Accumulator) -> None:
+        """Trains one client on this thread's replica, and adds its update to `accumulator`."""
         if thread not in self._replicas:
             self._replicas[thread] = Replica(self.job.template, self.job.device(thread))
         replica = self._replicas[thread]
@@ -93,7 +102,7 @@ class LoopEngine(Engine):
             raise
 
     def have_changed(self) -> bool:
-        """Whether training has changed Python values in a replica, which a probe did not show."""
+        """Returns whether training has changed Python values in any replica."""
         return any(replica.has_changed() for replica in self._replicas.values())
 
     def _train(

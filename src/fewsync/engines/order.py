@@ -1,4 +1,4 @@
-"""Which examples each client sees at each step of a round."""
+"""Decides which examples each client sees at each step of a round."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -11,22 +11,23 @@ from fewsync.core.seeding import Purpose, scramble
 from fewsync.engines.engine import Task
 
 MAX_DRAWS = 1 << 22
-"""Examples in one `Order`, which takes about 60 bytes for each."""
+"""The most examples that one `Order` should list. Each takes about 60 bytes."""
 _HASH_BITS = 36
 
 
 class Order:
-    """The steps of some tasks, one task after another, with the examples of each.
+    """Lists the steps of some tasks, one task after another, with the examples of each step.
 
-    A pass sorts the examples by a hash of (seed, pass, position). That shuffles a whole cohort in
-    one sort, where a generator for each client would cost as much as a small client's training.
+    Each epoch sorts its examples by a hash of the seed, the epoch and the position. That shuffles a
+    whole cohort in one sort. A random generator for each client would cost as much as a small
+    client's training.
     """
 
     def __init__(self, tasks: Sequence[Task]) -> None:
         _, _, sets, counts, seeds, _ = zip(*tasks, strict=True)
         self._seeds = np.array(seeds, np.uint64)
         self.steps = steps = np.array(counts, np.int64)
-        """How many each task takes."""
+        """The number of steps that each task takes."""
         cuts = [n for e in sets for n in (e.size, e.batch_size, e.batches, e.is_shuffled)]
         sizes, widths, per_epoch, shuffles = np.array(cuts, np.int64).reshape(-1, 4).T
         epochs = (steps + per_epoch - 1) // per_epoch
@@ -38,11 +39,13 @@ class Order:
         hashes = scramble(counters + np.arange(len(counters), dtype=np.uint64))
         hashes *= shuffles.view(np.uint64).repeat(totals)
         self.examples = _ranked(hashes, sizes.repeat(epochs))
+        """The shuffled indices of the examples, for every epoch of every task."""
 
         self.first = np.zeros(len(tasks) + 1, np.int64)
-        """Where each task's steps begin, and where the last one's end."""
+        """The position of each task's first step, followed by the total number of steps."""
         steps.cumsum(out=self.first[1:])
         self.owners = owner = np.arange(len(tasks)).repeat(steps)
+        """The task that each step belongs to."""
         self.numbers = np.arange(len(owner)) - self.first[owner]
         """Each step's number within its task."""
         size, width, batches = sizes[owner], widths[owner], per_epoch[owner]
@@ -51,9 +54,10 @@ class Order:
         self.counts = np.minimum(size - before, width)
         """The size of each step's batch."""
         self.offsets = starts[owner] + done * size + before
-        """Where it begins in `examples`."""
+        """The position in `examples` at which each step's batch begins."""
 
     def indices(self, task: int, step: int) -> Tensor:
+        """Returns the indices of the examples in the batch of one step of one task."""
         at = self.first[task] + step
         return torch.from_numpy(
             self.examples[self.offsets[at] : self.offsets[at] + self.counts[at]]
@@ -66,10 +70,11 @@ class Order:
 
 
 def _ranked(hashes: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """Returns the stable argsort of each pass by its hashes' high bits, given the passes' lengths.
+    """Returns the stable argsort of each epoch by its hashes' high bits, given the epochs' lengths.
 
-    Sorting values is several times as fast as sorting indices. So a key holds the pass, then the
-    hash, then the index, and one sort takes as many passes as the spare bits can tell apart.
+    Sorting values is several times as fast as sorting indices. Each key therefore packs the epoch,
+    the hash and the index into one integer, and one sort covers as many epochs as the spare bits
+    can tell apart.
     """
     low = int(lengths.max() - 1).bit_length()
     middle = min(_HASH_BITS, 64 - low)

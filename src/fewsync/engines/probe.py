@@ -1,4 +1,4 @@
-"""One watched training pass, which finds out what a model does besides computing."""
+"""Watches one forward and backward pass, to find the model's side effects and its memory use."""
 
 from dataclasses import replace
 from functools import partial
@@ -16,7 +16,7 @@ from fewsync.engines.trace import OperationMode, aten, written_by
 
 
 class Watch(OperationMode):
-    """Notes draws from the global generators, and writes to frozen weights, which it undoes."""
+    """Detects draws from the global generators, and undoes any writes to frozen weights."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         super().__init__()
@@ -36,7 +36,7 @@ class Watch(OperationMode):
             self.score_bytes += query.nbytes // query.size(-1) * key.size(-2)
         if torch.Tag.nondeterministic_seeded not in func.tags:
             return func(*args, **kwargs)
-        # Around the operation itself, since activation checkpointing rewinds the generators.
+        # Compare around each operation, since activation checkpointing rewinds the generators.
         generators = GeneratorStates(self._device)
         result = func(*args, **kwargs)
         self.draws |= generators.have_moved()
@@ -49,8 +49,8 @@ class Watch(OperationMode):
 
 
 def probe(template: Template, batch: Batch, device: torch.device) -> Template:
-    """`template`, with what a pass on `batch` shows."""
-    template.frozen.clear()  # An earlier pass or a callback may have written to them.
+    """Runs the model once on `batch`, and returns `template` updated with what that run showed."""
+    template.frozen.clear()  # A forward pass or a callback may have written to these weights.
     replica = Replica(template, device)
     parameters = dict(replica.module.named_parameters())
     frozen = {name: p for name, p in parameters.items() if not p.requires_grad}
@@ -67,7 +67,7 @@ def probe(template: Template, batch: Batch, device: torch.device) -> Template:
     try:
         with watch, torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             replica.backward(batch.map(torch.clone), dropout)
-    except Exception:  # The loop engine will report it, unless it came of being watched.
+    except Exception:  # The loop engine will report the error, unless watching caused it.
         return replace(template, randomness=Randomness.GLOBAL, is_stateful=True)
 
     randomness = Randomness.DROPOUT if dropout.drawn else Randomness.NONE

@@ -1,4 +1,4 @@
-"""A graph run on a stack of clients, each with its own weights, under `torch.vmap`."""
+"""Runs a graph on a stack of clients, each with its own weights, under `torch.vmap`."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -13,12 +13,15 @@ from fewsync.engines.trace import NumberSlot, Unsupported, Value, aten, first_li
 
 
 def _embedding(weight: Tensor, indices: Tensor, *_: Any) -> Tensor:
-    """vmap's own would read a neighbour's rows for an index out of range."""
+    """Looks up an embedding.
+
+    For an index out of range, vmap's own would read another client's rows.
+    """
     return weight.index_select(0, indices.flatten()).reshape(*indices.shape, weight.shape[1])
 
 
 def _is_batchable(target: Any) -> bool:
-    """For any other, vmap would loop over the stack, with a warning at every call."""
+    """Returns whether vmap can batch the operation, instead of looping with a warning."""
     keys = "FuncTorchBatched", "FuncTorchBatchedDecomposition", "CompositeImplicitAutograd"
     return any(torch._C._dispatch_has_kernel_for_dispatch_key(target.name(), key) for key in keys)
 
@@ -36,7 +39,7 @@ class Replay:
 
     def __init__(self, graph: Graph, layout: Layout) -> None:
         self._graph, self._layout, self._operations = graph, layout, []
-        torch.vmap(torch.neg)(torch.zeros(1))  # Its first use registers some of its rules.
+        torch.vmap(torch.neg)(torch.zeros(1))  # vmap registers some of its rules on first use.
         operations = graph.trace.operations
         changed = {value.memory for operation in operations for value in operation.written}
         for operation in operations:
@@ -70,7 +73,8 @@ class Replay:
             return loss[None], gradient[None]
         except KeyError as error:
             raise Unsupported("the model holds a view of a parameter or a buffer") from error
-        except Exception as error:  # The loop engine will report it, if it is the model's.
+        # If the model is at fault, the loop engine will report the error.
+        except Exception as error:
             raise Unsupported(first_line(error)) from error
 
     def _run(self, at: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:

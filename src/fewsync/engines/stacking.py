@@ -1,7 +1,8 @@
-"""The proof that an algorithm treats each worker of a stack as it would treat one alone.
+"""Checks that an algorithm treats each worker of a stack as it would treat that worker alone.
 
-Its hooks are traced on one worker and on two. Both traces must have the same operations and
-numbers, and each operation must work on a row by itself. ``g.norm()``, for one, does not.
+The algorithm's hooks are traced on one worker and on a small stack. Both traces must have the same
+operations and numbers, and each operation must treat every row separately. ``g.norm()``, for
+example, fails the check because it sums over all the rows.
 """
 
 from typing import Any
@@ -20,6 +21,7 @@ _ROW_BY_ROW = {
 
 
 def check_stacks(algorithm: Algorithm, broadcast: Broadcast, round: Round) -> None:
+    """Raises `NoGraph` if `algorithm` cannot run on a stack of workers."""
     workers = 3 if len(broadcast.x) == 2 else 2
     try:
         alone, stacked = (_traced(algorithm, broadcast, round, rows) for rows in ((), (workers,)))
@@ -52,9 +54,10 @@ def _traced(algorithm: Algorithm, sent: Broadcast, round: Round, rows: tuple[int
 
 
 def _match(one: Any, two: Any, workers: int) -> bool:
+    """Returns whether a stack's argument `two` corresponds to a single worker's `one`."""
     if not isinstance(one, Value):
         return bool(one == two)
-    if two.shape == one.shape:  # Every worker gets the same.
+    if two.shape == one.shape:  # All the workers share this tensor.
         return True
     return two.shape == (workers, *one.shape) and two.strides[1:] in (one.strides, (1,))
 

@@ -18,13 +18,14 @@ from fewsync.engines.heap import keep_freed_memory
 
 Item = TypeVar("Item")
 
-# What each further thread within one operation adds, as a share of a core.
+# The speed-up from each further thread within one operation, as a fraction of a core.
 _INTRA_OP_GAIN = 0.6
 _MAX_THREADS = 1024
 
 
 def balanced(costs: Sequence[float], bins: int) -> list[list[int]]:
-    """Share out the positions of `costs`: the largest first, each to the lightest bin."""
+    """Shares the indices of `costs` among `bins` bins, giving the costliest to the lightest bin
+    first."""
     shares: list[list[int]] = [[] for _ in range(bins)]
     loads = [(0.0, number) for number in range(bins)]
     for position in sorted(range(len(costs)), key=lambda i: -costs[i]):
@@ -35,10 +36,10 @@ def balanced(costs: Sequence[float], bins: int) -> list[list[int]]:
 
 
 def waves(costs: Sequence[float], threads: int) -> list[list[list[int]]]:
-    """The threads' shares, in one or two waves.
+    """Shares the indices of `costs` among the threads, in one or two waves that run in sequence.
 
-    Five equal items would leave one of two cores idle for a third of the time. So items left over
-    get a wave of their own, with several cores each, where that looks quicker.
+    Five equal items would leave one of two cores idle for a third of the time. The items left over
+    therefore get a wave of their own, with several cores each, if that is estimated to be quicker.
     """
 
     def duration(wave: list[list[int]]) -> float:
@@ -57,14 +58,15 @@ def waves(costs: Sequence[float], threads: int) -> list[list[list[int]]]:
 
 
 def _use_threads(count: int) -> None:
-    # The question also makes a new thread take its default now, and not over our setting later.
+    # Reading the count also makes a new thread take torch's default now, so that the default cannot
+    # overwrite this setting later.
     if torch.get_num_threads() != count:
         torch.set_num_threads(count)
 
 
 @contextmanager
 def at_most(cores: int | Literal["auto"]) -> Iterator[None]:
-    """For torch's operations. Afterwards its count of threads is as it was."""
+    """Limits torch's operations to `cores` threads, and restores torch's setting afterwards."""
     callers = torch.get_num_threads()
     try:
         _use_threads(callers if cores == "auto" else min(cores, callers))
@@ -74,7 +76,7 @@ def at_most(cores: int | Literal["auto"]) -> Iterator[None]:
 
 
 class Threads:
-    """`count` threads that share `cores`. The calling thread is the first of them."""
+    """A pool of `count` threads that share `cores` cores. The calling thread is the first."""
 
     def __init__(self, cancelled: threading.Event) -> None:
         self.count = self.cores = 1
@@ -95,7 +97,7 @@ class Threads:
 
     @contextmanager
     def all_cores(self) -> Iterator[None]:
-        """For large work on the calling thread alone."""
+        """Lets torch use all the cores, for large work that the calling thread does alone."""
         _use_threads(self.cores)
         try:
             yield
@@ -109,9 +111,10 @@ class Threads:
         costs: Sequence[float],
         regroup: bool = False,
     ) -> None:
-        """Call ``work(thread, item)`` for each item. The sharing is fixed, so that sums repeat.
+        """Calls ``work(thread, item)`` for each item.
 
-        With `regroup`, a wave of fewer items than threads gives each item more cores.
+        The costs alone decide which thread gets an item, so that sums round the same way in every
+        run. With `regroup`, a wave with fewer items than threads gives each item more cores.
         """
 
         def serve(thread: int, share: list[int], cores: int) -> None:
@@ -146,7 +149,7 @@ class Threads:
 
 @contextmanager
 def _denormals_flushed() -> Iterator[None]:
-    """Treat float32 values under 1e-38 as zero on this thread.
+    """Treats denormal floats, such as float32 values under 1e-38, as zero on this thread.
 
     A CPU is very slow on them, and they fill an LSTM's gradients and a dead unit's momentum.
     """

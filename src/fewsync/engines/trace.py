@@ -1,7 +1,8 @@
-"""A record of the operations that really run, below Python, hooks and autograd.
+"""Records the torch operations that really run, beneath Python, modules and autograd.
 
-Tensors are known by the memory that they view, so aliases and writes in place are explicit. Floats
-are kept apart from the structure, so that one structure serves every rate and setting.
+A trace identifies each tensor by the memory that it views, so aliases and in-place writes are
+explicit. Python floats are stored apart from the operations, so that the same operations serve
+every learning rate and setting.
 """
 
 from collections.abc import Callable, Iterator
@@ -24,19 +25,20 @@ _READS_VALUES = "a tensor's value is read in Python, as in a branch on data"
 
 
 class Unsupported(Exception):
-    """Only the `loop` engine is known to be right. The message says why."""
+    """Raised if a faster engine cannot be trusted with a job. The message says why."""
 
 
 class NoGraph(Unsupported):
-    """No fixed sequence of operations could do it: they depend on the data, or on chance."""
+    """Raised if no fixed sequence of operations would do, as when they depend on the data."""
 
 
 def first_line(error: Exception) -> str:
+    """Returns the first sentence of an error's message, or its type if it has no message."""
     return str(error).strip().split("\n")[0].split(". ")[0] or type(error).__name__
 
 
 class Value(NamedTuple):
-    """A tensor: a strided view of a numbered block of memory, counted in elements."""
+    """A tensor in a trace: a strided view of a numbered block of memory, counted in elements."""
 
     memory: int
     offset: int
@@ -47,12 +49,13 @@ class Value(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class NumberSlot:
-    """A Python float, by its place in `Trace.numbers`."""
+    """A Python float in a trace, given by its index in `Trace.numbers`."""
 
     index: int
 
 
 def leaves(items: tuple[Any, ...]) -> list[Any]:
+    """Returns the items of nested tuples as one flat list."""
     found = []
     for item in items:
         found += leaves(item) if type(item) is tuple else [item]
@@ -60,12 +63,17 @@ def leaves(items: tuple[Any, ...]) -> list[Any]:
 
 
 class Operation(NamedTuple):
+    """One recorded call of `target`.
+
+    Its tensors are `Value`s, and most of its floats `NumberSlot`s.
+    """
+
     target: Any
     args: tuple[Any, ...]
     kwargs: tuple[tuple[str, Any], ...]
     results: tuple[Value | None, ...]
     written: tuple[Value, ...]
-    """The arguments that it changes."""
+    """The arguments that the operation changes in place."""
 
     @property
     def operands(self) -> list[Value]:
@@ -81,9 +89,12 @@ class Trace:
     operations: list[Operation] = field(default_factory=list)
     numbers: list[float] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)
-    """The bytes of each block of memory."""
+    """The size in bytes of each block of memory."""
     constants: dict[Value, Tensor] = field(default_factory=dict)
-    """Tensors from outside, such as frozen weights. They are read anew at each use."""
+    """Tensors that are neither inputs nor results, such as frozen weights.
+
+    Their current values are read each time that the trace runs.
+    """
 
     def is_same_as(self, other: "Trace") -> bool:
         pairs = zip(self.constants.values(), other.constants.values(), strict=False)
@@ -95,6 +106,8 @@ class Trace:
 
 
 class OperationMode(TorchDispatchMode):
+    """A `TorchDispatchMode` that does not make torch import its compiler."""
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
 
@@ -110,8 +123,8 @@ def _writable(target: Any) -> list[tuple[int, str]]:
 
 
 def written_by(target: Any, args: Any, kwargs: Any) -> list[Tensor]:
-    """The tensors that an operation changes in place."""
-    if target in _BATCH_NORMS:  # Their schemas do not say so.
+    """Returns the tensors that an operation changes in place."""
+    if target in _BATCH_NORMS:  # Their schemas do not mark the running statistics as written.
         found = list(args[3:5]) if args[5] else []
     else:
         found = [args[i] if i < len(args) else kwargs.get(name) for i, name in _writable(target)]
@@ -127,7 +140,7 @@ _RESHAPES_IN_PLACE = {
     aten.t_.default: aten.t.default,
     aten.as_strided_.default: aten.as_strided.default,
 }
-# Their floats choose a formula.
+# The floats of these operations select a formula, so they stay in the trace as literals.
 _LITERAL = {aten.pow.Tensor_Scalar, aten.pow_.Scalar, aten.linalg_vector_norm.default}
 
 
@@ -139,6 +152,7 @@ def _is_suspect(target: Any) -> bool:
 
 
 def _check(target: Any, args: Any, kwargs: Any) -> None:
+    """Raises `Unsupported` if the operation is random, or its effect cannot be known in advance."""
     if target is aten.index.Tensor:
         if any(i is not None and i.dtype in (torch.bool, torch.uint8) for i in args[1]):
             raise Unsupported("indexing by a mask gives a shape that depends on the data")
@@ -157,7 +171,7 @@ _CONVERSIONS = {"item", "__float__", "__int__", "__index__", "__bool__", "__comp
 
 
 class _Escapes(TorchFunctionMode):
-    """Catches the ways in which values enter or leave a tensor without any operation."""
+    """Refuses the calls that move values into or out of a tensor without a recorded operation."""
 
     def __init__(self, recorder: "Recorder") -> None:
         super().__init__()
@@ -191,7 +205,10 @@ def _listed_tensors(items: Any, depth: int = 0) -> Iterator[Tensor]:
 
 
 class Recorder(OperationMode):
-    """An operation that `is_wanted` turns down is recorded as torch's decomposition of it."""
+    """Records operations into `trace`.
+
+    If `is_wanted` returns False for an operation, torch's decomposition of it is recorded instead.
+    """
 
     def __init__(self, is_wanted: Callable[[Any], bool] = lambda _: True) -> None:
         super().__init__()
@@ -199,16 +216,20 @@ class Recorder(OperationMode):
         self._memories: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
         self._outside: set[int] = set()
         self._fixed: set[int] = set()
-        """Memory whose values come of shapes alone, as positions do. Python may read them."""
+        """The blocks whose values follow from shapes alone, such as an `arange`.
+
+        Python may read them.
+        """
         self._refusal: Unsupported | None = None
         self._is_paused = False
         self.constants_made = 0
 
     @contextmanager
     def recording(self) -> Iterator[None]:
+        """Records the operations that run in this context."""
         with _Escapes(self), self:
             yield
-        if self._refusal is not None:  # The user's code has caught it.
+        if self._refusal is not None:  # The user's code caught the refusal, so raise it again.
             raise self._refusal
 
     @contextmanager
@@ -220,28 +241,33 @@ class Recorder(OperationMode):
             self._is_paused = False
 
     def cut(self) -> int:
-        """End a part that may be run any number of times. Returns where the next begins."""
+        """Ends a part of the trace that may run any number of times.
+
+        Returns the index of the next part's first operation.
+        """
         self._fixed.clear()
         return len(self.trace.operations)
 
     def varies(self, tensor: Tensor) -> bool:
-        """Whether its values may differ from one use of the trace to the next."""
+        """Returns whether the tensor's values may differ from one run of the trace to the next."""
         return self.value(tensor).memory not in self._fixed
 
     def refuse(self, refusal: Unsupported) -> None:
+        """Raises `refusal`, and remembers it in case the user's code catches it."""
         self._refusal = refusal
         raise refusal
 
     def input(self, tensor: Tensor) -> Value:
-        """Declare memory that whoever runs the trace will provide."""
+        """Declares `tensor` as an input, which whoever runs the trace provides, and returns its
+        value."""
         return self._describe(tensor, is_known=True)
 
     def value(self, tensor: Tensor) -> Value:
-        """A tensor that is an input, or a result. Any other becomes a constant."""
+        """Returns the value for `tensor`, which becomes a constant unless it is already known."""
         return self._describe(tensor, is_known=False)
 
     def note(self, target: Any, *args: Any, written: tuple[Tensor, ...] = ()) -> None:
-        """Record something as one operation, without running it."""
+        """Records a placeholder operation, without running anything."""
         changed = tuple(map(self.value, written))
         self._fixed -= {value.memory for value in changed}
         self.trace.operations.append(Operation(target, self._encode(args, False), (), (), changed))
@@ -265,7 +291,8 @@ class Recorder(OperationMode):
             if memory in self._outside and not is_known:
                 if tensor.requires_grad and torch.is_grad_enabled():
                     self.refuse(Unsupported("a tensor needs a gradient, but is not the model's"))
-                # Detached, it keeps this memory even if the user's tensor is given another.
+                # A detached tensor keeps this memory even if the user's tensor is given other
+                # memory.
                 self.trace.constants.setdefault(value, tensor.detach())
         return value
 
@@ -319,7 +346,8 @@ class Recorder(OperationMode):
 
     def _decomposed(self, func: Any, args: Any, kwargs: Any) -> Any:
         result = NotImplemented
-        with suppress(Unsupported), self:  # The user knows this operation, and not its parts.
+        # A refusal should name this operation, which the user knows, and not one of its parts.
+        with suppress(Unsupported), self:
             result = decompositions.get(func, func.decompose)(*args, **kwargs)
         if result is NotImplemented:
             self.refuse(Unsupported(f"{func} has no kernel"))

@@ -1,7 +1,8 @@
-"""The check of a fast engine: on the user's own algorithm and batches, it must agree with `loop`.
+"""Checks that a faster engine agrees with `loop`, on the user's own algorithm and batches.
 
-A trace cannot see Python, so it may freeze a value that should vary, and a kernel may be wrong.
-No list of forbidden constructs rules out either. Comparing with the real thing does.
+A trace cannot see Python, so it may freeze a value that should vary, and a kernel may be wrong. No
+list of forbidden constructs rules out either fault, but a comparison with the plain loop reveals
+both.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -30,13 +31,16 @@ _STEPS, _STEPS_OF_A_HUGE_MODEL = (3, 3, 3), (2, 1)
 CHECKED_CLIENTS, _HUGE_BYTES, _ATTEMPTS = len(_STEPS), 16 << 20, 3
 _TOLERANCES = {torch.float32: 5e-4, torch.float64: 1e-8}
 _NUDGE_ULPS, _ROUNDING_FACTOR = 32, 4
-"""To measure rounding, the loop runs again from weights moved by so many units in the last place.
-That must exceed any kernel's rounding error, so that at least as many ReLUs change sides. An engine
-may then differ from the loop by that factor times the change that the move caused."""
+"""The sizes that decide how much of a difference counts as rounding.
+
+The loop runs again from weights that are moved by `_NUDGE_ULPS` units in the last place. The move
+must exceed any kernel's rounding error, so that at least as many ReLUs change sides. An engine may
+then differ from the loop by `_ROUNDING_FACTOR` times the change that the move caused.
+"""
 
 
 class Mismatch(Unsupported):
-    """An engine has given other numbers than the `loop` engine."""
+    """Raised if an engine's results differ from those of the `loop` engine."""
 
 
 def check_engine(engine: Engine, tasks: Sequence[Task], sent: Sent) -> None:
@@ -70,6 +74,7 @@ def check_engine(engine: Engine, tasks: Sequence[Task], sent: Sent) -> None:
 
 
 def _trains(engine: Engine, task: Task, sent: Sent) -> bool:
+    """Returns whether the loop engine can train `task` without an error."""
     loop = LoopEngine(engine.job)
     with suppress(Exception):
         return bool(_outcome(loop, loop, [task._replace(row=0)], sent))
@@ -105,12 +110,13 @@ def _check_traces(engine: Engine, tasks: Sequence[Task], pairs: int) -> None:
 
 
 def _agrees(engine: Engine, tasks: list[Task], sent: Sent, seed: int) -> bool:
+    """Returns whether `engine` matches the loop up to rounding, from perturbed weights."""
     loop, start = LoopEngine(engine.job), sent.broadcast
 
     def outcome(each: Engine, x: Tensor) -> State:
         return _outcome(each, loop, tasks, Sent(start._replace(x=x), sent.round))
 
-    # The noise opens the paths that a zero initialisation would hide.
+    # The noise exposes gradients that an initialisation with zeros would hide.
     x = _noise(start.x, seed).mul_(0.01).add_(start.x)
     expected, found = outcome(loop, x), outcome(engine, x)
     if found.keys() != expected.keys():
@@ -133,7 +139,7 @@ def _agrees(engine: Engine, tasks: list[Task], sent: Sent, seed: int) -> bool:
 def _rounded_otherwise(
     loop: LoopEngine, tasks: list[Task], sent: Sent, seed: int
 ) -> Iterator[State]:
-    """Yields the outcome from weights that differ in their last bits, and then in float64."""
+    """Yields the loop's outcome from weights with other last bits, and then in float64."""
     job, (start, round) = loop.job, sent
     step = _NUDGE_ULPS * torch.finfo(start.x.dtype).eps
     step = torch.finfo(torch.bfloat16).eps / 2 if job.template.autocast else step
@@ -157,10 +163,10 @@ def _noise(like: Tensor, seed: int) -> Tensor:
 
 
 def _allowed(name: str, right: Tensor, x: Tensor, buffers: State) -> Tensor:
-    """Returns how far an entry of the outcome may be from `right`."""
+    """Returns how far the outcome's entry `name` may be from its expected value, `right`."""
     norm, before = torch.linalg.vector_norm, buffers.get(name.partition("buffer/")[2], x)
     size = norm(right)
-    if right.shape == x.shape:  # It may be whole weights, of which only the change tells anything.
+    if right.shape == x.shape:  # The entry may be whole weights, of which only the change matters.
         size = size.minimum(torch.dist(right, x))
     # A change is the difference of two rounded values.
     rounded = norm(before.nan_to_num(0, 0, 0)) if before.is_floating_point() else 0
@@ -169,7 +175,8 @@ def _allowed(name: str, right: Tensor, x: Tensor, buffers: State) -> Tensor:
 
 
 def _release(engine: Engine, x: Tensor) -> None:
-    """Frees an engine's working memory for a huge model, so that two engines' do not add up."""
+    """Frees the engine's working memory if the model is huge, so that two engines never both hold
+    it."""
     if x.nbytes >= _HUGE_BYTES:
         engine.release()
         return_freed_memory(x.nbytes)
@@ -181,7 +188,10 @@ def _sequentially(work: Callable[[int, Any], None], items: Sequence[Any], _: obj
 
 
 def _outcome(engine: Engine, loop: LoopEngine, tasks: list[Task], sent: Sent) -> State:
-    """Returns the sums, the losses and what each client keeps, as finite numbers."""
+    """Trains `tasks`, and returns the sums, the losses and each client's kept state.
+
+    Values that are not finite are replaced by zero.
+    """
     x = sent.broadcast.x
     accumulator = Accumulator(len(tasks), x.device)
     engine.prepare(*sent)

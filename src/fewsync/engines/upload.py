@@ -1,4 +1,4 @@
-"""From a client that has taken its steps to the sum: compress, check, clip and add."""
+"""Takes a trained client's update, and compresses, checks, clips and adds it to a sum."""
 
 from collections.abc import Mapping, Sequence
 
@@ -25,13 +25,15 @@ def add_update(
     total: Total,
     may_wait: bool,
 ) -> ClientResult:
-    """Finish a client, or a stack of them, and add its update to `total` if that is finite.
+    """Finishes a client, or a stack of clients, and adds each update to `total` if it is finite.
 
-    Unless it `may_wait` for a tensor's value, it never asks for one, so it can be traced.
+    `loss_is_finite` is false for a client that had an infinite loss, whose update is also left out.
+    Unless `may_wait` is true, no tensor's value is read in Python, so the function can be traced
+    and never waits for a GPU.
     """
     worker, stacked = client.worker, weight.dim() == 1
-    delta = {"travel": worker.y - worker.x} if job.diagnostics else {}
-    distance = delta["travel"].square().sum(-1) if delta else None
+    delta = {"delta": worker.y - worker.x} if job.diagnostics else {}
+    distance = delta["delta"].square().sum(-1) if delta else None
     update = client.finish(buffers)
     own = {name: b for name, b in buffers.items() if name in job.personal_buffers}
     nbytes = _transmit(job.uplink, update, residuals, stacked) * len(residuals)
@@ -55,14 +57,15 @@ def add_update(
 
 
 def _transmit(uplink: Uplink, update: Update, residuals: Sequence[State], stacked: bool) -> int:
-    """Replace the upload by what would arrive, and return the bytes that each client sends."""
+    """Replaces the upload by what the server would decode, and returns the bytes that a client
+    sends."""
     upload, nbytes = under("upload", update), 0
     for name, values in list(upload.items()):
         packing = uplink.packing(name)
         if packing.always_fits if packing else uplink.codec is None:
             one = values[0] if stacked else values
             nbytes += packing.nbytes(one) if packing else one.nbytes
-            del upload[name]  # It would arrive as it is.
+            del upload[name]  # This tensor would arrive unchanged.
     if not upload:
         return nbytes
     arrived = []
@@ -84,7 +87,10 @@ def finish_clients(
     steps: Steps,
     accumulator: Accumulator,
 ) -> None:
-    """`add_update`, noted in `accumulator`. `tasks` are the rows of a stack, or there is one."""
+    """Calls `add_update`, and records the statistics and the kept state in `accumulator`.
+
+    `tasks` holds one task for each row of a stack, or the task of a single client.
+    """
     device, stacked = client.worker.y.device, client.worker.y.dim() == 2
     weights = torch.tensor([task.weight for task in tasks], dtype=torch.float64)
     weights, loss_is_finite = moved(weights, device), ~steps.losses.isinf().any(1)

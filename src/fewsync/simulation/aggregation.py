@@ -124,7 +124,7 @@ class Aggregation:
     def _gathered(
         self, accumulator: Accumulator, weights: Sequence[float], device: torch.device
     ) -> tuple[list[int], list[Update]]:
-        """Returns the rows that count and their updates, and removes those updates from `accumulator`."""
+        """Returns the rows that count and their updates, which it removes from `accumulator`."""
         own = {
             row: {name: kept.pop(f"update/{name}") for name in under("update", kept)}
             for row, kept in accumulator.kept.items()

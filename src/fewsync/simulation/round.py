@@ -125,7 +125,7 @@ class RoundRunner:
         Clients keep their new state only if the server's step succeeds.
         """
         number, client_weights = state.round + 1, stats[:, Stat.WEIGHT]
-        delta = accumulator.total.sums.pop("travel", None)
+        delta = accumulator.total.sums.pop("delta", None)
         mean, clip = self.aggregation.result(
             accumulator,
             client_weights.tolist(),

@@ -28,6 +28,7 @@ _MAX_STRUCTURES = 32
 
 class CompiledEngine(Engine):
     """Trains clients in machine code, with no Python between their steps."""
+
     name = "compiled"
     allocates_each_step = False
 

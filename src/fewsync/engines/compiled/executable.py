@@ -141,6 +141,7 @@ class Executable:
 
     def _linked(self, program: Program, constants: dict[int, Tensor]) -> int:
         """Links `program` to this run's slots, keeps it alive, and returns its table's address."""
+
         def slot_of(memory: Hashable) -> int:
             if not isinstance(memory, Frozen):
                 return self._slots[memory]

@@ -33,8 +33,7 @@ class ScratchBuffer:
 
 @dataclass(frozen=True)
 class Argument:
-    """Memory whose address is passed at run time, in this column of a row. A batch is an example.
-    """
+    """Memory whose address is passed at run time, in this column of a row, as a batch's is."""
 
     column: int
 
@@ -52,6 +51,7 @@ def _binary(name: str, is_swapped: bool = False) -> Callable[["Expression", Oper
 
 class Expression:
     """A lazy elementwise computation. Python's operators build larger expressions from it."""
+
     __slots__ = ()
     dtype: torch.dtype
 
@@ -90,6 +90,7 @@ class Constant(Expression):
 @dataclass(frozen=True, slots=True)
 class Apply(Expression):
     """The elementwise function called `name`, such as "add" or "exp", applied to `operands`."""
+
     name: str
     operands: tuple[Expression, ...]
     dtype: torch.dtype
@@ -116,6 +117,7 @@ class Index(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class View(Expression):
     """A strided view of memory, like a tensor. The offset and the strides count elements."""
+
     memory: Hashable
     offset: int
     shape: tuple[int, ...]
@@ -283,6 +285,7 @@ def where(condition: Expression, yes: Operand, no: Operand) -> Expression:
 
 def shape_of(expression: Expression) -> tuple[int, ...]:
     """Returns the shape that the views in `expression` broadcast to."""
+
     def both(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
         a, b = (1,) * (len(b) - len(a)) + a, (1,) * (len(a) - len(b)) + b
         return tuple(n if m == 1 else m for m, n in zip(a, b, strict=True))

@@ -21,8 +21,7 @@ TableOf = Callable[[Graph, bool], int]
 
 
 class CallRows(NamedTuple):
-    """Rows for `Runtime.run`. Each holds the address of a program's table, and then its arguments.
-    """
+    """Rows for `Runtime.run`. Each holds a program's address, and then its arguments."""
 
     values: np.ndarray
     tensors: list[Tensor]
@@ -52,6 +51,7 @@ class Feed:
     Where a client's data are plain tensors, compiled code gathers each batch by its indices.
     Otherwise Python loads the batches beforehand.
     """
+
     def __init__(self, graphs: Graphs, augment: Augment | None) -> None:
         self._graphs, self._augment = graphs, augment
         self._kinds: dict[Hashable, int] = {}
@@ -114,8 +114,7 @@ class Feed:
     def loaded(
         self, tasks: Sequence[Task], order: Order, span: slice, table_of: TableOf
     ) -> CallRows:
-        """Loads the batches of the steps in `span` in Python, and returns rows that point to them.
-        """
+        """Loads the batches for `span` in Python, and returns rows that point to them."""
         lists, held = [], []
         for at, owner in enumerate(order.owners[span].tolist(), span.start):
             task, step = tasks[owner], at - int(order.first[owner])
@@ -132,7 +131,6 @@ class Feed:
 
 
 def _seeded(rows: np.ndarray, seeds: np.ndarray) -> Tensor:
-    """Points each row at its seed, and returns the seeds' memory, which the caller must keep alive.
-    """
+    """Points each row at its seed, and returns the seeds, which the caller must keep alive."""
     rows[:, 1 + SEED] = seeds.ctypes.data + 8 * np.arange(len(seeds))
     return torch.from_numpy(seeds.view(np.int64))

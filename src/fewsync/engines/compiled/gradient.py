@@ -165,8 +165,7 @@ def descent(
 def _stepping(
     maker: Statement, gradient: View, y: View, scale: View, keep: View | None
 ) -> Statement | None:
-    """Rewrites `maker` to update `y` instead of storing `gradient`, or returns None if it cannot.
-    """
+    """Rewrites `maker` to update `y` instead of storing `gradient`, or else returns None."""
     match maker:
         case Matmul(out, a, b, None) if out.size == y.size and not (y.overlaps(a) or y.overlaps(b)):
             return replace(maker, out=_moved(out, y), addend=_moved(out, y), scale=scale, keep=keep)
@@ -273,8 +272,7 @@ def _draw(lowering: Lowering, number: int, mask: Mask) -> None:
 
 
 def _finished(lowering: Lowering, graph: GraphStructure, call: GradientInputs) -> list[View | None]:
-    """Lowers the graph's operations, and returns each parameter's gradient, or None if it has none.
-    """
+    """Lowers the graph's operations, and returns each parameter's gradient, if it has one."""
     masks = {mask.value.memory: (number, mask) for number, mask in enumerate(graph.masks, 1)}
     for operation in graph.operations:
         for operand in operation.operands if masks else ():

@@ -60,6 +60,7 @@ def plain_forms(within: Context) -> Iterator[None]:
 
 class _KernelRecorder(Recorder):
     """A recorder that decomposes every operation that has no lowering rule."""
+
     def __init__(self) -> None:
         super().__init__(has_rule)
 
@@ -73,6 +74,7 @@ class _KernelRecorder(Recorder):
 
 class KernelGraphs(Graphs):
     """Graphs for the compiler. Convolutions are traced channels-last if the model allows that."""
+
     def _trace(self, batch: Batch) -> Graph:
         if any(isinstance(part, nn.Conv2d) for part in self.replica.module.modules()):
             with suppress(Unsupported):

@@ -41,6 +41,7 @@ class CompiledLayers(TorchFunctionMode):
 
     It acts only while gradients and autocast are off.
     """
+
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:

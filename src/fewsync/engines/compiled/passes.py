@@ -130,8 +130,7 @@ def _pruned(statements: Sequence[Statement], live: set[Hashable]) -> list[Statem
 
 
 def _read_from_memory(statement: Statement) -> list[View]:
-    """Returns the views that `statement` reads, except those that a loop has just computed itself.
-    """
+    """Returns the views that `statement` reads, except those that a loop computes itself."""
     if isinstance(statement, BlockLoop):
         return [view for each in statement.body for view in _read_from_memory(each)]
     if not isinstance(statement, ElementLoop):

@@ -10,6 +10,7 @@ import torch
 
 class Processor(NamedTuple):
     """LLVM's name and features for a CPU, and the size and number of its vector registers."""
+
     cpu: str
     features: str
     vector_bytes: int

@@ -22,8 +22,7 @@ class Program:
     def __init__(self, plan: Plan) -> None:
         self._plan, self.workspace = plan, plan.workspace  # The plan owns the constants.
         self._bound: dict[Hashable, int] = {}
-        """A number for each key of memory that the caller provides. `linked` maps these to slots.
-        """
+        """A number for each key of memory that the caller provides. `linked` gives the slots."""
         parts = [self._part(work) for work in plan.cores]
         starts = np.cumsum([len(parts), *map(len, parts[:-1])])
         head = [(start, 0, -1) for start in starts]

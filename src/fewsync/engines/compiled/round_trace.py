@@ -25,8 +25,7 @@ from fewsync.rounds.client import Client
 from fewsync.rounds.server import Broadcast
 
 GRADIENT, DESCENT = "gradient", "descent"
-"""The targets of the placeholder operations that stand for the model's forward and backward pass.
-"""
+"""The placeholder operations that stand for the model's forward and backward pass."""
 LOSS, CLIPPED = 0, 1
 """The columns of a step's row that say where to write its loss and its share of clipped values."""
 WEIGHT, ACCEPTED, DISTANCE, FIRST_MEMORY = 0, 1, 2, 3
@@ -83,6 +82,7 @@ class Structure(NamedTuple):
 
 class _NotedGradient(Gradient):
     """A `Gradient` that records a placeholder operation instead of running the model."""
+
     def __init__(self, recorder: Recorder, y: Tensor, buffers: State, loss: Tensor) -> None:
         self._recorder, self._y, self._buffers, self._loss = recorder, y, buffers, loss
         self.calls = 0
@@ -180,8 +180,7 @@ class RoundTrace:
     def _trace(
         self, reporter: Job | None, first: State, remembered: State, separate: set[str]
     ) -> bool:
-        """Traces the round once. Returns False if `separate` grew, and the round needs a new trace.
-        """
+        """Traces the round once. Returns False if `separate` grew, which calls for a retry."""
         job, sent, round = self._job, self.broadcast, self.round
         self._recorder = recorder = Recorder(has_rule)
         self._outside: dict[int, Hashable] = {}
@@ -310,8 +309,7 @@ class RoundTrace:
     def _report(
         self, job: Job, client: Client, buffers: State, loss_is_finite: Tensor, remembered: int
     ) -> None:
-        """Traces the end of the round, in which the client's update is added to the thread's sum.
-        """
+        """Traces the end of the round, which adds the client's update to the thread's sum."""
         total, recorder = Total(), self._recorder
         weight, accepted, distance = (
             self._column(c, _scalar()) for c in (WEIGHT, ACCEPTED, DISTANCE)

@@ -1,5 +1,4 @@
-"""Runs compiled programs. A runtime owns one client's working memory, and the cores that share it.
-"""
+"""Runs compiled programs. A runtime owns one client's working memory and team of cores."""
 
 import ctypes
 from collections.abc import Hashable
@@ -19,8 +18,7 @@ _ROW_SLOTS = 1024
 
 
 class Slots(dict[Hashable, int]):
-    """Maps each key of memory to a slot in the table of base addresses, assigning slots on demand.
-    """
+    """Maps each key of memory to a slot in the table of base addresses, on demand."""
 
     def __missing__(self, memory: Hashable) -> int:
         return self.setdefault(memory, FIRST_OF_ROW + _ROW_SLOTS + len(self))

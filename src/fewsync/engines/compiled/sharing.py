@@ -78,6 +78,7 @@ def _of_element_loop(loop: ElementLoop, cores: int, after: Builder) -> Stage:
 
     The statements that add up the cores' partial sums go to `after`.
     """
+
     def can_cut(axis: int) -> bool:
         return all(each.target.strides[axis] or each.combine == "add" for each in loop.assignments)
 

@@ -29,6 +29,7 @@ from fewsync.engines.compiled.windows import Window
 
 class Assignment(NamedTuple):
     """One elementwise assignment, ``target = value``, within an `ElementLoop`."""
+
     target: View
     value: Expression
     combine: str | None = None
@@ -37,8 +38,7 @@ class Assignment(NamedTuple):
     None overwrites the target. Combining into a target that is broadcast makes a reduction.
     """
     is_stored: bool = True
-    """Whether the result is written to memory. If not, only later assignments of the loop read it.
-    """
+    """Whether the result is written to memory. If not, only its own loop reads it."""
 
     def map(self, change: Callable[[View], View]) -> "Assignment":
         return self._replace(target=self.target.map(change), value=self.value.map(change))
@@ -180,8 +180,7 @@ class MaxPool(_OnViews):
 
 @dataclass(frozen=True)
 class Unpool(_OnViews):
-    """Computes the gradient of a `MaxPool`, which is `gradient` at the `winners` and 0 elsewhere.
-    """
+    """Computes a `MaxPool`'s gradient, which is `gradient` at the `winners` and 0 elsewhere."""
 
     out: View
     gradient: View
@@ -300,6 +299,7 @@ _LONG_SUM = 1 << 11
 
 class Builder:
     """Collects a list of statements, and allocates scratch buffers for their results."""
+
     def __init__(self) -> None:
         self.statements: list[Statement] = []
 
@@ -376,8 +376,7 @@ class Builder:
         return padded
 
     def spread(self, out: View, window: Window, parts: Sequence[Expression]) -> None:
-        """Sets the images `out` to the sum of `parts`, adding ``parts[n]`` at tap n of each window.
-        """
+        """Sets the images `out` to the sum of `parts`, with part n at tap n of each window."""
         padded = self.empty(window.padded_shape(out), out.dtype) if window.pads(out) else out
         self.assign(padded, 0)
         for tap, part in zip(window.taps, parts, strict=True):
@@ -387,8 +386,7 @@ class Builder:
 
     @contextmanager
     def block_loop(self, count: int, *totals: View) -> Iterator[None]:
-        """Puts the statements that the `with` block adds into a `BlockLoop` of `count` iterations.
-        """
+        """Puts the statements of the `with` block into a `BlockLoop` of `count` iterations."""
         outer, block_loop = self.statements, BlockLoop(count, totals)
         self.statements = block_loop.body
         yield

@@ -28,6 +28,7 @@ def as_images(view: View) -> View:
 @dataclass(frozen=True)
 class Window:
     """A sliding window. Each field is a pair, for the rows and for the columns."""
+
     size: Pair
     stride: Pair
     padding: Pair
@@ -48,6 +49,7 @@ class Window:
 
     def padded_shape(self, images: View) -> tuple[int, ...]:
         """Returns the shape of `images` with enough padding to hold every patch."""
+
         def length(n: int) -> int:
             reach = (self.output_size[n] - 1) * self.stride[n] + (self.size[n] - 1) * self.dilation[
                 n

@@ -122,8 +122,7 @@ class Worklist:
         self._reach = max(1, reach if self._sources else min(reach, _LOADED_BYTES // touched))
 
     def _addresses(self) -> np.ndarray:
-        """Returns the arguments of each client's start and end programs, one row for each client.
-        """
+        """Returns a row for each client, with the arguments of its start and end programs."""
         start, like = self._outcomes.ctypes.data, self._trace.kept
         places = np.arange(start, start + self._outcomes.nbytes, 8).reshape(self._outcomes.shape)
         if not (like or self._memories[0]):

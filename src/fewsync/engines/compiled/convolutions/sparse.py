@@ -23,6 +23,7 @@ from fewsync.engines.compiled.statements import Builder, Call, ConvolutionGradie
 
 class Sparse:
     """Builds the backward pass of a pooled convolution, visiting only the nonzero entries."""
+
     def __init__(self, builder: Builder, c: ConvolutionGradient) -> None:
         assert c.pool is not None
         assert c.winners is not None

@@ -49,6 +49,7 @@ Without it, strides that are powers of two would map to the same cache sets.
 
 class _Scheme(NamedTuple):
     """The three constant matrices of the formula above."""
+
     images: Matrix
     """Bᵀ"""
     filters: Matrix

@@ -29,6 +29,7 @@ _SUFFIXES = {"float": "f32", "double": "f64"}
 
 class Register(NamedTuple):
     """A value in LLVM IR: a scalar, or a vector whose lanes have the type `element`."""
+
     name: str
     element: str
     lanes: int = 0
@@ -113,8 +114,7 @@ class Function:
         return self.load(place, "i64")
 
     def address(self) -> Register:
-        """Reads a pointer from the next two arguments: a slot of `bases`, and an offset in bytes.
-        """
+        """Reads a pointer from the next two arguments: a slot of `bases`, and a byte offset."""
         base = self.load(self.offset(self.bases, "i64", self.argument()), "ptr")
         return self.offset(base, "i8", self.argument())
 

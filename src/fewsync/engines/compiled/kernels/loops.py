@@ -110,6 +110,7 @@ def _bits(constant: Constant) -> int:
 @dataclass(frozen=True)
 class LoopKernel:
     """Describes a loop's kernel. Loops with equal descriptions share their machine code."""
+
     rank: int
     lanes: int
     operands: tuple[_Operand, ...]

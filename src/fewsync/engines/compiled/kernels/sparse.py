@@ -104,6 +104,7 @@ class _Appender:
 @dataclass(frozen=True)
 class _RowListKernel:
     """Lists the nonzero entries of each row of `a`, multiplied by the scale if there is one."""
+
     element: str
     has_scale: bool
 

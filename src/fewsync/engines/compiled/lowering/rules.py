@@ -40,6 +40,7 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
 
     The rule also serves their in-place forms, such as `add_` for "add".
     """
+
     def register(function: Rule) -> Rule:
         for name in names:
             _RULES.setdefault(name, []).append(function)

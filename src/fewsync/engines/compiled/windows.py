@@ -51,9 +51,8 @@ class Window:
         """Returns the shape of `images` with enough padding to hold every patch."""
 
         def length(n: int) -> int:
-            reach = (self.output_size[n] - 1) * self.stride[n] + (self.size[n] - 1) * self.dilation[
-                n
-            ]
+            last_start = (self.output_size[n] - 1) * self.stride[n]
+            reach = last_start + (self.size[n] - 1) * self.dilation[n]
             return max(reach + 1, images.shape[n + 1] + self.padding[n])
 
         return images.shape[0], length(0), length(1), images.shape[3]

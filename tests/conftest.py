@@ -26,7 +26,7 @@ def private_cache(tmp_path_factory):
 def blank_pdfs():
     """Embedding fonts would multiply the time of every report. The test of PDFs undoes this."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fewsync.reports.pictures.save_pdf", lambda figure, target: None)
+        patch.setattr("fewsync.reports.images.save_pdf", lambda figure, target: None)
         yield
 
 

@@ -144,7 +144,7 @@ def compare(
     from fewsync.experiments.comparison.variation import Variation, crossed
     from fewsync.migration import check_no_seeded_noise
     from fewsync.reports import write_report
-    from fewsync.reports.frame import score_frame
+    from fewsync.reports.results import score_frame
     from fewsync.runs.comparison import ComparisonFolder
 
     rounds, jobs = checked("rounds", rounds, RoundCount), checked("jobs", jobs, Count | None)

@@ -14,13 +14,13 @@ from typer.testing import CliRunner
 
 from fewsync import DivergedError, data, models
 from fewsync.cli import app
-from fewsync.core.figures import save_pdf
 from fewsync.experiments.config import resolve
 from fewsync.experiments.problem import build_problem
 from fewsync.experiments.runner import run_problem
 from fewsync.geometry.findings import verdict
 from fewsync.geometry.runs import find_methods
-from fewsync.geometry.samples import Pools
+from fewsync.geometry.survey import Pools
+from fewsync.reports.figures import save_pdf
 
 SMALL = {"model": "linear", "clients": 3, "rounds": 2, "batch_size": "full", "engine": "loop"}
 QUICK = "--points", "3", "--probes", "2", "--batch-size", "2000"
@@ -46,7 +46,7 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def blank_landscape_pdfs(monkeypatch):
     """They are slow to draw. One test undoes this."""
-    monkeypatch.setattr("fewsync.geometry.output.save_pdf", lambda figure, target: None)
+    monkeypatch.setattr("fewsync.reports.figures.save_pdf", lambda figure, target: None)
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +66,7 @@ def run(comparison):
 
 
 def test_a_comparison_is_measured_by_method(comparison, monkeypatch):
-    monkeypatch.setattr("fewsync.geometry.output.save_pdf", save_pdf)
+    monkeypatch.setattr("fewsync.reports.figures.save_pdf", save_pdf)
     output = landscape(comparison, "--examples", 2000)
     runs = pd.read_csv("landscape/sharpness.csv")
     assert runs["method"].tolist() == ["fedadamom"] * 2 + [f"'{FORMULA}"] * 2

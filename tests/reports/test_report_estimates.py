@@ -3,10 +3,18 @@ import pytest
 from scipy import stats
 
 from fewsync.core.errors import InputError
-from fewsync.reports.choices import default_rounds, default_targets, parse_target
+from fewsync.reports.curves import LinkModel
 from fewsync.reports.estimates import Conclusion, judged, paired_gap, summarise
-from fewsync.reports.link import LinkModel
-from fewsync.reports.measures import Metric, best_score, final_score, rounds_to, score_at
+from fewsync.reports.measures import (
+    Metric,
+    best_score,
+    default_rounds,
+    default_targets,
+    final_score,
+    parse_target,
+    rounds_to,
+    score_at,
+)
 from fewsync.reports.results import conclusion, gap_cell, ranked
 from tests.reports.folders import ACCURACY, method_of
 

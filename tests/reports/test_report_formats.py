@@ -12,8 +12,8 @@ from markdown_it import MarkdownIt
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from fewsync.core.figures import line_style, literal, save_pdf, save_png
-from fewsync.reports.pictures import figure_with_legend, picture, series_style
+from fewsync.reports.figures import line_style, literal, save_pdf, save_png
+from fewsync.reports.images import figure_with_legend, render_image, series_style
 from fewsync.reports.tables import Cell, ReportTable, to_csv, to_latex, to_markdown, to_text
 
 NAMES = st.text("ab1 \\`*_{}[]()<>&;#|~$%^!=+-@\"',:/.é", min_size=1, max_size=12).filter(
@@ -82,9 +82,9 @@ def test_series_differ_without_their_colours():
 
 
 def test_a_pdf_is_a_column_wide_with_truetype_fonts_and_no_date(monkeypatch):
-    monkeypatch.setattr("fewsync.reports.pictures.save_pdf", save_pdf)
+    monkeypatch.setattr("fewsync.reports.images.save_pdf", save_pdf)
     figure, _ = figure_with_legend([Line2D([], [], label="FedAvg")])
-    pdf = picture("a", "A", "", figure).pdf
+    pdf = render_image("a", "A", "", figure).pdf
     assert re.search(rb"/MediaBox \[ 0 0 (\d+) ", pdf)[1] == b"234"
     assert b"/FontFile2" in pdf
     assert not re.search(rb"/Type3|/CreationDate", pdf)
@@ -103,7 +103,7 @@ def test_a_name_is_drawn_in_a_font_that_has_it(name, language):
 
 def test_a_character_that_no_font_has_is_pointed_out(caplog):
     figure, _ = figure_with_legend([Line2D([], [], label="a\U000efffd")])
-    picture("a", "A", "", figure)
+    render_image("a", "A", "", figure)
     assert caplog.text.count("No installed font has") == 1
 
 

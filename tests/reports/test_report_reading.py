@@ -4,10 +4,8 @@ import shutil
 import pytest
 
 from fewsync.core.errors import InputError
-from fewsync.reports.choices import choose_baseline
-from fewsync.reports.comparability import mismatch
 from fewsync.reports.measures import Metric
-from fewsync.reports.methods import pool
+from fewsync.reports.methods import choose_baseline, mismatch, pool
 from fewsync.reports.runs import read_run
 from fewsync.runs.discovery import find_runs
 from tests.reports.folders import methods_in, write_run

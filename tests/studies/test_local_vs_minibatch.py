@@ -6,10 +6,15 @@ import pytest
 import torch
 from scipy.optimize import minimize
 
-from fewsync.studies.local_steps.contest import Budget, Contest, quantile_of
-from fewsync.studies.local_steps.measures import MEASURES, MoreauGradient
+from fewsync.studies.local_steps.contest import (
+    MEASURES,
+    Budget,
+    Contest,
+    MoreauGradient,
+    quantile_of,
+)
+from fewsync.studies.local_steps.findings import summarise
 from fewsync.studies.local_steps.problems import Logistic, Rippled, Softplus
-from fewsync.studies.local_steps.summary import summarise
 
 GAP, PRECONDITIONED, MOREAU, PLAIN = MEASURES
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from fewsync.algorithms.interface import Packing
+from fewsync.algorithms.subset_code import SubsetCode
 from fewsync.core.errors import InputError
-from fewsync.core.subset_code import SubsetCode
 
 CHUNK = 4096
 _SLAB = 1024 * CHUNK

@@ -65,7 +65,7 @@ def landscape(
     the same scale.
     """
     from fewsync.core.output import OutputFolder, new_folder
-    from fewsync.geometry import findings, output
+    from fewsync.geometry import findings
     from fewsync.geometry.runs import find_methods
     from fewsync.geometry.survey import Survey, measure
 
@@ -82,8 +82,8 @@ def landscape(
         )
         methods = find_methods(folders, data, note, model or ())
         folder = OutputFolder(out or new_folder("landscape"), "landscape")
-        folder.claim(output.FILES)
+        folder.claim(findings.FILES)
         runs, surfaces = measure(methods, survey, note)
         say("\n".join([findings.table(runs), "", *findings.remarks(runs, methods), ""]))
-        folder.write(output.files(runs, surfaces))
-    say(f"Saved in {folder.path}: {', '.join(output.FILES)}")
+        folder.write(findings.files(runs, surfaces))
+    say(f"Saved in {folder.path}: {', '.join(findings.FILES)}")

@@ -1,11 +1,14 @@
-"""Describes the sharpness measurements, in words and in a table."""
+"""Presents what `fewsync landscape` measured: in words, in tables, and as files."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
 import pandas as pd
 from scipy import stats
 
 from fewsync.geometry.runs import TrainedRun
+from fewsync.geometry.surfaces import Landscape
+from fewsync.reports.figures import figure_files
 
 _SHARPNESS = {
     "top_eigenvalue": "top eigenvalue",
@@ -14,6 +17,14 @@ _SHARPNESS = {
 }
 _SHOWN = {"loss": "training loss", **_SHARPNESS, "weight_norm": "weight norm"}
 _SIGNIFICANCE = 0.05
+
+_FIGURES = {
+    "landscape-3d": Landscape.plot_3d,
+    "landscape-contours": Landscape.plot_contours,
+    "landscape-slice": Landscape.plot_slice,
+}
+_TABLES = ("landscape.csv", "sharpness.csv", "sharpness-by-method.csv")
+FILES = (*(f"{name}.{kind}" for name in _FIGURES for kind in ("png", "pdf")), *_TABLES)
 
 
 def summary(runs: pd.DataFrame) -> pd.DataFrame:
@@ -81,3 +92,29 @@ def verdict(values: Sequence[float], rivals: Sequence[float]) -> str:
     leaning = "flatter" if mean < rival else "sharper"
     finding = leaning if chance < _SIGNIFICANCE else "no clear difference"
     return f"{figures}: {finding} (p = {chance:.2g})"
+
+
+def files(runs: pd.DataFrame, landscape: Landscape) -> dict[str, bytes]:
+    """Returns the content of each output file, by file name."""
+    tables = _grid(landscape), runs, summary(runs)
+    contents = dict(zip(_TABLES, map(_csv, tables), strict=True))
+    for name, plot in _FIGURES.items():
+        contents |= figure_files(name, plot(landscape))
+    return contents
+
+
+def _grid(landscape: Landscape) -> pd.DataFrame:
+    first, second = (steps.ravel() for steps in np.meshgrid(landscape.axis, landscape.axis))
+    return pd.concat(
+        pd.DataFrame(
+            {"method": name, "direction_1": first, "direction_2": second, "loss": z.ravel()}
+        )
+        for name, z in landscape.surfaces.items()
+    )
+
+
+def _csv(table: pd.DataFrame) -> bytes:
+    # Escape text that a spreadsheet would run as a formula. Excel needs a byte-order mark to read
+    # UTF-8.
+    text = table.replace(r"^(?=\s*[=+\-@])", "'", regex=True).to_csv(index=False)
+    return text.encode("utf-8-sig", errors="replace")

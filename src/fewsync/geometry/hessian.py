@@ -19,8 +19,14 @@ from fewsync.core.errors import FewsyncError, InputError
 from fewsync.core.progress import Progress, progress_bar
 from fewsync.core.seeding import generator
 from fewsync.core.settings import Range, checked
-from fewsync.geometry.filters import filter_sizes
-from fewsync.geometry.objective import BATCH_SIZE, DataLoss, Part, Stream, objective_of
+from fewsync.geometry.objective import (
+    BATCH_SIZE,
+    DataLoss,
+    Part,
+    Stream,
+    filter_sizes,
+    objective_of,
+)
 
 Probes = Annotated[int, Range(2, 100_000, "[]")]
 

@@ -1,4 +1,7 @@
-"""Evaluates a model's mean loss on a data set, as a function of its trainable weights."""
+"""Evaluates a model's mean loss on a data set, as a function of its trainable weights.
+
+Filter normalisation (Li et al. 2018) measures a move of the weights against their own size.
+"""
 
 import math
 from collections.abc import Iterator
@@ -15,7 +18,7 @@ from fewsync.adapters.examples import Examples, Reader
 from fewsync.adapters.objective import Loss, Objective
 from fewsync.adapters.replica import Replica, Template
 from fewsync.core.errors import InputError
-from fewsync.core.layout import trainable_parameters
+from fewsync.core.layout import Layout, trainable_parameters
 from fewsync.core.seeding import derive, preserved_generators, seed_globals
 from fewsync.core.settings import Count, Seed, checked
 from fewsync.core.state import cloned
@@ -109,3 +112,24 @@ def weights_of(model: nn.Module) -> dict[str, nn.Parameter]:
     if not isinstance(model, nn.Module):
         raise InputError(f"Expected a torch.nn.Module, not {type(model).__name__}.")
     return trainable_parameters(model)
+
+
+def filter_sizes(flat: Tensor, layout: Layout) -> Tensor:
+    """Returns the root mean square of each weight's filter, or 0 for a weight in no filter.
+
+    A filter is a slice along the first axis of a tensor with two or more dimensions.
+    """
+    sizes = torch.zeros_like(flat)
+    for tensor, out in zip(layout.views(flat), layout.views(sizes), strict=True):
+        if tensor.dim() > 1:
+            out.copy_(tensor.square().mean(tuple(range(1, tensor.dim())), keepdim=True).sqrt())
+    return sizes
+
+
+def filter_normalised(direction: Tensor, weights: Tensor, layout: Layout) -> Tensor:
+    """Rescales each filter of `direction` to the norm of the matching filter of `weights`.
+
+    Entries that are in no filter, such as biases, become 0.
+    """
+    own = filter_sizes(direction, layout)
+    return torch.where(own > 0, direction / own * filter_sizes(weights, layout), 0)

@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from fewsync.core.figures import MUTED
 from fewsync.reports import results
 from fewsync.reports.estimates import paired_gap, summarise
+from fewsync.reports.figures import MUTED
+from fewsync.reports.images import Image, figure_with_legend, label, render_image, series_style
 from fewsync.reports.measures import Metric, RunMeasure, final_score
-from fewsync.reports.methods import Method, assignments, written
-from fewsync.reports.own_metrics import own_measures, unsigned_gap_cell
-from fewsync.reports.pictures import Picture, figure_with_legend, label, picture, series_style
+from fewsync.reports.methods import Method, assignments, runs_of, written
 from fewsync.reports.tables import Cell, ReportTable, Tone
 from fewsync.runs.comparison import VariedSetting
 
@@ -59,7 +58,7 @@ def _tables(
     columns: Sequence[SettingResults], measure: RunMeasure, suffix: str, *, is_own: bool = False
 ) -> list[ReportTable]:
     scores, gaps = [], []
-    gap_cell = unsigned_gap_cell if is_own else results.gap_cell
+    gap_cell = results.unsigned_gap_cell if is_own else results.gap_cell
     for _, methods, baseline in columns:
         cells = [row[0] for row in results.summary_rows(methods, [measure])]
         cells = [summarise(method, measure) for method in methods] if is_own else cells
@@ -84,7 +83,7 @@ def tables(
     columns: Sequence[SettingResults], metric: Metric, asked: Sequence[RunMeasure]
 ) -> list[ReportTable]:
     """Returns the tables of scores and differences for each measure, with the final score first."""
-    own = own_measures([run for c in columns for method in c.methods for run in method.runs])
+    own = results.own_measures([run for column in columns for run in runs_of(column.methods)])
     found = _tables(columns, final_score(metric), "")
     for number, measure in enumerate([*asked, *own], 2):
         found += _tables(columns, measure, f"-{number}", is_own=measure in own)
@@ -124,9 +123,7 @@ def _plot(
     return figure
 
 
-def pictures(
-    columns: Sequence[SettingResults], names: Sequence[str], metric: Metric
-) -> list[Picture]:
+def images(columns: Sequence[SettingResults], names: Sequence[str], metric: Metric) -> list[Image]:
     final = final_score(metric)
 
     def score(method: Method, _: SettingResults) -> tuple[float, float, float] | None:
@@ -142,12 +139,12 @@ def pictures(
         "no point where a seed diverged or has not finished."
     )
     drawn = [
-        picture("by-setting", "By setting", caption, _plot(columns, names, score, final.title))
+        render_image("by-setting", "By setting", caption, _plot(columns, names, score, final.title))
     ]
     if names[1:]:
         figure = _plot(columns, names, gap, final.title.replace("%", "points") + ": difference")
         figure.axes[0].axhline(0, color=MUTED, linewidth=0.6, zorder=1)
         title = f"Difference from {columns[0].baseline.name}"
         caption = "Bars are paired 95% intervals, within each setting."
-        drawn.append(picture("differences-by-setting", title, caption, figure))
+        drawn.append(render_image("differences-by-setting", title, caption, figure))
     return drawn

@@ -1,23 +1,24 @@
-"""Reports the final model's score on each client, and on the worst tenth of the clients."""
+"""Reports on the clients: their scores under the final model, and the examples they hold."""
 
 import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from fewsync.core.figures import GRID, MUTED
-from fewsync.reports.history import Array
+from fewsync.reports.figures import GRID, MUTED, PALETTE, new_figure
+from fewsync.reports.images import Image, figure_with_legend, label, render_image, series_style
 from fewsync.reports.measures import Metric, Reading, RunMeasure, State
-from fewsync.reports.methods import Method
-from fewsync.reports.pictures import Picture, figure_with_legend, label, picture, series_style
+from fewsync.reports.methods import Method, runs_of
 from fewsync.reports.results import summary_rows
-from fewsync.reports.runs import StoredRun
+from fewsync.reports.runs import Array, ClientColumns, StoredRun
 from fewsync.reports.tables import Cell, ReportTable
 
-_MAX_NAMED = 8
+_MAX_CLIENT_COLUMNS = 8
 _OWN = "own test examples"
 _EXPLAINED = {
     _OWN: "A client is scored on its own test examples.",
@@ -26,6 +27,9 @@ _EXPLAINED = {
         "score on each class of the test set, weighted by that client's mix of classes."
     ),
 }
+
+_MAX_NAMED_TICKS = 20
+_MAX_NAME_LENGTH = 14
 
 
 def _scores(run: StoredRun, metric: Metric) -> Array:
@@ -55,8 +59,8 @@ def _measures(runs: Sequence[StoredRun], metric: Metric) -> list[RunMeasure]:
 
     def recorded(ending: str) -> Callable[[StoredRun], float]:
         def of(run: StoredRun) -> float:
-            rounds, values = run.history.scores[metric.key + ending]
-            return metric.scale * float([math.nan, *values[rounds <= run.best_round]][-1])
+            value = run.last_kept(metric.key + ending)
+            return math.nan if value is None else metric.scale * value
 
         return of
 
@@ -71,7 +75,7 @@ def _measures(runs: Sequence[StoredRun], metric: Metric) -> list[RunMeasure]:
         return measures
     names = runs[0].clients.names
     # A client drawn by a partition is another client in each seed, so it has no column.
-    if len(names) <= _MAX_NAMED and all(
+    if len(names) <= _MAX_CLIENT_COLUMNS and all(
         run.clients.names == names and run.clients.measured_on == _OWN for run in runs
     ):
         return measures + [measure(name, client(index)) for index, name in enumerate(names)]
@@ -79,7 +83,7 @@ def _measures(runs: Sequence[StoredRun], metric: Metric) -> list[RunMeasure]:
 
 
 def client_tables(methods: Sequence[Method], metric: Metric) -> list[ReportTable]:
-    complete = [run for method in methods for run in method.runs if run.complete]
+    complete = [run for run in runs_of(methods) if run.complete]
     if not (runs := complete if metric.is_of_clients else _scored(methods, metric)):
         return []
     measures = _measures(runs, metric)
@@ -99,7 +103,7 @@ def client_tables(methods: Sequence[Method], metric: Metric) -> list[ReportTable
     return [table]
 
 
-def plot(methods: Sequence[Method], metric: Metric) -> Figure:
+def _plot_scores(methods: Sequence[Method], metric: Metric) -> Figure:
     lines = []
     for index, method in enumerate(methods):
         if scores := [_scores(run, metric) for run in _scored([method], metric)]:
@@ -121,8 +125,93 @@ def plot(methods: Sequence[Method], metric: Metric) -> Figure:
     return figure
 
 
-def client_pictures(methods: Sequence[Method], metric: Metric) -> list[Picture]:
+def client_images(methods: Sequence[Method], metric: Metric) -> list[Image]:
     if not _scored(methods, metric):
         return []
     caption = "Each run's clients are sorted, and then the seeds are averaged."
-    return [picture("clients", f"{metric.noun.title()} by client", caption, plot(methods, metric))]
+    return [
+        render_image(
+            "clients", f"{metric.noun.title()} by client", caption, _plot_scores(methods, metric)
+        )
+    ]
+
+
+def _name_clients(axes: Axes, names: Sequence[str]) -> None:
+    axes.set_xlim(0.5, len(names) + 0.5)
+    if len(names) <= _MAX_NAMED_TICKS:
+        crowded = len(names) * max(map(len, names)) > 28
+        axes.set_xticks(
+            range(1, len(names) + 1),
+            [label(name, _MAX_NAME_LENGTH) for name in names],
+            rotation=90 if crowded else 0,
+        )
+
+
+def _draw_sizes(axes: Axes, sizes: Sequence[int]) -> None:
+    if len(sizes) <= _MAX_NAMED_TICKS:
+        axes.bar(range(1, len(sizes) + 1), sizes, color=PALETTE[0])
+    else:
+        axes.stairs(sizes, np.arange(len(sizes) + 1) + 0.5, fill=True, color=PALETTE[0])
+    axes.set_ylabel("Examples")
+    axes.yaxis.set_major_locator(MaxNLocator("auto", integer=True))
+    axes.grid(visible=False, axis="x")
+
+
+def _plot_partition(clients: ClientColumns) -> Figure:
+    counts = clients.classes
+    if counts is None:
+        order = np.argsort(-clients.examples, kind="stable")
+        figure, (sizes,) = new_figure(size=(6, 4.2))
+        below, across = sizes, "Clients, largest first"
+    else:
+        shares = counts / np.maximum(1, counts.sum(axis=1, keepdims=True))
+        order = np.lexsort((-shares.max(axis=1), shares.argmax(axis=1)))
+        figure, (sizes, below) = new_figure(2, size=(6, 5.6), sharex=True, height_ratios=(2, 5))
+        across, classes = "Clients, by their commonest class", counts.shape[1]
+        # A few tiny clients may hold a single class. Scaling the colours to them would make all the
+        # other clients pale, so use a high quantile.
+        darkest = float(np.quantile(shares.max(axis=1), 0.95, method="higher"))
+        image = below.imshow(
+            shares[order].T,
+            cmap="Blues",
+            norm=PowerNorm(0.6, vmin=0, vmax=darkest),  # so that small shares show
+            aspect="auto",
+            extent=(0.5, len(order) + 0.5, classes - 0.5, -0.5),
+            interpolation="nearest" if len(order) <= 500 else "antialiased",
+        )
+        figure.colorbar(
+            image,
+            ax=below,
+            format=PercentFormatter(1),
+            label="Share of a client's examples",
+            extend="max" if darkest < shares.max() else "neither",
+        )
+        below.grid(visible=False)
+        below.set_ylabel("Class")
+        below.yaxis.set_major_locator(MaxNLocator("auto", integer=True))
+        if classes == len(clients.class_names) <= _MAX_NAMED_TICKS:
+            below.set_yticks(
+                range(classes), [label(n, _MAX_NAME_LENGTH) for n in clients.class_names]
+            )
+    _draw_sizes(sizes, clients.examples[order].tolist())
+    _name_clients(below, [clients.names[index] for index in order])
+    below.set_xlabel(across)
+    return figure
+
+
+def partition_images(methods: Sequence[Method]) -> list[Image]:
+    """Returns the figure for the first run that recorded its clients, or an empty list."""
+    for method in methods:
+        for run in method.runs:
+            if sizes := run.clients.examples.tolist():
+                each = " to ".join(f"{size:,}" for size in sorted({min(sizes), max(sizes)}))
+                caption = (
+                    f"The training data of {method.name} with seed {run.seed}: {len(sizes):,} "
+                    f"clients of {each} examples."
+                )
+                return [
+                    render_image(
+                        "partition", "The partition", caption, _plot_partition(run.clients)
+                    )
+                ]
+    return []

@@ -1,6 +1,11 @@
-"""Draws learning curves, with bands over seeds, against rounds, traffic, computation and time."""
+"""Draws learning curves, with bands over seeds, against rounds, traffic, computation and time.
 
+The time is not measured. `LinkModel` estimates how long a run would take over a network.
+"""
+
+import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple
 
@@ -10,18 +15,72 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator
 
-from fewsync.reports.history import Array
-from fewsync.reports.link import LinkModel
+from fewsync.core.errors import InputError
+from fewsync.reports.images import Image, figure_with_legend, label, render_image, series_style
 from fewsync.reports.measures import Metric
-from fewsync.reports.methods import Method
-from fewsync.reports.pictures import Picture, figure_with_legend, label, picture, series_style
-from fewsync.reports.runs import StoredRun
+from fewsync.reports.methods import Method, runs_of
+from fewsync.reports.runs import Array, StoredRun
+
+DEFAULT_LINK = "100 Mbit/s, 20 ms"
+
+_LINK = re.compile(
+    r"""(?P<rate>\d+(\.\d+)?) \s* (?P<prefix>[kmgt]?) (?P<unit>bits?|bytes?|b) (/s(ec)?|ps)?
+        ([\s,;]+ (?P<delay>\d+(\.\d+)?) \s* (?P<delay_unit>ms|s|us|µs))?""",
+    re.VERBOSE | re.IGNORECASE,
+)
+_PREFIXES = {"": 1e0, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
+_SECONDS = {"s": 1.0, "ms": 1e-3}
 
 Cost = Callable[[StoredRun], Array]
 """A function that returns what each round of a run cost, such as its bytes or seconds."""
 
 _FEW_POINTS = 12
 _BLOWN_UP = 100
+
+
+@dataclass(frozen=True)
+class LinkModel:
+    """The network link that each client is assumed to have."""
+
+    bits_per_second: float
+    round_trip: float
+    """The round-trip time, in seconds."""
+
+    @classmethod
+    def parse(cls, text: str) -> "LinkModel":
+        found = _LINK.fullmatch(text.strip())
+        if found is None or not 0 < float(found["rate"]) < 1e15:
+            raise InputError(
+                "A link is a rate with its unit, and perhaps a round-trip time, such as "
+                f'"100Mbit" or "1 Gbit/s, 20 ms", not {text!r}.'
+            )
+        in_bytes = found["unit"] == "B" or found["unit"].lower().startswith("byte")
+        rate = float(found["rate"]) * _PREFIXES[found["prefix"].lower()] * (8 if in_bytes else 1)
+        delay_unit = _SECONDS.get((found["delay_unit"] or "s").lower(), 1e-6)
+        return cls(rate, float(found["delay"] or 0) * delay_unit)
+
+    def __str__(self) -> str:
+        prefix = max(_PREFIXES, key=lambda p: _PREFIXES[p] * (_PREFIXES[p] <= self.bits_per_second))
+        rate = self.bits_per_second / _PREFIXES[prefix]
+        text = f"{rate:g} {prefix.upper().replace('K', 'k')}bit/s"
+        return f"{text}, {1e3 * self.round_trip:g} ms" if self.round_trip else text
+
+    def explained(self) -> str:
+        return (
+            f"A model, not a measurement. Each client has its own link of {self}, and all work at "
+            "once. A round takes one round trip, the time to move one client's download and "
+            "upload, and one client's share of the simulator's training time. No client is slow, "
+            "and the server's link is never full."
+        )
+
+    def seconds(self, run: StoredRun) -> Array:
+        """Returns the modelled duration of each round of `run`."""
+        costs = run.history.costs
+        reported = np.maximum(1, costs["participants"] + costs["dropped"])
+        # `bytes_down` includes clients that dropped out, so remove their expected share.
+        received = costs["bytes_down"] * (1 - float(run.settings.get("drop_rate", 0)))
+        transfer = 8 * (received + costs["bytes_up"]) / self.bits_per_second
+        return np.asarray(self.round_trip + (transfer + costs["seconds"]) / reported)
 
 
 class Band(NamedTuple):
@@ -104,7 +163,7 @@ def plot(
     if not any(np.isfinite(line.get_xydata()).any() for line in axes.lines):
         axes.text(0.5, 0.5, "No finite value", ha="center", transform=axes.transAxes)
         axes.set_yticks([])
-    end = max(cost(run).sum() for method in methods for run in method.runs) or 1
+    end = max(cost(run).sum() for run in runs_of(methods)) or 1
     axes.set_xlim(start, end + 0.02 * (end - start))
     axes.set(xlabel=across, ylabel=metric.titled(metric.name.capitalize()))
     if cost is _rounds:
@@ -127,8 +186,8 @@ def _gradients(run: StoredRun) -> Array:
     return run.history.costs["gradient_evaluations"]
 
 
-def curves(methods: Sequence[Method], metric: Metric, link: LinkModel) -> list[Picture]:
-    runs = [run for method in methods for run in method.runs]
+def curves(methods: Sequence[Method], metric: Metric, link: LinkModel) -> list[Image]:
+    runs = runs_of(methods)
     longest = max(link.seconds(run).sum() for run in runs)
     unit, seconds = ("h", 3600) if longest > 18_000 else ("min", 60) if longest > 600 else ("s", 1)
     half = max(run.history.rounds for run in runs) // 2
@@ -139,9 +198,9 @@ def curves(methods: Sequence[Method], metric: Metric, link: LinkModel) -> list[P
     def time(run: StoredRun) -> Array:
         return link.seconds(run) / seconds
 
-    pictures = [
-        picture("rounds", "By round", bands, plot(methods, metric, _rounds, "Round")),
-        picture(
+    images = [
+        render_image("rounds", "By round", bands, plot(methods, metric, _rounds, "Round")),
+        render_image(
             "late-rounds",
             "The second half, close up",
             "The same curves, with the axes fitted to the later rounds.",
@@ -150,21 +209,21 @@ def curves(methods: Sequence[Method], metric: Metric, link: LinkModel) -> list[P
     ]
     # A private run's shared files have neither costs nor a training loss.
     if any(run.is_partial for run in runs):
-        return pictures
-    pictures += [
-        picture(
+        return images
+    images += [
+        render_image(
             "bytes",
             "By traffic",
             "Uploads and downloads, summed over clients and rounds.",
             plot(methods, metric, _bytes, "Bytes sent"),
         ),
-        picture(
+        render_image(
             "gradients",
             "By computation",
             "Minibatch gradients, summed over clients and rounds.",
             plot(methods, metric, _gradients, "Gradient evaluations"),
         ),
-        picture(
+        render_image(
             "time",
             "By modelled time",
             link.explained(),
@@ -174,5 +233,5 @@ def curves(methods: Sequence[Method], metric: Metric, link: LinkModel) -> list[P
     if metric != (training := Metric("train_loss")):
         caption = "The clients' mean loss on their own batches, while they train."
         figure = plot(methods, training, _rounds, "Round")
-        pictures.append(picture("training-loss", "Training loss", caption, figure))
-    return pictures
+        images.append(render_image("training-loss", "Training loss", caption, figure))
+    return images

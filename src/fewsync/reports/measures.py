@@ -1,15 +1,21 @@
-"""Defines the quantities in the results table, and how each is read from one run."""
+"""Defines the quantities in the results table, and how each is read from one run.
+
+It also parses the targets and rounds that a user asks for, and chooses their defaults.
+"""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from decimal import ROUND_CEILING, Context
 from enum import StrEnum
+from functools import reduce
+from numbers import Integral
 from typing import NamedTuple
 
 import numpy as np
 
-from fewsync.reports.history import SCORES, Series
-from fewsync.reports.runs import Status, StoredRun
+from fewsync.core.errors import InputError
+from fewsync.reports.runs import SCORES, Series, Status, StoredRun
 
 _ROUNDING = 1e-9
 
@@ -61,7 +67,7 @@ class Metric:
 
     def of(self, run: StoredRun) -> Series:
         """Returns this score's series for `run`, in the displayed unit. Accuracy is in percent."""
-        rounds, values = run.history.scores.get(self.key) or (np.empty(0, np.int64), np.empty(0))
+        rounds, values = run.history.series(self.key)
         return Series(rounds, values * self.scale)
 
 
@@ -151,10 +157,64 @@ def best_score(metric: Metric) -> RunMeasure:
 
 def final_score(metric: Metric) -> RunMeasure:
     def read(run: StoredRun) -> Reading:
-        rounds, values = metric.of(run)
-        values = values[rounds <= run.best_round]
-        if run.diverged or not len(values):
+        value = run.last_kept(metric.key)
+        if run.diverged or value is None:
             return _absent(run)
-        return _known(values[-1], partial=run.status is Status.UNFINISHED)
+        return _known(value * metric.scale, partial=run.status is Status.UNFINISHED)
 
     return RunMeasure(metric.titled(f"Final {metric.noun}"), read, metric.sign, metric.digits)
+
+
+def parse_target(given: float | str, metric: Metric) -> float:
+    """Returns a target in the displayed unit. As accuracies, 0.71, 71 and "71%" all give 71."""
+    text = str(given).strip()
+    try:
+        value = float(text.removesuffix("%"))
+    except ValueError:
+        value = math.nan
+    if not metric.is_accuracy:
+        if text.endswith("%") or not math.isfinite(value):
+            raise InputError(
+                f"These runs are judged by {metric.name}, so a target is a loss such as 0.5, "
+                f"not {text!r}."
+            )
+        return value
+    if not 0 < value <= 100:
+        raise InputError(f"A target is an accuracy such as 0.71, 71 or 71%, not {text!r}.")
+    return value if text.endswith("%") or value > 1 else round(100 * value, 10)
+
+
+def checked_round(given: int) -> int:
+    if not isinstance(given, Integral) or given < 1:
+        raise InputError(f"A round is a whole number from 1, not {given!r}.")
+    return int(given)
+
+
+def default_targets(runs: Sequence[StoredRun], metric: Metric) -> list[float]:
+    """Returns rounded scores that the median run reaches in its first quarter and by its end."""
+    curves = [metric.sign * metric.of(run).values for run in runs if not run.diverged]
+    bests = [np.maximum.accumulate(c[np.isfinite(c)]) for c in curves if np.isfinite(c).any()]
+    if not bests:
+        return []
+    levels = metric.sign * np.median([(best[len(best) // 4], best[-1]) for best in bests], axis=0)
+    if metric.is_accuracy:
+        return [float(level) for level in np.floor(levels) if level > 0]
+    two_digits = Context(prec=2, rounding=ROUND_CEILING)
+    return [float(two_digits.create_decimal(str(level))) for level in levels]
+
+
+def default_rounds(runs: Sequence[StoredRun], metric: Metric) -> list[int]:
+    """Returns the middle one of the rounds at which every run was evaluated.
+
+    The last such round is added too, unless it would repeat every run's final score.
+    """
+    undiverged = [run for run in runs if not run.diverged]
+    evaluated = [rounds for run in undiverged if len(rounds := metric.of(run).rounds)]
+    shared = reduce(np.intersect1d, evaluated).tolist() if evaluated else []
+    if not shared:
+        return []
+    middle = [shared[len(shared) // 2 - 1]] if len(shared) > 1 else []
+    all_end_there = all(
+        run.complete and run.best_round == shared[-1] for run in runs if not run.diverged
+    )
+    return middle if all_end_there else [*middle, shared[-1]]

@@ -1,4 +1,4 @@
-"""Groups runs into methods."""
+"""Groups runs into methods, and describes what the methods share and how they differ."""
 
 import os
 from collections import defaultdict
@@ -7,9 +7,24 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from fewsync.reports.runs import StoredRun, without_seed
+from fewsync.core.errors import InputError, unknown_name
+from fewsync.reports.runs import Status, StoredRun, without_seed
+from fewsync.reports.tables import Cell, ReportTable
 
 _MAX_SETTINGS_IN_NAME = 3
+
+# These settings define the problem. `_SIMULATED` and `_THREATS` are read from a run's identity, and
+# `_CONFIGURED` from its configuration.
+_SIMULATED = ("clients", "clients_per_round", "sampler", "drop_rate", "augment")
+_THREATS = (
+    *("privacy.epsilon", "privacy.noise_multiplier", "privacy.delta"),
+    *("attack", "attack.scale", "attack.z"),
+)
+_CONFIGURED = (
+    *("dataset", "data", "target", "client_column", "ignore", "task", "test_share"),
+    *("max_clients", "validation_share", "model", "start_from"),
+    *("partition", "dirichlet_alpha", "shards_per_client", "client_test_share"),
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +41,10 @@ class Method:
     @property
     def settings(self) -> dict[str, Any]:
         return self.runs[0].settings
+
+
+def runs_of(methods: Iterable[Method]) -> list[StoredRun]:
+    return [run for method in methods for run in method.runs]
 
 
 def written(value: Any) -> str:
@@ -145,3 +164,95 @@ def pool(runs: Sequence[StoredRun]) -> tuple[list[Method], list[str]]:
             name = f"{group[0].label} ({detail})" if detail else group[0].label
             methods.append(Method(name, sorted(kept, key=lambda run: run.seed)))
     return methods, left_out
+
+
+def choose_baseline(methods: Sequence[Method], name: str | None) -> Method:
+    """Returns the method called `name`. The default is FedAvg or local SGD, or else the first."""
+    if name is None:
+        averaging = (
+            method
+            for method in methods
+            if str(method.settings.get("algorithm")).lower() in ("fedavg", "local-sgd")
+        )
+        return next(averaging, methods[0])
+    wanted = name.strip().casefold()
+    found = [m for m in methods if m.name == name] or [
+        m for m in methods if wanted in (m.name.casefold(), m.label.casefold())
+    ]
+    if not found:
+        raise unknown_name("baseline", name, (method.name for method in methods))
+    if len(found) > 1:
+        names = ", ".join(repr(method.name) for method in found)
+        raise InputError(f"The baseline {name!r} fits several methods. Choose from: {names}.")
+    return found[0]
+
+
+def _conditions(run: StoredRun) -> dict[str, Any]:
+    recorded = run.config | run.identity
+    conditions = {name: recorded.get(name) for name in _SIMULATED}
+    conditions["clients_per_round"] = conditions["clients_per_round"] or conditions["clients"]
+    conditions["augment"] = bool(conditions["augment"])
+    conditions |= {name: run.identity.get(name) for name in _THREATS}
+    conditions["hostile clients"] = len(run.identity.get("attack.clients", ()))
+    if run.config:
+        conditions |= {name: run.settings.get(name) for name in _CONFIGURED}
+    return conditions
+
+
+def mismatch(methods: Sequence[Method], *, in_length: bool = True) -> str | None:
+    """Returns a sentence on how the runs differ apart from their method, or None if they do not.
+
+    With `in_length`, a different number of rounds counts as a difference.
+    """
+    runs = runs_of(methods)
+    values: dict[str, dict[str, None]] = defaultdict(dict)
+    for run in runs:
+        for name, value in _conditions(run).items():
+            values[name][written(value)] = None
+        if in_length and (run.config or run.status is Status.FINISHED):
+            values["rounds"][written(run.planned)] = None
+    found = [f"{name} ({', '.join(seen)})" for name, seen in values.items() if len(seen) > 1]
+    structures = {str(run.identity.get("the model's structure")) for run in runs if run.identity}
+    if len(structures) > 1 and len(values["model"]) < 2:
+        found.append("the model's structure")
+    if data_differs(runs):
+        found.append("the clients' data")
+    if not found:
+        return None
+    return f"These runs are not comparable: they differ in {'; '.join(found)}."
+
+
+def _shared(methods: Sequence[Method]) -> dict[str, Any]:
+    apart = {*differing([method.settings for method in methods]), "the model's structure"}
+    return {name: value for name, value in methods[0].settings.items() if name not in apart}
+
+
+def heading(methods: Sequence[Method]) -> tuple[str, list[str]]:
+    """Returns the report's title, and a phrase for each main setting that all methods share."""
+    shared = _shared(methods)
+    title = methods[0].name if len(methods) == 1 else f"{len(methods)} methods"
+    if data := shared.get("dataset") or shared.get("data"):
+        title += f" on {data}"
+    if shared.get("partition") != "dirichlet":
+        shared.pop("dirichlet_alpha", None)
+    phrases = {
+        "recipe": "recipe {}",
+        "model": "model {}",
+        "clients": "{} clients",
+        "client_column": "clients by {}",
+        "clients_per_round": "{} a round",
+        "dirichlet_alpha": "Dirichlet α {}",
+        "local_epochs": "local epochs {}",
+        "local_steps": "local steps {}",
+        "batch_size": "batch {}",
+    }
+    return title, [text.format(written(shared[n])) for n, text in phrases.items() if n in shared]
+
+
+def settings_table(methods: Sequence[Method]) -> ReportTable:
+    apart = differing([method.settings for method in methods])
+    own = [{n: m.settings[n] for n in apart if n in m.settings} for m in methods]
+    rows = [[Cell(m.name), Cell(assignments(each))] for m, each in zip(methods, own, strict=True)]
+    shared = [Cell("All methods"), Cell(assignments(_shared(methods)))]
+    rows = [shared, *rows] if apart else [shared]
+    return ReportTable("settings", "Settings", ["Method", "Settings"], rows, text_columns=2)

@@ -6,12 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from fewsync.reports.curves import plot
-from fewsync.reports.history import Array
+from fewsync.reports.images import Image, render_image
 from fewsync.reports.measures import Metric
-from fewsync.reports.methods import Method, written
-from fewsync.reports.page import Section
-from fewsync.reports.pictures import picture
-from fewsync.reports.runs import StoredRun
+from fewsync.reports.methods import Method, runs_of, written
+from fewsync.reports.runs import Array, StoredRun
 from fewsync.reports.tables import Cell, ReportTable, Tone
 
 
@@ -31,7 +29,7 @@ def _rounded_up(epsilon: float) -> str:
 
 def _reasons(methods: Sequence[Method]) -> list[str]:
     """Returns the distinct reasons why some of the methods' runs are not private."""
-    given = (run.not_private for method in methods for run in method.runs)
+    given = (run.not_private for run in runs_of(methods))
     return list(dict.fromkeys(filter(None, given)))
 
 
@@ -52,9 +50,9 @@ def _spent(run: StoredRun) -> Array:
     return np.diff(run.history.epsilon, prepend=0)
 
 
-def privacy_section(methods: Sequence[Method], drawn: Sequence[Method], metric: Metric) -> Section:
+def privacy_tables(methods: Sequence[Method]) -> list[ReportTable]:
     if not (private := list(filter(_is_private, methods))):
-        return Section("Privacy")
+        return []
     table = ReportTable(
         "privacy",
         "Privacy",
@@ -62,11 +60,16 @@ def privacy_section(methods: Sequence[Method], drawn: Sequence[Method], metric: 
         list(map(_row, private)),
         ["For adding or removing one client, in one run, over all its rounds. ε is rounded up."],
     )
-    if not drawn or not all(method in private and _epsilon(method) < math.inf for method in drawn):
-        return Section("Privacy", [table])
+    return [table]
+
+
+def privacy_images(methods: Sequence[Method], metric: Metric) -> list[Image]:
+    """Returns the figure of the score against ε, or an empty list unless every ε is finite."""
+    if not all(_is_private(method) and _epsilon(method) < math.inf for method in methods):
+        return []
     caption = "Each run's score in each round, against the ε that it had spent by then."
-    figure = plot(drawn, metric, _spent, "ε (not private)" if _reasons(drawn) else "ε")
-    return Section("Privacy", [table], [picture("epsilon", "By privacy spent", caption, figure)])
+    figure = plot(methods, metric, _spent, "ε (not private)" if _reasons(methods) else "ε")
+    return [render_image("epsilon", "By privacy spent", caption, figure)]
 
 
 def privacy_cautions(methods: Sequence[Method]) -> list[str]:

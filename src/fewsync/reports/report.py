@@ -1,33 +1,46 @@
 """Builds a report from folders of runs, and writes it to disk."""
 
+import base64
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from fewsync.core.errors import InputError
-from fewsync.core.figures import line_style
 from fewsync.core.output import OutputFolder
-from fewsync.reports import ablation, choices, inventory, results
-from fewsync.reports.clients import client_pictures, client_tables
-from fewsync.reports.comparability import mismatch
-from fewsync.reports.curves import curves
+from fewsync.core.version import __version__
+from fewsync.reports import ablation, results
+from fewsync.reports.clients import client_images, client_tables, partition_images
+from fewsync.reports.curves import DEFAULT_LINK, LinkModel, curves
 from fewsync.reports.estimates import summarise
-from fewsync.reports.link import DEFAULT_LINK, LinkModel
+from fewsync.reports.figures import line_style
+from fewsync.reports.images import Image
 from fewsync.reports.measures import (
     Metric,
     RunMeasure,
     best_score,
+    checked_round,
+    default_rounds,
+    default_targets,
     final_score,
+    parse_target,
     rounds_to,
     score_at,
 )
-from fewsync.reports.methods import Method, pool
-from fewsync.reports.own_metrics import own_metric_tables
-from fewsync.reports.page import Page, Section, to_html
+from fewsync.reports.methods import (
+    Method,
+    choose_baseline,
+    heading,
+    mismatch,
+    pool,
+    runs_of,
+    settings_table,
+)
 from fewsync.reports.paper import Paper
-from fewsync.reports.partition import partition_pictures
-from fewsync.reports.privacy import privacy_cautions, privacy_section
+from fewsync.reports.privacy import privacy_cautions, privacy_images, privacy_tables
 from fewsync.reports.runs import Status, StoredRun, read_run
 from fewsync.reports.tables import (
     Cell,
@@ -59,6 +72,24 @@ class Report:
 
     page: Path
     summary: str
+
+
+class Section(NamedTuple):
+    title: str
+    tables: Sequence[ReportTable] = ()
+    images: Sequence[Image] = ()
+    folded: Sequence[ReportTable] = ()
+    """Tables that stay closed until the reader opens them."""
+
+
+class Page(NamedTuple):
+    title: str
+    facts: Sequence[str]
+    conclusion: str
+    cautions: Sequence[str]
+    sections: Sequence[Section]
+    colours: Mapping[str, str]
+    """The colour of each method that the figures show, by the method's name."""
 
 
 def write_report(
@@ -173,13 +204,13 @@ def _without_scores(found: Sequence[StoredRun]) -> tuple[Page, str]:
     methods, left_out = pool(found)
     if not methods:
         raise InputError("No run has finished a round yet.")
-    metric, settings = Metric.shared_by(found), inventory.settings_table(methods)
-    privacy = privacy_section(methods, [], metric)
+    settings = settings_table(methods)
+    privacy = Section("Privacy", privacy_tables(methods))
     page = Page(
-        *inventory.heading(methods),
+        *heading(methods),
         conclusion="Scores are left out, because ε does not cover them.",
         cautions=[*_cautions(methods), *privacy_cautions(methods), *left_out],
-        sections=[privacy, Section("Settings", [settings, inventory.runs_table(methods, [])])],
+        sections=[privacy, Section("Settings", [settings, results.runs_table(methods, [])])],
         colours={},
     )
     table = to_text(privacy.tables[0].columns, privacy.tables[0].rows)
@@ -197,8 +228,8 @@ def _by_method(
     methods, left_out = pool(found)
     if not methods:
         raise InputError("No run has finished a round yet.")
-    reference = choices.choose_baseline(methods, baseline)
-    runs = [run for method in methods for run in method.runs]
+    reference = choose_baseline(methods, baseline)
+    runs = runs_of(methods)
     metric = Metric.shared_by(runs)
     methods = results.ranked(methods, metric)
     paper = Paper(methods, metric)
@@ -207,24 +238,24 @@ def _by_method(
     differences = [results.differences_table(methods, reference, measures)] if methods[1:] else []
     sections = [
         Section("Results", [results.results_table(methods, metric, measures), *differences]),
-        Section("Your metrics", own_metric_tables(methods, reference)),
+        Section("Your metrics", results.own_metric_tables(methods, reference)),
         Section("Beside the paper", paper.tables()),
-        Section("Curves", pictures=curves(drawn, metric, network)),
-        privacy_section(methods, drawn, metric),
+        Section("Curves", images=curves(drawn, metric, network)),
+        Section("Privacy", privacy_tables(methods), privacy_images(drawn, metric)),
         Section(
             "Clients",
             client_tables(methods, metric),
-            [*partition_pictures(methods), *client_pictures(drawn, metric)],
+            [*partition_images(methods), *client_images(drawn, metric)],
         ),
         Section("Tuning", tuned.winners, folded=tuned.trials),
         Section(
             "Settings",
-            [inventory.settings_table(methods)],
-            folded=[inventory.runs_table(methods, measures)],
+            [settings_table(methods)],
+            folded=[results.runs_table(methods, measures)],
         ),
     ]
     page = Page(
-        *inventory.heading(methods),
+        *heading(methods),
         conclusion=results.conclusion(methods, metric),
         cautions=[
             *_cautions(methods),
@@ -232,7 +263,7 @@ def _by_method(
             *tuned.cautions,
             *left_out,
         ],
-        sections=[section for section in sections if section.tables or section.pictures],
+        sections=[section for section in sections if section.tables or section.images],
         colours={method.name: line_style(index)["color"] for index, method in enumerate(drawn)},
     )
     return page, _summary(page, methods, reference, measures)
@@ -251,7 +282,7 @@ def _by_setting(
         own = [run for run in found if run.folder.is_relative_to(path / setting.folder)]
         methods, left_out = pool(own) if own else ([], ["There is no run yet."])
         if methods:
-            reference = choices.choose_baseline(methods, baseline)
+            reference = choose_baseline(methods, baseline)
             baseline = reference.name
             columns.append(
                 ablation.SettingResults(setting, results.ranked(methods, metric), reference)
@@ -259,8 +290,8 @@ def _by_setting(
         cautions += [f"{setting.folder}: {each}" for each in _cautions(methods) + left_out]
     if not columns:
         raise InputError("No run has finished a round yet.")
-    asked = [rounds_to(metric, choices.parse_target(target, metric)) for target in targets]
-    asked += [score_at(metric, choices.checked_round(number)) for number in rounds]
+    asked = [rounds_to(metric, parse_target(target, metric)) for target in targets]
+    asked += [score_at(metric, checked_round(number)) for number in rounds]
     methods = [method for column in columns for method in column.methods]
     names, tuned = ablation.names_in(columns)[:_MAX_DRAWN], tuning_tables(found)
     tables = ablation.tables(columns, metric, asked)
@@ -268,12 +299,12 @@ def _by_setting(
     more = "For a setting's curves, clients and runs, report its own folder."
     tables.append(ReportTable("verdicts", "Verdicts", ["Setting", "Verdict"], verdicts, [more], 2))
     sections = [
-        Section("By setting", tables, ablation.pictures(columns, names, metric)),
+        Section("By setting", tables, ablation.images(columns, names, metric)),
         Section("Tuning", tuned.winners, folded=tuned.trials),
     ]
     page = Page(
         f"Methods by {', '.join(columns[0].setting.values)}",
-        inventory.heading(methods)[1],
+        heading(methods)[1],
         conclusion=f"The final {metric.name} of each method, in {len(columns)} settings.",
         cautions=[*cautions, *privacy_cautions(methods), *tuned.cautions],
         sections=[section for section in sections if section.tables],
@@ -293,14 +324,14 @@ def _measures(
 ) -> list[RunMeasure]:
     longest = max(run.history.rounds for run in runs)
     goals = (
-        [choices.parse_target(target, metric) for target in targets]
+        [parse_target(target, metric) for target in targets]
         or paper.points("rounds_to")
-        or choices.default_targets(runs, metric)
+        or default_targets(runs, metric)
     )
     stops = (
-        [choices.checked_round(number) for number in rounds]
+        [checked_round(number) for number in rounds]
         or [int(number) for number in paper.points("accuracy_at") if number <= longest]
-        or choices.default_rounds(runs, metric)
+        or default_rounds(runs, metric)
     )
     return [
         *(rounds_to(metric, goal) for goal in sorted(set(goals), reverse=metric.sign < 0)),
@@ -325,16 +356,29 @@ def _cautions(methods: Sequence[Method]) -> list[str]:
     return cautions
 
 
+def _to_html(page: Page) -> str:
+    """Returns the report as one HTML page, which needs no other file and runs no script."""
+    environment = Environment(
+        loader=PackageLoader("fewsync.reports"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
+    return environment.get_template("page.html").render(page=page, version=__version__)
+
+
 def _files(page: Page) -> dict[str, bytes]:
-    texts = {_PAGE: to_html(page)}
+    texts = {_PAGE: _to_html(page)}
     images: dict[str, bytes] = {}
     for section in page.sections:
         for table in (*section.tables, *section.folded):
             for suffix, form in {"csv": to_csv, "md": to_markdown, "tex": to_latex}.items():
                 texts[f"tables/{table.name}.{suffix}"] = form(table)
-        for picture in section.pictures:
-            images[f"figures/{picture.name}.png"] = picture.png
-            images[f"figures/{picture.name}.pdf"] = picture.pdf
+        for image in section.images:
+            images[f"figures/{image.name}.png"] = image.png
+            images[f"figures/{image.name}.pdf"] = image.pdf
     return {name: text.encode(errors="replace") for name, text in texts.items()} | images
 
 

@@ -1,16 +1,24 @@
-"""Builds the main results table, the table of paired differences, and the conclusion."""
+"""Tabulates the scores by method and by run, compares the methods, and states the conclusion.
+
+For a user's own metrics, it is not known whether higher is better, so their tables say only whether
+a gap is more than noise.
+"""
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from fewsync.reports.comparability import mismatch
 from fewsync.reports.estimates import Conclusion, Gap, paired_gap, shown, summarise
 from fewsync.reports.measures import Metric, RunMeasure, final_score
-from fewsync.reports.methods import Method
-from fewsync.reports.runs import Status
+from fewsync.reports.methods import Method, mismatch, runs_of, short_paths
+from fewsync.reports.runs import SCORES, Status, StoredRun, read_run
 from fewsync.reports.tables import Cell, ReportTable, Tone
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _TONES = {Conclusion.BETTER: Tone.GOOD, Conclusion.WORSE: Tone.BAD}
 
@@ -56,7 +64,7 @@ def summary_rows(methods: Sequence[Method], measures: Sequence[RunMeasure]) -> l
 def results_table(
     methods: Sequence[Method], metric: Metric, measures: Sequence[RunMeasure]
 ) -> ReportTable:
-    runs = [run for method in methods for run in method.runs]
+    runs = runs_of(methods)
     cells = summary_rows(methods, measures)
     notes = ["Mean ± sample standard deviation over seeds. Bold is the best mean, noise or not."]
     if any(cell.text.endswith("+") for row in cells for cell in row):
@@ -154,3 +162,83 @@ def conclusion(methods: Sequence[Method], metric: Metric) -> str:
     conclusion = "within noise" if gap.conclusion is Conclusion.NOISE else "more than noise"
     size = _gap_text(gap, final) + (" points" if unit else "")
     return f"{lead} Its gap to the next, {methods[1].name}, is {conclusion}: {size}."
+
+
+def runs_table(methods: Sequence[Method], measures: Sequence[RunMeasure]) -> ReportTable:
+    short = short_paths(run.folder for run in runs_of(methods))
+
+    def row(name: str, run: StoredRun) -> list[Cell]:
+        cells = [summarise(Method(name, [run]), measure) for measure in measures]
+        return [
+            Cell(name),
+            Cell(short(run.folder)),
+            Cell(run.status, tone=Tone.BAD if run.diverged else Tone.PLAIN),
+            Cell(str(run.seed)),
+            Cell(str(run.history.rounds)),
+            *(
+                Cell(c.text, c.note, c.tone, {"value": c.numbers["mean"]} if c.numbers else {})
+                for c in cells
+            ),
+        ]
+
+    return ReportTable(
+        "runs",
+        "Each run",
+        ["Method", "Folder", "Status", "Seed", "Rounds run", *(m.title for m in measures)],
+        [row(method.name, run) for method in methods for run in method.runs],
+        text_columns=3,
+    )
+
+
+def own_measures(runs: Sequence[StoredRun]) -> list[RunMeasure]:
+    keys = dict.fromkeys(key for run in runs for key in run.history.metrics)
+    return [final_score(Metric(key))._replace(title=f"Final {Metric(key).name}") for key in keys]
+
+
+def unsigned_gap_cell(method: Method, baseline: Method, measure: RunMeasure) -> Cell:
+    """Returns the cell of `gap_cell`, with "more than noise" in place of "better" or "worse"."""
+    cell = gap_cell(method, baseline, measure)
+    if cell.tone not in (Tone.GOOD, Tone.BAD):
+        return cell
+    side = Conclusion.BETTER if cell.tone is Tone.GOOD else Conclusion.WORSE
+    return replace(cell, note=cell.note.replace(side, "more than noise"), tone=Tone.PLAIN)
+
+
+def own_metric_tables(methods: Sequence[Method], baseline: Method) -> list[ReportTable]:
+    if not (measures := own_measures(runs_of(methods))):
+        return []
+    columns = ["Method", *(measure.title for measure in measures)]
+    rows = [[Cell(m.name), *(summarise(m, measure) for measure in measures)] for m in methods]
+    gaps = [
+        [Cell(m.name), *(unsigned_gap_cell(m, baseline, measure) for measure in measures)]
+        for m in methods
+        if m is not baseline
+    ]
+    title = f"Your metrics: difference from {baseline.name}"
+    tables = [
+        ReportTable("metrics", "Your metrics", columns, rows, ["Mean ± deviation over seeds."]),
+        ReportTable("metric-differences", title, columns, gaps, ["Paired 95% intervals."]),
+    ]
+    return [table for table in tables if table.rows]
+
+
+def _final(run: StoredRun, key: str) -> float:
+    value = run.last_kept(key)
+    return math.nan if run.diverged or value is None else value
+
+
+def score_frame(rows: Iterable[tuple[str, Mapping[str, Any], Sequence[Path]]]) -> "pd.DataFrame":
+    """Returns a row of final scores for each (label, setting, run folders) triple in `rows`."""
+    import pandas as pd  # It is slow to import, and nothing else in a report needs it.
+
+    records = []
+    for label, setting, folders in rows:
+        runs = list(map(read_run, folders))
+        # pandas would take None for a missing value, and leave it out of groups.
+        record = {"method": label} | {k: "none" if v is None else v for k, v in setting.items()}
+        for key in dict.fromkeys([*SCORES, *(key for run in runs for key in run.history.metrics)]):
+            if any(len(run.history.series(key).rounds) for run in runs):
+                values = pd.Series([_final(run, key) for run in runs])
+                record |= {key: values.mean(skipna=False), f"{key}_std": values.std(skipna=False)}
+        records.append(record | {"seeds": len(runs), "diverged": sum(r.diverged for r in runs)})
+    return pd.DataFrame(records)

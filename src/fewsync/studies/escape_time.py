@@ -18,14 +18,13 @@ from torch import Tensor
 from fewsync.algorithms.interface import Algorithm
 from fewsync.algorithms.server_optimizers import FedAdam, FedAdamom, FedAvg, FedAvgM
 from fewsync.core.errors import InputError
-from fewsync.core.figures import INK, PALETTE, new_figure
 from fewsync.core.progress import tracked
 from fewsync.core.seeding import generator
 from fewsync.core.settings import Range, Seed
+from fewsync.reports.figures import INK, PALETTE, new_figure
 from fewsync.studies.arguments import Runs, Steps, check_size, checks_arguments
-from fewsync.studies.axes import legend_below
 from fewsync.studies.ensemble import BatchGradient, Ensemble, normal, small_tensors
-from fewsync.studies.output import Study, text_table
+from fewsync.studies.output import Study, legend_below, text_table
 
 _LAWS: dict[float, str] = {1: "1/k", 0.5: "1/√k"}
 _PUBLISHED_PEARSON = 0.998

@@ -1,18 +1,20 @@
-"""The result of a study, and the files in which it is saved."""
+"""Presents a study's result: the layout of its tables and figures, and the files that hold them."""
 
-import io
 import json
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
 import pandas as pd
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from fewsync.core.figures import save_pdf, save_png
 from fewsync.core.output import OutputFolder
 from fewsync.core.storage import versions
+from fewsync.reports.figures import figure_files
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -55,9 +57,7 @@ class Study:
             for name, table in self.tables.items()
         }
         for name, figure in self.figures.items():
-            for kind, save in (("png", save_png), ("pdf", save_pdf)):
-                save(figure, image := io.BytesIO())
-                files[f"{name}.{kind}"] = image.getvalue()
+            files |= figure_files(name, figure)
         record = versions() | {"study": self.name, "settings": self.settings}
         files[f"{self.name}.json"] = (json.dumps(record, indent=2) + "\n").encode()
         folder = folder_of(self.name, out)
@@ -73,3 +73,24 @@ def folder_of(study: str, out: str | os.PathLike[str]) -> OutputFolder:
 def text_table(table: pd.DataFrame, digits: str = ".3g") -> str:
     """Formats `table` for a terminal, with a dash for each missing value."""
     return table.to_string(index=False, na_rep="-", float_format=lambda x: format(x, digits))
+
+
+def log_x_axis(axes: Axes, ticks: Sequence[float]) -> None:
+    """Makes the x axis logarithmic, and labels it with the values that were tried."""
+    axes.set_xscale("log")
+    shown = ticks[:: 1 + len(ticks) // 11]
+    axes.set_xticks(shown, [f"{tick:.3g}" for tick in shown])
+    axes.set_xticks([], minor=True)
+
+
+def legend_below(figure: Figure, columns: int) -> None:
+    """Adds one legend below all the panels, in which each label appears once."""
+    entries: dict[str, Artist] = {}
+    for axes in figure.axes:
+        handles, labels = axes.get_legend_handles_labels()
+        entries |= dict(zip(labels, handles, strict=True))
+    if entries:
+        place: Final = "outside lower center"
+        figure.legend(
+            entries.values(), entries.keys(), loc=place, ncols=columns, frameon=False, fontsize=9
+        )

@@ -16,14 +16,13 @@ from numpy.typing import NDArray
 from scipy.stats import binomtest
 
 from fewsync.algorithms.server_optimizers import FedAvg
-from fewsync.core.figures import INK, PALETTE, new_figure
 from fewsync.core.progress import tracked
 from fewsync.core.seeding import generator
 from fewsync.core.settings import Range, Seed
+from fewsync.reports.figures import INK, PALETTE, new_figure
 from fewsync.studies.arguments import Runs, Steps, check_size, checks_arguments
-from fewsync.studies.axes import legend_below, log_x_axis
 from fewsync.studies.ensemble import Ensemble, small_tensors
-from fewsync.studies.output import Study, text_table
+from fewsync.studies.output import Study, legend_below, log_x_axis, text_table
 
 _Moment = Annotated[float, Range(2, 100, "(]")]
 

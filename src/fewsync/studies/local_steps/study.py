@@ -14,11 +14,9 @@ from fewsync.core.seeding import generator
 from fewsync.core.settings import Range, Seed
 from fewsync.studies.arguments import Runs, Steps, check_size, checks_arguments
 from fewsync.studies.ensemble import small_tensors
-from fewsync.studies.local_steps.contest import Budget, Contest, Side, quantile_of
-from fewsync.studies.local_steps.figures import draw_drift, draw_map, draw_sweeps
-from fewsync.studies.local_steps.measures import MEASURES
+from fewsync.studies.local_steps.contest import MEASURES, Budget, Contest, Side, quantile_of
+from fewsync.studies.local_steps.findings import draw_drift, draw_map, draw_sweeps, summarise
 from fewsync.studies.local_steps.problems import Logistic, Rippled, Softplus
-from fewsync.studies.local_steps.summary import summarise
 from fewsync.studies.output import Study
 
 _Name = Literal["strongly-convex", "convex", "weakly-convex", "logistic"]

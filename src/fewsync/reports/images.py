@@ -1,4 +1,4 @@
-"""Styles and renders the report's figures."""
+"""Fits the report's figures to a paper's column, and renders them as images."""
 
 import io
 import textwrap
@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from rich.cells import cell_len
 
-from fewsync.core.figures import line_style, literal, new_figure, save_pdf, save_png
+from fewsync.reports.figures import line_style, literal, new_figure, save_pdf, save_png
 from fewsync.reports.tables import one_line
 
 # These sizes are in inches. ICML's column is the narrowest in common use.
@@ -23,7 +23,7 @@ _DPI = 280
 _MARKERS = "os^DvP*X"
 
 
-class Picture(NamedTuple):
+class Image(NamedTuple):
     """A figure that has been rendered as PNG and PDF, with its title and caption."""
 
     name: str
@@ -81,16 +81,17 @@ def figure_with_legend(lines: Sequence[Line2D]) -> tuple[Figure, Axes]:
     return figure, axes
 
 
-def picture(name: str, title: str, caption: str, figure: Figure) -> Picture:
+def render_image(name: str, title: str, caption: str, figure: Figure) -> Image:
+    """Fits `figure` to a paper's column, and returns it as a PNG and a PDF."""
     _fit_column(figure)
     png, pdf = io.BytesIO(), io.BytesIO()
     with warnings.catch_warnings():
-        # `add_fallbacks` has already warned about missing glyphs, and given the remedy.
+        # `save_png` logs its own warning about missing glyphs, which gives the remedy.
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         save_png(figure, png, _DPI)
         figure.set_layout_engine("none")  # Layout is slow, and saving the PNG has done it.
         save_pdf(figure, pdf)
-    return Picture(name, title, caption, png.getvalue(), pdf.getvalue())
+    return Image(name, title, caption, png.getvalue(), pdf.getvalue())
 
 
 def _fit_column(figure: Figure) -> None:

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from fewsync.core.subset_code import SubsetCode
+from fewsync.algorithms.subset_code import SubsetCode
 
 SIZES = [(1, 1), (7, 3), (100, 4), (4096, 1), (4096, 32), (4096, 128), (4096, 1000), (4096, 4096)]
 

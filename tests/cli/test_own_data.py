@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 from fewsync import data, models
-from fewsync.experiments.config import resolve
 from fewsync.experiments.problem import build_problem
+from fewsync.experiments.resolving import resolve
 from fewsync.reports.runs import read_run
 from tests.command import fewsync, history, read
 

@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 import fewsync as library
 from fewsync.experiments.comparison.reading import read_plan
 from fewsync.experiments.comparison.search import samples
-from fewsync.experiments.config import resolve
 from fewsync.experiments.problem import build_problem
+from fewsync.experiments.resolving import resolve
 from fewsync.reports import write_report
 from tests.command import assert_same_weights, fewsync, history, read
 from tests.support import make_clients, make_mlp

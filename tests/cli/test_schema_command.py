@@ -9,8 +9,8 @@ import pandas as pd
 import pytest
 import torch
 
-from fewsync.experiments.config import resolve
 from fewsync.experiments.problem import build_problem
+from fewsync.experiments.resolving import resolve
 from tests.command import fewsync, history
 
 ROLES = "--target ill --client-column who"

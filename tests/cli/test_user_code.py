@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from fewsync.experiments.comparison.reading import read_plan
-from fewsync.experiments.config import read_file
+from fewsync.experiments.resolving import read_file
 from fewsync.experiments.user_code import find_algorithm
 from tests.command import assert_same_weights, fewsync, read
 

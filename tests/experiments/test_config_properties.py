@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from fewsync.algorithms.catalogue import ALGORITHMS
 from fewsync.experiments.comparison.reading import read_plan
 from fewsync.experiments.comparison.search import Span, grid, random_points
-from fewsync.experiments.config import parse_assignments, resolve
+from fewsync.experiments.resolving import parse_assignments, resolve
 
 quick = settings(max_examples=40, derandomize=True, deadline=None)
 names = st.sampled_from(sorted(ALGORITHMS))

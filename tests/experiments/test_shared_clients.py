@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from fewsync.experiments.comparison.configured import Source
-from fewsync.experiments.config import resolve
 from fewsync.experiments.problem import build_problem
+from fewsync.experiments.resolving import resolve
 
 
 @pytest.mark.parametrize(

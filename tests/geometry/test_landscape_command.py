@@ -14,8 +14,8 @@ from typer.testing import CliRunner
 
 from fewsync import DivergedError, data, models
 from fewsync.cli import app
-from fewsync.experiments.config import resolve
 from fewsync.experiments.problem import build_problem
+from fewsync.experiments.resolving import resolve
 from fewsync.experiments.runner import run_problem
 from fewsync.geometry.findings import verdict
 from fewsync.geometry.runs import find_methods

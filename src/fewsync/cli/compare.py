@@ -88,8 +88,8 @@ def compare(
     arguments = dict(locals(), algorithms=",".join(algorithms or []) or None)
     from fewsync.experiments.comparison.configured import carry_out_plans, stored_settings
     from fewsync.experiments.comparison.reading import read_plans
-    from fewsync.experiments.config import parse_assignments, read_file
     from fewsync.experiments.recipes import RECIPES
+    from fewsync.experiments.resolving import parse_assignments, read_file
     from fewsync.experiments.runner import folder_for
     from fewsync.runs.comparison import ComparisonFolder
 

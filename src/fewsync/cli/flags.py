@@ -102,7 +102,7 @@ _NO_SETTINGS = ("source", "assignments", "resume", "jobs", "vary")
 
 def typed_settings(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the settings that a command's arguments give. A flag overrides `--set`."""
-    from fewsync.experiments.config import parse_assignments
+    from fewsync.experiments.resolving import parse_assignments
 
     assignments = arguments["assignments"]
     given = {n: v for n, v in arguments.items() if v is not None and n not in _NO_SETTINGS}

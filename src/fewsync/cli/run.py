@@ -82,7 +82,8 @@ def run(
 
 def _new_config(source: str | None, changes: dict[str, Any]) -> "RunConfig":
     from fewsync.experiments import recipes
-    from fewsync.experiments.config import YIELDING, RunConfig, merged, read_file, resolve
+    from fewsync.experiments.config import YIELDING, RunConfig
+    from fewsync.experiments.resolving import merged, read_file, resolve
     from fewsync.experiments.user_code import check_name_clashes
 
     if source is not None and flags.is_recipe(source):
@@ -97,7 +98,7 @@ def _new_config(source: str | None, changes: dict[str, Any]) -> "RunConfig":
 def _summary(config: "RunConfig", result: "Result", folder: Path) -> str:
     from rich.filesize import decimal
 
-    from fewsync.experiments.protection import privacy_of
+    from fewsync.experiments.config import privacy_of
     from fewsync.experiments.runner import data_name, method_name
 
     history = result.history

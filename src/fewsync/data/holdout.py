@@ -16,8 +16,8 @@ from fewsync.core.errors import InputError
 from fewsync.core.seeding import Purpose, derive, scramble
 from fewsync.data.encoder import Characters
 from fewsync.data.partition import rows_by_owner
-from fewsync.data.raw import Indices, Labels, Mask, RawData
-from fewsync.data.splits import Owners, Splits
+from fewsync.data.raw import Labels, RawData
+from fewsync.data.splits import Indices, Mask, Owners, Splits
 
 # This is fixed, and is not the run's seed, so that compared runs are tested on the same rows.
 SEED = 0

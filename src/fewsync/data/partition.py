@@ -12,7 +12,8 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from fewsync.core.errors import InputError
-from fewsync.data.raw import Indices, maybe_rounded, one_a_row
+from fewsync.data.raw import maybe_rounded, one_a_row
+from fewsync.data.splits import Indices
 
 # The Dirichlet partition keeps two floats for every pair of a client and a class.
 _MAX_CLIENT_CLASS_PAIRS = 100_000_000

@@ -12,7 +12,8 @@ from fewsync.core.errors import InputError
 from fewsync.data.cache import Decoded, cached, with_progress
 from fewsync.data.encoder import Arrays
 from fewsync.data.files import File, check_memory, reading
-from fewsync.data.raw import Indices, Pictures
+from fewsync.data.raw import Pictures
+from fewsync.data.splits import Indices
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -10,13 +10,12 @@ from numpy.typing import NDArray
 from fewsync.core.errors import InputError
 from fewsync.data.encoder import Aliases, Label
 from fewsync.data.files import File
+from fewsync.data.spellings import label_name
+from fewsync.data.splits import Mask
 
 if TYPE_CHECKING:
     from fewsync.data.tables.numbers import NumberReader
     from fewsync.data.tables.table import Column
-
-Indices = NDArray[np.int64]
-Mask = NDArray[np.bool_]
 
 
 class Numbers(NamedTuple):
@@ -137,13 +136,6 @@ def maybe_rounded(values: NDArray[Any]) -> Mask:
     if values.dtype.kind != "f":
         return np.zeros(len(values), np.bool_)
     return np.asarray(np.abs(values) >= 2.0 ** (np.finfo(values.dtype).nmant + 1))
-
-
-def label_name(value: object) -> str:
-    """Returns a label as text. A whole float loses its decimal point, so 7.0 gives "7"."""
-    if isinstance(value, bytes):
-        return value.decode(errors="backslashreplace")
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def one_a_row(values: NDArray[Any]) -> NDArray[Any]:

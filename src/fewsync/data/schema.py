@@ -23,8 +23,7 @@ from fewsync.data.encoder import (
     check_features,
 )
 from fewsync.data.files import existing, read_plain, reading
-from fewsync.data.raw import label_name
-from fewsync.data.spellings import clean_name, label_key, names_of
+from fewsync.data.spellings import clean_name, label_key, label_name, names_of
 
 _PREFACE = """\
 # How fewsync turns examples into numbers. Read it, and edit what is wrong.

@@ -13,7 +13,6 @@ from collections.abc import Collection, Sequence
 from decimal import Decimal
 
 from fewsync.data.encoder import Categories
-from fewsync.data.raw import label_name
 
 # These mean an empty cell in a column of numbers, in upper or lower case. In a column of text, "NA"
 # may be Namibia and "None" may be a dose.
@@ -70,6 +69,13 @@ def loose_key(name: str) -> Decimal | str:
 
 def is_code(name: str) -> bool:
     return bool(_NUMBER.fullmatch(name) and re.fullmatch(CODE, name))
+
+
+def label_name(value: object) -> str:
+    """Returns a label as text. A whole float loses its decimal point, so 7.0 gives "7"."""
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def names_of(known: Categories) -> list[str]:

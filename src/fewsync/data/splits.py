@@ -1,4 +1,4 @@
-"""A data set, ready to train on."""
+"""A data set that is ready to train on, and the types that select its rows."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fewsync.data.encoder import Encoder
+
+Indices = NDArray[np.int64]
+Mask = NDArray[np.bool_]
 
 
 @dataclass(frozen=True)
@@ -62,5 +65,5 @@ class Owners(NamedTuple):
     """The natural clients' names, and each training and test example's index into those names."""
 
     names: tuple[str, ...]
-    train: NDArray[np.int64]
-    test: NDArray[np.int64]
+    train: Indices
+    test: Indices

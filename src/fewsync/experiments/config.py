@@ -1,36 +1,47 @@
-"""The settings of a run. A TOML file and the command's flags fill in the same `RunConfig`."""
+"""The settings of a run, and the algorithm, privacy, aggregator and attack that they describe.
 
-import re
-import tomllib
+A TOML file and the command's flags fill in the same `RunConfig`, through `resolving`.
+"""
+
 import warnings
-from collections.abc import Iterable, Mapping
-from dataclasses import fields
+from collections.abc import Mapping
+from dataclasses import MISSING, fields
 from pathlib import Path
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, get_args
 
 import tomli_w
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-import fewsync.migration as migration
+from fewsync import robust
 from fewsync.algorithms.catalogue import ALGORITHMS
-from fewsync.algorithms.interface import Algorithm, has_client_models
+from fewsync.algorithms.interface import Algorithm
 from fewsync.core.errors import InputError, unknown_name
-from fewsync.core.settings import checked
-from fewsync.core.version import FORMAT, __version__, check_format
+from fewsync.core.version import FORMAT, __version__
 from fewsync.data.options import encodings_as_text
 from fewsync.engines.choice import EngineName
-from fewsync.experiments.protection import aggregator_of, attack_of, privacy_of
-from fewsync.experiments.user_code import find_algorithm
+from fewsync.experiments.user_code import find_algorithm, imported
+from fewsync.experiments.variants import with_settings
+from fewsync.robust.attacks import Attack
+from fewsync.robust.rules import RobustRule, as_rule
 from fewsync.rounds.compress import Compression
+from fewsync.rounds.privacy import Privacy
 from fewsync.runs.files import MODEL
-from fewsync.simulation.options import LocalWork, RoundCount
-
-Model = TypeVar("Model", bound=BaseModel)
-
-_MAX_FILE_BYTES = 1 << 20
 
 # The `schema` setting hides a deprecated method of pydantic's, which nothing here calls.
 warnings.filterwarnings("ignore", 'Field name "schema" .*shadows', UserWarning)
+
+RULES: dict[str, type[RobustRule]] = {
+    "median": robust.Median,
+    "trimmed-mean": robust.TrimmedMean,
+    "krum": robust.Krum,
+    "geometric-median": robust.GeometricMedian,
+}
+ATTACKS: dict[str, type[Attack]] = {
+    "label-flip": robust.LabelFlip,
+    "sign-flip": robust.SignFlip,
+    "little-is-enough": robust.LittleIsEnough,
+    "mimic": robust.Mimic,
+}
 
 
 class RunConfig(BaseModel):
@@ -356,21 +367,6 @@ which is never stored, so none of the command's defaults reaches an algorithm.
 """
 
 
-def read_file(path: Path) -> dict[str, Any]:
-    """Returns the settings in a TOML file. Paths in the file are relative to the file's folder."""
-    try:
-        if path.stat().st_size > _MAX_FILE_BYTES:
-            raise InputError(f"{path} is over 1 MiB, so it is no configuration file.")
-        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    except (UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
-        raise InputError(f"{path} is not TOML in UTF-8: {error}") from error
-    if isinstance(version := values.get("format_version"), int):
-        check_format(version, path)
-    return anchored(migration.settings(values), path.parent)
-
-
 def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """Returns `values`, with each relative path among them joined to `folder`."""
 
@@ -400,103 +396,75 @@ def names_in(text: str) -> list[str]:
     return [name.strip() for name in text.strip("[]").split(",") if name.strip()]
 
 
-def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
-    """Parses ``KEY=VALUE`` pairs into a dict.
+def privacy_of(config: RunConfig) -> Privacy | None:
+    """Returns the `Privacy` that the `privacy_*` settings describe, or None if none is set."""
+    given = _under("privacy", config)
+    if given and ("epsilon" in given) == ("noise_multiplier" in given):
+        raise InputError(
+            "Privacy needs either privacy_epsilon or privacy_noise_multiplier, and not both."
+        )
+    return Privacy(**given) if given else None
 
-    A value is read as TOML if possible, and otherwise as plain text. The value ``none`` unsets a
-    key.
+
+def aggregator_of(config: RunConfig) -> RobustRule | None:
+    """Returns the robust aggregator that the settings describe, or None for the mean."""
+    name, given = config.aggregator or "mean", _under("aggregator", config)
+    if name == "mean":
+        _check_takes(None, "aggregator", name, given)
+        return None
+    if ":" not in name and name not in RULES:
+        raise unknown_name("aggregator", name, ["mean", *RULES])
+    found = RULES.get(name) or imported(name)
+    if isinstance(found, type) and issubclass(found, RobustRule):
+        _check_takes(found, "aggregator", name, given)
+        return found(**given)
+    if (rule := as_rule(found)) is None:
+        raise InputError(f"{name} is None, and so no aggregator.")
+    held = {setting.name: None for setting in fields(rule)}
+    _check_takes(type(rule), "aggregator", name, held | given)
+    return with_settings(rule, given)
+
+
+def attack_of(config: RunConfig) -> Attack | None:
+    """Returns the attack that the settings describe, or None if there is no attack."""
+    given = _under("attack", config)
+    _check_takes(ATTACKS.get(config.attack or ""), "attack", config.attack or "none", given)
+    if config.attack is None:
+        return None
+    if isinstance(count := given["clients"], int):
+        if not 0 <= count <= (config.clients or 10**6):
+            raise InputError(f"attack_clients must be from 0 to all the clients, not {count}.")
+        given["clients"] = range(count)
+    return ATTACKS[config.attack](**given)
+
+
+def with_noise_fixed(config: RunConfig) -> RunConfig:
+    """Returns `config` with its target ε replaced by the noise multiplier of the full run.
+
+    A shorter run, such as a trial, then has the same noise as the run that it stands in for.
     """
-    values: dict[str, Any] = {}
-    for assignment in assignments:
-        key, equals, text = (part.strip() for part in assignment.partition("="))
-        if not equals:
-            raise InputError(f"--set takes KEY=VALUE, such as lr=0.05, not {assignment!r}.")
-        values[key.removeprefix("hyperparameters.")] = _typed(text)
-    return values
-
-
-def _typed(text: str) -> Any:
-    words = {"none": None, "true": True, "false": False}
-    if text.lower() in words:
-        return words[text.lower()]
-    for parse in (int, float, lambda text: tomllib.loads(f"value = {text}")["value"]):
-        try:
-            return parse(text)
-        except ValueError:
-            continue
-    is_list = text.startswith("[") and text.endswith("]")  # but no TOML, as in [.1, .3] or [a, b]
-    return [_typed(item) for item in names_in(text)] if is_list else text
-
-
-def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """Merges layers of settings into one flat dict. A later layer overrides an earlier one."""
-    values: dict[str, Any] = {}
-    for layer in layers:
-        flat = {key.replace("-", "_"): value for key, value in layer.items()}
-        if isinstance(flat.get("hyperparameters"), dict):
-            flat |= flat.pop("hyperparameters")
-        # Steps and epochs are two ways to say one thing, so a later one replaces an earlier.
-        if len(given := {"local_steps", "local_epochs"} & set(flat)) == 1:
-            values.pop(({"local_steps", "local_epochs"} - given).pop(), None)
-        values |= flat
-    return values
-
-
-def validated(kind: type[Model], values: Mapping[str, Any]) -> Model:
-    """Builds the pydantic model `kind` from `values`, or raises a readable `InputError`."""
-    try:
-        return kind(**{name: value for name, value in values.items() if value is not None})
-    except ValidationError as error:
-        problem = error.errors()[0]
-        name = str(problem["loc"][0])
-        if problem["type"] == "literal_error":
-            choices = re.findall(r"'(\w+)'", problem["ctx"]["expected"])
-            raise unknown_name(name, str(problem["input"]), choices) from error
-        message = problem["msg"].removeprefix("Input ")
-        raise InputError(f"{name} {message}, not {problem['input']!r}.") from error
-
-
-def resolve(*layers: Mapping[str, Any]) -> RunConfig:
-    """Merges layers of settings into a checked `RunConfig`.
-
-    A later layer overrides an earlier one. A key that is not a setting of the command is taken as a
-    hyperparameter of the algorithm.
-    """
-    values = merged(*layers)
-    reference = values.get("algorithm")
-    own = RunConfig.model_fields.keys() - (claimed_by(reference) if type(reference) is str else ())
-    hyperparameters = {name: values.pop(name) for name in list(values) if name not in own}
-    values.setdefault(
-        "hyperparameters", {n: v for n, v in hyperparameters.items() if v is not None}
+    privacy, clients = privacy_of(config), config.clients
+    if privacy is None:
+        return config
+    assert clients is not None
+    if not 0 < (cohort := config.clients_per_round or clients) <= clients:
+        return config  # The run will refuse it.
+    multiplier = privacy.multiplier(cohort / clients, config.rounds)
+    return config.model_copy(
+        update={"privacy_epsilon": None, "privacy_noise_multiplier": multiplier}
     )
-    if values.get("dataset") is None and values.get("data") is None:
-        values["dataset"] = "digits"
-    config = validated(RunConfig, values)
-    # Plans and time estimates use these before a simulation can check them.
-    checked("rounds", config.rounds, RoundCount)
-    checked("local_epochs", config.local_epochs, LocalWork | None)
-    checked("local_steps", config.local_steps, LocalWork | None)
-
-    known = [field.name for field in fields(find_algorithm(config.algorithm, {}))]
-    for key in hyperparameters:
-        if key not in known:
-            raise _unknown_key(key, config.algorithm, known)
-    for build in (privacy_of, aggregator_of, attack_of):
-        build(config)  # for its checks
-    is_personal = config.personal or config.finetune_epochs or config.client_test_share
-    if (has_client_models(config.build_algorithm()) or is_personal) and config.client_test is None:
-        return config.model_copy(update={"client_test": True})
-    return config
 
 
-def claimed_by(algorithm: str) -> frozenset[str]:
-    """Returns the names in `YIELDING` that the algorithm uses for its own settings."""
-    return YIELDING & {field.name for field in fields(find_algorithm(algorithm, {}))}
+def _under(subject: str, config: RunConfig) -> dict[str, Any]:
+    start = f"{subject}_"
+    return {n.removeprefix(start): v for n, v in config if n.startswith(start) and v is not None}
 
 
-def _unknown_key(key: str, algorithm: str, known: list[str]) -> InputError:
-    if key == "alpha":
-        return InputError(f"{algorithm} has no alpha. Did you mean 'dirichlet_alpha'?")
-    if any(key == field.name for cls in ALGORITHMS.values() for field in fields(cls)):
-        return InputError(f"{algorithm} has no {key}. It takes: {', '.join(known)}.")
-    return unknown_name("setting", key, [*RunConfig.model_fields, *known])
+def _check_takes(cls: type | None, subject: str, name: str, given: Mapping[str, Any]) -> None:
+    settings = fields(cls) if cls else ()
+    for key in given.keys() - {setting.name for setting in settings}:
+        raise InputError(f"{subject} is {name}, which has no {subject}_{key}.")
+    for setting in settings:
+        is_needed = setting.default is MISSING and setting.default_factory is MISSING
+        if is_needed and setting.name not in given:
+            raise InputError(f"{subject} is {name}, which needs {subject}_{setting.name}.")

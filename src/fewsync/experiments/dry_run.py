@@ -12,8 +12,8 @@ import torch
 from fewsync.core.errors import InputError
 from fewsync.core.progress import duration
 from fewsync.engines.choice import within_job_of
+from fewsync.experiments.config import with_noise_fixed
 from fewsync.experiments.problem import Problem
-from fewsync.experiments.protection import with_noise_fixed
 from fewsync.experiments.runner import simulate_problem
 from fewsync.runs.folder import Record
 from fewsync.simulation.checks import memory_logger

@@ -19,8 +19,7 @@ from fewsync.data.holdout import Holdout, held_out
 from fewsync.data.options import ReadOptions
 from fewsync.data.partition import rows_by_owner
 from fewsync.data.reader import read_source, with_schema
-from fewsync.experiments.config import RunConfig
-from fewsync.experiments.protection import privacy_of
+from fewsync.experiments.config import RunConfig, privacy_of
 from fewsync.experiments.trained import (
     has_public_encoder,
     load_start,

@@ -16,10 +16,10 @@ from fewsync import data
 from fewsync.core.errors import InputError
 from fewsync.core.launch import is_first_rank
 from fewsync.core.output import new_folder
-from fewsync.experiments.config import RunConfig, anchored, resolve
+from fewsync.experiments.config import RunConfig, aggregator_of, anchored, attack_of, privacy_of
 from fewsync.experiments.outcome import outcome_of
 from fewsync.experiments.problem import Problem
-from fewsync.experiments.protection import aggregator_of, attack_of, privacy_of
+from fewsync.experiments.resolving import resolve
 from fewsync.experiments.trained import encoder_text, weights_file
 from fewsync.experiments.user_code import imported
 from fewsync.runs.descriptions import config_path, read_config, read_header, write_outcome

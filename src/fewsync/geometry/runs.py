@@ -12,8 +12,9 @@ from torch import nn
 from fewsync.adapters.examples import Reader, fingerprint
 from fewsync.core.errors import InputError
 from fewsync.data import Splits
-from fewsync.experiments.config import RunConfig, anchored, validated
+from fewsync.experiments.config import RunConfig, anchored
 from fewsync.experiments.problem import Problem, build_problem
+from fewsync.experiments.resolving import validated
 from fewsync.experiments.runner import FREE, method_name
 from fewsync.experiments.trained import check_whole_model
 from fewsync.experiments.user_code import is_code, not_trusted

@@ -17,8 +17,9 @@ from fewsync.core.seeding import Purpose, generator
 from fewsync.data.encoder import Arrays, Categories, Characters, Columns, Encoder, Quantity
 from fewsync.data.holdout import SEED, Holdout, held_out
 from fewsync.data.options import ReadOptions
-from fewsync.data.raw import Indices, Mask, RawData, label_name
-from fewsync.data.splits import Owners, Splits
+from fewsync.data.raw import RawData
+from fewsync.data.spellings import label_name
+from fewsync.data.splits import Indices, Mask, Owners, Splits
 
 
 class PooledHoldout(Holdout):

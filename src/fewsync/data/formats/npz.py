@@ -14,7 +14,8 @@ from fewsync.core.errors import InputError
 from fewsync.data.files import check_memory, reading
 from fewsync.data.formats.sites import Sites, clients_of
 from fewsync.data.options import ReadOptions
-from fewsync.data.raw import Mask, Numbers, RawData, labels_in, targets_in
+from fewsync.data.raw import Numbers, RawData, labels_in, targets_in
+from fewsync.data.splits import Mask
 
 _INPUTS = ("x", "inputs", "features", "images", "data", "arr_0")
 _TARGETS = ("y", "targets", "target", "labels", "label", "arr_1")

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from fewsync.core.errors import InputError
 from fewsync.data.encoder import Arrays, check_features, chunks
 from fewsync.data.files import check_memory
-from fewsync.data.raw import Indices
+from fewsync.data.splits import Indices
 
 
 def take_rows(values: NDArray[Any], train: Indices, test: Indices) -> list[NDArray[Any]]:

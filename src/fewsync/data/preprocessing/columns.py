@@ -15,8 +15,9 @@ from torch import Tensor
 from fewsync.core.errors import InputError
 from fewsync.data.encoder import FAR, Categories, Columns, Quantity
 from fewsync.data.notes import counted, listing
-from fewsync.data.raw import Cells, Indices, Labels, Mask, maybe_rounded
+from fewsync.data.raw import Cells, Labels, maybe_rounded
 from fewsync.data.spellings import MAYBE_EMPTY, fold, label_key, match, names_of
+from fewsync.data.splits import Indices, Mask
 from fewsync.data.tables.labels import aliases_for, read_labels
 from fewsync.data.tables.numbers import NumberReader, are_padded
 from fewsync.data.tables.table import Column, Floats, check_limit, matches

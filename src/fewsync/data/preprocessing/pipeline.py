@@ -20,9 +20,7 @@ from fewsync.data.preprocessing.targets import as_known, class_names, fit_target
 from fewsync.data.preprocessing.text import cut_into_windows, overlap_notes, symbol_indices
 from fewsync.data.raw import (
     Cells,
-    Indices,
     Labels,
-    Mask,
     Numbers,
     Pictures,
     RawData,
@@ -30,7 +28,7 @@ from fewsync.data.raw import (
     Targets,
     Windows,
 )
-from fewsync.data.splits import Owners, Splits
+from fewsync.data.splits import Indices, Mask, Owners, Splits
 
 _MIN_CNN_SIDE = 16
 

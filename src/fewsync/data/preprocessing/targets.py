@@ -11,8 +11,9 @@ from fewsync.data.encoder import MAX_CLASSES, Categories, Quantity
 from fewsync.data.notes import listing
 from fewsync.data.options import TaskKind
 from fewsync.data.preprocessing.arrays import scale_of
-from fewsync.data.raw import Indices, Labels, RawData, Targets, label_name
-from fewsync.data.spellings import match
+from fewsync.data.raw import Labels, RawData, Targets
+from fewsync.data.spellings import label_name, match
+from fewsync.data.splits import Indices
 
 _FEW_CLASSES = _MANY_ROWS = 20
 

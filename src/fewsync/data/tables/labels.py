@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fewsync.data.encoder import Aliases, Categories
-from fewsync.data.raw import Labels, Mask, maybe_rounded
+from fewsync.data.raw import Labels, maybe_rounded
 from fewsync.data.spellings import (
     CODE,
     MAYBE_EMPTY,
@@ -23,6 +23,7 @@ from fewsync.data.spellings import (
     names_of,
     truths,
 )
+from fewsync.data.splits import Mask
 from fewsync.data.tables.table import Column, Floats, Integers, matches
 
 

@@ -8,10 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fewsync.data.encoder import FAR, Columns, Quantity
-from fewsync.data.options import ReadOptions
-from fewsync.data.raw import Mask
+from fewsync.data.encoder import FAR, Arrays, Characters, Columns, Quantity
 from fewsync.data.spellings import MAYBE_EMPTY, TRUTHS, fold
+from fewsync.data.splits import Mask
 from fewsync.data.tables.table import Column, Floats, Integers, Table, matches
 
 Mark = Literal[".", ",", ""]
@@ -213,8 +212,7 @@ class NumberReader:
         return marks
 
 
-def reader_for(table: Table, options: ReadOptions) -> NumberReader:
-    known = options.known_inputs
+def reader_for(table: Table, known: Columns | Arrays | Characters | None) -> NumberReader:
     return NumberReader(table, known.decimal_mark if isinstance(known, Columns) else "")
 
 

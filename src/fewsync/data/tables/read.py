@@ -13,7 +13,8 @@ from fewsync.core.errors import InputError
 from fewsync.data.encoder import Categories, Quantity
 from fewsync.data.notes import counted, doubting
 from fewsync.data.options import ReadOptions
-from fewsync.data.raw import Cells, Labels, Mask, RawData, Targets, maybe_rounded
+from fewsync.data.raw import Cells, Labels, RawData, Targets, maybe_rounded
+from fewsync.data.splits import Mask
 from fewsync.data.tables.joining import join
 from fewsync.data.tables.labels import aliases_for, read_labels
 from fewsync.data.tables.numbers import NumberReader, are_padded, reader_for
@@ -40,7 +41,7 @@ def read_table(source: Path | pd.DataFrame | dict[str, Path], options: ReadOptio
     with doubting(table.doubt):
         table, target, client = select(table, options)
         columns = {column.name: column for column in table.columns}
-        reader = reader_for(table, options)
+        reader = reader_for(table, options.known_inputs)
         notes = [table.doubt, *table.notes] if table.doubt else list(table.notes)
         targets, rows = _read_targets(columns[target], reader, options)
         if not rows.all():

@@ -14,8 +14,8 @@ from fewsync.core.errors import InputError
 from fewsync.data.encoder import Categories, Columns
 from fewsync.data.notes import counted
 from fewsync.data.options import ReadOptions
-from fewsync.data.raw import Mask
 from fewsync.data.spellings import MAYBE_EMPTY, clean_name, fold, match
+from fewsync.data.splits import Mask
 from fewsync.data.tables.numbers import are_numbers, as_numbers
 from fewsync.data.tables.table import (
     Column,

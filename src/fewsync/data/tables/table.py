@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fewsync.core.errors import InputError
-from fewsync.data.raw import Mask
+from fewsync.data.splits import Mask
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]

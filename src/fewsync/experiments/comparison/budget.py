@@ -8,7 +8,8 @@ from fewsync.core.errors import InputError
 from fewsync.core.settings import Seed, checked
 from fewsync.experiments.comparison.plan import PlannedMethod, Tuning
 from fewsync.experiments.comparison.search import Space, Span, has_spans, listed_points
-from fewsync.experiments.config import names_in, validated
+from fewsync.experiments.config import names_in
+from fewsync.experiments.resolving import validated
 
 _DEFAULT_SEEDS, _MAX_SEEDS = 3, 1000
 

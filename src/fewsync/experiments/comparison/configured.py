@@ -20,7 +20,7 @@ from fewsync.experiments.comparison.reading import read_plan, read_plans
 from fewsync.experiments.comparison.resuming import Terms, check_adds_to
 from fewsync.experiments.comparison.search import Point, samples
 from fewsync.experiments.comparison.variation import Setting, Variation
-from fewsync.experiments.config import RunConfig, anchored
+from fewsync.experiments.config import RunConfig, anchored, privacy_of
 from fewsync.experiments.dry_run import check_starts, quiet, time_estimate
 from fewsync.experiments.importing import short_names
 from fewsync.experiments.problem import (
@@ -30,7 +30,6 @@ from fewsync.experiments.problem import (
     for_another_method,
     load_data,
 )
-from fewsync.experiments.protection import privacy_of
 from fewsync.experiments.runner import FREE, run_problem, start_fingerprint
 from fewsync.experiments.user_code import imported
 from fewsync.migration import comparisons as format1

@@ -9,8 +9,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from fewsync.core.errors import InputError
 from fewsync.experiments.comparison.search import Space, Span
-from fewsync.experiments.config import RunConfig, resolve
-from fewsync.experiments.protection import with_noise_fixed
+from fewsync.experiments.config import RunConfig, with_noise_fixed
+from fewsync.experiments.resolving import resolve
 from fewsync.runs.comparison import slug_of
 from fewsync.simulation.options import MAX_ROUNDS
 

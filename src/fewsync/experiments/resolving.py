@@ -1,0 +1,149 @@
+"""Reads settings from TOML files and flags, and merges those layers into a checked `RunConfig`."""
+
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+import fewsync.migration as migration
+from fewsync.algorithms.catalogue import ALGORITHMS
+from fewsync.algorithms.interface import has_client_models
+from fewsync.core.errors import InputError, unknown_name
+from fewsync.core.settings import checked
+from fewsync.core.version import check_format
+from fewsync.experiments.config import (
+    YIELDING,
+    RunConfig,
+    aggregator_of,
+    anchored,
+    attack_of,
+    names_in,
+    privacy_of,
+)
+from fewsync.experiments.user_code import find_algorithm
+from fewsync.simulation.options import LocalWork, RoundCount
+
+Model = TypeVar("Model", bound=BaseModel)
+
+_MAX_FILE_BYTES = 1 << 20
+
+
+def read_file(path: Path) -> dict[str, Any]:
+    """Returns the settings in a TOML file. Paths in the file are relative to the file's folder."""
+    try:
+        if path.stat().st_size > _MAX_FILE_BYTES:
+            raise InputError(f"{path} is over 1 MiB, so it is no configuration file.")
+        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except (UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
+        raise InputError(f"{path} is not TOML in UTF-8: {error}") from error
+    if isinstance(version := values.get("format_version"), int):
+        check_format(version, path)
+    return anchored(migration.settings(values), path.parent)
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """Parses ``KEY=VALUE`` pairs into a dict.
+
+    A value is read as TOML if possible, and otherwise as plain text. The value ``none`` unsets a
+    key.
+    """
+    values: dict[str, Any] = {}
+    for assignment in assignments:
+        key, equals, text = (part.strip() for part in assignment.partition("="))
+        if not equals:
+            raise InputError(f"--set takes KEY=VALUE, such as lr=0.05, not {assignment!r}.")
+        values[key.removeprefix("hyperparameters.")] = _typed(text)
+    return values
+
+
+def _typed(text: str) -> Any:
+    words = {"none": None, "true": True, "false": False}
+    if text.lower() in words:
+        return words[text.lower()]
+    for parse in (int, float, lambda text: tomllib.loads(f"value = {text}")["value"]):
+        try:
+            return parse(text)
+        except ValueError:
+            continue
+    is_list = text.startswith("[") and text.endswith("]")  # but no TOML, as in [.1, .3] or [a, b]
+    return [_typed(item) for item in names_in(text)] if is_list else text
+
+
+def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Merges layers of settings into one flat dict. A later layer overrides an earlier one."""
+    values: dict[str, Any] = {}
+    for layer in layers:
+        flat = {key.replace("-", "_"): value for key, value in layer.items()}
+        if isinstance(flat.get("hyperparameters"), dict):
+            flat |= flat.pop("hyperparameters")
+        # Steps and epochs are two ways to say one thing, so a later one replaces an earlier.
+        if len(given := {"local_steps", "local_epochs"} & set(flat)) == 1:
+            values.pop(({"local_steps", "local_epochs"} - given).pop(), None)
+        values |= flat
+    return values
+
+
+def validated(kind: type[Model], values: Mapping[str, Any]) -> Model:
+    """Builds the pydantic model `kind` from `values`, or raises a readable `InputError`."""
+    try:
+        return kind(**{name: value for name, value in values.items() if value is not None})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = str(problem["loc"][0])
+        if problem["type"] == "literal_error":
+            choices = re.findall(r"'(\w+)'", problem["ctx"]["expected"])
+            raise unknown_name(name, str(problem["input"]), choices) from error
+        message = problem["msg"].removeprefix("Input ")
+        raise InputError(f"{name} {message}, not {problem['input']!r}.") from error
+
+
+def resolve(*layers: Mapping[str, Any]) -> RunConfig:
+    """Merges layers of settings into a checked `RunConfig`.
+
+    A later layer overrides an earlier one. A key that is not a setting of the command is taken as a
+    hyperparameter of the algorithm.
+    """
+    values = merged(*layers)
+    reference = values.get("algorithm")
+    own = RunConfig.model_fields.keys() - (claimed_by(reference) if type(reference) is str else ())
+    hyperparameters = {name: values.pop(name) for name in list(values) if name not in own}
+    values.setdefault(
+        "hyperparameters", {n: v for n, v in hyperparameters.items() if v is not None}
+    )
+    if values.get("dataset") is None and values.get("data") is None:
+        values["dataset"] = "digits"
+    config = validated(RunConfig, values)
+    # Plans and time estimates use these before a simulation can check them.
+    checked("rounds", config.rounds, RoundCount)
+    checked("local_epochs", config.local_epochs, LocalWork | None)
+    checked("local_steps", config.local_steps, LocalWork | None)
+
+    known = [field.name for field in fields(find_algorithm(config.algorithm, {}))]
+    for key in hyperparameters:
+        if key not in known:
+            raise _unknown_key(key, config.algorithm, known)
+    for build in (privacy_of, aggregator_of, attack_of):
+        build(config)  # for its checks
+    is_personal = config.personal or config.finetune_epochs or config.client_test_share
+    if (has_client_models(config.build_algorithm()) or is_personal) and config.client_test is None:
+        return config.model_copy(update={"client_test": True})
+    return config
+
+
+def claimed_by(algorithm: str) -> frozenset[str]:
+    """Returns the names in `YIELDING` that the algorithm uses for its own settings."""
+    return YIELDING & {field.name for field in fields(find_algorithm(algorithm, {}))}
+
+
+def _unknown_key(key: str, algorithm: str, known: list[str]) -> InputError:
+    if key == "alpha":
+        return InputError(f"{algorithm} has no alpha. Did you mean 'dirichlet_alpha'?")
+    if any(key == field.name for cls in ALGORITHMS.values() for field in fields(cls)):
+        return InputError(f"{algorithm} has no {key}. It takes: {', '.join(known)}.")
+    return unknown_name("setting", key, [*RunConfig.model_fields, *known])

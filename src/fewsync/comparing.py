@@ -136,10 +136,15 @@ def compare(
         (2, True)
     """
     from fewsync.core.output import new_folder
-    from fewsync.experiments.comparison import given
-    from fewsync.experiments.comparison.budget import seeds_from, settled_tuning
     from fewsync.experiments.comparison.execute import carry_out
-    from fewsync.experiments.comparison.in_memory import InMemory, stored_tuning_rounds
+    from fewsync.experiments.comparison.in_memory import (
+        InMemory,
+        check_options,
+        methods_from,
+        overlaid,
+        stored_tuning_rounds,
+    )
+    from fewsync.experiments.comparison.plan import seeds_from, settled_tuning
     from fewsync.experiments.comparison.pool import threads_for
     from fewsync.experiments.comparison.variation import Variation, crossed
     from fewsync.migration import check_no_seeded_noise
@@ -150,9 +155,9 @@ def compare(
     rounds, jobs = checked("rounds", rounds, RoundCount), checked("jobs", jobs, Count | None)
     maximises = _goal(tuning_measure, tuning_goal) == "max"
     settings = crossed({} if vary is None else vary)
-    varied = [key for key in settings[0].values if key in given.OPTIONS]
-    given.check_options([*options, *varied])
-    planned = given.methods_from(methods, trials != 0, varied)
+    varied = [key for key in settings[0].values if key in OPTIONS]
+    check_options([*options, *varied])
+    planned = methods_from(methods, trials != 0, varied)
     folder = new_folder("comparison") if out is None else Path(out).expanduser()
     check_no_seeded_noise(folder)
     if tuning_rounds is None:  # More rounds then extend the runs, and leave the trials as they are.
@@ -164,7 +169,7 @@ def compare(
         InMemory(
             model,
             clients,
-            options=given.overlaid(options, {key: setting.values[key] for key in varied}),
+            options=overlaid(options, {key: setting.values[key] for key in varied}),
             arguments={key: value for key, value in setting.values.items() if key not in varied},
             folder=ComparisonFolder(folder / setting.stored.folder),
             methods=planned,

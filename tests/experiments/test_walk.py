@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import fewsync
 from fewsync.algorithms.catalogue import ALGORITHMS
-from fewsync.experiments.comparison.budget import default_space
-from fewsync.experiments.comparison.walk import Walk
+from fewsync.experiments.comparison.plan import default_space
+from fewsync.experiments.comparison.search import Walk
 
 
 def search(algorithm, loss, budget):

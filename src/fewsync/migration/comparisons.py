@@ -26,7 +26,7 @@ from fewsync.core.storage import checksum
 from fewsync.experiments.comparison.plan import ComparisonPlan, PlannedMethod
 from fewsync.experiments.comparison.search import Span
 from fewsync.experiments.config import RunConfig
-from fewsync.experiments.importing import module_of, short_names
+from fewsync.experiments.user_code import module_of, short_names
 from fewsync.migration import other_data
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic, range)

@@ -13,16 +13,14 @@ from fewsync.algorithms.interface import Algorithm
 from fewsync.core.errors import InputError
 from fewsync.core.storage import checksum
 from fewsync.experiments.comparison.execute import carry_out
-from fewsync.experiments.comparison.experiment import Experiment
+from fewsync.experiments.comparison.experiment import Experiment, Terms, check_adds_to
 from fewsync.experiments.comparison.plan import ComparisonPlan, PlannedMethod
 from fewsync.experiments.comparison.pool import processes_for, threads_for
 from fewsync.experiments.comparison.reading import read_plan, read_plans
-from fewsync.experiments.comparison.resuming import Terms, check_adds_to
 from fewsync.experiments.comparison.search import Point, samples
 from fewsync.experiments.comparison.variation import Setting, Variation
 from fewsync.experiments.config import RunConfig, anchored, privacy_of
 from fewsync.experiments.dry_run import check_starts, quiet, time_estimate
-from fewsync.experiments.importing import short_names
 from fewsync.experiments.problem import (
     Problem,
     build_problem,
@@ -31,7 +29,7 @@ from fewsync.experiments.problem import (
     load_data,
 )
 from fewsync.experiments.runner import FREE, run_problem, start_fingerprint
-from fewsync.experiments.user_code import imported
+from fewsync.experiments.user_code import imported, short_names
 from fewsync.migration import comparisons as format1
 from fewsync.runs.comparison import FROM_PYTHON, ComparisonFolder
 from fewsync.runs.files import settings_in

@@ -6,15 +6,21 @@ from pathlib import Path
 from typing import Any
 
 from fewsync.core.errors import InputError, unknown_name
-from fewsync.experiments.comparison.budget import default_space, seeds_from, settled_tuning
-from fewsync.experiments.comparison.plan import OF_A_METHOD, ComparisonPlan, PlannedMethod, Tuning
+from fewsync.experiments.comparison.plan import (
+    OF_A_METHOD,
+    ComparisonPlan,
+    PlannedMethod,
+    Tuning,
+    default_space,
+    seeds_from,
+    settled_tuning,
+)
 from fewsync.experiments.comparison.search import dimension, samples
 from fewsync.experiments.comparison.variation import Setting, crossed
 from fewsync.experiments.config import YIELDING, RunConfig, anchored, names_in
-from fewsync.experiments.importing import short_names
 from fewsync.experiments.problem import OF_OWN_DATA
 from fewsync.experiments.resolving import claimed_by, merged, resolve, validated
-from fewsync.experiments.user_code import check_name_clashes, find_algorithm
+from fewsync.experiments.user_code import check_name_clashes, find_algorithm, short_names
 
 _DEFAULT_ALGORITHMS = ("fedavg", "fedadam", "fedadamom")
 _MAX_METHODS = 100

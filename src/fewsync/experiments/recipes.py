@@ -1,8 +1,13 @@
-"""Each recipe, as the settings that a comparison's TOML file would hold."""
+"""Recipes for the experiments of Hou et al. (CVPR 2026), and the results that they published.
 
+A recipe is the settings that a comparison's TOML file would hold. Reports quote the results.
+"""
+
+import csv
 from collections.abc import Mapping
+from importlib.resources import files
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 
 class Recipe(NamedTuple):
@@ -134,4 +139,41 @@ def departures(recipe: str, config: Mapping[str, Any]) -> list[str]:
             if run.get(key)
         ),
         *RECIPES[recipe].assumed,
+    ]
+
+
+Measure = Literal["accuracy_at", "rounds_to", "top_accuracy"]
+
+# In the order of each recipe's methods.
+_SWEEP_ACCURACIES = {
+    "sweep-server-lr": ("45.9", "88.73", "88.93", "87.94", "87.33", "84.89", "69.55"),
+    "sweep-eps": ("88.28", "88.33", "88.80", "88.93", "88.91", "88.64", "88.58"),
+}
+
+
+class PublishedFigure(NamedTuple):
+    """One number from the paper, for the method called `label`."""
+
+    table: int | None
+    """The number of the paper's table, or None for the sensitivity sweeps."""
+    label: str
+    measure: Measure
+    at: float | None
+    """The round, or the target accuracy from 0 to 1."""
+    value: str
+    """The number exactly as the paper prints it."""
+
+
+def published(recipe: str) -> list[PublishedFigure]:
+    """Returns the paper's results for a recipe, or an empty list if it has none."""
+    if recipe in _SWEEP_ACCURACIES:
+        pairs = zip(RECIPES[recipe].settings["methods"], _SWEEP_ACCURACIES[recipe], strict=True)
+        return [PublishedFigure(None, label, "top_accuracy", None, value) for label, value in pairs]
+    text = files(__package__).joinpath("published_results.csv").read_text(encoding="utf-8")
+    header, *rows = csv.reader(text.splitlines())
+    return [
+        PublishedFigure(int(table), label, cast(Measure, measure), float(at) if at else None, value)
+        for name, table, measure, at, *values in rows
+        if name == recipe
+        for label, value in zip(header[4:], values, strict=True)
     ]

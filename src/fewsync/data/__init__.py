@@ -2,10 +2,9 @@
 
 from fewsync.data.augment import FlipCrop
 from fewsync.data.catalog import DATASETS, load
-from fewsync.data.partition import dirichlet, iid, natural, shards
+from fewsync.data.partition import dirichlet, iid, natural, shards, split
 from fewsync.data.reader import read
 from fewsync.data.splits import Splits
-from fewsync.data.subsets import split
 
 __all__ = [
     "DATASETS",

@@ -17,12 +17,10 @@ from PIL.Image import Image
 from torch import Tensor
 
 from fewsync.core.errors import InputError
-from fewsync.data.characters import code_points, tokens
 from fewsync.data.encoder import FAR, Arrays, Categories, Characters, Columns, Encoder
 from fewsync.data.files import File, check_memory, existing, in_folder, on_disk, plain_suffix
 from fewsync.data.formats.libsvm import read_new_libsvm
 from fewsync.data.formats.npz import read_new_arrays
-from fewsync.data.formats.text import text_in
 from fewsync.data.notes import doubting
 from fewsync.data.options import ReadOptions
 from fewsync.data.pictures import HALF_BRIGHT, is_picture, pixels_of, size_and_channels
@@ -31,6 +29,7 @@ from fewsync.data.preprocessing.columns import encode_columns, stack, warnings
 from fewsync.data.tables.numbers import NumberReader
 from fewsync.data.tables.sources import check_options, has_own_names, open_table
 from fewsync.data.tables.table import Table, check_limit
+from fewsync.data.text import code_points, text_in, tokens
 
 logger = logging.getLogger("fewsync")
 

@@ -25,7 +25,6 @@ from fewsync.data.formats.leaf import json_files, read_leaf
 from fewsync.data.formats.libsvm import is_libsvm, read_libsvm
 from fewsync.data.formats.npz import read_npz
 from fewsync.data.formats.sites import Sites, as_sites, files_by_client
-from fewsync.data.formats.text import read_text
 from fewsync.data.notes import doubting
 from fewsync.data.options import ReadOptions, TaskKind, encodings_as_text
 from fewsync.data.pictures import is_picture
@@ -33,6 +32,7 @@ from fewsync.data.preprocessing.pipeline import preprocess
 from fewsync.data.raw import RawData, RunningText
 from fewsync.data.spellings import fold
 from fewsync.data.splits import Splits
+from fewsync.data.text import read_text
 
 _TABLES = (".csv", ".tsv", *PARQUET_SUFFIXES, *WORKBOOK_SUFFIXES)
 # The UCI repository uses this suffix for CSV files, and some LIBSVM files have it too.

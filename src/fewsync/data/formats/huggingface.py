@@ -12,7 +12,6 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fewsync.core.errors import InputError, unknown_name
-from fewsync.data.characters import next_character, window_codes
 from fewsync.data.files import File, check_memory, on_disk
 from fewsync.data.options import ReadOptions
 from fewsync.data.raw import (
@@ -27,6 +26,7 @@ from fewsync.data.raw import (
     targets_in,
 )
 from fewsync.data.tables.read import read_table
+from fewsync.data.text import next_character, window_codes
 
 _TESTS = ("test", "validation", "valid", "val", "dev")
 _TARGETS = ("label", "labels", "target", "y")

@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from fewsync.core.errors import InputError
 from fewsync.data.cache import Decoded, cached, with_progress
-from fewsync.data.characters import next_character, window_codes
 from fewsync.data.files import File, check_memory, in_folder, is_litter, on_disk, reading
 from fewsync.data.options import ReadOptions
 from fewsync.data.pictures import is_picture
 from fewsync.data.raw import Labels, Numbers, Pictures, RawData, targets_in
 from fewsync.data.splits import Mask
+from fewsync.data.text import next_character, window_codes
 
 Encode = Callable[[list[Any]], NDArray[Any]]
 """A function that converts one user's `x` to a compact array."""

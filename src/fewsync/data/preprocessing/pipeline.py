@@ -17,7 +17,6 @@ from fewsync.data.options import ReadOptions
 from fewsync.data.pictures import decode_pictures
 from fewsync.data.preprocessing.arrays import as_taken_by, scale_of, take_rows
 from fewsync.data.preprocessing.targets import as_known, class_names, fit_target, interpret
-from fewsync.data.preprocessing.text import cut_into_windows, overlap_notes, symbol_indices
 from fewsync.data.raw import (
     Cells,
     Labels,
@@ -29,6 +28,7 @@ from fewsync.data.raw import (
     Windows,
 )
 from fewsync.data.splits import Indices, Mask, Owners, Splits
+from fewsync.data.text import cut_into_windows, overlap_notes, symbol_indices
 
 _MIN_CNN_SIDE = 16
 

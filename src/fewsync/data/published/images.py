@@ -1,5 +1,6 @@
 """Reads labelled images that come as arrays: MNIST, CIFAR and scikit-learn's digits."""
 
+import string
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,8 +9,9 @@ from numpy.typing import NDArray
 
 from fewsync.core.errors import InputError
 from fewsync.data.cache import Decoded, cached
-from fewsync.data.published.class_names import DIGITS
 from fewsync.data.raw import Labels, Numbers, RawData
+
+DIGITS = tuple(string.digits)
 
 
 class Images(NamedTuple):

@@ -1,5 +1,6 @@
 """Reads FEMNIST, CelebA and Shakespeare, as LEAF's scripts write them (Caldas et al. 2018)."""
 
+import string
 from pathlib import Path
 from typing import Any
 
@@ -7,13 +8,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewsync.core.errors import InputError
-from fewsync.data.characters import next_codes, tokens
 from fewsync.data.files import MAX_DEPTH, reading
 from fewsync.data.formats.leaf import Leaf, by_content, json_files, named_pictures, parse
 from fewsync.data.options import ReadOptions
-from fewsync.data.published.class_names import CELEBA, FEMNIST, SHAKESPEARE
 from fewsync.data.published.images import check_labels
 from fewsync.data.raw import Labels, Numbers, RawData, Windows
+from fewsync.data.text import next_codes, tokens
+
+# The class names, in label order.
+FEMNIST = tuple(string.digits + string.ascii_uppercase + string.ascii_lowercase)
+CELEBA = ("not smiling", "smiling")
+SHAKESPEARE = tuple(
+    "\n !\"&'(),-.0123456789:;>?ABCDEFGHIJKLMNOPQRSTUVWXYZ[]abcdefghijklmnopqrstuvwxyz}"
+)
 
 
 def read_femnist(root: Path, options: ReadOptions) -> RawData:

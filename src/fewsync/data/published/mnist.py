@@ -12,12 +12,15 @@ from numpy.typing import NDArray
 
 from fewsync.core.errors import InputError
 from fewsync.data.files import File, check_size, reading
-from fewsync.data.published.class_names import DIGITS, FASHION_MNIST
-from fewsync.data.published.images import Images, check_labels, from_batches
+from fewsync.data.published.images import DIGITS, Images, check_labels, from_batches
 from fewsync.data.published.locate import FileSet, locate
 from fewsync.data.raw import RawData
 
 CLASSES = 10
+FASHION_MNIST = (
+    *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
+    *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
+)
 FILES = (
     "train-images-idx3-ubyte",
     "train-labels-idx1-ubyte",

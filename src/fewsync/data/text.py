@@ -1,6 +1,12 @@
-"""Cuts running text into windows, and detects test windows that overlap training windows."""
+"""Reads text, and turns it into windows of tokens for predicting the character after each window.
 
+This module also detects test windows that overlap training windows.
+"""
+
+import io
+import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,19 +15,94 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fewsync.core.errors import InputError
-from fewsync.data.characters import code_points, symbols_in, tokens
-from fewsync.data.encoder import Categories, Characters, Encoder
-from fewsync.data.files import check_memory
+from fewsync.data.encoder import MAX_CLASSES, Categories, Characters, Encoder
+from fewsync.data.files import check_memory, read_plain, reading, wrong_encoding
 from fewsync.data.options import ReadOptions
 from fewsync.data.partition import rows_by_owner
-from fewsync.data.raw import RunningText
+from fewsync.data.raw import Labels, RunningText, Windows
 from fewsync.data.splits import Owners, Splits
+
+Codes = NDArray[np.unsignedinteger]
+"""Unicode code points, in the narrowest type that holds them."""
 
 WINDOW = 80
 # Neighbouring windows are nearly the same, so more would only slow every evaluation.
 MAX_TEST_WINDOWS = 10_000
 # A shorter passage than this recurs by chance.
 _MIN_PASSAGE_LENGTH = 16
+
+
+def read_text(path: Path, options: ReadOptions) -> RunningText:
+    because = f"{path.name} is read as running text (a table's name ends in .csv or .tsv)"
+    options.allow_only("encoding", because=because)
+    options.check_one_encoding()
+    return RunningText(text_in(path, options.encoding))
+
+
+def text_in(path: Path, encoding: str | None) -> str:
+    with reading(path):
+        content = io.BytesIO(read_plain(path))
+        try:
+            return io.TextIOWrapper(content, encoding or "utf-8").read().removeprefix("\ufeff")
+        except UnicodeError:
+            raise wrong_encoding(encoding, "UTF-8") from None
+
+
+def code_points(text: str) -> Codes:
+    codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
+    return codes.astype(np.min_scalar_type(codes.max(initial=0)))
+
+
+def window_codes(windows: Sequence[str]) -> Codes:
+    """Returns a row of code points for each string. The strings must all have the same length."""
+    lengths = set(map(len, windows))
+    if len(lengths) != 1 or 0 in lengths:
+        raise InputError(
+            "Predicting the next character needs windows of one length, "
+            f"but these have from {min(lengths):,} to {max(lengths):,} characters."
+        )
+    return code_points("".join(windows)).reshape(len(windows), -1)
+
+
+def next_codes(targets: NDArray[Any]) -> Codes:
+    """Returns the code point of each target, which must be a single character."""
+    if targets.ndim != 1 or not all(
+        isinstance(y, str) and len(y) == 1 for y in set(targets.tolist())
+    ):
+        raise InputError(
+            "Text is read only for predicting its next character, "
+            "so every target must be one character."
+        )
+    return targets.astype("U1").view(np.uint32)
+
+
+def symbols_in(*texts: Codes) -> tuple[str, ...]:
+    """Returns the distinct characters of the texts, in the order of their code points."""
+    seen = np.zeros(sys.maxunicode + 1, np.bool_)
+    for codes in texts:
+        seen[codes] = True
+    if not 2 <= seen.sum() <= MAX_CLASSES:
+        raise InputError(
+            f"A text needs from 2 to {MAX_CLASSES:,} different characters, not {seen.sum():,}."
+        )
+    return tuple(map(chr, np.flatnonzero(seen)))
+
+
+def tokens(codes: Codes, symbols: Sequence[str]) -> NDArray[np.signedinteger]:
+    """Returns each character's index in `symbols`, or -1 for an unknown character.
+
+    The result has the narrowest signed type that fits, because uint8 would be taken for pixels.
+    """
+    table = np.full(sys.maxunicode + 1, -1, np.min_scalar_type(-len(symbols)))
+    table[list(map(ord, symbols))] = np.arange(len(symbols))
+    return table[codes]
+
+
+def next_character(windows: Codes, following: NDArray[Any]) -> tuple[Windows, Labels]:
+    """Returns the inputs and targets, with a class for each character that occurs in either."""
+    nexts = next_codes(following)
+    symbols = symbols_in(windows, nexts)
+    return Windows(tokens(windows, symbols)), Labels(symbols, tokens(nexts, symbols))
 
 
 def cut_into_windows(text: RunningText, options: ReadOptions) -> Splits:

@@ -138,6 +138,7 @@ def compare(
     from fewsync.core.output import new_folder
     from fewsync.experiments.comparison.execute import carry_out
     from fewsync.experiments.comparison.in_memory import (
+        OPTIONS,
         InMemory,
         check_options,
         methods_from,

@@ -29,6 +29,9 @@ from fewsync.simulation.options import LocalWork, RoundCount
 
 Model = TypeVar("Model", bound=BaseModel)
 
+LOCAL_WORK = {"local_epochs", "local_steps"}
+"""Steps and epochs are two ways to say one thing, so a later one replaces an earlier."""
+
 _MAX_FILE_BYTES = 1 << 20
 
 
@@ -82,9 +85,8 @@ def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
         flat = {key.replace("-", "_"): value for key, value in layer.items()}
         if isinstance(flat.get("hyperparameters"), dict):
             flat |= flat.pop("hyperparameters")
-        # Steps and epochs are two ways to say one thing, so a later one replaces an earlier.
-        if len(given := {"local_steps", "local_epochs"} & set(flat)) == 1:
-            values.pop(({"local_steps", "local_epochs"} - given).pop(), None)
+        if len(given := LOCAL_WORK & set(flat)) == 1:
+            values.pop((LOCAL_WORK - given).pop(), None)
         values |= flat
     return values
 

@@ -27,6 +27,7 @@ from fewsync.experiments.comparison.pool import processes_for
 from fewsync.experiments.comparison.search import Point, dimension, samples
 from fewsync.experiments.comparison.variation import shown
 from fewsync.experiments.dry_run import last_record, quiet
+from fewsync.experiments.resolving import LOCAL_WORK
 from fewsync.experiments.variants import with_settings
 from fewsync.migration import comparisons as format1
 from fewsync.rounds.privacy import checked_privacy
@@ -64,7 +65,6 @@ _OF_A_METHOD = {
     *("lr_decay", "lr_schedule", "compression", "local_epochs", "local_steps", "batch_size"),
     *("aggregator", "personal", "finetune_epochs", "finetune_lr"),
 }
-_LOCAL_WORK = {"local_epochs", "local_steps"}
 
 _FREE = FREE_ON_RESUME - {"metrics"} | {"device", "callbacks"}
 _DATA = ("test", "validation", "client_test")
@@ -85,7 +85,7 @@ def overlaid(options: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str
 
     `local_steps` and `local_epochs` are alternatives, so a change to either one replaces both.
     """
-    gone = _LOCAL_WORK if _LOCAL_WORK & changes.keys() else ()
+    gone = LOCAL_WORK if LOCAL_WORK & changes.keys() else ()
     return {name: value for name, value in options.items() if name not in gone} | dict(changes)
 
 
@@ -126,7 +126,7 @@ def _method(label: Any, given: Any, is_tuned: bool, varied: Sequence[str]) -> Pl
     base = algorithm(found) if isinstance(found, str) else found
     own = {field.name for field in fields(base)}
     for name in table.keys() - own:
-        if name in varied or (name in _LOCAL_WORK and _LOCAL_WORK & set(varied)):
+        if name in varied or (name in LOCAL_WORK and LOCAL_WORK & set(varied)):
             raise InputError(f"vary decides {name}, so {label} cannot set it.")
         if name in OPTIONS.keys() - _OF_A_METHOD:
             raise InputError(f"{name} must be the same for all, so {label} cannot set it.")

@@ -19,7 +19,7 @@ from fewsync.experiments.comparison.search import dimension, samples
 from fewsync.experiments.comparison.variation import Setting, crossed
 from fewsync.experiments.config import YIELDING, RunConfig, anchored, names_in
 from fewsync.experiments.problem import OF_OWN_DATA
-from fewsync.experiments.resolving import claimed_by, merged, resolve, validated
+from fewsync.experiments.resolving import LOCAL_WORK, claimed_by, merged, resolve, validated
 from fewsync.experiments.user_code import check_name_clashes, find_algorithm, short_names
 
 _DEFAULT_ALGORITHMS = ("fedavg", "fedadam", "fedadamom")
@@ -27,7 +27,6 @@ _MAX_METHODS = 100
 _SHARED = RunConfig.model_fields.keys() - OF_A_METHOD - {"label", "seed"}
 _OWN = {"algorithms", "seeds", *Tuning.model_fields}
 _RESERVED = {*RunConfig.model_fields, *_OWN, "methods"} - YIELDING
-_LOCAL_WORK = {"local_epochs", "local_steps"}
 # Every combination of `vary` has the same data, methods and budget.
 _NEVER_VARIED = {
     *(*_OWN, *OF_OWN_DATA, "dataset", "data", "max_clients", "device", "rounds"),
@@ -88,7 +87,7 @@ def read_plans(*written: Mapping[str, Any]) -> list[tuple[Setting, ComparisonPla
         if not isinstance(values, list) or any(isinstance(v, list | dict) for v in values):
             raise InputError(f"To vary {key}, give values such as [1, 8], not {values!r}.")
         vary[key] = [None if value == "none" else value for value in values]
-        same = _LOCAL_WORK if key in _LOCAL_WORK else {key}
+        same = LOCAL_WORK if key in LOCAL_WORK else {key}
         for label, table in (item for layer in layers for item in _Layer(layer).methods.items()):
             if same & merged(table).keys():
                 raise InputError(f"vary decides {key}, so {label} cannot set it.")

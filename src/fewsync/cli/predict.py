@@ -48,11 +48,11 @@ def predict(
     The new examples are encoded in the same way as the training examples. Each prediction uses your
     own labels or units, and appears beside the line, row or file that it belongs to.
     """
-    from fewsync.data.pictures import is_picture
+    from fewsync.data.images import is_image
     from fewsync.experiments.predictor import answers, load
 
     with errors_as_messages():
-        if len(files) > 1 and not all(is_picture(file.name) for file in files):
+        if len(files) > 1 and not all(is_image(file.name) for file in files):
             raise InputError("Give one file or folder, or else only images.")
         if out is not None:
             _check_replaceable(out)

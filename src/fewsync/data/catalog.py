@@ -11,7 +11,7 @@ from fewsync.data.files import existing
 from fewsync.data.options import ReadOptions
 from fewsync.data.preprocessing.pipeline import preprocess
 from fewsync.data.published.cifar import CIFAR_10, CIFAR_100
-from fewsync.data.published.images import read_digits
+from fewsync.data.published.image_arrays import read_digits
 from fewsync.data.published.leaf_sets import read_celeba, read_femnist, read_shakespeare
 from fewsync.data.published.mnist import read_mnist
 from fewsync.data.published.tiny_imagenet import read_tiny_imagenet

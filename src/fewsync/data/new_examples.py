@@ -21,9 +21,9 @@ from fewsync.data.encoder import FAR, Arrays, Categories, Characters, Columns, E
 from fewsync.data.files import File, check_memory, existing, in_folder, on_disk, plain_suffix
 from fewsync.data.formats.libsvm import read_new_libsvm
 from fewsync.data.formats.npz import read_new_arrays
-from fewsync.data.notes import doubting
+from fewsync.data.images import HALF_BRIGHT, is_image, pixels_of, size_and_channels
+from fewsync.data.notes import with_warning
 from fewsync.data.options import ReadOptions
-from fewsync.data.pictures import HALF_BRIGHT, is_picture, pixels_of, size_and_channels
 from fewsync.data.preprocessing.arrays import as_taken_by
 from fewsync.data.preprocessing.columns import encode_columns, stack, warnings
 from fewsync.data.tables.numbers import NumberReader
@@ -54,7 +54,7 @@ def read_new(
         source = existing(source)
     known = encoder.inputs
     if isinstance(known, Columns):
-        is_other = isinstance(source, Path) and (source.is_dir() or is_picture(source.name))
+        is_other = isinstance(source, Path) and (source.is_dir() or is_image(source.name))
         if is_other or not isinstance(source, Path | pd.DataFrame):
             raise InputError("The model was trained on a table: give a table's file or DataFrame.")
         if header is None:
@@ -86,7 +86,7 @@ def _rows(
     )
     if not options.header and known.unnamed:
         table = _renumbered(table, known.unnamed, target)
-    with doubting(table.doubt):
+    with with_warning(table.warning):
         reader = NumberReader(table, known.decimal_mark)
         features = encode_columns(table.columns, known, reader, to_predict=True)
     remarks = warnings(features, are_known=True)
@@ -139,10 +139,10 @@ def _windows(texts: Any, length: int, symbols: list[str]) -> Tensor:
 def _image_files(source: Any) -> list[File] | None:
     """Returns the source's images as files, or None if the source is not images."""
     if isinstance(source, Path) and source.is_dir():
-        if not (files := list(in_folder(source, is_picture))):
+        if not (files := list(in_folder(source, is_image))):
             raise InputError(f"There are no pictures in {source}.")
         return files
-    if isinstance(source, Image) or (isinstance(source, Path) and is_picture(source.name)):
+    if isinstance(source, Image) or (isinstance(source, Path) and is_image(source.name)):
         source = [source]
     is_list = isinstance(source, list | tuple | pd.Series) and len(source)
     if not is_list or not all(isinstance(each, str | os.PathLike | Image) for each in source):
@@ -155,14 +155,14 @@ def _image_files(source: Any) -> list[File] | None:
     ]
 
 
-def _as_tiff(picture: Image) -> bytes:
+def _as_tiff(image: Image) -> bytes:
     """Encodes an image in memory as a TIFF file, so that it is decoded as image files are.
 
     TIFF keeps every mode but not a palette's transparency, so such an image becomes RGBA first.
     """
     from PIL.ImageOps import exif_transpose
 
-    upright, content = exif_transpose(picture) or picture, io.BytesIO()
+    upright, content = exif_transpose(image) or image, io.BytesIO()
     upright = upright.convert("RGBA") if "transparency" in upright.info else upright
     upright.save(content, "TIFF", compression="raw")
     return content.getvalue()

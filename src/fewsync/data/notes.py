@@ -19,14 +19,14 @@ def counted(count: int, noun: str) -> str:
 
 
 @contextmanager
-def doubting(doubt: str) -> Iterator[None]:
-    """Puts the warning `doubt` in front of the message of any `InputError`.
+def with_warning(warning: str) -> Iterator[None]:
+    """Puts `warning` in front of the message of any `InputError`.
 
     The warning says that a table's header may be data, which is then the error's likely cause.
     """
     try:
         yield
     except InputError as error:
-        if doubt in str(error):
+        if warning in str(error):
             raise
-        raise InputError(f"{doubt} {error}") from None
+        raise InputError(f"{warning} {error}") from None

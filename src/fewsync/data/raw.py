@@ -26,7 +26,7 @@ class Numbers(NamedTuple):
     """The index of the first feature, if the source is a LIBSVM file."""
 
 
-class Pictures(NamedTuple):
+class Images(NamedTuple):
     """Image files that have not been decoded yet. Only the ones that are used will be decoded."""
 
     files: Sequence[File]
@@ -81,7 +81,7 @@ class Targets(NamedTuple):
 class RawData:
     """The examples that a reader found, which `preprocess` turns into a `Splits`."""
 
-    inputs: Numbers | Pictures | Windows | Cells
+    inputs: Numbers | Images | Windows | Cells
     targets: Labels | Targets
     is_test: Mask | None = None
     """A mask of the test rows, or None if the source has no test set of its own."""
@@ -89,7 +89,7 @@ class RawData:
     notes: Sequence[str] = ()
     target_name: str = ""
     clients_name: str = "Owners"
-    doubt: str = ""
+    warning: str = ""
     """A warning that a table's header may be data, or "" if the header looks right."""
     clients_are_files: bool = False
 

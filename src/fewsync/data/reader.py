@@ -25,9 +25,9 @@ from fewsync.data.formats.leaf import json_files, read_leaf
 from fewsync.data.formats.libsvm import is_libsvm, read_libsvm
 from fewsync.data.formats.npz import read_npz
 from fewsync.data.formats.sites import Sites, as_sites, files_by_client
-from fewsync.data.notes import doubting
+from fewsync.data.images import is_image
+from fewsync.data.notes import with_warning
 from fewsync.data.options import ReadOptions, TaskKind, encodings_as_text
-from fewsync.data.pictures import is_picture
 from fewsync.data.preprocessing.pipeline import preprocess
 from fewsync.data.raw import RawData, RunningText
 from fewsync.data.spellings import fold
@@ -211,7 +211,7 @@ def with_schema(options: ReadOptions, path: str | os.PathLike[str]) -> ReadOptio
 def read_source(source: Any, options: ReadOptions) -> Splits:
     """Does the work of `read`, with the options given as a `ReadOptions`."""
     raw = _read_raw(source, options)
-    with doubting(raw.doubt if isinstance(raw, RawData) else ""):
+    with with_warning(raw.warning if isinstance(raw, RawData) else ""):
         return preprocess(raw, options)
 
 
@@ -240,13 +240,13 @@ def _read_folder(folder: Path, options: ReadOptions) -> RawData | RunningText:
     if any(all((folder / name).is_file() for name in names) for names in _SAVED_BY_DATASETS):
         return _read_huggingface(folder, options)
     for base in (folder, folder / "data"):
-        # Folders of pictures may have a JSON file beside their classes.
+        # Folders of images may have a JSON file beside their classes.
         if json_files(base / "train") and not subfolders(base / "train"):
             return read_leaf(base, options)
-    for file in in_folder(folder, lambda name: not is_picture(name)):
+    for file in in_folder(folder, lambda name: not is_image(name)):
         _refuse_published(file.path, folder)
     sites = files_by_client(folder, (*_TABLES, _UCI, ".npz", *_LIBSVM))
-    # Folders of pictures may have tables beside their classes.
+    # Folders of images may have tables beside their classes.
     if sites and not has_classes(folder):
         return _read_sites(folder, sites, options)
     return read_folders(folder, options)

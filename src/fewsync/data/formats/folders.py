@@ -7,9 +7,9 @@ import numpy as np
 
 from fewsync.core.errors import InputError
 from fewsync.data.files import File, in_folder, is_litter, subfolders
+from fewsync.data.images import is_image
 from fewsync.data.options import ReadOptions
-from fewsync.data.pictures import is_picture
-from fewsync.data.raw import Labels, Pictures, RawData
+from fewsync.data.raw import Images, Labels, RawData
 
 Classes = dict[str, list[File]]
 
@@ -30,7 +30,7 @@ def read_folders(root: Path, options: ReadOptions) -> RawData:
     ]
     files, labels, is_test = zip(*rows, strict=True)
     return RawData(
-        Pictures(files, str(root)),
+        Images(files, str(root)),
         Labels(names, np.array(labels)),
         np.array(is_test, np.bool_) if test else None,
         notes=[note, *_left_out(root, {file.path for file in files})],
@@ -88,7 +88,7 @@ def is_named(name: str, *patterns: str) -> bool:
 
 
 def _classes(parent: Path) -> Classes:
-    found = {folder.name: list(in_folder(folder, is_picture)) for folder in subfolders(parent)}
+    found = {folder.name: list(in_folder(folder, is_image)) for folder in subfolders(parent)}
     return {name: files for name, files in found.items() if files}
 
 

@@ -15,9 +15,9 @@ from fewsync.core.errors import InputError, unknown_name
 from fewsync.data.files import File, check_memory, on_disk
 from fewsync.data.options import ReadOptions
 from fewsync.data.raw import (
+    Images,
     Labels,
     Numbers,
-    Pictures,
     RawData,
     RunningText,
     Targets,
@@ -100,13 +100,11 @@ def _is_labelled(split: Any, target: str | None) -> bool:
 
 def _input_column(train: Any, free: list[str], options: ReadOptions) -> str | None:
     """Returns the one column that holds the inputs, or None if the data is a table."""
-    pictures = [name for name in free if isinstance(train.features[name], datasets.Image)]
-    if len(pictures) > 1:
-        raise InputError(
-            f"Several columns hold pictures: {', '.join(pictures)}. Ignore all but one."
-        )
-    if pictures:
-        return pictures[0]
+    images = [name for name in free if isinstance(train.features[name], datasets.Image)]
+    if len(images) > 1:
+        raise InputError(f"Several columns hold pictures: {', '.join(images)}. Ignore all but one.")
+    if images:
+        return images[0]
     if len(free) != 1 and not ("x" in free and options.target == "y"):
         return None
     name = free[0] if len(free) == 1 else "x"
@@ -128,7 +126,7 @@ def _read_one_input(parts: list[Any], name: str, options: ReadOptions) -> RawDat
         options.refuse("client_column", because="running text has no natural clients")
         train, *test = ("\n".join(_column([part], name).to_pylist()) for part in parts)
         return RunningText(train, test[0] if test else None)
-    inputs: Windows | Pictures | Numbers
+    inputs: Windows | Images | Numbers
     targets: Labels | Targets
     if is_text:
         inputs, targets = next_character(_windows(column), _values(parts, options.target))
@@ -136,7 +134,7 @@ def _read_one_input(parts: list[Any], name: str, options: ReadOptions) -> RawDat
         targets = _targets(parts, options.target)
         if isinstance(features[name], datasets.Image):
             key = f"{parts[0].cache_files[:1]} {name} {options.max_clients}"
-            inputs = Pictures(_image_files(column, name), key)
+            inputs = Images(_image_files(column, name), key)
         else:
             inputs = Numbers(_numbers(column, name))
     is_test = np.repeat([False, True], list(map(len, parts))) if len(parts) == 2 else None

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from fewsync.core.errors import InputError
 from fewsync.data.cache import Decoded, cached, with_progress
 from fewsync.data.files import File, check_memory, in_folder, is_litter, on_disk, reading
+from fewsync.data.images import is_image
 from fewsync.data.options import ReadOptions
-from fewsync.data.pictures import is_picture
-from fewsync.data.raw import Labels, Numbers, Pictures, RawData, targets_in
+from fewsync.data.raw import Images, Labels, Numbers, RawData, targets_in
 from fewsync.data.splits import Mask
 from fewsync.data.text import next_character, window_codes
 
@@ -46,7 +46,7 @@ def read_leaf(folder: Path, options: ReadOptions) -> RawData:
     notes = ["LEAF's layout, with a client for each user.", *miscounts]
     if x.dtype.kind == "u":
         return RawData(*next_character(x, y), is_test, clients, notes)
-    inputs = named_pictures(folder, x, options) if x.dtype.kind == "U" else Numbers(x)
+    inputs = named_images(folder, x, options) if x.dtype.kind == "U" else Numbers(x)
     return RawData(inputs, targets_in(y), is_test, clients, notes)
 
 
@@ -54,7 +54,7 @@ def by_content(x: list[Any]) -> NDArray[Any]:
     """Converts image names to strings, text windows to unsigned codes, and numbers to float32."""
     if not all(isinstance(value, str) for value in x):
         return _numbers(x)
-    return _names(x) if all(is_picture(Path(name).name) for name in x) else window_codes(x)
+    return _names(x) if all(is_image(Path(name).name) for name in x) else window_codes(x)
 
 
 def _numbers(x: list[Any]) -> NDArray[np.float32]:
@@ -64,11 +64,11 @@ def _numbers(x: list[Any]) -> NDArray[np.float32]:
         raise InputError("a user's x is not numbers in rows of one length") from None
 
 
-def named_pictures(folder: Path, names: NDArray[np.str_], options: ReadOptions) -> Pictures:
+def named_images(folder: Path, names: NDArray[np.str_], options: ReadOptions) -> Images:
     """Looks up each name among the images below `raw/`, so that no name can point outside it."""
-    found = {file.path.name: file for file in in_folder(folder / "raw", is_picture)}
+    found = {file.path.name: file for file in in_folder(folder / "raw", is_image)}
     try:
-        return Pictures([found[name] for name in names.tolist()], f"{folder} {options.max_clients}")
+        return Images([found[name] for name in names.tolist()], f"{folder} {options.max_clients}")
     except KeyError as error:
         raise InputError(f"The picture {error} is not in or below {folder / 'raw'}.") from None
 

@@ -12,16 +12,16 @@ from fewsync.core.errors import InputError
 from fewsync.data.encoder import Arrays, Categories, Characters, Columns, Encoder
 from fewsync.data.files import check_memory
 from fewsync.data.holdout import held_out, sample_clients
+from fewsync.data.images import decode_images
 from fewsync.data.notes import counted, listing
 from fewsync.data.options import ReadOptions
-from fewsync.data.pictures import decode_pictures
 from fewsync.data.preprocessing.arrays import as_taken_by, scale_of, take_rows
 from fewsync.data.preprocessing.targets import as_known, class_names, fit_target, interpret
 from fewsync.data.raw import (
     Cells,
+    Images,
     Labels,
     Numbers,
-    Pictures,
     RawData,
     RunningText,
     Targets,
@@ -165,7 +165,7 @@ def _from_cells(
 
 
 def _from_arrays(
-    inputs: Numbers | Pictures | Windows,
+    inputs: Numbers | Images | Windows,
     train: Indices,
     test: Indices,
     known: Columns | Arrays | Characters | None,
@@ -186,7 +186,7 @@ def _from_arrays(
         scale = given or replace(scale_of(training, testing), first_index=inputs.first_index)
         kind = "images of {}" if training.ndim == 4 else "{} features"
     else:
-        training, testing = decode_pictures(inputs, train, test, given)
+        training, testing = decode_images(inputs, train, test, given)
         as_bytes = Arrays(training.shape[1:], (), (), brightest=255)
         scale = given or (as_bytes if inputs.stay_bytes else scale_of(training, testing))
         kind = "pictures, turned upright and resized to {}"

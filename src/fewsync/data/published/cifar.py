@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from fewsync.core.errors import InputError
 from fewsync.data.files import File, reading
-from fewsync.data.published.images import Images, check_labels, from_batches
+from fewsync.data.published.image_arrays import ImageBatch, check_labels, from_batches
 from fewsync.data.published.locate import FileSet, locate
 from fewsync.data.raw import RawData
 
@@ -56,7 +56,7 @@ class Cifar:
         files = locate(root, FileSet(f"cifar-{len(self.classes)}", versions, _named_for))
         return from_batches(list(map(self._read_batch, files)), self.classes)
 
-    def _read_batch(self, file: File) -> Images:
+    def _read_batch(self, file: File) -> ImageBatch:
         parse = self._parse_binary if file.path.suffix == ".bin" else self._parse_python
         with reading(file.path):
             images = parse(file.read())
@@ -65,7 +65,7 @@ class Cifar:
             check_labels(images.labels, len(self.classes))
         return images
 
-    def _parse_binary(self, content: bytes) -> Images:
+    def _parse_binary(self, content: bytes) -> ImageBatch:
         width = self.label_bytes + _PIXELS
         if len(content) % width:
             raise InputError(
@@ -74,9 +74,9 @@ class Cifar:
             )
         records = np.frombuffer(content, np.uint8).reshape(-1, width)
         pixels = records[:, self.label_bytes :].reshape(-1, *_SHAPE)
-        return Images(pixels, records[:, self.label_bytes - 1])
+        return ImageBatch(pixels, records[:, self.label_bytes - 1])
 
-    def _parse_python(self, content: bytes) -> Images:
+    def _parse_python(self, content: bytes) -> ImageBatch:
         batch = _unpickle_dict(content)
         rows = batch.get("data")
         if not isinstance(rows, np.ndarray) or (rows.dtype, rows.shape[1:]) != ("u1", (_PIXELS,)):
@@ -87,7 +87,7 @@ class Cifar:
             raise InputError(f"its {self.label_key!r} is not a list of integers") from None
         if len(rows) != len(labels):
             raise InputError(f"it has {len(rows):,} images but {len(labels):,} labels")
-        return Images(rows.reshape(-1, *_SHAPE), labels)
+        return ImageBatch(rows.reshape(-1, *_SHAPE), labels)
 
 
 CIFAR_10 = Cifar(

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from fewsync.core.errors import InputError
 from fewsync.data.files import MAX_DEPTH, reading
-from fewsync.data.formats.leaf import Leaf, by_content, json_files, named_pictures, parse
+from fewsync.data.formats.leaf import Leaf, by_content, json_files, named_images, parse
 from fewsync.data.options import ReadOptions
-from fewsync.data.published.images import check_labels
+from fewsync.data.published.image_arrays import check_labels
 from fewsync.data.raw import Labels, Numbers, RawData, Windows
 from fewsync.data.text import next_codes, tokens
 
@@ -36,9 +36,9 @@ def read_celeba(root: Path, options: ReadOptions) -> RawData:
     if leaf.inputs.dtype.kind != "U":
         raise InputError(f"{folder} is not celeba, whose inputs are the names of pictures.")
     # As float32, the whole set would take 16 GiB.
-    pictures = named_pictures(folder, leaf.inputs, options)._replace(size=(84, 84), stay_bytes=True)
+    images = named_images(folder, leaf.inputs, options)._replace(size=(84, 84), stay_bytes=True)
     targets = _labelled(folder, leaf, CELEBA)
-    return RawData(pictures, targets, leaf.is_test, leaf.clients, leaf.notes)
+    return RawData(images, targets, leaf.is_test, leaf.clients, leaf.notes)
 
 
 def read_shakespeare(root: Path, options: ReadOptions) -> RawData:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from fewsync.core.errors import InputError
 from fewsync.data.files import File, check_size, reading
-from fewsync.data.published.images import DIGITS, Images, check_labels, from_batches
+from fewsync.data.published.image_arrays import DIGITS, ImageBatch, check_labels, from_batches
 from fewsync.data.published.locate import FileSet, locate
 from fewsync.data.raw import RawData
 
@@ -53,7 +53,7 @@ def _named_for(title: str) -> str | None:
     return match[0] if match else None
 
 
-def _read_split(image_file: File, label_file: File) -> Images:
+def _read_split(image_file: File, label_file: File) -> ImageBatch:
     with reading(image_file.path):
         pixels = _parse_idx(image_file.read(), dimensions=3)
     with reading(label_file.path):
@@ -64,7 +64,7 @@ def _read_split(image_file: File, label_file: File) -> Images:
             f"{image_file.path} has {len(pixels):,} images, "
             f"but {label_file.path} has {len(labels):,} labels."
         )
-    return Images(pixels[:, None], labels)
+    return ImageBatch(pixels[:, None], labels)
 
 
 def _parse_idx(content: bytes, dimensions: int) -> NDArray[np.uint8]:

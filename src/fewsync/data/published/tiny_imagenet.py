@@ -8,9 +8,9 @@ import numpy as np
 
 from fewsync.core.errors import InputError
 from fewsync.data.files import File, in_archive, in_folder, reading
-from fewsync.data.pictures import is_picture
+from fewsync.data.images import is_image
 from fewsync.data.published.locate import FileSet, locate
-from fewsync.data.raw import Labels, Pictures, RawData
+from fewsync.data.raw import Images, Labels, RawData
 
 _NAME = "tiny-imagenet"
 IDS = "wnids.txt"
@@ -20,22 +20,22 @@ _WORDS, _ANNOTATIONS = "words.txt", "val_annotations.txt"
 def read_tiny_imagenet(root: Path) -> RawData:
     (id_file,) = locate(root.resolve(), FileSet(_NAME, [[IDS]], _named_for))
     base = id_file.path.parent
-    files = _beside(id_file, lambda name: is_picture(name) or name in (_WORDS, _ANNOTATIONS))
+    files = _beside(id_file, lambda name: is_image(name) or name in (_WORDS, _ANNOTATIONS))
     # Sorted as in torchvision's ImageFolder, so that labels agree with other people's.
     ids = sorted(_columns(id_file))
     label_of = {wnid: label for label, wnid in enumerate(ids)}
     words, annotated = _columns(files.get((_WORDS,))), _columns(files.get(("val", _ANNOTATIONS)))
 
-    pictures, labels, is_test = [], [], []
+    images, labels, is_test = [], [], []
     for parts, file in sorted(files.items()):
-        if parts[0] in ("train", "val") and is_picture(parts[-1]):
+        if parts[0] in ("train", "val") and is_image(parts[-1]):
             # Many people have moved the flat `val/` into a folder for each class.
             wnid = next((part for part in parts if part in label_of), annotated.get(parts[-1]))
             if wnid not in label_of:
                 raise InputError(
                     f"{file.path} has no class from {IDS}, by its folder or by {_ANNOTATIONS}."
                 )
-            pictures.append(file)
+            images.append(file)
             labels.append(label_of[wnid])
             is_test.append(parts[0] == "val")
     trained = {label for label, tests in zip(labels, is_test, strict=True) if not tests}
@@ -44,7 +44,7 @@ def read_tiny_imagenet(root: Path) -> RawData:
     if not any(is_test):
         raise InputError(f"{base / 'val'} has no pictures, and it is the test set.")
     return RawData(
-        Pictures(pictures, str(base), (64, 64)),
+        Images(images, str(base), (64, 64)),
         Labels(tuple(words.get(i, i).partition(",")[0] for i in ids), np.array(labels)),
         np.array(is_test),
         notes=["val/ is the test set, since test/ has no labels."],

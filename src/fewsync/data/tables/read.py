@@ -17,7 +17,7 @@ import pyarrow as pa
 from fewsync.core.errors import InputError, unknown_name
 from fewsync.data.encoder import Categories, Columns, Quantity
 from fewsync.data.files import WrongEncodingError, reading, wrong_encoding
-from fewsync.data.notes import counted, doubting, listing
+from fewsync.data.notes import counted, listing, with_warning
 from fewsync.data.options import ReadOptions
 from fewsync.data.raw import Cells, Labels, RawData, Targets, maybe_rounded
 from fewsync.data.spellings import clean_name, fold
@@ -45,11 +45,11 @@ def read_table(source: Path | pd.DataFrame | dict[str, Path], options: ReadOptio
         table = open_table(source, options)
         width = len(table.columns)
 
-    with doubting(table.doubt):
+    with with_warning(table.warning):
         table, target, client = select(table, options)
         columns = {column.name: column for column in table.columns}
         reader = reader_for(table, options.known_inputs)
-        notes = [table.doubt, *table.notes] if table.doubt else list(table.notes)
+        notes = [table.warning, *table.notes] if table.warning else list(table.notes)
         targets, rows = _read_targets(columns[target], reader, options)
         if not rows.all():
             lacking, first = counted(int((~rows).sum()), "row"), columns[target].first(~rows)
@@ -66,7 +66,7 @@ def read_table(source: Path | pd.DataFrame | dict[str, Path], options: ReadOptio
         notes=notes,
         target_name=target,
         clients_name=owners.name if owners else "",
-        doubt=table.doubt,
+        warning=table.warning,
         clients_are_files=owners is not None and client is None,
     )
 
@@ -235,7 +235,7 @@ def join(sites: dict[str, Path], options: ReadOptions) -> tuple[Table, Column]:
         offered |= names
         # A column that only some of the files have can be ignored.
         own = tuple(name for name in options.ignore if fold(name) in map(fold, names))
-        with reading(path), doubting(table.doubt):
+        with reading(path), with_warning(table.warning):
             table, _, _ = select(table, replace(options, ignore=own))
             if not len(table.columns[0].places):
                 raise InputError("it has no rows")
@@ -244,7 +244,7 @@ def join(sites: dict[str, Path], options: ReadOptions) -> tuple[Table, Column]:
             tables.append(_aligned(columns, tables[0], labels[0]) if tables else columns)
         cells += len(columns) * len(table.columns[0].places)
         check_limit(cells, "cells")
-        for note in filter(None, (table.doubt, *table.notes)):
+        for note in filter(None, (table.warning, *table.notes)):
             notes.setdefault(note, []).append(label)
     for name in options.ignore:
         if fold(name) not in map(fold, offered):

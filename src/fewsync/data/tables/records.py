@@ -69,11 +69,11 @@ def from_records(records: Iterator[Record], unit: str, options: ReadOptions) -> 
         notes.insert(0, f"{place} is the header; the text above it is left out.")
     if not _named_by_data(columns):
         return Table(columns, notes)
-    doubt = (
+    warning = (
         f"{place} is read as the header, but looks like data. If there is no header, set "
         f"header=False (--no-header): the columns are then c1 to c{len(start[titles][1])}."
     )
-    return Table(columns, notes, doubt=doubt)
+    return Table(columns, notes, warning=warning)
 
 
 def _named_by_data(columns: Sequence[Column]) -> bool:

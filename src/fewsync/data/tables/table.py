@@ -107,7 +107,7 @@ class Table:
     notes: Sequence[str] = ()
     semicolons: bool = False
     """Whether the separator was a semicolon, which suggests that the decimal mark is a comma."""
-    doubt: str = ""
+    warning: str = ""
     """A warning that the header may be data. It is added to the notes and to any error."""
 
 

@@ -14,13 +14,13 @@ from fewsync.data.raw import Labels, Numbers, RawData
 DIGITS = tuple(string.digits)
 
 
-class Images(NamedTuple):
+class ImageBatch(NamedTuple):
     pixels: NDArray[np.uint8]
     """The images, in NCHW order."""
     labels: NDArray[np.integer]
 
 
-def from_batches(batches: Sequence[Images], class_names: tuple[str, ...]) -> RawData:
+def from_batches(batches: Sequence[ImageBatch], class_names: tuple[str, ...]) -> RawData:
     """Joins the batches into one data set, whose test set is the last batch."""
     pixels, labels = map(np.concatenate, zip(*batches, strict=True))
     values = tuple(int(name) if name.isdecimal() else name for name in class_names)
@@ -39,7 +39,7 @@ def read_digits() -> RawData:
     arrays = cached("digits", [], _decode_digits)
     parts = arrays["train"], arrays["test"]
     return from_batches(
-        [Images(arrays["pixels"][at], arrays["labels"][at]) for at in parts], DIGITS
+        [ImageBatch(arrays["pixels"][at], arrays["labels"][at]) for at in parts], DIGITS
     )
 
 

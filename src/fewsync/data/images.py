@@ -12,7 +12,7 @@ from fewsync.core.errors import InputError
 from fewsync.data.cache import Decoded, cached, with_progress
 from fewsync.data.encoder import Arrays
 from fewsync.data.files import File, check_memory, reading
-from fewsync.data.raw import Pictures
+from fewsync.data.raw import Images
 from fewsync.data.splits import Indices
 
 if TYPE_CHECKING:
@@ -31,30 +31,30 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _SIZE_SAMPLE = 100
 
 
-def is_picture(name: str) -> bool:
+def is_image(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES) and not name.startswith(".")
 
 
-def decode_pictures(
-    pictures: Pictures, train: Indices, test: Indices, known: Arrays | None = None
+def decode_images(
+    images: Images, train: Indices, test: Indices, known: Arrays | None = None
 ) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
     """Returns the training and the test images as NCHW arrays of uint8.
 
     If `known` is given, the images get its shape. Otherwise they get one channel if every file is
     grey, and three if not.
     """
-    chosen = [pictures.files[row] for row in np.concatenate([train, test])]
+    chosen = [images.files[row] for row in np.concatenate([train, test])]
     if known is None:
-        size, channels = pictures.size or _usual_size(chosen[: len(train)]), None
+        size, channels = images.size or _usual_size(chosen[: len(train)]), None
     else:
         size, channels = size_and_channels(known)
-    check_memory((len(chosen), 3, *size), item_bytes=1 if pictures.stay_bytes else 4)
+    check_memory((len(chosen), 3, *size), item_bytes=1 if images.stay_bytes else 4)
 
     def decode() -> Decoded:
         pixels, any_colour = pixels_of(chosen, size, grey=channels == 1)
         return {"pixels": pixels if any_colour or channels == 3 else pixels[:, :1].copy()}
 
-    pixels = cached(f"pictures {size} {channels} {pictures.cache_key}", chosen, decode)["pixels"]
+    pixels = cached(f"pictures {size} {channels} {images.cache_key}", chosen, decode)["pixels"]
     return pixels[: len(train)], pixels[len(train) :]
 
 
@@ -79,10 +79,10 @@ def pixels_of(
     check_memory((len(files), 3, *size), item_bytes=1)
     pixels, any_colour = np.empty((len(files), 3, size[1], size[0]), np.uint8), False
     for row, file in enumerate(with_progress(files, "Decoding pictures")):
-        picture = _opened(file, size).resize(size, Resampling.BICUBIC)
-        picture = picture.convert("L") if grey else picture
-        any_colour |= picture.mode == "RGB"
-        pixels[row] = np.atleast_3d(np.asarray(picture)).transpose(2, 0, 1)
+        image = _opened(file, size).resize(size, Resampling.BICUBIC)
+        image = image.convert("L") if grey else image
+        any_colour |= image.mode == "RGB"
+        pixels[row] = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
     return pixels, any_colour
 
 
@@ -104,27 +104,27 @@ def _opened(file: File, needed: Size) -> "Image":
 
     with reading(file.path):
         try:
-            picture = Image.open(io.BytesIO(file.read()), formats=_FORMATS)
+            image = Image.open(io.BytesIO(file.read()), formats=_FORMATS)
             # A large JPEG decodes many times faster at a fraction of its size.
-            picture.draft(None, (2 * max(needed), 2 * max(needed)))
-            ImageOps.exif_transpose(picture, in_place=True)
-            return _plain(picture)
+            image.draft(None, (2 * max(needed), 2 * max(needed)))
+            ImageOps.exif_transpose(image, in_place=True)
+            return _plain(image)
         except UnidentifiedImageError:
             raise InputError(f"it is not a picture in any of {', '.join(_FORMATS)}") from None
         except Exception as error:  # A damaged image can raise nearly any error.
             raise InputError(str(error).rstrip(".")) from error
 
 
-def _plain(picture: "Image") -> "Image":
+def _plain(image: "Image") -> "Image":
     from PIL import Image
 
-    if picture.mode.startswith(("I", "F")):  # Pillow's own conversion would clip these at 255.
-        levels = np.asarray(picture)
+    if image.mode.startswith(("I", "F")):  # Pillow's own conversion would clip these at 255.
+        levels = np.asarray(image)
         if levels.dtype.kind == "f" or levels.min() < 0 or levels.max() >= 2**16:
             raise InputError("its pixels are not of 8 or 16 bits; save such images in an NPZ file")
         return Image.fromarray((levels >> 8).astype(np.uint8))
-    mode = "L" if picture.mode in ("1", "L", "LA") else "RGB"
-    if picture.has_transparency_data:
-        white = Image.new("RGBA", picture.size, "white")
-        picture = Image.alpha_composite(white, picture.convert("RGBA"))
-    return picture.convert(mode)
+    mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image.convert(mode)

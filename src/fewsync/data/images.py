@@ -60,8 +60,8 @@ def decode_images(
 
 def size_and_channels(known: Arrays) -> tuple[Size, int]:
     """Returns the image size and channel count for a model with the input encoding `known`."""
-    is_image = len(known.shape) == 3 and known.shape[0] in (1, 3)
-    if (known.brightest or 0) < HALF_BRIGHT or not is_image:
+    has_image_shape = len(known.shape) == 3 and known.shape[0] in (1, 3)
+    if (known.brightest or 0) < HALF_BRIGHT or not has_image_shape:
         raise InputError(
             "The model was not trained on pictures with levels from 0 to 255. Give arrays like "
             f"its training examples, each of shape {known.shape}."

@@ -284,7 +284,8 @@ def _encodings(sites: dict[str, Path], labels: list[str], options: ReadOptions) 
 
 def _with_points(table: Table, options: ReadOptions) -> dict[str, Column]:
     """Returns the table's columns by name, with numbers rewritten to use a decimal point."""
-    reader, known = reader_for(table, options.known_inputs), options.known_inputs
+    known = options.known_inputs
+    reader = reader_for(table, known)
     settled = {fold(c.name): c for c in known.columns} if isinstance(known, Columns) else {}
     if options.known_target is not None:
         settled[fold(options.target)] = options.known_target

@@ -51,7 +51,7 @@ def test_any_sizes(scheme, by_images, count, channels, size, padding, frozen):
     shapes = (count, channels[0], *size), (channels[1], channels[0], taps, taps), channels[1:]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(convolutions, "best_tile", lambda *_: side)
-        patch.setattr(winograd, "_WHOLE_FILTER_BYTES", 2**40 * by_images)
+        patch.setattr(winograd, "_keeps_filters", lambda *_: by_images)
         patch.setattr(winograd, "_BLOCK", 10)
         patch.setattr(winograd, "_CHUNK_TILES", 4)
         assert tiles_of(convolve, *shapes) == {POINTS[scheme]}

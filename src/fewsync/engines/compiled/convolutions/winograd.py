@@ -108,6 +108,13 @@ def best_tile(window: Window, images: View, outputs: int) -> int | None:
     return min(costs, key=costs.__getitem__)
 
 
+def _keeps_filters(planes: int, tiles: int, filters: View) -> bool:
+    """Returns whether the planes of `filters` are small, or smaller than those of all the tiles."""
+    outputs, inputs = filters.shape[0], filters.shape[3]
+    is_small = planes * outputs * inputs * filters.dtype.itemsize <= _WHOLE_FILTER_BYTES
+    return is_small or outputs * inputs <= tiles * (outputs + inputs)
+
+
 class Winograd:
     """Builds the statements of a Winograd convolution.
 
@@ -137,8 +144,9 @@ class Winograd:
         }
         self._points, self._cores = len(scheme.images), cores
         self._outputs, self._inputs = c.filters.shape[0], c.filters.shape[3]
-        plane_bytes = self._outputs * self._inputs * c.images.dtype.itemsize
-        self._by_images = self._points**2 * plane_bytes <= _WHOLE_FILTER_BYTES
+        self._by_images = _keeps_filters(
+            self._points**2, c.images.shape[0] * math.prod(grid), c.filters
+        )
 
     def forward(
         self, place: Callable[[Part], View], bias: View | None

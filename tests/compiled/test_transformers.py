@@ -94,6 +94,23 @@ def test_hugging_faces_transformers_with_lora(family):
     assert not torch.compiler.is_compiling()
 
 
+def test_a_classifier_that_infers_its_problem_type_compiles():
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    config = transformers.DistilBertConfig(
+        vocab_size=TOKENS, dim=WIDTH, n_layers=1, n_heads=2, hidden_dim=16
+    )
+    model = transformers.DistilBertForSequenceClassification(config).double()
+    client = {"input_ids": torch.randint(TOKENS, (8, LENGTH)), "labels": torch.randint(2, (8,))}
+    found, expected = (
+        fewsync.simulate(model, [client] * 2, fewsync.FedAvg(), rounds=2, batch_size=4, engine=name)
+        for name in ("compiled", "loop")
+    )
+    assert found.engine == "compiled"
+    torch.testing.assert_close(flat(found.model), flat(expected.model), rtol=0, atol=1e-10)
+    assert model.config.problem_type is None
+
+
 @pytest.mark.parametrize(
     "options",
     [

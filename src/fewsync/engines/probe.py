@@ -48,6 +48,21 @@ class Watch(OperationMode):
             tensor.copy_(values)
 
 
+def _copied_problem_type(source: nn.Module, target: nn.Module) -> bool:
+    """Gives `target` the `problem_type` that a forward pass of `source` has set, if there is one.
+
+    A Hugging Face classifier infers it from its first labels, and then keeps it. Left unset, it
+    would make the model look as if it carried state from one client to the next.
+    """
+    parts, copied = dict(source.named_modules()), False
+    for name, part in target.named_modules():
+        config: Any = getattr(part, "config", None)
+        inferred = getattr(getattr(parts.get(name), "config", None), "problem_type", None)
+        if inferred is not None and getattr(config, "problem_type", inferred) is None:
+            config.problem_type, copied = inferred, True
+    return copied
+
+
 def probe(template: Template, batch: Batch, device: torch.device) -> Template:
     """Runs the model once on `batch`, and returns `template` updated with what that run showed."""
     template.frozen.clear()  # A forward pass or a callback may have written to these weights.
@@ -70,6 +85,8 @@ def probe(template: Template, batch: Batch, device: torch.device) -> Template:
     except Exception:  # The loop engine will report the error, unless watching caused it.
         return replace(template, randomness=Randomness.GLOBAL, is_stateful=True)
 
+    if _copied_problem_type(replica.module, template.model):
+        return probe(template, batch, device)
     randomness = Randomness.DROPOUT if dropout.drawn else Randomness.NONE
     reassigned = {name for name, p in frozen.items() if memory_of(p) != places[name]}
     activations = sum(saved[place] for place in saved.keys() - places.values())

@@ -147,7 +147,8 @@ class RunModel:
         """Runs the model on `batch` to update what `template` knows about it."""
         self.template = probe(self.template, batch, device)
         self.check_untouched()
-        self._state, self._is_outdated = self._snapshot(), False
+        self._remember()
+        self._is_outdated = False
 
     def check_untouched(self) -> None:
         """Raises `InputError` if gradients have reached the caller's original model.

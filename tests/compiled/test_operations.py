@@ -15,7 +15,7 @@ from fewsync.adapters.objective import Objective
 from fewsync.adapters.replica import Template
 from fewsync.engines.compiled import gradient, sharing
 from fewsync.engines.compiled.convolutions import direct
-from fewsync.engines.compiled.expressions import dense
+from fewsync.engines.compiled.expressions import View, dense
 from fewsync.engines.compiled.graphs import KernelGraphs
 from fewsync.engines.compiled.kernels import packing
 from fewsync.engines.compiled.kernels.sparse import SparseKernel
@@ -370,3 +370,22 @@ def test_pointwise_convolutions(stride, count):
         return result.sin().sum() + F.max_pool2d(F.conv2d(x, weight, bias, stride), 2)
 
     check(pooled, (count, 5, 7, 8), (19, 5, 1, 1), (19,))
+
+
+def test_the_passes_work_grows_linearly_with_depth(monkeypatch):
+    def deep(x, *weights):
+        for weight, bias, gain in zip(weights[::3], weights[1::3], weights[2::3], strict=True):
+            x = F.layer_norm(F.linear(x, weight, bias), [16], gain).relu()
+        return x
+
+    calls, overlaps = [], View.overlaps
+    monkeypatch.setattr(View, "overlaps", lambda *pair: calls.append(1) or overlaps(*pair))
+
+    def comparisons(depth):
+        model = Applied(deep, [(5, 16), *[(16, 16), (16,), (16,)] * depth])
+        statements = statements_of(model, descends=True)[1]
+        calls.clear()
+        optimised(statements)
+        return len(calls)
+
+    assert comparisons(40) < 10 * comparisons(5)

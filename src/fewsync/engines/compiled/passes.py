@@ -89,7 +89,9 @@ def _joined(first: ElementLoop, second: ElementLoop) -> ElementLoop | None:
                         return None
                     is_related = True
     # Fuse only loops that share an operand. Fusing others saves no memory traffic.
-    if is_related or not set(first.reads).isdisjoint(second.reads):
+    # A scalar that both broadcast, such as the learning rate, does not count.
+    common = set(first.reads) & set(second.reads)
+    if is_related or any(any(view.strides) or not view.shape for view in common):
         return ElementLoop(first.shape, first.assignments + second.assignments)
     return None
 

@@ -158,6 +158,9 @@ class View(Expression):
         triples = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
         return all(size == 1 or stride == dense for size, stride, dense in triples)
 
+    def is_contiguous_along(self, axis: int) -> bool:
+        return self.strides[axis] == 1 or self.shape[axis] == 1
+
     def expand(self, shape: Sequence[int]) -> "View":
         own = (stride * (size > 1) for size, stride in zip(self.shape, self.strides, strict=True))
         return self.strided(shape, (0,) * (len(shape) - len(self.shape)) + tuple(own))

@@ -26,20 +26,15 @@ def matmul_calls(matmul: Matmul) -> Iterator[Statement]:
     is_plain = len(a.shape) == 3
     is_large = items == 1 and rows >= _MANY_ROWS and columns > width and depth >= _MIN_DEPTH
     # Dot products end with a sum across lanes, but a copy of `b` pays only over many rows.
-    has_dots = is_plain and _runs(a, 2) and _runs(b, 1)
+    has_dots = is_plain and a.is_contiguous_along(2) and b.is_contiguous_along(1)
     if has_dots and (columns == 1 or (b.strides[2] != 1 and rows < min(_MANY_ROWS, depth // 3))):
         yield dot_call(matmul)
     elif is_plain and is_large and not skips_zeros(matmul):
         yield from _by_blocks(matmul, width)
     else:
-        b = b if _runs(b, 2) else builder.contiguous(b)
+        b = b if b.is_contiguous_along(2) else builder.contiguous(b)
         yield from builder.statements
         yield from outer_calls(replace(matmul, b=b.strided(b.shape, (*b.strides[:2], 1))), width)
-
-
-def _runs(view: View, axis: int) -> bool:
-    """Returns whether `view` is contiguous along `axis`."""
-    return view.strides[axis] == 1 or view.shape[axis] == 1
 
 
 def _spans(length: int, max_length: int, unit: int = 1) -> list[tuple[int, int]]:

@@ -8,11 +8,6 @@ from fewsync.engines.compiled.statements import Matmul
 from fewsync.engines.trace import Unsupported
 
 
-def _runs(view: View, axis: int) -> bool:
-    """Returns whether `view` is contiguous along `axis`."""
-    return view.strides[axis] == 1 or view.shape[axis] == 1
-
-
 def matmul(lowering: Lowering, out: View, a: View, b: View, addend: View | None = None) -> None:
     """Emits ``out = a @ b + addend`` for stacks of matrices, each ``[items, rows, columns]``."""
     if not out.dtype.is_floating_point:
@@ -20,11 +15,11 @@ def matmul(lowering: Lowering, out: View, a: View, b: View, addend: View | None 
     if not (out.size and a.shape[2]):
         lowering.assign(out, addend or 0)
         return
-    if not _runs(out, 2) or out.overlaps(a) or out.overlaps(b):
+    if not out.is_contiguous_along(2) or out.overlaps(a) or out.overlaps(b):
         matmul(lowering, whole := lowering.empty(out.shape, out.dtype), a, b, addend)
         lowering.assign(out, whole)
         return
-    if addend is not None and not _runs(addend := addend.expand(out.shape), 2):
+    if addend is not None and not (addend := addend.expand(out.shape)).is_contiguous_along(2):
         addend = lowering.assign(out, addend)
     lowering.emit(Matmul(out, a, b, addend, is_sparse=a.memory in lowering.sparse))
 

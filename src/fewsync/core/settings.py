@@ -1,12 +1,12 @@
 """Frozen settings that check themselves against their annotations."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, is_dataclass
 from functools import cache
 from numbers import Integral, Real
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, TypeAlias, Union, get_args, get_origin, get_type_hints
 
 from fewsync.core.errors import InputError, unknown_name
 
@@ -30,12 +30,21 @@ class Range:
         return f"{'at least' if self.brackets[0] == '[' else 'above'} {self.low}"
 
 
+@dataclass(frozen=True)
+class Parsed:
+    """Converts a value as users write it into one standard form, as ``parse(name, value)``."""
+
+    parse: Callable[[str, Any], Any]
+
+
 Positive = Annotated[float, Range(0, brackets="()")]
 NonNegative = Annotated[float, Range(0)]
 Decay = Annotated[float, Range(0, 1, "[)")]
 Fraction = Annotated[float, Range(0, 1, "[]")]
 Count = Annotated[int, Range(1)]
 Seed = Annotated[int, Range(0, 2**63)]
+EngineName: TypeAlias = Literal["auto", "loop", "tuned", "batched", "compiled"]
+Compression: TypeAlias = Literal["bf16", "int8"]
 
 _SCALARS: dict[type, tuple[type, str]] = {
     float: (Real, "a number"),
@@ -47,21 +56,26 @@ _SCALARS: dict[type, tuple[type, str]] = {
 def checked(name: str, value: Any, annotation: Any) -> Any:
     """Returns `value` as the plain type that `annotation` names, or raises `InputError`.
 
-    Numbers, booleans, literals and their optional forms are checked. Any other value is returned as
-    it is.
+    Numbers, booleans, literals, their optional forms, and a choice of a number or some words are
+    checked. Any other value is returned as it is.
     """
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin in (Union, UnionType):
         options = [option for option in arguments if option is not NoneType]
-        if len(options) > 1 or (value is None and NoneType in arguments):
+        if value is None and NoneType in arguments:
             return value
-        return checked(name, value, options[0])
+        if len(options) == 2 and get_origin(options[1]) is Literal and options[0] is not str:
+            return checked(name, value, options[isinstance(value, str)])
+        return value if options[1:] else checked(name, value, options[0])
     if origin is Literal and value not in arguments:
         raise unknown_name(name, str(value), arguments)
     if origin is Annotated:
         value = checked(name, value, arguments[0])
-        if isinstance(allowed := arguments[1], Range) and value not in allowed:
-            raise InputError(f"{name} must be {allowed}, not {value}.")
+        for note in arguments[1:]:
+            if isinstance(note, Parsed):
+                value = note.parse(name, value)
+            elif isinstance(note, Range) and value not in note:
+                raise InputError(f"{name} must be {note}, not {value}.")
     if annotation in _SCALARS:
         kind, description = _SCALARS[annotation]
         if not isinstance(value, kind) or isinstance(value, bool) != (annotation is bool):
@@ -71,7 +85,7 @@ def checked(name: str, value: Any, annotation: Any) -> Any:
 
 
 @cache
-def _annotations(cls: type) -> dict[str, Any]:
+def annotations_of(cls: type) -> dict[str, Any]:
     return get_type_hints(cls, include_extras=True)
 
 
@@ -82,7 +96,7 @@ class Settings:
     def __post_init__(self) -> None:
         cls: type = type(self)
         for field in fields(self):
-            value = checked(field.name, getattr(self, field.name), _annotations(cls)[field.name])
+            value = checked(field.name, getattr(self, field.name), annotations_of(cls)[field.name])
             object.__setattr__(self, field.name, value)
 
 

@@ -19,7 +19,7 @@ from fewsync.core.buffers import set_buffers, shared_buffers
 from fewsync.core.errors import InputError
 from fewsync.core.layout import describe_tensors, structure_of, trainable_parameters
 from fewsync.core.ranks import launched_group
-from fewsync.core.settings import Count, Positive, Range, checked, settings_of
+from fewsync.core.settings import Compression, Count, Positive, Range, checked, settings_of
 from fewsync.core.state import cloned
 from fewsync.core.storage import checksum
 from fewsync.core.transport import Transport
@@ -41,7 +41,7 @@ from fewsync.distributed.sync import (
     shapes_of,
     synchronise,
 )
-from fewsync.rounds.compress import Compression, Uplink
+from fewsync.rounds.compress import Uplink
 from fewsync.rounds.personal import checked_patterns, personalise
 from fewsync.rounds.weights import FlatWeights
 

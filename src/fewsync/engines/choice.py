@@ -21,6 +21,7 @@ from fewsync.adapters.randomness import Randomness
 from fewsync.algorithms.interface import Algorithm, adds_to_loss
 from fewsync.core.errors import InputError
 from fewsync.core.seeding import preserved_generators
+from fewsync.core.settings import EngineName
 from fewsync.core.state import cloned
 from fewsync.engines.batched import BatchedEngine
 from fewsync.engines.channels_last import gains_from_channels_last
@@ -33,8 +34,6 @@ from fewsync.engines.trial import check_engine
 from fewsync.rounds.client import Client, FunctionGradient
 
 logger = logging.getLogger("fewsync")
-
-EngineName: TypeAlias = Literal["auto", "loop", "tuned", "batched", "compiled"]
 
 # The sizes below were set from timings on a CPU; docs/performance.md has the method.
 _STACK_BYTES = {"cpu": 24 << 20, "cuda": 1 << 30}
@@ -56,20 +55,6 @@ _SERIAL_SHARE = 0.1
 """The share of a compiled step that cannot run in parallel, if it touches `_TEAM_BYTES` or more."""
 
 _CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
-_JOB_ROUNDS: ContextVar[float] = ContextVar("job_rounds", default=0)
-
-
-@contextmanager
-def within_job_of(rounds: float) -> Iterator[None]:
-    """Declares that the runs in this context belong to a job of `rounds` rounds in all.
-
-    The runs of a comparison share compiled code, so compiling can pay even if each run is short.
-    """
-    token = _JOB_ROUNDS.set(rounds)
-    try:
-        yield
-    finally:
-        _JOB_ROUNDS.reset(token)
 
 
 @dataclass(frozen=True)
@@ -78,6 +63,7 @@ class Workload:
 
     cohort: int
     rounds: int
+    """The number of rounds that would use the compiled code, in this run and in others."""
     steps: float
     """The number of steps that an average client takes in a round."""
     rows: int
@@ -215,7 +201,7 @@ class Chooser:
         load = self._load
         step = _STEP_SECONDS + _BYTE_SECONDS * self._client_bytes(job)
         round = _ROUND_SECONDS + load.cohort * load.steps * step
-        return max(load.rounds, _JOB_ROUNDS.get()) * round
+        return load.rounds * round
 
     def _gains_from_compiling(self, job: Job) -> bool:
         template, is_large = job.template, self._client_bytes(job) > _LARGE_CLIENT_BYTES

@@ -20,7 +20,7 @@ from fewsync.distributed.inner import InnerState
 from fewsync.distributed.optimizer import LocalOptimizer
 from fewsync.huggingface.accelerator import Accelerator, PreparedOptimizer
 from fewsync.huggingface.rank_state import load_rank_state, save_rank_state
-from fewsync.rounds.compress import Compression
+from fewsync.core.settings import Compression
 
 _OVERRIDDEN = (
     "_prepare_for_training",

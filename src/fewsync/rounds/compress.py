@@ -9,10 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fewsync.algorithms.interface import Packing
-from fewsync.core.settings import checked
+from fewsync.core.settings import Compression, checked
 from fewsync.core.state import State, size_in_bytes
 
-Compression: TypeAlias = Literal["bf16", "int8"]
 
 BLOCK = 256
 """The number of values that share one scale in `Int8`. A vector may be split at any multiple."""

@@ -12,6 +12,7 @@ from fewsync.core.state import size_in_bytes, under
 from fewsync.engines.accumulator import Accumulator
 from fewsync.engines.engine import Sent
 from fewsync.robust.attacks import Forgery
+from fewsync.robust.rules import as_rule
 from fewsync.rounds.aggregate import Total, Update
 from fewsync.rounds.aggregator import Aggregator, least_cohort
 from fewsync.rounds.client import blank_update
@@ -39,7 +40,7 @@ class Aggregation:
         cluster: Cluster,
     ) -> None:
         self._options, self._cluster, self._personal = options, cluster, personal
-        self._algorithm, self._rule, attack = server.algorithm, options.aggregator, options.attack
+        self._algorithm, self._rule, attack = server.algorithm, as_rule(options.aggregator), options.attack
         self._expected = options.clients_per_round or clients
         self._rate = self._expected / clients
         self.mechanism: Mechanism | None = None

@@ -1,4 +1,4 @@
-"""Trains a cohort: shares its clients among ranks and threads, and keeps the engine checked."""
+"""Trains a cohort, whose clients it shares among ranks and threads."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,70 +28,31 @@ from fewsync.simulation.schedule import Participant
 
 # Lazy clients are loaded in groups of at most this many, or this many examples.
 _GROUP_CLIENTS, _GROUP_EXAMPLES = 256, 1 << 14
-_LARGE_BYTES, _STEPS_PER_CHECK = 2 << 20, 1000
 _RECENT_CLIENTS = 8
 """At most this many clients of the last cohort are kept for the next check of the engine."""
 
 
 class CohortTrainer:
-    """Trains each round's clients on the current engine, and replaces that engine when needed."""
+    """Turns a cohort into tasks, and has an engine train this rank's share of them."""
 
     def __init__(
         self,
         job: Job,
-        model: RunModel,
-        sample: Batch,
         population: Population,
         options: Options,
         cluster: Cluster,
+        threads: Threads,
         clients_keep_state: bool,
     ) -> None:
-        self._job, self._model, self._sample = job, model, sample
-        self._population, self._options, self._cluster = population, options, cluster
+        self._job, self._population, self._options = job, population, options
+        self._cluster, self.threads = cluster, threads
         self._clients_keep_state = clients_keep_state
-        self.threads = Threads(job.cancelled)
-        self.engine: Engine
         self._work: dict[int, tuple[Examples, int, int]] = {}
         """The examples, the number of steps and the weight of each client that is not lazy."""
-        self._unchecked_steps = 0
         self._recent: list[Task] = []
+        self.steps_taken = 0
 
-    def start(self, chooser: Chooser, sent: Sent) -> None:
-        """Chooses the first engine. Call this before `train`."""
-        self._chooser = chooser
-        self._choose(sent)
-
-    def _choose(self, sent: Sent) -> None:
-        job = replace(self._job, template=self._model.template)
-        with deterministic(job.device(0)):
-            self.engine, threads, cores = self._chooser.choose(job, sent, self._checked(sent))
-        self._loop = self.engine if isinstance(self.engine, LoopEngine) else LoopEngine(job)
-        self.threads.resize(threads, cores)
-
-    def check(self, sent: Sent, is_last: bool) -> None:
-        """Raises `Mismatch` if the engine no longer agrees with the loop."""
-        if not (self.engine.needs_checks and self._unchecked_steps) or self._is_outdated():
-            return
-        is_large = sent.broadcast.x.nbytes >= _LARGE_BYTES
-        if is_large and self._unchecked_steps < _STEPS_PER_CHECK and not is_last:
-            return  # A check could take longer than the rounds since the last check.
-        self._unchecked_steps = 0
-        try:
-            cores = self.threads.all_cores() if is_large else nullcontext()
-            with deterministic(self._job.device(0)), cores:
-                check_engine(self.engine, self._checked(sent), sent)
-        except Mismatch:
-            raise
-        except Unsupported as reason:  # The engine declined these clients, but was never wrong.
-            self._chooser.refuse(self.engine, reason)
-            self._choose(sent)
-
-    def fall_back(self, sent: Sent, reason: Unsupported) -> None:
-        """Trains on the loop engine from now on."""
-        self._chooser.refuse_all(reason)
-        self._choose(sent)
-
-    def _checked(self, sent: Sent) -> list[Task]:
+    def tasks_to_check(self, sent: Sent) -> list[Task]:
         """Returns a few clients' tasks for a check, from the last cohort if there has been one."""
         population, options = self._population, self._options
         known = (Task(0, 1, each, options.steps(each), 0, {}) for each in population.inspected)
@@ -105,11 +66,10 @@ class CohortTrainer:
             tasks[r]._replace(steps=int(min(options.steps(tasks[r].examples), limit))) for r in rows
         ]
 
-    def _is_outdated(self) -> bool:
-        return self._model.has_changed() or not self.engine.is_current()
-
     def train(
         self,
+        engine: Engine,
+        loop: LoopEngine,
         cohort: Sequence[Participant],
         sent: Mapping[int, Sent],
         memories: Mapping[int, State],
@@ -117,36 +77,9 @@ class CohortTrainer:
     ) -> Accumulator:
         """Trains this rank's share of the cohort. `sent` is keyed by `Participant.sent_in`.
 
-        The cohort is trained again from the start if the engine meets something that it does not
-        support, or if the model turns out to carry Python state from one client to the next.
-        Nothing is kept from the abandoned attempt.
+        `loop` trains again any client whose update was not finite on a fast `engine`.
         """
-        latest, model = sent[max(sent)], self._model
-        while True:
-            try:
-                if self._is_outdated():
-                    model.probe(self._sample, self._job.device(0))
-                    self._choose(latest)
-                with deterministic(self._job.device(0)):
-                    accumulator = self._train(cohort, sent, memories, seed)
-            except Unsupported as reason:
-                self._chooser.refuse(self.engine, reason)
-            else:
-                model.check_untouched()
-                if model.template.is_stateful or not self._loop.have_changed():
-                    return accumulator
-                # One client changed Python state that the next client would see.
-                model.template = replace(model.template, is_stateful=True)
-            self._choose(latest)
-
-    def _train(
-        self,
-        cohort: Sequence[Participant],
-        sent: Mapping[int, Sent],
-        memories: Mapping[int, State],
-        seed: int,
-    ) -> Accumulator:
-        engine, threads = self.engine, self.threads
+        threads = self.threads
         if engine.is_fast_path:  # The loop engine would allocate that memory again at once.
             return_freed_memory(sent[max(sent)].broadcast.x.nbytes)
         accumulators = [Accumulator(len(cohort), self._job.device(n)) for n in range(threads.count)]
@@ -158,8 +91,8 @@ class CohortTrainer:
             for tasks in self._tasks(cohort, list(alike), sent[sent_in].round, memories, seed):
                 engine.train(tasks, sent[sent_in], accumulators, in_threads)
                 if engine.is_fast_path:
-                    self._loop.train_failed(tasks, sent[sent_in], accumulators, in_threads)
-                self._unchecked_steps += sum(task.steps for task in tasks)
+                    loop.train_failed(tasks, sent[sent_in], accumulators, in_threads)
+                self.steps_taken += sum(task.steps for task in tasks)
                 self._recent = tasks[:: -(-len(tasks) // _RECENT_CLIENTS)]
         for other in accumulators[1:]:
             accumulators[0].merge(other)

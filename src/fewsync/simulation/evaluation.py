@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from contextlib import nullcontext
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,6 +36,18 @@ _MAX_BATCH, _BYTES_PER_WEIGHT_BYTE = 2048, 4
 _WHOLE_ROWS, _WHOLE_BYTES = 1 << 15, 256 << 20
 
 
+class _Way(NamedTuple):
+    """A way to run the model for evaluation."""
+
+    reorders: bool
+    """Whether convolutions may run channels-last, which some models cannot."""
+    differentiates: bool
+    """Whether autograd is on, for a model or a loss that takes a gradient itself."""
+
+
+_WAYS = _Way(True, False), _Way(False, False), _Way(False, True)
+
+
 class Evaluator:
     """Scores given weights on each held-out set, under keys such as `test_loss`."""
 
@@ -43,9 +55,8 @@ class Evaluator:
         self._splits, self._options, self._threads = splits, options, threads
         self._template: Template | None = None
         self._replicas: list[Replica] = []
-        self._may_reorder = True
-        self._differentiates = False
-        """Whether the model or the loss computes a gradient itself, as a gradient penalty does."""
+        self._ways = list(_WAYS)
+        """The ways to run the model that have not failed, with the quickest first."""
 
     def __call__(self, engine: Engine, weights: Weights, round_number: int) -> dict[str, Any]:
         if not self._splits:
@@ -60,31 +71,31 @@ class Evaluator:
         room = max(_BATCH_BYTES[weights.x.device.type], _BYTES_PER_WEIGHT_BYTE * weights.x.nbytes)
         room = min(room, self._options.memory_budget or 2**62)
         self._batch_size = max(3, min(room // max(1, template.activation_bytes), _MAX_BATCH))
-        self._reorders = (
-            self._may_reorder
-            and engine.name != "loop"
+        self._may_reorder = (
+            engine.name != "loop"
             and weights.x.is_cpu
             and gains_from_channels_last(template, self._batch_size)
         )
         self._is_compiled = engine.name == "compiled"
         seed = derive(self._options.seed, Purpose.EVALUATION, round_number)
-        record: dict[str, Any] = {}
-        for split, examples in self._splits.items():
+        return {
+            f"{split}_{name}": value
+            for split, examples in self._splits.items()
+            for name, value in self._by_any_way(examples, weights, seed).items()
+        }
+
+    def _by_any_way(self, examples: Examples, weights: Weights, seed: int) -> dict[str, Any]:
+        """Scores `examples` in the first way that the model accepts, and keeps to that way."""
+        while True:
             seed_globals(seed, weights.x.device)
             for replica in self._replicas:
                 replica.load(*weights)
             try:
-                scores = self._scores(examples, seed)
-            except (Unsupported, RuntimeError) as error:
-                if "require grad" in str(error) and not self._differentiates:
-                    self._differentiates = True
-                elif self._reorders:
-                    self._may_reorder = False
-                else:
+                return self._scores(examples, seed)
+            except (Unsupported, RuntimeError):
+                if len(self._ways) == 1:
                     raise
-                return self(engine, weights, round_number)
-            record |= {f"{split}_{name}": value for name, value in scores.items()}
-        return record
+                del self._ways[0]
 
     def _scores(self, examples: Examples, seed: int) -> dict[str, Any]:
         is_graph = isinstance(examples, TensorExamples) and examples.is_one_graph
@@ -113,10 +124,11 @@ class Evaluator:
 
     def _part(self, replica: Replica, batch: Batch, rows: int, size: int) -> ScoredBatch:
         watch = LossWatch()
-        layout = channels_last(nullcontext()) if self._reorders else nullcontext()
+        way = self._ways[0]
+        layout = channels_last(nullcontext()) if way.reorders and self._may_reorder else nullcontext()
         products = CompiledLayers() if self._is_compiled else nullcontext()
         with (
-            torch.set_grad_enabled(self._differentiates),
+            torch.set_grad_enabled(way.differentiates),
             replica.acting(),
             products,
             layout,

@@ -37,7 +37,7 @@ class RunModel:
         self._layout = parameter_layout(original)
         model, loss = copy_model(original, options.loss)
         self.template = Template(
-            model, loss, Objective(options.loss), options.autocast, original, options.metrics
+            model, loss, Objective(options.loss), options.autocast, original, options.metrics or {}
         )
         self._functions = [
             f for f in (options.augment, options.lr_schedule, options.sampler) if f is not None

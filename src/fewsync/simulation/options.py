@@ -1,108 +1,133 @@
-"""The checked settings of a simulation. The docstring of `simulate` describes each one."""
+"""The arguments of `simulate`. Those that the command also has are declared in `training`."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
-from typing import Annotated, Any, Literal, Self, TypeAlias
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Annotated, Any, TypeAlias
 
 import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-from fewsync.adapters.examples import Examples
+from fewsync.adapters.examples import Batching, Examples, Reader
 from fewsync.adapters.objective import Loss
+from fewsync.algorithms.interface import Algorithm
+from fewsync.core.declarations import Help, declarations
 from fewsync.core.errors import InputError
-from fewsync.core.settings import (
-    Count,
-    Decay,
-    NonNegative,
-    Range,
-    Seed,
-    Settings,
-    checked,
-    settings_of,
-)
-from fewsync.engines.choice import EngineName
+from fewsync.core.settings import Count, Range, checked, settings_of
 from fewsync.engines.engine import Augment
 from fewsync.robust.attacks import Attack
 from fewsync.robust.rules import RobustRule, as_rule
-from fewsync.rounds.compress import Compression
 from fewsync.rounds.personal import checked_patterns
 from fewsync.rounds.privacy import Privacy, checked_privacy
+from fewsync.simulation.result import Callback
+from fewsync.simulation.training import Training
 
 Metric: TypeAlias = Callable[[Any, Any], Any]
 Sampler: TypeAlias = Callable[[int, np.random.Generator], Sequence[int] | Mapping[int, float]]
 
-MAX_ROUNDS = 10**9
-RoundCount = Annotated[int, Range(1, MAX_ROUNDS, "[]")]
-LocalWork = Annotated[int, Range(1, 10**6, "[]")]
 _MAX_DRAWS = 10**8
 """The most examples that a client may see in a round.
 
 Their order is drawn all at once, and takes memory.
 """
-
-# These settings may change when a run resumes, since they affect its result by rounding at most.
-FREE_ON_RESUME = {"rounds", "engine", "workers", "memory_budget", "checkpoint_every", "metrics"}
+_MAY_BE_CODE = ("loss", "lr_schedule", "sampler", "augment", "collate_fn", "aggregator", "attack")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(Settings):
-    """The keyword arguments of `simulate` that control training, after they have been checked."""
+class Options(Training):
+    """The settings that control training, checked and each in one standard form."""
 
-    rounds: RoundCount
-    clients_per_round: Count | None
-    local_epochs: LocalWork | None
-    local_steps: LocalWork | None
-    batch_size: Count | None
-    drop_last: bool
-    collate_fn: Callable[[list[Any]], Any] | None
-    loss: Loss
-    weighting: Literal["examples", "uniform"]
-    lr_decay: Annotated[float, Range(0, 1, "(]")]
-    lr_schedule: Callable[[int], float] | None
-    sampler: Sampler | None
-    drop_rate: Decay
-    augment: Augment | None
-    compression: Compression | None
-    privacy: Privacy | None
-    aggregator: RobustRule | None
-    attack: Attack | None
-    personal: tuple[str, ...]
-    finetune_epochs: Annotated[int, Range(0, 10**6, "[]")]
-    finetune_lr: NonNegative | None
-    eval_every: Count
-    metrics: Mapping[str, Metric]
-    patience: Count | None
-    diagnostics: bool
-    seed: Seed
-    engine: EngineName
-    workers: int | Literal["auto"]
-    memory_budget: Count | None
-    autocast: bool
-    checkpoint_every: Count | None
-
-    @classmethod
-    def among(cls, arguments: Mapping[str, Any]) -> Self:
-        """Builds the options from `simulate`'s arguments, converting each to one standard form."""
-        given = {field.name: arguments[field.name] for field in fields(cls)}
-        if given["local_epochs"] is None and given["local_steps"] is None:
-            given["local_epochs"] = 1
-        if isinstance(given["batch_size"], str):
-            checked("batch_size", given["batch_size"], Literal["full"])
-            given["batch_size"] = None
-        given["privacy"] = checked_privacy(given["privacy"])
-        given["aggregator"] = as_rule(given["aggregator"])
-        given["personal"] = checked_patterns(given["personal"])
-        given["metrics"] = given["metrics"] or {}
-        return cls(**given)
+    collate_fn: Annotated[
+        Callable[[list[Any]], Any] | None,
+        Help("A function that turns a list of examples into a batch, as in a `DataLoader`."),
+    ] = None
+    loss: Annotated[
+        Loss,
+        Help(
+            "A function ``loss(output, target)`` that returns the mean loss of a batch. To "
+            "penalise the weights, write ``loss(output, target, model)``, which also receives the "
+            "copy of the model that is training. If you keep the default, a model that takes "
+            "`labels`, or whose dict batches have no targets, trains on the loss that it returns. "
+            "The model may return that loss alone, as the only scalar in a tuple, or under the "
+            "name `loss`. A loss module's parameters train only if the module is a part of the "
+            "model."
+        ),
+    ] = F.cross_entropy
+    lr_schedule: Annotated[
+        Callable[[int], float] | None,
+        Help(
+            "A function ``lr_schedule(round)`` that returns a further factor on the clients' "
+            "learning rate. Rounds count from 1.",
+            per_method=True,
+        ),
+    ] = None
+    sampler: Annotated[
+        Sampler | None,
+        Help(
+            "A function ``sampler(round, numpy_generator)`` that chooses the cohort. It returns "
+            "client indices, or a dict from each index to a factor on that client's weight."
+        ),
+    ] = None
+    augment: Annotated[
+        Augment | None,
+        Help(
+            "A function ``augment(inputs, torch_generator)`` that returns the augmented inputs of "
+            "a training batch."
+        ),
+    ] = None
+    privacy: Annotated[
+        Privacy | None,
+        Help(
+            "The settings of differential privacy, such as ``fewsync.Privacy(clip=1.0, "
+            "epsilon=2.0)``. Each client then joins each round independently, so "
+            "`clients_per_round` is the average size of a cohort. All clients count equally."
+        ),
+    ] = None
+    aggregator: Annotated[
+        RobustRule | Callable[[Tensor], Tensor] | None,
+        Help(
+            "What combines the clients' updates in place of the mean. Give an aggregator from "
+            "`fewsync.robust`, or a function from the cohort's stacked updates ``[n, D]`` to one "
+            "update ``[D]``. All clients then count equally.",
+            per_method=True,
+        ),
+    ] = None
+    attack: Annotated[
+        Attack | None, Help("An attack from `fewsync.robust`, which makes some clients hostile.")
+    ] = None
+    metrics: Annotated[
+        Mapping[str, Metric] | None,
+        Help(
+            "Further scores, as a dict from names to functions ``metric(outputs, targets)``. Each "
+            "function receives a whole evaluation set, and returns a number or a list of numbers. "
+            "Sequences are padded to one length, and targets are padded with −100.",
+            free_on_resume=True,
+        ),
+    ] = None
+    sweep_rounds: Annotated[
+        Count | None,
+        Help(
+            "If this run is one of many on the same model, give their rounds in all. Runs share "
+            'compiled code, so "auto" then compiles even if each run is short.',
+            free_on_resume=True,
+        ),
+    ] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.workers != "auto":
-            checked("workers", self.workers, Annotated[int, Range(1, 1024, "[]")])
-        if self.local_epochs is not None and self.local_steps is not None:
-            raise InputError("Give local_epochs or local_steps, not both.")
+        standard = {
+            "local_epochs": None if self.local_steps else self.local_epochs or 1,
+            "batch_size": None if self.batch_size == "full" else self.batch_size,
+            "privacy": checked_privacy(self.privacy),
+            "aggregator": as_rule(self.aggregator),
+            "personal": checked_patterns(self.personal),
+        }
+        vars(self).update(standard)
         if self.sampler is not None and self.clients_per_round is not None:
             raise InputError("A sampler chooses the cohort, so leave clients_per_round out.")
-        for name in self.metrics.keys() & {"loss", "accuracy"}:
+        for name in (self.metrics or {}).keys() & {"loss", "accuracy"}:
             raise InputError(f"A metric cannot be called {name!r}: the history has that already.")
         if self.attack is not None and not isinstance(self.attack, Attack):
             raise InputError(
@@ -154,20 +179,125 @@ class Options(Settings):
             factor *= checked(name, value, Annotated[float, Range(0)])
         return factor
 
+    def reader(self, model: nn.Module, device: torch.device, given: Collection[str]) -> Reader:
+        """Returns the reader of users' data. The settings in `given` override a `DataLoader`'s."""
+        batching = Batching(None if self.batch_size == "full" else self.batch_size, self.drop_last)
+        overruled = [field.name for field in fields(Batching) if field.name in given]
+        return Reader(model, device, batching, overruled, self.collate_fn)
+
     def identity(self) -> dict[str, Any]:
         """Returns the settings that a resumed run must share with the original, as flat JSON."""
         identity: dict[str, Any] = {}
-        for name in (field.name for field in fields(self) if field.name not in FREE_ON_RESUME):
+        for name, setting in declarations(Options).items():
             value = getattr(self, name)
             if name in ("privacy", "aggregator", "attack"):
                 identity |= settings_of(name, value)
-            else:
+            elif not setting.help.free_on_resume:
                 identity[name] = "given" if callable(value) else value
         if self.attack is not None:
             identity["attack.clients"] = list(self.attack.clients)
-        return identity | {"personal": list(self.personal) or None}
+        return identity | {"personal": list(self.personal or ()) or None}
 
     def code(self) -> dict[str, Any]:
         """Returns the options that may be the user's own code, keyed by their names in messages."""
-        names = ("loss", "lr_schedule", "sampler", "augment", "collate_fn", "aggregator", "attack")
-        return {f"the {n}": value for n in names if (value := getattr(self, n)) is not None}
+        return {f"the {n}": value for n in _MAY_BE_CODE if (value := getattr(self, n)) is not None}
+
+
+def options_among(settings: Mapping[str, Any]) -> Options:
+    """Returns the `Options` in `settings`, which may hold other arguments too."""
+    return Options(**{name: settings[name] for name in declarations(Options) if name in settings})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Surroundings(Options):
+    """The options, together with a run's held-out data, its callbacks and its device."""
+
+    test: Annotated[Any, Help("The test set, in any form that a client's data may have.")] = None
+    validation: Annotated[
+        Any,
+        Help("The validation set, in any of the same forms. Early stopping uses only this set."),
+    ] = None
+    client_test: Annotated[
+        Any,
+        Help(
+            "A sequence with one test set for each client, on which that client's own model is "
+            "scored. An entry is None if the client has no test set."
+        ),
+    ] = None
+    callbacks: Annotated[
+        Sequence[Callback],
+        Help(
+            "Functions that are called as ``callback(record, model)`` after every round, with the "
+            "round's entry in the history and the model in eval mode. A callback may add keys to "
+            "the record, and stops the run if it returns True. Any change that it makes to the "
+            "model or the loss, such as to a temperature, a buffer or the weights, takes effect in "
+            "the next round. It must not change which parameters train.",
+            free_on_resume=True,
+        ),
+    ] = ()
+    device: Annotated[
+        str | torch.device | None,
+        Help(
+            'The device to train on, "cpu" or "cuda". The default is the model\'s device.',
+            free_on_resume=True,
+        ),
+    ] = None
+
+
+@dataclass(frozen=True)
+class Arguments(Surroundings):
+    """Every argument of `simulate`."""
+
+    model: Annotated[
+        nn.Module,
+        Help("The model to train, which can be any module. It is copied, and never changed."),
+    ]
+    clients: Annotated[
+        Sequence[Any],
+        Help(
+            "The training data, with one entry for each client. An entry is an ``(inputs, "
+            "targets)`` pair, a dict of columns, a list or a map-style `Dataset` of examples, or a "
+            "`DataLoader`. Clients may differ in size and in shape, and may be empty. A sequence "
+            "other than a list or a tuple is lazy, which means that a client is loaded each time "
+            "that it trains. Only the first four lazy clients are checked before training."
+        ),
+    ]
+    algorithm: Annotated[
+        Algorithm, Help("The algorithm to train with, such as ``fewsync.FedAdamom(lr=0.1)``.")
+    ]
+    _: KW_ONLY
+    progress: Annotated[bool, Help("Whether to show progress on standard error.")] = False
+    checkpoint: Annotated[
+        str | os.PathLike[str] | None,
+        Help(
+            "A folder in which to save the history, the checkpoint and the model. Under `privacy`, "
+            "everything that ε does not cover goes into the subfolder `private/`."
+        ),
+    ] = None
+    resume: Annotated[
+        bool,
+        Help(
+            "Whether to continue the run in `checkpoint`, if there is one. Without `resume`, a "
+            "folder that already holds a run is an error. Resuming is refused after a change to a "
+            "setting, to the data that the run has read, or to the code of the model, the "
+            "algorithm or a function such as `loss`."
+        ),
+    ] = False
+    distributed: Annotated[
+        bool,
+        Help(
+            "Whether the ranks share each cohort under `torchrun`. Every rank must then be given "
+            "the same clients."
+        ),
+    ] = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, nn.Module):
+            raise InputError(f"model must be a torch.nn.Module, not {type(self.model).__name__}.")
+        if not isinstance(self.algorithm, Algorithm):
+            raise InputError(f"algorithm must be such as fewsync.FedAvg(), not {self.algorithm!r}.")
+        if self.checkpoint is None and (self.resume or self.checkpoint_every):
+            raise InputError("resume and checkpoint_every need a checkpoint folder.")
+        for name in ("progress", "resume", "distributed"):  # As in `if`, any value will do.
+            vars(self)[name] = bool(getattr(self, name))
+        super().__post_init__()

@@ -18,7 +18,7 @@ from fewsync.rounds.server import CLIP, Broadcast, Server
 from fewsync.runs.folder import Record
 from fewsync.simulation.aggregation import Aggregation
 from fewsync.simulation.cluster import Cluster
-from fewsync.simulation.cohort import CohortTrainer
+from fewsync.simulation.supervisor import Supervisor
 from fewsync.simulation.options import Options
 from fewsync.simulation.population import Population
 from fewsync.simulation.schedule import Cohort, Participant, Schedule, stays
@@ -37,44 +37,28 @@ class RoundRunner:
     population: Population
     options: Options
     schedule: Schedule
-    trainer: CohortTrainer
+    supervisor: Supervisor
     cluster: Cluster
     aggregation: Aggregation
     personal_bytes: int
     """The size of the personal tensors in a broadcast, which a real server would not send."""
-
-    def broadcast(self, state: RunState, round: Round) -> Broadcast:
-        """Returns what the server sends in `round`, including a private run's clipping norm."""
-        broadcast = state.server.broadcast(round)
-        if state.clip is None:
-            return broadcast
-        clip = {CLIP: broadcast.x.new_tensor(state.clip)}
-        return broadcast._replace(received=broadcast.received | clip)
-
-    def sent(self, state: RunState) -> Sent:
-        """Returns what the server would send next, for choosing or checking an engine.
-
-        The learning rate is that of the latest round, or of round 1 if no round has run.
-        """
-        round = self._round(state.server, max(1, state.round), state.server.steps)
-        return Sent(self.broadcast(state, round), round)
 
     def run(self, state: RunState) -> tuple[RunState, Record]:
         """Runs the next round, and returns the new state and the round's entry in the history."""
         number, server = state.round + 1, state.server
         cohort, seed = self._draw(state)
         seed_globals(derive(seed, Purpose.FORWARD, number), server.x.device)
-        round = self._round(server, number, server.steps)
-        broadcast = self.broadcast(state, round)
+        round = _round(self.options, server, number, server.steps)
+        broadcast = _broadcast(state, round)
         training = [one for one in cohort.participants if stays(one, self.options.drop_rate, seed)]
         # In an asynchronous run, some clients start from the model of an earlier round.
         versions = state.versions | {number: Version(broadcast, server.steps)}
         sent = {
-            n: Sent(versions[n].broadcast, self._round(server, n, versions[n].steps))
+            n: Sent(versions[n].broadcast, _round(self.options, server, n, versions[n].steps))
             for n in {one.sent_in for one in training} - {number}
         } | {number: Sent(broadcast, round)}
 
-        accumulator = self.trainer.train(training, sent, state.memories, seed)
+        accumulator = self.supervisor.train(training, sent, state.memories, seed)
         self.cluster.reduce(accumulator, server.x.dtype)
 
         stats = accumulator.stats.cpu().numpy()
@@ -83,7 +67,7 @@ class RoundRunner:
         record = self._record(state, cohort, training, stats, broadcast, staleness)
         round = replace(round, staleness=staleness, share=lambda: self._share(counted))
         is_large = len(server.x) >= _LARGE_MODEL or self.options.aggregator is not None
-        with self.trainer.threads.all_cores() if is_large else nullcontext():
+        with self.supervisor.threads.all_cores() if is_large else nullcontext():
             state, diagnostics = self._step(
                 state, round, sent[number], training, accumulator, stats
             )
@@ -187,11 +171,6 @@ class RoundRunner:
             record["clip"] = state.clip
         return record
 
-    def _round(self, server: Server, number: int, steps: int) -> Round:
-        """Returns the `Round` of the model sent in round `number`, after `steps` server steps."""
-        lr = server.algorithm.lr * self.options.rate_factor(number)
-        return Round(steps + 1, lr, server.algorithm.weight_decay, server.steps - steps)
-
     def _share(self, counted: list[Participant]) -> float:
         if self.aggregation.mechanism is not None:  # The true share would leak who joined.
             return self.aggregation.mechanism.rate
@@ -207,6 +186,30 @@ class RoundRunner:
                 "fewsync: round %d: dropped %s %s: NaN or infinite.", number, noun, named
             )
         return ids
+
+
+def next_sent(state: RunState, options: Options) -> Sent:
+    """Returns what the server would send next, for choosing or checking an engine.
+
+    The learning rate is that of the latest round, or of round 1 if no round has run.
+    """
+    round = _round(options, state.server, max(1, state.round), state.server.steps)
+    return Sent(_broadcast(state, round), round)
+
+
+def _round(options: Options, server: Server, number: int, steps: int) -> Round:
+    """Returns the `Round` of the model sent in round `number`, after `steps` server steps."""
+    lr = server.algorithm.lr * options.rate_factor(number)
+    return Round(steps + 1, lr, server.algorithm.weight_decay, server.steps - steps)
+
+
+def _broadcast(state: RunState, round: Round) -> Broadcast:
+    """Returns what the server sends in `round`, including a private run's clipping norm."""
+    broadcast = state.server.broadcast(round)
+    if state.clip is None:
+        return broadcast
+    clip = {CLIP: broadcast.x.new_tensor(state.clip)}
+    return broadcast._replace(received=broadcast.received | clip)
 
 
 def _dropped(stats: np.ndarray) -> list[int]:

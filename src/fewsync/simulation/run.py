@@ -20,10 +20,13 @@ from fewsync.rounds.privacy import NOT_PRIVATE
 from fewsync.rounds.server import FAILURES_TO_STOP, Server, diverged
 from fewsync.runs.folder import Record, RunFolder
 from fewsync.simulation.attributes import KEEP_IN_THE_MODEL, Unsaveable
-from fewsync.simulation.checkpoints import Checkpoints
-from fewsync.simulation.client_models import Scores
+from fewsync.simulation.checkpoints import Checkpoints, Start, UserCode
+from fewsync.simulation.client_models import OwnModels, Scores
 from fewsync.simulation.result import Callback, DivergedError, Result
-from fewsync.simulation.setup import Setup
+from fewsync.simulation.data import RunData
+from fewsync.simulation.evaluation import Evaluator
+from fewsync.simulation.model import RunModel
+from fewsync.simulation.round import RoundRunner, next_sent
 from fewsync.simulation.state import RunState, Weights, unpack
 
 _BLOWN_UP = 1000
@@ -45,35 +48,54 @@ class Run:
     """Runs a simulation's rounds, from round 1 or from a checkpoint, and builds its `Result`."""
 
     def __init__(
-        self, setup: Setup, folder: RunFolder | None, callbacks: Sequence[Callback]
+        self,
+        start: Start,
+        initial: Server,
+        runner: RoundRunner,
+        model: RunModel,
+        data: RunData,
+        code: UserCode,
+        evaluate: Evaluator,
+        own_models: OwnModels,
+        checkpoints: Checkpoints | None,
     ) -> None:
-        self._setup, self._options, self._cluster = setup, setup.options, setup.cluster
-        self._trainer, self._folder, self._callbacks = setup.trainer, folder, callbacks
-        privacy = setup.options.privacy
-        self._state = RunState(setup.take_server(), clip=privacy.clip if privacy else None)
+        self._runner, self._options, self._cluster = runner, runner.options, runner.cluster
+        self._supervisor, self._aggregation = runner.supervisor, runner.aggregation
+        self._model, self._data, self._code, self._callbacks = model, data, code, code.callbacks
+        self._evaluate, self._own_models, self._checkpoints = evaluate, own_models, checkpoints
+        self._folder = checkpoints.folder if checkpoints else None
         # A restart rereads the user's weights. The checksum verifies them without keeping a copy.
-        self._first = checksum([self._state.server.x]), self._state.server.buffers
-        self._code_at_start: dict[str, int] = {}
+        self._first = checksum([initial.x]), initial.buffers
+        self._code_at_start = code.now() if self._supervisor.engine.needs_checks else None
         self._scored: tuple[int, list[Scores]] | None = None
-        self._history: list[Record] = []
-        self._best_round, self._best_loss, self._evaluations_since_best = 0, math.inf, 0
         self._show: Callable[[Record], None] | None = None
-        self._header: dict[str, Any] = {}
-        self._checkpoints = Checkpoints(folder, setup, callbacks, self._header) if folder else None
-        self._repeated = 0
-        """The number of private rounds that a crash undid.
+        self._state, self._history, self._repeated = start.state, start.history, start.repeated
+        self._best_round, self._best_loss, self._evaluations_since_best = 0, math.inf, 0
+        self._take_over_history(start.ledger)
 
-        Their noise was drawn, so ε counts them.
-        """
-        self._not_private = folder.not_private if folder else None
-        if privacy is not None and privacy.repeatable:
-            self._not_private = "its noise comes from its seed, so anyone can subtract it"
-        self._keeps_ledger = privacy is not None and not privacy.repeatable
+    def _take_over_history(self, ledger: list[int]) -> None:
+        """Makes a resumed run's history what it would be if the run had never stopped."""
+        history, done = self._history, self._state.round
+        for record in history:
+            self._track_validation(record)
+        if history and self._unfinished() and done % self._options.eval_every:
+            # A run is evaluated at its end, but the longer run would not have been at this round.
+            evaluated = ("test_", "validation_", *["client_"] * bool(self._data.client_tests))
+            history[-1] = {n: v for n, v in history[-1].items() if not n.startswith(evaluated)}
+        if self._options.privacy is not None:
+            # Recompute ε, since JSON cannot store an infinity, and only the last one is exact.
+            repeated = {n: at - n for at, n in enumerate(ledger, 1)} | {done: self._repeated}
+            for record in history:
+                number = record["round"]
+                record["epsilon"] = self._aggregation.epsilon(number, repeated.get(number, 0))
 
-    def complete(self, resume: bool, progress: bool) -> Result:
+    def complete(self, progress: bool) -> Result:
         """Trains until the run ends, saves it if it has a folder, and returns the result."""
+        if self._checkpoints is not None:
+            self._checkpoints.rewrite(self._history)
+        if self._repeated:
+            self._save()  # The checkpoint then records how long the ledger must be.
         with ExitStack() as stack:
-            self._prepare(stack, resume)
             if progress and self._cluster.leads:
                 self._show = self._progress(stack)
             try:
@@ -83,8 +105,8 @@ class Run:
                 if self._cluster.size == 1:
                     self._save()
                 raise
-            self._save()
-            result = self._result()
+        self._save()
+        result = self._result()
         if self._has_diverged():
             cause = diverged(self._state.failures)
             error = DivergedError(f"Stopped in round {self._state.round}: {cause}")
@@ -115,7 +137,7 @@ class Run:
         """Raises `Mismatch` on every rank, if the engine of any rank differs from the loop."""
         reason = None
         try:
-            self._trainer.check(self._setup.runner.sent(state), is_last)
+            self._supervisor.check(next_sent(state, self._options), is_last)
         except Mismatch as mismatch:
             reason = f"after round {state.round}, {mismatch}"
         if reason := next(filter(None, self._cluster.ranks.gather(reason)), None):
@@ -123,104 +145,48 @@ class Run:
 
     def _start_again(self, mismatch: Mismatch) -> None:
         """Restarts from round 1 on the loop engine, since a faster engine failed its check."""
-        setup, server, (first, buffers) = self._setup, self._state.server, self._first
-        x = self._cluster.from_leader(setup.model.as_given)
-        is_as_given = setup.model.is_as_given and checksum([x]) == first
-        is_as_given &= self._code_at_start in ({}, setup.fingerprints_now())
+        server, (first, buffers) = self._state.server, self._first
+        x = self._cluster.from_leader(self._model.as_given)
+        is_as_given = self._model.is_as_given and checksum([x]) == first
+        is_as_given &= self._code_at_start in (None, self._code.now())
+        is_as_given &= not self._data.has_changed_in_place()
         if not all(self._cluster.ranks.gather(is_as_given)) or self._options.privacy is not None:
             why = "spend more privacy" if self._options.privacy else "undo changes to your objects"
-            self._header["mismatch"] = (
+            message = (
                 f"The rounds of this run cannot be trusted, since a check of its engine failed: "
                 f"{mismatch}. It cannot start again by itself, as it would have to {why}. Start a "
                 'new run with engine="loop".'
             )
-            raise FewsyncError(self._header["mismatch"]) from None
+            if self._checkpoints is not None:
+                self._checkpoints.distrust(message)
+            raise FewsyncError(message) from None
         self._state = RunState(Server.start(server.algorithm, x.to(server.x.device), buffers))
         self._history, self._scored = [], None
         self._best_round, self._best_loss, self._evaluations_since_best = 0, math.inf, 0
         reason = Mismatch(f"{mismatch}, so the run starts again from round 1")
-        self._trainer.fall_back(self._setup.runner.sent(self._state), reason)
+        self._supervisor.fall_back(next_sent(self._state, self._options), reason)
         self._save()
-        if self._folder is not None and self._cluster.leads:
-            self._folder.describe(self._header)
-            self._folder.write_history([])
+        if self._checkpoints is not None:
+            self._checkpoints.rewrite([])
 
     def _result(self) -> Result:
-        setup, (number, weights), memories = self._setup, self._chosen(), self._state.memories
+        (number, weights), memories = self._chosen(), self._state.memories
         scores: list[Scores] = []
         if self._scored is not None and self._scored[0] == number == self._state.round:
             scores = self._scored[1]
-        elif setup.client_tests:
-            scores = setup.own_models.scores(weights, memories, self._trainer.engine)
-        mechanism = setup.aggregation.mechanism
+        elif self._data.client_tests:
+            scores = self._own_models.scores(weights, memories, self._supervisor.engine)
+        mechanism = self._aggregation.mechanism
         return Result(
-            setup.model.at(weights),
+            self._model.at(weights),
             self._history,
             number,
-            self._trainer.engine.name,
+            self._supervisor.engine.name,
             scores,
             None if mechanism is None else mechanism.multiplier,
-            setup.client_count,
-            setup.own_models.gathered(weights, memories),
+            self._data.population.count,
+            self._own_models.gathered(weights, memories),
         )
-
-    def _prepare(self, stack: ExitStack, resume: bool) -> None:
-        options, folder, engine, multiplier = self._options, self._folder, None, None
-        cores = torch.get_num_threads() if options.workers == "auto" else options.workers
-        ledger: list[int] = []
-        if folder is not None and (
-            saved := self._cluster.from_leader(lambda: self._open(stack, resume))
-        ):
-            self._restore(*saved)
-            # Rounding depends on the engine and on the sharing of work, so a run keeps both.
-            engine, multiplier = saved[1]["engine"], saved[1].get("noise_multiplier")
-            cores = min(cores, saved[1]["cores"]) if options.workers == "auto" else cores
-            ledger = saved[1].get("ledger", [])
-        self._start_privacy(multiplier, ledger)
-
-        stack.enter_context(self._trainer.threads.open())
-        self._setup.choose_engine(self._state, engine, cores)
-        if self._checkpoints is not None:
-            self._cluster.from_leader(self._checkpoints.check_restored)
-        if self._trainer.engine.needs_checks:
-            self._code_at_start = self._setup.fingerprints_now()
-        if self._trainer.engine.allocates_each_step:
-            stack.enter_context(workspaces_kept(self._setup.model.template.model))
-        self._header |= {"engine": self._trainer.engine.name, "cores": cores}
-        if folder is not None and self._checkpoints is not None and self._cluster.leads:
-            folder.describe(self._header)
-            if self._keeps_ledger:
-                folder.write_ledger(ledger)
-            if not (self._state.round or ledger):
-                self._checkpoints.write(self._state, self._repeated)
-            folder.write_history(self._history)
-        if self._repeated:
-            self._save()  # The checkpoint then records how long the ledger must be.
-
-    def _open(self, stack: ExitStack, resume: bool) -> Any:
-        """Locks the folder on rank 0, and returns its checkpoint, if any, to resume from."""
-        assert self._folder is not None
-        assert self._checkpoints is not None
-        stack.enter_context(self._folder.claimed(resume))
-        if (saved := self._checkpoints.read(self._state)) and self._keeps_ledger:
-            saved[1]["ledger"] = self._folder.read_ledger(saved[1]["repeated"])
-        return saved
-
-    def _start_privacy(self, multiplier: float | None, ledger: list[int]) -> None:
-        aggregation, done = self._setup.aggregation, self._state.round
-        self._repeated = max(0, len(ledger) - done)
-        aggregation.start(multiplier, done, self._repeated)
-        if aggregation.mechanism is None:
-            return
-        self._header["noise_multiplier"] = aggregation.mechanism.multiplier
-        if self._not_private:
-            self._header |= {"privacy": NOT_PRIVATE, "not_private": self._not_private}
-        repeated = {number: at - number for at, number in enumerate(ledger, 1)}
-        repeated[done] = self._repeated
-        # Recompute ε, since JSON cannot store an infinity, and only the last round's ε is exact.
-        for record in self._history:
-            number = record["round"]
-            record["epsilon"] = aggregation.epsilon(number, repeated.get(number, 0))
 
     def _progress(self, stack: ExitStack) -> Callable[[Record], None]:
         bar = stack.enter_context(progress_bar("round", self._options.rounds, self._state.round))
@@ -234,30 +200,6 @@ class Run:
 
         return show
 
-    def _restore(self, tensors: Any, fields: dict[str, Any], history: list[Record]) -> None:
-        initial = self._state.server
-        placed = {name: tensor.to(initial.x.device) for name, tensor in tensors.items()}
-        state = unpack(placed, fields["state"], initial)
-        if state.round > self._options.rounds:
-            raise InputError(
-                f"The run is at round {state.round}, so rounds cannot be {self._options.rounds}."
-            )
-        try:
-            self._setup.model.restore(*state.changes or ({}, {}))
-        except Unsaveable as what:
-            raise InputError(
-                f"A callback changed {what}, which a checkpoint cannot hold, so this run cannot be "
-                f"resumed. {KEEP_IN_THE_MODEL}"
-            ) from None
-        memories = {c: memory for c, memory in state.memories.items() if self._cluster.owns(c)}
-        self._state, self._history = replace(state, memories=memories), history
-        for record in history:
-            self._track_validation(record)
-        if history and self._unfinished() and state.round % self._options.eval_every:
-            # A run is evaluated at its end, but the longer run would not have been at this round.
-            evaluated = ("test_", "validation_", *["client_"] * bool(self._setup.client_tests))
-            history[-1] = {n: v for n, v in history[-1].items() if not n.startswith(evaluated)}
-
     def _unfinished(self) -> bool:
         return (
             self._state.round < self._options.rounds
@@ -268,35 +210,36 @@ class Run:
     def _run_round(self) -> bool:
         """Runs and records one round. Returns whether a callback asked to stop."""
         began = time.perf_counter()
-        state, record = self._setup.runner.run(self._state)
+        state, record = self._runner.run(self._state)
         record["seconds"] = time.perf_counter() - began
         if self._options.privacy is not None:
-            record["epsilon"] = self._setup.aggregation.epsilon(state.round, self._repeated)
-            record |= {"privacy": NOT_PRIVATE} if self._not_private else {}
+            record["epsilon"] = self._aggregation.epsilon(state.round, self._repeated)
+            if self._options.privacy.repeatable or (self._folder and self._folder.not_private):
+                record["privacy"] = NOT_PRIVATE
         is_power_of_two = state.round > 1 and state.round.bit_count() == 1
         if (is_last := state.round == self._options.rounds) or is_power_of_two:
             self._check_engine(state, is_last)
         is_evaluated, weights = self._is_evaluated(state.round), state.weights
         if is_evaluated or self._callbacks:
-            weights = self._setup.own_models.averaged(weights, state.memories)
-        if self._setup.client_tests and is_evaluated:
-            scores = self._setup.own_models.scores(weights, state.memories, self._trainer.engine)
+            weights = self._own_models.averaged(weights, state.memories)
+        if self._data.client_tests and is_evaluated:
+            scores = self._own_models.scores(weights, state.memories, self._supervisor.engine)
             self._scored = state.round, scores
-            record |= self._setup.own_models.summary(scores)
+            record |= self._own_models.summary(scores)
         record, stops, saves, changes = self._cluster.from_leader(
             lambda: self._conclude(state, weights, record)
         )
         if self._track_validation(record) and self._options.patience:
             state = replace(state, best=weights)
         if "model" in changes and not self._cluster.leads:
-            self._setup.model.restore(*changes["model"])
+            self._model.restore(*changes["model"])
         if "weights" in changes:
             x, buffers = changes["weights"]
             on_device = {name: value.to(weights.x.device) for name, value in buffers.items()}
             server = replace(state.server, x=x.to(weights.x.device), buffers=on_device)
             state, self._scored = replace(state, server=server), None
-        if self._folder is not None and not self._setup.model.is_as_given:
-            state = replace(state, changes=self._setup.model.changes())
+        if self._folder is not None and not self._model.is_as_given:
+            state = replace(state, changes=self._model.changes())
         self._history.append(record)
         self._state = state
         if saves:
@@ -315,9 +258,9 @@ class Run:
         callbacks have changed.
         """
         if self._is_evaluated(state.round):
-            record |= self._setup.evaluate(self._trainer.engine, weights, state.round)
-        if self._folder is not None and self._keeps_ledger:
-            self._folder.charge(state.round)
+            record |= self._evaluate(self._supervisor.engine, weights, state.round)
+        if self._checkpoints is not None:
+            self._checkpoints.charge(state.round)
         stop, changes = self._call_back(state, weights, record) if self._callbacks else (False, {})
         if self._folder is not None:
             self._folder.append(record)
@@ -329,16 +272,16 @@ class Run:
     def _call_back(
         self, state: RunState, shown: Weights, record: Record
     ) -> tuple[bool, dict[str, Any]]:
-        model, changes = self._setup.model, dict[str, Any]()
+        model, changes = self._model, dict[str, Any]()
         weights, stops = shown, False
         for position, callback in enumerate(self._callbacks):
             answer, weights, has_acted = model.show(weights, partial(callback, record))
             stops |= _is_yes(answer)
             if has_acted and self._checkpoints is not None:
                 self._checkpoints.note_acting(position)
-        self._setup.check_clients_kept()
+        self._data.check_clients_kept()
         if weights is not shown:
-            server = self._setup.own_models.for_server(weights, shown, state.weights)
+            server = self._own_models.for_server(weights, shown, state.weights)
             changes["weights"] = tuple(server)
         if model.has_changed_callers and self._folder and self._folder.is_in_comparison:
             raise InputError(
@@ -372,9 +315,9 @@ class Run:
             state.best is None
             or self._history[-1].get("validation_loss", math.inf) < self._best_loss
         ):
-            return state.round, self._setup.own_models.averaged(state.weights, state.memories)
+            return state.round, self._own_models.averaged(state.weights, state.memories)
         return self._best_round, state.best
 
     def _save(self) -> None:
         if self._checkpoints is not None:
-            self._checkpoints.save(self._state, self._chosen()[1], self._repeated)
+            self._checkpoints.save(self._state, self._chosen()[1], self._supervisor.engine.name)

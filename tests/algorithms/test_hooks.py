@@ -5,7 +5,6 @@ import pickle
 from dataclasses import dataclass, fields, replace
 
 import pytest
-import torch
 
 import fewsync
 from fewsync.algorithms.catalogue import ALGORITHMS
@@ -42,7 +41,9 @@ def with_setting(base, name):
     [
         (fewsync.LocalAdam, "clip"),
         (fewsync.DiLoCo, "clip"),
+        (fewsync.FedAvg, "clip"),
         (fewsync.FedAvg, "start"),
+        (fewsync.FedAvg, "asynchrony"),
         (fewsync.LocalAdam, "prepare"),
         (fewsync.MinibatchSGD, "prepare"),
         (fewsync.FedAvg, "server_rate"),
@@ -51,20 +52,7 @@ def with_setting(base, name):
 )
 def test_a_setting_that_hides_a_hook_is_named(base, name):
     with pytest.raises(fewsync.InputError, match=f"Mine has a setting called {name}"):
-        distance_moved(with_setting(base, name)())
-
-
-@pytest.mark.parametrize("name", ["clip", "prepare"])
-def test_a_hidden_hook_is_named_before_an_inner_optimizer_needs_it(name):
-    model, mine = make_mlp(), with_setting(fewsync.FedAvg, name)(clip_norm=1.0)
-    with pytest.raises(fewsync.InputError, match=f"Mine has a setting called {name}"):
-        fewsync.LocalOptimizer(model, mine, sync_every=2, inner=torch.optim.SGD(model.parameters()))
-
-
-@pytest.mark.parametrize("name", ["clip", "prepare"])
-def test_a_setting_may_hide_a_hook_that_is_not_needed(name):
-    mine = with_setting(fewsync.FedAvg, name)()
-    assert distance_moved(mine) == distance_moved(fewsync.FedAvg())
+        with_setting(base, name)()
 
 
 def given(algorithm):
@@ -73,11 +61,11 @@ def given(algorithm):
 
 @pytest.mark.parametrize("via", [copy.copy, copy.deepcopy, lambda a: pickle.loads(pickle.dumps(a))])
 @pytest.mark.parametrize("cls", BUILT_IN)
-def test_replace_adds_only_what_it_is_given(cls, via):
-    assert given(replace(via(cls()), clip_norm=2)) == {"clip_norm"}
-    assert given(replace(via(cls(weight_decay=0.0)), clip_norm=2)) == {"clip_norm", "weight_decay"}
+def test_a_copy_knows_what_the_original_was_given(cls, via):
+    assert given(via(cls())) == set()
+    assert given(via(cls(weight_decay=0.0))) == {"weight_decay"}
 
 
 def test_a_setting_that_equals_its_default_was_still_given():
     assert given(fewsync.LocalAdam(lr=1e-3, bias_correction=False)) == {"lr", "bias_correction"}
-    assert given(replace(fewsync.FedAvg(), lr=0.1)) == {"lr"}
+    assert "lr" in given(replace(fewsync.FedAvg(), lr=fewsync.FedAvg().lr))

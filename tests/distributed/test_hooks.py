@@ -98,23 +98,14 @@ class ReadsItsMoment(fewsync.LocalAdam):
         (OwnRule(), "OwnRule overrides worker_rule"),
         (ReadsItsMoment(), r"worker.state\['u'\]"),
         (fewsync.Composed(state="reset"), "not reset"),
-        (replace(fewsync.FedAdamom(lr=0.1), beta2=0.5), "lr would be ignored"),
+        (fewsync.FedAdamom(lr=0.1), "lr would be ignored"),
+        (replace(fewsync.FedAdamom(lr=0.1), beta2=0.5), "lr .* ignored.*dataclasses.replace"),
     ],
 )
 def test_what_an_inner_optimizer_would_pass_over_is_refused(algorithm, message):
     model = make_mlp()
     with pytest.raises(fewsync.InputError, match=message):
         train(model, LocalOptimizer(model, algorithm, sync_every=1, inner=sgd(model)), DATA[0], 1)
-
-
-def test_replace_may_change_a_servers_setting_under_an_inner_optimizer():
-    def trained(algorithm):
-        model = make_mlp()
-        optimizer = LocalOptimizer(model, algorithm, sync_every=1, inner=sgd(model))
-        return flat(train(model, optimizer, DATA[0], 4))
-
-    replaced = replace(fewsync.FedAdamom(), beta2=0.5)
-    assert trained(replaced).equal(trained(fewsync.FedAdamom(beta2=0.5)))
 
 
 @pytest.mark.parametrize("wrapped", [False, True], ids=["rule", "inner"])

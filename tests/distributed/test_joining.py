@@ -28,6 +28,7 @@ class Site:
         with mock.patch.dict(os.environ, FEWSYNC_SECRET=secret):
             self.optimizer = fewsync.LocalOptimizer(self.model, fewsync.FedAvg(), **options)
         self.scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(self.optimizer, 10_000)
+        self.optimizer.add_scheduler(self.scheduler)
 
     def train(self, steps):
         for _ in range(steps):

@@ -28,7 +28,7 @@ class Site:
     def __init__(self, make, period=1):
         self.optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.5, momentum=0.9)
         self.scheduler, self.period = make(self.optimizer), period
-        self.schedule = Schedule(lambda: self.optimizer.param_groups)
+        self.schedule = Schedule(lambda: self.optimizer.param_groups, [self.scheduler])
 
     def rates(self, start, stop):
         rates = []
@@ -77,6 +77,7 @@ def test_under_auto_a_rank_with_shorter_rounds_keeps_to_the_runs_schedule(two_ra
         optimizer = fewsync.LocalOptimizer(model, fewsync.FedAvg(lr=1), sync_every="auto")
         optimizer._auto.length, optimizer._auto.agree = (6, 3)[rank], lambda *_: None
         scheduler = schedulers.ExponentialLR(optimizer, 0.5)
+        optimizer.add_scheduler(scheduler)
         while optimizer.steps < 18:
             rates[optimizer.steps] = optimizer.param_groups[0]["lr"]
             optimizer.step()
@@ -85,3 +86,22 @@ def test_under_auto_a_rank_with_shorter_rounds_keeps_to_the_runs_schedule(two_ra
         return rates
 
     assert two_ranks(work)[1] == {step: 0.5**step for step in range(18) if step % 6 < 3}
+
+
+@pytest.mark.parametrize("added", [False, True])
+def test_a_scheduler_that_could_fall_behind_is_named_once(added, caplog):
+    model = torch.nn.Linear(1, 1)
+    inner = torch.optim.SGD(model.parameters())
+    optimizer = fewsync.LocalOptimizer(model, fewsync.FedAvg(), sync_every="auto", inner=inner)
+    scheduler = schedulers.ExponentialLR(inner, 0.5)
+    if added:
+        optimizer.add_scheduler(scheduler)
+    for _ in range(3):
+        optimizer.step()
+    assert caplog.text.count("add_scheduler") == (not added)
+
+
+def test_another_optimizers_scheduler_is_refused():
+    optimizer = fewsync.LocalOptimizer(torch.nn.Linear(1, 1), fewsync.FedAvg(), sync_every=2)
+    with pytest.raises(fewsync.InputError, match="CosineAnnealingLR is not one"):
+        optimizer.add_scheduler(Site(KINDS["cosine"]).scheduler)

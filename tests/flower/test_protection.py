@@ -191,9 +191,11 @@ def test_flowers_own_wrappers_are_refused_before_training(name):
     settings |= {"clipping_norm": 1.0} if "Fixed" in name else {}
     wrapper = getattr(flower, name)(strategy_for(fewsync.FedAvg(), model), **settings)
     grid = stock_grid(model, CLIENTS)
-    with pytest.raises(fewsync.InputError, match=f"{name} .* privacy=fewsync.Privacy"):
+    with pytest.raises(fewsync.InputError, match=r"wrappers .* privacy=fewsync\.Privacy"):
         wrapper.start(grid, arrays_of(model), 1)
     assert not grid.sent
+    wrapper.strategy.start(grid, arrays_of(model), 1)
+    assert wrapper.strategy.rounds_done == 1
 
 
 def stepping(by):

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import MISSING, Field, dataclass, field, fields
+from dataclasses import dataclass, field
 from inspect import isfunction
 from typing import Any, ClassVar, Literal, Protocol, Self, TypeAlias
 
@@ -19,11 +19,6 @@ Rate: TypeAlias = float | Tensor
 NO_FORWARD = (
     "The algorithm adds a term to the loss, as MOON does, so it needs to run the model on each "
     "batch. simulate and fewsync.flower.train can do that."
-)
-
-_ALWAYS_CALLED = (
-    *("init_server", "broadcast", "apply"),
-    *("init_memory", "step_limit", "start", "begin", "step", "finish", "packings"),
 )
 
 
@@ -292,34 +287,21 @@ class Algorithm(Settings, ABC):
 
     def __new__(cls, *_: Any, **settings: Any) -> Self:
         self = super().__new__(cls)
-        # Record which settings were passed, since a passed value may equal the default.
-        given = set(settings)
-        declared = [setting for setting in fields(cls) if setting.init]
-        if given >= {setting.name for setting in declared}:  # as `dataclasses.replace` calls it
-            given -= {s.name for s in declared if _is_default(settings[s.name], s)}
-        self.__dict__["_given"] = frozenset(given)
+        vars(self)["_given"] = frozenset(settings)
         return self
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # Unpickling makes new float objects, which `_is_default` would mistake for passed values.
-        self.__dict__.update(state)
-        for setting in fields(self):
-            name, default = setting.name, setting.default
-            if type(default) is float and not self.was_given(name) and state.get(name) == default:
-                self.__dict__[name] = default
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_not_hidden(self, *_ALWAYS_CALLED)
-        if not isinstance(self.asynchrony, Asynchrony | None):
-            raise _hidden(self, "asynchrony")
+        _check_no_hook_is_hidden(self)
 
     def was_given(self, setting: str) -> bool:
-        """Returns whether the caller passed `setting`, even with a value equal to its default.
+        """Returns whether `setting` was passed to the constructor, even with its default value.
 
-        A default that `dataclasses.replace` merely copies does not count as passed.
+        An inner optimizer, `TrainingArguments` and a Flower config each have a learning rate too.
+        This method lets fewsync refuse a conflict, instead of ignoring a rate that you wrote. Note
+        that `dataclasses.replace` passes every setting.
         """
-        return setting in self.__dict__["_given"]
+        return setting in vars(self)["_given"]
 
     @property
     def asynchrony(self) -> Asynchrony | None:
@@ -485,37 +467,15 @@ def sgd_step(algorithm: Algorithm, worker: Worker, gradient: Gradient) -> None:
         gradient.descend(y, round.lr, round.weight_decay)
 
 
-def _is_default(value: Any, setting: Field[Any]) -> bool:
-    """Returns whether `value` is the default of `setting`.
-
-    A float must be the very same object, since an equal one, such as ``lr=0.1``, came from the
-    caller.
-    """
-    default = setting.default if setting.default_factory is MISSING else setting.default_factory()
-    if type(default) is float or not isinstance(value, int | float | str | tuple | Settings):
-        return value is default
-    return bool(value == default)
-
-
-def blame_hidden_hook(algorithm: Algorithm, error: TypeError) -> None:
-    """Raises a clear error if `error` came from calling a setting that has a hook's name.
-
-    Such a setting is harmless if the hook is never called, so it is only refused when a call fails.
-    """
-    if "is not callable" in str(error):
-        for setting in fields(algorithm):
-            if any(isfunction(vars(base).get(setting.name)) for base in type(algorithm).__mro__):
-                check_not_hidden(algorithm, setting.name)
-
-
-def check_not_hidden(algorithm: Algorithm, *hooks: str) -> None:
-    """Raises an `InputError` if a setting has the name of one of these `hooks`."""
-    if hook := next((hook for hook in hooks if not callable(getattr(algorithm, hook))), None):
-        raise _hidden(algorithm, hook)
-
-
-def _hidden(algorithm: Algorithm, hook: str) -> InputError:
-    return InputError(
-        f"{type(algorithm).__name__} has a setting called {hook}, which hides the hook of that "
-        "name. Give the setting another name."
-    )
+def _check_no_hook_is_hidden(algorithm: Algorithm) -> None:
+    """Raises an `InputError` if a setting has the name of one of the algorithm's methods."""
+    members = (member for cls in type(algorithm).__mro__ for member in vars(cls).items())
+    hooks = [name for name, value in members if isfunction(value) and not name.startswith("_")]
+    hidden = [hook for hook in hooks if not callable(getattr(algorithm, hook))]
+    if not hidden and not isinstance(algorithm.asynchrony, Asynchrony | None):
+        hidden = ["asynchrony"]
+    if hidden:
+        raise InputError(
+            f"{type(algorithm).__name__} has a setting called {hidden[0]}, which hides the hook of "
+            "that name. Give the setting another name."
+        )

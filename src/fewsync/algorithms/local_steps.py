@@ -14,7 +14,6 @@ from fewsync.algorithms.interface import (
     Worker,
     add_scaled,
     changes_gradients,
-    check_not_hidden,
     overrides,
 )
 from fewsync.core.errors import InputError
@@ -86,7 +85,6 @@ class LocalSteps(Algorithm):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_not_hidden(self, "worker_rule", "server_rule", "state_policy")
         for rule in (self.worker_rule(), self.server_rule()):
             if not isinstance(rule, Rule):
                 raise InputError(f"Expected a rule, such as fewsync.rules.Adam(), not {rule!r}.")
@@ -245,8 +243,9 @@ def for_inner_optimizer(algorithm: Algorithm) -> LocalSteps:
     settings = ("lr", "weight_decay", *algorithm.worker_settings)
     if twice := [setting for setting in settings if algorithm.was_given(setting)]:
         raise InputError(
-            f"The inner optimizer's settings rule the local steps, so {name}'s "
-            f"{' and '.join(twice)} would be ignored. Give such settings to the inner one alone."
+            f"The inner optimizer takes the local steps, so {name}'s "
+            f"{' and '.join(twice)} would be ignored. Give such settings to the inner one alone, "
+            "and make the algorithm from its class, since dataclasses.replace passes them all."
         )
     chosen = algorithm.was_given("state") or _users_class(algorithm, "state_policy")
     if chosen and algorithm.state_policy() == "reset":
@@ -254,8 +253,6 @@ def for_inner_optimizer(algorithm: Algorithm) -> LocalSteps:
             f"{name}'s state_policy is 'reset'. An inner optimizer's state can be kept or "
             "averaged, but not reset."
         )
-    if changes_gradients(algorithm):
-        check_not_hidden(algorithm, "prepare", "clip")
     stripped = copy.copy(algorithm)
     vars(stripped).update(worker_rule=_Replaced, _worker_rule=_Replaced())
     return stripped

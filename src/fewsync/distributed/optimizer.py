@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Annotated, Any, Literal, Never
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from fewsync.algorithms.interface import Algorithm
 from fewsync.algorithms.local_steps import LocalSteps, for_inner_optimizer
@@ -32,7 +34,7 @@ from fewsync.distributed.driver import Driver, SyncStats
 from fewsync.distributed.inner import InnerOptimizer, InnerState
 from fewsync.distributed.overlap import check_can_overlap
 from fewsync.distributed.param_groups import rates_and_decays
-from fewsync.distributed.schedule import Schedule
+from fewsync.distributed.schedule import Schedule, is_scheduler_of
 from fewsync.distributed.sync import (
     SyncHeader,
     SyncRequest,
@@ -81,9 +83,9 @@ class LocalOptimizer(Optimizer):
 
     With a `lighthouse`, each process is a site that may join or leave. A new site waits at its
     first step for the next sync. It then receives the trained weights, the buffers and the server's
-    state, and its torch schedulers advance to the run's step. Its settings and frozen weights must
-    match the run's. Any state that a worker keeps to itself starts afresh. Compression, SparseLoCo
-    and `overlap` all work with a lighthouse.
+    state, and any scheduler given to `add_scheduler` advances to the run's step. Its settings and
+    frozen weights must match the run's. Any state that a worker keeps to itself starts afresh.
+    Compression, SparseLoCo and `overlap` all work with a lighthouse.
 
     A sync among sites is tried again if it is silent for half of `timeout`. If a sync fails for
     only some sites, those sites lose that round's work. A site that takes no step for all of
@@ -104,7 +106,7 @@ class LocalOptimizer(Optimizer):
             still act on that parameter, whereas `inner` skips it.
         sync_every: The ranks sync after this many calls of `step`. With "auto", rounds are as short
             as they can be while syncs take at most a tenth of the time, and a slower rank takes
-            fewer steps.
+            fewer steps, so give any scheduler to `add_scheduler`.
         inner: This torch optimizer takes the local steps, replacing the algorithm's `step` and its
             weight decay. All the other hooks still run, including `prepare` and `clip` on each
             gradient. An algorithm is refused if you passed it a worker's setting such as `lr`, if
@@ -275,6 +277,8 @@ class LocalOptimizer(Optimizer):
         self._weight_hooks = ExitStack()
         self._has_met_ranks = self._skipped = False
         self._bypass = checks.Bypass(self._inner)
+        # An ordered set. It is weak because a scheduler refers back to its optimizer.
+        self._schedulers = WeakKeyDictionary[LRScheduler, None]()
 
     @property
     def state(self) -> Any:
@@ -302,6 +306,35 @@ class LocalOptimizer(Optimizer):
         except InputError:
             self.param_groups.pop()
             raise
+
+    def add_scheduler(self, scheduler: LRScheduler) -> None:
+        """Keeps a torch learning-rate scheduler at the run's step, even if this rank misses steps.
+
+        A scheduler counts its own calls. It therefore falls behind on a site that joins late under
+        a `lighthouse`, and on a slower rank under ``sync_every="auto"``. After this call, the
+        optimizer makes up the missed steps. You still call ``scheduler.step()`` as usual. Every
+        rank must add the same schedulers in the same order. `fewsync.huggingface` adds the
+        scheduler of a `Trainer`, and any scheduler that an `Accelerator` prepares.
+
+        Args:
+            scheduler: This scheduler was made for this optimizer, or for its `inner` optimizer.
+
+        Raises:
+            InputError: If `scheduler` is not a torch scheduler of this optimizer.
+
+        Examples:
+            >>> import torch, fewsync
+            >>> model = torch.nn.Linear(4, 1)
+            >>> optimizer = fewsync.LocalOptimizer(model, fewsync.FedAvg(), sync_every="auto")
+            >>> scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 1000)
+            >>> optimizer.add_scheduler(scheduler)
+        """
+        if not is_scheduler_of(self, scheduler):
+            raise InputError(
+                "add_scheduler takes a torch LRScheduler that was made for this optimizer, or for "
+                f"its inner optimizer. This {type(scheduler).__name__} is not one."
+            )
+        self._schedulers[scheduler] = None
 
     @property
     def stats(self) -> SyncStats:
@@ -614,7 +647,7 @@ class LocalOptimizer(Optimizer):
             inner = InnerOptimizer(algorithm, weights, self._inner, self._inner_state)
         client = LocalClient(algorithm, self._model, weights, inner, self._site, self._personal)
         groups = partial(getattr, self, "param_groups")
-        schedule = Schedule(groups) if self._lighthouse or self._auto else None
+        schedule = Schedule(groups, self._schedulers) if self._lighthouse or self._auto else None
         return Driver(client, groups, self._synchronise, self._overlap, self._auto, schedule)
 
     def _on_masters(self) -> AbstractContextManager[None]:

@@ -4,17 +4,19 @@ A scheduler counts its own calls. The run's step jumps past that count when a si
 misses a sync, and when a slower rank ends its round early under ``sync_every="auto"``.
 """
 
-import gc
 import inspect
+import logging
 import warnings
-import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple, TypeGuard
 
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from fewsync.core.errors import InputError
+
+logger = logging.getLogger("fewsync")
 
 
 class Place(NamedTuple):
@@ -31,24 +33,30 @@ class Place(NamedTuple):
 
 
 class Schedule:
-    """Tracks the schedulers that act on the parameter groups which `groups` returns."""
+    """Moves the `schedulers`, which act on the parameter groups that `groups` returns.
 
-    def __init__(self, groups: Callable[[], Sequence[dict[str, Any]]]) -> None:
-        self._groups = groups
-        self._found: list[weakref.ref[LRScheduler]] | None = None
+    `schedulers` is the collection that `LocalOptimizer.add_scheduler` fills, so it may grow later.
+    """
+
+    def __init__(
+        self, groups: Callable[[], Sequence[dict[str, Any]]], schedulers: Collection[LRScheduler]
+    ) -> None:
+        self._groups, self._added = groups, schedulers
         self._recent = deque[list[int]](maxlen=3)
         self.place: Place | None = None
         """The schedulers' position at the start of the latest step."""
         self._adopted: Place | None = None
+        self._has_warned = False
 
     def adopt(self, place: Place) -> None:
         """Makes the next call of `catch_up` continue from another site's position."""
-        self._adopted, self._found = place, None
+        self._adopted = place
 
     def begin_step(self, steps: int) -> None:
         """Records the schedulers' position before a step. The run has taken `steps` so far."""
         self.catch_up(steps, has_called=True)
-        outermost = self._schedulers()
+        if not (outermost := self._schedulers()):
+            self._warn_of_unknown_scheduler()
         # A ChainedScheduler has no count, so its first part's is used.
         counts = [
             [p.last_epoch for p in _nested([s]) if "last_epoch" in vars(p)] for s in outermost
@@ -98,21 +106,27 @@ class Schedule:
             vars(scheduler).update(counters, _last_lr=[group["lr"] for group in self._groups()])
 
     def _schedulers(self) -> list[LRScheduler]:
-        """Returns the outermost schedulers, in an order that is the same at every site."""
-        if self._found is None or not all(reference() for reference in self._found):
-            # An optimizer has no reference to its schedulers, so only the garbage collector can
-            # list them.
-            groups = self._groups()
-            found = [
-                each
-                for each in gc.get_objects()
-                if issubclass(type(each), LRScheduler)
-                and getattr(getattr(each, "optimizer", None), "param_groups", None) is groups
-            ]
-            parts = [part for each in found for part in getattr(each, "_schedulers", ())]
-            found.sort(key=lambda each: type(each).__name__)
-            self._found = [weakref.ref(each) for each in found if each not in parts]
-        return [scheduler for reference in self._found if (scheduler := reference())]
+        """Returns the schedulers that are not part of another, as in a `SequentialLR`."""
+        parts = [part for each in self._added for part in _nested([each]) if part is not each]
+        return [each for each in self._added if each not in parts]
+
+    def _warn_of_unknown_scheduler(self) -> None:
+        # A torch scheduler writes "initial_lr" into the groups of its optimizer.
+        if not self._has_warned and any("initial_lr" in group for group in self._groups()):
+            self._has_warned = True
+            logger.warning(
+                "fewsync: this optimizer has a learning-rate scheduler, which will fall behind the "
+                "run if this rank joins late or takes fewer steps than another. Call "
+                "optimizer.add_scheduler(scheduler) to keep it at the run's step."
+            )
+
+
+def is_scheduler_of(optimizer: Optimizer, scheduler: object) -> TypeGuard[LRScheduler]:
+    """Returns whether `scheduler` is a torch scheduler that sets the rates of `optimizer`."""
+    return (
+        isinstance(scheduler, LRScheduler)
+        and scheduler.optimizer.param_groups is optimizer.param_groups
+    )
 
 
 def _nested(schedulers: Sequence[LRScheduler]) -> Iterator[LRScheduler]:

@@ -1,9 +1,7 @@
 """Any synchronous algorithm as a Flower strategy."""
 
-import inspect
 import math
 import os
-import traceback
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -12,7 +10,6 @@ from typing import Annotated, Any
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.common.constant import SUPERLINK_NODE_ID
 from flwr.serverapp import Grid
-from flwr.serverapp import strategy as flower
 from flwr.serverapp.strategy import FedAvg, Result
 from flwr.serverapp.strategy.strategy_utils import sample_nodes
 from torch import Tensor, nn
@@ -47,11 +44,11 @@ from fewsync.rounds.privacy import (
     leaking_buffer,
 )
 
-_DP_WRAPPERS = (
-    flower.DifferentialPrivacyClientSideAdaptiveClipping,
-    flower.DifferentialPrivacyClientSideFixedClipping,
-    flower.DifferentialPrivacyServerSideAdaptiveClipping,
-    flower.DifferentialPrivacyServerSideFixedClipping,
+_WRAPPED = (
+    "A fewsync Strategy cannot run inside another strategy. Flower's DifferentialPrivacy wrappers "
+    "add their noise after the server's step, where it may not cover one node's influence. Remove "
+    "the wrapper and any clipping mod, and give the Strategy privacy=fewsync.Privacy(clip=..., "
+    "noise_multiplier=...). If you run the rounds in a loop of your own, do not call summary()."
 )
 
 
@@ -181,6 +178,7 @@ class Strategy(FedAvg):
         self._pool = Pool(self._model, self._registry) if algorithm.pools_memory else None
         self._has_trained, self._failures = False, Failures()
         self._rounds_done = 0
+        self._is_in_start = self._is_wrapped = False
         self._identity: dict[str, Any] = {
             **settings_of("algorithm", algorithm),
             "the parameter layout": fingerprint(self._model.map.layout),
@@ -228,7 +226,11 @@ class Strategy(FedAvg):
         # Where nodes have models of their own, those may be all that trains.
         own_models = self._model.personal or has_client_models(self._algorithm)
         must_move = not (self._has_trained or own_models)
-        result = super().start(grid, initial_arrays, num_rounds, *args, **kwargs)
+        self._is_in_start, self._is_wrapped = True, False
+        try:
+            result = super().start(grid, initial_arrays, num_rounds, *args, **kwargs)
+        finally:
+            self._is_in_start = False
         if not self._has_trained and self._failures.at_end is not None:
             raise self._failures.at_end
         # One round may rightly change nothing, as at the start of a warm-up.
@@ -243,6 +245,9 @@ class Strategy(FedAvg):
 
     def summary(self) -> None:
         """Logs the algorithm and its settings, and then Flower's summary."""
+        # Flower's `start` opens every run with this call. If our own `start` is not running, then
+        # the run belongs to a strategy that wraps this one.
+        self._is_wrapped = not self._is_in_start
         logger.info("\t├──> Algorithm: %s", describe(self._algorithm))
         super().summary()
 
@@ -250,7 +255,8 @@ class Strategy(FedAvg):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         """Samples a cohort, and returns each node's message with the model and instructions."""
-        _check_not_wrapped()
+        if self._is_wrapped:
+            raise InputError(_WRAPPED)
         check_same_trainable(self._module.named_parameters(), set(self._model.map.layout.names))
         self._model.set_arrays(arrays)
         if not self.fraction_train:
@@ -450,18 +456,6 @@ class Strategy(FedAvg):
 
 def _no_metrics(contents: list[RecordDict], examples_key: str) -> MetricRecord:
     return MetricRecord()
-
-
-def _check_not_wrapped() -> None:
-    """Refuses Flower's privacy wrappers. Only the call stack shows that one is in use."""
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        caller = frame.f_code.co_name == "configure_train" and frame.f_locals.get("self")
-        if isinstance(caller, _DP_WRAPPERS):
-            raise InputError(
-                f"{type(caller).__name__} adds its noise after the server's step, where it may "
-                "not cover one node's influence. Remove the wrapper and any clipping mod, and give "
-                "the Strategy privacy=fewsync.Privacy(clip=..., noise_multiplier=...)."
-            )
 
 
 def _check_arguments(algorithm: Algorithm, model: nn.Module, fraction_train: float) -> None:

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from fewsync.core.errors import InputError
 from fewsync.distributed.optimizer import LocalOptimizer
+from fewsync.distributed.schedule import is_scheduler_of
 from fewsync.huggingface.rank_state import load_rank_state, save_rank_state
 
 
@@ -114,6 +115,16 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         if optimizer not in self._optimizers:
             self._optimizers.append(optimizer)
         return optimizer
+
+    def prepare_scheduler(self, scheduler: Any) -> Any:
+        """Wraps a scheduler as Accelerate does, and gives it to `LocalOptimizer.add_scheduler`."""
+        self._add_scheduler(scheduler)
+        return super().prepare_scheduler(scheduler)
+
+    def _add_scheduler(self, scheduler: object) -> None:
+        for prepared in self._optimizers:
+            if is_scheduler_of(prepared.optimizer, scheduler):
+                prepared.optimizer.add_scheduler(scheduler)
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
         """Prepares as Accelerate does, but refuses FSDP, DeepSpeed and `parallelism_config`."""

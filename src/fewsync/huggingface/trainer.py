@@ -179,7 +179,9 @@ class Trainer(transformers.Trainer):
             torch.manual_seed(self._site_seed)
         evaluations = [int(log["step"]) for log in self.state.log_history if _is_evaluation(log)]
         self._evaluated_at, self._owes_evaluation = max(evaluations, default=0), False
-        return super()._prepare_for_training(*args, **kwargs)  # type: ignore[no-untyped-call]
+        prepared = super()._prepare_for_training(*args, **kwargs)  # type: ignore[no-untyped-call]
+        self.accelerator._add_scheduler(self.lr_scheduler)  # The base class does not prepare it.
+        return prepared
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
         # Resumed from its last checkpoint, the base class takes one more step. Even at a rate of

@@ -7,15 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from fewsync.algorithms.interface import (
-    Algorithm,
-    Forward,
-    Gradient,
-    Round,
-    Worker,
-    adds_to_loss,
-    blame_hidden_hook,
-)
+from fewsync.algorithms.interface import Algorithm, Forward, Gradient, Round, Worker, adds_to_loss
 from fewsync.core.buffers import buffer_changes
 from fewsync.core.state import State, prefixed
 from fewsync.rounds.aggregate import Update
@@ -43,11 +35,7 @@ class Client:
         y = self.worker.y
         if adds_to_loss(self.algorithm):
             gradient.add_to_loss(partial(self.algorithm.added_loss, self.worker))
-        try:
-            self.algorithm.step(self.worker, gradient)
-        except TypeError as error:
-            blame_hidden_hook(self.algorithm, error)
-            raise
+        self.algorithm.step(self.worker, gradient)
         self._keep_in(y)
 
     def finish(self, buffers: Mapping[str, Tensor]) -> Update:

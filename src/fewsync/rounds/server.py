@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 from torch import Tensor
 
-from fewsync.algorithms.interface import Algorithm, Round, blame_hidden_hook, overrides
+from fewsync.algorithms.interface import Algorithm, Round, overrides
 from fewsync.algorithms.local_steps import LocalSteps
 from fewsync.core.buffers import changed_buffers
 from fewsync.core.state import State, size_in_bytes, under
@@ -79,10 +79,6 @@ class Server:
             name: value if name.startswith("worker/") and name in replaced else value.clone()
             for name, value in self.state.items()
         }
-        try:
-            self.algorithm.apply(x, state, upload, round)
-        except TypeError as error:
-            blame_hidden_hook(self.algorithm, error)
-            raise
+        self.algorithm.apply(x, state, upload, round)
         buffers = changed_buffers(self.buffers, under("buffer", mean))
         return Server(self.algorithm, x, buffers, state, self.steps + 1)

@@ -34,10 +34,11 @@ class AllReduce:
         `residuals` is updated in place with the rounding errors of compression.
         """
         uplink, nbytes = self.uplink, 0
+        packings = {f"upload/{name}": packing for name, packing in uplink.packings.items()}
         small: dict[torch.dtype, list[Tensor]] = {}
         for name, values in tensors.items():
             codec = uplink.codec if name.startswith(_COMPRESSED) else None
-            if name.startswith("upload/") and (packing := uplink.packing(name)):
+            if packing := packings.get(name):
                 packed = packing.pack(values)
                 packing.add(transport.gather_tensor(packed), values.zero_())
                 nbytes += packed.nbytes

@@ -4,7 +4,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias, cast
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from fewsync.adapters.replica import Template
 from fewsync.algorithms.interface import Algorithm, Round, adds_to_loss
 from fewsync.core.seeding import Purpose, derive
 from fewsync.core.state import State, under
+from fewsync.core.torch_internals import pytree
 from fewsync.engines.accumulator import Accumulator
 from fewsync.engines.graphs import Graphs
 from fewsync.engines.trace import NoGraph
@@ -157,7 +158,4 @@ class Engine(ABC):
 
 def on_device(broadcast: Broadcast, device: torch.device) -> Broadcast:
     """Returns `broadcast` with all its tensors on `device`."""
-    x, *states = broadcast
-    return Broadcast(
-        moved(x, device), *({n: moved(v, device) for n, v in s.items()} for s in states)
-    )
+    return cast(Broadcast, pytree.tree_map_only(Tensor, lambda v: moved(v, device), broadcast))

@@ -147,7 +147,8 @@ def _rounded_otherwise(
     yield _outcome(loop, loop, tasks, Sent(start._replace(x=nudged), round))
 
     template = replace(job.template, dtype=torch.float64, frozen={})
-    exact, wide = LoopEngine(replace(job, template=template)), partial(pytree.tree_map, _widened)
+    exact = LoopEngine(replace(job, template=template))
+    wide = partial(pytree.tree_map_only, Tensor, _widened)
     tasks = [task._replace(kept=wide(task.kept)) for task in tasks]
     with suppress(RuntimeError, InputError):  # The user's code may be tied to float32.
         yield _outcome(exact, exact, tasks, Sent(wide(start), round))
@@ -200,7 +201,8 @@ def _outcome(engine: Engine, loop: LoopEngine, tasks: list[Task], sent: Sent) ->
         loop.train_failed(tasks, sent, [accumulator], _sequentially)
     _release(engine, x)
     counted = accumulator.stats[:, Stat.WEIGHT] > 0
-    outcome = accumulator.total.sums | {"loss": accumulator.stats[:, Stat.LOSS].where(counted, 0)}
+    outcome = accumulator.total.tensors()
+    outcome["loss"] = accumulator.stats[:, Stat.LOSS].where(counted, 0)
     for row in accumulator.kept.keys() & counted.nonzero().flatten().tolist():
         outcome |= prefixed(str(row), accumulator.kept[row])
     return {name: value.to(x).nan_to_num_(0, 0, 0) for name, value in outcome.items()}

@@ -12,7 +12,6 @@ from fewsync.engines.engine import Job, Task
 from fewsync.rounds.aggregate import Total, Update, is_finite, without_buffers
 from fewsync.rounds.client import Client
 from fewsync.rounds.compress import Uplink
-from fewsync.rounds.server import CLIP
 
 
 def add_update(
@@ -32,28 +31,33 @@ def add_update(
     and never waits for a GPU.
     """
     worker, stacked = client.worker, weight.dim() == 1
-    delta = {"delta": worker.y - worker.x} if job.diagnostics else {}
-    distance = delta["delta"].square().sum(-1) if delta else None
+    delta = worker.y - worker.x if job.diagnostics else None
+    distance = None if delta is None else delta.square().sum(-1)
     update = client.finish(buffers)
     own = {name: b for name, b in buffers.items() if name in job.personal_buffers}
     nbytes = _transmit(job.uplink, update, residuals, stacked) * len(residuals)
     nbytes = (nbytes + size_in_bytes(buffers) - size_in_bytes(own)) // len(residuals)
-    update |= delta
-    accepted = is_finite(update.values(), stacked) & loss_is_finite
+    checked = [*update.values()] if delta is None else [*update.values(), delta]
+    accepted = is_finite(checked, stacked) & loss_is_finite
     update = without_buffers(update, own)
     kept = prefixed("memory", worker.memory) | prefixed("buffer", own)
     if job.uplink.gathers:
-        kept |= {f"update/{n}": update.pop(n) for n in list(update) if n not in delta}
+        kept, update = kept | prefixed("update", update), {}
     if not (may_wait and accepted.all()):
-        for name, value in update.items():
-            spread = accepted.view([*accepted.shape] + [1] * (value.dim() - accepted.dim()))
-            update[name] = value.where(spread, 0)
-    if CLIP in client.broadcast.received and not job.uplink.gathers:
-        unclipped = {name: update.pop(name) for name in delta}
-        total.add_clipped(update, client.broadcast.received[CLIP], weight * accepted)
-        update = unclipped
-    total.add(update, weight)
+        update = {name: _zeroed_unless(accepted, value) for name, value in update.items()}
+        delta = None if delta is None else _zeroed_unless(accepted, delta)
+    if client.broadcast.clip is None or job.uplink.gathers:
+        total.add(update, weight)
+    else:
+        total.add_clipped(update, client.broadcast.clip, weight * accepted)
+    if delta is not None:
+        total.add_delta(delta, weight)
     return ClientResult(accepted, distance, nbytes, kept)
+
+
+def _zeroed_unless(accepted: Tensor, value: Tensor) -> Tensor:
+    """Returns `value` with zeros for each client that was not `accepted`."""
+    return value.where(accepted.view([*accepted.shape] + [1] * (value.dim() - accepted.dim())), 0)
 
 
 def _transmit(uplink: Uplink, update: Update, residuals: Sequence[State], stacked: bool) -> int:
@@ -61,7 +65,7 @@ def _transmit(uplink: Uplink, update: Update, residuals: Sequence[State], stacke
     sends."""
     upload, nbytes = under("upload", update), 0
     for name, values in list(upload.items()):
-        packing = uplink.packing(name)
+        packing = uplink.packings.get(name)
         if packing.always_fits if packing else uplink.codec is None:
             one = values[0] if stacked else values
             nbytes += packing.nbytes(one) if packing else one.nbytes

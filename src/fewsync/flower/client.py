@@ -19,8 +19,8 @@ from fewsync.core.errors import InputError
 from fewsync.core.layout import parameter_layout, trainable_parameters
 from fewsync.core.seeding import GeneratorStates
 from fewsync.core.settings import Count, Range, checked
-from fewsync.core.state import State, prefixed, under
-from fewsync.flower.memory import has_memory, is_lost, load_memory, save_memory
+from fewsync.core.state import State
+from fewsync.flower.memory import NodeMemory, has_memory, is_lost, load_memory, save_memory
 from fewsync.flower.protocol import (
     BROADCAST,
     INSTRUCTIONS,
@@ -40,8 +40,6 @@ from fewsync.rounds.personal import as_given, estimate_statistics, keeps_statist
 from fewsync.rounds.server import Broadcast
 from fewsync.rounds.weights import FlatWeights
 
-_BUFFER, _STATISTICS = "fewsync.buffer", "fewsync.statistics"
-"""The prefixes, in a node's memory, of its personal buffers and its own BatchNorm statistics."""
 _STATISTICS_BATCHES = 32
 """A node keeps this many of the round's last batches, to estimate its own BatchNorm statistics."""
 
@@ -138,11 +136,12 @@ def train(
     for name, packing in algorithm.packings().items():
         if (key := f"upload/{name}") in update:
             update[key] = packing.pack(update[key])
-    memory = client.worker.memory | _own_buffers(model, personal)
+    memory, statistics = client.worker.memory, {}
     if recent:
-        own = algorithm.client_weights(x, client.worker.memory)
-        memory |= prefixed(_STATISTICS, _statistics_at(own, model, loss, recent))
-    save_memory(context, instructions, memory)
+        own = algorithm.client_weights(x, memory)
+        statistics = _statistics_at(own, model, loss, recent)
+    kept = NodeMemory(memory, _own_buffers(model, personal), statistics, instructions.pool)
+    save_memory(context, instructions, kept)
     content = RecordDict({UPDATE: to_record(update), "metrics": metrics})
     if has_lost:
         content[LOST] = ConfigRecord()
@@ -218,7 +217,7 @@ def _statistics_at(
 
 
 def _own_buffers(model: nn.Module, personal: frozenset[str]) -> State:
-    return prefixed(_BUFFER, {n: b for n, b in shared_buffers(model).items() if n in personal})
+    return {n: b for n, b in shared_buffers(model).items() if n in personal}
 
 
 def _restore_memory(
@@ -231,11 +230,7 @@ def _restore_memory(
     """Returns the node's memory and BatchNorm statistics, and loads its personal buffers."""
     if (found := load_memory(context, instructions, x.device)) is None:
         return algorithm.init_memory(x), {}
-    kept, pool = found
-    buffers, statistics = (
-        {name: kept.pop(f"{prefix}/{name}") for name in under(prefix, kept)}
-        for prefix in (_BUFFER, _STATISTICS)
-    )
+    kept, buffers, statistics, pool = found
     set_buffers(model, buffers)
     # Restart the memory from the node's own weights, so that personal ones survive.
     if pool != instructions.pool:

@@ -5,14 +5,30 @@ it keeps its memory from both before and after a round, and the server's next in
 to use. Otherwise SCAFFOLD's control variates would differ from the server's for good.
 """
 
+from typing import NamedTuple
+
 import torch
 from flwr.app import Context
 
-from fewsync.core.state import State
+from fewsync.core.state import State, prefixed, under
 from fewsync.flower.protocol import LATEST, Instructions
 from fewsync.flower.records import from_record, to_record
 
-_PREFIX, _POOL = "fewsync.memory.", "fewsync.pool"
+_PREFIX = "fewsync.memory."
+"""The start of a record's key in `Context.state`, which ends with the round's number."""
+
+
+class NodeMemory(NamedTuple):
+    """Everything that a node keeps from one round to the next."""
+
+    algorithm: State
+    """The algorithm's `Worker.memory`."""
+    buffers: State
+    """The node's personal buffers."""
+    statistics: State
+    """BatchNorm's statistics for the node's own model, under an algorithm such as Ditto."""
+    pool: int
+    """The `Instructions.pool` of the round that left this memory."""
 
 
 def _number_in_force(context: Context, instructions: Instructions) -> int:
@@ -34,22 +50,23 @@ def is_lost(context: Context, instructions: Instructions) -> bool:
 
 def load_memory(
     context: Context, instructions: Instructions, device: torch.device
-) -> tuple[State, int] | None:
-    """Returns the memory to continue from and its `Instructions.pool`, or None if there is none."""
+) -> NodeMemory | None:
+    """Returns the memory to continue from, or None if there is none."""
     key = f"{_PREFIX}{_number_in_force(context, instructions)}"
     if key not in context.state:
         return None
-    memory = from_record(context.state.array_records[key])
-    pool = int(memory.pop(_POOL, 0))
-    return {name: value.to(device) for name, value in memory.items()}, pool
+    tensors = {n: v.to(device) for n, v in from_record(context.state.array_records[key]).items()}
+    parts = (under(part, tensors) for part in ("algorithm", "buffers", "statistics"))
+    return NodeMemory._make([*parts, int(tensors["pool"])])
 
 
-def save_memory(context: Context, instructions: Instructions, memory: State) -> None:
+def save_memory(context: Context, instructions: Instructions, memory: NodeMemory) -> None:
     """Stores the new `memory`, and deletes all older ones but the one this round started from."""
     in_force = f"{_PREFIX}{_number_in_force(context, instructions)}"
     for key in list(context.state):
         if key.startswith(_PREFIX) and key != in_force:
             del context.state[key]
-    if memory:
-        pool = {_POOL: torch.tensor(instructions.pool)}
-        context.state[f"{_PREFIX}{instructions.number}"] = to_record(memory | pool)
+    tensors = prefixed("algorithm", memory.algorithm) | prefixed("buffers", memory.buffers)
+    if tensors := tensors | prefixed("statistics", memory.statistics):
+        tensors["pool"] = torch.tensor(memory.pool)
+        context.state[f"{_PREFIX}{instructions.number}"] = to_record(tensors)

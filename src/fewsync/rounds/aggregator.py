@@ -67,7 +67,7 @@ class Aggregator:
             return self._total.mean() if self._total.weight else None
         assert self.clip is not None
         sums = self._total.sums or blank()
-        mean, self.clip = self._mechanism.release(sums, self.clip, self._noise)
+        mean, self.clip = self._mechanism.release(sums, self._total.within, self.clip, self._noise)
         return mean
 
 

@@ -11,7 +11,7 @@ from fewsync.algorithms.interface import Algorithm, Forward, Gradient, Round, Wo
 from fewsync.core.buffers import buffer_changes
 from fewsync.core.state import State, prefixed
 from fewsync.rounds.aggregate import Update
-from fewsync.rounds.server import CLIP, Broadcast
+from fewsync.rounds.server import Broadcast
 
 
 class Client:
@@ -25,8 +25,7 @@ class Client:
         cls, algorithm: Algorithm, broadcast: Broadcast, y: Tensor, memory: State, round: Round
     ) -> Self:
         """Starts a client's round, with its local model stored in `y`. It may change `memory`."""
-        received = {name: value for name, value in broadcast.received.items() if name != CLIP}
-        worker = algorithm.start(y, broadcast.x, received, memory, round)
+        worker = algorithm.start(y, broadcast.x, dict(broadcast.received), memory, round)
         client = cls(algorithm, broadcast, worker)
         client._keep_in(y)
         return client

@@ -119,11 +119,7 @@ class Uplink:
         packings: Mapping[str, Packing] | None = None,
         gathers: bool = False,
     ) -> None:
-        self.codec, self._packings, self.gathers = codec_for(compression), packings or {}, gathers
-
-    def packing(self, name: str) -> Packing | None:
-        """Returns the packing of the entry `name`, if any. The prefix "upload/" is optional."""
-        return self._packings.get(name.removeprefix("upload/"))
+        self.codec, self.packings, self.gathers = codec_for(compression), packings or {}, gathers
 
     @property
     def keeps_residuals(self) -> bool:
@@ -136,7 +132,7 @@ class Uplink:
         """
         message, codec = Message({}, {}, {}), self.codec
         for name, values in upload.items():
-            if packing := self.packing(name):
+            if packing := self.packings.get(name):
                 message.packed[name] = packing.pack(values)
             elif codec is not None and codec.applies_to(values):
                 message.coded[name] = codec.encode(values, name, residuals)
@@ -151,14 +147,8 @@ class Uplink:
             assert self.codec is not None
             arrived[name] = self.codec.decode(rows)[: len(like[name])].to(like[name].dtype)
         for name, packed in message.packed.items():
-            arrived[name] = self.add_packed(name, packed[None], torch.zeros_like(like[name]))
+            arrived[name] = self.packings[name].add(packed[None], torch.zeros_like(like[name]))
         return arrived
-
-    def add_packed(self, name: str, packed_by_client: Tensor, total: Tensor) -> Tensor:
-        """Unpacks the entry `name` of several clients' messages, and adds each to `total`."""
-        packing = self.packing(name)
-        assert packing is not None
-        return packing.add(packed_by_client, total)
 
     def sum_rows(self, rows_by_client: Tensor, dtype: torch.dtype) -> Tensor:
         """Decodes and sums several clients' rows. The sum includes the last block's padding."""

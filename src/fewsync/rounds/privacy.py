@@ -15,9 +15,9 @@ from fewsync.algorithms.local_steps import LocalSteps
 from fewsync.core.buffers import buffer_of
 from fewsync.core.errors import InputError
 from fewsync.core.settings import NonNegative, Positive, Range, Settings
-from fewsync.core.state import State, under
+from fewsync.core.state import under
 from fewsync.rounds.accounting import Accountant, accountant, multiplier_for
-from fewsync.rounds.aggregate import WITHIN, Update
+from fewsync.rounds.aggregate import Update
 from fewsync.rounds.client import stand_in_update
 from fewsync.rounds.personal import as_given
 from fewsync.rounds.server import Server
@@ -165,8 +165,13 @@ class Mechanism:
                 f"have {left} more. For a longer run, start a new one."
             )
 
-    def release(self, sums: State, clip: float, noise: Noise) -> tuple[Update, float]:
-        """Returns the uploads' noised mean, computed in `sums`, and the next round's clip."""
+    def release(
+        self, sums: Update, within: Tensor | None, clip: float, noise: Noise
+    ) -> tuple[Update, float]:
+        """Returns the uploads' noised mean, computed in `sums`, and the next round's clip.
+
+        `sums` and `within` are those of the round's `Total`.
+        """
         for name, change in under("buffer", sums).items():
             if change.any():
                 raise leaking_buffer(buffer_of(name))
@@ -174,8 +179,8 @@ class Mechanism:
         if self.privacy.adaptive:
             deviation = self.cohort / _COHORT_PER_DEVIATION
             multiplier /= math.sqrt(1 - (multiplier / (2 * deviation)) ** 2)
-            like = next(iter(sums.values()), torch.empty(0))
-            within = sums.get(WITHIN, like.new_zeros(1))  # An empty round has no count.
+            if within is None:  # An empty round has no count.
+                within = next(iter(sums.values()), torch.empty(0)).new_zeros(1)
             count = within + deviation * noise(within)
             next_clip *= math.exp(-_CLIP_RATE * (count.item() / self.cohort + 0.5 - _QUANTILE))
         uploads = sorted(name for name in sums if name.startswith("upload/"))

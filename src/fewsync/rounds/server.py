@@ -25,10 +25,6 @@ def diverged(rounds: int = FAILURES_TO_STOP) -> str:
     )
 
 
-CLIP = "privacy/clip"
-"""The key in `Broadcast.received` of the bound on an upload's norm. Algorithms do not see it."""
-
-
 class Broadcast(NamedTuple):
     """The model and state from which a client starts its round. Clients must not change them."""
 
@@ -36,6 +32,8 @@ class Broadcast(NamedTuple):
     buffers: State
     received: State
     """What the algorithm sends besides the model."""
+    clip: Tensor | None = None
+    """In a private simulation, the bound on an upload's norm. It does not count in `nbytes`."""
 
     @property
     def nbytes(self) -> int:

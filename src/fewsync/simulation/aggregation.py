@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from fewsync.core.state import size_in_bytes, under
 from fewsync.engines.accumulator import Accumulator
 from fewsync.engines.engine import Sent
 from fewsync.robust.attacks import Forgery
-from fewsync.rounds.aggregate import Total, Update
+from fewsync.rounds.aggregate import Update
 from fewsync.rounds.aggregator import Aggregator, least_cohort
 from fewsync.rounds.client import blank_update
 from fewsync.rounds.compress import Uplink
@@ -112,7 +113,7 @@ class Aggregation:
             for row in rows:  # The aggregator must be the only holder, so that it can free them.
                 aggregator.add(updates.pop(0), weights[row])
         else:
-            aggregator.add_total(Total(accumulator.total.sums, sum(weights)))
+            aggregator.add_total(replace(accumulator.total, weight=sum(weights)))
         mean = aggregator.result(sent.broadcast.buffers, lambda: self._blank_update(*sent))
         if mean is None and rows and self._cluster.leads:
             logger.warning(

@@ -57,7 +57,7 @@ class Cluster:
         if self.size == 1:
             return
         # A rank may have been idle, or its clients may have made a buffer that others have not.
-        sums = dict(accumulator.total.sums)
+        sums = accumulator.total.tensors()
         for shapes in self.ranks.gather({name: part.shape for name, part in sums.items()}):
             for name, shape in shapes.items():
                 if name not in sums:
@@ -73,7 +73,7 @@ class Cluster:
         *summed, coarse, fine = (
             piece.view(p.shape) for piece, p in zip(pieces, parts, strict=True)
         )
-        accumulator.total.sums = dict(zip(sums, summed, strict=True))
+        accumulator.total.set_tensors(dict(zip(sums, summed, strict=True)))
         accumulator.stats = coarse.double() + fine
 
     def gather_memories(self, own: dict[int, State]) -> dict[int, State]:

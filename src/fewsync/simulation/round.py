@@ -14,7 +14,7 @@ from fewsync.algorithms.interface import Round
 from fewsync.core.seeding import Purpose, derive, seed_globals
 from fewsync.engines.accumulator import Accumulator, Stat
 from fewsync.engines.engine import Sent
-from fewsync.rounds.server import CLIP, Broadcast, Server
+from fewsync.rounds.server import Broadcast, Server
 from fewsync.runs.folder import Record
 from fewsync.simulation.aggregation import Aggregation
 from fewsync.simulation.cluster import Cluster
@@ -48,8 +48,7 @@ class RoundRunner:
         broadcast = state.server.broadcast(round)
         if state.clip is None:
             return broadcast
-        clip = {CLIP: broadcast.x.new_tensor(state.clip)}
-        return broadcast._replace(received=broadcast.received | clip)
+        return broadcast._replace(clip=broadcast.x.new_tensor(state.clip))
 
     def sent(self, state: RunState) -> Sent:
         """Returns what the server would send next, for choosing or checking an engine.
@@ -125,7 +124,7 @@ class RoundRunner:
         Clients keep their new state only if the server's step succeeds.
         """
         number, client_weights = state.round + 1, stats[:, Stat.WEIGHT]
-        delta = accumulator.total.sums.pop("delta", None)
+        delta = accumulator.total.delta
         mean, clip = self.aggregation.result(
             accumulator,
             client_weights.tolist(),
@@ -170,14 +169,13 @@ class RoundRunner:
         broadcast: Broadcast,
         staleness: int,
     ) -> Record:
-        unsent = self.personal_bytes + (0 if state.clip is None else broadcast.x.element_size())
         record: Record = {
             "round": state.round + 1,
             "train_loss": _mean(stats, Stat.LOSS),
             "participants": int(np.count_nonzero(stats[:, Stat.WEIGHT])),
             "gradient_evaluations": int(stats[:, Stat.GRADIENTS].sum()),
             "bytes_up": int(stats[:, Stat.BYTES].sum()),
-            "bytes_down": cohort.downloads * (broadcast.nbytes - unsent),
+            "bytes_down": cohort.downloads * (broadcast.nbytes - self.personal_bytes),
         }
         if cohort.clock is not None:
             record |= {"virtual_time": cohort.clock, "staleness": staleness}

@@ -64,7 +64,7 @@ def pack(state: RunState) -> tuple[State, dict[str, Any]]:
     tensors = _named("model", *state.weights) | prefixed("server", state.server.state)
     if state.best is not None:
         tensors |= _named("best", *state.best)
-    for sent_in, ((x, buffers, received), _) in state.versions.items():
+    for sent_in, ((x, buffers, received, _), _) in state.versions.items():
         tensors |= _named(f"version/{sent_in}", x, buffers)
         tensors |= prefixed(f"version/{sent_in}/received", received)
     # One tensor for each name, because a file's header could not list a million clients.

@@ -326,8 +326,9 @@ class RoundTrace:
                     self._column(column, tensor).copy_(tensor)
         except Unsupported as reason:
             raise NoReport(str(reason)) from None
-        self._outside |= {recorder.value(v).memory: Sum(name) for name, v in total.sums.items()}
-        self.sums = {name: v.to("meta") for name, v in total.sums.items()}
+        sums = total.tensors()
+        self._outside |= {recorder.value(v).memory: Sum(name) for name, v in sums.items()}
+        self.sums = {name: v.to("meta") for name, v in sums.items()}
         self.kept = {name: v.to("meta") for name, v in result.kept.items()}
         self.nbytes = result.nbytes
 
@@ -360,7 +361,8 @@ def _blocks(broadcast: Broadcast) -> tuple[dict[int, Tensor], list[object]]:
     blocks: dict[int, Tensor] = {}
     numbers: dict[int, int] = {}
     layout: list[object] = [*broadcast.buffers, None, *broadcast.received]
-    for x in (broadcast.x, *broadcast.buffers.values(), *broadcast.received.values()):
+    clip = () if broadcast.clip is None else (broadcast.clip,)
+    for x in (broadcast.x, *broadcast.buffers.values(), *broadcast.received.values(), *clip):
         blocks[address := _address(x)] = x
         number = numbers.setdefault(address, len(numbers))
         layout.append((number, x.storage_offset(), x.shape, x.stride(), x.dtype))

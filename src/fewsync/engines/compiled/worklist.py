@@ -180,11 +180,12 @@ class Worklist:
     def _bound(self, accumulator: Accumulator) -> dict[Hashable, Tensor]:
         """Returns the tensors that a thread's programs need: its sums, the constants and the
         floats."""
-        trace, sums = self._trace, accumulator.total.sums
+        trace, sums = self._trace, accumulator.total.tensors()
         for name, like in trace.sums.items():
             if name not in sums:
                 sums[name] = torch.zeros(like.shape, dtype=like.dtype)
             check_same_shape(name, sums[name].shape, like.shape)
+        accumulator.total.set_tensors(sums)
         own = {Sum(name): sums[name] for name in trace.sums}
         return dict([*own.items(), *trace.constants.items(), (NUMBERS, trace.numbers)])
 

@@ -1,4 +1,4 @@
-"""What privacy and the robust rules add to a round of many-small.
+"""What privacy and the aggregators add to a round of many-small.
 
 Run it with `python -m benchmarks.protection DATA`. Each pass runs every case in turn. A round is
 timed from one callback to the next, so its accounting counts too.

@@ -1,4 +1,4 @@
-"""Each robust rule against each attack on Fashion-MNIST, with and without buckets.
+"""Each aggregator against each attack on Fashion-MNIST, with and without buckets.
 
 Of 25 clients, 5 are hostile, and each holds two shards of the images sorted by class. Run it again
 to carry on after an interruption. An argument names your copy of the data.

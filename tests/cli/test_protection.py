@@ -1,4 +1,4 @@
-"""Privacy, robust rules and personal models, from the command and in its report."""
+"""Privacy, aggregators and personal models, from the command and in its report."""
 
 import csv
 import shutil

@@ -1,4 +1,4 @@
-"""Privacy, robust rules and personal tensors on Flower."""
+"""Privacy, aggregators and personal tensors on Flower."""
 
 import copy
 import math

@@ -1,4 +1,4 @@
-"""Privacy, robust rules and personal tensors, across ranks and across a kill."""
+"""Privacy, aggregators and personal tensors, across ranks and across a kill."""
 
 import multiprocessing
 import os

@@ -21,8 +21,8 @@ from fewsync.data.options import encodings_as_text
 from fewsync.engines.choice import EngineName
 from fewsync.experiments.user_code import find_algorithm, imported
 from fewsync.experiments.variants import with_settings
+from fewsync.robust.aggregators import RobustRule, as_aggregator
 from fewsync.robust.attacks import Attack
-from fewsync.robust.rules import RobustRule, as_rule
 from fewsync.rounds.compress import Compression
 from fewsync.rounds.privacy import Privacy
 from fewsync.runs.files import MODEL
@@ -418,7 +418,7 @@ def aggregator_of(config: RunConfig) -> RobustRule | None:
     if isinstance(found, type) and issubclass(found, RobustRule):
         _check_takes(found, "aggregator", name, given)
         return found(**given)
-    if (rule := as_rule(found)) is None:
+    if (rule := as_aggregator(found)) is None:
         raise InputError(f"{name} is None, and so no aggregator.")
     held = {setting.name: None for setting in fields(rule)}
     _check_takes(type(rule), "aggregator", name, held | given)

@@ -33,7 +33,7 @@ from fewsync.flower.replies import (
     sender,
 )
 from fewsync.flower.training_round import Failures, TrainingRound
-from fewsync.robust.rules import RobustRule, as_rule
+from fewsync.robust.aggregators import RobustRule, as_aggregator
 from fewsync.rounds.personal import checked_patterns
 from fewsync.rounds.privacy import (
     NOT_PRIVATE,
@@ -152,11 +152,11 @@ class Strategy(FedAvg):
     ) -> None:
         super().__init__(**options)
         _check_arguments(algorithm, model, self.fraction_train)
-        patterns, self._rule = checked_patterns(personal), as_rule(aggregator)
+        patterns, self._aggregator = checked_patterns(personal), as_aggregator(aggregator)
         self._algorithm, self._model = algorithm, GlobalModel(algorithm, model, patterns)
         self._ledger: PrivacyLedger | None = None
         if privacy := checked_privacy(privacy):
-            check_private(self._model.server, self._rule)
+            check_private(self._model.server, self._aggregator)
             _check_no_statistics(model, self._model.personal)
             rate = checked(
                 "fraction_train", self.fraction_train, Annotated[float, Range(0, 1, "(]")]
@@ -171,7 +171,7 @@ class Strategy(FedAvg):
         self.evaluate_metrics_aggr_fn = options.get("evaluate_metrics_aggr_fn") or default
         self._lr_decay: float = checked("lr_decay", lr_decay, Annotated[float, Range(0, 1, "(]")])
         checked("weighting", weighting, Weighting)
-        self._registry = NodeRegistry("uniform" if privacy or self._rule else weighting)
+        self._registry = NodeRegistry("uniform" if privacy or self._aggregator else weighting)
         self._needs_all_sizes = not privacy and asks_for_share(self._model.server)
         self._round: TrainingRound | None = None
         self._module = model
@@ -185,7 +185,7 @@ class Strategy(FedAvg):
             "weighting": weighting,
             "lr_decay": self._lr_decay,
             **(settings_of("privacy", privacy) | {"fraction_train": rate} if privacy else {}),
-            **(settings_of("aggregator", self._rule) if self._rule else {}),
+            **(settings_of("aggregator", self._aggregator) if self._aggregator else {}),
             **({"personal": list(patterns)} if patterns else {}),
         }
 
@@ -271,7 +271,7 @@ class Strategy(FedAvg):
         else:
             round.cohort = self._ledger.sample(connected, round.number)
             config["server-round"] = round.number
-        if self._rule is not None and not self._registry.nodes:
+        if self._aggregator is not None and not self._registry.nodes:
             size = 2 * len(round.cohort) * self._model.server.x.nbytes / 1e6
             logger.warning("fewsync: the aggregator holds a whole cohort: %.1f MB or more.", size)
         round.connected = {*connected, *round.cohort}
@@ -449,7 +449,7 @@ class Strategy(FedAvg):
             lr,
             self.weighted_by_key,
             self._ledger,
-            self._rule,
+            self._aggregator,
             self._pool,
         )
 

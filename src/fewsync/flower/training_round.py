@@ -26,9 +26,9 @@ from fewsync.flower.replies import (
     require_examples,
     sender,
 )
-from fewsync.robust.rules import RobustRule
+from fewsync.robust.aggregators import RobustRule
 from fewsync.rounds.aggregate import Update
-from fewsync.rounds.aggregator import Aggregator
+from fewsync.rounds.combiner import Combiner
 from fewsync.rounds.privacy import leaking_buffer
 from fewsync.rounds.server import FAILURES_TO_STOP
 
@@ -40,7 +40,7 @@ Shapes: TypeAlias = frozenset[tuple[str, tuple[int, ...]]]
 class Group(NamedTuple):
     """The replies whose updates have the same names and shapes."""
 
-    aggregator: Aggregator
+    combiner: Combiner
     replies: list[Message]
 
 
@@ -55,7 +55,7 @@ class TrainingRound:
     lr: float
     examples_key: str
     ledger: PrivacyLedger | None = None
-    rule: RobustRule | None = None
+    aggregator: RobustRule | None = None
     pool: Pool | None = None
     connected: set[int] = field(default_factory=set)
     cohort: set[int] = field(default_factory=set)
@@ -113,12 +113,12 @@ class TrainingRound:
             for node in sorted(self.cohort - set(map(sender, replies))):
                 logger.warning("fewsync: round %d: node %d did not reply.", self.number, node)
         reader = UpdateReader(self.model, self.algorithm_round())
-        aggregator, used = self._largest_group(reader, replies)
+        combiner, used = self._largest_group(reader, replies)
         for reply in used:
             self.registry.nodes[sender(reply)].examples = examples_in(reply, self.examples_key)
-        mean = aggregator.result(self.model.server.buffers, lambda: reader.blank)
-        if self.ledger is not None and aggregator.clip is not None:
-            self.ledger.clip = aggregator.clip
+        mean = combiner.result(self.model.server.buffers, lambda: reader.blank)
+        if self.ledger is not None and combiner.clip is not None:
+            self.ledger.clip = combiner.clip
         self.failure = self._step(mean, list(map(sender, used)))
         if self.failure is not None:
             logger.warning("fewsync: round %d: no step, as %s.", self.number, self.failure)
@@ -143,7 +143,7 @@ class TrainingRound:
                 if (found := self._read(reader, reply)) is not None:
                     if (shapes := _shapes(found[0])) not in groups:
                         groups[shapes] = self._new_group()
-                    groups[shapes].aggregator.add(*found)
+                    groups[shapes].combiner.add(*found)
                     groups[shapes].replies.append(reply)
             except RecordError as fault:
                 self._leave_out(reply, fault)
@@ -156,7 +156,7 @@ class TrainingRound:
     def _new_group(self) -> Group:
         ledger = self.ledger
         privacy = (None, None) if ledger is None else (ledger.mechanism, ledger.clip)
-        return Group(Aggregator(self.number, SEED, self.rule, *privacy), [])
+        return Group(Combiner(self.number, SEED, self.aggregator, *privacy), [])
 
     def _read(self, reader: UpdateReader, reply: Message) -> tuple[Update, float] | None:
         """Returns the node's update and its weight, or None if it was only asked for its size."""
@@ -184,7 +184,7 @@ class TrainingRound:
     def _step(self, mean: Update | None, used: list[int]) -> str | None:
         """Steps the server and returns None, or returns the reason why it could not step."""
         if mean is None:
-            few = f"{len(used)} updates are too few for {self.rule}"
+            few = f"{len(used)} updates are too few for {self.aggregator}"
             return few if used else "no reply could be used"
         absent = [
             node for node in self.cohort - set(used) if self.registry.nodes[node].examples != 0

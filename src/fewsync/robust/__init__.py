@@ -1,7 +1,7 @@
 """Robust aggregators, which replace the mean as `aggregator=`, and attacks to test them with."""
 
+from fewsync.robust.aggregators import GeometricMedian, Krum, Median, RobustRule, TrimmedMean
 from fewsync.robust.attacks import LabelFlip, LittleIsEnough, Mimic, SignFlip
-from fewsync.robust.rules import GeometricMedian, Krum, Median, RobustRule, TrimmedMean
 
 __all__ = [
     "GeometricMedian",

@@ -7,6 +7,6 @@
     for each batch: client.step(gradient)                    # gradient.py
     update = client.finish(buffers)
     if is_finite(update.values()):                           # aggregate.py
-        aggregator.add(update, weight)                       # aggregator.py
-    server = server.step(aggregator.result(...), round) or server
+        combiner.add(update, weight)                         # combiner.py
+    server = server.step(combiner.result(...), round) or server
 """

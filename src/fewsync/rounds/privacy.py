@@ -245,12 +245,12 @@ def checked_privacy(privacy: object) -> Privacy | None:
     raise InputError(f"privacy must be such as fewsync.Privacy(epsilon=2), not {privacy!r}.")
 
 
-def check_private(server: Server, robust_rule: object) -> None:
+def check_private(server: Server, aggregator: object) -> None:
     """Refuses a setup that would void the privacy guarantee, or that the noise would break."""
-    if robust_rule is not None:
+    if aggregator is not None:
         raise InputError(
             "privacy and aggregator do not combine: the noise is sized for a sum, and one user "
-            "can move a robust rule further than that."
+            "can move a robust aggregator further than that."
         )
     asynchrony = server.algorithm.asynchrony
     if asynchrony is not None and asynchrony.concurrency is not None:

@@ -1,4 +1,4 @@
-"""Connects the simulator to `Aggregator`, and adds checks, attacks and sharing among ranks."""
+"""Connects the simulator to `Combiner`, and adds checks, attacks and sharing among ranks."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -14,8 +14,8 @@ from fewsync.engines.accumulator import Accumulator
 from fewsync.engines.engine import Sent
 from fewsync.robust.attacks import Forgery
 from fewsync.rounds.aggregate import Update
-from fewsync.rounds.aggregator import Aggregator, least_cohort
 from fewsync.rounds.client import blank_update
+from fewsync.rounds.combiner import Combiner, least_cohort
 from fewsync.rounds.compress import Uplink
 from fewsync.rounds.privacy import REPEATABLE_WARNING, Mechanism, check_private, system_noise
 from fewsync.rounds.server import Broadcast, Server
@@ -40,21 +40,27 @@ class Aggregation:
         cluster: Cluster,
     ) -> None:
         self._options, self._cluster, self._personal = options, cluster, personal
-        self._algorithm, self._rule, attack = server.algorithm, options.aggregator, options.attack
+        self._algorithm, self._aggregator, attack = (
+            server.algorithm,
+            options.aggregator,
+            options.attack,
+        )
         self._expected = options.clients_per_round or clients
         self._rate = self._expected / clients
         self.mechanism: Mechanism | None = None
         if options.privacy is not None:
-            check_private(server, self._rule)
+            check_private(server, self._aggregator)
         self._forger = Forger(attack, server) if isinstance(attack, Forgery) else None
-        gathers = self._rule is not None or self._forger is not None
+        gathers = self._aggregator is not None or self._forger is not None
         self.uplink = Uplink(options.compression, server.algorithm.packings(), gathers)
-        if self._rule is not None and cohort < (least := least_cohort(self._rule)):
-            raise InputError(f"{self._rule} needs at least {least} clients a round, not {cohort}.")
+        if self._aggregator is not None and cohort < (least := least_cohort(self._aggregator)):
+            raise InputError(
+                f"{self._aggregator} needs at least {least} clients a round, not {cohort}."
+            )
         if gathers:
             first = Round(1, lr=0.0)
             each = size_in_bytes(self._blank_update(server.broadcast(first), first))
-            holder = "aggregator" if self._rule else "attack"
+            holder = "aggregator" if self._aggregator else "attack"
             check_cohort_fits(holder, each, cohort, server.x.device, says=cluster.leads)
 
     def start(self, multiplier: float | None, done: int, repeated: int = 0) -> None:
@@ -104,23 +110,23 @@ class Aggregation:
         The update is None if the server should not step. `weights` is indexed by `Task.row`, and
         `client_of` maps a row to the client's index in the user's sequence.
         """
-        seed, rule, rows = self._options.seed, self._rule, list[int]()
-        aggregator = Aggregator(number, seed, rule, self.mechanism, clip, self._shared_noise)
+        seed, aggregator, rows = self._options.seed, self._aggregator, list[int]()
+        combiner = Combiner(number, seed, aggregator, self.mechanism, clip, self._shared_noise)
         if self.uplink.gathers:
             rows, updates = self._gathered(accumulator, weights, sent.broadcast.x.device)
             if self._forger is not None:
                 self._forger.forge(updates, list(map(client_of, rows)))
-            for row in rows:  # The aggregator must be the only holder, so that it can free them.
-                aggregator.add(updates.pop(0), weights[row])
+            for row in rows:  # The combiner must be the only holder, so that it can free them.
+                combiner.add(updates.pop(0), weights[row])
         else:
-            aggregator.add_total(replace(accumulator.total, weight=sum(weights)))
-        mean = aggregator.result(sent.broadcast.buffers, lambda: self._blank_update(*sent))
+            combiner.add_total(replace(accumulator.total, weight=sum(weights)))
+        mean = combiner.result(sent.broadcast.buffers, lambda: self._blank_update(*sent))
         if mean is None and rows and self._cluster.leads:
             logger.warning(
                 "fewsync: round %d: no step, as %d updates are too few for %s.",
-                *(number, len(rows), rule),
+                *(number, len(rows), aggregator),
             )
-        return mean, aggregator.clip
+        return mean, combiner.clip
 
     def _gathered(
         self, accumulator: Accumulator, weights: Sequence[float], device: torch.device

@@ -21,8 +21,8 @@ from fewsync.core.settings import (
 )
 from fewsync.engines.choice import EngineName
 from fewsync.engines.engine import Augment
+from fewsync.robust.aggregators import RobustRule, as_aggregator
 from fewsync.robust.attacks import Attack
-from fewsync.robust.rules import RobustRule, as_rule
 from fewsync.rounds.compress import Compression
 from fewsync.rounds.personal import checked_patterns
 from fewsync.rounds.privacy import Privacy, checked_privacy
@@ -89,7 +89,7 @@ class Options(Settings):
             checked("batch_size", given["batch_size"], Literal["full"])
             given["batch_size"] = None
         given["privacy"] = checked_privacy(given["privacy"])
-        given["aggregator"] = as_rule(given["aggregator"])
+        given["aggregator"] = as_aggregator(given["aggregator"])
         given["personal"] = checked_patterns(given["personal"])
         given["metrics"] = given["metrics"] or {}
         return cls(**given)

@@ -19,8 +19,8 @@ from fewsync.core.seeding import preserved_generators
 from fewsync.engines.choice import EngineName
 from fewsync.engines.engine import Augment
 from fewsync.engines.threads import at_most
+from fewsync.robust.aggregators import RobustRule
 from fewsync.robust.attacks import Attack
-from fewsync.robust.rules import RobustRule
 from fewsync.rounds.compress import Compression
 from fewsync.rounds.privacy import Privacy
 from fewsync.runs.folder import RunFolder

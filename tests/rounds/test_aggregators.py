@@ -1,4 +1,4 @@
-"""The robust rules, against Flower's functions, SciPy and what robustness means."""
+"""The aggregators, against Flower's functions, SciPy and what robustness means."""
 
 import numpy as np
 import pytest

@@ -219,7 +219,7 @@ class _Function(RobustRule):
         return self.function(updates)
 
 
-def as_rule(aggregator: Any) -> RobustRule | None:
+def as_aggregator(aggregator: Any) -> RobustRule | None:
     """Returns the user's `aggregator` as a `RobustRule` or None, wrapping a plain function."""
     if aggregator is None or isinstance(aggregator, RobustRule):
         return aggregator

@@ -11,16 +11,16 @@ from fewsync.core.errors import InputError
 from fewsync.core.layout import Layout
 from fewsync.core.seeding import Purpose, derive
 from fewsync.core.state import under
-from fewsync.robust.rules import GeometricMedian, Krum, Median, RobustRule
+from fewsync.robust.aggregators import GeometricMedian, Krum, Median, RobustRule
 from fewsync.rounds.aggregate import Total, Update, check_same_shape, is_finite
 from fewsync.rounds.privacy import Mechanism, Noise, seeded_noise, system_noise
 
 
-class Aggregator:
+class Combiner:
     """Collects the updates of round `number` one at a time, and combines them for the server.
 
     With a privacy `mechanism`, each upload is clipped to the norm `clip`, and noise is added to the
-    mean. With a robust `rule`, all the updates are held until `result` is called. Otherwise the
+    mean. With a robust `aggregator`, all the updates are held until `result` is called. Otherwise the
     result is the weighted mean.
     """
 
@@ -28,12 +28,17 @@ class Aggregator:
         self,
         number: int,
         seed: int,
-        rule: RobustRule | None,
+        aggregator: RobustRule | None,
         mechanism: Mechanism | None,
         clip: float | None,
         noise: Noise = system_noise,
     ) -> None:
-        self._number, self._seed, self._rule, self._mechanism = number, seed, rule, mechanism
+        self._number, self._seed, self._aggregator, self._mechanism = (
+            number,
+            seed,
+            aggregator,
+            mechanism,
+        )
         self.clip = clip
         """The bound on an upload's norm. `result` replaces it with the next round's bound."""
         if mechanism is not None and mechanism.privacy.repeatable:
@@ -42,7 +47,7 @@ class Aggregator:
 
     def add(self, update: Update, weight: float) -> None:
         """Adds one client's update. Only the plain mean uses its `weight`."""
-        if self._rule is not None:
+        if self._aggregator is not None:
             self._held.append(update)
         elif self.clip is None:
             self._total.add(update, weight)
@@ -58,11 +63,11 @@ class Aggregator:
 
         `buffers` are the server's buffers, and `blank` returns zeros in the shape of an update.
         """
-        if self._rule is not None:
-            if len(self._held) < least_cohort(self._rule):
+        if self._aggregator is not None:
+            if len(self._held) < least_cohort(self._aggregator):
                 return None
             seed = derive(self._seed, Purpose.BUCKETS, self._number)
-            return _combine(self._rule, self._held, buffers, seed)
+            return _combine(self._aggregator, self._held, buffers, seed)
         if self._mechanism is None:
             return self._total.mean() if self._total.weight else None
         assert self.clip is not None
@@ -71,27 +76,29 @@ class Aggregator:
         return mean
 
 
-def least_cohort(rule: RobustRule) -> int:
-    """Returns the fewest updates that `rule` can combine, allowing for its buckets."""
-    return (rule.least_updates - 1) * rule.bucket + 1
+def least_cohort(aggregator: RobustRule) -> int:
+    """Returns the fewest updates that `aggregator` can combine, allowing for its buckets."""
+    return (aggregator.least_updates - 1) * aggregator.bucket + 1
 
 
 def _combine(
-    rule: RobustRule, updates: list[Update], buffers: Mapping[str, Tensor], seed: int
+    aggregator: RobustRule, updates: list[Update], buffers: Mapping[str, Tensor], seed: int
 ) -> Update:
-    """Combines `updates` with `rule`, except that the entries of `_counts` take their median.
+    """Combines `updates` with `aggregator`, except that the entries of `_counts` take their median.
 
     The list `updates` is emptied, to free memory.
     """
     first = dict(sorted(updates[0].items()))
     for update in updates:
         if odd := update.keys() ^ first.keys():
-            raise InputError(f"Only some clients send {min(odd)}, so the rule cannot compare them.")
+            raise InputError(
+                f"Only some clients send {min(odd)}, so the aggregator cannot compare them."
+            )
         for name, value in update.items():
             check_same_shape(name, first[name].shape, value.shape)
     result = {
         name: Median()(torch.stack([update[name].flatten() for update in updates])).view_as(value)
-        for name, value in _counts(rule, first, buffers).items()
+        for name, value in _counts(aggregator, first, buffers).items()
     }
     if not (first := {name: value for name, value in first.items() if name not in result}):
         return result
@@ -102,8 +109,8 @@ def _combine(
         torch.stack([update[name].to(layout.dtype) for update in updates], out=columns)
     updates.clear()
     views = dict(zip(layout.names, layout.views(rows), strict=True))
-    scales = _shrink_buffers(views) if isinstance(rule, Krum | GeometricMedian) else {}
-    parts = zip(layout.names, layout.views(rule(rows, seed)), strict=True)
+    scales = _shrink_buffers(views) if isinstance(aggregator, Krum | GeometricMedian) else {}
+    parts = zip(layout.names, layout.views(aggregator(rows, seed)), strict=True)
     # The division makes a copy. A view in the server's state could keep all of `rows` alive.
     return result | {n: (part / scales.get(n, 1)).to(first[n].dtype) for n, part in parts}
 
@@ -137,7 +144,7 @@ def _spread(columns: Iterable[Tensor]) -> float:
     return float(torch.stack(squares).sum(0).median().sqrt())
 
 
-def _counts(rule: RobustRule, update: Update, buffers: Mapping[str, Tensor]) -> Update:
+def _counts(aggregator: RobustRule, update: Update, buffers: Mapping[str, Tensor]) -> Update:
     """Returns the entries of `update` that are counts, which would dominate any distance.
 
     These are the integer and boolean buffers, such as BatchNorm's count of batches. For `Krum` and
@@ -154,6 +161,8 @@ def _counts(rule: RobustRule, update: Update, buffers: Mapping[str, Tensor]) -> 
         if dtype is None or not (dtype.is_floating_point or dtype.is_complex):
             counts[f"buffer/{key}"] = change
     upload = under("upload", update)
-    if isinstance(rule, Krum | GeometricMedian) and any(v.numel() > 1 for v in upload.values()):
+    if isinstance(aggregator, Krum | GeometricMedian) and any(
+        v.numel() > 1 for v in upload.values()
+    ):
         counts |= {f"upload/{name}": v for name, v in upload.items() if v.numel() == 1}
     return counts

@@ -128,12 +128,12 @@ def check_saved(own: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
     """Refuses the saved state `own` unless it fits the optimizer that `ours` describes."""
     check_format(own["format_version"], "The optimizer's state")
     identity, rank, ranks = ours["identity"], ours["rank"], ours["ranks"]
-    for (_, was), (name, now) in zip(own.get("parameters", ()), ours["parameters"], strict=False):
+    for (_, was), (name, now) in zip(own["parameters"], ours["parameters"], strict=False):
         if was != now:
             raise InputError(f"Cannot resume this optimizer: {name} was {was}, and is now {now}.")
     check_same({"personal": None} | own["identity"], identity, "this optimizer")
     training = own["training"]
-    if not training or (own["rank"], own.get("ranks", ranks)) == (rank, ranks):
+    if not training or (own["rank"], own["ranks"]) == (rank, ranks):
         return
     if "personal" in identity and own["rank"] != rank:
         raise InputError(

@@ -210,10 +210,6 @@ class LocalClient:
         if has_own_x := "worker/x" in tensors:
             sent = sent._replace(x=tensors["worker/x"], received=under("worker/received", tensors))
         memory, state = under("worker/memory", tensors), under("worker/state", tensors)
-        if self.inner is not None and not memory | state:  # Version 0.1 saved neither with it.
-            blank = algorithm.init_memory(server.x)
-            fresh = Client.start(algorithm, sent, y.clone(), blank, round).worker
-            memory, state = fresh.memory, fresh.state
         worker = Worker(sent.x, y, sent.received, memory, round, state)
         self._client = Client(algorithm, sent, worker)
         kept = under("memory", tensors) if steps or has_own_x else memory

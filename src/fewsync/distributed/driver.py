@@ -306,14 +306,11 @@ class Driver:
         }
         rounds, steps = progress["round"] - 1, progress["shared_steps"]
         loaded = GlobalState.of(client.algorithm, tensors, rounds, steps)
-        self.global_state = loaded._replace(history=History(*progress.get("history", ())))
-        if client.inner is not None:  # Version 0.1 saved no state of hooks beside `inner`.
-            state = client.algorithm.init_server(self.server.x) | self.server.state
-            self.global_state = self.global_state._replace(server=replace(self.server, state=state))
+        self.global_state = loaded._replace(history=History(*progress["history"]))
         self.stats, self._residuals = SyncStats(**saved["stats"]), under("residuals", tensors)
         self._calls, self._failures = progress["ticks"], progress["failures"]
         if self.auto is not None:
-            self.auto.length = progress.get("length") or self.auto.length
+            self.auto.length = progress["length"] or self.auto.length
         if "flight" in saved:
             self._pending = PendingSync.loaded(saved["flight"], client.algorithm, self.global_state)
         self._round_at_start = self._current_round()

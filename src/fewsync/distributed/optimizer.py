@@ -43,6 +43,7 @@ from fewsync.distributed.sync import (
     shapes_of,
     synchronise,
 )
+from fewsync.migration import optimizer as migration
 from fewsync.rounds.compress import Compression, Uplink
 from fewsync.rounds.personal import checked_patterns, personalise
 from fewsync.rounds.weights import FlatWeights
@@ -224,13 +225,10 @@ class LocalOptimizer(Optimizer):
             "inner": inner and type(inner).__name__,
             "the shape of the model's parameters": zlib.crc32(str(parameters).encode()),
         } | ({"personal": list(patterns)} if patterns else {})
-        # This checksum covers buffers too, which training may resize, so new checkpoints leave it
-        # out. It is needed to load those of version 0.1.
-        self._structure = {"the model's structure": structure_of(model)}
         # What the ranks must agree on.
         settings = {
             **settings_of("algorithm", algorithm),
-            **self._structure,
+            "the model's structure": structure_of(model),
             **self._identity,
             "personal": self._identity.get("personal"),
             "compression": compression,
@@ -553,8 +551,12 @@ class LocalOptimizer(Optimizer):
                 in the middle of a round.
         """
         rest, own, weights = checkpoints.split_own_part(state_dict)
-        identity = self._identity | self._structure
-        checkpoints.check_saved(own, self._description() | {"identity": identity})
+        length = 0 if self._auto else self.sync_every
+        own = migration.own_part(own, self._model, self._transport.size, length)
+        checkpoints.check_saved(own, self._description())
+        if self._inner is not None:
+            lr = rates_and_decays(rest["param_groups"])[0]
+            own = migration.add_state_of_hooks(own, self._algorithm, lr)
         self._weight_hooks.close()
         if weights:
             for hook in checkpoints.keep_weights(self._model, cloned(weights)):
@@ -570,10 +572,6 @@ class LocalOptimizer(Optimizer):
             with self._on_masters():
                 self._inner.load_state_dict(rest)
         self._loaded = copy.deepcopy(own["training"])
-        if self._loaded is not None:  # Version 0.1 did not save `shared_steps`.
-            progress = self._loaded["progress"]
-            length = 0 if self._auto else self.sync_every
-            progress.setdefault("shared_steps", (progress["round"] - 1) * length)
 
     def _is_new(self) -> bool:
         return self._driver is None and self._loaded is None

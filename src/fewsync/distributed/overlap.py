@@ -78,7 +78,7 @@ class PendingSync:
         tensors = {name: tensor.to(device) for name, tensor in saved["tensors"].items()}
         if healed := under("shared", tensors):
             global_state = GlobalState.of(algorithm, healed, *saved["shared"])
-        global_state = global_state._replace(history=History(*saved.get("history", ())))
+        global_state = global_state._replace(history=History(*saved["history"]))
         headers = [SyncHeader._make(row) for row in saved["statuses"]]
         result = SyncResult(
             global_state, saved["rank"], saved["names"], headers, under("sums", tensors)

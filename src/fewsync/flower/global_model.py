@@ -71,7 +71,7 @@ class GlobalModel:
 
     def resume(self, tensors: State, fields: Mapping[str, Any]) -> None:
         saved, state = under("arrays", tensors), under("state", tensors)
-        names = [*fields.get("new_buffers", ()), *self.server.buffers.keys() & saved.keys()]
+        names = [*fields["new_buffers"], *self.server.buffers.keys() & saved.keys()]
         self.map.add_buffers({name: saved[name] for name in names})
         arrays = to_record({key: saved[key] for key in fields["keys"]})
         buffers = self.map.read(arrays)[1]

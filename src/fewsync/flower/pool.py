@@ -105,13 +105,7 @@ class Pool:
             "patience": self._patience,
         }
 
-    def resume(self, fields: Mapping[str, Any] | None) -> None:
-        """Restores the pool, after the registry. `fields` is None for an earlier release's file."""
-        registry = self._registry
-        if fields is None:
-            members = [(n, registry.weight_of(n)) for n, v in registry.nodes.items() if v.last_used]
-            total = registry.total_weight() if members else 0.0
-            fields = self.checkpoint() | {"id": 0, "members": members, "total": total}
+    def resume(self, fields: Mapping[str, Any]) -> None:
         self.id, self._total, self._patience = fields["id"], fields["total"], fields["patience"]
         self._members, self._misses = dict(fields["members"]), Counter(dict(fields["misses"]))
 

@@ -4,7 +4,7 @@ import logging
 import re
 import zlib
 from collections.abc import Collection, Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 
 from flwr.app import ConfigRecord, RecordDict
 from torch import Tensor
@@ -31,7 +31,7 @@ logger = logging.getLogger("flwr.fewsync")
 
 @dataclass(frozen=True)
 class Instructions:
-    """What one node is to do in one round. The field names are sent, so they must not change."""
+    """What one node is to do in one round."""
 
     algorithm: str
     """The server's algorithm, from `describe`, which the node checks against its own."""
@@ -46,17 +46,15 @@ class Instructions:
     """The `number` of this node's last update that the server used, 0 for none, or `LATEST`."""
     count_only: bool
     """Whether the node is outside the cohort, and is only asked how many examples it has."""
-    new_buffers: list[str] = field(default_factory=list)
+    new_buffers: list[str]
     """Buffers that a forward pass made in an earlier round, and that a fresh model lacks."""
-    personal: list[str] = field(default_factory=list)
+    personal: list[str]
     """The patterns of the tensors that the node is to keep."""
-    pool: int = 0
+    pool: int
     """The id of the server's `Pool`. A node resets any memory that it saved under another id."""
 
     def records(self, config_key: str, config: ConfigRecord) -> dict[str, ConfigRecord]:
-        # Unused fields are left out, since nodes on an older fewsync would reject them.
-        fields = {n: v for n, v in asdict(self).items() if v or n not in ("personal", "pool")}
-        return {config_key: config, INSTRUCTIONS: ConfigRecord(fields)}
+        return {config_key: config, INSTRUCTIONS: ConfigRecord(asdict(self))}
 
     @staticmethod
     def read(content: RecordDict) -> "Instructions":

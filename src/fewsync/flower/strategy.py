@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
-from flwr.common.constant import SUPERLINK_NODE_ID
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Result
 from flwr.serverapp.strategy.strategy_utils import sample_nodes
@@ -33,6 +32,7 @@ from fewsync.flower.replies import (
     sender,
 )
 from fewsync.flower.training_round import Failures, TrainingRound
+from fewsync.migration import strategy as migration
 from fewsync.robust.aggregators import RobustRule, as_aggregator
 from fewsync.rounds.personal import checked_patterns
 from fewsync.rounds.privacy import (
@@ -402,6 +402,7 @@ class Strategy(FedAvg):
         tensors, fields = load_checkpoint(Path(path))
         if "nodes" not in fields:
             raise InputError(f"{path} was not saved by a Flower strategy.")
+        fields = migration.checkpoint_fields(fields)
         unset = dict.fromkeys(("privacy", "aggregator", "personal"))
         check_same(unset | fields["identity"], self._identity, path)
         if self._ledger is not None:
@@ -411,12 +412,10 @@ class Strategy(FedAvg):
         self._round, self._rounds_done = None, fields["rounds"]
         self._has_trained = self._model.server.steps > 0
         self._registry.nodes = {int(key): Node(**node) for key, node in fields["nodes"].items()}
-        if SUPERLINK_NODE_ID in self._registry.of_unknown_size():  # Older files may list it.
-            del self._registry.nodes[SUPERLINK_NODE_ID]
         if self._pool is not None and self._ledger is not None:
             self._pool.restart("a private run keeps no record of which nodes have theirs")
         elif self._pool is not None:
-            self._pool.resume(fields.get("pool"))
+            self._pool.resume(fields["pool"])
         has_memory = self._pool is None and self._algorithm.init_memory(self._model.server.x)
         if self._model.personal or has_memory:
             logger.warning(

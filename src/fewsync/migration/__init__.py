@@ -1,10 +1,12 @@
 """Opens the files that fewsync 0.1 stored, which are in format 1.
 
 Files are upgraded as they are read, and are only rewritten when their run resumes. This module has
-what a report needs, so it must not import torch. Resuming also needs two submodules:
+what a report needs, so it must not import torch. Resuming also needs these submodules:
 
     rows          how a run chose its rows for training and for testing
     comparisons   how a comparison recognised its code and its data
+    optimizer     the state dict of a `LocalOptimizer`
+    strategy      the checkpoint of a Flower `Strategy`
 """
 
 import json

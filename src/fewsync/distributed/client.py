@@ -2,21 +2,21 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from fewsync.algorithms.interface import Algorithm, Round, Worker
 from fewsync.core.buffers import set_buffers, shared_buffers
+from fewsync.core.errors import InputError
 from fewsync.core.state import State, cloned, prefixed, under
 from fewsync.core.transport import Transport
 from fewsync.distributed import overlap
-from fewsync.distributed.closure import Closure, refuse_second_gradient
-from fewsync.distributed.inner import InnerOptimizer
-from fewsync.distributed.inner_state import InnerTensors
+from fewsync.distributed.inner import InnerOptimizer, InnerTensors
 from fewsync.rounds.aggregate import Update, is_finite, without_buffers
 from fewsync.rounds.client import Client
-from fewsync.rounds.gradient import ModuleGradient
+from fewsync.rounds.gradient import Closure, ModuleGradient
 from fewsync.rounds.server import Broadcast, Server
 from fewsync.rounds.weights import FlatWeights
 
@@ -95,7 +95,7 @@ class LocalClient:
             self.inner.step(round, closure, scale)
         else:
             self.weights.pull()
-            backward = closure.repeat if closure else refuse_second_gradient
+            backward = closure.repeat if closure else _refuse_second_gradient
             gradient = ModuleGradient(self.model, self.weights, backward, taken=True, scale=scale)
             self._client.step(gradient)
             self.weights.add_up_aliased_steps()
@@ -229,3 +229,10 @@ def _make_overwritable(update: Update, spent: Iterable[Tensor], lasting: Iterabl
             free.remove(storage_of(value))
         else:
             update[name] = value.clone(memory_format=torch.contiguous_format)
+
+
+def _refuse_second_gradient() -> NoReturn:
+    raise InputError(
+        "This algorithm takes a second gradient on each batch, or one at other weights. Call "
+        "optimizer.step(closure), with a closure that computes the loss and calls backward."
+    )

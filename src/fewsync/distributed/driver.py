@@ -12,21 +12,52 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fewsync.algorithms.interface import Round
+from fewsync.algorithms.interface import Rate, Round
 from fewsync.core.state import State, prefixed, under
 from fewsync.core.transport import SyncError
 from fewsync.distributed.auto_sync import AutoSync
 from fewsync.distributed.client import LocalClient, LocalResult, storage_of
-from fewsync.distributed.closure import Closure
 from fewsync.distributed.overlap import PendingSync, in_background
-from fewsync.distributed.param_groups import GroupSetting, rates_and_decays
 from fewsync.distributed.quorum import History
 from fewsync.distributed.schedule import Schedule
 from fewsync.distributed.sync import GlobalState, SyncHeader, SyncRequest, SyncResult
 from fewsync.rounds.aggregate import Total
+from fewsync.rounds.gradient import Closure
 from fewsync.rounds.server import FAILURES_TO_STOP, Server, diverged
+from fewsync.rounds.weights import FlatWeights
 
 logger = logging.getLogger("fewsync")
+
+
+def rates_and_decays(groups: Sequence[dict[str, Any]]) -> list[float]:
+    """Returns the learning rates of all the groups, followed by their weight decays."""
+    return [float(group.get(key) or 0) for key in ("lr", "weight_decay") for group in groups]
+
+
+class GroupSetting:
+    """Turns one setting's value in each group into a number if all agree, or else a flat vector."""
+
+    def __init__(self, weights: FlatWeights) -> None:
+        self._weights = weights
+        self._positions = {parameter: i for i, parameter in enumerate(weights.parameters)}
+        self._values: list[float] = []
+        self._vector: Tensor | None = None
+
+    def __call__(self, groups: Sequence[dict[str, Any]], by_group: Sequence[float]) -> Rate:
+        values = [0.0] * len(self._positions)  # A parameter in no group stays where it is.
+        for group, value in zip(groups, by_group, strict=True):
+            for parameter in group["params"]:
+                if parameter in self._positions:
+                    values[self._positions[parameter]] = value
+        if len(set(values)) == 1:
+            return values[0]
+        if self._vector is None:
+            self._vector = self._weights.y.new_empty(self._weights.y.shape)
+        if values != self._values:
+            for view, value in zip(self._weights.layout.views(self._vector), values, strict=True):
+                view.fill_(value)
+            self._values = values
+        return self._vector
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Lets a torch optimizer take a worker's local steps, and averages its state at syncs."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Literal, TypeAlias
@@ -12,11 +12,14 @@ from torch.optim import Optimizer
 from fewsync.algorithms.interface import Round, changes_gradients
 from fewsync.algorithms.local_steps import LocalSteps
 from fewsync.core.errors import InputError
-from fewsync.distributed.closure import Closure
-from fewsync.distributed.inner_state import InnerTensors, Slot
+from fewsync.core.state import State
+from fewsync.rounds.gradient import Closure
 from fewsync.rounds.weights import FlatWeights
 
 InnerState: TypeAlias = Literal["keep", "average"]
+Slot: TypeAlias = tuple[str, int]
+"""Identifies an entry of the optimizer's state, by its name and its parameter's index."""
+InnerTensors: TypeAlias = dict[Slot, Tensor]
 
 _SECOND_MOMENTS = {"exp_avg_sq", "max_exp_avg_sq", "square_avg"}
 """torch's names for what `LocalSteps.averages` calls v. Any other state counts as u."""
@@ -180,3 +183,42 @@ class InnerOptimizer:
             for name, value in self._inner.state.get(parameter, {}).items()
             if isinstance(value, Tensor) and value.is_floating_point()
         }
+
+
+def flattened(own: InnerTensors, shapes: Mapping[Slot, torch.Size], like: Tensor) -> State:
+    """Returns the optimizer's state as vectors to sum, with one for each name, such as exp_avg.
+
+    The vectors hold zeros for the entries of `shapes` that only other ranks have.
+    """
+    if not shapes:
+        return {}
+    vectors = {"holders": like.new_tensor([slot in own for slot in sorted(shapes)])}
+    for name, slots in _by_vector(shapes).items():
+        vectors[name] = like.new_zeros(sum(shapes[slot].numel() for slot in slots))
+    for slot, view in _views(vectors, shapes).items():
+        if slot in own:
+            view.copy_(own[slot].to_dense())
+    return vectors
+
+
+def mean_state(sums: State, shapes: Mapping[Slot, torch.Size]) -> InnerTensors:
+    """Returns each entry's mean over the ranks that hold it, overwriting `sums`."""
+    views = _views(sums, shapes)
+    holders = sums["holders"].tolist() if shapes else []
+    return {slot: views[slot].div_(n) for slot, n in zip(sorted(shapes), holders, strict=True)}
+
+
+def _by_vector(shapes: Mapping[Slot, torch.Size]) -> dict[str, list[Slot]]:
+    # Scalars, such as step counts, get their own vector, since compression must not round them.
+    vectors: dict[str, list[Slot]] = {}
+    for slot in sorted(shapes):
+        vectors.setdefault(f"inner/{slot[0]}" if shapes[slot] else "scalars", []).append(slot)
+    return vectors
+
+
+def _views(vectors: State, shapes: Mapping[Slot, torch.Size]) -> InnerTensors:
+    views: InnerTensors = {}
+    for name, slots in _by_vector(shapes).items():
+        pieces = vectors[name].split([shapes[slot].numel() for slot in slots])
+        views |= {slot: piece.view(shapes[slot]) for slot, piece in zip(slots, pieces, strict=True)}
+    return views

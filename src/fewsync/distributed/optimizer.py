@@ -29,11 +29,9 @@ from fewsync.distributed import checkpoints, checks
 from fewsync.distributed.all_reduce import AllReduce
 from fewsync.distributed.auto_sync import AutoSync, Times
 from fewsync.distributed.client import LocalClient
-from fewsync.distributed.closure import Closure
-from fewsync.distributed.driver import Driver, SyncStats
+from fewsync.distributed.driver import Driver, SyncStats, rates_and_decays
 from fewsync.distributed.inner import InnerOptimizer, InnerState
 from fewsync.distributed.overlap import check_can_overlap
-from fewsync.distributed.param_groups import rates_and_decays
 from fewsync.distributed.schedule import Schedule, is_scheduler_of
 from fewsync.distributed.sync import (
     SyncHeader,
@@ -45,6 +43,7 @@ from fewsync.distributed.sync import (
 )
 from fewsync.migration import optimizer as migration
 from fewsync.rounds.compress import Compression, Uplink
+from fewsync.rounds.gradient import Closure
 from fewsync.rounds.personal import checked_patterns, personalise
 from fewsync.rounds.weights import FlatWeights
 

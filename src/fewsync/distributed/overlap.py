@@ -20,7 +20,7 @@ from fewsync.algorithms.local_steps import LocalSteps
 from fewsync.core.buffers import buffer_changes, changed_buffers
 from fewsync.core.errors import InputError
 from fewsync.core.state import State, prefixed, under
-from fewsync.distributed.inner_state import InnerTensors
+from fewsync.distributed.inner import InnerTensors
 from fewsync.distributed.quorum import History
 from fewsync.distributed.sync import GlobalState, SyncHeader, SyncResult
 from fewsync.rounds.server import Broadcast

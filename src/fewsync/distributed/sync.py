@@ -15,9 +15,8 @@ from torch import Tensor
 from fewsync.algorithms.interface import Algorithm
 from fewsync.core.state import State, prefixed, under
 from fewsync.core.transport import SyncError, Transport
-from fewsync.distributed import inner_state
 from fewsync.distributed.all_reduce import AllReduce
-from fewsync.distributed.inner_state import InnerTensors, Slot
+from fewsync.distributed.inner import InnerTensors, Slot, flattened, mean_state
 from fewsync.distributed.quorum import History
 from fewsync.distributed.schedule import Place
 from fewsync.rounds.aggregate import Update, check_same_shape
@@ -138,11 +137,11 @@ def synchronise(transport: Transport, all_reduce: AllReduce, request: SyncReques
         updates, held, float64 = zip(*transport.gather([*shapes, has_float64(x)]), strict=True)
         result.sums = _in_common_shapes(request.update, updates, x, all(float64))
         slots = _common_slots(held)
-    vectors = inner_state.flattened(request.inner_tensors, slots, x)
+    vectors = flattened(request.inner_tensors, slots, x)
     # A rank with no update sends zeros, and keeps its rounding errors for a later round.
     residuals = request.residuals if own.has_update else None
     result.nbytes = all_reduce(transport, result.sums | vectors, residuals)
-    result.inner_tensors = inner_state.means(vectors, slots)
+    result.inner_tensors = mean_state(vectors, slots)
     result.seconds = gathered - began, time.perf_counter() - gathered
     return result
 

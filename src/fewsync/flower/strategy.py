@@ -18,16 +18,17 @@ from fewsync.core.errors import InputError
 from fewsync.core.settings import Count, NonNegative, Range, check_same, checked, settings_of
 from fewsync.core.storage import load_checkpoint, save_checkpoint
 from fewsync.flower.global_model import GlobalModel
-from fewsync.flower.metrics import MetricsFunction, combine_metrics, mean_metrics
-from fewsync.flower.nodes import Node, NodeRegistry, Weighting, asks_for_share
-from fewsync.flower.pool import Pool
+from fewsync.flower.nodes import Node, NodeRegistry, Pool, Weighting, asks_for_share
 from fewsync.flower.privacy_ledger import PrivacyLedger
 from fewsync.flower.protocol import check_same_trainable, describe, fingerprint, logger
 from fewsync.flower.records import RecordError
 from fewsync.flower.replies import (
+    MetricsFunction,
+    combine_metrics,
     examples_in,
     first_of_each,
     log_left_out,
+    mean_metrics,
     require_examples,
     sender,
 )

@@ -12,8 +12,7 @@ from fewsync.core.buffers import buffer_of
 from fewsync.core.errors import InputError
 from fewsync.core.state import under
 from fewsync.flower.global_model import GlobalModel
-from fewsync.flower.nodes import NodeRegistry
-from fewsync.flower.pool import Pool
+from fewsync.flower.nodes import NodeRegistry, Pool
 from fewsync.flower.privacy_ledger import SEED, PrivacyLedger
 from fewsync.flower.protocol import BROADCAST, LOST, Instructions, describe, fingerprint, logger
 from fewsync.flower.records import RecordError, to_record

@@ -18,8 +18,12 @@ from fewsync.core.layout import trainable_parameters
 from fewsync.core.storage import checksum
 from fewsync.distributed.inner import InnerState
 from fewsync.distributed.optimizer import LocalOptimizer
-from fewsync.huggingface.accelerator import Accelerator, PreparedOptimizer
-from fewsync.huggingface.rank_state import load_rank_state, save_rank_state
+from fewsync.huggingface.accelerator import (
+    Accelerator,
+    PreparedOptimizer,
+    load_rank_state,
+    save_rank_state,
+)
 from fewsync.rounds.compress import Compression
 
 _OVERRIDDEN = (

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fewsync.algorithms.interface import Forward, Gradient, Rate
 from fewsync.core.buffers import set_buffers
+from fewsync.core.seeding import GeneratorStates, preserved_generators
 from fewsync.rounds.weights import FlatWeights
 
 
@@ -132,3 +133,22 @@ class ModuleGradient(Gradient):
         self._buffers_moved = True
         if self.loss is None and isinstance(loss, Tensor):
             self.loss = loss.detach()
+
+
+class Closure:
+    """Wraps the closure that a user passes to `step`, so that a step can take several gradients.
+
+    It runs `function` once on construction, and remembers the random state for `repeat`.
+    """
+
+    def __init__(self, function: Callable[[], Any], device: torch.device) -> None:
+        self.function, self._device = function, device
+        self._generators = GeneratorStates(device)
+        with torch.enable_grad():
+            self.loss = function()
+
+    def repeat(self) -> Any:
+        """Runs the function again, with the same dropout masks."""
+        with preserved_generators(self._device):
+            self._generators.restore()
+            return self.function()

@@ -23,8 +23,9 @@ def own_part(own: dict[str, Any], model: nn.Module, ranks: int, length: int) -> 
     if own["format_version"] > 1:
         return own
     identity = dict(own["identity"])
-    saved = {_STRUCTURE: identity.pop(_STRUCTURE)}
-    check_same(saved, {_STRUCTURE: structure_of(model)}, "this optimizer")
+    structure = structure_of(model)
+    saved = identity.pop(_STRUCTURE, structure)
+    check_same({_STRUCTURE: saved}, {_STRUCTURE: structure}, "this optimizer")
     if training := own["training"]:
         steps = (training["progress"]["round"] - 1) * length
         progress = {"shared_steps": steps, "length": None, "history": []} | training["progress"]

@@ -20,8 +20,8 @@ class Combiner:
     """Collects the updates of round `number` one at a time, and combines them for the server.
 
     With a privacy `mechanism`, each upload is clipped to the norm `clip`, and noise is added to the
-    mean. With a robust `aggregator`, all the updates are held until `result` is called. Otherwise the
-    result is the weighted mean.
+    mean. With a robust `aggregator`, all the updates are held until `result` is called. Otherwise
+    the result is the weighted mean.
     """
 
     def __init__(
@@ -33,12 +33,8 @@ class Combiner:
         clip: float | None,
         noise: Noise = system_noise,
     ) -> None:
-        self._number, self._seed, self._aggregator, self._mechanism = (
-            number,
-            seed,
-            aggregator,
-            mechanism,
-        )
+        self._number, self._seed = number, seed
+        self._aggregator, self._mechanism = aggregator, mechanism
         self.clip = clip
         """The bound on an upload's norm. `result` replaces it with the next round's bound."""
         if mechanism is not None and mechanism.privacy.repeatable:

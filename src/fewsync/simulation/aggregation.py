@@ -40,11 +40,8 @@ class Aggregation:
         cluster: Cluster,
     ) -> None:
         self._options, self._cluster, self._personal = options, cluster, personal
-        self._algorithm, self._aggregator, attack = (
-            server.algorithm,
-            options.aggregator,
-            options.attack,
-        )
+        self._algorithm, self._aggregator = server.algorithm, options.aggregator
+        attack = options.attack
         self._expected = options.clients_per_round or clients
         self._rate = self._expected / clients
         self.mechanism: Mechanism | None = None

@@ -10,8 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import fewsync
-from fewsync.core.transport import pack, unpack
-from fewsync.simulation.cluster import Cluster
+from fewsync.core.transport import Transport, pack, unpack
 from tests.support import assert_same_model, make_clients, make_mlp
 
 DTYPES = torch.bool, torch.uint8, torch.bfloat16, torch.int64, torch.float64, torch.complex64
@@ -43,12 +42,12 @@ def test_every_rank_gets_the_leaders_error_and_can_carry_on(two_ranks):
         raise fewsync.DivergedError("NaN")
 
     def work(rank):
-        cluster = Cluster(True, torch.device("cpu"))
+        ranks = Transport.for_simulation(True, torch.device("cpu"))
         with pytest.raises(fewsync.DivergedError, match="NaN"):
-            cluster.from_leader(diverge)
+            ranks.from_leader(diverge)
         with pytest.raises(fewsync.InputError, match="A set cannot be sent"):
-            cluster.from_leader(set)
-        return cluster.gather_memories({rank: {"c": torch.tensor(rank + 0.5)}})
+            ranks.from_leader(set)
+        return ranks.gather_dicts({rank: {"c": torch.tensor(rank + 0.5)}}, receivers=[0])
 
     assert two_ranks(work) == [{0: {"c": 0.5}, 1: {"c": 1.5}}, {}]
 

@@ -12,10 +12,10 @@ import logging
 import math
 import re
 import threading
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -24,10 +24,13 @@ from torch import Tensor, nn
 
 from fewsync.core.errors import FewsyncError, InputError
 from fewsync.core.layout import describe_tensors
-from fewsync.core.ranks import PATIENCE, backends_of, local_gpu
+from fewsync.core.ranks import PATIENCE, backends_of, launched_group, local_gpu
 from fewsync.core.storage import checksum
 
 logger = logging.getLogger("fewsync")
+
+Key = TypeVar("Key")
+Value = TypeVar("Value")
 
 _PIECE = 1 << 18
 """The number of bytes that one wait covers.
@@ -109,6 +112,22 @@ class Transport:
         transport._tag = transport.gather(next(_TAGS))[0]
         return transport
 
+    @classmethod
+    def for_simulation(cls, distributed: bool, device: torch.device) -> "Transport":
+        """Returns a transport over the launched ranks if `distributed`, or else for one rank."""
+        transport = cls.over(launched_group(device) if distributed else None, None, device)
+        transport.prefer_nccl(device)
+        transport.reports_waits = False  # It is usual to wait here, as while rank 0 evaluates.
+        return transport
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def owns(self, client: int) -> bool:
+        """Returns whether this rank is the one that keeps the state of a simulated `client`."""
+        return client % self.size == self.rank
+
     def prefer_nccl(self, device: torch.device) -> None:
         """Switches to NCCL for tensors if all ranks can use it.
 
@@ -127,9 +146,33 @@ class Transport:
         A value is JSON, a tensor or a `FewsyncError`, or any nesting of lists, tuples and dicts of
         those. Tensors arrive on the CPU, and a named tuple arrives as a plain one.
         """
-        return self.exchange(pack(own), receivers) if self._others else [own]
+        return self._exchange(pack(own), receivers) if self._others else [own]
 
-    def exchange(self, own: Tensor, receivers: Collection[int] | None = None) -> list[Any]:
+    def gather_dicts(
+        self, own: dict[Key, Value], receivers: Collection[int] | None = None
+    ) -> dict[Key, Value]:
+        """Returns the entries of all ranks' dicts on the `receivers`, and none on other ranks."""
+        return {key: value for part in self.gather(own, receivers) for key, value in part.items()}
+
+    def from_leader(self, compute: Callable[[], Value]) -> Value:
+        """Calls `compute` on rank 0. Every rank returns its result, or raises its `FewsyncError`.
+
+        The result must be something that `gather` can send.
+        """
+        if self.size == 1:
+            return compute()
+        try:
+            result = compute() if self.leads else None
+            message = pack(result)
+        except FewsyncError as error:
+            self.gather(error)
+            raise
+        first = self._exchange(message)[0]
+        if isinstance(first, FewsyncError):
+            raise first
+        return cast(Value, result if self.leads else first)
+
+    def _exchange(self, own: Tensor, receivers: Collection[int] | None = None) -> list[Any]:
         """Gathers values as `gather` does, for a value that `pack` has already encoded."""
         receivers = range(self.size) if receivers is None else receivers
         lengths = self.gather_tensor(torch.tensor(len(own)), small=True).tolist()

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from fewsync.adapters.batch import moved
 from fewsync.core.state import State
-from fewsync.rounds.aggregate import Total
+from fewsync.core.transport import Transport
+from fewsync.rounds.aggregate import Total, check_same_shape
 
 
 class Stat(IntEnum):
@@ -91,3 +92,27 @@ class Accumulator:
         self.total.merge(other.total)
         self.stats += other.stats.to(self.stats.device)
         self.kept |= other.kept
+
+    def all_reduce(self, ranks: Transport, dtype: torch.dtype) -> None:
+        """Sums the updates and the statistics over the `ranks`, in one all-reduce."""
+        if ranks.size == 1:
+            return
+        # A rank may have been idle, or its clients may have made a buffer that others have not.
+        sums = self.total.tensors()
+        for shapes in ranks.gather({name: part.shape for name, part in sums.items()}):
+            for name, shape in shapes.items():
+                if name not in sums:
+                    sums[name] = self.stats.new_zeros(shape, dtype=dtype)
+                check_same_shape(name, sums[name].shape, torch.Size(shape))
+        sums = dict(sorted(sums.items()))
+        # Only one rank fills each cell of the stats, so a rounded value and its remainder keep the
+        # cell's precision through the sum.
+        coarse = self.stats.to(dtype)
+        parts = [*sums.values(), coarse, self.stats - coarse]
+        message = torch.cat([part.flatten().to(dtype) for part in parts])
+        pieces = ranks.all_reduce(message).split([part.numel() for part in parts])
+        *summed, coarse, fine = (
+            piece.view(p.shape) for piece, p in zip(pieces, parts, strict=True)
+        )
+        self.total.set_tensors(dict(zip(sums, summed, strict=True)))
+        self.stats = coarse.double() + fine

@@ -10,6 +10,7 @@ from torch import Tensor
 from fewsync.algorithms.interface import Round
 from fewsync.core.errors import InputError
 from fewsync.core.state import size_in_bytes, under
+from fewsync.core.transport import Transport
 from fewsync.engines.accumulator import Accumulator
 from fewsync.engines.engine import Sent
 from fewsync.robust.attacks import Forgery
@@ -21,7 +22,6 @@ from fewsync.rounds.privacy import REPEATABLE_WARNING, Mechanism, check_private,
 from fewsync.rounds.server import Broadcast, Server
 from fewsync.simulation.attack import Forger
 from fewsync.simulation.checks import check_cohort_fits
-from fewsync.simulation.cluster import Cluster
 from fewsync.simulation.options import Options
 
 logger = logging.getLogger("fewsync")
@@ -37,9 +37,9 @@ class Aggregation:
         personal: frozenset[str],
         clients: int,
         cohort: int,
-        cluster: Cluster,
+        ranks: Transport,
     ) -> None:
-        self._options, self._cluster, self._personal = options, cluster, personal
+        self._options, self._ranks, self._personal = options, ranks, personal
         self._algorithm, self._aggregator = server.algorithm, options.aggregator
         attack = options.attack
         self._expected = options.clients_per_round or clients
@@ -58,7 +58,7 @@ class Aggregation:
             first = Round(1, lr=0.0)
             each = size_in_bytes(self._blank_update(server.broadcast(first), first))
             holder = "aggregator" if self._aggregator else "attack"
-            check_cohort_fits(holder, each, cohort, server.x.device, says=cluster.leads)
+            check_cohort_fits(holder, each, cohort, server.x.device, says=ranks.leads)
 
     def start(self, multiplier: float | None, done: int, repeated: int = 0) -> None:
         """Sets the noise of a private run, and refuses a run that would exceed its target ε.
@@ -73,9 +73,9 @@ class Aggregation:
             multiplier = privacy.multiplier(self._rate, rounds)
         self.mechanism = Mechanism(privacy, multiplier, self._rate, self._expected)
         self.mechanism.check_budget(rounds, done, repeated)
-        if self._cluster.leads and privacy.repeatable:
+        if self._ranks.leads and privacy.repeatable:
             logger.warning(REPEATABLE_WARNING)
-        if self._cluster.leads:
+        if self._ranks.leads:
             logger.info("fewsync: the noise multiplier is %g.", multiplier)
 
     def epsilon(self, number: int, repeated: int = 0) -> float:
@@ -86,8 +86,8 @@ class Aggregation:
 
     def _shared_noise(self, like: Tensor) -> Tensor:
         """Draws noise on rank 0 and sends it to every rank, so that all keep the same model."""
-        noise = system_noise(like) if self._cluster.leads else torch.empty_like(like)
-        return noise if self._cluster.size == 1 else self._cluster.ranks.from_first(noise).to(like)
+        noise = system_noise(like) if self._ranks.leads else torch.empty_like(like)
+        return noise if self._ranks.size == 1 else self._ranks.from_first(noise).to(like)
 
     def _blank_update(self, broadcast: Broadcast, round: Round) -> Update:
         shared = {n: b for n, b in broadcast.buffers.items() if n not in self._personal}
@@ -118,7 +118,7 @@ class Aggregation:
         else:
             combiner.add_total(replace(accumulator.total, weight=sum(weights)))
         mean = combiner.result(sent.broadcast.buffers, lambda: self._blank_update(*sent))
-        if mean is None and rows and self._cluster.leads:
+        if mean is None and rows and self._ranks.leads:
             logger.warning(
                 "fewsync: round %d: no step, as %d updates are too few for %s.",
                 *(number, len(rows), aggregator),
@@ -134,7 +134,7 @@ class Aggregation:
             for row, kept in accumulator.kept.items()
             if weights[row]
         }
-        everyone = self._cluster.share_states(own)
+        everyone = self._ranks.gather_dicts(own)
         rows = [row for row, weight in enumerate(weights) if weight]
         # An update may be empty, and then nothing was kept of it.
         return rows, [{n: v.to(device) for n, v in everyone.get(r, {}).items()} for r in rows]

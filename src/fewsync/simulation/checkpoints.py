@@ -138,10 +138,10 @@ class Checkpoints:
     def save(self, state: RunState, weights: Weights, repeated: int) -> None:
         """Writes the checkpoint, and `weights` as the model. Every rank must call this."""
         loads, cluster, model = self._loads, self._setup.cluster, self._setup.model
-        memories = cluster.gather_memories(state.memories)
+        memories = cluster.gather_dicts(state.memories, receivers=[0])
         if cluster.size > 1:
             sent = {} if cluster.leads else {cluster.rank: pack_loads(loads.noted)}
-            for theirs in cluster.gather_memories(sent).values():
+            for theirs in cluster.gather_dicts(sent, receivers=[0]).values():
                 loads.restore(unpack_loads(theirs))
             loads.noted = loads.noted if cluster.leads else []
         if cluster.leads:

@@ -20,6 +20,7 @@ from fewsync.core.errors import InputError
 from fewsync.core.layout import parameter_layout, trainable_parameters
 from fewsync.core.seeding import Purpose, derive, deterministic, preserved_generators, seed_globals
 from fewsync.core.state import State, prefixed, under
+from fewsync.core.transport import Transport
 from fewsync.engines.accumulator import Accumulator, Stat
 from fewsync.engines.engine import Engine, Job, Sent, Task
 from fewsync.engines.loop import LoopEngine
@@ -35,7 +36,6 @@ from fewsync.rounds.personal import (
     with_personal,
 )
 from fewsync.rounds.server import Server
-from fewsync.simulation.cluster import Cluster
 from fewsync.simulation.evaluation import Evaluator
 from fewsync.simulation.model import RunModel
 from fewsync.simulation.options import Options
@@ -168,12 +168,12 @@ class OwnModels:
         tests: Mapping[int, Examples],
         population: Population,
         options: Options,
-        cluster: Cluster,
+        ranks: Transport,
         threads: Threads,
     ) -> None:
         self._model, self._algorithm, self._personal = model, algorithm, personal
-        self._population, self._options, self._cluster = population, options, cluster
-        self._tests = {i: t for i, t in tests.items() if cluster.owns(population.number_of(i) or 0)}
+        self._population, self._options, self._ranks = population, options, ranks
+        self._tests = {i: t for i, t in tests.items() if ranks.owns(population.number_of(i) or 0)}
         self._tested = list(tests)
         self._next = dict[str, Examples]()
         # A metric such as AUC could fail on one client's few examples.
@@ -195,7 +195,7 @@ class OwnModels:
         changes = prefixed("buffer", buffer_changes(own, first))
         sums = {name: value.sum(0) for name, value in (stacks | changes).items()}
         total = Total()
-        for count, part in self._cluster.ranks.gather((len(kept), sums)):
+        for count, part in self._ranks.gather((len(kept), sums)):
             total.merge(Total({n: v.to(weights.x.device) for n, v in part.items()}, count))
         mean = total.mean()
         x = (
@@ -226,7 +226,7 @@ class OwnModels:
     def gathered(self, weights: Weights, memories: dict[int, State]) -> ClientModels | None:
         """Returns every client's model, on every rank, or None if all use the server's model."""
         if self._personal or has_client_models(self._algorithm):
-            return self._at(weights, self._cluster.share_states(memories))
+            return self._at(weights, self._ranks.gather_dicts(memories))
         return self._at(weights, {}) if self._options.finetune_epochs else None
 
     def scores(self, weights: Weights, memories: dict[int, State], engine: Engine) -> list[Scores]:
@@ -242,7 +242,7 @@ class OwnModels:
             self._next["client"] = test
             scores = self._evaluate(engine, model, 0)
             own[index] = {name.removeprefix("client_"): value for name, value in scores.items()}
-        found = {i: each for part in self._cluster.ranks.gather(own) for i, each in part.items()}
+        found = self._ranks.gather_dicts(own)
         return [found.get(index, {}) for index in range(self._population.count)]
 
     def summary(self, scores: Sequence[Scores]) -> Scores:

@@ -12,6 +12,7 @@ from fewsync.adapters.examples import Examples
 from fewsync.algorithms.interface import Round
 from fewsync.core.seeding import derive, derive_each, deterministic, generator
 from fewsync.core.state import State
+from fewsync.core.transport import Transport
 from fewsync.engines.accumulator import Accumulator
 from fewsync.engines.choice import Chooser
 from fewsync.engines.engine import Engine, Job, Sent, Task
@@ -20,7 +21,6 @@ from fewsync.engines.loop import LoopEngine
 from fewsync.engines.threads import Threads, balanced
 from fewsync.engines.trace import Unsupported
 from fewsync.engines.trial import CHECKED_CLIENTS, Mismatch, check_engine
-from fewsync.simulation.cluster import Cluster
 from fewsync.simulation.model import RunModel
 from fewsync.simulation.options import Options
 from fewsync.simulation.population import Population
@@ -43,7 +43,7 @@ class CohortTrainer:
         sample: Batch,
         population: Population,
         options: Options,
-        cluster: Cluster,
+        cluster: Transport,
         clients_keep_state: bool,
     ) -> None:
         self._job, self._model, self._sample = job, model, sample

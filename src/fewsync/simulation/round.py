@@ -12,12 +12,12 @@ from torch import Tensor
 
 from fewsync.algorithms.interface import Round
 from fewsync.core.seeding import Purpose, derive, seed_globals
+from fewsync.core.transport import Transport
 from fewsync.engines.accumulator import Accumulator, Stat
 from fewsync.engines.engine import Sent
 from fewsync.rounds.server import Broadcast, Server
 from fewsync.runs.folder import Record
 from fewsync.simulation.aggregation import Aggregation
-from fewsync.simulation.cluster import Cluster
 from fewsync.simulation.cohort import CohortTrainer
 from fewsync.simulation.options import Options
 from fewsync.simulation.population import Population
@@ -38,7 +38,7 @@ class RoundRunner:
     options: Options
     schedule: Schedule
     trainer: CohortTrainer
-    cluster: Cluster
+    cluster: Transport
     aggregation: Aggregation
     personal_bytes: int
     """The size of the personal tensors in a broadcast, which a real server would not send."""
@@ -74,7 +74,7 @@ class RoundRunner:
         } | {number: Sent(broadcast, round)}
 
         accumulator = self.trainer.train(training, sent, state.memories, seed)
-        self.cluster.reduce(accumulator, server.x.dtype)
+        accumulator.all_reduce(self.cluster, server.x.dtype)
 
         stats = accumulator.stats.cpu().numpy()
         counted = [training[row] for row in np.flatnonzero(stats[:, Stat.WEIGHT]).tolist()]

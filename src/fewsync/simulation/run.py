@@ -118,7 +118,7 @@ class Run:
             self._trainer.check(self._setup.runner.sent(state), is_last)
         except Mismatch as mismatch:
             reason = f"after round {state.round}, {mismatch}"
-        if reason := next(filter(None, self._cluster.ranks.gather(reason)), None):
+        if reason := next(filter(None, self._cluster.gather(reason)), None):
             raise Mismatch(reason)
 
     def _start_again(self, mismatch: Mismatch) -> None:
@@ -127,7 +127,7 @@ class Run:
         x = self._cluster.from_leader(setup.model.as_given)
         is_as_given = setup.model.is_as_given and checksum([x]) == first
         is_as_given &= self._code_at_start in ({}, setup.fingerprints_now())
-        if not all(self._cluster.ranks.gather(is_as_given)) or self._options.privacy is not None:
+        if not all(self._cluster.gather(is_as_given)) or self._options.privacy is not None:
             why = "spend more privacy" if self._options.privacy else "undo changes to your objects"
             self._header["mismatch"] = (
                 f"The rounds of this run cannot be trusted, since a check of its engine failed: "

@@ -17,6 +17,7 @@ from fewsync.core.layout import structure_of
 from fewsync.core.settings import settings_of
 from fewsync.core.state import cloned, size_in_bytes, under
 from fewsync.core.storage import checksum
+from fewsync.core.transport import Transport
 from fewsync.engines.choice import Chooser, Workload
 from fewsync.engines.engine import Job
 from fewsync.engines.probe import Watch
@@ -34,7 +35,6 @@ from fewsync.simulation.checks import (
     warn_of_untrained_loss,
 )
 from fewsync.simulation.client_models import OwnModels, read_tests
-from fewsync.simulation.cluster import Cluster
 from fewsync.simulation.cohort import CohortTrainer
 from fewsync.simulation.evaluation import Evaluator
 from fewsync.simulation.fingerprint import fingerprints
@@ -66,7 +66,7 @@ class Setup:
         read: Reader,
         options: Options,
         devices: list[torch.device],
-        cluster: Cluster,
+        cluster: Transport,
         is_saved: bool,
     ) -> None:
         personal = personalise(algorithm, model, options.personal)
@@ -104,14 +104,12 @@ class Setup:
             "the model's structure": structure_of(model),
         }
         advice = "For a separate simulation on each rank, pass distributed=False."
-        cluster.ranks.check_agreement(
-            self._settings | {"rounds": options.rounds}, advice, model=model
-        )
+        cluster.check_agreement(self._settings | {"rounds": options.rounds}, advice, model=model)
         if cluster.size > 1:
             advice = f"Every rank needs all the clients, and trains its share of them. {advice}"
-            cluster.ranks.check_agreement(self._data_on_this_rank(), advice)
+            cluster.check_agreement(self._data_on_this_rank(), advice)
         copy = self.model.template.model
-        cluster.ranks.copy_from_first([*copy.parameters(), *copy.buffers()])
+        cluster.copy_from_first([*copy.parameters(), *copy.buffers()])
         self._check_data(devices[0])
         warn_of_dropout_left_off(model)
         warn_of_untrained_loss(model, options.loss)

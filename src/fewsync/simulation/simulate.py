@@ -16,6 +16,7 @@ from fewsync.adapters.objective import Loss
 from fewsync.algorithms.interface import Algorithm
 from fewsync.core.errors import InputError
 from fewsync.core.seeding import preserved_generators
+from fewsync.core.transport import Transport
 from fewsync.engines.choice import EngineName
 from fewsync.engines.engine import Augment
 from fewsync.engines.threads import at_most
@@ -25,7 +26,6 @@ from fewsync.rounds.compress import Compression
 from fewsync.rounds.privacy import Privacy
 from fewsync.runs.folder import RunFolder
 from fewsync.simulation.checks import devices_for
-from fewsync.simulation.cluster import Cluster
 from fewsync.simulation.options import Metric, Options, Sampler
 from fewsync.simulation.result import Callback, Result
 from fewsync.simulation.run import Run
@@ -288,7 +288,7 @@ def simulate(
     if checkpoint is not None and not isinstance(checkpoint, RunFolder):
         checkpoint = RunFolder(Path(checkpoint).expanduser(), options.privacy is not None)
     devices = devices_for(model, device, options)
-    cluster = Cluster(distributed, devices[0])
+    cluster = Transport.for_simulation(distributed, devices[0])
     overruled = sorted(_GIVEN.get() & {"batch_size", "drop_last"})
     batching = Batching(options.batch_size, options.drop_last)
     read = Reader(model, devices[0], batching, overruled, collate_fn)

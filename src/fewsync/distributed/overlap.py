@@ -20,7 +20,7 @@ from fewsync.algorithms.local_steps import LocalSteps
 from fewsync.core.buffers import buffer_changes, changed_buffers
 from fewsync.core.errors import InputError
 from fewsync.core.state import State, prefixed, under
-from fewsync.distributed.inner_state import InnerTensors
+from fewsync.distributed.inner import InnerTensors
 from fewsync.distributed.quorum import History
 from fewsync.distributed.sync import GlobalState, SyncHeader, SyncResult
 from fewsync.rounds.server import Broadcast
@@ -78,7 +78,7 @@ class PendingSync:
         tensors = {name: tensor.to(device) for name, tensor in saved["tensors"].items()}
         if healed := under("shared", tensors):
             global_state = GlobalState.of(algorithm, healed, *saved["shared"])
-        global_state = global_state._replace(history=History(*saved.get("history", ())))
+        global_state = global_state._replace(history=History(*saved["history"]))
         headers = [SyncHeader._make(row) for row in saved["statuses"]]
         result = SyncResult(
             global_state, saved["rank"], saved["names"], headers, under("sums", tensors)

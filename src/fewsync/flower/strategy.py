@@ -1,18 +1,14 @@
 """Any synchronous algorithm as a Flower strategy."""
 
-import inspect
 import math
 import os
-import traceback
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
-from flwr.common.constant import SUPERLINK_NODE_ID
 from flwr.serverapp import Grid
-from flwr.serverapp import strategy as flower
 from flwr.serverapp.strategy import FedAvg, Result
 from flwr.serverapp.strategy.strategy_utils import sample_nodes
 from torch import Tensor, nn
@@ -22,21 +18,23 @@ from fewsync.core.errors import InputError
 from fewsync.core.settings import Count, NonNegative, Range, check_same, checked, settings_of
 from fewsync.core.storage import load_checkpoint, save_checkpoint
 from fewsync.flower.global_model import GlobalModel
-from fewsync.flower.metrics import MetricsFunction, combine_metrics, mean_metrics
-from fewsync.flower.nodes import Node, NodeRegistry, Weighting, asks_for_share
-from fewsync.flower.pool import Pool
+from fewsync.flower.nodes import Node, NodeRegistry, Pool, Weighting, asks_for_share
 from fewsync.flower.privacy_ledger import PrivacyLedger
 from fewsync.flower.protocol import check_same_trainable, describe, fingerprint, logger
 from fewsync.flower.records import RecordError
 from fewsync.flower.replies import (
+    MetricsFunction,
+    combine_metrics,
     examples_in,
     first_of_each,
     log_left_out,
+    mean_metrics,
     require_examples,
     sender,
 )
 from fewsync.flower.training_round import Failures, TrainingRound
-from fewsync.robust.rules import RobustRule, as_rule
+from fewsync.migration import strategy as migration
+from fewsync.robust.aggregators import RobustRule, as_aggregator
 from fewsync.rounds.personal import checked_patterns
 from fewsync.rounds.privacy import (
     NOT_PRIVATE,
@@ -47,11 +45,11 @@ from fewsync.rounds.privacy import (
     leaking_buffer,
 )
 
-_DP_WRAPPERS = (
-    flower.DifferentialPrivacyClientSideAdaptiveClipping,
-    flower.DifferentialPrivacyClientSideFixedClipping,
-    flower.DifferentialPrivacyServerSideAdaptiveClipping,
-    flower.DifferentialPrivacyServerSideFixedClipping,
+_WRAPPED = (
+    "A fewsync Strategy cannot run inside another strategy. Flower's DifferentialPrivacy wrappers "
+    "add their noise after the server's step, where it may not cover one node's influence. Remove "
+    "the wrapper and any clipping mod, and give the Strategy privacy=fewsync.Privacy(clip=..., "
+    "noise_multiplier=...). If you run the rounds in a loop of your own, do not call summary()."
 )
 
 
@@ -155,11 +153,11 @@ class Strategy(FedAvg):
     ) -> None:
         super().__init__(**options)
         _check_arguments(algorithm, model, self.fraction_train)
-        patterns, self._rule = checked_patterns(personal), as_rule(aggregator)
+        patterns, self._aggregator = checked_patterns(personal), as_aggregator(aggregator)
         self._algorithm, self._model = algorithm, GlobalModel(algorithm, model, patterns)
         self._ledger: PrivacyLedger | None = None
         if privacy := checked_privacy(privacy):
-            check_private(self._model.server, self._rule)
+            check_private(self._model.server, self._aggregator)
             _check_no_statistics(model, self._model.personal)
             rate = checked(
                 "fraction_train", self.fraction_train, Annotated[float, Range(0, 1, "(]")]
@@ -174,20 +172,21 @@ class Strategy(FedAvg):
         self.evaluate_metrics_aggr_fn = options.get("evaluate_metrics_aggr_fn") or default
         self._lr_decay: float = checked("lr_decay", lr_decay, Annotated[float, Range(0, 1, "(]")])
         checked("weighting", weighting, Weighting)
-        self._registry = NodeRegistry("uniform" if privacy or self._rule else weighting)
+        self._registry = NodeRegistry("uniform" if privacy or self._aggregator else weighting)
         self._needs_all_sizes = not privacy and asks_for_share(self._model.server)
         self._round: TrainingRound | None = None
         self._module = model
         self._pool = Pool(self._model, self._registry) if algorithm.pools_memory else None
         self._has_trained, self._failures = False, Failures()
         self._rounds_done = 0
+        self._is_in_start = self._is_wrapped = False
         self._identity: dict[str, Any] = {
             **settings_of("algorithm", algorithm),
             "the parameter layout": fingerprint(self._model.map.layout),
             "weighting": weighting,
             "lr_decay": self._lr_decay,
             **(settings_of("privacy", privacy) | {"fraction_train": rate} if privacy else {}),
-            **(settings_of("aggregator", self._rule) if self._rule else {}),
+            **(settings_of("aggregator", self._aggregator) if self._aggregator else {}),
             **({"personal": list(patterns)} if patterns else {}),
         }
 
@@ -228,7 +227,11 @@ class Strategy(FedAvg):
         # Where nodes have models of their own, those may be all that trains.
         own_models = self._model.personal or has_client_models(self._algorithm)
         must_move = not (self._has_trained or own_models)
-        result = super().start(grid, initial_arrays, num_rounds, *args, **kwargs)
+        self._is_in_start, self._is_wrapped = True, False
+        try:
+            result = super().start(grid, initial_arrays, num_rounds, *args, **kwargs)
+        finally:
+            self._is_in_start = False
         if not self._has_trained and self._failures.at_end is not None:
             raise self._failures.at_end
         # One round may rightly change nothing, as at the start of a warm-up.
@@ -243,6 +246,9 @@ class Strategy(FedAvg):
 
     def summary(self) -> None:
         """Logs the algorithm and its settings, and then Flower's summary."""
+        # Flower's `start` opens every run with this call. If our own `start` is not running, then
+        # the run belongs to a strategy that wraps this one.
+        self._is_wrapped = not self._is_in_start
         logger.info("\t├──> Algorithm: %s", describe(self._algorithm))
         super().summary()
 
@@ -250,7 +256,8 @@ class Strategy(FedAvg):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         """Samples a cohort, and returns each node's message with the model and instructions."""
-        _check_not_wrapped()
+        if self._is_wrapped:
+            raise InputError(_WRAPPED)
         check_same_trainable(self._module.named_parameters(), set(self._model.map.layout.names))
         self._model.set_arrays(arrays)
         if not self.fraction_train:
@@ -265,7 +272,7 @@ class Strategy(FedAvg):
         else:
             round.cohort = self._ledger.sample(connected, round.number)
             config["server-round"] = round.number
-        if self._rule is not None and not self._registry.nodes:
+        if self._aggregator is not None and not self._registry.nodes:
             size = 2 * len(round.cohort) * self._model.server.x.nbytes / 1e6
             logger.warning("fewsync: the aggregator holds a whole cohort: %.1f MB or more.", size)
         round.connected = {*connected, *round.cohort}
@@ -396,6 +403,7 @@ class Strategy(FedAvg):
         tensors, fields = load_checkpoint(Path(path))
         if "nodes" not in fields:
             raise InputError(f"{path} was not saved by a Flower strategy.")
+        fields = migration.checkpoint_fields(fields)
         unset = dict.fromkeys(("privacy", "aggregator", "personal"))
         check_same(unset | fields["identity"], self._identity, path)
         if self._ledger is not None:
@@ -405,12 +413,10 @@ class Strategy(FedAvg):
         self._round, self._rounds_done = None, fields["rounds"]
         self._has_trained = self._model.server.steps > 0
         self._registry.nodes = {int(key): Node(**node) for key, node in fields["nodes"].items()}
-        if SUPERLINK_NODE_ID in self._registry.of_unknown_size():  # Older files may list it.
-            del self._registry.nodes[SUPERLINK_NODE_ID]
         if self._pool is not None and self._ledger is not None:
             self._pool.restart("a private run keeps no record of which nodes have theirs")
         elif self._pool is not None:
-            self._pool.resume(fields.get("pool"))
+            self._pool.resume(fields["pool"])
         has_memory = self._pool is None and self._algorithm.init_memory(self._model.server.x)
         if self._model.personal or has_memory:
             logger.warning(
@@ -443,25 +449,13 @@ class Strategy(FedAvg):
             lr,
             self.weighted_by_key,
             self._ledger,
-            self._rule,
+            self._aggregator,
             self._pool,
         )
 
 
 def _no_metrics(contents: list[RecordDict], examples_key: str) -> MetricRecord:
     return MetricRecord()
-
-
-def _check_not_wrapped() -> None:
-    """Refuses Flower's privacy wrappers. Only the call stack shows that one is in use."""
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        caller = frame.f_code.co_name == "configure_train" and frame.f_locals.get("self")
-        if isinstance(caller, _DP_WRAPPERS):
-            raise InputError(
-                f"{type(caller).__name__} adds its noise after the server's step, where it may "
-                "not cover one node's influence. Remove the wrapper and any clipping mod, and give "
-                "the Strategy privacy=fewsync.Privacy(clip=..., noise_multiplier=...)."
-            )
 
 
 def _check_arguments(algorithm: Algorithm, model: nn.Module, fraction_train: float) -> None:

@@ -7,19 +7,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from fewsync.algorithms.interface import (
-    Algorithm,
-    Forward,
-    Gradient,
-    Round,
-    Worker,
-    adds_to_loss,
-    blame_hidden_hook,
-)
+from fewsync.algorithms.interface import Algorithm, Forward, Gradient, Round, Worker, adds_to_loss
 from fewsync.core.buffers import buffer_changes
 from fewsync.core.state import State, prefixed
 from fewsync.rounds.aggregate import Update
-from fewsync.rounds.server import CLIP, Broadcast
+from fewsync.rounds.server import Broadcast
 
 
 class Client:
@@ -33,8 +25,7 @@ class Client:
         cls, algorithm: Algorithm, broadcast: Broadcast, y: Tensor, memory: State, round: Round
     ) -> Self:
         """Starts a client's round, with its local model stored in `y`. It may change `memory`."""
-        received = {name: value for name, value in broadcast.received.items() if name != CLIP}
-        worker = algorithm.start(y, broadcast.x, received, memory, round)
+        worker = algorithm.start(y, broadcast.x, dict(broadcast.received), memory, round)
         client = cls(algorithm, broadcast, worker)
         client._keep_in(y)
         return client
@@ -43,11 +34,7 @@ class Client:
         y = self.worker.y
         if adds_to_loss(self.algorithm):
             gradient.add_to_loss(partial(self.algorithm.added_loss, self.worker))
-        try:
-            self.algorithm.step(self.worker, gradient)
-        except TypeError as error:
-            blame_hidden_hook(self.algorithm, error)
-            raise
+        self.algorithm.step(self.worker, gradient)
         self._keep_in(y)
 
     def finish(self, buffers: Mapping[str, Tensor]) -> Update:

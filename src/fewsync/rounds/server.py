@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 from torch import Tensor
 
-from fewsync.algorithms.interface import Algorithm, Round, blame_hidden_hook, overrides
+from fewsync.algorithms.interface import Algorithm, Round, overrides
 from fewsync.algorithms.local_steps import LocalSteps
 from fewsync.core.buffers import changed_buffers
 from fewsync.core.state import State, size_in_bytes, under
@@ -25,10 +25,6 @@ def diverged(rounds: int = FAILURES_TO_STOP) -> str:
     )
 
 
-CLIP = "privacy/clip"
-"""The key in `Broadcast.received` of the bound on an upload's norm. Algorithms do not see it."""
-
-
 class Broadcast(NamedTuple):
     """The model and state from which a client starts its round. Clients must not change them."""
 
@@ -36,6 +32,8 @@ class Broadcast(NamedTuple):
     buffers: State
     received: State
     """What the algorithm sends besides the model."""
+    clip: Tensor | None = None
+    """In a private simulation, the bound on an upload's norm. It does not count in `nbytes`."""
 
     @property
     def nbytes(self) -> int:
@@ -79,10 +77,6 @@ class Server:
             name: value if name.startswith("worker/") and name in replaced else value.clone()
             for name, value in self.state.items()
         }
-        try:
-            self.algorithm.apply(x, state, upload, round)
-        except TypeError as error:
-            blame_hidden_hook(self.algorithm, error)
-            raise
+        self.algorithm.apply(x, state, upload, round)
         buffers = changed_buffers(self.buffers, under("buffer", mean))
         return Server(self.algorithm, x, buffers, state, self.steps + 1)

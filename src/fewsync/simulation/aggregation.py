@@ -1,7 +1,8 @@
-"""Connects the simulator to `Aggregator`, and adds checks, attacks and sharing among ranks."""
+"""Connects the simulator to `Combiner`, and adds checks, attacks and sharing among ranks."""
 
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -9,19 +10,19 @@ from torch import Tensor
 from fewsync.algorithms.interface import Round
 from fewsync.core.errors import InputError
 from fewsync.core.state import size_in_bytes, under
+from fewsync.core.transport import Transport
 from fewsync.engines.accumulator import Accumulator
 from fewsync.engines.engine import Sent
 from fewsync.robust.attacks import Forgery
-from fewsync.robust.rules import as_rule
-from fewsync.rounds.aggregate import Total, Update
-from fewsync.rounds.aggregator import Aggregator, least_cohort
+from fewsync.robust.aggregators import as_aggregator
+from fewsync.rounds.aggregate import Update
 from fewsync.rounds.client import blank_update
+from fewsync.rounds.combiner import Combiner, least_cohort
 from fewsync.rounds.compress import Uplink
 from fewsync.rounds.privacy import REPEATABLE_WARNING, Mechanism, check_private, system_noise
 from fewsync.rounds.server import Broadcast, Server
 from fewsync.simulation.attack import Forger
 from fewsync.simulation.checks import check_cohort_fits
-from fewsync.simulation.cluster import Cluster
 from fewsync.simulation.options import Options
 
 logger = logging.getLogger("fewsync")
@@ -37,25 +38,28 @@ class Aggregation:
         personal: frozenset[str],
         clients: int,
         cohort: int,
-        cluster: Cluster,
+        ranks: Transport,
     ) -> None:
-        self._options, self._cluster, self._personal = options, cluster, personal
-        self._algorithm, self._rule, attack = server.algorithm, as_rule(options.aggregator), options.attack
+        self._options, self._ranks, self._personal = options, ranks, personal
+        self._algorithm, self._aggregator = server.algorithm, as_aggregator(options.aggregator)
+        attack = options.attack
         self._expected = options.clients_per_round or clients
         self._rate = self._expected / clients
         self.mechanism: Mechanism | None = None
         if options.privacy is not None:
-            check_private(server, self._rule)
+            check_private(server, self._aggregator)
         self._forger = Forger(attack, server) if isinstance(attack, Forgery) else None
-        gathers = self._rule is not None or self._forger is not None
+        gathers = self._aggregator is not None or self._forger is not None
         self.uplink = Uplink(options.compression, server.algorithm.packings(), gathers)
-        if self._rule is not None and cohort < (least := least_cohort(self._rule)):
-            raise InputError(f"{self._rule} needs at least {least} clients a round, not {cohort}.")
+        if self._aggregator is not None and cohort < (least := least_cohort(self._aggregator)):
+            raise InputError(
+                f"{self._aggregator} needs at least {least} clients a round, not {cohort}."
+            )
         if gathers:
             first = Round(1, lr=0.0)
             each = size_in_bytes(self._blank_update(server.broadcast(first), first))
-            holder = "aggregator" if self._rule else "attack"
-            check_cohort_fits(holder, each, cohort, server.x.device, says=cluster.leads)
+            holder = "aggregator" if self._aggregator else "attack"
+            check_cohort_fits(holder, each, cohort, server.x.device, says=ranks.leads)
 
     def start(self, multiplier: float | None, done: int, repeated: int = 0) -> None:
         """Sets the noise of a private run, and refuses a run that would exceed its target ε.
@@ -70,9 +74,9 @@ class Aggregation:
             multiplier = privacy.multiplier(self._rate, rounds)
         self.mechanism = Mechanism(privacy, multiplier, self._rate, self._expected)
         self.mechanism.check_budget(rounds, done, repeated)
-        if self._cluster.leads and privacy.repeatable:
+        if self._ranks.leads and privacy.repeatable:
             logger.warning(REPEATABLE_WARNING)
-        if self._cluster.leads:
+        if self._ranks.leads:
             logger.info("fewsync: the noise multiplier is %g.", multiplier)
 
     def epsilon(self, number: int, repeated: int = 0) -> float:
@@ -83,8 +87,8 @@ class Aggregation:
 
     def _shared_noise(self, like: Tensor) -> Tensor:
         """Draws noise on rank 0 and sends it to every rank, so that all keep the same model."""
-        noise = system_noise(like) if self._cluster.leads else torch.empty_like(like)
-        return noise if self._cluster.size == 1 else self._cluster.ranks.from_first(noise).to(like)
+        noise = system_noise(like) if self._ranks.leads else torch.empty_like(like)
+        return noise if self._ranks.size == 1 else self._ranks.from_first(noise).to(like)
 
     def _blank_update(self, broadcast: Broadcast, round: Round) -> Update:
         shared = {n: b for n, b in broadcast.buffers.items() if n not in self._personal}
@@ -104,23 +108,23 @@ class Aggregation:
         The update is None if the server should not step. `weights` is indexed by `Task.row`, and
         `client_of` maps a row to the client's index in the user's sequence.
         """
-        seed, rule, rows = self._options.seed, self._rule, list[int]()
-        aggregator = Aggregator(number, seed, rule, self.mechanism, clip, self._shared_noise)
+        seed, aggregator, rows = self._options.seed, self._aggregator, list[int]()
+        combiner = Combiner(number, seed, aggregator, self.mechanism, clip, self._shared_noise)
         if self.uplink.gathers:
             rows, updates = self._gathered(accumulator, weights, sent.broadcast.x.device)
             if self._forger is not None:
                 self._forger.forge(updates, list(map(client_of, rows)))
-            for row in rows:  # The aggregator must be the only holder, so that it can free them.
-                aggregator.add(updates.pop(0), weights[row])
+            for row in rows:  # The combiner must be the only holder, so that it can free them.
+                combiner.add(updates.pop(0), weights[row])
         else:
-            aggregator.add_total(Total(accumulator.total.sums, sum(weights)))
-        mean = aggregator.result(sent.broadcast.buffers, lambda: self._blank_update(*sent))
-        if mean is None and rows and self._cluster.leads:
+            combiner.add_total(replace(accumulator.total, weight=sum(weights)))
+        mean = combiner.result(sent.broadcast.buffers, lambda: self._blank_update(*sent))
+        if mean is None and rows and self._ranks.leads:
             logger.warning(
                 "fewsync: round %d: no step, as %d updates are too few for %s.",
-                *(number, len(rows), rule),
+                *(number, len(rows), aggregator),
             )
-        return mean, aggregator.clip
+        return mean, combiner.clip
 
     def _gathered(
         self, accumulator: Accumulator, weights: Sequence[float], device: torch.device
@@ -131,7 +135,7 @@ class Aggregation:
             for row, kept in accumulator.kept.items()
             if weights[row]
         }
-        everyone = self._cluster.share_states(own)
+        everyone = self._ranks.gather_dicts(own)
         rows = [row for row, weight in enumerate(weights) if weight]
         # An update may be empty, and then nothing was kept of it.
         return rows, [{n: v.to(device) for n, v in everyone.get(r, {}).items()} for r in rows]

@@ -13,7 +13,7 @@ from fewsync.rounds.privacy import NOT_PRIVATE, Mechanism
 from fewsync.runs.files import MODEL
 from fewsync.runs.folder import Record, RunFolder
 from fewsync.simulation.attributes import KEEP_IN_THE_MODEL, Unsaveable
-from fewsync.simulation.cluster import Cluster
+from fewsync.core.transport import Transport
 from fewsync.simulation.data import RunData
 from fewsync.simulation.fingerprint import (
     CALLBACKS,
@@ -95,7 +95,7 @@ class Checkpoints:
         code: UserCode,
         data: RunData,
         model: RunModel,
-        cluster: Cluster,
+        cluster: Transport,
     ) -> None:
         assert data.loads is not None
         self.folder, self._settings, self._options, self._code = folder, settings, options, code
@@ -263,10 +263,10 @@ class Checkpoints:
     def save(self, state: RunState, weights: Weights, engine: str) -> None:
         """Writes the checkpoint, and `weights` as the model. Every rank must call this."""
         loads, cluster, model = self._loads, self._cluster, self._model
-        memories = cluster.gather_memories(state.memories)
+        memories = cluster.gather_dicts(state.memories, receivers=[0])
         if cluster.size > 1:
             sent = {} if cluster.leads else {cluster.rank: pack_loads(loads.noted)}
-            for theirs in cluster.gather_memories(sent).values():
+            for theirs in cluster.gather_dicts(sent, receivers=[0]).values():
                 loads.restore(unpack_loads(theirs))
             loads.noted = loads.noted if cluster.leads else []
         if cluster.leads:

@@ -17,8 +17,8 @@ from fewsync.core.declarations import Help, declarations
 from fewsync.core.errors import InputError
 from fewsync.core.settings import Count, Range, checked, settings_of
 from fewsync.engines.engine import Augment
+from fewsync.robust.aggregators import RobustRule, as_aggregator
 from fewsync.robust.attacks import Attack
-from fewsync.robust.rules import RobustRule, as_rule
 from fewsync.rounds.personal import checked_patterns
 from fewsync.rounds.privacy import Privacy, checked_privacy
 from fewsync.simulation.result import Callback
@@ -121,7 +121,7 @@ class Options(Training):
             "local_epochs": None if self.local_steps else self.local_epochs or 1,
             "batch_size": None if self.batch_size == "full" else self.batch_size,
             "privacy": checked_privacy(self.privacy),
-            "aggregator": as_rule(self.aggregator),
+            "aggregator": as_aggregator(self.aggregator),
             "personal": checked_patterns(self.personal),
         }
         vars(self).update(standard)

@@ -12,12 +12,13 @@ from torch import Tensor
 
 from fewsync.algorithms.interface import Round
 from fewsync.core.seeding import Purpose, derive, seed_globals
+from fewsync.core.transport import Transport
 from fewsync.engines.accumulator import Accumulator, Stat
 from fewsync.engines.engine import Sent
-from fewsync.rounds.server import CLIP, Broadcast, Server
+from fewsync.rounds.server import Broadcast, Server
 from fewsync.runs.folder import Record
 from fewsync.simulation.aggregation import Aggregation
-from fewsync.simulation.cluster import Cluster
+from fewsync.core.transport import Transport
 from fewsync.simulation.supervisor import Supervisor
 from fewsync.simulation.options import Options
 from fewsync.simulation.population import Population
@@ -38,7 +39,7 @@ class RoundRunner:
     options: Options
     schedule: Schedule
     supervisor: Supervisor
-    cluster: Cluster
+    cluster: Transport
     aggregation: Aggregation
     personal_bytes: int
     """The size of the personal tensors in a broadcast, which a real server would not send."""
@@ -59,7 +60,7 @@ class RoundRunner:
         } | {number: Sent(broadcast, round)}
 
         accumulator = self.supervisor.train(training, sent, state.memories, seed)
-        self.cluster.reduce(accumulator, server.x.dtype)
+        accumulator.all_reduce(self.cluster, server.x.dtype)
 
         stats = accumulator.stats.cpu().numpy()
         counted = [training[row] for row in np.flatnonzero(stats[:, Stat.WEIGHT]).tolist()]
@@ -109,7 +110,7 @@ class RoundRunner:
         Clients keep their new state only if the server's step succeeds.
         """
         number, client_weights = state.round + 1, stats[:, Stat.WEIGHT]
-        delta = accumulator.total.sums.pop("delta", None)
+        delta = accumulator.total.delta
         mean, clip = self.aggregation.result(
             accumulator,
             client_weights.tolist(),
@@ -154,14 +155,13 @@ class RoundRunner:
         broadcast: Broadcast,
         staleness: int,
     ) -> Record:
-        unsent = self.personal_bytes + (0 if state.clip is None else broadcast.x.element_size())
         record: Record = {
             "round": state.round + 1,
             "train_loss": _mean(stats, Stat.LOSS),
             "participants": int(np.count_nonzero(stats[:, Stat.WEIGHT])),
             "gradient_evaluations": int(stats[:, Stat.GRADIENTS].sum()),
             "bytes_up": int(stats[:, Stat.BYTES].sum()),
-            "bytes_down": cohort.downloads * (broadcast.nbytes - unsent),
+            "bytes_down": cohort.downloads * (broadcast.nbytes - self.personal_bytes),
         }
         if cohort.clock is not None:
             record |= {"virtual_time": cohort.clock, "staleness": staleness}
@@ -208,8 +208,7 @@ def _broadcast(state: RunState, round: Round) -> Broadcast:
     broadcast = state.server.broadcast(round)
     if state.clip is None:
         return broadcast
-    clip = {CLIP: broadcast.x.new_tensor(state.clip)}
-    return broadcast._replace(received=broadcast.received | clip)
+    return broadcast._replace(clip=broadcast.x.new_tensor(state.clip))
 
 
 def _dropped(stats: np.ndarray) -> list[int]:

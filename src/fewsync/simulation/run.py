@@ -140,7 +140,7 @@ class Run:
             self._supervisor.check(next_sent(state, self._options), is_last)
         except Mismatch as mismatch:
             reason = f"after round {state.round}, {mismatch}"
-        if reason := next(filter(None, self._cluster.ranks.gather(reason)), None):
+        if reason := next(filter(None, self._cluster.gather(reason)), None):
             raise Mismatch(reason)
 
     def _start_again(self, mismatch: Mismatch) -> None:
@@ -150,7 +150,7 @@ class Run:
         is_as_given = self._model.is_as_given and checksum([x]) == first
         is_as_given &= self._code_at_start in (None, self._code.now())
         is_as_given &= not self._data.has_changed_in_place()
-        if not all(self._cluster.ranks.gather(is_as_given)) or self._options.privacy is not None:
+        if not all(self._cluster.gather(is_as_given)) or self._options.privacy is not None:
             why = "spend more privacy" if self._options.privacy else "undo changes to your objects"
             message = (
                 f"The rounds of this run cannot be trusted, since a check of its engine failed: "

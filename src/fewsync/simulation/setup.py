@@ -34,7 +34,7 @@ from fewsync.simulation.checks import (
     warn_of_untrained_loss,
 )
 from fewsync.simulation.client_models import OwnModels
-from fewsync.simulation.cluster import Cluster
+from fewsync.core.transport import Transport
 from fewsync.simulation.cohort import CohortTrainer
 from fewsync.simulation.data import RunData
 from fewsync.simulation.evaluation import Evaluator
@@ -56,7 +56,7 @@ def build_run(
     last as long as `stack`.
     """
     options, original, device = options_among(vars(arguments)), arguments.model, devices[0]
-    folder, cluster = _folder(arguments), Cluster(arguments.distributed, device)
+    folder, cluster = _folder(arguments), Transport.for_simulation(arguments.distributed, device)
     personal = personalise(arguments.algorithm, original, options.personal or ())
     code = UserCode(arguments)  # It comes first, since calling the code may change its state.
     data = RunData(arguments, options, options.reader(original, device, given))
@@ -159,15 +159,15 @@ def _folder(arguments: Arguments) -> RunFolder | None:
 
 
 def _agree_among_ranks(
-    cluster: Cluster, settings: dict[str, object], template: Template, data: RunData
+    cluster: Transport, settings: dict[str, object], template: Template, data: RunData
 ) -> None:
     """Refuses ranks that were given different jobs, and gives them all rank 0's weights."""
     advice, copy = "For a separate simulation on each rank, pass distributed=False.", template.model
-    cluster.ranks.check_agreement(settings, advice, model=copy)
+    cluster.check_agreement(settings, advice, model=copy)
     if cluster.size > 1:
         advice = f"Every rank needs all the clients, and trains its share of them. {advice}"
-        cluster.ranks.check_agreement(data.sampled_checksums(), advice)
-    cluster.ranks.copy_from_first([*copy.parameters(), *copy.buffers()])
+        cluster.check_agreement(data.sampled_checksums(), advice)
+    cluster.copy_from_first([*copy.parameters(), *copy.buffers()])
 
 
 def _check_fit(template: Template, data: RunData, options: Options, device: torch.device) -> Batch:

@@ -10,10 +10,10 @@ from statistics import fmean
 
 from sklearn.datasets import load_diabetes
 
-from fewsync.experiments.comparison.configured import Configured, Source
-from fewsync.experiments.comparison.execute import carry_out
+from fewsync.experiments.comparison.configured import carry_out_configured
 from fewsync.experiments.comparison.reading import read_plan
 from fewsync.reports.estimates import judged
+from fewsync.runs.comparison import ComparisonFolder
 from fewsync.runs.history import read_history
 
 METHODS, BUDGETS, SEEDS = ["fedavg", "fedadam", "fedadamom"], (2, 4, 9), 5
@@ -33,11 +33,10 @@ def final_scores(settings, trials, folder):
     """For each method, by seed: the test accuracy in percent, or else the test loss."""
     shared = {"model": "mlp", "clients_per_round": 5, "rounds": 36, "eval_every": 36, "workers": 1}
     plan = read_plan(settings, shared, {"algorithms": METHODS, "seeds": SEEDS, "trials": trials})
-    experiment = Configured(plan, Source(plan.shared), folder)
-    carry_out([experiment], folder, 1, None)
+    carry_out_configured([plan], folder, 1, None)
 
     def score(method, seed):
-        *_, last = read_history(experiment.folder.final(method, seed))
+        *_, last = read_history(ComparisonFolder(folder).final(method, seed))
         return 100 * last["test_accuracy"] if "test_accuracy" in last else last["test_loss"]
 
     return {method: [score(method, seed) for seed in range(SEEDS)] for method in METHODS}

@@ -146,7 +146,7 @@ def test_a_long_job_gives_its_time_before_its_first_round(monkeypatch):
     def interrupted(*_, **__):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("fewsync.experiments.runner.run_problem", interrupted)
+    monkeypatch.setattr("fewsync.experiments.prepared.PreparedRun.train", interrupted)
     assert "should take about" in fewsync("run --set local_epochs=500", code=130)
     assert "should take about" not in fewsync("run", code=130)
 

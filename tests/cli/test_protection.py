@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import fewsync as library
-from fewsync.experiments.comparison.reading import read_plan
+from fewsync.experiments.comparison.reading import config_of, read_plan
 from fewsync.experiments.comparison.search import samples
 from fewsync.experiments.problem import build_problem
 from fewsync.experiments.resolving import resolve
@@ -180,9 +180,9 @@ def test_an_algorithms_own_setting_of_such_a_name_is_still_its_own(name, caplog)
     plan = read_plan(
         {"algorithms": "own.py:Mine,fedavg", name: [0.1, 0.2], "lr": [1, 2], "search": "random"}
     )
-    mine, other = (plan.final_config(m, samples(m.space)[0], 0) for m in plan.methods)
+    mine, other = (config_of(plan, m, samples(m.space)[0], 0) for m in plan.methods)
     assert mine.hyperparameters[name] in (0.1, 0.2)
-    assert (getattr(mine, name), getattr(other, name)) == (None, None)
+    assert name not in mine.as_written() | other.as_written()
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,8 @@
 
 import pytest
 
-from fewsync.experiments.comparison.reading import read_plan
+from fewsync.experiments.comparison.reading import config_of, read_plan
+from fewsync.experiments.resolving import algorithm_of
 from fewsync.experiments.recipes import RECIPES, departures, published
 from tests.command import fewsync, history, read
 from tests.tiny_data import write_tiny
@@ -27,18 +28,18 @@ def test_each_recipe_runs_a_round(name, tmp_path):
 def test_published_figures_belong_to_the_recipes_methods(name):
     plan = read_plan(RECIPES[name].settings)
     assert {cell.label for cell in published(name)} in (set(), {m.label for m in plan.methods})
-    config = plan.final_config(plan.methods[0], {}, seed=0).model_dump()
+    config = config_of(plan, plan.methods[0], {}, seed=0).as_written()
     assert departures(name, config) == list(RECIPES[name].assumed)
 
 
 def test_the_moderate_setting_is_the_papers():
     plan = read_plan(RECIPES["cifar-100-moderate-0.6"].settings)
-    configs = {m.label: plan.final_config(m, {}, seed=0) for m in plan.methods}
+    configs = {m.label: config_of(plan, m, {}, seed=0) for m in plan.methods}
     fadas = configs["fadas"]
     assert (len(configs), len(plan.seeds), plan.tuning.trials) == (9, 4, 0)
     assert (fadas.clients, fadas.clients_per_round, fadas.batch_size) == (100, 5, 50)
     assert (fadas.rounds, fadas.local_epochs, fadas.dirichlet_alpha) == (1000, 5, 0.6)
-    algorithm = fadas.build_algorithm()
+    algorithm = algorithm_of(fadas)
     assert (algorithm.lr, algorithm.server_lr, algorithm.clip_norm) == (0.1, 0.01, 10)
 
 

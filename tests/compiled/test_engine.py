@@ -18,7 +18,6 @@ from torch import nn
 
 import fewsync
 from fewsync.algorithms.catalogue import ALGORITHMS
-from fewsync.engines.choice import within_job_of
 from fewsync.engines.compiled import jit, worklist
 from fewsync.engines.compiled.layers import _program as layer_program
 from fewsync.engines.compiled.worklist import chunks
@@ -197,14 +196,13 @@ def test_five_equal_clients_keep_two_threads_equally_busy():
 
 
 def test_auto_compiles_only_a_job_that_repays_it():
-    def chosen(rounds):
+    def chosen(rounds, **more):
         clients, stop = make_clients([8] * 10), [lambda record, model: True]
-        options = {"rounds": rounds, "batch_size": 4, "callbacks": stop}
+        options = {"rounds": rounds, "batch_size": 4, "callbacks": stop} | more
         return fewsync.simulate(make_mlp(), clients, fewsync.FedAvg(), **options).engine
 
     assert (chosen(20), chosen(2000)) == ("batched", "compiled")
-    with within_job_of(2000):
-        assert chosen(20) == "compiled"
+    assert chosen(20, sweep_rounds=2000) == "compiled"
 
 
 def test_the_compiler_logs_its_statements(caplog):

@@ -1,6 +1,7 @@
 """What is stored reads back as it was, and every method gets the same budget."""
 
 import tomllib
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -9,7 +10,9 @@ from hypothesis import strategies as st
 from fewsync.algorithms.catalogue import ALGORITHMS
 from fewsync.experiments.comparison.reading import read_plan
 from fewsync.experiments.comparison.search import Span, grid, random_points
-from fewsync.experiments.resolving import parse_assignments, resolve
+from fewsync.experiments.resolving import algorithm_of, parse_assignments, resolve
+from fewsync.experiments.runner import config_text
+from fewsync.experiments.comparison.configured import plan_text
 
 quick = settings(max_examples=40, derandomize=True, deadline=None)
 names = st.sampled_from(sorted(ALGORITHMS))
@@ -29,11 +32,9 @@ shared = {
 @given(st.fixed_dictionaries({"algorithm": names}, optional=shared | {"label": st.text()}))
 def test_a_config_survives_its_file(values):
     config = resolve(values)
-    again = resolve(tomllib.loads(config.to_toml()))
-    assert again.build_algorithm() == config.build_algorithm()
-    assert again.model_dump(exclude="hyperparameters") == config.model_dump(
-        exclude="hyperparameters"
-    )
+    again = resolve(tomllib.loads(config_text(config)))
+    assert algorithm_of(again) == algorithm_of(config)
+    assert replace(again, hyperparameters={}) == replace(config, hyperparameters={})
 
 
 @quick
@@ -61,7 +62,7 @@ def test_a_list_may_be_typed_loosely():
 def test_a_plan_survives_its_file(values):
     plan = read_plan(values)
     assert plan.tuning.trials == values["trials"]
-    assert read_plan(tomllib.loads(plan.to_toml())) == plan
+    assert read_plan(tomllib.loads(plan_text(plan))) == plan
 
 
 def test_two_ranges_make_a_grid_of_five_by_three():

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fewsync.experiments.comparison.configured import Source
+from fewsync.experiments.comparison.configured import ConfigSource
 from fewsync.experiments.problem import build_problem
 from fewsync.experiments.resolving import resolve
 
@@ -19,7 +19,7 @@ from fewsync.experiments.resolving import resolve
     ],
 )
 def test_a_run_gets_the_problem_that_it_would_have_alone(change, is_shared):
-    source = Source(resolve())
+    source = ConfigSource(resolve())
     before = source.problem(resolve())
     after, alone = source.problem(resolve(change)), build_problem(resolve(change), source.splits)
     assert (after.clients is before.clients) == is_shared

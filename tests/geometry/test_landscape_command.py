@@ -16,7 +16,7 @@ from fewsync import DivergedError, data, models
 from fewsync.cli import app
 from fewsync.experiments.problem import build_problem
 from fewsync.experiments.resolving import resolve
-from fewsync.experiments.runner import run_problem
+from fewsync.experiments.runner import prepared
 from fewsync.geometry.findings import verdict
 from fewsync.geometry.runs import find_methods
 from fewsync.geometry.survey import Pools
@@ -28,7 +28,7 @@ FORMULA = "=1+1, $x$ [bold]"
 
 
 def train(folder, **settings):
-    run_problem(build_problem(resolve(SMALL | settings)), Path(folder), resume=False)
+    prepared(build_problem(resolve(SMALL | settings))).train(Path(folder), resume=False)
 
 
 def landscape(*arguments, code=0):

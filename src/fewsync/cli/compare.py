@@ -1,15 +1,18 @@
 """The `fewsync compare` command."""
 
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 from fewsync.cli import flags
 from fewsync.cli.messages import errors_as_messages, resumable, say
+from fewsync.experiments.config import ComparisonSettings
 
 
+@flags.for_settings(*flags.OF_A_COMPARISON)
 def compare(
     source: flags.Source = None,
     algorithms: Annotated[
@@ -22,49 +25,9 @@ def compare(
             "your own. The default is fedavg,fedadam,fedadamom.",
         ),
     ] = None,
-    seeds: Annotated[
-        str | None,
-        Option(
-            metavar="N",
-            help="The number of seeds, or a list of seeds such as 0,1,7. The default is 3.",
-        ),
-    ] = None,
-    trials: Annotated[
-        int | None,
-        Option(
-            help="The number of tuning runs for each method. The default is 15, or the size "
-            "of your grid. With 0, nothing is tuned."
-        ),
-    ] = None,
-    search: Annotated[
-        str | None,
-        Option(help="How tuning chooses the values to try: grid (the default) or random."),
-    ] = None,
-    model: flags.Model = None,
-    dataset: flags.Dataset = None,
-    data: flags.Data = None,
-    target: flags.Target = None,
-    client_column: flags.ClientColumn = None,
-    task: flags.Task = None,
-    sheet: flags.Sheet = None,
-    encoding: flags.Encoding = None,
-    header: flags.Header = None,
-    clients: flags.Clients = None,
-    clients_per_round: flags.ClientsPerRound = None,
-    rounds: flags.Rounds = None,
-    device: flags.Device = None,
-    out: flags.Out = None,
+    *,
     assignments: flags.Assignments = None,
     resume: flags.Resume = None,
-    jobs: Annotated[
-        int | None,
-        Option(
-            min=1,
-            max=1024,
-            help="The number of runs that train at once, each in its own process. The "
-            "default is as many as the cores and memory allow.",
-        ),
-    ] = None,
     vary: Annotated[
         list[str] | None,
         Option(
@@ -73,6 +36,7 @@ def compare(
             "local_steps=1,8. Repeat this flag to run every combination.",
         ),
     ] = None,
+    **given: Any,
 ) -> None:
     """Tune algorithms equally, and compare them over seeds.
 
@@ -85,30 +49,37 @@ def compare(
     algorithm's settings has the same name as one of the command's, such as seed, then flags and
     TOML files set the command's setting.
     """
-    arguments = dict(locals(), algorithms=",".join(algorithms or []) or None)
-    from fewsync.experiments.comparison.configured import carry_out_plans, stored_settings
+    from fewsync.experiments.comparison.configured import carry_out_configured, stored_settings
+    from fewsync.experiments.comparison.plan import stored_tuning_rounds
     from fewsync.experiments.comparison.reading import read_plans
     from fewsync.experiments.recipes import RECIPES
-    from fewsync.experiments.resolving import parse_assignments, read_file
+    from fewsync.experiments.resolving import parse_assignments, read_file, resolve
     from fewsync.experiments.runner import folder_for
     from fewsync.runs.comparison import ComparisonFolder
 
     with errors_as_messages():
-        changes = flags.typed_settings(arguments)
+        jobs = ComparisonSettings(jobs=given.pop("jobs")).jobs
+        given["algorithms"] = ",".join(algorithms or []) or None
+        changes = flags.typed_settings(given, assignments)
         for assignment in vary or ():
             key, _, values = assignment.partition("=")
             changes |= parse_assignments([f"vary.{key.strip()}=[{values.strip().strip('[]')}]"])
+        base: Mapping[str, Any]
         if resume is not None:
-            flags.check_resumes_alone(source, out)
-            plans = read_plans(stored_settings(ComparisonFolder(resume)), changes)
+            flags.check_resumes_alone(source, given["out"])
+            base = stored_settings(ComparisonFolder(resume))
         elif source is not None and flags.is_recipe(source):
-            plans = read_plans(RECIPES[source].settings, changes)
+            base = RECIPES[source].settings
         else:
-            plans = read_plans(read_file(Path(source)) if source else {}, changes)
-        folder = resume or folder_for(plans[0][1].shared, "comparison")
+            base = read_file(Path(source)) if source else {}
+        plans = read_plans(base, changes)
+        folder = resume or folder_for(resolve(plans[0].shared), "comparison")
+        stored = stored_tuning_rounds(ComparisonFolder(folder))
+        if stored not in (None, plans[0].tuning.tuning_rounds):
+            plans = read_plans({"tuning_rounds": stored}, base, changes)
 
         with resumable("compare", folder, ComparisonFolder(folder).has_plan):
-            carry_out_plans(plans, folder, jobs, partial(say, err=True))
+            carry_out_configured(plans, folder, jobs, partial(say, err=True))
 
         from fewsync.reports import write_report
 

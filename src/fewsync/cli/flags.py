@@ -1,82 +1,32 @@
-"""The flags that `run` and `compare` share, and their conversion into settings."""
+"""The flags that the commands share, and their conversion into settings."""
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from types import NoneType
+from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 from typer import Argument, Option
 
+from fewsync.core.declarations import Declaration, declarations
 from fewsync.core.errors import InputError, unknown_name
+from fewsync.experiments.config import ComparisonSettings, RunConfig
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+_SETTINGS = declarations(RunConfig) | declarations(ComparisonSettings)
+OF_A_RUN = [name for name, each in declarations(RunConfig).items() if each.help.flag is not None]
+OF_A_COMPARISON = [
+    name
+    for name, each in _SETTINGS.items()
+    if each.help.flag is not None and name not in ("algorithm", "seed")
+]
 
 Source = Annotated[
     str | None,
     Argument(
         help="A TOML file of settings, or the name of a recipe. Flags override its settings.",
         metavar="FILE|RECIPE",
-    ),
-]
-Model = Annotated[
-    str | None,
-    Option(
-        help="The name of a built-in model, or module:function for a function that "
-        "builds your own. By default, the data decides."
-    ),
-]
-Dataset = Annotated[
-    str | None, Option(help="The name of a built-in data set. `fewsync list` shows the names.")
-]
-Data = Annotated[
-    str | None,
-    Option(
-        metavar="PATH",
-        help="The file or folder of your own data. With --dataset, it is your local copy "
-        "of that data set.",
-    ),
-]
-Target = Annotated[str | None, Option(metavar="COLUMN", help="The column to predict.")]
-ClientColumn = Annotated[
-    str | None, Option(metavar="COLUMN", help="The column that says which client holds each row.")
-]
-Task = Annotated[
-    str | None,
-    Option(
-        help="The kind of task: classification or regression. By default, it is guessed "
-        "from the target."
-    ),
-]
-Sheet = Annotated[
-    str | None, Option(metavar="NAME", help="The sheet to read, if the file is a workbook.")
-]
-Encoding = Annotated[
-    str | None,
-    Option(
-        metavar="NAME",
-        help="The text encoding of every file, such as cp1252, or of one file, such as "
-        "cork.csv=cp1252. The default is UTF-8.",
-    ),
-]
-Header = Annotated[bool | None, Option(help="Whether a table's first row names its columns.")]
-Clients = Annotated[
-    int | None,
-    Option(
-        help="The number of clients to split the data among. By default, the data keeps "
-        "its own clients, or is split among 20 if it has none."
-    ),
-]
-ClientsPerRound = Annotated[
-    int | None, Option(help="The number of clients that train in each round. By default, all do.")
-]
-Rounds = Annotated[
-    int | None,
-    Option(help="The round to stop at, counted from the start of the run. The default is 100."),
-]
-Device = Annotated[
-    str | None, Option(help="The device to train on: cpu (the default), cuda or cuda:N.")
-]
-Out = Annotated[
-    str | None,
-    Option(
-        metavar="DIR", help="The folder for the results. The default is a new folder under runs/."
     ),
 ]
 Assignments = Annotated[
@@ -97,16 +47,46 @@ Resume = Annotated[
     ),
 ]
 
-_NO_SETTINGS = ("source", "assignments", "resume", "jobs", "vary")
+
+def for_settings(*names: str) -> Callable[[Command], Command]:
+    """Gives a command a flag for each of these settings, made from the setting's declaration.
+
+    The command receives their values as ``**given``. A flag that was left out is None.
+    """
+
+    def decorate(command: Command) -> Command:
+        *own, _ = inspect.signature(command).parameters.values()
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        added = [
+            inspect.Parameter(name, keyword, default=None, annotation=_flag(_SETTINGS[name]))
+            for name in names
+        ]
+        # The command's keyword-only flags come last in its help.
+        ordered = sorted([*added, *own], key=lambda parameter: parameter.kind is keyword)
+        vars(command)["__signature__"] = inspect.Signature(ordered)
+        return command
+
+    return decorate
 
 
-def typed_settings(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the settings that a command's arguments give. A flag overrides `--set`."""
+def _flag(setting: Declaration) -> Any:
+    """Returns the annotation from which Typer makes a setting's flag."""
+    kinds = {
+        get_args(kind)[0] if get_origin(kind) is Annotated else kind
+        for kind in get_args(setting.type) or [setting.type]
+    } - {NoneType}
+    kind = kinds.pop() if kinds in ({int}, {bool}) else str  # The setting checks its own text.
+    has_default = setting.default is not None and kind is not bool
+    text = setting.help.text + (f" The default is {setting.default}." if has_default else "")
+    return Annotated[kind | None, Option(metavar=setting.help.flag or None, help=text)]
+
+
+def typed_settings(given: Mapping[str, Any], assignments: list[str] | None) -> dict[str, Any]:
+    """Returns the settings that flags and `--set` give. A flag overrides `--set`."""
     from fewsync.experiments.resolving import parse_assignments
 
-    assignments = arguments["assignments"]
-    given = {n: v for n, v in arguments.items() if v is not None and n not in _NO_SETTINGS}
-    values = parse_assignments(assignments or []) | given
+    flagged = {name: value for name, value in given.items() if value is not None}
+    values = parse_assignments(assignments or []) | flagged
     # Keys typed as `hyperparameters.NAME` also go in that table, to mark them as the algorithm's.
     headed = parse_assignments(a for a in assignments or [] if a.startswith("hyperparameters."))
     table = {key.replace("-", "_"): values[key] for key in headed if "." not in key}

@@ -8,10 +8,11 @@ from dataclasses import fields
 def list_choices() -> None:
     """Show the algorithms, data sets, models, recipes and settings."""
     from fewsync.algorithms.catalogue import ALGORITHMS
+    from fewsync.core.declarations import declarations
     from fewsync.data import DATASETS
-    from fewsync.experiments.comparison.plan import Tuning
-    from fewsync.experiments.config import RunConfig
+    from fewsync.experiments.config import Tuning
     from fewsync.experiments.recipes import RECIPES
+    from fewsync.experiments.resolving import DECLARED
     from fewsync.models import MODELS
 
     shared = ("clip_value", "clip_norm", "weight_decay")
@@ -30,15 +31,14 @@ def list_choices() -> None:
     _table("Models", ((name, entry.description) for name, entry in MODELS.items()))
     _table("Recipes", ((name, entry.description) for name, entry in RECIPES.items()))
     for title, settings in (
-        ("Settings (for a TOML file or --set)", RunConfig.model_fields),
-        ("More settings for fewsync compare", Tuning.model_fields),
+        ("Settings (for a TOML file or --set)", DECLARED),
+        ("More settings for fewsync compare", declarations(Tuning)),
     ):
         _table(
             title,
             (
-                (name, f.description, "" if f.default in (None, {}, []) else str(f.default))
-                for name, f in settings.items()
-                if f.description
+                (name, each.help.text, "" if each.default in (None, {}, []) else str(each.default))
+                for name, each in settings.items()
             ),
         )
 

@@ -1,7 +1,7 @@
 """The `fewsync predict` command."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option, echo
 
@@ -13,6 +13,7 @@ from fewsync.core.files import replace_text
 _PLACES = (b"line", b"row", b"file")
 
 
+@flags.for_settings("sheet", "encoding", "header")
 def predict(
     run: Annotated[Path, Argument(metavar="RUN", help="The folder of a finished run.")],
     files: Annotated[
@@ -39,9 +40,7 @@ def predict(
             help="The function that builds the run's model, if the model is your own code.",
         ),
     ] = None,
-    sheet: flags.Sheet = None,
-    encoding: flags.Encoding = None,
-    header: flags.Header = None,
+    **given: Any,
 ) -> None:
     """Apply a run's model to new examples.
 
@@ -57,7 +56,7 @@ def predict(
         if out is not None:
             _check_replaceable(out)
         examples = files if len(files) > 1 else files[0]
-        table = answers(load(run, model), examples, probabilities, sheet, encoding, header)
+        table = answers(load(run, model), examples, probabilities, **given)
         text = table.to_csv(float_format="%.10g", lineterminator="\n")
         if out is None:
             echo(text.encode(), nl=False)  # UTF-8, as in a file, whatever the pipe's encoding.

@@ -1,52 +1,25 @@
 """The `fewsync run` command."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
-
-from typer import Option
+from typing import TYPE_CHECKING, Any
 
 from fewsync.cli import flags
 from fewsync.cli.messages import errors_as_messages, resumable, say
 from fewsync.core.launch import is_launched
+from fewsync.experiments.config import RunConfig
 from fewsync.runs.files import PRIVATE
 
 if TYPE_CHECKING:
-    from fewsync.experiments.config import RunConfig
     from fewsync.simulation.result import Result
 
 
+@flags.for_settings(*flags.OF_A_RUN)
 def run(
     source: flags.Source = None,
-    algorithm: Annotated[
-        str | None,
-        Option(
-            help="The name of a built-in algorithm, or module:object for your own. The "
-            "default is fedadamom."
-        ),
-    ] = None,
-    model: flags.Model = None,
-    dataset: flags.Dataset = None,
-    data: flags.Data = None,
-    target: flags.Target = None,
-    client_column: flags.ClientColumn = None,
-    task: flags.Task = None,
-    sheet: flags.Sheet = None,
-    encoding: flags.Encoding = None,
-    header: flags.Header = None,
-    clients: flags.Clients = None,
-    clients_per_round: flags.ClientsPerRound = None,
-    rounds: flags.Rounds = None,
-    seed: Annotated[
-        int | None,
-        Option(
-            help="The seed for the partition, the initial weights and the random draws of "
-            "training. The default is 0."
-        ),
-    ] = None,
-    device: flags.Device = None,
-    out: flags.Out = None,
+    *,
     assignments: flags.Assignments = None,
     resume: flags.Resume = None,
+    **given: Any,
 ) -> None:
     """Train a model across simulated clients.
 
@@ -56,16 +29,14 @@ def run(
 
     The exit code is 2 for bad input, 1 for a failure and 130 when interrupted.
     """
-    arguments = dict(locals())
     from fewsync.experiments import runner
-    from fewsync.experiments.dry_run import time_estimate
     from fewsync.experiments.problem import build_problem
     from fewsync.runs.descriptions import has_config
 
     with errors_as_messages():
-        changes = flags.typed_settings(arguments)
+        changes = flags.typed_settings(given, assignments)
         if resume is not None:
-            flags.check_resumes_alone(source, out)
+            flags.check_resumes_alone(source, given["out"])
             config = runner.stored_config(resume, changes)
         else:
             config = _new_config(source, changes)
@@ -73,32 +44,32 @@ def run(
 
         with resumable("run", folder, lambda: has_config(folder)):
             problem = build_problem(config)
-            estimate = [] if resume or is_launched() else time_estimate(problem, config.rounds)
+            ready = runner.prepared(problem).given(progress=True)
+            estimate = [] if resume or is_launched() else ready.time_estimate(config.rounds)
             for note in (*problem.splits.notes, *estimate):
                 say(note, err=True)
-            result = runner.run_problem(problem, folder, resume=resume is not None, progress=True)
+            result = ready.train(folder, resume=resume is not None)
     say(_summary(problem.config, result, folder))
 
 
-def _new_config(source: str | None, changes: dict[str, Any]) -> "RunConfig":
+def _new_config(source: str | None, changes: dict[str, Any]) -> RunConfig:
     from fewsync.experiments import recipes
-    from fewsync.experiments.config import YIELDING, RunConfig
-    from fewsync.experiments.resolving import merged, read_file, resolve
+    from fewsync.experiments.resolving import RESERVED, merged, read_file, resolve
     from fewsync.experiments.user_code import check_name_clashes
 
     if source is not None and flags.is_recipe(source):
-        base = recipes.for_one_run(source, str(changes.pop("algorithm", resolve().algorithm)))
+        base = recipes.for_one_run(source, str(changes.pop("algorithm", RunConfig.algorithm)))
     else:
         base = read_file(Path(source)) if source else {}
     if isinstance(algorithm := merged(base, changes).get("algorithm"), str):
-        check_name_clashes(algorithm, RunConfig.model_fields.keys() - YIELDING, [base, changes])
+        check_name_clashes(algorithm, RESERVED, [base, changes])
     return resolve(base, changes)
 
 
-def _summary(config: "RunConfig", result: "Result", folder: Path) -> str:
+def _summary(config: RunConfig, result: "Result", folder: Path) -> str:
     from rich.filesize import decimal
 
-    from fewsync.experiments.config import privacy_of
+    from fewsync.experiments.parts import privacy_of
     from fewsync.experiments.runner import data_name, method_name
 
     history = result.history
@@ -119,7 +90,7 @@ def _summary(config: "RunConfig", result: "Result", folder: Path) -> str:
         if (key := f"client_{noun}") in final:
             mean, worst, spread = (f"{final[key + end]:{form}}" for end in ("", "_worst", "_std"))
             lines[f"client {noun}"] = f"{mean}, worst tenth {worst}, deviation {spread}"
-    if privacy := privacy_of(config):
+    if privacy := privacy_of(config.parts):
         lines["privacy"] = (
             f"epsilon {history[-1]['epsilon']:.4g} at delta {privacy.delta:g}, with a noise "
             f"multiplier of {result.noise_multiplier:g}"

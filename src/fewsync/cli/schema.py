@@ -1,7 +1,7 @@
 """The `fewsync schema` command."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option, echo
 
@@ -11,6 +11,7 @@ from fewsync.core.errors import InputError
 from fewsync.core.files import replace_text
 
 
+@flags.for_settings("target", "client_column", "task", "sheet", "encoding", "header")
 def schema(
     data: Annotated[
         str,
@@ -20,9 +21,7 @@ def schema(
             "accepts.",
         ),
     ],
-    target: flags.Target = None,
-    client_column: flags.ClientColumn = None,
-    task: flags.Task = None,
+    *,
     ignore: Annotated[
         list[str] | None,
         Option(metavar="COLUMN", help="A column to leave out. You can repeat this flag."),
@@ -34,13 +33,11 @@ def schema(
             help="A column whose numbers stand for categories. You can repeat this flag.",
         ),
     ] = None,
-    sheet: flags.Sheet = None,
-    encoding: flags.Encoding = None,
-    header: flags.Header = None,
     out: Annotated[
         Path | None,
         Option(metavar="FILE", help="The TOML file to write. By default, the schema is printed."),
     ] = None,
+    **given: Any,
 ) -> None:
     """Draft a schema: a file that states how data becomes numbers.
 
@@ -57,14 +54,9 @@ def schema(
 
     with errors_as_messages():
         options = ReadOptions(
-            target=target,
-            client_column=client_column,
+            **{name: value for name, value in given.items() if value is not None},
             ignore=tuple(ignore or ()),
             categorical=tuple(categorical or ()),
-            task=task,  # type: ignore[arg-type]  # ReadOptions checks it.
-            sheet=sheet,
-            encoding=encoding,
-            header=header is not False,
             purpose="schema",
         )
         splits = read_source(data, options)

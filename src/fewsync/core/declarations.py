@@ -27,7 +27,7 @@ class Help:
     Attributes:
         text: Whole sentences that describe the setting.
         flag: If the command has a flag for the setting, this is the name of its value in the help,
-            such as "N" or "PATH".
+            such as "N" or "PATH". It is empty for a setting that is true or false.
         free_on_resume: Whether the setting may change when a run resumes, because it affects the
             result by rounding at most.
         per_method: Whether the methods of one comparison may differ in the setting.
@@ -54,7 +54,8 @@ def declarations(cls: type) -> dict[str, Declaration]:
     for field in fields(cls):
         kind, *notes = get_args(annotations_of(cls)[field.name]) or [None]
         default = field.default if field.default_factory is MISSING else field.default_factory()
-        found |= {field.name: Declaration(kind, default, n) for n in notes if isinstance(n, Help)}
+        if help := next((note for note in notes if isinstance(note, Help)), None):
+            found[field.name] = Declaration(kind, default, help)
     return found
 
 
@@ -64,6 +65,14 @@ def built(cls: type[Declared], values: Mapping[str, Any]) -> Declared:
     for name in values.keys() - known:
         raise unknown_name("setting", name, known)
     return cls(**{name: value for name, value in values.items() if value is not None})
+
+
+def documented_arguments(thing: object) -> dict[str, str]:
+    """Returns the description of each argument in the Args section of `thing`'s docstring."""
+    # An entry is indented by four spaces, and its further lines by eight.
+    section = (inspect.getdoc(thing) or "").partition("\nArgs:\n")[2].partition("\n\n")[0]
+    entries = re.findall(r"^ {4}(\w+): (.*(?:\n {8}.*)*)", section, re.M)
+    return {name: " ".join(words.split()) for name, words in entries}
 
 
 def text(name: str, value: Any) -> str | None:
@@ -93,6 +102,8 @@ def declared_by(
     def decorate(function: Callable[[dict[str, Any]], Returned]) -> Callable[Parameters, Returned]:
         @wraps(function)
         def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Returned:
+            for name in kwargs.keys() - signature.parameters.keys():
+                raise unknown_name("argument", name, signature.parameters)
             return function(dict(signature.bind(*args, **kwargs).arguments))
 
         returned = function.__annotations__["return"]

@@ -550,7 +550,7 @@ class LocalOptimizer(Optimizer):
                 in the middle of a round.
         """
         rest, own, weights = checkpoints.split_own_part(state_dict)
-        length = 0 if self._auto else self.sync_every
+        length = 0 if self.sync_every == "auto" else self.sync_every
         own = migration.own_part(own, self._model, self._transport.size, length)
         checkpoints.check_saved(own, self._description())
         if self._inner is not None:

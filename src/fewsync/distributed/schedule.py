@@ -121,7 +121,7 @@ class Schedule:
             )
 
 
-def is_scheduler_of(optimizer: Optimizer, scheduler: object) -> TypeGuard[LRScheduler]:
+def is_scheduler_of(optimizer: Optimizer, scheduler: object) -> bool:
     """Returns whether `scheduler` is a torch scheduler that sets the rates of `optimizer`."""
     return (
         isinstance(scheduler, LRScheduler)

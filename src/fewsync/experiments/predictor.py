@@ -11,6 +11,7 @@ from fewsync.core.seeding import preserved_generators
 from fewsync.core.storage import load_weights
 from fewsync.data.encoder import Categories, Encoder
 from fewsync.data.files import existing
+from fewsync.experiments.config import anchored
 from fewsync.runs.files import MODEL
 
 if TYPE_CHECKING:
@@ -125,7 +126,6 @@ def load(run: str | os.PathLike[str], model: nn.Module | str | None = None) -> P
     """
     # These import pydantic, which `import fewsync` does without.
     from fewsync.experiments import trained
-    from fewsync.experiments.config import anchored
     from fewsync.experiments.user_code import find_model, is_code, not_trusted
     from fewsync.runs.descriptions import has_config, read_config
 

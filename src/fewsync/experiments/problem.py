@@ -1,7 +1,7 @@
 """The clients, held-out data and initial model that a configuration describes."""
 
 import shlex
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 
 import numpy as np
@@ -13,13 +13,13 @@ from fewsync.adapters.batch import CPU
 from fewsync.adapters.objective import Loss
 from fewsync.core.errors import InputError
 from fewsync.core.seeding import Purpose, derive, generator, preserved_generators, seed_globals
-from fewsync.core.settings import Seed, checked
 from fewsync.data.catalog import read_named
 from fewsync.data.holdout import Holdout, held_out
 from fewsync.data.options import ReadOptions
 from fewsync.data.partition import rows_by_owner
 from fewsync.data.reader import read_source, with_schema
-from fewsync.experiments.config import RunConfig, privacy_of
+from fewsync.experiments.config import OwnData, RunConfig
+from fewsync.experiments.parts import privacy_of
 from fewsync.experiments.trained import (
     has_public_encoder,
     load_start,
@@ -32,10 +32,7 @@ from fewsync.simulation.checks import checked_device
 
 Pair = tuple[Tensor, Tensor]
 
-OF_OWN_DATA = {
-    *("target", "client_column", "ignore", "task", "test_share"),
-    *("sheet", "encoding", "header", "schema", "data_version"),
-}
+OF_OWN_DATA = [field.name for field in fields(OwnData)]
 _DEFAULT_CLIENTS, _CLIENT_TEST_SHARE = 20, 0.2
 
 
@@ -62,7 +59,8 @@ def load_data(config: RunConfig) -> data.Splits:
     """Reads and encodes the data that `config` names."""
     checked_device(config.device)  # before a large data set is read for nothing
     _check_private_run(config)
-    given = config.model_dump(include=OF_OWN_DATA - {"data_version"}, exclude_defaults=True)
+    defaults = vars(OwnData(data_version=config.data_version))
+    given = {n: value for n in OF_OWN_DATA if (value := getattr(config, n)) != defaults[n]}
     if config.dataset is not None and given:
         raise InputError(
             f"{next(iter(given))} is for your own data: give --data PATH, without --dataset."
@@ -99,7 +97,7 @@ def _holdout(config: RunConfig) -> Holdout:
 
 def _is_private(config: RunConfig) -> bool:
     """Returns whether the run promises privacy for the user's own data. Built-in data is public."""
-    return config.dataset is None and privacy_of(config) is not None
+    return config.dataset is None and privacy_of(config.parts) is not None
 
 
 def _check_private_run(config: RunConfig) -> None:
@@ -141,7 +139,7 @@ def _check_starting_encoder(config: RunConfig) -> None:
     A run with a schema is safe, because `load_data` requires the encoder to match the schema.
     """
     start = config.start_from
-    if not start or config.schema is not None or privacy_of(config) is None:
+    if not start or config.schema is not None or privacy_of(config.parts) is None:
         return
     if starting_encoder(start) and not has_public_encoder(start):
         raise InputError(
@@ -157,7 +155,6 @@ def build_problem(config: RunConfig, splits: data.Splits | None = None) -> Probl
 
     None of these depends on the algorithm, so runs with the same seed start alike.
     """
-    checked("seed", config.seed, Seed)
     _check_private_run(config)  # A comparison that varies privacy reads its data only once.
     splits = splits or load_data(config)
     config = completed(config, splits)
@@ -184,8 +181,8 @@ def for_another_method(problem: Problem, config: RunConfig) -> Problem | None:
     Returns None if anything else differs.
     """
     config = completed(config, problem.splits)
-    method = {"algorithm", "hyperparameters", "label"}
-    if config.model_dump(exclude=method) != problem.config.model_dump(exclude=method):
+    method = {name: getattr(config, name) for name in ("algorithm", "hyperparameters", "label")}
+    if config != replace(problem.config, **method):
         return None
     return replace(problem, config=config, model=_starting_model(config, problem.splits))
 
@@ -300,7 +297,8 @@ def completed(config: RunConfig, splits: data.Splits) -> RunConfig:
     by_label = splits.classes is not None and splits.train[1].dim() == 1
     is_text = splits.model == "lstm"  # A partition by the next character would mean nothing.
     fallback = "natural" if splits.owners else "dirichlet" if by_label and not is_text else "iid"
-    partition, clients = config.partition or fallback, config.clients
+    partition: Any = config.partition or fallback
+    clients = config.clients
     if partition == "natural":
         if splits.owners is None:
             raise InputError("This data has no natural clients. A table needs --client-column.")
@@ -319,7 +317,7 @@ def completed(config: RunConfig, splits: data.Splits) -> RunConfig:
         raise InputError(f"The {partition} partition needs classes. Use partition=iid.")
     clients = _DEFAULT_CLIENTS if clients is None else clients
     model = config.model or splits.model
-    return config.model_copy(update={"model": model, "partition": partition, "clients": clients})
+    return replace(config, model=model, partition=partition, clients=clients)
 
 
 def _partition(config: RunConfig, splits: data.Splits, kept: np.ndarray) -> list[np.ndarray]:

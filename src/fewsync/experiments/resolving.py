@@ -1,36 +1,31 @@
 """Reads settings from TOML files and flags, and merges those layers into a checked `RunConfig`."""
 
-import re
 import tomllib
 from collections.abc import Iterable, Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any, TypeVar
-
-from pydantic import BaseModel, ValidationError
+from typing import Any
 
 import fewsync.migration as migration
 from fewsync.algorithms.catalogue import ALGORITHMS
-from fewsync.algorithms.interface import has_client_models
+from fewsync.algorithms.interface import Algorithm, has_client_models
+from fewsync.core.declarations import declarations
 from fewsync.core.errors import InputError, unknown_name
-from fewsync.core.settings import checked
 from fewsync.core.version import check_format
-from fewsync.experiments.config import (
-    YIELDING,
-    RunConfig,
-    aggregator_of,
-    anchored,
-    attack_of,
-    names_in,
-    privacy_of,
-)
+from fewsync.data.options import encodings_as_text
+from fewsync.experiments.config import YIELDING, RunConfig, anchored, names_in
+from fewsync.experiments.parts import assembled, part_declarations
 from fewsync.experiments.user_code import find_algorithm
-from fewsync.simulation.options import LocalWork, RoundCount
+from fewsync.simulation.training import LOCAL_WORK
 
-Model = TypeVar("Model", bound=BaseModel)
-
-LOCAL_WORK = {"local_epochs", "local_steps"}
-"""Steps and epochs are two ways to say one thing, so a later one replaces an earlier."""
+DECLARED = declarations(RunConfig) | part_declarations()
+"""The settings of a run that `fewsync list` shows."""
+KEYS = {*DECLARED, *(field.name for field in fields(RunConfig))} - {"parts"}
+"""Every key of a run's TOML file."""
+RESERVED = {key for key in KEYS if not key.startswith(YIELDING)}
+"""The keys that mean the command's setting, even if the algorithm has a field of that name."""
+FREE = {key for key, setting in DECLARED.items() if setting.help.free_on_resume}
+"""The settings that may change when a run resumes."""
 
 _MAX_FILE_BYTES = 1 << 20
 
@@ -91,20 +86,6 @@ def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
-def validated(kind: type[Model], values: Mapping[str, Any]) -> Model:
-    """Builds the pydantic model `kind` from `values`, or raises a readable `InputError`."""
-    try:
-        return kind(**{name: value for name, value in values.items() if value is not None})
-    except ValidationError as error:
-        problem = error.errors()[0]
-        name = str(problem["loc"][0])
-        if problem["type"] == "literal_error":
-            choices = re.findall(r"'(\w+)'", problem["ctx"]["expected"])
-            raise unknown_name(name, str(problem["input"]), choices) from error
-        message = problem["msg"].removeprefix("Input ")
-        raise InputError(f"{name} {message}, not {problem['input']!r}.") from error
-
-
 def resolve(*layers: Mapping[str, Any]) -> RunConfig:
     """Merges layers of settings into a checked `RunConfig`.
 
@@ -113,34 +94,33 @@ def resolve(*layers: Mapping[str, Any]) -> RunConfig:
     """
     values = merged(*layers)
     reference = values.get("algorithm")
-    own = RunConfig.model_fields.keys() - (claimed_by(reference) if type(reference) is str else ())
+    own = KEYS - claimed_by(reference) if type(reference) is str else KEYS
     hyperparameters = {name: values.pop(name) for name in list(values) if name not in own}
     values.setdefault(
         "hyperparameters", {n: v for n, v in hyperparameters.items() if v is not None}
     )
     if values.get("dataset") is None and values.get("data") is None:
         values["dataset"] = "digits"
-    config = validated(RunConfig, values)
-    # Plans and time estimates use these before a simulation can check them.
-    checked("rounds", config.rounds, RoundCount)
-    checked("local_epochs", config.local_epochs, LocalWork | None)
-    checked("local_steps", config.local_steps, LocalWork | None)
+    config = RunConfig.of(values | {"encoding": encodings_as_text(values.get("encoding"))})
 
     known = [field.name for field in fields(find_algorithm(config.algorithm, {}))]
     for key in hyperparameters:
         if key not in known:
             raise _unknown_key(key, config.algorithm, known)
-    for build in (privacy_of, aggregator_of, attack_of):
-        build(config)  # for its checks
+    assembled(config.as_written())  # for its checks
     is_personal = config.personal or config.finetune_epochs or config.client_test_share
-    if (has_client_models(config.build_algorithm()) or is_personal) and config.client_test is None:
-        return config.model_copy(update={"client_test": True})
+    if (has_client_models(algorithm_of(config)) or is_personal) and config.client_test is None:
+        return replace(config, client_test=True)
     return config
 
 
-def claimed_by(algorithm: str) -> frozenset[str]:
-    """Returns the names in `YIELDING` that the algorithm uses for its own settings."""
-    return YIELDING & {field.name for field in fields(find_algorithm(algorithm, {}))}
+def algorithm_of(config: RunConfig) -> Algorithm:
+    return find_algorithm(config.algorithm, config.hyperparameters)
+
+
+def claimed_by(algorithm: str) -> set[str]:
+    """Returns the command's keys that yield to settings of the algorithm with the same names."""
+    return (KEYS - RESERVED) & {field.name for field in fields(find_algorithm(algorithm, {}))}
 
 
 def _unknown_key(key: str, algorithm: str, known: list[str]) -> InputError:
@@ -148,4 +128,4 @@ def _unknown_key(key: str, algorithm: str, known: list[str]) -> InputError:
         return InputError(f"{algorithm} has no alpha. Did you mean 'dirichlet_alpha'?")
     if any(key == field.name for cls in ALGORITHMS.values() for field in fields(cls)):
         return InputError(f"{algorithm} has no {key}. It takes: {', '.join(known)}.")
-    return unknown_name("setting", key, [*RunConfig.model_fields, *known])
+    return unknown_name("setting", key, [*KEYS, *known])

@@ -14,8 +14,8 @@ from fewsync.core.errors import InputError
 from fewsync.data import Splits
 from fewsync.experiments.config import RunConfig, anchored
 from fewsync.experiments.problem import Problem, build_problem
-from fewsync.experiments.resolving import validated
-from fewsync.experiments.runner import FREE, method_name
+from fewsync.experiments.resolving import FREE
+from fewsync.experiments.runner import method_name
 from fewsync.experiments.trained import check_whole_model
 from fewsync.experiments.user_code import is_code, not_trusted
 from fewsync.runs.descriptions import (
@@ -96,11 +96,11 @@ def _opened(folder: Path, changes: dict[str, Any]) -> TrainedRun:
     """Reads a run's settings, without importing any algorithm or aggregator that they name."""
     stored = anchored(read_config(folder), config_path(folder).parent)
     with settings_in(config_path(folder)):
-        whole = validated(RunConfig, stored | changes).located()
-    settings = json.dumps(whole.model_dump(exclude=_INCIDENTAL), sort_keys=True, default=str)
+        whole = RunConfig.of(stored | changes).located()
+    kept = {name: value for name, value in whole.as_written().items() if name not in _INCIDENTAL}
+    settings = json.dumps(kept, sort_keys=True, default=str)
     # Nothing is trained here, so drop the privacy settings, which restrict how data is read.
-    public = {name: None for name in RunConfig.model_fields if name.startswith("privacy_")}
-    return TrainedRun(folder, whole.model_copy(update=public), method_name(whole), settings)
+    return TrainedRun(folder, replace(whole, parts={}), method_name(whole), settings)
 
 
 def _with_models(runs: list[TrainedRun], given: Sequence[str]) -> list[TrainedRun]:
@@ -117,7 +117,7 @@ def _with_models(runs: list[TrainedRun], given: Sequence[str]) -> list[TrainedRu
         alike = [path for path in paths if len(stored) == 1 or Path(path).name == Path(name).name]
         if len(alike) != 1 or sum(Path(each).name == Path(name).name for each in stored) > 1:
             raise not_trusted(run.folder, name)
-        return replace(run, config=run.config.model_copy(update={"model": alike[0]}))
+        return replace(run, config=replace(run.config, model=alike[0]))
 
     return list(map(chosen, runs))
 

@@ -35,7 +35,7 @@ from fewsync.geometry.runs import TrainedRun
 from fewsync.geometry.surfaces import Landscape, check_comparable, grid_axis, surface_of
 from fewsync.simulation.checks import checked_device
 
-_SOURCE = {"dataset", "data", "max_clients", *OF_OWN_DATA}
+_SOURCE = ("dataset", "data", "max_clients", *OF_OWN_DATA)
 
 
 class Pool:
@@ -68,7 +68,7 @@ class Pools:
 
     def add(self, config: RunConfig) -> Pool:
         """Adds a run to the pool of its data set, and returns that pool."""
-        source = config.model_dump_json(include=_SOURCE)
+        source = repr([getattr(config, name) for name in _SOURCE])
         if source not in self._by_source:
             splits = load_data(config)
             # Copies of a data set at different paths share one pool.

@@ -130,7 +130,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         self._add_scheduler(scheduler)
         return super().prepare_scheduler(scheduler)
 
-    def _add_scheduler(self, scheduler: object) -> None:
+    def _add_scheduler(self, scheduler: Any) -> None:
         for prepared in self._optimizers:
             if is_scheduler_of(prepared.optimizer, scheduler):
                 prepared.optimizer.add_scheduler(scheduler)

@@ -15,6 +15,7 @@ from fewsync.algorithms.interface import Algorithm
 from fewsync.algorithms.local_steps import for_inner_optimizer
 from fewsync.core.errors import FewsyncError, InputError
 from fewsync.core.layout import trainable_parameters
+from fewsync.core.settings import Compression
 from fewsync.core.storage import checksum
 from fewsync.distributed.inner import InnerState
 from fewsync.distributed.optimizer import LocalOptimizer
@@ -24,7 +25,6 @@ from fewsync.huggingface.accelerator import (
     load_rank_state,
     save_rank_state,
 )
-from fewsync.core.settings import Compression
 
 _OVERRIDDEN = (
     "_prepare_for_training",

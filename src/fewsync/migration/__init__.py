@@ -27,6 +27,9 @@ _UNSET: dict[str, Any] = {
 }
 """The value of each setting that a format 1 identity may leave out."""
 
+_NEVER_GIVEN = ("seed", "progress", "checkpoint", "resume", "distributed")
+"""The arguments of `simulate` whose defaults a plan stored, though `compare` does not take them."""
+
 _SEEDED_NOISE = (
     "fewsync 0.1 drew its noise from the stored seed, so anyone can subtract it, and its folder "
     "holds the clients' details"
@@ -44,6 +47,8 @@ def settings(stored: dict[str, Any]) -> dict[str, Any]:
     upgraded = {name: value for name, value in stored.items() if name != "merge_clients"}
     upgraded["format_version"] = FORMAT
     if stored.get("from_python"):
+        if isinstance(options := stored.get("settings"), dict):
+            upgraded["settings"] = {n: v for n, v in options.items() if n not in _NEVER_GIVEN}
         return upgraded
     # `data_version` keeps the rows that the run had for training, and for testing.
     return {"header": True, "drop_last": False, "data_version": 1} | upgraded

@@ -23,16 +23,15 @@ from torch import Tensor, nn
 from fewsync.adapters import examples
 from fewsync.core.settings import check_same
 from fewsync.core.storage import checksum
-from fewsync.experiments.comparison.plan import ComparisonPlan, PlannedMethod
+from fewsync.experiments.comparison.plan import Plan, PlannedMethod
 from fewsync.experiments.comparison.search import Span
-from fewsync.experiments.config import RunConfig
 from fewsync.experiments.user_code import module_of, short_names
 from fewsync.migration import other_data
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic, range)
 
 
-def as_stored(plan: ComparisonPlan, stored: ComparisonPlan) -> ComparisonPlan:
+def as_stored(plan: Plan, stored: Plan) -> Plan:
     """Returns `plan`, changed to choose rows and to search as the `stored` plan did.
 
     A method keeps its stored search space if that was a fixed grid over the default ranges.
@@ -47,14 +46,8 @@ def as_stored(plan: ComparisonPlan, stored: ComparisonPlan) -> ComparisonPlan:
         )
         return replace(method, space=space) if space and is_default else method
 
-    return replace(with_rows_of(plan, stored.shared), methods=list(map(kept, plan.methods)))
-
-
-def with_rows_of(plan: ComparisonPlan, config: RunConfig) -> ComparisonPlan:
-    """Returns `plan` with the `data_version` of `config`, so that both choose the same rows."""
-    return replace(
-        plan, shared=plan.shared.model_copy(update={"data_version": config.data_version})
-    )
+    plan = plan.sharing(data_version=stored.shared["data_version"])
+    return replace(plan, methods=list(map(kept, plan.methods)))
 
 
 def of_files(references: Iterable[str]) -> dict[str, int]:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Literal, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +11,6 @@ from torch import Tensor
 from fewsync.algorithms.interface import Packing
 from fewsync.core.settings import Compression, checked
 from fewsync.core.state import State, size_in_bytes
-
 
 BLOCK = 256
 """The number of values that share one scale in `Int8`. A vector may be split at any multiple."""

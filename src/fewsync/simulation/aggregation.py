@@ -13,8 +13,8 @@ from fewsync.core.state import size_in_bytes, under
 from fewsync.core.transport import Transport
 from fewsync.engines.accumulator import Accumulator
 from fewsync.engines.engine import Sent
-from fewsync.robust.attacks import Forgery
 from fewsync.robust.aggregators import as_aggregator
+from fewsync.robust.attacks import Forgery
 from fewsync.rounds.aggregate import Update
 from fewsync.rounds.client import blank_update
 from fewsync.rounds.combiner import Combiner, least_cohort

@@ -9,11 +9,11 @@ from typing import Any
 from fewsync.core.errors import InputError
 from fewsync.core.state import State
 from fewsync.core.storage import checksum
+from fewsync.core.transport import Transport
 from fewsync.rounds.privacy import NOT_PRIVATE, Mechanism
 from fewsync.runs.files import MODEL
 from fewsync.runs.folder import Record, RunFolder
 from fewsync.simulation.attributes import KEEP_IN_THE_MODEL, Unsaveable
-from fewsync.core.transport import Transport
 from fewsync.simulation.data import RunData
 from fewsync.simulation.fingerprint import (
     CALLBACKS,
@@ -80,7 +80,7 @@ class Start:
 
     @property
     def repeated(self) -> int:
-        """The number of private rounds that crashes undid. Their noise was drawn, so ε counts it."""
+        """The number of private rounds that crashes undid, whose noise ε still counts."""
         return max(0, len(self.ledger) - self.state.round)
 
 

@@ -2,26 +2,20 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
-from dataclasses import replace
 from functools import partial
 from itertools import groupby
 
-from fewsync.adapters.batch import Batch
 from fewsync.adapters.examples import Examples
 from fewsync.algorithms.interface import Round
-from fewsync.core.seeding import derive, derive_each, deterministic, generator
+from fewsync.core.seeding import derive, derive_each, generator
 from fewsync.core.state import State
 from fewsync.core.transport import Transport
 from fewsync.engines.accumulator import Accumulator
-from fewsync.engines.choice import Chooser
 from fewsync.engines.engine import Engine, Job, Sent, Task
 from fewsync.engines.heap import return_freed_memory
 from fewsync.engines.loop import LoopEngine
 from fewsync.engines.threads import Threads, balanced
-from fewsync.engines.trace import Unsupported
-from fewsync.engines.trial import CHECKED_CLIENTS, Mismatch, check_engine
-from fewsync.simulation.model import RunModel
+from fewsync.engines.trial import CHECKED_CLIENTS
 from fewsync.simulation.options import Options
 from fewsync.simulation.population import Population
 from fewsync.simulation.schedule import Participant

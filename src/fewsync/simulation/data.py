@@ -63,7 +63,7 @@ class RunData:
             )
 
     def identity(self) -> dict[str, object]:
-        """Returns the batching and the checksums that a resumed run must share with the original."""
+        """Returns the batching and the checksums that must stay the same on resuming."""
         data, tests = [*self.population.inspected, *self.splits.values()], self.client_tests
         return {
             "batch_size": data[0].batching.batch_size,  # A DataLoader may have set these.
@@ -93,4 +93,3 @@ class RunData:
             if role is Role.CLIENT_TEST
             else self.splits[role.name.lower()]
         )
-

@@ -125,7 +125,9 @@ class Evaluator:
     def _part(self, replica: Replica, batch: Batch, rows: int, size: int) -> ScoredBatch:
         watch = LossWatch()
         way = self._ways[0]
-        layout = channels_last(nullcontext()) if way.reorders and self._may_reorder else nullcontext()
+        layout = (
+            channels_last(nullcontext()) if way.reorders and self._may_reorder else nullcontext()
+        )
         products = CompiledLayers() if self._is_compiled else nullcontext()
         with (
             torch.set_grad_enabled(way.differentiates),

@@ -18,12 +18,11 @@ from fewsync.engines.engine import Sent
 from fewsync.rounds.server import Broadcast, Server
 from fewsync.runs.folder import Record
 from fewsync.simulation.aggregation import Aggregation
-from fewsync.core.transport import Transport
-from fewsync.simulation.supervisor import Supervisor
 from fewsync.simulation.options import Options
 from fewsync.simulation.population import Population
 from fewsync.simulation.schedule import Cohort, Participant, Schedule, stays
 from fewsync.simulation.state import RunState, Version
+from fewsync.simulation.supervisor import Supervisor
 
 logger = logging.getLogger("fewsync")
 

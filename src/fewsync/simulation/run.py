@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -14,20 +14,19 @@ import torch
 from fewsync.core.errors import FewsyncError, InputError
 from fewsync.core.progress import progress_bar
 from fewsync.core.storage import checksum
-from fewsync.engines.heap import workspaces_kept
 from fewsync.engines.trial import Mismatch
 from fewsync.rounds.privacy import NOT_PRIVATE
 from fewsync.rounds.server import FAILURES_TO_STOP, Server, diverged
-from fewsync.runs.folder import Record, RunFolder
-from fewsync.simulation.attributes import KEEP_IN_THE_MODEL, Unsaveable
+from fewsync.runs.folder import Record
+from fewsync.simulation.attributes import KEEP_IN_THE_MODEL
 from fewsync.simulation.checkpoints import Checkpoints, Start, UserCode
 from fewsync.simulation.client_models import OwnModels, Scores
-from fewsync.simulation.result import Callback, DivergedError, Result
 from fewsync.simulation.data import RunData
 from fewsync.simulation.evaluation import Evaluator
 from fewsync.simulation.model import RunModel
+from fewsync.simulation.result import DivergedError, Result
 from fewsync.simulation.round import RoundRunner, next_sent
-from fewsync.simulation.state import RunState, Weights, unpack
+from fewsync.simulation.state import RunState, Weights
 
 _BLOWN_UP = 1000
 """A run whose last round failed counts as diverged if its loss has grown by this factor."""

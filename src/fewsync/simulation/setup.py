@@ -14,6 +14,7 @@ from fewsync.algorithms.interface import Round
 from fewsync.core.layout import structure_of
 from fewsync.core.settings import settings_of
 from fewsync.core.state import cloned, size_in_bytes, under
+from fewsync.core.transport import Transport
 from fewsync.engines.choice import Chooser, Workload
 from fewsync.engines.engine import Job
 from fewsync.engines.heap import workspaces_kept
@@ -34,7 +35,6 @@ from fewsync.simulation.checks import (
     warn_of_untrained_loss,
 )
 from fewsync.simulation.client_models import OwnModels
-from fewsync.core.transport import Transport
 from fewsync.simulation.cohort import CohortTrainer
 from fewsync.simulation.data import RunData
 from fewsync.simulation.evaluation import Evaluator

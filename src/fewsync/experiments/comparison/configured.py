@@ -1,26 +1,25 @@
-"""A comparison that a file, a recipe or flags describe."""
+"""The source of a comparison's runs when a file, a recipe or flags describe them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import tomli_w
 import torch
 
-import fewsync.migration as migration
 from fewsync import data
 from fewsync.algorithms.interface import Algorithm
 from fewsync.core.errors import InputError
 from fewsync.core.storage import checksum
 from fewsync.experiments.comparison.execute import carry_out
-from fewsync.experiments.comparison.experiment import Experiment, Terms, check_adds_to
-from fewsync.experiments.comparison.plan import ComparisonPlan, PlannedMethod
-from fewsync.experiments.comparison.pool import processes_for, threads_for
-from fewsync.experiments.comparison.reading import read_plan, read_plans
-from fewsync.experiments.comparison.search import Point, samples
-from fewsync.experiments.comparison.variation import Setting, Variation
-from fewsync.experiments.config import RunConfig, anchored, privacy_of
-from fewsync.experiments.dry_run import check_starts, quiet, time_estimate
+from fewsync.experiments.comparison.experiment import RunSpec, Source
+from fewsync.experiments.comparison.plan import Plan, PlannedMethod, Terms, check_adds_to
+from fewsync.experiments.comparison.reading import config_of, read_plan, read_plans
+from fewsync.experiments.comparison.search import samples
+from fewsync.experiments.comparison.variation import Combination
+from fewsync.experiments.config import RunConfig, anchored
+from fewsync.experiments.prepared import PreparedRun, quiet
 from fewsync.experiments.problem import (
     Problem,
     build_problem,
@@ -28,25 +27,56 @@ from fewsync.experiments.problem import (
     for_another_method,
     load_data,
 )
-from fewsync.experiments.runner import FREE, run_problem, start_fingerprint
-from fewsync.experiments.user_code import imported, short_names
+from fewsync.experiments.resolving import FREE, KEYS, algorithm_of, resolve
+from fewsync.experiments.runner import prepared, start_fingerprint
+from fewsync.experiments.user_code import imported, is_code, short_names
 from fewsync.migration import comparisons as format1
 from fewsync.runs.comparison import FROM_PYTHON, ComparisonFolder
 from fewsync.runs.files import settings_in
 from fewsync.simulation.fingerprint import fingerprint
-from fewsync.simulation.result import Callback
+
+
+def carry_out_configured(
+    plans: Sequence[Plan], path: Path, jobs: int | None, say: Callable[[str], None] | None
+) -> None:
+    """Calls `carry_out` with a source that builds each run from the plans' own settings."""
+    folders = (ComparisonFolder(path / plan.combination.stored.folder) for plan in plans)
+    plans = [
+        format1.as_stored(plan, _stored_plan(folder)) if folder.has_runs() else plan
+        for plan, folder in zip(plans, folders, strict=True)
+    ]
+    # The data is read once, so every combination has the rows of the first.
+    plans = [plan.sharing(data_version=plans[0].shared["data_version"]) for plan in plans]
+    carry_out(plans, ConfigSource(resolve(plans[0].shared)), path, jobs, say)
+
+
+def stored_settings(folder: ComparisonFolder) -> dict[str, Any]:
+    """Returns the checked settings of the comparison that the command stored in `folder`."""
+    folder.check_whole()
+    settings = anchored(folder.read_plan(), folder.plan_path.parent)
+    if settings.get(FROM_PYTHON):
+        raise InputError(f"fewsync.compare made {folder.path}. To carry on, call it again.")
+    with quiet(), settings_in(folder.plan_path):
+        read_plans(settings)
+    return settings
+
+
+def _stored_plan(folder: ComparisonFolder) -> Plan:
+    with quiet():
+        return read_plan(stored_settings(folder))
 
 
 @dataclass
-class Source:
-    """A comparison's data, loaded on first use.
-
-    It is not pickled, so each process reads it again.
-    """
+class ConfigSource(Source):
+    """Builds each run from a `RunConfig`. Each process reads the data once, on first use."""
 
     config: RunConfig
+    """The settings that say what data to read."""
     _splits: data.Splits | None = None
     _last: Problem | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ConfigSource, (self.config,)
 
     @property
     def splits(self) -> data.Splits:
@@ -63,101 +93,25 @@ class Source:
         self._last = self._last or build_problem(config, self.splits)
         return self._last
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Source, (self.config,)
+    def prepare(self, plan: Plan, spec: RunSpec) -> PreparedRun:
+        config = config_of(plan, spec.method, spec.point, spec.seed)
+        if spec.trial is not None:
+            held_out = {"validation_share": plan.tuning.tuning_share, "evaluate_test": False}
+            config = RunConfig.of(config.as_written() | spec.trial | held_out)
+        return prepared(self.problem(config))
 
+    def algorithm(self, plan: Plan, method: PlannedMethod) -> Algorithm:
+        return algorithm_of(config_of(plan, method, {}, plan.seeds[0]))
 
-def stored_settings(folder: ComparisonFolder) -> dict[str, Any]:
-    """Returns the checked settings of the comparison that the command stored in `folder`."""
-    folder.check_whole()
-    settings = anchored(folder.read_plan(), folder.plan_path.parent)
-    if settings.get(FROM_PYTHON):
-        raise InputError(f"fewsync.compare made {folder.path}. To carry on, call it again.")
-    with quiet(), settings_in(folder.plan_path):
-        read_plans(settings)
-    return settings
+    def completed(self, plan: Plan) -> Plan:
+        config = completed(resolve(plan.shared), self.splits)
+        return plan.sharing(model=config.model, partition=config.partition, clients=config.clients)
 
+    def notes(self) -> Sequence[str]:
+        return self.splits.notes
 
-def _stored_plan(folder: ComparisonFolder) -> ComparisonPlan:
-    with quiet():
-        return read_plan(stored_settings(folder))
-
-
-def carry_out_plans(
-    plans: Sequence[tuple[Setting, ComparisonPlan]],
-    path: Path,
-    processes: int | None,
-    say: Callable[[str], None] | None,
-) -> None:
-    """Runs or resumes, in `path`, the plan for each combination of `vary`."""
-    settings, first = [setting for setting, _ in plans], plans[0][1]
-    migration.check_no_seeded_noise(path)
-    if (folder := ComparisonFolder(path / settings[0].stored.folder)).has_runs():
-        first = format1.as_stored(first, _stored_plan(folder))
-    source = Source(first.shared)
-    experiments = [
-        Configured(plan, source, path / s.stored.folder, len(plans)) for s, plan in plans
-    ]
-    vary = {key: list(dict.fromkeys(s.values[key] for s in settings)) for key in settings[0].values}
-    variation = Variation(ComparisonFolder(path), settings, first.to_toml(vary)) if vary else None
-    carry_out(experiments, path, processes, say, source.splits.notes, variation)
-
-
-class Configured(Experiment):
-    """An `Experiment` whose runs are each described by a `RunConfig`."""
-
-    def __init__(self, plan: ComparisonPlan, source: Source, path: Path, settings: int = 1) -> None:
-        self.folder, self._source = ComparisonFolder(path), source
-        plan = format1.with_rows_of(plan, source.config)
-        plan = _settled(plan, source.splits, settings)
-        if self.folder.has_runs():
-            plan = format1.as_stored(plan, _stored_plan(self.folder))
-        self._plan, self.rounds = plan, plan.shared.rounds
-        self.methods, self.seeds, self.tuning = plan.methods, plan.seeds, plan.tuning
-        self.measure = plan.tuning.tuning_measure
-        self.maximises = self.measure == "validation_accuracy"
-        self.scores_clients = bool(plan.shared.client_test)
-        self.privacy = privacy_of(plan.shared)
-
-    def algorithm(self, method: PlannedMethod) -> Algorithm:
-        return self.final_spec(method, {}, self.seeds[0]).build_algorithm()
-
-    def trial_spec(self, method: PlannedMethod, point: Point) -> RunConfig:
-        return self._plan.trial_config(method, point)
-
-    def final_spec(self, method: PlannedMethod, point: Point, seed: int) -> RunConfig:
-        return self._plan.final_config(method, point, seed)
-
-    def train(self, spec: RunConfig, folder: Path, callback: Callback) -> None:
-        run_problem(
-            self._source.problem(spec),
-            folder,
-            resume=True,
-            callbacks=[callback],
-            is_in_comparison=True,
-            not_private=self.not_private,
-        )
-
-    def check_starts(self, method: PlannedMethod) -> None:
-        check_starts(self._problem(method))
-
-    def time_estimate(self, rounds: float) -> list[str]:
-        return time_estimate(self._problem(self.methods[0]), rounds)
-
-    def _problem(self, method: PlannedMethod) -> Problem:
-        point = {} if method.is_open else samples(method.space)[0]
-        return build_problem(self.final_spec(method, point, self.seeds[0]), self._source.splits)
-
-    def code_references(self) -> list[str]:
-        """Returns the user's own models, algorithms and aggregators, as ``module:object``."""
-        names = [self._plan.shared.model]
-        for method in self.methods:
-            for point in samples(method.space):
-                names += [(method.fixed | point).get(key) for key in ("algorithm", "aggregator")]
-        return list(dict.fromkeys(name for name in names if isinstance(name, str) and ":" in name))
-
-    def code_fingerprints(self) -> dict[str, int]:
-        references = self.code_references()
+    def code_fingerprints(self, plan: Plan) -> dict[str, int]:
+        references = _code_references(plan)
         short = short_names(name for name in references if ".py:" in name)
         found = {}
         for reference in references:
@@ -165,46 +119,51 @@ class Configured(Experiment):
             found[f"for {name}, the code in {file}"] = fingerprint(imported(reference))
         return found
 
-    def data_fingerprints(self) -> dict[str, int]:
-        splits = self._source.splits
+    def data_fingerprints(self, plan: Plan) -> dict[str, int]:
+        splits = self.splits
         owners = [torch.from_numpy(splits.owners.train)] if splits.owners else []
         found = {"the data": checksum([*splits.train, *splits.test, *owners])}
-        return found | start_fingerprint(self._plan.shared)
+        return found | start_fingerprint(resolve(plan.shared))
 
-    def format_1_fingerprints(self) -> dict[str, int]:
-        return self.data_fingerprints() | format1.of_files(self.code_references())
+    def format_1_fingerprints(self, plan: Plan) -> dict[str, int]:
+        return self.data_fingerprints(plan) | format1.of_files(_code_references(plan))
 
-    def to_toml(self) -> str:
-        return self._plan.to_toml()
+    def to_toml(self, plan: Plan, varied: Sequence[Combination] = ()) -> str:
+        return plan_text(plan, varied)
 
-    def check_adds_to_stored(self) -> None:
-        check_adds_to(_terms(_stored_plan(self.folder)), _terms(self._plan), self.folder)
-
-    def processes(self) -> int:
-        shared, splits = self._plan.shared, self._source.splits
-        if shared.device != "cpu" or shared.workers == "auto":
-            return 1
-        return processes_for(shared.workers, sum(x.nbytes for x in (*splits.train, *splits.test)))
+    def check_adds_to_stored(self, plan: Plan, folder: ComparisonFolder) -> None:
+        check_adds_to(_terms(_stored_plan(folder)), _terms(plan), folder)
 
 
-def _settled(plan: ComparisonPlan, splits: data.Splits, settings: int) -> ComparisonPlan:
-    shared = completed(plan.shared, splits)
-    if shared.workers == "auto" and shared.device == "cpu":
-        threads = threads_for(settings * len(plan.methods) * len(plan.seeds))
-        shared = shared.model_copy(update={"workers": threads})
-    if splits.classes is None and plan.tuning.tuning_measure == "validation_accuracy":
-        raise InputError("Regression has no accuracy, so tuning_measure must be validation_loss.")
-    if plan.tuning.trials and not round(plan.tuning.tuning_share * len(splits.train[1])):
-        raise InputError("tuning_share leaves no example to judge the trials on.")
-    return replace(plan, shared=shared)
+def plan_text(plan: Plan, varied: Sequence[Combination] = ()) -> str:
+    """Returns the TOML from which `read_plans` reads `plan`, or all the `varied` plans, back."""
+    methods = {method.label: method.as_written() for method in plan.methods}
+    values: dict[str, Any] = plan.shared | plan.common | {"seeds": plan.seeds} | asdict(plan.tuning)
+    values = {key: value for key, value in values.items() if value is not None and key != "out"}
+    for key in varied[0].values if varied else ():
+        for table in (values, *methods.values()):
+            table.pop(key, None)
+        listed = dict.fromkeys(each.values[key] for each in varied)
+        values.setdefault("vary", {})[key] = ["none" if v is None else v for v in listed]
+    header = "# Written by fewsync. Run it again with: fewsync compare FILE\n"
+    return header + tomli_w.dumps(values | {"methods": methods})
 
 
-def _terms(plan: ComparisonPlan) -> Terms:
-    settings = plan.shared.model_dump(exclude=FREE | {"out"})
+def _code_references(plan: Plan) -> list[str]:
+    """Returns the user's own models, algorithms and aggregators, as ``module:object``."""
+    names = [plan.shared.get("model")]
+    for method in plan.methods:
+        for point in samples(method.space):
+            names += [(method.fixed | point).get(key) for key in ("algorithm", "aggregator")]
+    return list(dict.fromkeys(name for name in names if isinstance(name, str) and is_code(name)))
+
+
+def _terms(plan: Plan) -> Terms:
+    settings = {key: plan.shared.get(key) for key in sorted(KEYS - FREE - {"out"})}
     return Terms(
-        settings | plan.tuning.model_dump(),
+        settings | asdict(plan.tuning) | {"tuning_goal": plan.tuning.goal},
         {method.label: method.as_written() for method in plan.methods},
         plan.seeds,
-        plan.shared.rounds,
-        has_budget=plan.shared.privacy_epsilon is not None,
+        plan.rounds,
+        has_budget="privacy_epsilon" in plan.shared,
     )

@@ -1,119 +1,178 @@
-"""The interface that a comparison provides, whether a file or a Python call describes it.
+"""One plan, together with the source of its runs and the folder that it runs in.
 
-This module also records the plan. Once runs exist, a new plan may only add to the stored plan.
+The rules of a comparison are here, once, whether a file or a Python call described it.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fewsync.adapters.examples import TensorExamples
 from fewsync.algorithms.interface import Algorithm
 from fewsync.core.errors import InputError
-from fewsync.core.settings import check_same
-from fewsync.experiments.comparison.plan import PlannedMethod, Tuning
-from fewsync.experiments.comparison.search import Point
-from fewsync.experiments.comparison.variation import Variation
+from fewsync.experiments.comparison.plan import Plan, PlannedMethod
+from fewsync.experiments.comparison.pool import processes_for, threads_for
+from fewsync.experiments.comparison.search import Point, samples
+from fewsync.experiments.comparison.variation import Combination, Variation
+from fewsync.experiments.prepared import PreparedRun, quiet
 from fewsync.migration import comparisons as format1
-from fewsync.rounds.privacy import Privacy
-from fewsync.runs.comparison import ComparisonFolder, slug_of
+from fewsync.runs.comparison import ComparisonFolder
 from fewsync.runs.descriptions import read_header
 from fewsync.runs.files import HEADER
-from fewsync.runs.history import count_rounds
+from fewsync.simulation.checks import devices_for
 from fewsync.simulation.fingerprint import CALLBACKS, check_unchanged, with_latest
+from fewsync.simulation.options import options_among
 from fewsync.simulation.result import Callback
 
 
-class Experiment(ABC):
-    """Several methods to compare on one problem.
+class RunSpec(NamedTuple):
+    """One run of a plan. It is pickled for the process that trains the run."""
 
-    The experiment is pickled once for each process. A spec, which describes one run, is pickled for
-    each run.
+    method: PlannedMethod
+    point: Point
+    """The values of the settings that the method searches."""
+    seed: int
+    trial: dict[str, Any] | None = None
+    """For a trial, the settings in which it differs from a final run."""
+
+
+class Source(ABC):
+    """Builds the models and the clients of a comparison, and tells whether those have changed.
+
+    A source is pickled once for each process.
     """
 
-    folder: ComparisonFolder
-    methods: list[PlannedMethod]
-    seeds: list[int]
-    rounds: int
-    tuning: Tuning
-    measure: str
-    """The score that picks the best trial, such as `validation_loss`."""
-    maximises: bool
-    scores_clients: bool
-    """Whether a trial scores each client on its own validation examples."""
-    privacy: Privacy | None
-    is_mixed = False
-    """Whether another combination of `vary` trains on the same data without secret noise."""
+    @abstractmethod
+    def prepare(self, plan: Plan, spec: RunSpec) -> PreparedRun:
+        """Returns the run. A trial is given validation data, and never the test set."""
+
+    @abstractmethod
+    def algorithm(self, plan: Plan, method: PlannedMethod) -> Algorithm:
+        """Returns the method's algorithm, with the settings that it has before tuning."""
+
+    def completed(self, plan: Plan) -> Plan:
+        """Returns `plan` with the defaults that depend on the data."""
+        return plan
+
+    def notes(self) -> Sequence[str]:
+        """Returns what users should know about how their data was read."""
+        return ()
+
+    @abstractmethod
+    def code_fingerprints(self, plan: Plan) -> dict[str, int]:
+        """Returns the fingerprints of the user's code, whose edits no setting would reveal."""
+
+    @abstractmethod
+    def data_fingerprints(self, plan: Plan) -> dict[str, int]: ...
+
+    @abstractmethod
+    def format_1_fingerprints(self, plan: Plan) -> dict[str, int]: ...
+
+    @abstractmethod
+    def to_toml(self, plan: Plan, varied: Sequence[Combination] = ()) -> str:
+        """Returns the text of comparison.toml, for one plan or for all the `varied` ones."""
+
+    @abstractmethod
+    def check_adds_to_stored(self, plan: Plan, folder: ComparisonFolder) -> None:
+        """Raises `InputError` unless `plan` only adds to the plan of the runs in `folder`."""
+
+    def check_stored_runs(self, plan: Plan, folder: ComparisonFolder) -> None:  # noqa: B027
+        """Refuses changes that only the runs' checkpoints reveal, such as to the data they read."""
+
+
+class Experiment:
+    """Describes and trains the trials and the final runs of one plan.
+
+    Args:
+        path: The folder of the whole comparison.
+        finals: The number of final runs in the whole comparison, which share the cores.
+    """
+
+    def __init__(self, plan: Plan, source: Source, path: Path, finals: int) -> None:
+        self.plan, self.source = plan, source
+        self.folder = ComparisonFolder(path / plan.combination.stored.folder)
+        self.is_mixed = False
+        """Whether another combination of `vary` trains on the same data without secret noise."""
+        run = self.first_run(plan.methods[0])
+        options = options_among(run.options)
+        self.privacy, clients = options.privacy, len(run.clients)
+        self._sampling_rate = min(1, (options.clients_per_round or clients) / max(1, clients))
+        self.processes = 1
+        """How many runs this machine has room for at once."""
+        if devices_for(run.model, run.options.get("device"), options)[0].type == "cpu":
+            threads = threads_for(finals) if options.workers == "auto" else options.workers
+            held = (each for each in run.sample_of_clients() if isinstance(each, TensorExamples))
+            size = sum(x.numel() * x.element_size() for each in held for x in each.whole.tensors)
+            self.plan, self.processes = plan.sharing(workers=threads), processes_for(threads, size)
 
     @property
-    def is_private(self) -> bool:
-        return self.privacy is not None
+    def score_key(self) -> str:
+        """The entry of a trial's history that judges it.
+
+        If clients have their own test sets, each is scored on its own validation examples.
+        """
+        own, measure = self.plan.shared.get("client_test"), self.plan.tuning.tuning_measure
+        return (
+            measure if own is None or own is False else measure.replace("validation", "client", 1)
+        )
 
     @property
     def not_private(self) -> str | None:
         """Why the runs' ε is no guarantee, if it is not."""
         if self.is_mixed:
             return "its comparison also holds runs on the same data that have no privacy"
-        if not self.tuning.trials:
+        if not self.plan.tuning.trials:
             return None
         return "tuning chose its settings from the clients' data, which ε does not count"
 
-    @abstractmethod
-    def algorithm(self, method: PlannedMethod) -> Algorithm:
-        """Returns the method's algorithm, with the settings that it has before tuning."""
+    def trial_spec(self, method: PlannedMethod, point: Point) -> RunSpec:
+        """Returns a trial, which stands in for a final run, and so has the same privacy noise."""
+        tuning = self.plan.tuning
+        changes: dict[str, Any] = {"rounds": tuning.tuning_rounds, "patience": None}
+        changes["eval_every"] = tuning.eval_every_in_trials
+        if self.privacy is not None:
+            multiplier = self.privacy.multiplier(self._sampling_rate, self.plan.rounds)
+            changes |= {"privacy_epsilon": None, "privacy_noise_multiplier": multiplier}
+        return RunSpec(method, point, self.plan.seeds[0], changes)
 
-    @abstractmethod
-    def trial_spec(self, method: PlannedMethod, point: Point) -> Any: ...
+    def first_run(self, method: PlannedMethod) -> PreparedRun:
+        """Returns a final run of `method` on the first seed, with the first values to try."""
+        spec = RunSpec(method, _first_point(method), self.plan.seeds[0])
+        return self.source.prepare(self.plan, spec)
 
-    @abstractmethod
-    def final_spec(self, method: PlannedMethod, point: Point, seed: int) -> Any: ...
-
-    @abstractmethod
-    def train(self, spec: Any, folder: Path, callback: Callback) -> None:
+    def train(self, spec: RunSpec, folder: Path, callback: Callback, sweep_rounds: int) -> None:
         """Begins or resumes a run, and writes its outcome."""
+        run = self.source.prepare(self.plan, spec)
+        about = {"is_in_comparison": True, "not_private": self.not_private}
+        run = run.given(sweep_rounds=sweep_rounds, distributed=False)
+        run.train(folder, resume=True, callbacks=[callback], **about)
 
-    @abstractmethod
     def check_starts(self, method: PlannedMethod) -> None:
-        """Takes one throwaway step with the method, so that bad input fails early."""
-
-    @abstractmethod
-    def code_fingerprints(self) -> dict[str, int]:
-        """Returns the fingerprints of the user's code, whose edits no setting would reveal."""
-
-    @abstractmethod
-    def data_fingerprints(self) -> dict[str, int]: ...
-
-    @abstractmethod
-    def format_1_fingerprints(self) -> dict[str, int]: ...
-
-    @abstractmethod
-    def to_toml(self) -> str: ...
-
-    @abstractmethod
-    def check_adds_to_stored(self) -> None:
-        """Raises `InputError` unless this plan only adds to the plan of the stored runs."""
-
-    def check_stored_runs(self) -> None:  # noqa: B027
-        """Refuses changes that only the runs' checkpoints reveal, such as to the data they read."""
-
-    @abstractmethod
-    def processes(self) -> int:
-        """Returns how many runs this machine has room for at once."""
-
-    def time_estimate(self, rounds: float) -> list[str]:
-        return []
+        """Takes one throwaway step with the method, so that bad input fails before any run."""
+        run, is_first = self.first_run(method), method is self.plan.methods[0]
+        # The real runs are silenced, so show their warnings once here.
+        with nullcontext() if is_first else quiet(but_for_memory=True):
+            run.first_record(evaluates=is_first and bool(run.options.get("metrics")))
+        if not (is_first and self.plan.tuning.trials):
+            return
+        del run  # Free its clients before those of the trial are made.
+        trial = self.source.prepare(self.plan, self.trial_spec(method, _first_point(method)))
+        key, may_be_missing = self.score_key, self.plan.tuning.tuning_measure != "validation_loss"
+        with quiet():
+            record = trial.first_record(evaluates=may_be_missing)
+        if may_be_missing and not isinstance(record.get(key), float):
+            start = key.partition("_")[0]
+            known = [n for n, v in record.items() if n.startswith(start) and isinstance(v, float)]
+            raise InputError(
+                f"Trials record no single number as {key}, so it cannot judge them. They have: "
+                f"{', '.join(known)}."
+            )
 
 
-class Terms(NamedTuple):
-    """The parts of a plan that its runs depend on."""
-
-    settings: dict[str, Any]
-    methods: dict[str, Any]
-    seeds: list[int]
-    rounds: int
-    has_budget: bool = False
-    """Whether the privacy noise was computed from a target ε and the number of rounds."""
+def _first_point(method: PlannedMethod) -> Point:
+    return {} if method.is_open else samples(method.space)[0]
 
 
 @contextmanager
@@ -130,28 +189,28 @@ def recorded_plans(
         _mark_if_mixed(experiments, variation.folder)
     kept = [{name: [value] for name, value in now.items()} for now in found]
     for experiment, now, fingerprints in zip(experiments, found, kept, strict=True):
-        folder = experiment.folder
+        plan, source, folder = experiment.plan, experiment.source, experiment.folder
         folder.check_no_other_work()
         if folder.has_runs():
-            experiment.check_adds_to_stored()
+            source.check_adds_to_stored(plan, folder)
             if format1.is_format_1(saved := folder.read_fingerprints()):
-                format1.check(saved, experiment.format_1_fingerprints(), folder.path)
+                format1.check(saved, source.format_1_fingerprints(plan), folder.path)
                 saved = {}
             check_unchanged(saved, {n: v for n, v in now.items() if n != CALLBACKS}, folder.path)
-            experiment.check_stored_runs()
+            source.check_stored_runs(plan, folder)
             fingerprints |= saved
     if variation is not None:
-        variation.write(all(experiment.is_private for experiment in experiments))
-    for experiment, fingerprints in zip(experiments, kept, strict=True):
-        experiment.folder.write_plan(experiment.to_toml(), fingerprints, experiment.is_private)
+        variation.write(all(experiment.privacy is not None for experiment in experiments))
+    for each, fingerprints in zip(experiments, kept, strict=True):
+        toml = each.source.to_toml(each.plan)
+        each.folder.write_plan(toml, fingerprints, each.privacy is not None)
     try:
         yield
     finally:
-        for experiment, fingerprints in zip(experiments, kept, strict=True):
-            if (
-                latest := with_latest(fingerprints, experiment.code_fingerprints())
-            ) != fingerprints:
-                experiment.folder.write_fingerprints(latest)
+        for each, fingerprints in zip(experiments, kept, strict=True):
+            latest = with_latest(fingerprints, each.source.code_fingerprints(each.plan))
+            if latest != fingerprints:
+                each.folder.write_fingerprints(latest)
 
 
 def _mark_if_mixed(experiments: Sequence[Experiment], folder: ComparisonFolder) -> None:
@@ -171,25 +230,3 @@ def _mark_if_mixed(experiments: Sequence[Experiment], folder: ComparisonFolder) 
                 "to share. Use another folder."
             )
         experiment.is_mixed = True
-
-
-def check_adds_to(stored: Terms, now: Terms, folder: ComparisonFolder) -> None:
-    """Raises `InputError` unless the plan `now` is compatible with the `stored` plan's runs."""
-    begun = {name: m for name, m in stored.methods.items() if folder.has_begun(slug_of(name))}
-    if lost := begun.keys() - now.methods.keys():
-        raise InputError(
-            f"{folder.path} also compares {min(lost)}. Keep it, or use another folder."
-        )
-    if now.seeds[: len(stored.seeds)] != stored.seeds:
-        raise InputError(f"{folder.path} has seeds {stored.seeds}. More can only follow those.")
-    check_same(stored.settings, now.settings, folder.path)
-    check_same(begun, now.methods, folder.path)
-    if stored.has_budget and now.rounds != stored.rounds:
-        raise InputError(
-            f"The noise in {folder.path} spends its ε in {stored.rounds} rounds, so rounds cannot "
-            f"be {now.rounds}."
-        )
-    if now.rounds < stored.rounds:
-        finals = (folder.final(slug_of(name), seed) for name in begun for seed in stored.seeds)
-        if (done := max(map(count_rounds, finals), default=0)) > now.rounds:
-            raise InputError(f"{folder.path} is at round {done}, so rounds cannot be {now.rounds}.")

@@ -9,7 +9,7 @@ import torch
 from fewsync.adapters.examples import DatasetExamples, Examples, Reader, TensorExamples
 from fewsync.core.errors import InputError
 from fewsync.core.seeding import Purpose, generator
-from fewsync.simulation.population import load_client
+from fewsync.experiments.prepared import opened
 
 _MAX_LOADED = 100
 _REMEDY = "Give validation, to judge the trials on, or trials=0."
@@ -34,14 +34,6 @@ class _Patched(Sequence[Any]):
 
     def __getitem__(self, index: Any) -> Any:
         return self._replaced[index] if index in self._replaced else self._clients[index]
-
-
-def opened(clients: Sequence[Any], read: Reader, seed: int, most: int) -> dict[int, Examples]:
-    """Reads clients by index: all those of a list, or at most `most` evenly spaced lazy ones."""
-    if isinstance(clients, list | tuple):
-        return {index: read(data, f"client {index}") for index, data in enumerate(clients)}
-    spread = range(0, len(clients), -(-len(clients) // most) or 1)
-    return {index: load_client(clients, index, read, seed) for index in spread}
 
 
 def hold_out(clients: Sequence[Any], read: Reader, share: float, seed: int) -> HeldOut:

@@ -1,71 +1,26 @@
 """The plan of a comparison: its methods, its seeds, and the number and length of its trials.
 
-A plan cannot give one method different data, cohorts or budget.
+A plan cannot give one method different data, cohorts or budget. Once runs exist, a new plan may
+only add to the stored one.
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
-
-import tomli_w
-from pydantic import BaseModel, ConfigDict, Field
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from fewsync.algorithms.interface import Algorithm
+from fewsync.core.declarations import built
 from fewsync.core.errors import InputError
-from fewsync.core.settings import Seed, checked
-from fewsync.experiments.comparison.search import Space, Span, has_spans, listed_points
-from fewsync.experiments.config import RunConfig, names_in, with_noise_fixed
-from fewsync.experiments.resolving import resolve, validated
-from fewsync.runs.comparison import slug_of
-from fewsync.simulation.options import MAX_ROUNDS
+from fewsync.core.settings import Seed, check_same, checked
+from fewsync.experiments.comparison.search import Space, Span, dimension, has_spans, listed_points
+from fewsync.experiments.comparison.variation import Combination, crossed
+from fewsync.experiments.config import ComparisonSettings, Tuning, names_in
+from fewsync.experiments.variants import with_settings
+from fewsync.runs.comparison import FROM_PYTHON, ComparisonFolder, slug_of
+from fewsync.runs.files import blamed_on
+from fewsync.runs.history import count_rounds
 
-OF_A_METHOD = {
-    *("algorithm", "lr_decay", "compression", "local_epochs", "local_steps", "batch_size"),
-    *("privacy_clip", "privacy_adaptive", "personal", "finetune_epochs", "finetune_lr"),
-    *(name for name in RunConfig.model_fields if name.startswith("aggregator")),
-}
-"""The settings that may differ between methods, besides their hyperparameters."""
-
-_TUNING_EVALUATIONS = 12
-
-_DEFAULT_SEEDS, _MAX_SEEDS = 3, 1000
-
-
-class Tuning(BaseModel):
-    """The settings of tuning, which are the same for every method of a comparison."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
-
-    trials: int = Field(
-        15,
-        ge=0,
-        le=10_000,
-        description="The number of tuning runs for each method. With 0, nothing is tuned.",
-    )
-    search: Literal["grid", "random"] = Field(
-        "grid", description="How tuning chooses the values to try: grid or random."
-    )
-    tuning_rounds: int = Field(
-        100,
-        ge=1,
-        le=MAX_ROUNDS,
-        description="The number of rounds in each trial. By default, a trial is never longer than "
-        "a final run.",
-    )
-    tuning_share: float = Field(
-        0.1,
-        gt=0,
-        lt=1,
-        description="The share of the training data that is held out to score the trials.",
-    )
-    tuning_measure: Literal["validation_loss", "validation_accuracy"] = Field(
-        "validation_loss",
-        description="The score that picks the best trial: validation_loss or validation_accuracy.",
-    )
-
-    @property
-    def eval_every(self) -> int:
-        return max(1, self.tuning_rounds // _TUNING_EVALUATIONS)
+_MAX_SEEDS = 1000
 
 
 @dataclass(frozen=True)
@@ -96,57 +51,64 @@ class PlannedMethod:
 
 
 @dataclass(frozen=True)
-class ComparisonPlan:
-    """A comparison as the command describes it: shared settings, methods, seeds and tuning."""
+class Plan:
+    """What to compare, for one combination of the values of `vary`."""
 
-    shared: RunConfig
+    shared: dict[str, Any]
+    """The settings of every run, by name. They always include `rounds`."""
     methods: list[PlannedMethod]
     seeds: list[int]
     tuning: Tuning
-    common: dict[str, Any]
+    combination: Combination = field(default_factory=lambda: crossed({})[0])
+    common: dict[str, Any] = field(default_factory=dict)
     """The method settings that were given for all methods. A method added later gets them too."""
 
-    def shared_settings(self) -> dict[str, Any]:
-        others = OF_A_METHOD | {"hyperparameters", "label", "seed", "out"}
-        return self.shared.model_dump(exclude=others, exclude_none=True)
+    @property
+    def rounds(self) -> int:
+        return int(self.shared["rounds"])
 
-    def final_config(self, method: PlannedMethod, chosen: dict[str, Any], seed: int) -> RunConfig:
-        """Returns the configuration of a method's final run on `seed`, with the `chosen` values."""
-        own = {"label": method.label, "seed": seed}
-        return resolve(self.shared_settings(), method.fixed, chosen, own)
-
-    def trial_config(self, method: PlannedMethod, trial: dict[str, Any]) -> RunConfig:
-        """Returns the configuration of one trial, which is scored on validation data only."""
-        return with_noise_fixed(self.final_config(method, trial, self.seeds[0])).model_copy(
-            update={
-                "rounds": self.tuning.tuning_rounds,
-                "eval_every": self.tuning.eval_every,
-                "validation_share": self.tuning.tuning_share,
-                "evaluate_test": False,
-                "patience": None,
-            }
-        )
-
-    def to_toml(self, vary: Mapping[str, Sequence[Any]] | None = None) -> str:
-        methods = {method.label: method.as_written() for method in self.methods}
-        values = self.shared_settings() | self.common | {"seeds": self.seeds}
-        values |= self.tuning.model_dump()
-        if vary:
-            for table in (values, *methods.values()):
-                for key in vary.keys() & table.keys():
-                    del table[key]
-            values["vary"] = {key: ["none" if v is None else v for v in vary[key]] for key in vary}
-        header = "# Written by fewsync. Run it again with: fewsync compare FILE\n"
-        return header + tomli_w.dumps(values | {"methods": methods})
+    def sharing(self, **settings: Any) -> "Plan":
+        """Returns the same plan, with these `settings` for every run."""
+        return replace(self, shared=self.shared | settings)
 
 
-def seeds_from(asked: Any) -> list[int]:
-    """Returns the list of seeds, given a count, a list, or either of those as text."""
+def plan_of(shared: dict[str, Any], methods: list[PlannedMethod], asked: Mapping[str, Any]) -> Plan:
+    """Returns the checked plan. `asked` holds the user's seeds, and settings of `Tuning`."""
+    if len({method.slug for method in methods}) < len(methods):
+        labels = [method.label for method in methods]
+        raise InputError(f"The methods' names must differ in letters or digits: {labels}.")
+    tuning = built(Tuning, {name: value for name, value in asked.items() if name != "seeds"})
+    tuning = replace(tuning, trials=_budget(methods, tuning, asked.get("trials")))
+    if asked.get("tuning_rounds") is None:
+        tuning = replace(tuning, tuning_rounds=min(tuning.tuning_rounds, shared["rounds"]))
+    return Plan(shared, methods, _seeds(asked.get("seeds")), tuning)
+
+
+def planned_method(
+    label: str, table: Mapping[str, Any], algorithm: Algorithm, own: Collection[str], is_tuned: bool
+) -> PlannedMethod:
+    """Splits a method's `table` into its fixed settings and its values to search.
+
+    `own` names the settings that belong to the `algorithm`. If the table has nothing to search, a
+    tuned method searches the algorithm's default ranges, except for the settings that are fixed.
+    """
+    searched = {name for name, value in table.items() if isinstance(value, list | dict)}
+    searched -= {"personal"} - set(own)  # Its one value is a list.
+    space: Space = {name: dimension(name, v) for name, v in table.items() if name in searched}
+    fixed = {name: value for name, value in table.items() if name not in searched}
+    if is_tuned and not space:
+        hyperparameters = {name: value for name, value in fixed.items() if name in own}
+        space = default_space(with_settings(algorithm, hyperparameters), fixed)
+    return PlannedMethod(label, fixed, space)
+
+
+def _seeds(asked: Any) -> list[int]:
+    """Returns the list of seeds, given a count, a sequence, or either of those as text."""
     if isinstance(asked, str):
         seeds = [int(name) if name.isdecimal() else name for name in names_in(asked)]
         asked = seeds if "," in asked or not seeds else seeds[0]
-    if not isinstance(asked, list):
-        asked = range(checked("seeds", _DEFAULT_SEEDS if asked is None else asked, Seed))
+    if not isinstance(asked, Sequence) or isinstance(asked, str):
+        asked = range(checked("seeds", ComparisonSettings.seeds if asked is None else asked, Seed))
     if not 0 < len(asked) <= _MAX_SEEDS:
         raise InputError(f"A comparison needs 1 to {_MAX_SEEDS} seeds, not {len(asked)}.")
     return list(dict.fromkeys(checked("seed", seed, Seed) for seed in asked))
@@ -164,20 +126,6 @@ def default_space(algorithm: Algorithm, fixed: Collection[str]) -> Space:
 def _rounded(low: float, high: float) -> tuple[float, float]:
     short = float(f"{low:.2g}"), float(f"{high:.2g}")
     return short if short[0] < short[1] else (low, high)
-
-
-def settled_tuning(
-    given: Mapping[str, Any], methods: Sequence[PlannedMethod], rounds: int
-) -> Tuning:
-    """Returns the checked tuning settings, with the number and length of the trials filled in."""
-    if len({method.slug for method in methods}) < len(methods):
-        labels = [method.label for method in methods]
-        raise InputError(f"The methods' names must differ in letters or digits: {labels}.")
-    tuning = validated(Tuning, given)
-    settled = {"trials": _budget(methods, tuning, given.get("trials"))}
-    if given.get("tuning_rounds") is None:
-        settled["tuning_rounds"] = min(tuning.tuning_rounds, rounds)
-    return validated(Tuning, tuning.model_dump() | settled)
 
 
 def _budget(methods: Sequence[PlannedMethod], tuning: Tuning, asked: int | None) -> int:
@@ -205,3 +153,47 @@ def _budget(methods: Sequence[PlannedMethod], tuning: Tuning, asked: int | None)
                     "does not make that. Change its values or trials, or set search to random."
                 )
     return trials
+
+
+def stored_tuning_rounds(folder: ComparisonFolder) -> int | None:
+    """Returns the `tuning_rounds` of the plan in `folder`, if there is one.
+
+    This is the default from then on, so that more rounds extend the final runs and not the trials.
+    """
+    stored = folder.read_plan() if folder.has_plan() else {}
+    with blamed_on(folder.plan_path):
+        rounds = (stored["settings"] if stored.get(FROM_PYTHON) else stored).get("tuning_rounds")
+        return None if rounds is None else int(rounds)
+
+
+class Terms(NamedTuple):
+    """The parts of a plan that its runs depend on."""
+
+    settings: dict[str, Any]
+    methods: dict[str, Any]
+    seeds: list[int]
+    rounds: int
+    has_budget: bool = False
+    """Whether the privacy noise was computed from a target ε and the number of rounds."""
+
+
+def check_adds_to(stored: Terms, now: Terms, folder: ComparisonFolder) -> None:
+    """Raises `InputError` unless the plan `now` is compatible with the `stored` plan's runs."""
+    begun = {name: m for name, m in stored.methods.items() if folder.has_begun(slug_of(name))}
+    if lost := begun.keys() - now.methods.keys():
+        raise InputError(
+            f"{folder.path} also compares {min(lost)}. Keep it, or use another folder."
+        )
+    if now.seeds[: len(stored.seeds)] != stored.seeds:
+        raise InputError(f"{folder.path} has seeds {stored.seeds}. More can only follow those.")
+    check_same(stored.settings, now.settings, folder.path)
+    check_same(begun, now.methods, folder.path)
+    if stored.has_budget and now.rounds != stored.rounds:
+        raise InputError(
+            f"The noise in {folder.path} spends its ε in {stored.rounds} rounds, so rounds cannot "
+            f"be {now.rounds}."
+        )
+    if now.rounds < stored.rounds:
+        finals = (folder.final(slug_of(name), seed) for name in begun for seed in stored.seeds)
+        if (done := max(map(count_rounds, finals), default=0)) > now.rounds:
+            raise InputError(f"{folder.path} is at round {done}, so rounds cannot be {now.rounds}.")

@@ -1,32 +1,27 @@
-"""Builds a `ComparisonPlan` from layers of settings: a recipe or a file, and then the flags."""
+"""Builds a `Plan` from layers of settings: a recipe or a file, and then the flags."""
 
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
+from fewsync.core.declarations import declarations
 from fewsync.core.errors import InputError, unknown_name
-from fewsync.experiments.comparison.plan import (
-    OF_A_METHOD,
-    ComparisonPlan,
-    PlannedMethod,
-    Tuning,
-    default_space,
-    seeds_from,
-    settled_tuning,
-)
-from fewsync.experiments.comparison.search import dimension, samples
-from fewsync.experiments.comparison.variation import Setting, crossed
-from fewsync.experiments.config import YIELDING, RunConfig, anchored, names_in
+from fewsync.experiments.comparison.plan import Plan, PlannedMethod, plan_of, planned_method
+from fewsync.experiments.comparison.search import Point, samples
+from fewsync.experiments.comparison.variation import crossed
+from fewsync.experiments.config import RunConfig, Tuning, anchored, names_in
 from fewsync.experiments.problem import OF_OWN_DATA
-from fewsync.experiments.resolving import LOCAL_WORK, claimed_by, merged, resolve, validated
+from fewsync.experiments.resolving import DECLARED, KEYS, RESERVED, claimed_by, merged, resolve
 from fewsync.experiments.user_code import check_name_clashes, find_algorithm, short_names
+from fewsync.simulation.training import LOCAL_WORK
 
 _DEFAULT_ALGORITHMS = ("fedavg", "fedadam", "fedadamom")
 _MAX_METHODS = 100
-_SHARED = RunConfig.model_fields.keys() - OF_A_METHOD - {"label", "seed"}
-_OWN = {"algorithms", "seeds", *Tuning.model_fields}
-_RESERVED = {*RunConfig.model_fields, *_OWN, "methods"} - YIELDING
+_PER_METHOD = {key for key, setting in DECLARED.items() if setting.help.per_method}
+_SHARED = KEYS - _PER_METHOD - {"label", "seed"}
+_OWN = {"algorithms", "seeds", *declarations(Tuning)}
+_RESERVED = RESERVED | _OWN | {"methods"}
 # Every combination of `vary` has the same data, methods and budget.
 _NEVER_VARIED = {
     *(*_OWN, *OF_OWN_DATA, "dataset", "data", "max_clients", "device", "rounds"),
@@ -71,8 +66,8 @@ class _Layer:
         return next((self.methods[key] for key in keys if self.methods.get(key)), {})
 
 
-def read_plans(*written: Mapping[str, Any]) -> list[tuple[Setting, ComparisonPlan]]:
-    """Returns each combination of the values of `vary`, with its plan."""
+def read_plans(*written: Mapping[str, Any]) -> list[Plan]:
+    """Returns the plan for each combination of the values of `vary`."""
     vary: dict[str, Any] = {}
     layers = []
     for layer in written:
@@ -91,10 +86,10 @@ def read_plans(*written: Mapping[str, Any]) -> list[tuple[Setting, ComparisonPla
         for label, table in (item for layer in layers for item in _Layer(layer).methods.items()):
             if same & merged(table).keys():
                 raise InputError(f"vary decides {key}, so {label} cannot set it.")
-    return [(setting, read_plan(*layers, setting.values)) for setting in crossed(vary)]
+    return [replace(read_plan(*layers, each.values), combination=each) for each in crossed(vary)]
 
 
-def read_plan(*written: Mapping[str, Any]) -> ComparisonPlan:
+def read_plan(*written: Mapping[str, Any]) -> Plan:
     """Returns the checked plan that the layers describe. A later layer overrides an earlier one."""
     layers = [_Layer(layer) for layer in written]
     own = merged(*(layer.own for layer in layers))
@@ -104,23 +99,24 @@ def read_plan(*written: Mapping[str, Any]) -> ComparisonPlan:
     # A claimed name applies only to the algorithms that have a setting of that name.
     claimed = frozenset().union(*map(claimed_by, algorithms.values()))
     layers = [_Layer(layer, claimed) for layer in written]
-    methods = [_method(name, short.get(name, name), layers, claimed) for name in labels]
-    shared = resolve(*(layer.shared for layer in layers)).located()
+    is_tuned = own.get("trials") != 0
+    methods = [_method(name, short.get(name, name), layers, claimed, is_tuned) for name in labels]
+    config = resolve(*(layer.shared for layer in layers)).located().as_written()
     _check_all_used(layers, labels, methods)
 
-    seeds = seeds_from(own.pop("seeds", None))
-    methods = [_with_space(method, validated(Tuning, own)) for method in methods]
-    tuning = settled_tuning(own, methods, shared.rounds)
+    shared = {key: value for key, value in config.items() if key in _SHARED - {"hyperparameters"}}
     common = merged(*(layer.for_every_method for layer in layers))
-    plan = ComparisonPlan(
-        shared, methods, seeds, tuning, {k: v for k, v in common.items() if v is not None}
-    )
-    for method in methods:  # Every value is checked before any training.
-        for trial in samples(method.space):
-            # If one method has a model for each client, all are scored by client.
-            if plan.final_config(method, trial, seeds[0]).client_test:
-                shared = shared.model_copy(update={"client_test": True})
-    return replace(plan, shared=shared)
+    plan = plan_of(shared, methods, own)
+    plan = replace(plan, common={key: value for key, value in common.items() if value is not None})
+    # Every value is checked before any training.
+    configs = [config_of(plan, m, point, 0) for m in methods for point in samples(m.space)]
+    # If one method has a model for each client, all are scored by client.
+    return plan.sharing(client_test=True) if any(each.client_test for each in configs) else plan
+
+
+def config_of(plan: Plan, method: PlannedMethod, point: Point, seed: int) -> RunConfig:
+    """Returns the configuration of a method's final run on `seed`, with the values of `point`."""
+    return resolve(plan.shared, method.fixed, point, {"label": method.label, "seed": seed})
 
 
 def _labels(asked: Any, layers: Sequence[_Layer]) -> list[str]:
@@ -136,7 +132,7 @@ def _labels(asked: Any, layers: Sequence[_Layer]) -> list[str]:
 
 
 def _takes(algorithm: str) -> set[str]:
-    return OF_A_METHOD | {field.name for field in fields(find_algorithm(algorithm, {}))}
+    return _PER_METHOD | {field.name for field in fields(find_algorithm(algorithm, {}))}
 
 
 def _algorithm(name: str, label: str, layers: Sequence[_Layer]) -> str:
@@ -147,7 +143,9 @@ def _algorithm(name: str, label: str, layers: Sequence[_Layer]) -> str:
     return algorithm
 
 
-def _method(name: str, label: str, layers: Sequence[_Layer], claimed: Set[str]) -> PlannedMethod:
+def _method(
+    name: str, label: str, layers: Sequence[_Layer], claimed: Set[str], is_tuned: bool
+) -> PlannedMethod:
     tables = [layer.table_for(name, label) for layer in layers]
     algorithm = _algorithm(name, label, layers)
     check_name_clashes(algorithm, _RESERVED, [*(layer.written for layer in layers), *tables])
@@ -160,11 +158,15 @@ def _method(name: str, label: str, layers: Sequence[_Layer], claimed: Set[str]) 
         common = {key: value for key, value in layer.for_every_method.items() if key in takes}
         settings = merged(settings, common, table)
     settings = anchored({k: v for k, v in settings.items() if v is not None}, Path.cwd())
-    searched = {key for key, value in settings.items() if isinstance(value, list | dict)}
-    searched -= {"personal"} - its_own  # Its one value is a list.
-    space = {key: dimension(key, value) for key, value in settings.items() if key in searched}
-    fixed = {key: value for key, value in settings.items() if key not in space}
-    return PlannedMethod(label, fixed, space)
+    found = find_algorithm(algorithm, {})
+    names = {field.name for field in fields(found)}
+    method = planned_method(label, settings, found, names - _RESERVED, is_tuned)
+    if clashes := (method.space.keys() - settings.keys()) & names & _RESERVED:
+        raise InputError(
+            f"{label} cannot tune its {min(clashes)}, since the command has a setting of that "
+            "name. Rename the algorithm's."
+        )
+    return method
 
 
 def _check_all_used(
@@ -182,20 +184,3 @@ def _check_all_used(
                 raise InputError("No method has an alpha. Did you mean 'dirichlet_alpha'?")
             if key not in taken:
                 raise unknown_name("setting", key, taken | _SHARED | _OWN)
-
-
-def _with_space(method: PlannedMethod, tuning: Tuning) -> PlannedMethod:
-    """Returns `method` with its default search ranges, unless the user gave values to search.
-
-    Settings that the user fixed are not searched.
-    """
-    if method.space or not tuning.trials:
-        return method
-    algorithm = find_algorithm(method.fixed["algorithm"], {})
-    own = {field.name for field in fields(algorithm)}
-    if clashes := algorithm.search_space().keys() & _RESERVED & own:
-        raise InputError(
-            f"{method.label} cannot tune its {min(clashes)}, since the command has a setting of "
-            "that name. Rename the algorithm's."
-        )
-    return replace(method, space=default_space(algorithm, method.fixed))

@@ -15,10 +15,10 @@ import numpy as np
 from fewsync.core.errors import InputError
 from fewsync.runs.comparison import ComparisonFolder, VariedSetting
 
-_MAX_SETTINGS, _MAX_NAME_LENGTH = 200, 60
+_MAX_COMBINATIONS, _MAX_NAME_LENGTH = 200, 60
 
 
-class Setting(NamedTuple):
+class Combination(NamedTuple):
     """One combination of the values of `vary`, and the form in which it is stored."""
 
     values: dict[str, Any]
@@ -29,7 +29,7 @@ class Variation(NamedTuple):
     """All the combinations of `vary`, with their parent folder and the TOML of the whole plan."""
 
     folder: ComparisonFolder
-    settings: Sequence[Setting]
+    combinations: Sequence[Combination]
     toml: str
 
     def check_adds_to_stored(self) -> None:
@@ -38,7 +38,7 @@ class Variation(NamedTuple):
             raise InputError(f"{self.folder.path} holds a plan without vary. Use another folder.")
         if not stored:
             self.folder.check_no_other_work()
-        planned = {setting.stored.folder for setting in self.settings}
+        planned = {each.stored.folder for each in self.combinations}
         for setting in stored:
             has_runs = ComparisonFolder(self.folder.path / setting.folder).has_runs()
             if has_runs and setting.folder not in planned:
@@ -47,7 +47,7 @@ class Variation(NamedTuple):
                 )
 
     def write(self, is_private: bool) -> None:
-        self.folder.write_varied(self.toml, [each.stored for each in self.settings], is_private)
+        self.folder.write_varied(self.toml, [each.stored for each in self.combinations], is_private)
 
 
 def shown(value: Any) -> Any:
@@ -67,7 +67,7 @@ def shown(value: Any) -> Any:
     return getattr(value, "__name__", type(value).__name__)
 
 
-def crossed(vary: Any) -> list[Setting]:
+def crossed(vary: Any) -> list[Combination]:
     """Returns every combination of the values in `vary`.
 
     An empty `vary` gives one combination, which has no subfolder.
@@ -77,15 +77,15 @@ def crossed(vary: Any) -> list[Setting]:
             f"vary gives each setting's values, as local_steps = [1, 8], not {vary!r}."
         )
     axes = {key: _named(key, values) for key, values in vary.items()}
-    if (count := math.prod(map(len, axes.values()))) > _MAX_SETTINGS:
-        raise InputError(f"vary may make {_MAX_SETTINGS} settings, not {count}.")
-    settings = []
+    if (count := math.prod(map(len, axes.values()))) > _MAX_COMBINATIONS:
+        raise InputError(f"vary may make {_MAX_COMBINATIONS} combinations, not {count}.")
+    combinations = []
     for pairs in product(*axes.values()):
         names = {key: name for key, (name, _) in zip(axes, pairs, strict=True)}
         values = {key: value for key, (_, value) in zip(axes, pairs, strict=True)}
         folder = ",".join(f"{_slug(key)}={_slug(names[key])}" for key in sorted(names))
-        settings.append(Setting(values, VariedSetting(folder=folder, values=names)))
-    return settings
+        combinations.append(Combination(values, VariedSetting(folder=folder, values=names)))
+    return combinations
 
 
 def _named(key: str, values: Any) -> list[tuple[Any, Any]]:

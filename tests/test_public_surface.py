@@ -60,6 +60,7 @@ def names(package):
 
 
 def flags(command, path):
+    command = command.make_context(path, [], resilient_parsing=True).command  # A study's is lazy.
     yield " ".join([path, *(flag for parameter in command.params for flag in parameter.opts)])
     for name, subcommand in getattr(command, "commands", {}).items():
         yield from flags(subcommand, f"{path} {name}")

@@ -58,7 +58,7 @@ def saddle(
     Args:
         curvatures: For each value h, the Hessian has the eigenvalues h and −h.
         lr: The workers train at this learning rate.
-        batch_size: Each round uses B examples, which sets the size of the noise.
+        batch_size: Each round uses this many examples, B, which sets the size of the noise.
         rounds: A run lasts this many rounds. The displacement is measured after a hundredth of
             them, after a tenth, and at the end.
         warmup: Each run is first held at the saddle for this many rounds, because the formulas

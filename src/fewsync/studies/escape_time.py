@@ -70,16 +70,16 @@ def escape(
     study leaves the network out.
 
     Args:
-        sharpness: These are the values of k to try. At least three are needed.
-        variance: These are the variances of z to try. Below 1.93 the expected loss has two wells,
-            and a run goes from the expected loss's minimum to its barrier. The paper uses 4, at
-            which the expected loss has only one well. An escape is then only an excursion to where
-            the barrier would be without noise.
+        sharpness: These are the values of the sharpness k to try. At least three are needed.
+        variance: These are the variances to try for the noise z. Below 1.93 the expected loss has
+            two wells, and a run goes from the expected loss's minimum to its barrier. The paper
+            uses 4, at which the expected loss has only one well. An escape is then only an
+            excursion to where the barrier would be without noise.
         runs: This many runs are made for each algorithm, variance and k.
         pilot_rounds: Each algorithm's learning rate is chosen with separate pilot runs, so that
             half of them escape within this many rounds at the largest k.
-        max_rounds: A run that has not escaped after this many rounds is censored: it adds to Σ t,
-            but not to n.
+        max_rounds: A run that has not escaped after this many rounds stops, and is censored: its
+            rounds add to the total time, but it does not count as an escape.
         seed: The seed determines every random draw.
         progress: If this is true, a progress bar is shown.
 

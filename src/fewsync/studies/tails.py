@@ -64,7 +64,8 @@ def heavy_tails(
         steps: Each value is a length of run to try, in steps.
         degrees: These are the degrees of freedom to try for the Student-t noise. Only moments of a
             lower order than the degrees of freedom are finite.
-        alpha: In the example of Theorem E.1, the noise has a bounded moment of this order.
+        alpha: In the example of Cheng and Glasgow's Theorem E.1, the noise has a bounded moment of
+            this order.
         target: A run fails if it ends with at least this share of its starting loss.
         lr: Runs of every length use this learning rate. By default, each length gets the rate at
             which a run without noise ends at a hundredth of the target.

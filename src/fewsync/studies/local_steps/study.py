@@ -87,12 +87,12 @@ def local_vs_minibatch(
     smallest values of K do not meet this condition.
 
     Args:
-        problems: These name the problems to run, from the first table above.
+        problems: These name the problems to run. The default lists all four.
         workers: These are the values of M, the number of workers.
         local_steps: These are the values of K, the number of local steps in a round.
         rounds: These are the values of R, the number of rounds.
-        noise: These are the values of σ, the size of the Gaussian noise in the first three
-            problems.
+        noise: These are the values of σ, the size of the Gaussian gradient noise in every problem
+            except the logistic regression.
         batch_sizes: Each batch size gives one noise level for the logistic regression.
         beta1: This is the momentum β1.
         quantile: Methods are tuned for, and compared by, this quantile of the error over runs. The

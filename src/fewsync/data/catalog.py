@@ -219,7 +219,7 @@ def _read(name: str, path: str | os.PathLike[str] | None, options: ReadOptions) 
             raise InputError(f"The data set {name!r} is built in, so it is not read from {path}.")
         return entry.read()
     if path is None:
-        from fewsync.data.published.download import download  # Imports pooch and Rich.
+        from fewsync.data.published.download import download  # Imports pooch.
 
         return entry.read(download(name, entry.url, entry.sha256))
     return entry.read(existing(path))

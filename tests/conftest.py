@@ -24,9 +24,9 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def blank_pdfs():
-    """Embedding fonts would multiply the time of every report. The test of PDFs undoes this."""
+    """Embedding fonts would multiply the time of every report. Tests of PDFs undo this."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fewsync.reports.images.save_pdf", lambda figure, target: None)
+        patch.setattr("fewsync.reports.figures.save_pdf", lambda figure, target: None)
         yield
 
 

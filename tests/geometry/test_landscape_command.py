@@ -43,12 +43,6 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.fixture(autouse=True)
-def blank_landscape_pdfs(monkeypatch):
-    """They are slow to draw. One test undoes this."""
-    monkeypatch.setattr("fewsync.reports.figures.save_pdf", lambda figure, target: None)
-
-
 @pytest.fixture(scope="module")
 def comparison(tmp_path_factory):
     folder = tmp_path_factory.mktemp("comparison")

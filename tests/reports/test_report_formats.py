@@ -12,8 +12,15 @@ from markdown_it import MarkdownIt
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from fewsync.reports.figures import line_style, literal, save_pdf, save_png
-from fewsync.reports.images import figure_with_legend, render_image, series_style
+from fewsync.reports.figures import (
+    figure_files,
+    figure_with_legend,
+    line_style,
+    literal,
+    render_image,
+    save_pdf,
+    series_style,
+)
 from fewsync.reports.tables import Cell, ReportTable, to_csv, to_latex, to_markdown, to_text
 
 NAMES = st.text("ab1 \\`*_{}[]()<>&;#|~$%^!=+-@\"',:/.é", min_size=1, max_size=12).filter(
@@ -68,7 +75,7 @@ def test_matplotlib_draws_names_as_they_are():
     for name in ("_hidden", r"$\nonsense{$"):
         axes.plot([0, 1], label=literal(name))
     assert len(axes.legend().get_texts()) == 2
-    save_png(figure, io.BytesIO())  # A formula would fail to parse here.
+    figure_files("a", figure)  # A formula would fail to parse here.
 
 
 def test_twelve_series_have_twelve_colours_and_more_still_differ():
@@ -82,9 +89,9 @@ def test_series_differ_without_their_colours():
 
 
 def test_a_pdf_is_a_column_wide_with_truetype_fonts_and_no_date(monkeypatch):
-    monkeypatch.setattr("fewsync.reports.images.save_pdf", save_pdf)
+    monkeypatch.setattr("fewsync.reports.figures.save_pdf", save_pdf)
     figure, _ = figure_with_legend([Line2D([], [], label="FedAvg")])
-    pdf = render_image("a", "A", "", figure).pdf
+    pdf = render_image("a", "A", "", figure).files["a.pdf"]
     assert re.search(rb"/MediaBox \[ 0 0 (\d+) ", pdf)[1] == b"234"
     assert b"/FontFile2" in pdf
     assert not re.search(rb"/Type3|/CreationDate", pdf)
@@ -96,9 +103,10 @@ def test_a_name_is_drawn_in_a_font_that_has_it(name, language):
         pytest.skip("needs a font for this script")
     figure = Figure(figsize=(1, 1))
     figure.text(0, 0, name)
+    figure_files("a", figure)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Glyph .* missing")
-        save_png(figure, io.BytesIO())
+        figure.savefig(io.BytesIO())
 
 
 def test_a_character_that_no_font_has_is_pointed_out(caplog):

@@ -1,6 +1,7 @@
 import inspect
 import json
 import math
+import sys
 
 import pandas as pd
 import pytest
@@ -14,6 +15,8 @@ from fewsync import InputError, studies
 from fewsync.cli import app
 from fewsync.cli import study as commands
 from fewsync.core.seeding import GeneratorStates
+from fewsync.reports.figures import save_pdf
+from tests.ranks import output_of
 
 SMALL = {
     "escape": "--variance 1.5 --sharpness 2,2.5,3 --runs 10 --pilot-rounds 10 --max-rounds 50",
@@ -31,6 +34,7 @@ def study(name, flags, *more):
 @pytest.mark.parametrize("name", SMALL)
 def test_a_study_writes_what_it_names_and_leaves_the_process_as_it_was(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("fewsync.reports.figures.save_pdf", save_pdf)
     generators, threads = GeneratorStates(), torch.get_num_threads()
     result = study(name, SMALL[name], "--seed", 7)
     assert result.exit_code == 0, result.output
@@ -56,11 +60,26 @@ def test_a_study_writes_what_it_names_and_leaves_the_process_as_it_was(name, tmp
 @pytest.mark.parametrize("name", SMALL)
 def test_the_flags_are_the_functions_arguments(name):
     command = typer.main.get_command(commands.app).commands[name]
-    flags = command.make_context(name, []).params
+    context = command.make_context(name, [])
+    flags = context.params
     arguments = inspect.signature(getattr(studies, name.replace("-", "_"))).parameters
     defaults = {key: argument.default for key, argument in arguments.items()}
     del flags["out"], defaults["progress"]
     assert {key: tuple(v) if isinstance(v, list) else v for key, v in flags.items()} == defaults
+    # The help is the function's docstring, and a flag that is missing there would have none.
+    assert all(flag.help and flag.help.endswith(".") for flag in context.command.params)
+
+
+def test_listing_the_studies_needs_no_torch():
+    script = (
+        "import sys, fewsync.cli\n"
+        "for words in (['--help'], ['study', '--help']):\n"
+        "    fewsync.cli.app(words, standalone_mode=False)\n"
+        "print('torch' in sys.modules)"
+    )
+    shown = output_of([sys.executable, "-c", script]).split()
+    assert set(SMALL) <= set(shown)
+    assert shown[-1] == "False"
 
 
 @pytest.mark.parametrize(

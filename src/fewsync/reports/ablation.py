@@ -8,8 +8,14 @@ from matplotlib.lines import Line2D
 
 from fewsync.reports import results
 from fewsync.reports.estimates import paired_gap, summarise
-from fewsync.reports.figures import MUTED
-from fewsync.reports.images import Image, figure_with_legend, label, render_image, series_style
+from fewsync.reports.figures import (
+    MUTED,
+    Image,
+    figure_with_legend,
+    label,
+    render_image,
+    series_style,
+)
 from fewsync.reports.measures import Metric, RunMeasure, final_score
 from fewsync.reports.methods import Method, assignments, runs_of, written
 from fewsync.reports.tables import Cell, ReportTable, Tone

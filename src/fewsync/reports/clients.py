@@ -10,8 +10,17 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from fewsync.reports.figures import GRID, MUTED, PALETTE, new_figure
-from fewsync.reports.images import Image, figure_with_legend, label, render_image, series_style
+from fewsync.reports.figures import (
+    GRID,
+    MUTED,
+    PALETTE,
+    Image,
+    figure_with_legend,
+    label,
+    new_figure,
+    render_image,
+    series_style,
+)
 from fewsync.reports.measures import Metric, Reading, RunMeasure, State
 from fewsync.reports.methods import Method, runs_of
 from fewsync.reports.results import summary_rows

@@ -16,7 +16,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator
 
 from fewsync.core.errors import InputError
-from fewsync.reports.images import Image, figure_with_legend, label, render_image, series_style
+from fewsync.reports.figures import Image, figure_with_legend, label, render_image, series_style
 from fewsync.reports.measures import Metric
 from fewsync.reports.methods import Method, runs_of
 from fewsync.reports.runs import Array, StoredRun

@@ -1,22 +1,32 @@
 """Styles and saves the figures of reports, studies and loss landscapes.
 
+Every figure begins with `new_figure`, and becomes a PNG and a PDF through `figure_files`. A
+report's figures are first fitted to a paper's column, by `render_image`.
+
 This module imports Matplotlib, so import it late. Nothing here uses pyplot or changes the global
 settings, so a caller's own plots are unaffected.
 """
 
 import io
 import logging
-import os
+import textwrap
 import unicodedata
+import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
+import numpy as np
 from matplotlib import font_manager, rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ft2font import FT2Font
+from matplotlib.lines import Line2D
 from matplotlib.text import Text
+from rich.cells import cell_len
+
+from fewsync.reports.tables import one_line
 
 INK = "#1f2933"
 MUTED = "#616e7c"
@@ -27,7 +37,13 @@ PALETTE = (
     *("#332288", "#882255", "#8c8c1f", "#222222", "#8c564b", "#8d99a6"),
 )
 _DASHES = ("solid", (0, (5, 1.5)), (0, (1.2, 1.2)), (0, (6, 1.5, 1.2, 1.5)), (0, (2.5, 2.5)))
-_DPI = 150
+
+# These sizes are in inches. ICML's column is the narrowest in common use.
+_COLUMN, _HEIGHT, _LEGEND_ROW = 3.25, 2.2, 0.15
+_LEGEND_WIDTH, _LEGEND_HANDLE, _Y_LABEL = 56, 9, 28  # in characters
+_LABEL_POINTS, _TICK_POINTS = 8, 7
+_REPORT_DPI = 280
+_MARKERS = "os^DvP*X"
 
 
 def new_figure(
@@ -63,29 +79,115 @@ def literal(text: str) -> str:
     return ("\N{ZERO WIDTH SPACE}" if text.startswith("_") else "") + text.replace("$", r"\$")
 
 
-def save_png(figure: Figure, target: str | os.PathLike[str] | BinaryIO, dpi: int = _DPI) -> None:
+def figure_files(name: str, figure: Figure, dpi: int = 150) -> dict[str, bytes]:
+    """Returns the contents of `figure` as a PNG and as a PDF, by file name."""
     _add_fallback_fonts(figure)
-    figure.savefig(target, format="png", dpi=dpi, metadata={"Software": None})
+    png, pdf, layout = io.BytesIO(), io.BytesIO(), figure.get_layout_engine()
+    with warnings.catch_warnings():
+        # `_add_fallback_fonts` logs its own warning about missing glyphs, which gives the remedy.
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        figure.savefig(png, format="png", dpi=dpi, metadata={"Software": None})
+        figure.set_layout_engine("none")  # Layout is slow, and saving the PNG has done it.
+        save_pdf(figure, pdf)
+    figure.set_layout_engine(layout)
+    return {f"{name}.png": png.getvalue(), f"{name}.pdf": pdf.getvalue()}
 
 
 def save_pdf(figure: Figure, target: BinaryIO) -> None:
     """Saves `figure` as a PDF without a date, so that the same figure gives the same bytes."""
-    _add_fallback_fonts(figure)
     with rc_context({"pdf.fonttype": 42}):  # Many publishers refuse the default, Type 3.
         undated = dict.fromkeys(("Creator", "Producer", "CreationDate"))
         figure.savefig(target, format="pdf", dpi=600, metadata=undated)
 
 
-def figure_files(name: str, figure: Figure) -> dict[str, bytes]:
-    """Returns the contents of `figure` as a PNG and as a PDF, by file name."""
-    png, pdf = io.BytesIO(), io.BytesIO()
-    save_png(figure, png)
-    save_pdf(figure, pdf)
-    return {f"{name}.png": png.getvalue(), f"{name}.pdf": pdf.getvalue()}
+class Image(NamedTuple):
+    """A figure that has been rendered as PNG and PDF, with its title and caption."""
+
+    name: str
+    """The name of the figure's files, without the suffix."""
+    title: str
+    caption: str
+    files: dict[str, bytes]
+    """The contents of the PNG and the PDF, by file name."""
+
+    @property
+    def png(self) -> bytes:
+        return self.files[f"{self.name}.png"]
+
+
+def label(name: str, longest: int = 40) -> str:
+    """Prepares a user's name for a figure.
+
+    A long name is shortened in the middle, because long names tend to differ at their ends.
+    """
+    name = one_line(name)
+    if len(name) > longest:
+        name = f"{name[: longest // 2]}…{name[1 - longest // 2 :]}"
+    return literal(name)
+
+
+def series_style(index: int) -> dict[str, Any]:
+    """Returns arguments for `plot`. Dashes and markers keep the series distinct in greyscale."""
+    return line_style(index) | {
+        "linewidth": 1,
+        "marker": _MARKERS[index % len(_MARKERS)],
+        "markersize": 3.2,
+        "markeredgewidth": 0.4,
+        # Staggered, so that the markers of close curves do not hide each other.
+        "markevery": (0.03 * (index % 5), 0.15),
+    }
+
+
+def figure_with_legend(lines: Sequence[Line2D]) -> tuple[Figure, Axes]:
+    """Returns a figure and its axes, with a legend of `lines` below the axes.
+
+    The legend hides nothing there, and the figure grows to hold it.
+    """
+    widths = [cell_len(str(line.get_label())) + _LEGEND_HANDLE for line in lines]
+    columns = min(4, len(lines))
+    while columns > 1 and sum(map(max, np.array_split(widths, columns))) > _LEGEND_WIDTH:
+        columns -= 1
+    rows = -(-len(lines) // columns)
+    figure, (axes,) = new_figure(size=(_COLUMN, _HEIGHT + rows * _LEGEND_ROW))
+    figure.legend(
+        handles=lines,
+        loc="outside lower center",
+        ncols=columns,
+        frameon=False,
+        fontsize=_TICK_POINTS,
+        handlelength=3.4,
+        handletextpad=0.5,
+        columnspacing=1,
+    )
+    return figure, axes
+
+
+def render_image(name: str, title: str, caption: str, figure: Figure) -> Image:
+    """Fits `figure` to a paper's column, and returns it as a PNG and a PDF."""
+    _fit_column(figure)
+    return Image(name, title, caption, figure_files(name, figure, _REPORT_DPI))
+
+
+def _fit_column(figure: Figure) -> None:
+    """Resizes the figure to a paper's column, so that its text needs no scaling in print."""
+    figure.set_size_inches(figure.get_size_inches() * _COLUMN / figure.get_figwidth())
+    for axes in figure.axes:
+        axes.tick_params(which="both", labelsize=_TICK_POINTS, width=0.6, pad=2, grid_linewidth=0.5)
+        axes.spines[:].set_linewidth(0.6)
+        axes.set_ylabel(textwrap.fill(axes.get_ylabel(), _Y_LABEL))
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.label.set_fontsize(_LABEL_POINTS)
+            axis.get_offset_text().set_fontsize(_TICK_POINTS)
+        for text in axes.texts:
+            text.set_fontsize(_TICK_POINTS)
 
 
 def _add_fallback_fonts(figure: Figure) -> None:
-    """Lets each text in `figure` fall back on installed fonts that have its characters."""
+    """Lets each text in `figure` fall back on installed fonts that have its characters.
+
+    Matplotlib tries each family in a text's list in turn, but does not look for one that has a
+    missing character.
+    """
     for text in figure.findobj(Text):
         if text.get_text().isascii():
             continue

@@ -82,10 +82,6 @@ def _grouped(
     return list(groups.values())
 
 
-def _pools(runs: Iterable[StoredRun]) -> list[list[StoredRun]]:
-    return _grouped(runs, lambda run: (run.label, assignments(dict(sorted(run.settings.items())))))
-
-
 def data_differs(runs: Iterable[StoredRun]) -> bool:
     """Returns whether any two runs with the same seed have different data fingerprints.
 
@@ -128,24 +124,31 @@ def _distinguishing(settings: Sequence[Mapping[str, Any]]) -> list[str]:
     return [name for end, name in enumerate(names) if kinds(names[: end + 1]) > kinds(names[:end])]
 
 
+def _same_settings(runs: list[StoredRun], short: Callable[[Path], str]) -> list[list[StoredRun]]:
+    """Groups the runs by their settings, and then by their folders if their data differs."""
+    groups = []
+    for group in _grouped(runs, lambda run: assignments(dict(sorted(run.settings.items())))):
+        if data_differs(group):
+            located = (
+                replace(r, settings=r.settings | {"in": short(without_seed(r.folder, r.seed))})
+                for r in group
+            )
+            groups += _grouped(located, lambda run: run.settings["in"])
+        else:
+            groups.append(group)
+    return groups
+
+
 def pool(runs: Sequence[StoredRun]) -> tuple[list[Method], list[str]]:
     """Groups the runs into methods, and returns those with a sentence for each run left out."""
     short = short_paths(run.folder for run in runs)
     left_out = [
         f"Left out: {short(r.folder)} has no round yet." for r in runs if not r.history.rounds
     ]
-    started: list[StoredRun] = []
-    for group in _pools(run for run in _with_short_paths(runs) if run.history.rounds):
-        if data_differs(group):  # Only their folders tell these apart.
-            group = [
-                replace(r, settings=r.settings | {"in": short(without_seed(r.folder, r.seed))})
-                for r in group
-            ]
-        started += group
-
+    started = [run for run in _with_short_paths(runs) if run.history.rounds]
     methods = []
     for same_label in _grouped(started, lambda run: run.label):
-        groups = _pools(same_label)
+        groups = _same_settings(same_label, short)
         names = _distinguishing([group[0].settings for group in groups])
         for group in groups:
             kept = []

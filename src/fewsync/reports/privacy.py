@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fewsync.reports.curves import plot
-from fewsync.reports.images import Image, render_image
+from fewsync.reports.figures import Image, render_image
 from fewsync.reports.measures import Metric
 from fewsync.reports.methods import Method, runs_of, written
 from fewsync.reports.runs import Array, StoredRun

@@ -16,8 +16,7 @@ from fewsync.reports import ablation, results
 from fewsync.reports.clients import client_images, client_tables, partition_images
 from fewsync.reports.curves import DEFAULT_LINK, LinkModel, curves
 from fewsync.reports.estimates import summarise
-from fewsync.reports.figures import line_style
-from fewsync.reports.images import Image
+from fewsync.reports.figures import Image, line_style
 from fewsync.reports.measures import (
     Metric,
     RunMeasure,
@@ -377,8 +376,7 @@ def _files(page: Page) -> dict[str, bytes]:
             for suffix, form in {"csv": to_csv, "md": to_markdown, "tex": to_latex}.items():
                 texts[f"tables/{table.name}.{suffix}"] = form(table)
         for image in section.images:
-            images[f"figures/{image.name}.png"] = image.png
-            images[f"figures/{image.name}.pdf"] = image.pdf
+            images |= {f"figures/{name}": content for name, content in image.files.items()}
     return {name: text.encode(errors="replace") for name, text in texts.items()} | images
 
 

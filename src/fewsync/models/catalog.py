@@ -7,8 +7,8 @@ from torch import nn
 
 from fewsync.core.errors import InputError, unknown_name
 from fewsync.models.leaf import celeba_cnn, femnist_cnn, lstm
+from fewsync.models.network import cnn, linear, mlp
 from fewsync.models.resnet import resnet18, resnet18_bn
-from fewsync.models.small import cnn, linear, mlp
 from fewsync.models.vit import vit_tiny
 
 

@@ -47,8 +47,7 @@ def check_compiler() -> None:
 
 @cache
 def _compiler() -> tuple[Any, Any, Any]:
-    """Returns llvmlite's `binding` module, a target machine to emit code, and a loader for the
-    code."""
+    """Returns llvmlite's `binding` module, a target machine that emits code, and a loader."""
     from llvmlite import binding
 
     binding.initialize_native_target()

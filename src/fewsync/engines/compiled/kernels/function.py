@@ -1,4 +1,8 @@
-"""A small builder of functions in LLVM IR."""
+"""A small builder of functions in LLVM IR.
+
+It writes the text itself, because `llvmlite.ir` takes several times as long to produce the same
+text. Every process would pay for that, since a kernel's text is also its key in the disk cache.
+"""
 
 import struct
 from collections.abc import Callable, Iterator, Sequence

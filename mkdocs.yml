@@ -66,6 +66,7 @@ plugins:
           options:
             docstring_options: {warn_missing_types: false, warn_unknown_params: false}
             docstring_section_style: list
+            extensions: [docs/declared.py]
             members_order: source
             merge_init_into_class: true
             separate_signature: true

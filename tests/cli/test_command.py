@@ -170,7 +170,7 @@ def test_early_stopping_reports_the_model_that_it_kept():
         ("--set momentum=0.9", "fedadamom has no momentum"),
         ("--set beta2=2", "beta2 must be in [0, 1), not 2.0"),
         ("--set lr=0,1", "lr must be a number"),
-        ("--set rounds=many", "rounds should be a valid integer"),
+        ("--set rounds=many", "rounds must be a whole number"),
         ("--set lr", "KEY=VALUE"),
         ("--set patience=2", "validation_share"),
         ("--seed -1", "seed must be"),

@@ -182,7 +182,7 @@ def test_a_users_own_rule_is_compared_and_an_edit_of_it_is_noticed():
         ("--seeds 0", "1 to 1000 seeds"),
         ("--seeds 99999999999", "1 to 1000 seeds"),
         ("--seeds two", "seeds must be a whole number"),
-        ("--trials 99999999", "trials should be less"),
+        ("--trials 99999999", "trials must be in"),
         ("--search gird", "Did you mean 'grid'?"),
         ("--rounds 0", "rounds must be"),
         ("--clients-per-round 7", "only 6 clients"),

@@ -3,8 +3,8 @@
 import pytest
 
 from fewsync.experiments.comparison.reading import config_of, read_plan
-from fewsync.experiments.resolving import algorithm_of
 from fewsync.experiments.recipes import RECIPES, departures, published
+from fewsync.experiments.resolving import algorithm_of
 from tests.command import fewsync, history, read
 from tests.tiny_data import write_tiny
 

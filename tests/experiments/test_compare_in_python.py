@@ -233,7 +233,7 @@ def test_an_edit_to_any_example_that_was_read_is_refused(lazy):
         ({"methods": [fewsync.FedAvg(), fewsync.FedAvg(lr=1)]}, "Two methods"),
         ({"methods": {"fedavg": {"drop_rate": 0.5}}}, "same for all"),
         ({"local_step": 1}, "Did you mean 'local_steps'"),
-        ({"seed": 1}, "Give seeds"),
+        ({"seed": 1}, "Did you mean 'seeds'"),
         ({"vary": {"alpha": [1]}}, "clients must be a function"),
         ({"vary": {"local_steps": 3}}, "give values"),
         ({"vary": {"clients_per_round": [2, 9]}}, "only 4 clients"),

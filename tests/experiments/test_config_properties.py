@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fewsync.algorithms.catalogue import ALGORITHMS
+from fewsync.experiments.comparison.configured import plan_text
 from fewsync.experiments.comparison.reading import read_plan
 from fewsync.experiments.comparison.search import Span, grid, random_points
 from fewsync.experiments.resolving import algorithm_of, parse_assignments, resolve
 from fewsync.experiments.runner import config_text
-from fewsync.experiments.comparison.configured import plan_text
 
 quick = settings(max_examples=40, derandomize=True, deadline=None)
 names = st.sampled_from(sorted(ALGORITHMS))

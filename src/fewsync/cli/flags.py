@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import NoneType
-from typing import Annotated, Any, TypeVar, get_args, get_origin
+from typing import Annotated, Any, TypeVar, get_args
 
 from typer import Argument, Option
 
@@ -71,10 +71,7 @@ def for_settings(*names: str) -> Callable[[Command], Command]:
 
 def _flag(setting: Declaration) -> Any:
     """Returns the annotation from which Typer makes a setting's flag."""
-    kinds = {
-        get_args(kind)[0] if get_origin(kind) is Annotated else kind
-        for kind in get_args(setting.type) or [setting.type]
-    } - {NoneType}
+    kinds = set(get_args(setting.type) or [setting.type]) - {NoneType}
     kind = kinds.pop() if kinds in ({int}, {bool}) else str  # The setting checks its own text.
     has_default = setting.default is not None and kind is not bool
     text = setting.help.text + (f" The default is {setting.default}." if has_default else "")

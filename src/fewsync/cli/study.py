@@ -5,7 +5,6 @@ add a setting to a study, you therefore edit only the study's function.
 """
 
 import inspect
-import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +14,7 @@ import typer
 from typer.core import TyperCommand
 
 from fewsync.cli.messages import errors_as_messages, say
+from fewsync.core.declarations import documented_arguments
 
 _STUDIES = {
     "escape": "Measure how the time to escape a minimum depends on its sharpness.",
@@ -74,9 +74,7 @@ def _command(name: str) -> Callable[..., None]:
 
 def _flags(function: Callable[..., Any]) -> list[inspect.Parameter]:
     """Returns the parameters of a study's function, annotated as Typer's options."""
-    # An entry under "Args:" is indented by four spaces, and its further lines by eight.
-    entries = re.findall(r"^ {4}(\w+): (.*(?:\n {8}.*)*)", inspect.getdoc(function) or "", re.M)
-    helps = {name: " ".join(text.split()) for name, text in entries}
+    helps = documented_arguments(function)
     types, flags = get_type_hints(function), []
     for name, parameter in inspect.signature(function).parameters.items():
         if name == "progress":

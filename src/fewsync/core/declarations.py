@@ -9,8 +9,10 @@ import re
 import textwrap
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, dataclass, fields
-from functools import cache, wraps
-from typing import Any, NamedTuple, ParamSpec, TypeVar, cast, get_args
+from functools import cache, reduce, wraps
+from operator import or_
+from types import UnionType
+from typing import Annotated, Any, NamedTuple, ParamSpec, TypeVar, Union, cast, get_args, get_origin
 
 from fewsync.core.errors import InputError, unknown_name
 from fewsync.core.settings import Settings, annotations_of
@@ -50,13 +52,22 @@ class Declaration(NamedTuple):
 @cache
 def declarations(cls: type) -> dict[str, Declaration]:
     """Returns the dataclass's fields that have `Help`, by name."""
-    found = {}
+    found: dict[str, Declaration] = {}
     for field in fields(cls):
         kind, *notes = get_args(annotations_of(cls)[field.name]) or [None]
         default = field.default if field.default_factory is MISSING else field.default_factory()
         if help := next((note for note in notes if isinstance(note, Help)), None):
-            found[field.name] = Declaration(kind, default, help)
+            found[field.name] = Declaration(_plain(kind), default, help)
     return found
+
+
+def _plain(kind: Any) -> Any:
+    """Returns a type without its annotations, such as ``int | None`` for ``Count | None``."""
+    if get_origin(kind) is Annotated:
+        return _plain(get_args(kind)[0])
+    if get_origin(kind) in (Union, UnionType):
+        return reduce(or_, map(_plain, get_args(kind)))
+    return kind
 
 
 def built(cls: type[Declared], values: Mapping[str, Any]) -> Declared:

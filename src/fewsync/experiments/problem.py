@@ -3,6 +3,7 @@
 import shlex
 from dataclasses import dataclass, fields, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch.nn.functional as F

@@ -4,7 +4,9 @@ import importlib
 import json
 import subprocess
 import sys
-from collections import UserList
+from collections import OrderedDict, UserList, deque
+from fractions import Fraction
+from types import MappingProxyType
 
 import cloudpickle
 import numpy as np
@@ -150,6 +152,24 @@ def test_a_table_counts_by_its_values_and_its_index(other):
     assert fingerprint(pd.Series([1, 2])) == fingerprint(pd.Series([1, 2]))
     assert fingerprint(pd.Series([1, 2])) != fingerprint(pd.Series(**other))
     assert fingerprint(pd.DataFrame([1, 2])) != fingerprint(pd.DataFrame(**other))
+
+
+def layers(*names):
+    return nn.Sequential(OrderedDict((name, getattr(nn, name)()) for name in names))
+
+
+@pytest.mark.parametrize(
+    ("make", "one", "other"),
+    [
+        (Fraction, (1, 2), (1, 3)),
+        (lambda rate: MappingProxyType({"rate": rate}), [1], [2]),
+        (lambda *items: deque(items), (1, 2), (2, 1)),
+        (layers, ("ReLU", "Tanh"), ("Tanh", "ReLU")),
+        (lambda rate: nn.ModuleDict({"_hidden": nn.Dropout(rate)}), [0.1], [0.2]),
+    ],
+)
+def test_a_fingerprint_follows_the_value(make, one, other):
+    assert fingerprint(make(*one)) == fingerprint(make(*one)) != fingerprint(make(*other))
 
 
 def test_a_fingerprint_survives_pickling_and_any_depth(program):

@@ -1,5 +1,6 @@
 """Losses, hooks and callbacks that reach a model, or change what its code reads."""
 
+import functools
 import itertools
 import math
 import os
@@ -171,6 +172,57 @@ def test_state_that_only_some_batch_leaves_does_not_reach_the_next_client():
 
     model = make_mlp(Latch())
     assert_same_model(run(model).model, plain_fedavg(model, CLIENTS, 3, 2, lr=0.1))
+
+
+def test_a_value_that_the_first_batch_sets_is_each_clients_own():
+    class Centred(nn.Module):
+        mean = None
+
+        def forward(self, x):
+            if self.mean is None:
+                self.mean = x.mean().item()
+            return x - self.mean
+
+    model = make_mlp(Centred())
+    assert_same_model(run(model).model, plain_fedavg(model, CLIENTS, 3, 2, lr=0.1))
+
+
+def test_a_loss_reads_a_term_that_forward_left_in_the_callers_model():
+    class Penalised(nn.Sequential):
+        def forward(self, x):
+            self.penalty = self[0](x).square().mean()
+            return super().forward(x)
+
+    class Explicit(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x), self[0](x).square().mean()
+
+    def loss(output, target):
+        return F.cross_entropy(output[0], target) + output[1]
+
+    model = Penalised(*make_mlp())
+    found = run(model, loss=lambda output, target: loss((output, model.penalty), target))
+    expected = plain_fedavg(Explicit(*make_mlp()), CLIENTS, 3, 2, loss, lr=0.1)
+    assert_same_model(found.model, expected)
+    assert not hasattr(model, "penalty")
+
+
+def test_a_users_code_is_seen_through_a_wrapper_or_a_subclass_that_torch_made():
+    class Layer(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * settings["scale"]
+
+    @functools.wraps(F.cross_entropy)
+    def loss(output, target):
+        return F.cross_entropy(output, target) * settings["scale"]
+
+    settings = {"scale": 1.0}
+    for thing in (nn.utils.parametrizations.weight_norm(Layer(2, 2)), loss):
+        before = PythonState(thing)
+        assert not before.is_stock
+        assert PythonState(thing) == before
+        settings["scale"] += 1
+        assert PythonState(thing) != before
 
 
 def test_a_loss_reads_what_a_hook_has_kept():

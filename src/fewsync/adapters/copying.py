@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fewsync.adapters.objective import Loss
+from fewsync.adapters.objects import HOOKS
 from fewsync.adapters.python_state import PythonState
 from fewsync.core.torch_internals import pytree
 
-_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 _SCRIPTED = getattr(torch.jit, "ScriptModule", ())  # torch is removing TorchScript.
 
 
@@ -38,7 +38,7 @@ def copy_model(
     own = modules.keys() | tensors.keys()
 
     # Objects outside the model that a loss reads or a hook writes to are shared, not copied.
-    hooks = [h for part in modules.values() for kind in _HOOKS for h in vars(part)[kind].values()]
+    hooks = [h for part in modules.values() for kind in HOOKS for h in vars(part)[kind].values()]
     owners = [getattr(hook, "__self__", hook) for hook in hooks if not hasattr(hook, "func")]
     outside = PythonState(loss, *owners, stop_at=own).objects
     memo = {key: item for key, item in outside.items() if key not in own}
@@ -161,7 +161,10 @@ def _resists(value: Any, memo: dict[int, Any]) -> bool:
 class Redirection(TorchFunctionMode):
     """Makes code that refers to the original model act on a replica instead.
 
-    An example is a loss that closes over the model to add a penalty on its weights.
+    An example is a loss that closes over the model to add a penalty on its weights. Redirecting
+    tensors would serve that loss, but not one that reads ``model.training``, or a term that
+    `forward` left in ``model.penalty``. So the original's modules also borrow the replica's
+    attributes while the user's code runs. A model that no code refers to is never touched.
     """
 
     lock = threading.RLock()

@@ -52,7 +52,8 @@ def _copied_problem_type(source: nn.Module, target: nn.Module) -> bool:
     """Gives `target` the `problem_type` that a forward pass of `source` has set, if there is one.
 
     A Hugging Face classifier infers it from its first labels, and then keeps it. Left unset, it
-    would make the model look as if it carried state from one client to the next.
+    would make the model look as if it carried state from one client to the next. Other values that
+    a first pass sets cannot be kept like this, since they may come from that client's examples.
     """
     parts, copied = dict(source.named_modules()), False
     for name, part in target.named_modules():

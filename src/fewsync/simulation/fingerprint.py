@@ -3,26 +3,23 @@
 A fingerprint is a hash of an object's values, its class's code, and whatever that code can reach:
 helper functions in any module, constants and closures. The user's code is hashed by its bytecode,
 so comments and docstrings do not matter. An installed library's code is hashed by its name.
+
+Run folders store these hashes. A change to what is hashed, or to its order, therefore makes stored
+runs look edited, and needs a new format with an upgrade in `migration`.
 """
 
-import dis
 import hashlib
 import importlib.util
 import random
 import re
-import site
-import sys
-import sysconfig
 import zlib
 from argparse import Namespace
-from bisect import bisect_left
-from collections import deque
 from collections.abc import Generator, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from enum import Enum
-from functools import cache, cached_property, partial, partialmethod
-from itertools import pairwise
+from functools import cache, cached_property, partial
+from numbers import Number
 from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, TypeAlias
@@ -31,6 +28,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fewsync.adapters.bytecode import APPEND, Import, Lookups, summary_of
+from fewsync.adapters.objects import (
+    COLLECTIONS,
+    HOOKS,
+    SITE_PACKAGES,
+    WRAPPERS,
+    children,
+    is_library,
+    is_users,
+    package_of,
+)
 from fewsync.core.errors import InputError
 from fewsync.core.storage import checksum
 
@@ -48,12 +56,10 @@ A callback is checked only if it changes the model, since most callbacks only ob
 
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, range, torch.dtype})
 _DATA = frozenset({Tensor, nn.Parameter, np.ndarray, list, tuple, dict})
-_READS = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"}
 _READS_EVERYTHING = {"vars", "__dict__", "asdict", "astuple", "globals"}
 _CALLED_BY_TORCH = {"right_inverse"}
 """Methods that torch looks for, though no base class of its own declares them."""
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 def fingerprints(
@@ -67,13 +73,13 @@ def fingerprints(
             them, and a program need not seed them.
         draws: Whether to include the states of random generators.
     """
-    walk = _Walk(model, draws)
+    hasher = _Hasher(model, draws)
     while True:
         # Which attributes are hashed depends on the names that the code reads, and hashing them can
         # reveal more code. Repeat until no new name appears.
-        known = len(walk.read)
-        found = {name: walk.digest(thing) for name, thing in things.items()}
-        if len(walk.read) == known:
+        known = len(hasher.read)
+        found = {name: hasher.digest(thing) for name, thing in things.items()}
+        if len(hasher.read) == known:
             return found
 
 
@@ -109,22 +115,14 @@ def code_that_changes(callbacks: Iterable[Any]) -> list[int]:
     for callback in callbacks:
         function = callback.func if isinstance(callback, partial) else callback
         function = function if hasattr(function, "__code__") else type(function).__call__
-        code = getattr(function, "__code__", None)
-        if code is not None and _is_users_file(code.co_filename):
-            pairs = (pair for inner in _nested(code) for pair in pairwise(_instructions(inner)))
-            if any(_changes(before, step) for before, step in pairs):
-                found.append(fingerprint(code))
+        function = getattr(function, "__func__", function)
+        if isinstance(function, FunctionType) and _is_editable(package_of(function)):
+            code = function.__code__
+            found += [fingerprint(code)] if summary_of(code).modifies else []
     return found
 
 
-def _changes(before: dis.Instruction, step: dis.Instruction) -> bool:
-    if step.opname == "STORE_ATTR":
-        return "self" not in before.argrepr
-    is_named = step.opname in _READS or step.opname == "LOAD_GLOBAL"
-    return is_named and bool(re.fullmatch(r"setattr|[a-z]\w*[a-z]_", step.argval))
-
-
-class _Walk:
+class _Hasher:
     """Hashes an object together with everything that it can reach."""
 
     def __init__(self, model: nn.Module | None, draws: bool) -> None:
@@ -167,109 +165,106 @@ class _Walk:
         return int(answer or 0)
 
     def _parts(self, thing: Any) -> Iterable[Any]:
+        """Returns the values whose hashes make up the hash of `thing`."""
+        if (contents := self._contents(thing)) is not None:
+            return contents
+        items, attributes, variables = children(thing, _is_editable)
+        if isinstance(thing, MethodType):
+            self.read.add(thing.__name__)
         match thing:
             case Tensor():
-                return self._of_tensor(thing)
+                return *self._of_tensor(thing), *items
+            case nn.Module():
+                return self._of_module(thing, attributes)
+            case set() | frozenset():
+                return sorted(map(self.digest, items))
+            case _ if isinstance(thing, (Mapping, *COLLECTIONS)):
+                return (*items, type(thing)) if _is_editable(package_of(type(thing))) else items
+            case _ if isinstance(thing, WRAPPERS):
+                return items
+            case type() if _is_editable(package_of(thing)):
+                return thing.__name__, items, self._of_class(thing, attributes)
+            case type():
+                return thing.__qualname__, items
+            case FunctionType() if _is_editable(package_of(thing)):
+                used = self._used_by(thing, variables)
+                return thing.__code__, *items, self._those_read(attributes), *used
+            case FunctionType():
+                return thing.__code__.co_qualname, attributes.get("__wrapped__") or variables
+            case ModuleType() if _is_editable(package_of(thing)):
+                return (self._those_read(attributes),)
+            case ModuleType():
+                return (thing.__name__,)
+        return self._of_object(thing, attributes)
+
+    def _contents(self, thing: Any) -> Iterable[Any] | None:
+        """Returns the contents of an object that its children do not describe, or else None."""
+        match thing:
             case np.ndarray() if thing.dtype != object:
                 return str(thing.dtype), *thing.shape, zlib.crc32(thing.tobytes())
             case np.ndarray() | np.generic():
                 return (thing.tolist(),)
-            case Enum() | PurePath() | slice() | re.Pattern() | int() | float() | str():
+            case Enum() | PurePath() | slice() | re.Pattern() | Number() | str():
                 return (repr(thing),)
-            case set() | frozenset():
-                return sorted(map(self.digest, thing))
-            case nn.Module():
-                return self._of_module(thing)
-            case Mapping():
-                return [part for item in thing.items() for part in item] + self._own_class(thing)
-            case list() | tuple() | deque():
-                return [*thing, *self._own_class(thing)]
             case CodeType():
-                return self._of_code(thing)
-            case FunctionType():
-                return self._of_function(thing)
-            case type():
-                return self._of_class(thing)
-            case ModuleType():
-                is_users = _is_users_module(thing.__name__)
-                return (self._those_read(vars(thing)) if is_users else thing.__name__,)
-            case partial() | partialmethod():
-                return thing.func, thing.args, thing.keywords
-            case MethodType():
-                self.read.add(thing.__name__)
-                return thing.__func__, thing.__self__
-            case staticmethod() | classmethod():
-                return (thing.__func__,)
-            case property():
-                return thing.fget, thing.fset
-            case cached_property():
-                return (thing.func,)
+                return summary_of(thing).instructions
             case np.random.Generator() if self._draws:
                 return (thing.bit_generator.state,)
             case np.random.RandomState() | torch.Generator() if self._draws:
                 return (thing.get_state(),)
             case random.Random() if self._draws:
                 return (thing.getstate(),)
-        return self._of_object(thing)
-
-    def _own_class(self, thing: Any) -> list[Any]:
-        return [type(thing)] if _is_users_module(type(thing).__module__) else []
+        if package_of(type(thing)) == "pandas" and hasattr(thing, "to_numpy"):
+            return thing.to_numpy(), [axis.to_numpy() for axis in getattr(thing, "axes", ())]
+        return None
 
     def _of_tensor(self, tensor: Tensor) -> Iterable[Any]:
         if nn.parameter.is_lazy(tensor):
             return ()
         follows_weights = id(tensor) in self._of_model or tensor.grad_fn is not None
         values = None if follows_weights else checksum([tensor])
-        hooks = (tensor._backward_hooks or {}).values()
-        return tensor.dtype, *tensor.shape, tensor.requires_grad, values, *hooks
+        return tensor.dtype, *tensor.shape, tensor.requires_grad, values
 
-    def _of_module(self, module: nn.Module) -> Iterable[Any]:
+    def _of_module(self, module: nn.Module, attributes: Mapping[str, Any]) -> Iterable[Any]:
         parameters = dict(module.named_parameters(recurse=False))
         # Pruning and the older weight norms cache a tensor such as `weight`, which they compute
         # from parameters such as `weight_orig`.
         derived = {name.rpartition("_")[0] for name in parameters}
         values = {
             name: value
-            for name, value in self._attributes(module).items()
+            for name, value in self._visible(module, attributes).items()
             if name not in _OF_EVERY_MODULE and not (name in derived and isinstance(value, Tensor))
         }
-        # Leave out the hooks' keys, which depend on how many hooks the process has made.
-        hooks = [list(getattr(module, name).values()) for name in _HOOKS]
         mode = None if id(module) in self._of_model else module.training
+        hooks = [list(getattr(module, name).values()) for name in HOOKS]
         tensors = parameters, dict(module.named_buffers(recurse=False))
         return type(module), values, mode, hooks, tensors, dict(module._modules), _script(module)
 
-    def _of_object(self, thing: Any) -> Iterable[Any]:
+    def _of_object(self, thing: Any, attributes: Mapping[str, Any]) -> Iterable[Any]:
         cls = type(thing)
-        if cls.__module__.partition(".")[0] == "pandas" and hasattr(thing, "to_numpy"):
-            return thing.to_numpy(), [axis.to_numpy() for axis in getattr(thing, "axes", ())]
-        is_library = not _is_users_module(cls.__module__)
-        if is_library and any(callable(getattr(cls, name, None)) for name in ("close", "log")):
+        is_foreign = not _is_editable(package_of(cls))
+        if is_foreign and any(callable(getattr(cls, name, None)) for name in ("close", "log")):
             return (cls,)  # A file, a logger or a progress bar is where output goes.
-        values = self._attributes(thing)
-        is_plain = all(_is_users_module(base.__module__) for base in cls.__mro__[:-1])
+        values = self._visible(thing, attributes)
+        is_plain = all(_is_editable(package_of(base)) for base in cls.__mro__[:-1])
         if is_plain or isinstance(thing, Namespace | SimpleNamespace):
             values = self._those_read(values)
-        elif is_library and is_dataclass(thing):
+        elif is_foreign and is_dataclass(thing):
             # Skip defaults, so that a field which a later release adds changes nothing.
             for field in fields(thing):
-                value = values.get(field.name)
+                value = values.get(field.name, ...)
                 if type(value) in _PLAIN and value == field.default:
                     del values[field.name]
-        name = getattr(thing, "__name__", None) if is_library and callable(thing) else None
+        name = getattr(thing, "__name__", None) if is_foreign and callable(thing) else None
         return cls, name, values, _script(thing)
 
-    def _attributes(self, thing: Any) -> dict[str, Any]:
+    def _visible(self, thing: Any, attributes: Mapping[str, Any]) -> dict[str, Any]:
         """Returns an object's attributes, without caches or private ones that no code reads."""
-        cls = type(thing)
-        slots = (name for base in cls.__mro__ for name in vars(base).get("__slots__", ()))
-        values = {name: getattr(thing, name, None) for name in slots if not name.startswith("__")}
-        values |= getattr(thing, "__dict__", {})
         return {
             name: value
-            for name, value in sorted(values.items())
+            for name, value in sorted(attributes.items())
             if (not name.startswith("_") or name in self.read or name == "__wrapped__")
-            and not isinstance(getattr(cls, name, None), cached_property)
+            and not isinstance(getattr(type(thing), name, None), cached_property)
         }
 
     def _those_read(self, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -287,11 +282,9 @@ class _Walk:
         is_looked_up = "getattr" in self.read and isinstance(value, FunctionType)
         return name in self.read or is_looked_up or not self.read.isdisjoint(_READS_EVERYTHING)
 
-    def _of_class(self, cls: type) -> Iterable[Any]:
-        if not _is_users_module(cls.__module__):
-            # torch makes subclasses of the user's, as for a parametrisation.
-            return cls.__qualname__, [c for c in cls.__mro__ if _is_users_module(c.__module__)]
-        libraries = [base for base in cls.__mro__ if not _is_users_module(base.__module__)]
+    def _of_class(self, cls: type, attributes: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the attributes of a class that the user's code, Python or a library may use."""
+        libraries = [base for base in cls.__mro__ if not _is_editable(package_of(base))]
 
         def counts(name: str, value: Any) -> bool:
             if name.startswith("__"):
@@ -302,82 +295,38 @@ class _Walk:
             is_inherited = any(name in vars(base) for base in libraries)
             return is_inherited or self._is_read(name, value)
 
-        written = {name: value for name, value in sorted(vars(cls).items()) if counts(name, value)}
-        return cls.__name__, cls.__bases__, written
+        return {name: value for name, value in sorted(attributes.items()) if counts(name, value)}
 
-    def _of_function(self, function: FunctionType) -> Iterable[Any]:
-        code, variables = function.__code__, {}
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            with suppress(ValueError):  # The variable has no value yet.
-                variables[name] = cell.cell_contents
-        if not _is_users_file(code.co_filename):
-            wrapped = getattr(function, "__wrapped__", None)
-            return code.co_qualname, wrapped or variables
-        parts: list[Any] = [code, function.__defaults__, function.__kwdefaults__]
-        parts.append(self._those_read(vars(function)))
-        for inner in _nested(code):
-            steps = _instructions(inner)
-            for at, step in enumerate(steps):
-                if step.opname == "IMPORT_NAME":
-                    package = function.__globals__.get("__package__")
-                    level, names = steps[at - 2].argval, steps[at - 1].argval
-                    parts.append(_users_import(step.argval, package, names, level))
-                elif step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF"):
-                    scope = variables if step.opname == "LOAD_DEREF" else function.__globals__
-                    if step.argval in _READS_EVERYTHING | {"getattr"}:
-                        self.read.add(step.argval)
-                    if step.argval == "globals":
-                        parts.append(self._those_read(scope))
-                    parts.append(_looked_up(scope.get(step.argval), steps[at + 1 : at + 8]))
-        return parts
-
-    def _of_code(self, code: CodeType) -> Iterable[Any]:
-        """Returns the instructions, without line numbers or offsets, which reformatting moves."""
-        steps = _instructions(code)
-        place = partial(bisect_left, [step.offset for step in steps])
-        parts: list[Any] = [code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]]
-        for at, step in enumerate(steps):
-            is_jump = step.opcode in dis.hasjrel
-            value = code.co_consts[step.arg or 0] if step.opcode in dis.hasconst else step.argval
-            parts += step.opname, place(value) if is_jump else value
-            is_read = step.opname in _READS and not _only_appends(steps[at + 1 : at + 2])
-            if isinstance(value, str) and (is_read or step.opname == "LOAD_CONST"):
-                self.read.add(value)  # A string may be the name that `getattr` is given.
-        handlers = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
-        return [*parts, *(place(offset) for handler in handlers for offset in handler[:3])]
+    def _used_by(self, function: FunctionType, variables: Mapping[str, Any]) -> Iterable[Any]:
+        """Yields the values that a function takes from outside, and notes the names it reads."""
+        summary, scope = summary_of(function.__code__), function.__globals__
+        self.read.update(summary.reads)
+        for reference in summary.references:
+            if isinstance(reference, Import):
+                yield _imported(reference, scope.get("__package__"))
+                continue
+            if reference.name in ("getattr", *_READS_EVERYTHING):
+                self.read.add(reference.name)
+            if reference.name == "globals":
+                yield self._those_read(scope)
+            yield _looked_up(variables.get(reference.name), reference.lookups)
 
 
-@cache
-def _instructions(code: CodeType) -> list[dis.Instruction]:
-    return [
-        step for step in dis.get_instructions(code) if step.opname not in ("NOP", "EXTENDED_ARG")
-    ]
+def _looked_up(value: Any, lookups: Lookups) -> Any:
+    """Returns the one entry that an expression such as ``utils.scale`` or ``config["lr"]`` reads.
 
-
-def _nested(code: CodeType) -> list[CodeType]:
-    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
-    return [code, *(each for constant in inner for each in _nested(constant))]
-
-
-def _only_appends(following: list[dis.Instruction]) -> bool:
-    """Returns whether the value just loaded is only appended to, like a log, and so is not read."""
-    return any(step.opname in _READS and step.argval == "append" for step in following[:1])
-
-
-def _looked_up(value: Any, following: list[dis.Instruction]) -> Any:
-    """Returns the one entry that a lookup such as ``utils.scale`` or ``config["lr"]`` reads.
-
-    The other entries may then change without changing the fingerprint.
+    The other entries may then change without changing the fingerprint. A list that is only appended
+    to, such as a log, is not read at all.
     """
-    if isinstance(value, list) and _only_appends(following):
-        return None
-    if isinstance(value, ModuleType) and following and following[0].opname in _READS:
-        if _is_users_module(value.__name__) and following[0].argval in vars(value):
-            return _looked_up(vars(value)[following[0].argval], following[1:])
-    elif isinstance(value, dict) and following[1:] and following[0].opname == "LOAD_CONST":
-        key, use = following[:2]
-        if use.opname == "BINARY_SUBSCR" or use.argrepr == "[]":
-            return _looked_up(value.get(key.argval), following[2:])
+    for kind, key in lookups:
+        if (kind, key) == APPEND and isinstance(value, list):
+            return None
+        if kind == "[]" and isinstance(value, dict):
+            value = value.get(key)
+        elif isinstance(value, ModuleType) and key in children(value, _is_editable).attributes:
+            value = vars(value)[key]
+        else:
+            break
     return value
 
 
@@ -388,49 +337,35 @@ def _script(thing: Any) -> str | None:
     return None
 
 
-def _users_import(name: str, package: str | None, names: Any, level: int) -> ModuleType | None:
+def _imported(statement: Import, package: str | None) -> ModuleType | None:
     """Returns the module that an import inside a function loads, if it is the user's own code."""
+    name, fromlist, level = statement
     with suppress(ImportError, ValueError):  # The function may never reach that line.
-        spec = None if level else importlib.util.find_spec(name.partition(".")[0])
-        places = (spec.submodule_search_locations or [str(spec.origin)]) if spec else []
-        if level or any(_is_users_file(str(place)) for place in places):
-            return __import__(name, {"__package__": package}, None, names, level)
+        top = name.partition(".")[0]
+        # A library is recognised by its place, since importing it could take long.
+        spec = None if level else importlib.util.find_spec(top)
+        places = (spec.submodule_search_locations or [spec.origin]) if spec else []
+        is_own = any(not is_library(top, place) for place in places)
+        if level or is_own or top in _installed_from_source():
+            return __import__(name, {"__package__": package}, None, fromlist, level)
     return None
 
 
-def _is_users_module(name: str | None) -> bool:
-    if name == "__main__" or name not in sys.modules:
-        return True
-    about = vars(sys.modules[name])
-    place = about.get("__file__") or next(iter(about.get("__path__", ())), None)
-    if place is None:  # It is built into Python or an extension, or else was made by hand.
-        top = name.partition(".")[0]
-        return top not in sys.stdlib_module_names and (top == name or _is_users_module(top))
-    return _is_users_file(place) and ("." not in name or _is_users_module(name.partition(".")[0]))
+def _is_editable(package: str) -> bool:
+    """Returns whether the user may have edited a package's code since the run began."""
+    return is_users(package) or package in _installed_from_source()
 
 
 @cache
-def _is_users_file(name: str) -> bool:
-    if name.startswith("<frozen") or name in ("built-in", "frozen"):
-        return False
-    file = Path(name)
-    if file.is_relative_to(Path(__file__).parents[1]):
-        return False
-    for folder in map(Path, (*site.getsitepackages(), site.getusersitepackages())):
-        if file.is_relative_to(folder):
-            return file.relative_to(folder).parts[0] in _installed_from_source(folder)
-    return not file.is_relative_to(sysconfig.get_path("stdlib"))
-
-
-@cache
-def _installed_from_source(folder: Path) -> set[str]:
+def _installed_from_source() -> set[str]:
     """Returns the packages installed from a folder or a repository, which may be the user's own."""
     found = set()
-    for origin in folder.glob("*.dist-info/direct_url.json"):
-        # conda's packages record the folder that they were built in.
-        with suppress(OSError):
-            is_source = "archive_info" not in origin.read_text(encoding="utf-8")
-            if is_source and "conda" not in origin.with_name("INSTALLER").read_text():
-                lines = origin.with_name("RECORD").read_text(encoding="utf-8").splitlines()
-                found |= {re.split("[/,]", line)[0] for line in lines}
-    return found - {"torch", "numpy"}
+    for folder in SITE_PACKAGES:
+        for origin in Path(folder).glob("*.dist-info/direct_url.json"):
+            # conda's packages record the folder that they were built in.
+            with suppress(OSError):
+                is_source = "archive_info" not in origin.read_text(encoding="utf-8")
+                if is_source and "conda" not in origin.with_name("INSTALLER").read_text():
+                    lines = origin.with_name("RECORD").read_text(encoding="utf-8").splitlines()
+                    found |= {re.split("[/,.]", line)[0] for line in lines}
+    return found - {"torch", "numpy", "fewsync"}

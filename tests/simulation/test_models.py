@@ -292,7 +292,7 @@ def test_stale_clients_do_not_add_a_new_buffer_to_itself(start):
 
 def test_a_way_of_calling_the_model_that_fails_draws_nothing():
     class Noisy(nn.Linear):
-        def forward(self, x):
+        def forward(self, x, **unused):
             return {"logits": super().forward(x) + torch.randn(len(x), 3)}
 
     model, ((x, y),) = Noisy(4, 3).double(), make_clients([5])
@@ -300,6 +300,46 @@ def test_a_way_of_calling_the_model_that_fails_draws_nothing():
     expected = F.cross_entropy(model(x)["logits"], y)
     torch.manual_seed(0)
     assert Objective(F.cross_entropy)(model, F.cross_entropy, Batch.of(x, y))[1] == expected
+
+
+@pytest.mark.parametrize("kind", ["logits", "own loss"])
+def test_a_model_whose_signature_is_clear_is_called_once(kind):
+    class Wrapped(nn.Linear):
+        def forward(self, x):
+            return {"logits": super().forward(x)}
+
+    class OwnLoss(nn.Linear):
+        def forward(self, x, labels=None):
+            return {"loss": F.cross_entropy(super().forward(x), labels)}
+
+    model, calls = (Wrapped if kind == "logits" else OwnLoss)(4, 3).double(), []
+    model.register_forward_pre_hook(lambda *_: calls.append(1))
+    ((x, y),) = make_clients([5])
+    found = Objective(F.cross_entropy)(model, F.cross_entropy, Batch.of(x, y))[1]
+    assert (found, calls) == (F.cross_entropy(F.linear(x, model.weight, model.bias), y), [1])
+
+
+@pytest.mark.parametrize("only_in_training", [False, True])
+def test_a_model_that_returns_logits_without_labels_trains_on_its_own_loss(only_in_training):
+    def smoothed(output, target):
+        return F.cross_entropy(output, target, label_smoothing=0.3)
+
+    class Either(nn.Sequential):
+        def forward(self, x, labels=None):
+            logits = super().forward(x)
+            has_loss = labels is not None and (self.training or not only_in_training)
+            return smoothed(logits, labels) if has_loss else logits
+
+    clients = make_clients([5, 7])
+    options = {"test": clients[0], "engine": "loop", **FULL}
+    result = fewsync.simulate(Either(*make_mlp()), clients, fewsync.FedAvg(), **options)
+    expected = plain_fedavg(make_mlp(), clients, 2, 3, smoothed, lr=0.1)
+    assert_same_model(result.model, expected)
+    logits, targets = expected(clients[0][0]), clients[0][1]
+    loss = (F.cross_entropy if only_in_training else smoothed)(logits, targets)
+    assert result.history[-1]["test_loss"] == pytest.approx(loss.item())
+    right = (logits.argmax(1) == targets).double().mean()
+    assert result.history[-1]["test_accuracy"] == pytest.approx(right.item())
 
 
 @pytest.mark.filterwarnings("ignore:Sparse CSR tensor support")

@@ -40,8 +40,14 @@ class Convention(NamedTuple):
 class Objective:
     """Calls a model and its loss on a batch.
 
-    For each structure of batch, it tries the conventions in order, and then keeps the first that
-    works. It holds no model, so the copies of a model can share one objective.
+    The signature of `forward` and the structure of the batch usually leave one convention. They
+    leave several in these cases, and then the first one that works is kept:
+
+    - `forward` takes ``*args`` or ``**kwargs``, as that of `torch.compile` or any wrapper does.
+    - The inputs fit in two ways. For example, ``forward(x)`` may want ``{"x": ...}`` or its tensor.
+    - `forward` may take the targets, and only its output shows whether it then returns a loss.
+
+    An objective holds no model, so the copies of a model can share one.
     """
 
     def __init__(self, loss: Loss) -> None:
@@ -58,7 +64,10 @@ class Objective:
         """Returns the model's output on `batch`, and the loss."""
         if (call := self._calls.get(batch.nesting)) is None:
             return self._first_call(model, loss, batch)
-        return self._apply(call, model, loss, batch)
+        inputs, targets = batch.pair()
+        args, kwargs = _arguments(call, inputs, targets)
+        output = model(*args, **kwargs)
+        return output, self.loss_of(call, model, loss, output, targets)
 
     def call_for(self, batch: Batch) -> Convention:
         """Returns the convention for `batch`. Such a batch must have been run before."""
@@ -70,6 +79,8 @@ class Objective:
         """Returns the scalar loss of the model's `output`, under the convention `call`."""
         if call.loss == "own":
             value = own_loss(output)
+            if value is None and targets is not None:  # It may compute a loss only in training.
+                value = loss(logits_of(output), targets)
         elif self._model_argument is None:
             value = loss(logits_of(output) if call.loss == "logits" else output, targets)
         else:
@@ -78,25 +89,21 @@ class Objective:
             raise TypeError("loss(output, target) must return one number, the batch's mean.")
         return value.reshape(()) if value.dim() else value
 
-    def _apply(
-        self, call: Convention, model: nn.Module, loss: Loss, batch: Batch
-    ) -> tuple[Any, Tensor]:
-        inputs, targets = batch.pair()
-        args, kwargs = _arguments(call, inputs, targets)
-        output = model(*args, **kwargs)
-        return output, self.loss_of(call, model, loss, output, targets)
-
     def _first_call(self, model: nn.Module, loss: Loss, batch: Batch) -> tuple[Any, Tensor]:
         inputs, targets = batch.pair()
         buffers = {name: buffer.detach().clone() for name, buffer in model.named_buffers()}
         generators = GeneratorStates(*{parameter.device for parameter in model.parameters()})
         errors: list[Exception] = []
-        for call in self._candidates(model, inputs, targets):
+        for call in self._conventions(model, inputs, targets):
+            args, kwargs = _arguments(call, inputs, targets)
             try:
                 with LabelWatch(partial(self._check, targets)), warnings.catch_warnings():
                     # Losses only warn when they broadcast [N, 1] against [N], which is never meant.
                     warnings.filterwarnings("error", "Using a target size")
-                    result = self._apply(call, model, loss, batch)
+                    output = model(*args, **kwargs)
+                    if call.loss == "own" and own_loss(output) is None:
+                        raise TypeError("the model returns no loss of its own")
+                    value = self.loss_of(call, model, loss, output, targets)
             except InputError:
                 raise
             except Exception as error:
@@ -106,36 +113,37 @@ class Objective:
             else:
                 self._calls[batch.nesting] = call
                 self._note_guesses(call, batch)
-                return result
+                return output, value
         if not isinstance(inputs, dict):
-            # An output that is not a tensor makes the first convention raise TypeError, but that is
-            # seldom the real cause.
+            # A convention that does not suit the model raises TypeError, which is seldom the cause.
             raise next((e for e in errors if not isinstance(e, TypeError)), errors[0])
         raise _no_way(inputs, batch.target_key, targets, errors) from errors[0]
 
-    def _candidates(self, model: nn.Module, inputs: Any, targets: Any) -> Iterator[Convention]:
+    def _conventions(self, model: nn.Module, inputs: Any, targets: Any) -> list[Convention]:
+        """Returns the conventions that the signature of `forward` allows, the likeliest first."""
         signature = forward_signature(model)
         named = signature.parameters
         takes_any = any(p.kind is p.VAR_KEYWORD for p in named.values())
         free = [key for key in TARGET_KEYS if not (isinstance(inputs, dict) and key in inputs)]
         labels = next((key for key in free if key in named), "labels" if takes_any else None)
-        ways: list[tuple[str | None, Any]] = [(None, "given")]
+        ways: list[tuple[str | None, Any]]
         if targets is None:
-            ways = [(None, "own")] if self.is_default else ways
+            ways = [(None, "own" if self.is_default else "given")]
+        elif labels is None:
+            ways = [(None, "logits" if self.is_default else "given")]
         elif self.is_default:
-            ways += [(labels, "own")] if labels else []
-            ways += [(None, "logits"), (labels, "logits")]
+            # An optional parameter with a name such as `y` need not be meant for the targets.
+            ways = [] if "labels" in named else [(None, "given")]
+            ways += [(labels, "own"), (None, "logits"), (labels, "logits")]
         elif getattr(getattr(model, "config", None), "is_encoder_decoder", False):
             # Without the labels, some of these models would decode their own inputs.
-            ways.insert(0, (labels, "given"))
+            ways = [(labels, "given"), (None, "given")]
         else:
-            ways.append((labels, "given"))
-        for form in _forms(inputs, named):
-            for name, source in dict.fromkeys(ways):
-                call = form._replace(labels=name, loss=source)
-                # The plainest convention is always tried, so that there is an error to show.
-                if (call.inputs, name) == ("whole", None) or _binds(signature, call, inputs):
-                    yield call
+            ways = [(None, "given"), (labels, "given")]
+        calls = (f._replace(labels=n, loss=how) for f in _forms(inputs, named) for n, how in ways)
+        allowed = [call for call in calls if _binds(signature, call, inputs)]
+        # If the signature allows nothing, the plainest call will raise an error that says why.
+        return allowed or [Convention("whole", ())]
 
     def _check(self, targets: Any, call: Classification) -> None:
         if not call.is_on(targets):
@@ -236,18 +244,14 @@ def logits_of(output: Any) -> Any:
 
 
 def own_loss(output: Any) -> Any:
-    """Returns the loss that a model computed: its output's `loss`, or its output's only scalar."""
+    """Returns the output's `loss` or its only scalar, or None if the model computed no loss."""
     if isinstance(output, Mapping):
-        loss = output.get("loss")
-    elif hasattr(output, "loss"):
-        loss = output.loss
-    else:
-        parts = output if isinstance(output, tuple | list) else [output]
-        scalars = [part for part in parts if isinstance(part, Tensor) and not part.dim()]
-        loss = scalars[0] if len(scalars) == 1 else None
-    if loss is None:
-        raise TypeError("the model returns no loss of its own")
-    return loss
+        return output.get("loss")
+    if hasattr(output, "loss"):
+        return output.loss
+    parts = output if isinstance(output, tuple | list) else [output]
+    scalars = [part for part in parts if isinstance(part, Tensor) and not part.dim()]
+    return scalars[0] if len(scalars) == 1 else None
 
 
 def start_training(model: nn.Module) -> None:

@@ -65,9 +65,9 @@ def summary_of(code: CodeType) -> Summary:
             summary.references.append(Variable(value, _lookups(steps, at + 1)))
         elif operation == "IMPORT_NAME":
             summary.references.append(Import(value, steps[at - 1].argval, steps[at - 2].argval))
-        elif (operation in _READS_ATTRIBUTE and _lookups(steps, at + 1)[:1] != [APPEND]) or (
-            operation == "LOAD_CONST" and isinstance(value, str)
-        ):
+        elif operation in _READS_ATTRIBUTE:
+            summary.reads += [] if _lookups(steps, at + 1)[:1] == [APPEND] else [value]
+        elif operation == "LOAD_CONST" and isinstance(value, str):
             summary.reads.append(value)
         elif operation == "STORE_ATTR":
             summary.modifies |= "self" not in steps[at - 1].argrepr

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import data as torch_data
 
-from fewsync.adapters.batch import CPU, Batch, as_batch, moved
-from fewsync.adapters.collate import Collate
+from fewsync.adapters.batch import CPU, Batch, Collate, as_batch, moved
 from fewsync.adapters.labels import Classification
 from fewsync.core.errors import InputError
 from fewsync.core.memory import free_bytes

@@ -32,7 +32,7 @@ SITE_PACKAGES = *site.getsitepackages(), site.getusersitepackages()
 
 _TABLES = frozenset(n for n, v in vars(nn.Module()).items() if isinstance(v, COLLECTIONS))
 _TABLES_OF_ITEMS = frozenset({"_parameters", "_buffers", "_modules", *HOOKS})
-_LIBRARIES = (
+_LIBRARIES: tuple[str | Path, ...] = (
     *SITE_PACKAGES,
     sysconfig.get_path("stdlib"),
     Path(torch.__file__).parent,
@@ -114,7 +114,8 @@ def children(thing: Any, is_open: Callable[[str], bool] = is_users) -> Children:
         case weakref.ref() if isinstance(thing(), Tensor):  # An RNN refers so to its weights.
             return Children((thing(),))
     attributes = getattr(thing, "__dict__", {})
-    if slots := _slots(type(thing)):
+    cls: type = type(thing)
+    if slots := _slots(cls):
         attributes = {name: getattr(thing, name, None) for name in slots} | attributes
     if isinstance(thing, Mapping):
         return Children(chain.from_iterable(thing.items()), attributes)
@@ -123,7 +124,7 @@ def children(thing: Any, is_open: Callable[[str], bool] = is_users) -> Children:
 
 def _of_module(module: nn.Module) -> Children:
     """Lists buffers by name only, since a forward pass may replace their tensors."""
-    items = [*chain(*module._parameters.items(), *module._modules.items())]
+    items: list[Any] = [*chain(*module._parameters.items(), *module._modules.items())]
     for name, buffer in module._buffers.items():
         items += name, buffer is None
     attributes = {}

@@ -344,7 +344,7 @@ def _imported(statement: Import, package: str | None) -> ModuleType | None:
         top = name.partition(".")[0]
         # A library is recognised by its place, since importing it could take long.
         spec = None if level else importlib.util.find_spec(top)
-        places = (spec.submodule_search_locations or [spec.origin]) if spec else []
+        places = (spec.submodule_search_locations or [str(spec.origin)]) if spec else []
         is_own = any(not is_library(top, place) for place in places)
         if level or is_own or top in _installed_from_source():
             return __import__(name, {"__package__": package}, None, fromlist, level)

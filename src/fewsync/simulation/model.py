@@ -1,28 +1,92 @@
 """Tracks the user's model during a run, including what callbacks and schedules change in it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from enum import Enum
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fewsync.adapters.batch import Batch
 from fewsync.adapters.copying import copy_model
-from fewsync.adapters.objective import Objective
+from fewsync.adapters.objective import Loss, Objective
 from fewsync.adapters.python_state import PythonState
 from fewsync.adapters.replica import Template
 from fewsync.algorithms.interface import Algorithm
 from fewsync.core.buffers import set_buffers, shared_buffers
 from fewsync.core.errors import InputError
 from fewsync.core.layout import parameter_layout
-from fewsync.core.state import State, cloned
+from fewsync.core.state import State, cloned, is_dense
 from fewsync.engines.probe import probe
-from fewsync.simulation.attributes import Attributes, Unsaveable, decoded, encoded
 from fewsync.simulation.options import Options
 from fewsync.simulation.state import Changes, Weights
 
 Answer = TypeVar("Answer")
+
+KEEP_IN_THE_MODEL = (
+    "Keep such a value in an attribute of the model or the loss, as a number or a tensor, and "
+    "start a new run."
+)
+
+
+class Unsaveable(Exception):
+    """Raised when a value cannot be stored as tensors and JSON. The message names the value."""
+
+
+class _Attributes:
+    """Reads and writes the values of one model and its loss that training leaves alone.
+
+    A callback may change these values. They are each module's Python attributes, its frozen
+    parameters, and any buffers that are not sent to the server. Each value is named by its path,
+    such as ``model.head.temperature``.
+    """
+
+    def __init__(self, model: nn.Module, loss: Loss) -> None:
+        self._roots = {"model": model} | ({"loss": loss} if isinstance(loss, nn.Module) else {})
+
+    def _modules(self) -> Iterator[tuple[str, nn.Module]]:
+        seen: set[nn.Module] = set()
+        for prefix, root in self._roots.items():
+            yield from root.named_modules(seen, prefix)
+
+    def unsent_buffers(self) -> dict[str, Tensor]:
+        return {
+            f"{path}.{name}": buffer
+            for path, module in self._modules()
+            for name, buffer in module._buffers.items()
+            if buffer is not None
+            if path.startswith("loss") or name in module._non_persistent_buffers_set
+        }
+
+    def values(self) -> dict[str, Any]:
+        found: dict[str, Any] = self.unsent_buffers()
+        for path, module in self._modules():
+            own = {n: v for n, v in vars(module).items() if n not in ("_buffers", "_parameters")}
+            for name, parameter in module._parameters.items():
+                if parameter is not None and not parameter.requires_grad:
+                    own[name] = parameter
+            found |= {f"{path}.{name}": value for name, value in own.items()}
+        return found
+
+    def snapshots(self) -> dict[str, PythonState]:
+        modules = {id(module) for _, module in self._modules()}
+        return {
+            name: PythonState(value, stop_at=modules, with_code=False, with_contents=True)
+            for name, value in self.values().items()
+        }
+
+    def assign(self, values: Mapping[str, Any]) -> None:
+        modules = dict(self._modules())
+        for key, value in values.items():
+            path, _, name = key.rpartition(".")
+            if isinstance(held := getattr(modules[path], name, None), Tensor):
+                if isinstance(held, nn.Parameter):
+                    held.data = value.detach().to(held.device)
+                    continue
+                value = value.to(held.device) if isinstance(value, Tensor) else value
+            setattr(modules[path], name, value)
 
 
 class RunModel:
@@ -69,8 +133,8 @@ class RunModel:
         """Whether the caller's loss, a global or a closure has changed, which outlasts the run."""
         return self.has_changed_outside or any(name.startswith("loss.") for name in self._callers)
 
-    def _pairs(self) -> tuple[Attributes, Attributes]:
-        return Attributes(self._original, self._loss), Attributes(*self._copy())
+    def _pairs(self) -> tuple[_Attributes, _Attributes]:
+        return _Attributes(self._original, self._loss), _Attributes(*self._copy())
 
     def _copy(self) -> tuple[nn.Module, Any]:
         return self.template.model, self.template.loss
@@ -104,18 +168,18 @@ class RunModel:
         callers, own = (
             {name for name in old.keys() | new.keys() if old.get(name) != new.get(name)}
             for old, new in zip(
-                self._attributes, map(Attributes.snapshots, self._pairs()), strict=True
+                self._attributes, map(_Attributes.snapshots, self._pairs()), strict=True
             )
         )
         self._check_layout(self._original)
         self._check_layout(self.template.model)
         if callers:
-            values = Attributes(*self._copy()).values()
+            values = _Attributes(*self._copy()).values()
             kept = {
                 name: values[name] for name in ((self._changed | own) - callers) & values.keys()
             }
             model, loss = copy_model(self._original, self._loss)
-            Attributes(model, loss).assign(kept)
+            _Attributes(model, loss).assign(kept)
             self.template = replace(self.template, model=model, loss=loss)
         self._changed |= callers | own
         self._callers |= callers
@@ -244,9 +308,9 @@ class RunModel:
             callers, own = (each.values() for each in self._pairs())
             parts = {"callers": (buffers | callers, self._callers), "own": (own, self._changed)}
             try:
-                # A deleted attribute becomes `...`, which `encoded` refuses as unsaveable.
+                # A deleted attribute becomes `...`, which `_to_json` refuses as unsaveable.
                 data = {
-                    part: {n: encoded(values.get(n, ...), n, tensors) for n in sorted(names)}
+                    part: {n: _to_json(values.get(n, ...), n, tensors) for n in sorted(names)}
                     for part, (values, names) in parts.items()
                 }
                 self._encoded = cloned(tensors), data
@@ -267,7 +331,7 @@ class RunModel:
             if data := changes.get(part):
                 attributes = self._pairs()[number]
                 held = attributes.values()
-                attributes.assign({n: decoded(v, held.get(n), tensors) for n, v in data.items()})
+                attributes.assign({n: _from_json(v, held.get(n), tensors) for n, v in data.items()})
                 self._take_changes()
         self._callers_buffers = cloned(shared_buffers(self._original))
         self._callers |= changes.get("callers", {}).keys()
@@ -283,3 +347,50 @@ def _is_same(new: Tensor, old: Tensor) -> bool:
 
 def _version(tensor: Tensor | None) -> int | None:
     return None if tensor is None else tensor._version
+
+
+def _to_json(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
+    """Returns `value` as JSON.
+
+    Its tensors are added to `tensors`, and the JSON holds their keys.
+    """
+    value = value.item() if isinstance(value, np.generic) else value
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    is_array = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+    if is_array or (isinstance(value, Tensor) and is_dense(value)):
+        key = str(len(tensors))
+        tensors[key] = torch.from_numpy(value.copy()) if is_array else value.detach()
+        return {"array" if is_array else "tensor": key}
+    if type(value) in (list, tuple):
+        return {type(value).__name__: [_to_json(each, name, tensors) for each in value]}
+    if type(value) is dict:
+        return {"dict": [_to_json(pair, name, tensors) for pair in value.items()]}
+    if _is_record(value):
+        return {"object": {n: _to_json(v, name, tensors) for n, v in vars(value).items()}}
+    raise Unsaveable(name)
+
+
+def _is_record(value: Any) -> bool:
+    """Returns whether `value` is a plain object with only scalar attributes, like a config."""
+    fields = getattr(value, "__dict__", {})
+    is_plain = not (callable(value) or isinstance(value, Iterable | Enum))
+    return is_plain and bool(fields) and all(np.isscalar(v) or v is None for v in fields.values())
+
+
+def _from_json(data: Any, held: Any, tensors: Mapping[str, Tensor]) -> Any:
+    """Reverses `_to_json`. An object cannot be rebuilt, so its fields are written into `held`."""
+    if not isinstance(data, dict):
+        return data
+    ((kind, contents),) = data.items()
+    if kind in ("tensor", "array"):
+        copy = tensors[contents].clone()
+        return copy if kind == "tensor" else copy.cpu().numpy()
+    if kind == "object":
+        if not _is_record(held):
+            raise Unsaveable("an object that the model did not have at first")
+        vars(held).update(contents)
+        return held
+    return {"list": list, "tuple": tuple, "dict": dict}[kind](
+        _from_json(each, None, tensors) for each in contents
+    )

@@ -19,9 +19,9 @@ from fewsync.engines.trial import Mismatch
 from fewsync.rounds.privacy import NOT_PRIVATE
 from fewsync.rounds.server import FAILURES_TO_STOP, Server, diverged
 from fewsync.runs.folder import Record, RunFolder
-from fewsync.simulation.attributes import KEEP_IN_THE_MODEL, Unsaveable
 from fewsync.simulation.checkpoints import Checkpoints
 from fewsync.simulation.client_models import Scores
+from fewsync.simulation.model import KEEP_IN_THE_MODEL, Unsaveable
 from fewsync.simulation.result import Callback, DivergedError, Result
 from fewsync.simulation.setup import Setup
 from fewsync.simulation.state import RunState, Weights, unpack

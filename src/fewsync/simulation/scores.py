@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fewsync.adapters.collate import IGNORED
+from fewsync.adapters.batch import IGNORED
 from fewsync.adapters.labels import Classification, LabelWatch
 from fewsync.adapters.objective import logits_of
 from fewsync.core.errors import InputError

@@ -13,7 +13,6 @@ from fewsync.core.transport import Transport
 from fewsync.rounds.privacy import NOT_PRIVATE, Mechanism
 from fewsync.runs.files import MODEL
 from fewsync.runs.folder import Record, RunFolder
-from fewsync.simulation.attributes import KEEP_IN_THE_MODEL, Unsaveable
 from fewsync.simulation.data import RunData
 from fewsync.simulation.fingerprint import (
     CALLBACKS,
@@ -25,7 +24,7 @@ from fewsync.simulation.fingerprint import (
     with_latest,
 )
 from fewsync.simulation.loads import check_loads, pack_loads, unpack_loads
-from fewsync.simulation.model import RunModel
+from fewsync.simulation.model import KEEP_IN_THE_MODEL, RunModel, Unsaveable
 from fewsync.simulation.options import Arguments, Options
 from fewsync.simulation.state import RunState, Weights, pack, unpack
 

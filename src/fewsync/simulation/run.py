@@ -18,12 +18,11 @@ from fewsync.engines.trial import Mismatch
 from fewsync.rounds.privacy import NOT_PRIVATE
 from fewsync.rounds.server import FAILURES_TO_STOP, Server, diverged
 from fewsync.runs.folder import Record
-from fewsync.simulation.attributes import KEEP_IN_THE_MODEL
 from fewsync.simulation.checkpoints import Checkpoints, Start, UserCode
 from fewsync.simulation.client_models import OwnModels, Scores
 from fewsync.simulation.data import RunData
 from fewsync.simulation.evaluation import Evaluator
-from fewsync.simulation.model import RunModel
+from fewsync.simulation.model import KEEP_IN_THE_MODEL, RunModel
 from fewsync.simulation.result import DivergedError, Result
 from fewsync.simulation.round import RoundRunner, next_sent
 from fewsync.simulation.state import RunState, Weights

@@ -55,6 +55,17 @@ def test_one_seed_gives_every_method_the_same_clients_weights_and_cohorts():
     assert all(map(list.__ne__, draws("fedavg", 0), draws("fedavg", 1)))
 
 
+def test_repeating_the_command_with_more_rounds_extends_the_finals_and_not_the_trials():
+    command = f"compare {SMALL} --algorithms fedavg --trials 1 --seeds 1 --out a"
+    fewsync(command)
+    fewsync(f"{command} --rounds 5")
+    lengths = [len(history(f"a/{run}")) for run in ("tuning/fedavg/trial-1", "runs/fedavg/seed-0")]
+    assert lengths == [3, 5]
+    assert "patience changed" in fewsync(
+        f"{command} --rounds 5 --set patience=9 --set validation_share=0.1", code=2
+    )
+
+
 def test_tuning_is_equal_and_never_sees_the_test_set():
     fewsync(f"compare {SMALL} --algorithms fedavg,minibatch-sgd --trials 4 --seeds 1 --out a")
     for label, found in read("a/tuning.json")["methods"].items():

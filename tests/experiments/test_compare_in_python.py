@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pandas as pd
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
@@ -129,6 +130,38 @@ def test_personal_methods_are_tuned_on_each_clients_own_share():
     score = fmean(record["client_loss"] for record in history("a/tuning/ditto/trial-1"))
     assert read("a/tuning.json")["methods"]["ditto"]["trials"][0]["score"] == pytest.approx(score)
     assert table["client_accuracy"].notna().all()
+
+
+def test_each_client_is_scored_on_the_test_set_by_its_mix_of_classes():
+    compare()
+    net, (inputs, labels) = model(), SMALL["test"]
+    net.load_state_dict(load_file("a/runs/fedavg/seed-0/model.safetensors"))
+    hits = net(inputs).argmax(1) == labels
+    recall = torch.stack([hits[labels == label].float().mean() for label in range(3)])
+    clients = read("a/runs/fedavg/seed-0/outcome.json")["clients"]
+    assert [each["classes"] for each in clients] == [y.bincount().tolist() for _, y in CLIENTS]
+    expected = [recall[y].mean().item() for _, y in CLIENTS]
+    assert [each["accuracy"] for each in clients] == pytest.approx(expected)
+
+
+class OwnLoss(nn.Linear):
+    def forward(self, x, labels=None):
+        logits = super().forward(x)
+        return logits if labels is None else 5 * nn.functional.cross_entropy(logits, labels)
+
+
+def test_clients_get_no_scores_that_disagree_with_the_runs_own():
+    compare(model=lambda: OwnLoss(4, 3))
+    assert {each["loss"] for each in read("a/runs/fedavg/seed-0/outcome.json")["clients"]} == {None}
+
+
+def test_a_method_may_have_its_own_clip_but_not_its_own_noise():
+    pytest.importorskip("dp_accounting")
+    privacy = fewsync.Privacy(noise_multiplier=1, repeatable=True)
+    compare({"fedavg": {"privacy_clip": 0.25}}, privacy=privacy)
+    assert read("a/runs/fedavg/seed-0/run.json")["identity"]["privacy.clip"] == 0.25
+    with pytest.raises(fewsync.InputError, match="privacy_noise_multiplier"):
+        compare({"fedavg": {"privacy_noise_multiplier": 0}}, privacy=privacy, out="b")
 
 
 def test_a_second_call_keeps_what_is_done_and_may_add_to_it():

@@ -28,7 +28,11 @@ _FINALS, _TRIALS, _POINTS = "runs", "tuning", "trials.json"
 class TrialScore(BaseModel):
     settings: dict[str, Any]
     score: float | None
-    """None if the trial diverged."""
+    """None if the trial diverged or was stopped."""
+    stopped_at: int | None = None
+    """The round at which the trial was stopped because it was hopeless, if it was."""
+    confirmed: float | None = None
+    """The mean score of these settings in longer runs on other seeds, if they were run again."""
 
 
 class Search(BaseModel):

@@ -333,3 +333,15 @@ def fingerprint(data: Iterable[Examples]) -> int:
         contents = examples.whole.tensors if isinstance(examples, TensorExamples) else []
         total = checksum([torch.tensor([examples.size]), *(x.to_dense() for x in contents)], total)
     return total
+
+
+def joined(name: str, parts: Sequence[Examples], remedy: str) -> Examples:
+    """Joins `parts` into one set called `name`, or raises `InputError` with `remedy`."""
+    datasets = [part for part in parts if isinstance(part, DatasetExamples)]
+    if len(datasets) == len(parts):
+        return DatasetExamples.joined(name, datasets)
+    tensors = [part for part in parts if isinstance(part, TensorExamples) and not part.is_one_graph]
+    if len(tensors) < len(parts) or len({part.kind for part in parts}) > 1:
+        raise InputError(f"The clients differ in form or shape, so they make no one set. {remedy}")
+    columns = zip(*(part.whole.tensors for part in tensors), strict=True)
+    return TensorExamples(name, tensors[0].whole.holding(map(torch.cat, columns)), parts[0].batching)

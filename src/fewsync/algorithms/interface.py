@@ -277,6 +277,11 @@ class Algorithm(Settings, ABC):
 
     If so, that mean becomes wrong when a client leaves for good.
     """
+    has_server_model: ClassVar[bool] = True
+    """Whether the server's model is worth scoring.
+
+    If it is not, a simulation reports the mean score of the models from `client_weights`.
+    """
     can_overlap: ClassVar[bool] = True
     """Whether a worker may begin a round from its own model, and move to the server's later.
 

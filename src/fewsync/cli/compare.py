@@ -9,7 +9,8 @@ from typer import Option
 
 from fewsync.cli import flags
 from fewsync.cli.messages import errors_as_messages, resumable, say
-from fewsync.experiments.config import ComparisonSettings
+from fewsync.experiments.config import ComparisonSettings, Ranking
+from fewsync.core.declarations import declarations
 
 
 @flags.for_settings(*flags.OF_A_COMPARISON)
@@ -41,8 +42,9 @@ def compare(
     """Tune algorithms equally, and compare them over seeds.
 
     Try `fewsync compare demo` first. To search your own values, use --set "lr=[0.01,0.1]". To
-    change a setting for one method only, use --set fedadam.beta1=0.8. To continue an interrupted
-    comparison, repeat the command with the same --out.
+    change a setting for one method only, use --set fedadam.beta1=0.8. To continue a comparison, repeat
+    the command with the same --out. If you have edited a method, only that method runs again. The
+    algorithms pooled and alone are references, which train on all the data or on one client's.
 
     An algorithm that you give as file.py:object is labelled with the file's name, or with its path
     if two files have the same name. Each file imports modules from its own folder. If one of your
@@ -50,7 +52,8 @@ def compare(
     TOML files set the command's setting.
     """
     from fewsync.experiments.comparison.configured import carry_out_configured, stored_settings
-    from fewsync.experiments.comparison.plan import stored_tuning_rounds
+    from fewsync.experiments.comparison.plan import check_baseline, stored_tuning
+    from fewsync.experiments.prepared import quiet
     from fewsync.experiments.comparison.reading import read_plans
     from fewsync.experiments.recipes import RECIPES
     from fewsync.experiments.resolving import parse_assignments, read_file, resolve
@@ -59,6 +62,7 @@ def compare(
 
     with errors_as_messages():
         jobs = ComparisonSettings(jobs=given.pop("jobs")).jobs
+        ranking = Ranking(**{name: given.pop(name) for name in declarations(Ranking)})
         given["algorithms"] = ",".join(algorithms or []) or None
         changes = flags.typed_settings(given, assignments)
         for assignment in vary or ():
@@ -74,14 +78,16 @@ def compare(
             base = read_file(Path(source)) if source else {}
         plans = read_plans(base, changes)
         folder = resume or folder_for(resolve(plans[0].shared), "comparison")
-        stored = stored_tuning_rounds(ComparisonFolder(folder))
-        if stored not in (None, plans[0].tuning.tuning_rounds):
-            plans = read_plans({"tuning_rounds": stored}, base, changes)
+        if stored := stored_tuning(ComparisonFolder(folder)):
+            with quiet():  # Any warning has just been shown.
+                plans = read_plans(stored, base, changes)
+        check_baseline(plans[0], ranking.baseline)
 
         with resumable("compare", folder, ComparisonFolder(folder).has_plan):
             carry_out_configured(plans, folder, jobs, partial(say, err=True))
 
         from fewsync.reports import write_report
 
-        report = write_report([folder])
+        with ComparisonFolder(folder).exclusively():
+            report = write_report([folder], **vars(ranking))
     say(f"{report.summary}\n\nReport: {report.page}")

@@ -10,11 +10,11 @@ from typer import Argument, Option
 
 from fewsync.core.declarations import Declaration, declarations
 from fewsync.core.errors import InputError, unknown_name
-from fewsync.experiments.config import ComparisonSettings, RunConfig
+from fewsync.experiments.config import ComparisonSettings, Ranking, RunConfig
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
-_SETTINGS = declarations(RunConfig) | declarations(ComparisonSettings)
+_SETTINGS = declarations(RunConfig) | declarations(ComparisonSettings) | declarations(Ranking)
 OF_A_RUN = [name for name, each in declarations(RunConfig).items() if each.help.flag is not None]
 OF_A_COMPARISON = [
     name

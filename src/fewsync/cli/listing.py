@@ -10,6 +10,7 @@ def list_choices() -> None:
     from fewsync.algorithms.catalogue import ALGORITHMS
     from fewsync.core.declarations import declarations
     from fewsync.data import DATASETS
+    from fewsync.experiments.baselines import BASELINES
     from fewsync.experiments.config import Tuning
     from fewsync.experiments.recipes import RECIPES
     from fewsync.experiments.resolving import DECLARED
@@ -24,7 +25,7 @@ def list_choices() -> None:
                 (inspect.getdoc(cls) or "").partition("\n")[0],
                 " ".join(f"{f.name}={f.default}" for f in fields(cls) if f.name not in shared),
             )
-            for name, cls in ALGORITHMS.items()
+            for name, cls in (ALGORITHMS | BASELINES).items()
         ),
     )
     _table("Data sets", ((name, entry.description) for name, entry in DATASETS.items()))

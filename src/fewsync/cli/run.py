@@ -30,6 +30,7 @@ def run(
     The exit code is 2 for bad input, 1 for a failure and 130 when interrupted.
     """
     from fewsync.experiments import runner
+    from fewsync.experiments.baselines import for_its_algorithm
     from fewsync.experiments.problem import build_problem
     from fewsync.runs.descriptions import has_config
 
@@ -44,7 +45,7 @@ def run(
 
         with resumable("run", folder, lambda: has_config(folder)):
             problem = build_problem(config)
-            ready = runner.prepared(problem).given(progress=True)
+            ready = for_its_algorithm(runner.prepared(problem)).given(progress=True)
             estimate = [] if resume or is_launched() else ready.time_estimate(config.rounds)
             for note in (*problem.splits.notes, *estimate):
                 say(note, err=True)

@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 
 import platformdirs
@@ -17,26 +18,50 @@ def cache_folder() -> Path:
     return Path(given or platformdirs.user_cache_dir("fewsync")).expanduser()
 
 
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Creates `folder`, and locks it against other processes.
+class BusyError(InputError):
+    """Raised when another process holds the lock on a folder."""
 
-    The operating system releases the lock if this process dies.
+
+@contextmanager
+def locked(folder: Path, name: str = ".lock", seconds: float = 0) -> Iterator[None]:
+    """Creates `folder`, and locks its file `name` against other processes.
+
+    It waits for the lock for `seconds`, or for ever if that is negative. The operating system
+    releases the lock if this process dies.
     """
     from filelock import FileLock, Timeout
 
-    lock = FileLock(folder / ".lock")
+    lock = FileLock(folder / name)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire(blocking=False)
+        lock.acquire(timeout=seconds)
     except Timeout as error:
-        raise InputError(f"Another process is using {folder}.") from error
+        raise BusyError(f"Another process is using {folder}.") from error
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error}") from error
     try:
         yield
     finally:
         lock.release()
+
+
+@contextmanager
+def present_in(folder: Path) -> Iterator[bool]:
+    """Marks this process as working in `folder`, and yields whether any other process is too.
+
+    Each process holds the first free one of some numbered locks. Two processes must not enter this
+    at the same moment, so call it under another lock.
+    """
+    taken = set()
+    for path in folder.glob(".present-*"):
+        try:
+            with locked(folder, path.name):
+                pass
+        except BusyError:
+            taken.add(path.name)
+    free = next(name for n in count() if (name := f".present-{n}") not in taken)
+    with locked(folder, free):
+        yield bool(taken)
 
 
 def replace_text(path: Path, text: str) -> None:

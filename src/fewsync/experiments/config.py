@@ -18,10 +18,11 @@ from fewsync.simulation.training import RoundCount, Training
 
 _TEXT = Parsed(text)
 _GOALS = {"validation_loss": "min", "validation_accuracy": "max"}
-_TUNING_EVALUATIONS = 12
 
 PARTS = ("privacy", "aggregator", "attack")
 """The arguments of `simulate` that are objects. The key `privacy_clip` sets a field of one."""
+NAMING_CODE = ("model", "algorithm", "aggregator")
+"""The settings whose value may be the user's own code, as ``module:object``."""
 YIELDING = (*PARTS, "personal", "client_test", "finetune", "start_from")
 """A setting whose name starts with one of these belongs to the algorithm, if that has such a field.
 
@@ -300,6 +301,19 @@ class Tuning(Settings):
             "than a final run. Short trials favour high learning rates."
         ),
     ] = 100
+    confirm_rounds: Annotated[
+        int,
+        Range(0, 10**9, "[]"),
+        Help(
+            "The number of rounds for which the best three trials run again, on another seed, to "
+            "decide the winner. If you leave this out, they run three times as long as a trial, "
+            "but no longer than a final run. With 0, the best trial wins at once."
+        ),
+    ] = 300
+    stop_trials: Annotated[
+        bool,
+        Help("Whether to stop a trial that learns over four times as slowly as the best so far."),
+    ] = True
     tuning_share: Annotated[
         float,
         Range(0, 1, "()"),
@@ -342,10 +356,6 @@ class Tuning(Settings):
     def goal(self) -> str:
         return self.tuning_goal or _GOALS[self.tuning_measure]
 
-    @property
-    def eval_every_in_trials(self) -> int:
-        return max(1, self.tuning_rounds // _TUNING_EVALUATIONS)
-
 
 @dataclass(frozen=True, kw_only=True)
 class ComparisonSettings(Tuning):
@@ -368,6 +378,36 @@ class ComparisonSettings(Tuning):
     ] = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class Ranking(Settings):
+    """The settings that say how a report ranks the methods. They do not affect any run."""
+
+    rank_by: Annotated[
+        str | None,
+        Help(
+            "The score that ranks the methods, as it is named in the history, such as "
+            "test_perplexity. The default is the test accuracy, or else the test loss.",
+            flag="SCORE",
+        ),
+    ] = None
+    rank_goal: Annotated[
+        Literal["min", "max"] | None,
+        Help(
+            'Whether the lowest ("min") or the highest ("max") score is the best. You need this '
+            "only if the score's name does not tell.",
+            flag="GOAL",
+        ),
+    ] = None
+    baseline: Annotated[
+        str | None,
+        Help(
+            "The label of the method that the others are measured against. The default is FedAvg, "
+            "or else the first method.",
+            flag="LABEL",
+        ),
+    ] = None
+
+
 def is_of_part(name: str) -> bool:
     """Returns whether `name` is the key of a field of one of the `PARTS`."""
     part, underscore, _ = name.partition("_")
@@ -384,7 +424,7 @@ def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
             return [placed(key, each) for each in value]
         if not isinstance(value, str) or value.startswith("hf:"):
             return value
-        is_code = key in ("model", "algorithm", "algorithms", "aggregator") and ".py:" in value
+        is_code = key in (*NAMING_CODE, "algorithms") and ".py:" in value
         # Treat it as a path only if it holds weights, since an algorithm may also have a setting
         # called `start_from`.
         is_weights = key == "start_from" and _holds_weights(folder / Path(value).expanduser())

@@ -80,6 +80,11 @@ class PreparedRun:
     stored: Mapping[str, Any] = field(default_factory=dict)
     """The fields of the run's `RunFolder`, such as the text of its config.toml."""
     tensorboard: bool = False
+    """Whether to write events for TensorBoard into the run's folder."""
+    boards: Sequence[Path] = ()
+    """Further folders to write those events into."""
+    listed: Sequence[Any] | None = None
+    """The clients that the outcome describes, if they are not those that train."""
 
     def given(self, **changes: Any) -> "PreparedRun":
         """Returns the same run with `changes` to its options."""
@@ -95,8 +100,8 @@ class PreparedRun:
         folder = RunFolder(path, self.options["privacy"] is not None, **self.stored, **about)
         callbacks = [*self.options.get("callbacks", ()), *callbacks]
         with ExitStack() as stack:
-            if self.tensorboard:
-                callbacks.append(stack.enter_context(TensorBoard(folder.tensorboard)))
+            for board in (*self.boards, *[folder.tensorboard] * self.tensorboard):
+                callbacks.append(stack.enter_context(TensorBoard(board)))
             try:
                 result = self._simulate(checkpoint=folder, resume=resume, callbacks=callbacks)
             except DivergedError as error:
@@ -110,7 +115,7 @@ class PreparedRun:
 
     def _write_outcome(self, path: Path, result: Result, failure: str | None) -> None:
         if is_first_rank():
-            outcome = outcome_of(self.clients, self.options, self.roster, result, failure)
+            outcome = outcome_of(self.listed or self.clients, self.options, self.roster, result, failure)
             write_outcome(path, outcome)
 
     def first_record(self, evaluates: bool) -> Record:

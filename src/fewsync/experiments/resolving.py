@@ -109,7 +109,10 @@ def resolve(*layers: Mapping[str, Any]) -> RunConfig:
             raise _unknown_key(key, config.algorithm, known)
     assembled(config.as_written())  # for its checks
     is_personal = config.personal or config.finetune_epochs or config.client_test_share
-    if (has_client_models(algorithm_of(config)) or is_personal) and config.client_test is None:
+    algorithm = algorithm_of(config)
+    # The baseline `alone` has only clients' models, but must leave the others' data as it is.
+    has_both = has_client_models(algorithm) and algorithm.has_server_model
+    if (has_both or is_personal) and config.client_test is None:
         return replace(config, client_test=True)
     return config
 

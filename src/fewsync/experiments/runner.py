@@ -83,7 +83,7 @@ def config_text(config: RunConfig) -> str:
     A later change to a default then cannot change this run.
     """
     values = replace(config, out=None).as_written()
-    if config.algorithm in ALGORITHMS:
+    if not is_code(config.algorithm):
         algorithm = algorithm_of(config)
         every = {field.name: getattr(algorithm, field.name) for field in fields(algorithm)}
         values["hyperparameters"] = {n: v for n, v in every.items() if v is not None}

@@ -65,6 +65,8 @@ def read_encoder(folder: Path) -> Encoder:
 def check_whole_model(folder: Path) -> None:
     """Refuses a run whose saved model has personal tensors that were never trained."""
     header = read_header(folder)
+    if header.identity.get("algorithm") == "Alone":
+        raise InputError(f"In {folder}, each client trained alone, so there is no one model.")
     if "personal" not in header.identity:
         return
     if "privacy" in header.identity:

@@ -24,6 +24,7 @@ from fewsync import models
 from fewsync.algorithms.catalogue import algorithm, configured
 from fewsync.algorithms.interface import Algorithm
 from fewsync.core.errors import FewsyncError, InputError, unknown_name
+from fewsync.experiments.baselines import BASELINES
 from fewsync.experiments.variants import with_settings
 
 _set_aside: dict[Path, dict[str, ModuleType]] = {}
@@ -57,6 +58,8 @@ def imported(reference: str) -> Any:
 
 def find_algorithm(name: str, settings: Mapping[str, Any]) -> Algorithm:
     """Returns the algorithm that `name` refers to, with `settings` as its hyperparameters."""
+    if name in BASELINES:
+        return configured(BASELINES[name], dict(settings))
     if not is_code(name):
         return algorithm(name, **settings)
     found = imported(name)

@@ -30,6 +30,9 @@ _UNSET: dict[str, Any] = {
 _NEVER_GIVEN = ("seed", "progress", "checkpoint", "resume", "distributed")
 """The arguments of `simulate` whose defaults a plan stored, though `compare` does not take them."""
 
+_PLAIN_TUNING = {"confirm_rounds": 0, "stop_trials": False}
+"""In format 1, every trial ran to its end, and the best one won."""
+
 _SEEDED_NOISE = (
     "fewsync 0.1 drew its noise from the stored seed, so anyone can subtract it, and its folder "
     "holds the clients' details"
@@ -48,8 +51,11 @@ def settings(stored: dict[str, Any]) -> dict[str, Any]:
     upgraded["format_version"] = FORMAT
     if stored.get("from_python"):
         if isinstance(options := stored.get("settings"), dict):
-            upgraded["settings"] = {n: v for n, v in options.items() if n not in _NEVER_GIVEN}
+            kept = {name: value for name, value in options.items() if name not in _NEVER_GIVEN}
+            upgraded["settings"] = _PLAIN_TUNING | kept
         return upgraded
+    if "trials" in stored:
+        upgraded = _PLAIN_TUNING | upgraded
     # `data_version` keeps the rows that the run had for training, and for testing.
     return {"header": True, "drop_last": False, "data_version": 1} | upgraded
 

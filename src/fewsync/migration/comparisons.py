@@ -28,6 +28,7 @@ from fewsync.experiments.comparison.search import Span
 from fewsync.experiments.user_code import module_of, short_names
 from fewsync.migration import other_data
 
+_METHOD = "the method "
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic, range)
 
 
@@ -78,11 +79,16 @@ def is_format_1(stored: Mapping[str, Any]) -> bool:
     return any(isinstance(value, int) for value in stored.values())
 
 
-def check(stored: Mapping[str, Any], now: Mapping[str, int], folder: Path) -> None:
-    """Refuses to resume the comparison in `folder` if a format 1 fingerprint has changed."""
+def edited(stored: Mapping[str, Any], now: Mapping[str, int], folder: Path) -> set[str]:
+    """Returns the labels of the methods whose format 1 fingerprints have changed.
+
+    Refuses to resume the comparison in `folder` if any other fingerprint has changed.
+    """
     if stored.get("the data") != now.get("the data"):
         raise other_data(folder)
-    check_same(stored, {**stored, **now}, folder)
+    methods = {name for name in now if name.startswith(_METHOD)}
+    check_same(stored, {**stored, **{n: now[n] for n in now.keys() - methods}}, folder)
+    return {name.removeprefix(_METHOD) for name in methods if stored.get(name) != now[name]}
 
 
 def _fingerprint(thing: Any) -> int:

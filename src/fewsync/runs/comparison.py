@@ -5,6 +5,8 @@ import os
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from itertools import count, product
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ import tomli_w
 from pydantic import BaseModel, Field, RootModel
 
 from fewsync.core.errors import InputError
-from fewsync.core.files import replace_text
+from fewsync.core.files import locked, replace_text
 from fewsync.core.version import FORMAT
 from fewsync.runs.descriptions import read_json, read_toml
 from fewsync.runs.files import CONFIG, HEADER, PRIVATE
@@ -22,7 +24,8 @@ _PLAN, _FINGERPRINTS, _TUNING = "comparison.toml", "fingerprints.json", "tuning.
 _VARIED = "vary.json"
 FROM_PYTHON = "from_python"
 """The key that marks a plan made by `fewsync.compare`, whose objects only that program has."""
-_FINALS, _TRIALS, _POINTS = "runs", "tuning", "trials.json"
+_FINALS, _TRIALS, _SET_ASIDE = "runs", "tuning", "set-aside"
+_POINTS, _WINNER = "trials.json", "winner.json"
 
 
 class TrialScore(BaseModel):
@@ -91,6 +94,38 @@ class ComparisonFolder:
     def trial(self, slug: str, number: int) -> Path:
         return self.path / _TRIALS / slug / f"trial-{number}"
 
+    def confirmation(self, slug: str, number: int) -> Path:
+        """Returns the folder of the longer run that repeats the trial `number`."""
+        return self.path / _TRIALS / slug / f"confirm-{number}"
+
+    def exclusively(self) -> AbstractContextManager[None]:
+        """Waits until no other process is changing the files that the runs share."""
+        return locked(self.path, ".plan-lock", seconds=-1)
+
+    def set_aside(self, slugs: Sequence[str], stages: Sequence[str] = (_FINALS, _TRIALS)) -> Path:
+        """Moves these methods' runs into a new folder, which reports leave out, and returns it."""
+        places = (self.path / _SET_ASIDE / str(number) for number in count(1))
+        place = next(place for place in places if not place.exists())
+        for stage, slug in product(stages, slugs):
+            if (self.path / stage / slug).exists():
+                (place / stage).mkdir(parents=True, exist_ok=True)
+                (self.path / stage / slug).rename(place / stage / slug)
+        return place
+
+    def agree_on_winner(self, slug: str, number: int) -> Path | None:
+        """Records that the trial `number` has won.
+
+        If another trial had won before, its final runs are set aside, and their folder is returned.
+        """
+        path, place = self.path / _TRIALS / slug / _WINNER, None
+        with self.exclusively():
+            before = read_json(path, RootModel[int]).root if path.exists() else None
+            if before not in (None, number) and (self.path / _FINALS / slug).exists():
+                place = self.set_aside([slug], [_FINALS])
+            if before != number:
+                replace_text(path, f"{number}\n")
+        return place
+
     def has_plan(self) -> bool:
         return (self.path / _PLAN).is_file()
 
@@ -156,22 +191,30 @@ class ComparisonFolder:
         replace_text(self.path / _VARIED, json.dumps(listed, indent=2) + "\n")
         self._write_toml(toml, is_private)
 
-    def read_trials(self, slug: str) -> list[dict[str, Any]]:
-        """Returns the settings of the trials that a method's search has chosen so far."""
-        path = self.path / _TRIALS / slug / _POINTS
-        return read_json(path, RootModel[list[dict[str, Any]]]).root if path.exists() else []
+    def agree_on_trials(self, slug: str, points: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Records the settings of a method's first trials, and returns them.
 
-    def write_trials(self, slug: str, points: Sequence[Mapping[str, Any]]) -> None:
+        A trial that is already recorded keeps its settings, whatever `points` says.
+        """
         path = self.path / _TRIALS / slug / _POINTS
-        path.parent.mkdir(parents=True, exist_ok=True)
-        replace_text(path, json.dumps(points) + "\n")
+        with self.exclusively():
+            stored = read_json(path, RootModel[list[dict[str, Any]]]).root if path.exists() else []
+            if new := points[len(stored) :]:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                replace_text(path, json.dumps([*stored, *new]) + "\n")
+        return [*stored, *new][: len(points)]
 
     def read_tuning(self, reads_private: bool = True) -> TuningResult | None:
         path = (self._inner if reads_private else self.path) / _TUNING
         return read_json(path, TuningResult) if path.is_file() else None
 
     def write_tuning(self, tuning: TuningResult) -> None:
-        replace_text(self._inner / _TUNING, json.dumps(tuning.model_dump(), indent=2) + "\n")
+        with self.exclusively():
+            replace_text(self._inner / _TUNING, json.dumps(tuning.model_dump(), indent=2) + "\n")
+
+    def forget_tuning(self) -> None:
+        """Deletes the summary of the trials, which is written again when they have all ended."""
+        (self._inner / _TUNING).unlink(missing_ok=True)
 
 
 def comparison_of(run: Path) -> Path | None:
@@ -193,7 +236,8 @@ def label_in_comparison(run: Path) -> str | None:
 def holds_trials(folder: Path) -> bool:
     """Returns whether `folder` is, or lies inside, a comparison's folder of tuning trials."""
     comparison = comparison_of(folder)
-    return comparison is not None and folder.is_relative_to(comparison / _TRIALS)
+    parts = () if comparison is None else folder.relative_to(comparison).parts
+    return _TRIALS in (parts[2:3] if parts[:1] == (_SET_ASIDE,) else parts[:1])
 
 
 def final_runs(folder: Path) -> list[Path]:

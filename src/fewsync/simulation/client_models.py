@@ -40,7 +40,7 @@ from fewsync.simulation.evaluation import Evaluator
 from fewsync.simulation.model import RunModel
 from fewsync.simulation.options import Options
 from fewsync.simulation.population import Population
-from fewsync.simulation.state import Weights
+from fewsync.simulation.state import RunState, Weights
 
 Scores = dict[str, float]
 
@@ -176,6 +176,9 @@ class OwnModels:
         self._tests = {i: t for i, t in tests.items() if ranks.owns(population.number_of(i) or 0)}
         self._tested = list(tests)
         self._next = dict[str, Examples]()
+        self._scored: dict[int, tuple[State, dict[str, Any]]] = {}
+        self.replace_the_servers = not as_given(algorithm).has_server_model
+        """Whether the clients' models are scored in place of the server's."""
         # A metric such as AUC could fail on one client's few examples.
         self._evaluate = Evaluator(self._next, replace(options, metrics={}), threads)
 
@@ -244,6 +247,22 @@ class OwnModels:
             own[index] = {name.removeprefix("client_"): value for name, value in scores.items()}
         found = self._ranks.gather_dicts(own)
         return [found.get(index, {}) for index in range(self._population.count)]
+
+    def mean_scores(
+        self, evaluate: Evaluator, state: RunState, engine: Engine
+    ) -> dict[str, Any]:
+        """Returns the unweighted mean of what `evaluate` gives for each trained client's model.
+
+        Only the clients that have trained since the last call are scored again.
+        """
+        memories, known = state.memories, self._scored
+        stale = [c for c, memory in memories.items() if known.get(c, (None,))[0] is not memory]
+        indices = (self._population.ids[client] for client in stale)
+        for client, own in zip(stale, self._at(state.weights, memories).weights(indices), strict=True):
+            known[client] = memories[client], evaluate(engine, own, 0)
+        found = self._ranks.gather_dicts({client: known[client][1] for client in memories})
+        rows = [found[client] for client in sorted(found)] or [evaluate(engine, state.weights, 0)]
+        return {name: np.mean([row[name] for row in rows], axis=0).tolist() for name in rows[0]}
 
     def summary(self, scores: Sequence[Scores]) -> Scores:
         """Returns the history's entries, with a count of the clients that could not be scored."""

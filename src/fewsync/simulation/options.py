@@ -52,7 +52,8 @@ class Options(Training):
             "`labels`, or whose dict batches have no targets, trains on the loss that it returns. "
             "The model may return that loss alone, as the only scalar in a tuple, or under the "
             "name `loss`. A loss module's parameters train only if the module is a part of the "
-            "model."
+            "model.",
+            per_method=True,
         ),
     ] = F.cross_entropy
     lr_schedule: Annotated[

@@ -224,6 +224,8 @@ class Run:
             scores = self._own_models.scores(weights, state.memories, self._supervisor.engine)
             self._scored = state.round, scores
             record |= self._own_models.summary(scores)
+        if is_evaluated and self._own_models.replace_the_servers:
+            record |= self._own_models.mean_scores(self._evaluate, state, self._supervisor.engine)
         record, stops, saves, changes = self._cluster.from_leader(
             lambda: self._conclude(state, weights, record)
         )
@@ -255,7 +257,7 @@ class Run:
         Returns the complete record, whether to stop, whether to save a checkpoint, and what the
         callbacks have changed.
         """
-        if self._is_evaluated(state.round):
+        if self._is_evaluated(state.round) and not self._own_models.replace_the_servers:
             record |= self._evaluate(self._supervisor.engine, weights, state.round)
         if self._checkpoints is not None:
             self._checkpoints.charge(state.round)

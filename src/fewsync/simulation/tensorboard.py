@@ -21,7 +21,7 @@ class TensorBoard:
 
     Args:
         folder: The folder for the event files. A private run's files go into its subfolder
-            `private/`.
+            `private/`. Among the `callbacks` of `compare`, each final run gets a subfolder.
 
     Examples:
         >>> import torch, fewsync
@@ -38,14 +38,14 @@ class TensorBoard:
             raise InputError(
                 "TensorBoard is not installed. Run: pip install 'fewsync[tensorboard]'"
             ) from error
-        self._open, self._folder = SummaryWriter, Path(folder)
+        self._open, self.folder = SummaryWriter, Path(folder)
         self._writer: SummaryWriter | None = None
 
     def __call__(self, record: Record, model: nn.Module) -> None:
         number = record["round"]
         if self._writer is None:
-            is_exposed = "epsilon" in record and self._folder.parent.name != PRIVATE
-            folder = private_folder(self._folder) if is_exposed else self._folder
+            is_exposed = "epsilon" in record and self.folder.parent.name != PRIVATE
+            folder = private_folder(self.folder) if is_exposed else self.folder
             # A resumed run repeats the rounds since its checkpoint, so purge their old events.
             self._writer = self._open(str(folder), purge_step=number)
         for name, value in record.items():

@@ -1,5 +1,6 @@
 """The source of a comparison's runs when a file, a recipe or flags describe them."""
 
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -18,7 +19,7 @@ from fewsync.experiments.comparison.plan import Plan, PlannedMethod, Terms, chec
 from fewsync.experiments.comparison.reading import config_of, read_plan, read_plans
 from fewsync.experiments.comparison.search import samples
 from fewsync.experiments.comparison.variation import Combination
-from fewsync.experiments.config import RunConfig, anchored
+from fewsync.experiments.config import NAMING_CODE, RunConfig, anchored
 from fewsync.experiments.prepared import PreparedRun, quiet
 from fewsync.experiments.problem import (
     Problem,
@@ -110,14 +111,18 @@ class ConfigSource(Source):
     def notes(self) -> Sequence[str]:
         return self.splits.notes
 
-    def code_fingerprints(self, plan: Plan) -> dict[str, int]:
-        references = _code_references(plan)
-        short = short_names(name for name in references if ".py:" in name)
-        found = {}
-        for reference in references:
-            file, _, name = short.get(reference, reference).rpartition(":")
-            found[f"for {name}, the code in {file}"] = fingerprint(imported(reference))
-        return found
+    def shared_fingerprints(self, plan: Plan) -> dict[str, int]:
+        if not is_code(model := plan.shared["model"]):
+            return {}
+        file, _, name = Path(model).name.rpartition(":")
+        return {f"for {name}, the code in {file}": fingerprint(imported(model))}
+
+    def method_fingerprint(self, plan: Plan, method: PlannedMethod) -> int:
+        # Neither moving the folder, nor reordering the table, nor typing 1 for 1.0 is a change.
+        table = json.dumps(method.as_written(), sort_keys=True, default=str)
+        for reference in (references := _code_references(method)):
+            table = table.replace(json.dumps(reference), json.dumps(Path(reference).name))
+        return fingerprint([json.loads(table, parse_int=float), *map(imported, references)])
 
     def data_fingerprints(self, plan: Plan) -> dict[str, int]:
         splits = self.splits
@@ -126,13 +131,25 @@ class ConfigSource(Source):
         return found | start_fingerprint(resolve(plan.shared))
 
     def format_1_fingerprints(self, plan: Plan) -> dict[str, int]:
-        return self.data_fingerprints(plan) | format1.of_files(_code_references(plan))
+        references = [plan.shared["model"]] * is_code(plan.shared["model"])
+        references += [name for method in plan.methods for name in _code_references(method)]
+        return self.data_fingerprints(plan) | format1.of_files(references)
 
     def to_toml(self, plan: Plan, varied: Sequence[Combination] = ()) -> str:
         return plan_text(plan, varied)
 
-    def check_adds_to_stored(self, plan: Plan, folder: ComparisonFolder) -> None:
-        check_adds_to(_terms(_stored_plan(folder)), _terms(plan), folder)
+    def terms(self, plan: Plan) -> Terms:
+        settings = {key: plan.shared.get(key) for key in sorted(KEYS - FREE - {"out"})}
+        return Terms(
+            settings | asdict(plan.tuning) | {"tuning_goal": plan.tuning.goal},
+            {method.label: method.as_written() for method in plan.methods},
+            plan.seeds,
+            plan.rounds,
+            has_budget="privacy_epsilon" in plan.shared,
+        )
+
+    def stored_terms(self, folder: ComparisonFolder) -> Terms:
+        return self.terms(_stored_plan(folder))
 
 
 def plan_text(plan: Plan, varied: Sequence[Combination] = ()) -> str:
@@ -149,21 +166,8 @@ def plan_text(plan: Plan, varied: Sequence[Combination] = ()) -> str:
     return header + tomli_w.dumps(values | {"methods": methods})
 
 
-def _code_references(plan: Plan) -> list[str]:
-    """Returns the user's own models, algorithms and aggregators, as ``module:object``."""
-    names = [plan.shared.get("model")]
-    for method in plan.methods:
-        for point in samples(method.space):
-            names += [(method.fixed | point).get(key) for key in ("algorithm", "aggregator")]
+def _code_references(method: PlannedMethod) -> list[str]:
+    """Returns the user's own code that a method names, each as ``module:object``."""
+    tables = (method.fixed | point for point in samples(method.space))
+    names = (table.get(key) for table in tables for key in NAMING_CODE)
     return list(dict.fromkeys(name for name in names if isinstance(name, str) and is_code(name)))
-
-
-def _terms(plan: Plan) -> Terms:
-    settings = {key: plan.shared.get(key) for key in sorted(KEYS - FREE - {"out"})}
-    return Terms(
-        settings | asdict(plan.tuning) | {"tuning_goal": plan.tuning.goal},
-        {method.label: method.as_written() for method in plan.methods},
-        plan.seeds,
-        plan.rounds,
-        has_budget="privacy_epsilon" in plan.shared,
-    )

@@ -1,36 +1,31 @@
-"""Runs a comparison: each method's trials, and then its best settings on every seed.
+"""Runs a comparison: each method's tuning, and then its best settings on every seed."""
 
-The best settings are chosen using only validation data.
-"""
-
-import math
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import suppress
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
-from statistics import fmean
-from typing import cast
 
 from fewsync.core.errors import InputError
-from fewsync.core.files import locked
+from fewsync.core.files import BusyError, locked
 from fewsync.core.launch import is_launched
 from fewsync.core.progress import Progress, progress_bar
-from fewsync.experiments.comparison.experiment import Experiment, RunSpec, Source, recorded_plans
+from fewsync.experiments.comparison.experiment import Experiment, RunSpec, Source
 from fewsync.experiments.comparison.plan import Plan, PlannedMethod
 from fewsync.experiments.comparison.pool import PlannedRun, run_all
-from fewsync.experiments.comparison.search import Point, Span, Walk, edges, grid, random_points
+from fewsync.experiments.comparison.recording import code_fingerprints, recorded_plans
+from fewsync.experiments.comparison.tuning import CONFIRMED, Wave, tune
 from fewsync.experiments.comparison.variation import Variation
 from fewsync.experiments.prepared import quiet
 from fewsync.migration import check_no_seeded_noise
-from fewsync.runs.comparison import ComparisonFolder, Search, TrialScore, TuningResult
+from fewsync.runs.comparison import ComparisonFolder, Search, TuningResult
 from fewsync.runs.descriptions import finished_outcome
 from fewsync.runs.folder import Record
-from fewsync.runs.history import count_rounds, read_history
-from fewsync.runs.private import whole
+from fewsync.runs.history import count_rounds
 from fewsync.simulation.result import DivergedError
 
-# One evaluation would reward a lucky last cohort.
-_EVALUATIONS_AVERAGED = 3
+_WAIT_SECONDS = 1
+"""How long to wait for a run that someone else is training, before trying the next such run."""
 
 
 def carry_out(
@@ -48,7 +43,7 @@ def carry_out(
     if is_launched():
         raise InputError(
             "A comparison shares the cores by itself. Run it as one process, without torchrun, "
-            "srun or mpirun."
+            "srun or mpirun. To use several machines, run the same command on each, with one folder."
         )
     check_no_seeded_noise(path)
     variation, combinations = None, [plan.combination for plan in plans]
@@ -57,7 +52,7 @@ def carry_out(
         variation = Variation(ComparisonFolder(path), combinations, toml)
     plans = list(map(source.completed, plans))
     # Take the fingerprints first, since a run may change state in the user's code.
-    found = [source.code_fingerprints(plan) | source.data_fingerprints(plan) for plan in plans]
+    found = [code_fingerprints(plan, source) | source.data_fingerprints(plan) for plan in plans]
     runs = sum(len(plan.methods) * len(plan.seeds) for plan in plans)
     experiments = [Experiment(plan, source, path, runs) for plan in plans]
     for experiment in experiments:
@@ -65,133 +60,154 @@ def carry_out(
             if not experiment.folder.has_begun(method.slug):
                 experiment.check_starts(method)
 
-    with locked(path), recorded_plans(experiments, found, variation):
-        trials = {
-            place: c.plan.tuning.tuning_rounds for c in experiments for place in _trial_folders(c)
+    tell = say or logging.getLogger("fewsync").warning  # Nobody should miss that runs have moved.
+    with recorded_plans(experiments, found, variation, path, tell):
+        left = {
+            (number, method.slug): _rounds_left(experiment, method)
+            for number, experiment in enumerate(experiments)
+            for method in experiment.plan.methods
         }
-        finals = {place: c.plan.rounds for c in experiments for place in _final_folders(c)}
-        stages = _rounds_left(trials), _rounds_left(finals)
-        left = stages[0] | stages[1]
-        size = min(jobs or min(c.processes for c in experiments), max(map(len, stages)))
+        widest = max(sum(len(stages[n]) for stages in left.values()) for n in (0, 1))
+        size = min(jobs or min(each.processes for each in experiments), widest)
+        totals = {key: sum(map(sum, stages)) for key, stages in left.items()}
         if say is not None:
             for line in (*source.notes(), *_outline(plans, path)):
                 say(line)
             if size:
                 first = experiments[0].first_run(plans[0].methods[0])
-                for line in first.time_estimate(sum(left.values()) / size):
+                for line in first.time_estimate(sum(totals.values()) / size):
                     say(line)
                 del first  # The runs build their own clients.
-        train = partial(_train, experiments, sum((trials | finals).values()))
-        with progress_bar("round", sum(left.values()), shown=say is not None) as progress:
-            count = _Count(left, progress, size)
-            chains = []
+        train = partial(_train, experiments, sum(map(_planned_rounds, plans)))
+        with progress_bar("round", sum(totals.values()), shown=say is not None) as progress:
+            count, chains = _Count(totals, progress, size), []
             for number, experiment in enumerate(experiments):
-                searches: dict[str, Search] = {}
-                chains += [
-                    _runs_of(experiment, number, m, searches, count)
-                    for m in experiment.plan.methods
-                ]
+                runs_of = partial(_runs_of, experiment, number, {}, count, tell)
+                chains += map(runs_of, experiment.plan.methods)
             run_all(chains, train, size, count.on_round)
-            count.forget(list(left))
 
 
 def _outline(plans: Sequence[Plan], path: Path) -> list[str]:
-    one = plans[0]
-    trials, rounds, seeds = one.tuning.trials, one.tuning.tuning_rounds, len(one.seeds)
-    first = f"{trials} trials of {rounds} rounds, then " if trials else ""
+    one, tuning = plans[0], plans[0].tuning
+    first = f"{tuning.trials} trials of {tuning.tuning_rounds} rounds, then " * bool(tuning.trials)
+    if confirmed := _confirmations(one):
+        first += f"the best {confirmed} again for {tuning.confirm_rounds} rounds, then "
+    seeds = f"{len(one.seeds)} seed{'s' * (len(one.seeds) > 1)}"
     where = f", in each of {len(plans)} settings" if plans[1:] else ""
     return [
         f"Comparing {', '.join(method.label for method in one.methods)} in {path}",
-        f"Each gets {first}{seeds} seed{'s' * (seeds > 1)} of {one.rounds} rounds{where}.",
+        f"Each gets {first}{seeds} of {one.rounds} rounds{where}.",
     ]
 
 
-def _trial_folders(experiment: Experiment) -> list[Path]:
-    numbers = range(1, experiment.plan.tuning.trials + 1)
-    return [
-        experiment.folder.trial(m.slug, number)
-        for m in experiment.plan.methods
-        for number in numbers
-    ]
+def _confirmations(plan: Plan) -> int:
+    trials = plan.tuning.trials
+    return min(CONFIRMED, trials) if plan.tuning.confirm_rounds and trials > 1 else 0
 
 
-def _final_folders(experiment: Experiment) -> list[Path]:
-    return [
-        experiment.folder.final(m.slug, seed)
-        for m in experiment.plan.methods
-        for seed in experiment.plan.seeds
-    ]
+def _planned_rounds(plan: Plan) -> int:
+    tuning = plan.tuning
+    tuned = tuning.trials * tuning.tuning_rounds + _confirmations(plan) * tuning.confirm_rounds
+    return len(plan.methods) * (tuned + len(plan.seeds) * plan.rounds)
 
 
-def _rounds_left(planned: dict[Path, int]) -> dict[Path, int]:
-    """Returns the number of rounds that each unfinished run has left."""
-    return {
-        folder: max(0, rounds - count_rounds(folder))
-        for folder, rounds in planned.items()
-        if finished_outcome(folder, rounds) is None
-    }
+def _rounds_left(experiment: Experiment, method: PlannedMethod) -> tuple[list[int], list[int]]:
+    """Returns the rounds that each unfinished run of tuning has left, and then each final run.
+
+    A search may end early, or change its winner, so this is only an estimate.
+    """
+    plan, folder, tuning = experiment.plan, experiment.folder, experiment.plan.tuning
+
+    def left(places: Sequence[Path], rounds: int) -> list[int]:
+        unfinished = (place for place in places if finished_outcome(place, rounds) is None)
+        return [max(0, rounds - count_rounds(place)) for place in unfinished]
+
+    finals = left([folder.final(method.slug, seed) for seed in plan.seeds], plan.rounds)
+    numbers = range(1, tuning.trials + 1)
+    trials = left([folder.trial(method.slug, n) for n in numbers], tuning.tuning_rounds)
+    again = [at for n in numbers if (at := folder.confirmation(method.slug, n)).exists()]
+    to_begin = max(0, _confirmations(plan) - len(again)) if trials or finals else 0
+    return trials + left(again, tuning.confirm_rounds) + [tuning.confirm_rounds] * to_begin, finals
 
 
 class _Count:
-    """Tracks the rounds that each unfinished run has left, and advances the progress bar."""
+    """Advances the progress bar, by no more than the rounds that each method was expected to take.
 
-    def __init__(self, left: dict[Path, int], progress: Progress, processes: int) -> None:
-        self.left, self._progress, self._processes = left, progress, processes
+    A method is identified by its experiment's index and its slug.
+    """
 
-    def on_round(self, run: PlannedRun, number: int, seconds: float) -> None:
-        if run.rounds - number < self.left[run.folder]:  # else repeated since a checkpoint
-            self.left[run.folder] -= 1
-            self._progress.advance(seconds=seconds / self._processes)
+    def __init__(self, left: dict[tuple[int, str], int], progress: Progress, size: int) -> None:
+        self._left, self._progress, self._processes = left, progress, max(1, size)
+        self._done: dict[Path, int] = {}
 
-    def forget(self, folders: Iterable[Path]) -> None:
-        """Stops tracking runs that have ended, and counts any rounds that they skipped as done.
+    def begin(self, run: PlannedRun) -> None:
+        self._done.setdefault(run.folder, count_rounds(run.folder))
 
-        A run skips rounds if it diverges or stops early.
-        """
-        if never_run := sum(self.left.pop(folder) for folder in folders):
-            self._progress.advance(never_run)
+    def on_round(self, run: PlannedRun, number: int, seconds: float | None = None) -> None:
+        """Notes that `run` has reached the round `number`, which it may be repeating."""
+        if (amount := number - self._done[run.folder]) > 0:
+            self._done[run.folder] = number
+            self._advance((run.experiment, run.spec.method.slug), amount, seconds)
+
+    def end(self, key: tuple[int, str]) -> None:
+        self._advance(key, self._left[key], None)
+
+    def _advance(self, key: tuple[int, str], amount: int, seconds: float | None) -> None:
+        if amount := min(amount, self._left[key]):
+            self._left[key] -= amount
+            self._progress.advance(amount, seconds=seconds and seconds / self._processes)
 
 
 def _runs_of(
     experiment: Experiment,
     number: int,
-    method: PlannedMethod,
     searches: dict[str, Search],
     count: _Count,
+    tell: Callable[[str], None],
+    method: PlannedMethod,
 ) -> Iterator[list[PlannedRun]]:
     """Yields one method's runs in waves, each of which can run in parallel.
 
     The last method to finish tuning writes the `searches` of all methods.
     """
+    plan, folder, winner = experiment.plan, experiment.folder, {}
 
-    def wave(specs: Iterable[tuple[RunSpec, Path]], rounds: int) -> Iterator[list[PlannedRun]]:
-        runs = [PlannedRun(number, spec, at, rounds) for spec, at in specs if at in count.left]
-        yield runs
-        count.forget(run.folder for run in runs)
+    def until_finished(wave: Wave) -> Iterator[list[PlannedRun]]:
+        runs = [
+            PlannedRun(number, spec, place, (spec.trial or plan.shared)["rounds"])
+            for spec, place in wave
+        ]
+        begun = runs = _unfinished(runs)
+        for run in runs:
+            count.begin(run)
+        while runs:
+            yield runs
+            runs = [run._replace(attempts=run.attempts + 1) for run in _unfinished(runs)]
+        for run in begun:  # A run skips rounds if it diverges or stops early.
+            count.on_round(run, run.rounds)
 
-    winner = {}
-    if experiment.plan.tuning.trials:
-        trials = tune(experiment, method)
+    if plan.tuning.trials:
+        waves = tune(experiment, method)
         try:
             while True:
-                yield from wave(next(trials), experiment.plan.tuning.tuning_rounds)
+                yield from until_finished(next(waves))
         except StopIteration as end:
-            searches[method.label], winner = end.value, end.value.winner
-        if len(searches) == len(experiment.plan.methods):
-            _write_tuning(experiment, searches)
-    finals = [
-        (RunSpec(method, winner, seed), experiment.folder.final(method.slug, seed))
-        for seed in experiment.plan.seeds
-    ]
-    yield from wave(finals, experiment.plan.rounds)
-
-
-def _write_tuning(experiment: Experiment, searches: dict[str, Search]) -> None:
-    in_order = {method.label: searches[method.label] for method in experiment.plan.methods}
-    tuning = experiment.plan.tuning
-    experiment.folder.write_tuning(
-        TuningResult(measure=tuning.tuning_measure, rounds=tuning.tuning_rounds, methods=in_order)
+            searches[method.label], best = end.value
+        winner = searches[method.label].winner or {}
+        if place := folder.agree_on_winner(method.slug, best):
+            tell(f"{method.label} has a new winning trial. Its earlier final runs are in {place}.")
+        if len(searches) == len(plan.methods):
+            measure, rounds = plan.tuning.tuning_measure, plan.tuning.tuning_rounds
+            in_order = {each.label: searches[each.label] for each in plan.methods}
+            folder.write_tuning(TuningResult(measure=measure, rounds=rounds, methods=in_order))
+    yield from until_finished(
+        [(RunSpec(method, winner, seed), folder.final(method.slug, seed)) for seed in plan.seeds]
     )
+    count.end((number, method.slug))
+
+
+def _unfinished(runs: Sequence[PlannedRun]) -> list[PlannedRun]:
+    return [run for run in runs if finished_outcome(run.folder, run.rounds) is None]
 
 
 def _train(
@@ -200,72 +216,18 @@ def _train(
     run: PlannedRun,
     on_round: Callable[[int, float], None],
 ) -> None:
+    """Trains `run`, unless someone else has claimed it or has finished it."""
+
     def report(record: Record, _: object) -> None:
         on_round(record["round"], record["seconds"])
 
-    with quiet(), suppress(DivergedError):  # A run that diverges says so in its outcome.
-        experiments[run.experiment].train(run.spec, run.folder, report, sweep_rounds)
-
-
-def tune(
-    experiment: Experiment, method: PlannedMethod
-) -> Generator[list[tuple[RunSpec, Path]], None, Search]:
-    """Yields waves of trials as (spec, folder) pairs, and returns the finished `Search`.
-
-    The caller must run each wave before it asks for the next. If every trial diverged, the first
-    trial wins, and its final runs record what happens.
-    """
-    folder, budget = experiment.folder, experiment.plan.tuning.trials
-    walk, sign = None, -1 if experiment.plan.tuning.goal == "max" else 1
-    if method.is_open:
-        walk = Walk(
-            cast(dict[str, Span], method.space),
-            experiment.source.algorithm(experiment.plan, method),
-        )
-    points: list[Point] = []
-    scores: list[float | None] = []
-    losses: list[float] = []
-    # Stored trials keep their settings, even if the search would now choose others.
-    wave = stored = folder.read_trials(method.slug) if walk else []
-    wave = wave or _opening(experiment, method, walk)
-    while wave := wave[: budget - len(points)]:
-        places = [folder.trial(method.slug, len(points) + 1 + n) for n in range(len(wave))]
-        points += wave
-        if walk and len(points) > len(stored):
-            folder.write_trials(method.slug, points)
-        yield [(experiment.trial_spec(method, p), at) for p, at in zip(wave, places, strict=True)]
-        scores += [_score(experiment, place) for place in places]
-        losses = [math.inf if score is None else sign * score for score in scores]
-        wave = walk.next(points, losses) if walk else []
-    winner = points[losses.index(min(losses))]
-    return Search(
-        trials=[TrialScore(settings=p, score=s) for p, s in zip(points, scores, strict=True)],
-        winner=winner,
-        edges=(walk.edges if walk else edges)(winner, points),
-    )
-
-
-def _opening(experiment: Experiment, method: PlannedMethod, walk: Walk | None) -> list[Point]:
-    trials, seed = experiment.plan.tuning.trials, experiment.plan.seeds[0]
-    if experiment.plan.tuning.search == "grid":
-        return walk.opening() if walk else grid(method.space, trials)
-    if walk:
-        return [walk.defaults, *random_points(method.space, trials // 2, seed)]
-    return random_points(method.space, trials, seed)
-
-
-def _score(experiment: Experiment, trial: Path) -> float | None:
-    """Returns the mean of a trial's last evaluations, or None if the trial diverged."""
-    rounds, measure = experiment.plan.tuning.tuning_rounds, experiment.score_key
-    outcome = finished_outcome(trial, rounds)
-    if outcome is None or outcome.diverged:
-        return None
-    try:
-        records = read_history(whole(trial), rounds)
-        values = [record[measure] for record in records if measure in record]
-        if not values:
-            raise InputError(f"A trial's history is damaged: it has no {measure}.")
-    except InputError as error:
-        raise InputError(f"{error} Delete {trial}, and it will be run again.") from error
-    mean = fmean(values[-_EVALUATIONS_AVERAGED:])
-    return mean if math.isfinite(mean) else None
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(locked(run.folder, ".claim", _WAIT_SECONDS * bool(run.attempts)))
+        except BusyError:
+            return
+        if _unfinished([run]):
+            with quiet(), suppress(DivergedError):  # A run that diverges says so in its outcome.
+                experiments[run.experiment].train(run.spec, run.folder, report, sweep_rounds)
+            if _unfinished([run]):  # It would otherwise be tried again for ever.
+                raise InputError(f"{run.folder} has ended, but its outcome cannot be read back.")

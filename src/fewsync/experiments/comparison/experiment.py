@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 from fewsync.adapters.examples import TensorExamples
 from fewsync.algorithms.interface import Algorithm
 from fewsync.core.errors import InputError
-from fewsync.experiments.comparison.plan import Plan, PlannedMethod
+from fewsync.experiments.baselines import for_its_algorithm
+from fewsync.experiments.comparison.plan import Plan, PlannedMethod, Terms
 from fewsync.experiments.comparison.pool import processes_for, threads_for
 from fewsync.experiments.comparison.search import Point, samples
 from fewsync.experiments.comparison.variation import Combination, Variation
@@ -26,6 +27,9 @@ from fewsync.simulation.fingerprint import CALLBACKS, check_unchanged, with_late
 from fewsync.simulation.options import options_among
 from fewsync.simulation.result import Callback
 
+_EVALUATIONS = 12
+"""The number of times that a trial is scored."""
+
 
 class RunSpec(NamedTuple):
     """One run of a plan. It is pickled for the process that trains the run."""
@@ -36,6 +40,8 @@ class RunSpec(NamedTuple):
     seed: int
     trial: dict[str, Any] | None = None
     """For a trial, the settings in which it differs from a final run."""
+    stop: Callback | None = None
+    """A callback that may end a trial early."""
 
 
 class Source(ABC):
@@ -61,8 +67,12 @@ class Source(ABC):
         return ()
 
     @abstractmethod
-    def code_fingerprints(self, plan: Plan) -> dict[str, int]:
-        """Returns the fingerprints of the user's code, whose edits no setting would reveal."""
+    def shared_fingerprints(self, plan: Plan) -> dict[str, int]:
+        """Returns the fingerprints of the user's code that all the methods share."""
+
+    @abstractmethod
+    def method_fingerprint(self, plan: Plan, method: PlannedMethod) -> int:
+        """Returns the fingerprint of one method's settings and code."""
 
     @abstractmethod
     def data_fingerprints(self, plan: Plan) -> dict[str, int]: ...
@@ -75,8 +85,11 @@ class Source(ABC):
         """Returns the text of comparison.toml, for one plan or for all the `varied` ones."""
 
     @abstractmethod
-    def check_adds_to_stored(self, plan: Plan, folder: ComparisonFolder) -> None:
-        """Raises `InputError` unless `plan` only adds to the plan of the runs in `folder`."""
+    def terms(self, plan: Plan) -> Terms: ...
+
+    @abstractmethod
+    def stored_terms(self, folder: ComparisonFolder) -> Terms:
+        """Returns the `terms` of the plan in `folder`, which the same kind of source must have made."""
 
     def check_stored_runs(self, plan: Plan, folder: ComparisonFolder) -> None:  # noqa: B027
         """Refuses changes that only the runs' checkpoints reveal, such as to the data they read."""
@@ -95,7 +108,8 @@ class Experiment:
         self.folder = ComparisonFolder(path / plan.combination.stored.folder)
         self.is_mixed = False
         """Whether another combination of `vary` trains on the same data without secret noise."""
-        run = self.first_run(plan.methods[0])
+        first = plan.methods[0]
+        run = source.prepare(plan, RunSpec(first, _first_point(first), plan.seeds[0]))
         options = options_among(run.options)
         self.privacy, clients = options.privacy, len(run.clients)
         self._sampling_rate = min(1, (options.clients_per_round or clients) / max(1, clients))
@@ -119,6 +133,11 @@ class Experiment:
         )
 
     @property
+    def sign(self) -> int:
+        """The factor that turns a trial's score into a loss, of which less is better."""
+        return -1 if self.plan.tuning.goal == "max" else 1
+
+    @property
     def not_private(self) -> str | None:
         """Why the runs' ε is no guarantee, if it is not."""
         if self.is_mixed:
@@ -127,27 +146,38 @@ class Experiment:
             return None
         return "tuning chose its settings from the clients' data, which ε does not count"
 
-    def trial_spec(self, method: PlannedMethod, point: Point) -> RunSpec:
-        """Returns a trial, which stands in for a final run, and so has the same privacy noise."""
-        tuning = self.plan.tuning
-        changes: dict[str, Any] = {"rounds": tuning.tuning_rounds, "patience": None}
-        changes["eval_every"] = tuning.eval_every_in_trials
+    def trial_spec(
+        self, method: PlannedMethod, point: Point, stop: Callback | None = None
+    ) -> RunSpec:
+        changes = self._for_tuning(self.plan.tuning.tuning_rounds)
+        return RunSpec(method, point, self.plan.seeds[0], changes, stop)
+
+    def confirmation_spec(self, method: PlannedMethod, point: Point) -> RunSpec:
+        """Returns a longer trial on the next seed, which stays the same if seeds are added."""
+        changes = self._for_tuning(self.plan.tuning.confirm_rounds)
+        return RunSpec(method, point, (self.plan.seeds[0] + 1) % 2**63, changes)
+
+    def _for_tuning(self, rounds: int) -> dict[str, Any]:
+        """Returns the changes that make a run a trial, with the same noise as a final run."""
+        every = max(1, rounds // _EVALUATIONS)
+        changes: dict[str, Any] = {"rounds": rounds, "patience": None, "eval_every": every}
         if self.privacy is not None:
             multiplier = self.privacy.multiplier(self._sampling_rate, self.plan.rounds)
             changes |= {"privacy_epsilon": None, "privacy_noise_multiplier": multiplier}
-        return RunSpec(method, point, self.plan.seeds[0], changes)
+        return changes
 
     def first_run(self, method: PlannedMethod) -> PreparedRun:
         """Returns a final run of `method` on the first seed, with the first values to try."""
         spec = RunSpec(method, _first_point(method), self.plan.seeds[0])
-        return self.source.prepare(self.plan, spec)
+        return for_its_algorithm(self.source.prepare(self.plan, spec))
 
     def train(self, spec: RunSpec, folder: Path, callback: Callback, sweep_rounds: int) -> None:
         """Begins or resumes a run, and writes its outcome."""
-        run = self.source.prepare(self.plan, spec)
+        run = for_its_algorithm(self.source.prepare(self.plan, spec))
         about = {"is_in_comparison": True, "not_private": self.not_private}
         run = run.given(sweep_rounds=sweep_rounds, distributed=False)
-        run.train(folder, resume=True, callbacks=[callback], **about)
+        callbacks = [callback, spec.stop] if spec.stop else [callback]
+        run.train(folder, resume=True, callbacks=callbacks, **about)
 
     def check_starts(self, method: PlannedMethod) -> None:
         """Takes one throwaway step with the method, so that bad input fails before any run."""
@@ -161,7 +191,7 @@ class Experiment:
         trial = self.source.prepare(self.plan, self.trial_spec(method, _first_point(method)))
         key, may_be_missing = self.score_key, self.plan.tuning.tuning_measure != "validation_loss"
         with quiet():
-            record = trial.first_record(evaluates=may_be_missing)
+            record = for_its_algorithm(trial).first_record(evaluates=may_be_missing)
         if may_be_missing and not isinstance(record.get(key), float):
             start = key.partition("_")[0]
             known = [n for n, v in record.items() if n.startswith(start) and isinstance(v, float)]
@@ -173,60 +203,3 @@ class Experiment:
 
 def _first_point(method: PlannedMethod) -> Point:
     return {} if method.is_open else samples(method.space)[0]
-
-
-@contextmanager
-def recorded_plans(
-    experiments: Sequence[Experiment], found: Sequence[dict[str, int]], variation: Variation | None
-) -> Iterator[None]:
-    """Checks and writes each plan, with the fingerprints `found` for it.
-
-    If any plan is refused, none is written. When the block ends, the code's latest fingerprints are
-    stored too.
-    """
-    if variation is not None:
-        variation.check_adds_to_stored()
-        _mark_if_mixed(experiments, variation.folder)
-    kept = [{name: [value] for name, value in now.items()} for now in found]
-    for experiment, now, fingerprints in zip(experiments, found, kept, strict=True):
-        plan, source, folder = experiment.plan, experiment.source, experiment.folder
-        folder.check_no_other_work()
-        if folder.has_runs():
-            source.check_adds_to_stored(plan, folder)
-            if format1.is_format_1(saved := folder.read_fingerprints()):
-                format1.check(saved, source.format_1_fingerprints(plan), folder.path)
-                saved = {}
-            check_unchanged(saved, {n: v for n, v in now.items() if n != CALLBACKS}, folder.path)
-            source.check_stored_runs(plan, folder)
-            fingerprints |= saved
-    if variation is not None:
-        variation.write(all(experiment.privacy is not None for experiment in experiments))
-    for each, fingerprints in zip(experiments, kept, strict=True):
-        toml = each.source.to_toml(each.plan)
-        each.folder.write_plan(toml, fingerprints, each.privacy is not None)
-    try:
-        yield
-    finally:
-        for each, fingerprints in zip(experiments, kept, strict=True):
-            latest = with_latest(fingerprints, each.source.code_fingerprints(each.plan))
-            if latest != fingerprints:
-                each.folder.write_fingerprints(latest)
-
-
-def _mark_if_mixed(experiments: Sequence[Experiment], folder: ComparisonFolder) -> None:
-    """Marks private experiments as not private, if another one has no secret noise.
-
-    One run without privacy reveals what the others in the folder protect. If the folder already
-    holds private runs, this raises `InputError` instead.
-    """
-    protected = [each for each in experiments if each.privacy and not each.privacy.repeatable]
-    if len(protected) == len(experiments):
-        return
-    for experiment in protected:
-        runs = (header.parent for header in experiment.folder.path.glob(f"*/*/*/{HEADER}"))
-        if any(not read_header(run).not_private for run in runs):
-            raise InputError(
-                f"{folder.path} holds private runs, and a run without privacy would make it unsafe "
-                "to share. Use another folder."
-            )
-        experiment.is_mixed = True

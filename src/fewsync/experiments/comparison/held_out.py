@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from fewsync.adapters.examples import DatasetExamples, Examples, Reader, TensorExamples
+from fewsync.adapters.examples import DatasetExamples, Examples, Reader, TensorExamples, joined
 from fewsync.core.errors import InputError
 from fewsync.core.seeding import Purpose, generator
 from fewsync.experiments.prepared import opened
@@ -62,12 +62,4 @@ def hold_out(clients: Sequence[Any], read: Reader, share: float, seed: int) -> H
 
 def pooled(parts: Sequence[Examples | None]) -> Examples:
     """Joins the clients' held-out examples into one validation set."""
-    given, name = [part for part in parts if part is not None], "the validation set"
-    datasets = [part for part in given if isinstance(part, DatasetExamples)]
-    if len(datasets) == len(given):
-        return DatasetExamples.joined(name, datasets)
-    wholes = [part.whole for part in given if isinstance(part, TensorExamples)]
-    if datasets or len({part.kind for part in given}) > 1:
-        raise InputError(f"The clients differ in form or shape, so they make no one set. {_REMEDY}")
-    columns = zip(*(whole.tensors for whole in wholes), strict=True)
-    return TensorExamples(name, wholes[0].holding(map(torch.cat, columns)), given[0].batching)
+    return joined("the validation set", [part for part in parts if part is not None], _REMEDY)

@@ -1,7 +1,7 @@
 """The plan of a comparison: its methods, its seeds, and the number and length of its trials.
 
-A plan cannot give one method different data, cohorts or budget. Once runs exist, a new plan may
-only add to the stored one.
+A plan cannot give one method different data, cohorts or budget. Once runs exist, a new plan
+must keep what all the methods share.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from fewsync.algorithms.interface import Algorithm
 from fewsync.core.declarations import built
-from fewsync.core.errors import InputError
+from fewsync.core.errors import InputError, unknown_name
 from fewsync.core.settings import Seed, check_same, checked
 from fewsync.experiments.comparison.search import Space, Span, dimension, has_spans, listed_points
 from fewsync.experiments.comparison.variation import Combination, crossed
@@ -21,6 +21,9 @@ from fewsync.runs.files import blamed_on
 from fewsync.runs.history import count_rounds
 
 _MAX_SEEDS = 1000
+_FIXED_BY_A_PLAN = ("tuning_rounds", "confirm_rounds", "stop_trials")
+_LONGER = 3
+"""By default, the best trials are run again for this many times as long."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,16 @@ def plan_of(shared: dict[str, Any], methods: list[PlannedMethod], asked: Mapping
     tuning = replace(tuning, trials=_budget(methods, tuning, asked.get("trials")))
     if asked.get("tuning_rounds") is None:
         tuning = replace(tuning, tuning_rounds=min(tuning.tuning_rounds, shared["rounds"]))
+    if asked.get("confirm_rounds") is None:
+        longer = max(tuning.tuning_rounds, min(_LONGER * tuning.tuning_rounds, shared["rounds"]))
+        tuning = replace(tuning, confirm_rounds=longer)
     return Plan(shared, methods, _seeds(asked.get("seeds")), tuning)
+
+
+def check_baseline(plan: Plan, label: str | None) -> None:
+    """Refuses, before any training, a baseline for the report that is not one of the methods."""
+    if label not in (None, *(labels := [method.label for method in plan.methods])):
+        raise unknown_name("baseline", str(label), labels)
 
 
 def planned_method(
@@ -155,15 +167,15 @@ def _budget(methods: Sequence[PlannedMethod], tuning: Tuning, asked: int | None)
     return trials
 
 
-def stored_tuning_rounds(folder: ComparisonFolder) -> int | None:
-    """Returns the `tuning_rounds` of the plan in `folder`, if there is one.
+def stored_tuning(folder: ComparisonFolder) -> dict[str, Any]:
+    """Returns the settings of tuning that the plan in `folder` has fixed, if there is a plan.
 
-    This is the default from then on, so that more rounds extend the final runs and not the trials.
+    They are the defaults from then on, so that more rounds extend only the final runs.
     """
     stored = folder.read_plan() if folder.has_plan() else {}
     with blamed_on(folder.plan_path):
-        rounds = (stored["settings"] if stored.get(FROM_PYTHON) else stored).get("tuning_rounds")
-        return None if rounds is None else int(rounds)
+        settings = stored["settings"] if stored.get(FROM_PYTHON) else stored
+        return {name: settings[name] for name in _FIXED_BY_A_PLAN if name in settings}
 
 
 class Terms(NamedTuple):
@@ -177,23 +189,20 @@ class Terms(NamedTuple):
     """Whether the privacy noise was computed from a target ε and the number of rounds."""
 
 
-def check_adds_to(stored: Terms, now: Terms, folder: ComparisonFolder) -> None:
-    """Raises `InputError` unless the plan `now` is compatible with the `stored` plan's runs."""
-    begun = {name: m for name, m in stored.methods.items() if folder.has_begun(slug_of(name))}
-    if lost := begun.keys() - now.methods.keys():
-        raise InputError(
-            f"{folder.path} also compares {min(lost)}. Keep it, or use another folder."
-        )
+def check_adds_to(stored: Terms, now: Terms, folder: ComparisonFolder, kept: Sequence[str]) -> None:
+    """Raises `InputError` unless the plan `now` can go on with the `stored` plan's runs.
+
+    `kept` has the slugs of the methods whose runs are to be used.
+    """
     if now.seeds[: len(stored.seeds)] != stored.seeds:
         raise InputError(f"{folder.path} has seeds {stored.seeds}. More can only follow those.")
-    check_same(stored.settings, now.settings, folder.path)
-    check_same(begun, now.methods, folder.path)
+    check_same(stored.settings | {"trials": now.settings["trials"]}, now.settings, folder.path)
     if stored.has_budget and now.rounds != stored.rounds:
         raise InputError(
             f"The noise in {folder.path} spends its ε in {stored.rounds} rounds, so rounds cannot "
             f"be {now.rounds}."
         )
     if now.rounds < stored.rounds:
-        finals = (folder.final(slug_of(name), seed) for name in begun for seed in stored.seeds)
+        finals = (folder.final(slug, seed) for slug in kept for seed in stored.seeds)
         if (done := max(map(count_rounds, finals), default=0)) > now.rounds:
             raise InputError(f"{folder.path} is at round {done}, so rounds cannot be {now.rounds}.")

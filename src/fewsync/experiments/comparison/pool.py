@@ -37,6 +37,8 @@ class PlannedRun(NamedTuple):
     spec: Any
     folder: Path
     rounds: int
+    attempts: int = 0
+    """How often the run was found to be in the hands of another machine or command."""
 
 
 Chain = Iterator[list[PlannedRun]]
@@ -65,13 +67,13 @@ class _Queue:
     """The runs that are ready to start.
 
     An experiment's chains take turns, so that an early estimate of the time is based on all
-    methods.
+    methods. A run that someone else is training comes last.
     """
 
     def __init__(self, chains: Sequence[Chain]) -> None:
         self._chains = chains
         self._turns, self._unfinished = [0] * len(chains), [0] * len(chains)
-        self._waiting: list[tuple[int, int, int, PlannedRun]] = []
+        self._waiting: list[tuple[int, int, int, int, PlannedRun]] = []
         for chain in range(len(chains)):
             self._extend(chain)
 
@@ -79,7 +81,7 @@ class _Queue:
         return bool(self._waiting)
 
     def take(self) -> tuple[int, PlannedRun]:
-        return heapq.heappop(self._waiting)[2:]
+        return heapq.heappop(self._waiting)[3:]
 
     def note_ended(self, chain: int) -> None:
         self._unfinished[chain] -= 1
@@ -90,7 +92,7 @@ class _Queue:
         for run in next(filter(None, self._chains[chain]), []):
             self._turns[chain] += 1
             self._unfinished[chain] += 1
-            heapq.heappush(self._waiting, (run.experiment, self._turns[chain], chain, run))
+            heapq.heappush(self._waiting, (run.attempts, run.experiment, self._turns[chain], chain, run))
 
 
 def run_all(chains: Sequence[Chain], train: Train, size: int, on_round: OnRound) -> None:

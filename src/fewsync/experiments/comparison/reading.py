@@ -153,7 +153,7 @@ def _method(
     takes = _takes(algorithm) - claimed | its_own
     settings = {"algorithm": algorithm}
     for layer, table in zip(layers, tables, strict=True):
-        if unfair := merged(table).keys() & (_SHARED - its_own | _OWN | {"label", "seed"}):
+        if unfair := merged(table).keys() & (_SHARED - its_own - {"model"} | _OWN | {"label", "seed"}):
             raise InputError(f"{min(unfair)} must be the same for all, so {label} cannot set it.")
         common = {key: value for key, value in layer.for_every_method.items() if key in takes}
         settings = merged(settings, common, table)

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from fewsync.adapters.copying import copy_model
-from fewsync.core.errors import InputError, unknown_name
 from fewsync.core.declarations import Help, declarations, declared_by
+from fewsync.core.errors import InputError, unknown_name
 from fewsync.core.output import new_folder
 from fewsync.core.settings import Settings
 from fewsync.experiments.config import ComparisonSettings, Ranking
@@ -233,7 +233,9 @@ def compare(given: dict[str, Any]) -> Comparison:
     for plan in plans:
         stored = plan.combination.stored
         for method in plan.methods:
-            places = [ComparisonFolder(path / stored.folder).final(method.slug, s) for s in plan.seeds]
+            places = [
+                ComparisonFolder(path / stored.folder).final(method.slug, s) for s in plan.seeds
+            ]
             rows.append((method.label, stored.values, places))
             for seed, place in zip(plan.seeds, places, strict=True):
                 start = partial(source.model, plan, seed, method.fixed.get("model"))

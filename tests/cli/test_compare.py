@@ -29,7 +29,7 @@ def without_reports(request, monkeypatch):
     """Drawing takes longer than these comparisons do."""
     if "report" not in request.node.name:
         nothing = SimpleNamespace(summary="", page="")
-        monkeypatch.setattr(reports, "write_report", lambda folders: nothing)
+        monkeypatch.setattr(reports, "write_report", lambda folders, **_: nothing)
 
 
 def test_the_demo_ends_in_a_report():
@@ -73,7 +73,9 @@ def test_tuning_is_equal_and_never_sees_the_test_set():
         assert not any("test_loss" in record for trial in trials for record in trial)
         scores = [fmean(record["validation_loss"] for record in trial) for trial in trials]
         assert [trial["score"] for trial in found["trials"]] == pytest.approx(scores)
-        assert found["winner"] == found["trials"][scores.index(min(scores))]["settings"]
+        confirmed = [trial for trial in found["trials"] if trial["confirmed"] is not None]
+        assert found["trials"][scores.index(min(scores))] in confirmed
+        assert found["winner"] in [trial["settings"] for trial in confirmed]
         used = read(f"a/runs/{label}/seed-0/config.toml")["hyperparameters"]
         assert found["winner"].items() <= used.items()
 
@@ -137,7 +139,8 @@ def test_a_restart_skips_what_has_finished_and_may_add_to_it():
     assert written == {path: path.stat().st_mtime_ns for path in written}
 
     fewsync("compare --resume a --rounds 5 --jobs 1")
-    fewsync(f"{command} --algorithms fedadam --seeds 2 --rounds 5 --set tuning_rounds=3 --out b")
+    short = "--set tuning_rounds=3 --set confirm_rounds=3"
+    fewsync(f"{command} --algorithms fedadam --seeds 2 --rounds 5 {short} --out b")
     assert_same_weights("a/runs/fedadam/seed-1", "b/runs/fedadam/seed-1")
 
 
@@ -145,9 +148,7 @@ def test_a_restart_skips_what_has_finished_and_may_add_to_it():
     ("change", "message"),
     [
         ("--clients 7", "clients changed"),
-        ("--trials 3", "trials changed"),
-        ("--set clip_norm=1", "fedavg changed"),
-        ("--algorithms fedadam", "also compares fedavg"),
+        ("--set tuning_share=0.3", "tuning_share changed"),
         ("--seeds 5,6", "has seeds [0]"),
         ("--rounds 2", "is at round 3"),
     ],
@@ -169,7 +170,32 @@ def test_a_users_own_rule_is_compared_and_an_edit_of_it_is_noticed():
     assert read("a/runs/invention.py-rule/seed-0/config.toml")["label"] == "invention.py:rule"
     fewsync("compare --resume a")
     Path("invention.py").write_text(source.replace("Nesterov", "Adam"))
-    assert "the code in invention.py changed" in fewsync(command, code=2)
+    written = {path: path.stat().st_mtime_ns for path in Path("a").glob("*/fedadamom/*/*")}
+    assert "run again: invention.py:rule." in fewsync(command)
+    assert written == {path: path.stat().st_mtime_ns for path in written}
+    old, new = (
+        read(f"a/{at}runs/invention.py-rule/seed-0/run.json") for at in ("set-aside/1/", "")
+    )
+    assert [run["identity"]["algorithm.server"] for run in (old, new)] == ["Nesterov", "Adam"]
+
+
+def test_resuming_keeps_the_trials_of_a_grid_with_a_range_before_a_list():
+    Path("my.toml").write_text("[methods.fedavg]\nlr = {low = 0.01, high = 1}\nserver_lr = [1, 2]")
+    fewsync(f"compare my.toml {SMALL} --trials 4 --seeds 1 --out a")
+    before = read("a/tuning.json")
+    assert "run again" not in fewsync("compare --resume a --jobs 1")
+    assert read("a/tuning.json") == before
+
+
+def test_a_method_may_have_its_own_model_and_the_baselines_leave_the_others_data_alone():
+    command = f"compare {SMALL} --seeds 1 --trials 0 --algorithms fedavg"
+    fewsync(f"{command} --out a")
+    fewsync(f"{command},fedprox,pooled,alone --set fedprox.model=mlp --out b")
+    assert_same_weights("a/runs/fedavg/seed-0", "b/runs/fedavg/seed-0")
+    assert read("b/runs/fedprox/seed-0/config.toml")["model"] == "mlp"
+    fewsync("run b/runs/pooled/seed-0/config.toml --out c")
+    assert_same_weights("b/runs/pooled/seed-0", "c")
+    assert "each client trained alone" in fewsync("predict b/runs/alone/seed-0 x.npy", code=2)
 
 
 @pytest.mark.parametrize(
@@ -206,6 +232,22 @@ def test_bad_input_gets_one_line_before_any_training(arguments, message):
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
+def test_two_commands_share_a_folder_and_get_the_result_of_one():
+    command = f"compare {SMALL} --algorithms fedavg,fedadam --trials 2 --seeds 2 --set engine=loop"
+    with fewsync_process(f"{command} --out a") as other:
+        while other.poll() is None and not Path("a/comparison.toml").exists():
+            time.sleep(0.01)
+        fewsync(f"{command} --out a")
+        output = other.communicate(timeout=120)[0]
+    assert other.returncode == 0, output
+    fewsync(f"{command} --out b")
+    assert read("a/tuning.json") == read("b/tuning.json")
+    for run in ("fedavg/seed-0", "fedadam/seed-1"):
+        assert len(history(f"a/runs/{run}")) == 3
+        assert_same_weights(f"a/runs/{run}", f"b/runs/{run}")
+
+
 def test_a_runs_folder_is_not_taken_over():
     fewsync("run --rounds 1 --out a")
     assert "holds other work" in fewsync(f"compare {SMALL} --out a", code=2)
@@ -220,7 +262,7 @@ def test_processes_share_the_runs_and_end_with_the_command(ending):
         for name in ("fedadamom", "scaffold"):
             wait_for_rounds(process, Path(f"a/runs/{name}/seed-0/metrics.jsonl"))
         children = psutil.Process(process.pid).children()
-        assert "Another process" in fewsync("compare --resume a", code=2)
+        assert "Another process" in fewsync("compare --resume a --seeds 2", code=2)
         process.send_signal(ending)
         # As a scheduler does, and again and again, so that some signal falls within a save.
         while ending == signal.SIGTERM and process.poll() is None:

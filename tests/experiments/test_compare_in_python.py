@@ -1,9 +1,10 @@
 """`fewsync.compare` gives the numbers that `simulate` does, and never mixes two comparisons."""
 
+import copy
 import json
 import subprocess
 import sys
-from collections import UserList
+from collections import Counter, UserList
 from pathlib import Path
 from statistics import fmean
 from types import SimpleNamespace
@@ -19,6 +20,7 @@ import fewsync
 from fewsync import reports
 from fewsync.adapters.examples import Reader
 from fewsync.experiments.comparison.held_out import hold_out, pooled
+from fewsync.experiments.comparison.tuning import Curve, clear_winner
 from tests.command import history, read
 
 X = torch.randn(200, 4, generator=torch.Generator().manual_seed(0))
@@ -32,7 +34,7 @@ def in_a_folder_without_reports(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if "report" not in request.node.name:
         nothing = SimpleNamespace(summary="", page="")
-        monkeypatch.setattr(reports, "write_report", lambda folders: nothing)
+        monkeypatch.setattr(reports, "write_report", lambda folders, **_: nothing)
 
 
 def model():
@@ -79,6 +81,7 @@ def test_the_table_and_the_report_have_simulates_numbers_by_setting():
 @pytest.mark.parametrize(("goal", "best"), [("max", max), ("min", min)])
 def test_a_metric_decides_the_tuning_which_never_sees_the_test_set(goal, best):
     tuning = {"tuning_measure": "validation_margin", "tuning_goal": goal, "trials": 3}
+    tuning["confirm_rounds"] = 0
     compare([fewsync.FedAvg(lr=0.2)], metrics={"margin": margin}, **tuning)
     found = read("a/tuning.json")["methods"]["FedAvg"]
     trials = [history(f"a/tuning/fedavg/trial-{number}") for number in (1, 2, 3)]
@@ -125,6 +128,28 @@ def test_trials_are_judged_on_examples_that_they_never_train_on(form):
     assert compare(clients=FORMS[form], trials=2).table["test_loss"].notna().all()
 
 
+def test_a_hopeless_trial_is_stopped_and_the_best_run_again_for_longer_on_another_seed():
+    rates = {"fedavg": {"lr": [0.3, 1e-4, 0.2]}}
+    compare(rates, trials=3, rounds=20, tuning_rounds=12, eval_every=20)
+    trials = read("a/tuning.json")["methods"]["fedavg"]["trials"]
+    assert [trial["stopped_at"] for trial in trials] == [None, 4, None]
+    assert len(history("a/tuning/fedavg/trial-2")) == 4
+    longer = history("a/tuning/fedavg/confirm-3")
+    assert (len(longer), read("a/tuning/fedavg/confirm-3/run.json")["identity"]["seed"]) == (20, 1)
+    assert trials[2]["confirmed"] == pytest.approx(fmean(r["validation_loss"] for r in longer[-3:]))
+    assert not any("test_loss" in record for record in longer)
+
+
+@pytest.mark.parametrize(
+    ("challenger", "wins"),
+    [([0.9] * 4, True), ([0.5, 0.5, 0.5, 2.2], False), ([1.1] * 4, False), ([], False)],
+)
+def test_the_defaults_lose_only_to_a_clear_gain(challenger, wins):
+    curves = [Curve(dict(enumerate(losses))) for losses in ([1.0] * 4, challenger)]
+    assert clear_winner(curves) == wins
+    assert clear_winner([Curve({}), curves[0]]) == 1
+
+
 def test_personal_methods_are_tuned_on_each_clients_own_share():
     table = compare(["ditto"], client_test=CLIENTS, trials=1).table
     score = fmean(record["client_loss"] for record in history("a/tuning/ditto/trial-1"))
@@ -164,6 +189,109 @@ def test_a_method_may_have_its_own_clip_but_not_its_own_noise():
         compare({"fedavg": {"privacy_noise_multiplier": 0}}, privacy=privacy, out="b")
 
 
+def test_only_an_edited_method_runs_again_and_a_dropped_one_may_come_back(caplog):
+    def written(name):
+        return Path(f"a/runs/{name}/seed-0/metrics.jsonl").stat().st_mtime_ns
+
+    first = compare({"kept": "fedavg", "mine": fewsync.FedAvg(lr=0.2)}).table
+    before = written("kept")
+    edited = compare({"mine": fewsync.FedAvg(lr=0.7)}).table
+    assert "run again: mine" in caplog.text
+    assert history("a/set-aside/1/runs/mine/seed-0")[-1]["test_loss"] == first.test_loss[1]
+    assert edited.test_loss[0] == compare([fewsync.FedAvg(lr=0.7)], out="b").table.test_loss[0]
+    compare({"kept": "fedavg", "mine": fewsync.FedAvg(lr=0.7)})
+    assert (written("kept"), Path("a/set-aside/2").exists()) == (before, False)
+    # An edit is noticed even if the method was out of the plan in between.
+    compare({"mine": fewsync.FedAvg(lr=0.7)})
+    assert compare({"kept": fewsync.FedAvg(lr=0.7)}).table.test_loss[0] == edited.test_loss[0]
+
+
+@pytest.mark.parametrize("method", [{}, {"lr": {"low": 0.001, "high": 1}}])
+def test_more_trials_give_what_that_budget_gives_at_once(method):
+    for trials in (0, 2, 5) if not method else (1, 5):
+        table = compare({"fedavg": method}, trials=trials).table
+    assert table.equals(compare({"fedavg": method}, trials=5, out="b").table)
+    assert read("a/tuning.json") == read("b/tuning.json")
+
+
+def test_vary_reaches_the_model_the_data_and_the_hyperparameters():
+    def net(width, count=7):  # Its optional `count` is not the one that is varied.
+        return nn.Sequential(nn.Linear(4, width), nn.Linear(width, count))
+
+    def clients(seed, count):
+        return CLIENTS[:count]
+
+    def test(seed):
+        return CLIENTS[3 - seed]
+
+    vary = {"width": [2], "count": [3], "mu": [0.5, 5]}
+    found = compare(["fedprox"], net, clients, test=test, seeds=2, vary=vary, local_steps=3)
+    trained = found.model("fedprox", 1, width=2, count=3, mu=5)
+    assert trained[1].weight.shape == (7, 2)
+    last = found.history.query("mu == 5 and seed == 1").iloc[-1]
+    loss = nn.functional.cross_entropy(trained(CLIENTS[2][0]), CLIENTS[2][1])
+    assert (last["round"], last.participants) == (2, 3)
+    assert last.test_loss == pytest.approx(loss.item())
+    assert found.table.test_loss.nunique() == 2
+    with pytest.raises(fewsync.InputError, match="No run of fedprox"):
+        found.model("fedprox")
+
+
+def test_a_method_may_have_its_own_model_and_loss():
+    net, loss = nn.Linear(4, 5), nn.CrossEntropyLoss(label_smoothing=0.5)
+    found = compare({"fedavg": {}, "own": {"algorithm": "fedavg", "model": net, "loss": loss}})
+    alone = fewsync.simulate(net, CLIENTS, fewsync.FedAvg(), loss=loss, **SMALL).model
+    assert found.model("own").weight.equal(alone.weight)
+    assert found.model("fedavg").out_features == 3
+
+
+def test_callbacks_can_tell_the_runs_apart():
+    pytest.importorskip("tensorboard")
+    seen = set()
+    callbacks = [lambda record, _: seen.add(record["run"]), fewsync.TensorBoard("board")]
+    compare(seeds=2, callbacks=callbacks)
+    assert seen == {"fedavg/seed-0", "fedavg/seed-1"}
+    assert {str(file.parent.relative_to("board")) for file in Path("board").rglob("event*")} == seen
+
+
+def sgd(net, batches):
+    net = copy.deepcopy(net)
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+    for inputs, targets in batches:
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(net(inputs), targets).backward()
+        optimizer.step()
+    return net.eval()
+
+
+def loss_of(net, data):
+    return nn.functional.cross_entropy(net(data[0]), data[1]).item()
+
+
+def test_pooled_is_sgd_on_all_the_data_with_as_many_passes():
+    net = model()
+    work = {"batch_size": "full", "local_epochs": 6, "clients_per_round": 2}
+    found = compare(["pooled"], net, client_test=CLIENTS, **work)
+    expected = sgd(net, [(X[:160], Y[:160])] * 6)  # Half of the clients, 6 times, in 2 rounds.
+    assert found.table.test_loss[0] == pytest.approx(loss_of(expected, SMALL["test"]))
+    own = fmean(loss_of(expected, client) for client in CLIENTS)
+    assert found.table.client_loss[0] == pytest.approx(own)
+    assert found.history.bytes_up.sum() == 0
+
+
+@pytest.mark.parametrize("engine", ["loop", "compiled"])
+def test_alone_is_the_mean_score_of_each_clients_own_sgd(engine):
+    net = nn.Sequential(nn.Linear(4, 3))
+    net.register_buffer("scale[0]", torch.ones(()))
+    work = {"batch_size": "full", "local_epochs": 2, "clients_per_round": 2, "diagnostics": True}
+    found = compare(["alone"], net, **work, rounds=4, engine=engine).history
+    for done in (1, 4):
+        turns = Counter(client for cohort in found.cohort[:done] for client in cohort)
+        nets = [sgd(net, [CLIENTS[client]] * 2 * count) for client, count in turns.items()]
+        expected = fmean(loss_of(each, SMALL["test"]) for each in nets)
+        assert found.test_loss[done - 1] == pytest.approx(expected, rel=1e-5)
+
+
 def test_a_second_call_keeps_what_is_done_and_may_add_to_it():
     compare(vary={"local_steps": [1]})
     written = {path: path.stat().st_mtime_ns for path in Path("a").glob("*/runs/*/*/*")}
@@ -182,7 +310,6 @@ def test_a_second_call_keeps_what_is_done_and_may_add_to_it():
         ({"clients": CLIENTS[::-1]}, "the data of seed 0"),
         ({"test": CLIENTS[0]}, "the test data"),
         ({"lr_schedule": lambda round: 0.25}, "the lr_schedule option"),
-        ({"methods": {"fedavg": fewsync.FedAvg(lr=1)}}, "fedavg changed"),
         ({"local_steps": 3}, "local_steps changed"),
         ({"rounds": 1}, "is at round 2"),
         ({"vary": {"local_steps": [1]}}, "without vary"),
@@ -267,7 +394,12 @@ def test_an_edit_to_any_example_that_was_read_is_refused(lazy):
         ({"methods": {"fedavg": {"drop_rate": 0.5}}}, "same for all"),
         ({"local_step": 1}, "Did you mean 'local_steps'"),
         ({"seed": 1}, "Did you mean 'seeds'"),
-        ({"vary": {"alpha": [1]}}, "clients must be a function"),
+        ({"vary": {"alpha": [1]}}, "must be a function with a parameter called alpha"),
+        ({"baseline": "fedavgg"}, "Did you mean 'fedavg'"),
+        ({"vary": {"lr": [1]}, "methods": {"fedavg": {"lr": 2}}}, "vary decides lr"),
+        ({"vary": {"lr": [1]}, "clients": lambda **_: CLIENTS}, "could be meant for"),
+        ({"methods": ["pooled"], "clients": Lazy()}, "as a list"),
+        ({"methods": ["alone"], "privacy": fewsync.Privacy(noise_multiplier=1)}, "without noise"),
         ({"vary": {"local_steps": 3}}, "give values"),
         ({"vary": {"clients_per_round": [2, 9]}}, "only 4 clients"),
         ({"tuning_measure": "validation_f1"}, "tuning_goal"),
@@ -287,7 +419,7 @@ SCRIPT = """
 from dataclasses import dataclass
 from types import SimpleNamespace
 import torch, fewsync, fewsync.reports
-fewsync.reports.write_report = lambda folders: SimpleNamespace(summary="", page="")
+fewsync.reports.write_report = lambda folders, **_: SimpleNamespace(summary="", page="")
 
 class Net(torch.nn.Linear):
     def forward(self, x):

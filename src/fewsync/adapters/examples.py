@@ -344,4 +344,6 @@ def joined(name: str, parts: Sequence[Examples], remedy: str) -> Examples:
     if len(tensors) < len(parts) or len({part.kind for part in parts}) > 1:
         raise InputError(f"The clients differ in form or shape, so they make no one set. {remedy}")
     columns = zip(*(part.whole.tensors for part in tensors), strict=True)
-    return TensorExamples(name, tensors[0].whole.holding(map(torch.cat, columns)), parts[0].batching)
+    return TensorExamples(
+        name, tensors[0].whole.holding(map(torch.cat, columns)), parts[0].batching
+    )

@@ -9,8 +9,8 @@ from typer import Option
 
 from fewsync.cli import flags
 from fewsync.cli.messages import errors_as_messages, resumable, say
-from fewsync.experiments.config import ComparisonSettings, Ranking
 from fewsync.core.declarations import declarations
+from fewsync.experiments.config import ComparisonSettings, Ranking
 
 
 @flags.for_settings(*flags.OF_A_COMPARISON)
@@ -42,9 +42,11 @@ def compare(
     """Tune algorithms equally, and compare them over seeds.
 
     Try `fewsync compare demo` first. To search your own values, use --set "lr=[0.01,0.1]". To
-    change a setting for one method only, use --set fedadam.beta1=0.8. To continue a comparison, repeat
-    the command with the same --out. If you have edited a method, only that method runs again. The
-    algorithms pooled and alone are references, which train on all the data or on one client's.
+    change a setting for one method only, use --set fedadam.beta1=0.8. The algorithms pooled and
+    alone are references, which train on all the data in one place and on each client by itself.
+
+    To continue a comparison, repeat the command with the same --out. If you have edited a method,
+    only that method runs again.
 
     An algorithm that you give as file.py:object is labelled with the file's name, or with its path
     if two files have the same name. Each file imports modules from its own folder. If one of your
@@ -53,8 +55,8 @@ def compare(
     """
     from fewsync.experiments.comparison.configured import carry_out_configured, stored_settings
     from fewsync.experiments.comparison.plan import check_baseline, stored_tuning
-    from fewsync.experiments.prepared import quiet
     from fewsync.experiments.comparison.reading import read_plans
+    from fewsync.experiments.prepared import quiet
     from fewsync.experiments.recipes import RECIPES
     from fewsync.experiments.resolving import parse_assignments, read_file, resolve
     from fewsync.experiments.runner import folder_for

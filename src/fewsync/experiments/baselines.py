@@ -5,6 +5,7 @@ Both train with plain SGD, and make as many passes over the data as the federate
 
 import glob
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -69,9 +70,8 @@ def for_its_algorithm(run: PreparedRun) -> PreparedRun:
         return run
     if run.options["privacy"] is not None:
         raise InputError(
-            f"{type(run.algorithm).__name__.lower()} trains without noise, so it cannot be private, "
-            "and its results would give away what the private runs protect. Run it in another "
-            "folder, without privacy."
+            f"{type(run.algorithm).__name__.lower()} trains without noise, so its results would "
+            "give away what the private runs protect. Run it in another folder, without privacy."
         )
     run = run.given(
         **dict.fromkeys(_OF_FEDERATION),
@@ -97,7 +97,9 @@ def _pooled(run: PreparedRun) -> PreparedRun:
     steps = max(1, round(share * seen / everything.size * everything.batches))
     unset = dict.fromkeys(("clients_per_round", "sampler", "local_epochs"))
     # The other clients stay, with no data, so that each keeps its own test set.
-    others = [[]] * (len(run.clients) - 1) if run.options.get("client_test") is not None else []
+    others: list[Any] = (
+        [[]] * (len(run.clients) - 1) if run.options.get("client_test") is not None else []
+    )
     run = run.given(**unset, local_steps=steps, drop_rate=0.0)
     return replace(run, clients=[everything, *others], listed=run.clients)
 

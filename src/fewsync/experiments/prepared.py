@@ -115,7 +115,9 @@ class PreparedRun:
 
     def _write_outcome(self, path: Path, result: Result, failure: str | None) -> None:
         if is_first_rank():
-            outcome = outcome_of(self.listed or self.clients, self.options, self.roster, result, failure)
+            outcome = outcome_of(
+                self.listed or self.clients, self.options, self.roster, result, failure
+            )
             write_outcome(path, outcome)
 
     def first_record(self, evaluates: bool) -> Record:

@@ -182,7 +182,9 @@ def for_another_method(problem: Problem, config: RunConfig) -> Problem | None:
     Returns None if anything else differs.
     """
     config = completed(config, problem.splits)
-    method = {name: getattr(config, name) for name in ("algorithm", "hyperparameters", "label", "model")}
+    method = {
+        name: getattr(config, name) for name in ("algorithm", "hyperparameters", "label", "model")
+    }
     if config != replace(problem.config, **method):
         return None
     return replace(problem, config=config, model=_starting_model(config, problem.splits))

@@ -11,7 +11,6 @@ import tomli_w
 
 import fewsync.migration as migration
 from fewsync import data
-from fewsync.algorithms.catalogue import ALGORITHMS
 from fewsync.core.declarations import declarations
 from fewsync.core.errors import InputError
 from fewsync.core.output import new_folder

@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from fewsync.adapters import examples
 from fewsync.core.settings import check_same
 from fewsync.core.storage import checksum
-from fewsync.experiments.comparison.plan import Plan, PlannedMethod
+from fewsync.experiments.comparison.plan import Plan, PlannedMethod, Terms
 from fewsync.experiments.comparison.search import Span
 from fewsync.experiments.user_code import module_of, short_names
 from fewsync.migration import other_data
@@ -89,6 +89,20 @@ def edited(stored: Mapping[str, Any], now: Mapping[str, int], folder: Path) -> s
     methods = {name for name in now if name.startswith(_METHOD)}
     check_same(stored, {**stored, **{n: now[n] for n in now.keys() - methods}}, folder)
     return {name.removeprefix(_METHOD) for name in methods if stored.get(name) != now[name]}
+
+
+def replanned(stored: Terms, now: Terms, plan: Plan) -> set[str]:
+    """Returns the labels of the methods whose format 1 runs may not be those that `plan` asks for.
+
+    Format 1 stored neither which trial won, nor the order of a grid of both lists and ranges.
+    """
+    return {
+        method.label
+        for method in plan.methods
+        if stored.methods.get(method.label) != now.methods[method.label]
+        or stored.settings["trials"] != now.settings["trials"]
+        or len({type(values) for values in method.space.values()}) > 1
+    }
 
 
 def _fingerprint(thing: Any) -> int:

@@ -248,9 +248,7 @@ class OwnModels:
         found = self._ranks.gather_dicts(own)
         return [found.get(index, {}) for index in range(self._population.count)]
 
-    def mean_scores(
-        self, evaluate: Evaluator, state: RunState, engine: Engine
-    ) -> dict[str, Any]:
+    def mean_scores(self, evaluate: Evaluator, state: RunState, engine: Engine) -> dict[str, Any]:
         """Returns the unweighted mean of what `evaluate` gives for each trained client's model.
 
         Only the clients that have trained since the last call are scored again.
@@ -258,7 +256,9 @@ class OwnModels:
         memories, known = state.memories, self._scored
         stale = [c for c, memory in memories.items() if known.get(c, (None,))[0] is not memory]
         indices = (self._population.ids[client] for client in stale)
-        for client, own in zip(stale, self._at(state.weights, memories).weights(indices), strict=True):
+        for client, own in zip(
+            stale, self._at(state.weights, memories).weights(indices), strict=True
+        ):
             known[client] = memories[client], evaluate(engine, own, 0)
         found = self._ranks.gather_dicts({client: known[client][1] for client in memories})
         rows = [found[client] for client in sorted(found)] or [evaluate(engine, state.weights, 0)]

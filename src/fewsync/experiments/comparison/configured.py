@@ -15,7 +15,7 @@ from fewsync.core.errors import InputError
 from fewsync.core.storage import checksum
 from fewsync.experiments.comparison.execute import carry_out
 from fewsync.experiments.comparison.experiment import RunSpec, Source
-from fewsync.experiments.comparison.plan import Plan, PlannedMethod, Terms, check_adds_to
+from fewsync.experiments.comparison.plan import Plan, PlannedMethod, Terms
 from fewsync.experiments.comparison.reading import config_of, read_plan, read_plans
 from fewsync.experiments.comparison.search import samples
 from fewsync.experiments.comparison.variation import Combination
@@ -30,7 +30,7 @@ from fewsync.experiments.problem import (
 )
 from fewsync.experiments.resolving import FREE, KEYS, algorithm_of, resolve
 from fewsync.experiments.runner import prepared, start_fingerprint
-from fewsync.experiments.user_code import imported, is_code, short_names
+from fewsync.experiments.user_code import imported, is_code
 from fewsync.migration import comparisons as format1
 from fewsync.runs.comparison import FROM_PYTHON, ComparisonFolder
 from fewsync.runs.files import settings_in

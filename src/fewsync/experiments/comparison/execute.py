@@ -1,7 +1,7 @@
 """Runs a comparison: each method's tuning, and then its best settings on every seed."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,7 @@ from fewsync.core.launch import is_launched
 from fewsync.core.progress import Progress, progress_bar
 from fewsync.experiments.comparison.experiment import Experiment, RunSpec, Source
 from fewsync.experiments.comparison.plan import Plan, PlannedMethod
-from fewsync.experiments.comparison.pool import PlannedRun, run_all
+from fewsync.experiments.comparison.pool import Chain, PlannedRun, run_all
 from fewsync.experiments.comparison.recording import code_fingerprints, recorded_plans
 from fewsync.experiments.comparison.tuning import CONFIRMED, Wave, tune
 from fewsync.experiments.comparison.variation import Variation
@@ -43,7 +43,7 @@ def carry_out(
     if is_launched():
         raise InputError(
             "A comparison shares the cores by itself. Run it as one process, without torchrun, "
-            "srun or mpirun. To use several machines, run the same command on each, with one folder."
+            "srun or mpirun. For several machines, run the same command on each of them."
         )
     check_no_seeded_noise(path)
     variation, combinations = None, [plan.combination for plan in plans]
@@ -80,7 +80,7 @@ def carry_out(
                 del first  # The runs build their own clients.
         train = partial(_train, experiments, sum(map(_planned_rounds, plans)))
         with progress_bar("round", sum(totals.values()), shown=say is not None) as progress:
-            count, chains = _Count(totals, progress, size), []
+            count, chains = _Count(totals, progress, size), list[Chain]()
             for number, experiment in enumerate(experiments):
                 runs_of = partial(_runs_of, experiment, number, {}, count, tell)
                 chains += map(runs_of, experiment.plan.methods)
@@ -165,14 +165,14 @@ def _runs_of(
     count: _Count,
     tell: Callable[[str], None],
     method: PlannedMethod,
-) -> Iterator[list[PlannedRun]]:
+) -> Chain:
     """Yields one method's runs in waves, each of which can run in parallel.
 
     The last method to finish tuning writes the `searches` of all methods.
     """
     plan, folder, winner = experiment.plan, experiment.folder, {}
 
-    def until_finished(wave: Wave) -> Iterator[list[PlannedRun]]:
+    def until_finished(wave: Wave) -> Chain:
         runs = [
             PlannedRun(number, spec, place, (spec.trial or plan.shared)["rounds"])
             for spec, place in wave

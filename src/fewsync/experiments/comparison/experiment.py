@@ -4,8 +4,8 @@ The rules of a comparison are here, once, whether a file or a Python call descri
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,14 +16,10 @@ from fewsync.experiments.baselines import for_its_algorithm
 from fewsync.experiments.comparison.plan import Plan, PlannedMethod, Terms
 from fewsync.experiments.comparison.pool import processes_for, threads_for
 from fewsync.experiments.comparison.search import Point, samples
-from fewsync.experiments.comparison.variation import Combination, Variation
+from fewsync.experiments.comparison.variation import Combination
 from fewsync.experiments.prepared import PreparedRun, quiet
-from fewsync.migration import comparisons as format1
 from fewsync.runs.comparison import ComparisonFolder
-from fewsync.runs.descriptions import read_header
-from fewsync.runs.files import HEADER
 from fewsync.simulation.checks import devices_for
-from fewsync.simulation.fingerprint import CALLBACKS, check_unchanged, with_latest
 from fewsync.simulation.options import options_among
 from fewsync.simulation.result import Callback
 
@@ -89,7 +85,7 @@ class Source(ABC):
 
     @abstractmethod
     def stored_terms(self, folder: ComparisonFolder) -> Terms:
-        """Returns the `terms` of the plan in `folder`, which the same kind of source must have made."""
+        """Returns the `terms` of the plan in `folder`, unless another kind of source made it."""
 
     def check_stored_runs(self, plan: Plan, folder: ComparisonFolder) -> None:  # noqa: B027
         """Refuses changes that only the runs' checkpoints reveal, such as to the data they read."""

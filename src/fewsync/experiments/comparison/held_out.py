@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from fewsync.adapters.examples import DatasetExamples, Examples, Reader, TensorExamples, joined
 from fewsync.core.errors import InputError

@@ -27,7 +27,6 @@ from fewsync.experiments.comparison.plan import (
     Plan,
     PlannedMethod,
     Terms,
-    check_adds_to,
     plan_of,
     planned_method,
 )
@@ -38,13 +37,11 @@ from fewsync.experiments.parts import assembled, part_declarations, privacy_of
 from fewsync.experiments.prepared import LAZY_CLIENTS_SEEN, PreparedRun, opened
 from fewsync.experiments.resolving import merged
 from fewsync.experiments.user_code import find_algorithm
-from fewsync.simulation.tensorboard import TensorBoard
-from fewsync.runs.folder import Record
 from fewsync.experiments.variants import with_settings
 from fewsync.migration import comparisons as format1
 from fewsync.runs.comparison import FROM_PYTHON, ComparisonFolder
 from fewsync.runs.files import blamed_on
-from fewsync.runs.folder import checkpoint_of
+from fewsync.runs.folder import Record, checkpoint_of
 from fewsync.simulation.fingerprint import (
     CALLBACKS,
     check_unchanged,
@@ -55,6 +52,7 @@ from fewsync.simulation.fingerprint import (
 from fewsync.simulation.loads import Role, check_loads, sampled_checksum, unpack_loads
 from fewsync.simulation.options import Arguments, Surroundings, options_among
 from fewsync.simulation.population import load_client
+from fewsync.simulation.tensorboard import TensorBoard
 from fewsync.simulation.training import LOCAL_WORK
 
 _OPTIONS = {name: each for name, each in declarations(Surroundings).items() if name != "seed"}
@@ -74,7 +72,11 @@ _EXAMPLES_SEEN = 64
 
 
 def plans_of(
-    source: "ObjectSource", methods: Any, options: Mapping[str, Any], asked: Mapping[str, Any], vary: Any
+    source: "ObjectSource",
+    methods: Any,
+    options: Mapping[str, Any],
+    asked: Mapping[str, Any],
+    vary: Any,
 ) -> list[Plan]:
     """Converts the arguments of `fewsync.compare` into a plan for each combination of `vary`."""
     combinations, is_tuned = crossed({} if vary is None else vary), asked.get("trials") != 0
@@ -89,7 +91,9 @@ def plans_of(
     plans = []
     for each in combinations:
         fixed = {key: each.values[key] for key in hyperparameters}
-        planned = [_method(label, table, fixed, is_tuned, varied) for label, table in tables.items()]
+        planned = [
+            _method(label, table, fixed, is_tuned, varied) for label, table in tables.items()
+        ]
         shared = merged(options, {key: each.values[key] for key in varied})
         plans.append(replace(plan_of(shared, planned, asked), combination=each))
     return plans
@@ -149,7 +153,9 @@ def _configured(method: PlannedMethod, point: Point) -> tuple[Algorithm, dict[st
 
 
 def _is_factory(given: Any) -> bool:
-    return callable(given) and not isinstance(given, nn.Module) and not hasattr(given, "__getitem__")
+    return (
+        callable(given) and not isinstance(given, nn.Module) and not hasattr(given, "__getitem__")
+    )
 
 
 def _parameters(given: Any) -> Mapping[str, inspect.Parameter]:
@@ -206,7 +212,9 @@ class ObjectSource(Source):
         model = self.model(plan, spec.seed, own.pop("model", None))
         # The user's functions see only the seeds that were asked for, so trials take the first.
         is_trial = spec.trial is not None
-        data = self._data(plan, plan.seeds[0], spec.seed) if is_trial else self._data(plan, spec.seed)
+        data = (
+            self._data(plan, plan.seeds[0], spec.seed) if is_trial else self._data(plan, spec.seed)
+        )
         options = merged(plan.shared, own, data, {"seed": spec.seed})
         clients, boards = options.pop("clients"), []
         if spec.trial is not None:
@@ -254,7 +262,8 @@ class ObjectSource(Source):
         if (key := (plan.combination.stored.folder, seed, held_out_by)) in self._last:
             return self._last[key]
         self._last = {}
-        data = {"clients": self._given_data["clients"]} | {n: plan.shared.get(n) for n in _DATA}
+        data: dict[str, Any] = {name: plan.shared.get(name) for name in _DATA}
+        data["clients"] = self._given_data["clients"]
         scores_clients = data["client_test"] is not None
         if held_out_by is not None:
             data |= {"test": None, "client_test": None}
@@ -272,7 +281,11 @@ class ObjectSource(Source):
                 seed_globals(derive(held_out_by, Purpose.LOADING), CPU)
                 held = hold_out(clients, self._reader(plan), plan.tuning.tuning_share, held_out_by)
             data["clients"] = held.clients
-            data |= {"client_test": held.parts} if scores_clients else {"validation": pooled(held.parts)}
+            data |= (
+                {"client_test": held.parts}
+                if scores_clients
+                else {"validation": pooled(held.parts)}
+            )
         self._last[key] = data
         return data
 
@@ -321,7 +334,9 @@ class ObjectSource(Source):
     def format_1_fingerprints(self, plan: Plan) -> dict[str, int]:
         things = [(f"the {name} option", value) for name, value in _kept(plan).items()]
         things += [(f"the method {method.label}", method.as_written()) for method in plan.methods]
-        models = ((f"the model of seed {s}, or its weights,", self.model(plan, s)) for s in plan.seeds)
+        models = (
+            (f"the model of seed {s}, or its weights,", self.model(plan, s)) for s in plan.seeds
+        )
         with preserved_generators():
             return format1.of_objects(chain(things, models), self._sets(plan))
 

@@ -92,7 +92,9 @@ class _Queue:
         for run in next(filter(None, self._chains[chain]), []):
             self._turns[chain] += 1
             self._unfinished[chain] += 1
-            heapq.heappush(self._waiting, (run.attempts, run.experiment, self._turns[chain], chain, run))
+            heapq.heappush(
+                self._waiting, (run.attempts, run.experiment, self._turns[chain], chain, run)
+            )
 
 
 def run_all(chains: Sequence[Chain], train: Train, size: int, on_round: OnRound) -> None:

@@ -153,11 +153,15 @@ def _method(
     takes = _takes(algorithm) - claimed | its_own
     settings = {"algorithm": algorithm}
     for layer, table in zip(layers, tables, strict=True):
-        if unfair := merged(table).keys() & (_SHARED - its_own - {"model"} | _OWN | {"label", "seed"}):
+        if unfair := merged(table).keys() & (
+            _SHARED - its_own - {"model"} | _OWN | {"label", "seed"}
+        ):
             raise InputError(f"{min(unfair)} must be the same for all, so {label} cannot set it.")
         common = {key: value for key, value in layer.for_every_method.items() if key in takes}
         settings = merged(settings, common, table)
     settings = anchored({k: v for k, v in settings.items() if v is not None}, Path.cwd())
+    # The order decides which trial is which, and a stored plan has its ranges after its lists.
+    settings = dict(sorted(settings.items(), key=lambda item: isinstance(item[1], dict)))
     found = find_algorithm(algorithm, {})
     names = {field.name for field in fields(found)}
     method = planned_method(label, settings, found, names - _RESERVED, is_tuned)

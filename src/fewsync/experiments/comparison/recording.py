@@ -37,7 +37,7 @@ def code_fingerprints(plan: Plan, source: Source) -> dict[str, int]:
         is_spread = has_spans(method.space) or plan.tuning.search == "random"
         budget = plan.tuning.trials if is_spread and not method.is_open else None
         own = source.method_fingerprint(plan, method)
-        found[_METHOD + method.slug] = fingerprint([method.label, own, budget])
+        found[_METHOD + method.slug] = fingerprint([method.label, own, list(method.space), budget])
     return found
 
 
@@ -124,9 +124,7 @@ def _reviewed(
     begun = [method for method in plan.methods if folder.has_begun(method.slug)]
     if format1.is_format_1(saved := folder.read_fingerprints()):
         labels = format1.edited(saved, source.format_1_fingerprints(plan), folder.path)
-        labels |= {label for label, table in terms.methods.items() if stored.methods.get(label) != table}
-        if stored.settings["trials"] != plan.tuning.trials:  # Format 1 did not store its winners.
-            labels |= set(terms.methods)
+        labels |= format1.replanned(stored, terms, plan)
         edited, saved = [method for method in begun if method.label in labels], {}
     else:
         edited = [m for m in begun if now[_METHOD + m.slug] not in saved.get(_METHOD + m.slug, ())]

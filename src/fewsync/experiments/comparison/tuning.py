@@ -7,6 +7,7 @@ and never on which run ends first.
 
 import math
 from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import NamedTuple, cast
@@ -52,7 +53,8 @@ class Curve(NamedTuple):
         return self.stopped_at is None and self.loss < math.inf
 
 
-class StopIfHopeless(NamedTuple):
+@dataclass(frozen=True)
+class StopIfHopeless:
     """A callback that stops a trial which learns over four times as slowly as the `best` one.
 
     From a third of the way on, a trial is stopped in round r if its score is worse than every
@@ -74,7 +76,9 @@ class StopIfHopeless(NamedTuple):
         return True
 
 
-def tune(experiment: Experiment, method: PlannedMethod) -> Generator[Wave, None, tuple[Search, int]]:
+def tune(
+    experiment: Experiment, method: PlannedMethod
+) -> Generator[Wave, None, tuple[Search, int]]:
     """Yields waves of runs, and returns the finished `Search` with the winning trial's number.
 
     The caller must run each wave before it asks for the next. If every trial diverged, the first

@@ -32,7 +32,6 @@ _MAX_DRAWS = 10**8
 
 Their order is drawn all at once, and takes memory.
 """
-_MAY_BE_CODE = ("loss", "lr_schedule", "sampler", "augment", "collate_fn", "aggregator", "attack")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -199,8 +198,18 @@ class Options(Training):
         return identity | {"personal": list(self.personal or ()) or None}
 
     def code(self) -> dict[str, Any]:
-        """Returns the options that may be the user's own code, keyed by their names in messages."""
-        return {f"the {n}": value for n in _MAY_BE_CODE if (value := getattr(self, n)) is not None}
+        """Returns the options that may be the user's own code, keyed by their names in messages.
+
+        A run refuses to resume after an edit to any of them. The fields of `Training` and of
+        `privacy` are plain values, which `identity` covers.
+        """
+        plain = {*declarations(Training), "privacy"}
+        return {
+            f"the {name}": value
+            for name, setting in declarations(Options).items()
+            if name not in plain and not setting.help.free_on_resume
+            if (value := getattr(self, name)) is not None
+        }
 
 
 def options_among(settings: Mapping[str, Any]) -> Options:

@@ -40,8 +40,9 @@ class Convention(NamedTuple):
 class Objective:
     """Calls a model and its loss on a batch.
 
-    The signature of `forward` and the structure of the batch usually leave one convention. They
-    leave several in these cases, and then the first one that works is kept:
+    The signature of `forward` and the structure of the batch usually leave only one way to make
+    those calls, which is called a `Convention`. They leave several in these cases, and then the
+    first one that works is kept:
 
     - `forward` takes ``*args`` or ``**kwargs``, as that of `torch.compile` or any wrapper does.
     - The inputs fit in two ways. For example, ``forward(x)`` may want ``{"x": ...}`` or its tensor.
@@ -70,7 +71,7 @@ class Objective:
         return output, self.loss_of(call, model, loss, output, targets)
 
     def call_for(self, batch: Batch) -> Convention:
-        """Returns the convention for `batch`. Such a batch must have been run before."""
+        """Returns how the model is called on `batch`. A batch of that structure must have run."""
         return self._calls[batch.nesting]
 
     def loss_of(
@@ -120,7 +121,10 @@ class Objective:
         raise _no_way(inputs, batch.target_key, targets, errors) from errors[0]
 
     def _conventions(self, model: nn.Module, inputs: Any, targets: Any) -> list[Convention]:
-        """Returns the conventions that the signature of `forward` allows, the likeliest first."""
+        """Returns the ways to call the model and its loss on this batch, the likeliest first.
+
+        Only those that fit the signature of `forward` are listed. The model is not run.
+        """
         signature = forward_signature(model)
         named = signature.parameters
         takes_any = any(p.kind is p.VAR_KEYWORD for p in named.values())

@@ -28,7 +28,11 @@ _SGD = SGD()
 
 @dataclass(frozen=True, kw_only=True)
 class MeanChange(Algorithm):
-    """The base of algorithms that define only `step`. The server takes x += η·mean(y − x)."""
+    """The base of algorithms that define only `step`. The server takes x += η·mean(y − x).
+
+    Here x is the server's model, y is a worker's copy of it, and η is `server_lr`. A comparison
+    tunes only `lr`, unless the subclass adds its own settings in `search_space`.
+    """
 
     server_lr: NonNegative = 1.0
 

@@ -28,8 +28,9 @@ class Help:
 
     Attributes:
         text: Whole sentences that describe the setting.
-        flag: If the command has a flag for the setting, this is the name of its value in the help,
-            such as "N" or "PATH". It is empty for a setting that is true or false.
+        flag: Give this to make a flag for the setting, such as `--clients-per-round`. It is not the
+            flag's name, but the placeholder for its value in the help, such as "N" or "PATH". Give
+            "" for a setting that is true or false. `--set` reaches a setting that has no flag.
         free_on_resume: Whether the setting may change when a run resumes, because it affects the
             result by rounding at most.
         per_method: Whether the methods of one comparison may differ in the setting.

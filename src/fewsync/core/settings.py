@@ -114,7 +114,8 @@ def settings_of(name: str, value: Any) -> dict[str, Any]:
 def check_same(saved: Mapping[str, Any], now: Mapping[str, Any], place: object) -> None:
     """Refuses to resume the work in `place` if a `saved` setting has another value `now`.
 
-    Only the saved settings are compared, so a setting that a later release adds does no harm.
+    Only the saved settings are compared. Work that was saved before a setting existed therefore
+    resumes with any value of that setting.
     """
     for name, value in saved.items():
         if now.get(name) != value:

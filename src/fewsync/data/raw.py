@@ -34,6 +34,7 @@ class Images(NamedTuple):
     size: tuple[int, int] | None = None
     """The width and height to resize to. The default is the images' commonest size."""
     stay_bytes: bool = False
+    """Whether the pixels keep their levels of 0 to 255, instead of being standardised."""
 
 
 class Windows(NamedTuple):
@@ -67,14 +68,19 @@ class Labels(NamedTuple):
 
 
 class Targets(NamedTuple):
-    """Values to predict, where the source does not list its classes."""
+    """The values to predict, before it is decided whether they are classes or quantities.
+
+    A reader returns `Labels` instead if the source lists its classes.
+    """
 
     numbers: NDArray[Any] | None
     """The targets as numbers, or None if they are not numbers."""
     as_classes: Callable[[], Labels]
+    """A function that returns the same targets as classes."""
     ambiguous: bool
     """Whether the targets could be either classes or quantities."""
     unit: str = ""
+    """The unit that a table wrote beside the numbers, such as "%"."""
 
 
 @dataclass(frozen=True)

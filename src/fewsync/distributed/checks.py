@@ -58,7 +58,11 @@ def check_same_trainable(model: nn.Module, known: Mapping[str, nn.Parameter]) ->
 
 
 def site_of(model: nn.Module, group: "dist.ProcessGroup | None") -> "dist.ProcessGroup | None":
-    """Returns the group over which DistributedDataParallel averages the gradients, or None."""
+    """Returns the group over which DistributedDataParallel averages the model's gradients.
+
+    Returns None if the model does not use DistributedDataParallel. Raises `InputError` if `group`,
+    the ranks that sync, has several ranks and all of them already average their gradients.
+    """
     wrapper = next((m for m in model.modules() if isinstance(m, DistributedDataParallel)), None)
     if wrapper is None:
         return None

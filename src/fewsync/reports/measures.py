@@ -85,6 +85,8 @@ class State(StrEnum):
 
 
 class Reading(NamedTuple):
+    """One run's value in one column of the results table."""
+
     state: State
     value: float = math.nan
 
@@ -95,7 +97,9 @@ class RunMeasure(NamedTuple):
     title: str
     read: Callable[[StoredRun], Reading]
     sign: int
+    """1 if a higher value is better, and -1 if a lower one is."""
     digits: str
+    """The format of a value, such as ".2f"."""
     counts_rounds: bool = False
     depends_on_length: bool = True
 
@@ -111,9 +115,9 @@ def _known(value: float, *, partial: bool = False) -> Reading:
 
 
 def rounds_to(metric: Metric, target: float) -> RunMeasure:
-    """Returns the measure of the first evaluated round that reaches `target`.
+    """Returns the table column that gives how many rounds a run took to reach the score `target`.
 
-    `target` is in the displayed unit, so an accuracy is in percent.
+    Only evaluated rounds count. `target` is in the displayed unit, so an accuracy is in percent.
     """
 
     def read(run: StoredRun) -> Reading:
@@ -191,7 +195,11 @@ def checked_round(given: int) -> int:
 
 
 def default_targets(runs: Sequence[StoredRun], metric: Metric) -> list[float]:
-    """Returns rounded scores that the median run reaches in its first quarter and by its end."""
+    """Returns the scores for the "Rounds to" columns, for when the user gives no targets.
+
+    They are the median over the runs of the best score in the first quarter of training, and of the
+    best score overall. Each is rounded so that it is easier to reach.
+    """
     curves = [metric.sign * metric.of(run).values for run in runs if not run.diverged]
     bests = [np.maximum.accumulate(c[np.isfinite(c)]) for c in curves if np.isfinite(c).any()]
     if not bests:
@@ -204,9 +212,10 @@ def default_targets(runs: Sequence[StoredRun], metric: Metric) -> list[float]:
 
 
 def default_rounds(runs: Sequence[StoredRun], metric: Metric) -> list[int]:
-    """Returns the middle one of the rounds at which every run was evaluated.
+    """Returns the rounds for the "At round" columns, for when the user gives none.
 
-    The last such round is added too, unless it would repeat every run's final score.
+    Of the rounds at which every run was evaluated, these are the middle one and the last one. The
+    last is left out if it would repeat every run's final score. Runs that diverged are ignored.
     """
     undiverged = [run for run in runs if not run.diverged]
     evaluated = [rounds for run in undiverged if len(rounds := metric.of(run).rounds)]

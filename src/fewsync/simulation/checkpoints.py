@@ -41,9 +41,9 @@ class UserCode:
         self._arguments, self.callbacks = arguments, list(arguments.callbacks)
         self.at_start = {} if arguments.checkpoint is None else self.now()
         self.scratch: set[str] = set()
-        """The names of the fingerprints that every forward pass overwrites with the same values.
+        """The names of the fingerprints that the first forward pass changes, but a second does not.
 
-        A hook that stores activations is an example.
+        A hook that stores activations has this effect.
         """
 
     def now(self) -> dict[str, int]:
@@ -58,7 +58,7 @@ class UserCode:
 
     @contextmanager
     def noting_scratch(self) -> Iterator[None]:
-        """Finds `scratch`. The model must have run before this block, and must run again in it."""
+        """Fills in `scratch`. The model must run once before this block, and again in it."""
         before = self.now() if self.at_start else {}
         yield
         after = self.now() if self.at_start else {}
@@ -142,7 +142,7 @@ class Checkpoints:
         return Start(state, history, *kept)
 
     def begin(self, start: Start, engine: str, cores: int, mechanism: Mechanism | None) -> None:
-        """Describes the run in its folder, once it is known to start."""
+        """Writes the run's description to its folder. Call this once the setup has succeeded."""
         self._cluster.from_leader(self._check_restored)
         self._header |= {"engine": engine, "cores": cores}
         self._repeated = start.repeated

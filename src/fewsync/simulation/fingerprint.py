@@ -88,7 +88,11 @@ def fingerprint(thing: Any, *, draws: bool = True) -> int:
 
 
 def with_latest(stored: Fingerprints, now: Mapping[str, int]) -> Fingerprints:
-    """Returns `stored`, keeping each first fingerprint and taking the latest one from `now`."""
+    """Returns the fingerprints to save when a run stops.
+
+    Each name in `stored` keeps its fingerprint from when the run began. Its fingerprint in `now`
+    follows that one if they differ, and replaces the one from any earlier stop.
+    """
     return {
         name: list(dict.fromkeys([values[0], now[name]])) if name in now else values
         for name, values in stored.items()
@@ -198,7 +202,10 @@ class _Hasher:
         return self._of_object(thing, attributes)
 
     def _contents(self, thing: Any) -> Iterable[Any] | None:
-        """Returns the contents of an object that its children do not describe, or else None."""
+        """Returns the values to hash for an object whose data is not in its items or attributes.
+
+        Examples are an array, a path and a random generator. Returns None for any other object.
+        """
         match thing:
             case np.ndarray() if thing.dtype != object:
                 return str(thing.dtype), *thing.shape, zlib.crc32(thing.tobytes())
@@ -268,7 +275,7 @@ class _Hasher:
         }
 
     def _those_read(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns the entries that the code reads.
+        """Returns the entries of `values` whose names the user's code may read.
 
         Unread entries of a module, or of settings such as `args`, cannot change a run.
         """

@@ -122,7 +122,11 @@ class Worklist:
         self._reach = max(1, reach if self._sources else min(reach, _LOADED_BYTES // touched))
 
     def _addresses(self) -> np.ndarray:
-        """Returns a row for each client, with the arguments of its start and end programs."""
+        """Returns, for each client, the addresses that its start and end programs receive.
+
+        The columns are those from `round_trace.WEIGHT` on. This also allocates the tensors that
+        receive what each client keeps for its next round.
+        """
         start, like = self._outcomes.ctypes.data, self._trace.kept
         places = np.arange(start, start + self._outcomes.nbytes, 8).reshape(self._outcomes.shape)
         if not (like or self._memories[0]):
@@ -178,8 +182,10 @@ class Worklist:
             self._note(accumulators[0])
 
     def _bound(self, accumulator: Accumulator) -> dict[Hashable, Tensor]:
-        """Returns the tensors that a thread's programs need: its sums, the constants and the
-        floats."""
+        """Returns the tensors that a thread's programs use, by the memory that each stands for.
+
+        They are the thread's sums of uploads, and the trace's constants and Python floats.
+        """
         trace, sums = self._trace, accumulator.total.tensors()
         for name, like in trace.sums.items():
             if name not in sums:
@@ -190,10 +196,10 @@ class Worklist:
         return dict([*own.items(), *trace.constants.items(), (NUMBERS, trace.numbers)])
 
     def _calls(self, chunk: Chunk, whole: CallRows | None) -> Iterator[tuple[int, CallRows]]:
-        """Splits `chunk` into calls, and yields the step that each call stops before, with its
-        rows.
+        """Splits `chunk` into calls of compiled code.
 
-        The rows are slices of `whole` if all the rows were made beforehand.
+        For each call, it yields the step that the call stops before, and the call's rows. The rows
+        are slices of `whole` if all the rows were made beforehand.
         """
         stops = {*range(chunk.begin, chunk.end, self._reach), chunk.end}
         if not self._reports:
@@ -254,8 +260,7 @@ class Worklist:
         )
 
     def _note(self, accumulator: Accumulator) -> None:
-        """Records the clients' statistics as `Accumulator.note` does, but in NumPy, which is
-        quicker."""
+        """Records the clients' statistics as `Accumulator.note` does, but faster, in NumPy."""
         (weights, accepted, distances), steps = self._outcomes.T, self._order.steps
         stats = np.empty((len(Stat), len(steps)))
         # A batch with no label has a loss of NaN and a gradient of 0.

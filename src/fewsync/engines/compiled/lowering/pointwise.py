@@ -25,9 +25,10 @@ _AS_GIVEN = "condition", "mask", "exponent", "self_is_result"
 
 
 def _formula(names: str, formula: Callable[..., E]) -> None:
-    """Registers `formula` as the rule for each operation in `names`, which spaces separate.
+    """Registers `formula` as the rule for each operation in the space-separated `names`.
 
-    The formula receives its operands in the dtype that torch would compute in.
+    The formula's parameters are named as a rule's are, so the operation's `self` is `x`. It
+    receives its operands in the dtype that torch would compute in, and returns an expression.
     """
 
     def lower(lowering: Lowering, out: View, **given: Any) -> None:

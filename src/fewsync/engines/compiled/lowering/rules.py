@@ -97,8 +97,14 @@ class Location(NamedTuple):
 class Lowering(Builder):
     """Builds the statements for a trace.
 
-    `sizes` holds the bytes of each of the trace's blocks, and `numbers` an expression for each of
-    its floats. A block that is not in `locations` gets a new `ScratchBuffer`.
+    A trace numbers the blocks of memory that its tensors view, and the Python floats that its
+    operations receive. Each argument is indexed by those numbers.
+
+    Args:
+        sizes: The size of each block, in bytes.
+        locations: Where the blocks that already have a place are, such as the weights. Any other
+            block gets a new `ScratchBuffer`.
+        numbers: The expression that gives each float's value.
     """
 
     def __init__(
@@ -192,8 +198,7 @@ class Lowering(Builder):
 
 
 def number(value: Operand, dtype: torch.dtype) -> Expression:
-    """Returns `value`, which may be an expression, a float or an integer, as an expression of
-    `dtype`."""
+    """Converts an expression, a float or an integer to an expression of `dtype`."""
     return value.to(dtype) if isinstance(value, Expression) else Constant(value, dtype)
 
 

@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from typing import Annotated
 
 import pytest
+import torch
+from torch import nn
 
 import fewsync
 from fewsync.core.declarations import Help, declarations, declared_by, documented_arguments
 from fewsync.core.settings import Count, Settings
 from fewsync.experiments.resolving import resolve
+from fewsync.simulation.options import Options
 from fewsync.simulation.training import Training
 
 
@@ -44,6 +47,8 @@ def test_a_function_can_tell_a_given_value_from_an_equal_default():
 def test_a_misspelt_argument_is_named():
     with pytest.raises(fewsync.InputError, match="Did you mean 'steps'"):
         walk(step=1)
+    with pytest.raises(fewsync.InputError, match="belongs to the algorithm"):
+        walk(lr=1)
 
 
 def test_python_and_the_command_have_the_same_defaults():
@@ -52,3 +57,19 @@ def test_python_and_the_command_have_the_same_defaults():
         parameters = inspect.signature(function).parameters
         for name in declarations(Training).keys() - {"seed"}:
             assert parameters[name].default == getattr(config, name)
+
+
+def test_a_run_stored_before_a_setting_existed_had_its_default(tmp_path, monkeypatch):
+    def run(**options):
+        model, clients = nn.Linear(3, 3), [(torch.eye(3), torch.arange(3))]
+        return fewsync.simulate(model, clients, fewsync.FedAvg(), checkpoint=tmp_path, **options)
+
+    with monkeypatch.context() as earlier:
+        identity = Options.identity
+        earlier.setattr(
+            Options, "identity", lambda o: {n: v for n, v in identity(o).items() if n != "lr_decay"}
+        )
+        run(rounds=1)
+    with pytest.raises(fewsync.InputError, match="lr_decay changed"):
+        run(rounds=2, resume=True, lr_decay=0.5)
+    assert run(rounds=2, resume=True).round == 2

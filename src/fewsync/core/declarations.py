@@ -9,6 +9,7 @@ import re
 import textwrap
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, dataclass, fields
+from difflib import get_close_matches
 from functools import cache, reduce, wraps
 from operator import or_
 from types import UnionType
@@ -115,7 +116,13 @@ def declared_by(
         @wraps(function)
         def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Returned:
             for name in kwargs.keys() - signature.parameters.keys():
-                raise unknown_name("argument", name, signature.parameters)
+                if get_close_matches(name, signature.parameters, cutoff=0.75):
+                    raise unknown_name("argument", name, signature.parameters)
+                raise InputError(
+                    f"{function.__name__} has no argument {name!r}. A hyperparameter belongs to "
+                    "the algorithm, as in fewsync.FedAvg(lr=0.1). For the arguments, see "
+                    f"help(fewsync.{function.__name__})."
+                )
             return function(dict(signature.bind(*args, **kwargs).arguments))
 
         returned = function.__annotations__["return"]

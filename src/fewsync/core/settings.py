@@ -79,7 +79,9 @@ def checked(name: str, value: Any, annotation: Any) -> Any:
     if annotation in _SCALARS:
         kind, description = _SCALARS[annotation]
         if not isinstance(value, kind) or isinstance(value, bool) != (annotation is bool):
-            raise InputError(f"{name} must be {description}, not {value!r}.")
+            is_list = isinstance(value, str) and "," in value
+            hint = " Write decimals with a point, and values to search in brackets." * is_list
+            raise InputError(f"{name} must be {description}, not {value!r}.{hint}")
         return annotation(value)
     return value
 

@@ -129,6 +129,8 @@ def claimed_by(algorithm: str) -> set[str]:
 def _unknown_key(key: str, algorithm: str, known: list[str]) -> InputError:
     if key == "alpha":
         return InputError(f"{algorithm} has no alpha. Did you mean 'dirichlet_alpha'?")
+    if key == "learning_rate" or "." in key:
+        return InputError(f"Unknown setting {key!r}. {algorithm} takes: {', '.join(known)}.")
     if any(key == field.name for cls in ALGORITHMS.values() for field in fields(cls)):
         return InputError(f"{algorithm} has no {key}. It takes: {', '.join(known)}.")
     return unknown_name("setting", key, [*KEYS, *known])

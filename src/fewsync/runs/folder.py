@@ -93,18 +93,19 @@ class RunFolder(os.PathLike[str]):
             yield
 
     def read(
-        self, identity: Mapping[str, Any]
+        self, identity: Mapping[str, Any], defaults: Mapping[str, Any]
     ) -> tuple[State, dict[str, Any], list[Record]] | None:
         """Returns the checkpoint's tensors and fields, and the history up to that checkpoint.
 
         Later rounds are left out, since they will be run again. Returns None if there is no
-        checkpoint, and raises `InputError` if the stored run does not have this `identity`.
+        checkpoint, and raises `InputError` if the stored run does not have this `identity`. A run
+        that was stored before a setting existed had that setting's value in `defaults`.
         """
         if not (path := checkpoint_of(self.path)).exists():
             return None
         tensors, fields = load_checkpoint(path)
         fields = migration.checkpoint_fields(fields, identity, self.path)
-        check_same(fields["identity"], identity, self.path)
+        check_same({**defaults, **fields["identity"]}, identity, self.path)
         done = fields["state"]["round"]
         history = first_rounds(path.parent, done) if done else []
         return tensors, fields, history

@@ -187,7 +187,7 @@ class Checkpoints:
         self._fingerprints = {name: [value] for name, value in now.items()}
         self._callbacks_at_start = list(map(fingerprint, self._callbacks))
         self._fingerprints[_CHANGING] = code_that_changes(self._callbacks)
-        if (saved := folder.read(self._header["identity"])) is None:
+        if (saved := folder.read(self._header["identity"], Options().identity())) is None:
             return None
         tensors, fields, _ = saved
         stored = fields["fingerprints"]

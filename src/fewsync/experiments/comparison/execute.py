@@ -96,7 +96,7 @@ def _outline(plans: Sequence[Plan], path: Path) -> list[str]:
     where = f", in each of {len(plans)} settings" if plans[1:] else ""
     return [
         f"Comparing {', '.join(method.label for method in one.methods)} in {path}",
-        f"Each gets {first}{seeds} of {one.rounds} rounds{where}.",
+        f"Each gets {first}{seeds} of {one.rounds} round{'s' * (one.rounds > 1)}{where}.",
     ]
 
 

@@ -32,6 +32,7 @@ from fewsync.experiments.comparison.plan import (
 )
 from fewsync.experiments.comparison.search import Point, samples
 from fewsync.experiments.comparison.variation import Combination, crossed, shown
+from fewsync.experiments.config import names_in
 from fewsync.experiments.outcome import Roster
 from fewsync.experiments.parts import assembled, part_declarations, privacy_of
 from fewsync.experiments.prepared import LAZY_CLIENTS_SEEN, PreparedRun, opened
@@ -102,7 +103,7 @@ def plans_of(
 def _tables(given: Any) -> dict[str, dict[str, Any]]:
     """Returns each method's settings by its label, with an object as its "algorithm"."""
     if isinstance(given, str | Algorithm):
-        given = [given]
+        given = names_in(given) if isinstance(given, str) else [given]
     if not isinstance(given, Mapping | list | tuple) or not given:
         raise InputError(f'methods must be such as ["fedavg", fewsync.FedAdamom()], not {given!r}.')
     tables: dict[str, dict[str, Any]] = {}
@@ -360,7 +361,9 @@ class ObjectSource(Source):
             raise InputError(f"The command made {folder.path}. Use another folder.")
         with blamed_on(folder.plan_path):
             settings, methods, seeds, rounds, has_budget = (stored[n] for n in Terms._fields)
-            settings = settings | {"trials": int(settings["trials"])}
+            # A plan that was stored before an option existed had that option's default.
+            defaults = {name: repr(shown(default)) for name, default in _KEPT.items()}
+            settings = defaults | settings | {"trials": int(settings["trials"])}
             return Terms(settings, dict(methods), list(seeds), int(rounds), has_budget)
 
     def check_stored_runs(self, plan: Plan, folder: ComparisonFolder) -> None:

@@ -16,7 +16,8 @@ from fewsync.reports.estimates import judged
 from fewsync.runs.comparison import ComparisonFolder
 from fewsync.runs.history import read_history
 
-METHODS, BUDGETS, SEEDS = ["fedavg", "fedadam", "fedadamom"], (2, 4, 9), 5
+METHODS, BUDGETS = ["fedavg", "fedadam", "fedadamom"], (2, 4, 9)
+SEEDS = [10, 11, 12, 13, 14]  # The rule that picks the winner was designed on seeds 0 to 4.
 
 
 def problems(out, fashion):
@@ -39,7 +40,7 @@ def final_scores(settings, trials, folder):
         *_, last = read_history(ComparisonFolder(folder).final(method, seed))
         return 100 * last["test_accuracy"] if "test_accuracy" in last else last["test_loss"]
 
-    return {method: [score(method, seed) for seed in range(SEEDS)] for method in METHODS}
+    return {method: [score(method, seed) for seed in SEEDS] for method in METHODS}
 
 
 def main():

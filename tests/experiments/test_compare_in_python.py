@@ -142,10 +142,16 @@ def test_a_hopeless_trial_is_stopped_and_the_best_run_again_for_longer_on_anothe
 
 @pytest.mark.parametrize(
     ("challenger", "wins"),
-    [([0.9] * 4, True), ([0.5, 0.5, 0.5, 2.2], False), ([1.1] * 4, False), ([], False)],
+    [
+        ([3, 2, 0.9, 0.9, 0.9, 0.9], True),
+        ([3, 2, 0.5, 0.5, 0.5, 2.2], False),  # Its gain is within its noise.
+        ([3, 4, 0.5, 0.5, 0.5, 0.5], False),  # It lost all that it had learnt.
+        ([3, 2, 1.1, 1.1, 1.1, 1.1], False),
+        ([], False),
+    ],
 )
 def test_the_defaults_lose_only_to_a_clear_gain(challenger, wins):
-    curves = [Curve(dict(enumerate(losses))) for losses in ([1.0] * 4, challenger)]
+    curves = [Curve(dict(enumerate(losses))) for losses in ([3, 2, 1, 1, 1, 1], challenger)]
     assert clear_winner(curves) == wins
     assert clear_winner([Curve({}), curves[0]]) == 1
 

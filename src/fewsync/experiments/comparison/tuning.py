@@ -121,7 +121,8 @@ def clear_winner(curves: Sequence[Curve]) -> int:
     """Returns the index of the best curve, preferring an earlier one unless it clearly loses.
 
     A curve clearly loses if its last evaluations are worse than those of the other, on average, by
-    more than the standard error of their differences. An unsteady curve therefore seldom wins.
+    more than the standard error of their differences. It does not lose to a curve that has ever
+    relapsed to a score worse than all of its own, since those settings are near to diverging.
     """
     best = 0
     for index, curve in enumerate(curves[1:], 1):
@@ -130,7 +131,9 @@ def clear_winner(curves: Sequence[Curve]) -> int:
             continue
         rounds = list(curve.losses)[-_EVALUATIONS_PAIRED:]
         gains = [curves[best].losses[at] - curve.losses[at] for at in rounds]
-        if not all(map(math.isfinite, gains)):
+        first, *later = curve.losses.values()
+        worst = max(first, *curves[best].losses.values())
+        if not all(map(math.isfinite, gains)) or any(loss > worst for loss in later):
             continue
         error = stdev(gains) / math.sqrt(len(gains)) if gains[1:] else 0
         best = index if fmean(gains) > error else best

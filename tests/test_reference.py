@@ -7,7 +7,11 @@ import re
 import pytest
 
 import fewsync
-from tests.test_public_surface import PACKAGES
+
+PACKAGES = (
+    *("algorithms", "data", "flower", "geometry", "huggingface", "models", "reports", "rules"),
+    *("studies", "robust"),
+)
 
 
 def public_things():

@@ -3,13 +3,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL = $(PYTHON) scripts/install.py --goal $(or $(firstword $(MAKECMDGOALS)),demo)
 
-.PHONY: demo test lint docs oldest benchmark gpu
+.PHONY: demo test pytest lint docs oldest benchmark gpu
 
 demo: .venv/.package
 	$(BIN)/fewsync compare demo
 
-test: lint
-	$(BIN)/pytest -q --numprocesses 2 --dist worksteal
+test: lint pytest
+
+pytest: .venv/.development
+	$(BIN)/pytest -q --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: .venv/.development
 	$(BIN)/ruff check .
@@ -40,8 +42,8 @@ gpu: .venv/.development
 	touch $@
 
 .venv/.development: pyproject.toml constraints.txt
-	$(INSTALL) .venv dev datasets flower privacy tensorboard torchft transformers
-	touch $@ .venv/.package
+	$(INSTALL) .venv dev docs datasets flower privacy tensorboard torchft transformers
+	touch $@ .venv/.package .venv/.docs
 
 .venv/.docs: pyproject.toml constraints.txt
 	$(INSTALL) .venv docs

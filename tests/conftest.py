@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 
@@ -14,12 +15,35 @@ os.environ |= {
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 # Child processes fork from a server that has paid for these imports once.
-multiprocessing.set_forkserver_preload(["torch", "torch._dynamo", "fewsync._api", "pytest"])
+multiprocessing.set_forkserver_preload(
+    ["torch", "torch._dynamo", "fewsync._api", "pytest", "dp_accounting", "transformers.trainer"]
+)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make many lasting objects, which the garbage collector would scan for nothing."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def lasting_objects_frozen():
+    """Spares the garbage collector the modules and kernels that earlier files have loaded."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    os.environ["FEWSYNC_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    """Each session starts with an empty cache. Its workers share one, and compile a kernel once."""
+    folder = tmp_path_factory.getbasetemp()
+    folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+    os.environ["FEWSYNC_CACHE"] = str(folder / "cache")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -28,6 +52,13 @@ def blank_pdfs():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("fewsync.reports.images.save_pdf", lambda figure, target: None)
         yield
+
+
+@pytest.fixture(autouse=True)
+def blank_figures(request, monkeypatch):
+    """Drawing is most of a report's time, so only tests marked `draws` turn figures into pixels."""
+    if not request.node.get_closest_marker("draws"):
+        monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **options: None)
 
 
 @pytest.fixture(autouse=True)

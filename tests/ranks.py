@@ -1,14 +1,17 @@
 """Real processes, joined in a gloo group on loopback, that run a test's functions."""
 
+import gc
+import io
 import multiprocessing
 import os
+import runpy
 import shutil
 import socket
 import subprocess
 import sys
 import tempfile
 import traceback
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from datetime import timedelta
 from pathlib import Path
 
@@ -25,10 +28,12 @@ def _serve(rank, size, store, pipe):
     dist.init_process_group("gloo", f"file://{store}", timeout, size, rank)
     while True:
         function = cloudpickle.loads(pipe.recv_bytes())
+        gc.freeze()  # Accelerate asks for full collections, each of which would scan every import.
         try:
             pipe.send_bytes(cloudpickle.dumps((True, function(rank))))
         except BaseException:
             pipe.send_bytes(cloudpickle.dumps((False, traceback.format_exc())))
+        gc.collect()
 
 
 class Ranks:
@@ -81,6 +86,13 @@ class Ranks:
             process.join()
 
 
+def in_processes(function, *arguments):
+    """The results of `function` on each tuple of arguments, all at once."""
+    context = multiprocessing.get_context("forkserver")
+    with context.Pool(len(arguments), initializer=gc.freeze, maxtasksperchild=1) as pool:
+        return pool.starmap_async(function, arguments, chunksize=1).get(200)
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -103,6 +115,22 @@ def torchrun(*arguments, ranks=2):
         *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"),
         *("--master-addr=127.0.0.1", f"--master-port={free_port()}", *arguments),
     ]
+
+
+def output_on_two_ranks(script, *arguments):
+    """Runs `script` with torchrun's variables, in processes that need not import torch again."""
+    words, port = list(map(str, (script, *arguments))), free_port()
+    return "".join(in_processes(_run_as_rank, *((rank, port, words) for rank in range(2))))
+
+
+def _run_as_rank(rank, port, words):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), OMP_NUM_THREADS="1")
+    torch.set_num_threads(1)
+    sys.argv, sys.path = words, [str(Path(words[0]).parent), *sys.path]
+    with redirect_stdout(io.StringIO()) as output:
+        runpy.run_path(words[0], run_name="__main__")
+    return output.getvalue()
 
 
 def output_of(command, **options):

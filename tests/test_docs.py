@@ -49,6 +49,7 @@ def skipped_without_extras():
 
 
 @pytest.mark.parametrize("check", [pytest.param(check, id=name) for name, check in MANUAL.checks()])
+@pytest.mark.draws
 def test_the_examples_of_a_page(check):
     with skipped_without_extras():
         check()

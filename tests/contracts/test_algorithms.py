@@ -8,7 +8,7 @@ from torch import nn
 
 import fewsync
 from tests.contracts import reference
-from tests.contracts.drivers import Federation, needs
+from tests.contracts.drivers import Federation, needs, study
 from tests.contracts.reference import assert_same
 from tests.support import make_mlp
 
@@ -67,13 +67,14 @@ def test_every_algorithm_with_buffers_and_a_decaying_rate(algorithm, train):
     assert_same(train(job), reference.any_algorithm(job))
 
 
-@needs("own step")
+# The next two are for the drivers that cannot take the test above.
 @over(STATELESS)
-def test_algorithms_whose_clients_remember_nothing(algorithm, train):
+def test_a_study_of_algorithms_whose_clients_remember_nothing(algorithm, request):
     job = Federation(algorithm, steps=2)
-    assert_same(train(job), reference.any_algorithm(job))
+    assert_same(study(job, request), reference.any_algorithm(job))
 
 
+@needs("foreign step")
 @over(ON_THE_SERVER)
 def test_algorithms_whose_clients_take_plain_sgd_steps(algorithm, train):
     job = Federation(algorithm, steps=2)

@@ -15,7 +15,8 @@ from torch import nn
 import fewsync
 from benchmarks.failures.cluster import Cluster
 from benchmarks.failures.site import Job, enter
-from tests.distributed.test_sites import in_namespaces, in_processes
+from tests.distributed.test_sites import in_namespaces
+from tests.ranks import in_processes
 from tests.support import flat
 
 pytestmark = [pytest.mark.slow, in_namespaces]

@@ -1,6 +1,5 @@
 """Sites that come and go, in network namespaces. `benchmarks.failures` has every scenario."""
 
-import multiprocessing
 import time
 from importlib.util import find_spec
 
@@ -14,18 +13,12 @@ from benchmarks.failures import scenarios
 from benchmarks.failures.cluster import Cluster
 from benchmarks.failures.site import Job, enter
 from fewsync.core.errors import FewsyncError
-from tests.ranks import can_make_namespaces
+from tests.ranks import can_make_namespaces, in_processes
 from tests.support import make_mlp
 
 in_namespaces = pytest.mark.skipif(
     not (can_make_namespaces() and find_spec("torchft")), reason="needs root, iproute2 and torchft"
 )
-
-
-def in_processes(function, *arguments):
-    """The results of `function` on each tuple of arguments, all at once."""
-    with multiprocessing.get_context("forkserver").Pool(len(arguments), maxtasksperchild=1) as pool:
-        return pool.starmap_async(function, arguments, chunksize=1).get(200)
 
 
 @pytest.mark.slow

@@ -65,6 +65,7 @@ def run(comparison):
     return Path(shutil.copytree(comparison / "runs/a/seed-2", "run"))
 
 
+@pytest.mark.draws
 def test_a_comparison_is_measured_by_method(comparison, monkeypatch):
     monkeypatch.setattr("fewsync.reports.figures.save_pdf", save_pdf)
     output = landscape(comparison, "--examples", 2000)

@@ -13,6 +13,8 @@ from fewsync import InputError
 from fewsync.geometry import Landscape, landscape
 from tests.support import make_clients, make_mlp
 
+pytestmark = pytest.mark.draws
+
 (DATA,) = make_clients([23])
 AXIS = np.linspace(-1, 1, 21)
 RADIUS_SQUARED = np.add.outer(AXIS**2, AXIS**2)

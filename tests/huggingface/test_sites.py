@@ -6,8 +6,9 @@ import transformers
 import fewsync
 from benchmarks.failures.cluster import Cluster
 from benchmarks.failures.site import Job, enter
-from tests.distributed.test_sites import in_namespaces, in_processes
+from tests.distributed.test_sites import in_namespaces
 from tests.huggingface.support import make_lm, make_trainer
+from tests.ranks import in_processes
 from tests.support import flat
 
 

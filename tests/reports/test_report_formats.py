@@ -62,6 +62,7 @@ def test_a_name_cannot_break_a_line_or_steer_a_terminal():
     assert to_text(["Method"], [[Cell("a\nb\x1b[2J")]]) == "Method\na b [2J"
 
 
+@pytest.mark.draws
 def test_matplotlib_draws_names_as_they_are():
     figure = Figure(figsize=(1, 1))
     axes = figure.subplots()
@@ -81,6 +82,7 @@ def test_series_differ_without_their_colours():
     assert len({(style["linestyle"], style["marker"]) for style in styles}) == 24
 
 
+@pytest.mark.draws
 def test_a_pdf_is_a_column_wide_with_truetype_fonts_and_no_date(monkeypatch):
     monkeypatch.setattr("fewsync.reports.images.save_pdf", save_pdf)
     figure, _ = figure_with_legend([Line2D([], [], label="FedAvg")])
@@ -91,6 +93,7 @@ def test_a_pdf_is_a_column_wide_with_truetype_fonts_and_no_date(monkeypatch):
 
 
 @pytest.mark.parametrize(("name", "language"), [("联邦平均", "zh-cn"), ("औसत", "hi")])
+@pytest.mark.draws
 def test_a_name_is_drawn_in_a_font_that_has_it(name, language):
     if not shutil.which("fc-list") or not subprocess.check_output(["fc-list", f":lang={language}"]):
         pytest.skip("needs a font for this script")
@@ -101,6 +104,7 @@ def test_a_name_is_drawn_in_a_font_that_has_it(name, language):
         save_png(figure, io.BytesIO())
 
 
+@pytest.mark.draws
 def test_a_character_that_no_font_has_is_pointed_out(caplog):
     figure, _ = figure_with_legend([Line2D([], [], label="a\U000efffd")])
     render_image("a", "A", "", figure)
@@ -108,6 +112,7 @@ def test_a_character_that_no_font_has_is_pointed_out(caplog):
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs LaTeX")
+@pytest.mark.draws
 def test_latex_compiles_and_can_be_referred_to(tmp_path):
     odd = r"[a]_b 5% \x {β} é & #~^<|> -- $ ∞ " * 3
     rows = [[Cell(odd), Cell("-0.5 [-1.0, +0.1]", "*within noise")]] * 2

@@ -15,6 +15,8 @@ from fewsync.reports.clients import client_tables
 from fewsync.reports.paper import Paper
 from tests.reports.folders import ACCURACY, method_of, methods_in, rows_of, write_run
 
+pytestmark = pytest.mark.draws
+
 ODD = r"=<b>_$\x{$ & 5%|"
 
 
@@ -102,6 +104,13 @@ def test_every_table_and_figure_is_a_file(report):
         assert path.with_suffix(".pdf").exists()
         with Image.open(path) as image:
             assert image.width >= 900
+
+
+def test_a_private_run_is_drawn_against_its_epsilon(tmp_path):
+    privacy = {"privacy": "Privacy", "privacy.clip": 1.0, "privacy.delta": 1e-5}
+    write_run(tmp_path / "run", [0.5, 1.5], key="epsilon", identity=privacy)
+    with Image.open(write_report([tmp_path]).page.parent / "figures" / "epsilon.png") as image:
+        assert image.width > 900
 
 
 def test_a_few_natural_clients_have_a_column_each(report):

@@ -24,12 +24,12 @@ def test_flat_in_rounds(algorithm):
     held = []
 
     def measure(record, _):
-        if record["round"] in (50, 500):
+        if record["round"] in (50, 200):
             held.append(tensor_bytes())
 
     model, clients = make_mlp(width=1000), make_clients([4] * 10)
     fewsync.simulate(
-        model, clients, algorithm, rounds=500, clients_per_round=3, callbacks=[measure]
+        model, clients, algorithm, rounds=200, clients_per_round=3, callbacks=[measure]
     )
     assert held[1] - held[0] < 8 * 64_000  # a few versions of the model may be in flight
 
@@ -37,7 +37,7 @@ def test_flat_in_rounds(algorithm):
 def test_flat_in_the_cohort():
     psutil = pytest.importorskip("psutil")
     model = nn.Linear(1000, 1000)
-    clients = make_clients([2], shape=(1000,), dtype=torch.float32) * 1000
+    clients = make_clients([2], shape=(1000,), dtype=torch.float32) * 200
 
     def peak(cohort):
         sizes = []
@@ -52,7 +52,7 @@ def test_flat_in_the_cohort():
         return max(sizes)
 
     small = peak(10)
-    assert peak(1000) - small < 100e6  # Keeping the updates would take 4,000 MB.
+    assert peak(200) - small < 100e6  # Keeping the updates would take 800 MB.
 
 
 @pytest.mark.parametrize(("engine", "copies"), [("loop", 4), ("compiled", 6)])

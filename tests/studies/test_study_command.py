@@ -29,6 +29,7 @@ def study(name, flags, *more):
 
 
 @pytest.mark.parametrize("name", SMALL)
+@pytest.mark.draws
 def test_a_study_writes_what_it_names_and_leaves_the_process_as_it_was(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     generators, threads = GeneratorStates(), torch.get_num_threads()

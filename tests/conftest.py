@@ -1,8 +1,11 @@
 import gc
 import multiprocessing
 import os
+from pathlib import Path
 
 import pytest
+
+from tests.startup import sitecustomize
 
 # Servers and ranks stay on loopback, and nothing phones home.
 os.environ |= {
@@ -13,22 +16,14 @@ os.environ |= {
 }
 # Test processes share the cores, on which OpenMP's idle threads would spin. torch reads it once.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(sitecustomize.__file__).parent), os.environ.get("PYTHONPATH")])
+)
 
 # Child processes fork from a server that has paid for these imports once.
 multiprocessing.set_forkserver_preload(
     ["torch", "torch._dynamo", "fewsync._api", "pytest", "dp_accounting", "transformers.trainer"]
 )
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_collection():
-    """Imports make many lasting objects, which the garbage collector would scan for nothing."""
-    gc.disable()
-    try:
-        return (yield)
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 @pytest.fixture(scope="module", autouse=True)

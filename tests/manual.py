@@ -90,7 +90,9 @@ def _code_in_prose(text):
 
 
 def python_in_prose(text):
-    return [span for span in _code_in_prose(text) if re.match(r"(help\()?fewsync\.\w", span)]
+    """Returns the spans that name a part of fewsync. `fewsync.NAME` stands for any name."""
+    spans = _code_in_prose(text)
+    return [span for span in spans if re.match(r"(help\()?fewsync\.(?!NAME\b)\w", span)]
 
 
 def commands_in_prose(text):

@@ -141,7 +141,8 @@ def check_fragments(fragments):
     """Checks Python that cannot run alone: fewsync's names must exist, and calls must fit them."""
     reader = _Reader()
     for fragment in fragments:
-        reader.visit(ast.parse(fragment))
+        is_entry_of_a_dict = re.match(r'"[^"]*": ', fragment)
+        reader.visit(ast.parse("{" + fragment + "}" if is_entry_of_a_dict else fragment))
 
 
 class _Instance(typing.NamedTuple):

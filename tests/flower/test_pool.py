@@ -73,6 +73,6 @@ def test_a_restart_of_the_pool_spares_personal_weights():
     # A round at a rate of 0 shows what a node starts from.
     strategy.start(grid, arrays, 1, train_config=ConfigRecord({"lr": 0.0}))
     before, after = (from_record(grid.contexts[100].state[f"fewsync.memory.{n}"]) for n in (3, 4))
-    assert before["c"].any()
-    assert not after["c"].any()
-    assert after["personal/x"].equal(before["personal/x"])
+    assert before["algorithm/c"].any()
+    assert not after["algorithm/c"].any()
+    assert after["algorithm/personal/x"].equal(before["algorithm/personal/x"])

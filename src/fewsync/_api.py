@@ -7,6 +7,7 @@ from fewsync.algorithms.ditto import Ditto
 from fewsync.algorithms.drift_control import SCAFFOLD, FedCM, FedDyn, FedProx
 from fewsync.algorithms.fafed import FAFED
 from fewsync.algorithms.fedsam import FedSAM
+from fewsync.algorithms.fedvarp import FedVARP
 from fewsync.algorithms.interface import Algorithm
 from fewsync.algorithms.local_optimizers import (
     DESLOC,
@@ -19,6 +20,7 @@ from fewsync.algorithms.local_optimizers import (
 from fewsync.algorithms.local_steps import Composed, LocalSteps
 from fewsync.algorithms.minibatch import MinibatchAdam, MinibatchSGD, MinibatchSGDM
 from fewsync.algorithms.moon import MOON
+from fewsync.algorithms.qfedavg import QFedAvg
 from fewsync.algorithms.server_optimizers import (
     FedAdagrad,
     FedAdam,
@@ -36,6 +38,7 @@ from fewsync.distributed.optimizer import LocalOptimizer
 from fewsync.experiments.predictor import Predictor, load
 from fewsync.rounds.privacy import Privacy
 from fewsync.simulation.result import DivergedError, Result
+from fewsync.simulation.samplers import PowerOfChoice
 from fewsync.simulation.simulate import simulate
 from fewsync.simulation.tensorboard import TensorBoard
 
@@ -64,6 +67,7 @@ __all__ = [
     "FedNova",
     "FedProx",
     "FedSAM",
+    "FedVARP",
     "FedYogi",
     "FewsyncError",
     "InputError",
@@ -75,8 +79,10 @@ __all__ = [
     "MinibatchAdam",
     "MinibatchSGD",
     "MinibatchSGDM",
+    "PowerOfChoice",
     "Predictor",
     "Privacy",
+    "QFedAvg",
     "Result",
     "SparseLoCo",
     "SyncError",

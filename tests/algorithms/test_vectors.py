@@ -49,4 +49,5 @@ def test_every_algorithm_has_reference_values():
     covered = {ALGORITHMS[case["algorithm"]] for case in cases}
     # It needs a model of several chunks, and so has a plain loop among the contracts.
     covered |= {ALGORITHMS[name] for name in WITH_PLAIN_LOOPS}
+    covered |= {fewsync.QFedAvg, fewsync.FedVARP}  # Their plain loops are in test_by_client.py.
     assert covered | {fewsync.SparseLoCo} == set(ALGORITHMS.values())

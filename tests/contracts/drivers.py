@@ -57,16 +57,19 @@ def local_optimizer(job, request, inner=False):
     def work(rank):
         model, (inputs, targets) = job.make_model(), job.clients[rank]
         sgd = torch.optim.SGD(model.parameters(), lr=job.algorithm.lr) if inner else None
+        facts = {"examples": len(targets), "full_loss": lambda: job.loss(model(inputs), targets)}
+        options = {"compression": job.compression, "inner": sgd, "facts": facts}
         try:
             optimizer = fewsync.LocalOptimizer(
-                model, job.algorithm, sync_every=job.steps, compression=job.compression, inner=sgd
+                model, job.algorithm, sync_every=job.steps, **options
             )
         except fewsync.InputError as refusal:
             return refusal
 
         def closure():
             optimizer.zero_grad()
-            job.loss(model(inputs), targets).backward()
+            (loss := job.loss(model(inputs), targets)).backward()
+            return loss
 
         for number in range(job.rounds):
             lr = optimizer.param_groups[0]["lr"] = job.algorithm.lr * job.lr_decay**number
@@ -142,6 +145,7 @@ ABILITIES = {
     "finite check": "It leaves out what is not finite.",
     "weighting": "Clients may count by their examples.",
     "lr_decay": "The rate may change between rounds.",
+    "clients": "It tells clients apart, and can hand the server each one's upload.",
     "compression": "Uploads may be compressed.",
 }
 _ALL = set(ABILITIES) - {"foreign step"}

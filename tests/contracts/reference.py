@@ -1,12 +1,13 @@
 """Plain loops, which share no code with any driver."""
 
 import math
+from dataclasses import replace
 from statistics import fmean
 
 import torch
 from torch import nn
 
-from fewsync.algorithms import Gradient, Round
+from fewsync.algorithms import Algorithm, Gradient, Round, Upload
 from tests.support import flat
 
 
@@ -14,8 +15,13 @@ def assert_same(found, expected, tolerance=1e-9):
     torch.testing.assert_close(dict(found), dict(expected), rtol=tolerance, atol=tolerance)
 
 
+def _weights(job):
+    by_examples = job.weighting == "examples" and not job.algorithm.counts_equally
+    return [len(targets) if by_examples else 1 for _, targets in job.clients]
+
+
 def _mean(job, states):
-    sizes = [len(targets) if job.weighting == "examples" else 1 for _, targets in job.clients]
+    sizes = _weights(job)
     mean = {}
     for name, first in states[0].items():
         wide = torch.promote_types(first.dtype, torch.float64)
@@ -58,7 +64,7 @@ def fedavg(job, lr=0.1, upload=None):
 
 class _Autograd(Gradient):
     def __init__(self, job, model, data):
-        self.loss, self.model, self.data, self.is_first = job.loss, model, data, True
+        self.function, self.model, self.data, self.is_first = job.loss, model, data, True
 
     def __call__(self, at):
         model = self.model
@@ -67,8 +73,21 @@ class _Autograd(Gradient):
         buffers = {} if self.is_first else {n: b.clone() for n, b in model.named_buffers()}
         self.is_first = False
         output = torch.func.functional_call(model, buffers, self.data[0])
-        gradients = torch.autograd.grad(self.loss(output, self.data[1]), model.parameters())
-        return nn.utils.parameters_to_vector(gradients)
+        self.value = self.function(output, self.data[1])
+        return nn.utils.parameters_to_vector(torch.autograd.grad(self.value, model.parameters()))
+
+    @property
+    def loss(self):
+        return self.value.detach()[None]
+
+
+def _facts(job, index, model, x):
+    inputs, targets = job.clients[index]
+    nn.utils.vector_to_parameters(x.clone(), model.parameters())
+    loss = job.loss(model.eval()(inputs), targets).detach()[None]
+    model.train()
+    size = x.new_tensor([len(targets)])
+    return {"client": torch.tensor([index]), "examples": size, "full_loss": loss}
 
 
 def any_algorithm(job):
@@ -81,13 +100,19 @@ def any_algorithm(job):
         received, uploads, ends = algorithm.broadcast(state, round), [], []
         for i, data in enumerate(job.clients):
             model = _model_with(job, buffers)
-            worker = algorithm.start(x.clone(), x, received, memories[i], round)
+            own = replace(round, facts=_facts(job, i, model, x)) if algorithm.asks_for else round
+            worker = algorithm.start(x.clone(), x, received, memories[i], own)
             for _ in range(algorithm.step_limit(round) or job.steps):
                 algorithm.step(worker, _Autograd(job, model, data))
             uploads.append(algorithm.finish(worker))
             memories[i] = worker.memory
             ends.append(dict(model.named_buffers()))
-        algorithm.apply(x, state, _mean(job, uploads), round)
+        round = replace(round, clients=len(job.clients))
+        if type(algorithm).apply_uploads is Algorithm.apply_uploads:
+            algorithm.apply(x, state, _mean(job, uploads), round)
+        else:
+            each = map(Upload, range(len(uploads)), _weights(job), uploads)
+            algorithm.apply_uploads(x, state, list(each), round)
         buffers = _mean(job, ends)
     nn.utils.vector_to_parameters(x, model.parameters())
     return model.state_dict() | buffers

@@ -45,6 +45,11 @@ STATELESS = [
 ]
 
 
+def tells_clients_apart(algorithm):
+    """A study cannot run such an algorithm, so `test_clients.py` has its contracts."""
+    return isinstance(algorithm, fewsync.QFedAvg | fewsync.FedVARP)
+
+
 def over(algorithms):
     assert len(algorithms) > 5
     return pytest.mark.parametrize("algorithm", algorithms, ids=lambda one: type(one).__name__)
@@ -68,13 +73,13 @@ def test_every_algorithm_with_buffers_and_a_decaying_rate(algorithm, train):
 
 
 @needs("own step")
-@over(STATELESS)
+@over([algorithm for algorithm in STATELESS if not tells_clients_apart(algorithm)])
 def test_algorithms_whose_clients_remember_nothing(algorithm, train):
     job = Federation(algorithm, steps=2)
     assert_same(train(job), reference.any_algorithm(job))
 
 
-@over(ON_THE_SERVER)
+@over([algorithm for algorithm in ON_THE_SERVER if not tells_clients_apart(algorithm)])
 def test_algorithms_whose_clients_take_plain_sgd_steps(algorithm, train):
     job = Federation(algorithm, steps=2)
     assert_same(train(job), reference.any_algorithm(job))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -50,7 +51,9 @@ class SoftSign(rules.Rule):
 def test_two_ranks_equal_two_simulated_clients(algorithm, two_ranks):
     def work(rank):
         model = make_model()
-        optimizer = LocalOptimizer(model, algorithm, sync_every=STEPS, bucket_bytes=4000)
+        facts = {"full_loss": lambda: F.cross_entropy(model(DATA[rank][0]), DATA[rank][1])}
+        options = {"sync_every": STEPS, "bucket_bytes": 4000, "facts": facts}
+        optimizer = LocalOptimizer(model, algorithm, **options)
         while optimizer.stats.syncs < ROUNDS:
             train_with_closure(model, optimizer, DATA[rank], 1)
         optimizer.finish()

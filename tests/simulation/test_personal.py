@@ -66,8 +66,8 @@ def both(outputs, targets):
     return sum(F.cross_entropy(output, targets) for output in outputs)
 
 
-# FedSAM's norm and MOON's features span the whole model.
-@pytest.mark.parametrize("name", sorted(set(NAMES) - {"fedsam", "moon"}))
+# FedSAM's norm, MOON's features and q-FedAvg's loss span the whole model.
+@pytest.mark.parametrize("name", sorted(set(NAMES) - {"fedsam", "moon", "qfedavg"}))
 def test_the_shared_part_trains_as_if_it_were_the_whole_model(name):
     algorithm = fewsync.algorithm(name)
     result = run(algorithm, Twins(), personal="own.*", loss=both, engine="loop")

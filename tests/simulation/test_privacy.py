@@ -190,9 +190,10 @@ def test_the_servers_share_is_the_sampling_rate():
 
 
 REFUSED = {"local-adam", "local-adamom", "des-loc", "fedcada", "fafed", "fednova", "fedexp"}
+REFUSED |= {"qfedavg"}
 
 
-@pytest.mark.parametrize("name", sorted(ALGORITHMS))
+@pytest.mark.parametrize("name", sorted(ALGORITHMS.keys() - {"fedvarp"}))
 def test_a_loose_bound_changes_no_algorithm_that_is_not_refused(name):
     options = {"algorithm": fewsync.algorithm(name), "rounds": 3, "engine": "loop"}
     if name in REFUSED:

@@ -1,6 +1,14 @@
 """The base classes and building blocks for writing your own algorithm."""
 
-from fewsync.algorithms.interface import Algorithm, Forward, Gradient, Packing, Round, Worker
+from fewsync.algorithms.interface import (
+    Algorithm,
+    Forward,
+    Gradient,
+    Packing,
+    Round,
+    Upload,
+    Worker,
+)
 from fewsync.algorithms.local_steps import Composed, LocalSteps
 
 __all__ = [
@@ -11,5 +19,6 @@ __all__ = [
     "LocalSteps",
     "Packing",
     "Round",
+    "Upload",
     "Worker",
 ]

@@ -8,6 +8,7 @@ from fewsync.algorithms.ditto import Ditto
 from fewsync.algorithms.drift_control import SCAFFOLD, FedCM, FedDyn, FedProx
 from fewsync.algorithms.fafed import FAFED
 from fewsync.algorithms.fedsam import FedSAM
+from fewsync.algorithms.fedvarp import FedVARP
 from fewsync.algorithms.interface import Algorithm
 from fewsync.algorithms.local_optimizers import (
     DESLOC,
@@ -19,6 +20,7 @@ from fewsync.algorithms.local_optimizers import (
 )
 from fewsync.algorithms.minibatch import MinibatchAdam, MinibatchSGD, MinibatchSGDM
 from fewsync.algorithms.moon import MOON
+from fewsync.algorithms.qfedavg import QFedAvg
 from fewsync.algorithms.server_optimizers import (
     FedAdagrad,
     FedAdam,
@@ -59,6 +61,8 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "fedsam": FedSAM,
     "fedcm": FedCM,
     "fedexp": FedExP,
+    "fedvarp": FedVARP,
+    "qfedavg": QFedAvg,
     "moon": MOON,
     "ditto": Ditto,
 }

@@ -1,7 +1,7 @@
 """The interface of an algorithm, which `simulate`, `LocalOptimizer` and Flower all call."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from inspect import isfunction
 from typing import Any, ClassVar, Literal, Protocol, Self, TypeAlias
@@ -15,6 +15,9 @@ from fewsync.core.state import State
 
 Rate: TypeAlias = float | Tensor
 """A rate is one number, or one per coordinate if an optimizer's parameter groups differ."""
+
+FACTS = ("client", "examples", "full_loss")
+"""The properties of a `Worker` that an algorithm may list in `Algorithm.asks_for`."""
 
 NO_FORWARD = (
     "The algorithm adds a term to the loss, as MOON does, so it needs to run the model on each "
@@ -45,6 +48,9 @@ class Round:
             clients. It can be costly to call.
         on_clip: If this is not None, `Algorithm.clip` calls it with the fraction of each gradient's
             coordinates that clipping changed.
+        clients: In `apply` and `apply_uploads`, this is the number of all clients, apart from those
+            that are known to have no examples. Elsewhere it is None.
+        facts: On a worker, this holds what the algorithm `asks_for`. Read it through the `Worker`.
 
     Examples:
         >>> import torch, fewsync
@@ -64,6 +70,8 @@ class Round:
     staleness: int = 0
     share: Callable[[], float] = lambda: 1.0
     on_clip: Callable[[Tensor], None] | None = None
+    clients: int | None = None
+    facts: State = field(default_factory=dict)
 
 
 @dataclass
@@ -71,7 +79,8 @@ class Worker:
     """The tensors that an algorithm works on for one client during a round.
 
     Each vector has shape `[D]`, for D trainable values. When C clients train together as a stack,
-    each has shape `[C, D]`.
+    each has shape `[C, D]`. An algorithm may also read `client`, `examples` and `full_loss`, which
+    have shape `[1]` or `[C, 1]`, if it lists them in `Algorithm.asks_for`. Do not change them.
 
     Attributes:
         x: This is the model that the server sent. Do not change it.
@@ -99,6 +108,56 @@ class Worker:
     memory: State
     round: Round
     state: State = field(default_factory=dict)
+
+    @property
+    def client(self) -> Tensor:
+        """The client's index, as int64: its place among the clients, its rank, or its node's."""
+        return self._fact("client")
+
+    @property
+    def examples(self) -> Tensor:
+        """The client's number of training examples, in the dtype of `x`."""
+        return self._fact("examples")
+
+    @property
+    def full_loss(self) -> Tensor:
+        """The loss at `x` on all of the client's training data, with the model in eval mode."""
+        return self._fact("full_loss")
+
+    def _fact(self, name: str) -> Tensor:
+        if name not in self.round.facts:
+            raise InputError(
+                f'The algorithm reads worker.{name}, so give its class asks_for = ("{name}",).'
+            )
+        return self.round.facts[name]
+
+
+@dataclass(frozen=True)
+class Upload:
+    """One client's upload, as `Algorithm.apply_uploads` receives it.
+
+    Args:
+        client: This is the client's index, as in `Worker.client`.
+        weight: The upload would have this weight in the mean. It is the client's number of
+            examples, or 1 if clients count equally, times `importance`.
+        tensors: These are the tensors that `Algorithm.finish` returned, after any compression. The
+            algorithm may overwrite or keep them.
+        importance: This is the factor that a sampler put on the client's weight in this round.
+
+    Examples:
+        >>> import torch, fewsync
+        >>> class Shortest(fewsync.FedAvg):
+        ...     def apply_uploads(self, x, state, uploads, round):
+        ...         x += min((upload.tensors["delta"] for upload in uploads), key=torch.norm)
+        >>> clients = [(torch.eye(3), torch.arange(3))] * 4
+        >>> fewsync.simulate(torch.nn.Linear(3, 3), clients, Shortest(), rounds=2).round
+        2
+    """
+
+    client: int
+    weight: float
+    tensors: State
+    importance: float = 1.0
 
 
 class Forward(Protocol):
@@ -151,6 +210,14 @@ class Gradient(ABC):
     @abstractmethod
     def __call__(self, at: Tensor) -> Tensor:
         """Returns the gradient at the weights `at`, in a tensor that the next call overwrites."""
+
+    @property
+    def loss(self) -> Tensor:
+        """The batch's loss at the weights of the latest gradient, with shape `[1]` or `[C, 1]`.
+
+        It does not include `Algorithm.added_loss`.
+        """
+        raise InputError("gradient.loss comes with a gradient of a model, and none has been taken.")
 
     def descend(self, y: Tensor, lr: Rate, weight_decay: Rate) -> None:
         """Takes a plain SGD step in place: y −= lr·(g + weight_decay·y).
@@ -229,6 +296,7 @@ class Algorithm(Settings, ABC):
         added_loss                within each gradient, if it is overridden
         finish                    on each worker
         apply                     on the server, with the weighted mean of the uploads
+        apply_uploads             in place of apply, with each upload, if it is overridden
 
     `simulate`, `LocalOptimizer` and Flower all call whichever hooks a subclass overrides. A hook
     may run more than once, run on dummy data, or be recorded once and replayed. It must therefore
@@ -268,6 +336,10 @@ class Algorithm(Settings, ABC):
     clip_norm: Positive | None = None
     weight_decay: NonNegative = 0.0
 
+    asks_for: ClassVar[tuple[str, ...]] = ()
+    """Which of a `Worker`'s `client`, `examples` and `full_loss` the hooks read."""
+    counts_equally: ClassVar[bool] = False
+    """Whether every client has the same weight in the mean, whatever `weighting` says."""
     needs_everyone: ClassVar[bool] = False
     """Whether every client must take part in every round."""
     steps_on_server: ClassVar[bool] = False
@@ -293,6 +365,7 @@ class Algorithm(Settings, ABC):
     def __post_init__(self) -> None:
         super().__post_init__()
         _check_no_hook_is_hidden(self)
+        _check_declarations(self)
 
     def was_given(self, setting: str) -> bool:
         """Returns whether `setting` was passed to the constructor, even with its default value.
@@ -333,13 +406,32 @@ class Algorithm(Settings, ABC):
         """
         return {}
 
-    @abstractmethod
     def apply(self, x: Tensor, state: State, mean: State, round: Round) -> None:
         """Takes the server's step, which updates the model `x` and `state` in place.
 
         `mean` is the weighted mean of the uploads that `finish` returned in this `round`. The
         algorithm may overwrite or keep its tensors.
         """
+        raise NotImplementedError
+
+    def apply_uploads(
+        self, x: Tensor, state: State, uploads: Sequence[Upload], round: Round
+    ) -> None:
+        """Takes the server's step from the single `uploads`, which are sorted by client.
+
+        Override this instead of `apply` if the mean is not enough. The server then holds a whole
+        cohort in memory, and refuses `privacy` and an `aggregator`. An entry of `state` is copied
+        only if the step reads it, so a table with an entry for each client costs little time.
+
+        The default calls `apply` with the weighted mean, so an override may filter or change the
+        uploads and then pass them on.
+        """
+        total = sum(upload.weight for upload in uploads)
+        mean = {name: torch.zeros_like(value) for name, value in uploads[0].tensors.items()}
+        for upload in uploads:
+            for name, value in upload.tensors.items():
+                mean[name].add_(value, alpha=upload.weight / total)
+        self.apply(x, state, mean, round)
 
     def describe(self, state: State) -> dict[str, float]:
         """Returns statistics of the server's `state`, for the history of a run with diagnostics."""
@@ -453,6 +545,11 @@ def adds_to_loss(algorithm: Algorithm) -> bool:
     return overrides(algorithm, Algorithm, "added_loss")
 
 
+def takes_uploads(algorithm: Algorithm) -> bool:
+    """Returns whether the server needs each client's upload, and not just their mean."""
+    return overrides(algorithm, Algorithm, "apply_uploads")
+
+
 def has_client_models(algorithm: Algorithm) -> bool:
     """Returns whether a client may use other weights than the server's, as in Ditto."""
     return overrides(algorithm, Algorithm, "client_weights")
@@ -465,6 +562,15 @@ def sgd_step(algorithm: Algorithm, worker: Worker, gradient: Gradient) -> None:
         add_scaled(y, algorithm.prepare(gradient(y), y, round), round.lr, -1)
     else:
         gradient.descend(y, round.lr, round.weight_decay)
+
+
+def _check_declarations(algorithm: Algorithm) -> None:
+    """Raises an error if the class has no server step, or asks for an unknown fact."""
+    name, asked = type(algorithm).__name__, algorithm.asks_for
+    if not overrides(algorithm, Algorithm, "apply", "apply_uploads"):
+        raise TypeError(f"{name} must define apply or apply_uploads.")
+    if not set(asked) <= set(FACTS):
+        raise InputError(f"{name}.asks_for must be a tuple of names from {FACTS}, not {asked!r}.")
 
 
 def _check_no_hook_is_hidden(algorithm: Algorithm) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fewsync.core.state import State
 from fewsync.core.transport import Transport
-from fewsync.rounds.compress import BLOCK, Uplink
+from fewsync.rounds.compress import BLOCK, Message, Uplink
 
 _SMALL = 1 << 20
 """Tensors of up to this many bytes are sent together.
@@ -55,6 +55,19 @@ class AllReduce:
             for values, piece in zip(alike, vector.split(list(map(len, alike))), strict=True):
                 values.copy_(piece)
         return nbytes
+
+    def gather(
+        self, transport: Transport, upload: State, residuals: State | None
+    ) -> tuple[list[State], int]:
+        """Returns every rank's `upload` as it arrives, instead of their sum, and the bytes sent."""
+        message = self.uplink.encode(upload, {} if residuals is None else residuals)
+        parts = [{n: transport.gather_tensor(v) for n, v in part.items()} for part in message]
+        # A view in the server's state would keep every rank's tensor alive, so each is cloned.
+        messages = (
+            Message._make({n: v[rank].clone() for n, v in part.items()} for part in parts)
+            for rank in range(transport.size)
+        )
+        return [self.uplink.decode(each, upload) for each in messages], message.nbytes
 
     def _bucket_bytes_for(self, values: Tensor) -> int:
         return min(self.bucket_bytes, max(_SMALL, values.nbytes // 16))

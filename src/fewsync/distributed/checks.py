@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from fewsync.algorithms.interface import NO_FORWARD, Algorithm, adds_to_loss
+from fewsync.algorithms.interface import NO_FORWARD, Algorithm, adds_to_loss, takes_uploads
 from fewsync.core.errors import InputError
 from fewsync.core.layout import trainable_parameters
 
@@ -95,7 +95,7 @@ def check_group(group: Mapping[str, Any], known: set[nn.Parameter], own_rule: bo
 
 def check_lighthouse(algorithm: Algorithm, model: nn.Module, group: object) -> None:
     name = type(algorithm).__name__
-    if algorithm.needs_everyone or algorithm.pools_memory:
+    if algorithm.needs_everyone or algorithm.pools_memory or takes_uploads(algorithm):
         raise InputError(f"{name} counts on a fixed set of workers, so it cannot take lighthouse=.")
     if group is not None or any(isinstance(m, DistributedDataParallel) for m in model.modules()):
         raise InputError(

@@ -13,10 +13,13 @@ from fewsync.core.errors import InputError
 from fewsync.core.state import State, cloned, prefixed, under
 from fewsync.core.transport import Transport
 from fewsync.distributed import overlap
+from fewsync.distributed.facts import RankFacts
 from fewsync.distributed.inner import InnerOptimizer, InnerTensors
 from fewsync.rounds.aggregate import Update, is_finite, without_buffers
 from fewsync.rounds.client import Client
+from fewsync.rounds.facts import with_facts
 from fewsync.rounds.gradient import Closure, ModuleGradient
+from fewsync.rounds.personal import starting_weights
 from fewsync.rounds.server import Broadcast, Server
 from fewsync.rounds.weights import FlatWeights
 
@@ -51,6 +54,7 @@ class LocalClient:
     inner: InnerOptimizer | None
     site: Transport | None
     """The ranks of this model's DistributedDataParallel, if it has one."""
+    facts: RankFacts
     personal: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
@@ -59,6 +63,7 @@ class LocalClient:
         # kept on the CPU, to save device memory.
         self._memory: State | None = None
         self._own_buffers: State = {}
+        self._round_facts: State = {}
 
     def start_round(self, server: Server, round: Round) -> None:
         """Starts a round from the server's model, with the memory that `remember` last kept."""
@@ -68,6 +73,10 @@ class LocalClient:
             memory = self.algorithm.init_memory(x)
         else:
             memory = copied(self._memory, x.device)
+        if "full_loss" in self.algorithm.asks_for:
+            self.set_model(starting_weights(self.algorithm, x, memory), server.buffers)
+        self._round_facts = self.facts.of_round(self.model, x)
+        round = with_facts(round, self._round_facts)
         self._client = Client.start(self.algorithm, server.broadcast(round), y, memory, round)
         self.steps = 0
         self.set_model(y, server.buffers)
@@ -90,13 +99,21 @@ class LocalClient:
 
     def step(self, round: Round, closure: Closure | None, scale: Tensor | None) -> None:
         """Takes a step on the parameters' gradients, divided by a GradScaler's `scale`."""
-        self._client.worker.round = round
+        self._client.worker.round = round = with_facts(round, self._round_facts)
         if self.inner is not None:
             self.inner.step(round, closure, scale)
         else:
             self.weights.pull()
             backward = closure.repeat if closure else _refuse_second_gradient
-            gradient = ModuleGradient(self.model, self.weights, backward, taken=True, scale=scale)
+            gradient = ModuleGradient(
+                self.model,
+                self.weights,
+                backward,
+                taken=True,
+                scale=scale,
+                loss=closure.loss if closure else None,
+                site_mean=None if self.site is None else self.facts.site_mean,
+            )
             self._client.step(gradient)
             self.weights.add_up_aliased_steps()
             self.weights.push()
@@ -146,6 +163,7 @@ class LocalClient:
             memory = {
                 n: v.clone() if storage_of(v) == storage_of(y) else v for n, v in memory.items()
             }
+            following = with_facts(following, self._round_facts)
             self._client = Client.start(self.algorithm, sent, y, memory, following)
             # `begin` may move y away from x. Put that offset off until `apply_sync`, which sets
             # y to the server's model plus y − x.
@@ -192,7 +210,7 @@ class LocalClient:
             tensors |= prefixed("memory", self._memory or {})
         if has_own_x:
             tensors |= {"worker/x": worker.x} | prefixed("worker/received", worker.received)
-        tensors |= prefixed("personal", self._own_buffers)
+        tensors |= prefixed("personal", self._own_buffers) | prefixed("facts", self._round_facts)
         # Save the precision that `y` has beyond half-precision parameters, which a model's state
         # dict lacks.
         for position in weights.separate:
@@ -210,6 +228,8 @@ class LocalClient:
         if has_own_x := "worker/x" in tensors:
             sent = sent._replace(x=tensors["worker/x"], received=under("worker/received", tensors))
         memory, state = under("worker/memory", tensors), under("worker/state", tensors)
+        self._round_facts = under("facts", tensors)
+        round = with_facts(round, self._round_facts)
         worker = Worker(sent.x, y, sent.received, memory, round, state)
         self._client = Client(algorithm, sent, worker)
         kept = under("memory", tensors) if steps or has_own_x else memory

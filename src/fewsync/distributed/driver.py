@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fewsync.algorithms.interface import Rate, Round
+from fewsync.algorithms.interface import Rate, Round, Upload
 from fewsync.core.state import State, prefixed, under
 from fewsync.core.transport import SyncError
 from fewsync.distributed.auto_sync import AutoSync
@@ -275,9 +275,15 @@ class Driver:
         settings = [fmean(column) for column in columns]
         share = len(counted) / len(result.headers)
         round = replace(self._current_round(settings), number=server.steps + 1, share=lambda: share)
+        round = replace(round, clients=len(result.headers))
+        uploads = [
+            Upload(rank, 1.0, upload)
+            for rank, upload in enumerate(result.uploads)
+            if result.headers[rank].has_update
+        ]
         # A buffer that has gone, as a mask does in `prune.remove`, must not be put back.
         buffers = {n: b for n, b in server.buffers.items() if f"buffer/{n}" in mean}
-        stepped = replace(server, buffers=buffers).step(mean, round)
+        stepped = replace(server, buffers=buffers).step(mean, round, uploads)
         state = stepped.state if stepped else {}
         for name, value in state.items():
             if storage_of(value) == storage_of(self.client.weights.y):

@@ -3,7 +3,7 @@
 import copy
 import logging
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Annotated, Any, Literal, Never
@@ -15,7 +15,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from fewsync.algorithms.interface import Algorithm
+from fewsync.algorithms.interface import Algorithm, takes_uploads
 from fewsync.algorithms.local_steps import LocalSteps, for_inner_optimizer
 from fewsync.core.buffers import set_buffers, shared_buffers
 from fewsync.core.errors import InputError
@@ -30,6 +30,7 @@ from fewsync.distributed.all_reduce import AllReduce
 from fewsync.distributed.auto_sync import AutoSync, Times
 from fewsync.distributed.client import LocalClient
 from fewsync.distributed.driver import Driver, SyncStats, rates_and_decays
+from fewsync.distributed.facts import RankFacts
 from fewsync.distributed.inner import InnerOptimizer, InnerState
 from fewsync.distributed.overlap import check_can_overlap
 from fewsync.distributed.schedule import Schedule, is_scheduler_of
@@ -125,22 +126,28 @@ class LocalOptimizer(Optimizer):
         bucket_bytes: At most this many bytes are sent to a rank at once.
         overlap: A sync runs in the background for this many steps, which must be at most
             `sync_every`. This needs a process group with gloo, and your own collectives may run at
-            the same time. SCAFFOLD, FedDyn, FedCM, FAFED and the minibatch baselines are refused,
-            because they need the server's answer to begin a round. A subclass that overrides
-            `start`, `begin` or `broadcast` is refused too, unless it sets ``can_overlap = True``.
+            the same time. SCAFFOLD, FedDyn, FedCM, FAFED, q-FedAvg and the minibatch baselines are
+            refused, because they need the server's answer to begin a round. A subclass that
+            overrides `start`, `begin` or `broadcast` is refused too, unless it sets
+            ``can_overlap = True``.
         timeout: A sync fails after a rank has been silent for this many seconds. A transfer that is
             making progress may take longer, except with NCCL, where each bucket must arrive within
             the timeout. Allow for the longest time that one rank is busy alone, as in an
             evaluation. The default is the process group's timeout, or 60 with a lighthouse.
         lighthouse: This is the "host:port" of a torchft lighthouse, the service that tracks which
             sites are alive. Each process is then a site that may join late, die or come back, and
-            no process group is used. SCAFFOLD, FedDyn and DES-LOC need a fixed set of workers, and
-            are refused. Unless the lighthouse is on loopback, every site needs the same secret in
-            the environment variable ``FEWSYNC_SECRET``. Only sites with the secret can join, but
-            the traffic is not encrypted.
+            no process group is used. SCAFFOLD, FedDyn, FedVARP and DES-LOC need a fixed set of
+            workers, and are refused. Unless the lighthouse is on loopback, every site needs the
+            same secret in the environment variable ``FEWSYNC_SECRET``. Only sites with the secret
+            can join, but the traffic is not encrypted.
         personal: These shell patterns select names in the state dict, as for `simulate`. Each rank
             trains and keeps its own copy of the matching parameters and buffers, and never sends
             them.
+        facts: This dict supplies what the algorithm `asks_for`, since the optimizer sees no data.
+            "examples" is this rank's number of examples. "full_loss" is a function without
+            arguments that returns the model's mean loss on all of this rank's training data. It is
+            called as each round starts, in eval mode and without gradients. The "client" is the
+            rank, and needs to be given only with a `lighthouse`.
         **refused: Options that need a separate server, such as `privacy`, raise an error that
             explains why.
 
@@ -180,6 +187,7 @@ class LocalOptimizer(Optimizer):
         timeout: float | None = None,
         lighthouse: str | None = None,
         personal: Sequence[str] | None = None,
+        facts: Mapping[str, Any] | None = None,
         **refused: Never,
     ) -> None:
         checks.refuse(refused)
@@ -237,7 +245,7 @@ class LocalOptimizer(Optimizer):
             "overlap": self._overlap,
             "whether sync_every is auto": bool(self._auto),
         }
-        uplink = Uplink(compression, algorithm.packings())
+        uplink = Uplink(compression, algorithm.packings(), takes_uploads(algorithm))
         all_reduce = AllReduce(uplink, checked("bucket_bytes", bucket_bytes, Count))
 
         device = self._trainable[0].device
@@ -258,6 +266,8 @@ class LocalOptimizer(Optimizer):
             )
         self._site = None if site is None else Transport.over(site, timeout, device)
         self._transport = Transport.over(ranks, timeout, device)
+        rank = self._transport.rank if lighthouse is None else None
+        self._facts = RankFacts(algorithm, facts, rank, self._site)
         if self._overlap and not self._transport.has_gloo:
             raise InputError('overlap= needs gloo. Give the group backend="cpu:gloo,cuda:nccl".')
         self._synchronise: Callable[[SyncRequest], SyncResult] = (
@@ -385,6 +395,7 @@ class LocalOptimizer(Optimizer):
         Args:
             closure: This function computes the loss and calls `backward`. It is required if the
                 algorithm takes a second gradient, or a gradient at other weights, as FAFED does.
+                If the algorithm reads `gradient.loss`, the closure must also return the loss.
 
         Returns:
             The closure's loss, or None.
@@ -571,6 +582,8 @@ class LocalOptimizer(Optimizer):
             with self._on_masters():
                 self._inner.load_state_dict(rest)
         self._loaded = copy.deepcopy(own["training"])
+        if self._loaded and self._algorithm.asks_for and own["rank"] != self._transport.rank:
+            self._loaded["from_last_sync"] = True  # The saved round began with another's facts.
 
     def _is_new(self) -> bool:
         return self._driver is None and self._loaded is None
@@ -642,7 +655,9 @@ class LocalOptimizer(Optimizer):
         if self._inner is not None:
             assert isinstance(algorithm, LocalSteps)
             inner = InnerOptimizer(algorithm, weights, self._inner, self._inner_state)
-        client = LocalClient(algorithm, self._model, weights, inner, self._site, self._personal)
+        client = LocalClient(
+            algorithm, self._model, weights, inner, self._site, self._facts, self._personal
+        )
         groups = partial(getattr, self, "param_groups")
         schedule = Schedule(groups, self._schedulers) if self._lighthouse or self._auto else None
         return Driver(client, groups, self._synchronise, self._overlap, self._auto, schedule)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from fewsync.algorithms.interface import Algorithm, Worker
+from fewsync.algorithms.interface import Algorithm, Worker, takes_uploads
 from fewsync.algorithms.local_steps import LocalSteps
 from fewsync.core.buffers import buffer_changes, changed_buffers
 from fewsync.core.errors import InputError
@@ -57,6 +57,8 @@ class PendingSync:
             | prefixed("buffers", self.sent.buffers)
             | prefixed("memory", self.memory or {})
         )
+        for rank, upload in enumerate(result.uploads):
+            tensors |= prefixed(f"uploads/{rank}", upload)
         if result.global_state.server is not global_state.server:
             tensors |= prefixed("shared", result.global_state.tensors())
         return {
@@ -85,6 +87,8 @@ class PendingSync:
         )
         result.inner_tensors, result.nbytes = _slotted(under("means", tensors)), saved["nbytes"]
         result.residuals = under("residuals", tensors)
+        if takes_uploads(algorithm):
+            result.uploads = [under(f"uploads/{rank}", tensors) for rank in range(len(headers))]
         future: Future[SyncResult] = Future()
         future.set_result(result)
         sent = Snapshot(under("buffers", tensors), _slotted(under("moments", tensors)))
@@ -116,7 +120,8 @@ def check_can_overlap(algorithm: Algorithm) -> None:
     """Raises an `InputError` if the algorithm cannot begin a round before the last sync ends."""
     name, hooks = type(algorithm).__name__, {"start", "begin", "broadcast"}
     cls = next(c for c in type(algorithm).__mro__ if (hooks | {"can_overlap"}) & set(vars(c)))
-    if algorithm.steps_on_server or not vars(cls).get("can_overlap"):
+    needs_x = algorithm.steps_on_server or "full_loss" in algorithm.asks_for
+    if needs_x or not vars(cls).get("can_overlap"):
         raise InputError(
             f"{name} cannot take overlap=, since its workers need the server's answer to begin a "
             "round. A class whose workers do not may set can_overlap = True."

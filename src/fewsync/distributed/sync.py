@@ -103,6 +103,8 @@ class SyncResult:
     """The wait for every rank's header, and the time that the sum then took."""
     place: Place | None = None
     """The run's position in the learning-rate schedule, if this site was behind."""
+    uploads: list[State] = field(default_factory=list)
+    """Each rank's upload, if the algorithm takes single uploads. They are then not in `sums`."""
 
 
 def gather_headers(transport: Transport, own: SyncHeader) -> list[SyncHeader]:
@@ -140,7 +142,11 @@ def synchronise(transport: Transport, all_reduce: AllReduce, request: SyncReques
     vectors = flattened(request.inner_tensors, slots, x)
     # A rank with no update sends zeros, and keeps its rounding errors for a later round.
     residuals = request.residuals if own.has_update else None
-    result.nbytes = all_reduce(transport, result.sums | vectors, residuals)
+    if all_reduce.uplink.gathers:
+        upload = under("upload", result.sums)
+        result.uploads, result.nbytes = all_reduce.gather(transport, upload, residuals)
+        result.sums = prefixed("buffer", under("buffer", result.sums))
+    result.nbytes += all_reduce(transport, result.sums | vectors, residuals)
     result.inner_tensors = mean_state(vectors, slots)
     result.seconds = gathered - began, time.perf_counter() - gathered
     return result

@@ -27,6 +27,7 @@ from fewsync.engines.stacking import check_stacks
 from fewsync.engines.trace import Unsupported
 from fewsync.engines.upload import finish_clients
 from fewsync.rounds.client import Client
+from fewsync.rounds.facts import with_facts
 from fewsync.rounds.server import Broadcast
 
 
@@ -143,6 +144,8 @@ class BatchedEngine(Engine):
         y = sent.x.new_empty(len(tasks), len(sent.x))
         if not all(map(is_dense, local.values())):
             raise Unsupported("a buffer is sparse")
+        facts = {name: torch.stack([task.facts[name] for task in tasks]) for name in tasks[0].facts}
+        round = with_facts(round, {name: moved(value, y.device) for name, value in facts.items()})
         client = Client.start(self.job.algorithm, sent._replace(buffers=shared), y, memory, round)
         return client, {name: torch.stack([one[name] for one in every]) for name in every[0]}
 
@@ -153,11 +156,12 @@ def _step_first(client: Client, count: int, gradient: Gradient) -> None:
     if count == len(whole.y):
         client.step(gradient)
         return
-    received, memory, state = (
+    received, memory, state, facts = (
         {name: value[:count] for name, value in part.items()}
-        for part in (whole.received, whole.memory, whole.state)
+        for part in (whole.received, whole.memory, whole.state, whole.round.facts)
     )
-    first = Worker(whole.x[:count], whole.y[:count], received, memory, whole.round, state)
+    round = with_facts(whole.round, facts)
+    first = Worker(whole.x[:count], whole.y[:count], received, memory, round, state)
     Client(client.algorithm, client.broadcast, first).step(gradient)
     for rows, part in ((whole.state, first.state), (whole.memory, first.memory)):
         if rows.keys() != part.keys():
@@ -263,6 +267,7 @@ class _StackGradient(Gradient):
         self._engine, self._groups, self._buffers = engine, groups, buffers
         self.calls = 0
         self.losses: Tensor | None = None
+        """The losses that came with the first gradient."""
 
     def __call__(self, at: Tensor) -> Tensor:
         if len(self._groups) == 1:
@@ -272,8 +277,13 @@ class _StackGradient(Gradient):
             for group in self._groups:
                 losses[group.rows], result[group.rows] = self._of_group(group, at)
         self.losses = losses if self.losses is None else self.losses
+        self._latest_losses = losses
         self.calls += 1
         return result
+
+    @property
+    def loss(self) -> Tensor:
+        return self._latest_losses[:, None].clone() if self.calls else super().loss
 
     def _of_group(self, group: _Group, at: Tensor) -> tuple[Tensor, Tensor]:
         buffers = {name: buffer[group.rows].clone() for name, buffer in self._buffers.items()}

@@ -29,7 +29,8 @@ from fewsync.engines.heap import return_freed_memory
 from fewsync.engines.loop import LoopEngine
 from fewsync.engines.trace import NoGraph, Unsupported
 from fewsync.engines.trial import check_engine
-from fewsync.rounds.client import Client, FunctionGradient
+from fewsync.rounds.client import Client, StandInGradient
+from fewsync.rounds.facts import facts_for, with_facts
 
 logger = logging.getLogger("fewsync")
 
@@ -124,9 +125,10 @@ def _changes_python_values(algorithm: Algorithm, sent: Sent) -> bool:
     state, x = PythonState(algorithm), sent.broadcast.x
     if state.is_stock or adds_to_loss(algorithm):
         return False
-    gradient, memory = FunctionGradient(torch.ones_like), cloned(algorithm.init_memory(x))
+    gradient, memory = StandInGradient(torch.ones_like), cloned(algorithm.init_memory(x))
+    round = with_facts(sent.round, facts_for(algorithm, x))
     with preserved_generators(x.device):
-        client = Client.start(algorithm, sent.broadcast, torch.empty_like(x), memory, sent.round)
+        client = Client.start(algorithm, sent.broadcast, torch.empty_like(x), memory, round)
         client.step(gradient)  # The first step may fill a cache, which is harmless.
         if algorithm.step_limit(sent.round) == 1:
             return state.has_iterator

@@ -54,6 +54,8 @@ class Task(NamedTuple):
     The algorithm's memory is under "memory/", compression's residuals are under "residual/", and
     personal buffers are under "buffer/".
     """
+    facts: State = {}  # noqa: RUF012
+    """The client's `Round.facts`, which must not be modified."""
 
     @property
     def cost(self) -> int:

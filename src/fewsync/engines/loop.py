@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fewsync.adapters.batch import Batch
+from fewsync.adapters.batch import Batch, moved
 from fewsync.adapters.replica import Replica
 from fewsync.algorithms.interface import Round, adds_to_loss
 from fewsync.core.errors import FewsyncError, InputError
@@ -20,6 +20,7 @@ from fewsync.engines.order import Order
 from fewsync.engines.trace import Unsupported, first_line
 from fewsync.engines.upload import finish_clients
 from fewsync.rounds.client import Client
+from fewsync.rounds.facts import with_facts
 from fewsync.rounds.gradient import ModuleForward, ModuleGradient
 from fewsync.rounds.server import Broadcast
 
@@ -117,6 +118,7 @@ class LoopEngine(Engine):
         clipped: list[Tensor] = []
         if job.diagnostics:
             round = replace(round, on_clip=clipped.append)
+        round = with_facts(round, {n: moved(v, replica.device) for n, v in task.facts.items()})
         replica.load_buffers(task.buffers(broadcast))
         memory = task.memory(self.job.algorithm, broadcast.x)
         client = Client.start(job.algorithm, broadcast, weights.y, memory, round)
@@ -133,8 +135,8 @@ class LoopEngine(Engine):
             gradient = ModuleGradient(replica.module, weights, backward, forward=forward)
             client.step(gradient)
             weights.add_up_aliased_steps()
-            if gradient.loss is not None:
-                steps.losses[0, step] = gradient.loss
+            if gradient.first_loss is not None:
+                steps.losses[0, step] = gradient.first_loss
             if clipped:
                 steps.clipped[0, step] = torch.stack(clipped).mean(0)
                 clipped.clear()

@@ -24,7 +24,7 @@ class Order:
     """
 
     def __init__(self, tasks: Sequence[Task]) -> None:
-        _, _, sets, counts, seeds, _ = zip(*tasks, strict=True)
+        _, _, sets, counts, seeds, *_ = zip(*tasks, strict=True)
         self._seeds = np.array(seeds, np.uint64)
         self.steps = steps = np.array(counts, np.int64)
         """The number of steps that each task takes."""

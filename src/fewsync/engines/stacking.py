@@ -10,8 +10,18 @@ from typing import Any
 import torch
 
 from fewsync.algorithms.interface import Algorithm, Round
-from fewsync.engines.trace import NoGraph, Operation, Recorder, Trace, Value, first_line, leaves
-from fewsync.rounds.client import Client, FunctionGradient
+from fewsync.engines.trace import (
+    NoGraph,
+    Operation,
+    Recorder,
+    Trace,
+    Value,
+    aten,
+    first_line,
+    leaves,
+)
+from fewsync.rounds.client import Client, StandInGradient
+from fewsync.rounds.facts import facts_for, with_facts
 from fewsync.rounds.server import Broadcast
 
 _ROW_BY_ROW = {
@@ -32,7 +42,8 @@ def check_stacks(algorithm: Algorithm, broadcast: Broadcast, round: Round) -> No
         raise NoGraph("the algorithm does something else on a stack of workers")
     for one, two in zip(ones, twos, strict=True):
         pairs = zip(leaves(one[:4]), leaves(two[:4]), strict=True)
-        if not (_keeps_rows_apart(one) and all(_match(a, b, workers) for a, b in pairs)):
+        is_apart = _keeps_rows_apart(one) or _is_lookup(one, two)
+        if not (is_apart and all(_match(a, b, workers) for a, b in pairs)):
             raise NoGraph(
                 f"the algorithm mixes the workers of a stack in {one.target} (reduce over the "
                 "last axis only)"
@@ -43,12 +54,13 @@ def _traced(algorithm: Algorithm, sent: Broadcast, round: Round, rows: tuple[int
     x, recorder = sent.x, Recorder()
     y, g = x.new_zeros(2, *rows, len(x)).unbind()
     memory = {n: v.expand(*rows, *v.shape).clone() for n, v in algorithm.init_memory(x).items()}
-    for tensor in (x, y, *sent.received.values(), *memory.values()):
+    round = with_facts(round, facts_for(algorithm, y))
+    for tensor in (x, y, *sent.received.values(), *memory.values(), *round.facts.values()):
         recorder.input(tensor)
     with recorder.recording():
         client = Client.start(algorithm, sent._replace(buffers={}), y, memory, round)
         for _ in range(min(2, algorithm.step_limit(round) or 2)):
-            client.step(FunctionGradient(g.copy_))
+            client.step(StandInGradient(g.copy_))
         client.finish({})
     return recorder.trace
 
@@ -60,6 +72,15 @@ def _match(one: Any, two: Any, workers: int) -> bool:
     if two.shape == one.shape:  # All the workers share this tensor.
         return True
     return two.shape == (workers, *one.shape) and two.strides[1:] in (one.strides, (1,))
+
+
+def _is_lookup(one: Operation, two: Operation) -> bool:
+    """Returns whether workers index a table that they all share, as in ``rates[worker.client]``."""
+    if one.target is not aten.index.Tensor or two.target is not aten.index.Tensor:
+        return False
+    return (
+        len(one.args[1]) == len(one.args[0].shape) == 1 and one.args[0].shape == two.args[0].shape
+    )
 
 
 def _keeps_rows_apart(operation: Operation) -> bool:

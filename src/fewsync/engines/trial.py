@@ -149,7 +149,7 @@ def _rounded_otherwise(
     template = replace(job.template, dtype=torch.float64, frozen={})
     exact = LoopEngine(replace(job, template=template))
     wide = partial(pytree.tree_map_only, Tensor, _widened)
-    tasks = [task._replace(kept=wide(task.kept)) for task in tasks]
+    tasks = [task._replace(kept=wide(task.kept), facts=wide(task.facts)) for task in tasks]
     with suppress(RuntimeError, InputError):  # The user's code may be tied to float32.
         yield _outcome(exact, exact, tasks, Sent(wide(start), round))
 

@@ -20,7 +20,7 @@ _TEXT = Parsed(text)
 _GOALS = {"validation_loss": "min", "validation_accuracy": "max"}
 _TUNING_EVALUATIONS = 12
 
-PARTS = ("privacy", "aggregator", "attack")
+PARTS = ("privacy", "sampler", "aggregator", "attack")
 """The arguments of `simulate` that are objects. The key `privacy_clip` sets a field of one."""
 YIELDING = (*PARTS, "personal", "client_test", "finetune", "start_from")
 """A setting whose name starts with one of these belongs to the algorithm, if that has such a field.
@@ -205,6 +205,15 @@ class RunConfig(Training, OwnData):
     hyperparameters: Annotated[
         dict[str, Any], Parsed(_table), Help("A table of the algorithm's own settings, such as lr.")
     ] = field(default_factory=dict)
+    sampler: Annotated[
+        str | None,
+        _TEXT,
+        Help(
+            "How each round's cohort is chosen: uniform (the default), power-of-choice, or "
+            "module:object for your own.",
+            per_method=True,
+        ),
+    ] = None
     aggregator: Annotated[
         str | None,
         _TEXT,
@@ -384,7 +393,8 @@ def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
             return [placed(key, each) for each in value]
         if not isinstance(value, str) or value.startswith("hf:"):
             return value
-        is_code = key in ("model", "algorithm", "algorithms", "aggregator") and ".py:" in value
+        takes_code = key in ("model", "algorithm", "algorithms", "aggregator", "sampler")
+        is_code = takes_code and ".py:" in value
         # Treat it as a path only if it holds weights, since an algorithm may also have a setting
         # called `start_from`.
         is_weights = key == "start_from" and _holds_weights(folder / Path(value).expanduser())

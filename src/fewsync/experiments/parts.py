@@ -1,11 +1,11 @@
-"""Builds the privacy, the aggregator and the attack of a run from flat settings.
+"""Builds the privacy, the sampler, the aggregator and the attack of a run from flat settings.
 
 A key such as `privacy_clip` or `aggregator_faulty` sets the field of that name. The keys come from
 the classes, so a field that is added to one of those needs no change here.
 """
 
 from collections.abc import Mapping
-from dataclasses import MISSING, fields
+from dataclasses import MISSING, fields, is_dataclass
 from typing import Any
 
 from fewsync import robust
@@ -17,7 +17,9 @@ from fewsync.experiments.variants import with_settings
 from fewsync.robust.aggregators import RobustRule, as_aggregator
 from fewsync.robust.attacks import Attack
 from fewsync.rounds.privacy import Privacy, checked_privacy
+from fewsync.simulation.samplers import PowerOfChoice
 
+SAMPLERS: dict[str, type] = {"power-of-choice": PowerOfChoice}
 AGGREGATORS: dict[str, type[RobustRule]] = {
     "median": robust.Median,
     "trimmed-mean": robust.TrimmedMean,
@@ -32,10 +34,11 @@ ATTACKS: dict[str, type[Attack]] = {
 }
 _CLASSES: dict[str, Mapping[str, type]] = {
     "privacy": {"privacy": Privacy},
+    "sampler": SAMPLERS,
     "aggregator": {"any aggregator but mean": RobustRule, **AGGREGATORS},
     "attack": {"any attack": robust.LabelFlip, **ATTACKS},
 }
-_PER_METHOD = ("aggregator", "privacy_clip", "privacy_adaptive")
+_PER_METHOD = ("sampler", "aggregator", "privacy_clip", "privacy_adaptive")
 """Methods may differ in these, since they change neither the threat nor the ε."""
 _MAX_HOSTILE = 10**6
 
@@ -57,6 +60,7 @@ def assembled(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Returns `settings` as `simulate` takes them, with objects in place of the flat keys."""
     return {name: value for name, value in settings.items() if not is_of_part(name)} | {
         "privacy": privacy_of(settings),
+        "sampler": _sampler_of(settings),
         "aggregator": _aggregator_of(settings),
         "attack": _attack_of(settings),
     }
@@ -72,6 +76,27 @@ def privacy_of(settings: Mapping[str, Any]) -> Privacy | None:
             "Privacy needs either privacy_epsilon or privacy_noise_multiplier, and not both."
         )
     return Privacy(**given) if given else None
+
+
+def _sampler_of(settings: Mapping[str, Any]) -> Any:
+    found, given = settings.get("sampler"), _under("sampler", settings)
+    if found is None or found == "uniform":
+        _check_takes(None, "sampler", "uniform", given)
+        return None
+    name = found if isinstance(found, str) else type(found).__name__
+    if isinstance(found, str):
+        if not is_code(name) and name not in SAMPLERS:
+            raise unknown_name("sampler", name, ["uniform", *SAMPLERS])
+        found = SAMPLERS.get(name) or imported(name)
+    if isinstance(found, type):
+        _check_takes(found if is_dataclass(found) else None, "sampler", name, given)
+        found, given = found(**given), {}
+    if not callable(found):
+        raise InputError(f"{name} is not a function, so it cannot be the sampler.")
+    _check_takes(
+        type(found) if is_dataclass(found) else None, "sampler", name, given, is_built=True
+    )
+    return with_settings(found, given)
 
 
 def _aggregator_of(settings: Mapping[str, Any]) -> RobustRule | None:

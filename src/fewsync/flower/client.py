@@ -23,6 +23,7 @@ from fewsync.core.state import State
 from fewsync.flower.memory import NodeMemory, has_memory, is_lost, load_memory, save_memory
 from fewsync.flower.protocol import (
     BROADCAST,
+    CLIENT,
     INSTRUCTIONS,
     LOST,
     UPDATE,
@@ -31,12 +32,20 @@ from fewsync.flower.protocol import (
     describe,
     fingerprint,
     logger,
+    needs_indices,
 )
 from fewsync.flower.records import from_record, to_record
 from fewsync.rounds.aggregate import without_buffers
 from fewsync.rounds.client import Client
+from fewsync.rounds.facts import evaluated, facts_for, with_facts
 from fewsync.rounds.gradient import ModuleForward, ModuleGradient
-from fewsync.rounds.personal import as_given, estimate_statistics, keeps_statistics, personalise
+from fewsync.rounds.personal import (
+    as_given,
+    estimate_statistics,
+    keeps_statistics,
+    personalise,
+    starting_weights,
+)
 from fewsync.rounds.server import Broadcast
 from fewsync.rounds.weights import FlatWeights
 
@@ -69,13 +78,15 @@ def train(
         message: This is the training message from a `fewsync.flower.Strategy`.
         context: The node's `context.state` keeps what the algorithm remembers between rounds. It
             holds the memory from both before and after the round, so that the node can go back if
-            its update was late or left out.
+            its update was late or left out. A "partition-id" in `context.node_config` is the node's
+            `Worker.client`.
         algorithm: This must equal the server's algorithm, including its settings.
         model: This module is loaded with the server's weights, and ends as the node's local model.
             It computes in its own dtype, whereas `simulate` trains a half-precision model in
             float32.
         batches: This iterable, such as a `DataLoader`, yields one epoch of ``(inputs, targets)``
-            pairs or of dicts. They go into the model as in `simulate`.
+            pairs or of dicts. They go into the model as in `simulate`. If the algorithm asks for
+            `Worker.full_loss`, one more pass computes it, and counts each batch by its rows.
         examples: The node reports this as its number of examples.
         local_epochs: The node makes this many passes over `batches`. The default is 1.
         local_steps: The node takes this many steps in all. Give this or `local_epochs`, but not
@@ -107,8 +118,12 @@ def train(
     steps = _batches_of_round(batches, local_epochs, local_steps)
     instructions = _instructions_in(message, algorithm, model)
     metrics = MetricRecord({instructions.examples_key: examples})
+    content, index = RecordDict({"metrics": metrics}), instructions.client
+    if needs_indices(algorithm) and (own := context.node_config.get("partition-id")) is not None:
+        index = checked("partition-id", own, Annotated[int, Range(0)])
+        content[CLIENT] = ConfigRecord({"index": index})
     if instructions.count_only or not examples:
-        return Message(RecordDict({"metrics": metrics}), reply_to=message)
+        return Message(content, reply_to=message)
 
     records = message.content.array_records
     arrays = records[instructions.arrays_key]
@@ -126,6 +141,12 @@ def train(
     if has_lost:
         logger.warning("fewsync: this node has lost its memory of earlier rounds, and starts anew.")
 
+    def full_loss() -> float:
+        weights.y.copy_(starting_weights(algorithm, x, memory))
+        weights.push()
+        return evaluated(model, partial(_mean_loss, model, loss, batches, x.device), x.device)
+
+    round = with_facts(round, facts_for(algorithm, x, index, examples, full_loss))
     client = Client.start(algorithm, Broadcast(x, buffers, received), weights.y, memory, round)
     steps = islice(steps, algorithm.step_limit(round))
     has_own = has_client_models(as_given(algorithm)) and any(map(keeps_statistics, model.modules()))
@@ -138,11 +159,10 @@ def train(
             update[key] = packing.pack(update[key])
     memory, statistics = client.worker.memory, {}
     if recent:
-        own = algorithm.client_weights(x, memory)
-        statistics = _statistics_at(own, model, loss, recent)
+        statistics = _statistics_at(algorithm.client_weights(x, memory), model, loss, recent)
     kept = NodeMemory(memory, _own_buffers(model, personal), statistics, instructions.pool)
     save_memory(context, instructions, kept)
-    content = RecordDict({UPDATE: to_record(update), "metrics": metrics})
+    content[UPDATE] = to_record(update)
     if has_lost:
         content[LOST] = ConfigRecord()
     return Message(content, reply_to=message)
@@ -214,6 +234,27 @@ def _statistics_at(
     layout.write(local, parameters)
     set_buffers(model, before)
     return statistics
+
+
+def _mean_loss(model: nn.Module, loss: Loss, batches: Iterable[Any], device: torch.device) -> float:
+    """Returns the model's mean loss over one pass through `batches`."""
+    if isinstance(batches, Iterator):
+        raise InputError(
+            "The algorithm asks for worker.full_loss, which takes a pass over batches. Give a "
+            "DataLoader or a list, which can be read again."
+        )
+    objective, losses, sizes = Objective(loss), [], []
+    for data in batches:
+        batch = as_batch(data, "this node's data", model).to(device)
+        losses.append(objective(model, loss, batch.map(torch.clone))[1])
+        sizes.append(batch.rows)
+    return _mean_by_rows(losses, sizes)
+
+
+def _mean_by_rows(losses: list[Tensor], sizes: list[int]) -> float:
+    values, counts = torch.tensor(losses, dtype=torch.float64), torch.tensor(sizes)
+    # A batch whose labels are all ignored has a NaN loss, and a gradient of zero.
+    return float((values * counts).nansum() / counts[~values.isnan()].sum())
 
 
 def _own_buffers(model: nn.Module, personal: frozenset[str]) -> State:
@@ -295,12 +336,10 @@ def _take_steps(
         client.step(gradient)
         check_same_trainable(parameters, trained)
         weights.add_up_aliased_steps()
-        if gradient.loss is not None:
-            losses.append(gradient.loss)
+        if gradient.first_loss is not None:
+            losses.append(gradient.first_loss)
             sizes.append(batch.rows)
-    values, counts = torch.tensor(losses, dtype=torch.float64), torch.tensor(sizes)
-    # A batch whose labels are all ignored has a NaN loss, and a gradient of zero.
-    return float((values * counts).nansum() / counts[~values.isnan()].sum())
+    return _mean_by_rows(losses, sizes)
 
 
 def _batches_of_round(

@@ -4,6 +4,7 @@ import secrets
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
+from itertools import count
 from statistics import fmean
 from typing import Any, Literal, TypeAlias
 
@@ -27,6 +28,8 @@ class Node:
     """The node's number of examples, or None until the node has reported it."""
     last_used: int = 0
     """See `Instructions.last_used`."""
+    client: int | None = None
+    """The node's index, or None if a node with another id has taken its place."""
 
 
 class NodeRegistry:
@@ -39,8 +42,45 @@ class NodeRegistry:
         """Whether nodes may have trained in rounds of which there is no record."""
 
     def register(self, node_ids: Iterable[int]) -> None:
+        """Records these nodes, and gives each new one an index that no other node has."""
+        free = None
         for node_id in node_ids:
-            self.nodes.setdefault(node_id, Node(last_used=LATEST if self.lacks_history else 0))
+            node = self.nodes.setdefault(
+                node_id, Node(last_used=LATEST if self.lacks_history else 0)
+            )
+            if node.client is None:
+                if free is None:
+                    taken = (one.client for one in self.nodes.values() if one.client is not None)
+                    free = count(max(taken, default=-1) + 1)
+                node.client = next(free)
+
+    def index_of(self, node_id: int) -> int:
+        index = self.nodes[node_id].client
+        assert index is not None
+        return index
+
+    def identify(
+        self, claims: Mapping[int, int], senders: set[int], connected: set[int]
+    ) -> set[int]:
+        """Records the indices that nodes claim, and returns the `senders` that share an index.
+
+        A SuperNode may get a new id when it restarts. A node that claims the index of one that has
+        gone therefore takes its place.
+        """
+        for node_id, index in claims.items():
+            self.nodes[node_id].client = index
+        claimed, holders = set(claims.values()), Counter[int | None]()
+        for node_id, node in self.nodes.items():
+            # A node that has never replied may yet claim another index than the one it was given.
+            if node_id in senders or (node_id in connected and node.examples is not None):
+                holders[node.client] += 1
+            elif node_id not in connected and node.client in claimed:
+                node.client, node.examples = None, 0
+        return {node_id for node_id in senders if holders[self.nodes[node_id].client] > 1}
+
+    def client_count(self) -> int:
+        """Returns the number of nodes, apart from those that are known to have no examples."""
+        return sum(node.examples != 0 for node in self.nodes.values())
 
     def of_unknown_size(self) -> set[int]:
         return {node_id for node_id, node in self.nodes.items() if node.examples is None}
@@ -72,7 +112,7 @@ def asks_for_share(server: Server) -> bool:
         asked = True
         return 1.0
 
-    round = Round(1, server.algorithm.lr, share=share)
+    round = Round(1, server.algorithm.lr, share=share, clients=1)
     server.unchecked_step(blank_update(server.algorithm, server.broadcast(round), round), round)
     return asked
 

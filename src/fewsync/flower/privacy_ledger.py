@@ -86,6 +86,11 @@ class PrivacyLedger:
         draws = generator(SEED, Purpose.COHORT, number).random(len(nodes))
         return {node for node, draw in zip(nodes, draws, strict=True) if draw < self.rate}
 
+    @property
+    def population(self) -> int | None:
+        """The number of nodes that may connect, once it is known."""
+        return self._population
+
     def charge(self) -> None:
         """Counts one more round, and writes the count to disk before that round's model exists."""
         self._refresh()

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from flwr.app import ConfigRecord, RecordDict
 from torch import Tensor
 
-from fewsync.algorithms.interface import Algorithm
+from fewsync.algorithms.interface import Algorithm, takes_uploads
 from fewsync.core.errors import InputError
 from fewsync.core.layout import Layout
 
@@ -21,6 +21,8 @@ UPDATE = "fewsync.update"
 """The key of a node's upload and buffer changes, which it sends instead of a state dict."""
 LOST = "fewsync.lost"
 """The key of an empty record that a node sends if it lacks the memory that the server expects."""
+CLIENT = "fewsync.client"
+"""The key of the record in which a node gives its own "index", if its configuration has one."""
 
 LATEST = -1
 """The `Instructions.last_used` that tells a node to use its latest memory, for lack of a record."""
@@ -52,6 +54,8 @@ class Instructions:
     """The patterns of the tensors that the node is to keep."""
     pool: int
     """The id of the server's `Pool`. A node resets any memory that it saved under another id."""
+    client: int = 0
+    """The node's `Worker.client`, unless its own configuration has a "partition-id"."""
 
     def records(self, config_key: str, config: ConfigRecord) -> dict[str, ConfigRecord]:
         return {config_key: config, INSTRUCTIONS: ConfigRecord(asdict(self))}
@@ -61,6 +65,11 @@ class Instructions:
         if INSTRUCTIONS in content.config_records:
             return Instructions(**content.config_records[INSTRUCTIONS])  # type: ignore[arg-type]
         raise InputError("fewsync.flower.train answers only a fewsync.flower.Strategy's training.")
+
+
+def needs_indices(algorithm: Algorithm) -> bool:
+    """Returns whether the algorithm tells clients apart, so that each node needs its own index."""
+    return "client" in algorithm.asks_for or takes_uploads(algorithm)
 
 
 def describe(algorithm: Algorithm) -> str:

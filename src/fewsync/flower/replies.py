@@ -17,7 +17,7 @@ from fewsync.algorithms.interface import Round
 from fewsync.core.buffers import buffer_of
 from fewsync.core.state import under
 from fewsync.flower.global_model import GlobalModel
-from fewsync.flower.protocol import UPDATE, describe, logger
+from fewsync.flower.protocol import CLIENT, UPDATE, describe, logger
 from fewsync.flower.records import RecordError, check_names, check_shapes, from_record
 from fewsync.rounds.aggregate import Update, is_finite, without_buffers
 from fewsync.rounds.client import Client, blank_update
@@ -59,6 +59,15 @@ def examples_in(reply: Message, key: str) -> float:
     return examples
 
 
+def claimed_indices(replies: Iterable[Message]) -> dict[int, int]:
+    """Returns the index that each node gives as its own, if it gives a valid one."""
+    records = (
+        (sender(r), r.content.config_records.get(CLIENT)) for r in replies if not r.has_error()
+    )
+    claims = {node: record.get("index") for node, record in records if record}
+    return {node: index for node, index in claims.items() if type(index) is int and index >= 0}
+
+
 def require_examples(examples: float) -> float:
     if not examples:
         raise RecordError("it has no examples")
@@ -71,6 +80,7 @@ def suits_stock_clients(server: Server, round: Round) -> bool:
     return (
         algorithm.only_descends
         and not algorithm.weight_decay
+        and not algorithm.asks_for
         and algorithm.step_limit(round) is None
         and not algorithm.init_memory(server.x)
     )

@@ -20,7 +20,13 @@ from fewsync.core.storage import load_checkpoint, save_checkpoint
 from fewsync.flower.global_model import GlobalModel
 from fewsync.flower.nodes import Node, NodeRegistry, Pool, Weighting, asks_for_share
 from fewsync.flower.privacy_ledger import PrivacyLedger
-from fewsync.flower.protocol import check_same_trainable, describe, fingerprint, logger
+from fewsync.flower.protocol import (
+    check_same_trainable,
+    describe,
+    fingerprint,
+    logger,
+    needs_indices,
+)
 from fewsync.flower.records import RecordError
 from fewsync.flower.replies import (
     MetricsFunction,
@@ -35,6 +41,7 @@ from fewsync.flower.replies import (
 from fewsync.flower.training_round import Failures, TrainingRound
 from fewsync.migration import strategy as migration
 from fewsync.robust.aggregators import RobustRule, as_aggregator
+from fewsync.rounds.combiner import check_can_see_uploads
 from fewsync.rounds.personal import checked_patterns
 from fewsync.rounds.privacy import (
     NOT_PRIVATE,
@@ -84,6 +91,10 @@ class Strategy(FedAvg):
     node with examples. SCAFFOLD needs the cohort's share of all examples. A node outside the cohort
     whose size is unknown is therefore sent the model, and asked only for its number of examples.
     Until it answers, it is assumed to be of average size.
+
+    If the algorithm tells clients apart, as FedVARP does, a node's index is the "partition-id" in
+    its `node_config`. A node that comes back under a new id then keeps its index. Nodes without
+    that key are numbered in the order in which they first connect, and `save` keeps the numbers.
 
     Args:
         algorithm: The server runs this algorithm, such as ``fewsync.FedAdamom()``. If its workers
@@ -155,6 +166,7 @@ class Strategy(FedAvg):
         _check_arguments(algorithm, model, self.fraction_train)
         patterns, self._aggregator = checked_patterns(personal), as_aggregator(aggregator)
         self._algorithm, self._model = algorithm, GlobalModel(algorithm, model, patterns)
+        check_can_see_uploads(algorithm, privacy, self._aggregator)
         self._ledger: PrivacyLedger | None = None
         if privacy := checked_privacy(privacy):
             check_private(self._model.server, self._aggregator)
@@ -172,8 +184,11 @@ class Strategy(FedAvg):
         self.evaluate_metrics_aggr_fn = options.get("evaluate_metrics_aggr_fn") or default
         self._lr_decay: float = checked("lr_decay", lr_decay, Annotated[float, Range(0, 1, "(]")])
         checked("weighting", weighting, Weighting)
-        self._registry = NodeRegistry("uniform" if privacy or self._aggregator else weighting)
-        self._needs_all_sizes = not privacy and asks_for_share(self._model.server)
+        counts_equally = privacy or self._aggregator or algorithm.counts_equally
+        self._registry = NodeRegistry("uniform" if counts_equally else weighting)
+        self._needs_all_sizes = not privacy and (
+            needs_indices(algorithm) or asks_for_share(self._model.server)
+        )
         self._round: TrainingRound | None = None
         self._module = model
         self._pool = Pool(self._model, self._registry) if algorithm.pools_memory else None

@@ -7,18 +7,27 @@ from typing import NamedTuple, TypeAlias
 
 from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 
-from fewsync.algorithms.interface import Round
+from fewsync.algorithms.interface import Round, Upload, takes_uploads
 from fewsync.core.buffers import buffer_of
 from fewsync.core.errors import InputError
 from fewsync.core.state import under
 from fewsync.flower.global_model import GlobalModel
 from fewsync.flower.nodes import NodeRegistry, Pool
 from fewsync.flower.privacy_ledger import SEED, PrivacyLedger
-from fewsync.flower.protocol import BROADCAST, LOST, Instructions, describe, fingerprint, logger
+from fewsync.flower.protocol import (
+    BROADCAST,
+    LOST,
+    Instructions,
+    describe,
+    fingerprint,
+    logger,
+    needs_indices,
+)
 from fewsync.flower.records import RecordError, to_record
 from fewsync.flower.replies import (
     NOT_FINITE,
     UpdateReader,
+    claimed_indices,
     examples_in,
     first_of_each,
     log_left_out,
@@ -64,6 +73,8 @@ class TrainingRound:
     """Why each reply that was left out could not be used."""
     failure: str | None = None
     """Why the server took no step, if it did not."""
+    clashing: set[int] = field(default_factory=set)
+    """The nodes that have the same index as another node."""
 
     def algorithm_round(self) -> Round:
         """Returns the round as a client sees it."""
@@ -83,6 +94,7 @@ class TrainingRound:
             new_buffers=self.model.map.new_buffers,
             personal=self.model.patterns,
             pool=self.pool.id if self.pool else 0,
+            client=self.registry.index_of(node),
         )
 
     @cached_property
@@ -104,7 +116,11 @@ class TrainingRound:
         replies = first_of_each(replies)
         # The SuperLink sends an error under its own id in the place of a node that is offline.
         senders = {sender(reply) for reply in replies if not reply.has_error()}
-        self.registry.register(senders)
+        self.registry.register(sorted(senders))
+        if needs_indices(self.model.server.algorithm):
+            self.clashing = self.registry.identify(
+                claimed_indices(replies), senders, self.connected
+            )
         if self.ledger is not None:
             self.ledger.charge()
         else:
@@ -118,7 +134,7 @@ class TrainingRound:
         mean = combiner.result(self.model.server.buffers, lambda: reader.blank)
         if self.ledger is not None and combiner.clip is not None:
             self.ledger.clip = combiner.clip
-        self.failure = self._step(mean, list(map(sender, used)))
+        self.failure = self._step(mean, combiner.uploads, list(map(sender, used)))
         if self.failure is not None:
             logger.warning("fewsync: round %d: no step, as %s.", self.number, self.failure)
         counted = [] if self.failure else used
@@ -142,7 +158,7 @@ class TrainingRound:
                 if (found := self._read(reader, reply)) is not None:
                     if (shapes := _shapes(found[0])) not in groups:
                         groups[shapes] = self._new_group()
-                    groups[shapes].combiner.add(*found)
+                    groups[shapes].combiner.add(*found, self.registry.index_of(sender(reply)))
                     groups[shapes].replies.append(reply)
             except RecordError as fault:
                 self._leave_out(reply, fault)
@@ -154,8 +170,12 @@ class TrainingRound:
 
     def _new_group(self) -> Group:
         ledger = self.ledger
-        privacy = (None, None) if ledger is None else (ledger.mechanism, ledger.clip)
-        return Group(Combiner(self.number, SEED, self.aggregator, *privacy), [])
+        mechanism, clip = (None, None) if ledger is None else (ledger.mechanism, ledger.clip)
+        keeps = takes_uploads(self.model.server.algorithm)
+        combiner = Combiner(
+            self.number, SEED, self.aggregator, mechanism, clip, keeps_uploads=keeps
+        )
+        return Group(combiner, [])
 
     def _read(self, reader: UpdateReader, reply: Message) -> tuple[Update, float] | None:
         """Returns the node's update and its weight, or None if it was only asked for its size."""
@@ -166,6 +186,11 @@ class TrainingRound:
             return None
         if node not in self.cohort:
             raise RecordError("it was not sampled")
+        if node in self.clashing:
+            raise RecordError(
+                f"another node is client {self.registry.index_of(node)} too. Give every node a "
+                '"partition-id" of its own, or give none of them one'
+            )
         if self.pool is not None:
             self.pool.check(node)
         weight, update = self.registry.weight(require_examples(examples)), reader.update_in(reply)
@@ -180,7 +205,7 @@ class TrainingRound:
         # Flower stores its log, and a private run's cohorts must stay secret.
         log_left_out(self.number, None if self.ledger else sender(reply), fault)
 
-    def _step(self, mean: Update | None, used: list[int]) -> str | None:
+    def _step(self, mean: Update | None, uploads: list[Upload], used: list[int]) -> str | None:
         """Steps the server and returns None, or returns the reason why it could not step."""
         if mean is None:
             few = f"{len(used)} updates are too few for {self.aggregator}"
@@ -196,7 +221,9 @@ class TrainingRound:
         def share() -> float:  # Under privacy, the true share would give a user away.
             return self.registry.share(used) if self.ledger is None else self.ledger.rate
 
-        stepped = server.step(mean, replace(self.algorithm_round(), share=share))
+        clients = self.registry.client_count() if self.ledger is None else self.ledger.population
+        round = replace(self.algorithm_round(), share=share, clients=clients)
+        stepped = server.step(mean, round, uploads)
         if stepped is None:
             return _OVERFLOWED
         self.model.commit(stepped)

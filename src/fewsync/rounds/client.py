@@ -11,6 +11,7 @@ from fewsync.algorithms.interface import Algorithm, Forward, Gradient, Round, Wo
 from fewsync.core.buffers import buffer_changes
 from fewsync.core.state import State, prefixed
 from fewsync.rounds.aggregate import Update
+from fewsync.rounds.facts import facts_for, with_facts
 from fewsync.rounds.server import Broadcast
 
 
@@ -64,7 +65,17 @@ class FunctionGradient(Gradient):
         return self._function(at)
 
 
-class _StandIn(FunctionGradient):
+class StandInGradient(FunctionGradient):
+    """A dummy gradient, whose loss is 1."""
+
+    def __call__(self, at: Tensor) -> Tensor:
+        self._at = at
+        return super().__call__(at)
+
+    @property
+    def loss(self) -> Tensor:
+        return torch.ones_like(self._at[..., :1]) if "_at" in vars(self) else super().loss
+
     def add_to_loss(self, term: Callable[[Forward], Tensor]) -> None:
         """Does nothing, since a dummy gradient already stands for the whole loss."""
 
@@ -72,10 +83,11 @@ class _StandIn(FunctionGradient):
 def stand_in_update(algorithm: Algorithm, broadcast: Broadcast, round: Round, g: float) -> Update:
     """Returns the update after one step on a dummy gradient whose coordinates all equal `g`."""
     x = broadcast.x
+    round = with_facts(round, facts_for(algorithm, x))
     client = Client.start(
         algorithm, broadcast, torch.empty_like(x), algorithm.init_memory(x), round
     )
-    client.step(_StandIn(lambda at: torch.full_like(at, g)))
+    client.step(StandInGradient(lambda at: torch.full_like(at, g)))
     return client.finish(broadcast.buffers)
 
 

@@ -6,13 +6,15 @@ from collections.abc import Callable, Iterable, Mapping
 import torch
 from torch import Tensor
 
+from fewsync.algorithms.interface import Algorithm, Upload, takes_uploads
 from fewsync.core.buffers import buffer_of
 from fewsync.core.errors import InputError
 from fewsync.core.layout import Layout
 from fewsync.core.seeding import Purpose, derive
-from fewsync.core.state import under
+from fewsync.core.state import prefixed, under
 from fewsync.robust.aggregators import GeometricMedian, Krum, Median, RobustRule
 from fewsync.rounds.aggregate import Total, Update, check_same_shape, is_finite
+from fewsync.rounds.personal import as_given
 from fewsync.rounds.privacy import Mechanism, Noise, seeded_noise, system_noise
 
 
@@ -21,7 +23,8 @@ class Combiner:
 
     With a privacy `mechanism`, each upload is clipped to the norm `clip`, and noise is added to the
     mean. With a robust `aggregator`, all the updates are held until `result` is called. Otherwise
-    the result is the weighted mean.
+    the result is the weighted mean. With `keeps_uploads`, that mean covers only the buffers, and
+    each client's upload is put in `uploads`.
     """
 
     def __init__(
@@ -32,7 +35,9 @@ class Combiner:
         mechanism: Mechanism | None,
         clip: float | None,
         noise: Noise = system_noise,
+        keeps_uploads: bool = False,
     ) -> None:
+        self._keeps_uploads, self.uploads = keeps_uploads, list[Upload]()
         self._number, self._seed = number, seed
         self._aggregator, self._mechanism = aggregator, mechanism
         self.clip = clip
@@ -41,8 +46,11 @@ class Combiner:
             noise = seeded_noise(derive(seed, Purpose.NOISE, number))
         self._noise, self._total, self._held = noise, Total(), list[Update]()
 
-    def add(self, update: Update, weight: float) -> None:
-        """Adds one client's update. Only the plain mean uses its `weight`."""
+    def add(self, update: Update, weight: float, client: int, importance: float = 1.0) -> None:
+        """Adds one client's update. `Upload` describes the other arguments."""
+        if self._keeps_uploads:
+            self.uploads.append(Upload(client, weight, under("upload", update), importance))
+            update = prefixed("buffer", under("buffer", update))
         if self._aggregator is not None:
             self._held.append(update)
         elif self.clip is None:
@@ -70,6 +78,20 @@ class Combiner:
         sums = self._total.sums or blank()
         mean, self.clip = self._mechanism.release(sums, self._total.within, self.clip, self._noise)
         return mean
+
+
+def check_can_see_uploads(algorithm: Algorithm, privacy: object, aggregator: object) -> None:
+    """Refuses an algorithm that takes single uploads, if the run lets it see only one result."""
+    if takes_uploads(algorithm) and (privacy is not None or aggregator is not None):
+        why = (
+            "an aggregator, which merges the uploads into one"
+            if privacy is None
+            else "privacy, whose noise protects only the sum of the uploads"
+        )
+        raise InputError(
+            f"{type(as_given(algorithm)).__name__} needs each client's upload, since it overrides "
+            f"apply_uploads. It cannot run with {why}."
+        )
 
 
 def least_cohort(aggregator: RobustRule) -> int:

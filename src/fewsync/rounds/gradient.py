@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fewsync.algorithms.interface import Forward, Gradient, Rate
 from fewsync.core.buffers import set_buffers
+from fewsync.core.errors import InputError
 from fewsync.core.seeding import GeneratorStates, preserved_generators
 from fewsync.rounds.weights import FlatWeights
 
@@ -59,6 +60,8 @@ class ModuleGradient(Gradient):
         taken: If true, `grad` already holds the gradient at `weights.y`, as in a user's own loop.
         scale: A `GradScaler` has multiplied `grad` by this factor, which is divided out.
         forward: This runs the model for an algorithm that adds a term to the loss.
+        loss: If the gradient is `taken`, this is the loss that came with it, if that is known.
+        site_mean: If the gradient is a mean over several ranks, this takes that mean of a loss.
     """
 
     def __init__(
@@ -69,6 +72,8 @@ class ModuleGradient(Gradient):
         taken: bool = False,
         scale: Tensor | None = None,
         forward: Forward | None = None,
+        loss: Tensor | float | None = None,
+        site_mean: Callable[[float], float] | None = None,
     ) -> None:
         self._forward = forward
         self._term: Callable[[Forward], Tensor] | None = None
@@ -77,12 +82,27 @@ class ModuleGradient(Gradient):
         # A step may move `y` before asking for the gradient, which makes `grad` out of date.
         self._taken_at = weights.y._version if taken else None
         self.calls = 0
-        self.loss: Tensor | None = None
+        self.first_loss: Tensor | None = None
         """The loss from the first call of `backward`."""
+        self._latest_loss, self._site_mean = loss, site_mean
 
     def __call__(self, at: Tensor) -> Tensor:
         self._fill_grad(at)
         return self._weights.gradient(self._scale)[0]
+
+    @property
+    def loss(self) -> Tensor:
+        if not self.calls:
+            return super().loss
+        if self._latest_loss is None:
+            raise InputError(
+                "This algorithm reads gradient.loss. Call optimizer.step(closure), with a closure "
+                "that computes the loss, calls backward and returns the loss."
+            )
+        y, loss = self._weights.y, self._latest_loss
+        if self._site_mean is not None:
+            loss = self._site_mean(float(loss))
+        return torch.as_tensor(loss, dtype=y.dtype, device=y.device).detach().reshape(1).clone()
 
     def descend(self, y: Tensor, lr: Rate, weight_decay: Rate) -> None:
         weights = self._weights
@@ -131,8 +151,9 @@ class ModuleGradient(Gradient):
                     torch.autograd.backward(term)
         set_buffers(self._module, kept)
         self._buffers_moved = True
-        if self.loss is None and isinstance(loss, Tensor):
-            self.loss = loss.detach()
+        self._latest_loss = loss.detach() if isinstance(loss, Tensor) else loss
+        if self.first_loss is None and isinstance(loss, Tensor):
+            self.first_loss = loss.detach()
 
 
 class Closure:

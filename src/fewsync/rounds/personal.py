@@ -10,7 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from fewsync.algorithms.interface import Algorithm, Asynchrony, Gradient, Round, Worker
+from fewsync.algorithms.interface import (
+    Algorithm,
+    Asynchrony,
+    Gradient,
+    Round,
+    Upload,
+    Worker,
+    takes_uploads,
+)
 from fewsync.core.errors import InputError, unknown_name
 from fewsync.core.layout import parameter_layout
 from fewsync.core.state import State, prefixed, under
@@ -84,7 +92,10 @@ class Personalised(Algorithm):
         # Use the inner algorithm's own bound methods, so that `overrides` sees which it overrides.
         for hook in ("step_limit", "added_loss", "packings", "broadcast", "describe"):
             vars(self)[hook] = getattr(self.inner, hook)
-        vars(self)["needs_everyone"] = self.inner.needs_everyone
+        for declaration in ("asks_for", "counts_equally", "needs_everyone"):
+            vars(self)[declaration] = getattr(self.inner, declaration)
+        if takes_uploads(self.inner):
+            vars(self)["apply_uploads"] = self._apply_uploads
 
     def __repr__(self) -> str:
         return repr(self.inner)
@@ -99,6 +110,13 @@ class Personalised(Algorithm):
     def apply(self, x: Tensor, state: State, mean: State, round: Round) -> None:
         shared = self.parts.part(x, False)
         self.inner.apply(shared, state, mean, round)
+        x.copy_(self.parts.join(shared, self.parts.part(x, True)))
+
+    def _apply_uploads(
+        self, x: Tensor, state: State, uploads: Sequence[Upload], round: Round
+    ) -> None:
+        shared = self.parts.part(x, False)
+        self.inner.apply_uploads(shared, state, uploads, round)
         x.copy_(self.parts.join(shared, self.parts.part(x, True)))
 
     def init_memory(self, x: Tensor) -> State:
@@ -129,8 +147,11 @@ class Personalised(Algorithm):
         shared.y.add_(torch.linalg.vector_norm(mine.y, dim=-1, keepdim=True).mul_(0))
         upload, x = inner.finish(shared), mine.y.clone()
         if self.serves_itself:
-            stepped = mine.x.clone()
-            inner.apply(stepped, server, inner.finish(mine), replace(mine.round, on_clip=None))
+            stepped, alone = mine.x.clone(), replace(mine.round, on_clip=None, clients=1)
+            if takes_uploads(inner):
+                inner.apply_uploads(stepped, server, [Upload(0, 1.0, inner.finish(mine))], alone)
+            else:
+                inner.apply(stepped, server, inner.finish(mine), alone)
             x = stepped if inner.steps_on_server else x
         # Finish with a zero delta, since the personal part has nothing to correct or to send later.
         elif mine.memory:
@@ -159,6 +180,13 @@ def with_personal(algorithm: Algorithm, x: Tensor, own: Tensor) -> Tensor:
     """Returns the server's weights `x`, with `own` in the place of the personal ones."""
     assert isinstance(algorithm, Personalised)
     return algorithm.parts.join(algorithm.parts.part(x, False), own)
+
+
+def starting_weights(algorithm: Algorithm, x: Tensor, memory: State) -> Tensor:
+    """Returns `Worker.x` for a client with this `memory`, given the server's weights `x`."""
+    if isinstance(algorithm, Personalised) and PERSONAL_WEIGHTS in memory:
+        return with_personal(algorithm, x, memory[PERSONAL_WEIGHTS].to(x.device))
+    return x
 
 
 def estimate_statistics(

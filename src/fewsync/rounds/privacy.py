@@ -258,6 +258,12 @@ def check_private(server: Server, aggregator: object) -> None:
             "privacy needs synchronous rounds, since an asynchronous cohort is no independent "
             "sample. Leave concurrency out."
         )
+    if "client" in server.algorithm.asks_for:
+        raise InputError(
+            f"{type(as_given(server.algorithm)).__name__} asks for worker.client, which privacy "
+            "does not allow: removing one client would change the others' indices, and so could "
+            "move the sum by more than the clip."
+        )
     for name in _magnitudes(server):
         raise InputError(
             f"{type(as_given(server.algorithm)).__name__} averages {name!r}, a second moment or "

@@ -1,11 +1,13 @@
 """The server's side of a round: its state, its broadcast and its step."""
 
+from collections import UserDict
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 from torch import Tensor
 
-from fewsync.algorithms.interface import Algorithm, Round, overrides
+from fewsync.algorithms.interface import Algorithm, Round, Upload, overrides
 from fewsync.algorithms.local_steps import LocalSteps
 from fewsync.core.buffers import changed_buffers
 from fewsync.core.state import State, size_in_bytes, under
@@ -40,6 +42,24 @@ class Broadcast(NamedTuple):
         return self.x.nbytes + size_in_bytes(self.buffers) + size_in_bytes(self.received)
 
 
+class _CopyOnRead(UserDict[str, Tensor]):
+    """A copy of a state that clones each tensor when it is first read, since it may then change."""
+
+    def __init__(self, original: State) -> None:
+        self.data, self._original = dict(original), original
+
+    def __getitem__(self, name: str) -> Tensor:
+        if self.data[name] is self._original.get(name):
+            self.data[name] = self.data[name].clone()
+        return self.data[name]
+
+    def __or__(self, other: Any) -> Any:
+        return {**self, **other}
+
+    def __ror__(self, other: Any) -> Any:
+        return {**other, **self}
+
+
 @dataclass(frozen=True)
 class Server:
     """The server's model and state. A step returns a new `Server`, which a driver may discard."""
@@ -57,13 +77,26 @@ class Server:
     def broadcast(self, round: Round) -> Broadcast:
         return Broadcast(self.x, self.buffers, self.algorithm.broadcast(self.state, round))
 
-    def step(self, mean: Update, round: Round) -> "Server | None":
+    def step(self, mean: Update, round: Round, uploads: Sequence[Upload] = ()) -> "Server | None":
         """Returns the server after a step on `mean`, or None if the result is not finite.
 
-        The step may overwrite or keep the tensors of `mean`.
+        An algorithm that takes single `uploads` steps on those, and `mean` then holds only the
+        buffers' changes. The step may overwrite or keep the tensors of both.
         """
-        stepped = self.unchecked_step(mean, round)
-        return stepped if is_finite([stepped.x, *stepped.state.values()]) else None
+        if uploads:
+            stepped = self._step_on_uploads(uploads, mean, round)
+        else:
+            stepped = self.unchecked_step(mean, round)
+        new = (value for name, value in stepped.state.items() if value is not self.state.get(name))
+        return stepped if is_finite([stepped.x, *new]) else None
+
+    def _step_on_uploads(self, uploads: Sequence[Upload], mean: Update, round: Round) -> "Server":
+        # The state may have an entry for every client, of which a step reads only the cohort's.
+        x, state = self.x.clone(), _CopyOnRead(self.state)
+        in_order = sorted(uploads, key=lambda upload: upload.client)
+        self.algorithm.apply_uploads(x, cast(State, state), in_order, round)
+        buffers = changed_buffers(self.buffers, under("buffer", mean))
+        return Server(self.algorithm, x, buffers, state.data, self.steps + 1)
 
     def unchecked_step(self, mean: Update, round: Round) -> "Server":
         """Returns the server after a step on `mean`, even if the result is not finite.

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fewsync.algorithms.interface import Round
+from fewsync.algorithms.interface import Round, Upload, takes_uploads
 from fewsync.core.errors import InputError
 from fewsync.core.state import size_in_bytes, under
 from fewsync.core.transport import Transport
@@ -17,7 +17,7 @@ from fewsync.robust.aggregators import as_aggregator
 from fewsync.robust.attacks import Forgery
 from fewsync.rounds.aggregate import Update
 from fewsync.rounds.client import blank_update
-from fewsync.rounds.combiner import Combiner, least_cohort
+from fewsync.rounds.combiner import Combiner, check_can_see_uploads, least_cohort
 from fewsync.rounds.compress import Uplink
 from fewsync.rounds.privacy import REPEATABLE_WARNING, Mechanism, check_private, system_noise
 from fewsync.rounds.server import Broadcast, Server
@@ -46,10 +46,12 @@ class Aggregation:
         self._expected = options.clients_per_round or clients
         self._rate = self._expected / clients
         self.mechanism: Mechanism | None = None
+        check_can_see_uploads(server.algorithm, options.privacy, self._aggregator)
+        self._keeps_uploads = takes_uploads(server.algorithm)
         if options.privacy is not None:
             check_private(server, self._aggregator)
         self._forger = Forger(attack, server) if isinstance(attack, Forgery) else None
-        gathers = self._aggregator is not None or self._forger is not None
+        gathers = self._aggregator is not None or self._forger is not None or self._keeps_uploads
         self.uplink = Uplink(options.compression, server.algorithm.packings(), gathers)
         if self._aggregator is not None and cohort < (least := least_cohort(self._aggregator)):
             raise InputError(
@@ -58,8 +60,9 @@ class Aggregation:
         if gathers:
             first = Round(1, lr=0.0)
             each = size_in_bytes(self._blank_update(server.broadcast(first), first))
-            holder = "aggregator" if self._aggregator else "attack"
-            check_cohort_fits(holder, each, cohort, server.x.device, says=ranks.leads)
+            holder = "aggregator" if self._aggregator else "attack" if self._forger else "algorithm"
+            says = ranks.leads and not self._keeps_uploads
+            check_cohort_fits(holder, each, cohort, server.x.device, says)
 
     def start(self, multiplier: float | None, done: int, repeated: int = 0) -> None:
         """Sets the noise of a private run, and refuses a run that would exceed its target ε.
@@ -98,24 +101,26 @@ class Aggregation:
         self,
         accumulator: Accumulator,
         weights: Sequence[float],
-        client_of: Callable[[int], int],
+        sender_of: Callable[[int], tuple[int, float]],
         sent: Sent,
         number: int,
         clip: float | None,
-    ) -> tuple[Update | None, float | None]:
-        """Returns the update for the server's step in round `number`, and the next clipping norm.
+    ) -> tuple[Update | None, list[Upload], float | None]:
+        """Returns the update and any single uploads of round `number`, and the next clipping norm.
 
         The update is None if the server should not step. `weights` is indexed by `Task.row`, and
-        `client_of` maps a row to the client's index in the user's sequence.
+        `sender_of` maps a row to the client's index in the user's sequence and its `importance`.
         """
         seed, aggregator, rows = self._options.seed, self._aggregator, list[int]()
-        combiner = Combiner(number, seed, aggregator, self.mechanism, clip, self._shared_noise)
+        combiner = Combiner(
+            number, seed, aggregator, self.mechanism, clip, self._shared_noise, self._keeps_uploads
+        )
         if self.uplink.gathers:
             rows, updates = self._gathered(accumulator, weights, sent.broadcast.x.device)
             if self._forger is not None:
-                self._forger.forge(updates, list(map(client_of, rows)))
+                self._forger.forge(updates, [sender_of(row)[0] for row in rows])
             for row in rows:  # The combiner must be the only holder, so that it can free them.
-                combiner.add(updates.pop(0), weights[row])
+                combiner.add(updates.pop(0), weights[row], *sender_of(row))
         else:
             combiner.add_total(replace(accumulator.total, weight=sum(weights)))
         mean = combiner.result(sent.broadcast.buffers, lambda: self._blank_update(*sent))
@@ -124,7 +129,7 @@ class Aggregation:
                 "fewsync: round %d: no step, as %d updates are too few for %s.",
                 *(number, len(rows), aggregator),
             )
-        return mean, combiner.clip
+        return mean, combiner.uploads, combiner.clip
 
     def _gathered(
         self, accumulator: Accumulator, weights: Sequence[float], device: torch.device

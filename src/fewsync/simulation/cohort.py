@@ -6,7 +6,6 @@ from functools import partial
 from itertools import groupby
 
 from fewsync.adapters.examples import Examples
-from fewsync.algorithms.interface import Round
 from fewsync.core.seeding import derive, derive_each, generator
 from fewsync.core.state import State
 from fewsync.core.transport import Transport
@@ -16,6 +15,8 @@ from fewsync.engines.heap import return_freed_memory
 from fewsync.engines.loop import LoopEngine
 from fewsync.engines.threads import Threads, balanced
 from fewsync.engines.trial import CHECKED_CLIENTS
+from fewsync.rounds.facts import facts_for
+from fewsync.simulation.full_loss import FullLoss
 from fewsync.simulation.options import Options
 from fewsync.simulation.population import Population
 from fewsync.simulation.schedule import Participant
@@ -45,11 +46,16 @@ class CohortTrainer:
         """The examples, the number of steps and the weight of each client that is not lazy."""
         self._recent: list[Task] = []
         self.steps_taken = 0
+        self._full_loss = FullLoss(options, threads)
 
     def tasks_to_check(self, sent: Sent) -> list[Task]:
         """Returns a few clients' tasks for a check, from the last cohort if there has been one."""
         population, options = self._population, self._options
-        known = (Task(0, 1, each, options.steps(each), 0, {}) for each in population.inspected)
+        facts = partial(facts_for, self._job.algorithm, sent.broadcast.x)
+        known = (
+            Task(0, 1, each, options.steps(each), 0, {}, facts(index, each.size))
+            for index, each in zip(population.ids, population.inspected, strict=False)
+        )
         tasks = self._recent or list(known)
         # The largest client is the likeliest to have a full batch. The others vary between checks.
         largest = max(range(len(tasks)), key=lambda row: tasks[row].examples.size)
@@ -82,7 +88,7 @@ class CohortTrainer:
         rows = sorted(self._own_rows(cohort), key=lambda row: cohort[row].sent_in)
         for sent_in, alike in groupby(rows, lambda row: cohort[row].sent_in):
             engine.prepare(*sent[sent_in])
-            for tasks in self._tasks(cohort, list(alike), sent[sent_in].round, memories, seed):
+            for tasks in self._tasks(cohort, list(alike), sent[sent_in], memories, seed, loop):
                 engine.train(tasks, sent[sent_in], accumulators, in_threads)
                 if engine.is_fast_path:
                     loop.train_failed(tasks, sent[sent_in], accumulators, in_threads)
@@ -108,11 +114,13 @@ class CohortTrainer:
         self,
         cohort: Sequence[Participant],
         rows: Sequence[int],
-        round: Round,
+        sent: Sent,
         memories: Mapping[int, State],
         seed: int,
+        loop: LoopEngine,
     ) -> Iterator[list[Task]]:
-        limit = self._job.algorithm.step_limit(round)
+        algorithm = self._job.algorithm
+        limit = algorithm.step_limit(sent.round)
         chosen = [cohort[row] for row in rows]
         seeds = derive_each(derive(seed, chosen[0].sent_in), [one.client for one in chosen])
         is_lazy, known = self._population.loaded is None, self._work.get
@@ -124,6 +132,13 @@ class CohortTrainer:
                 continue
             kept, steps = memories.get(client, {}), min(steps, limit) if limit else steps
             tasks.append(Task(row, weight * importance, examples, steps, own, kept))
+            if algorithm.asks_for:
+                index, loss = (
+                    self._population.ids[client],
+                    partial(self._full_loss, loop, tasks[-1], sent),
+                )
+                facts = facts_for(algorithm, sent.broadcast.x, index, examples.size, loss)
+                tasks[-1] = tasks[-1]._replace(facts=facts)
             if is_lazy:
                 held += examples.size
                 is_full = len(tasks) >= _GROUP_CLIENTS or held >= _GROUP_EXAMPLES

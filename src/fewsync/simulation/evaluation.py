@@ -62,7 +62,8 @@ class Evaluator:
         if not self._splits:
             return {}
         job, template = engine.job, engine.job.template
-        if template is not self._template or template.is_stateful:
+        is_outdated = template is not self._template or len(self._replicas) < self._threads.count
+        if is_outdated or template.is_stateful:
             devices = map(job.device, range(self._threads.count))
             self._replicas = [Replica(template, device, training=False) for device in devices]
             self._template = template

@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Annotated, Any, TypeAlias
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -15,17 +14,17 @@ from fewsync.adapters.objective import Loss
 from fewsync.algorithms.interface import Algorithm
 from fewsync.core.declarations import Help, declarations
 from fewsync.core.errors import InputError
-from fewsync.core.settings import Count, Range, checked, settings_of
+from fewsync.core.settings import Count, Range, Settings, checked, settings_of
 from fewsync.engines.engine import Augment
 from fewsync.robust.aggregators import RobustRule, as_aggregator
 from fewsync.robust.attacks import Attack
 from fewsync.rounds.personal import checked_patterns
 from fewsync.rounds.privacy import Privacy, checked_privacy
 from fewsync.simulation.result import Callback
+from fewsync.simulation.samplers import Sampler
 from fewsync.simulation.training import Training
 
 Metric: TypeAlias = Callable[[Any, Any], Any]
-Sampler: TypeAlias = Callable[[int, np.random.Generator], Sequence[int] | Mapping[int, float]]
 
 _MAX_DRAWS = 10**8
 """The most examples that a client may see in a round.
@@ -66,8 +65,12 @@ class Options(Training):
     sampler: Annotated[
         Sampler | None,
         Help(
-            "A function ``sampler(round, numpy_generator)`` that chooses the cohort. It returns "
-            "client indices, or a dict from each index to a factor on that client's weight."
+            "A function ``sampler(round, numpy_generator)`` that chooses the cohort, or "
+            "``fewsync.PowerOfChoice()``. It returns at most `clients_per_round` client indices, "
+            "or a dict from each index to a factor on that client's weight. If it requires a third "
+            "argument, that has the attributes `losses` (each client's last reported loss, or "
+            "NaN), `examples` (each client's size) and `per_round` (the `clients_per_round`).",
+            per_method=True,
         ),
     ] = None
     augment: Annotated[
@@ -125,8 +128,10 @@ class Options(Training):
             "personal": checked_patterns(self.personal),
         }
         vars(self).update(standard)
-        if self.sampler is not None and self.clients_per_round is not None:
-            raise InputError("A sampler chooses the cohort, so leave clients_per_round out.")
+        if not (self.sampler is None or callable(self.sampler)):
+            raise InputError(
+                f"sampler must be a function or fewsync.PowerOfChoice(), not {self.sampler!r}."
+            )
         for name in (self.metrics or {}).keys() & {"loss", "accuracy"}:
             raise InputError(f"A metric cannot be called {name!r}: the history has that already.")
         if self.attack is not None and not isinstance(self.attack, Attack):
@@ -194,6 +199,8 @@ class Options(Training):
                 identity |= settings_of(name, value)
             elif not setting.help.free_on_resume:
                 identity[name] = "given" if callable(value) else value
+        if isinstance(self.sampler, Settings):
+            identity |= settings_of("sampler", self.sampler)
         if self.attack is not None:
             identity["attack.clients"] = list(self.attack.clients)
         return identity | {"personal": list(self.personal or ()) or None}

@@ -5,9 +5,10 @@ import math
 import secrets
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fewsync.algorithms.interface import Round
@@ -20,6 +21,7 @@ from fewsync.runs.folder import Record
 from fewsync.simulation.aggregation import Aggregation
 from fewsync.simulation.options import Options
 from fewsync.simulation.population import Population
+from fewsync.simulation.samplers import takes_stats
 from fewsync.simulation.schedule import Cohort, Participant, Schedule, stays
 from fewsync.simulation.state import RunState, Version
 from fewsync.simulation.supervisor import Supervisor
@@ -43,6 +45,10 @@ class RoundRunner:
     personal_bytes: int
     """The size of the personal tensors in a broadcast, which a real server would not send."""
 
+    @cached_property
+    def _sampler_takes_stats(self) -> bool:
+        return self.options.sampler is not None and takes_stats(self.options.sampler)
+
     def run(self, state: RunState) -> tuple[RunState, Record]:
         """Runs the next round, and returns the new state and the round's entry in the history."""
         number, server = state.round + 1, state.server
@@ -65,7 +71,12 @@ class RoundRunner:
         counted = [training[row] for row in np.flatnonzero(stats[:, Stat.WEIGHT]).tolist()]
         staleness = max((sent[n].round.staleness for n in {c.sent_in for c in counted}), default=0)
         record = self._record(state, cohort, training, stats, broadcast, staleness)
-        round = replace(round, staleness=staleness, share=lambda: self._share(counted))
+        # Which clients are empty is private.
+        clients = self.population.count if self.options.privacy else len(self.population)
+        share = partial(self._share, counted)
+        round = replace(round, staleness=staleness, share=share, clients=clients)
+        if self._sampler_takes_stats:
+            state = replace(state, losses=self._latest_losses(state, training, stats))
         is_large = len(server.x) >= _LARGE_MODEL or self.options.aggregator is not None
         with self.supervisor.threads.all_cores() if is_large else nullcontext():
             state, diagnostics = self._step(
@@ -84,7 +95,7 @@ class RoundRunner:
     def _draw(self, state: RunState) -> tuple[Cohort, int]:
         """Returns the next cohort, and the seed for its clients' random draws."""
         number, mechanism = state.round + 1, self.aggregation.mechanism
-        draw = partial(self.schedule.cohort, number, state.pending, state.clock)
+        draw = partial(self.schedule.cohort, number, state.pending, state.clock, state.losses)
         if mechanism is None or mechanism.privacy.repeatable:
             return draw(), self.options.seed
         # A client's batches and dropout follow from the seed and its place in the list. With a
@@ -110,10 +121,10 @@ class RoundRunner:
         """
         number, client_weights = state.round + 1, stats[:, Stat.WEIGHT]
         delta = accumulator.total.delta
-        mean, clip = self.aggregation.result(
+        mean, uploads, clip = self.aggregation.result(
             accumulator,
             client_weights.tolist(),
-            lambda row: self.population.ids[training[row].client],
+            lambda row: (self.population.ids[training[row].client], training[row].importance),
             sent,
             number,
             state.clip,
@@ -124,7 +135,7 @@ class RoundRunner:
         clipped: list[Tensor] = []
         if self.options.diagnostics:
             round = replace(round, on_clip=clipped.append)
-        if (server := state.server.step(mean, round)) is None:
+        if (server := state.server.step(mean, round, uploads)) is None:
             logger.warning("fewsync: round %d: the server's step was not finite.", number)
             return replace(state, failures=state.failures + 1, clip=clip), {}
 
@@ -169,6 +180,16 @@ class RoundRunner:
         if self.options.privacy is not None and self.options.privacy.adaptive:
             record["clip"] = state.clip
         return record
+
+    def _latest_losses(
+        self, state: RunState, training: list[Participant], stats: np.ndarray
+    ) -> Tensor:
+        """Returns `RunState.losses`, updated with those of the clients whose updates counted."""
+        count = self.population.count
+        losses = np.full(count, np.nan) if state.losses is None else state.losses.numpy().copy()
+        for row in np.flatnonzero(stats[:, Stat.WEIGHT]).tolist():
+            losses[self.population.ids[training[row].client]] = stats[row, Stat.LOSS]
+        return torch.from_numpy(losses)
 
     def _share(self, counted: list[Participant]) -> float:
         if self.aggregation.mechanism is not None:  # The true share would leak who joined.

@@ -1,19 +1,22 @@
 """Decides which clients train in each round, and from which version of the model."""
 
 import heapq
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import numpy as np
+from torch import Tensor
 
 from fewsync.algorithms.interface import Algorithm, Asynchrony
 from fewsync.core.errors import InputError
 from fewsync.core.seeding import Purpose, derive, generator
 from fewsync.core.settings import Positive, checked
 from fewsync.rounds.privacy import poisson_sample
-from fewsync.simulation.options import Options, Sampler
+from fewsync.simulation.options import Options
 from fewsync.simulation.population import Population
+from fewsync.simulation.samplers import ClientStats, Picked, Sampler, takes_stats
 
 
 class Participant(NamedTuple):
@@ -52,11 +55,13 @@ class Schedule(Protocol):
     def size(self) -> int:
         """The largest size of a cohort, or the expected size if clients join independently."""
 
-    def cohort(self, number: int, pending: tuple[Pending, ...], clock: float) -> Cohort:
+    def cohort(
+        self, number: int, pending: tuple[Pending, ...], clock: float, losses: Tensor | None
+    ) -> Cohort:
         """Returns the cohort of round `number`.
 
         A schedule keeps no state, so the run passes in the `pending` clients and the `clock` of the
-        previous cohort.
+        previous cohort, and the clients' `losses` if it has any.
         """
 
 
@@ -73,7 +78,9 @@ class Uniform:
     size: int
     seed: int
 
-    def cohort(self, number: int, pending: tuple[Pending, ...], clock: float) -> Cohort:
+    def cohort(
+        self, number: int, pending: tuple[Pending, ...], clock: float, losses: Tensor | None
+    ) -> Cohort:
         clients = _draw(self.seed, number, self.population, self.size).tolist()
         return Cohort([Participant(client, number) for client in clients], self.size)
 
@@ -90,7 +97,9 @@ class Poisson:
     seed: int | None
     """With None, cohorts are drawn from the system's entropy."""
 
-    def cohort(self, number: int, pending: tuple[Pending, ...], clock: float) -> Cohort:
+    def cohort(
+        self, number: int, pending: tuple[Pending, ...], clock: float, losses: Tensor | None
+    ) -> Cohort:
         count, rate = self.population.count, self.size / self.population.count
         if self.seed is None:
             joined = poisson_sample(count, rate)
@@ -103,14 +112,34 @@ class Poisson:
 
 
 class Sampled:
-    """Takes each cohort from the user's `sampler`."""
+    """Takes each cohort from the user's `sampler`, which picks at most `per_round` clients."""
 
-    def __init__(self, sampler: Sampler, population: Population, seed: int) -> None:
-        self._sampler, self._population, self._seed = sampler, population, seed
-        self.size = len(population)
+    def __init__(
+        self, sampler: Sampler, population: Population, per_round: int | None, seed: int
+    ) -> None:
+        self._sampler: Callable[..., Picked] = sampler
+        self._population, self._per_round, self._seed = population, per_round, seed
+        self._takes_stats = takes_stats(sampler)
+        self.size = min(per_round or population.count, len(population))
 
-    def cohort(self, number: int, pending: tuple[Pending, ...], clock: float) -> Cohort:
-        picked = self._sampler(number, generator(self._seed, Purpose.COHORT, number))
+    @cached_property
+    def _examples(self) -> np.ndarray:
+        population = self._population
+        examples = np.zeros(population.count, np.int64)
+        examples[list(population.ids)] = [population[n].size for n in range(len(population))]
+        examples.flags.writeable = False
+        return examples
+
+    def _stats(self, losses: Tensor | None) -> ClientStats:
+        known = np.full(self._population.count, np.nan) if losses is None else losses.numpy()
+        known.flags.writeable = False
+        return ClientStats(known, self._per_round, lambda: self._examples)
+
+    def cohort(
+        self, number: int, pending: tuple[Pending, ...], clock: float, losses: Tensor | None
+    ) -> Cohort:
+        stats = [self._stats(losses)] if self._takes_stats else []
+        picked = self._sampler(number, generator(self._seed, Purpose.COHORT, number), *stats)
         pairs = picked.items() if isinstance(picked, Mapping) else ((i, 1.0) for i in picked)
         participants, seen = [], set()
         for index, importance in pairs:
@@ -123,6 +152,11 @@ class Sampled:
             importance = checked(f"The weight of client {index}", float(importance), Positive)
             if (client := self._population.number_of(index)) is not None:
                 participants.append(Participant(client, number, importance))
+        if self._per_round is not None and len(seen) > self._per_round:
+            raise InputError(
+                f"The sampler picked {len(seen)} clients in round {number}, but clients_per_round "
+                f"is {self._per_round}. Raise clients_per_round, or leave it out."
+            )
         return Cohort(sorted(participants), len(participants))
 
 
@@ -140,7 +174,9 @@ class Arrivals:
     concurrency: int
     large_delays: bool
 
-    def cohort(self, number: int, pending: tuple[Pending, ...], clock: float) -> Cohort:
+    def cohort(
+        self, number: int, pending: tuple[Pending, ...], clock: float, losses: Tensor | None
+    ) -> Cohort:
         busy = np.sort([one.client for one in pending]).astype(np.int64)
         free = self.concurrency - len(busy)
         ranks = _draw(self.seed, number, self.population - len(busy), free)
@@ -189,7 +225,7 @@ def make_schedule(algorithm: Algorithm, population: Population, options: Options
         return _arrivals(asynchrony, population, size, options.seed)
     if asynchrony is not None and asynchrony.concurrency is not None:
         raise InputError("A sampler picks synchronous cohorts, so leave concurrency out.")
-    return Sampled(options.sampler, population, options.seed)
+    return Sampled(options.sampler, population, options.clients_per_round, options.seed)
 
 
 def _arrivals(asynchrony: Asynchrony, population: Population, size: int, seed: int) -> Arrivals:

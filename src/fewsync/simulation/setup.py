@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
@@ -56,6 +57,8 @@ def build_run(
     last as long as `stack`.
     """
     options, original, device = options_among(vars(arguments)), arguments.model, devices[0]
+    if arguments.algorithm.counts_equally:
+        options = replace(options, weighting="uniform")
     folder, cluster = _folder(arguments), Transport.for_simulation(arguments.distributed, device)
     personal = personalise(arguments.algorithm, original, options.personal or ())
     code = UserCode(arguments)  # It comes first, since calling the code may change its state.

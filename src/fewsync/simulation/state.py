@@ -53,6 +53,8 @@ class RunState:
     clip: float | None = None
     """Under privacy, the bound on the next round's uploads."""
     changes: Changes | None = None
+    losses: Tensor | None = None
+    """Each client's last reported loss, on the CPU. It is kept only if the sampler can see it."""
 
     @property
     def weights(self) -> Weights:
@@ -64,6 +66,8 @@ def pack(state: RunState) -> tuple[State, dict[str, Any]]:
     tensors = _named("model", *state.weights) | prefixed("server", state.server.state)
     if state.best is not None:
         tensors |= _named("best", *state.best)
+    if state.losses is not None:
+        tensors["losses"] = state.losses
     for sent_in, ((x, buffers, received, _), _) in state.versions.items():
         tensors |= _named(f"version/{sent_in}", x, buffers)
         tensors |= prefixed(f"version/{sent_in}/received", received)
@@ -113,6 +117,7 @@ def unpack(tensors: State, fields: Mapping[str, Any], initial: Server) -> RunSta
         failures=fields["failures"],
         best=weights("best") if "best/x" in tensors else None,
         clip=fields.get("clip"),
+        losses=tensors["losses"].cpu() if "losses" in tensors else None,
         changes=(under("changes", tensors), fields["changes"]) if "changes" in fields else None,
     )
 

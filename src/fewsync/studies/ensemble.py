@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fewsync.algorithms.interface import Algorithm, Round
+from fewsync.algorithms.interface import Algorithm, Round, takes_uploads
+from fewsync.core.errors import InputError
 from fewsync.core.state import State
 from fewsync.rounds.client import Client, FunctionGradient
 from fewsync.rounds.server import Broadcast, Server
@@ -29,6 +30,10 @@ class Ensemble:
     def __init__(
         self, algorithm: Algorithm, start: Tensor, workers: int = 1, lr: Tensor | None = None
     ) -> None:
+        if algorithm.asks_for or takes_uploads(algorithm):
+            raise InputError(
+                f"{type(algorithm).__name__} tells clients apart, but a study's workers are alike."
+            )
         x = start.clone(memory_format=torch.contiguous_format)
         self._server, self._workers = Server.start(algorithm, x, {}), workers
         self._lr = algorithm.lr if lr is None else lr
@@ -60,7 +65,7 @@ class Ensemble:
             if watch:
                 watch(y)
         mean = {name: worker_mean(value) for name, value in client.finish({}).items()}
-        self._server = server.unchecked_step(mean, round)
+        self._server = server.unchecked_step(mean, replace(round, clients=self._workers))
 
     def keep(self, rows: Tensor) -> None:
         """Drops all the runs but `rows`. Runs with their own learning rates are not supported."""

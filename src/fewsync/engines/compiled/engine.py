@@ -21,6 +21,7 @@ from fewsync.engines.engine import Engine, InThreads, Job, Sent, Task
 from fewsync.engines.order import MAX_DRAWS
 from fewsync.engines.trace import Unsupported
 from fewsync.rounds.client import stand_in_update
+from fewsync.rounds.facts import facts_for
 from fewsync.rounds.server import Broadcast
 
 _MAX_STRUCTURES = 32
@@ -56,7 +57,7 @@ class CompiledEngine(Engine):
             if trace.move_on(broadcast, round)
         }
         self._fresh = _in_order(prefixed("memory", self.job.algorithm.init_memory(broadcast.x)))
-        self._trace_for(self._fresh)
+        self._trace_for(self._fresh | prefixed("fact", facts_for(self.job.algorithm, broadcast.x)))
 
     def release(self) -> None:
         self._runtimes.clear()
@@ -72,9 +73,11 @@ class CompiledEngine(Engine):
         in_threads: InThreads,
     ) -> None:
         alike: defaultdict[Hashable, list[Entry]] = defaultdict(list)
-        draws, fresh = 0, _form(self._fresh)
+        draws, fresh = 0, _form(self._fresh | prefixed("fact", tasks[0].facts))
         for task in tasks:
             memory = self._remembered(task) if task.kept else self._fresh
+            if task.facts:
+                memory = memory | prefixed("fact", task.facts)
             draws += task.cost
             alike[_form(memory) if task.kept else fresh, draws // MAX_DRAWS].append((task, memory))
         runtimes = [

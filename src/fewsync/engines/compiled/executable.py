@@ -85,8 +85,9 @@ def _lowered(structure: Structure, part: str, graph: GraphStructure | None) -> l
             continue
         if graph is None:
             raise Unsupported("the algorithm asks for a gradient after its step")
-        at, buffers, loss, *others = lowering.decoded(operation.args)
-        call = GradientInputs(at, dict(zip(structure.buffers, buffers, strict=True)), loss)
+        at, buffers, loss, is_first, *others = lowering.decoded(operation.args)
+        named = dict(zip(structure.buffers, buffers, strict=True))
+        call = GradientInputs(at, named, loss, is_first)
         lower_graph = gradient if operation.target == GRADIENT else descent
         lowering.statements += lower_graph(graph, call, *others)
         for value in operation.written:

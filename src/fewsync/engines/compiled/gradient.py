@@ -96,12 +96,10 @@ class GradientInputs(NamedTuple):
     at: View
     """The flat weights at which the gradient is taken."""
     buffers: dict[str, View]
-    loss: View | None
-    """Where to write the loss.
-
-    It is None after a step's first gradient, since only the first records its loss and may change
-    the model's buffers.
-    """
+    loss: View
+    """Where to write the loss."""
+    is_first: bool = True
+    """Whether this is the step's first gradient, which alone may change the model's buffers."""
 
 
 def gradient(graph: GraphStructure, call: GradientInputs, g: View) -> list[Statement]:
@@ -252,7 +250,7 @@ def _begun(graph: GraphStructure, call: GradientInputs) -> tuple[Lowering, dict[
     for value, part in zip(graph.parameters, graph.parts(call.at), strict=True):
         place(value, part)
     for name, value in graph.buffers:
-        place(value, call.buffers[name] if call.loss else lowering.new(call.buffers[name]))
+        place(value, call.buffers[name] if call.is_first else lowering.new(call.buffers[name]))
     for column, value in enumerate(graph.batch, FIRST_TENSOR):
         source = dense(Argument(column), value.shape, value.dtype)
         if graph.gathers:
@@ -280,6 +278,5 @@ def _finished(lowering: Lowering, graph: GraphStructure, call: GradientInputs) -
             if operand.memory in masks:
                 _draw(lowering, *masks.pop(operand.memory))
         lowering.lower([operation])
-    if call.loss is not None:
-        lowering.assign(call.loss, lowering.view(graph.loss))
+    lowering.assign(call.loss, lowering.view(graph.loss))
     return [value and lowering.view(value) for value in graph.gradients]

@@ -22,6 +22,7 @@ from fewsync.engines.trace import Operation, Recorder, Unsupported, Value, first
 from fewsync.engines.upload import add_update
 from fewsync.rounds.aggregate import Total
 from fewsync.rounds.client import Client
+from fewsync.rounds.facts import with_facts
 from fewsync.rounds.server import Broadcast
 
 GRADIENT, DESCENT = "gradient", "descent"
@@ -31,8 +32,8 @@ LOSS, CLIPPED = 0, 1
 WEIGHT, ACCEPTED, DISTANCE, FIRST_MEMORY = 0, 1, 2, 3
 """The columns of a client's row, which its start and end programs receive.
 
-From `FIRST_MEMORY` on come the tensors that the client kept from its last round, and then the
-tensors that receive what it keeps from this round.
+From `FIRST_MEMORY` on come the tensors that the client kept from its last round, its facts,
+and then the tensors that receive what it keeps from this round.
 """
 
 
@@ -95,6 +96,20 @@ class _NotedGradient(Gradient):
         self.blocks.append(self._recorder.input(g).memory)
         return g
 
+    @cached_property
+    def _later_loss(self) -> Tensor:
+        """Receives the loss of each gradient after the first, which the history does not report."""
+        with self._recorder.paused():
+            loss = _scalar()
+        self._recorder.input(loss)
+        return loss
+
+    @property
+    def loss(self) -> Tensor:
+        if not self.calls:
+            return super().loss
+        return self._latest_loss.to(self._y.dtype, copy=True).view(1)
+
     def __call__(self, at: Tensor) -> Tensor:
         if at.shape != self.g.shape or at.dtype != self.g.dtype:
             raise Unsupported("the algorithm asks for a gradient at an unusual point")
@@ -111,9 +126,13 @@ class _NotedGradient(Gradient):
             self._note(DESCENT, y, y, lr * -1.0, keep)
 
     def _note(self, what: str, at: Tensor, result: Tensor, *arguments: object) -> None:
-        buffers, loss = tuple(self._buffers.values()), None if self.calls else self._loss
-        written = result, self._loss, *buffers
-        self._recorder.note(what, at, buffers, loss, *arguments, written=written)
+        buffers, loss = (
+            tuple(self._buffers.values()),
+            self._later_loss if self.calls else self._loss,
+        )
+        written = result, loss, *buffers
+        self._recorder.note(what, at, buffers, loss, not self.calls, *arguments, written=written)
+        self._latest_loss = loss
         self.calls += 1
 
 
@@ -127,6 +146,7 @@ class RoundTrace:
     Args:
         buffers: These are the initial values of all the model's buffers.
         memory: This is an example of what such a client has kept, with the keys of `Task.kept`.
+            The client's facts are here too, under "fact/".
         separate: These entries of the worker need memory of their own. Tracing adds to the set
             when it finds another.
         reports: If this is true, the upload and its addition to the sum are traced too.
@@ -194,6 +214,7 @@ class RoundTrace:
         recorder.input(y := torch.empty_like(sent.x))
 
         with recorder.recording():
+            round = with_facts(round, cloned(under("fact", given)))
             first = first | under("buffer", given)
             buffers = {n: v.clone(memory_format=torch.contiguous_format) for n, v in first.items()}
             client = Client.start(job.algorithm, sent, y, cloned(under("memory", given)), round)
@@ -220,7 +241,7 @@ class RoundTrace:
         self.gradients, ends = gradient.calls, recorder.cut()
 
         held = _entries(worker) | prefixed("buffer", buffers) | {"x": worker.x, "y": y}
-        held |= prefixed("received", worker.received)
+        held |= prefixed("received", worker.received) | prefixed("fact", worker.round.facts)
         self._held = {} if reporter else {name: recorder.value(v) for name, v in held.items()}
         del gradient
         if reporter:
@@ -344,7 +365,8 @@ class RoundTrace:
 
         held = {name: tensor(value) for name, value in self._held.items()}
         received, memory, state = (under(part, held) for part in ("received", "memory", "state"))
-        worker = Worker(held["x"], held["y"], received, memory, self.round, state)
+        round = with_facts(self.round, under("fact", held))
+        worker = Worker(held["x"], held["y"], received, memory, round, state)
         buffers = {name: held[f"buffer/{name}"] for name in self.broadcast.buffers}
         return Client(self._job.algorithm, self.broadcast, worker), buffers
 

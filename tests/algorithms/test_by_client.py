@@ -124,6 +124,28 @@ def test_a_step_copies_only_what_it_reads_and_leaves_the_old_state_whole():
     assert first.state["sum"].tolist() == first.state["change/0"].tolist() == [1, 1, 1]
 
 
+class Adapts(fewsync.FedAvg):
+    asks_for = ("client", "examples", "full_loss")
+
+    def step(self, worker, gradient):
+        g = gradient(worker.y) * gradient.loss / worker.full_loss
+        worker.y -= (worker.client + 1) / worker.examples * worker.round.lr * g
+
+    def finish(self, worker):
+        return {"delta": (worker.y - worker.x) * worker.full_loss}
+
+
+@pytest.mark.parametrize("engine", ["batched", "compiled"])
+def test_facts_follow_clients_of_unequal_length_through_a_compressed_round(engine):
+    model = make_mlp(torch.nn.Dropout(0.2), width=40)
+    job = {"rounds": 3, "batch_size": 4, "compression": "bf16", "workers": 2}
+    found, expected = (
+        flat(fewsync.simulate(model, CLIENTS, Adapts(), engine=name, **job).model)
+        for name in (engine, "loop")
+    )
+    assert_close(found, expected)
+
+
 def test_an_asynchronous_run_knows_its_clients():
     class Checks(fewsync.FedBuff):
         asks_for = ("client", "examples")

@@ -17,7 +17,8 @@ def prefixed(prefix: str, state: Mapping[str, Tensor]) -> State:
 def under(prefix: str, state: Mapping[str, Tensor]) -> State:
     """Returns the entries of `state` that are named ``prefix/name``, without the prefix."""
     start = f"{prefix}/"
-    return {name[len(start) :]: value for name, value in state.items() if name.startswith(start)}
+    # Only these entries are read, since a server's state may copy each entry that is read.
+    return {name[len(start) :]: state[name] for name in state if name.startswith(start)}
 
 
 def cloned(state: Mapping[str, Tensor]) -> State:

@@ -88,6 +88,7 @@ class Trainer(transformers.Trainer):
             learning-rate schedule. Unless `data_seed` is set, each site shuffles its data in its
             own random order. A site whose order is fixed is refused if its first batch equals
             another site's.
+        facts: This dict supplies what the algorithm `asks_for`. See `LocalOptimizer`.
         **kwargs: These are passed to `transformers.Trainer`.
 
     Examples:
@@ -118,6 +119,7 @@ class Trainer(transformers.Trainer):
         overlap: int = 0,
         timeout: float | None = None,
         lighthouse: str | None = None,
+        facts: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
         if missing := [name for name in _OVERRIDDEN if not hasattr(transformers.Trainer, name)]:
@@ -139,6 +141,7 @@ class Trainer(transformers.Trainer):
             "overlap": overlap,
             "timeout": timeout,
             "lighthouse": lighthouse,
+            "facts": facts,
         }
         if lighthouse is not None:
             self.add_callback(_CountMissedSteps())

@@ -19,9 +19,9 @@ from fewsync.simulation.training import RoundCount, Training
 _TEXT = Parsed(text)
 _GOALS = {"validation_loss": "min", "validation_accuracy": "max"}
 
-PARTS = ("privacy", "aggregator", "attack")
+PARTS = ("privacy", "sampler", "aggregator", "attack")
 """The arguments of `simulate` that are objects. The key `privacy_clip` sets a field of one."""
-NAMING_CODE = ("model", "algorithm", "aggregator")
+NAMING_CODE = ("model", "algorithm", "aggregator", "sampler")
 """The settings whose value may be the user's own code, as ``module:object``."""
 YIELDING = (*PARTS, "personal", "client_test", "finetune", "start_from")
 """A setting whose name starts with one of these belongs to the algorithm, if that has such a field.
@@ -206,6 +206,15 @@ class RunConfig(Training, OwnData):
     hyperparameters: Annotated[
         dict[str, Any], Parsed(_table), Help("A table of the algorithm's own settings, such as lr.")
     ] = field(default_factory=dict)
+    sampler: Annotated[
+        str | None,
+        _TEXT,
+        Help(
+            "How each round's cohort is chosen: uniform (the default), power-of-choice, or "
+            "module:object for your own.",
+            per_method=True,
+        ),
+    ] = None
     aggregator: Annotated[
         str | None,
         _TEXT,

@@ -6,8 +6,11 @@ from fewsync.algorithms.catalogue import algorithm
 from fewsync.algorithms.ditto import Ditto
 from fewsync.algorithms.drift_control import SCAFFOLD, FedCM, FedDyn, FedProx
 from fewsync.algorithms.fafed import FAFED
+from fewsync.algorithms.fedadamw import FedAdamW
+from fewsync.algorithms.fedmuon import FedMuon
 from fewsync.algorithms.fedsam import FedSAM
 from fewsync.algorithms.interface import Algorithm
+from fewsync.algorithms.local_muon import LocalMuon
 from fewsync.algorithms.local_optimizers import (
     DESLOC,
     DiLoCo,
@@ -53,6 +56,7 @@ __all__ = [
     "DivergedError",
     "FedAdagrad",
     "FedAdam",
+    "FedAdamW",
     "FedAdamom",
     "FedAvg",
     "FedAvgM",
@@ -61,6 +65,7 @@ __all__ = [
     "FedCM",
     "FedDyn",
     "FedExP",
+    "FedMuon",
     "FedNova",
     "FedProx",
     "FedSAM",
@@ -69,6 +74,7 @@ __all__ = [
     "InputError",
     "LocalAdam",
     "LocalAdamom",
+    "LocalMuon",
     "LocalOptimizer",
     "LocalSGDM",
     "LocalSteps",

@@ -8,6 +8,7 @@ import fewsync
 from fewsync.algorithms import Round
 from fewsync.algorithms.catalogue import ALGORITHMS
 from tests.algorithms.test_baselines import SETTINGS as WITH_PLAIN_LOOPS
+from tests.algorithms.test_muon import WITH_PLAIN_LOOPS as WITH_TORCHS_OPTIMIZERS
 from tests.support import ENGINES, VECTORS, double, trajectory, vectors_problem
 
 
@@ -49,4 +50,5 @@ def test_every_algorithm_has_reference_values():
     covered = {ALGORITHMS[case["algorithm"]] for case in cases}
     # It needs a model of several chunks, and so has a plain loop among the contracts.
     covered |= {ALGORITHMS[name] for name in WITH_PLAIN_LOOPS}
+    covered |= {ALGORITHMS[name] for name in WITH_TORCHS_OPTIMIZERS}
     assert covered | {fewsync.SparseLoCo} == set(ALGORITHMS.values())

@@ -6,7 +6,7 @@ from statistics import fmean
 import torch
 from torch import nn
 
-from fewsync.algorithms import Gradient, Round
+from fewsync.algorithms import Gradient, Round, model_layout
 from tests.support import flat
 
 
@@ -73,11 +73,13 @@ class _Autograd(Gradient):
 
 def any_algorithm(job):
     """The algorithm's hooks, called in the documented order."""
-    algorithm, model = job.algorithm, job.make_model()
+    layout = model_layout(model := job.make_model())
+    algorithm = job.algorithm.with_layout(layout)
     x, buffers = flat(model), dict(model.named_buffers())
     state, memories = algorithm.init_server(x), [algorithm.init_memory(x) for _ in job.clients]
     for number in range(job.rounds):
-        round = Round(number + 1, algorithm.lr * job.lr_decay**number, algorithm.weight_decay)
+        lr = algorithm.lr * job.lr_decay**number
+        round = Round(number + 1, lr, algorithm.weight_decay, layout=layout)
         received, uploads, ends = algorithm.broadcast(state, round), [], []
         for i, data in enumerate(job.clients):
             model = _model_with(job, buffers)

@@ -41,6 +41,7 @@ ON_THE_SERVER = [
 STATELESS = [
     algorithm
     for algorithm in ALGORITHMS
+    if not algorithm.needs_layout
     if not algorithm.init_memory(torch.zeros(1)) and not isinstance(algorithm, fewsync.FAFED)
 ]
 

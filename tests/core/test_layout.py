@@ -20,7 +20,7 @@ def test_views_undo_flatten_for_one_worker_and_for_a_stack(shapes, dtype):
     flat = layout.flatten(tensors)
     assert flat.dtype.itemsize >= 4
     for tensor, view, rows in zip(
-        tensors, layout.views(flat), layout.views(flat.expand(2, -1)), strict=True
+        tensors, layout.split(flat), layout.split(flat.expand(2, -1)), strict=True
     ):
         assert torch.equal(view.to(dtype), tensor)
         assert torch.equal(rows[1], view)

@@ -102,6 +102,7 @@ def test_it_equals_an_independent_loop_whatever_the_timing(method, overlap, wrap
 
 
 REFUSED = {"scaffold", "feddyn", "fedcm", "fafed", "moon"} | {n for n in ALGORITHMS if "mini" in n}
+REFUSED |= {"fedmuon", "fedadamw"}
 
 
 @pytest.mark.parametrize("name", sorted(REFUSED))

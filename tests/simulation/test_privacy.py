@@ -190,6 +190,7 @@ def test_the_servers_share_is_the_sampling_rate():
 
 
 REFUSED = {"local-adam", "local-adamom", "des-loc", "fedcada", "fafed", "fednova", "fedexp"}
+REFUSED |= {"fedmuon", "fedadamw"}
 
 
 @pytest.mark.parametrize("name", sorted(ALGORITHMS))

@@ -2,14 +2,18 @@
 
 from fewsync.algorithms.interface import Algorithm, Forward, Gradient, Packing, Round, Worker
 from fewsync.algorithms.local_steps import Composed, LocalSteps
+from fewsync.core.layers import model_layout
+from fewsync.core.layout import Layout
 
 __all__ = [
     "Algorithm",
     "Composed",
     "Forward",
     "Gradient",
+    "Layout",
     "LocalSteps",
     "Packing",
     "Round",
     "Worker",
+    "model_layout",
 ]

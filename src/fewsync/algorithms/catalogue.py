@@ -7,8 +7,11 @@ from fewsync.algorithms.asynchronous import FADAS, FedBuff
 from fewsync.algorithms.ditto import Ditto
 from fewsync.algorithms.drift_control import SCAFFOLD, FedCM, FedDyn, FedProx
 from fewsync.algorithms.fafed import FAFED
+from fewsync.algorithms.fedadamw import FedAdamW
+from fewsync.algorithms.fedmuon import FedMuon
 from fewsync.algorithms.fedsam import FedSAM
 from fewsync.algorithms.interface import Algorithm
+from fewsync.algorithms.local_muon import LocalMuon
 from fewsync.algorithms.local_optimizers import (
     DESLOC,
     DiLoCo,
@@ -51,6 +54,9 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "diloco": DiLoCo,
     "sparseloco": SparseLoCo,
     "des-loc": DESLOC,
+    "local-muon": LocalMuon,
+    "fedmuon": FedMuon,
+    "fedadamw": FedAdamW,
     "fedprox": FedProx,
     "scaffold": SCAFFOLD,
     "fedbuff": FedBuff,

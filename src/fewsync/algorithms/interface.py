@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from fewsync.core.errors import InputError
-from fewsync.core.settings import NonNegative, Positive, Settings
+from fewsync.core.layers import WithLayout
+from fewsync.core.layout import Layout
+from fewsync.core.settings import NonNegative, Positive
 from fewsync.core.state import State
 
 Rate: TypeAlias = float | Tensor
@@ -45,6 +47,9 @@ class Round:
             clients. It can be costly to call.
         on_clip: If this is not None, `Algorithm.clip` calls it with the fraction of each gradient's
             coordinates that clipping changed.
+        layout: This `Layout` says which parameters lie where in the vectors that the hook is given.
+            With `personal`, those vectors are whole during the steps, and are one part of the model
+            in `broadcast`, `finish` and `apply`.
 
     Examples:
         >>> import torch, fewsync
@@ -64,6 +69,7 @@ class Round:
     staleness: int = 0
     share: Callable[[], float] = lambda: 1.0
     on_clip: Callable[[Tensor], None] | None = None
+    layout: Layout = field(default_factory=lambda: Layout({}, torch.float32))
 
 
 @dataclass
@@ -215,7 +221,7 @@ class Asynchrony:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Algorithm(Settings, ABC):
+class Algorithm(WithLayout, ABC):
     """The base class of every algorithm, which defines what the server and the workers do.
 
     A subclass is a frozen dataclass whose fields are its settings. Once it defines `step`, `finish`
@@ -238,6 +244,9 @@ class Algorithm(Settings, ABC):
     Outside `added_loss`, an algorithm knows nothing of models, data or transport. All D trainable
     values form one flat vector, and a state is a dict of such tensors. A tensor has shape `[D]` for
     one worker or `[C, D]` for a stack of C workers, so reduce over the last axis only.
+
+    To work by layer, use `round.layout.views(vector)`. A hook that is given no round, such as
+    `init_server`, finds the same layout in `self.layout` if the class sets `needs_layout = True`.
 
     Args:
         lr: The workers take their local steps at this learning rate.
@@ -366,7 +375,9 @@ class Algorithm(Settings, ABC):
         """
         if y.dim() > x.dim():
             x = x.expand_as(y)
-            received = {name: value.expand(len(y), -1) for name, value in received.items()}
+            received = {
+                name: value.expand(len(y), *value.shape) for name, value in received.items()
+            }
         worker = Worker(x, y.copy_(x), received, memory, round)
         self.begin(worker)
         return worker

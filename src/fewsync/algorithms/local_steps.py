@@ -26,6 +26,11 @@ StatePolicy: TypeAlias = Literal["reset", "keep", "average"]
 _SGD = SGD()
 
 
+def fitted(rule: Rule, algorithm: Algorithm) -> Rule:
+    """Returns `rule` with the layout of the `algorithm` that it belongs to, if it needs one."""
+    return rule.with_layout(algorithm.layout) if rule.needs_layout else rule
+
+
 @dataclass(frozen=True, kw_only=True)
 class MeanChange(Algorithm):
     """The base of algorithms that define only `step`. The server takes x += η·mean(y − x)."""
@@ -88,6 +93,8 @@ class LocalSteps(Algorithm):
         for rule in (self.worker_rule(), self.server_rule()):
             if not isinstance(rule, Rule):
                 raise InputError(f"Expected a rule, such as fewsync.rules.Adam(), not {rule!r}.")
+            if rule.needs_layout:
+                vars(self)["needs_layout"] = True
 
     def worker_rule(self) -> Rule:
         """Returns the rule that turns a worker's gradient into a direction, by default SGD."""
@@ -119,26 +126,27 @@ class LocalSteps(Algorithm):
         return super().search_space() | {"server_lr": rates}
 
     def init_server(self, x: Tensor) -> State:
-        shared = self._averaged(self.worker_rule().init(x), 0)
-        return prefixed("server", self.server_rule().init(x)) | prefixed("worker", shared)
+        shared = self._averaged(fitted(self.worker_rule(), self).init(x), 0)
+        own = fitted(self.server_rule(), self).init(x)
+        return prefixed("server", own) | prefixed("worker", shared)
 
     def broadcast(self, state: State, round: Round) -> State:
         return self._averaged(under("worker", state), round.number - 1)
 
     def apply(self, x: Tensor, state: State, mean: State, round: Round) -> None:
-        own = under("server", state)
-        x.add_(self.server_rule().update(mean["delta"], own), alpha=self.server_rate(round))
+        rule, own = fitted(self.server_rule(), self), under("server", state)
+        x.add_(rule.update(mean["delta"], own), alpha=self.server_rate(round))
         state.update(prefixed("server", own) | prefixed("worker", under("worker", mean)))
 
     def describe(self, state: State) -> dict[str, float]:
-        return self.server_rule().describe(under("server", state))
+        return fitted(self.server_rule(), self).describe(under("server", state))
 
     def init_memory(self, x: Tensor) -> State:
-        return self.worker_rule().init(x) if self.state_policy() == "keep" else {}
+        return fitted(self.worker_rule(), self).init(x) if self.state_policy() == "keep" else {}
 
     def begin(self, worker: Worker) -> None:
         carried = worker.memory | cloned(worker.received)
-        worker.state = carried or self.worker_rule().init(worker.y)
+        worker.state = carried or fitted(self.worker_rule(), self).init(worker.y)
 
     def step(self, worker: Worker, gradient: Gradient) -> None:
         y, round = worker.y, worker.round
@@ -161,7 +169,7 @@ class LocalSteps(Algorithm):
 
     @cached_property
     def _worker_rule(self) -> Rule:
-        return self.worker_rule()
+        return fitted(self.worker_rule(), self)
 
     @cached_property
     def _is_plain_sgd(self) -> bool:

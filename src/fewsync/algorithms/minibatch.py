@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fewsync import rules
 from fewsync.algorithms.interface import Algorithm, Gradient, Round, Worker, add_scaled
+from fewsync.algorithms.local_steps import fitted
 from fewsync.core.settings import Decay, Fraction, NonNegative, Positive
 from fewsync.core.state import State
 
@@ -48,18 +49,19 @@ class MinibatchSGD(Algorithm):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.rule()  # A rule checks its own settings.
+        if self.rule().needs_layout:  # Making the rule also checks its settings.
+            vars(self)["needs_layout"] = True
 
     def rule(self) -> rules.Rule:
         """Returns the rule that turns the mean gradient into the server's direction."""
         return rules.SGD()
 
     def init_server(self, x: Tensor) -> State:
-        return self.rule().init(x)
+        return fitted(self.rule(), self).init(x)
 
     def apply(self, x: Tensor, state: State, mean: State, round: Round) -> None:
         g = self.prepare(mean["gradient"], x, round)
-        add_scaled(x, self.rule().update(g, state), round.lr, -1)
+        add_scaled(x, fitted(self.rule(), self).update(g, state), round.lr, -1)
 
     def begin(self, worker: Worker) -> None:
         y = worker.y

@@ -1,31 +1,131 @@
 """The map between a module's tensors and the flat vectors that algorithms work on."""
 
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
 from functools import reduce
+from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
-from fewsync.core.errors import InputError
+from fewsync.core.errors import InputError, unknown_name
+from fewsync.core.settings import Parsed
+
+
+def _joined(name: str, patterns: Any) -> str | None:
+    """Returns the patterns as one string, a form in which settings can be stored and compared."""
+    if patterns is None or isinstance(patterns, str):
+        return patterns
+    if not isinstance(patterns, Sequence) or not all(isinstance(each, str) for each in patterns):
+        raise InputError(f'{name} must be patterns, such as ["head.*"], not {patterns!r}.')
+    return ",".join(patterns)
+
+
+Patterns: TypeAlias = Annotated[str | Sequence[str] | None, Parsed(_joined)]
+"""Patterns of parameters' names, as a list or as one string with commas between them."""
+
+
+class Roles(NamedTuple):
+    """What a model's parameters are for, as `Layout` describes."""
+
+    matrices: frozenset[str]
+    embeddings: frozenset[str]
+    output: frozenset[str]
+    aliases: Mapping[str, str | None]
+    """Maps each name in the model to the parameter's first name, or to None if it is frozen."""
 
 
 class Layout:
-    """Records where each named tensor lies in a flat vector of shape ``[..., size]``."""
+    """Says where each of a model's trainable parameters lies in a flat vector, and what it is for.
 
-    def __init__(self, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> None:
-        self.names = list(tensors)
-        self.shapes = [tensor.shape for tensor in tensors.values()]
-        self.sizes = [tensor.numel() for tensor in tensors.values()]
+    A hook finds the layout in `round.layout`, and `model_layout(model)` makes one by hand. A tied
+    parameter appears once, under its first name.
+
+    The roles are read from the modules. Embeddings are the weights of `nn.Embedding` and
+    `nn.EmbeddingBag`, and bare parameters with names such as `pos_embed` or `cls_token`. The output
+    layer is the last layer of each module that is named `head`, `*_head`, `classifier`, `score` or
+    `output_layer`. If there is no such module, it is the last layer that was added to the model. A
+    peft adapter has the role of the layer that it adapts. `with_roles` corrects a wrong guess.
+
+    Args:
+        shapes: This maps each parameter's name to its shape, in order.
+        dtype: This is the dtype of the flat vector.
+        roles: This says what each tensor is for. By default, none has a role.
+
+    Attributes:
+        names: These are the parameters' names, in the order in which they lie in the vector.
+        shapes: These are the parameters' shapes, in the same order.
+        sizes: These are the parameters' numbers of elements, in the same order.
+        size: This is the length of the vector.
+        matrices: This set names the weights that have two or more axes, such as those of dense
+            layers, convolutions and embeddings. Biases and gains are not among them.
+        embeddings: This set names the embeddings.
+        output: This set names the output layer's parameters. A weight that is tied to an embedding
+            is in both sets.
+        hidden: This set names the matrices that are in neither `embeddings` nor `output`.
+
+    Examples:
+        >>> import torch, fewsync
+        >>> model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Linear(4, 2))
+        >>> layout = fewsync.algorithms.model_layout(model)
+        >>> layout.views(torch.zeros(5, layout.size))["0.weight"].shape
+        torch.Size([5, 4, 3])
+        >>> sorted(layout.hidden), sorted(layout.output)
+        (['0.weight'], ['1.bias', '1.weight'])
+    """
+
+    def __init__(
+        self, shapes: Mapping[str, torch.Size], dtype: torch.dtype, roles: Roles | None = None
+    ) -> None:
+        self.names = list(shapes)
+        self.shapes = list(shapes.values())
+        self.sizes = [shape.numel() for shape in self.shapes]
         self.size = sum(self.sizes)
         self.dtype = dtype
+        none = frozenset[str]()
+        self._roles = roles or Roles(none, none, none, {name: name for name in shapes})
+        self.matrices, self.embeddings, self.output = (
+            names.intersection(shapes) for names in self._roles[:3]
+        )
+        self.hidden = self.matrices - self.embeddings - self.output
+
+    def views(self, vector: Tensor) -> dict[str, Tensor]:
+        """Returns each parameter's part of `vector` by name, as a view of shape ``[..., *shape]``.
+
+        `vector` has the shape ``[..., size]``. Changing a view in place changes the vector.
+        """
+        if vector.shape[-1:] != (self.size,):
+            raise InputError(
+                f"A tensor of shape {list(vector.shape)} does not fit this layout, whose vectors "
+                f"have {self.size} values. Use the round.layout of the hook that got the tensor."
+            )
+        return dict(zip(self.names, self.split(vector), strict=True))
+
+    def with_roles(self, embeddings: Patterns = None, output: Patterns = None) -> "Layout":
+        """Returns a layout whose `embeddings` and `output` are those that these patterns match.
+
+        A pattern such as ``"head.*"`` is matched against every name of a parameter, as for
+        `personal`. None leaves a role as it is, and ``[]`` gives it to no parameter.
+        """
+        roles = self._roles
+        if (patterns := _joined("embeddings", embeddings)) is not None:
+            roles = roles._replace(embeddings=self._matching(patterns))
+        if (patterns := _joined("output", output)) is not None:
+            roles = roles._replace(output=self._matching(patterns))
+        return Layout(dict(zip(self.names, self.shapes, strict=True)), self.dtype, roles)
+
+    def part(self, names: Container[str]) -> "Layout":
+        """Returns the layout of a vector that holds only the parameters with these `names`."""
+        shapes = zip(self.names, self.shapes, strict=True)
+        return Layout({n: shape for n, shape in shapes if n in names}, self.dtype, self._roles)
 
     def flatten(self, tensors: Iterable[Tensor]) -> Tensor:
         """Returns a new vector that holds `tensors`, which must be in the order of `names`."""
         return torch.cat([tensor.detach().reshape(-1).to(self.dtype) for tensor in tensors])
 
-    def views(self, flat: Tensor) -> list[Tensor]:
-        """Returns each tensor as a view of `flat`, keeping any leading axes of `flat`."""
+    def split(self, flat: Tensor) -> list[Tensor]:
+        """Returns the views of `flat` as a list, in the order of `names`."""
         parts = flat.split_with_sizes(self.sizes, dim=-1)
         leading = flat.shape[:-1]
         return [part.view(leading + shape) for part, shape in zip(parts, self.shapes, strict=True)]
@@ -34,8 +134,17 @@ class Layout:
     def write(self, flat: Tensor, tensors: Sequence[Tensor]) -> None:
         """Copies `flat` into `tensors`, which keep their dtypes."""
         # Not `_foreach_copy_`, which corrupts mixed dtypes on CUDA in older releases of torch.
-        for tensor, view in zip(tensors, self.views(flat), strict=True):
+        for tensor, view in zip(tensors, self.split(flat), strict=True):
             tensor.copy_(view)
+
+    def _matching(self, patterns: str) -> frozenset[str]:
+        aliases, found = self._roles.aliases, set()
+        for pattern in filter(None, map(str.strip, patterns.split(","))):
+            if not (names := [name for name in aliases if fnmatchcase(name, pattern)]):
+                layers = {f"{name.rpartition('.')[0]}.*" for name in aliases if "." in name}
+                raise unknown_name("parameter", pattern, {*aliases, *layers})
+            found |= {aliases[name] for name in names}
+        return frozenset(filter(None, found))
 
 
 def trainable_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -58,10 +167,11 @@ def parameter_layout(model: nn.Module) -> Layout:
     return layout_of(trainable_parameters(model))
 
 
-def layout_of(parameters: Mapping[str, Tensor]) -> Layout:
+def layout_of(parameters: Mapping[str, Tensor], roles: Roles | None = None) -> Layout:
     """Returns a layout in at least float32, so that small steps are not rounded away."""
     dtypes = (parameter.dtype for parameter in parameters.values())
-    return Layout(parameters, reduce(torch.promote_types, dtypes, torch.float32))
+    shapes = {name: parameter.shape for name, parameter in parameters.items()}
+    return Layout(shapes, reduce(torch.promote_types, dtypes, torch.float32), roles)
 
 
 def describe_tensors(model: nn.Module) -> dict[str, str]:

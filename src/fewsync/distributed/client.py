@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fewsync.algorithms.interface import Algorithm, Round, Worker
 from fewsync.core.buffers import set_buffers, shared_buffers
 from fewsync.core.errors import InputError
+from fewsync.core.layout import Layout
 from fewsync.core.state import State, cloned, prefixed, under
 from fewsync.core.transport import Transport
 from fewsync.distributed import overlap
@@ -46,6 +47,7 @@ class LocalClient:
     """Takes one rank's local steps, and turns them into an update at the end of each round."""
 
     algorithm: Algorithm
+    layout: Layout
     model: nn.Module
     weights: FlatWeights
     inner: InnerOptimizer | None

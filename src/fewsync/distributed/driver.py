@@ -54,7 +54,7 @@ class GroupSetting:
         if self._vector is None:
             self._vector = self._weights.y.new_empty(self._weights.y.shape)
         if values != self._values:
-            for view, value in zip(self._weights.layout.views(self._vector), values, strict=True):
+            for view, value in zip(self._weights.layout.split(self._vector), values, strict=True):
                 view.fill_(value)
             self._values = values
         return self._vector
@@ -110,7 +110,8 @@ class Driver:
         return not moved and torch.equal(client.weights.y, self.server.x)
 
     def start(self, buffers: State) -> None:
-        server = Server.start(self.client.algorithm, self.client.weights.y.clone(), buffers)
+        client = self.client
+        server = Server.start(client.algorithm, client.layout, client.weights.y.clone(), buffers)
         self.global_state = GlobalState(server)
         self._start_round()
 
@@ -289,7 +290,8 @@ class Driver:
         settings = settings or rates_and_decays(groups)
         number = self.server.steps + 1 + (self._pending is not None)
         lr = self._lr(groups, settings[: len(groups)])
-        return Round(number, lr, self._weight_decay(groups, settings[len(groups) :]))
+        decay = self._weight_decay(groups, settings[len(groups) :])
+        return Round(number, lr, decay, layout=self.client.layout)
 
     @contextmanager
     def _waiting(self) -> Iterator[None]:
@@ -336,7 +338,7 @@ class Driver:
             name: value.to(client.weights.y.device) for name, value in saved["tensors"].items()
         }
         rounds, steps = progress["round"] - 1, progress["shared_steps"]
-        loaded = GlobalState.of(client.algorithm, tensors, rounds, steps)
+        loaded = GlobalState.of(client.algorithm, client.layout, tensors, rounds, steps)
         self.global_state = loaded._replace(history=History(*progress["history"]))
         self.stats, self._residuals = SyncStats(**saved["stats"]), under("residuals", tensors)
         self._calls, self._failures = progress["ticks"], progress["failures"]

@@ -393,7 +393,8 @@ def caught_up(
         transport.send(tensors[name].contiguous(), leader, behind)
     if transport.rank not in behind:
         return own, place
-    return GlobalState.of(server.algorithm, tensors, rounds, steps), Place(*at) if at else None
+    healed = GlobalState.of(server.algorithm, server.layout, tensors, rounds, steps)
+    return healed, Place(*at) if at else None
 
 
 def _labels(names: list[str]) -> list[str]:

@@ -208,13 +208,15 @@ class LocalOptimizer(Optimizer):
             for inner_group in inner.param_groups:
                 checks.check_group(inner_group, set(self._trainable), own_rule=False)
             self._inner, self.defaults = inner, inner.defaults
-        if self._overlap:
-            check_can_overlap(self._algorithm)
         if patterns := checked_patterns(personal):
             checks.check_personal(
                 inner=inner, param_groups=param_groups, overlap=overlap, lighthouse=lighthouse
             )
-        self._algorithm, self._personal, _ = personalise(self._algorithm, model, patterns)
+        self._algorithm, self._layout, self._personal, _ = personalise(
+            self._algorithm, model, patterns
+        )
+        if self._overlap:
+            check_can_overlap(self._algorithm, self._layout)
 
         parameters = [(tuple(p.shape), p.dtype, p.requires_grad) for p in model.parameters()]
         # What a checkpoint must match.
@@ -237,7 +239,7 @@ class LocalOptimizer(Optimizer):
             "overlap": self._overlap,
             "whether sync_every is auto": bool(self._auto),
         }
-        uplink = Uplink(compression, algorithm.packings())
+        uplink = Uplink(compression, self._algorithm.packings())
         all_reduce = AllReduce(uplink, checked("bucket_bytes", bucket_bytes, Count))
 
         device = self._trainable[0].device
@@ -555,7 +557,7 @@ class LocalOptimizer(Optimizer):
         checkpoints.check_saved(own, self._description())
         if self._inner is not None:
             lr = rates_and_decays(rest["param_groups"])[0]
-            own = migration.add_state_of_hooks(own, self._algorithm, lr)
+            own = migration.add_state_of_hooks(own, self._algorithm, self._layout, lr)
         self._weight_hooks.close()
         if weights:
             for hook in checkpoints.keep_weights(self._model, cloned(weights)):
@@ -642,7 +644,9 @@ class LocalOptimizer(Optimizer):
         if self._inner is not None:
             assert isinstance(algorithm, LocalSteps)
             inner = InnerOptimizer(algorithm, weights, self._inner, self._inner_state)
-        client = LocalClient(algorithm, self._model, weights, inner, self._site, self._personal)
+        client = LocalClient(
+            algorithm, self._layout, self._model, weights, inner, self._site, self._personal
+        )
         groups = partial(getattr, self, "param_groups")
         schedule = Schedule(groups, self._schedulers) if self._lighthouse or self._auto else None
         return Driver(client, groups, self._synchronise, self._overlap, self._auto, schedule)

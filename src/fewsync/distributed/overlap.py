@@ -16,9 +16,10 @@ import torch
 from torch import Tensor
 
 from fewsync.algorithms.interface import Algorithm, Worker
-from fewsync.algorithms.local_steps import LocalSteps
+from fewsync.algorithms.local_steps import LocalSteps, fitted
 from fewsync.core.buffers import buffer_changes, changed_buffers
 from fewsync.core.errors import InputError
+from fewsync.core.layout import Layout
 from fewsync.core.state import State, prefixed, under
 from fewsync.distributed.inner import InnerTensors
 from fewsync.distributed.quorum import History
@@ -77,7 +78,9 @@ class PendingSync:
         device: torch.device = global_state.server.x.device
         tensors = {name: tensor.to(device) for name, tensor in saved["tensors"].items()}
         if healed := under("shared", tensors):
-            global_state = GlobalState.of(algorithm, healed, *saved["shared"])
+            global_state = GlobalState.of(
+                algorithm, global_state.server.layout, healed, *saved["shared"]
+            )
         global_state = global_state._replace(history=History(*saved["history"]))
         headers = [SyncHeader._make(row) for row in saved["statuses"]]
         result = SyncResult(
@@ -112,7 +115,7 @@ def in_background(function: Callable[[], Value], daemon: bool) -> Future[Value]:
     return future
 
 
-def check_can_overlap(algorithm: Algorithm) -> None:
+def check_can_overlap(algorithm: Algorithm, layout: Layout) -> None:
     """Raises an `InputError` if the algorithm cannot begin a round before the last sync ends."""
     name, hooks = type(algorithm).__name__, {"start", "begin", "broadcast"}
     cls = next(c for c in type(algorithm).__mro__ if (hooks | {"can_overlap"}) & set(vars(c)))
@@ -122,8 +125,8 @@ def check_can_overlap(algorithm: Algorithm) -> None:
             "round. A class whose workers do not may set can_overlap = True."
         )
     if isinstance(algorithm, LocalSteps):
-        rule = algorithm.worker_rule()
-        for entry in rule.init(torch.zeros(1)):
+        rule = algorithm.worker_rule().with_layout(layout)
+        for entry in rule.init(torch.zeros(layout.size if rule.needs_layout else 1)):
             if entry not in rule.decays() and algorithm.averages(entry, 0):
                 raise InputError(
                     f"{name} cannot take overlap=: it averages {type(rule).__name__}'s {entry}, "
@@ -134,7 +137,9 @@ def check_can_overlap(algorithm: Algorithm) -> None:
 def move_worker(algorithm: Algorithm, worker: Worker, broadcast: Broadcast, steps: int) -> None:
     """Applies the formulas at the top of this file, for a sync that started `steps` ago."""
     worker.y.sub_(worker.x).add_(broadcast.x)
-    decays = algorithm.worker_rule().decays() if isinstance(algorithm, LocalSteps) else {}
+    decays = {}
+    if isinstance(algorithm, LocalSteps):
+        decays = fitted(algorithm.worker_rule(), algorithm).decays()
     for name, mean in broadcast.received.items():
         if name in decays and name in worker.received:
             share = decays[name] ** steps

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fewsync.algorithms.interface import Algorithm
+from fewsync.core.layout import Layout
 from fewsync.core.state import State, prefixed, under
 from fewsync.core.transport import SyncError, Transport
 from fewsync.distributed.all_reduce import AllReduce
@@ -45,9 +46,11 @@ class GlobalState(NamedTuple):
         return {"x": x} | prefixed("buffers", buffers) | prefixed("server", state)
 
     @classmethod
-    def of(cls, algorithm: Algorithm, tensors: State, rounds: int, steps: int) -> "GlobalState":
+    def of(
+        cls, algorithm: Algorithm, layout: Layout, tensors: State, rounds: int, steps: int
+    ) -> "GlobalState":
         buffers, state = under("buffers", tensors), under("server", tensors)
-        return cls(Server(algorithm, tensors["x"], buffers, state, rounds), steps)
+        return cls(Server(algorithm, layout, tensors["x"], buffers, state, rounds), steps)
 
 
 class SyncHeader(NamedTuple):

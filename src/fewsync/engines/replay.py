@@ -78,7 +78,7 @@ class Replay:
             raise Unsupported(first_line(error)) from error
 
     def _run(self, at: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-        graph, numbers, weights = self._graph, self._graph.trace.numbers, self._layout.views(at)
+        graph, numbers, weights = self._graph, self._graph.trace.numbers, self._layout.split(at)
         masks = (mask.value for mask in graph.masks)
         given = *graph.parameters, *graph.buffers.values(), *graph.batch, *masks
         tensors = graph.trace.constants | dict(zip(given, (*weights, *inputs), strict=True))

@@ -119,8 +119,8 @@ def train(
     x = weights.y.clone()
     buffers = {n: b.detach().clone() for n, b in shared_buffers(model).items() if n in arrays}
     received = {name: v.to(x) for name, v in from_record(records.get(BROADCAST) or {}).items()}
-    round = Round(instructions.number, instructions.lr, algorithm.weight_decay)
-    algorithm, personal, _ = personalise(algorithm, model, instructions.personal)
+    algorithm, layout, personal, _ = personalise(algorithm, model, instructions.personal)
+    round = Round(instructions.number, instructions.lr, algorithm.weight_decay, layout=layout)
     memory, _ = _restore_memory(context, instructions, algorithm, model, x)
     has_lost = bool(memory or _own_buffers(model, personal)) and is_lost(context, instructions)
     if has_lost:

@@ -31,13 +31,13 @@ class GlobalModel:
     def __init__(
         self, algorithm: Algorithm, model: nn.Module, patterns: Sequence[str] = ()
     ) -> None:
-        algorithm, self.personal, _ = personalise(algorithm, model, patterns)
+        algorithm, layout, self.personal, _ = personalise(algorithm, model, patterns)
         self.patterns = list(patterns)
         self.map = StateDictMap(model)
         self.arrays = to_record(model.state_dict())
         """The model as the clients get it."""
         self._sent, buffers = self.map.read(self.arrays)
-        self.server = Server.start(algorithm, self._sent, buffers)
+        self.server = Server.start(algorithm, layout, self._sent, buffers)
         """The server's `x` is a master copy, which keeps steps too small for half precision."""
         self._just_loaded = False
 
@@ -63,7 +63,7 @@ class GlobalModel:
         server = self.server
         x = server.x.where(x == self._sent, x)
         if not server.steps:  # Before the first step, the server's state may depend on the model.
-            server = Server.start(server.algorithm, x, buffers)
+            server = Server.start(server.algorithm, server.layout, x, buffers)
         self._set_server(replace(server, x=x, buffers=buffers), like=arrays)
 
     def is_still(self, arrays: ArrayRecord) -> bool:
@@ -85,7 +85,9 @@ class GlobalModel:
         self.map.add_buffers({name: saved[name] for name in names})
         arrays = to_record({key: saved[key] for key in fields["keys"]})
         buffers = self.map.read(arrays)[1]
-        server = Server(self.server.algorithm, tensors["x"], buffers, state, fields["steps"])
+        server = replace(
+            self.server, x=tensors["x"], buffers=buffers, state=state, steps=fields["steps"]
+        )
         self._set_server(server, like=arrays)
         self._just_loaded = True
 
@@ -157,7 +159,7 @@ class StateDictMap:
 
         Its keys, dtypes and frozen weights are those of `like`.
         """
-        tensors = {**dict(zip(self.layout.names, self.layout.views(x), strict=True)), **buffers}
+        tensors = {**self.layout.views(x), **buffers}
         record = ArrayRecord()
         for key, array in like.items():
             if name := self._names[key]:

@@ -72,7 +72,7 @@ def asks_for_share(server: Server) -> bool:
         asked = True
         return 1.0
 
-    round = Round(1, server.algorithm.lr, share=share)
+    round = Round(1, server.algorithm.lr, share=share, layout=server.layout)
     server.unchecked_step(blank_update(server.algorithm, server.broadcast(round), round), round)
     return asked
 

@@ -417,7 +417,8 @@ class Strategy(FedAvg):
             self._pool.restart("a private run keeps no record of which nodes have theirs")
         elif self._pool is not None:
             self._pool.resume(fields["pool"])
-        has_memory = self._pool is None and self._algorithm.init_memory(self._model.server.x)
+        server = self._model.server
+        has_memory = self._pool is None and server.algorithm.init_memory(server.x)
         if self._model.personal or has_memory:
             logger.warning(
                 "fewsync: %s keeps memory on the nodes, and a new Flower run starts without it. "

@@ -68,7 +68,7 @@ class TrainingRound:
     def algorithm_round(self) -> Round:
         """Returns the round as a client sees it."""
         server = self.model.server
-        return Round(server.steps + 1, self.lr, server.algorithm.weight_decay)
+        return Round(server.steps + 1, self.lr, server.algorithm.weight_decay, layout=server.layout)
 
     def instructions(self, node: int, arrays_key: str) -> Instructions:
         return Instructions(

@@ -150,8 +150,8 @@ def _products(objective: DataLoss, part: Part) -> Callable[[Tensor], Tensor]:
     varying = [i for i, g in enumerate(gradients) if g is not None and g.requires_grad]
 
     def product(vector: Tensor) -> Tensor:
-        result, pieces = torch.zeros_like(vector), layout.views(vector)
-        for parameter, view in zip(parameters, layout.views(result), strict=True):
+        result, pieces = torch.zeros_like(vector), layout.split(vector)
+        for parameter, view in zip(parameters, layout.split(result), strict=True):
             parameter.grad = view
         try:
             # `autograd.grad` would silently skip a `once_differentiable` operation.

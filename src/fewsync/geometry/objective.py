@@ -120,7 +120,7 @@ def filter_sizes(flat: Tensor, layout: Layout) -> Tensor:
     A filter is a slice along the first axis of a tensor with two or more dimensions.
     """
     sizes = torch.zeros_like(flat)
-    for tensor, out in zip(layout.views(flat), layout.views(sizes), strict=True):
+    for tensor, out in zip(layout.split(flat), layout.split(sizes), strict=True):
         if tensor.dim() > 1:
             out.copy_(tensor.square().mean(tuple(range(1, tensor.dim())), keepdim=True).sqrt())
     return sizes

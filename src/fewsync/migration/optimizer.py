@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from fewsync.algorithms.interface import Algorithm, Round
-from fewsync.core.layout import structure_of
+from fewsync.core.layout import Layout, structure_of
 from fewsync.core.settings import check_same
 from fewsync.core.state import State, prefixed, under
 from fewsync.rounds.client import Client
@@ -35,7 +35,9 @@ def own_part(own: dict[str, Any], model: nn.Module, ranks: int, length: int) -> 
     return {"parameters": (), "ranks": ranks} | own | {"identity": identity, "training": training}
 
 
-def add_state_of_hooks(own: dict[str, Any], algorithm: Algorithm, lr: float) -> dict[str, Any]:
+def add_state_of_hooks(
+    own: dict[str, Any], algorithm: Algorithm, layout: Layout, lr: float
+) -> dict[str, Any]:
     """Adds the state of the algorithm's hooks, which 0.1 did not save beside an inner optimizer.
 
     That state starts afresh, in a round whose learning rate is `lr`.
@@ -46,7 +48,7 @@ def add_state_of_hooks(own: dict[str, Any], algorithm: Algorithm, lr: float) -> 
     x = tensors["x"]
     tensors = prefixed("server", algorithm.init_server(x)) | tensors
     if not under("worker/memory", tensors) | under("worker/state", tensors):
-        round = Round(training["progress"]["round"], lr)
+        round = Round(training["progress"]["round"], lr, layout=layout)
         sent = Broadcast(x, {}, algorithm.broadcast(under("server", tensors), round))
         if "worker/x" in tensors:
             sent = Broadcast(tensors["worker/x"], {}, under("worker/received", tensors))

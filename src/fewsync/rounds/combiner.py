@@ -99,14 +99,15 @@ def _combine(
     if not (first := {name: value for name, value in first.items() if name not in result}):
         return result
     like = next(iter((under("upload", first) or first).values()))
-    layout = Layout(first, torch.promote_types(like.dtype, torch.float32))
+    shapes = {name: value.shape for name, value in first.items()}
+    layout = Layout(shapes, torch.promote_types(like.dtype, torch.float32))
     rows = like.new_empty(len(updates), layout.size, dtype=layout.dtype)
-    for name, columns in zip(layout.names, layout.views(rows), strict=True):
+    for name, columns in layout.views(rows).items():
         torch.stack([update[name].to(layout.dtype) for update in updates], out=columns)
     updates.clear()
-    views = dict(zip(layout.names, layout.views(rows), strict=True))
+    views = layout.views(rows)
     scales = _shrink_buffers(views) if isinstance(aggregator, Krum | GeometricMedian) else {}
-    parts = zip(layout.names, layout.views(aggregator(rows, seed)), strict=True)
+    parts = zip(layout.names, layout.split(aggregator(rows, seed)), strict=True)
     # The division makes a copy. A view in the server's state could keep all of `rows` alive.
     return result | {n: (part / scales.get(n, 1)).to(first[n].dtype) for n, part in parts}
 

@@ -1,6 +1,6 @@
 """Implements `personal=`, which keeps chosen tensors on each client under any algorithm."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from itertools import groupby
@@ -12,7 +12,8 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from fewsync.algorithms.interface import Algorithm, Asynchrony, Gradient, Round, Worker
 from fewsync.core.errors import InputError, unknown_name
-from fewsync.core.layout import parameter_layout
+from fewsync.core.layers import model_layout
+from fewsync.core.layout import Layout, trainable_parameters
 from fewsync.core.state import State, prefixed, under
 
 _OWN = "personal"
@@ -26,11 +27,14 @@ PERSONAL_WEIGHTS = f"{_OWN}/x"
 class Parts:
     """Cuts flat vectors ``[..., size]`` into a shared and a personal part, and joins them again."""
 
-    def __init__(self, sizes: Sequence[int], are_personal: Sequence[bool]) -> None:
-        runs = groupby(zip(are_personal, sizes, strict=True), key=lambda pair: pair[0])
-        self._runs = [(personal, sum(size for _, size in run)) for personal, run in runs]
-        self.size = sum(sizes)
-        self.personal_size = sum(size for personal, size in self._runs if personal)
+    def __init__(self, layout: Layout, personal: Container[str]) -> None:
+        self._is_personal = {name: name in personal for name in layout.names}
+        pairs = zip(self._is_personal.values(), layout.sizes, strict=True)
+        runs = groupby(pairs, key=lambda pair: pair[0])
+        self._runs = [(kind, sum(size for _, size in run)) for kind, run in runs]
+        self.shared = layout.part({name for name in layout.names if name not in personal})
+        self.personal = layout.part(personal)
+        self.size, self.personal_size = layout.size, self.personal.size
 
     def part(self, vector: Tensor, personal: bool) -> Tensor:
         """Returns a copy of the personal or the shared part of `vector`.
@@ -45,6 +49,22 @@ class Parts:
             start += size
         return torch.cat(pieces, -1)
 
+    def part_of_state(self, state: State, personal: bool) -> State:
+        """Returns a copy of the personal or the shared part of each of the entries of `state`."""
+        return {
+            key: self.part(value, personal)
+            for key, value in state.items()
+            if self._kind(key) in (None, personal)
+        }
+
+    def _kind(self, key: str) -> bool | None:
+        """Returns whether an entry such as "m/0.weight" is personal, as its parameter is or not.
+
+        Returns None for an entry that is not named after a parameter. A plain word such as "v"
+        never counts, since an algorithm and a model may both use it by chance.
+        """
+        return self._is_personal.get(key.rpartition("/")[2]) if {"/", "."} & set(key) else None
+
     def join(self, shared: Tensor, own: Tensor) -> Tensor:
         """Returns the whole vector, given its `shared` part and its personal part, `own`."""
         pieces, starts = [], [0, 0]
@@ -55,10 +75,10 @@ class Parts:
 
     def join_states(self, shared: State, own: State) -> State:
         """Joins each shared vector to its personal part in `own`, or to zeros if it has none."""
-        joined = dict(shared)
+        joined = shared | {key: value for key, value in own.items() if self._kind(key)}
         for name, value in shared.items():
             leading, mine = value.shape[:-1], own.get(name)
-            if value.shape[-1:] == (self.size - self.personal_size,):
+            if value.shape[-1:] == (self.shared.size,) and self._kind(name) is None:
                 mine = value.new_zeros(*leading, self.personal_size) if mine is None else mine
                 if mine.shape[-1:] == (self.personal_size,):
                     joined[name] = self.join(value, mine)
@@ -74,16 +94,23 @@ class Personalised(Algorithm):
     the server to provide a worker's state, as SCAFFOLD does, or to take the step itself, as
     MinibatchSGD does. Then `serves_itself` is true, and each client runs the server's hooks on its
     own personal part.
+
+    `inner` has the layout of the whole model. `on_shared` and `on_personal` are the same algorithm
+    with the layout of each part.
     """
 
     inner: Algorithm
+    on_shared: Algorithm
+    on_personal: Algorithm
     parts: Parts
     serves_itself: bool
 
     def __post_init__(self) -> None:
         # Use the inner algorithm's own bound methods, so that `overrides` sees which it overrides.
-        for hook in ("step_limit", "added_loss", "packings", "broadcast", "describe"):
+        for hook in ("step_limit", "added_loss"):
             vars(self)[hook] = getattr(self.inner, hook)
+        for hook in ("packings", "describe"):
+            vars(self)[hook] = getattr(self.on_shared, hook)
         vars(self)["needs_everyone"] = self.inner.needs_everyone
 
     def __repr__(self) -> str:
@@ -94,25 +121,31 @@ class Personalised(Algorithm):
         return self.inner.asynchrony
 
     def init_server(self, x: Tensor) -> State:
-        return self.inner.init_server(self.parts.part(x, False))
+        return self.on_shared.init_server(self.parts.part(x, False))
+
+    def broadcast(self, state: State, round: Round) -> State:
+        return self.on_shared.broadcast(state, replace(round, layout=self.parts.shared))
 
     def apply(self, x: Tensor, state: State, mean: State, round: Round) -> None:
         shared = self.parts.part(x, False)
-        self.inner.apply(shared, state, mean, round)
+        self.on_shared.apply(shared, state, mean, replace(round, layout=self.parts.shared))
         x.copy_(self.parts.join(shared, self.parts.part(x, True)))
 
     def init_memory(self, x: Tensor) -> State:
         own = {"x": self.parts.part(x, True)}
         if self.serves_itself:
-            own |= prefixed("server", self.inner.init_server(own["x"]))
+            own |= prefixed("server", self.on_personal.init_server(own["x"]))
         return self.inner.init_memory(x) | prefixed(_OWN, own)
 
     def start(self, y: Tensor, x: Tensor, received: State, memory: State, round: Round) -> Worker:
         own, parts = _take_own(memory), self.parts
         shared = {"x": parts.part(x, False)} | prefixed("received", received)
         if y.dim() > x.dim():
-            shared = {name: value.expand(len(y), -1) for name, value in shared.items()}
-        sent = self.inner.broadcast(under("server", own), round) if self.serves_itself else {}
+            shared = {name: value.expand(len(y), *value.shape) for name, value in shared.items()}
+        sent: State = {}
+        if self.serves_itself:
+            own_round = replace(round, layout=parts.personal)
+            sent = self.on_personal.broadcast(under("server", own), own_round)
         received = parts.join_states(under("received", shared), sent)
         worker = self.inner.start(y, parts.join(shared["x"], own["x"]), received, memory, round)
         worker.memory.update(prefixed(_OWN, own))
@@ -122,12 +155,12 @@ class Personalised(Algorithm):
         self.inner.step(worker, gradient)
 
     def finish(self, worker: Worker) -> State:
-        inner, server = self.inner, under("server", _take_own(worker.memory))
+        inner, server = self.on_personal, under("server", _take_own(worker.memory))
         shared, mine = self._part_of(worker, False), self._part_of(worker, True)
         # Adding 0·norm makes the upload NaN if the personal part is not finite, so both are
         # dropped.
         shared.y.add_(torch.linalg.vector_norm(mine.y, dim=-1, keepdim=True).mul_(0))
-        upload, x = inner.finish(shared), mine.y.clone()
+        upload, x = self.on_shared.finish(shared), mine.y.clone()
         if self.serves_itself:
             stepped = mine.x.clone()
             inner.apply(stepped, server, inner.finish(mine), replace(mine.round, on_clip=None))
@@ -149,10 +182,11 @@ class Personalised(Algorithm):
     def _part_of(self, worker: Worker, personal: bool) -> Worker:
         x, y = (self.parts.part(vector, personal) for vector in (worker.x, worker.y))
         received, memory, state = (
-            {name: self.parts.part(value, personal) for name, value in tensors.items()}
+            self.parts.part_of_state(tensors, personal)
             for tensors in (worker.received, worker.memory, worker.state)
         )
-        return Worker(x, y, received, memory, worker.round, state)
+        layout = self.parts.personal if personal else self.parts.shared
+        return Worker(x, y, received, memory, replace(worker.round, layout=layout), state)
 
 
 def with_personal(algorithm: Algorithm, x: Tensor, own: Tensor) -> Tensor:
@@ -211,6 +245,8 @@ class Personal(NamedTuple):
     """The result of applying the patterns of `personal=` to one model and algorithm."""
 
     algorithm: Algorithm
+    layout: Layout
+    """The layout of the whole model, which a driver puts in each `Round`."""
     names: frozenset[str] = frozenset()
     """The personal tensors' keys in the state dict, including every name of a tied tensor."""
     parameters: int = 0
@@ -225,9 +261,11 @@ def checked_patterns(personal: Iterable[str] | str | None) -> tuple[str, ...]:
 
 
 def personalise(algorithm: Algorithm, model: nn.Module, patterns: Sequence[str]) -> Personal:
-    """Finds the tensors that match `patterns`, and wraps `algorithm` if any are trainable."""
+    """Gives `algorithm` the model's layout, and wraps it if `patterns` match trainable tensors."""
+    layout = model_layout(model)
+    whole = algorithm.with_layout(layout)
     if not patterns:
-        return Personal(algorithm)
+        return Personal(whole, layout)
     tensors, chosen = model.state_dict(keep_vars=True), set()
     for pattern in patterns:
         if not (found := {id(t) for name, t in tensors.items() if fnmatchcase(name, pattern)}):
@@ -235,19 +273,22 @@ def personalise(algorithm: Algorithm, model: nn.Module, patterns: Sequence[str])
             raise unknown_name("personal tensor", pattern, {*tensors, *layers})
         chosen |= found
     names = frozenset(name for name, tensor in tensors.items() if id(tensor) in chosen)
-    layout = parameter_layout(model)
-    parts = Parts(layout.sizes, [name in names for name in layout.names])
+    trained = zip(layout.names, trainable_parameters(model).values(), strict=True)
+    parts = Parts(layout, {name for name, parameter in trained if id(parameter) in chosen})
     if parts.personal_size == parts.size:
         raise InputError("personal names every trainable parameter, so nothing would be shared.")
     if not parts.personal_size:
-        return Personal(algorithm, names)
-    state = algorithm.init_server(torch.zeros(parts.personal_size, dtype=layout.dtype))
-    sends = any(algorithm.broadcast(state, Round(number, algorithm.lr)) for number in (1, 2))
+        return Personal(whole, layout, names)
+    own = algorithm.with_layout(parts.personal)
+    state = own.init_server(torch.zeros(parts.personal_size, dtype=layout.dtype))
+    sends = any(own.broadcast(state, Round(n, own.lr, layout=parts.personal)) for n in (1, 2))
     wrapped = Personalised(
         lr=algorithm.lr,
         weight_decay=algorithm.weight_decay,
-        inner=algorithm,
+        inner=whole,
+        on_shared=algorithm.with_layout(parts.shared),
+        on_personal=own,
         parts=parts,
         serves_itself=sends or algorithm.steps_on_server,
     )
-    return Personal(wrapped, names, parts.personal_size)
+    return Personal(wrapped, layout, names, parts.personal_size)

@@ -272,7 +272,7 @@ def _magnitudes(server: Server) -> Iterable[str]:
     # Every period divides 0, so in round 0 a `LocalSteps` averages every entry that it ever does.
     averages = isinstance(as_given(algorithm), LocalSteps) and under("worker", server.state)
     for number in (1, 2, 0) if averages else (1, 2):
-        round = Round(number, lr=1.0)
+        round = Round(number, lr=1.0, layout=server.layout)
         broadcast = server.broadcast(round)
         up, down = (
             under("upload", stand_in_update(algorithm, broadcast, round, g)) for g in (1, -1)

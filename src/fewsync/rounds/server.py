@@ -8,6 +8,7 @@ from torch import Tensor
 from fewsync.algorithms.interface import Algorithm, Round, overrides
 from fewsync.algorithms.local_steps import LocalSteps
 from fewsync.core.buffers import changed_buffers
+from fewsync.core.layout import Layout
 from fewsync.core.state import State, size_in_bytes, under
 from fewsync.rounds.aggregate import Update, is_finite
 
@@ -45,14 +46,15 @@ class Server:
     """The server's model and state. A step returns a new `Server`, which a driver may discard."""
 
     algorithm: Algorithm
+    layout: Layout
     x: Tensor
     buffers: State
     state: State
     steps: int = 0
 
     @classmethod
-    def start(cls, algorithm: Algorithm, x: Tensor, buffers: State) -> Self:
-        return cls(algorithm, x, buffers, algorithm.init_server(x))
+    def start(cls, algorithm: Algorithm, layout: Layout, x: Tensor, buffers: State) -> Self:
+        return cls(algorithm, layout, x, buffers, algorithm.init_server(x))
 
     def broadcast(self, round: Round) -> Broadcast:
         return Broadcast(self.x, self.buffers, self.algorithm.broadcast(self.state, round))
@@ -79,4 +81,4 @@ class Server:
         }
         self.algorithm.apply(x, state, upload, round)
         buffers = changed_buffers(self.buffers, under("buffer", mean))
-        return Server(self.algorithm, x, buffers, state, self.steps + 1)
+        return Server(self.algorithm, self.layout, x, buffers, state, self.steps + 1)

@@ -64,7 +64,7 @@ class FlatWeights:
         self.layout = layout_of(parameters)
         self.parameters = list(parameters.values())
         self.y = self.layout.flatten(self.parameters)
-        self.views = self.layout.views(self.y)
+        self.views = self.layout.split(self.y)
         self.aliased = sorted(_overlapping(self.parameters))
         """The indices of parameters that share memory, as after ``b.data = a.data.t()``."""
         held = () if module is None else _held_by(module)
@@ -137,7 +137,7 @@ class FlatWeights:
         """
         if self._gradient is None:
             flat = torch.empty_like(self.y)
-            self._gradient = flat, self.layout.views(flat)
+            self._gradient = flat, self.layout.split(flat)
         for parameter, view in zip(self.parameters, self._gradient[1], strict=True):
             if parameter.grad is None:
                 view.zero_()

@@ -3,6 +3,7 @@
 from fewsync.rules.adam import Adagrad, Adam, AMSGrad, SmoothAdam, Yogi
 from fewsync.rules.adamom import Adamom
 from fewsync.rules.momentum import SGD, SGDM, HeavyBall, Nesterov
+from fewsync.rules.muon import Muon
 from fewsync.rules.rule import Rule
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "Adam",
     "Adamom",
     "HeavyBall",
+    "Muon",
     "Nesterov",
     "Rule",
     "SmoothAdam",

@@ -18,7 +18,7 @@ def average_square(v: Tensor, g: Tensor, beta2: float) -> Tensor:
     return v.mul_(beta2).addcmul_(g, g, value=1 - beta2)
 
 
-def _bias(beta: float, steps: Tensor) -> Tensor:
+def bias(beta: float, steps: Tensor) -> Tensor:
     """Returns 1 − β^steps. It uses expm1, since the plain form loses half of float32's digits."""
     return -torch.expm1(steps * (math.log(beta) if beta else -math.inf))
 
@@ -49,8 +49,8 @@ class _Moments(Rule):
         if not self.bias_correction:
             return self._divide(u, v, out=g)
         steps = state["steps"].add_(1)
-        v = torch.div(v, _bias(self.beta2, steps), out=g)
-        return self._divide(u, v, out=g).div_(_bias(self.beta1, steps))
+        v = torch.div(v, bias(self.beta2, steps), out=g)
+        return self._divide(u, v, out=g).div_(bias(self.beta1, steps))
 
     def decays(self) -> dict[str, float]:
         return {"u": self.beta1, "v": self.beta2, "steps": 1.0}

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fewsync.core.settings import Settings
+from fewsync.core.layers import WithLayout
 from fewsync.core.state import State
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rule(Settings, ABC):
+class Rule(WithLayout, ABC):
     """The base class of update rules, which turn each input vector into a direction to step in.
 
     A worker feeds its rule gradients, and steps `y -= lr * direction`. The server feeds its rule
@@ -20,6 +20,9 @@ class Rule(Settings, ABC):
     Tensors are flat, with shape `[..., D]`. A rule reduces over the last axis only, so the same
     code steps one worker `[D]` or a stack of workers `[C, D]`. A value that is one number for each
     worker has shape `[..., 1]`.
+
+    A rule that works by layer sets `needs_layout = True`. Its methods then find the `Layout` of
+    their vectors in `self.layout`.
 
     Examples:
         >>> import torch, fewsync

@@ -56,7 +56,7 @@ class Aggregation:
                 f"{self._aggregator} needs at least {least} clients a round, not {cohort}."
             )
         if gathers:
-            first = Round(1, lr=0.0)
+            first = Round(1, lr=0.0, layout=server.layout)
             each = size_in_bytes(self._blank_update(server.broadcast(first), first))
             holder = "aggregator" if self._aggregator else "attack"
             check_cohort_fits(holder, each, cohort, server.x.device, says=ranks.leads)

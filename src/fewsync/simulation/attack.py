@@ -83,7 +83,7 @@ def _change_in_upload(server: Server) -> str:
 
     This is "delta" if there is one, and otherwise the one entry that flips sign with the gradient.
     """
-    round = Round(2, lr=1.0)
+    round = Round(2, lr=1.0, layout=server.layout)
     up, down = (
         under("upload", stand_in_update(server.algorithm, server.broadcast(round), round, g))
         for g in (1, -1)

@@ -127,8 +127,9 @@ class ClientModels:
         """
         options, device = self.options, start.x.device
         lr = self.algorithm.lr if options.finetune_lr is None else options.finetune_lr
-        round = Round(1, lr, self.algorithm.weight_decay)
-        alone, accumulator = Server.start(engine.job.algorithm, *start), Accumulator(1, device)
+        alone = Server.start(engine.job.algorithm, parameter_layout(self.template.model), *start)
+        round = Round(1, lr, self.algorithm.weight_decay, layout=alone.layout)
+        accumulator = Accumulator(1, device)
         seed_globals(task.seed, device)
         engine.train_client(0, task, Sent(alone.broadcast(round), round), accumulator)
         stepped = (

@@ -275,7 +275,7 @@ class RunModel:
 
     def _changed_weights(self, model: nn.Module, shown: Weights) -> Weights | None:
         x, layout = shown.x, self._layout
-        pairs = list(zip(self._trained(model), layout.views(x), strict=True))
+        pairs = list(zip(self._trained(model), layout.split(x), strict=True))
         if not all(_is_same(new, old) for new, old in pairs):
             self._check_layout(model)
             # A half-precision weight that was left alone keeps its finer value.

@@ -199,7 +199,8 @@ def next_sent(state: RunState, options: Options) -> Sent:
 def _round(options: Options, server: Server, number: int, steps: int) -> Round:
     """Returns the `Round` of the model sent in round `number`, after `steps` server steps."""
     lr = server.algorithm.lr * options.rate_factor(number)
-    return Round(steps + 1, lr, server.algorithm.weight_decay, server.steps - steps)
+    decay, staleness = server.algorithm.weight_decay, server.steps - steps
+    return Round(steps + 1, lr, decay, staleness, layout=server.layout)
 
 
 def _broadcast(state: RunState, round: Round) -> Broadcast:

@@ -79,7 +79,9 @@ def build_run(
     warn_of_ties_to_original(original, model.template.model)
 
     replica = Replica(model.template, device)
-    server = Server.start(personal.algorithm, replica.weights.y, cloned(replica.buffers()))
+    server = Server.start(
+        personal.algorithm, personal.layout, replica.weights.y, cloned(replica.buffers())
+    )
     del replica
     aggregation = Aggregation(
         options, server, personal.names, population.count, schedule.size, cluster
@@ -188,7 +190,7 @@ def _check_fit(template: Template, data: RunData, options: Options, device: torc
 
 def _upload_and_memory_bytes(server: Server) -> tuple[int, int]:
     """Returns the sizes of one client's upload, and of what it remembers between rounds."""
-    first = Round(1, lr=0.0)
+    first = Round(1, lr=0.0, layout=server.layout)
     blank = blank_update(server.algorithm, server.broadcast(first), first)
     memory = server.algorithm.init_memory(server.x)
     return size_in_bytes(under("upload", blank)), size_in_bytes(memory)

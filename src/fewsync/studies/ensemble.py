@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fewsync.algorithms.interface import Algorithm, Round
+from fewsync.core.layout import Layout
 from fewsync.core.state import State
 from fewsync.rounds.client import Client, FunctionGradient
 from fewsync.rounds.server import Broadcast, Server
@@ -30,7 +31,9 @@ class Ensemble:
         self, algorithm: Algorithm, start: Tensor, workers: int = 1, lr: Tensor | None = None
     ) -> None:
         x = start.clone(memory_format=torch.contiguous_format)
-        self._server, self._workers = Server.start(algorithm, x, {}), workers
+        layout = Layout({"x": x.shape[-1:]}, x.dtype)  # There is no model, and so no layers.
+        self._server = Server.start(algorithm.with_layout(layout), layout, x, {})
+        self._workers = workers
         self._lr = algorithm.lr if lr is None else lr
 
     @property
@@ -49,7 +52,7 @@ class Ensemble:
         `watch` is called with the workers' models after each local step.
         """
         server, algorithm = self._server, self._server.algorithm
-        round = Round(server.steps + 1, self._lr, algorithm.weight_decay)
+        round = Round(server.steps + 1, self._lr, algorithm.weight_decay, layout=server.layout)
         sent = server.broadcast(round)
         x = sent.x.expand(self._workers, *sent.x.shape)
         received = {name: v.expand(self._workers, *v.shape) for name, v in sent.received.items()}

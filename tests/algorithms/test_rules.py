@@ -6,7 +6,13 @@ import torch
 import fewsync
 from fewsync import rules
 
-EVERY_RULE = [getattr(rules, name)() for name in rules.__all__ if name != "Rule"] + [
+# Its five values are a hidden matrix, and an output layer.
+LAYOUT = fewsync.algorithms.model_layout(
+    torch.nn.Sequential(torch.nn.Linear(3, 1, bias=False), torch.nn.Linear(1, 1))
+)
+EVERY_RULE = [
+    getattr(rules, name)().with_layout(LAYOUT) for name in rules.__all__ if name != "Rule"
+] + [
     rules.Adam(bias_correction=True),
     rules.SmoothAdam(bias_correction=True, beta1=0.0),
 ]

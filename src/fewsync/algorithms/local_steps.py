@@ -173,7 +173,7 @@ class LocalSteps(Algorithm):
 
     @cached_property
     def _is_plain_sgd(self) -> bool:
-        return type(self._worker_rule) is SGD and not changes_gradients(self)
+        return type(self.worker_rule()) is SGD and not changes_gradients(self)
 
     def _averaged(self, state: State, round_number: int) -> State:
         return {name: value for name, value in state.items() if self.averages(name, round_number)}

@@ -22,7 +22,8 @@ class Rule(WithLayout, ABC):
     worker has shape `[..., 1]`.
 
     A rule that works by layer sets `needs_layout = True`. Its methods then find the `Layout` of
-    their vectors in `self.layout`.
+    their vectors in `self.layout`. To use such a rule in hooks of your own, or by hand, take the
+    copy that `rule.with_layout(layout)` returns.
 
     Examples:
         >>> import torch, fewsync

@@ -160,7 +160,7 @@ def plain_leaning(make_optimizers, carried):
 def test_fedmuon(full_precision):
     def make(model, lr):
         matrices = [name for name, p in model.named_parameters() if p.dim() > 1]
-        adamw = {"betas": (0.9, 0.95), "eps": 1e-10}
+        adamw = {"betas": (0.9, 0.95)}
         return optimizers(model, 0.5 * lr, matrices, adamw=adamw, momentum=0.98)
 
     found = flat(simulated(fewsync.FedMuon(lr=LR, weight_decay=WEIGHT_DECAY)))
@@ -174,3 +174,9 @@ def test_fedadamw():
     found = flat(simulated(fewsync.FedAdamW(lr=LR, weight_decay=WEIGHT_DECAY)))
     expected = plain_leaning(make, {"exp_avg_sq", "step"})
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-9)
+
+
+def test_an_inner_optimizer_may_not_replace_muon():
+    inner = torch.optim.AdamW((model := Net()).parameters())
+    with pytest.raises(fewsync.InputError, match="LocalMuon is defined by its workers' step"):
+        fewsync.LocalOptimizer(model, fewsync.LocalMuon(), sync_every=2, inner=inner)

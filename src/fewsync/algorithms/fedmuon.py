@@ -27,7 +27,7 @@ class FedMuon(Algorithm):
     `rules.Muon` defines Muon(g), and U is its momentum, which the server hands to the next cohort.
     Vectors get AdamW, whose moments start from zero in every round. As in the authors' code, every
     matrix is orthogonalised by default, even in an embedding or the output layer, and AdamW has
-    β2 = 0.95 and ε = 1e-10. Their code also has ``weight_decay=0.01`` and ``clip_norm=10``.
+    β2 = 0.95. Their code also has ``weight_decay=0.01`` and ``clip_norm=10``.
 
     Args:
         lr: The workers take their local steps at this learning rate.
@@ -103,7 +103,6 @@ class FedMuon(Algorithm):
             momentum=self.momentum,
             adamw_scale=self.adamw_scale,
             beta2=0.95,
-            eps=1e-10,
             embeddings=self.embeddings,
             output=self.output,
         ).with_layout(self.layout)

@@ -62,13 +62,17 @@ class LocalMuon(LocalSteps):
     output: Patterns = None
     state: StatePolicy = "reset"
 
-    worker_settings = ("momentum", "adjust_lr_fn", "adamw_scale", "embeddings", "output")
-
     def search_space(self) -> dict[str, tuple[float, float]]:
         return {"lr": (self.lr / 10, self.lr * 10), "adamw_scale": (0.1, 1)}
 
     def worker_rule(self) -> rules.Rule:
-        return rules.Muon(**{name: getattr(self, name) for name in LocalMuon.worker_settings})
+        return rules.Muon(
+            momentum=self.momentum,
+            adjust_lr_fn=self.adjust_lr_fn,
+            adamw_scale=self.adamw_scale,
+            embeddings=self.embeddings,
+            output=self.output,
+        )
 
     def state_policy(self) -> StatePolicy:
         return self.state

@@ -236,7 +236,10 @@ def for_inner_optimizer(algorithm: Algorithm) -> LocalSteps:
     hook that the user wrote.
     """
     name = type(algorithm).__name__
-    if not isinstance(algorithm, LocalSteps):
+    # An inner AdamW can stand in for a built-in Adam, but not for a rule that works by layer.
+    if not isinstance(algorithm, LocalSteps) or (
+        algorithm.worker_rule().needs_layout and not _users_class(algorithm, "worker_rule")
+    ):
         raise InputError(f"{name} is defined by its workers' step, so it cannot take inner=.")
     if _users_class(algorithm, "step"):
         raise InputError(

@@ -88,7 +88,7 @@ def test_a_missing_or_wrong_layout_is_explained():
         def update(self, g, state):
             return self.layout.views(g)
 
-    with pytest.raises(fewsync.InputError, match="Forgetful.*needs_layout = True"):
+    with pytest.raises(fewsync.InputError, match=r"Forgetful.*needs_layout = True"):
         run(fewsync.Composed(server=Forgetful()))
     with pytest.raises(fewsync.InputError, match="with_layout"):
         rules.Muon().update(torch.ones(2), rules.Muon().init(torch.ones(2)))
@@ -197,10 +197,3 @@ def test_muon_agrees_across_engines_in_float32_with_convolutions(engine):
     job = {"on": clients, "batch_size": 4, "local_steps": None, "rounds": 2}
     found = run(fewsync.LocalMuon(), model, engine=engine, **job).model
     assert_same_model(found, run(fewsync.LocalMuon(), model, **job).model, 1e-4)
-
-
-def test_uploads_in_the_shape_of_a_layer_survive_compression_and_aggregators():
-    model = make_mlp(width=300)
-    for options in ({"compression": "int8"}, {"aggregator": fewsync.robust.Median()}):
-        expected = run(ByLayer(), model, **options).model
-        assert_same_model(run(ByLayer(), model, engine="batched", **options).model, expected)

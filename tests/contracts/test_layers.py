@@ -2,12 +2,14 @@
 
 import copy
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 import fewsync
-from tests.contracts.drivers import Federation, needs
+from tests.contracts.drivers import Federation, needs, simulate
 from tests.contracts.reference import assert_same
+from tests.support import make_mlp
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,3 +72,18 @@ def plain_loop(job):
 def test_a_method_that_works_by_layer(train):
     job = Federation(ByLayer())
     assert_same(train(job), plain_loop(job))
+
+
+@needs("own step", "memory", "compression")
+def test_uploads_in_the_shape_of_a_layer_are_compressed_as_vectors_are(train):
+    class Flattened(ByLayer):
+        def finish(self, worker):
+            leading = worker.y.shape[:-1]
+            return {name: v.reshape(*leading, -1) for name, v in super().finish(worker).items()}
+
+        def apply(self, x, state, mean, round):
+            shaped = {name: mean[name].view_as(v) for name, v in round.layout.views(x).items()}
+            super().apply(x, state, shaped, round)
+
+    job = partial(Federation, make_model=partial(make_mlp, width=100), compression="int8")
+    assert_same(train(job(ByLayer())), simulate(job(Flattened()), None, "loop"))

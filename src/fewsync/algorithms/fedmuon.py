@@ -35,8 +35,8 @@ class FedMuon(Algorithm):
         momentum: This is the decay of U, the running mean of the gradient.
         adamw_scale: AdamW's learning rate is this multiple of `lr`.
         embeddings: These patterns, such as ``["pos.*"]``, name embeddings that get AdamW. With
-            None, fewsync finds the embeddings.
-        output: These patterns name an output layer that gets AdamW. With None, fewsync finds the
+            "auto", fewsync finds the embeddings.
+        output: These patterns name an output layer that gets AdamW. With "auto", fewsync finds the
             output layer.
         clip_value: Each coordinate of a gradient is clamped to ± this value.
         clip_norm: After clamping, a gradient is scaled down to at most this norm, taken over the

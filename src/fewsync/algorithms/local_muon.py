@@ -58,8 +58,8 @@ class LocalMuon(LocalSteps):
     momentum: Decay = 0.95
     adjust_lr_fn: RateAdjustment = "original"
     adamw_scale: NonNegative = 1.0
-    embeddings: Patterns = None
-    output: Patterns = None
+    embeddings: Patterns = "auto"
+    output: Patterns = "auto"
     state: StatePolicy = "reset"
 
     def search_space(self) -> dict[str, tuple[float, float]]:

@@ -13,17 +13,20 @@ from fewsync.core.errors import InputError, unknown_name
 from fewsync.core.settings import Parsed
 
 
-def _joined(name: str, patterns: Any) -> str | None:
+def _joined(name: str, patterns: Any) -> str:
     """Returns the patterns as one string, a form in which settings can be stored and compared."""
-    if patterns is None or isinstance(patterns, str):
+    if isinstance(patterns, str):
         return patterns
     if not isinstance(patterns, Sequence) or not all(isinstance(each, str) for each in patterns):
         raise InputError(f'{name} must be patterns, such as ["head.*"], not {patterns!r}.')
     return ",".join(patterns)
 
 
-Patterns: TypeAlias = Annotated[str | Sequence[str] | None, Parsed(_joined)]
-"""Patterns of parameters' names, as a list or as one string with commas between them."""
+Patterns: TypeAlias = Annotated[str | Sequence[str], Parsed(_joined)]
+"""Patterns of parameters' names, as a list or as one string with commas between them.
+
+The word "auto" stands for the parameters that fewsync finds by itself.
+"""
 
 
 class Roles(NamedTuple):
@@ -102,16 +105,16 @@ class Layout:
             )
         return dict(zip(self.names, self.split(vector), strict=True))
 
-    def with_roles(self, embeddings: Patterns = None, output: Patterns = None) -> "Layout":
+    def with_roles(self, embeddings: Patterns = "auto", output: Patterns = "auto") -> "Layout":
         """Returns a layout whose `embeddings` and `output` are those that these patterns match.
 
         A pattern such as ``"head.*"`` is matched against every name of a parameter, as for
-        `personal`. None leaves a role as it is, and ``[]`` gives it to no parameter.
+        `personal`. "auto" leaves a role as it is, and ``[]`` gives it to no parameter.
         """
         roles = self._roles
-        if (patterns := _joined("embeddings", embeddings)) is not None:
+        if (patterns := _joined("embeddings", embeddings)) != "auto":
             roles = roles._replace(embeddings=self._matching(patterns))
-        if (patterns := _joined("output", output)) is not None:
+        if (patterns := _joined("output", output)) != "auto":
             roles = roles._replace(output=self._matching(patterns))
         return Layout(dict(zip(self.names, self.shapes, strict=True)), self.dtype, roles)
 

@@ -43,9 +43,10 @@ class AllReduce:
                 packing.add(transport.gather_tensor(packed), values.zero_())
                 nbytes += packed.nbytes
             elif codec is not None and codec.applies_to(values):
+                vector = values.view(-1)
                 if codec.has_residual and residuals is not None and name not in residuals:
-                    residuals[name] = torch.zeros_like(values, dtype=torch.float32)
-                nbytes += self._sum_compressed(transport, values, (residuals or {}).get(name))
+                    residuals[name] = torch.zeros_like(vector, dtype=torch.float32)
+                nbytes += self._sum_compressed(transport, vector, (residuals or {}).get(name))
             elif values.nbytes > _SMALL:
                 nbytes += self._sum_uncompressed(transport, values.view(-1))
             else:

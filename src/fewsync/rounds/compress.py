@@ -133,7 +133,7 @@ class Uplink:
             if packing := self.packings.get(name):
                 message.packed[name] = packing.pack(values)
             elif codec is not None and codec.applies_to(values):
-                message.coded[name] = codec.encode(values, name, residuals)
+                message.coded[name] = codec.encode(values.flatten(), name, residuals)
             else:
                 message.exact[name] = values
         return message
@@ -143,7 +143,8 @@ class Uplink:
         arrived = dict(message.exact)
         for name, rows in message.coded.items():
             assert self.codec is not None
-            arrived[name] = self.codec.decode(rows)[: len(like[name])].to(like[name].dtype)
+            values = self.codec.decode(rows)[: like[name].numel()]
+            arrived[name] = values.view_as(like[name]).to(like[name].dtype)
         for name, packed in message.packed.items():
             arrived[name] = self.packings[name].add(packed[None], torch.zeros_like(like[name]))
         return arrived

@@ -91,8 +91,8 @@ class Muon(Rule):
     beta1: Decay = 0.9
     beta2: Decay = 0.999
     eps: Positive = 1e-8
-    embeddings: Patterns = None
-    output: Patterns = None
+    embeddings: Patterns = "auto"
+    output: Patterns = "auto"
 
     needs_layout = True
 

@@ -98,7 +98,7 @@ class Server:
         in_order = sorted(uploads, key=lambda upload: upload.client)
         self.algorithm.apply_uploads(x, cast(State, state), in_order, round)
         buffers = changed_buffers(self.buffers, under("buffer", mean))
-        return Server(self.algorithm, x, buffers, state.data, self.steps + 1)
+        return Server(self.algorithm, self.layout, x, buffers, state.data, self.steps + 1)
 
     def unchecked_step(self, mean: Update, round: Round) -> "Server":
         """Returns the server after a step on `mean`, even if the result is not finite.

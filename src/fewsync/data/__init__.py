@@ -2,7 +2,7 @@
 
 from fewsync.data.augment import FlipCrop
 from fewsync.data.catalog import DATASETS, load
-from fewsync.data.partition import dirichlet, iid, natural, shards, split
+from fewsync.data.partition import dirichlet, dirichlet_by_class, iid, natural, shards, split
 from fewsync.data.reader import read
 from fewsync.data.splits import Splits
 
@@ -11,6 +11,7 @@ __all__ = [
     "FlipCrop",
     "Splits",
     "dirichlet",
+    "dirichlet_by_class",
     "iid",
     "load",
     "natural",

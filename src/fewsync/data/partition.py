@@ -21,6 +21,7 @@ from fewsync.data.splits import Indices
 
 # The Dirichlet partition keeps two floats for every pair of a client and a class.
 _MAX_CLIENT_CLASS_PAIRS = 100_000_000
+_MAX_ATTEMPTS = 1000
 
 
 def iid(labels: Sized, clients: int, seed: int = 0) -> list[Indices]:
@@ -55,7 +56,7 @@ def dirichlet(
     Each client draws class probabilities from Dirichlet(α). Clients then take one example at a
     time, in random order and without replacement, so their sizes differ by at most 1. When a class
     runs out, it is removed from every client's probabilities. So even at a tiny α, a client may
-    hold several classes.
+    hold several classes. For clients of unequal sizes, use `dirichlet_by_class`.
 
     Args:
         labels: Each example has one label, of any sortable type. The labels may be a tensor, an
@@ -78,21 +79,70 @@ def dirichlet(
         Hsu, Qi and Brown, arXiv 1909.06335.
     """
     classes = _encode(labels)
-    _check_clients(clients, len(classes))
-    if not 0 < alpha < math.inf:
-        raise InputError(f"alpha must be positive and finite, not {alpha}.")
-    supply = np.bincount(classes)
-    if clients * len(supply) > _MAX_CLIENT_CLASS_PAIRS:
-        raise InputError(
-            f"{clients:,} clients times {len(supply):,} distinct labels is past the limit of "
-            f"{_MAX_CLIENT_CLASS_PAIRS:,}. If the labels are continuous, put them in bins first."
-        )
+    supply = _class_sizes(classes, clients, alpha)
     rng = _generator(seed)
     turns = _deal(len(classes), clients, rng)
     taken = _take_classes(turns, _log_gamma(alpha, (clients, len(supply)), rng), supply, rng)
     owners = np.empty_like(turns)
     owners[_shuffle_within(classes, rng)] = turns[np.argsort(taken, kind="stable")]
     return rows_by_owner(owners)
+
+
+def dirichlet_by_class(
+    labels: Tensor | ArrayLike, clients: int, alpha: float, seed: int = 0, *, min_size: int = 10
+) -> list[Indices]:
+    """Divides each class among the clients in random shares, so the clients differ in size too.
+
+    This is the label-skew partition of NIID-Bench. With N examples, each class k in turn is divided
+    as follows:
+
+        p ~ Dirichlet(α, ..., α), with one share for each client
+        p[i] = 0 if client i already has N / clients examples or more
+        client i gets the share p[i] / Σp of class k
+
+    The whole partition is drawn again until every client has at least `min_size` examples.
+
+    Args:
+        labels: Each example has one label. The labels may be in any form that `dirichlet` accepts.
+        clients: The examples are divided among this many clients.
+        alpha: This is the concentration α. The smaller it is, the fewer clients share a class, and
+            the more the clients' sizes differ.
+        seed: The same seed gives the same partition. No global generator is used.
+        min_size: Every client gets at least this many examples. With 0, a client may be empty.
+
+    Returns:
+        A sorted array of example indices for each client. Every index is used exactly once.
+
+    Raises:
+        InputError: If up to 1,000 draws all leave some client with fewer than `min_size` examples.
+
+    Examples:
+        >>> from fewsync import data
+        >>> parts = data.dirichlet_by_class([0, 1, 2, 3] * 50, clients=4, alpha=0.5)
+        >>> sizes = [len(part) for part in parts]
+        >>> sum(sizes), 10 <= min(sizes) < max(sizes)
+        (200, True)
+
+    References:
+        Li, Diao, Chen and He, arXiv 2102.02079.
+    """
+    classes = _encode(labels)
+    supply = _class_sizes(classes, clients, alpha)
+    _check_integer("min_size", min_size, least=0)
+    rng = _generator(seed)
+    attempts = min(_MAX_ATTEMPTS, _MAX_CLIENT_CLASS_PAIRS // (clients * len(supply)))
+    for _ in range(attempts if clients * min_size <= len(classes) else 0):
+        counts = _divide_classes(_log_gamma(alpha, (len(supply), clients), rng), supply)
+        if counts.sum(axis=0).min() >= min_size:
+            owners = np.empty_like(classes)
+            in_order = np.tile(np.arange(clients), len(supply)).repeat(counts.ravel())
+            owners[_shuffle_within(classes, rng)] = in_order
+            return rows_by_owner(owners, clients)
+    raise InputError(
+        f"No split of {len(classes):,} examples by class, at α = {alpha}, gave each of {clients:,} "
+        f"clients {min_size} examples. Use fewer clients, a larger α or, in Python, a smaller "
+        "min_size."
+    )
 
 
 def shards(
@@ -160,6 +210,37 @@ def rows_by_owner(owners: Indices, count: int = 0) -> list[Indices]:
     """
     ends = np.bincount(owners, minlength=count).cumsum()
     return np.split(np.argsort(owners, kind="stable"), ends[:-1])
+
+
+def _class_sizes(classes: Indices, clients: int, alpha: float) -> Indices:
+    """Checks the arguments of a Dirichlet partition, and returns the size of each class."""
+    _check_clients(clients, len(classes))
+    if not 0 < alpha < math.inf:
+        raise InputError(f"alpha must be positive and finite, not {alpha}.")
+    supply = np.bincount(classes)
+    if clients * len(supply) > _MAX_CLIENT_CLASS_PAIRS:
+        raise InputError(
+            f"{clients:,} clients times {len(supply):,} distinct labels is past the limit of "
+            f"{_MAX_CLIENT_CLASS_PAIRS:,}. If the labels are continuous, put them in bins first."
+        )
+    return supply
+
+
+def _divide_classes(log_weights: NDArray[np.float64], supply: Indices) -> Indices:
+    """Returns how many examples of each class go to each client, as ``[classes, clients]``.
+
+    Each class is divided by its row of weights, among the clients that are still below the mean
+    size.
+    """
+    counts = np.empty(log_weights.shape, np.int64)
+    sizes = np.zeros(len(log_weights[0]), np.int64)
+    mean_size = supply.sum() / len(sizes)
+    for label, examples in enumerate(supply):
+        available = np.where(sizes < mean_size, log_weights[label], -np.inf)
+        totals = np.exp(available - available.max()).cumsum()
+        counts[label] = np.diff((totals / totals[-1] * examples).astype(np.int64), prepend=0)
+        sizes += counts[label]
+    return counts
 
 
 def _log_gamma(

@@ -133,10 +133,11 @@ class RunConfig(Training, OwnData):
         ),
     ] = None
     partition: Annotated[
-        Literal["natural", "dirichlet", "iid", "shards"] | None,
+        Literal["natural", "dirichlet", "dirichlet-by-class", "iid", "shards"] | None,
         Help(
-            "How the data is split among clients: natural (the data's own clients), dirichlet, "
-            "iid or shards. The default is the first of these that suits the data."
+            "How the data is split among clients: natural (the data's own clients), dirichlet "
+            "(clients of equal sizes), iid, shards or dirichlet-by-class (clients of unequal "
+            "sizes, as in NIID-Bench). The default is the first of these that suits the data."
         ),
     ] = None
     clients: Annotated[
@@ -150,8 +151,8 @@ class RunConfig(Training, OwnData):
     dirichlet_alpha: Annotated[
         float,
         Help(
-            "The concentration of the dirichlet partition. A smaller value gives each client "
-            "fewer classes."
+            "The concentration of the dirichlet and dirichlet-by-class partitions. A smaller value "
+            "gives each client fewer classes."
         ),
     ] = 0.3
     shards_per_client: Annotated[

@@ -329,6 +329,8 @@ def _partition(config: RunConfig, splits: data.Splits, kept: np.ndarray) -> list
         return rows_by_owner(splits.owners.train[kept], config.clients)
     if config.partition == "dirichlet":
         return data.dirichlet(labels, config.clients, config.dirichlet_alpha, seed=config.seed)
+    if config.partition == "dirichlet-by-class":
+        return data.dirichlet_by_class(labels, config.clients, config.dirichlet_alpha, config.seed)
     if config.partition == "shards":
         return data.shards(labels, config.clients, config.shards_per_client, seed=config.seed)
     return data.iid(kept, config.clients, seed=config.seed)

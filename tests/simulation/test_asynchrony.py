@@ -9,11 +9,19 @@ import torch.nn.functional as F
 from torch import nn
 
 import fewsync
-from fewsync.core.seeding import Purpose, generator
-from fewsync.simulation.schedule import Arrivals
+from fewsync.core.seeding import Purpose, derive, generator
+from fewsync.simulation.schedule import training_times
 from tests.support import ENGINES, flat, make_clients
 
 CLIENTS, CONCURRENCY, BUFFER, ROUNDS = 12, 7, 3, 25
+
+
+def duration(client, number, large_delays=False):
+    """Draws a client's training time one number at a time, as stored runs did."""
+    speed = derive(0, Purpose.SPEED, client) / 2**64
+    slow = (50, 80) if large_delays else (5, 8)
+    low, high = (1, 2) if speed < 0.64 else (3, 5) if speed < 0.92 else slow
+    return low + (high - low) * (derive(0, Purpose.DURATION, number, client) / 2**64)
 
 
 def event_loop(x, clients, server_step, duration):
@@ -77,25 +85,23 @@ def test_against_an_event_loop(name, settings, server_step, engine):
         lr_decay=0.9,
         engine=engine,
     )
-    duration = Arrivals(CLIENTS, BUFFER, 0, CONCURRENCY, large_delays=False).duration
     x, staleness, times = event_loop(flat(model).numpy(), clients, server_step(), duration)
     assert max(staleness) > 2
     torch.testing.assert_close(flat(result.model), torch.from_numpy(x), rtol=0, atol=1e-10)
     assert [record["staleness"] for record in result.history] == staleness
-    assert [record["virtual_time"] for record in result.history] == pytest.approx(times)
+    assert [record["virtual_time"] for record in result.history] == times
     assert [record["bytes_down"] // 32 for record in result.history[:2]] == [CONCURRENCY, BUFFER]
 
 
 @pytest.mark.parametrize(("large", "slow"), [(False, (5, 8)), (True, (50, 80))])
 def test_speed_classes_are_fixed_and_in_proportion(large, slow):
-    schedule = Arrivals(5000, 1, 0, 1, large_delays=large)
+    def classes(number):
+        times = training_times(range(5000), number, 0, large)
+        assert times[:500] == [duration(client, number, large) for client in range(500)]
+        return [next(b for b in [(1, 2), (3, 5), slow] if b[0] <= t < b[1]) for t in times]
 
-    def class_of(client, number):
-        time = schedule.duration(client, number)
-        return next(band for band in [(1, 2), (3, 5), slow] if band[0] <= time < band[1])
-
-    assert all(class_of(client, 1) == class_of(client, 2) for client in range(500))
-    shares = Counter(class_of(client, 1) for client in range(5000))
+    assert classes(1) == classes(2)
+    shares = Counter(classes(1))
     assert [shares[band] / 5000 for band in sorted(shares)] == pytest.approx(
         [0.64, 0.28, 0.08], abs=0.02
     )

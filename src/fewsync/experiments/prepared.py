@@ -115,26 +115,30 @@ class PreparedRun:
 
     def first_record(self, evaluates: bool) -> Record:
         """Takes one throwaway step, so that bad input fails early, and returns its record."""
+        options_among(self.options).check_client_count(len(self.clients))
         every = 1 if evaluates else self.options["rounds"]
         return self._dry_run(1, local_steps=1, engine="loop", workers=1, eval_every=every)
 
     def sample_of_clients(self) -> list[Examples]:
         """Reads the clients, or a few of them if they are lazy."""
+        return list(self._sample_by_index().values())
+
+    def _sample_by_index(self) -> dict[int, Examples]:
         read = options_among(self.options).reader(self.model, CPU, self.options)
         with preserved_generators():
-            found = opened(self.clients, read, self.options["seed"], LAZY_CLIENTS_SEEN)
-        return list(found.values())
+            return opened(self.clients, read, self.options["seed"], LAZY_CLIENTS_SEEN)
 
     def time_estimate(self, rounds: float) -> list[str]:
         """Returns a line that estimates the time for `rounds`, or no line if rounds are quick."""
-        options, clients = options_among(self.options), self.sample_of_clients()
+        options, clients = options_among(self.options), self._sample_by_index()
+        options.check_client_count(len(self.clients))
         cohort = options.clients_per_round or len(self.clients)
-        steps = cohort * fmean(options.steps(each) if each.size else 0 for each in clients)
+        steps = cohort * fmean(options.steps(c, i) if c.size else 0 for i, c in clients.items())
         weights = (p.numel() for p in self.model.parameters() if not nn.parameter.is_lazy(p))
         if rounds < 2 or steps * sum(weights) < _SLOW_ROUND:
             return []
         threads = torch.get_num_threads() if options.workers == "auto" else options.workers
-        few = sorted(clients, key=lambda client: -client.size)[: min(cohort, threads)]
+        few = sorted(clients.values(), key=lambda client: -client.size)[: min(cohort, threads)]
         # The job is as long as this many rounds of the dry run, whose first round is a warm-up.
         short_rounds = math.ceil(steps * rounds / (2 * len(few)))
         short = replace(self, clients=few).given(**dict.fromkeys(_NOT_TIMED), rounds=3)

@@ -32,6 +32,7 @@ _SETTINGS = {
 }
 _FAMILIES = ("privacy", "algorithm.")
 _CODE = ("model", "algorithm", "aggregator")
+_BY_CLIENT = ("local_epochs", "local_steps")
 _PATHS = ("data", "schema", "start_from")
 
 
@@ -48,10 +49,12 @@ def public_record(record: Mapping[str, Any], has_public_test: bool) -> dict[str,
 def public_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the settings of a configuration or an identity that may be shared.
 
-    Paths are withheld, because a path may name a person or a site.
+    Paths are withheld, because a path may name a person or a site. So is local work that differs
+    by client, because it may follow from the clients' sizes.
     """
     shared = {n: v for n, v in settings.items() if n in _SETTINGS or n.startswith(_FAMILIES)}
     shared |= {name: Path(shared[name]).name for name in _CODE if isinstance(shared.get(name), str)}
+    shared |= {name: WITHHELD for name in _BY_CLIENT if isinstance(shared.get(name), list)}
     # Keep these keys with a placeholder, or the file would describe a run on other data.
     paths = (name for name in _PATHS if settings.get(name))
     return shared | {name: WITHHELD for name in paths if name != "data" or "dataset" not in shared}

@@ -1,7 +1,7 @@
 """Checks that the model, the loss and the data fit together, made before any training."""
 
 import logging
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -62,10 +62,13 @@ def devices_for(
 
 
 class Fit:
-    """Checks that the model and the loss run on a batch of each kind of data."""
+    """Checks that the model and the loss run on a batch of each kind of data.
 
-    def __init__(self, replica: Replica, options: Options) -> None:
-        self._replica, self._options = replica, options
+    `steps` gives the number of local steps in a round, for each set that is trained on.
+    """
+
+    def __init__(self, replica: Replica, options: Options, steps: Mapping[Examples, int]) -> None:
+        self._replica, self._options, self._steps = replica, options, steps
         self.classification: Classification | None = None
         """How the loss uses the targets, if they are class labels."""
 
@@ -94,7 +97,7 @@ class Fit:
         return self._sample(largest, samples[largest])
 
     def _ends_on_one(self, examples: Examples) -> bool:
-        is_reached = self._options.steps(examples) >= examples.batches
+        is_reached = self._steps.get(examples, 0) >= examples.batches
         last = examples.size - (examples.batches - 1) * examples.batch_size
         return self._replica.module.training and is_reached and last == 1
 

@@ -43,22 +43,23 @@ class CohortTrainer:
         self._clients_keep_state = clients_keep_state
         self._work: dict[int, tuple[Examples, int, int]] = {}
         """The examples, the number of steps and the weight of each client that is not lazy."""
-        self._recent: list[Task] = []
+        self._recent: list[tuple[int, Task]] = []
+        """A few clients of the last cohort, each with its task."""
         self.steps_taken = 0
 
     def tasks_to_check(self, sent: Sent) -> list[Task]:
         """Returns a few clients' tasks for a check, from the last cohort if there has been one."""
-        population, options = self._population, self._options
-        known = (Task(0, 1, each, options.steps(each), 0, {}) for each in population.inspected)
-        tasks = self._recent or list(known)
+        population = self._population
+        # A recent task's steps may have been cut short by the algorithm's limit in its own round.
+        tasks = [t._replace(steps=population.steps(c, t.examples)) for c, t in self._recent] or [
+            Task(0, 1, examples, steps, 0, {}) for examples, steps in population.inspected.items()
+        ]
         # The largest client is the likeliest to have a full batch. The others vary between checks.
         largest = max(range(len(tasks)), key=lambda row: tasks[row].examples.size)
         others = generator(sent.round.number).permutation(len(tasks))[:CHECKED_CLIENTS].tolist()
         rows = list(dict.fromkeys([largest, *others]))[:CHECKED_CLIENTS]
         limit = self._job.algorithm.step_limit(sent.round) or math.inf
-        return [
-            tasks[r]._replace(steps=int(min(options.steps(tasks[r].examples), limit))) for r in rows
-        ]
+        return [tasks[r]._replace(steps=int(min(tasks[r].steps, limit))) for r in rows]
 
     def train(
         self,
@@ -87,7 +88,8 @@ class CohortTrainer:
                 if engine.is_fast_path:
                     loop.train_failed(tasks, sent[sent_in], accumulators, in_threads)
                 self.steps_taken += sum(task.steps for task in tasks)
-                self._recent = tasks[:: -(-len(tasks) // _RECENT_CLIENTS)]
+                recent = tasks[:: -(-len(tasks) // _RECENT_CLIENTS)]
+                self._recent = [(cohort[task.row].client, task) for task in recent]
         for other in accumulators[1:]:
             accumulators[0].merge(other)
         return accumulators[0]
@@ -100,8 +102,8 @@ class CohortTrainer:
             return [row for row, one in enumerate(cohort) if cluster.owns(one.client)]
         if loaded is None:
             return range(cluster.rank, len(cohort), cluster.size)
-        sets = [loaded[one.client] for one in cohort]
-        costs = [self._options.steps(examples) * examples.batch_size for examples in sets]
+        sets = [(one.client, loaded[one.client]) for one in cohort]
+        costs = [self._population.steps(client, each) * each.batch_size for client, each in sets]
         return sorted(balanced(costs, cluster.size)[cluster.rank])
 
     def _tasks(
@@ -135,7 +137,7 @@ class CohortTrainer:
 
     def _work_of(self, client: int) -> tuple[Examples, int, int]:
         examples = self._population.in_training(client)
-        steps = self._options.steps(examples) if examples.size else 0
+        steps = self._population.steps(client, examples) if examples.size else 0
         work = examples, steps, self._options.weight(examples.size)
         if self._population.loaded is not None:
             self._work[client] = work

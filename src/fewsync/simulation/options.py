@@ -22,7 +22,7 @@ from fewsync.robust.attacks import Attack
 from fewsync.rounds.personal import checked_patterns
 from fewsync.rounds.privacy import Privacy, checked_privacy
 from fewsync.simulation.result import Callback
-from fewsync.simulation.training import Training
+from fewsync.simulation.training import LOCAL_WORK, Training
 
 Metric: TypeAlias = Callable[[Any, Any], Any]
 Sampler: TypeAlias = Callable[[int, np.random.Generator], Sequence[int] | Mapping[int, float]]
@@ -156,9 +156,24 @@ class Options(Training):
         """Whether every client has the same weight in the mean, whatever its size."""
         return self.weighting == "uniform" or bool(self.privacy) or self.aggregator is not None
 
-    def steps(self, examples: Examples) -> int:
-        """Returns the number of local steps that a client with these examples takes in a round."""
-        steps = self.local_steps or (self.local_epochs or 1) * examples.batches
+    def check_client_count(self, count: int) -> None:
+        """Raises `InputError` if local work is given by client, but not for `count` clients."""
+        for name in LOCAL_WORK:
+            if isinstance(work := getattr(self, name), list) and len(work) != count:
+                raise InputError(
+                    f"{name} has {len(work)} values, but there are {count} clients. Give one "
+                    "number, or one for each client."
+                )
+
+    def steps(self, examples: Examples, index: int) -> int:
+        """Returns the number of local steps that a client takes in a round.
+
+        `index` is the client's place in the user's sequence, and `examples` are its examples.
+        """
+        work = self.local_steps or self.local_epochs or 1
+        steps = work if isinstance(work, int) else work[index]
+        if not self.local_steps:
+            steps *= examples.batches
         batch = examples.batch_size
         if steps * batch > _MAX_DRAWS:
             raise InputError(

@@ -43,6 +43,7 @@ class Population:
             raise InputError(f"clients must be a sequence, not {type(clients).__name__}.")
         if isinstance(clients, dict):
             raise InputError("clients must be a sequence; pass list(clients.values()).")
+        options.check_client_count(len(clients))
         self._clients, self._options, self._read = clients, options, read
         self._loads = loads
         self.classification: Classification | None = None
@@ -101,6 +102,10 @@ class Population:
             self._flipped[client] = with_flipped_labels(examples, self.classification)
         return self._flipped[client]
 
+    def steps(self, client: int, examples: Examples) -> int:
+        """Returns the number of local steps that a client takes in a round on its `examples`."""
+        return self._options.steps(examples, self.ids[client])
+
     @cached_property
     def total_weight(self) -> int:
         if self._options.counts_equally:
@@ -108,11 +113,13 @@ class Population:
         return sum(self[client].size for client in range(len(self)))
 
     @cached_property
-    def inspected(self) -> list[Examples]:
-        """The clients to check before training: all, or the first four non-empty lazy ones."""
-        if self.loaded is not None:
-            return self.loaded
-        everyone = map(self.__getitem__, range(len(self)))
-        if found := list(islice((examples for examples in everyone if examples.size), 4)):
+    def inspected(self) -> dict[Examples, int]:
+        """The clients to check before training, each with its number of local steps in a round.
+
+        These are all the clients, or the first four non-empty ones if they are lazy.
+        """
+        everyone = enumerate(map(self.__getitem__, range(len(self))))
+        steps = ((each, self.steps(client, each)) for client, each in everyone if each.size)
+        if found := dict(islice(steps, 4 if self.loaded is None else None)):
             return found
         raise InputError(_NOBODY)

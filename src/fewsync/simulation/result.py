@@ -58,8 +58,11 @@ class Result:
         - `epsilon` is the ε that a private run has spent so far. If the clipping norm is adaptive,
           `clip` is its value in this round.
         - `privacy` is "not private" if the ε is no guarantee, as under `repeatable=True`.
-        - `virtual_time` is the simulated clock of FADAS and FedBuff. `staleness` is the largest
-          number of server steps by which a client's starting model was out of date.
+        - `virtual_time` is a simulated clock, on which some clients are slower than others, as
+          `FedBuff` describes. A synchronous round lasts as long as its slowest client. The delays
+          are "mild", unless the algorithm has a `delays` setting. A private run has no clock.
+        - `staleness` appears for FADAS and FedBuff. It is the largest number of server steps by
+          which a client's starting model was out of date.
 
     With diagnostics:
         - `cohort` lists the clients that were sampled.

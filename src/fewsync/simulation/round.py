@@ -20,7 +20,7 @@ from fewsync.runs.folder import Record
 from fewsync.simulation.aggregation import Aggregation
 from fewsync.simulation.options import Options
 from fewsync.simulation.population import Population
-from fewsync.simulation.schedule import Cohort, Participant, Schedule, stays
+from fewsync.simulation.schedule import Cohort, Participant, Schedule, stays, synchronous_time
 from fewsync.simulation.state import RunState, Version
 from fewsync.simulation.supervisor import Supervisor
 
@@ -78,7 +78,7 @@ class RoundRunner:
             round=number,
             pending=cohort.pending,
             versions={one.sent_in: versions[one.sent_in] for one in cohort.pending},
-            clock=cohort.clock or 0.0,
+            clock=record.get("virtual_time", 0.0),
         ), record | diagnostics
 
     def _draw(self, state: RunState) -> tuple[Cohort, int]:
@@ -164,6 +164,12 @@ class RoundRunner:
         }
         if cohort.clock is not None:
             record |= {"virtual_time": cohort.clock, "staleness": staleness}
+        # A private run's clock would reveal who joined. A run that an earlier release began has no
+        # time for its first rounds, so its clock stays at 0.
+        elif self.options.privacy is None and (state.clock or not state.round):
+            seed, algorithm = self.options.seed, state.server.algorithm
+            time = synchronous_time(cohort, record["round"], seed, algorithm)
+            record["virtual_time"] = state.clock + time
         if dropped := [training[row] for row in _dropped(stats)]:
             record["dropped"] = self._name_dropped(dropped, record["round"])
         if self.options.privacy is not None and self.options.privacy.adaptive:

@@ -1,15 +1,16 @@
-"""Decides which clients train in each round, and from which version of the model."""
+"""Decides which clients train in each round, from which version of the model, and how long."""
 
 import heapq
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from fewsync.algorithms.interface import Algorithm, Asynchrony
+from fewsync.core.clock import SHORTEST, durations
 from fewsync.core.errors import InputError
-from fewsync.core.seeding import Purpose, derive, generator
+from fewsync.core.seeding import Purpose, derive, generator, scramble
 from fewsync.core.settings import Positive, checked
 from fewsync.rounds.privacy import poisson_sample
 from fewsync.simulation.options import Options, Sampler
@@ -63,6 +64,26 @@ class Schedule(Protocol):
 def _draw(seed: int, number: int, population: int, count: int) -> np.ndarray:
     rng = generator(seed, Purpose.COHORT, number)
     return np.sort(rng.choice(population, count, replace=False))
+
+
+def training_times(
+    clients: Sequence[int], number: int, seed: int, large_delays: bool
+) -> list[float]:
+    """Returns the virtual time that each of the clients takes to train from round `number`.
+
+    A client stays in one class of speed for the whole run, and its time varies within that class.
+    """
+    streams = [[derive(seed, Purpose.SPEED)], [derive(seed, Purpose.DURATION, number)]]
+    speeds, draws = scramble(np.array(streams, np.uint64) ^ np.array(clients, np.uint64)) / 2.0**64
+    times: list[float] = durations(speeds, draws, large_delays).tolist()
+    return times
+
+
+def synchronous_time(cohort: Cohort, number: int, seed: int, algorithm: Algorithm) -> float:
+    """Returns the virtual time that a synchronous round lasts: that of its slowest client."""
+    is_large = algorithm.asynchrony is not None and algorithm.asynchrony.delays == "large"
+    clients = [one.client for one in cohort.participants]
+    return max(training_times(clients, number, seed, is_large), default=SHORTEST)
 
 
 @dataclass(frozen=True)
@@ -147,22 +168,14 @@ class Arrivals:
         # The r-th idle client is r plus the number of busy clients before it. Listing the idle
         # clients would take time in proportion to the population.
         clients = ranks + np.searchsorted(busy - np.arange(len(busy)), ranks, side="right")
-        queue = [Pending(clock + self.duration(c, number), c, number) for c in clients.tolist()]
+        started = clients.tolist()
+        times = training_times(started, number, self.seed, self.large_delays)
+        queue = [Pending(clock + t, c, number) for c, t in zip(started, times, strict=True)]
         queue += pending
         heapq.heapify(queue)
         arrived = [heapq.heappop(queue) for _ in range(self.size)]
         participants = sorted(Participant(one.client, one.sent_in) for one in arrived)
         return Cohort(participants, free, tuple(queue), arrived[-1].arrives_at)
-
-    def duration(self, client: int, number: int) -> float:
-        """Returns the simulated time that a client takes to train from round `number`.
-
-        A client's speed class is fixed: 64% are fast, 28% medium and 8% slow (Wang et al.).
-        """
-        speed = derive(self.seed, Purpose.SPEED, client) / 2**64
-        slow = (50, 80) if self.large_delays else (5, 8)
-        low, high = (1, 2) if speed < 0.64 else (3, 5) if speed < 0.92 else slow
-        return low + (high - low) * (derive(self.seed, Purpose.DURATION, number, client) / 2**64)
 
 
 def make_schedule(algorithm: Algorithm, population: Population, options: Options) -> Schedule:

@@ -107,7 +107,7 @@ def build_run(
     load = Workload(
         cohort=-(-schedule.size // cluster.size),
         rounds=max(options.rounds, options.sweep_rounds or 0),
-        steps=fmean(map(options.steps, population.inspected)),
+        steps=fmean(population.inspected.values()),
         rows=max(examples.batch_size for examples in population.inspected),
         state_bytes=upload + memory,
         cores=cores,
@@ -173,14 +173,14 @@ def _agree_among_ranks(
 def _check_fit(template: Template, data: RunData, options: Options, device: torch.device) -> Batch:
     """Checks that the model and the loss run on every set, and returns a batch that they accept."""
     population = data.population
-    max(map(options.steps, population.inspected))  # `steps` raises if a round is too long.
+    steps = population.inspected
     with Watch(template.model, device):
-        fit = Fit(Replica(template, device), options)
-        sample, population.classification = fit.check(population.inspected), fit.classification
+        fit = Fit(Replica(template, device), options, steps)
+        sample, population.classification = fit.check(list(steps)), fit.classification
         del fit
         held_out = [[each] for each in data.splits.values()] + [list(data.client_tests.values())]
         for sets in filter(None, held_out):
-            Fit(Replica(template, device, training=False), options).check(sets)
+            Fit(Replica(template, device, training=False), options, {}).check(sets)
     if options.attack is not None:
         check_attack(options.attack, population.count, population.classification)
     return sample

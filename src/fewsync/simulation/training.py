@@ -6,7 +6,7 @@ command's help reads it.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from fewsync.core.declarations import Help
 from fewsync.core.errors import InputError
@@ -16,9 +16,11 @@ from fewsync.core.settings import (
     Decay,
     EngineName,
     NonNegative,
+    Parsed,
     Range,
     Seed,
     Settings,
+    checked,
 )
 
 RoundCount = Annotated[int, Range(1, 10**9, "[]")]
@@ -26,6 +28,17 @@ LocalWork = Annotated[int, Range(1, 10**6, "[]")]
 
 LOCAL_WORK = {"local_epochs", "local_steps"}
 """Steps and epochs are two ways to say one thing, so a later one replaces an earlier."""
+
+
+def _local_work(name: str, value: Any) -> int | list[int] | None:
+    """Parses a number of steps or epochs, or a sequence that has one for each client."""
+    if hasattr(value, "tolist"):  # An array or a tensor.
+        value = value.tolist()
+    if isinstance(value, str) or not isinstance(value, Sequence):
+        return None if value is None else int(checked(name, value, LocalWork))
+    if not value:
+        raise InputError(f"{name} is empty. Give one number, or one for each client.")
+    return [checked(f"{name}[{index}]", each, LocalWork) for index, each in enumerate(value)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,19 +62,21 @@ class Training(Settings):
         ),
     ] = None
     local_epochs: Annotated[
-        LocalWork | None,
+        int | Sequence[int] | None,
+        Parsed(_local_work),
         Help(
-            "The number of passes that a client makes over its data in each round. The default "
-            "is 1.",
+            "The number of passes that a client makes over its data in each round, or a list with "
+            "one number for each client. The default is 1.",
             per_method=True,
         ),
     ] = None
     local_steps: Annotated[
-        LocalWork | None,
+        int | Sequence[int] | None,
+        Parsed(_local_work),
         Help(
-            "The number of steps that a client takes in each round. Give this or `local_epochs`, "
-            "but not both. Each is limited to 10⁶, and a client may see at most 10⁸ examples in a "
-            "round.",
+            "The number of steps that a client takes in each round, or a list with one number for "
+            "each client. Give this or `local_epochs`, but not both. Each is limited to 10⁶, and a "
+            "client may see at most 10⁸ examples in a round.",
             per_method=True,
         ),
     ] = None

@@ -29,7 +29,7 @@ def report(
         Option(
             "--target",
             help="Report how many rounds each method needs to reach this accuracy, such as "
-            "71%. You can repeat this flag.",
+            "71%, or this value of the score to rank by. You can repeat this flag.",
         ),
     ] = None,
     rounds: Annotated[
@@ -52,6 +52,22 @@ def report(
             "the first method if FedAvg is absent."
         ),
     ] = None,
+    rank_by: Annotated[
+        str | None,
+        Option(
+            metavar="KEY",
+            help="The score to rank the methods by: a key of the history, such as test_loss, or "
+            "the name of a metric of your own. The default is the accuracy, or else the loss.",
+        ),
+    ] = None,
+    rank_goal: Annotated[
+        str | None,
+        Option(
+            metavar="min|max",
+            help="Whether that score should be low or high. You need this only if the score's "
+            "name does not tell.",
+        ),
+    ] = None,
 ) -> None:
     """Turn runs into an HTML page, tables and figures.
 
@@ -62,6 +78,13 @@ def report(
 
     with errors_as_messages():
         written = write_report(
-            folders, out, targets=targets or (), rounds=rounds or (), link=link, baseline=baseline
+            folders,
+            out,
+            targets=targets or (),
+            rounds=rounds or (),
+            link=link,
+            baseline=baseline,
+            rank_by=rank_by,
+            rank_goal=rank_goal,
         )
     say(f"{written.summary}\n\nReport: {written.page}")

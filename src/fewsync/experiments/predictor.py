@@ -26,7 +26,8 @@ class Predictor:
     Args:
         model: A trained model, such as `result.model` or `result.client_model(3)`.
         encoder: The `encoder` of the `Splits` that the model was trained on. It turns raw examples
-            into tensors, and the model's outputs into labels or quantities.
+            into tensors, and the model's outputs into labels or quantities. With None, the
+            predictor only holds the `model`, which you can call on tensors yourself.
 
     Examples:
         >>> import fewsync, pandas as pd
@@ -39,8 +40,8 @@ class Predictor:
         ['n', 'y']
     """
 
-    def __init__(self, model: nn.Module, encoder: Encoder) -> None:
-        if not isinstance(encoder, Encoder):
+    def __init__(self, model: nn.Module, encoder: Encoder | None) -> None:
+        if not isinstance(encoder, Encoder | None):
             raise InputError(f"encoder must be a Splits' encoder, not {type(encoder).__name__}.")
         self.model = model
         self.encoder = encoder
@@ -98,12 +99,16 @@ class Predictor:
         `predict`.
         """
         table = _indexed(answers(self, examples, True, sheet, encoding, header), examples)
+        assert self.encoder is not None
         assert isinstance(self.encoder.target, Categories)
         return table.iloc[:, 1:].set_axis(list(self.encoder.target.labels), axis="columns")
 
 
 def load(run: str | os.PathLike[str], model: nn.Module | str | None = None) -> Predictor:
-    """Returns a `Predictor` for a run that the command made. The training data is not needed.
+    """Returns a `Predictor` for a finished run. The training data is not needed.
+
+    A run made from Python stores its weights, but not how its examples were encoded. Its predictor
+    therefore has the trained `model`, and no `encoder`.
 
     Args:
         run: The run's folder.
@@ -112,8 +117,8 @@ def load(run: str | os.PathLike[str], model: nn.Module | str | None = None) -> P
             merely because a folder names it.
 
     Raises:
-        InputError: If the run was made from Python, if it is private and has personal tensors, if
-            it needs a `model`, or if its `encoder.json` is missing. The message says what to do.
+        InputError: If the run is private and has personal tensors, if it needs a `model`, or if
+            the command made it and its `encoder.json` is missing. The message says what to do.
 
     Examples:
         >>> import subprocess, sys, fewsync, pandas as pd
@@ -131,12 +136,15 @@ def load(run: str | os.PathLike[str], model: nn.Module | str | None = None) -> P
 
     folder = existing(run)
     trained.check_trained(folder)
-    if not has_config(folder):
-        raise InputError(
-            f"{folder} was made from Python, so only your code knows its model and its data. Load "
-            f"its {MODEL} into the model, then use fewsync.Predictor(model, splits.encoder)."
-        )
     trained.check_whole_model(folder)
+    if not has_config(folder):
+        if not isinstance(model, nn.Module):
+            raise InputError(
+                f"{folder} was made from Python, so only your code knows its model and its data. "
+                "In Python, give the module to load the weights into: fewsync.load(run, MyModel())."
+            )
+        load_weights(model, folder / MODEL)
+        return Predictor(model, None)
     encoder = trained.read_encoder(folder)
     if model is None:
         model = str(anchored(read_config(folder), folder).get("model"))
@@ -165,6 +173,12 @@ def answers(
 
     from fewsync.data.new_examples import read_new
 
+    if predictor.encoder is None:
+        raise InputError(
+            "This predictor has no encoder, so it knows neither how to read examples nor what the "
+            "model's outputs mean. A run made from Python stores none. Call predictor.model on "
+            "your tensors, or use fewsync.Predictor(predictor.model, splits.encoder)."
+        )
     target = predictor.encoder.target
     if probabilities and not isinstance(target, Categories):
         raise InputError("The model predicts a quantity, so it has no probabilities.")

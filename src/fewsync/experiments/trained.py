@@ -16,14 +16,16 @@ from fewsync.core.errors import InputError
 from fewsync.core.storage import load_weights
 from fewsync.core.version import FORMAT, check_format
 from fewsync.data.encoder import Encoder
-from fewsync.runs.comparison import final_runs
+from fewsync.runs.comparison import ComparisonFolder
 from fewsync.runs.descriptions import (
     finished_outcome,
     has_config,
     read_config,
     read_header,
     read_json,
+    read_outcome,
 )
+from fewsync.runs.discovery import runs_inside
 from fewsync.runs.files import ENCODER, MODEL
 
 
@@ -41,16 +43,16 @@ def encoder_text(encoder: Encoder) -> str:
 
 def check_trained(folder: Path) -> None:
     """Raises `InputError` unless `folder` holds one finished run with a usable model."""
-    if runs := final_runs(folder):
-        raise InputError(f"{folder} is a comparison. Name one of its runs, such as {runs[0]}.")
+    if runs := runs_inside(folder):
+        kind = "is a comparison" if ComparisonFolder(folder).has_plan() else "is a folder of runs"
+        raise InputError(f"{folder} {kind}. Name one of its runs, such as {runs[0]}.")
     if has_config(folder):
-        outcome = finished_outcome(folder, read_config(folder).get("rounds", 0))
-        if outcome is None:
+        if finished_outcome(folder, read_config(folder).get("rounds", 0)) is None:
             raise InputError(f"{folder} is unfinished. Finish it with: {_resuming(folder)}")
-        if outcome.diverged:
-            raise InputError(f"{folder} diverged, so its model is of no use.")
     elif not (folder / MODEL).is_file():
         raise InputError(f"{folder} is not the folder of a finished run: it has no {MODEL}.")
+    if read_outcome(folder).diverged:
+        raise InputError(f"{folder} diverged, so its model is of no use.")
 
 
 def read_encoder(folder: Path) -> Encoder:

@@ -1,27 +1,31 @@
 """Builds the tables and figures of a comparison with `vary`, pairing runs within each setting."""
 
+import math
+import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from fewsync.reports import results
+from fewsync.reports import curves, results
 from fewsync.reports.estimates import paired_gap, summarise
 from fewsync.reports.figures import (
     MUTED,
     Image,
     figure_with_legend,
     label,
+    literal,
     render_image,
-    series_style,
 )
 from fewsync.reports.measures import Metric, RunMeasure, final_score
-from fewsync.reports.methods import Method, assignments, runs_of, written
-from fewsync.reports.tables import Cell, ReportTable, Tone
+from fewsync.reports.methods import Method, assignments, contenders, runs_of, written
+from fewsync.reports.tables import Cell, ReportTable, Tone, one_line
 from fewsync.runs.comparison import VariedSetting
 
 _NOT_RUN = Cell("not run", tone=Tone.FAINT)
+_MAX_ACROSS, _MAX_DOWN = 4, 4
+"""A figure has at most this many panels in a row, and this many rows."""
 
 
 class SettingResults(NamedTuple):
@@ -41,8 +45,10 @@ Estimate = Callable[[Method, SettingResults], tuple[float, float, float] | None]
 """A function that returns a point's value and the low and high ends of its error bar."""
 
 
-def names_in(columns: Sequence[SettingResults]) -> list[str]:
-    return list(dict.fromkeys(method.name for column in columns for method in column.methods))
+def methods_in(columns: Sequence[SettingResults]) -> list[Method]:
+    """Returns each method once, in the order of the plan, with the references last."""
+    by_name = {method.name: method for column in columns for method in column.methods}
+    return sorted(by_name.values(), key=lambda method: (method.is_reference, method.position))
 
 
 def _table(
@@ -53,9 +59,9 @@ def _table(
     note: str,
 ) -> ReportTable:
     rows = [
-        [Cell(method), *(each.get(method, _NOT_RUN) for each in cells)]
-        for method in names_in(columns)
-        if any(method in each for each in cells)
+        [results.name_cell(method), *(each.get(method.name, _NOT_RUN) for each in cells)]
+        for method in methods_in(columns)
+        if any(method.name in each for each in cells)
     ]
     return ReportTable(name, title, ["Method", *(c.title for c in columns)], rows, [note])
 
@@ -89,7 +95,8 @@ def tables(
     columns: Sequence[SettingResults], metric: Metric, asked: Sequence[RunMeasure]
 ) -> list[ReportTable]:
     """Returns the tables of scores and differences for each measure, with the final score first."""
-    own = results.own_measures([run for column in columns for run in runs_of(column.methods)])
+    runs = [run for column in columns for run in runs_of(contenders(column.methods))]
+    own = results.own_measures(runs, metric)
     found = _tables(columns, final_score(metric), "")
     for number, measure in enumerate([*asked, *own], 2):
         found += _tables(columns, measure, f"-{number}", is_own=measure in own)
@@ -97,11 +104,13 @@ def tables(
 
 
 def _plot(
-    columns: Sequence[SettingResults], names: Sequence[str], estimate: Estimate, up: str
+    columns: Sequence[SettingResults], methods: Sequence[Method], estimate: Estimate, up: str
 ) -> Figure:
     keys = list(columns[0].setting.values)
+    names = [method.name for method in methods]
+    # A reference has no marker of its own, and a single point needs one.
     styles: list[dict[str, Any]] = [
-        dict(series_style(index), markevery=None) for index in range(len(names))
+        {"marker": "_"} | curves.style_of(method) | {"markevery": None} for method in methods
     ]
     # When several settings vary, neighbouring points form no series, so draw no lines.
     if keys[1:]:
@@ -124,12 +133,42 @@ def _plot(
     ticks = ["\n".join(label(written(c.setting.values[key]), 16) for key in keys) for c in columns]
     is_crowded = len(ticks) * max(len(line) for tick in ticks for line in tick.split("\n")) > 44
     axes.set_xticks(range(len(ticks)), ticks, rotation=90 * is_crowded)
-    axes.set(xlim=(-0.5, len(ticks) - 0.5), xlabel=label(", ".join(keys)), ylabel=up)
+    axes.set(xlim=(-0.5, len(ticks) - 0.5), xlabel=label(", ".join(keys)), ylabel=label(up, 56))
     axes.grid(visible=False, axis="x")
     return figure
 
 
-def images(columns: Sequence[SettingResults], names: Sequence[str], metric: Metric) -> list[Image]:
+def curve_images(
+    columns: Sequence[SettingResults], methods: Sequence[Method], metric: Metric
+) -> list[Image]:
+    """Returns the learning curves of `methods`, with a panel for each setting."""
+    names, keys = {method.name for method in methods}, list(columns[0].setting.values)
+    # Where it fits, a row runs through the values of the last setting that varies.
+    across = len({written(column.setting.values[keys[-1]]) for column in columns})
+    across = across if across > 1 else len(columns)
+    across = math.ceil(across / math.ceil(across / _MAX_ACROSS))
+    drawn: list[Image] = []
+    for number, first in enumerate(range(0, len(columns), across * _MAX_DOWN), 1):
+        panels = {
+            _panel_title(column, across): [m for m in column.methods if m.name in names]
+            for column in columns[first : first + across * _MAX_DOWN]
+        }
+        suffix = "-by-setting" + (f"-{number}" if number > 1 else "")
+        drawn.append(curves.by_round(panels, across, metric, suffix))
+        drawn += curves.by_virtual_time(panels, across, metric, suffix)
+        drawn += curves.further_curves(panels, across, metric, suffix)
+    return drawn
+
+
+def _panel_title(column: SettingResults, across: int) -> str:
+    """Returns the setting's values, wrapped to the width of one of `across` panels in a row."""
+    return literal(textwrap.fill(one_line(column.title), min(44, 88 // across)))
+
+
+def images(
+    columns: Sequence[SettingResults], methods: Sequence[Method], metric: Metric
+) -> list[Image]:
+    """Returns the figures of the final score of `methods`, and of its gap, against the setting."""
     final = final_score(metric)
 
     def score(method: Method, _: SettingResults) -> tuple[float, float, float] | None:
@@ -145,10 +184,12 @@ def images(columns: Sequence[SettingResults], names: Sequence[str], metric: Metr
         "no point where a seed diverged or has not finished."
     )
     drawn = [
-        render_image("by-setting", "By setting", caption, _plot(columns, names, score, final.title))
+        render_image(
+            "by-setting", "By setting", caption, _plot(columns, methods, score, final.title)
+        )
     ]
-    if names[1:]:
-        figure = _plot(columns, names, gap, final.title.replace("%", "points") + ": difference")
+    if methods[1:]:
+        figure = _plot(columns, methods, gap, final.title.replace("%", "points") + ": difference")
         figure.axes[0].axhline(0, color=MUTED, linewidth=0.6, zorder=1)
         title = f"Difference from {columns[0].baseline.name}"
         caption = "Bars are paired 95% intervals, within each setting."

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from fewsync.reports.curves import style_of
 from fewsync.reports.figures import (
     GRID,
     MUTED,
@@ -19,13 +20,12 @@ from fewsync.reports.figures import (
     label,
     new_figure,
     render_image,
-    series_style,
 )
 from fewsync.reports.measures import Metric, Reading, RunMeasure, State
-from fewsync.reports.methods import Method, runs_of
-from fewsync.reports.results import summary_rows
+from fewsync.reports.methods import Method, contenders, runs_of
+from fewsync.reports.results import name_cell, summary_rows
 from fewsync.reports.runs import Array, ClientColumns, StoredRun
-from fewsync.reports.tables import Cell, ReportTable
+from fewsync.reports.tables import ReportTable
 
 _MAX_CLIENT_COLUMNS = 8
 _OWN = "own test examples"
@@ -92,6 +92,8 @@ def _measures(runs: Sequence[StoredRun], metric: Metric) -> list[RunMeasure]:
 
 
 def client_tables(methods: Sequence[Method], metric: Metric) -> list[ReportTable]:
+    if not metric.is_of_clients:  # A reference's outcome may list other clients.
+        methods = contenders(methods)
     complete = [run for run in runs_of(methods) if run.complete]
     if not (runs := complete if metric.is_of_clients else _scored(methods, metric)):
         return []
@@ -102,7 +104,7 @@ def client_tables(methods: Sequence[Method], metric: Metric) -> list[ReportTable
         "clients",
         f"The final model's {metric.noun} for each client",
         ["Method", *(measure.title for measure in measures)],
-        [[Cell(method.name), *row] for method, row in zip(methods, rows, strict=True)],
+        [[name_cell(method), *row] for method, row in zip(methods, rows, strict=True)],
         [
             "Every client counts equally. The worst tenth is the mean over that share of a run's "
             "clients, rounded up to a whole client.",
@@ -114,14 +116,14 @@ def client_tables(methods: Sequence[Method], metric: Metric) -> list[ReportTable
 
 def _plot_scores(methods: Sequence[Method], metric: Metric) -> Figure:
     lines = []
-    for index, method in enumerate(methods):
+    for method in sorted(methods, key=lambda method: method.position):
         if scores := [_scores(run, metric) for run in _scored([method], metric)]:
             # Runs may have scored different numbers of clients, so each is read at the same shares.
             count = max(map(len, scores))
             middles = (np.arange(count) + 0.5) / count
             mean = np.mean([each[(middles * len(each)).astype(int)] for each in scores], axis=0)
             edges, steps = np.linspace(0, 1, count + 1), np.append(mean, mean[-1])
-            style = series_style(index)
+            style = style_of(method)
             style.update(drawstyle="steps-post", label=label(method.name))
             lines.append((edges, steps, style))
     figure, axes = figure_with_legend([Line2D([], [], **style) for _, _, style in lines])

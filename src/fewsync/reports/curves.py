@@ -1,13 +1,14 @@
 """Draws learning curves, with bands over seeds, against rounds, traffic, computation and time.
 
-The time is not measured. `LinkModel` estimates how long a run would take over a network.
+Neither kind of time is measured. `LinkModel` estimates how long a run would take over a network,
+and virtual time is the simulator's clock, on which some clients are slow.
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -15,10 +16,20 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator
 
+from fewsync.core.clock import with_large_delays
 from fewsync.core.errors import InputError
-from fewsync.reports.figures import Image, figure_with_legend, label, render_image, series_style
-from fewsync.reports.measures import Metric
-from fewsync.reports.methods import Method, runs_of
+from fewsync.reports.estimates import summarise
+from fewsync.reports.figures import (
+    INK,
+    MUTED,
+    Image,
+    label,
+    panels_with_legend,
+    render_image,
+    series_style,
+)
+from fewsync.reports.measures import Metric, final_score
+from fewsync.reports.methods import Method, contenders, runs_of
 from fewsync.reports.runs import Array, StoredRun
 
 DEFAULT_LINK = "100 Mbit/s, 20 ms"
@@ -34,6 +45,16 @@ _SECONDS = {"s": 1.0, "ms": 1e-3}
 Cost = Callable[[StoredRun], Array]
 """A function that returns what each round of a run cost, such as its bytes or seconds."""
 
+Panels = Mapping[str, Sequence[Method]]
+"""The methods to draw in each panel of a figure, by the panel's title."""
+
+MAX_FURTHER = 12
+"""At most this many of the history's further numbers get a figure."""
+
+_DIAGNOSTICS = {
+    "drift": "Drift is the weighted mean squared distance of the clients' models from their mean.",
+    "clipped": "This is the share of gradient coordinates that clipping changed.",
+}
 _FEW_POINTS = 12
 _BLOWN_UP = 100
 
@@ -69,8 +90,8 @@ class LinkModel:
         return (
             f"A model, not a measurement. Each client has its own link of {self}, and all work at "
             "once. A round takes one round trip, the time to move one client's download and "
-            "upload, and one client's share of the simulator's training time. No client is slow, "
-            "and the server's link is never full."
+            "upload, and one client's share of the simulator's training time. This model gives "
+            "every client the same speed, and never fills the server's link."
         )
 
     def seconds(self, run: StoredRun) -> Array:
@@ -105,15 +126,24 @@ def band(method: Method, metric: Metric, cost: Cost) -> Band | None:
     return Band(runs, x, np.array([values[np.isin(rounds, shared)] for rounds, values in series]))
 
 
-def _draw(axes: Axes, index: int, method: Method, metric: Metric, cost: Cost) -> Band | None:
-    style, pooled = series_style(index), band(method, metric, cost)
+def style_of(method: Method) -> dict[str, Any]:
+    """Returns the arguments for `plot` that mark a method, which are the same in every figure."""
+    if not method.is_reference:
+        return series_style(method.position)
+    is_pooled = method.runs[0].identity["algorithm"] == "Pooled"
+    colour, dashes = (INK, (6, 3)) if is_pooled else (MUTED, (3, 2))
+    return {"color": colour, "linestyle": (0, dashes), "linewidth": 0.8}
+
+
+def _draw(axes: Axes, rank: int, method: Method, metric: Metric, cost: Cost) -> Band | None:
+    style, pooled = style_of(method), band(method, metric, cost)
     if pooled is not None:
         low, high = pooled.values.min(axis=0), pooled.values.max(axis=0)
         axes.fill_between(pooled.x, low, high, color=style["color"], alpha=0.13, linewidth=0)
         if len(pooled.x) <= _FEW_POINTS:
             style["markevery"] = None
         # Better methods are drawn in front.
-        front = 3 - index / 100
+        front = 3 - rank / 100
         axes.plot(pooled.x, pooled.values.mean(axis=0), zorder=front, **style)
     for run in method.runs:
         rounds, values = metric.of(run)
@@ -126,16 +156,22 @@ def _draw(axes: Axes, index: int, method: Method, metric: Metric, cost: Cost) ->
     return pooled
 
 
-def _limit(axes: Axes, metric: Metric, bands: Sequence[Band], start: float) -> None:
-    """Fits the y axis to the values from `start` on, ignoring losses that have blown up."""
-    values = np.concatenate([[], *(band.values[:, band.x >= start].ravel() for band in bands)])
+def _limit(
+    axes: Axes, metric: Metric, bands: Sequence[Band], levels: Sequence[float], start: float
+) -> None:
+    """Fits the y axis to the references' `levels`, and to the values from `start` on.
+
+    Losses that have blown up are ignored.
+    """
+    values = np.concatenate([levels, *(band.values[:, band.x >= start].ravel() for band in bands)])
     values = values[np.isfinite(values)]
     if not len(values):
         return
     low, high = values.min(), values.max()
-    if not metric.is_accuracy and low > 0:
-        starts = [band.values[0, 0] for band in bands if np.isfinite(band.values[0, 0])]
-        high = values[values <= _BLOWN_UP * max(low, min(starts, default=high))].max()
+    if metric.sign < 0 and low > 0:
+        if metric.is_loss:
+            starts = [x for band in bands for x in band.values[0, :1] if np.isfinite(x)]
+            high = values[values <= _BLOWN_UP * max(low, min(starts, default=high))].max()
         if high > 10 * low:
             axes.set_yscale("log")
             axes.yaxis.set_major_formatter("{x:g}")
@@ -146,31 +182,56 @@ def _limit(axes: Axes, metric: Metric, bands: Sequence[Band], start: float) -> N
     axes.set_ylim(low - margin, high + margin)
 
 
-def _legend(method: Method) -> str:
-    """Returns a method's legend entry. It counts diverged runs, which may not be visible."""
-    count = sum(run.diverged for run in method.runs)
-    return label(method.name) + (f" ({count} diverged)" if count else "")
+def _legend(panels: Panels) -> list[Line2D]:
+    """Returns the legend's entries. They count diverged runs, which may not be visible."""
+    everyone = [method for methods in panels.values() for method in methods]
+    lines = {}
+    for method in sorted(everyone, key=lambda method: (method.is_reference, method.position)):
+        count = sum(run.diverged for run in runs_of(m for m in everyone if m.name == method.name))
+        text = label(method.name) + (f" ({count} diverged)" if count else "")
+        lines[method.name] = Line2D([], [], label=text, **style_of(method))
+    return list(lines.values())
 
 
 def plot(
     methods: Sequence[Method], metric: Metric, cost: Cost, across: str, *, start: float = 0
 ) -> Figure:
-    figure, axes = figure_with_legend(
-        [Line2D([], [], label=_legend(m), **series_style(i)) for i, m in enumerate(methods)]
-    )
-    bands = [_draw(axes, index, method, metric, cost) for index, method in enumerate(methods)]
-    _limit(axes, metric, [band for band in bands if band is not None], start)
-    if not any(np.isfinite(line.get_xydata()).any() for line in axes.lines):
-        axes.text(0.5, 0.5, "No finite value", ha="center", transform=axes.transAxes)
-        axes.set_yticks([])
-    end = max(cost(run).sum() for run in runs_of(methods)) or 1
-    axes.set_xlim(start, end + 0.02 * (end - start))
-    axes.set(xlabel=across, ylabel=metric.titled(metric.name.capitalize()))
-    if cost is _rounds:
-        axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
-    elif cost in (_bytes, _gradients):
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 2.5, 5, 10]))
-        axes.xaxis.set_major_formatter(EngFormatter("B" if cost is _bytes else ""))
+    """Draws each method's curve, and a level line at each reference's final score."""
+    return plot_panels({"": methods}, 1, metric, cost, across, start=start)
+
+
+def plot_panels(
+    panels: Panels, columns: int, metric: Metric, cost: Cost, across: str, *, start: float = 0
+) -> Figure:
+    """Draws what `plot` draws in each of several panels, which share their y axis and legend."""
+    figure, grid = panels_with_legend(_legend(panels), len(panels), columns)
+    bands: list[Band] = []
+    levels = []
+    for number, (axes, (title, methods)) in enumerate(zip(grid, panels.items(), strict=True)):
+        curved = contenders(methods)
+        for rank, method in enumerate(methods):
+            if method in curved:
+                bands += filter(None, [_draw(axes, rank, method, metric, cost)])
+            elif final := summarise(method, final_score(metric)).numbers:
+                levels.append(final["mean"])
+                axes.axhline(final["mean"], zorder=2, **style_of(method))
+        if not any(np.isfinite(line.get_xydata()).any() for line in axes.lines):
+            axes.text(0.5, 0.5, "No finite value", ha="center", transform=axes.transAxes)
+        end = max((cost(run).sum() for run in runs_of(curved)), default=0) or 1
+        axes.set_xlim(start, end + 0.02 * (end - start))
+        axes.set_title(title)
+        if number >= len(panels) - columns:
+            axes.set_xlabel(across)
+        if number % columns == 0:
+            axes.set_ylabel(metric.titled(label(metric.name.capitalize(), 56)))
+        if cost is _rounds:
+            axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+        elif cost in (_bytes, _gradients):
+            axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 2.5, 5, 10]))
+            axes.xaxis.set_major_formatter(EngFormatter("B" if cost is _bytes else ""))
+    _limit(grid[0], metric, bands, levels, start)
+    if all(axes.texts for axes in grid):
+        grid[0].set_yticks([])
     return figure
 
 
@@ -186,31 +247,138 @@ def _gradients(run: StoredRun) -> Array:
     return run.history.costs["gradient_evaluations"]
 
 
-def curves(methods: Sequence[Method], metric: Metric, link: LinkModel) -> list[Image]:
-    runs = runs_of(methods)
-    longest = max(link.seconds(run).sum() for run in runs)
-    unit, seconds = ("h", 3600) if longest > 18_000 else ("min", 60) if longest > 600 else ("s", 1)
-    half = max(run.history.rounds for run in runs) // 2
-    bands = "Lines are means over seeds, and bands run from the lowest seed to the highest."
+def _kept(panels: Panels, keeps: Callable[[Method], bool]) -> Panels:
+    return {title: list(filter(keeps, methods)) for title, methods in panels.items()}
+
+
+def _runs_in(panels: Panels) -> list[StoredRun]:
+    return [run for methods in panels.values() for run in runs_of(methods)]
+
+
+def by_round(panels: Panels, columns: int, metric: Metric, suffix: str = "") -> Image:
+    """Returns the figure of the score against the round. `suffix` ends the name of its files."""
+    runs = _runs_in(panels)
+    caption = "Lines are means over seeds, and bands run from the lowest seed to the highest."
     if not all(run.complete for run in runs):
-        bands += " Thin lines are single runs that the mean leaves out. A cross marks divergence."
+        caption += " Thin lines are single runs that the mean leaves out. A cross marks divergence."
+    if len({run.is_reference for run in runs}) > 1:
+        caption += " A level, dashed line marks the final score of a reference."
+    figure = plot_panels(panels, columns, metric, _rounds, "Round")
+    return render_image(f"rounds{suffix}", "By round", caption, figure)
 
-    def time(run: StoredRun) -> Array:
-        return link.seconds(run) / seconds
 
+def by_virtual_time(panels: Panels, columns: int, metric: Metric, suffix: str = "") -> list[Image]:
+    """Returns the figure of the score against virtual time, if any method is asynchronous."""
+
+    def has_clock(method: Method) -> bool:
+        return not method.is_reference and all(r.history.durations is not None for r in method.runs)
+
+    timed = _kept(panels, has_clock)
+    if not any(run.history.is_asynchronous for run in _runs_in(timed)):
+        return []
+    notes = [
+        "On this simulated clock, 64% of the clients are fast, 28% are medium and 8% are slow. A "
+        "synchronous round waits for its slowest client. A client's time does not depend on how "
+        "much it computes or sends."
+    ]
+    durations = {}
+    for runs in map(runs_of, timed.values()):
+        chosen = {run.identity.get("algorithm.delays") for run in runs} - {None}
+        for run in runs:
+            durations[run] = np.asarray(run.history.durations)
+            # Delays do not affect how a synchronous method trains, so it takes those of the others.
+            is_free = not run.history.is_asynchronous and "algorithm.delays" not in run.identity
+            if is_free and chosen == {"large"}:
+                durations[run] = with_large_delays(durations[run])
+        if chosen == {"large"}:
+            notes.append("Synchronous methods are timed with the same large delays as the others.")
+        elif len(chosen) > 1:
+            notes.append(
+                "The methods differ in their delays, so they do not share one clock. Methods "
+                "without that setting have mild delays."
+            )
+    untimed = (m for methods in panels.values() for m in methods if not has_clock(m))
+    if names := dict.fromkeys(method.name for method in untimed if not method.is_reference):
+        notes.append(f"No virtual time was recorded for {', '.join(names)}.")
+    figure = plot_panels(timed, columns, metric, durations.__getitem__, "Virtual time")
+    caption = " ".join(dict.fromkeys(notes))
+    return [render_image(f"virtual-time{suffix}", "By virtual time", caption, figure)]
+
+
+def further_keys(runs: Sequence[StoredRun], metric: Metric) -> list[str]:
+    """Returns the keys of the history, besides `metric`, that deserve a figure.
+
+    These are the user's own numbers and the diagnostics, and the usual score if `metric` is
+    another.
+    """
+
+    def has_values(key: str) -> bool:
+        values = np.concatenate([run.history.series(key).values for run in runs])
+        # A run that does not clip still records that nothing was clipped.
+        return bool((values > 0).any() if key == "clipped" else np.isfinite(values).any())
+
+    usual = {Metric.shared_by(runs).key} - {"train_loss"}
+    keys = dict.fromkeys([*usual, *(key for run in runs for key in run.history.further)])
+    return [key for key in keys if key != metric.key and has_values(key)]
+
+
+def further_curves(
+    panels: Panels, columns: int, metric: Metric, suffix: str = ""
+) -> Iterator[Image]:
+    """Yields a figure against the round for each of the `further_keys`."""
+    runs = [run for methods in panels.values() for run in runs_of(contenders(methods))]
+    names: set[str] = set()
+    for key in further_keys(runs, metric)[:MAX_FURTHER]:
+
+        def has_key(method: Method, key: str = key) -> bool:
+            if method.is_reference and key in _DIAGNOSTICS:
+                return False
+            return any(len(run.history.series(key).rounds) for run in method.runs)
+
+        name = re.sub(r"[^a-z0-9]+", "-", f"history-{key}".lower())[:60].strip("-")
+        while name in names:  # Two keys may differ only in what a file's name cannot hold.
+            name += "-again"
+        names.add(name)
+        if any((shown := _kept(panels, has_key)).values()):
+            figure = plot_panels(shown, columns, Metric(key), _rounds, "Round")
+            caption = _DIAGNOSTICS.get(key, f"This is the history's {key}, as a mean over seeds.")
+            yield render_image(name + suffix, Metric(key).name.capitalize(), caption, figure)
+
+
+def curves(methods: Sequence[Method], metric: Metric, link: LinkModel) -> list[Image]:
+    """Returns all the curves of a report on one setting."""
+    panel, federated = {"": methods}, contenders(methods)
+    runs = runs_of(federated)
+    half = max(run.history.rounds for run in runs) // 2
     images = [
-        render_image("rounds", "By round", bands, plot(methods, metric, _rounds, "Round")),
+        by_round(panel, 1, metric),
         render_image(
             "late-rounds",
             "The second half, close up",
             "The same curves, with the axes fitted to the later rounds.",
-            plot(methods, metric, _rounds, "Round", start=half),
+            plot(federated, metric, _rounds, "Round", start=half),
         ),
     ]
     # A private run's shared files have neither costs nor a training loss.
     if any(run.is_partial for run in runs):
         return images
-    images += [
+    if not federated[0].is_reference:
+        images += [*_by_cost(federated, metric, link), *by_virtual_time(panel, 1, metric)]
+    if metric.key != (training := Metric("train_loss")).key:
+        caption = "The clients' mean loss on their own batches, while they train."
+        figure = plot(federated, training, _rounds, "Round")
+        images.append(render_image("training-loss", "Training loss", caption, figure))
+    return [*images, *further_curves(panel, 1, metric)]
+
+
+def _by_cost(methods: Sequence[Method], metric: Metric, link: LinkModel) -> list[Image]:
+    longest = max(link.seconds(run).sum() for run in runs_of(methods))
+    unit, seconds = ("h", 3600) if longest > 18_000 else ("min", 60) if longest > 600 else ("s", 1)
+
+    def time(run: StoredRun) -> Array:
+        return link.seconds(run) / seconds
+
+    return [
         render_image(
             "bytes",
             "By traffic",
@@ -230,8 +398,3 @@ def curves(methods: Sequence[Method], metric: Metric, link: LinkModel) -> list[I
             plot(methods, metric, time, f"Modelled time ({unit}) at {link}"),
         ),
     ]
-    if metric != (training := Metric("train_loss")):
-        caption = "The clients' mean loss on their own batches, while they train."
-        figure = plot(methods, training, _rounds, "Round")
-        images.append(render_image("training-loss", "Training loss", caption, figure))
-    return images

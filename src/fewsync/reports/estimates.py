@@ -63,6 +63,7 @@ class Conclusion(StrEnum):
     SAME = "equal gaps: no interval"
     ONE_SEED = "one seed: cannot tell"
     NONE = "no verdict"
+    NOT_APPLICABLE = "n/a"
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,8 @@ class Gap:
 
 def paired_gap(method: Method, baseline: Method, measure: RunMeasure) -> Gap:
     """Returns `method` minus `baseline`, over the pairs of runs that have the same seed."""
+    if measure.counts_rounds and (method.is_reference or baseline.is_reference):
+        return Gap(Conclusion.NOT_APPLICABLE)
     theirs = {run.seed: measure.read(run) for run in baseline.runs}
     pairs = [(measure.read(run), theirs[run.seed]) for run in method.runs if run.seed in theirs]
     if not pairs:

@@ -1,7 +1,7 @@
 """Styles and saves the figures of reports, studies and loss landscapes.
 
 Every figure begins with `new_figure`, and becomes a PNG and a PDF through `figure_files`. A
-report's figures are first fitted to a paper's column, by `render_image`.
+report's figures are first fitted to a paper's column or page, by `render_image`.
 
 This module imports Matplotlib, so import it late. Nothing here uses pyplot or changes the global
 settings, so a caller's own plots are unaffected.
@@ -40,6 +40,7 @@ _DASHES = ("solid", (0, (5, 1.5)), (0, (1.2, 1.2)), (0, (6, 1.5, 1.2, 1.5)), (0,
 
 # These sizes are in inches. ICML's column is the narrowest in common use.
 _COLUMN, _HEIGHT, _LEGEND_ROW = 3.25, 2.2, 0.15
+_PAGE, _PANEL_HEIGHT = 6.75, 1.75
 _LEGEND_WIDTH, _LEGEND_HANDLE, _Y_LABEL = 56, 9, 28  # in characters
 _LABEL_POINTS, _TICK_POINTS = 8, 7
 _REPORT_DPI = 280
@@ -109,6 +110,8 @@ class Image(NamedTuple):
     caption: str
     files: dict[str, bytes]
     """The contents of the PNG and the PDF, by file name."""
+    is_wide: bool = False
+    """Whether the figure is as wide as a page, and not as one column."""
 
     @property
     def png(self) -> bytes:
@@ -139,16 +142,28 @@ def series_style(index: int) -> dict[str, Any]:
 
 
 def figure_with_legend(lines: Sequence[Line2D]) -> tuple[Figure, Axes]:
-    """Returns a figure and its axes, with a legend of `lines` below the axes.
+    """Returns a figure and its axes, with a legend of `lines` below the axes."""
+    figure, (axes,) = panels_with_legend(lines, 1, 1)
+    return figure, axes
 
-    The legend hides nothing there, and the figure grows to hold it.
+
+def panels_with_legend(
+    lines: Sequence[Line2D], count: int, across: int
+) -> tuple[Figure, list[Axes]]:
+    """Returns a figure of `count` panels that share their y axis, with `across` in each row.
+
+    A legend of `lines` lies below the panels. It hides nothing there, and the figure grows to hold
+    it. Several panels in a row take the width of a page.
     """
+    width, down = _PAGE if across > 1 else _COLUMN, -(-count // across)
     widths = [cell_len(str(line.get_label())) + _LEGEND_HANDLE for line in lines]
-    columns = min(4, len(lines))
-    while columns > 1 and sum(map(max, np.array_split(widths, columns))) > _LEGEND_WIDTH:
+    room, columns = _LEGEND_WIDTH * width / _COLUMN, min(6 if across > 1 else 4, len(lines))
+    while columns > 1 and sum(map(max, np.array_split(widths, columns))) > room:
         columns -= 1
-    rows = -(-len(lines) // columns)
-    figure, (axes,) = new_figure(size=(_COLUMN, _HEIGHT + rows * _LEGEND_ROW))
+    height = max(_HEIGHT, down * _PANEL_HEIGHT) + -(-len(lines) // columns) * _LEGEND_ROW
+    figure, panels = new_figure(down, across, size=(width, height), sharey=True)
+    for unused in panels[count:]:
+        unused.remove()
     figure.legend(
         handles=lines,
         loc="outside lower center",
@@ -159,19 +174,25 @@ def figure_with_legend(lines: Sequence[Line2D]) -> tuple[Figure, Axes]:
         handletextpad=0.5,
         columnspacing=1,
     )
-    return figure, axes
+    return figure, panels[:count]
 
 
 def render_image(name: str, title: str, caption: str, figure: Figure) -> Image:
-    """Fits `figure` to a paper's column, and returns it as a PNG and a PDF."""
+    """Fits `figure` to a paper, and returns it as a PNG and a PDF."""
     _fit_column(figure)
-    return Image(name, title, caption, figure_files(name, figure, _REPORT_DPI))
+    files = figure_files(name, figure, _REPORT_DPI)
+    return Image(name, title, caption, files, figure.get_figwidth() == _PAGE)
 
 
 def _fit_column(figure: Figure) -> None:
-    """Resizes the figure to a paper's column, so that its text needs no scaling in print."""
-    figure.set_size_inches(figure.get_size_inches() * _COLUMN / figure.get_figwidth())
+    """Resizes the figure to a paper's column, so that its text needs no scaling in print.
+
+    A row of panels keeps the width of a page.
+    """
+    if figure.get_figwidth() != _PAGE:
+        figure.set_size_inches(figure.get_size_inches() * _COLUMN / figure.get_figwidth())
     for axes in figure.axes:
+        axes.title.set_fontsize(_LABEL_POINTS)
         axes.tick_params(which="both", labelsize=_TICK_POINTS, width=0.6, pad=2, grid_linewidth=0.5)
         axes.spines[:].set_linewidth(0.6)
         axes.set_ylabel(textwrap.fill(axes.get_ylabel(), _Y_LABEL))

@@ -4,9 +4,10 @@ It also parses the targets and rounds that a user asks for, and chooses their de
 """
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from decimal import ROUND_CEILING, Context
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from enum import StrEnum
 from functools import reduce
 from numbers import Integral
@@ -14,10 +15,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fewsync.core.errors import InputError
-from fewsync.reports.runs import SCORES, Series, Status, StoredRun
+from fewsync.core.errors import InputError, unknown_name
+from fewsync.reports.runs import SCORES, SPREADS, Series, Status, StoredRun
 
 _ROUNDING = 1e-9
+_SETS = ("client_", "test_", "validation_", "train_")
+_GOALS = {
+    **dict.fromkeys(("loss", "error", "perplexity", "ppl", "nll", "mse", "rmse", "mae"), "min"),
+    **dict.fromkeys(("accuracy", "acc", "precision", "recall", "f1", "auc", "auroc", "r2"), "max"),
+}
+"""Whether a score should be low or high, by the last word of its name."""
+
+
+def goal_of(key: str) -> str | None:
+    """Returns "min" or "max" if the name of the score `key` tells which is better, or else None."""
+    if key in SPREADS:
+        return "min" if key.endswith("_std") else goal_of(key.removesuffix("_worst"))
+    words = re.split(r"[\W_]+", key.lower())
+    return None if {"neg", "negative", "inverse"} & set(words) else _GOALS.get(words[-1])
 
 
 @dataclass(frozen=True)
@@ -25,6 +40,26 @@ class Metric:
     """A score in the history, such as `test_accuracy`."""
 
     key: str
+    goal: str | None = None
+    """Whether the score should be low ("min") or high ("max"). By default, its name decides."""
+
+    @classmethod
+    def named(cls, name: str, goal: str | None, runs: Sequence[StoredRun]) -> "Metric":
+        """Returns the score that a user chose to rank by, or raises `InputError`.
+
+        `name` is a key of the history, or the name of a metric without the prefix of its set.
+        """
+        keys = (key for run in runs for key, each in run.history.scores.items() if len(each.rounds))
+        known = dict.fromkeys(keys)
+        key = next((key for start in ("", *_SETS) if (key := start + name) in known), None)
+        if key is None:
+            raise unknown_name("score to rank by:", name, known)
+        if goal is None and goal_of(key) is None:
+            raise InputError(
+                f'Should {key} be low or high? Give rank_goal="min" or "max", which is --rank-goal '
+                "in the command."
+            )
+        return cls(key, None if goal == goal_of(key) else goal)
 
     @classmethod
     def shared_by(cls, runs: Sequence[StoredRun]) -> "Metric":
@@ -39,7 +74,9 @@ class Metric:
 
     @property
     def noun(self) -> str:
-        return self.key.rpartition("_")[2]
+        """The score's name without its set, such as "accuracy"."""
+        start = next((s for s in _SETS if self.key.startswith(s) and self.key not in SPREADS), "")
+        return self.key.removeprefix(start).replace("_", " ")
 
     @property
     def is_of_clients(self) -> bool:
@@ -47,12 +84,17 @@ class Metric:
 
     @property
     def is_accuracy(self) -> bool:
-        return self.noun == "accuracy" and self.key in SCORES
+        return "accuracy" in self.key and self.key in (*SCORES, *SPREADS)
+
+    @property
+    def is_loss(self) -> bool:
+        """Whether the score is known to be better when it is lower."""
+        return (self.goal or goal_of(self.key)) == "min"
 
     @property
     def sign(self) -> int:
         """1 if a higher score is better, and -1 if a lower one is."""
-        return 1 if self.is_accuracy else -1
+        return 1 if (self.goal or goal_of(self.key)) == "max" else -1
 
     @property
     def scale(self) -> int:
@@ -82,6 +124,8 @@ class State(StrEnum):
     DIVERGED = "diverged"
     NOT_RUN = "not run"
     NOT_EVALUATED = "not evaluated"
+    NOT_APPLICABLE = "n/a"
+    """The run is a reference, whose rounds involve no communication."""
 
 
 class Reading(NamedTuple):
@@ -117,6 +161,8 @@ def rounds_to(metric: Metric, target: float) -> RunMeasure:
     """
 
     def read(run: StoredRun) -> Reading:
+        if run.is_reference:
+            return Reading(State.NOT_APPLICABLE)
         rounds, values = metric.of(run)
         reached = rounds[metric.sign * (values - target) >= -_ROUNDING * abs(target)]
         if len(reached):
@@ -125,7 +171,7 @@ def rounds_to(metric: Metric, target: float) -> RunMeasure:
             return _absent(run)
         return Reading(State.CENSORED, float(rounds[-1]))
 
-    goal = f"{target:g}%" if metric.is_accuracy else f"loss {target:g}"
+    goal = f"{target:g}%" if metric.is_accuracy else f"{metric.noun} {target:g}"
     return RunMeasure(
         f"Rounds to {goal}", read, -1, ".1f", counts_rounds=True, depends_on_length=False
     )
@@ -151,7 +197,7 @@ def best_score(metric: Metric) -> RunMeasure:
         best = metric.sign * np.nanmax(metric.sign * values)
         return _known(best, partial=run.status is Status.UNFINISHED)
 
-    title = metric.titled("Top accuracy" if metric.is_accuracy else "Lowest loss")
+    title = metric.titled(f"{'Top' if metric.sign > 0 else 'Lowest'} {metric.noun}")
     return RunMeasure(title, read, metric.sign, metric.digits)
 
 
@@ -175,7 +221,7 @@ def parse_target(given: float | str, metric: Metric) -> float:
     if not metric.is_accuracy:
         if text.endswith("%") or not math.isfinite(value):
             raise InputError(
-                f"These runs are judged by {metric.name}, so a target is a loss such as 0.5, "
+                f"These runs are judged by {metric.name}, so a target is a number such as 0.5, "
                 f"not {text!r}."
             )
         return value
@@ -197,9 +243,9 @@ def default_targets(runs: Sequence[StoredRun], metric: Metric) -> list[float]:
     if not bests:
         return []
     levels = metric.sign * np.median([(best[len(best) // 4], best[-1]) for best in bests], axis=0)
-    if metric.is_accuracy:
+    if metric.is_accuracy and metric.sign > 0:
         return [float(level) for level in np.floor(levels) if level > 0]
-    two_digits = Context(prec=2, rounding=ROUND_CEILING)
+    two_digits = Context(prec=2, rounding=ROUND_FLOOR if metric.sign > 0 else ROUND_CEILING)
     return [float(two_digits.create_decimal(str(level))) for level in levels]
 
 

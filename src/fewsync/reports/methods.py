@@ -25,6 +25,10 @@ _CONFIGURED = (
     *("max_clients", "validation_share", "model", "start_from"),
     *("partition", "dirichlet_alpha", "shards_per_client", "client_test_share"),
 )
+# A reference has the same data and model as the other methods, but has no federation.
+_OF_A_REFERENCE = ("dataset", "data", "target", "ignore", "task", "test_share", "model")
+# One comparison's methods may differ in these on purpose.
+_OF_A_METHOD = ("model", "sampler", "clients_per_round")
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +37,13 @@ class Method:
 
     name: str
     runs: list[StoredRun]
+    position: int = 0
+    """The method's place in the order given. It decides the method's style in every figure."""
+
+    @property
+    def is_reference(self) -> bool:
+        """Whether the method is a yardstick, such as `pooled`, and does not compete."""
+        return self.runs[0].is_reference
 
     @property
     def label(self) -> str:
@@ -45,6 +56,11 @@ class Method:
 
 def runs_of(methods: Iterable[Method]) -> list[StoredRun]:
     return [run for method in methods for run in method.runs]
+
+
+def contenders(methods: Sequence[Method]) -> list[Method]:
+    """Returns the methods that are not references, or all the methods if there is no other kind."""
+    return [method for method in methods if not method.is_reference] or list(methods)
 
 
 def written(value: Any) -> str:
@@ -166,12 +182,26 @@ def pool(runs: Sequence[StoredRun]) -> tuple[list[Method], list[str]]:
             detail = assignments({name: group[0].settings.get(name) for name in names})
             name = f"{group[0].label} ({detail})" if detail else group[0].label
             methods.append(Method(name, sorted(kept, key=lambda run: run.seed)))
-    return methods, left_out
+    return _positioned(methods), left_out
+
+
+def _positioned(methods: Sequence[Method]) -> list[Method]:
+    """Numbers the methods as their plan does, or else in the order in which they were found.
+
+    A plan's numbers are the same in each of its settings, whichever methods have begun there.
+    """
+    planned = [place.method for m in methods if (place := m.runs[0].place)]
+    positions = planned if len(set(planned)) == len(methods) else range(len(methods))
+    return [replace(m, position=at) for m, at in zip(methods, positions, strict=True)]
 
 
 def choose_baseline(methods: Sequence[Method], name: str | None) -> Method:
-    """Returns the method called `name`. The default is FedAvg or local SGD, or else the first."""
+    """Returns the method called `name`.
+
+    The default is FedAvg or local SGD, or else the first method that is not a reference.
+    """
     if name is None:
+        methods = contenders(methods)
         averaging = (
             method
             for method in methods
@@ -199,6 +229,8 @@ def _conditions(run: StoredRun) -> dict[str, Any]:
     conditions["hostile clients"] = len(run.identity.get("attack.clients", ()))
     if run.config:
         conditions |= {name: run.settings.get(name) for name in _CONFIGURED}
+    if run.is_reference:
+        return {name: value for name, value in conditions.items() if name in _OF_A_REFERENCE}
     return conditions
 
 
@@ -208,17 +240,20 @@ def mismatch(methods: Sequence[Method], *, in_length: bool = True) -> str | None
     With `in_length`, a different number of rounds counts as a difference.
     """
     runs = runs_of(methods)
+    comparisons = {run.place and run.place.comparison for run in runs}
+    is_one_plan = len(comparisons) == 1 and None not in comparisons
     values: dict[str, dict[str, None]] = defaultdict(dict)
     for run in runs:
         for name, value in _conditions(run).items():
-            values[name][written(value)] = None
-        if in_length and (run.config or run.status is Status.FINISHED):
+            if not (is_one_plan and name in _OF_A_METHOD):
+                values[name][written(value)] = None
+        if in_length and not run.is_reference and (run.config or run.status is Status.FINISHED):
             values["rounds"][written(run.planned)] = None
     found = [f"{name} ({', '.join(seen)})" for name, seen in values.items() if len(seen) > 1]
     structures = {str(run.identity.get("the model's structure")) for run in runs if run.identity}
-    if len(structures) > 1 and len(values["model"]) < 2:
+    if len(structures) > 1 and len(values["model"]) < 2 and not is_one_plan:
         found.append("the model's structure")
-    if data_differs(runs):
+    if data_differs(run for run in runs if not run.is_reference):
         found.append("the clients' data")
     if not found:
         return None
@@ -232,12 +267,16 @@ def _shared(methods: Sequence[Method]) -> dict[str, Any]:
 
 def heading(methods: Sequence[Method]) -> tuple[str, list[str]]:
     """Returns the report's title, and a phrase for each main setting that all methods share."""
+    methods = contenders(methods)
     shared = _shared(methods)
     title = methods[0].name if len(methods) == 1 else f"{len(methods)} methods"
     if data := shared.get("dataset") or shared.get("data"):
         title += f" on {data}"
-    if shared.get("partition") != "dirichlet":
+    if not str(shared.get("partition")).startswith("dirichlet"):
         shared.pop("dirichlet_alpha", None)
+    for name in ("local_epochs", "local_steps"):
+        if isinstance(work := shared.get(name), list):
+            shared[name] = f"{min(work)} to {max(work)}, by client"
     phrases = {
         "recipe": "recipe {}",
         "model": "model {}",
@@ -253,9 +292,11 @@ def heading(methods: Sequence[Method]) -> tuple[str, list[str]]:
 
 
 def settings_table(methods: Sequence[Method]) -> ReportTable:
-    apart = differing([method.settings for method in methods])
-    own = [{n: m.settings[n] for n in apart if n in m.settings} for m in methods]
-    rows = [[Cell(m.name), Cell(assignments(each))] for m, each in zip(methods, own, strict=True)]
-    shared = [Cell("All methods"), Cell(assignments(_shared(methods)))]
-    rows = [shared, *rows] if apart else [shared]
+    def own(method: Method) -> dict[str, Any]:
+        apart = differing([each.settings for each in (*contenders(methods), method)])
+        return {name: method.settings[name] for name in apart if name in method.settings}
+
+    rows = [[Cell("All methods"), Cell(assignments(_shared(contenders(methods))))]]
+    if any(map(own, methods)):
+        rows += [[Cell(method.name), Cell(assignments(own(method)))] for method in methods]
     return ReportTable("settings", "Settings", ["Method", "Settings"], rows, text_columns=2)

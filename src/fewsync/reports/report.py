@@ -5,18 +5,26 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from fewsync.core.errors import InputError
 from fewsync.core.output import OutputFolder
+from fewsync.core.settings import checked
 from fewsync.core.version import __version__
 from fewsync.reports import ablation, results
 from fewsync.reports.clients import client_images, client_tables, partition_images
-from fewsync.reports.curves import DEFAULT_LINK, LinkModel, curves
+from fewsync.reports.curves import (
+    DEFAULT_LINK,
+    MAX_FURTHER,
+    LinkModel,
+    curves,
+    further_keys,
+    style_of,
+)
 from fewsync.reports.estimates import summarise
-from fewsync.reports.figures import Image, line_style
+from fewsync.reports.figures import Image
 from fewsync.reports.measures import (
     Metric,
     RunMeasure,
@@ -32,6 +40,7 @@ from fewsync.reports.measures import (
 from fewsync.reports.methods import (
     Method,
     choose_baseline,
+    contenders,
     heading,
     mismatch,
     pool,
@@ -91,6 +100,17 @@ class Page(NamedTuple):
     """The colour of each method that the figures show, by the method's name."""
 
 
+class _Asked(NamedTuple):
+    """What the user asked a report to show."""
+
+    metric: Metric
+    targets: Sequence[float | str]
+    rounds: Sequence[int]
+    baseline: str | None
+    cautions: Sequence[str]
+    """The sentences that say where the report departs from what was asked."""
+
+
 def write_report(
     folders: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
     out: str | os.PathLike[str] | None = None,
@@ -99,6 +119,8 @@ def write_report(
     rounds: Iterable[int] = (),
     link: str | None = None,
     baseline: str | None = None,
+    rank_by: str | None = None,
+    rank_goal: str | None = None,
 ) -> Report:
     """Writes a report that compares stored runs, and returns its path and a summary.
 
@@ -113,11 +135,19 @@ def write_report(
     runs differ in data, partition, model, cohort or length, the report warns you and names no
     method as the best.
 
-    **The score** is the test accuracy, or the clients' mean accuracy if every run has
-    `client_test`. Without an accuracy, the score is the corresponding loss. Without test data, it
-    is the validation score, or else the training loss. Under early stopping, the final score is
-    that of the model that the run kept. The report of a recipe also quotes the results that Hou et
-    al. published, and lists how the runs depart from their protocol.
+    **A comparison's folder** gives only the methods, seeds and combinations that its plan lists. To
+    report runs that were dropped from the plan or set aside, name their own folder.
+
+    **References** are the methods `pooled` and `alone`. They get the last rows of the tables, and
+    dashed lines at their final scores. They are never the best method or the default baseline, and
+    are left out of the comparisons of traffic, time and rounds to a target.
+
+    **The score** is the one that `rank_by` names. By default it is the test accuracy, or the
+    clients' mean accuracy if every run has `client_test`. Without an accuracy, the score is the
+    corresponding loss. Without test data, it is the validation score, or else the training loss.
+    Under early stopping, the final score is that of the model that the run kept. The report of a
+    recipe also quotes the results that Hou et al. published, and lists how the runs depart from
+    their protocol.
 
     **Private runs** get a table of their ε and noise, and a figure of the score against ε. They
     also get two pages. The usual page is made only from the runs' shareable files. It is safe to
@@ -126,8 +156,10 @@ def write_report(
     summary describes the second page, and gives its path.
 
     **Figures** show the best 24 methods. Lines are means over seeds, and bands run from the lowest
-    seed to the highest. If Matplotlib's font lacks the characters of a name, another installed font
-    is used. You get a warning if no font has them.
+    seed to the highest. Up to 12 further numbers in the history get a figure each, such as the
+    drift, your `metrics` and what your callbacks record. If a method is asynchronous, the score is
+    also drawn against virtual time. If Matplotlib's font lacks the characters of a name, another
+    installed font is used. You get a warning if no font has them.
 
     **Modelled time** estimates how long a run would take if each client had its own network link.
     The model ignores slow clients and congestion at the server, and uses the training time of the
@@ -146,16 +178,21 @@ def write_report(
             or inside the current folder if you give several. An earlier report there is replaced,
             but nothing is written if a file that you created or edited would be overwritten.
         targets: The report counts the rounds needed to reach each of these accuracies. You may
-            write 0.71, 71 or "71%", and a bare 1 means 100%. For runs with no accuracy, the targets
-            are losses. The defaults are the recipe's targets, or else the scores that the median
-            run reaches in its first quarter and by its end.
+            write 0.71, 71 or "71%", and a bare 1 means 100%. If the score is not an accuracy, the
+            targets are values of that score. The defaults are the recipe's targets, or else the
+            scores that the median run reaches in its first quarter and by its end.
         rounds: The report gives the score at each of these rounds. The defaults are the recipe's
             rounds, or else the middle round.
         link: This gives each client's bandwidth and, optionally, its round-trip time, as in
             "100Mbit" or "10 MB/s, 50 ms". A small b means bits, and a capital B means bytes. The
             default is "100 Mbit/s, 20 ms".
-        baseline: The other methods are compared with this one. The default is FedAvg, or else the
-            first method.
+        baseline: The other methods are compared with the method that has this label. The default is
+            FedAvg, or else the first method.
+        rank_by: The methods are ranked by this key of the history, such as "test_loss". For one of
+            your `metrics`, its name is enough, so "perplexity" means "test_perplexity".
+        rank_goal: This says whether that score should be low ("min") or high ("max"). You can leave
+            it out if the name ends in a well-known word, such as loss, error, perplexity, accuracy,
+            f1 or auc.
 
     Raises:
         InputError: If an argument or a run's file cannot be used. Nothing is written in that case.
@@ -172,6 +209,9 @@ def write_report(
     several = [folders] if isinstance(folders, str | os.PathLike) else folders
     given = [Path(folder).expanduser() for folder in several]
     network = LinkModel.parse(DEFAULT_LINK if link is None else link)
+    checked("rank_goal", rank_goal, Literal["min", "max"] | None)
+    if rank_goal is not None and rank_by is None:
+        raise InputError("rank_goal needs rank_by, which names the score to rank by.")
     places, targets, rounds = find_runs(given), list(targets), list(rounds)
 
     def made(reads_private: bool) -> tuple[Page, str]:
@@ -179,9 +219,28 @@ def write_report(
         is_scored = any(len(s.rounds) for run in found for s in run.history.scores.values())
         if not is_scored and any(run.is_partial for run in found):
             return _without_scores(found)
+        if not (started := [run for run in found if run.history.rounds]):
+            raise InputError("No run has finished a round yet.")
+        metric, goals = (
+            Metric.shared_by([r for r in started if not r.is_reference] or started),
+            targets,
+        )
+        cautions = []
+        if rank_by is not None:
+            try:
+                metric = Metric.named(rank_by, rank_goal, started)
+            except InputError:
+                if reads_private or not any(run.is_partial for run in found):
+                    raise
+                goals = []  # They are values of the score that is missing.
+                cautions.append(
+                    f"The shareable files cannot rank the methods by {rank_by}, so this page uses "
+                    f"the {metric.name}."
+                )
+        asked = _Asked(metric, goals, rounds, baseline, cautions)
         if len(given) == 1 and ComparisonFolder(given[0]).read_varied():
-            return _by_setting(given[0].resolve(), found, targets, rounds, baseline)
-        return _by_method(found, targets, rounds, network, baseline)
+            return _by_setting(given[0].resolve(), found, asked)
+        return _by_method(found, asked, network)
 
     is_inside = out is None and len(given) == 1
     folder = given[0] / "report" if is_inside else Path(out or "report").expanduser()
@@ -216,35 +275,28 @@ def _without_scores(found: Sequence[StoredRun]) -> tuple[Page, str]:
     return page, "\n".join([table, "", *map(one_line, [page.conclusion, *page.cautions])])
 
 
-def _by_method(
-    found: Sequence[StoredRun],
-    targets: Iterable[float | str],
-    rounds: Iterable[int],
-    network: LinkModel,
-    baseline: str | None,
-) -> tuple[Page, str]:
+def _by_method(found: Sequence[StoredRun], asked: _Asked, network: LinkModel) -> tuple[Page, str]:
     """Returns the page and summary of the usual report, which has a row for each method."""
     methods, left_out = pool(found)
-    if not methods:
-        raise InputError("No run has finished a round yet.")
-    reference = choose_baseline(methods, baseline)
-    runs = runs_of(methods)
-    metric = Metric.shared_by(runs)
+    baseline, metric = choose_baseline(methods, asked.baseline), asked.metric
+    runs = runs_of(contenders(methods))
     methods = results.ranked(methods, metric)
     paper = Paper(methods, metric)
-    measures = _measures(runs, metric, paper, targets, rounds)
-    tuned, drawn = tuning_tables(runs), methods[:_MAX_DRAWN]
-    differences = [results.differences_table(methods, reference, measures)] if methods[1:] else []
+    measures = _measures(runs, metric, paper, asked.targets, asked.rounds)
+    tuned, drawn = tuning_tables(runs), _drawn(methods)
+    # Clients have only the built-in scores, whatever the methods are ranked by.
+    usual = Metric.shared_by(runs)
+    differences = [results.differences_table(methods, baseline, measures)] if methods[1:] else []
     sections = [
         Section("Results", [results.results_table(methods, metric, measures), *differences]),
-        Section("Your metrics", results.own_metric_tables(methods, reference)),
+        Section("Your metrics", results.own_metric_tables(methods, baseline, metric)),
         Section("Beside the paper", paper.tables()),
         Section("Curves", images=curves(drawn, metric, network)),
-        Section("Privacy", privacy_tables(methods), privacy_images(drawn, metric)),
+        Section("Privacy", privacy_tables(methods), privacy_images(contenders(drawn), metric)),
         Section(
             "Clients",
-            client_tables(methods, metric),
-            [*partition_images(methods), *client_images(drawn, metric)],
+            client_tables(methods, usual),
+            [*partition_images(contenders(methods)), *client_images(contenders(drawn), usual)],
         ),
         Section("Tuning", tuned.winners, folded=tuned.trials),
         Section(
@@ -257,48 +309,58 @@ def _by_method(
         *heading(methods),
         conclusion=results.conclusion(methods, metric),
         cautions=[
+            *asked.cautions,
             *_cautions(methods),
+            *_undrawn(runs, metric),
             *privacy_cautions(methods),
             *tuned.cautions,
             *left_out,
         ],
         sections=[section for section in sections if section.tables or section.images],
-        colours={method.name: line_style(index)["color"] for index, method in enumerate(drawn)},
+        colours={method.name: style_of(method)["color"] for method in drawn},
     )
-    return page, _summary(page, methods, reference, measures)
+    return page, _summary(page, methods, baseline, measures)
 
 
-def _by_setting(
-    path: Path,
-    found: Sequence[StoredRun],
-    targets: Iterable[float | str],
-    rounds: Iterable[int],
-    baseline: str | None,
-) -> tuple[Page, str]:
+def _drawn(methods: Sequence[Method]) -> list[Method]:
+    """Returns the methods that the figures show: the first few, and the references."""
+    return [m for at, m in enumerate(methods) if at < _MAX_DRAWN or m.is_reference]
+
+
+def _undrawn(runs: Sequence[StoredRun], metric: Metric) -> list[str]:
+    keys = further_keys(runs, metric)[MAX_FURTHER:]
+    return [
+        f"There are too many numbers to draw, so these have no figure: {', '.join(keys)}."
+    ] * bool(keys)
+
+
+def _by_setting(path: Path, found: Sequence[StoredRun], asked: _Asked) -> tuple[Page, str]:
     """Returns the page and summary of a comparison with `vary`, with a column for each setting."""
-    metric, columns, cautions = Metric.shared_by(found), [], []
+    metric, baseline, columns, cautions = asked.metric, asked.baseline, [], list(asked.cautions)
     for setting in ComparisonFolder(path).read_varied():
         own = [run for run in found if run.folder.is_relative_to(path / setting.folder)]
         methods, left_out = pool(own) if own else ([], ["There is no run yet."])
         if methods:
-            reference = choose_baseline(methods, baseline)
-            baseline = reference.name
+            chosen = choose_baseline(methods, baseline)
+            baseline = baseline if chosen.is_reference else chosen.name
             columns.append(
-                ablation.SettingResults(setting, results.ranked(methods, metric), reference)
+                ablation.SettingResults(setting, results.ranked(methods, metric), chosen)
             )
         cautions += [f"{setting.folder}: {each}" for each in _cautions(methods) + left_out]
     if not columns:
         raise InputError("No run has finished a round yet.")
-    asked = [rounds_to(metric, parse_target(target, metric)) for target in targets]
-    asked += [score_at(metric, checked_round(number)) for number in rounds]
+    measures = [rounds_to(metric, parse_target(target, metric)) for target in asked.targets]
+    measures += [score_at(metric, checked_round(number)) for number in asked.rounds]
     methods = [method for column in columns for method in column.methods]
-    names, tuned = ablation.names_in(columns)[:_MAX_DRAWN], tuning_tables(found)
-    tables = ablation.tables(columns, metric, asked)
+    drawn, tuned = _drawn(ablation.methods_in(columns)), tuning_tables(found)
+    cautions += _undrawn(runs_of(contenders(methods)), metric)
+    tables = ablation.tables(columns, metric, measures)
     verdicts = [[Cell(c.title), Cell(results.conclusion(c.methods, metric))] for c in columns]
-    more = "For a setting's curves, clients and runs, report its own folder."
+    more = "For a setting's traffic, clients and runs, report its own folder."
     tables.append(ReportTable("verdicts", "Verdicts", ["Setting", "Verdict"], verdicts, [more], 2))
     sections = [
-        Section("By setting", tables, ablation.images(columns, names, metric)),
+        Section("By setting", tables, ablation.images(columns, drawn, metric)),
+        Section("Curves", images=ablation.curve_images(columns, drawn, metric)),
         Section("Tuning", tuned.winners, folded=tuned.trials),
     ]
     page = Page(
@@ -306,8 +368,8 @@ def _by_setting(
         heading(methods)[1],
         conclusion=f"The final {metric.name} of each method, in {len(columns)} settings.",
         cautions=[*cautions, *privacy_cautions(methods), *tuned.cautions],
-        sections=[section for section in sections if section.tables],
-        colours={name: line_style(index)["color"] for index, name in enumerate(names)},
+        sections=[section for section in sections if section.tables or section.images],
+        colours={method.name: style_of(method)["color"] for method in drawn},
     )
     lines = [*(f"{setting}: {verdict}" for setting, verdict in verdicts), *page.cautions]
     table = to_text(tables[0].columns, tables[0].rows)
@@ -351,7 +413,7 @@ def _cautions(methods: Sequence[Method]) -> list[str]:
         ]:
             cautions.append(f"{status.capitalize()} runs: {', '.join(named)}.")
     if len(methods) > _MAX_DRAWN:
-        cautions.append(f"The figures show the best {_MAX_DRAWN} methods. The tables have all.")
+        cautions.append(f"The figures show only {_MAX_DRAWN} methods. The tables have all.")
     return cautions
 
 
@@ -389,7 +451,8 @@ def _summary(
     kept = [*(met[-1:] or goals[:1]), final]
     columns = ["Method", "Seeds", *(measure.title for measure in kept)]
     rows = [
-        [Cell(m.name), Cell(str(len(m.runs))), *(summarise(m, k) for k in kept)] for m in methods
+        [results.name_cell(m), Cell(str(len(m.runs))), *(summarise(m, k) for k in kept)]
+        for m in methods
     ]
     if methods[1:]:
         columns.append(f"Against {baseline.name}")

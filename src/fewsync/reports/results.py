@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from fewsync.reports.estimates import Conclusion, Gap, paired_gap, shown, summarise
 from fewsync.reports.measures import Metric, RunMeasure, final_score
-from fewsync.reports.methods import Method, mismatch, runs_of, short_paths
+from fewsync.reports.methods import Method, contenders, mismatch, runs_of, short_paths
 from fewsync.reports.runs import SCORES, Status, StoredRun, read_run
 from fewsync.reports.tables import Cell, ReportTable, Tone
 
@@ -24,14 +24,23 @@ _TONES = {Conclusion.BETTER: Tone.GOOD, Conclusion.WORSE: Tone.BAD}
 
 
 def ranked(methods: Sequence[Method], metric: Metric) -> list[Method]:
-    """Sorts the methods by final score, best first. Methods with a diverged run come last."""
+    """Sorts the methods by final score, best first.
 
-    def rank(method: Method) -> tuple[bool, float]:
+    Methods with a diverged run come after the others, and references come last.
+    """
+
+    def rank(method: Method) -> tuple[bool, bool, float]:
         mean = summarise(method, final_score(metric)).numbers.get("mean")
         diverged = any(run.diverged for run in method.runs)
-        return diverged, math.inf if mean is None else -metric.sign * mean
+        return method.is_reference, diverged, math.inf if mean is None else -metric.sign * mean
 
     return sorted(methods, key=rank)
+
+
+def name_cell(method: Method) -> Cell:
+    if method.is_reference:
+        return Cell(method.name, "reference", Tone.QUOTED)
+    return Cell(method.name)
 
 
 def seeds_cell(method: Method) -> Cell:
@@ -48,15 +57,16 @@ def _rounds_cell(method: Method) -> Cell:
 def summary_rows(methods: Sequence[Method], measures: Sequence[RunMeasure]) -> list[list[Cell]]:
     """Returns a row of cells for each method, and marks the best cell in each column.
 
-    Only a cell that covers all of its method's seeds can be the best.
+    Only a cell that covers all of its method's seeds can be the best, and never a reference's.
     """
     rows = [[summarise(method, measure) for measure in measures] for method in methods]
+    competing = [row for row, method in zip(rows, methods, strict=True) if not method.is_reference]
     for index, measure in enumerate(measures):
-        whole = [row for row in rows if row[index].tone is Tone.PLAIN]
+        whole = [row for row in competing if row[index].tone is Tone.PLAIN]
         scores = [measure.sign * row[index].numbers["mean"] for row in whole]
         best = max(scores, default=0)
         for row, score in zip(whole, scores, strict=True):
-            if score == best and scores.count(best) < len(rows):
+            if score == best and scores.count(best) < len(competing):
                 row[index] = replace(row[index], tone=Tone.BEST)
     return rows
 
@@ -71,6 +81,8 @@ def results_table(
         notes.append("N+ means that no seed reached the target in N rounds.")
     if any(cell.note.endswith("reached") for row in cells for cell in row):
         notes.append("Where only some seeds reached a target, the mean of all can only be bounded.")
+    if any(method.is_reference for method in methods):
+        notes.append("A reference trains without federation, and is not ranked.")
     if any(run.diverged for run in runs):
         notes.append("A run that diverged has no final value. What it reached before still counts.")
     if any(run.status is Status.UNFINISHED for run in runs):
@@ -85,7 +97,7 @@ def results_table(
         metric.name.capitalize(),
         ["Method", "Seeds", "Rounds run", *(measure.title for measure in measures)],
         [
-            [Cell(method.name), seeds_cell(method), _rounds_cell(method), *row]
+            [name_cell(method), seeds_cell(method), _rounds_cell(method), *row]
             for method, row in zip(methods, cells, strict=True)
         ],
         notes,
@@ -120,7 +132,7 @@ def differences_table(
         f"Difference from {baseline.name}",
         ["Method", *(measure.title.replace("(%)", "(points)") for measure in measures)],
         [
-            [Cell(method.name), *(gap_cell(method, baseline, measure) for measure in measures)]
+            [name_cell(method), *(gap_cell(method, baseline, measure) for measure in measures)]
             for method in methods
             if method is not baseline
         ],
@@ -137,9 +149,12 @@ def differences_table(
 def conclusion(methods: Sequence[Method], metric: Metric) -> str:
     """Returns a statement of which method leads, and whether its lead is more than noise.
 
-    `methods` must be ranked with the best first.
+    `methods` must be ranked with the best first. A reference never leads.
     """
+    methods = contenders(methods)
     final, leader = final_score(metric), methods[0]
+    if leader.is_reference and methods[1:]:
+        return "No method is named the best, because all of these are references."
     cell, unit = summarise(leader, final), "%" if metric.is_accuracy else ""
     if any(run.diverged for run in leader.runs):
         return "Every method diverged in some seed." if methods[1:] else "Training diverged."
@@ -190,9 +205,16 @@ def runs_table(methods: Sequence[Method], measures: Sequence[RunMeasure]) -> Rep
     )
 
 
-def own_measures(runs: Sequence[StoredRun]) -> list[RunMeasure]:
-    keys = dict.fromkeys(key for run in runs for key in run.history.metrics)
-    return [final_score(Metric(key))._replace(title=f"Final {Metric(key).name}") for key in keys]
+def own_measures(runs: Sequence[StoredRun], ranked_by: Metric) -> list[RunMeasure]:
+    """Returns the final values of the scores that the main table does not show.
+
+    These are the user's own metrics, and the usual score if the methods are ranked by another.
+    """
+    own = (key for run in runs for key in run.history.metrics)
+    keys = [
+        key for key in dict.fromkeys([Metric.shared_by(runs).key, *own]) if key != ranked_by.key
+    ]
+    return [final_score(m)._replace(title=m.titled(f"Final {m.name}")) for m in map(Metric, keys)]
 
 
 def unsigned_gap_cell(method: Method, baseline: Method, measure: RunMeasure) -> Cell:
@@ -204,13 +226,15 @@ def unsigned_gap_cell(method: Method, baseline: Method, measure: RunMeasure) -> 
     return replace(cell, note=cell.note.replace(side, "more than noise"), tone=Tone.PLAIN)
 
 
-def own_metric_tables(methods: Sequence[Method], baseline: Method) -> list[ReportTable]:
-    if not (measures := own_measures(runs_of(methods))):
+def own_metric_tables(
+    methods: Sequence[Method], baseline: Method, ranked_by: Metric
+) -> list[ReportTable]:
+    if not (measures := own_measures(runs_of(contenders(methods)), ranked_by)):
         return []
     columns = ["Method", *(measure.title for measure in measures)]
-    rows = [[Cell(m.name), *(summarise(m, measure) for measure in measures)] for m in methods]
+    rows = [[name_cell(m), *(summarise(m, measure) for measure in measures)] for m in methods]
     gaps = [
-        [Cell(m.name), *(unsigned_gap_cell(m, baseline, measure) for measure in measures)]
+        [name_cell(m), *(unsigned_gap_cell(m, baseline, measure) for measure in measures)]
         for m in methods
         if m is not baseline
     ]

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from fewsync.runs.comparison import label_in_comparison
 from fewsync.runs.descriptions import Outcome, read_header, read_outcome, read_toml
+from fewsync.runs.discovery import Place, place_of
 from fewsync.runs.files import CONFIG, blamed_on
 from fewsync.runs.history import read_history
 from fewsync.runs.private import whole
@@ -24,9 +25,23 @@ SCORES = (
     *("client_accuracy", "client_loss", "test_accuracy", "test_loss"),
     *("validation_accuracy", "validation_loss", "train_loss"),
 )
-_SPREADS = [f"client_{noun}_{kind}" for noun in ("accuracy", "loss") for kind in ("worst", "std")]
+SPREADS = [f"client_{noun}_{kind}" for noun in ("accuracy", "loss") for kind in ("worst", "std")]
 _COSTS = ("bytes_up", "bytes_down", "gradient_evaluations", "seconds", "participants")
+_BOOKKEEPING = {
+    *_COSTS,
+    "round",
+    "epsilon",
+    "clip",
+    "virtual_time",
+    "staleness",
+    "client_untrained",
+}
 _FAILURES_TO_DIVERGE = 5
+
+_REFERENCES = ("Pooled", "Alone")
+"""The algorithms that train without federation, to show what federation gains and loses."""
+# A reference regroups the data, so these follow from each seed's clients, and do not define it.
+_REGROUPED = ("clients", "clients_per_round", "local_epochs", "local_steps")
 
 # These do not define a method. They change a result by rounding at most, or they tell the runs of
 # one method apart.
@@ -48,12 +63,12 @@ class History:
     """A run's scores and costs, as arrays over its rounds."""
 
     def __init__(self, records: Iterable[Mapping[str, Any]], is_private: bool = False) -> None:
-        scores: dict[str, dict[int, float]] = {key: {} for key in (*SCORES, *_SPREADS)}
+        scores: dict[str, dict[int, float]] = {key: {} for key in (*SCORES, *SPREADS)}
         own: dict[str, dict[int, float]] = defaultdict(dict)
-        epsilon = []
+        epsilon, clock = [], []
         costs = defaultdict(list)
         failures: deque[bool] = deque(maxlen=_FAILURES_TO_DIVERGE)
-        self.rounds = 0
+        self.rounds, self.is_asynchronous = 0, False
         for record in records:
             self.rounds += 1
             for key in scores.keys() & record.keys():
@@ -62,17 +77,22 @@ class History:
                 if not key.startswith("client_") or "client_loss_std" in record:
                     scores[key][self.rounds] = record[key]
             for key, value in record.items():
-                is_own = key.startswith(("test_", "validation_")) and key not in scores
-                if is_own and type(value) in (int, float):
+                if key not in scores and key not in _BOOKKEEPING and type(value) in (int, float):
                     own[key][self.rounds] = value
+            clock += [float(record["virtual_time"])] if "virtual_time" in record else []
+            self.is_asynchronous |= "staleness" in record
             epsilon += [float(record["epsilon"])] if is_private else []
             for key in _COSTS:
                 costs[key].append(float(record.get(key, 0)))
             costs["dropped"].append(len(record.get("dropped", ())))
             failures.append("dropped" in record and not record.get("participants"))
         self.scores = {key: _series(values) for key, values in (scores | own).items()}
-        self.metrics = list(own)
+        self.metrics = [key for key in own if key.startswith(("test_", "validation_"))]
         """The keys of the user's own scores."""
+        self.further = list(own)
+        """The keys of those scores, of the diagnostics and of the numbers that callbacks added."""
+        self.durations = np.diff(clock, prepend=0) if len(clock) == self.rounds else None
+        """The virtual time that each round took, or None if the run has no virtual clock."""
         self.epsilon: Array = np.array(epsilon)
         self.costs: dict[str, Array] = {key: np.array(values) for key, values in costs.items()}
         """Each round's bytes, gradient evaluations, seconds and counts of clients, by name."""
@@ -155,6 +175,12 @@ class StoredRun:
     caution: str | None = None
     is_partial: bool = False
     """Whether this is a private run that was read from its shareable files alone."""
+    place: Place | None = None
+    """Where the run stands in a comparison's plan, if it is one of the plan's final runs."""
+
+    @property
+    def is_reference(self) -> bool:
+        return self.identity.get("algorithm") in _REFERENCES
 
     @cached_property
     def status(self) -> Status:
@@ -216,6 +242,8 @@ def read_run(folder: Path, reads_private: bool = True) -> StoredRun:
         }
         if "dataset" in settings:  # For a named data set, `data` is only the location of a copy.
             settings.pop("data", None)
+        if header.identity.get("algorithm") in _REFERENCES:
+            settings = {name: value for name, value in settings.items() if name not in _REGROUPED}
         seed = int(given.get("seed", 0))
         algorithm = Path(config.get("algorithm", "")).name  # It may be a path, `own.py:Mine`.
         label = config.get("label") or algorithm or label_in_comparison(folder)
@@ -235,4 +263,5 @@ def read_run(folder: Path, reads_private: bool = True) -> StoredRun:
             not_private=header.not_private,
             caution=header.caution,
             is_partial="privacy" in header.identity and "the data" not in header.identity,
+            place=place_of(folder),
         )

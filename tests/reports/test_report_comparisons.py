@@ -100,6 +100,17 @@ def test_an_ablation_has_panels_in_which_a_method_keeps_its_colour(tmp_path, dra
         assert list(colours(drawn["rounds"]).items()) == list(expected.items())
 
 
+def test_an_ablation_is_reported_before_its_baseline_has_begun_everywhere(tmp_path):
+    plan(tmp_path, ["a", "b"])
+    vary(tmp_path, [1, 2])
+    for value, labels in {1: "b", 2: "ab"}.items():
+        plan(tmp_path / f"alpha={value}", ["a", "b"])
+        for label in labels:
+            final(tmp_path / f"alpha={value}", label, [0.5])
+    (row,) = rows_of(write_report(tmp_path), "differences-by-setting")
+    assert (row["Method"], row["alpha=1"]) == ("b", "no verdict (no seed in common)")
+
+
 def test_references_are_shown_but_do_not_compete(tmp_path, drawn):
     plan(tmp_path, ["pooled", "alone", "a", "b"], seeds=[0, 1])
     for seed in (0, 1):

@@ -2,7 +2,7 @@
 
 import math
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
@@ -35,6 +35,7 @@ class SettingResults(NamedTuple):
     methods: list[Method]
     """The methods, ranked with the best first."""
     baseline: Method
+    """The baseline, which has no runs if it has not begun in this setting."""
 
     @property
     def title(self) -> str:
@@ -45,9 +46,9 @@ Estimate = Callable[[Method, SettingResults], tuple[float, float, float] | None]
 """A function that returns a point's value and the low and high ends of its error bar."""
 
 
-def methods_in(columns: Sequence[SettingResults]) -> list[Method]:
+def in_order(settings: Iterable[Sequence[Method]]) -> list[Method]:
     """Returns each method once, in the order of the plan, with the references last."""
-    by_name = {method.name: method for column in columns for method in column.methods}
+    by_name = {method.name: method for methods in settings for method in methods}
     return sorted(by_name.values(), key=lambda method: (method.is_reference, method.position))
 
 
@@ -60,7 +61,7 @@ def _table(
 ) -> ReportTable:
     rows = [
         [results.name_cell(method), *(each.get(method.name, _NOT_RUN) for each in cells)]
-        for method in methods_in(columns)
+        for method in in_order(column.methods for column in columns)
         if any(method.name in each for each in cells)
     ]
     return ReportTable(name, title, ["Method", *(c.title for c in columns)], rows, [note])

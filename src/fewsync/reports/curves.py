@@ -14,7 +14,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator
+from matplotlib.ticker import EngFormatter, LogFormatter, LogLocator, MaxNLocator
 
 from fewsync.core.clock import with_large_delays
 from fewsync.core.errors import InputError
@@ -174,6 +174,8 @@ def _limit(
             high = values[values <= _BLOWN_UP * max(low, min(starts, default=high))].max()
         if high > 10 * low:
             axes.set_yscale("log")
+            if high < 100 * low:  # The powers of ten alone might give only one tick.
+                axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
             axes.yaxis.set_major_formatter("{x:g}")
             axes.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(0, 0)))
             axes.set_ylim(low / 1.2, high * 1.2)

@@ -43,7 +43,7 @@ class Method:
     @property
     def is_reference(self) -> bool:
         """Whether the method is a yardstick, such as `pooled`, and does not compete."""
-        return self.runs[0].is_reference
+        return any(run.is_reference for run in self.runs)
 
     @property
     def label(self) -> str:

@@ -328,31 +328,30 @@ def _drawn(methods: Sequence[Method]) -> list[Method]:
 
 
 def _undrawn(runs: Sequence[StoredRun], metric: Metric) -> list[str]:
-    keys = further_keys(runs, metric)[MAX_FURTHER:]
-    return [
-        f"There are too many numbers to draw, so these have no figure: {', '.join(keys)}."
-    ] * bool(keys)
+    keys = ", ".join(further_keys(runs, metric)[MAX_FURTHER:])
+    return [f"The history has too many numbers, so these have no figure: {keys}."] if keys else []
 
 
 def _by_setting(path: Path, found: Sequence[StoredRun], asked: _Asked) -> tuple[Page, str]:
     """Returns the page and summary of a comparison with `vary`, with a column for each setting."""
-    metric, baseline, columns, cautions = asked.metric, asked.baseline, [], list(asked.cautions)
+    metric, begun, cautions = asked.metric, [], list(asked.cautions)
     for setting in ComparisonFolder(path).read_varied():
         own = [run for run in found if run.folder.is_relative_to(path / setting.folder)]
         methods, left_out = pool(own) if own else ([], ["There is no run yet."])
         if methods:
-            chosen = choose_baseline(methods, baseline)
-            baseline = baseline if chosen.is_reference else chosen.name
-            columns.append(
-                ablation.SettingResults(setting, results.ranked(methods, metric), chosen)
-            )
+            begun.append((setting, results.ranked(methods, metric)))
         cautions += [f"{setting.folder}: {each}" for each in _cautions(methods) + left_out]
-    if not columns:
+    if not begun:
         raise InputError("No run has finished a round yet.")
+    listed = ablation.in_order(methods for _, methods in begun)
+    name, columns = choose_baseline(listed, asked.baseline).name, []
+    for setting, methods in begun:
+        baseline = next((method for method in methods if method.name == name), Method(name, []))
+        columns.append(ablation.SettingResults(setting, methods, baseline))
     measures = [rounds_to(metric, parse_target(target, metric)) for target in asked.targets]
     measures += [score_at(metric, checked_round(number)) for number in asked.rounds]
     methods = [method for column in columns for method in column.methods]
-    drawn, tuned = _drawn(ablation.methods_in(columns)), tuning_tables(found)
+    drawn, tuned = _drawn(listed), tuning_tables(found)
     cautions += _undrawn(runs_of(contenders(methods)), metric)
     tables = ablation.tables(columns, metric, measures)
     verdicts = [[Cell(c.title), Cell(results.conclusion(c.methods, metric))] for c in columns]

@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from fewsync.runs.comparison import TuningResult
 from tests.command import fewsync, history, read
 
 STORED = Path(__file__).parents[1] / "stored" / "format-1"
@@ -21,10 +22,14 @@ def test_a_stored_run_resumes_as_if_unbroken():
     torch.testing.assert_close(*(load_file(f"{run}/model.safetensors") for run in ("old", "new")))
 
 
+def tuning_of(folder):
+    return TuningResult(**read(folder, "tuning.json"))
+
+
 def test_a_stored_comparison_is_extended_and_reported():
     shutil.copytree(STORED / "comparison", "old")
     assert "fedadamom" in fewsync("compare --resume old --rounds 3 --jobs 1")
-    assert read("old/tuning.json") == read(STORED / "comparison" / "tuning.json")
+    assert tuning_of("old") == tuning_of(STORED / "comparison")
     assert len(history("old/runs/fedadamom/seed-0")) == 3
 
 
@@ -32,7 +37,7 @@ def test_the_command_that_made_a_stored_comparison_keeps_its_trials():
     shutil.copytree(STORED / "comparison", "old")
     flags = "--algorithms fedadamom --model linear --clients 3 --rounds 2 --seeds 1 --trials 2"
     fewsync(f"compare {flags} --jobs 1 --out old")
-    assert read("old/tuning.json") == read(STORED / "comparison" / "tuning.json")
+    assert tuning_of("old") == tuning_of(STORED / "comparison")
 
 
 @pytest.mark.parametrize(

@@ -237,3 +237,16 @@ def test_a_run_from_python_loads_into_a_model_and_says_that_it_has_no_encoder(tm
         predictor.predict(torch.eye(3))
     with pytest.raises(InputError, match="give the module"):
         fewsync.load(tmp_path)
+
+
+def test_a_private_score_ranks_only_the_private_page(tmp_path):
+    identity = {"privacy": "Privacy", "privacy.clip": 1}
+    run = write_run(tmp_path / "a", [0.5], python=True, identity=identity)
+    write_run(run / "private", [0.5], python=True, identity=identity | {"the data": 1})
+    for folder, own in {run: {}, run / "private": {"test_f1": 0.625}}.items():
+        (record,) = command.history(folder)
+        (folder / "metrics.jsonl").write_text(json.dumps(record | own | {"epsilon": 1}) + "\n")
+    report = write_report(tmp_path, rank_by="f1")
+    assert "The final test f1 of a is 0.6250" in report.summary
+    assert "cannot rank the methods by f1" in report.page.read_text()
+    assert "0.625" not in report.page.read_text()

@@ -1,13 +1,17 @@
 """The `fewsync report` command."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from fewsync.cli import flags
 from fewsync.cli.messages import errors_as_messages, say
+from fewsync.core.declarations import declarations
+from fewsync.experiments.config import Ranking
 
 
+@flags.for_settings(*declarations(Ranking))
 def report(
     folders: Annotated[
         list[Path],
@@ -29,7 +33,7 @@ def report(
         Option(
             "--target",
             help="Report how many rounds each method needs to reach this accuracy, such as "
-            "71%. You can repeat this flag.",
+            "71%, or this value of the score to rank by. You can repeat this flag.",
         ),
     ] = None,
     rounds: Annotated[
@@ -45,13 +49,7 @@ def report(
             '"1 Gbit/s, 20 ms". The report uses them to model the training time.'
         ),
     ] = None,
-    baseline: Annotated[
-        str | None,
-        Option(
-            help="The method that the others are compared with. The default is FedAvg, or "
-            "the first method if FedAvg is absent."
-        ),
-    ] = None,
+    **given: Any,
 ) -> None:
     """Turn runs into an HTML page, tables and figures.
 
@@ -62,6 +60,11 @@ def report(
 
     with errors_as_messages():
         written = write_report(
-            folders, out, targets=targets or (), rounds=rounds or (), link=link, baseline=baseline
+            folders,
+            out,
+            targets=targets or (),
+            rounds=rounds or (),
+            link=link,
+            **given,
         )
     say(f"{written.summary}\n\nReport: {written.page}")

@@ -89,10 +89,11 @@ def _pooled(run: PreparedRun) -> PreparedRun:
     """Gives client 0 all the examples, and in each round the work of a whole average cohort."""
     if not isinstance(run.clients, list | tuple):
         raise InputError("pooled needs all the clients at once, so pass them as a list.")
-    options, parts = options_among(run.options), run.sample_of_clients()
-    parts = [part for part in parts if part.size]
-    everything = joined("the pooled data", parts, "Leave out pooled.")
-    seen = sum(part.size * options.steps(part) / part.batches for part in parts)
+    options = options_among(run.options)
+    options.check_client_count(len(run.clients))
+    parts = {index: part for index, part in run.sample_of_clients().items() if part.size}
+    everything = joined("the pooled data", list(parts.values()), "Leave out pooled.")
+    seen = sum(part.size * options.steps(part, i) / part.batches for i, part in parts.items())
     share = min(1, (options.clients_per_round or len(parts)) / len(parts))
     steps = max(1, round(share * seen / everything.size * everything.batches))
     unset = dict.fromkeys(("clients_per_round", "sampler", "local_epochs"))

@@ -134,10 +134,11 @@ class RunConfig(Training, OwnData):
         ),
     ] = None
     partition: Annotated[
-        Literal["natural", "dirichlet", "iid", "shards"] | None,
+        Literal["natural", "dirichlet", "dirichlet-by-class", "iid", "shards"] | None,
         Help(
-            "How the data is split among clients: natural (the data's own clients), dirichlet, "
-            "iid or shards. The default is the first of these that suits the data."
+            "How the data is split among clients: natural (the data's own clients), dirichlet "
+            "(clients of equal sizes), iid, shards or dirichlet-by-class (clients of unequal "
+            "sizes, as in NIID-Bench). The default is the first of these that suits the data."
         ),
     ] = None
     clients: Annotated[
@@ -151,8 +152,8 @@ class RunConfig(Training, OwnData):
     dirichlet_alpha: Annotated[
         float,
         Help(
-            "The concentration of the dirichlet partition. A smaller value gives each client "
-            "fewer classes."
+            "The concentration of the dirichlet and dirichlet-by-class partitions. A smaller value "
+            "gives each client fewer classes."
         ),
     ] = 0.3
     shards_per_client: Annotated[
@@ -394,8 +395,8 @@ class Ranking(Settings):
     rank_by: Annotated[
         str | None,
         Help(
-            "The score that ranks the methods, as it is named in the history, such as "
-            "test_perplexity. The default is the test accuracy, or else the test loss.",
+            "The score that ranks the methods: a key of the history, such as test_loss, or the name "
+            "of a metric of your own. The default is the accuracy, or else the loss.",
             flag="SCORE",
         ),
     ] = None

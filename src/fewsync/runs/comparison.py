@@ -24,7 +24,9 @@ _PLAN, _FINGERPRINTS, _TUNING = "comparison.toml", "fingerprints.json", "tuning.
 _VARIED = "vary.json"
 FROM_PYTHON = "from_python"
 """The key that marks a plan made by `fewsync.compare`, whose objects only that program has."""
-_FINALS, _TRIALS, _SET_ASIDE = "runs", "tuning", "set-aside"
+SET_ASIDE = "set-aside"
+"""The folder, inside a comparison's, for the runs that newer runs have replaced."""
+_FINALS, _TRIALS = "runs", "tuning"
 _POINTS, _WINNER = "trials.json", "winner.json"
 
 
@@ -104,7 +106,7 @@ class ComparisonFolder:
 
     def set_aside(self, slugs: Sequence[str], stages: Sequence[str] = (_FINALS, _TRIALS)) -> Path:
         """Moves these methods' runs into a new folder, which reports leave out, and returns it."""
-        places = (self.path / _SET_ASIDE / str(number) for number in count(1))
+        places = (self.path / SET_ASIDE / str(number) for number in count(1))
         place = next(place for place in places if not place.exists())
         for stage, slug in product(stages, slugs):
             if (self.path / stage / slug).exists():
@@ -237,7 +239,7 @@ def holds_trials(folder: Path) -> bool:
     """Returns whether `folder` is, or lies inside, a comparison's folder of tuning trials."""
     comparison = comparison_of(folder)
     parts = () if comparison is None else folder.relative_to(comparison).parts
-    return _TRIALS in (parts[2:3] if parts[:1] == (_SET_ASIDE,) else parts[:1])
+    return _TRIALS in (parts[2:3] if parts[:1] == (SET_ASIDE,) else parts[:1])
 
 
 def final_runs(folder: Path) -> list[Path]:

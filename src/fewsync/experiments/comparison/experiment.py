@@ -113,7 +113,11 @@ class Experiment:
         """How many runs this machine has room for at once."""
         if devices_for(run.model, run.options.get("device"), options)[0].type == "cpu":
             threads = threads_for(finals) if options.workers == "auto" else options.workers
-            held = (each for each in run.sample_of_clients() if isinstance(each, TensorExamples))
+            held = (
+                each
+                for each in run.sample_of_clients().values()
+                if isinstance(each, TensorExamples)
+            )
             size = sum(x.numel() * x.element_size() for each in held for x in each.whole.tensors)
             self.plan, self.processes = plan.sharing(workers=threads), processes_for(threads, size)
 

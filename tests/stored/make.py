@@ -95,7 +95,7 @@ def make(name):
         examples = os.path.relpath(DATA / NEW_EXAMPLES[name])
         assert command(f"predict {name} {examples} --probabilities --out {name}.csv")
     shutil.rmtree(Path(name, "report"), ignore_errors=True)
-    for lock in Path(name).rglob(".lock"):
+    for lock in Path(name).rglob("*.lock"):
         lock.unlink()
 
 

@@ -53,13 +53,13 @@ def present_in(folder: Path) -> Iterator[bool]:
     at the same moment, so call it under another lock.
     """
     taken = set()
-    for path in folder.glob(".present-*"):
+    for path in folder.glob(".present-*.lock"):
         try:
             with locked(folder, path.name):
                 pass
         except BusyError:
             taken.add(path.name)
-    free = next(name for n in count() if (name := f".present-{n}") not in taken)
+    free = next(name for n in count() if (name := f".present-{n}.lock") not in taken)
     with locked(folder, free):
         yield bool(taken)
 

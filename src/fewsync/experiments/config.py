@@ -395,8 +395,8 @@ class Ranking(Settings):
     rank_by: Annotated[
         str | None,
         Help(
-            "The score that ranks the methods: a key of the history, such as test_loss, or the name "
-            "of a metric of your own. The default is the accuracy, or else the loss.",
+            "The score that ranks the methods: a key of the history, such as test_loss, or the "
+            "name of a metric of your own. The default is the accuracy, or else the loss.",
             flag="SCORE",
         ),
     ] = None

@@ -102,7 +102,7 @@ class ComparisonFolder:
 
     def exclusively(self) -> AbstractContextManager[None]:
         """Waits until no other process is changing the files that the runs share."""
-        return locked(self.path, ".plan-lock", seconds=-1)
+        return locked(self.path, ".plan.lock", seconds=-1)
 
     def set_aside(self, slugs: Sequence[str], stages: Sequence[str] = (_FINALS, _TRIALS)) -> Path:
         """Moves these methods' runs into a new folder, which reports leave out, and returns it."""

@@ -223,7 +223,7 @@ def _train(
 
     with ExitStack() as stack:
         try:
-            stack.enter_context(locked(run.folder, ".claim", _WAIT_SECONDS * bool(run.attempts)))
+            stack.enter_context(locked(run.folder, ".claim.lock", _WAIT_SECONDS * bool(run.attempts)))
         except BusyError:
             return
         if _unfinished([run]):

@@ -34,6 +34,7 @@ from fewsync.core.errors import FewsyncError, InputError
 from fewsync.core.transport import SyncError
 from fewsync.distributed.optimizer import LocalOptimizer
 from fewsync.experiments.predictor import Predictor, load
+from fewsync.rounds.lora import LoRA
 from fewsync.rounds.privacy import Privacy
 from fewsync.simulation.result import DivergedError, Result
 from fewsync.simulation.simulate import simulate
@@ -67,6 +68,7 @@ __all__ = [
     "FedYogi",
     "FewsyncError",
     "InputError",
+    "LoRA",
     "LocalAdam",
     "LocalAdamom",
     "LocalOptimizer",

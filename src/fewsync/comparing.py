@@ -73,8 +73,8 @@ class _Arguments(Surroundings, ComparisonSettings):
             'dict that holds its "algorithm", any settings to fix, and lists of values to search, '
             'such as ``{"algorithm": mine, "lr": [0.01, 0.1]}``. Besides its hyperparameters, a '
             "method may set its local work, its batch size, its learning rate's schedule, its "
-            "compression, its aggregator, its personalisation and `privacy_clip`. Everything else, "
-            "including the ε and the attack, is the same for every method."
+            "compression, its aggregator, its LoRA rule, its personalisation and `privacy_clip`. "
+            "Everything else, including the ε and the attack, is the same for every method."
         ),
     ]
     _: KW_ONLY

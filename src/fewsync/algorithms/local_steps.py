@@ -258,6 +258,20 @@ def for_inner_optimizer(algorithm: Algorithm) -> LocalSteps:
     return stripped
 
 
+def with_state_reset(algorithm: Algorithm) -> Algorithm:
+    """Returns `algorithm` with a worker rule whose state starts afresh in each round.
+
+    A state policy that the user has chosen is left as it is.
+    """
+    if not isinstance(algorithm, LocalSteps) or isinstance(algorithm, Composed):
+        return algorithm
+    if _users_class(algorithm, "state_policy"):
+        return algorithm
+    reset = copy.copy(algorithm)
+    vars(reset)["state_policy"] = lambda: "reset"
+    return reset
+
+
 def _users_class(algorithm: Algorithm, hook: str) -> type | None:
     """Returns the user's class that defines `hook`, or None if the hook is a built-in one."""
     cls = next(cls for cls in type(algorithm).__mro__ if hook in vars(cls))

@@ -47,7 +47,7 @@ def set_buffers(model: nn.Module, values: Mapping[str, Tensor]) -> None:
             owner._buffers[key] = value.clone()
         elif not is_dense(held):
             held.copy_(value)
-        elif held.shape == value.shape and held.is_contiguous():
+        elif held.shape == value.shape and (held.is_contiguous() or isinstance(held, nn.Parameter)):
             held.data.copy_(value)
         else:
             held.data = value.to(held, copy=True)

@@ -2,9 +2,10 @@
 
 import json
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -44,18 +45,73 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, 
     replace_file(path, lambda partial: save_file(separate, partial, metadata))
 
 
-def load_weights(model: nn.Module, path: Path) -> None:
-    """Loads a safetensors file into `model`.
+class FrozenWeights(NamedTuple):
+    """Describes frozen weights, such as a pretrained base, that a file need not hold."""
 
-    Raises `InputError` if it is damaged or does not fit.
-    """
-    from safetensors import SafetensorError
-    from safetensors.torch import load_file
+    checksums: dict[str, int]
+    """The checksum of each, by its name in the state dict."""
+    seed: int
+    """The seed of the run that built the model, which decides the weights if they are random."""
+
+    @classmethod
+    def of(cls, model: nn.Module, seed: int) -> Self | None:
+        """Describes the model's frozen weights, or returns None if they are the smaller part.
+
+        Leaving those out would save too little to be worth an incomplete file.
+        """
+        if sum(p.nbytes * (-1 if p.requires_grad else 1) for p in model.parameters()) <= 0:
+            return None
+        tensors = model.state_dict(keep_vars=True).items()
+        frozen = ((n, t) for n, t in tensors if isinstance(t, nn.Parameter) and not t.requires_grad)
+        return cls({name: checksum([tensor]) for name, tensor in frozen}, seed)
+
+
+def save_weights(model: nn.Module, path: Path, frozen: FrozenWeights | None = None) -> None:
+    """Saves the model's state dict, except the weights that are still as in `frozen`."""
+    tensors = {name: tensor for name, tensor in model.state_dict().items() if is_dense(tensor)}
+    metadata = {"format": "pt"}
+    if frozen is not None:
+        known = frozen.checksums
+        same = {n: known[n] for n in tensors if n in known and known[n] == checksum([tensors[n]])}
+        tensors = {name: tensor for name, tensor in tensors.items() if name not in same}
+        metadata["frozen"] = json.dumps(frozen._replace(checksums=same)._asdict())
+    save_tensors(path, tensors, metadata)
+
+
+@contextmanager
+def _opened_weights(path: Path) -> Iterator[Any]:
+    from safetensors import SafetensorError, safe_open
 
     try:
-        weights = load_file(path)
-    except (OSError, SafetensorError) as error:
+        with safe_open(path, "pt") as file:
+            yield file
+    except (OSError, SafetensorError, TypeError, ValueError) as error:
         raise InputError(f"{path} is missing or damaged, or not safetensors: {error}") from error
+
+
+def omitted_weights(path: Path) -> FrozenWeights | None:
+    """Describes the frozen weights that a file leaves out, or returns None if it is complete."""
+    with _opened_weights(path) as file:
+        text = (file.metadata() or {}).get("frozen")
+        return None if text is None else FrozenWeights(**json.loads(text))
+
+
+def load_weights(model: nn.Module, path: Path) -> None:
+    """Loads a safetensors file into `model`, which must have any frozen weights that it omits.
+
+    Raises `InputError` if the file is damaged or does not fit.
+    """
+    with _opened_weights(path) as file:
+        weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    own, omitted = model.state_dict(), omitted_weights(path)
+    for name, expected in omitted.checksums.items() if omitted else ():
+        if name not in own or checksum([own[name]]) != expected:
+            raise InputError(
+                f"{path} leaves out the frozen weights, and this model's {name} is not the one "
+                "that the run had. Build the model as the run did. If its frozen weights are "
+                "random, name the function that builds it, so that it gets the run's seed."
+            )
+        weights[name] = own[name]
     try:
         model.load_state_dict(weights)
     except RuntimeError as error:

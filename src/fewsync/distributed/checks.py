@@ -19,6 +19,8 @@ _FOR_A_SERVER = {
     "aggregator": "ranks sum their updates on the way, and trust one another. Use "
     "fewsync.flower.Strategy, whose server sees each update.",
     "attack": "hostile clients are for simulate.",
+    "lora": "its rules are for simulate. For ffa, freeze lora_A. For fedsa, pass "
+    'personal=["*lora_B.*"].',
     "client_test": "each rank can score its own model, within shared_model().",
 }
 

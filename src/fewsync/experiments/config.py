@@ -20,7 +20,7 @@ _TEXT = Parsed(text)
 _GOALS = {"validation_loss": "min", "validation_accuracy": "max"}
 _TUNING_EVALUATIONS = 12
 
-PARTS = ("privacy", "aggregator", "attack")
+PARTS = ("privacy", "aggregator", "attack", "lora")
 """The arguments of `simulate` that are objects. The key `privacy_clip` sets a field of one."""
 YIELDING = (*PARTS, "personal", "client_test", "finetune", "start_from")
 """A setting whose name starts with one of these belongs to the algorithm, if that has such a field.
@@ -220,6 +220,15 @@ class RunConfig(Training, OwnData):
         Help(
             "The attack that hostile clients make: label-flip, sign-flip, little-is-enough or "
             "mimic. Set attack_clients to their indices, or to a number n for the first n clients."
+        ),
+    ] = None
+    lora: Annotated[
+        str | None,
+        _TEXT,
+        Help(
+            "How the server combines the LoRA factors of a peft model: ffa, fedsa, fedex or flex. "
+            "By default, the two factors are averaged separately.",
+            per_method=True,
         ),
     ] = None
     parts: dict[str, Any] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""Builds the privacy, the aggregator and the attack of a run from flat settings.
+"""Builds the privacy, the aggregator, the attack and the LoRA rule of a run from flat settings.
 
 A key such as `privacy_clip` or `aggregator_faulty` sets the field of that name. The keys come from
 the classes, so a field that is added to one of those needs no change here.
@@ -6,7 +6,7 @@ the classes, so a field that is added to one of those needs no change here.
 
 from collections.abc import Mapping
 from dataclasses import MISSING, fields
-from typing import Any
+from typing import Any, cast
 
 from fewsync import robust
 from fewsync.core.declarations import Declaration, Help, documented_arguments
@@ -16,6 +16,7 @@ from fewsync.experiments.user_code import imported, is_code
 from fewsync.experiments.variants import with_settings
 from fewsync.robust.aggregators import RobustRule, as_aggregator
 from fewsync.robust.attacks import Attack
+from fewsync.rounds.lora import LoRA
 from fewsync.rounds.privacy import Privacy, checked_privacy
 
 AGGREGATORS: dict[str, type[RobustRule]] = {
@@ -34,8 +35,9 @@ _CLASSES: dict[str, Mapping[str, type]] = {
     "privacy": {"privacy": Privacy},
     "aggregator": {"any aggregator but mean": RobustRule, **AGGREGATORS},
     "attack": {"any attack": robust.LabelFlip, **ATTACKS},
+    "lora": {"lora": LoRA},
 }
-_PER_METHOD = ("aggregator", "privacy_clip", "privacy_adaptive")
+_PER_METHOD = ("aggregator", "lora", "privacy_clip", "privacy_adaptive")
 """Methods may differ in these, since they change neither the threat nor the ε."""
 _MAX_HOSTILE = 10**6
 
@@ -50,6 +52,7 @@ def part_declarations() -> dict[str, Declaration]:
                 help = Help(f"For {name}: {text}", per_method=key.startswith(_PER_METHOD))
                 default = None if field.default is MISSING else field.default
                 found.setdefault(key, Declaration(field.type, default, help))
+    del found["lora_rule"]  # The key `lora` itself names the rule.
     return found
 
 
@@ -59,6 +62,7 @@ def assembled(settings: Mapping[str, Any]) -> dict[str, Any]:
         "privacy": privacy_of(settings),
         "aggregator": _aggregator_of(settings),
         "attack": _attack_of(settings),
+        "lora": _lora_of(settings),
     }
 
 
@@ -106,6 +110,15 @@ def _attack_of(settings: Mapping[str, Any]) -> Any:
             raise InputError(f"attack_clients must be from 0 to all the clients, not {count}.")
         given["clients"] = range(count)
     return ATTACKS[name](**given)
+
+
+def _lora_of(settings: Mapping[str, Any]) -> Any:
+    found, given = settings.get("lora"), _under("lora", settings)
+    if isinstance(found, str):
+        found = LoRA(cast(Any, found))
+    if found is None:
+        _check_takes(None, "lora", "none", given)
+    return with_settings(found, given) if isinstance(found, LoRA) else found
 
 
 def _under(part: str, settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from fewsync.core.errors import FewsyncError, InputError
-from fewsync.core.seeding import preserved_generators
 from fewsync.core.storage import load_weights
 from fewsync.data.encoder import Categories, Encoder
 from fewsync.data.files import existing
@@ -143,7 +142,7 @@ def load(run: str | os.PathLike[str], model: nn.Module | str | None = None) -> P
         if is_code(model):
             raise not_trusted(folder, model, " (in Python, as `model`)")
     if isinstance(model, str):
-        with preserved_generators():
+        with trained.seeded_for(folder / MODEL):
             model = find_model(model, encoder.inputs.shape, encoder.outputs)
     load_weights(model, folder / MODEL)
     return Predictor(model, encoder)

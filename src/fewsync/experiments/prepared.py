@@ -37,7 +37,7 @@ A lighter round ends within seconds, and then gives a better estimate itself.
 LAZY_CLIENTS_SEEN = 4
 _NOT_TIMED = (
     *("clients_per_round", "sampler", "privacy", "aggregator", "attack", "patience"),
-    *("test", "validation", "client_test"),
+    *("lora", "test", "validation", "client_test"),
 )
 
 
@@ -80,6 +80,8 @@ class PreparedRun:
     stored: Mapping[str, Any] = field(default_factory=dict)
     """The fields of the run's `RunFolder`, such as the text of its config.toml."""
     tensorboard: bool = False
+    has_loaded_weights: bool = False
+    """Whether the weights came from `start_from`, so that the model's code does not give them."""
 
     def given(self, **changes: Any) -> "PreparedRun":
         """Returns the same run with `changes` to its options."""

@@ -10,10 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fewsync import data
-from fewsync.adapters.batch import CPU
 from fewsync.adapters.objective import Loss
 from fewsync.core.errors import InputError
-from fewsync.core.seeding import Purpose, derive, generator, preserved_generators, seed_globals
+from fewsync.core.seeding import Purpose, generator
 from fewsync.data.catalog import read_named
 from fewsync.data.holdout import Holdout, held_out
 from fewsync.data.options import ReadOptions
@@ -24,8 +23,10 @@ from fewsync.experiments.parts import privacy_of
 from fewsync.experiments.trained import (
     has_public_encoder,
     load_start,
+    seeded_for,
     starting_encoder,
     was_trained_on,
+    weights_file,
 )
 from fewsync.experiments.user_code import find_model
 from fewsync.migration import rows as format1
@@ -190,8 +191,7 @@ def for_another_method(problem: Problem, config: RunConfig) -> Problem | None:
 
 def _starting_model(config: RunConfig, splits: data.Splits) -> nn.Module:
     assert config.model is not None
-    with preserved_generators():
-        seed_globals(derive(config.seed, Purpose.WEIGHTS), CPU)
+    with seeded_for(weights_file(config.start_from) if config.start_from else None, config.seed):
         model = find_model(config.model, splits.train[0].shape[1:], splits.classes or 1)
     if config.start_from:
         load_start(model, config.start_from, splits.encoder)

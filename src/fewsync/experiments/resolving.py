@@ -109,6 +109,7 @@ def resolve(*layers: Mapping[str, Any]) -> RunConfig:
             raise _unknown_key(key, config.algorithm, known)
     assembled(config.as_written())  # for its checks
     is_personal = config.personal or config.finetune_epochs or config.client_test_share
+    is_personal = is_personal or config.lora == "fedsa"
     if (has_client_models(algorithm_of(config)) or is_personal) and config.client_test is None:
         return replace(config, client_test=True)
     return config

@@ -121,6 +121,7 @@ def prepared(problem: Problem) -> PreparedRun:
         roster,
         _stored(problem),
         config.tensorboard,
+        has_loaded_weights=bool(config.start_from),
     )
 
 

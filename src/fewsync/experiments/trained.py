@@ -4,6 +4,7 @@ import filecmp
 import json
 import shlex
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,10 @@ from pydantic import BaseModel
 from torch import nn
 
 import fewsync.migration as migration
+from fewsync.adapters.batch import CPU
 from fewsync.core.errors import InputError
-from fewsync.core.storage import load_weights
+from fewsync.core.seeding import Purpose, derive, preserved_generators, seed_globals
+from fewsync.core.storage import load_weights, omitted_weights
 from fewsync.core.version import FORMAT, check_format
 from fewsync.data.encoder import Encoder
 from fewsync.runs.comparison import final_runs
@@ -132,6 +135,19 @@ def load_start(model: nn.Module, start_from: str, encoder: Encoder | None) -> No
             "the whole comparison."
         )
     load_weights(model, weights_file(start_from))
+
+
+@contextmanager
+def seeded_for(weights: Path | None, seed: int = 0) -> Iterator[None]:
+    """Seeds the generators for building a model, into which the file `weights` will be loaded.
+
+    If that file omits frozen weights, the seed of its own run replaces `seed`, to draw them again.
+    """
+    if weights is not None and (omitted := omitted_weights(weights)) is not None:
+        seed = omitted.seed
+    with preserved_generators():
+        seed_globals(derive(seed, Purpose.WEIGHTS), CPU)
+        yield
 
 
 def weights_file(start_from: str) -> Path:

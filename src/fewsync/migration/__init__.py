@@ -27,6 +27,9 @@ _UNSET: dict[str, Any] = {
 }
 """The value of each setting that a format 1 identity may leave out."""
 
+_ADDED: dict[str, Any] = {"lora": None}
+"""The value, in a run that does not record it, of each setting that was added within format 2."""
+
 _NEVER_GIVEN = ("seed", "progress", "checkpoint", "resume", "distributed")
 """The arguments of `simulate` whose defaults a plan stored, though `compare` does not take them."""
 
@@ -73,6 +76,7 @@ def checkpoint_fields(fields: dict[str, Any], now: Mapping[str, Any], run: Path)
     A format 1 checkpoint has no fingerprints of code, so the run adopts those of the program that
     first resumes it.
     """
+    fields = fields | {"identity": _ADDED | fields["identity"]}
     if "fingerprints" in fields:
         return fields
     identity = _UNSET | fields["identity"]

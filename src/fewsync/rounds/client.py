@@ -69,13 +69,18 @@ class _StandIn(FunctionGradient):
         """Does nothing, since a dummy gradient already stands for the whole loss."""
 
 
+def constant_gradient(g: float) -> Gradient:
+    """Returns a dummy gradient whose coordinates all equal `g`."""
+    return _StandIn(lambda at: torch.full_like(at, g))
+
+
 def stand_in_update(algorithm: Algorithm, broadcast: Broadcast, round: Round, g: float) -> Update:
     """Returns the update after one step on a dummy gradient whose coordinates all equal `g`."""
     x = broadcast.x
     client = Client.start(
         algorithm, broadcast, torch.empty_like(x), algorithm.init_memory(x), round
     )
-    client.step(_StandIn(lambda at: torch.full_like(at, g)))
+    client.step(constant_gradient(g))
     return client.finish(broadcast.buffers)
 
 

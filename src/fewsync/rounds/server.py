@@ -49,13 +49,19 @@ class Server:
     buffers: State
     state: State
     steps: int = 0
+    frozen: frozenset[str] = frozenset()
+    """The entries of `buffers` that are frozen weights, which only the server changes.
+
+    They are not broadcast, because all the clients of a simulation share one copy of them.
+    """
 
     @classmethod
     def start(cls, algorithm: Algorithm, x: Tensor, buffers: State) -> Self:
         return cls(algorithm, x, buffers, algorithm.init_server(x))
 
     def broadcast(self, round: Round) -> Broadcast:
-        return Broadcast(self.x, self.buffers, self.algorithm.broadcast(self.state, round))
+        buffers = {name: b for name, b in self.buffers.items() if name not in self.frozen}
+        return Broadcast(self.x, buffers, self.algorithm.broadcast(self.state, round))
 
     def step(self, mean: Update, round: Round) -> "Server | None":
         """Returns the server after a step on `mean`, or None if the result is not finite.
@@ -79,4 +85,4 @@ class Server:
         }
         self.algorithm.apply(x, state, upload, round)
         buffers = changed_buffers(self.buffers, under("buffer", mean))
-        return Server(self.algorithm, x, buffers, state, self.steps + 1)
+        return Server(self.algorithm, x, buffers, state, self.steps + 1, self.frozen)

@@ -14,12 +14,13 @@ import fewsync.migration as migration
 from fewsync.core.errors import FewsyncError, InputError
 from fewsync.core.files import locked, replace_text
 from fewsync.core.settings import check_same
-from fewsync.core.state import State, is_dense
+from fewsync.core.state import State
 from fewsync.core.storage import (
+    FrozenWeights,
     load_checkpoint,
     load_weights,
     save_checkpoint,
-    save_tensors,
+    save_weights,
     versions,
 )
 from fewsync.runs.files import (
@@ -62,6 +63,8 @@ class RunFolder(os.PathLike[str]):
 
     The run cannot repeat that check, since other runs may have changed state that the code holds.
     """
+    omits_frozen: bool = False
+    """Whether the saved model leaves out the frozen weights that building the model gives again."""
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -167,9 +170,9 @@ class RunFolder(os.PathLike[str]):
             _append(history, "", syncs=True)  # The history must never lag the checkpoint.
         save_checkpoint(self._inner / CHECKPOINT, tensors, fields)
 
-    def write_model(self, model: nn.Module) -> None:
-        dense = {n: t for n, t in model.state_dict().items() if is_dense(t)}
-        save_tensors(self.path / MODEL, dense, {"format": "pt"})
+    def write_model(self, model: nn.Module, frozen: FrozenWeights | None = None) -> None:
+        """Saves the model's weights, except those that are still as in `frozen`."""
+        save_weights(model, self.path / MODEL, frozen)
 
     def load_model(self, model: nn.Module) -> None:
         """Loads the run's trained weights into `model`."""

@@ -49,7 +49,8 @@ class Aggregation:
         if options.privacy is not None:
             check_private(server, self._aggregator)
         self._forger = Forger(attack, server) if isinstance(attack, Forgery) else None
-        gathers = self._aggregator is not None or self._forger is not None
+        self._multiplies = options.lora is not None and options.lora.multiplies
+        gathers = self._aggregator is not None or self._forger is not None or self._multiplies
         self.uplink = Uplink(options.compression, server.algorithm.packings(), gathers)
         if self._aggregator is not None and cohort < (least := least_cohort(self._aggregator)):
             raise InputError(
@@ -58,8 +59,9 @@ class Aggregation:
         if gathers:
             first = Round(1, lr=0.0)
             each = size_in_bytes(self._blank_update(server.broadcast(first), first))
-            holder = "aggregator" if self._aggregator else "attack"
-            check_cohort_fits(holder, each, cohort, server.x.device, says=ranks.leads)
+            holder = "aggregator" if self._aggregator else "attack" if self._forger else "LoRA rule"
+            says = ranks.leads and not self._multiplies  # Adapters are too small to mention.
+            check_cohort_fits(holder, each, cohort, server.x.device, says)
 
     def start(self, multiplier: float | None, done: int, repeated: int = 0) -> None:
         """Sets the noise of a private run, and refuses a run that would exceed its target ε.
@@ -102,18 +104,22 @@ class Aggregation:
         sent: Sent,
         number: int,
         clip: float | None,
-    ) -> tuple[Update | None, float | None]:
+    ) -> tuple[Update | None, float | None, dict[int, Update]]:
         """Returns the update for the server's step in round `number`, and the next clipping norm.
 
         The update is None if the server should not step. `weights` is indexed by `Task.row`, and
-        `client_of` maps a row to the client's index in the user's sequence.
+        `client_of` maps a row to the client's index in the user's sequence. The third result has
+        each row's own update if a LoRA rule needs those, and is otherwise empty.
         """
         seed, aggregator, rows = self._options.seed, self._aggregator, list[int]()
         combiner = Combiner(number, seed, aggregator, self.mechanism, clip, self._shared_noise)
+        singles: dict[int, Update] = {}
         if self.uplink.gathers:
             rows, updates = self._gathered(accumulator, weights, sent.broadcast.x.device)
             if self._forger is not None:
                 self._forger.forge(updates, list(map(client_of, rows)))
+            if self._multiplies:
+                singles = dict(zip(rows, updates, strict=True))
             for row in rows:  # The combiner must be the only holder, so that it can free them.
                 combiner.add(updates.pop(0), weights[row])
         else:
@@ -124,7 +130,7 @@ class Aggregation:
                 "fewsync: round %d: no step, as %d updates are too few for %s.",
                 *(number, len(rows), aggregator),
             )
-        return mean, combiner.clip
+        return mean, combiner.clip, singles
 
     def _gathered(
         self, accumulator: Accumulator, weights: Sequence[float], device: torch.device

@@ -8,7 +8,7 @@ from typing import Any
 
 from fewsync.core.errors import InputError
 from fewsync.core.state import State
-from fewsync.core.storage import checksum
+from fewsync.core.storage import FrozenWeights, checksum
 from fewsync.core.transport import Transport
 from fewsync.rounds.privacy import NOT_PRIVATE, Mechanism
 from fewsync.runs.files import MODEL
@@ -39,6 +39,7 @@ class UserCode:
 
     def __init__(self, arguments: Arguments) -> None:
         self._arguments, self.callbacks = arguments, list(arguments.callbacks)
+        self.model = arguments.model
         self.at_start = {} if arguments.checkpoint is None else self.now()
         self.scratch: set[str] = set()
         """The names of the fingerprints that every forward pass overwrites with the same values.
@@ -111,6 +112,7 @@ class Checkpoints:
         self._drifted: list[str] = []
         """The fingerprints that changed in the stored run, and now have their first values."""
         self._read_at: int | None = None
+        self._frozen = FrozenWeights.of(code.model, options.seed) if folder.omits_frozen else None
         self._saved_at = time.monotonic()
 
     def open(self, stack: ExitStack, new: Start, resume: bool) -> Start:
@@ -275,7 +277,7 @@ class Checkpoints:
             if "mismatch" in self._header:
                 (self.folder.path / MODEL).unlink(missing_ok=True)
             elif model.is_whole:
-                self.folder.write_model(model.at(weights))
+                self.folder.write_model(model.at(weights), self._frozen)
         self._saved_at = time.monotonic()
 
     def _update_fingerprints(self, state: RunState) -> None:

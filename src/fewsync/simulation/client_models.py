@@ -27,6 +27,7 @@ from fewsync.engines.loop import LoopEngine
 from fewsync.engines.order import Order
 from fewsync.engines.threads import Threads
 from fewsync.rounds.aggregate import Total
+from fewsync.rounds.lora import first_state
 from fewsync.rounds.personal import (
     PERSONAL_WEIGHTS,
     Personalised,
@@ -87,6 +88,8 @@ class ClientModels:
     def _weights(self, index: int, engine: LoopEngine) -> Weights:
         x, buffers = self.server
         kept = {name: value.to(x.device) for name, value in self.memories.get(index, {}).items()}
+        if not kept and (lora := self.options.lora) is not None and lora.ranks:
+            kept = first_state(self.algorithm, x, lora.ranks[index])
         if memory := under("memory", kept):
             x = self.algorithm.client_weights(x, memory)
         own = Weights(x, buffers | under("buffer", kept))

@@ -17,7 +17,7 @@ from fewsync.adapters.replica import Template
 from fewsync.algorithms.interface import Algorithm
 from fewsync.core.buffers import set_buffers, shared_buffers
 from fewsync.core.errors import InputError
-from fewsync.core.layout import parameter_layout
+from fewsync.core.layout import parameter_layout, trainable_parameters
 from fewsync.core.state import State, cloned, is_dense
 from fewsync.engines.probe import probe
 from fewsync.simulation.options import Options
@@ -96,10 +96,16 @@ class RunModel:
     copy, or to an attribute of the caller's own model, takes effect in the next round.
     """
 
-    def __init__(self, original: nn.Module, algorithm: Algorithm, options: Options) -> None:
-        self._original, self._loss = original, options.loss
-        self._layout = parameter_layout(original)
-        model, loss = copy_model(original, options.loss)
+    def __init__(
+        self, original: nn.Module, algorithm: Algorithm, options: Options, frozen: frozenset[str]
+    ) -> None:
+        """Copies the model. The parameters named in `frozen` are frozen in the copy alone."""
+        self._original, self._loss, self._frozen = original, options.loss, frozen
+        trainable_parameters(original)  # It refuses lazy parameters, which cannot be copied.
+        self._loaded: State = {}
+        """The values that the server last gave to frozen weights."""
+        model, loss = self._new_copy()
+        self._layout = parameter_layout(model)
         self.template = Template(
             model, loss, Objective(options.loss), options.autocast, original, options.metrics or {}
         )
@@ -132,6 +138,27 @@ class RunModel:
     def has_changed_callers(self) -> bool:
         """Whether the caller's loss, a global or a closure has changed, which outlasts the run."""
         return self.has_changed_outside or any(name.startswith("loss.") for name in self._callers)
+
+    def _new_copy(self) -> tuple[nn.Module, Loss]:
+        model, loss = copy_model(self._original, self._loss)
+        for name in self._frozen:
+            model.get_parameter(name).requires_grad_(False)
+        set_buffers(model, self._loaded)
+        return model, loss
+
+    def load_frozen(self, weights: State) -> None:
+        """Writes `weights` into the frozen parameters of those names, on every device.
+
+        Replicas, traces and compiled code all read that very memory, so none of them goes out of
+        date. The write goes through `data`, so it is not mistaken for a callback's change.
+        """
+        self._loaded = weights
+        for name, values in weights.items():
+            parameter = self.template.model.get_parameter(name)
+            parameter.data.copy_(values)
+            for (key, _), placed in self.template.frozen.items():
+                if key == id(parameter) and placed.data_ptr() != parameter.data_ptr():
+                    placed.copy_(values)
 
     def _pairs(self) -> tuple[_Attributes, _Attributes]:
         return _Attributes(self._original, self._loss), _Attributes(*self._copy())
@@ -178,7 +205,7 @@ class RunModel:
             kept = {
                 name: values[name] for name in ((self._changed | own) - callers) & values.keys()
             }
-            model, loss = copy_model(self._original, self._loss)
+            model, loss = self._new_copy()
             _Attributes(model, loss).assign(kept)
             self.template = replace(self.template, model=model, loss=loss)
         self._changed |= callers | own
@@ -191,6 +218,8 @@ class RunModel:
         layout = self._layout
         before = dict(zip(layout.names, layout.shapes, strict=True))
         now = {name: p.shape for name, p in model.named_parameters() if p.requires_grad}
+        if model is self._original:
+            now = {name: shape for name, shape in now.items() if name not in self._frozen}
         if list(now.items()) != list(before.items()):
             self.is_whole = model is not self.template.model
             name = min(dict(now.items() ^ before.items()) or now)
@@ -292,7 +321,7 @@ class RunModel:
                         buffers[name] = callers[name]
                         self._callers.add(f"model.{name}")
                         self._encoded = None
-            for name, new in shared_buffers(model).items():
+            for name, new in (shared_buffers(model) | dict(model.named_parameters())).items():
                 if name in shown.buffers and not _is_same(new, shown.buffers[name]):
                     buffers[name] = new
         if x is shown.x and not buffers:

@@ -19,6 +19,7 @@ from fewsync.core.settings import Count, Range, checked, settings_of
 from fewsync.engines.engine import Augment
 from fewsync.robust.aggregators import RobustRule, as_aggregator
 from fewsync.robust.attacks import Attack
+from fewsync.rounds.lora import LoRA
 from fewsync.rounds.personal import checked_patterns
 from fewsync.rounds.privacy import Privacy, checked_privacy
 from fewsync.simulation.result import Callback
@@ -97,6 +98,14 @@ class Options(Training):
     attack: Annotated[
         Attack | None, Help("An attack from `fewsync.robust`, which makes some clients hostile.")
     ] = None
+    lora: Annotated[
+        LoRA | None,
+        Help(
+            "The rule by which the server combines the LoRA factors of a `peft` model, such as "
+            '``fewsync.LoRA("fedex")``. By default, the two factors are averaged separately.',
+            per_method=True,
+        ),
+    ] = None
     metrics: Annotated[
         Mapping[str, Metric] | None,
         Help(
@@ -133,6 +142,8 @@ class Options(Training):
             raise InputError(
                 f"attack must be such as fewsync.robust.SignFlip([0, 3]), not {self.attack!r}."
             )
+        if self.lora is not None and not isinstance(self.lora, LoRA):
+            raise InputError(f'lora must be such as fewsync.LoRA("fedex"), not {self.lora!r}.')
         if self.privacy is not None and self.sampler is not None:
             raise InputError(
                 "privacy is accounted for clients that join each round independently, so it cannot "
@@ -192,6 +203,8 @@ class Options(Training):
             value = getattr(self, name)
             if name in ("privacy", "aggregator", "attack"):
                 identity |= settings_of(name, value)
+            elif isinstance(value, LoRA):
+                identity |= {name: value.rule, "lora.ranks": list(value.ranks or ()) or None}
             elif not setting.help.free_on_resume:
                 identity[name] = "given" if callable(value) else value
         if self.attack is not None:

@@ -18,6 +18,7 @@ from fewsync.engines.engine import Sent
 from fewsync.rounds.server import Broadcast, Server
 from fewsync.runs.folder import Record
 from fewsync.simulation.aggregation import Aggregation
+from fewsync.simulation.lora import Averaging, Upload
 from fewsync.simulation.options import Options
 from fewsync.simulation.population import Population
 from fewsync.simulation.schedule import Cohort, Participant, Schedule, stays
@@ -42,6 +43,7 @@ class RoundRunner:
     aggregation: Aggregation
     personal_bytes: int
     """The size of the personal tensors in a broadcast, which a real server would not send."""
+    lora: Averaging
 
     def run(self, state: RunState) -> tuple[RunState, Record]:
         """Runs the next round, and returns the new state and the round's entry in the history."""
@@ -58,7 +60,10 @@ class RoundRunner:
             for n in {one.sent_in for one in training} - {number}
         } | {number: Sent(broadcast, round)}
 
-        accumulator = self.supervisor.train(training, sent, state.memories, seed)
+        ids = self.population.ids
+        memories = self.lora.memories(state, training, ids)
+        self.supervisor.load_frozen({name: server.buffers[name] for name in server.frozen})
+        accumulator = self.supervisor.train(training, sent, memories, seed)
         accumulator.all_reduce(self.cluster, server.x.dtype)
 
         stats = accumulator.stats.cpu().numpy()
@@ -71,6 +76,10 @@ class RoundRunner:
             state, diagnostics = self._step(
                 state, round, sent[number], training, accumulator, stats
             )
+        if self.options.lora is not None:
+            asked = [ids[one.client] for one in cohort.participants]
+            heard = [ids[training[row].client] for row in np.flatnonzero(stats[:, Stat.BYTES])]
+            state = self.lora.count_bytes(record, state, asked, heard, state.server is not server)
         if self.options.diagnostics:
             diagnostics["cohort"] = [self.population.ids[c.client] for c in cohort.participants]
         return replace(
@@ -110,7 +119,7 @@ class RoundRunner:
         """
         number, client_weights = state.round + 1, stats[:, Stat.WEIGHT]
         delta = accumulator.total.delta
-        mean, clip = self.aggregation.result(
+        mean, clip, singles = self.aggregation.result(
             accumulator,
             client_weights.tolist(),
             lambda row: self.population.ids[training[row].client],
@@ -124,7 +133,14 @@ class RoundRunner:
         clipped: list[Tensor] = []
         if self.options.diagnostics:
             round = replace(round, on_clip=clipped.append)
-        if (server := state.server.step(mean, round)) is None:
+        if (server := state.server.step(mean, round)) is not None and singles:
+            ids = self.population.ids
+            uploads = [
+                Upload(ids[training[row].client], client_weights[row], update)
+                for row, update in singles.items()
+            ]
+            server = self.lora.step(state.server, server, uploads, round)
+        if server is None:
             logger.warning("fewsync: round %d: the server's step was not finite.", number)
             return replace(state, failures=state.failures + 1, clip=clip), {}
 

@@ -158,7 +158,8 @@ class Run:
             if self._checkpoints is not None:
                 self._checkpoints.distrust(message)
             raise FewsyncError(message) from None
-        self._state = RunState(Server.start(server.algorithm, x.to(server.x.device), buffers))
+        anew = Server.start(server.algorithm, x.to(server.x.device), buffers)
+        self._state = RunState(replace(anew, frozen=server.frozen))
         self._history, self._scored = [], None
         self._best_round, self._best_loss, self._evaluations_since_best = 0, math.inf, 0
         reason = Mismatch(f"{mismatch}, so the run starts again from round 1")

@@ -38,6 +38,7 @@ from fewsync.simulation.client_models import OwnModels
 from fewsync.simulation.cohort import CohortTrainer
 from fewsync.simulation.data import RunData
 from fewsync.simulation.evaluation import Evaluator
+from fewsync.simulation.lora import lora_rule
 from fewsync.simulation.model import RunModel
 from fewsync.simulation.options import Arguments, Options, options_among
 from fewsync.simulation.round import RoundRunner, next_sent
@@ -57,13 +58,15 @@ def build_run(
     """
     options, original, device = options_among(vars(arguments)), arguments.model, devices[0]
     folder, cluster = _folder(arguments), Transport.for_simulation(arguments.distributed, device)
-    personal = personalise(arguments.algorithm, original, options.personal or ())
     code = UserCode(arguments)  # It comes first, since calling the code may change its state.
+    lora = lora_rule(original, arguments.algorithm, options, device)
+    options = lora.options
     data = RunData(arguments, options, options.reader(original, device, given))
     population = data.population
     schedule = make_schedule(arguments.algorithm, population, options)
 
-    model = RunModel(original, arguments.algorithm, options)
+    model = RunModel(original, arguments.algorithm, options, lora.frozen)
+    personal = personalise(lora.algorithm, model.template.model, options.personal or ())
     settings = {
         **settings_of("algorithm", arguments.algorithm),
         **options.identity(),
@@ -94,6 +97,7 @@ def build_run(
     # Ranks share the clients, but a checkpoint gathers them all.
     check_client_state(kept, seen if folder else -(-seen // cluster.size), bool(folder), device)
 
+    server = lora.start(server, model, population.count)
     start = Start(RunState(server, clip=options.privacy.clip if options.privacy else None))
     checkpoints = None
     if folder is not None:
@@ -132,7 +136,9 @@ def build_run(
         stack.enter_context(workspaces_kept(model.template.model))
 
     unsent = personal.parameters * server.x.element_size() + size_in_bytes(own_buffers)
-    runner = RoundRunner(population, options, schedule, supervisor, cluster, aggregation, unsent)
+    runner = RoundRunner(
+        population, options, schedule, supervisor, cluster, aggregation, unsent, lora
+    )
     # A private run's server has untrained personal tensors, and so no model to score.
     scored = {} if options.privacy is not None and personal.names else data.splits
     own_models = OwnModels(

@@ -53,6 +53,8 @@ class RunState:
     clip: float | None = None
     """Under privacy, the bound on the next round's uploads."""
     changes: Changes | None = None
+    owed: Tensor | None = None
+    """Under the LoRA rule "fedex", how many products B·A each client has yet to add to its W₀."""
 
     @property
     def weights(self) -> Weights:
@@ -64,6 +66,8 @@ def pack(state: RunState) -> tuple[State, dict[str, Any]]:
     tensors = _named("model", *state.weights) | prefixed("server", state.server.state)
     if state.best is not None:
         tensors |= _named("best", *state.best)
+    if state.owed is not None:
+        tensors["owed"] = state.owed
     for sent_in, ((x, buffers, received, _), _) in state.versions.items():
         tensors |= _named(f"version/{sent_in}", x, buffers)
         tensors |= prefixed(f"version/{sent_in}/received", received)
@@ -114,6 +118,7 @@ def unpack(tensors: State, fields: Mapping[str, Any], initial: Server) -> RunSta
         best=weights("best") if "best/x" in tensors else None,
         clip=fields.get("clip"),
         changes=(under("changes", tensors), fields["changes"]) if "changes" in fields else None,
+        owed=tensors.get("owed"),
     )
 
 

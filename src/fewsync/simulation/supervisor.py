@@ -50,6 +50,10 @@ class Supervisor:
     def _is_outdated(self) -> bool:
         return self._model.has_changed() or not self.engine.is_current()
 
+    def load_frozen(self, weights: State) -> None:
+        """Gives frozen weights new values, on which every engine then trains."""
+        self._model.load_frozen(weights)
+
     def train(
         self,
         cohort: Sequence[Participant],

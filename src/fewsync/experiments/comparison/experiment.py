@@ -146,6 +146,7 @@ class Experiment:
         """Begins or resumes a run, and writes its outcome."""
         run = self.source.prepare(self.plan, spec)
         about = {"is_in_comparison": True, "not_private": self.not_private}
+        about["omits_frozen"] = spec.trial is not None or not run.has_loaded_weights
         run = run.given(sweep_rounds=sweep_rounds, distributed=False)
         run.train(folder, resume=True, callbacks=[callback], **about)
 

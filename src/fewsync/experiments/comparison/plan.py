@@ -93,7 +93,7 @@ def planned_method(
     tuned method searches the algorithm's default ranges, except for the settings that are fixed.
     """
     searched = {name for name, value in table.items() if isinstance(value, list | dict)}
-    searched -= {"personal"} - set(own)  # Its one value is a list.
+    searched -= {"personal", "lora_ranks"} - set(own)  # The one value of each is a list.
     space: Space = {name: dimension(name, v) for name, v in table.items() if name in searched}
     fixed = {name: value for name, value in table.items() if name not in searched}
     if is_tuned and not space:

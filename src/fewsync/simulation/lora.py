@@ -1,0 +1,360 @@
+"""Runs `lora=` in a simulation: what each rule refuses, its server's step, and what it sends."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from fewsync.adapters.peft import LoRALayer, lora_layers, tied_parameters
+from fewsync.algorithms.interface import Algorithm, Round, adds_to_loss
+from fewsync.algorithms.local_steps import with_state_reset
+from fewsync.core.errors import InputError
+from fewsync.core.layout import parameter_layout
+from fewsync.core.state import State
+from fewsync.rounds.aggregate import Total, Update, is_finite
+from fewsync.rounds.client import Client, constant_gradient
+from fewsync.rounds.lora import RankLimited, best_factors, first_state, mean_product
+from fewsync.rounds.personal import personalise
+from fewsync.rounds.server import Server
+from fewsync.runs.folder import Record
+from fewsync.simulation.model import RunModel
+from fewsync.simulation.options import Options
+from fewsync.simulation.schedule import Participant
+from fewsync.simulation.state import RunState
+
+
+class Upload(NamedTuple):
+    """One client's update, with the client's index in the user's sequence."""
+
+    client: int
+    weight: float
+    update: Update
+
+
+@dataclass
+class Averaging:
+    """A run without `lora=`, in which factors are averaged like any other weights.
+
+    Each rule is a subclass, and overrides only what it changes.
+    """
+
+    model: nn.Module
+    """The user's own model, which is only read."""
+    algorithm: Algorithm
+    options: Options
+    """A rule may replace the algorithm and the options, and the run then uses its versions."""
+    device: torch.device
+
+    def __post_init__(self) -> None:
+        self.frozen: frozenset[str] = frozenset()
+        """The parameters that train in the user's model, but not in the run's copy."""
+
+    def start(self, server: Server, model: RunModel, clients: int) -> Server:
+        """Makes the checks that need the whole run, and returns the server for round 1."""
+        return server
+
+    def memories(
+        self, state: RunState, cohort: Sequence[Participant], ids: Sequence[int]
+    ) -> Mapping[int, State]:
+        """Returns the state that the cohort starts from. `ids` maps clients' numbers to indices."""
+        return state.memories
+
+    def step(self, old: Server, new: Server, uploads: list[Upload], round: Round) -> Server | None:
+        """Amends the algorithm's step from `old` to `new`. Returns None if that is not finite."""
+        return new
+
+    def count_bytes(
+        self, record: Record, state: RunState, sent: list[int], heard: list[int], has_stepped: bool
+    ) -> RunState:
+        """Corrects the bytes in a round's `record`, and returns `state` with what must be noted.
+
+        `sent` has the indices of the clients that were sent the model, and `heard` has those of the
+        clients that uploaded.
+        """
+        return state
+
+
+def lora_rule(
+    model: nn.Module, algorithm: Algorithm, options: Options, device: torch.device
+) -> Averaging:
+    """Returns the run's rule, or raises `InputError` if the model or an option does not suit it."""
+    rules = {"ffa": FFA, "fedsa": FedSA, "fedex": FedEx, "flex": Flex}
+    rule = Averaging if options.lora is None else rules[options.lora.rule]
+    return rule(model, algorithm, options, device)
+
+
+class _Rule(Averaging):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        assert self.options.lora is not None
+        self._lora, self._layers = self.options.lora, lora_layers(self.model)
+        self._parameters = dict(self.model.named_parameters())
+
+    def _refuse(self, why: str) -> NoReturn:
+        raise InputError(f'The LoRA rule "{self._lora.rule}" {why}')
+
+    def _check_trains(self, *factors: str) -> None:
+        for name in factors:
+            if not self._parameters[name].requires_grad:
+                self._refuse(f"trains {name}, which is frozen.")
+
+
+class FFA(_Rule):
+    """Freezes A. The weight is then linear in B, so every algorithm and option works as usual."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.frozen = frozenset(layer.a for layer in self._layers)
+        for layer in self._layers:
+            self._check_trains(layer.b)
+            if not self._parameters[layer.a].any():
+                self._refuse(
+                    f"freezes {layer.a}, which is zero, so that layer could never learn. peft "
+                    "starts an embedding's A at zero. Leave the layer out of target_modules."
+                )
+
+
+class FedSA(_Rule):
+    """Makes B personal, and leaves the rest to `personal=`."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.options.patience is not None:
+            self._refuse("cannot take patience, since the clients' B of past rounds are not kept.")
+        patterns = {*(self.options.personal or ())}
+        for layer in self._layers:
+            self._check_trains(layer.a, layer.b)
+            patterns.add("*lora_embedding_B.*" if "lora_embedding_B." in layer.b else "*lora_B.*")
+        self.options = replace(self.options, personal=sorted(patterns))
+
+
+class _Multiplying(_Rule):
+    """The base of the rules that aim for the mean of the clients' products B·A."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        model, algorithm, options = self.model, self.algorithm, self.options
+        self._layout, self._tied = parameter_layout(model), tied_parameters(model)
+        self._personal = personalise(algorithm, model, options.personal or ()).names
+        others = 'The rules "ffa" and "fedsa" can.'
+        reasons = {
+            "privacy": "the server multiplies each client's factors, and no noise covers that",
+            "aggregator": "it takes the mean of the clients' products, which is not robust",
+            "compression": "the products of rounded factors are not those of the clients",
+        }
+        for option, reason in reasons.items():
+            if getattr(options, option) is not None:
+                self._refuse(f"cannot take {option}, since {reason}. {others}")
+        if algorithm.asynchrony is not None:
+            self._refuse(
+                f"cannot take the asynchronous {type(algorithm).__name__}, since all the clients "
+                f"of a round must start from the same model. {others}"
+            )
+        self._name = type(algorithm).__name__
+        for name in (name for layer in self._layers for name in (layer.a, layer.b)):
+            self._check_trains(name)
+            self._check_is_own(name)
+
+    def _check_is_own(self, name: str) -> None:
+        if name in self._tied:
+            self._refuse(
+                f"changes {name} for one layer, but it is tied to another. Untie them, or leave "
+                "that layer out of target_modules."
+            )
+        if name in self._personal:
+            self._refuse(f"changes {name} on the server, so personal cannot name it.")
+
+    def start(self, server: Server, model: RunModel, clients: int) -> Server:
+        if not _takes_the_mean(self._unwrapped(), server.x):
+            self._refuse(
+                f"needs a server that takes the plain mean of the clients' models, and "
+                f"{self._name} with these settings does not. Use an algorithm such as fedavg, "
+                'local-adam or fedprox with server_lr=1, or the rule "ffa" or "fedsa".'
+            )
+        return server
+
+    def _unwrapped(self) -> Algorithm:
+        return self.algorithm.inner if isinstance(self.algorithm, RankLimited) else self.algorithm
+
+    def _factors(self, x: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Returns each layer's B and A, as matrices that are views of `x` with its leading axes."""
+        views, first = dict(zip(self._layout.names, self._layout.views(x), strict=True)), x.dim()
+        return [
+            (views[each.b].flatten(first), views[each.a].flatten(first)) for each in self._layers
+        ]
+
+    @staticmethod
+    def _cohort(old: Server, uploads: Sequence[Upload], round: Round) -> tuple[Tensor, Tensor]:
+        """Returns the clients' shares ``[n]`` and their models ``[n, D]``.
+
+        The server takes the plain mean, so its step on one upload alone gives that client's model.
+        """
+        weights = old.x.new_tensor([upload.weight for upload in uploads])
+        models = [old.unchecked_step(upload.update, round).x for upload in uploads]
+        return weights / weights.sum(), torch.stack(models)
+
+
+class FedEx(_Multiplying):
+    """Adds to W₀ the term that averaging the factors misses."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._bases = [self._checked_base(layer) for layer in self._layers]
+
+    def _checked_base(self, layer: LoRALayer) -> str:
+        base = self._parameters.get(layer.base or "")
+        if layer.base is None or base is None or type(base.data) is not Tensor:
+            self._refuse(f"adds to the weight of {layer.path}, which is quantised or parametrised.")
+        if base.requires_grad:
+            self._refuse(f"adds to {layer.base}, which must therefore be frozen.")
+        if base.dtype not in (torch.float32, torch.float64):
+            self._refuse(
+                f"adds small corrections to {layer.base}, which {base.dtype} would round away. "
+                "Load the base model in float32, since a half-precision one is not supported."
+            )
+        self._check_is_own(layer.base)
+        return layer.base
+
+    def start(self, server: Server, model: RunModel, clients: int) -> Server:
+        server = super().start(server, model, clients)
+        self._run_model, self._clients = model, clients
+        own = dict(model.template.model.named_parameters())
+        bases = {name: own[name].detach().to(server.x.device, copy=True) for name in self._bases}
+        return replace(server, buffers=server.buffers | bases, frozen=frozenset(bases))
+
+    def step(self, old: Server, new: Server, uploads: list[Upload], round: Round) -> Server | None:
+        shares, models = self._cohort(old, uploads, round)
+        bases, deviations = {}, self._factors(models - new.x)
+        for layer, name, (b, a) in zip(self._layers, self._bases, deviations, strict=True):
+            left, right = mean_product(shares, b, a)
+            missed = right.T @ left.T if layer.is_transposed else left @ right
+            base, scale = new.buffers[name], layer.scale(self._run_model.template.model)
+            bases[name] = base.add(missed.view(base.shape).to(base), alpha=scale)
+        return replace(new, buffers=new.buffers | bases) if is_finite(bases.values()) else None
+
+    def count_bytes(
+        self, record: Record, state: RunState, sent: list[int], heard: list[int], has_stepped: bool
+    ) -> RunState:
+        """Sends each client the corrections that it has missed, as factors or else as all of W₀.
+
+        The deviations of n clients from their mean sum to zero, so a round's correction is a sum of
+        only n − 1 products of the layer's rank.
+        """
+        owed = torch.zeros(self._clients, dtype=torch.long) if state.owed is None else state.owed
+        owed = owed.to("cpu", copy=True)
+        for layer, name in zip(self._layers, self._bases, strict=True):
+            base = self._parameters[name]
+            as_factors = owed[sent] * layer.rank * (layer.inputs + layer.outputs)
+            record["bytes_down"] += int(as_factors.clamp(max=base.numel()).sum()) * base.itemsize
+        owed[sent] = 0
+        return replace(state, owed=owed + (record["participants"] - 1) * has_stepped)
+
+
+class Flex(_Multiplying):
+    """Replaces the factors by the truncated SVD of the mean product."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.algorithm = inner = with_state_reset(self.algorithm)
+        if any(layer.has_bias for layer in self._layers):
+            self._refuse("cannot take lora_bias, which is no part of the product B·A.")
+        if (ranks := self._lora.ranks) is None:
+            return
+        if max(ranks, default=0) > (most := max(layer.rank for layer in self._layers)):
+            self._refuse(
+                f"is given ranks up to {max(ranks)}, but the model's rank is {most}. Build the "
+                f"model with r={max(ranks)}."
+            )
+        if adds_to_loss(inner):
+            self._refuse(f"cannot take ranks with {self._name}, which adds a term to the loss.")
+        components, ranks_of_b = (
+            torch.full([self._layout.size], -1.0),
+            torch.zeros(self._layout.size),
+        )
+        parts = zip(self._layers, self._factors(components), self._factors(ranks_of_b), strict=True)
+        for layer, (b, a), (rank, _) in parts:
+            b.copy_(torch.arange(layer.rank))
+            a.copy_(torch.arange(layer.rank)[:, None])
+            rank.fill_(layer.rank)
+        self.algorithm = RankLimited(
+            lr=inner.lr,
+            weight_decay=inner.weight_decay,
+            inner=inner,
+            components=components.to(self.device),
+            ranks_of_b=ranks_of_b.to(self.device),
+            rank_power=self._layers[0].rank_power,
+        )
+
+    def start(self, server: Server, model: RunModel, clients: int) -> Server:
+        server, inner = super().start(server, model, clients), self._unwrapped()
+        if inner.init_server(server.x) or inner.init_memory(server.x):
+            self._refuse(
+                f"replaces the factors in every round, so the state that {self._name} carries "
+                'between rounds would not fit them. Use another algorithm, or the rule "fedex".'
+            )
+        if (ranks := self._lora.ranks) is not None and len(ranks) != clients:
+            self._refuse(f"is given {len(ranks)} ranks, but there are {clients} clients.")
+        return server
+
+    def memories(
+        self, state: RunState, cohort: Sequence[Participant], ids: Sequence[int]
+    ) -> Mapping[int, State]:
+        if (ranks := self._lora.ranks) is None:
+            return state.memories
+        algorithm, x = state.server.algorithm, state.server.x
+        return {
+            number: state.memories.get(number) or first_state(algorithm, x, ranks[ids[number]])
+            for number in (one.client for one in cohort)
+        }
+
+    def step(self, old: Server, new: Server, uploads: list[Upload], round: Round) -> Server | None:
+        shares, models = self._cohort(old, uploads, round)
+        if isinstance(self.algorithm, RankLimited) and (ranks := self._lora.ranks):
+            # A client's change is one of its own factors, which the model holds times sᵢ/s.
+            own = old.x.new_tensor([[ranks[upload.client]] for upload in uploads])
+            mask, scale = self.algorithm.mask_and_scale(own)
+            models = (old.x + (models - old.x) * scale) * mask
+        x = new.x.clone()
+        for (b, a), stacks, (_, last_a) in zip(
+            *map(self._factors, (x, models, old.x)), strict=True
+        ):
+            b[:], a[:] = best_factors(*mean_product(shares, *stacks), last_a)
+        return replace(new, x=x) if is_finite([x]) else None
+
+    def count_bytes(
+        self, record: Record, state: RunState, sent: list[int], heard: list[int], has_stepped: bool
+    ) -> RunState:
+        """Takes off the zeros that pad each client's factors, which would never be sent."""
+        if ranks := self._lora.ranks:
+            for key, clients in (("bytes_down", sent), ("bytes_up", heard)):
+                record[key] -= state.server.x.itemsize * sum(
+                    max(0, layer.rank - ranks[client]) * (layer.inputs + layer.outputs)
+                    for client in clients
+                    for layer in self._layers
+                )
+        return state
+
+
+def _takes_the_mean(algorithm: Algorithm, like: Tensor) -> bool:
+    """Returns whether the algorithm's server ends a round at the mean of the clients' models.
+
+    It is tried on two dummy clients that differ in weight, direction and number of steps, for
+    enough rounds that momentum would show.
+    """
+    server = Server.start(algorithm, torch.zeros_like(like), {})
+    for number in (1, 2, 3):
+        round = Round(number, lr=0.1)
+        total, mean, sent = Total(), torch.zeros_like(like), server.broadcast(round)
+        for share, gradients in ((0.25, [1.0]), (0.75, [-0.1, -0.1])):
+            memory = algorithm.init_memory(server.x)
+            client = Client.start(algorithm, sent, torch.empty_like(like), memory, round)
+            for g in gradients[: algorithm.step_limit(round)]:
+                client.step(constant_gradient(g))
+            mean.add_(client.worker.y, alpha=share)
+            total.add(client.finish({}), share)
+        server = server.unchecked_step(total.mean(), round)
+        if not torch.dist(server.x, mean) <= 1e-4 * torch.dist(sent.x, mean):
+            return False
+    return True

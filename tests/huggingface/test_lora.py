@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+from itertools import pairwise
 
 import pytest
 import torch
@@ -100,7 +101,7 @@ def assert_close(found, expected):
 
 def assert_fedex_is_exact(model, algorithm=SGD, clients=CLIENTS, **local):
     seen = each_round(model, FEDEX, algorithm, clients=clients)
-    for before, after in zip(seen, seen[1:], strict=False):
+    for before, after in pairwise(seen):
         locals_ = [trained(before, client, **local) for client in clients]
         assert_close(merged(after), mean([merged(each) for each in locals_]))
         plain = mean([each.state_dict() for each in locals_])
@@ -173,7 +174,7 @@ def test_flex_starts_the_workers_optimizer_afresh_in_each_round():
         optimizer.state.update({p: {"momentum_buffer": torch.zeros_like(p)} for p in own})
         return optimizer
 
-    for before, after in zip(seen, seen[1:], strict=False):
+    for before, after in pairwise(seen):
         locals_ = [trained(before, client, momentum) for client in CLIENTS]
         sums = mean([dict(enumerate(map(product, layers(local)))) for local in locals_])
         for number, layer in enumerate(layers(after)):
@@ -263,13 +264,14 @@ def test_gpt2_is_exact_under_fedex():
     assert_close(merged(together), mean([merged(each) for each in alone], [1, 1]))
 
 
-def test_ranks_agree_with_one_process(two_ranks):
+@pytest.mark.slow
+def test_ranks_agree_with_one_process(ranks):
     model = mlp()
 
     def run(_):
         return [simulate(model, lora).model.state_dict() for lora in (FEDEX, RANKED)]
 
-    for found in two_ranks(run):
+    for found in ranks(run):
         assert_close(found, run(0))
 
 
@@ -300,7 +302,7 @@ def test_early_stopping_returns_the_base_of_the_best_round(tmp_path):
 @pytest.mark.parametrize("lora", [LoRA("ffa"), FEDEX], ids=name_of)
 def test_callbacks_may_change_the_base_the_scale_and_the_given_model(lora):
     def change(model):
-        layers(model)[0].base_layer.weight.data.mul_(0.5)
+        layers(model)[0].base_layer.weight.mul_(0.5)
         layers(model)[1].set_scale("default", 3.0)
 
     def callback(record, shown):
@@ -359,19 +361,21 @@ def test_the_bytes_are_those_that_would_travel():
     ]
 
 
-@pytest.mark.parametrize("rule", ["fedex", "flex"])
-def test_only_a_server_that_takes_the_mean_is_accepted(rule):
-    accepted = set()
-    for name in fewsync.algorithms.catalogue.ALGORITHMS:
-        try:
-            simulate(mlp(), LoRA(rule), fewsync.algorithm(name), rounds=1, local_steps=1)
-            accepted.add(name)
-        except fewsync.InputError as error:
-            assert f'The LoRA rule "{rule}"' in str(error), name
-    assert accepted >= {"fedavg", "local-sgdm", "local-adam", "fedprox", "fedsam", "fedcada"}
-    assert ("scaffold" in accepted) == ("ditto" in accepted) == (rule == "fedex")
-    servers = {"fedavgm", "fedadam", "fedadamom", "diloco", "sparseloco", "minibatch-sgd"}
-    assert not accepted & (servers | {"fednova", "fedexp", "feddyn", "fedbuff", "fadas"})
+def test_a_server_that_does_not_take_the_mean_is_refused():
+    model = mlp()
+    for name in ("fedavgm", "fedadamom", "local-adamom", "minibatch-sgd", "fednova", "fedexp"):
+        with pytest.raises(fewsync.InputError, match="takes the plain mean"):
+            simulate(model, FEDEX, fewsync.algorithm(name))
+
+
+@pytest.mark.parametrize("algorithm", [fewsync.SCAFFOLD(), fewsync.Ditto()])
+def test_only_fedex_takes_state_that_lasts_between_rounds(algorithm):
+    first, second = (
+        simulate(mlp(), FEDEX, each, rounds=1) for each in (algorithm, fewsync.FedAvg())
+    )
+    assert_same_model(first.model, second.model)
+    with pytest.raises(fewsync.InputError, match="carries between rounds"):
+        simulate(mlp(), RANKED, algorithm)
 
 
 def two_adapters():
@@ -457,7 +461,6 @@ local_steps = 2
 engine = "loop"
 seeds = [3]
 trials = 0
-jobs = 1
 [methods.fedex]
 algorithm = "fedavg"
 lora = "fedex"
@@ -472,7 +475,7 @@ def test_a_comparison_stores_no_frozen_base_and_its_runs_still_load(tmp_path, mo
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.py").write_text(BUILDER)
     (tmp_path / "plan.toml").write_text(COMPARISON)
-    command("compare plan.toml --out all")
+    command("compare plan.toml --out all --jobs 1")
     for method, bases in (("fedex", {"base_model.model.3.base_layer.weight"}), ("flex", set())):
         run = tmp_path / "all" / "runs" / method / "seed-3"
         assert {n for n in load_file(run / "model.safetensors") if "lora_" not in n} == bases

@@ -69,9 +69,9 @@ class _StandIn(FunctionGradient):
         """Does nothing, since a dummy gradient already stands for the whole loss."""
 
 
-def constant_gradient(g: float) -> Gradient:
-    """Returns a dummy gradient whose coordinates all equal `g`."""
-    return _StandIn(lambda at: torch.full_like(at, g))
+def stand_in_gradient(g: Tensor | float) -> Gradient:
+    """Returns a dummy gradient that equals `g` wherever it is taken."""
+    return _StandIn(lambda at: torch.zeros_like(at).add_(g))
 
 
 def stand_in_update(algorithm: Algorithm, broadcast: Broadcast, round: Round, g: float) -> Update:
@@ -80,7 +80,7 @@ def stand_in_update(algorithm: Algorithm, broadcast: Broadcast, round: Round, g:
     client = Client.start(
         algorithm, broadcast, torch.empty_like(x), algorithm.init_memory(x), round
     )
-    client.step(constant_gradient(g))
+    client.step(stand_in_gradient(g))
     return client.finish(broadcast.buffers)
 
 

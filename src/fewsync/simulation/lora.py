@@ -14,7 +14,7 @@ from fewsync.core.errors import InputError
 from fewsync.core.layout import parameter_layout
 from fewsync.core.state import State
 from fewsync.rounds.aggregate import Total, Update, is_finite
-from fewsync.rounds.client import Client, constant_gradient
+from fewsync.rounds.client import Client, stand_in_gradient
 from fewsync.rounds.lora import RankLimited, best_factors, first_state, mean_product
 from fewsync.rounds.personal import personalise
 from fewsync.rounds.server import Server
@@ -340,18 +340,19 @@ class Flex(_Multiplying):
 def _takes_the_mean(algorithm: Algorithm, like: Tensor) -> bool:
     """Returns whether the algorithm's server ends a round at the mean of the clients' models.
 
-    It is tried on two dummy clients that differ in weight, direction and number of steps, for
-    enough rounds that momentum would show.
+    It is tried on two dummy clients that differ in weight and in their number of steps, and that
+    pull against each other. Three rounds are enough for momentum to show.
     """
     server = Server.start(algorithm, torch.zeros_like(like), {})
+    u, v = torch.randn(2, len(like), generator=torch.Generator().manual_seed(0)).to(like)
     for number in (1, 2, 3):
         round = Round(number, lr=0.1)
         total, mean, sent = Total(), torch.zeros_like(like), server.broadcast(round)
-        for share, gradients in ((0.25, [1.0]), (0.75, [-0.1, -0.1])):
+        for share, gradients in ((0.25, [u]), (0.75, [0.1 * v - 0.15 * u] * 2)):
             memory = algorithm.init_memory(server.x)
             client = Client.start(algorithm, sent, torch.empty_like(like), memory, round)
             for g in gradients[: algorithm.step_limit(round)]:
-                client.step(constant_gradient(g))
+                client.step(stand_in_gradient(g))
             mean.add_(client.worker.y, alpha=share)
             total.add(client.finish({}), share)
         server = server.unchecked_step(total.mean(), round)

@@ -26,6 +26,7 @@ EXTRAS = {
     "datasets",
     "dp_accounting",
     "flwr",
+    "peft",
     "tensorboard",
     "torchft",
     "transformers",

@@ -138,6 +138,7 @@ class _Multiplying(_Rule):
         model, algorithm, options = self.model, self.algorithm, self.options
         self._layout, self._tied = parameter_layout(model), tied_parameters(model)
         self._personal = personalise(algorithm, model, options.personal or ()).names
+        self._name = type(algorithm).__name__
         others = 'The rules "ffa" and "fedsa" can.'
         reasons = {
             "privacy": "the server multiplies each client's factors, and no noise covers that",
@@ -149,10 +150,16 @@ class _Multiplying(_Rule):
                 self._refuse(f"cannot take {option}, since {reason}. {others}")
         if algorithm.asynchrony is not None:
             self._refuse(
-                f"cannot take the asynchronous {type(algorithm).__name__}, since all the clients "
+                f"cannot take the asynchronous {self._name}, since all the clients "
                 f"of a round must start from the same model. {others}"
             )
-        self._name = type(algorithm).__name__
+        self._zeros = torch.zeros(self._layout.size, dtype=self._layout.dtype, device=self.device)
+        if not _takes_the_mean(algorithm, self._zeros):
+            self._refuse(
+                "needs a server that takes the plain mean of the clients' models, and "
+                f"{self._name} with these settings does not. Use an algorithm such as fedavg, "
+                'local-adam or fedprox with server_lr=1, or the rule "ffa" or "fedsa".'
+            )
         for name in (name for layer in self._layers for name in (layer.a, layer.b)):
             self._check_trains(name)
             self._check_is_own(name)
@@ -165,18 +172,6 @@ class _Multiplying(_Rule):
             )
         if name in self._personal:
             self._refuse(f"changes {name} on the server, so personal cannot name it.")
-
-    def start(self, server: Server, model: RunModel, clients: int) -> Server:
-        if not _takes_the_mean(self._unwrapped(), server.x):
-            self._refuse(
-                f"needs a server that takes the plain mean of the clients' models, and "
-                f"{self._name} with these settings does not. Use an algorithm such as fedavg, "
-                'local-adam or fedprox with server_lr=1, or the rule "ffa" or "fedsa".'
-            )
-        return server
-
-    def _unwrapped(self) -> Algorithm:
-        return self.algorithm.inner if isinstance(self.algorithm, RankLimited) else self.algorithm
 
     def _factors(self, x: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Returns each layer's B and A, as matrices that are views of `x` with its leading axes."""
@@ -218,7 +213,6 @@ class FedEx(_Multiplying):
         return layer.base
 
     def start(self, server: Server, model: RunModel, clients: int) -> Server:
-        server = super().start(server, model, clients)
         self._run_model, self._clients = model, clients
         own = dict(model.template.model.named_parameters())
         bases = {name: own[name].detach().to(server.x.device, copy=True) for name in self._bases}
@@ -258,6 +252,11 @@ class Flex(_Multiplying):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.algorithm = inner = with_state_reset(self.algorithm)
+        if inner.init_server(self._zeros) or inner.init_memory(self._zeros):
+            self._refuse(
+                f"replaces the factors in every round, so the state that {self._name} carries "
+                'between rounds would not fit them. Use another algorithm, or the rule "fedex".'
+            )
         if any(layer.has_bias for layer in self._layers):
             self._refuse("cannot take lora_bias, which is no part of the product B·A.")
         if (ranks := self._lora.ranks) is None:
@@ -269,10 +268,7 @@ class Flex(_Multiplying):
             )
         if adds_to_loss(inner):
             self._refuse(f"cannot take ranks with {self._name}, which adds a term to the loss.")
-        components, ranks_of_b = (
-            torch.full([self._layout.size], -1.0),
-            torch.zeros(self._layout.size),
-        )
+        components, ranks_of_b = self._zeros - 1, self._zeros.clone()
         parts = zip(self._layers, self._factors(components), self._factors(ranks_of_b), strict=True)
         for layer, (b, a), (rank, _) in parts:
             b.copy_(torch.arange(layer.rank))
@@ -282,18 +278,12 @@ class Flex(_Multiplying):
             lr=inner.lr,
             weight_decay=inner.weight_decay,
             inner=inner,
-            components=components.to(self.device),
-            ranks_of_b=ranks_of_b.to(self.device),
+            components=components,
+            ranks_of_b=ranks_of_b,
             rank_power=self._layers[0].rank_power,
         )
 
     def start(self, server: Server, model: RunModel, clients: int) -> Server:
-        server, inner = super().start(server, model, clients), self._unwrapped()
-        if inner.init_server(server.x) or inner.init_memory(server.x):
-            self._refuse(
-                f"replaces the factors in every round, so the state that {self._name} carries "
-                'between rounds would not fit them. Use another algorithm, or the rule "fedex".'
-            )
         if (ranks := self._lora.ranks) is not None and len(ranks) != clients:
             self._refuse(f"is given {len(ranks)} ranks, but there are {clients} clients.")
         return server

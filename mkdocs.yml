@@ -29,6 +29,7 @@ nav:
       - privacy.md
       - robustness.md
       - personalisation.md
+      - lora.md
       - distributed.md
       - failures.md
       - huggingface.md

@@ -64,14 +64,9 @@ class FunctionGradient(Gradient):
         return self._function(at)
 
 
-class _StandIn(FunctionGradient):
+class StandInGradient(FunctionGradient):
     def add_to_loss(self, term: Callable[[Forward], Tensor]) -> None:
         """Does nothing, since a dummy gradient already stands for the whole loss."""
-
-
-def stand_in_gradient(g: Tensor | float) -> Gradient:
-    """Returns a dummy gradient that equals `g` wherever it is taken."""
-    return _StandIn(lambda at: torch.zeros_like(at).add_(g))
 
 
 def stand_in_update(algorithm: Algorithm, broadcast: Broadcast, round: Round, g: float) -> Update:
@@ -80,7 +75,7 @@ def stand_in_update(algorithm: Algorithm, broadcast: Broadcast, round: Round, g:
     client = Client.start(
         algorithm, broadcast, torch.empty_like(x), algorithm.init_memory(x), round
     )
-    client.step(stand_in_gradient(g))
+    client.step(StandInGradient(lambda at: torch.full_like(at, g)))
     return client.finish(broadcast.buffers)
 
 

@@ -14,7 +14,7 @@ from fewsync.core.errors import InputError
 from fewsync.core.layout import parameter_layout
 from fewsync.core.state import State
 from fewsync.rounds.aggregate import Total, Update, is_finite
-from fewsync.rounds.client import Client, stand_in_gradient
+from fewsync.rounds.client import Client, StandInGradient
 from fewsync.rounds.lora import RankLimited, best_factors, first_state, mean_product
 from fewsync.rounds.personal import personalise
 from fewsync.rounds.server import Server
@@ -342,7 +342,7 @@ def _takes_the_mean(algorithm: Algorithm, like: Tensor) -> bool:
             memory = algorithm.init_memory(server.x)
             client = Client.start(algorithm, sent, torch.empty_like(like), memory, round)
             for g in gradients[: algorithm.step_limit(round)]:
-                client.step(stand_in_gradient(g))
+                client.step(StandInGradient(g.clone().expand_as))
             mean.add_(client.worker.y, alpha=share)
             total.add(client.finish({}), share)
         server = server.unchecked_step(total.mean(), round)

@@ -46,7 +46,7 @@ class Result:
           finite, `dropped` lists their clients.
         - `gradient_evaluations` is the number of minibatch gradients, summed over the clients.
         - `bytes_up` and `bytes_down` count the bytes sent to and from the server. They cover the
-          algorithm's tensors and the buffers, after compression.
+          algorithm's tensors and the buffers, after compression, and what a `lora` rule sends.
         - `seconds` is the time taken by training and the server's step, without evaluation.
         - `test_loss`, `test_accuracy` and `test_<metric>` appear in evaluated rounds, as do the
           matching `validation_` keys. Accuracy runs from 0 to 1, and only classifiers have it.
@@ -83,7 +83,8 @@ class Result:
 
         The model has the client's `personal` tensors. If the algorithm keeps a model for each
         client, as Ditto does, that model is returned. With `finetune_epochs`, each call fine-tunes
-        the model again, and gives the same result.
+        the model again, and gives the same result. Under `lora`, the model has the client's own B,
+        or the factors of the client's rank.
 
         Args:
             client: The client's index in `clients`.

@@ -150,8 +150,8 @@ class _Multiplying(_Rule):
                 self._refuse(f"cannot take {option}, since {reason}. {others}")
         if algorithm.asynchrony is not None:
             self._refuse(
-                f"cannot take the asynchronous {self._name}, since all the clients "
-                f"of a round must start from the same model. {others}"
+                f"cannot take the asynchronous {self._name}, since all the clients of a round "
+                f"must start from the same model. {others}"
             )
         self._zeros = torch.zeros(self._layout.size, dtype=self._layout.dtype, device=self.device)
         if not _takes_the_mean(algorithm, self._zeros):
@@ -307,9 +307,8 @@ class Flex(_Multiplying):
             mask, scale = self.algorithm.mask_and_scale(own)
             models = (old.x + (models - old.x) * scale) * mask
         x = new.x.clone()
-        for (b, a), stacks, (_, last_a) in zip(
-            *map(self._factors, (x, models, old.x)), strict=True
-        ):
+        layers = zip(self._factors(x), self._factors(models), self._factors(old.x), strict=True)
+        for (b, a), stacks, (_, last_a) in layers:
             b[:], a[:] = best_factors(*mean_product(shares, *stacks), last_a)
         return replace(new, x=x) if is_finite([x]) else None
 
@@ -335,14 +334,15 @@ def _takes_the_mean(algorithm: Algorithm, like: Tensor) -> bool:
     """
     server = Server.start(algorithm, torch.zeros_like(like), {})
     u, v = torch.randn(2, len(like), generator=torch.Generator().manual_seed(0)).to(like)
+    one, other = StandInGradient(lambda _: u.clone()), StandInGradient(lambda _: v / 10 - 0.15 * u)
     for number in (1, 2, 3):
         round = Round(number, lr=0.1)
         total, mean, sent = Total(), torch.zeros_like(like), server.broadcast(round)
-        for share, gradients in ((0.25, [u]), (0.75, [0.1 * v - 0.15 * u] * 2)):
+        for share, gradients in ((0.25, [one]), (0.75, [other, other])):
             memory = algorithm.init_memory(server.x)
             client = Client.start(algorithm, sent, torch.empty_like(like), memory, round)
-            for g in gradients[: algorithm.step_limit(round)]:
-                client.step(StandInGradient(g.clone().expand_as))
+            for gradient in gradients[: algorithm.step_limit(round)]:
+                client.step(gradient)
             mean.add_(client.worker.y, alpha=share)
             total.add(client.finish({}), share)
         server = server.unchecked_step(total.mean(), round)

@@ -20,6 +20,7 @@ EXTRAS = {
     "datasets",
     "dp_accounting",
     "flwr",
+    "peft",
     "tensorboard",
     "torchft",
     "transformers",

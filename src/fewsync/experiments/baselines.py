@@ -17,7 +17,7 @@ from fewsync.experiments.prepared import PreparedRun
 from fewsync.runs.folder import Record
 from fewsync.simulation.options import options_among
 
-_OF_FEDERATION = ("aggregator", "attack", "compression", "personal", "finetune_lr")
+_OF_FEDERATION = ("aggregator", "attack", "compression", "personal", "finetune_lr", "lora")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,7 +19,7 @@ from fewsync.simulation.training import RoundCount, Training
 _TEXT = Parsed(text)
 _GOALS = {"validation_loss": "min", "validation_accuracy": "max"}
 
-PARTS = ("privacy", "sampler", "aggregator", "attack")
+PARTS = ("privacy", "sampler", "aggregator", "attack", "lora")
 """The arguments of `simulate` that are objects. The key `privacy_clip` sets a field of one."""
 NAMING_CODE = ("model", "algorithm", "aggregator", "sampler")
 """The settings whose value may be the user's own code, as ``module:object``."""
@@ -231,6 +231,15 @@ class RunConfig(Training, OwnData):
         Help(
             "The attack that hostile clients make: label-flip, sign-flip, little-is-enough or "
             "mimic. Set attack_clients to their indices, or to a number n for the first n clients."
+        ),
+    ] = None
+    lora: Annotated[
+        str | None,
+        _TEXT,
+        Help(
+            "How the server combines the LoRA factors of a peft model: ffa, fedsa, fedex or flex. "
+            "By default, the two factors are averaged separately.",
+            per_method=True,
         ),
     ] = None
     parts: dict[str, Any] = field(default_factory=dict)

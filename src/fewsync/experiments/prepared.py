@@ -37,7 +37,7 @@ A lighter round ends within seconds, and then gives a better estimate itself.
 LAZY_CLIENTS_SEEN = 4
 _NOT_TIMED = (
     *("clients_per_round", "sampler", "privacy", "aggregator", "attack", "patience"),
-    *("test", "validation", "client_test"),
+    *("lora", "test", "validation", "client_test"),
 )
 
 
@@ -85,6 +85,8 @@ class PreparedRun:
     """Further folders to write those events into."""
     listed: Sequence[Any] | None = None
     """The clients that the outcome describes, if they are not those that train."""
+    has_loaded_weights: bool = False
+    """Whether the weights came from `start_from`, so that the model's code does not give them."""
 
     def given(self, **changes: Any) -> "PreparedRun":
         """Returns the same run with `changes` to its options."""

@@ -109,6 +109,7 @@ def resolve(*layers: Mapping[str, Any]) -> RunConfig:
             raise _unknown_key(key, config.algorithm, known)
     assembled(config.as_written())  # for its checks
     is_personal = config.personal or config.finetune_epochs or config.client_test_share
+    is_personal = is_personal or config.lora == "fedsa"
     algorithm = algorithm_of(config)
     # The baseline `alone` has only clients' models, but must leave the others' data as it is.
     has_both = has_client_models(algorithm) and algorithm.has_server_model

@@ -2,7 +2,7 @@
 
 from collections import UserDict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self, cast
 
 from torch import Tensor
@@ -71,13 +71,19 @@ class Server:
     buffers: State
     state: State
     steps: int = 0
+    frozen: frozenset[str] = frozenset()
+    """The entries of `buffers` that are frozen weights, which only the server changes.
+
+    They are not broadcast, because all the clients of a simulation share one copy of them.
+    """
 
     @classmethod
     def start(cls, algorithm: Algorithm, layout: Layout, x: Tensor, buffers: State) -> Self:
         return cls(algorithm, layout, x, buffers, algorithm.init_server(x))
 
     def broadcast(self, round: Round) -> Broadcast:
-        return Broadcast(self.x, self.buffers, self.algorithm.broadcast(self.state, round))
+        buffers = {name: b for name, b in self.buffers.items() if name not in self.frozen}
+        return Broadcast(self.x, buffers, self.algorithm.broadcast(self.state, round))
 
     def step(self, mean: Update, round: Round, uploads: Sequence[Upload] = ()) -> "Server | None":
         """Returns the server after a step on `mean`, or None if the result is not finite.
@@ -98,7 +104,7 @@ class Server:
         in_order = sorted(uploads, key=lambda upload: upload.client)
         self.algorithm.apply_uploads(x, cast(State, state), in_order, round)
         buffers = changed_buffers(self.buffers, under("buffer", mean))
-        return Server(self.algorithm, self.layout, x, buffers, state.data, self.steps + 1)
+        return replace(self, x=x, buffers=buffers, state=state.data, steps=self.steps + 1)
 
     def unchecked_step(self, mean: Update, round: Round) -> "Server":
         """Returns the server after a step on `mean`, even if the result is not finite.
@@ -114,4 +120,4 @@ class Server:
         }
         self.algorithm.apply(x, state, upload, round)
         buffers = changed_buffers(self.buffers, under("buffer", mean))
-        return Server(self.algorithm, self.layout, x, buffers, state, self.steps + 1)
+        return replace(self, x=x, buffers=buffers, state=state, steps=self.steps + 1)

@@ -51,7 +51,9 @@ class Aggregation:
         if options.privacy is not None:
             check_private(server, self._aggregator)
         self._forger = Forger(attack, server) if isinstance(attack, Forgery) else None
-        gathers = self._aggregator is not None or self._forger is not None or self._keeps_uploads
+        self._multiplies = options.lora is not None and options.lora.multiplies
+        is_asked_for = self._keeps_uploads or self._multiplies
+        gathers = self._aggregator is not None or self._forger is not None or is_asked_for
         self.uplink = Uplink(options.compression, server.algorithm.packings(), gathers)
         if self._aggregator is not None and cohort < (least := least_cohort(self._aggregator)):
             raise InputError(
@@ -60,8 +62,8 @@ class Aggregation:
         if gathers:
             first = Round(1, lr=0.0, layout=server.layout)
             each = size_in_bytes(self._blank_update(server.broadcast(first), first))
-            holder = "aggregator" if self._aggregator else "attack" if self._forger else "algorithm"
-            says = ranks.leads and not self._keeps_uploads
+            holder = "aggregator" if self._aggregator else "attack" if self._forger else "server"
+            says = ranks.leads and not is_asked_for
             check_cohort_fits(holder, each, cohort, server.x.device, says)
 
     def start(self, multiplier: float | None, done: int, repeated: int = 0) -> None:
@@ -115,10 +117,16 @@ class Aggregation:
         combiner = Combiner(
             number, seed, aggregator, self.mechanism, clip, self._shared_noise, self._keeps_uploads
         )
+        singles: list[Upload] = []
         if self.uplink.gathers:
             rows, updates = self._gathered(accumulator, weights, sent.broadcast.x.device)
             if self._forger is not None:
                 self._forger.forge(updates, [sender_of(row)[0] for row in rows])
+            if self._multiplies:  # A LoRA rule needs the single uploads as well as their mean.
+                singles = [
+                    Upload(sender_of(row)[0], weights[row], under("upload", update))
+                    for row, update in zip(rows, updates, strict=True)
+                ]
             for row in rows:  # The combiner must be the only holder, so that it can free them.
                 combiner.add(updates.pop(0), weights[row], *sender_of(row))
         else:
@@ -129,7 +137,7 @@ class Aggregation:
                 "fewsync: round %d: no step, as %d updates are too few for %s.",
                 *(number, len(rows), aggregator),
             )
-        return mean, combiner.uploads, combiner.clip
+        return mean, combiner.uploads or singles, combiner.clip
 
     def _gathered(
         self, accumulator: Accumulator, weights: Sequence[float], device: torch.device

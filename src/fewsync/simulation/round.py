@@ -19,6 +19,7 @@ from fewsync.engines.engine import Sent
 from fewsync.rounds.server import Broadcast, Server
 from fewsync.runs.folder import Record
 from fewsync.simulation.aggregation import Aggregation
+from fewsync.simulation.lora import Averaging
 from fewsync.simulation.options import Options
 from fewsync.simulation.population import Population
 from fewsync.simulation.samplers import takes_stats
@@ -44,6 +45,7 @@ class RoundRunner:
     aggregation: Aggregation
     personal_bytes: int
     """The size of the personal tensors in a broadcast, which a real server would not send."""
+    lora: Averaging
 
     @cached_property
     def _sampler_takes_stats(self) -> bool:
@@ -64,7 +66,10 @@ class RoundRunner:
             for n in {one.sent_in for one in training} - {number}
         } | {number: Sent(broadcast, round)}
 
-        accumulator = self.supervisor.train(training, sent, state.memories, seed)
+        ids = self.population.ids
+        memories = self.lora.memories(state, training, ids)
+        self.supervisor.load_frozen({name: server.buffers[name] for name in server.frozen})
+        accumulator = self.supervisor.train(training, sent, memories, seed)
         accumulator.all_reduce(self.cluster, server.x.dtype)
 
         stats = accumulator.stats.cpu().numpy()
@@ -82,6 +87,10 @@ class RoundRunner:
             state, diagnostics = self._step(
                 state, round, sent[number], training, accumulator, stats
             )
+        if self.options.lora is not None:
+            asked = [ids[one.client] for one in cohort.participants]
+            heard = [ids[training[row].client] for row in np.flatnonzero(stats[:, Stat.BYTES])]
+            state = self.lora.count_bytes(record, state, asked, heard, state.server is not server)
         if self.options.diagnostics:
             diagnostics["cohort"] = [self.population.ids[c.client] for c in cohort.participants]
         return replace(
@@ -135,7 +144,7 @@ class RoundRunner:
         clipped: list[Tensor] = []
         if self.options.diagnostics:
             round = replace(round, on_clip=clipped.append)
-        if (server := state.server.step(mean, round, uploads)) is None:
+        if (server := self.lora.step(state.server, mean, uploads, round)) is None:
             logger.warning("fewsync: round %d: the server's step was not finite.", number)
             return replace(state, failures=state.failures + 1, clip=clip), {}
 

@@ -55,6 +55,8 @@ class RunState:
     changes: Changes | None = None
     losses: Tensor | None = None
     """Each client's last reported loss, on the CPU. It is kept only if the sampler can see it."""
+    owed: Tensor | None = None
+    """Under the LoRA rule "fedex", how many products B·A each client has yet to add to its W₀."""
 
     @property
     def weights(self) -> Weights:
@@ -68,6 +70,8 @@ def pack(state: RunState) -> tuple[State, dict[str, Any]]:
         tensors |= _named("best", *state.best)
     if state.losses is not None:
         tensors["losses"] = state.losses
+    if state.owed is not None:
+        tensors["owed"] = state.owed
     for sent_in, ((x, buffers, received, _), _) in state.versions.items():
         tensors |= _named(f"version/{sent_in}", x, buffers)
         tensors |= prefixed(f"version/{sent_in}/received", received)
@@ -119,6 +123,7 @@ def unpack(tensors: State, fields: Mapping[str, Any], initial: Server) -> RunSta
         clip=fields.get("clip"),
         losses=tensors["losses"].cpu() if "losses" in tensors else None,
         changes=(under("changes", tensors), fields["changes"]) if "changes" in fields else None,
+        owed=tensors.get("owed"),
     )
 
 

@@ -175,6 +175,9 @@ class Experiment:
         """Begins or resumes a run, and writes its outcome."""
         run = for_its_algorithm(self.source.prepare(self.plan, spec))
         about = {"is_in_comparison": True, "not_private": self.not_private}
+        # A final run stays whole, unless it is a peft model, whose base is stored elsewhere.
+        has_base = hasattr(run.model, "peft_config") and not run.has_loaded_weights
+        about["omits_frozen"] = spec.trial is not None or has_base
         run = run.given(sweep_rounds=sweep_rounds, distributed=False)
         callbacks = [callback, spec.stop] if spec.stop else [callback]
         run.train(folder, resume=True, callbacks=callbacks, **about)

@@ -276,6 +276,9 @@ def _write_the_readers_files():
         "import fewsync, torch\n"
         "rule = signed = fewsync.Composed()\n"
         "def build(): return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))\n"
+        "def adapted():\n"
+        "    import peft\n"
+        "    return peft.get_peft_model(build(), peft.LoraConfig(r=8, target_modules=['1']))\n"
     )
 
 

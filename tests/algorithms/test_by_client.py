@@ -118,7 +118,7 @@ def test_a_step_copies_only_what_it_reads_and_leaves_the_old_state_whole():
         upload = Upload(client, 1, {"delta": torch.full((3,), value)})
         return server.step({}, Round(1, 0.1), [upload])
 
-    first = step(Server.start(fewsync.FedVARP(), torch.zeros(3), {}), 0, 1.0)
+    first = step(Server.start(fewsync.FedVARP(), Round(1, 0.1).layout, torch.zeros(3), {}), 0, 1.0)
     assert step(first, 1, 2.0).state["change/0"] is first.state["change/0"]
     assert step(first, 0, math.inf) is None
     assert first.state["sum"].tolist() == first.state["change/0"].tolist() == [1, 1, 1]

@@ -156,5 +156,5 @@ def test_a_rule_that_would_mix_a_stack_is_never_given_one():
 
     algorithm = fewsync.Composed(worker=Normalised())
     torch.testing.assert_close(path(algorithm), path(algorithm, engine="loop"))
-    with pytest.raises(fewsync.InputError, match="last axis"):
+    with pytest.raises(fewsync.InputError, match="count axes from the end"):
         path(algorithm, engine="batched")

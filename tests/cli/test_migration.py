@@ -36,7 +36,7 @@ def copies():
 @pytest.fixture
 def no_report(monkeypatch):
     """Drawing a comparison's figures takes far longer than its rounds."""
-    monkeypatch.setattr("fewsync.reports.write_report", lambda _: Report(Path("page"), ""))
+    monkeypatch.setattr("fewsync.reports.write_report", lambda *_, **__: Report(Path("page"), ""))
 
 
 def assert_reached_round_4(folder):

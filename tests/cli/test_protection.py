@@ -84,7 +84,7 @@ def test_trials_have_the_full_runs_noise_and_the_report_has_epsilon():
         "--set privacy_epsilon=3 --set privacy_clip=[0.1,1] --clients-per-round 4"
     )
     multipliers = [read(path)["noise_multiplier"] for path in Path("a").glob("*/*/*/run.json")]
-    assert (len(multipliers), len(set(multipliers))) == (3, 1)
+    assert (len(multipliers), len(set(multipliers))) == (5, 1)  # Each trial is also confirmed.
     (row,) = table("a", "privacy")
     assert row["ε"] == "3 (not private)"
     assert 2.99 < float(row["ε: value"]) <= 3

@@ -51,7 +51,9 @@ def test_files_of_one_name_are_two_methods(namesakes):
         assert_same_weights(f"both/runs/{folder}-mine.py-alg/seed-0", rate)
     fewsync("compare --resume both --jobs 1")
     write("a/mine.py", with_rate(0.125))
-    assert "the code in a/mine.py changed" in fewsync("compare --resume both", code=2)
+    assert "run again: a/mine.py:alg." in fewsync("compare --resume both --jobs 1")
+    fewsync(f"run {SMALL} --algorithm fedavg --set lr=0.125 --set workers=1 --out edited")
+    assert_same_weights("both/runs/a-mine.py-alg/seed-0", "edited")
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,7 @@ class Comparison:
         )
 
     def model(self, method: str, seed: int | None = None, **varied: Any) -> nn.Module:
-        """Returns a new module with the trained weights of one final run.
+        """Returns a new module, in eval mode, with the trained weights of one final run.
 
         Args:
             method: The method's label, as in `table`.
@@ -101,7 +101,7 @@ class Comparison:
         check_whole_model(found.folder)
         model = copy_model(found.start(), F.cross_entropy)[0]
         RunFolder(found.folder).load_model(model)
-        return model
+        return model.eval()
 
     def __repr__(self) -> str:
         return self.summary
@@ -193,7 +193,8 @@ def compare(given: dict[str, Any]) -> Comparison:
 
     Raises:
         InputError: Before any training, if the arguments do not fit together, or if they conflict
-            with a comparison that `out` already holds.
+            with a comparison that `out` already holds. An unknown `rank_by` is found only when the
+            report is written. The runs are kept, so repeat the call with the same `out`.
 
     Examples:
         >>> import torch, fewsync
@@ -205,8 +206,9 @@ def compare(given: dict[str, Any]) -> Comparison:
         >>> len(comparison.table), comparison.report.is_file()
         (2, True)
     """
+    from fewsync.experiments.comparison.arguments import plans_of
     from fewsync.experiments.comparison.execute import carry_out
-    from fewsync.experiments.comparison.in_memory import ObjectSource, plans_of
+    from fewsync.experiments.comparison.in_memory import ObjectSource
     from fewsync.experiments.comparison.plan import check_baseline, stored_tuning
     from fewsync.reports import write_report
     from fewsync.reports.results import score_frame
@@ -221,7 +223,7 @@ def compare(given: dict[str, Any]) -> Comparison:
     options = {name: value for name, value in given.items() if name in declarations(Surroundings)}
     options["rounds"] = arguments.rounds
     source = ObjectSource(arguments.model, arguments.clients, options)
-    plans = plans_of(source, arguments.methods, options, asked, arguments.vary)
+    plans = plans_of(arguments.methods, options, asked, arguments.vary, source.share_out)
     check_baseline(plans[0], arguments.baseline)
 
     say = partial(print, file=sys.stderr) if arguments.progress else None

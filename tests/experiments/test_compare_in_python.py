@@ -298,6 +298,17 @@ def test_alone_is_the_mean_score_of_each_clients_own_sgd(engine):
         assert found.test_loss[done - 1] == pytest.approx(expected, rel=1e-5)
 
 
+def test_alone_is_tuned_by_accuracy_and_a_baseline_with_a_fixed_rate_is_not_tuned():
+    # Each client lacks a class, on which its loss grows the more that it trains.
+    clients = [(x[y != n % 3], y[y != n % 3]) for n, (x, y) in enumerate(CLIENTS)]
+    methods = {"alone": {"lr": [1e-4, 3]}, "pooled": {"lr": 0.1}}
+    compare(methods, clients=clients, validation=SMALL["test"], trials=2, local_epochs=20)
+    searches = read("a/tuning.json")["methods"]
+    idle, trained = (history(f"a/tuning/alone/trial-{number}")[-1] for number in (1, 2))
+    assert idle["validation_loss"] < trained["validation_loss"]
+    assert (searches["alone"]["winner"], list(searches)) == ({"lr": 3}, ["alone"])
+
+
 def test_a_second_call_keeps_what_is_done_and_may_add_to_it():
     compare(vary={"local_steps": [1]})
     written = {path: path.stat().st_mtime_ns for path in Path("a").glob("*/runs/*/*/*")}

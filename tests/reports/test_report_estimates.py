@@ -117,7 +117,9 @@ def test_no_winner_is_named_across_different_problems(tmp_path):
 def test_bad_seeds_are_not_dropped_from_a_conclusion(tmp_path):
     baseline = method_of(tmp_path, [0.5], [0.5], [0.5])
     risky = method_of(tmp_path, [0.9], [0.901], [0.1], label="b", diverged={2})
-    assert str(gap_cell(risky, baseline, FINAL)) == "no verdict (diverged in 1 of 3 pairs)"
+    assert str(gap_cell(risky, baseline, FINAL)) == (
+        "no verdict (diverged, or had no finite score, in 1 of 3 pairs)"
+    )
     assert ranked([risky, baseline], ACCURACY) == [baseline, risky]
     steady = method_of(tmp_path, [0.8], [0.8], [0.8], label="c")
     assert paired_gap(steady, baseline, TO_70).reason == "3 reached, baseline 0"

@@ -91,7 +91,10 @@ def paired_gap(method: Method, baseline: Method, measure: RunMeasure) -> Gap:
         return Gap(Conclusion.NONE, reason="no seed in common")
     # Dropping these pairs would keep only the seeds that went well, so give no verdict.
     if count := sum(State.DIVERGED in (a.state, b.state) for a, b in pairs):
-        return Gap(Conclusion.NONE, reason=f"diverged in {count} of {len(pairs)} pairs")
+        return Gap(
+            Conclusion.NONE,
+            reason=f"diverged, or had no finite score, in {count} of {len(pairs)} pairs",
+        )
     if any(State.CENSORED in (a.state, b.state) for a, b in pairs):
         ours, other = (len(_values(side, State.EXACT)) for side in zip(*pairs, strict=True))
         reason = f"{ours} reached, baseline {other}" if ours or other else "neither reached"

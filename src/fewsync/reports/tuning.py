@@ -25,21 +25,27 @@ class Tuned(NamedTuple):
     cautions: list[str]
 
 
-def _number(score: float | None, metric: Metric) -> Cell:
+def _number(score: float | None, metric: Metric, is_own: bool) -> Cell:
+    """Returns a score's cell. If the method has its own measure, the cell names that measure."""
     if score is None:
         return Cell("")
     value = score * metric.scale
+    if is_own:
+        return Cell(shown(value, metric.digits), metric.titled(metric.name))
     return Cell(shown(value, metric.digits), numbers={"value": value})
 
 
-def _scores(trial: TrialScore | None, metric: Metric, is_confirmed: bool) -> list[Cell]:
+def _scores(
+    trial: TrialScore | None, search: Search, metric: Metric, is_confirmed: bool
+) -> list[Cell]:
     """Returns a trial's score and, if any trial was confirmed, its score in the longer runs."""
-    first = _number(trial.score if trial else None, metric)
+    metric, is_own = Metric(search.measure) if search.measure else metric, bool(search.measure)
+    first = _number(trial.score if trial else None, metric, is_own)
     if trial is not None and trial.stopped_at is not None:
         first = Cell(f"stopped at round {trial.stopped_at}", tone=Tone.FAINT)
     elif trial is not None and trial.score is None:
         first = Cell("diverged", tone=Tone.BAD)
-    return [first, _number(trial.confirmed if trial else None, metric)][: 1 + is_confirmed]
+    return [first, _number(trial.confirmed if trial else None, metric, is_own)][: 1 + is_confirmed]
 
 
 def _untried(search: Search) -> list[str]:
@@ -61,7 +67,7 @@ def _winner_row(label: str, search: Search, metric: Metric, is_confirmed: bool) 
         Cell(tuned or "none", note),
         Cell(", ".join(search.edges) or "none", tone=Tone.CAUTION if search.edges else Tone.FAINT),
         Cell(str(len(search.trials)), ", ".join(ends)),
-        *_scores(winning, metric, is_confirmed),
+        *_scores(winning, search, metric, is_confirmed),
     ]
 
 
@@ -108,8 +114,13 @@ def tuning_tables(runs: Sequence[StoredRun]) -> Tuned:
             ReportTable(f"tuning{suffix}", f"Tuning{where}", columns, rows, notes, 3)
         )
         rows = [
-            [Cell(label), Cell(assignments(trial.settings)), *_scores(trial, metric, is_confirmed)]
-            for label, trial in trials
+            [
+                Cell(label),
+                Cell(assignments(trial.settings)),
+                *_scores(trial, search, metric, is_confirmed),
+            ]
+            for label, search in searches
+            for trial in search.trials
         ]
         columns = ["Method", "Settings", *scores]
         tuned.trials.append(

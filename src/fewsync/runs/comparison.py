@@ -46,6 +46,8 @@ class Search(BaseModel):
     trials: list[TrialScore]
     winner: dict[str, Any] | None = None
     edges: list[str] = []
+    measure: str | None = None
+    """The score that judged these trials, if it is not that of the other methods."""
 
 
 class TuningResult(BaseModel):

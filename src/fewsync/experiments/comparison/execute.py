@@ -123,6 +123,8 @@ def _rounds_left(experiment: Experiment, method: PlannedMethod) -> tuple[list[in
         return [max(0, rounds - count_rounds(place)) for place in unfinished]
 
     finals = left([folder.final(method.slug, seed) for seed in plan.seeds], plan.rounds)
+    if not method.space:
+        return [], finals
     numbers = range(1, tuning.trials + 1)
     trials = left([folder.trial(method.slug, n) for n in numbers], tuning.tuning_rounds)
     again = [at for n in numbers if (at := folder.confirmation(method.slug, n)).exists()]
@@ -186,7 +188,8 @@ def _runs_of(
         for run in begun:  # A run skips rounds if it diverges or stops early.
             count.on_round(run, run.rounds)
 
-    if plan.tuning.trials:
+    tuned = [each for each in plan.methods if each.space]
+    if method.space:
         waves = tune(experiment, method)
         try:
             while True:
@@ -196,9 +199,9 @@ def _runs_of(
         winner = searches[method.label].winner or {}
         if place := folder.agree_on_winner(method.slug, best):
             tell(f"{method.label} has a new winning trial. Its earlier final runs are in {place}.")
-        if len(searches) == len(plan.methods):
+        if len(searches) == len(tuned):
             measure, rounds = plan.tuning.tuning_measure, plan.tuning.tuning_rounds
-            in_order = {each.label: searches[each.label] for each in plan.methods}
+            in_order = {each.label: searches[each.label] for each in tuned}
             folder.write_tuning(TuningResult(measure=measure, rounds=rounds, methods=in_order))
     yield from until_finished(
         [(RunSpec(method, winner, seed), folder.final(method.slug, seed)) for seed in plan.seeds]

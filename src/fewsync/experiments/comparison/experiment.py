@@ -193,8 +193,11 @@ class Experiment:
         del run  # Free its clients before those of the trial are made.
         trial = self.source.prepare(self.plan, self.trial_spec(method, _first_point(method)))
         key, may_be_missing = self.score_key, self.plan.tuning.tuning_measure != "validation_loss"
-        with quiet():
-            record = for_its_algorithm(trial).first_record(evaluates=may_be_missing)
+        try:
+            with quiet():
+                record = for_its_algorithm(trial).first_record(evaluates=may_be_missing)
+        except InputError as error:
+            raise InputError(f"In a trial, which holds some examples out: {error}") from error
         if may_be_missing and not isinstance(record.get(key), float):
             start = key.partition("_")[0]
             known = [n for n, v in record.items() if n.startswith(start) and isinstance(v, float)]

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -15,30 +15,23 @@ from torch import nn
 from fewsync.adapters.batch import CPU
 from fewsync.adapters.examples import Examples, Reader
 from fewsync.algorithms.interface import Algorithm
-from fewsync.core.declarations import declarations
-from fewsync.core.errors import InputError, unknown_name
+from fewsync.core.errors import InputError
 from fewsync.core.seeding import Purpose, derive, preserved_generators, seed_globals
 from fewsync.core.storage import load_part
 from fewsync.core.version import FORMAT
-from fewsync.experiments.baselines import Pooled
+from fewsync.experiments.comparison.arguments import OPTIONS, at_point
 from fewsync.experiments.comparison.experiment import RunSpec, Source
 from fewsync.experiments.comparison.held_out import hold_out, pooled
 from fewsync.experiments.comparison.plan import (
     Plan,
     PlannedMethod,
     Terms,
-    plan_of,
-    planned_method,
 )
-from fewsync.experiments.comparison.search import Point, samples
-from fewsync.experiments.comparison.variation import Combination, crossed, shown
-from fewsync.experiments.config import names_in
+from fewsync.experiments.comparison.variation import Combination, shown
 from fewsync.experiments.outcome import Roster
-from fewsync.experiments.parts import assembled, part_declarations, privacy_of
+from fewsync.experiments.parts import assembled, privacy_of
 from fewsync.experiments.prepared import LAZY_CLIENTS_SEEN, PreparedRun, opened
 from fewsync.experiments.resolving import merged
-from fewsync.experiments.user_code import find_algorithm
-from fewsync.experiments.variants import with_settings
 from fewsync.migration import comparisons as format1
 from fewsync.runs.comparison import FROM_PYTHON, ComparisonFolder
 from fewsync.runs.files import blamed_on
@@ -51,18 +44,14 @@ from fewsync.simulation.fingerprint import (
     fingerprints,
 )
 from fewsync.simulation.loads import Role, check_loads, sampled_checksum, unpack_loads
-from fewsync.simulation.options import Arguments, Surroundings, options_among
+from fewsync.simulation.options import options_among
 from fewsync.simulation.population import load_client
 from fewsync.simulation.tensorboard import TensorBoard
-from fewsync.simulation.training import LOCAL_WORK
 
-_OPTIONS = {name: each for name, each in declarations(Surroundings).items() if name != "seed"}
-_PER_METHOD = {n for n, each in (_OPTIONS | part_declarations()).items() if each.help.per_method}
-_PER_METHOD.add("model")
 _DATA = ("test", "validation", "client_test")
 _KEPT = {
     name: each.default
-    for name, each in _OPTIONS.items()
+    for name, each in OPTIONS.items()
     if name == "metrics" or not (each.help.free_on_resume or name in _DATA)
 }
 """The defaults of the options that must stay the same when a comparison continues.
@@ -70,87 +59,6 @@ _KEPT = {
 Unlike a single run, a comparison keeps its metrics, since its table shows them for every run.
 """
 _EXAMPLES_SEEN = 64
-
-
-def plans_of(
-    source: "ObjectSource",
-    methods: Any,
-    options: Mapping[str, Any],
-    asked: Mapping[str, Any],
-    vary: Any,
-) -> list[Plan]:
-    """Converts the arguments of `fewsync.compare` into a plan for each combination of `vary`."""
-    combinations, is_tuned = crossed({} if vary is None else vary), asked.get("trials") != 0
-    varied = [key for key in combinations[0].values if key in declarations(Arguments)]
-    for key in varied:
-        if key not in _OPTIONS or key == "rounds":
-            raise InputError(f"{key} cannot be varied. Make a comparison for each of its values.")
-    tables = _tables(methods)
-    own = {field.name for table in tables.values() for field in fields(table["algorithm"])}
-    others = [key for key in combinations[0].values if key not in varied]
-    hyperparameters = source.share_out(others, own)
-    plans = []
-    for each in combinations:
-        fixed = {key: each.values[key] for key in hyperparameters}
-        planned = [
-            _method(label, table, fixed, is_tuned, varied) for label, table in tables.items()
-        ]
-        shared = merged(options, {key: each.values[key] for key in varied})
-        plans.append(replace(plan_of(shared, planned, asked), combination=each))
-    return plans
-
-
-def _tables(given: Any) -> dict[str, dict[str, Any]]:
-    """Returns each method's settings by its label, with an object as its "algorithm"."""
-    if isinstance(given, str | Algorithm):
-        given = names_in(given) if isinstance(given, str) else [given]
-    if not isinstance(given, Mapping | list | tuple) or not given:
-        raise InputError(f'methods must be such as ["fedavg", fewsync.FedAdamom()], not {given!r}.')
-    tables: dict[str, dict[str, Any]] = {}
-    for label, each in given.items() if isinstance(given, Mapping) else ((None, m) for m in given):
-        table = dict(each) if isinstance(each, Mapping) else {"algorithm": each}
-        found = table.pop("algorithm", label)
-        if not isinstance(found, str | Algorithm):
-            raise InputError(f'A method is such as "fedavg" or fewsync.FedAvg(), not {found!r}.')
-        if label is None:
-            label = found if isinstance(found, str) else type(found).__name__
-        if str(label) in tables:
-            raise InputError(f"Two methods are called {label}. Name them, in a dict.")
-        base = find_algorithm(found, {}) if isinstance(found, str) else found
-        tables[str(label)] = {"algorithm": base} | table
-    return tables
-
-
-def _method(
-    label: str, table: dict[str, Any], fixed: dict[str, Any], is_tuned: bool, varied: Sequence[str]
-) -> PlannedMethod:
-    """Returns a method, with those of the `fixed` hyperparameters from `vary` that it has."""
-    base = table["algorithm"]
-    own = {field.name for field in fields(base)}
-    for name in table.keys() - {"algorithm"} - (own - fixed.keys()):
-        if name in (*varied, *fixed) or (name in LOCAL_WORK and LOCAL_WORK & set(varied)):
-            raise InputError(f"vary decides {name}, so {label} cannot set it.")
-        if name in declarations(Arguments).keys() - _PER_METHOD:
-            raise InputError(f"{name} must be the same for all, so {label} cannot set it.")
-        if name not in _PER_METHOD:
-            raise unknown_name(f"setting of {label}:", name, own | _PER_METHOD)
-    table = table | {name: value for name, value in fixed.items() if name in own}
-    method = planned_method(label, table, base, own, is_tuned)
-    for point in samples(method.space):  # Every value is checked before any training.
-        _configured(method, point)
-    return method
-
-
-def _configured(method: PlannedMethod, point: Point) -> tuple[Algorithm, dict[str, Any]]:
-    """Returns a method's algorithm and its options for `simulate`, at a point of its search."""
-    settings = method.fixed | point
-    base = settings.pop("algorithm")
-    own = {f.name: settings.pop(f.name) for f in fields(base) if f.name in settings}
-    # To a search, None stands for the default.
-    options = {
-        n: v for n, v in settings.items() if v is not None or not method.is_open or n not in point
-    }
-    return with_settings(base, own), options
 
 
 def _is_factory(given: Any) -> bool:
@@ -209,7 +117,7 @@ class ObjectSource(Source):
 
     def prepare(self, plan: Plan, spec: RunSpec) -> PreparedRun:
         torch.set_default_dtype(self._dtype)  # Another process starts with float32.
-        found, own = _configured(spec.method, spec.point)
+        found, own = at_point(spec.method, spec.point)
         model = self.model(plan, spec.seed, own.pop("model", None))
         # The user's functions see only the seeds that were asked for, so trials take the first.
         is_trial = spec.trial is not None
@@ -228,7 +136,7 @@ class ObjectSource(Source):
         return PreparedRun(model, clients, found, assembled(options), roster, boards=boards)
 
     def algorithm(self, plan: Plan, method: PlannedMethod) -> Algorithm:
-        return _configured(method, {})[0]
+        return at_point(method, {})[0]
 
     def model(self, plan: Plan, seed: int, own: Any = None) -> nn.Module:
         """Returns the model that runs on `seed` start from. `own` is a method's own model."""
@@ -239,7 +147,7 @@ class ObjectSource(Source):
                 name: plan.combination.values[name]
                 for name, each in _parameters(model).items()
                 if name in plan.combination.values
-                and (each.default is each.empty or name not in (*self._for_data, *_OPTIONS))
+                and (each.default is each.empty or name not in (*self._for_data, *OPTIONS))
             }
             model = _called("model", model, derive(seed, Purpose.WEIGHTS), values)
         if not isinstance(model, nn.Module):
@@ -320,7 +228,7 @@ class ObjectSource(Source):
         return found
 
     def method_fingerprint(self, plan: Plan, method: PlannedMethod) -> int:
-        own = _configured(method, {})[1].get("model")
+        own = at_point(method, {})[1].get("model")
         built = None if own is None else self.model(plan, plan.seeds[0], own)
         return fingerprint([sorted(method.as_written().items()), built])
 
@@ -368,7 +276,7 @@ class ObjectSource(Source):
 
     def check_stored_runs(self, plan: Plan, folder: ComparisonFolder) -> None:
         # A pooled run numbers its examples otherwise, and the other methods have read the same.
-        slugs = [m.slug for m in plan.methods if not isinstance(m.fixed["algorithm"], Pooled)]
+        slugs = [m.slug for m in plan.methods if m.baseline != "pooled"]
         stages: dict[tuple[int, int | None], list[Path]]
         stages = {(s, None): [folder.final(slug, s) for slug in slugs] for s in plan.seeds}
         trials = [folder.trial(slug, n + 1) for slug in slugs for n in range(plan.tuning.trials)]

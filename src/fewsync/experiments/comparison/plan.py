@@ -12,6 +12,7 @@ from fewsync.algorithms.interface import Algorithm
 from fewsync.core.declarations import built
 from fewsync.core.errors import InputError, unknown_name
 from fewsync.core.settings import Seed, check_same, checked
+from fewsync.experiments.baselines import BASELINES
 from fewsync.experiments.comparison.search import Space, Span, dimension, has_spans, listed_points
 from fewsync.experiments.comparison.variation import Combination, crossed
 from fewsync.experiments.config import ComparisonSettings, Tuning, names_in
@@ -41,6 +42,12 @@ class PlannedMethod:
     @property
     def slug(self) -> str:
         return slug_of(self.label)
+
+    @property
+    def baseline(self) -> str | None:
+        """The name "pooled" or "alone" if the method is that baseline, and otherwise None."""
+        given = self.fixed["algorithm"]
+        return next((n for n, cls in BASELINES.items() if type(given) is cls or given == n), None)
 
     @property
     def is_open(self) -> bool:
@@ -147,17 +154,17 @@ def _budget(methods: Sequence[PlannedMethod], tuning: Tuning, asked: int | None)
         return 0
     if not tuning.trials:
         raise InputError(f"{tuned[0].label} has values to search, so trials cannot be 0.")
-    if len(tuned) < len(methods):
-        idle = next(method for method in methods if not method.space)
+    # A baseline whose one setting is fixed is no contender, and so may go untuned.
+    if idle := next((each for each in methods if not (each.space or each.baseline)), None):
         raise InputError(
             f"{tuned[0].label} would be tuned, but {idle.label} has nothing left to search. "
             "Give it values to search, or set trials to 0."
         )
     trials = tuning.trials
     if tuning.search == "grid":
-        sizes = [listed_points(m.space) for m in methods if not has_spans(m.space)]
+        sizes = [listed_points(m.space) for m in tuned if not has_spans(m.space)]
         trials = sizes[0] if sizes and asked is None else trials
-        for method in methods:
+        for method in tuned:
             points = listed_points(method.space)
             if trials % points if has_spans(method.space) else trials != points:
                 raise InputError(

@@ -6,7 +6,8 @@ and never on which run ends first.
 """
 
 import math
-from collections.abc import Generator, Mapping, Sequence
+import re
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, stdev
@@ -41,6 +42,9 @@ class Curve(NamedTuple):
     losses: dict[int, float]
     """The losses by round. There are none if the trial diverged."""
     stopped_at: int | None = None
+    key: str = ""
+    """The entry of the history that the losses come from."""
+    sign: int = 1
 
     @property
     def loss(self) -> float:
@@ -61,16 +65,15 @@ class StopIfHopeless:
     score that the best trial had from round r / 4 to its end.
     """
 
-    best: Mapping[int, float]
-    key: str
-    sign: int
+    best: Curve
 
     def __call__(self, record: Record, _: nn.Module) -> bool:
-        number, first, last = record["round"], min(self.best), max(self.best)
-        if self.key not in record or not max(_SLOWER * first, last / 3) <= number < last:
+        losses, key, sign = self.best.losses, self.best.key, self.best.sign
+        number, first, last = record["round"], min(losses), max(losses)
+        if key not in record or not max(_SLOWER * first, last / 3) <= number < last:
             return False
-        since = max(at for at in self.best if _SLOWER * at <= number)
-        if self.sign * record[self.key] <= max(x for at, x in self.best.items() if at >= since):
+        since = max(at for at in losses if _SLOWER * at <= number)
+        if sign * record[key] <= max(loss for at, loss in losses.items() if at >= since):
             return False
         record[_HOPELESS] = True
         return True
@@ -98,11 +101,11 @@ def tune(
         places = {n: folder.confirmation(method.slug, n + 1) for n in finalists}
         yield [(experiment.confirmation_spec(method, points[n]), at) for n, at in places.items()]
         rounds = plan.tuning.confirm_rounds
-        confirmed = {n: _curve(experiment, at, rounds) for n, at in places.items()}
+        confirmed = {n: _curve(experiment, method, at, rounds) for n, at in places.items()}
         winner = finalists[clear_winner(list(confirmed.values()))]
 
     def score(curve: Curve | None) -> float | None:
-        return experiment.sign * curve.loss if curve and curve.is_complete else None
+        return curve.sign * curve.loss if curve and curve.is_complete else None
 
     trials = [
         TrialScore(
@@ -114,7 +117,10 @@ def tune(
         for n, (point, curve) in enumerate(zip(points, curves, strict=True))
     ]
     at_edge = (walk.edges if walk else edges)(points[winner], points)
-    return Search(trials=trials, winner=points[winner], edges=at_edge), winner + 1
+    search = Search(trials=trials, winner=points[winner], edges=at_edge)
+    if curves[winner].key not in ("", experiment.score_key):
+        search.measure = "validation_accuracy"
+    return search, winner + 1
 
 
 def clear_winner(curves: Sequence[Curve]) -> int:
@@ -157,11 +163,10 @@ def _trials(
             points = folder.agree_on_trials(method.slug, points)
         stop = None
         if tuning.stop_trials and (complete := [each for each in curves if each.is_complete]):
-            best = min(complete, key=lambda curve: curve.loss)
-            stop = StopIfHopeless(best.losses, experiment.score_key, experiment.sign)
+            stop = StopIfHopeless(min(complete, key=lambda curve: curve.loss))
         places = {n: folder.trial(method.slug, n + 1) for n in range(done, len(points))}
         yield [(experiment.trial_spec(method, points[n], stop), at) for n, at in places.items()]
-        curves += [_curve(experiment, at, tuning.tuning_rounds) for at in places.values()]
+        curves += [_curve(experiment, method, at, tuning.tuning_rounds) for at in places.values()]
         wave, later = walk.next(points, [curve.loss for curve in curves]) if walk else later, []
     return points, curves
 
@@ -175,18 +180,23 @@ def _opening(experiment: Experiment, method: PlannedMethod, walk: Walk | None) -
     return random_points(method.space, trials, seed)
 
 
-def _curve(experiment: Experiment, trial: Path, rounds: int) -> Curve:
+def _curve(experiment: Experiment, method: PlannedMethod, trial: Path, rounds: int) -> Curve:
     """Reads the curve of a trial that has ended."""
-    outcome, key = finished_outcome(trial, rounds), experiment.score_key
+    outcome, key, sign = finished_outcome(trial, rounds), experiment.score_key, experiment.sign
     if outcome is None or outcome.diverged:
         return Curve({})
     try:
         stops = (record["round"] for record in read_history(whole(trial)) if _HOPELESS in record)
         stopped_at = next(stops, None)
-        records = read_history(whole(trial), stopped_at or rounds)
-        losses = {each["round"]: experiment.sign * each[key] for each in records if key in each}
+        records = list(read_history(whole(trial), stopped_at or rounds))
+        # A client that lacks some classes has a huge loss on them, so the lowest loss of `alone`
+        # would belong to models that have hardly trained.
+        accuracy = re.sub("^(validation|client)_loss$", r"\1_accuracy", key)
+        if method.baseline == "alone" and accuracy != key and accuracy in records[-1]:
+            key, sign = accuracy, -1
+        losses = {each["round"]: sign * each[key] for each in records if key in each}
         if not losses:
             raise InputError(f"A trial's history is damaged: it has no {key}.")
     except InputError as error:
         raise InputError(f"{error} Delete {trial}, and it will be run again.") from error
-    return Curve(losses, stopped_at)
+    return Curve(losses, stopped_at, key, sign)

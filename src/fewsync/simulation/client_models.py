@@ -271,7 +271,7 @@ class OwnModels:
     def summary(self, scores: Sequence[Scores]) -> Scores:
         """Returns the history's entries, with a count of the clients that could not be scored."""
         unscored = sum(not scores[index] for index in self._tested)
-        return _summary(scores) | ({"client_untrained": unscored} if unscored else {})
+        return summarised(scores) | ({"client_untrained": unscored} if unscored else {})
 
     def _at(self, weights: Weights, memories: dict[int, State]) -> ClientModels:
         by_index = {self._population.ids[client]: kept for client, kept in memories.items()}
@@ -283,7 +283,7 @@ class OwnModels:
         return ClientModels(template, self._algorithm, weights, by_index, data, self._options)
 
 
-def _summary(scores: Sequence[Scores]) -> Scores:
+def summarised(scores: Sequence[Scores]) -> Scores:
     """Returns the mean, the worst tenth's mean and the standard deviation of each score."""
     record: Scores = {}
     for name, sign in (("loss", -1), ("accuracy", 1)):

@@ -1,6 +1,7 @@
 """All the clients of a run."""
 
 import logging
+from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cached_property
@@ -28,7 +29,34 @@ def load_client(clients: Sequence[Any], index: int, read: Reader, seed: int) -> 
     return read(clients[index], f"client {index}", is_lazy=True)
 
 
-class Population:
+class Census(ABC):
+    """How many clients there are, and how many examples each has. A server knows no more."""
+
+    def __init__(self, count: int, options: Options) -> None:
+        self.count, self._options = count, options
+        self.ids: Sequence[int] = range(count)
+        """For each client's number, its index in the user's sequence."""
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @abstractmethod
+    def size(self, client: int) -> int:
+        """Returns the number of examples of the client with this number."""
+
+    def number_of(self, index: int) -> int | None:
+        """Returns the number of the client at `index`, or None if it was left out as empty."""
+        client = bisect_left(self.ids, index)
+        return client if client < len(self.ids) and self.ids[client] == index else None
+
+    @cached_property
+    def total_weight(self) -> int:
+        if self._options.counts_equally:
+            return len(self)
+        return sum(map(self.size, range(len(self))))
+
+
+class Population(Census):
     """The clients, numbered from 0.
 
     A list or a tuple is read and checked at once. Its empty clients get no number, so that they
@@ -44,13 +72,11 @@ class Population:
         if isinstance(clients, dict):
             raise InputError("clients must be a sequence; pass list(clients.values()).")
         options.check_client_count(len(clients))
-        self._clients, self._options, self._read = clients, options, read
-        self._loads = loads
+        super().__init__(len(clients), options)
+        self._clients, self._read, self._loads = clients, read, loads
         self.classification: Classification | None = None
         """How the loss uses class labels. A lazy client's labels are checked against this."""
         self.loaded: list[Examples] | None = None
-        self.ids: Sequence[int] = range(len(clients))
-        """For each client's number, its index in the user's sequence."""
         if isinstance(clients, list | tuple):
             everyone = [read(data, f"client {i}") for i, data in enumerate(clients)]
             self.ids = [i for i, examples in enumerate(everyone) if examples.size]
@@ -61,15 +87,14 @@ class Population:
                     small[0],
                     f" and {len(small) - 1} more" if len(small) > 1 else "",
                 )
-        self.count = len(clients)
         attack = options.attack
         self._flips = frozenset(attack.clients if isinstance(attack, LabelFlip) else ())
         self._flipped: dict[int, Examples] = {}
         if not self.ids:
             raise InputError(_NOBODY)
 
-    def __len__(self) -> int:
-        return len(self.ids)
+    def size(self, client: int) -> int:
+        return self[client].size
 
     def __getitem__(self, client: int) -> Examples:
         if self.loaded is not None:
@@ -84,11 +109,6 @@ class Population:
     def load(self, index: int) -> Examples:
         """Reads the client at `index` in the user's sequence, without using a cached copy."""
         return load_client(self._clients, index, self._read, self._options.seed)
-
-    def number_of(self, index: int) -> int | None:
-        """Returns the number of the client at `index`, or None if it was left out as empty."""
-        client = bisect_left(self.ids, index)
-        return client if client < len(self.ids) and self.ids[client] == index else None
 
     def in_training(self, client: int) -> Examples:
         """Returns a client's training examples, with flipped labels if it is an attacker."""
@@ -105,12 +125,6 @@ class Population:
     def steps(self, client: int, examples: Examples) -> int:
         """Returns the number of local steps that a client takes in a round on its `examples`."""
         return self._options.steps(examples, self.ids[client])
-
-    @cached_property
-    def total_weight(self) -> int:
-        if self._options.counts_equally:
-            return len(self)
-        return sum(self[client].size for client in range(len(self)))
 
     @cached_property
     def inspected(self) -> dict[Examples, int]:

@@ -3,9 +3,11 @@
 import logging
 import math
 import secrets
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -13,19 +15,20 @@ from torch import Tensor
 
 from fewsync.algorithms.interface import Round
 from fewsync.core.seeding import Purpose, derive, seed_globals
+from fewsync.core.state import State
 from fewsync.core.transport import Transport
 from fewsync.engines.accumulator import Accumulator, Stat
 from fewsync.engines.engine import Sent
+from fewsync.engines.threads import Threads
 from fewsync.rounds.server import Broadcast, Server
 from fewsync.runs.folder import Record
 from fewsync.simulation.aggregation import Aggregation
 from fewsync.simulation.lora import Averaging
 from fewsync.simulation.options import Options
-from fewsync.simulation.population import Population
+from fewsync.simulation.population import Census
 from fewsync.simulation.samplers import takes_stats
 from fewsync.simulation.schedule import Cohort, Participant, Schedule, stays, synchronous_time
 from fewsync.simulation.state import RunState, Version
-from fewsync.simulation.supervisor import Supervisor
 
 logger = logging.getLogger("fewsync")
 
@@ -33,14 +36,32 @@ _LARGE_MODEL = 1 << 22
 """The number of parameters from which the server's arithmetic is worth running on every core."""
 
 
+class Trainer(Protocol):
+    """What trains a cohort: the `Supervisor` of a simulation, or the real sites of a study."""
+
+    threads: Threads
+
+    def load_frozen(self, weights: State) -> None:
+        """Gives frozen weights the new values that the server has computed."""
+
+    def train(
+        self,
+        cohort: Sequence[Participant],
+        sent: Mapping[int, Sent],
+        memories: Mapping[int, State],
+        seed: int,
+    ) -> Accumulator:
+        """Trains the cohort, and returns its results. `sent` is keyed by `Participant.sent_in`."""
+
+
 @dataclass
 class RoundRunner:
     """Runs one round at a time. Each round takes a `RunState`, and returns a new one."""
 
-    population: Population
+    population: Census
     options: Options
     schedule: Schedule
-    supervisor: Supervisor
+    trainer: Trainer
     cluster: Transport
     aggregation: Aggregation
     personal_bytes: int
@@ -68,8 +89,8 @@ class RoundRunner:
 
         ids = self.population.ids
         memories = self.lora.memories(state, training, ids)
-        self.supervisor.load_frozen({name: server.buffers[name] for name in server.frozen})
-        accumulator = self.supervisor.train(training, sent, memories, seed)
+        self.trainer.load_frozen({name: server.buffers[name] for name in server.frozen})
+        accumulator = self.trainer.train(training, sent, memories, seed)
         accumulator.all_reduce(self.cluster, server.x.dtype)
 
         stats = accumulator.stats.cpu().numpy()
@@ -83,7 +104,7 @@ class RoundRunner:
         if self._sampler_takes_stats:
             state = replace(state, losses=self._latest_losses(state, training, stats))
         is_large = len(server.x) >= _LARGE_MODEL or self.options.aggregator is not None
-        with self.supervisor.threads.all_cores() if is_large else nullcontext():
+        with self.trainer.threads.all_cores() if is_large else nullcontext():
             state, diagnostics = self._step(
                 state, round, sent[number], training, accumulator, stats
             )
@@ -210,7 +231,7 @@ class RoundRunner:
         if self.aggregation.mechanism is not None:  # The true share would leak who joined.
             return self.aggregation.mechanism.rate
         population, weight = self.population, self.options.weight
-        return sum(weight(population[c.client].size) for c in counted) / population.total_weight
+        return sum(weight(population.size(c.client)) for c in counted) / population.total_weight
 
     def _name_dropped(self, dropped: list[Participant], number: int) -> list[int]:
         ids = sorted(self.population.ids[one.client] for one in dropped)

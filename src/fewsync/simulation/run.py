@@ -1,6 +1,5 @@
 """The loop over rounds: checks of the engine, evaluation, callbacks and stopping."""
 
-import math
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -16,19 +15,16 @@ from fewsync.core.progress import progress_bar
 from fewsync.core.storage import checksum
 from fewsync.engines.trial import Mismatch
 from fewsync.rounds.privacy import NOT_PRIVATE
-from fewsync.rounds.server import FAILURES_TO_STOP, Server, diverged
+from fewsync.rounds.server import Server
 from fewsync.runs.folder import Record
-from fewsync.simulation.checkpoints import Checkpoints, Start, UserCode
-from fewsync.simulation.client_models import OwnModels, Scores
-from fewsync.simulation.data import RunData
-from fewsync.simulation.evaluation import Evaluator
-from fewsync.simulation.model import KEEP_IN_THE_MODEL, RunModel
+from fewsync.simulation.client_models import Scores
+from fewsync.simulation.model import KEEP_IN_THE_MODEL
 from fewsync.simulation.result import DivergedError, Result
-from fewsync.simulation.round import RoundRunner, next_sent
+from fewsync.simulation.round import next_sent
+from fewsync.simulation.setup import Parts
 from fewsync.simulation.state import RunState, Weights
+from fewsync.simulation.stopping import Stopping, divergence
 
-_BLOWN_UP = 1000
-"""A run whose last round failed counts as diverged if its loss has grown by this factor."""
 _SHOWN = ("train_loss", "validation_loss", "test_loss", "test_accuracy", "client_accuracy")
 
 
@@ -42,41 +38,44 @@ def _is_yes(answer: object) -> bool:
     return answer is True
 
 
+def round_progress(stack: ExitStack, rounds: int, done: int) -> Callable[[Record], None]:
+    """Opens a progress bar on `stack`, and returns a function that shows a round's record on it."""
+    bar = stack.enter_context(progress_bar("round", rounds, done))
+    latest: Record = {"round": done}
+
+    def show(record: Record) -> None:
+        amount = record["round"] - latest["round"]  # It is negative if the run starts again.
+        latest.update(record)
+        figures = [f"{n.replace('_', ' ')} {latest[n]:.3f}" for n in _SHOWN if n in latest]
+        bar.advance(amount, "  ".join([*figures[:1], *figures[1:][-1:]]), record["seconds"])
+
+    return show
+
+
 class Run:
     """Runs a simulation's rounds, from round 1 or from a checkpoint, and builds its `Result`."""
 
-    def __init__(
-        self,
-        start: Start,
-        initial: Server,
-        runner: RoundRunner,
-        model: RunModel,
-        data: RunData,
-        code: UserCode,
-        evaluate: Evaluator,
-        own_models: OwnModels,
-        checkpoints: Checkpoints | None,
-    ) -> None:
+    def __init__(self, parts: Parts) -> None:
+        start, initial, runner, code = parts.start, parts.initial, parts.runner, parts.code
         self._runner, self._options, self._cluster = runner, runner.options, runner.cluster
-        self._supervisor, self._aggregation = runner.supervisor, runner.aggregation
-        self._model, self._data, self._code, self._callbacks = model, data, code, code.callbacks
-        self._evaluate, self._own_models, self._checkpoints = evaluate, own_models, checkpoints
-        self._folder = checkpoints.folder if checkpoints else None
+        self._supervisor, self._aggregation = parts.supervisor, runner.aggregation
+        self._model, self._data, self._code = parts.model, parts.data, code
+        self._evaluate, self._own_models = parts.evaluate, parts.own_models
+        self._checkpoints, self._callbacks = parts.checkpoints, code.callbacks
+        self._folder = parts.checkpoints.folder if parts.checkpoints else None
         # A restart rereads the user's weights. The checksum verifies them without keeping a copy.
         self._first = checksum([initial.x]), initial.buffers
         self._code_at_start = code.now() if self._supervisor.engine.needs_checks else None
         self._scored: tuple[int, list[Scores]] | None = None
         self._show: Callable[[Record], None] | None = None
         self._state, self._history, self._repeated = start.state, start.history, start.repeated
-        self._best_round, self._best_loss, self._evaluations_since_best = 0, math.inf, 0
+        self._stopping = Stopping(self._options, start.history)
         self._take_over_history(start.ledger)
 
     def _take_over_history(self, ledger: list[int]) -> None:
         """Makes a resumed run's history what it would be if the run had never stopped."""
         history, done = self._history, self._state.round
-        for record in history:
-            self._track_validation(record)
-        if history and self._unfinished() and done % self._options.eval_every:
+        if self._stopping.is_unfinished(self._state) and done % self._options.eval_every:
             # A run is evaluated at its end, but the longer run would not have been at this round.
             evaluated = ("test_", "validation_", *["client_"] * bool(self._data.client_tests))
             history[-1] = {n: v for n, v in history[-1].items() if not n.startswith(evaluated)}
@@ -95,7 +94,7 @@ class Run:
             self._save()  # The checkpoint then records how long the ledger must be.
         with ExitStack() as stack:
             if progress and self._cluster.leads:
-                self._show = self._progress(stack)
+                self._show = round_progress(stack, self._options.rounds, self._state.round)
             try:
                 self._train()
             except (KeyboardInterrupt, Exception):
@@ -105,25 +104,16 @@ class Run:
                 raise
         self._save()
         result = self._result()
-        if self._has_diverged():
-            cause = diverged(self._state.failures)
-            error = DivergedError(f"Stopped in round {self._state.round}: {cause}")
+        if message := divergence(self._state, self._history):
+            error = DivergedError(message)
             error.result = result
             raise error
         return result
 
-    def _has_diverged(self) -> bool:
-        """Returns whether the run diverged, even if it ended before its fifth failed round."""
-        if not (failures := self._state.failures):
-            return False
-        losses = [r["train_loss"] for r in self._history if math.isfinite(r["train_loss"])]
-        has_blown_up = not losses or losses[-1] > _BLOWN_UP * max(1, abs(losses[0]))
-        return failures >= FAILURES_TO_STOP or has_blown_up or not self._state.server.steps
-
     def _train(self) -> None:
         while True:
             try:
-                while self._unfinished() and not self._run_round():
+                while self._stopping.is_unfinished(self._state) and not self._run_round():
                     pass
                 self._check_engine(self._state, is_last=True)
             except Mismatch as mismatch:
@@ -160,8 +150,7 @@ class Run:
             raise FewsyncError(message) from None
         anew = Server.start(server.algorithm, server.layout, x.to(server.x.device), buffers)
         self._state = RunState(replace(anew, frozen=server.frozen))
-        self._history, self._scored = [], None
-        self._best_round, self._best_loss, self._evaluations_since_best = 0, math.inf, 0
+        self._history, self._scored, self._stopping = [], None, Stopping(self._options)
         reason = Mismatch(f"{mismatch}, so the run starts again from round 1")
         self._supervisor.fall_back(next_sent(self._state, self._options), reason)
         self._save()
@@ -185,25 +174,6 @@ class Run:
             None if mechanism is None else mechanism.multiplier,
             self._data.population.count,
             self._own_models.gathered(weights, memories),
-        )
-
-    def _progress(self, stack: ExitStack) -> Callable[[Record], None]:
-        bar = stack.enter_context(progress_bar("round", self._options.rounds, self._state.round))
-        latest: Record = {"round": self._state.round}
-
-        def show(record: Record) -> None:
-            amount = record["round"] - latest["round"]  # It is negative if the run starts again.
-            latest.update(record)
-            figures = [f"{n.replace('_', ' ')} {latest[n]:.3f}" for n in _SHOWN if n in latest]
-            bar.advance(amount, "  ".join([*figures[:1], *figures[1:][-1:]]), record["seconds"])
-
-        return show
-
-    def _unfinished(self) -> bool:
-        return (
-            self._state.round < self._options.rounds
-            and self._state.failures < FAILURES_TO_STOP
-            and self._evaluations_since_best < (self._options.patience or math.inf)
         )
 
     def _run_round(self) -> bool:
@@ -230,7 +200,7 @@ class Run:
         record, stops, saves, changes = self._cluster.from_leader(
             lambda: self._conclude(state, weights, record)
         )
-        if self._track_validation(record) and self._options.patience:
+        if self._stopping.track(record):
             state = replace(state, best=weights)
         if "model" in changes and not self._cluster.leads:
             self._model.restore(*changes["model"])
@@ -299,25 +269,13 @@ class Run:
                 )
         return stops, changes
 
-    def _track_validation(self, record: Record) -> bool:
-        """Updates the state of early stopping, and returns whether `record` is the best so far."""
-        if "validation_loss" not in record or record["round"] % self._options.eval_every:
-            return False
-        self._evaluations_since_best += 1
-        if record["validation_loss"] < self._best_loss:
-            self._best_round, self._best_loss = record["round"], record["validation_loss"]
-            self._evaluations_since_best = 0
-        return not self._evaluations_since_best
-
     def _chosen(self) -> tuple[int, Weights]:
         """Returns the round and the weights of the result's model. Every rank must call this."""
         state = self._state
-        if (
-            state.best is None
-            or self._history[-1].get("validation_loss", math.inf) < self._best_loss
-        ):
+        if self._stopping.is_latest_best(state, self._history):
             return state.round, self._own_models.averaged(state.weights, state.memories)
-        return self._best_round, state.best
+        assert state.best is not None
+        return self._stopping.best_round, state.best
 
     def _save(self) -> None:
         if self._checkpoints is not None:

@@ -16,7 +16,7 @@ from fewsync.core.seeding import Purpose, derive, generator, scramble
 from fewsync.core.settings import Positive, checked
 from fewsync.rounds.privacy import poisson_sample
 from fewsync.simulation.options import Options
-from fewsync.simulation.population import Population
+from fewsync.simulation.population import Census
 from fewsync.simulation.samplers import ClientStats, Picked, Sampler, takes_stats
 
 
@@ -113,7 +113,7 @@ class Poisson:
     Empty clients are sampled too, because which clients are empty is private.
     """
 
-    population: Population
+    population: Census
     size: int
     seed: int | None
     """With None, cohorts are drawn from the system's entropy."""
@@ -136,7 +136,7 @@ class Sampled:
     """Takes each cohort from the user's `sampler`, which picks at most `per_round` clients."""
 
     def __init__(
-        self, sampler: Sampler, population: Population, per_round: int | None, seed: int
+        self, sampler: Sampler, population: Census, per_round: int | None, seed: int
     ) -> None:
         self._sampler: Callable[..., Picked] = sampler
         self._population, self._per_round, self._seed = population, per_round, seed
@@ -147,7 +147,7 @@ class Sampled:
     def _examples(self) -> np.ndarray:
         population = self._population
         examples = np.zeros(population.count, np.int64)
-        examples[list(population.ids)] = [population[n].size for n in range(len(population))]
+        examples[list(population.ids)] = [population.size(n) for n in range(len(population))]
         examples.flags.writeable = False
         return examples
 
@@ -214,7 +214,7 @@ class Arrivals:
         return Cohort(participants, free, tuple(queue), arrived[-1].arrives_at)
 
 
-def make_schedule(algorithm: Algorithm, population: Population, options: Options) -> Schedule:
+def make_schedule(algorithm: Algorithm, population: Census, options: Options) -> Schedule:
     """Returns the schedule that the algorithm and the options call for, or raises `InputError`."""
     size = options.clients_per_round or population.count
     if size > population.count:
@@ -241,7 +241,7 @@ def make_schedule(algorithm: Algorithm, population: Population, options: Options
     return Sampled(options.sampler, population, options.clients_per_round, options.seed)
 
 
-def _arrivals(asynchrony: Asynchrony, population: Population, size: int, seed: int) -> Arrivals:
+def _arrivals(asynchrony: Asynchrony, population: Census, size: int, seed: int) -> Arrivals:
     concurrency = asynchrony.concurrency or size
     if not size <= concurrency <= population.count:
         raise InputError(

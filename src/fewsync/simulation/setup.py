@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
 import torch
 
@@ -43,16 +44,31 @@ from fewsync.simulation.lora import lora_rule
 from fewsync.simulation.model import RunModel
 from fewsync.simulation.options import Arguments, Options, options_among
 from fewsync.simulation.round import RoundRunner, next_sent
-from fewsync.simulation.run import Run
 from fewsync.simulation.schedule import make_schedule
 from fewsync.simulation.state import RunState
 from fewsync.simulation.supervisor import Supervisor
 
 
-def build_run(
+class Parts(NamedTuple):
+    """The parts of a run that is ready for its next round."""
+
+    start: Start
+    initial: Server
+    """The server as it was before round 1."""
+    runner: RoundRunner
+    supervisor: Supervisor
+    model: RunModel
+    data: RunData
+    code: UserCode
+    evaluate: Evaluator
+    own_models: OwnModels
+    checkpoints: Checkpoints | None
+
+
+def build_parts(
     arguments: Arguments, given: Collection[str], devices: list[torch.device], stack: ExitStack
-) -> Run:
-    """Returns a run that is ready for its next round. Each part is built from earlier ones only.
+) -> Parts:
+    """Builds the parts of a run. Each part is built from earlier ones only.
 
     `given` names the arguments that the caller passed. The run's threads and the lock on its folder
     last as long as `stack`.
@@ -159,7 +175,9 @@ def build_run(
     if checkpoints is not None:
         checkpoints.begin(start, supervisor.engine.name, cores, aggregation.mechanism)
     evaluate = Evaluator(scored, options, threads)
-    return Run(start, server, runner, model, data, code, evaluate, own_models, checkpoints)
+    return Parts(
+        start, server, runner, supervisor, model, data, code, evaluate, own_models, checkpoints
+    )
 
 
 def _folder(arguments: Arguments) -> RunFolder | None:

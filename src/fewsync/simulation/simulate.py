@@ -11,7 +11,8 @@ from fewsync.engines.threads import at_most
 from fewsync.simulation.checks import devices_for
 from fewsync.simulation.options import Arguments
 from fewsync.simulation.result import Result
-from fewsync.simulation.setup import build_run
+from fewsync.simulation.run import Run
+from fewsync.simulation.setup import build_parts
 
 
 @declared_by(Arguments)
@@ -102,4 +103,5 @@ def simulate(given: dict[str, Any]) -> Result:
         at_most(arguments.workers if devices[0].type == "cpu" else "auto"),
         ExitStack() as stack,
     ):
-        return build_run(arguments, given.keys(), devices, stack).complete(arguments.progress)
+        parts = build_parts(arguments, given.keys(), devices, stack)
+        return Run(parts).complete(arguments.progress)

@@ -15,7 +15,8 @@ from fewsync.core.layout import trainable_parameters
 _SHARDING = {"DTensor", "ShardedTensor", "FlatParameter", "FullyShardedDataParallel", "FSDPModule"}
 _FOR_A_SERVER = {
     "privacy": "every rank holds the server, and so would see the sum before its noise. Use "
-    "fewsync.flower.Strategy, whose server stands apart.",
+    "fewsync.flower.Strategy, whose server stands apart. Nor can an optimizer run the DP-SGD of "
+    'Privacy(unit="example"), since it sees only the gradient of a whole batch.',
     "aggregator": "ranks sum their updates on the way, and trust one another. Use "
     "fewsync.flower.Strategy, whose server sees each update.",
     "attack": "hostile clients are for simulate.",

@@ -180,6 +180,8 @@ class Chooser:
     def _candidates(self, job: Job) -> Iterator[str]:
         if self._asked != "auto":
             yield from (self._asked, "loop")
+        if job.dp_sgd:
+            yield "loop"
         if self._stored is not None:  # Rounding depends on the engine, so a run keeps it.
             yield self._stored
         if self._gains_from_compiling(job):

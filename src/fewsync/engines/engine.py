@@ -18,8 +18,9 @@ from fewsync.core.state import State, under
 from fewsync.core.torch_internals import pytree
 from fewsync.engines.accumulator import Accumulator
 from fewsync.engines.graphs import Graphs
-from fewsync.engines.trace import NoGraph
+from fewsync.engines.trace import NoGraph, Unsupported
 from fewsync.rounds.compress import Uplink
+from fewsync.rounds.dp_sgd import DPSGD
 from fewsync.rounds.server import Broadcast
 
 Augment: TypeAlias = Callable[[Any, torch.Generator], Any]
@@ -56,6 +57,8 @@ class Task(NamedTuple):
     """
     facts: State = {}  # noqa: RUF012
     """The client's `Round.facts`, which must not be modified."""
+    dp_sgd: DPSGD | None = None
+    """The client's noise and what it has spent. It is given exactly if `Job.dp_sgd` is set."""
 
     @property
     def cost(self) -> int:
@@ -97,6 +100,8 @@ class Job:
     diagnostics: bool = False
     personal_buffers: frozenset[str] = frozenset()
     """The names of the buffers that each client keeps for itself, in `Task.kept`."""
+    dp_sgd: bool = False
+    """Whether every gradient is taken by DP-SGD, which only the loop engine can do."""
     cancelled: threading.Event = field(default_factory=threading.Event)
     """This is set when a thread fails, or on Ctrl-C. The others then stop between two steps."""
 
@@ -127,6 +132,8 @@ class Engine(ABC):
     def __init__(self, job: Job) -> None:
         if self.is_fast_path and adds_to_loss(job.algorithm):
             raise NoGraph("the algorithm adds a term to the loss")
+        if self.is_fast_path and job.dp_sgd:
+            raise Unsupported("DP-SGD takes a gradient for each example")
         self.job = job
 
     @property

@@ -1,5 +1,6 @@
 """The loop engine, which trains one client at a time through the user's module and `backward`."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -17,6 +18,8 @@ from fewsync.engines.accumulator import Accumulator, Stat, Steps
 from fewsync.engines.channels_last import channels_last, gains_from_channels_last
 from fewsync.engines.engine import Engine, InThreads, Job, Sent, Task, on_device
 from fewsync.engines.order import Order
+from fewsync.engines.per_example import PerExample
+from fewsync.engines.private_gradient import PrivateGradient
 from fewsync.engines.trace import Unsupported, first_line
 from fewsync.engines.upload import finish_clients
 from fewsync.rounds.client import Client
@@ -39,11 +42,11 @@ class LoopEngine(Engine):
     def __init__(self, job: Job, tuned: bool = False, rows: int = 0) -> None:
         super().__init__(job)
         self.name = "tuned" if tuned else "loop"
-        self.reorders = (
-            tuned and job.device(0).type == "cpu" and gains_from_channels_last(job.template, rows)
-        )
+        may_reorder = tuned and job.device(0).type == "cpu" and not job.dp_sgd
+        self.reorders = may_reorder and gains_from_channels_last(job.template, rows)
         """Whether convolutions run channels-last."""
         self._replicas: dict[int, Replica] = {}
+        self._per_example = PerExample(job.template, job.augment)
 
     @property
     def needs_checks(self) -> bool:
@@ -115,6 +118,7 @@ class LoopEngine(Engine):
         accumulator: Accumulator,
     ) -> None:
         job, weights, order = self.job, replica.weights, Order([task])
+        assert job.dp_sgd == (task.dp_sgd is not None)
         clipped: list[Tensor] = []
         if job.diagnostics:
             round = replace(round, on_clip=clipped.append)
@@ -123,16 +127,14 @@ class LoopEngine(Engine):
         memory = task.memory(self.job.algorithm, broadcast.x)
         client = Client.start(job.algorithm, broadcast, weights.y, memory, round)
         steps, gradients = Steps(torch.from_numpy(order.counts)[None], replica.device), 0
-        has_term, forward = adds_to_loss(job.algorithm), None
+        private = None
+        if job.dp_sgd:
+            private = PrivateGradient(job.algorithm, self._per_example, replica, task)
+            steps.losses.fill_(math.nan)  # No noise would cover a loss.
         for step in range(task.steps):
             if job.cancelled.is_set():
                 return
-            batch = task.load(order.indices(0, step), step, job.augment, replica.device)
-            backward = partial(self._backward, replica, batch, task.seed, step)
-            if has_term:
-                run = partial(self._output, replica, batch, task.seed, step)
-                forward = ModuleForward(replica.module, weights, replica.widened(batch).pair(), run)
-            gradient = ModuleGradient(replica.module, weights, backward, forward=forward)
+            gradient = private or self._gradient(replica, task, order.indices(0, step), step)
             client.step(gradient)
             weights.add_up_aliased_steps()
             if gradient.first_loss is not None:
@@ -144,8 +146,17 @@ class LoopEngine(Engine):
         weights.clear_gradients()
         if job.template.is_stateful:
             replica.take_reassigned()
-        steps.gradients[0] = gradients
+        steps.gradients[0] = gradients if private is None else private.close()
         finish_clients(self.job, [task], client, replica.buffers(), steps, accumulator)
+
+    def _gradient(self, replica: Replica, task: Task, indices: Tensor, step: int) -> ModuleGradient:
+        batch, forward = task.load(indices, step, self.job.augment, replica.device), None
+        if adds_to_loss(self.job.algorithm):
+            run = partial(self._output, replica, batch, task.seed, step)
+            pair = replica.widened(batch).pair()
+            forward = ModuleForward(replica.module, replica.weights, pair, run)
+        backward = partial(self._backward, replica, batch, task.seed, step)
+        return ModuleGradient(replica.module, replica.weights, backward, forward=forward)
 
     def _output(self, replica: Replica, batch: Batch, seed: int, step: int) -> Any:
         with replica.acting(), self.job.template.randomness.of(seed, step, replica.device):

@@ -45,6 +45,7 @@ from fewsync.rounds.combiner import check_can_see_uploads
 from fewsync.rounds.personal import checked_patterns
 from fewsync.rounds.privacy import (
     NOT_PRIVATE,
+    PER_EXAMPLE,
     REPEATABLE_WARNING,
     Privacy,
     check_private,
@@ -166,6 +167,11 @@ class Strategy(FedAvg):
         _check_arguments(algorithm, model, self.fraction_train)
         patterns, self._aggregator = checked_patterns(personal), as_aggregator(aggregator)
         self._algorithm, self._model = algorithm, GlobalModel(algorithm, model, patterns)
+        if isinstance(privacy, Privacy) and privacy.unit == "example":
+            raise InputError(
+                f"A Strategy cannot take {PER_EXAMPLE}: fewsync.flower.train steps on the batches "
+                "that it is given, and DP-SGD must draw its own from all of a client's examples."
+            )
         check_can_see_uploads(algorithm, privacy, self._aggregator)
         self._ledger: PrivacyLedger | None = None
         if privacy := checked_privacy(privacy):

@@ -79,7 +79,7 @@ class Accountant:
         return self._knots[knot][1]
 
 
-accountant = lru_cache(maxsize=4)(Accountant)
+accountant = lru_cache(maxsize=1024)(Accountant)
 
 
 @lru_cache

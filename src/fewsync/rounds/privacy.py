@@ -1,11 +1,11 @@
-"""User-level differential privacy: its settings, the server's noise, and checks of a run."""
+"""The settings of differential privacy, its random draws, and the server's noise for clients."""
 
 import math
 import ssl
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Annotated, TypeAlias
+from typing import Annotated, Literal, TypeAlias
 
 import torch
 from torch import Tensor
@@ -28,6 +28,9 @@ Noise: TypeAlias = Callable[[Tensor], Tensor]
 NOT_PRIVATE = "not private"
 """The label beside every ε of a run with `Privacy(repeatable=True)`."""
 
+PER_EXAMPLE = 'Privacy(unit="example")'
+"""How messages name DP-SGD."""
+
 REPEATABLE_WARNING = (
     f"fewsync: this run is {NOT_PRIVATE}: with repeatable=True, whoever knows the seed can "
     "subtract its noise."
@@ -40,12 +43,12 @@ _QUANTILE, _CLIP_RATE, _COHORT_PER_DEVIATION = 0.5, 0.2, 20
 
 @dataclass(frozen=True)
 class Privacy(Settings):
-    """The settings of user-level differential privacy, for `simulate` or a Flower strategy.
+    """The settings of differential privacy, which protects each client or each example.
 
-    Pass this as `privacy=`. The server's models of all rounds, taken together, are then (ε,
-    δ)-differentially private for adding or removing one client with all its data. The server is
-    trusted, and the number of clients is public. With m for `clients_per_round`, a round works like
-    this:
+    Pass this as `privacy=`. With ``unit="client"``, the server's models of all rounds, taken
+    together, are (ε, δ)-differentially private for adding or removing one client with all its data.
+    The server is trusted, and the number of clients is public. With m for `clients_per_round`, a
+    round works like this:
 
         each client joins independently, with probability m / clients
         its whole upload, as one vector and after any compression, is scaled down to norm C
@@ -54,33 +57,49 @@ class Privacy(Settings):
     Clients count equally. A client that drops out, or whose update is not finite, counts as zero. A
     round that no client joins still adds noise.
 
+    With ``unit="example"``, each client runs DP-SGD, and all its updates, taken together, are (ε,
+    δ)-differentially private for adding or removing one of its examples. The server need not be
+    trusted. Each client's number of examples n is public. With B for `batch_size`, every gradient
+    that the algorithm asks for is computed like this:
+
+        each example joins a new batch independently, with probability B / n
+        each example's own gradient is scaled down to norm C
+        the algorithm gets (the sum + N(0, z²C²)) / B
+
+    Clients count equally, and report no loss. Each has its own ε, and the history has the largest.
+
     The history's `epsilon` is the total spent so far, including rounds before a resume. It comes
     from the privacy loss distribution (PLD) accountant of Google's `dp-accounting`, which the
     `privacy` extra installs. The accountant computes the last round's ε directly. Earlier rounds'
     values are interpolated, and are accurate to about four digits.
 
-    The noise and the cohorts come from the system's entropy and are never stored, so two runs with
-    the same `seed` give different models.
+    The noise, and the cohorts or the batches that it protects, come from the system's entropy and
+    are never stored, so two runs with the same `seed` give different models.
 
-    A round in which no client's update is finite still adds noise and steps. After five such rounds
-    in a row, not counting rounds that nobody joined, the run stops with an error. The decision to
-    stop uses no noise, and no model depends on it. It reveals only that every client of those
-    rounds diverged, so a few clients among many can almost never cause it.
+    With ``unit="client"``, a round in which no client's update is finite still adds noise and
+    steps. After five such rounds in a row, not counting rounds that nobody joined, the run stops
+    with an error. The decision to stop uses no noise, and no model depends on it. It reveals only
+    that every client of those rounds diverged, so a few clients among many can almost never cause
+    it.
 
     Args:
-        clip: C is the largest norm that an upload may have. With `adaptive`, this is the initial
-            value of C.
+        clip: C is the largest norm that an upload, or one example's gradient, may have. With
+            `adaptive`, this is the initial value of C.
         noise_multiplier: z is the standard deviation of the noise divided by C. If z is under 0.01,
             ε is reported as infinity.
         epsilon: Give this instead of `noise_multiplier` to have z chosen so that the last round
             reaches this ε. z then stays fixed, so extending the run past this ε is refused, and a
-            comparison's shorter trials use the same z.
-        delta: δ should be well below 1 / clients.
+            comparison's shorter trials use the same z. With ``unit="example"``, each client gets
+            the z with which it would reach this ε if it trained in every round.
+        delta: δ should be well below 1 / the number of clients, or of examples, that ε protects.
         adaptive: If true, C follows the median norm of the uploads, at no extra cost in ε, and the
-            history records C as `clip`. This needs more than 10·z clients a round.
-        repeatable: If true, the run draws its noise and cohorts from `seed`, so that others can
-            repeat a study. Whoever knows the seed can subtract the noise, so the run's ε is
-            labelled "not private". On Flower, the seed is 0.
+            history records C as `clip`. This needs more than 10·z clients a round, and
+            ``unit="client"``.
+        repeatable: If true, the run draws its noise, cohorts and batches from `seed`, so that
+            others can repeat a study. Whoever knows the seed can subtract the noise, so the run's ε
+            is labelled "not private". On Flower, the seed is 0.
+        unit: ε protects each "client" with all its data, or each "example", such as one patient's
+            row in a hospital's table.
 
     Raises:
         InputError: Unless exactly one of `noise_multiplier` and `epsilon` is given.
@@ -98,6 +117,8 @@ class Privacy(Settings):
         McMahan et al., arXiv 1710.06963.
 
         Andrew et al., arXiv 1905.03871, for adaptive clipping.
+
+        Abadi et al., arXiv 1607.00133, for DP-SGD.
     """
 
     clip: Positive = 1.0
@@ -106,17 +127,20 @@ class Privacy(Settings):
     delta: Annotated[float, Range(1e-12, 1, "[)")] = 1e-5
     adaptive: bool = False
     repeatable: bool = False
+    unit: Literal["client", "example"] = "client"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if (self.noise_multiplier is None) == (self.epsilon is None):
             raise InputError("Privacy needs either a noise_multiplier or an epsilon, and not both.")
+        if self.adaptive and self.unit == "example":
+            raise InputError(f"{PER_EXAMPLE} has a fixed clip, so leave out adaptive.")
 
-    def multiplier(self, rate: float, rounds: int) -> float:
-        """Returns z for a run of `rounds` rounds, which clients join with probability `rate`."""
+    def multiplier(self, rate: float, releases: int) -> float:
+        """Returns z for this many noised sums, which a unit joins with probability `rate`."""
         if self.noise_multiplier is not None:
             return self.noise_multiplier
-        return multiplier_for(self.epsilon, rate, rounds, self.delta)
+        return multiplier_for(self.epsilon, rate, releases, self.delta)
 
 
 @dataclass(frozen=True)

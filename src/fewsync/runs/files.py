@@ -7,6 +7,7 @@ from pathlib import Path
 from fewsync.core.errors import InputError
 
 CHECKPOINT = "checkpoint.safetensors"
+CLIENT_LEDGER = "client-ledger.jsonl"
 CONFIG = "config.toml"
 ENCODER = "encoder.json"
 HEADER = "run.json"

@@ -25,6 +25,7 @@ from fewsync.core.storage import (
 )
 from fewsync.runs.files import (
     CHECKPOINT,
+    CLIENT_LEDGER,
     CONFIG,
     ENCODER,
     HEADER,
@@ -157,14 +158,27 @@ class RunFolder(os.PathLike[str]):
             # A line that was cut short is of a round that nobody saw.
             rounds = list(map(int, path.read_text().split("\n")[:-1])) if path.exists() else None
         if rounds is None or len(rounds) < repeated + shown:
-            raise InputError(
-                f"{path} is missing or cut short, so the ε that the run has spent is unknown. "
-                "Restore that file. The run's model can still be used, but not trained further."
-            )
+            raise _cut_short(path)
         return rounds
 
     def write_ledger(self, rounds: Sequence[int]) -> None:
         replace_text(self.path / LEDGER, "".join(f"{number}\n" for number in rounds))
+
+    def charge_clients(self, entry: Record) -> None:
+        """Records on disk what a round's clients have spent on DP-SGD, before the server steps."""
+        _append(self._inner / CLIENT_LEDGER, json.dumps(entry) + "\n", syncs=True)
+
+    def read_client_ledger(self, least: int) -> list[Record]:
+        """Returns the entries of `charge_clients`, of which there must be at `least` this many."""
+        path = self._inner / CLIENT_LEDGER
+        with blamed_on(path):
+            *lines, torn = (path.read_text() if path.exists() else "").split("\n")
+            entries = list(map(json.loads, lines))
+        if len(entries) < least:
+            raise _cut_short(path)
+        if torn:  # The server never saw that round, and the next entry needs a line of its own.
+            replace_text(path, "".join(f"{line}\n" for line in lines))
+        return entries
 
     def write_checkpoint(self, tensors: State, fields: Mapping[str, Any]) -> None:
         if (history := self._inner / HISTORY).exists():
@@ -184,6 +198,13 @@ def checkpoint_of(run: Path) -> Path:
     """Returns the path of a run's checkpoint, whether or not the run is private."""
     private = run / PRIVATE / CHECKPOINT
     return private if os.access(private, os.F_OK) else run / CHECKPOINT
+
+
+def _cut_short(ledger: Path) -> InputError:
+    return InputError(
+        f"{ledger} is missing or cut short, so the ε that the run has spent is unknown. "
+        "Restore that file. The run's model can still be used, but not trained further."
+    )
 
 
 def _append(path: Path, text: str, syncs: bool = False) -> None:

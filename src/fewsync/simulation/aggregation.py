@@ -24,6 +24,7 @@ from fewsync.rounds.server import Broadcast, Server
 from fewsync.simulation.attack import Forger
 from fewsync.simulation.checks import check_cohort_fits
 from fewsync.simulation.options import Options
+from fewsync.simulation.spending import Spending
 
 logger = logging.getLogger("fewsync")
 
@@ -39,16 +40,19 @@ class Aggregation:
         clients: int,
         cohort: int,
         ranks: Transport,
+        spending: Spending | None = None,
     ) -> None:
+        self.spending = spending
+        """The clients' accounts, if they add the noise themselves. There is then no `mechanism`."""
         self._options, self._ranks, self._personal = options, ranks, personal
         self._algorithm, self._aggregator = server.algorithm, as_aggregator(options.aggregator)
         attack = options.attack
         self._expected = options.clients_per_round or clients
         self._rate = self._expected / clients
         self.mechanism: Mechanism | None = None
-        check_can_see_uploads(server.algorithm, options.privacy, self._aggregator)
+        check_can_see_uploads(server.algorithm, options.client_privacy, self._aggregator)
         self._keeps_uploads = takes_uploads(server.algorithm)
-        if options.privacy is not None:
+        if options.client_privacy is not None:
             check_private(server, self._aggregator)
         self._forger = Forger(attack, server) if isinstance(attack, Forgery) else None
         self._multiplies = options.lora is not None and options.lora.multiplies
@@ -75,17 +79,28 @@ class Aggregation:
         privacy, rounds = self._options.privacy, self._options.rounds
         if privacy is None:
             return
-        if multiplier is None:
-            multiplier = privacy.multiplier(self._rate, rounds)
-        self.mechanism = Mechanism(privacy, multiplier, self._rate, self._expected)
-        self.mechanism.check_budget(rounds, done, repeated)
+        if self.spending is not None:
+            self.spending.start(done, done + repeated)
+        else:
+            if multiplier is None:
+                multiplier = privacy.multiplier(self._rate, rounds)
+            self.mechanism = Mechanism(privacy, multiplier, self._rate, self._expected)
+            self.mechanism.check_budget(rounds, done, repeated)
         if self._ranks.leads and privacy.repeatable:
             logger.warning(REPEATABLE_WARNING)
         if self._ranks.leads:
-            logger.info("fewsync: the noise multiplier is %g.", multiplier)
+            logger.info("fewsync: the noise multiplier is %g.", self.multiplier)
+
+    @property
+    def multiplier(self) -> float | None:
+        """The noise multiplier of a private run. If the clients have their own, the largest."""
+        noise = self.spending or self.mechanism
+        return None if noise is None else noise.multiplier
 
     def epsilon(self, number: int, repeated: int = 0) -> float:
         """Returns the ε after round `number`, if `repeated` of the rounds so far ran twice."""
+        if self.spending is not None:
+            return self.spending.epsilon(number)
         assert self.mechanism is not None
         accountant, is_last = self.mechanism.accountant, number == self._options.rounds
         return (accountant.epsilon if is_last else accountant.estimate)(number + repeated)

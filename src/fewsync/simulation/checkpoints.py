@@ -10,7 +10,7 @@ from fewsync.core.errors import InputError
 from fewsync.core.state import State
 from fewsync.core.storage import FrozenWeights, checksum
 from fewsync.core.transport import Transport
-from fewsync.rounds.privacy import NOT_PRIVATE, Mechanism
+from fewsync.rounds.privacy import NOT_PRIVATE
 from fewsync.runs.files import MODEL
 from fewsync.runs.folder import Record, RunFolder
 from fewsync.simulation.data import RunData
@@ -143,15 +143,15 @@ class Checkpoints:
         kept = fields["engine"], fields["cores"], multiplier, fields.get("ledger", [])
         return Start(state, history, *kept)
 
-    def begin(self, start: Start, engine: str, cores: int, mechanism: Mechanism | None) -> None:
+    def begin(self, start: Start, engine: str, cores: int, multiplier: float | None) -> None:
         """Writes the run's description to its folder. Call this once the setup has succeeded."""
         self._cluster.from_leader(self._check_restored)
         self._header |= {"engine": engine, "cores": cores}
         self._repeated = start.repeated
-        if mechanism is not None:
-            self._header["noise_multiplier"] = mechanism.multiplier
-            if mechanism.privacy.repeatable or self.folder.not_private:
-                why = _SEEDED_NOISE if mechanism.privacy.repeatable else self.folder.not_private
+        if (privacy := self._options.privacy) is not None:
+            self._header["noise_multiplier"] = multiplier
+            if privacy.repeatable or self.folder.not_private:
+                why = _SEEDED_NOISE if privacy.repeatable else self.folder.not_private
                 self._header |= {"privacy": NOT_PRIVATE, "not_private": why}
         if self._cluster.leads:
             self.folder.describe(self._header)
@@ -189,7 +189,8 @@ class Checkpoints:
         self._fingerprints = {name: [value] for name, value in now.items()}
         self._callbacks_at_start = list(map(fingerprint, self._callbacks))
         self._fingerprints[_CHANGING] = code_that_changes(self._callbacks)
-        if (saved := folder.read(self._header["identity"], Options().identity())) is None:
+        defaults = Options().identity() | {"privacy.unit": self._options.privacy and "client"}
+        if (saved := folder.read(self._header["identity"], defaults)) is None:
             return None
         tensors, fields, _ = saved
         stored = fields["fingerprints"]

@@ -189,10 +189,10 @@ class OwnModels:
     def averaged(self, weights: Weights, memories: dict[int, State]) -> Weights:
         """Returns the server's model, with the mean of the clients' personal tensors.
 
-        The server's copies of those tensors are never trained. A private run keeps them all the
-        same, since the mean has no noise to protect it. Every rank must call this.
+        The server's copies of those tensors are never trained. Privacy for whole clients keeps them
+        all the same, since the mean has no noise to protect it. Every rank must call this.
         """
-        if not self._options.personal or self._options.privacy is not None:
+        if not self._options.personal or self._options.client_privacy:
             return weights
         kept = [memories[client] for client in sorted(memories)]
         names = [n for n in kept[0] if n == _PERSONAL or n.startswith("buffer/")] if kept else []

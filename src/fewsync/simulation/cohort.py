@@ -20,6 +20,7 @@ from fewsync.simulation.full_loss import FullLoss
 from fewsync.simulation.options import Options
 from fewsync.simulation.population import Population
 from fewsync.simulation.schedule import Participant
+from fewsync.simulation.spending import Spending
 
 # Lazy clients are loaded in groups of at most this many, or this many examples.
 _GROUP_CLIENTS, _GROUP_EXAMPLES = 256, 1 << 14
@@ -38,10 +39,11 @@ class CohortTrainer:
         cluster: Transport,
         threads: Threads,
         clients_keep_state: bool,
+        spending: Spending | None = None,
     ) -> None:
         self._job, self._population, self._options = job, population, options
         self._cluster, self.threads = cluster, threads
-        self._clients_keep_state = clients_keep_state
+        self._clients_keep_state, self._spending = clients_keep_state, spending
         self._work: dict[int, tuple[Examples, int, int]] = {}
         """The examples, the number of steps and the weight of each client that is not lazy."""
         self._recent: list[tuple[int, Task]] = []
@@ -135,7 +137,8 @@ class CohortTrainer:
             if not steps:
                 continue
             kept, steps = memories.get(client, {}), min(steps, limit) if limit else steps
-            tasks.append(Task(row, weight * importance, examples, steps, own, kept))
+            dp_sgd = self._spending.of(client, examples) if self._spending else None
+            tasks.append(Task(row, weight * importance, examples, steps, own, kept, {}, dp_sgd))
             if algorithm.asks_for:
                 index, loss = (
                     self._population.ids[client],

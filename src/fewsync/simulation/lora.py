@@ -142,7 +142,7 @@ class _Multiplying(_Rule, ABC):
             "compression": "the products of rounded factors are not those of the clients",
         }
         for option, reason in reasons.items():
-            if getattr(options, option) is not None:
+            if getattr(options, "client_privacy" if option == "privacy" else option) is not None:
                 self._refuse(f"cannot take {option}, since {reason}. {others}")
         if algorithm.asynchrony is not None:
             self._refuse(

@@ -20,9 +20,9 @@ from fewsync.robust.aggregators import RobustRule, as_aggregator
 from fewsync.robust.attacks import Attack
 from fewsync.rounds.lora import LoRA
 from fewsync.rounds.personal import checked_patterns
-from fewsync.rounds.privacy import Privacy, checked_privacy
+from fewsync.rounds.privacy import PER_EXAMPLE, Privacy, checked_privacy
 from fewsync.simulation.result import Callback
-from fewsync.simulation.samplers import Sampler
+from fewsync.simulation.samplers import Sampler, takes_stats
 from fewsync.simulation.training import LOCAL_WORK, Training
 
 Metric: TypeAlias = Callable[[Any, Any], Any]
@@ -85,8 +85,9 @@ class Options(Training):
         Privacy | None,
         Help(
             "The settings of differential privacy, such as ``fewsync.Privacy(clip=1.0, "
-            "epsilon=2.0)``. Each client then joins each round independently, so "
-            "`clients_per_round` is the average size of a cohort. All clients count equally."
+            "epsilon=2.0)``. All clients then count equally. If its `unit` is the client, each "
+            "client joins each round independently, so `clients_per_round` is the average size of "
+            "a cohort. If it is the example, `batch_size` is the average size of a batch."
         ),
     ] = None
     aggregator: Annotated[
@@ -149,12 +150,18 @@ class Options(Training):
             )
         if self.lora is not None and not isinstance(self.lora, LoRA):
             raise InputError(f'lora must be such as fewsync.LoRA("fedex"), not {self.lora!r}.')
-        if self.privacy is not None and self.sampler is not None:
+        if self.example_privacy and self.sampler is not None and takes_stats(self.sampler):
+            name = getattr(self.sampler, "__name__", type(self.sampler).__name__)
+            raise InputError(
+                f"The sampler {name} reads the clients' losses and sizes, which they do not send "
+                f"under {PER_EXAMPLE}. Use a sampler(round, generator) with two arguments."
+            )
+        if self.client_privacy and self.sampler is not None:
             raise InputError(
                 "privacy is accounted for clients that join each round independently, so it cannot "
                 "take a sampler. Give clients_per_round."
             )
-        if self.privacy is not None and self.attack is not None and self.attack.sees_others:
+        if self.client_privacy and self.attack is not None and self.attack.sees_others:
             raise InputError(
                 f"The attack {type(self.attack).__name__} repeats what honest clients send, so one "
                 "of them could move the sum by more than the clip, which voids the privacy."
@@ -166,6 +173,16 @@ class Options(Training):
             )
         if self.finetune_lr is not None and not self.finetune_epochs:
             raise InputError("finetune_lr needs finetune_epochs.")
+
+    @property
+    def client_privacy(self) -> Privacy | None:
+        """The run's `privacy` if it protects whole clients, by noise at the server."""
+        return self.privacy if self.privacy and self.privacy.unit == "client" else None
+
+    @property
+    def example_privacy(self) -> Privacy | None:
+        """The run's `privacy` if it protects single examples, by DP-SGD at each client."""
+        return self.privacy if self.privacy and self.privacy.unit == "example" else None
 
     @property
     def counts_equally(self) -> bool:

@@ -113,13 +113,18 @@ class Population:
         return sum(self[client].size for client in range(len(self)))
 
     @cached_property
-    def inspected(self) -> dict[Examples, int]:
-        """The clients to check before training, each with its number of local steps in a round.
+    def first_clients(self) -> dict[int, Examples]:
+        """The clients to check before training, by number.
 
         These are all the clients, or the first four non-empty ones if they are lazy.
         """
         everyone = enumerate(map(self.__getitem__, range(len(self))))
-        steps = ((each, self.steps(client, each)) for client, each in everyone if each.size)
-        if found := dict(islice(steps, 4 if self.loaded is None else None)):
+        filled = ((client, each) for client, each in everyone if each.size)
+        if found := dict(islice(filled, 4 if self.loaded is None else None)):
             return found
         raise InputError(_NOBODY)
+
+    @cached_property
+    def inspected(self) -> dict[Examples, int]:
+        """The `first_clients`, each with its number of local steps in a round."""
+        return {each: self.steps(client, each) for client, each in self.first_clients.items()}

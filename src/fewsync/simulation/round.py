@@ -73,11 +73,13 @@ class RoundRunner:
         accumulator.all_reduce(self.cluster, server.x.dtype)
 
         stats = accumulator.stats.cpu().numpy()
+        if (spending := self.aggregation.spending) is not None:
+            spending.charge(number, [one.client for one in training], stats[:, Stat.GRADIENTS])
         counted = [training[row] for row in np.flatnonzero(stats[:, Stat.WEIGHT]).tolist()]
         staleness = max((sent[n].round.staleness for n in {c.sent_in for c in counted}), default=0)
         record = self._record(state, cohort, training, stats, broadcast, staleness)
         # Which clients are empty is private.
-        clients = self.population.count if self.options.privacy else len(self.population)
+        clients = self.population.count if self.options.client_privacy else len(self.population)
         share = partial(self._share, counted)
         round = replace(round, staleness=staleness, share=share, clients=clients)
         if self._sampler_takes_stats:
@@ -186,7 +188,7 @@ class RoundRunner:
             record |= {"virtual_time": cohort.clock, "staleness": staleness}
         # A private run's clock would reveal who joined. A run that an earlier release began has no
         # time for its first rounds, so its clock stays at 0.
-        elif self.options.privacy is None and (state.clock or not state.round):
+        elif not self.options.client_privacy and (state.clock or not state.round):
             seed, algorithm = self.options.seed, state.server.algorithm
             time = synchronous_time(cohort, record["round"], seed, algorithm)
             record["virtual_time"] = state.clock + time

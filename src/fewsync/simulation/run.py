@@ -175,14 +175,13 @@ class Run:
             scores = self._scored[1]
         elif self._data.client_tests:
             scores = self._own_models.scores(weights, memories, self._supervisor.engine)
-        mechanism = self._aggregation.mechanism
         return Result(
             self._model.at(weights),
             self._history,
             number,
             self._supervisor.engine.name,
             scores,
-            None if mechanism is None else mechanism.multiplier,
+            self._aggregation.multiplier,
             self._data.population.count,
             self._own_models.gathered(weights, memories),
         )

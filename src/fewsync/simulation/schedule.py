@@ -229,8 +229,8 @@ def make_schedule(algorithm: Algorithm, population: Population, options: Options
             f"{type(algorithm).__name__} needs every client in every round, so leave out "
             "clients_per_round, sampler and drop_rate."
         )
-    if options.privacy is not None:
-        return Poisson(population, asked, options.seed if options.privacy.repeatable else None)
+    if privacy := options.client_privacy:
+        return Poisson(population, asked, options.seed if privacy.repeatable else None)
     asynchrony = algorithm.asynchrony
     if options.sampler is None:
         if asynchrony is None:

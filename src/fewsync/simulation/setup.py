@@ -19,6 +19,7 @@ from fewsync.core.transport import Transport
 from fewsync.engines.choice import Chooser, Workload
 from fewsync.engines.engine import Job
 from fewsync.engines.heap import workspaces_kept
+from fewsync.engines.private_gradient import check_takes_dp_sgd
 from fewsync.engines.probe import Watch
 from fewsync.engines.threads import Threads
 from fewsync.rounds.client import blank_update
@@ -45,6 +46,7 @@ from fewsync.simulation.options import Arguments, Options, options_among
 from fewsync.simulation.round import RoundRunner, next_sent
 from fewsync.simulation.run import Run
 from fewsync.simulation.schedule import make_schedule
+from fewsync.simulation.spending import Spending
 from fewsync.simulation.state import RunState
 from fewsync.simulation.supervisor import Supervisor
 
@@ -89,10 +91,15 @@ def build_run(
         personal.algorithm, personal.layout, replica.weights.y, cloned(replica.buffers())
     )
     del replica
+    spending = None
+    if privacy := options.example_privacy:
+        spending = Spending(privacy, options.rounds, server, population, cluster, folder)
+        with Watch(model.template.model, device):
+            check_takes_dp_sgd(model.template, [*population.inspected], options.augment, device)
     aggregation = Aggregation(
-        options, server, personal.names, population.count, schedule.size, cluster
+        options, server, personal.names, population.count, schedule.size, cluster, spending
     )
-    if options.privacy is not None:
+    if options.client_privacy is not None:
         with Watch(model.template.model, device):
             check_no_buffer_leaks(Replica(model.template, device), sample, personal.names)
     own_buffers = {name: b for name, b in server.buffers.items() if name in personal.names}
@@ -103,7 +110,8 @@ def build_run(
     check_client_state(kept, seen if folder else -(-seen // cluster.size), bool(folder), device)
 
     server = lora.start(server, model, population.count)
-    start = Start(RunState(server, clip=options.privacy.clip if options.privacy else None))
+    clip = options.client_privacy.clip if options.client_privacy else None
+    start = Start(RunState(server, clip=clip))
     checkpoints = None
     if folder is not None:
         checkpoints = Checkpoints(folder, settings, options, code, data, model, cluster)
@@ -131,10 +139,11 @@ def build_run(
         aggregation.uplink,
         options.diagnostics,
         frozenset(own_buffers),
+        dp_sgd=spending is not None,
     )
     threads = Threads(job.cancelled)
     stack.enter_context(threads.open())
-    trainer = CohortTrainer(job, population, options, cluster, threads, kept > 0)
+    trainer = CohortTrainer(job, population, options, cluster, threads, kept > 0, spending)
     chooser = Chooser(load, options.engine, start.engine)
     supervisor = Supervisor(job, chooser, trainer, model, sample, next_sent(start.state, options))
     if supervisor.engine.allocates_each_step:
@@ -145,7 +154,7 @@ def build_run(
         population, options, schedule, supervisor, cluster, aggregation, unsent, lora
     )
     # A private run's server has untrained personal tensors, and so no model to score.
-    scored = {} if options.privacy is not None and personal.names else data.splits
+    scored = {} if options.client_privacy and personal.names else data.splits
     own_models = OwnModels(
         model,
         personal.algorithm,
@@ -157,7 +166,7 @@ def build_run(
         threads,
     )
     if checkpoints is not None:
-        checkpoints.begin(start, supervisor.engine.name, cores, aggregation.mechanism)
+        checkpoints.begin(start, supervisor.engine.name, cores, aggregation.multiplier)
     evaluate = Evaluator(scored, options, threads)
     return Run(start, server, runner, model, data, code, evaluate, own_models, checkpoints)
 

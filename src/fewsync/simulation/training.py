@@ -129,7 +129,8 @@ class Training(Settings):
             'Shell-style patterns for names in the state dict, such as ``["head.*"]``. Each client '
             "trains and keeps its own copy of the matching parameters and buffers, and never sends "
             "them. The model that is scored and returned has the mean of the clients' copies. "
-            "Under privacy, that model keeps the initial values instead, and is not scored.",
+            "Under privacy for whole clients, that model keeps the initial values instead, and is "
+            "not scored.",
             per_method=True,
         ),
     ] = None

@@ -66,6 +66,11 @@ class Categories:
 
     A spelling that is paired with itself is prevented from matching any label.
     """
+    partial: bool = False
+    """Whether the data may hold other labels, because sites withheld their rare ones.
+
+    An unlisted label is then never an error. An example of an unlisted class is left out.
+    """
     kind: Literal["categories"] = "categories"
 
     @property

@@ -5,7 +5,8 @@ removing another client therefore does not affect them, and differential privacy
 """
 
 import hashlib
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -17,6 +18,7 @@ from fewsync.core.seeding import Purpose, derive, scramble
 from fewsync.data.encoder import Characters
 from fewsync.data.partition import rows_by_owner
 from fewsync.data.raw import Labels, RawData
+from fewsync.data.spellings import MAYBE_EMPTY, clean_name, label_key
 from fewsync.data.splits import Indices, Mask, Owners, Splits
 
 # This is fixed, and is not the run's seed, so that compared runs are tested on the same rows.
@@ -70,6 +72,30 @@ class Holdout:
     def client_order(self, names: Sequence[str]) -> Indices:
         """Returns the order in which `max_clients` takes the clients."""
         return np.argsort(_hashes(names), kind="stable")
+
+    def renumbered(self, clients: Labels) -> Labels:
+        """Returns the clients in an order that depends on their names alone, not on the format."""
+        names = in_client_order(clients.names)
+        index_of = {name: at for at, name in enumerate(names)}
+        codes = np.array([index_of[name] for name in clients.names])[clients.codes]
+        return Labels(tuple(names), codes, clients.remark)
+
+
+def in_client_order(names: Iterable[str]) -> list[str]:
+    """Returns the names in the order in which a simulation numbers its natural clients.
+
+    Whole numbers are in numeric order. Other names are in the order of a table's categories, which
+    ignores the case of words.
+    """
+
+    def as_category(name: str) -> tuple[bool, str]:
+        key = label_key(clean_name(name))
+        return key.lower() in MAYBE_EMPTY, key
+
+    listed = sorted(names)
+    if all(re.fullmatch(r"-?(0|[1-9]\d{0,99})(\.0)?", name) for name in listed):
+        return sorted(listed, key=lambda name: int(name.removesuffix(".0")))
+    return sorted(listed, key=as_category)
 
 
 def held_out(

@@ -52,6 +52,7 @@ class Cells(NamedTuple):
     reader: "NumberReader"
     unnamed: int
     """How many columns the table had, if it had no header."""
+    ignored: Sequence[str] = ()
 
 
 class Labels(NamedTuple):
@@ -98,6 +99,8 @@ class RawData:
     warning: str = ""
     """A warning that a table's header may be data, or "" if the header looks right."""
     clients_are_files: bool = False
+    clients_are_numbered: bool = False
+    """Whether the clients keep the order that they have here, as those of LEAF's benchmark do."""
 
     @property
     def is_table(self) -> bool:

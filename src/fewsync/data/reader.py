@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -210,12 +211,15 @@ def with_schema(options: ReadOptions, path: str | os.PathLike[str]) -> ReadOptio
 
 def read_source(source: Any, options: ReadOptions) -> Splits:
     """Does the work of `read`, with the options given as a `ReadOptions`."""
-    raw = _read_raw(source, options)
+    raw = read_raw(source, options)
+    if isinstance(raw, RawData) and raw.clients is not None and not raw.clients_are_numbered:
+        raw = replace(raw, clients=options.holdout.renumbered(raw.clients))
     with with_warning(raw.warning if isinstance(raw, RawData) else ""):
         return preprocess(raw, options)
 
 
-def _read_raw(source: Any, options: ReadOptions) -> RawData | RunningText:
+def read_raw(source: Any, options: ReadOptions) -> RawData | RunningText:
+    """Returns the source's examples as it holds them, by choosing the reader that fits it."""
     if isinstance(source, str) and source.startswith("hf:"):
         # A bare name may be one of the library's own loaders, and `pandas` unpickles local files.
         if "/" not in source.split(":")[1]:
@@ -267,6 +271,8 @@ def _read_file(path: Path, options: ReadOptions) -> RawData | RunningText:
     if path.name.lower().endswith(ARCHIVE_SUFFIXES):
         raise InputError(f"{path} is an archive. Extract it, and give the file or folder inside.")
     if reader := _reader_of(path):
+        if options.site is not None and reader is read_libsvm:
+            return reader({options.site: path}, options)  # As in a folder, with no NAME.t.
         return reader(path, options)
     if plain_suffix(path) in _TEXTS:
         return read_text(path, options)

@@ -50,6 +50,7 @@ class _Categories(_Section):
     kind: Literal["categories"]
     categories: list[Label] = Field(min_length=1)
     aliases: dict[str, Label] = {}
+    partial: bool = False
 
 
 class _NumberTarget(_Section):
@@ -65,6 +66,7 @@ class _ClassTarget(_Section):
     name: str = ""
     classes: list[Label] = Field(min_length=2, max_length=MAX_CLASSES)
     aliases: dict[str, Label] = {}
+    partial: bool = False
 
 
 class _Arrays(_Section):
@@ -136,7 +138,8 @@ def schema_text(encoder: Encoder, left_out: Mapping[str, str]) -> str:
 def _entry(encoding: Quantity | Categories, plural: str) -> dict[str, Any]:
     if isinstance(encoding, Categories):
         labels = ["" if each is None else each for each in encoding.labels]
-        return {"kind": plural, plural: labels, "aliases": dict(encoding.aliases) or None}
+        aliases, partial = dict(encoding.aliases) or None, encoding.partial or None
+        return {"kind": plural, plural: labels, "partial": partial, "aliases": aliases}
     return {
         "kind": "number",
         "mean": encoding.mean,
@@ -171,7 +174,8 @@ def _problem(error: Mapping[str, Any]) -> str:
 
 def _target(section: _NumberTarget | _ClassTarget) -> Quantity | Categories:
     if isinstance(section, _ClassTarget):
-        classes = Categories(section.name, _distinct(section.classes, "the target"))
+        labels = _distinct(section.classes, "the target")
+        classes = Categories(section.name, labels, partial=section.partial)
         return _with_aliases(classes, section.aliases, "the target")
     return Quantity(section.name, section.mean, section.scale, unit=section.unit)
 
@@ -200,7 +204,8 @@ def _inputs(schema: _Schema, target: Quantity | Categories) -> Columns | Arrays 
 def _column(name: str, section: _Number | _Categories) -> Quantity | Categories:
     if isinstance(section, _Categories):
         labels = _distinct(section.categories, f"the column {name!r}")
-        known = Categories(name, tuple(None if label == "" else label for label in labels))
+        with_empty = tuple(None if label == "" else label for label in labels)
+        known = Categories(name, with_empty, partial=section.partial)
         return _with_aliases(known, section.aliases, f"the column {name!r}")
     if not (section.scale or section.mark_empty):
         raise InputError(f"the scale of the column {name!r} must be above 0")

@@ -6,6 +6,7 @@ This module also detects test windows that overlap training windows.
 import io
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from torch import Tensor
 from fewsync.core.errors import InputError
 from fewsync.data.encoder import MAX_CLASSES, Categories, Characters, Encoder
 from fewsync.data.files import check_memory, read_plain, reading, wrong_encoding
+from fewsync.data.notes import counted
 from fewsync.data.options import ReadOptions
 from fewsync.data.partition import rows_by_owner
 from fewsync.data.raw import Labels, RunningText, Windows
@@ -121,6 +123,15 @@ def cut_into_windows(text: RunningText, options: ReadOptions) -> Splits:
     else:
         options.refuse("test_share", because="the data has a test set of its own")
         origin = "the test text"
+    warnings = []
+    if isinstance(known := options.known_target, Categories) and known.partial:
+        unlisted = dict.fromkeys(map(ord, set(train + test).difference(known.labels)))
+        length = len(train) + len(test)
+        train, test = train.translate(unlisted), test.translate(unlisted)
+        if count := length - len(train) - len(test):
+            warnings.append(
+                f"Left out {counted(count, 'character')} that the schema does not list."
+            )
     if min(len(train), len(test)) <= WINDOW:
         raise InputError(
             f"The text is too short: training and testing each need more than {WINDOW} "
@@ -130,7 +141,7 @@ def cut_into_windows(text: RunningText, options: ReadOptions) -> Splits:
     check_memory((len(train), WINDOW), item_bytes=1)
     codes = code_points(train), code_points(test)
     symbols = symbols_in(*codes)
-    if isinstance(known := options.known_target, Categories):
+    if isinstance(known, Categories):
         if options.known_inputs != Characters((WINDOW,)):
             raise InputError(f"Running text is always cut into windows of {WINDOW} characters.")
         symbol_indices(symbols, known)  # Raises an error for an unknown character.
@@ -140,19 +151,21 @@ def cut_into_windows(text: RunningText, options: ReadOptions) -> Splits:
     train_pair, test_pair = _windows(training, stride=1), _windows(testing, stride)
     notes = (
         *text.notes,
+        *warnings,
         f"Running text of {len(symbols):,} different characters.",
         f"Inputs: windows of {WINDOW} characters; the target is the next one.",
         f"Examples: {len(train_pair[1]):,} for training, and {len(test_pair[1]):,} for testing "
         f"spread evenly over {origin}.",
     )
     encoder = Encoder(Characters((WINDOW,)), known or Categories("", symbols))
-    return Splits(train_pair, test_pair, len(symbols), "lstm", symbols, None, notes, encoder)
+    splits = Splits(train_pair, test_pair, len(symbols), "lstm", symbols, None, notes, encoder)
+    return replace(splits, warnings=tuple(warnings))
 
 
 def symbol_indices(symbols: Sequence[str], known: Categories) -> NDArray[np.signedinteger]:
-    """Returns each character's index among the known characters."""
+    """Returns each character's index among the known ones, or -1 if a partial list lacks it."""
     indices = tokens(code_points("".join(symbols)), list(map(str, known.labels)))
-    if indices.min() < 0:
+    if indices.min() < 0 and not known.partial:
         raise InputError(
             f"The text has {symbols[int(indices.argmin())]!r}, which is no known character. "
             "Remove it, or use a schema that lists it."

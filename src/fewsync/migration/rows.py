@@ -17,7 +17,7 @@ from fewsync.core.seeding import Purpose, generator
 from fewsync.data.encoder import Arrays, Categories, Characters, Columns, Encoder, Quantity
 from fewsync.data.holdout import SEED, Holdout, held_out
 from fewsync.data.options import ReadOptions
-from fewsync.data.raw import RawData
+from fewsync.data.raw import Labels, RawData
 from fewsync.data.spellings import label_name
 from fewsync.data.splits import Indices, Mask, Owners, Splits
 
@@ -38,6 +38,9 @@ class PooledHoldout(Holdout):
 
     def client_order(self, names: Sequence[str]) -> Indices:
         return np.random.default_rng(SEED).permutation(len(names))
+
+    def renumbered(self, clients: Labels) -> Labels:
+        return clients
 
 
 def started_from(

@@ -17,7 +17,7 @@ TRAIN, TEST, VALIDATION = "train(ing)?", "test(ing)?", "val(id(ation)?)?|dev"
 
 
 def read_folders(root: Path, options: ReadOptions) -> RawData:
-    train, test, note = _find(root)
+    train, test, note = _find(root, fewest=2 if options.site is None else 1)
     options.allow_only(because="the data is folders of pictures")
     if unknown := sorted(test.keys() - train.keys()):
         raise InputError(f"In {root}, the class {unknown[0]!r} has test pictures but no others.")
@@ -46,19 +46,22 @@ def has_classes(root: Path) -> bool:
     return True
 
 
-def _find(root: Path) -> tuple[Classes, Classes, str]:
-    """Returns the training images and the test images by class, and a note on where they are."""
+def _find(root: Path, fewest: int = 2) -> tuple[Classes, Classes, str]:
+    """Returns the training images and the test images by class, and a note on where they are.
+
+    There must be at least `fewest` classes.
+    """
     folders = subfolders(root)
     # A folder called `train` with no classes in it is itself a class, perhaps beside `car`.
     train, training = _first_with_classes(folders, TRAIN)
-    if len(training) > 1:
+    if len(training) >= fewest:
         test, testing = _first_with_classes(folders, TEST, VALIDATION)
         tests = f", and {test}/ is the test set" if testing else ""
         return training, testing, f"Each folder in {train}/ is a class{tests}."
     classes = _classes(root)
     if classes and len(folders) == 1 and subfolders(folders[0]):
-        return _find(folders[0])  # Archives often unpack into one extra folder.
-    if len(classes) < 2 or all(is_named(name, TRAIN, TEST, VALIDATION) for name in classes):
+        return _find(folders[0], fewest)  # Archives often unpack into one extra folder.
+    if len(classes) < fewest or all(is_named(name, TRAIN, TEST, VALIDATION) for name in classes):
         raise InputError(
             f"Found no data set in {root}. Pictures need a folder for each of at least two "
             "classes, such as cat/ and dog/ or train/cat/ and train/dog/. LEAF's layout needs "

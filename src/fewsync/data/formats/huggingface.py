@@ -57,6 +57,8 @@ def read_huggingface(source: Any, options: ReadOptions) -> RawData | RunningText
     train = splits.pop("train" if "train" in splits else next(iter(splits)))
     if not len(train):
         raise InputError("The data has no training examples.")
+    if options.site is not None and options.client_column not in train.features:
+        options = replace(options, client_column=None)
     for name in (options.target, options.client_column, *options.ignore):
         if name is not None and name not in train.features:
             raise unknown_name("column", name, train.features)

@@ -45,9 +45,9 @@ def read_leaf(folder: Path, options: ReadOptions) -> RawData:
     x, y, is_test, clients, miscounts = parse(folder, by_content)
     notes = ["LEAF's layout, with a client for each user.", *miscounts]
     if x.dtype.kind == "u":
-        return RawData(*next_character(x, y), is_test, clients, notes)
+        return RawData(*next_character(x, y), is_test, clients, notes, clients_are_numbered=True)
     inputs = named_images(folder, x, options) if x.dtype.kind == "U" else Numbers(x)
-    return RawData(inputs, targets_in(y), is_test, clients, notes)
+    return RawData(inputs, targets_in(y), is_test, clients, notes, clients_are_numbered=True)
 
 
 def by_content(x: list[Any]) -> NDArray[Any]:

@@ -116,8 +116,9 @@ def _choose(keys: list[str], options: ReadOptions) -> dict[str, list[str]]:
 
     splits = ["train", *[split for split in _TESTS if find(split, _INPUTS)][:1]]
     roles = {"inputs": _INPUTS, "targets": stems(options.target, _TARGETS)}
-    if options.client_column is not None or find("train", _CLIENTS):
-        roles["clients"] = stems(options.client_column, _CLIENTS)
+    clients = stems(options.client_column, _CLIENTS)
+    if find("train", clients) or (options.client_column is not None and options.site is None):
+        roles["clients"] = clients
     chosen: dict[str, list[str]] = {role: [] for role in roles}
     for split in splits:
         for role, names in roles.items():

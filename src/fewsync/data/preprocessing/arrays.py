@@ -25,9 +25,13 @@ def take_rows(values: NDArray[Any], train: Indices, test: Indices) -> list[NDArr
     check_memory((len(train) + len(test), *rows.shape[1:]))
     # Consecutive rows can be a view, which saves a copy.
     return [
-        rows[at[0] : at[-1] + 1] if rows.flags.c_contiguous and np.ptp(at) < len(at) else rows[at]
+        rows[at[0] : at[-1] + 1] if rows.flags.c_contiguous and _is_a_run(at) else rows[at]
         for at in (train, test)
     ]
+
+
+def _is_a_run(rows: Indices) -> bool:
+    return bool(len(rows) and np.ptp(rows) < len(rows))
 
 
 def as_taken_by(known: Arrays, values: NDArray[Any]) -> NDArray[Any]:

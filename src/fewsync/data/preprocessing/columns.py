@@ -25,7 +25,7 @@ from fewsync.data.tables.table import Column, Floats, check_limit, matches
 MAX_CATEGORIES = 100
 _MAX_NOTES = 40
 # Fewer distinct values than this do not show that a column is an identifier.
-_MANY = 20
+MANY = 20
 # A table with fewer rows than this may hold only unknown categories by chance. Half as many rows
 # are enough if they hold two or more different values.
 _MANY_UNKNOWN = 10
@@ -67,10 +67,10 @@ def fit_columns(cells: Cells, train: Mask, listed: Mask) -> dict[str, Feature]:
     features, width = {}, 0
     for whole in cells.columns:
         column = whole.take(cells.rows)
-        if reason := _why_unusable(column):
+        if reason := why_unusable(column):
             feature = _left_out(reason)
-        elif (numbers := _quantities(column, cells.reader)) is None:
-            feature = _noting_codes(column, _fit_categories(column, listed))
+        elif (numbers := quantities(column, cells.reader)) is None:
+            feature = _noting_codes(column, fit_categories(column, listed))
         else:
             unit = cells.reader.units.get(column.name, "")
             if not unit and _are_row_numbers(numbers, column, whole):
@@ -161,7 +161,7 @@ def _left_out(reason: str) -> Feature:
     return Feature(f"left out ({reason})", why_left_out=reason)
 
 
-def _why_unusable(column: Column) -> str | None:
+def why_unusable(column: Column) -> str | None:
     if pa.types.is_temporal(column.cells.type):
         return "dates or times"
     if not (column.is_text or column.is_numeric):
@@ -172,7 +172,7 @@ def _why_unusable(column: Column) -> str | None:
     return "dates or times" if are_dates else None
 
 
-def _quantities(column: Column, reader: NumberReader) -> Floats | None:
+def quantities(column: Column, reader: NumberReader) -> Floats | None:
     """Returns the column's numbers, or None if it holds names or identifiers."""
     if _ID_NAME.fullmatch(column.name) or (numbers := reader.read(column)) is None:
         return None
@@ -187,15 +187,15 @@ def _are_row_numbers(values: Floats, column: Column, whole: Column) -> bool:
     `whole` also includes the rows without a target, whose removal leaves gaps in the numbers.
     """
     if whole.files is None or column.files is None:
-        return _numbers_the_rows(values, len(whole.places))
+        return numbers_the_rows(values, len(whole.places))
     sizes = np.bincount(whole.files)
-    return _numbers_the_rows(values, len(whole.places)) or all(
-        _numbers_the_rows(values[span], sizes[column.files[span.start]]) for span in column.spans()
+    return numbers_the_rows(values, len(whole.places)) or all(
+        numbers_the_rows(values[span], sizes[column.files[span.start]]) for span in column.spans()
     )
 
 
-def _numbers_the_rows(values: Floats, table_rows: int) -> bool:
-    enough = len(values) >= max(_MANY, table_rows / 2)
+def numbers_the_rows(values: Floats, table_rows: int) -> bool:
+    enough = len(values) >= max(MANY, table_rows / 2)
     dense = enough and np.ptp(values) < table_rows and np.array_equal(values, values.round())
     return bool(dense and len(np.unique(values)) == len(values))
 
@@ -239,15 +239,15 @@ def _scaled(encoding: Quantity, values: Floats) -> Feature:
     return Feature("number", "", encoding, number, marker)
 
 
-def _fit_categories(column: Column, train: Mask) -> Feature:
+def fit_categories(column: Column, train: Mask) -> Feature:
     known = column.cells.filter(train).drop_null()
     distinct = len(known.unique())
     # Identifiers may repeat across files, since each site may number its patients from 1.
     within_files = sum(pc.count_distinct(column.cells[span]).as_py() for span in column.spans())
     never_repeats = 1 < distinct == len(known) or (
-        distinct > _MANY and within_files == column.filled.sum()
+        distinct > MANY and within_files == column.filled.sum()
     )
-    seldom_repeats = distinct > max(_MANY, len(known) / 2)
+    seldom_repeats = distinct > max(MANY, len(known) / 2)
     if not column.categorical and (never_repeats or seldom_repeats):
         return _left_out("identifiers or free text")
     names, codes, remark, *_ = read_labels(column)
@@ -315,7 +315,8 @@ def _as_categories(column: Column, was: Categories, to_predict: bool) -> Feature
     # Each row is matched by its own spelling, whatever the other rows or clients hold.
     own = read_labels(column, ids=True)
     slots = np.array(match([*own.names, ""], was), np.int32)
-    _check_some_match(column, own, slots >= 0, was, to_predict)
+    if to_predict or not was.partial:
+        _check_some_match(column, own, slots >= 0, was, to_predict)
     slot = slots[own.codes]
     unseen = slot < 0
     said = "none of the training categories, and counts as zeros"

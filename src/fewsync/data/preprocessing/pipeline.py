@@ -48,21 +48,30 @@ def preprocess(raw: RawData | RunningText, options: ReadOptions) -> Splits:
     if isinstance(raw, RunningText):
         return cut_into_windows(raw, options)
     known = options.known_target
+    targets: Labels | NDArray[Any]
     if isinstance(raw.inputs, Windows) and isinstance(known, Categories):
         assert isinstance(raw.targets, Labels)
         indices = symbol_indices(raw.targets.names, known)
-        following = Labels(class_names(known), indices[raw.targets.codes])
-        raw = replace(raw, inputs=Windows(indices[raw.inputs.tokens]), targets=following)
-    targets = interpret(raw, options.task) if known is None else as_known(raw, known)
+        windows, following = indices[raw.inputs.tokens], indices[raw.targets.codes]
+        if known.partial:  # A window with an unlisted character is left out, as such a class is.
+            following = np.where((windows.min(1) < 0) | (following < 0), known.width, following)
+        targets = Labels(class_names(known), following)
+        raw = replace(raw, inputs=Windows(windows), targets=targets)
+    else:
+        targets = interpret(raw, options.task) if known is None else as_known(raw, known)
     values, names = (targets.codes, targets.names) if isinstance(targets, Labels) else (targets, ())
 
-    is_test, origin = _test_rows(raw, values if names else None, len(values), options)
-    all_train, all_test = np.flatnonzero(~is_test), np.flatnonzero(is_test)
-    if not len(all_train) or not len(all_test):
+    is_test, origin = choose_test_rows(raw, values if names else None, len(values), options)
+    # Examples of withheld classes go only now, so that the other rows stay on their side.
+    is_listed = values < len(names) if names else np.ones_like(is_test)
+    all_train, all_test = (np.flatnonzero(side & is_listed) for side in (~is_test, is_test))
+    if not len(all_train) or not (len(all_test) or options.site is not None):
         raise InputError(f"The data has no {'test' if len(all_train) else 'training'} examples.")
     owners, train, test, about_clients = None, all_train, all_test, []
     if raw.clients is None:
         options.refuse("max_clients", because="the data has no natural clients")
+    elif options.site is not None:
+        owners = Owners(raw.clients.names, raw.clients.codes[train], raw.clients.codes[test])
     else:
         order = options.holdout.client_order(raw.clients.names)
         owners, train, test = sample_clients(raw.clients, order, train, test, options.max_clients)
@@ -84,7 +93,10 @@ def preprocess(raw: RawData | RunningText, options: ReadOptions) -> Splits:
         inputs.notes.append(f"Examples: {sizes}, {origin}.")
     if isinstance(raw.inputs, Windows):
         inputs.notes.extend(overlap_notes(inputs.train.numpy(), inputs.test.numpy(), owners))
-    notes = (*raw.notes, about_target, *about_clients, *inputs.notes)
+    unlisted = []
+    if count := np.count_nonzero(~is_listed):
+        unlisted = [f"Left out {counted(count, 'example')} whose class the schema does not list."]
+    notes = (*raw.notes, about_target, *unlisted, *about_clients, *inputs.notes)
     if not inputs.train.shape[1]:
         raise InputError("\n".join(["No column is left to learn from.", *notes]))
     return Splits(
@@ -97,7 +109,7 @@ def preprocess(raw: RawData | RunningText, options: ReadOptions) -> Splits:
         notes=notes,
         encoder=Encoder(inputs.encoded_as, target),
         left_out=dict(inputs.left_out),
-        warnings=inputs.warnings,
+        warnings=(*unlisted, *inputs.warnings),
     )
 
 
@@ -111,7 +123,7 @@ def _check_kind(raw: RawData | RunningText, options: ReadOptions) -> None:
         raise InputError(f"The encoding is for {kinds[known.kind]}, but this is {kinds[own]}.")
 
 
-def _test_rows(
+def choose_test_rows(
     raw: RawData, classes: NDArray[Any] | None, size: int, options: ReadOptions
 ) -> tuple[Mask, str]:
     """Returns a mask of the test rows, and a phrase for the notes on how they were chosen."""
@@ -120,7 +132,7 @@ def _test_rows(
         return raw.is_test, "as the source divides them"
     if raw.clients is not None:
         is_test = options.holdout.test_rows(raw, options.test_share, classes)
-        if not is_test.any():
+        if not is_test.any() and options.site is None:
             # One draw over all clients makes each client's rows depend on the others, which a
             # private run must avoid. A schema may mean that the run is private.
             if options.known_inputs is not None:
@@ -182,7 +194,8 @@ def _from_arrays(
     if isinstance(inputs, Numbers):
         training, testing = take_rows(inputs.values, train, test)
         if given:
-            training, testing = as_taken_by(given, training), as_taken_by(given, testing)
+            training = as_taken_by(given, training)
+            testing = as_taken_by(given, testing) if len(testing) else training[:0]
         scale = given or replace(scale_of(training, testing), first_index=inputs.first_index)
         kind = "images of {}" if training.ndim == 4 else "{} features"
     else:

@@ -15,7 +15,7 @@ from fewsync.data.raw import Labels, RawData, Targets
 from fewsync.data.spellings import label_name, match
 from fewsync.data.splits import Indices
 
-_FEW_CLASSES = _MANY_ROWS = 20
+FEW_CLASSES = _MANY_ROWS = 20
 
 
 def interpret(raw: RawData, task: TaskKind | None) -> Labels | NDArray[Any]:
@@ -23,7 +23,7 @@ def interpret(raw: RawData, task: TaskKind | None) -> Labels | NDArray[Any]:
     targets, guessed = raw.targets, _is_guessed(raw, task)
     numbers = None if isinstance(targets, Labels) else targets.numbers
     if numbers is not None:
-        task = _guess(numbers, raw.is_table) if guessed else task
+        task = guess_task(numbers, raw.is_table) if guessed else task
         if task == "regression":
             return numbers
     classes = targets if isinstance(targets, Labels) else _found_classes(raw, targets, guessed)
@@ -35,7 +35,10 @@ def interpret(raw: RawData, task: TaskKind | None) -> Labels | NDArray[Any]:
 
 
 def as_known(raw: RawData, known: Quantity | Categories) -> Labels | NDArray[Any]:
-    """Returns the targets as an array for regression, or as `Labels` with the `known` classes."""
+    """Returns the targets as an array for regression, or as `Labels` with the `known` classes.
+
+    If the list of classes is partial, the other classes get codes past its end.
+    """
     if isinstance(known, Quantity):
         return interpret(raw, "regression")
     own = raw.targets if isinstance(raw.targets, Labels) else raw.targets.as_classes()
@@ -47,6 +50,8 @@ def class_indices(names: Sequence[str], known: Categories) -> Indices:
     if tuple(names) == class_names(known):  # Two classes of a published set may share a name.
         return np.arange(len(names))
     indices = np.array(match(names, known), np.int64)
+    if known.partial:
+        return np.where(indices < 0, known.width + np.arange(len(names)), indices)
     if (indices < 0).any():
         raise InputError(
             f"The data has the class {names[int(indices.argmin())]!r}, which is none of the known "
@@ -64,7 +69,9 @@ def class_names(known: Categories) -> tuple[str, ...]:
     )
 
 
-def _check_classes_are_shared(raw: RawData, classes: Labels) -> None:
+def check_classes_are_shared(
+    target: str, classes: Labels, clients: Labels, are_files: bool
+) -> None:
     """Raises an error if clients seem to spell their classes in different ways.
 
     Clients that share a class are linked into one group, and several separate groups are
@@ -74,24 +81,23 @@ def _check_classes_are_shared(raw: RawData, classes: Labels) -> None:
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 
-    assert raw.clients is not None
-    owners, count = raw.clients.codes, len(raw.clients.names)
+    owners, count = clients.codes, len(clients.names)
     size = count + len(classes.names)
     links = coo_array((np.ones(len(owners)), (owners, count + classes.codes)), (size, size))
     groups, group_of = connected_components(links, directed=False)
     suspects = np.bincount(group_of[count:], minlength=groups) > 1
-    if not raw.clients_are_files:
+    if not are_files:
         suspects &= np.bincount(group_of[owners], minlength=groups) >= _MANY_ROWS
     elif groups == count:
         suspects[:] = True
     if suspects.sum() > 1:
         first, second = (
-            f"{raw.clients.names[(group_of == group).argmax()]!r} has "
+            f"{clients.names[(group_of == group).argmax()]!r} has "
             + listing([classes.names[at] for at in np.flatnonzero(group_of[count:] == group)])
             for group in np.flatnonzero(suspects)[:2]
         )
         raise InputError(
-            f"Some clients share no class of {raw.target_name or 'the target'!r}: {first}, and "
+            f"Some clients share no class of {target or 'the target'!r}: {first}, and "
             f"{second}. Write each class in one way. If they do differ, list them all in a "
             "schema, which `fewsync schema` drafts from one client's rows."
         )
@@ -119,7 +125,7 @@ def _is_guessed(raw: RawData, task: TaskKind | None) -> bool:
     return task is None and isinstance(raw.targets, Targets) and raw.targets.ambiguous
 
 
-def _guess(numbers: NDArray[Any], is_table: bool) -> TaskKind:
+def guess_task(numbers: NDArray[Any], is_table: bool) -> TaskKind:
     """Guesses the task from numeric targets.
 
     Many distinct whole numbers are usually ages or counts in a table, but class indices in an
@@ -128,7 +134,7 @@ def _guess(numbers: NDArray[Any], is_table: bool) -> TaskKind:
     if numbers.dtype.kind == "f" and (numbers % 1).any():
         return "regression"
     distinct = len(np.unique(numbers))
-    few, recur = distinct <= _FEW_CLASSES, 2 * distinct <= len(numbers)
+    few, recur = distinct <= FEW_CLASSES, 2 * distinct <= len(numbers)
     if is_table:
         return "classification" if few and (recur or distinct <= 2) else "regression"
     if few or (recur and numbers.min() >= 0 and numbers.max() < 2 * distinct):
@@ -154,7 +160,7 @@ def _found_classes(raw: RawData, targets: Targets, guessed: bool) -> Labels:
         )
     # Numbered classes in arrays are often dealt out to clients on purpose, a few to each.
     if raw.clients is not None and (raw.is_table or not classes.values):
-        _check_classes_are_shared(raw, classes)
+        check_classes_are_shared(raw.target_name, classes, raw.clients, raw.clients_are_files)
     return classes
 
 

@@ -62,7 +62,7 @@ class NumberReader:
         values = self._read(column, True, False, known)
         assert values is not None
         unit, filled = self.units.get(column.name, ""), ~np.isnan(values)
-        if filled.any() and len(_unit_keys(pa.array([unit, known.unit])).unique()) > 1:
+        if filled.any() and len(unit_keys(pa.array([unit, known.unit])).unique()) > 1:
             if unit and (known.unit or unit not in _SIGNS or unit == "%"):
                 was = f"were in {known.unit}" if known.unit else "had no unit"
                 problem = f"is in {unit}, but the training rows {was}; write it as they did"
@@ -149,7 +149,7 @@ class NumberReader:
         if units is None:
             units = pc.replace_substring_regex(text, f"[^{_SIGNS}]+", "")
         units = units.filter(numbers)
-        if len((folded := _unit_keys(units)).unique()) > 1:
+        if len((folded := unit_keys(units)).unique()) > 1:
             odd = np.zeros_like(numbers)
             odd[numbers] = np.asarray(pc.not_equal(folded, folded[0]))
             raise column.error(odd[codes], "has another unit than the numbers above; use one unit")
@@ -245,7 +245,7 @@ def _are_quantities(
     return not (recur and 2 * codes.sum() > words.sum())
 
 
-def _unit_keys(units: pa.Array) -> pa.Array:
+def unit_keys(units: pa.Array) -> pa.Array:
     """Returns keys that are equal for "day" and "Days", and for "mmHg" and "mm Hg"."""
     plain = pc.replace_substring(pc.utf8_lower(units), " ", "")
     return pc.replace_substring_regex(plain, r"^(\pL{2,})s$", r"\1")
@@ -262,7 +262,7 @@ def _measures(text: pa.Array, required: bool) -> tuple[pa.Array, pa.Array | None
     before, number, after = (pc.struct_field(parts, name) for name in ("before", "number", "after"))
     units = pc.binary_join_element_wise(before, after, pa.scalar("", before.type))
     with_unit = matches(units, ".+")
-    if 2 * with_unit.sum() <= filled or len(_unit_keys(units).drop_null().unique()) > _FEW_UNITS:
+    if 2 * with_unit.sum() <= filled or len(unit_keys(units).drop_null().unique()) > _FEW_UNITS:
         return text, None
     # P001 and 12B are identifiers. "EUR 12.50" and "12kg" are not.
     if not required and not matches(number, ".*[.,].*").any():

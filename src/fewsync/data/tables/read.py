@@ -4,11 +4,12 @@ If each client has its own file, the tables are first joined into one, so that e
 encoded alike for all clients.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import pandas as pd
@@ -24,10 +25,11 @@ from fewsync.data.spellings import clean_name, fold
 from fewsync.data.splits import Mask
 from fewsync.data.tables.labels import aliases_for, read_labels
 from fewsync.data.tables.numbers import NumberReader, are_padded, reader_for
-from fewsync.data.tables.sources import check_options, open_table
+from fewsync.data.tables.sources import check_options, has_own_names, open_table
 from fewsync.data.tables.table import Column, Floats, Table, check_limit, matches
 
 _MAX_NOTES = 20
+_T = TypeVar("_T")
 
 
 def read_table(source: Path | pd.DataFrame | dict[str, Path], options: ReadOptions) -> RawData:
@@ -37,6 +39,9 @@ def read_table(source: Path | pd.DataFrame | dict[str, Path], options: ReadOptio
         check_options(source.values(), options)
         table, owners = join(source, options)
         width, options = len(table.columns) + len(options.ignore), replace(options, ignore=())
+    elif options.site is not None:
+        table = _open_site_table(source, options)
+        width, options = len(table.columns), _for_columns(table, options)
     else:
         if options.client_column is None:
             options.refuse("max_clients", because="no client_column is named")
@@ -60,7 +65,7 @@ def read_table(source: Path | pd.DataFrame | dict[str, Path], options: ReadOptio
             clients = _read_clients(owners.take(rows), NumberReader(table))
     features = [column for name, column in columns.items() if name not in (target, client)]
     return RawData(
-        Cells(features, rows, reader, unnamed=0 if options.header else width),
+        Cells(features, rows, reader, 0 if options.header else width, options.ignore),
         targets,
         clients=clients,
         notes=notes,
@@ -68,6 +73,44 @@ def read_table(source: Path | pd.DataFrame | dict[str, Path], options: ReadOptio
         clients_name=owners.name if owners else "",
         warning=table.warning,
         clients_are_files=owners is not None and client is None,
+    )
+
+
+def _open_site_table(source: Path | pd.DataFrame, options: ReadOptions) -> Table:
+    """Opens a site's table. An option about another format is no error: other sites may need it."""
+    table, known = open_table(source, options), options.known_inputs
+    width = known.unnamed if isinstance(known, Columns) and not options.header else 0
+    if width and not has_own_names(source) and len(table.columns) != width:
+        raise InputError(
+            f"With no header, the rows need all {width} columns of the study, including any client "
+            f"column. These have {len(table.columns)}."
+        )
+    return table
+
+
+def _check_columns(present: Collection[str], needed: Iterable[str]) -> None:
+    """Raises an error that names all the `needed` columns that a site's table lacks."""
+    own = set(map(fold, present))
+    if missing := [name for name in dict.fromkeys(needed) if fold(name) not in own]:
+        raise InputError(
+            f"The table lacks {counted(len(missing), 'column')} that the study needs: "
+            f"{listing(missing, 100)}. It has {listing(list(present), 100)}."
+        )
+
+
+def _for_columns(table: Table, options: ReadOptions) -> ReadOptions:
+    """Checks a site's columns, and returns `options` without those that the site need not have."""
+    names = [column.name for column in table.columns if column.name]
+    known = options.known_inputs.columns if isinstance(options.known_inputs, Columns) else ()
+    needed = [options.target, *options.required_columns, *(column.name for column in known)]
+    with with_warning(table.warning):
+        _check_columns(names, filter(None, needed))
+    own = set(map(fold, names))
+    client = options.client_column
+    return replace(
+        options,
+        client_column=client if client is not None and fold(client) in own else None,
+        ignore=tuple(name for name in options.ignore if fold(name) in own),
     )
 
 
@@ -92,11 +135,11 @@ def _read_targets(
     column, numbers = whole.take(rows), None if numbers is None else numbers[rows]
     digits = numbers is not None or (column.is_text and are_padded(column.cells.unique()))
     unit = reader.units.get(whole.name, "")
-    classes = partial(_classes, column, numbers, known is not None)
+    classes = partial(read_classes, column, numbers, known is not None)
     return Targets(numbers, classes, digits and task is None, unit), rows
 
 
-def _classes(column: Column, numbers: Floats | None, are_known: bool) -> Labels:
+def read_classes(column: Column, numbers: Floats | None, are_known: bool) -> Labels:
     """Returns the target column as classes, whose values keep their type from the source."""
     _check_not_rounded(column)
     classes = read_labels(column, numbers, ids=are_known)
@@ -241,7 +284,7 @@ def join(sites: dict[str, Path], options: ReadOptions) -> tuple[Table, Column]:
                 raise InputError("it has no rows")
             # Each site has its own way to write a number.
             columns = _with_points(table, options)
-            tables.append(_aligned(columns, tables[0], labels[0]) if tables else columns)
+            tables.append(aligned(columns, tables[0], labels[0]) if tables else columns)
         cells += len(columns) * len(table.columns[0].places)
         check_limit(cells, "cells")
         for note in filter(None, (table.warning, *table.notes)):
@@ -306,15 +349,15 @@ def _labels(paths: list[Path]) -> list[str]:
     return [f"{path.parent.name}/{path.name}" if apart else path.name for path in paths]
 
 
-def _aligned(columns: dict[str, Column], first: dict[str, Column], label: str) -> dict[str, Column]:
+def aligned(columns: dict[str, _T], first: Collection[str], label: str) -> dict[str, _T]:
     """Returns `columns` under their names in the first file, whatever their order and case."""
     spelt = {fold(name): name for name in first if name not in columns}
-    aligned = {
+    renamed = {
         name if name in first else spelt.pop(fold(name), name): column
         for name, column in columns.items()
     }
-    lacking = [name for name in first if name not in aligned]
-    extra = [name for name in aligned if name not in first]
+    lacking = [name for name in first if name not in renamed]
+    extra = [name for name in renamed if name not in first]
     if lacking or extra:
         differences = [f"lacks {listing(lacking)}"] * bool(lacking)
         differences += [f"has {listing(extra)}"] * bool(extra)
@@ -322,7 +365,7 @@ def _aligned(columns: dict[str, Column], first: dict[str, Column], label: str) -
             f"unlike {label}, it {' and '.join(differences)}; give every client's file the same "
             "columns, or ignore those"
         )
-    return aligned
+    return renamed
 
 
 def _has_long_numbers(column: Column) -> bool:

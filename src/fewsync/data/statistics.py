@@ -1,0 +1,114 @@
+"""The statistics that a site may send in place of its rows, and how they add up over the sites."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from fewsync.data.encoder import chunks
+
+MIN_ROWS = 5
+"""A site withholds any category or statistic that covers fewer of its rows than this."""
+
+Count = Annotated[int, Field(ge=0, le=10**12)]
+
+
+class Message(BaseModel):
+    """A part of a site's summary. The server validates each part that it receives."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class Moments(Message):
+    """The number of values of each feature, with their mean and their sum of squares about it.
+
+    Plain sums of squares would lose the deviation of values with a large mean to rounding.
+    """
+
+    counts: list[Count]
+    means: list[Annotated[float, Field(ge=-1e150, le=1e150)]]
+    squares: list[Annotated[float, Field(ge=0, le=1e300)]]
+    withheld: Count = 0
+    """How many of the features have values that these statistics leave out."""
+
+    @model_validator(mode="after")
+    def _check_lengths(self) -> Self:
+        if not len(self.counts) == len(self.means) == len(self.squares):
+            raise ValueError("its counts, means and squares differ in length")
+        return self
+
+
+class Scales(NamedTuple):
+    """Each feature's statistics over all the sites. A constant feature has the deviation 0."""
+
+    counts: NDArray[np.float64]
+    means: NDArray[np.float64]
+    deviations: NDArray[np.float64]
+
+
+def moments_of(values: NDArray[Any], min_rows: int) -> Moments:
+    """Returns what may be sent about `values`, which have the shape [rows, features, values].
+
+    The last axis holds an image's pixels, and otherwise has length 1. If all but a few rows hold
+    one and the same value, those few count as that value too, or the sums would give them away.
+    """
+    rows, features, size = values.shape
+    if rows < min_rows:
+        nothing = [0] * features
+        return Moments(
+            counts=nothing, means=nothing, squares=nothing, withheld=features * (rows > 0)
+        )
+    # A value that fills all but a few rows fills most of the first rows, and so is their median.
+    first = np.sort(values[: 2 * min_rows - 1, :, 0], axis=0)
+    usual = first[len(first) // 2, :, None]
+    others = sum((values[part] != usual).any(2).sum(0) for part in chunks(values))
+    mean = values.mean((0, 2), np.float64)
+    squares = sum(((values[part] - mean[:, None]) ** 2).sum((0, 2)) for part in chunks(values))
+    is_rare = others < min_rows
+    counts = np.where(is_rare & (rows - others < min_rows), 0, rows)
+    return Moments(
+        counts=(counts * size).tolist(),
+        means=np.where(is_rare, np.where(counts, usual[:, 0], 0), mean).tolist(),
+        squares=np.where(is_rare, 0.0, squares).tolist(),
+        withheld=int(np.count_nonzero(is_rare & (others > 0))),
+    )
+
+
+def common(counts: NDArray[Any], min_rows: int) -> list[int]:
+    """Returns the counts of some categories, with 0 for each that is too rare to send.
+
+    If any is withheld, the others are rounded down, so that subtracting them from the total
+    does not give its count.
+    """
+    step = min_rows if ((counts > 0) & (counts < min_rows)).any() else 1
+    return list((counts // step * step).tolist())
+
+
+def pooled(parts: Sequence[Moments]) -> Scales:
+    """Returns the means and standard deviations of all the sites' values together."""
+    counts, means, squares = (
+        np.array([getattr(part, key) for part in parts], np.float64)
+        for key in ("counts", "means", "squares")
+    )
+    total = counts.sum(0)
+    # Measuring from one site's mean keeps a constant feature exactly constant.
+    origin = np.take_along_axis(means, counts.argmax(0)[None], 0)[0]
+    mean = origin + (counts * (means - origin)).sum(0) / total.clip(1)
+    spread = squares.sum(0) + (counts * (means - mean) ** 2).sum(0)
+    return Scales(total, mean, np.sqrt(spread / total.clip(1)))
+
+
+def padded(moments: Moments, before: int, after: int) -> Moments:
+    """Returns `moments` with further features at each end, which are 0 in every row."""
+
+    def pad(values: list[Any], fill: int) -> list[Any]:
+        return [fill] * before + values + [fill] * after
+
+    return Moments(
+        counts=pad(moments.counts, max(moments.counts)),
+        means=pad(moments.means, 0),
+        squares=pad(moments.squares, 0),
+        withheld=moments.withheld,
+    )

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -14,6 +15,7 @@ from fewsync.adapters.objective import Loss
 from fewsync.core.errors import InputError
 from fewsync.core.seeding import Purpose, generator
 from fewsync.data.catalog import read_named
+from fewsync.data.encoder import Encoder
 from fewsync.data.holdout import Holdout, held_out
 from fewsync.data.options import ReadOptions
 from fewsync.data.partition import rows_by_owner
@@ -61,16 +63,7 @@ def load_data(config: RunConfig) -> data.Splits:
     """Reads and encodes the data that `config` names."""
     checked_device(config.device)  # before a large data set is read for nothing
     _check_private_run(config)
-    defaults = vars(OwnData(data_version=config.data_version))
-    given = {n: value for n in OF_OWN_DATA if (value := getattr(config, n)) != defaults[n]}
-    if config.dataset is not None and given:
-        raise InputError(
-            f"{next(iter(given))} is for your own data: give --data PATH, without --dataset."
-        )
-    given["ignore"], schema = tuple(config.ignore), given.pop("schema", None)
-    options = ReadOptions(**given, max_clients=config.max_clients, holdout=_holdout(config))
-    if schema is not None:
-        options = with_schema(options, schema)
+    options, schema = read_options(config), config.schema
     read = (
         partial(read_source, config.data)
         if config.dataset is None
@@ -91,6 +84,19 @@ def load_data(config: RunConfig) -> data.Splits:
     except InputError as error:
         reason = str(error).rstrip(".")
         raise InputError(f"Cannot start from {config.start_from}: {reason}.") from None
+
+
+def read_options(config: RunConfig) -> ReadOptions:
+    """Returns the options with which `config` reads its data, including those of its schema."""
+    defaults = vars(OwnData(data_version=config.data_version))
+    given = {n: value for n in OF_OWN_DATA if (value := getattr(config, n)) != defaults[n]}
+    if config.dataset is not None and given:
+        raise InputError(
+            f"{next(iter(given))} is for your own data: give --data PATH, without --dataset."
+        )
+    given["ignore"], schema = tuple(config.ignore), given.pop("schema", None)
+    options = ReadOptions(**given, max_clients=config.max_clients, holdout=_holdout(config))
+    return options if schema is None else with_schema(options, schema)
 
 
 def _holdout(config: RunConfig) -> Holdout:
@@ -160,7 +166,7 @@ def build_problem(config: RunConfig, splits: data.Splits | None = None) -> Probl
     _check_private_run(config)  # A comparison that varies privacy reads its data only once.
     splits = splits or load_data(config)
     config = completed(config, splits)
-    model = _starting_model(config, splits)
+    model = starting_model(config, splits.encoder)
     inputs, targets = splits.train
     held = validation_rows(config, splits)
     held = held[~np.isin(held, client_test_rows(config, splits))]
@@ -168,7 +174,7 @@ def build_problem(config: RunConfig, splits: data.Splits | None = None) -> Probl
     if config.patience is not None and not len(scored):
         raise InputError("patience needs a validation set: set validation_share, such as 0.1.")
     validation = (inputs[scored], targets[scored]) if len(scored) else None
-    loss: Loss = F.mse_loss if splits.classes is None else F.cross_entropy
+    loss = loss_for(splits.classes)
     if config.client_test:
         clients, own = _with_own_tests(config, splits, held)
         return Problem(config, splits, model, loss, clients, validation, own)
@@ -188,16 +194,22 @@ def for_another_method(problem: Problem, config: RunConfig) -> Problem | None:
     }
     if config != replace(problem.config, **method):
         return None
-    return replace(problem, config=config, model=_starting_model(config, problem.splits))
+    return replace(problem, config=config, model=starting_model(config, problem.splits.encoder))
 
 
-def _starting_model(config: RunConfig, splits: data.Splits) -> nn.Module:
+def starting_model(config: RunConfig, encoder: Encoder | None) -> nn.Module:
+    """Builds the model for `encoder`, with the weights that the seed or `start_from` gives it."""
     assert config.model is not None
+    assert encoder is not None
     with seeded_for(weights_file(config.start_from) if config.start_from else None, config.seed):
-        model = find_model(config.model, splits.train[0].shape[1:], splits.classes or 1)
+        model = find_model(config.model, torch.Size(encoder.inputs.shape), encoder.outputs)
     if config.start_from:
-        load_start(model, config.start_from, splits.encoder)
+        load_start(model, config.start_from, encoder)
     return model
+
+
+def loss_for(classes: int | None) -> Loss:
+    return F.mse_loss if classes is None else F.cross_entropy
 
 
 def _with_own_tests(

@@ -15,6 +15,7 @@ from fewsync.core.declarations import declarations
 from fewsync.core.errors import InputError
 from fewsync.core.output import new_folder
 from fewsync.core.version import __version__
+from fewsync.data.encoder import Encoder
 from fewsync.experiments.config import PARTS, RunConfig, anchored
 from fewsync.experiments.outcome import Roster
 from fewsync.experiments.parts import assembled, privacy_of
@@ -53,6 +54,8 @@ def stored_config(folder: Path, changes: Mapping[str, Any]) -> RunConfig:
     Raises `InputError` if a change would make it a different run.
     """
     migration.check_no_seeded_noise(folder)
+    if "the study" in read_header(whole(folder)).identity:
+        raise InputError(f"{folder} is a run of real sites. Repeat its `fewsync serve` command.")
     if read_header(folder).identity.get("privacy") and whole(folder) == folder:
         raise InputError(f"Cannot resume {folder} without its {PRIVATE} folder.")
     stored = anchored(read_config(folder), config_path(folder).parent)
@@ -90,13 +93,18 @@ def config_text(config: RunConfig) -> str:
     return header + tomli_w.dumps(values)
 
 
+def training_options(config: RunConfig) -> dict[str, Any]:
+    """Returns the arguments of `simulate` that `config` gives without its data."""
+    objects = assembled(config.as_written())
+    plain = {name: getattr(config, name) for name in declarations(Training)}
+    return plain | {name: objects[name] for name in PARTS}
+
+
 def prepared(problem: Problem) -> PreparedRun:
     """Returns the run that trains `problem` as its configuration says."""
     config, splits = problem.config, problem.splits
-    objects = assembled(config.as_written())
     options = {
-        **{name: getattr(config, name) for name in declarations(Training)},
-        **{name: objects[name] for name in PARTS},
+        **training_options(config),
         "loss": problem.loss,
         "augment": data.FlipCrop(config.crop_padding) if config.augment else None,
         "test": problem.test if config.evaluate_test else None,
@@ -118,15 +126,16 @@ def prepared(problem: Problem) -> PreparedRun:
         algorithm_of(config),
         options,
         roster,
-        _stored(problem),
+        stored_fields(config, splits.encoder)
+        | {"has_public_test": config.dataset is not None and splits.owners is None},
         config.tensorboard,
         has_loaded_weights=bool(config.start_from),
     )
 
 
-def _stored(problem: Problem) -> dict[str, Any]:
+def stored_fields(config: RunConfig, encoder: Encoder | None) -> dict[str, Any]:
     """Returns the fields by which a `RunFolder` also stores the command's config and encoder."""
-    config, splits = problem.config.located(), problem.splits
+    config = config.located()
     if config.algorithm != method_name(config):  # so that reports do not show a whole path
         config = replace(config, label=method_name(config))
     found, toml = start_fingerprint(config), config_text(config)
@@ -135,7 +144,6 @@ def _stored(problem: Problem) -> dict[str, Any]:
     return {
         "config": toml,
         "public_config": tomli_w.dumps(public_settings(tomllib.loads(toml))),
-        "encoder": encoder_text(splits.encoder) if splits.encoder else None,
+        "encoder": encoder_text(encoder) if encoder else None,
         "fingerprints": found,
-        "has_public_test": config.dataset is not None and splits.owners is None,
     }

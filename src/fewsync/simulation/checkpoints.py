@@ -31,7 +31,7 @@ from fewsync.simulation.state import RunState, Weights, pack, unpack
 _CHECKPOINT_SECONDS = 30
 _CHANGING = "the code of callbacks that look as if they change something"
 _DATA = "the clients' data"
-_SEEDED_NOISE = "its noise comes from its seed, so anyone can subtract it"
+SEEDED_NOISE = "its noise comes from its seed, so anyone can subtract it"
 
 
 class UserCode:
@@ -151,7 +151,7 @@ class Checkpoints:
         if (privacy := self._options.privacy) is not None:
             self._header["noise_multiplier"] = multiplier
             if privacy.repeatable or self.folder.not_private:
-                why = _SEEDED_NOISE if privacy.repeatable else self.folder.not_private
+                why = SEEDED_NOISE if privacy.repeatable else self.folder.not_private
                 self._header |= {"privacy": NOT_PRIVATE, "not_private": why}
         if self._cluster.leads:
             self.folder.describe(self._header)

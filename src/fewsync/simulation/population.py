@@ -127,19 +127,8 @@ class Population(Census):
         return self._options.steps(examples, self.ids[client])
 
     @cached_property
-<<<<<<< HEAD
-    def inspected(self) -> dict[Examples, int]:
-        """The clients to check before training, each with its number of local steps in a round.
-=======
-    def total_weight(self) -> int:
-        if self._options.counts_equally:
-            return len(self)
-        return sum(self[client].size for client in range(len(self)))
-
-    @cached_property
     def first_clients(self) -> dict[int, Examples]:
         """The clients to check before training, by number.
->>>>>>> dpsgd
 
         These are all the clients, or the first four non-empty ones if they are lazy.
         """

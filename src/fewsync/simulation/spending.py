@@ -53,7 +53,7 @@ class Spending:
         """
         if self._folder is not None:
             for entry in self._ranks.from_leader(lambda: self._read_ledger(done, charged)):
-                self._enter(min(entry["round"], done), entry["clients"])
+                self.enter(min(entry["round"], done), entry["clients"])
         population, steps = self._population, {}
         for client, examples in population.first_clients.items():
             steps[client] = population.steps(client, examples)
@@ -98,19 +98,22 @@ class Spending:
             )
         return known
 
-    def charge(self, number: int, clients: Sequence[int], gradients: Iterable[float]) -> None:
+    def charge(self, number: int, clients: Sequence[int], gradients: Iterable[float]) -> list[Any]:
         """Counts each client's `gradients` of round `number`, before the server sees the updates.
 
-        Every rank must call this, since only the rank that trained a lazy client knows its size.
+        Returns the ledger's rows for those clients. Every rank must call this, since only the rank
+        that trained a lazy client knows its size.
         """
         known, counts = self._clients, zip(clients, map(int, gradients), strict=True)
         own = [(c, *_numbers(known[c].after(n))) for c, n in counts if n and c in known]
         rows = sorted({tuple(row) for theirs in self._ranks.gather(own) for row in theirs})
         if self._folder is not None and self._ranks.leads:
             self._folder.charge_clients({"round": number, "clients": rows})
-        self._enter(number, rows)
+        self.enter(number, rows)
+        return rows
 
-    def _enter(self, number: int, rows: Sequence[Sequence[Any]]) -> None:
+    def enter(self, number: int, rows: Sequence[Sequence[Any]]) -> None:
+        """Takes in the ledger's `rows`, as they stood after round `number`."""
         trained = {client: DPSGD(self.privacy, *numbers) for client, *numbers in rows}
         self._clients |= trained
         self._largest = max([self._largest, *map(_estimate, set(trained.values()))])

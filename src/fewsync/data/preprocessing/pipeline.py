@@ -103,7 +103,7 @@ def preprocess(raw: RawData | RunningText, options: ReadOptions) -> Splits:
         train=(inputs.train, target.targets(values[train])),
         test=(inputs.test, target.targets(values[test])),
         classes=len(names) or None,
-        model=_suitable_model(inputs.encoded_as),
+        model=suitable_model(inputs.encoded_as),
         class_names=names,
         owners=owners,
         notes=notes,
@@ -209,7 +209,8 @@ def _from_arrays(
     return _Inputs(scale.encode(training), scale.encode(testing), scale, [note])
 
 
-def _suitable_model(inputs: Columns | Arrays | Characters) -> str:
+def suitable_model(inputs: Columns | Arrays | Characters) -> str:
+    """Returns the name of a built-in model that suits such inputs."""
     if isinstance(inputs, Characters):
         return "lstm"
     return "cnn" if len(inputs.shape) == 3 and min(inputs.shape[1:]) >= _MIN_CNN_SIDE else "mlp"

@@ -42,7 +42,7 @@ gpu: .venv/.development
 	touch $@
 
 .venv/.development: pyproject.toml constraints.txt
-	$(INSTALL) .venv dev docs datasets flower privacy tensorboard torchft transformers
+	$(INSTALL) .venv dev docs datasets deploy flower privacy tensorboard torchft transformers
 	touch $@ .venv/.package .venv/.docs
 
 .venv/.docs: pyproject.toml constraints.txt

@@ -9,6 +9,7 @@ import typer.core
 
 from fewsync.cli import study
 from fewsync.cli.compare import compare
+from fewsync.cli.deploy import deploy, join, serve
 from fewsync.cli.landscape import landscape
 from fewsync.cli.listing import list_choices
 from fewsync.cli.predict import predict
@@ -31,6 +32,9 @@ app.command("compare")(compare)
 app.command("report")(report)
 app.command("predict")(predict)
 app.command("schema")(schema)
+app.command("deploy")(deploy)
+app.command("serve")(serve)
+app.command("join")(join)
 app.command("landscape")(landscape)
 app.add_typer(study.app, name="study")
 app.command("list")(list_choices)

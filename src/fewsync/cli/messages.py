@@ -3,7 +3,7 @@
 import shlex
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import typer
@@ -32,14 +32,21 @@ def errors_as_messages() -> Iterator[None]:
 
 
 @contextmanager
-def resumable(command: str, folder: Path, has_begun: Callable[[], bool]) -> Iterator[None]:
-    """On Ctrl-C or a scheduler's SIGTERM, prints how to resume from `folder`, and exits."""
+def interruptible(hint: Callable[[], str]) -> Iterator[None]:
+    """On Ctrl-C or a scheduler's SIGTERM, prints the `hint` on how to carry on, and exits."""
     handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield
     except KeyboardInterrupt:
-        hint = f" Carry on with: fewsync {command} --resume {shlex.quote(str(folder))}"
-        say(f"Interrupted.{hint if has_begun() else ''}", err=True)
+        say(f"Interrupted.{hint()}", err=True)
         raise typer.Exit(130) from None
     finally:
         signal.signal(signal.SIGTERM, handler)
+
+
+def resumable(
+    command: str, folder: Path, has_begun: Callable[[], bool]
+) -> AbstractContextManager[None]:
+    """Returns an `interruptible` context whose hint says how to resume from `folder`."""
+    hint = f" Carry on with: fewsync {command} --resume {shlex.quote(str(folder))}"
+    return interruptible(lambda: hint if has_begun() else "")

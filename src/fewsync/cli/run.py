@@ -50,7 +50,7 @@ def run(
             for note in (*problem.splits.notes, *estimate):
                 say(note, err=True)
             result = ready.train(folder, resume=resume is not None)
-    say(_summary(problem.config, result, folder))
+    say(summary(problem.config, result, folder))
 
 
 def _new_config(source: str | None, changes: dict[str, Any]) -> RunConfig:
@@ -67,7 +67,8 @@ def _new_config(source: str | None, changes: dict[str, Any]) -> RunConfig:
     return resolve(base, changes)
 
 
-def _summary(config: RunConfig, result: "Result", folder: Path) -> str:
+def summary(config: RunConfig, result: "Result", folder: Path) -> str:
+    """Returns the lines that are printed at the end of a run."""
     from rich.filesize import decimal
 
     from fewsync.experiments.parts import privacy_of

@@ -44,6 +44,11 @@ def encoder_text(encoder: Encoder) -> str:
     return json.dumps({"format_version": FORMAT, "encoder": asdict(encoder)}) + "\n"
 
 
+def encoder_in(text: str) -> Encoder:
+    """Returns the encoder that `encoder_text` was given."""
+    return _Stored.model_validate(json.loads(text)).encoder
+
+
 def check_trained(folder: Path) -> None:
     """Raises `InputError` unless `folder` holds one finished run with a usable model."""
     if runs := runs_inside(folder):
@@ -74,6 +79,11 @@ def check_whole_model(folder: Path) -> None:
         raise InputError(f"In {folder}, each client trained alone, so there is no one model.")
     if "personal" not in header.identity:
         return
+    if "sites" in header.identity:
+        raise InputError(
+            f"The personal tensors of {folder} stayed at the sites, so it has no one trained "
+            "model. Each site has its own, in the folder model/ inside the site's folder."
+        )
     if "privacy" in header.identity:
         raise InputError(
             f"{folder} is a private run with personal tensors, which stayed with the clients, so "

@@ -141,6 +141,13 @@ def module_of(reference: str) -> ModuleType:
                 _sources.setdefault(file, _contents(file))
 
 
+def home_of(reference: str) -> Path | None:
+    """Returns the user's folder that the code of `reference` is in, or None if it is installed."""
+    module = module_of(reference)
+    home = _home(sys.modules[module.__name__.partition(".")[0]])
+    return home if home in _set_aside else None
+
+
 def _users_file(name: str) -> Path | None:
     """Returns a module's file if it was imported from one of the user's folders, or else None."""
     top = sys.modules.get(name.partition(".")[0])

@@ -189,10 +189,10 @@ class OwnModels:
     def averaged(self, weights: Weights, memories: dict[int, State]) -> Weights:
         """Returns the server's model, with the mean of the clients' personal tensors.
 
-        The server's copies of those tensors are never trained. A private run keeps them all the
-        same, since the mean has no noise to protect it. Every rank must call this.
+        The server's copies of those tensors are never trained. Privacy for whole clients keeps them
+        all the same, since the mean has no noise to protect it. Every rank must call this.
         """
-        if not self._options.personal or self._options.privacy is not None:
+        if not self._options.personal or self._options.client_privacy:
             return weights
         kept = [memories[client] for client in sorted(memories)]
         names = [n for n in kept[0] if n == _PERSONAL or n.startswith("buffer/")] if kept else []
@@ -271,7 +271,7 @@ class OwnModels:
     def summary(self, scores: Sequence[Scores]) -> Scores:
         """Returns the history's entries, with a count of the clients that could not be scored."""
         unscored = sum(not scores[index] for index in self._tested)
-        return _summary(scores) | ({"client_untrained": unscored} if unscored else {})
+        return summarised(scores) | ({"client_untrained": unscored} if unscored else {})
 
     def _at(self, weights: Weights, memories: dict[int, State]) -> ClientModels:
         by_index = {self._population.ids[client]: kept for client, kept in memories.items()}
@@ -283,7 +283,7 @@ class OwnModels:
         return ClientModels(template, self._algorithm, weights, by_index, data, self._options)
 
 
-def _summary(scores: Sequence[Scores]) -> Scores:
+def summarised(scores: Sequence[Scores]) -> Scores:
     """Returns the mean, the worst tenth's mean and the standard deviation of each score."""
     record: Scores = {}
     for name, sign in (("loss", -1), ("accuracy", 1)):

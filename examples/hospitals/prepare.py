@@ -12,7 +12,9 @@ from pathlib import Path
 import pandas as pd
 
 source, folder = map(Path, sys.argv[1:])
-table = pd.read_csv(source).drop(columns=["id", "slope", "ca", "thal"]).dropna()
+table = pd.read_csv(source)
+table.loc[table.id == 304, "dataset"] = "Hungary"  # Cleveland has 303 patients, not 304.
+table = table.drop(columns=["id", "slope", "ca", "thal"]).dropna()
 table["disease"] = (table.pop(table.columns[-1]) > 0).map({False: "no", True: "yes"})
 folder.mkdir(parents=True)
 for hospital, patients in table.groupby("dataset"):

@@ -15,7 +15,9 @@ _PLACES = (b"line", b"row", b"file")
 
 @flags.for_settings("sheet", "encoding", "header")
 def predict(
-    run: Annotated[Path, Argument(metavar="RUN", help="The folder of a finished run.")],
+    run: Annotated[
+        Path, Argument(metavar="RUN", help="The folder of a finished run or a saved predictor.")
+    ],
     files: Annotated[
         list[Path],
         Argument(

@@ -89,6 +89,16 @@ def _opened_weights(path: Path) -> Iterator[Any]:
         raise InputError(f"{path} is missing or damaged, or not safetensors: {error}") from error
 
 
+def read_weights(path: Path) -> State:
+    with _opened_weights(path) as file:
+        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    with _opened_weights(path) as file:
+        return dict(file.metadata() or {})
+
+
 def omitted_weights(path: Path) -> FrozenWeights | None:
     """Describes the frozen weights that a file leaves out, or returns None if it is complete."""
     with _opened_weights(path) as file:
@@ -101,9 +111,7 @@ def load_weights(model: nn.Module, path: Path) -> None:
 
     Raises `InputError` if the file is damaged or does not fit.
     """
-    with _opened_weights(path) as file:
-        weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    own, omitted = model.state_dict(), omitted_weights(path)
+    weights, own, omitted = read_weights(path), model.state_dict(), omitted_weights(path)
     for name, expected in omitted.checksums.items() if omitted else ():
         if name not in own or checksum([own[name]]) != expected:
             raise InputError(

@@ -1,10 +1,10 @@
 """Predictions from a trained model on new examples."""
 
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fewsync.core.errors import FewsyncError, InputError
 from fewsync.core.storage import load_weights
@@ -15,8 +15,6 @@ from fewsync.runs.files import MODEL
 
 if TYPE_CHECKING:
     import pandas as pd
-
-_BATCH = 256
 
 
 class Predictor:
@@ -42,6 +40,8 @@ class Predictor:
     def __init__(self, model: nn.Module, encoder: Encoder | None) -> None:
         if not isinstance(encoder, Encoder | None):
             raise InputError(f"encoder must be a Splits' encoder, not {type(encoder).__name__}.")
+        if not isinstance(model, nn.Module):
+            raise InputError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
         self.model = model
         self.encoder = encoder
 
@@ -102,18 +102,40 @@ class Predictor:
         assert isinstance(self.encoder.target, Categories)
         return table.iloc[:, 1:].set_axis(list(self.encoder.target.labels), axis="columns")
 
+    def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Saves the model and the encoder in `folder`, for `fewsync.load` and `fewsync predict`.
+
+        A built-in model, or an `nn.Sequential` of torch's own layers, loads by itself. For any
+        other model, you pass the module or its code to `load`, since nothing is pickled. The
+        wrappers of DistributedDataParallel and `torch.compile` are not saved.
+
+        Under `torchrun`, one rank or every rank may call this. It returns once the file is whole.
+
+        Args:
+            folder: This is created if need be. It must not hold a run.
+            overwrite: Pass True to replace another predictor that was saved in `folder`. No other
+                file is ever replaced.
+
+        Raises:
+            InputError: If saving would lose a file, if the model does not fit the encoder, or if
+                the model is sharded.
+        """
+        from fewsync.experiments.saving import save
+
+        save(self.model, self.encoder, Path(folder).expanduser(), overwrite)
+
 
 def load(run: str | os.PathLike[str], model: nn.Module | str | None = None) -> Predictor:
-    """Returns a `Predictor` for a finished run. The training data is not needed.
+    """Returns a `Predictor` for a finished run, or from a folder that `Predictor.save` wrote.
 
-    A run made from Python stores its weights, but not how its examples were encoded. Its predictor
-    therefore has the trained `model`, and no `encoder`.
+    The training data is not needed. A run made from Python stores its weights, but not how its
+    examples were encoded. Its predictor therefore has the trained `model`, and no `encoder`.
 
     Args:
-        run: The run's folder.
+        run: The folder of the run or of the saved predictor.
         model: A module to load the weights into, or the ``module:function`` that builds one. You
-            must give this unless the run used a built-in model, because fewsync never runs code
-            merely because a folder names it.
+            must give this if the model is your own code, because fewsync never runs code merely
+            because a folder names it.
 
     Raises:
         InputError: If the run is private and has personal tensors, if it needs a `model`, or if
@@ -130,17 +152,21 @@ def load(run: str | os.PathLike[str], model: nn.Module | str | None = None) -> P
     """
     # These import pydantic, which `import fewsync` does without.
     from fewsync.experiments import trained
+    from fewsync.experiments.saving import restore
     from fewsync.experiments.user_code import find_model, is_code, not_trusted
     from fewsync.runs.descriptions import has_config, read_config
 
     folder = existing(run)
+    if saved := trained.read_saved(folder):
+        return Predictor(restore(folder, saved, model), saved.encoder)
     trained.check_trained(folder)
     trained.check_whole_model(folder)
     if not has_config(folder):
         if not isinstance(model, nn.Module):
             raise InputError(
                 f"{folder} was made from Python, so only your code knows its model and its data. "
-                "In Python, give the module to load the weights into: fewsync.load(run, MyModel())."
+                "In Python, give the module to load the weights into: fewsync.load(run, MyModel()). "
+                "For `fewsync predict`, save it with fewsync.Predictor(model, encoder).save(folder)."
             )
         load_weights(model, folder / MODEL)
         return Predictor(model, None)
@@ -171,6 +197,7 @@ def answers(
     import pandas as pd
 
     from fewsync.data.new_examples import read_new
+    from fewsync.experiments.saving import outputs_of
 
     if predictor.encoder is None:
         raise InputError(
@@ -182,7 +209,7 @@ def answers(
     if probabilities and not isinstance(target, Categories):
         raise InputError("The model predicts a quantity, so it has no probabilities.")
     inputs, places = read_new(examples, predictor.encoder, sheet, encoding, header)
-    outputs = _outputs(predictor.model, inputs, target.width)
+    outputs = outputs_of(predictor.model, inputs, target.width)
     if not (finite := outputs.isfinite().all(1)).all():
         place = places[int(finite.int().argmin())]
         raise FewsyncError(f"The model's answer for {places.name} {place} is not finite.")
@@ -191,25 +218,6 @@ def answers(
         return table
     names = [f"P({label})" for label in target.labels]
     return pd.concat([table, pd.DataFrame(outputs.softmax(1).numpy(), places, names)], axis=1)
-
-
-@torch.no_grad()
-def _outputs(model: nn.Module, inputs: Tensor, width: int) -> Tensor:
-    weight = next((each for each in model.parameters() if each.is_floating_point()), inputs)
-    device, dtype = weight.device, weight.dtype if inputs.is_floating_point() else inputs.dtype
-    modes = [(part, part.training) for part in model.modules()]
-    model.eval()
-    try:
-        # A model that squeezes its output drops the axis of a batch of one.
-        batches = [
-            model(x.to(device, dtype)).cpu().reshape(len(x), -1) for x in inputs.split(_BATCH)
-        ]
-    finally:
-        for part, mode in modes:  # Parents come first, and set their children too.
-            part.train(mode)
-    if batches[0].shape[1] != width:
-        raise InputError(f"The model gives {batches[0].shape[1]} scores an example, not {width}.")
-    return torch.cat(batches).double()
 
 
 def _indexed(table: "pd.DataFrame", examples: Any) -> "pd.DataFrame":

@@ -16,7 +16,7 @@ import fewsync.migration as migration
 from fewsync.adapters.batch import CPU
 from fewsync.core.errors import InputError
 from fewsync.core.seeding import Purpose, derive, preserved_generators, seed_globals
-from fewsync.core.storage import load_weights, omitted_weights
+from fewsync.core.storage import load_weights, omitted_weights, read_metadata
 from fewsync.core.version import FORMAT, check_format
 from fewsync.data.encoder import Encoder
 from fewsync.runs.comparison import ComparisonFolder
@@ -29,7 +29,9 @@ from fewsync.runs.descriptions import (
     read_outcome,
 )
 from fewsync.runs.discovery import runs_inside
-from fewsync.runs.files import ENCODER, MODEL
+from fewsync.runs.files import ENCODER, MODEL, blamed_on
+
+SAVED = "predictor"
 
 
 class _Versioned(BaseModel):
@@ -38,6 +40,34 @@ class _Versioned(BaseModel):
 
 class _Stored(_Versioned):
     encoder: Encoder
+
+
+class SavedPredictor(_Versioned):
+    """What `Predictor.save` stores beside the weights, in the metadata of their file."""
+
+    encoder: Encoder | None
+    code: str
+    """The model's class. It is only ever shown, and never imported."""
+    architecture: dict[str, Any] | None
+    """The model's layers, or None if only the user's code can build it."""
+    tied: list[list[str]]
+    """Groups of names in the state dict that are one tensor."""
+    outputs: list[float] | None
+    """The model's outputs for made-up inputs, which a restored model must give to `tolerance`."""
+    tolerance: float
+    checksum: int
+    parameters_checksum: int
+
+
+def read_saved(folder: Path) -> SavedPredictor | None:
+    """Returns the predictor that was saved in `folder`, or None for any other folder."""
+    path = folder / MODEL
+    if has_config(folder) or not path.is_file() or not (text := read_metadata(path).get(SAVED)):
+        return None
+    with blamed_on(path):
+        values = json.loads(text)
+        check_format(_Versioned.model_validate(values).format_version, path)
+        return SavedPredictor.model_validate(values)
 
 
 def encoder_text(encoder: Encoder) -> str:
@@ -84,7 +114,7 @@ def check_whole_model(folder: Path) -> None:
 
 
 def starting_encoder(start_from: str) -> Encoder | None:
-    """Returns the encoder of the run that `start_from` names.
+    """Returns the encoder of the run or saved predictor that `start_from` names.
 
     Returns None for bare weights or a run made from Python, which do not record how their data was
     encoded.
@@ -94,6 +124,8 @@ def starting_encoder(start_from: str) -> Encoder | None:
         raise InputError(f"start_from names {source}, but there is no such run or file.")
     if not source.is_dir():
         return None
+    if saved := read_saved(source):
+        return saved.encoder
     check_trained(source)
     return read_encoder(source) if has_config(source) else None
 

@@ -22,7 +22,10 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 
 # Child processes fork from a server that has paid for these imports once.
 multiprocessing.set_forkserver_preload(
-    ["torch", "torch._dynamo", "fewsync._api", "pytest", "dp_accounting", "transformers.trainer"]
+    [
+        *("torch", "torch._dynamo", "fewsync._api", "pytest", "dp_accounting"),
+        *("transformers.trainer", "fewsync.deployment.server", "fewsync.deployment.site"),
+    ]
 )
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import tomli_w
 
 from fewsync.algorithms.interface import takes_uploads
-from fewsync.core.errors import InputError
+from fewsync.core.errors import InputError, unknown_name
 from fewsync.core.version import FORMAT, __version__
 from fewsync.data.encoder import Encoder
 from fewsync.data.holdout import in_client_order
@@ -42,6 +42,7 @@ from fewsync.experiments.trained import (
     weights_file,
 )
 from fewsync.experiments.user_code import home_of, imported, is_code
+from fewsync.models.catalog import MODELS
 from fewsync.robust.aggregators import as_aggregator
 from fewsync.rounds.combiner import least_cohort
 from fewsync.runs.descriptions import config_path, has_config, read_config
@@ -105,6 +106,11 @@ def deploy(
     None for the default, which is to use them whenever there are enough sites.
     """
     host, sites = host_and_port(address)[0], _checked_names(sites)
+    if host in ("0.0.0.0", "::"):
+        raise InputError(
+            f"The sites cannot connect to {host}. Give the name or the address under which they "
+            "know the server. `fewsync serve --listen` can then listen on every interface."
+        )
     config, encoder, notes = _configuration(source, changes)
     is_secure = len(sites) >= MIN_SECURE_SITES if secure_sums is None else secure_sums
     _check_runs_at_sites(config, len(sites), is_secure)
@@ -210,6 +216,8 @@ def _check_runs_at_sites(config: RunConfig, sites: int, is_secure: bool) -> None
     """Refuses, by name, whatever has no meaning at real sites or cannot take secure sums."""
     options, algorithm = options_of(config), algorithm_of(config)
     options.check_client_count(sites)
+    if config.model is not None and not is_code(config.model) and config.model not in MODELS:
+        raise unknown_name("model", config.model, MODELS)
     cohort = options.clients_per_round or sites
     refused = {
         f"{config.algorithm} is a baseline of simulations": config.algorithm in BASELINES,

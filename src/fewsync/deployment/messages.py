@@ -2,11 +2,11 @@
 
 import json
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import safetensors.torch
 import torch
-from flwr.app import Array, ArrayRecord, RecordDict
+from flwr.app import ConfigRecord, RecordDict
 from torch import nn
 
 from fewsync.algorithms.interface import Round
@@ -18,6 +18,7 @@ from fewsync.engines.engine import Sent
 from fewsync.rounds.server import Broadcast
 from fewsync.simulation.state import Weights
 
+CHUNK_BYTES = 4 << 20
 AVERAGED = [Stat.LOSS, Stat.SQUARED_DISTANCE, Stat.CLIPPED]
 """The statistics of which a secure sum gives the server the weighted mean."""
 MAX_SUMMED = 2.0**30
@@ -37,23 +38,22 @@ class Content:
     """The names of further tensors, which the site already holds from an earlier request."""
 
     def to_record(self) -> RecordDict:
-        # Flower sends an array in chunks, so the size of these two is not limited.
+        text = bytearray(json.dumps([self.kind, self.fields, self.unchanged]).encode())
         copies = {
-            name: value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-            for name, value in self.tensors.items()
+            f"tensor/{name}": v.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+            for name, v in self.tensors.items()
         }
-        parts = {
-            "json": json.dumps([self.kind, self.fields, self.unchanged]).encode(),
-            "safetensors": safetensors.torch.save(copies),
-        }
-        arrays = {name: Array("uint8", (len(data),), name, data) for name, data in parts.items()}
-        return RecordDict({"content": ArrayRecord(arrays)})
+        data = safetensors.torch.save(copies | {"json": torch.frombuffer(text, dtype=torch.uint8)})
+        # Each of Flower's objects takes a request, and a `ConfigRecord` is one where an array is 3.
+        starts = range(0, len(data), CHUNK_BYTES)
+        return RecordDict({str(n): ConfigRecord({"": data[n : n + CHUNK_BYTES]}) for n in starts})
 
     @classmethod
     def from_record(cls, record: RecordDict) -> "Content":
-        arrays = record.array_records["content"]
-        kind, fields, unchanged = json.loads(arrays["json"].data)
-        return cls(kind, fields, safetensors.torch.load(arrays["safetensors"].data), unchanged)
+        chunks = (cast(bytes, record.config_records[n][""]) for n in sorted(record, key=int))
+        tensors = safetensors.torch.load(b"".join(chunks))
+        kind, fields, unchanged = json.loads(tensors["json"].numpy().tobytes())
+        return cls(kind, fields, under("tensor", tensors), unchanged)
 
 
 def model_identity(model: nn.Module) -> list[Any]:

@@ -212,7 +212,13 @@ class StudyRun:
             raise DivergedError(failure)
         fields["engine"] = " and ".join(sorted({each["engine"] for each in sites.started.values()}))
         fields["sizes"] = [each["examples"] for each in sites.started.values()]
-        fields["scores"] = self._scores(weights, number)
+        fields["scores"] = scores = self._scores(weights, number)
+        splits = {split for own in scores for split in own}
+        if few := [name for name, own in zip(sites.names, scores, strict=True) if splits - {*own}]:
+            logger.warning(
+                "The scores leave out %s, whose held-out rows are too few to report on.",
+                ", ".join(few),
+            )
         self._save()
 
     def _step(self) -> tuple[RunState, Record]:
@@ -223,6 +229,7 @@ class StudyRun:
             record["epsilon"] = self._runner.aggregation.epsilon(state.round)
         elif privacy is not None:
             record["epsilon"] = max((epsilon for epsilon, _ in sites.spent.values()), default=0.0)
+            del record["gradient_evaluations"]  # The sites do not send it.
         if privacy is not None and privacy.repeatable:
             record["privacy"] = NOT_PRIVATE
         return state, record

@@ -225,7 +225,7 @@ class Site:
         loss = trained.stats[Stat.LOSS]
         record = {"round": number, "seconds": time.perf_counter() - began} | self._scores
         self._show(record | ({} if math.isnan(loss) else {"train_loss": loss}))
-        if self._client.options.privacy is not None:  # A count of steps would reveal the size.
+        if self._client.options.example_privacy:  # A count of steps would reveal the size.
             stats = [0 if n == Stat.GRADIENTS else value for n, value in enumerate(trained.stats)]
             trained = trained._replace(stats=stats)
         if not self._study.about.secure_sums:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 import uvicorn
+from anyio.to_thread import current_default_thread_limiter
 from flwr.app import Message
 from flwr.app.message import remove_content_from_message
 from flwr.common.constant import (
@@ -30,14 +31,16 @@ from flwr.supercore.inflatable.inflatable_object import (
     no_object_id_recompute,
 )
 from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
+from flwr.supercore.object_store import ObjectStore
 from flwr.supercore.task_identity import TaskIdentity
+from flwr.superlink.federation import FederationManager
 from flwr.superlink.main import create_app
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from fewsync.core.errors import FewsyncError, InputError
 from fewsync.deployment.credentials import CERTIFICATE, SERVER_KEY
-from fewsync.deployment.messages import Content
+from fewsync.deployment.messages import CHUNK_BYTES, Content
 from fewsync.deployment.study import Study
 
 _ADMITTED = {
@@ -47,21 +50,50 @@ _ADMITTED = {
         *("pull-object", "push-object", "confirm-message-received"),
     )
 }
-_MAX_REQUEST_BYTES = 16 << 20
-"""Flower reads a whole request before it authenticates it. Its chunks of arrays have 5 MiB."""
+_MAX_REQUEST_BYTES = 2 * CHUNK_BYTES
+"""Flower reads a whole request before it authenticates it, so a stranger's must be bounded."""
 _FOR_EVER = 1e9
-_POLL_SECONDS, _SILENT_SECONDS, _REMINDER_SECONDS = 0.01, 6, 60
+_POLL_SECONDS, _HELD_SECONDS, _SILENT_SECONDS, _REMINDER_SECONDS = 0.005, 10, 6, 60
 
 
 class _State(InMemoryLinkState):
-    """Flower's state of a SuperLink, in which a node that was killed can come back at once."""
+    """Flower's state of a SuperLink, in which nodes need not poll, and can come back at once."""
 
-    heard_at: dict[int, float]
+    def __init__(self, manager: FederationManager, store: ObjectStore) -> None:
+        super().__init__(manager, store)
+        self.heard_at: dict[int, float] = {}
+        self._changed = threading.Condition(self.lock)
+        self._pulls: dict[int, object] = {}
+        """For each node, the one pull that may take its next request."""
+
+    def get_message_ins(
+        self, node_id: int, limit: int | None, *, run_id: int | None = None
+    ) -> list[Message]:
+        """Holds a node's pull for a while, and answers as soon as there is a request for it."""
+        deadline, pull = time.monotonic() + _HELD_SECONDS, object()
+        with self._changed:
+            self._pulls[node_id] = pull
+            while self._pulls.get(node_id) is pull:
+                found = super().get_message_ins(node_id, limit, run_id=run_id)
+                if found or not self._changed.wait(deadline - time.monotonic()):
+                    return found
+        return []
+
+    def store_message_ins(self, message: Message) -> str | None:
+        with self._changed:
+            self._changed.notify_all()
+            return super().store_message_ins(message)
+
+    def release_pulls(self) -> None:
+        with self._changed:
+            self._pulls.clear()
+            self._changed.notify_all()
 
     def activate_node(self, node_id: int, heartbeat_interval: float) -> bool:
         with self.lock:
             self.deactivate_node(node_id)  # Flower would first wait a minute for its heartbeats.
             self.withdraw(node_id)
+            self._pulls.pop(node_id, None)  # The process that made that pull is gone.
             self.heard_at[node_id] = time.monotonic()
             return super().activate_node(node_id, HEARTBEAT_INTERVAL_INF)
 
@@ -164,8 +196,11 @@ class SuperLink:
         self._state.store_message_ins(remove_content_from_message(message))
 
 
-def _for_nodes_only(app: ASGIApp) -> ASGIApp:
+def _for_nodes_only(app: ASGIApp, nodes: int) -> ASGIApp:
     async def filtered(scope: Scope, receive: Receive, send: Send) -> None:
+        current_default_thread_limiter().total_tokens = (
+            40 + 2 * nodes
+        )  # A held pull takes a thread.
         headers = dict(scope["headers"])
         length = headers.get(b"content-length", b"")
         is_bounded = length.isdigit() and int(length) <= _MAX_REQUEST_BYTES
@@ -186,10 +221,10 @@ def superlink(
     app = create_app()
     factory = app.state.linkstate_factory
     state = _State(factory.federation_manager, factory.objectstore_factory.store())
-    factory.state_instance, state.heard_at, app.state.enable_supernode_auth = state, {}, True
+    factory.state_instance, app.state.enable_supernode_auth = state, True
     link = SuperLink(state, study.public_keys, say)
     config = uvicorn.Config(
-        _for_nodes_only(app),
+        _for_nodes_only(app, len(study.public_keys)),
         ssl_certfile=study.folder / CERTIFICATE,
         ssl_keyfile=study.folder / SERVER_KEY,
         lifespan="off",
@@ -212,6 +247,7 @@ def superlink(
             yield link
         finally:
             server.should_exit = True
+            state.release_pulls()
             thread.join(5)
 
 

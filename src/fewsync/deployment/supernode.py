@@ -45,7 +45,7 @@ from fewsync.deployment.study import Study
 
 _HEARTBEAT_SECONDS = 2
 _TIMEOUT_SECONDS = 120
-"""This is how long one of Flower's chunks of 5 MiB may stall, on a slow link."""
+"""This is how long a chunk of a message may stall, on a slow link."""
 
 
 class Disconnected(Exception):
@@ -67,10 +67,9 @@ class SuperNode:
             self._send(reply)
 
     def _receive(self) -> Message:
-        client, node, began = self._client, self._node, time.monotonic()
+        client, node = self._client, self._node
         while not (pulled := client.PullMessages(PullMessagesRequest(node=node))).messages_list:
-            # Polling slows down with the wait, to which it then adds a fifth at most.
-            time.sleep(min(1, max(0.02, (time.monotonic() - began) / 5)))
+            time.sleep(0.1)  # The server has already held the pull for as long as it could.
         run, tree = pulled.messages_list[0].metadata.run_id, pulled.message_object_trees[0]
         message = pull_and_inflate_object_from_tree(
             tree,

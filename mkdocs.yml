@@ -26,6 +26,8 @@ nav:
       - data.md
       - tables.md
       - predicting.md
+      - hospitals.md
+      - secure-sums.md
       - privacy.md
       - robustness.md
       - personalisation.md

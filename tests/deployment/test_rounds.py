@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -132,13 +133,16 @@ def test_crashes_at_random_moments_change_nothing(settings):
     deploy(f"{SETTINGS} {settings}")
     shutil.copytree("study", "calm")
     run_study("calm", "simulated")
-    rng, killed = random.Random(2), []
+    rng, replies = random.Random(0), Counter()
+    fatal = {(site, n) for site in SITES for n in rng.sample(range(1, 14), 2)}
+    fatal |= {("server", n) for n in rng.sample(range(1, 50), 3)}
 
     def crashes(who):
-        return rng.random() < 0.04 and not killed.append(who)
+        replies[who] += 1
+        return (who, replies[who]) in fatal
 
     run_study(crashes=crashes)
-    assert {"server", *SITES} == set(killed)
+    assert all(replies[who] > n for who, n in fatal)
     assert_close_weights("real", "simulated", tolerance=0)
     assert_same_history()
 

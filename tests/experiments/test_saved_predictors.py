@@ -97,7 +97,9 @@ def test_a_class_of_ones_own_reaches_the_command(encoder):
     TABLE.to_csv("t.csv", index=False)
     assert "__main__:Own" in fewsync("predict m t.csv", code=2)
     fewsync("predict m t.csv --model own_class.py:Own --probabilities --out p.csv")
-    np.testing.assert_allclose(pd.read_csv("p.csv").iloc[:, 2:], predictor.predict_proba(TABLE), 1e-9)
+    np.testing.assert_allclose(
+        pd.read_csv("p.csv").iloc[:, 2:], predictor.predict_proba(TABLE), 1e-9
+    )
     with pytest.raises(InputError, match="gives other outputs"):
         load("m", own(power=2))
     with pytest.raises(InputError, match="does not fit"):

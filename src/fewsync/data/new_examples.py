@@ -88,7 +88,7 @@ def _rows(
         table = _renumbered(table, known.unnamed, target)
     with with_warning(table.warning):
         reader = NumberReader(table, known.decimal_mark)
-        features = encode_columns(table.columns, known, reader, to_predict=True)
+        features = encode_columns(table.columns, known, reader, use="prediction")
     remarks = warnings(features, are_known=True)
     for note in (*(table.notes if options.header else table.notes[1:]), *remarks):
         logger.warning(note)

@@ -19,7 +19,7 @@ from fewsync.data.preprocessing.pipeline import preprocess
 from fewsync.data.raw import Cells, Images, Labels, Numbers, RawData, RunningText, Targets, Windows
 from fewsync.data.reader import read_raw
 from fewsync.data.spellings import fold, match
-from fewsync.data.splits import Mask, Owners, Splits
+from fewsync.data.splits import Mask, Splits
 
 
 def read_site(source: Any, options: ReadOptions, site: str) -> Splits:
@@ -36,12 +36,8 @@ def read_site(source: Any, options: ReadOptions, site: str) -> Splits:
         raise InputError("A site needs the study's encoder, or its features would be its own.")
     options = at_site(source, options, site)
     raw = own_examples(source, options)
-    if isinstance(raw, RawData):
-        with with_warning(raw.warning):
-            return preprocess(raw, options)
-    splits = preprocess(raw, options)
-    train, test = (np.zeros(len(targets), np.int64) for _, targets in (splits.train, splits.test))
-    return replace(splits, owners=Owners((site,), train, test))
+    with with_warning(raw.warning if isinstance(raw, RawData) else ""):
+        return preprocess(raw, options)
 
 
 def at_site(source: Any, options: ReadOptions, site: str) -> ReadOptions:
@@ -64,22 +60,26 @@ def own_examples(source: Any, options: ReadOptions) -> RawData | RunningText:
     assert options.site is not None
     raw = read_raw(source, options)
     if isinstance(raw, RunningText):
-        return raw
+        if raw.clients:
+            index = _index_of(options.site, tuple(name for name, _ in raw.clients))
+            start = sum(length for _, length in raw.clients[:index])
+            raw = replace(raw, train=raw.train[start : start + raw.clients[index][1]])
+        return replace(raw, clients=[(options.site, len(raw.train))])
     if raw.clients is None:
         raw = replace(raw, clients_are_files=options.client_column is None)
     else:
-        raw = _taken(raw, raw.clients.codes == _index_of(options.site, raw.clients))
+        raw = _taken(raw, raw.clients.codes == _index_of(options.site, raw.clients.names))
     return replace(raw, clients=Labels((options.site,), np.zeros(_count(raw), np.int64)))
 
 
-def _index_of(site: str, clients: Labels) -> int:
-    (index,) = match([site], Categories("", clients.names))
+def _index_of(site: str, clients: tuple[str, ...]) -> int:
+    (index,) = match([site], Categories("", clients))
     if index < 0:
-        alike = [at for at, name in enumerate(clients.names) if fold(name) == fold(site)]
+        alike = [at for at, name in enumerate(clients) if fold(name) == fold(site)]
         if len(alike) != 1:
             raise InputError(
                 f"No example belongs to the site {site!r}. The data has the clients "
-                f"{listing(clients.names)}. Give this site's own file, or write its name as the "
+                f"{listing(clients)}. Give this site's own file, or write its name as the "
                 "study does."
             )
         (index,) = alike

@@ -114,6 +114,8 @@ class RunningText:
     train: str
     test: str | None = None
     notes: Sequence[str] = ()
+    clients: Sequence[tuple[str, int]] = ()
+    """If `train` is several clients' texts, one after another, each one's name and length."""
 
 
 def targets_in(array: NDArray[Any]) -> Targets:

@@ -105,17 +105,18 @@ def read(
     refused. The message gives the cell's position or, for `.xls` and `.xlsb`, advises you to save
     the file as `.xlsx`.
 
-    **A folder with one file for each client** may hold tables, NPZ files or LIBSVM files. Each file
-    may also be in a subfolder of its own. Scales, categories and classes are computed from all the
-    files together. Tables may differ in format, and in the order and case of their column names.
-    The folder is refused if some files lack a column that you do not `ignore`, if the files are
-    named like `train.csv` and `test.csv`, or if the clients share no class. Each file holds out the
-    same test rows as it would if it were read alone.
+    **A folder with one file for each client** may hold tables, NPZ files, LIBSVM files or `.txt`
+    files of running text. Each file may also be in a subfolder of its own. Scales, categories and
+    classes are computed from all the files together. Tables may differ in format, and in the order
+    and case of their column names. The folder is refused if some files lack a column that you do
+    not `ignore`, if the files are named like `train.csv` and `test.csv`, or if the clients share no
+    class. Each file holds out the same test rows as it would if it were read alone.
 
     **A folder of images** has a subfolder for each class, either directly or inside `train/`. With
     `train/`, the test set comes from `test/`, or else from `val/`. Images are rotated according to
     their EXIF tag, and transparent areas become white. All images are resized to the commonest
     size, scaled down to at most 64 pixels a side. They get one channel if all of them are grey.
+    With `client_column="folder"`, each subfolder is a client, and is laid out in this way.
 
     **NPZ files** hold the inputs under the key `x`, `inputs`, `features`, `images` or `data`, and
     the targets, which may be one-hot, under `y`, `targets` or `labels`. They may also hold client
@@ -145,6 +146,7 @@ def read(
         target: This names the column or NPZ key to predict. A table's column may be named in upper
             or lower case. Rows with an empty target are left out, and the notes count them.
         client_column: This names the column or NPZ key that says which client owns each example.
+            For a folder that has a subfolder of images for each client, it is "folder".
         ignore: These columns are not used as inputs. A second outcome is a typical example.
         task: This is "classification" or "regression", and by default is inferred from the targets.
             Text, and codes such as `007` in a table, mean classification. Fractions mean
@@ -253,17 +255,20 @@ def _read_folder(folder: Path, options: ReadOptions) -> RawData | RunningText:
     # Folders of images may have tables beside their classes.
     if sites and not has_classes(folder):
         return _read_sites(folder, sites, options)
+    if (texts := files_by_client(folder, (".txt", ".text"))) and not has_classes(folder):
+        return _read_sites(folder, texts, options)
     return read_folders(folder, options)
 
 
-def _read_sites(folder: Path, files: list[tuple[str, Path]], options: ReadOptions) -> RawData:
+def _read_sites(
+    folder: Path, files: list[tuple[str, Path]], options: ReadOptions
+) -> RawData | RunningText:
     first_for = {_reader_of(path): path for _, path in reversed(files)}
     if len(first_for) > 1:
         names = " and ".join(sorted(path.name for path in first_for.values()))
         raise InputError(f"{folder} has {names}, which cannot be clients of one data set.")
     (reader,) = first_for
-    assert reader is not None
-    return reader(as_sites(folder, files), options)
+    return (reader or read_text)(as_sites(folder, files), options)
 
 
 def _read_file(path: Path, options: ReadOptions) -> RawData | RunningText:
@@ -275,7 +280,7 @@ def _read_file(path: Path, options: ReadOptions) -> RawData | RunningText:
             return reader({options.site: path}, options)  # As in a folder, with no NAME.t.
         return reader(path, options)
     if plain_suffix(path) in _TEXTS:
-        return read_text(path, options)
+        return read_text(path if options.site is None else {options.site: path}, options)
     raise InputError(
         f"Cannot tell how to read {path}. Give a table (.csv, .tsv, .xlsx, .parquet), arrays "
         "(.npz), a LIBSVM file, running text (.txt), or a folder: with one file per client, of "
@@ -286,7 +291,7 @@ def _read_file(path: Path, options: ReadOptions) -> RawData | RunningText:
 def _reader_of(path: Path) -> Callable[[Path | Sites, ReadOptions], RawData] | None:
     """Returns the reader for a table, an NPZ file or a LIBSVM file, or None for any other file.
 
-    These are the formats that a folder with one file for each client may hold.
+    These formats and running text are what a folder with one file for each client may hold.
     """
     suffix = plain_suffix(path)
     if suffix in _TABLES:

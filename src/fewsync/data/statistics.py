@@ -1,18 +1,20 @@
-"""The statistics that a site may send in place of its rows, and how they add up over the sites."""
+"""Declares all that a site sends in place of its rows, and computes and adds up its statistics."""
 
+import math
 from collections.abc import Sequence
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from fewsync.data.encoder import chunks
+from fewsync.data.encoder import MAX_CLASSES, MAX_FEATURES, Label, chunks
 
 MIN_ROWS = 5
 """A site withholds any category or statistic that covers fewer of its rows than this."""
 
 Count = Annotated[int, Field(ge=0, le=10**12)]
+_Unusable = Literal["dates or times", "neither numbers nor text", "row numbers"]
 
 
 class Message(BaseModel):
@@ -38,6 +40,93 @@ class Moments(Message):
         if not len(self.counts) == len(self.means) == len(self.squares):
             raise ValueError("its counts, means and squares differ in length")
         return self
+
+
+class ColumnSummary(Message):
+    """What a site sends about one column."""
+
+    kind: Literal["numbers", "text", "empty", "withheld"] | _Unusable
+    empty: Count = 0
+    """The number of training rows in which the column is empty, or `min_rows` for a few."""
+    moments: Moments | None = None
+    """The statistics of numbers, or of text such as "70 kg", which may prove to be numbers."""
+    unit: str = ""
+    whole: bool = False
+    """Whether the numbers are all whole, so that they may be codes."""
+    unique: bool = False
+    """Whether no value repeats."""
+    categories: dict[str, Count] = Field(default_factory=dict)
+    """The number of training rows in each category that is not withheld."""
+    withheld: bool = False
+    """Whether any category is withheld."""
+
+    @model_validator(mode="after")
+    def _check_moments(self) -> Self:
+        if (self.kind == "numbers" or self.moments) and (
+            self.moments is None or len(self.moments.counts) != 1
+        ):
+            raise ValueError("it needs the statistics of exactly one feature")
+        return self
+
+
+class QuantitySummary(Message):
+    kind: Literal["quantities"] = "quantities"
+    moments: Moments
+    unit: str = ""
+
+    @model_validator(mode="after")
+    def _check_moments(self) -> Self:
+        if len(self.moments.counts) != 1:
+            raise ValueError("it needs the statistics of exactly one feature")
+        return self
+
+
+class ClassSummary(Message):
+    kind: Literal["classes"] = "classes"
+    classes: list[tuple[Label, Count]] = Field(max_length=MAX_CLASSES)
+    withheld: bool = False
+    withheld_rows: Count = 0
+    """The number of examples in withheld classes, rounded down to a multiple of `min_rows`."""
+    declared: bool = False
+    """Whether the source lists its classes apart from its rows. They then have no counts."""
+
+
+class TableSummary(Message):
+    kind: Literal["a table"] = "a table"
+    columns: list[tuple[str, ColumnSummary]]
+    ignored: list[str]
+    """The names in the option `ignore` that are columns at this site."""
+    unnamed: Count
+    decimal_mark: Literal[".", ",", ""]
+
+
+class ArraySummary(Message):
+    kind: Literal["arrays", "arrays of pixels", "image files", "LIBSVM"]
+    shape: list[Annotated[int, Field(gt=0, le=MAX_FEATURES)]] = Field(min_length=1, max_length=32)
+    moments: Moments
+    bright: bool = False
+    """Whether enough images reach `HALF_BRIGHT` to show that their levels go up to 255."""
+    first_index: Literal[0, 1] = 0
+
+    @model_validator(mode="after")
+    def _check_moments(self) -> Self:
+        features = self.shape[0] if len(self.shape) == 3 else math.prod(self.shape)
+        if len(self.moments.counts) != features or math.prod(self.shape) > MAX_FEATURES:
+            raise ValueError("its statistics do not fit its shape")
+        return self
+
+
+class TextSummary(Message):
+    kind: Literal["text"] = "text"
+    window: Annotated[int, Field(gt=0, le=MAX_FEATURES)]
+
+
+class Summary(Message):
+    min_rows: Annotated[int, Field(gt=0)]
+    rows: Count
+    target_name: str = ""
+    target: Annotated[QuantitySummary | ClassSummary, Field(discriminator="kind")]
+    inputs: Annotated[TableSummary | ArraySummary | TextSummary, Field(discriminator="kind")]
 
 
 class Scales(NamedTuple):

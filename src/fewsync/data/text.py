@@ -7,6 +7,7 @@ import io
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,12 @@ from torch import Tensor
 from fewsync.core.errors import InputError
 from fewsync.data.encoder import MAX_CLASSES, Categories, Characters, Encoder
 from fewsync.data.files import check_memory, read_plain, reading, wrong_encoding
+from fewsync.data.holdout import in_client_order
 from fewsync.data.notes import counted
 from fewsync.data.options import ReadOptions
 from fewsync.data.partition import rows_by_owner
 from fewsync.data.raw import Labels, RunningText, Windows
-from fewsync.data.splits import Owners, Splits
+from fewsync.data.splits import Indices, Owners, Splits
 
 Codes = NDArray[np.unsignedinteger]
 """Unicode code points, in the narrowest type that holds them."""
@@ -34,11 +36,18 @@ MAX_TEST_WINDOWS = 10_000
 _MIN_PASSAGE_LENGTH = 16
 
 
-def read_text(path: Path, options: ReadOptions) -> RunningText:
+def read_text(source: Path | dict[str, Path], options: ReadOptions) -> RunningText:
+    """Reads a text file, or a dict from client names to text files."""
+    path = source if isinstance(source, Path) else next(iter(source.values()))
     because = f"{path.name} is read as running text (a table's name ends in .csv or .tsv)"
     options.allow_only("encoding", because=because)
     options.check_one_encoding()
-    return RunningText(text_in(path, options.encoding))
+    if isinstance(source, Path):
+        return RunningText(text_in(path, options.encoding))
+    texts = {name: text_in(source[name], options.encoding) for name in in_client_order(source)}
+    clients = [(name, len(text)) for name, text in texts.items()]
+    note = f"Each of {len(texts):,} files is a client."
+    return RunningText("".join(texts.values()), None, [note] * (len(texts) > 1), clients)
 
 
 def text_in(path: Path, encoding: str | None) -> str:
@@ -110,45 +119,39 @@ def next_character(windows: Codes, following: NDArray[Any]) -> tuple[Windows, La
 def cut_into_windows(text: RunningText, options: ReadOptions) -> Splits:
     """Cuts running text into training and test windows, each with the next character as target.
 
-    If there is no test text, the end of the text is used for testing. No window spans the cut.
+    If there is no test text, the end of each client's text is used for testing. No window spans a
+    cut.
     """
     if options.task == "regression":
         options.refuse("task", because="the targets are characters")
-    options.refuse("max_clients", because="running text has no natural clients")
-    train, test = text.train, text.test
-    if test is None:
-        cut = len(train) - round(options.test_share * len(train))
-        train, test = train[:cut], train[cut:]
-        origin = f"the last {options.test_share * 100:g}% of the text"
-    else:
-        options.refuse("test_share", because="the data has a test set of its own")
-        origin = "the test text"
+    options.refuse("max_clients", because="running text is always read whole")
+    passages, origin = _passages(text, options)
     warnings = []
     if isinstance(known := options.known_target, Categories) and known.partial:
-        unlisted = dict.fromkeys(map(ord, set(train + test).difference(known.labels)))
-        length = len(train) + len(test)
-        train, test = train.translate(unlisted), test.translate(unlisted)
-        if count := length - len(train) - len(test):
-            warnings.append(
-                f"Left out {counted(count, 'character')} that the schema does not list."
+        whole = text.train + (text.test or "")
+        unlisted = dict.fromkeys(map(ord, set(whole).difference(known.labels)))
+        passages = [(a.translate(unlisted), b.translate(unlisted)) for a, b in passages]
+        if count := len(whole) - sum(len(a) + len(b) for a, b in passages):
+            warnings.append(f"Left out {counted(count, 'character')} that the schema lacks.")
+    names = tuple(name for name, _ in text.clients)
+    for name, (train, test) in zip(names or [""], passages, strict=True):
+        if min(len(train), len(test)) <= WINDOW:
+            raise InputError(
+                f"The text{f' of {name}' if name else ''} is too short: training and testing each "
+                f"need more than {WINDOW} characters, and have {len(train):,} and {len(test):,}."
             )
-    if min(len(train), len(test)) <= WINDOW:
-        raise InputError(
-            f"The text is too short: training and testing each need more than {WINDOW} "
-            f"characters, and have {len(train):,} and {len(test):,}."
-        )
-    # The windows are views here, but are copied when they are shared among clients.
-    check_memory((len(train), WINDOW), item_bytes=1)
-    codes = code_points(train), code_points(test)
-    symbols = symbols_in(*codes)
+    # One text's windows are views here, but are copied when they are shared among clients.
+    check_memory((sum(len(train) for train, _ in passages), WINDOW), item_bytes=1)
+    codes = [(code_points(train), code_points(test)) for train, test in passages]
+    symbols = symbols_in(*chain(*codes))
     if isinstance(known, Categories):
         if options.known_inputs != Characters((WINDOW,)):
             raise InputError(f"Running text is always cut into windows of {WINDOW} characters.")
         symbol_indices(symbols, known)  # Raises an error for an unknown character.
         symbols = tuple(map(str, known.labels))
-    training, testing = (torch.from_numpy(tokens(part, symbols)) for part in codes)
-    stride = -(-(len(test) - WINDOW) // MAX_TEST_WINDOWS)
-    train_pair, test_pair = _windows(training, stride=1), _windows(testing, stride)
+    training = [_windows(tokens(train, symbols), len(train)) for train, _ in codes]
+    testing = [_windows(tokens(test, symbols), MAX_TEST_WINDOWS) for _, test in codes]
+    train_pair, test_pair = _joined(training), _joined(testing)
     notes = (
         *text.notes,
         *warnings,
@@ -158,8 +161,37 @@ def cut_into_windows(text: RunningText, options: ReadOptions) -> Splits:
         f"spread evenly over {origin}.",
     )
     encoder = Encoder(Characters((WINDOW,)), known or Categories("", symbols))
-    splits = Splits(train_pair, test_pair, len(symbols), "lstm", symbols, None, notes, encoder)
+    owners = Owners(names, _owners(training), _owners(testing)) if names else None
+    splits = Splits(train_pair, test_pair, len(symbols), "lstm", symbols, owners, notes, encoder)
     return replace(splits, warnings=tuple(warnings))
+
+
+def _passages(text: RunningText, options: ReadOptions) -> tuple[list[tuple[str, str]], str]:
+    """Returns each client's training and test text, and a phrase for the notes on the latter."""
+    if text.test is not None:
+        options.refuse("test_share", because="the data has a test set of its own")
+        return [(text.train, text.test)], "the test text"
+    passages, start = [], 0
+    for _, length in text.clients or [("", len(text.train))]:
+        end = start + length
+        cut = end - round(options.test_share * length)
+        passages.append((text.train[start:cut], text.train[cut:end]))
+        start = end
+    return (
+        passages,
+        f"the last {options.test_share * 100:g}% of {'each' if text.clients else 'the'} text",
+    )
+
+
+def _joined(pairs: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    if len(pairs) == 1:
+        return pairs[0]
+    windows, following = zip(*pairs, strict=True)
+    return torch.cat(windows), torch.cat(following)
+
+
+def _owners(pairs: list[tuple[Tensor, Tensor]]) -> Indices:
+    return np.repeat(np.arange(len(pairs)), [len(following) for _, following in pairs])
 
 
 def symbol_indices(symbols: Sequence[str], known: Categories) -> NDArray[np.signedinteger]:
@@ -173,7 +205,9 @@ def symbol_indices(symbols: Sequence[str], known: Categories) -> NDArray[np.sign
     return indices
 
 
-def _windows(text: Tensor, stride: int) -> tuple[Tensor, Tensor]:
+def _windows(indices: NDArray[Any], most: int) -> tuple[Tensor, Tensor]:
+    """Returns up to `most` evenly spread windows, and the character after each."""
+    text, stride = torch.from_numpy(indices), -(-(len(indices) - WINDOW) // most)
     return text[:-1].unfold(0, WINDOW, stride), text[WINDOW::stride].long()
 
 

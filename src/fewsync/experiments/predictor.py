@@ -165,8 +165,9 @@ def load(run: str | os.PathLike[str], model: nn.Module | str | None = None) -> P
         if not isinstance(model, nn.Module):
             raise InputError(
                 f"{folder} was made from Python, so only your code knows its model and its data. "
-                "In Python, give the module to load the weights into: fewsync.load(run, MyModel()). "
-                "For `fewsync predict`, save it with fewsync.Predictor(model, encoder).save(folder)."
+                "In Python, give the module to load the weights into: "
+                "fewsync.load(run, MyModel()). For `fewsync predict`, save that model with "
+                "fewsync.Predictor(model, encoder).save(folder)."
             )
         load_weights(model, folder / MODEL)
         return Predictor(model, None)

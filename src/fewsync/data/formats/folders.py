@@ -14,26 +14,48 @@ from fewsync.data.raw import Images, Labels, RawData
 Classes = dict[str, list[File]]
 
 TRAIN, TEST, VALIDATION = "train(ing)?", "test(ing)?", "val(id(ation)?)?|dev"
+_BY_FOLDER = "folder"
+_ONLY_BY_FOLDER = (
+    f"the data is folders of pictures (client_column={_BY_FOLDER!r} makes each subfolder a client)"
+)
 
 
 def read_folders(root: Path, options: ReadOptions) -> RawData:
-    train, test, note = _find(root, fewest=2 if options.site is None else 1)
-    options.allow_only(because="the data is folders of pictures")
-    if unknown := sorted(test.keys() - train.keys()):
+    """Reads a folder of classes or, if `client_column` says so, one such folder for each client."""
+    by_client = options.client_column == _BY_FOLDER
+    options.allow_only(*["client_column"] * by_client, because=_ONLY_BY_FOLDER)
+    homes = {folder.name: folder for folder in subfolders(root)} if by_client else {"": root}
+    if options.site is not None:
+        own = homes.get(options.site)
+        homes = {options.site: own if own and subfolders(own) else root}
+    has_clients = by_client or options.site is not None
+    found = {name: _find(home, 1 if has_clients else 2) for name, home in homes.items()}
+    names = {name for train, _, _ in found.values() for name in train}
+    tested = {name for _, test, _ in found.values() for name in test}
+    if (unknown := sorted(tested - names)) and options.site is None:
         raise InputError(f"In {root}, the class {unknown[0]!r} has test pictures but no others.")
-    names = tuple(sorted(train))
+    if len(names) < 2 and options.site is None:
+        raise InputError(f"The clients in {root} need at least two classes among them.")
+    with_tests = [name for name, (_, test, _) in found.items() if test]
+    if 0 < len(with_tests) < len(found):
+        raise InputError(f"In {root}, {with_tests[0]} has a test set, but other clients have none.")
+    ordered = tuple(sorted(names | tested))
     rows = [
-        (file, label, is_test)
+        (file, label, is_test, client)
+        for client, (train, test, _) in enumerate(found.values())
         for is_test, classes in enumerate([train, test])
-        for label, name in enumerate(names)
+        for label, name in enumerate(ordered)
         for file in classes.get(name, [])
     ]
-    files, labels, is_test = zip(*rows, strict=True)
+    files, labels, is_test, owners = zip(*rows, strict=True)
+    note = found[""][2] if "" in found else "Each client has a folder for each of its classes."
     return RawData(
         Images(files, str(root)),
-        Labels(names, np.array(labels)),
-        np.array(is_test, np.bool_) if test else None,
+        Labels(ordered, np.array(labels)),
+        np.array(is_test, np.bool_) if with_tests else None,
+        Labels(tuple(found), np.array(owners)) if has_clients else None,
         notes=[note, *_left_out(root, {file.path for file in files})],
+        clients_are_files=has_clients,
     )
 
 
@@ -66,7 +88,7 @@ def _find(root: Path, fewest: int = 2) -> tuple[Classes, Classes, str]:
             f"Found no data set in {root}. Pictures need a folder for each of at least two "
             "classes, such as cat/ and dog/ or train/cat/ and train/dog/. LEAF's layout needs "
             "JSON files in train/. A folder with one file per client needs at least two tables, "
-            "NPZ files or .libsvm files. For a single table, NPZ, LIBSVM or text file, give the "
+            "NPZ, .libsvm or .txt files. For a single table, NPZ, LIBSVM or text file, give the "
             "file itself."
         )
     return classes, {}, f"Each folder in {root.name}/ is a class."

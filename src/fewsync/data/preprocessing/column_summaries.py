@@ -7,11 +7,10 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Literal, NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from pydantic import Field, model_validator
 
 from fewsync.core.errors import InputError
 from fewsync.data.encoder import Categories, Quantity
@@ -24,40 +23,12 @@ from fewsync.data.preprocessing.columns import (
     why_unusable,
 )
 from fewsync.data.splits import Mask
-from fewsync.data.statistics import Count, Message, Moments, common, moments_of, pooled
+from fewsync.data.statistics import ColumnSummary, common, moments_of, pooled
 from fewsync.data.tables.labels import read_labels
 from fewsync.data.tables.numbers import NumberReader, unit_keys
 from fewsync.data.tables.table import Column, Floats, check_limit
 
-_Unusable = Literal["dates or times", "neither numbers nor text", "row numbers"]
 _IDENTIFIERS = "identifiers or free text"
-
-
-class ColumnSummary(Message):
-    """What a site sends about one column."""
-
-    kind: Literal["numbers", "text", "empty", "withheld"] | _Unusable
-    empty: Count = 0
-    """The number of training rows in which the column is empty, or `min_rows` for a few."""
-    moments: Moments | None = None
-    """The statistics of numbers, or of text such as "70 kg", which may prove to be numbers."""
-    unit: str = ""
-    whole: bool = False
-    """Whether the numbers are all whole, so that they may be codes."""
-    unique: bool = False
-    """Whether no value repeats."""
-    categories: dict[str, Count] = Field(default_factory=dict)
-    """The number of training rows in each category that is not withheld."""
-    withheld: bool = False
-    """Whether any category is withheld."""
-
-    @model_validator(mode="after")
-    def _check_moments(self) -> Self:
-        if (self.kind == "numbers" or self.moments) and (
-            self.moments is None or len(self.moments.counts) != 1
-        ):
-            raise ValueError("it needs the statistics of exactly one feature")
-        return self
 
 
 class Outcome(NamedTuple):

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +22,9 @@ from fewsync.data.splits import Indices, Mask
 from fewsync.data.tables.labels import aliases_for, read_labels
 from fewsync.data.tables.numbers import NumberReader, are_padded
 from fewsync.data.tables.table import Column, Floats, check_limit, matches
+
+Use = Literal["training", "site", "prediction"]
+"""What a table is read for. Only a table for "training" holds the rows of all the clients."""
 
 MAX_CATEGORIES = 100
 _MAX_NOTES = 40
@@ -99,7 +103,7 @@ def check_no_totals(cells: Cells, features: dict[str, Feature], targets: Floats 
 
 
 def encode_columns(
-    columns: Sequence[Column], known: Columns, reader: NumberReader, *, to_predict: bool = False
+    columns: Sequence[Column], known: Columns, reader: NumberReader, *, use: Use = "training"
 ) -> dict[str, Feature]:
     """Encodes the columns with the `known` encoding, and adds a remark wherever they do not fit."""
     found = _find(columns, [column.name for column in known.columns])
@@ -112,7 +116,7 @@ def encode_columns(
         encoded[was.name] = (
             _as_number(column, was, reader)
             if isinstance(was, Quantity)
-            else _as_categories(column, was, to_predict)
+            else _as_categories(column, was, use)
         )
     return encoded
 
@@ -311,12 +315,12 @@ def _as_number(column: Column, was: Quantity, reader: NumberReader) -> Feature:
     return replace(feature, remark=remark, ends_in_sum=_ends_in_sums(column, values))
 
 
-def _as_categories(column: Column, was: Categories, to_predict: bool) -> Feature:
+def _as_categories(column: Column, was: Categories, use: Use) -> Feature:
     # Each row is matched by its own spelling, whatever the other rows or clients hold.
     own = read_labels(column, ids=True)
     slots = np.array(match([*own.names, ""], was), np.int32)
-    if to_predict or not was.partial:
-        _check_some_match(column, own, slots >= 0, was, to_predict)
+    if use == "prediction" or not was.partial:
+        _check_some_match(column, own, slots >= 0, was, use)
     slot = slots[own.codes]
     unseen = slot < 0
     said = "none of the training categories, and counts as zeros"
@@ -325,7 +329,7 @@ def _as_categories(column: Column, was: Categories, to_predict: bool) -> Feature
 
 
 def _check_some_match(
-    column: Column, own: Labels, matched: Mask, was: Categories, to_predict: bool
+    column: Column, own: Labels, matched: Mask, was: Categories, use: Use
 ) -> None:
     """Raises an error if no value in a file is a known category, which suggests other spellings."""
     names, aliases = [*own.names, ""], {label_key(alias) for alias, _ in was.aliases}
@@ -335,19 +339,19 @@ def _check_some_match(
     # The list of categories was truncated, so one file may hold only the rare ones that were
     # dropped.
     if was.width >= MAX_CATEGORIES:
-        spans = [] if to_predict else [slice(0, len(own.codes))]
+        spans = [slice(0, len(own.codes))] if use == "training" else []
     for span in spans:
         codes = own.codes[span]
         values = codes[is_value[codes]]
         if not len(values) or (matched & is_value)[values].any() or is_known[values].all():
             continue
         found = [names[code] for code in np.unique(values)]
-        if to_predict and len(values) * min(len(found), 2) < _MANY_UNKNOWN:
+        if use != "training" and len(values) * min(len(found), 2) < _MANY_UNKNOWN:
             continue
         start = column.place(span.start + int(is_value[codes].argmax()))
         remedy = (
             "Write them as training did. If they are new, train on data that has them."
-            if to_predict
+            if use == "prediction"
             else "Write them alike, or add them to the column's categories or aliases in a schema."
         )
         raise InputError(

@@ -161,7 +161,8 @@ def _from_cells(
 
     if isinstance(known := options.known_inputs, Columns):
         examples = [column.take(cells.rows) for column in cells.columns]
-        features = columns.encode_columns(examples, known, cells.reader)
+        use: columns.Use = "training" if options.site is None else "site"
+        features = columns.encode_columns(examples, known, cells.reader, use=use)
     else:
         # A schema must list a category even if only test rows have it.
         listed = np.ones_like(fit) if options.purpose == "schema" else fit

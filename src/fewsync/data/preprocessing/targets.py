@@ -27,6 +27,8 @@ def interpret(raw: RawData, task: TaskKind | None) -> Labels | NDArray[Any]:
         if task == "regression":
             return numbers
     classes = targets if isinstance(targets, Labels) else _found_classes(raw, targets, guessed)
+    if isinstance(targets, Labels) and raw.clients is not None and raw.clients_are_files:
+        check_classes_are_shared(raw.target_name, classes, raw.clients, are_files=True)
     if task == "regression":
         raise InputError(
             f"task does not apply, because the targets are classes such as {classes.names[0]!r}."

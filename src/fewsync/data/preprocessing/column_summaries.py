@@ -114,6 +114,8 @@ def column_from(name: str, sites: Mapping[str, ColumnSummary], rows: int) -> Out
         return Outcome(None, "too few values" if silent else "empty", silent)
     if "row numbers" in kinds.values():
         return Outcome(None, "row numbers")
+    if set(kinds.values()) == {"dates or times", "numbers"}:  # Spreadsheets count dates in days.
+        return Outcome(None, "dates or times")
     if "numbers" in kinds.values() and all(sites[site].moments for site in kinds):
         return _quantity(name, sites, rows)
     if len(set(kinds.values())) > 1:

@@ -1,4 +1,4 @@
-"""A study's sites, each with only its own file, must agree with a simulation that reads them all."""
+"""Sites that each read only their own file must agree with a simulation that reads them all."""
 
 import json
 from dataclasses import asdict, replace

@@ -213,6 +213,8 @@ def _merged_classes(
     check_limit(sum(counts), "cells")
     are_numbers = not any(isinstance(label, str | bool) for label in labels)
     if is_table:
+        if nameless := [site for site, part in parts.items() if "" in dict(part.classes)]:
+            raise InputError(f"The summary of {nameless[0]} is not valid: a class has no name.")
         by_site = {
             site: {class_names(Categories("", (label,)))[0]: n for label, n in part.classes}
             for site, part in parts.items()

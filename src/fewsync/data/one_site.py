@@ -6,6 +6,7 @@ treats each row by itself. No other site's data is therefore needed.
 
 import os
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -105,7 +106,7 @@ def _taken(raw: RawData, own: Mask) -> RawData:
             rows[inputs.rows] = own
             inputs = inputs._replace(rows=rows)
         case Images():
-            inputs = inputs._replace(files=[inputs.files[at] for at in np.flatnonzero(own)])
+            inputs = inputs._replace(files=list(compress(inputs.files, own)))
         case Numbers():
             inputs = inputs._replace(values=inputs.values[own])
         case Windows():

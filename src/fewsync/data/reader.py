@@ -255,7 +255,8 @@ def _read_folder(folder: Path, options: ReadOptions) -> RawData | RunningText:
     # Folders of images may have tables beside their classes.
     if sites and not has_classes(folder):
         return _read_sites(folder, sites, options)
-    if (texts := files_by_client(folder, (".txt", ".text"))) and not has_classes(folder):
+    texts = files_by_client(folder, (".txt", ".text"))
+    if texts and options.target is None and not has_classes(folder):
         return _read_sites(folder, texts, options)
     return read_folders(folder, options)
 

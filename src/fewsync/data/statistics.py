@@ -145,7 +145,7 @@ def moments_of(values: NDArray[Any], min_rows: int) -> Moments:
     """
     rows, features, size = values.shape
     if rows < min_rows:
-        nothing = [0] * features
+        nothing: list[Any] = [0] * features
         return Moments(
             counts=nothing, means=nothing, squares=nothing, withheld=features * (rows > 0)
         )

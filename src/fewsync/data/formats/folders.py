@@ -23,13 +23,13 @@ _ONLY_BY_FOLDER = (
 def read_folders(root: Path, options: ReadOptions) -> RawData:
     """Reads a folder of classes or, if `client_column` says so, one such folder for each client."""
     by_client = options.client_column == _BY_FOLDER
-    options.allow_only(*["client_column"] * by_client, because=_ONLY_BY_FOLDER)
     homes = {folder.name: folder for folder in subfolders(root)} if by_client else {"": root}
     if options.site is not None:
         own = homes.get(options.site)
         homes = {options.site: own if own and subfolders(own) else root}
     has_clients = by_client or options.site is not None
     found = {name: _find(home, 1 if has_clients else 2) for name, home in homes.items()}
+    options.allow_only(*["client_column"] * by_client, because=_ONLY_BY_FOLDER)
     names = {name for train, _, _ in found.values() for name in train}
     tested = {name for _, test, _ in found.values() for name in test}
     if (unknown := sorted(tested - names)) and options.site is None:

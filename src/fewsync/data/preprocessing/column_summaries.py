@@ -92,7 +92,7 @@ def _text(column: Column, reader: NumberReader, train: Mask, min_rows: int) -> C
         empty=empty,
         unique=bool(counts[:-1].max() == 1),
         categories=categories,
-        withheld=distinct > len(categories),
+        withheld=bool(distinct > len(categories)),
     )
     # Beside a list of some categories, the sums would give away the others.
     if column.is_text and not column.categorical and not (categories and summary.withheld):
@@ -178,7 +178,7 @@ def _categories(name: str, sites: Mapping[str, ColumnSummary]) -> Outcome:
     if not any(summary.categories for summary in sites.values()):
         are_unique = all(summary.unique for summary in sites.values() if summary.kind == "text")
         return Outcome(None, _IDENTIFIERS, () if are_unique else withheld)
-    column = column_of(name, {site: {**s.categories, None: s.empty} for site, s in sites.items()})
+    column = column_of(name, {site: s.categories | {"": s.empty} for site, s in sites.items()})
     feature = fit_categories(column, np.ones(len(column.places), np.bool_))
     if not isinstance(feature.encoding, Categories):
         if not withheld:
@@ -190,14 +190,17 @@ def _categories(name: str, sites: Mapping[str, ColumnSummary]) -> Outcome:
     return Outcome(replace(feature.encoding, partial=partial), withheld_by=withheld)
 
 
-def column_of(name: str, sites: Mapping[str, Mapping[str | None, int]]) -> Column:
+def column_of(name: str, sites: Mapping[str, Mapping[str, int]]) -> Column:
     """Returns a column in which each site has each of its labels as often as it has said.
 
-    The code that merges and orders the spellings of real files then serves for summaries too.
+    The code that merges and orders the spellings of real files then serves for summaries too. The
+    label "" stands for an empty cell.
     """
     sizes = [sum(counts.values()) for counts in sites.values()]
     check_limit(sum(sizes), "cells")
-    labels = pa.array([label for counts in sites.values() for label in counts], pa.large_string())
+    labels = pa.array(
+        [label or None for counts in sites.values() for label in counts], pa.large_string()
+    )
     repeats = np.array([count for counts in sites.values() for count in counts.values()], np.int64)
     cells = labels.take(np.repeat(np.arange(len(labels)), repeats))
     files = np.repeat(np.arange(len(sites)), sizes)

@@ -94,7 +94,7 @@ def preprocess(raw: RawData | RunningText, options: ReadOptions) -> Splits:
     if isinstance(raw.inputs, Windows):
         inputs.notes.extend(overlap_notes(inputs.train.numpy(), inputs.test.numpy(), owners))
     unlisted = []
-    if count := np.count_nonzero(~is_listed):
+    if count := int(np.count_nonzero(~is_listed)):
         unlisted = [f"Left out {counted(count, 'example')} whose class the schema does not list."]
     notes = (*raw.notes, about_target, *unlisted, *about_clients, *inputs.notes)
     if not inputs.train.shape[1]:

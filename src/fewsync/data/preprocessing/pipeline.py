@@ -94,7 +94,7 @@ def preprocess(raw: RawData | RunningText, options: ReadOptions) -> Splits:
     if isinstance(raw.inputs, Windows):
         inputs.notes.extend(overlap_notes(inputs.train.numpy(), inputs.test.numpy(), owners))
     unlisted = []
-    if count := np.count_nonzero(~is_listed):
+    if count := int(np.count_nonzero(~is_listed)):
         unlisted = [f"Left out {counted(count, 'example')} whose class the schema does not list."]
     notes = (*raw.notes, about_target, *unlisted, *about_clients, *inputs.notes)
     if not inputs.train.shape[1]:
@@ -161,7 +161,8 @@ def _from_cells(
 
     if isinstance(known := options.known_inputs, Columns):
         examples = [column.take(cells.rows) for column in cells.columns]
-        features = columns.encode_columns(examples, known, cells.reader)
+        use: columns.Use = "training" if options.site is None else "site"
+        features = columns.encode_columns(examples, known, cells.reader, use=use)
     else:
         # A schema must list a category even if only test rows have it.
         listed = np.ones_like(fit) if options.purpose == "schema" else fit

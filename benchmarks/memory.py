@@ -30,7 +30,7 @@ SETTINGS = {
 }
 
 
-def _status(field: str) -> int:
+def resident_bytes(field: str) -> int:
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
@@ -59,9 +59,9 @@ def peak_copies(setting: str, layers: int = 24, **more: object) -> float:
     """Every rank calls this."""
     _train(setting, 64, 2, **more)  # This pays for the imports and the threads.
     Path("/proc/self/clear_refs").write_text("5")
-    before = _status("VmRSS")
+    before = resident_bytes("VmRSS")
     size = _train(setting, 1024, layers, **more)
-    return (_status("VmHWM") - before) / size
+    return (resident_bytes("VmHWM") - before) / size
 
 
 def _rank(rank: int, store: Path, setting: str) -> None:

@@ -1,4 +1,5 @@
 import math
+import zlib
 
 import numpy as np
 import pytest
@@ -39,3 +40,15 @@ def test_damaged_bytes_decode_to_places_in_range(n, k):
     rows[0], rows[1] = 0, 255
     places = code.split(rows)[1]
     assert 0 <= places.min() <= places.max() <= n
+
+
+@pytest.mark.parametrize(
+    ("n", "k", "checksum"),
+    [(7, 3, 3190337716), (4096, 1, 1129273733), (4096, 88, 1101371822), (4096, 4096, 2552341754)],
+)
+def test_the_bytes_stay_as_earlier_releases_expect_them(n, k, checksum):
+    scrambled = np.arange(1, 41)[:, None] * np.arange(1, n + 1) ** 3 % 8191
+    places = np.sort(scrambled.argsort(kind="stable")[:, :k])
+    places[::5, k // 2 :] = n
+    rows = (np.arange(200).reshape(40, 5) * 37 % 256).astype(np.uint8)
+    assert zlib.crc32(SubsetCode(n, k).append(rows, places).tobytes()) == checksum

@@ -1,8 +1,12 @@
+import math
+
 import pytest
 import torch
 
 import fewsync
-from fewsync.rounds.compress import BFloat16, Int8
+from benchmarks.sync_cost import Launches
+from fewsync.rounds import compress
+from fewsync.rounds.compress import BFloat16, Int8, Uplink
 from tests.support import flat, make_clients, make_mlp
 
 
@@ -19,10 +23,56 @@ def test_bf16_rounds_as_torch_does():
     assert torch.equal(sent(BFloat16(), random(300)), random(300).bfloat16().float())
 
 
-def test_int8_errs_by_half_a_level_of_each_block():
-    values = torch.cat([random(256), 1e-6 * random(256), torch.zeros(256)])
-    errors = (sent(Int8(), values) - values).view(3, 256).abs().amax(1)
-    assert (errors <= values.view(3, 256).abs().amax(1) / 253).all()
+def plain_int8(values, residual):
+    """Returns what arrives and the new residual, a block at a time."""
+    arrived, errors = [], []
+    for own, carried in zip(values.split(256), residual.split(256), strict=True):
+        wanted = (own + carried).float()
+        if own.min() >= 0:
+            wanted = wanted.maximum(own.float() / 2)
+            levels = ((wanted / wanted.max()).log2() * 6 + 127).round().clamp(min=-127)
+            arrived.append((((levels - 127) / 6).exp2() * wanted.max()).where(wanted > 0, 0))
+        else:
+            scale = wanted.abs().max()
+            arrived.append((wanted / scale * 127).round() * (scale / 127))
+        errors.append(wanted - arrived[-1])
+    return torch.cat(arrived), torch.cat(errors)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("slab", [256, 768])
+def test_int8_equals_a_plain_loop_over_the_blocks(dtype, slab, monkeypatch):
+    monkeypatch.setattr(compress, "slab_length", lambda *_: slab)
+    squares = (random(256) * 8).exp().index_fill(0, torch.tensor(9), 0)
+    blocks = random(256), squares, torch.zeros(256), 1e-6 * random(256 + 64)
+    values, residuals, residual = torch.cat(blocks).to(dtype), {}, torch.zeros(4 * 256 + 64)
+    for factor in (1, 1e-3, -1):
+        expected, residual = plain_int8(values * factor, residual)
+        old, before = residuals.get("x", residual), residuals.get("x", residual).clone()
+        assert torch.equal(sent(Int8(), values * factor, residuals), expected)
+        assert torch.equal(residuals["x"], residual)
+        assert torch.equal(old, before)
+
+
+@pytest.mark.parametrize("compression", ["bf16", "int8"])
+@pytest.mark.parametrize("size", [0, 1, 700])
+def test_rows_add_up_in_order(compression, size, monkeypatch):
+    monkeypatch.setattr(compress, "slab_length", lambda *_: 512)
+    uplink = Uplink(compression)
+    rows = torch.stack([uplink.codec.encode(random(size, seed), "x", {}) for seed in range(3)])
+    total = uplink.sum_rows(rows, torch.float64)
+    assert len(total) == 256 * math.ceil(size / 256)
+    assert torch.equal(total, sum(uplink.codec.decode(own).double() for own in rows))
+
+
+def test_a_larger_model_takes_no_more_launches():
+    counts = []
+    for size in (1 << 28, 1 << 33):
+        values = torch.empty(size, device="meta")
+        with Launches() as launches:
+            sent(Int8(), values)
+        counts.append(launches.count)
+    assert counts[0] == counts[1] < 1200
 
 
 def test_error_feedback_loses_nothing_in_the_long_run():
@@ -39,9 +89,10 @@ def test_second_moments_keep_their_size_and_sign():
     assert (sent(Int8(), v / 1000, residuals) > 0).all()
 
 
-def test_a_non_finite_upload_stays_non_finite():
-    values = random(256).index_fill_(0, torch.tensor(3), torch.nan)
-    assert not sent(Int8(), values).isfinite().all()
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
+def test_a_non_finite_upload_stays_non_finite(bad):
+    for values in (random(256), random(256).abs()):
+        assert not sent(Int8(), values.index_fill_(0, torch.tensor(3), bad)).isfinite().all()
 
 
 @pytest.mark.parametrize(("compression", "block_bytes"), [("bf16", 512), ("int8", 260)])

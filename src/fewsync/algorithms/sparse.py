@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 
 from fewsync.algorithms.interface import Packing
-from fewsync.algorithms.subset_code import SubsetCode
+from fewsync.algorithms.subset_code import MIN_ROW_BYTES, SubsetCode
 from fewsync.core.errors import InputError
+from fewsync.core.slabs import slab_length
 
 CHUNK = 4096
-_SLAB = 1024 * CHUNK
-"""The number of values that are processed at once, so that no temporary is as large as a model."""
+_CODED_AT_ONCE = 2048 * CHUNK
+"""The coder takes one index of every chunk at a time, so it needs many chunks to be fast."""
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 _code_for = lru_cache(maxsize=64)(SubsetCode)
 
@@ -26,11 +28,39 @@ def _chunked(vector: Tensor) -> Iterator[Tensor]:
     If the last chunk is shorter than `CHUNK`, it gets a view of its own.
     """
     size = vector.shape[-1]
-    whole = size - size % CHUNK
-    for start in range(0, whole, _SLAB):
-        yield vector[..., start : min(start + _SLAB, whole)].unflatten(-1, (-1, CHUNK))
+    if whole := size - size % CHUNK:
+        yield vector[..., :whole].unflatten(-1, (-1, CHUNK))
     if whole < size:
         yield vector[..., None, whole:]
+
+
+def _batches(vector: Tensor) -> Iterator[Tensor]:
+    """Yields the chunks of `vector`, as many at a time as are coded together."""
+    for slab in vector.split(slab_length(vector, CHUNK, _CODED_AT_ONCE), -1):
+        yield from _chunked(slab)
+
+
+def _largest_places(chunks: Tensor, k: int) -> Tensor:
+    """Returns the indices of each chunk's `k` largest magnitudes. NaN counts as the largest."""
+    # A magnitude's bits are in the same order as its value, and integers compare faster.
+    keys = chunks.abs().view(_INTEGERS[chunks.dtype.itemsize])
+    return keys.topk(k, sorted=False).indices
+
+
+def _nonzero(vector: Tensor) -> Tensor:
+    """Returns the indices of the nonzero values. On a CPU, NumPy finds them much faster."""
+    if vector.is_cpu:
+        return torch.from_numpy(np.flatnonzero(_array(vector) != 0))
+    return vector.nonzero()[:, 0]
+
+
+def _array(values: Tensor) -> np.ndarray:
+    """Returns `values` for NumPy, which has no bfloat16."""
+    return values.to(torch.promote_types(values.dtype, torch.float32)).numpy(force=True)
+
+
+def _bytes(values: np.ndarray, dtype: torch.dtype) -> np.ndarray:
+    return torch.from_numpy(values).to(dtype).view(torch.uint8).numpy()
 
 
 def _mean_where(chosen: Tensor, values: Tensor) -> Tensor:
@@ -50,28 +80,33 @@ class Sparse(Packing):
     always_fits: bool = False
 
     def largest(self, values: Tensor, out: Tensor) -> Tensor:
-        """Fills `out` with each chunk's largest values, quantised, and with zeros elsewhere."""
+        """Fills `out` with each chunk's largest values, quantised, and with zeros elsewhere.
+
+        This makes a temporary as large as `values`, so give it a long vector in slabs.
+        """
         for chunks, target in zip(_chunked(values), _chunked(out.zero_()), strict=True):
-            sizes, places = chunks.abs().topk(self._kept(chunks), sorted=False)
+            places = _largest_places(chunks, self._kept(chunks))
+            kept = chunks.gather(-1, places)
+            sizes = kept.abs()
             if self.bits == 1:
                 sizes = sizes.mean(-1, keepdim=True)
             elif self.bits == 2:
                 large = sizes > sizes.mean(-1, keepdim=True)
                 sizes = torch.where(large, _mean_where(large, sizes), _mean_where(~large, sizes))
-            target.scatter_(-1, places, chunks.gather(-1, places).sign() * sizes)
+            target.scatter_(-1, places, kept.sign() * sizes)
         return out
 
     def nbytes(self, like: Tensor) -> int:
         return sum(chunks.shape[-2] * self._row_bytes(chunks) for chunks in _chunked(like))
 
     def pack(self, values: Tensor) -> Tensor:
-        rows = [torch.from_numpy(self._pack(chunks)).flatten() for chunks in _chunked(values)]
-        return torch.cat(rows).to(values.device)
+        rows = [torch.from_numpy(self._pack(chunks)).flatten() for chunks in _batches(values)]
+        return torch.cat([torch.empty(0, dtype=torch.uint8), *rows]).to(values.device)
 
     def add(self, messages: Tensor, total: Tensor) -> Tensor:
-        slabs = list(_chunked(total))
-        parts = messages.cpu().split([len(c) * self._row_bytes(c) for c in slabs], dim=1)
-        for chunks, part in zip(slabs, parts, strict=True):
+        batches = list(_batches(total))
+        parts = messages.cpu().split([len(c) * self._row_bytes(c) for c in batches], dim=1)
+        for chunks, part in zip(batches, parts, strict=True):
             places, values = self._unpack(part.reshape(len(part) * len(chunks), -1), chunks)
             # Add one message at a time, so that every rank adds in the same order, even on a GPU.
             for own in zip(places.split(len(chunks)), values.split(len(chunks)), strict=True):
@@ -84,43 +119,61 @@ class Sparse(Packing):
     def _row_bytes(self, chunks: Tensor) -> int:
         k, size = self._kept(chunks), chunks.dtype.itemsize
         values = self.bits * size + math.ceil(self.bits * k / 8) if self.bits else k * size
-        return values + _code_for(chunks.shape[-1], k).nbytes
+        return max(values, MIN_ROW_BYTES) + _code_for(chunks.shape[-1], k).nbytes
 
     def _pack(self, chunks: Tensor) -> np.ndarray:
         n, k = chunks.shape[-1], self._kept(chunks)
-        seen = chunks.bool().cumsum(1, dtype=torch.int32)
-        wanted = torch.arange(1, k + 1).to(seen).repeat(len(chunks), 1)
-        # An index of n means that the chunk has no more nonzero values.
-        places = torch.searchsorted(seen, wanted)
-        kept = chunks.gather(1, places.clamp(max=n - 1))
+        nonzero = _nonzero(vector := chunks.flatten())
+        found, edges = nonzero.numpy(force=True), np.arange(len(chunks) + 1) * n
+        counts = np.diff(found.searchsorted(edges))[:, None]
+        if counts.max() > k:
+            raise self._misfit()
+        # A chunk with fewer than k nonzero values is padded, with an index of n.
+        is_real, places = np.arange(k) < counts, edges[1:, None].repeat(k, 1)
+        places[is_real] = found
+        places -= edges[:-1, None]
+        kept = _array(vector.index_select(0, nonzero))
+        values = np.zeros(places.shape, kept.dtype)
+        values[is_real] = kept
         # Pad with the chunk's first value, so that padding adds no new magnitude.
-        values = torch.where(places < n, kept, kept[:, :1]).numpy(force=True)
-        rows, fits = values.view(np.uint8), bool((seen[:, -1] <= k).all())
-        if self.bits:
-            sizes = np.abs(values)
-            low, high = sizes.min(1, keepdims=True), sizes.max(1, keepdims=True)
-            fits &= not ((sizes < high) & ((sizes > low) | (self.bits == 1))).any()
-            levels = np.hstack([high, low][: self.bits]).view(np.uint8)
-            flags = np.hstack([values < 0, sizes < high][: self.bits])
-            rows = np.hstack([levels, np.packbits(flags, axis=1)])
-        if not fits:
-            raise InputError(
-                f"The upload has more values, or more magnitudes, than density={self.density} and "
-                f"bits={self.bits} can send. If finish changes it so, override packings too."
-            )
-        return _code_for(n, k).append(rows, places.numpy(force=True))
+        np.copyto(values, values[:, :1].copy(), where=~is_real)
+        rows = self._value_bytes(values, chunks.dtype)
+        rows = np.pad(rows, [(0, 0), (0, max(0, MIN_ROW_BYTES - rows.shape[1]))])
+        return _code_for(n, k).append(rows, places)
+
+    def _value_bytes(self, values: np.ndarray, dtype: torch.dtype) -> np.ndarray:
+        if not self.bits:
+            return _bytes(values, dtype)
+        sizes = np.abs(values)
+        low, high = sizes.min(1, keepdims=True), sizes.max(1, keepdims=True)
+        is_small = sizes < high
+        if (is_small & (sizes > low) if self.bits == 2 else is_small).any():
+            raise self._misfit()
+        levels = _bytes(np.hstack([high, low][: self.bits]), dtype)
+        flags = np.packbits(np.hstack([values < 0, is_small][: self.bits]), axis=1)
+        return np.hstack([levels, flags])
+
+    def _misfit(self) -> InputError:
+        return InputError(
+            f"The upload has more values, or more magnitudes, than density={self.density} and "
+            f"bits={self.bits} can send. If finish changes it so, override packings too."
+        )
 
     def _unpack(self, coded: Tensor, chunks: Tensor) -> tuple[Tensor, Tensor]:
         """Returns each row's indices and values. Padding becomes a zero at the last index."""
-        n, k = chunks.shape[-1], self._kept(chunks)
-        dtype = np.dtype(f"f{chunks.dtype.itemsize}")
+        n, k, size = chunks.shape[-1], self._kept(chunks), chunks.dtype.itemsize
         rows, places = _code_for(n, k).split(coded.numpy())
+        # The values are put together from their bits, since `where` mispredicts half its branches.
+        word = np.dtype(f"i{size}")
         if self.bits:
-            levels, flags = np.hsplit(rows, [self.bits * dtype.itemsize])
-            levels, flags = levels.copy().view(dtype), np.unpackbits(flags, 1, self.bits * k)
-            sizes = np.where(flags[:, -k:], levels[:, -1:], levels[:, :1])
-            values = np.where(flags[:, :k], -sizes, sizes)
+            levels, flags = np.hsplit(rows, [self.bits * size])
+            levels, flags = levels.copy().view(word), np.unpackbits(flags, 1, self.bits * k)
+            high, low = levels[:, :1], levels[:, -1:]
+            values = high ^ (high ^ low) * flags[:, -k:]
+            values ^= flags[:, :k].astype(word) << (8 * size - 1)
         else:
-            values = np.ascontiguousarray(rows).view(dtype)
-        found = places.clip(max=n - 1), np.where(places < n, values, 0)
-        return torch.from_numpy(found[0]).to(chunks.device), torch.from_numpy(found[1]).to(chunks)
+            values = rows[:, : k * size].copy().view(word)
+        is_padding = places == n
+        values[is_padding], places[is_padding] = 0, n - 1
+        found = torch.from_numpy(places), torch.from_numpy(values).view(chunks.dtype)
+        return found[0].to(chunks.device), found[1].to(chunks.device)

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from fewsync.algorithms.interface import Packing, Worker, overrides
 from fewsync.algorithms.local_optimizers import AdamWSteps
-from fewsync.algorithms.sparse import Sparse
+from fewsync.algorithms.sparse import CHUNK, Sparse
 from fewsync.core.settings import Fraction, Range
+from fewsync.core.slabs import slab_length
 from fewsync.core.state import State
 
 
@@ -94,8 +95,10 @@ class SparseLoCo(AdamWSteps):
     def finish(self, worker: Worker) -> State:
         error = worker.memory["error"]
         upload = super().finish(worker)
-        change = upload["delta"]  # This is y − x, so it includes the retain·e that `begin` added.
-        error.mul_(self.error_decay - self.retain).add_(change)
-        sent = Sparse(self.density, self.bits).largest(error, out=change)
-        worker.memory = worker.memory | {"error": error.sub_(sent)}
-        return upload | {"delta": sent}
+        delta = upload["delta"]  # This is y − x, so it includes the retain·e that `begin` added.
+        sparse, length = Sparse(self.density, self.bits), slab_length(error, CHUNK)
+        for e, change in zip(error.split(length, -1), delta.split(length, -1), strict=True):
+            e.mul_(self.error_decay - self.retain).add_(change)
+            e.sub_(sparse.largest(e, out=change))
+        worker.memory = worker.memory | {"error": error}
+        return upload

@@ -29,9 +29,11 @@ class Host:
 
 
 @contextmanager
-def slow_link(rate: str = "100mbit") -> Iterator[tuple[Host, Host]]:
+def slow_link(
+    rate: str = "100mbit", burst: str = "64kb", name: str = "link"
+) -> Iterator[tuple[Host, Host]]:
     """The namespaces hold nothing but the link, so nothing in them can reach any other host."""
-    near, far = (Host(f"fewsync-{os.getpid()}-{n}", f"10.77.0.{n}") for n in (1, 2))
+    near, far = (Host(f"fewsync-{os.getpid()}-{name}-{n}", f"10.77.0.{n}") for n in (1, 2))
     with ExitStack() as cleanup:
         for host in (near, far):
             subprocess.run(["ip", "netns", "add", host.namespace], check=True)
@@ -42,5 +44,5 @@ def slow_link(rate: str = "100mbit") -> Iterator[tuple[Host, Host]]:
             host.run("ip link set lo up")
             # With offloading, many packets would be counted under one header.
             host.run(f"ip link set {DEVICE} gso_max_segs 1 up")
-            host.run(f"tc qdisc add dev {DEVICE} root tbf rate {rate} burst 64kb latency 50ms")
+            host.run(f"tc qdisc add dev {DEVICE} root tbf rate {rate} burst {burst} latency 50ms")
         yield near, far

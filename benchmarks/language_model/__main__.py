@@ -1,76 +1,120 @@
-"""Run it as root with `python -m benchmarks.language_model TEXT`. Finished runs are kept."""
+"""Tunes each method equally, and prints one table: `python -m benchmarks.language_model TEXT`.
+
+Run it as root. Finished runs are kept, so the same command resumes.
+
+- Every method gets the same number of full-length trials, on one seed. They are scored on the
+  validation text, and no method starts from another's result.
+- The best settings then train on other seeds, and only those runs see the test text. A loss is
+  compared with another method's on the same seeds, and the brackets give the range over the seeds.
+- "MB" is what the network interface counts in both directions, including headers.
+- "Waiting" is the share of the time spent in syncs, in a shorter run on a link of 10 Mbit/s, with
+  each step stretched to 40 ms. "Hidden" is the share of the reference's waiting that overlap saves.
+
+The ranks are real, since `simulate` has no overlap and cannot change the rate within a round.
+"""
 
 import argparse
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from benchmarks.language_model.methods import LADDERS, METHODS
+from benchmarks.language_model.methods import BASELINE, DEFAULT_METHODS, LADDERS, METHODS
 from benchmarks.language_model.runs import Runs
 from benchmarks.language_model.search import search
 
-STEPS, TIMED_STEPS, TRIALS, FIRST_RATE = 1152, 192, 8, 0.006
-TUNING_SEED, SEEDS = 0, (1, 2, 3)
-FAST = "1gbit"
-"""The link's rate changes no loss, so only the timed runs have a slow one."""
+TUNING_SEED = 0
+COLUMNS = (
+    "method",
+    "tuned settings",
+    "test loss",
+    f"above {BASELINE}",
+    "above its reference",
+    "MB",
+    "times fewer bytes",
+    "waiting",
+    "hidden",
+)
 
 
-def tuned(runs: Runs, name: str) -> dict:
-    method = METHODS[name]
-    if method.tuned_as:
-        return tuned(runs, method.tuned_as)
-    lr = FIRST_RATE if method.baseline == name else tuned(runs, method.baseline)["lr"]
+@dataclass
+class Experiment:
+    runs: Runs
+    steps: int
+    trials: int
+    seeds: int
 
-    def loss_of(settings: dict) -> float:
-        run = {"method": name, "settings": settings, "seed": TUNING_SEED}
-        return runs.result(run | {"steps": STEPS, "stage": "tuning"}, FAST)["loss"]
+    def result(self, name: str, stage: str, tuned: dict, seed: int, steps: int) -> dict:
+        settings = METHODS[name].fixed | tuned
+        return self.runs.result(method=name, stage=stage, settings=settings, seed=seed, steps=steps)
 
-    return search(loss_of, method.start | {"lr": lr}, LADDERS, TRIALS)
+    def tuned(self, name: str) -> dict:
+        def loss_of(settings: dict) -> float:
+            return self.result(name, "tuning", settings, TUNING_SEED, self.steps)["loss"]
+
+        return search(loss_of, METHODS[name].start, LADDERS, self.trials)
+
+    def final(self, name: str, figure: str) -> list[float]:
+        tuned, seeds = self.tuned(name), range(TUNING_SEED + 1, TUNING_SEED + 1 + self.seeds)
+        return [self.result(name, "final", tuned, seed, self.steps)[figure] for seed in seeds]
+
+    def timed(self, name: str) -> dict:
+        # The tuned settings change no message's size, so they change no waiting.
+        return self.result(name, "timed", METHODS[name].start, TUNING_SEED, self.steps // 4)
+
+    def rise(self, name: str, reference: str) -> str:
+        own, other = self.final(name, "loss"), self.final(reference, "loss")
+        each = [a / b - 1 for a, b in zip(own, other, strict=True)]
+        return f"{fmean(own) / fmean(other) - 1:+.1%} ({min(each):+.1%} to {max(each):+.1%})"
+
+    def waiting(self, name: str) -> list[str]:
+        """Returns the cells for the time spent waiting, and for the share of it that is hidden."""
+        method = METHODS[name]
+        if "sync_every" not in method.fixed:
+            return ["", ""]
+        own = self.timed(name)
+        blocking = self.timed(method.reference) if "overlap" in method.fixed else own
+        if own["too_slow"] or blocking["too_slow"]:
+            return ["machine too busy", ""]
+        share = f"{own['waiting'] / own['seconds']:.1%}"
+        if blocking is own or not blocking["waiting"]:
+            return [share, ""]
+        return [share, f"{1 - own['waiting'] / blocking['waiting']:.0%}"]
+
+    def row(self, name: str) -> list[str]:
+        method, nbytes = METHODS[name], fmean(self.final(name, "bytes"))
+        reference = method.reference
+        return [
+            name,
+            ", ".join(f"`{key}` {value:g}" for key, value in self.tuned(name).items()),
+            f"{fmean(self.final(name, 'loss')):.3f}",
+            self.rise(name, BASELINE) if name != BASELINE else "",
+            f"{self.rise(name, reference)} above {reference}" if reference else "",
+            f"{nbytes / 1e6:,.2f}",
+            f"{fmean(self.final(BASELINE, 'bytes')) / nbytes:,.0f}",
+            *self.waiting(name),
+        ]
 
 
-def final(runs: Runs, name: str) -> list[dict]:
-    run = {"method": name, "settings": tuned(runs, name), "steps": STEPS, "stage": "final"}
-    return [runs.result(run | {"seed": seed}, FAST) for seed in SEEDS]
-
-
-def loss_row(runs: Runs, name: str) -> list[str]:
-    both = final(runs, METHODS[name].baseline), final(runs, name)
-    (base_loss, loss), (base_bytes, nbytes) = (
-        [fmean(run[key] for run in seeds) for seeds in both] for key in ("loss", "bytes")
-    )
-    each = [own["loss"] / base["loss"] - 1 for base, own in zip(*both, strict=True)]
-    return [
-        ", ".join(f"`{key}` {value:g}" for key, value in tuned(runs, name).items()),
-        f"{loss:.3f}",
-        f"{loss / base_loss - 1:+.1%} ({min(each):+.1%} to {max(each):+.1%})",
-        f"{nbytes / 1e6:,.2f}",
-        f"{base_bytes / nbytes:,.0f}",
-    ]
-
-
-def time_row(runs: Runs, name: str, link: str) -> list[str]:
-    run = {"method": name, "settings": tuned(runs, name), "seed": TUNING_SEED}
-    result = runs.result(run | {"steps": TIMED_STEPS, "stage": "tuning"}, link)
-    shares = result.get("seconds_waiting", 0) / result["seconds"], result["coding"]
-    milliseconds = 1000 * result["seconds"] / TIMED_STEPS
-    return [f"{milliseconds:.1f}", *(f"{share:.1%}" if share else "" for share in shares)]
+def print_row(cells: Sequence[str]) -> None:
+    print("|", " | ".join(cells), "|", flush=True)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("text", type=Path, help="such as Tiny Shakespeare")
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
-    parser.add_argument("--time-on", metavar="RATE", help="time them on a link such as 100mbit")
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=DEFAULT_METHODS)
+    parser.add_argument("--steps", type=int, default=1152, help="the length of every run")
+    parser.add_argument("--trials", type=int, default=12, help="the trials that tune each method")
+    parser.add_argument("--seeds", type=int, default=3, help="the final runs of each method")
     parser.add_argument("--out", type=Path, default=Path("runs/language-model"))
     arguments = parser.parse_args()
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    link = arguments.time_on
-    columns = ["tuned", "loss", "over DDP's", "MB", "times fewer"]
-    columns = ["ms a step", "in syncs", "coding"] if link else columns
-    print("| method |", " | ".join(columns), "|\n|---|" + "--:|" * len(columns))
-    with Runs(arguments.text, arguments.out / "runs.jsonl") as runs:
+    print_row(COLUMNS)
+    print_row(["---"] * 2 + ["--:"] * (len(COLUMNS) - 2))
+    with Runs(arguments.text, arguments.out) as runs:
+        experiment = Experiment(runs, arguments.steps, arguments.trials, arguments.seeds)
         for name in arguments.methods:
-            row = time_row(runs, name, link) if link else loss_row(runs, name)
-            print("|", " | ".join([name, *row]), "|", flush=True)
+            print_row(experiment.row(name))
 
 
 if __name__ == "__main__":

@@ -16,27 +16,38 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 import fewsync
+from fewsync.algorithms.local_optimizers import AdamWSteps
 
 Setup = tuple[nn.Module, Optimizer, Optimizer]
 
 
-def adamw(model: nn.Module, lr: float) -> Optimizer:
-    return torch.optim.AdamW(model.parameters(), lr, (0.9, 0.99), weight_decay=0, fused=True)
+def adamw(
+    model: nn.Module, lr: float, beta1: float, beta2: float, weight_decay: float
+) -> Optimizer:
+    betas = beta1, beta2
+    return torch.optim.AdamW(model.parameters(), lr, betas, weight_decay=weight_decay, fused=True)
 
 
-class MuonWithAdamW(Optimizer):
+@dataclass(frozen=True, kw_only=True)
+class MuonSteps(AdamWSteps):
     """Muon for the blocks' matrices, scaled to suit AdamW's rate, and AdamW for the rest."""
 
-    def __init__(self, model: nn.Module, lr: float) -> None:
-        matrices = [p for p in model.blocks.parameters() if p.dim() == 2]
-        rest = nn.ParameterList(p for p in model.parameters() if p not in set(matrices))
-        muon = torch.optim.Muon(matrices, lr, weight_decay=0, adjust_lr_fn="match_rms_adamw")
-        self.parts = muon, adamw(rest, lr)
-        super().__init__([group for part in self.parts for group in part.param_groups], {})
+    muon_momentum: float = 0.95
+    adamw_scale: float = 1.0
 
-    def step(self) -> None:
-        for part in self.parts:
-            part.step()
+    def worker_rule(self) -> fewsync.rules.Rule:
+        return fewsync.rules.Muon(
+            momentum=self.muon_momentum,
+            adjust_lr_fn="match_rms_adamw",
+            adamw_scale=self.adamw_scale,
+            beta1=self.beta1,
+            beta2=self.beta2,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SparseMuon(MuonSteps, fewsync.SparseLoCo):
+    """SparseLoCo whose workers take those steps."""
 
 
 def clipped(optimizer: Optimizer, model: nn.Module) -> Optimizer:
@@ -48,19 +59,31 @@ def clipped(optimizer: Optimizer, model: nn.Module) -> Optimizer:
 
 
 @contextmanager
-def data_parallel(model: nn.Module, lr: float, inner: Callable = adamw) -> Iterator[Setup]:
-    optimizer = clipped(inner(model, lr), model)
+def data_parallel(model: nn.Module, **settings: float) -> Iterator[Setup]:
+    optimizer = clipped(adamw(model, **settings), model)
     yield DistributedDataParallel(model, forward_sync_buffers=False), optimizer, optimizer
 
 
 @contextmanager
-def post_local_sgd(model: nn.Module, lr: float) -> Iterator[Setup]:
+def data_parallel_muon(model: nn.Module, **settings: float) -> Iterator[Setup]:
+    """Each rank applies the same rule as in `SparseMuon` to the mean gradient, and never syncs."""
+    wrapped = DistributedDataParallel(model, forward_sync_buffers=False)
+    alone, _ = dist.new_subgroups(1)
+    algorithm = MuonSteps(clip_norm=1.0, **settings)
+    optimizer = fewsync.LocalOptimizer(model, algorithm, sync_every=10**6, group=alone)
+    yield wrapped, optimizer, optimizer
+    optimizer.finish()
+    dist.destroy_process_group(alone)
+
+
+@contextmanager
+def post_local_sgd(model: nn.Module, **settings: float) -> Iterator[Setup]:
     """PyTorch's own: one period of DistributedDataParallel, then the weights' mean each period."""
     from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook as post_local
     from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
     from torch.distributed.optim import PostLocalSGDOptimizer
 
-    with data_parallel(model, lr) as (wrapped, optimizer, _):
+    with data_parallel(model, **settings) as (wrapped, optimizer, _):
         state = post_local.PostLocalSGDState(None, None, 32, post_local_gradient_allreduce=False)
         wrapped.register_comm_hook(state, post_local.post_localSGD_hook)
         # It counts steps from 0, so this averages after steps 32, 64 and so on.
@@ -70,7 +93,7 @@ def post_local_sgd(model: nn.Module, lr: float) -> Iterator[Setup]:
 
 @contextmanager
 def torchft_diloco(
-    model: nn.Module, lr: float, server_lr: float, momentum: float
+    model: nn.Module, server_lr: float, momentum: float, **settings: float
 ) -> Iterator[Setup]:
     """Each rank is a site, and the lighthouse is on the first."""
     import torchft
@@ -96,7 +119,7 @@ def torchft_diloco(
         hostname=own,
         init_sync=False,
     )
-    inner = clipped(adamw(model, lr), model)
+    inner = clipped(adamw(model, **settings), model)
     outer = torch.optim.SGD(model.parameters(), server_lr, momentum, nesterov=momentum > 0)
     with DiLoCo(manager, [model], inner, outer, 32, pin_memory=False):
         yield model, inner, inner
@@ -107,73 +130,77 @@ def torchft_diloco(
 
 
 @contextmanager
-def local(
-    name: str,
-    sync_every: int,
-    model: nn.Module,
-    lr: float,
-    compression: str | None = None,
-    inner: Callable | None = None,
-    overlap: int = 0,
-    every: int | None = None,
-    **settings: float,
-) -> Iterator[Setup]:
-    if inner is None:
-        settings |= {"lr": lr, "beta2": 0.99}
-    optimizer = fewsync.LocalOptimizer(
-        model,
-        fewsync.algorithm(name, clip_norm=1.0, **settings),
-        sync_every=every or sync_every,
-        compression=compression,
-        inner=inner and inner(model, lr),
-        overlap=overlap,
-    )
+def local(algorithm: Callable, model: nn.Module, **settings: object) -> Iterator[Setup]:
+    names = {"sync_every", "compression", "overlap", "fragments"} & set(settings)
+    options = {name: settings.pop(name) for name in names}
+    optimizer = fewsync.LocalOptimizer(model, algorithm(clip_norm=1.0, **settings), **options)
     yield model, optimizer, optimizer
     optimizer.finish()
 
 
-BASELINE, MUON_BASELINE = "DistributedDataParallel", "DistributedDataParallel, Muon"
-
 LADDERS = {
     "lr": (0.001, 0.0015, 0.002, 0.003, 0.004, 0.006, 0.009, 0.013, 0.02, 0.03),
+    "beta1": (0.5, 0.7, 0.8, 0.9, 0.95),
+    "beta2": (0.9, 0.95, 0.99, 0.999),
+    "weight_decay": (0.0, 0.03, 0.1, 0.3),
+    "muon_momentum": (0.7, 0.8, 0.9, 0.95, 0.98),
+    "adamw_scale": (0.25, 0.5, 1.0, 2.0, 4.0),
     "server_lr": (0.4, 0.55, 0.7, 1.0, 1.3, 1.6, 2.0, 2.5),
     "momentum": (0.0, 0.3, 0.5, 0.7, 0.8, 0.9),
     "error_decay": (0.8, 0.9, 0.95, 0.98, 1.0),
-    "retain": (0.25, 0.5, 0.75, 1.0),
+    "retain": (0.0, 0.25, 0.5, 0.75, 1.0),
 }
 
 
 @dataclass(frozen=True)
 class Method:
     setup: Callable[..., AbstractContextManager[Setup]]
-    start: dict[str, float] = field(default_factory=dict)
-    """The server's settings that are tuned, in that order, and where each begins."""
-    baseline: str = BASELINE
-    """Its loss is measured against this method's, and its rate begins at this one's best."""
-    tuned_as: str | None = None
-    """A method whose settings it takes, with no trials of its own."""
+    start: dict[str, float]
+    """The settings that are tuned, in that order, and where each begins."""
+    fixed: dict[str, object] = field(default_factory=dict)
+    reference: str | None = None
+    """The method that shows what one feature costs, by lacking that feature."""
 
 
-sparse = partial(local, "sparseloco", 8, density=88 / 4096)
-retaining = partial(sparse, error_decay=1.0)
-adam = partial(local, bias_correction=True)
+RATE = {"lr": 0.004}
+ADAMW = {"beta1": 0.9, "weight_decay": 0.0, "beta2": 0.99}
+MUON = {"muon_momentum": 0.95, "adamw_scale": 1.0} | ADAMW
+NESTEROV = {"server_lr": 0.7, "momentum": 0.5}
+FEEDBACK = {"server_lr": 1.0, "retain": 0.75, "error_decay": 1.0}
+SPARSE = {"sync_every": 8, "density": 88 / 4096}
+BASELINE, MUON_BASELINE, DILOCO = "DDP with AdamW", "DDP with Muon", "DiLoCo"
 
+
+def diloco(reference: str | None, **options: object) -> Method:
+    start, fixed = RATE | NESTEROV | ADAMW, {"sync_every": 32} | options
+    return Method(partial(local, fewsync.DiLoCo), start, fixed, reference)
+
+
+# In a timed run, the whole model takes about 20 steps to send. An overlap just covers a message.
 METHODS = {
-    BASELINE: Method(data_parallel),
-    "SparseLoCo, retain": Method(retaining, {"server_lr": 1.0, "retain": 0.5}),
-    "SparseLoCo": Method(sparse, {"server_lr": 1.0, "error_decay": 0.95}),
-    "DiLoCo, every 32": Method(partial(local, "diloco", 32), {"server_lr": 1.0, "momentum": 0.5}),
-    "Local Adam, int8, every 24": Method(
-        partial(adam, "local-adam", 24, compression="int8"), {"server_lr": 1.0}
+    BASELINE: Method(data_parallel, RATE | ADAMW),
+    MUON_BASELINE: Method(data_parallel_muon, RATE | MUON),
+    "SparseLoCo with Muon": Method(
+        partial(local, SparseMuon), RATE | FEEDBACK | MUON, SPARSE, MUON_BASELINE
     ),
-    MUON_BASELINE: Method(
-        partial(data_parallel, inner=MuonWithAdamW), baseline=MUON_BASELINE, tuned_as=BASELINE
+    "SparseLoCo": Method(partial(local, fewsync.SparseLoCo), RATE | FEEDBACK | ADAMW, SPARSE),
+    "Local Adam, int8": Method(
+        partial(
+            local, partial(fewsync.LocalAdam, bias_correction=True, decoupled_weight_decay=True)
+        ),
+        RATE | {"server_lr": 1.0} | ADAMW,
+        {"sync_every": 24, "compression": "int8"},
     ),
-    "SparseLoCo, retain, Muon": Method(
-        partial(retaining, inner=MuonWithAdamW),
-        baseline=MUON_BASELINE,
-        tuned_as="SparseLoCo, retain",
-    ),
-    "post-local SGD, every 32": Method(post_local_sgd),
-    "torchft's DiLoCo, every 32": Method(torchft_diloco, tuned_as="DiLoCo, every 32"),
+    DILOCO: diloco(None),
+    "DiLoCo, overlap 24": diloco(DILOCO, overlap=24),
+    "DiLoCo, int8, overlap 6": diloco(DILOCO, compression="int8", overlap=6),
+    "DiLoCo, 4 fragments, overlap 6": diloco(DILOCO, fragments=4, overlap=6),
+    "PyTorch's post-local SGD": Method(post_local_sgd, RATE | ADAMW),
+    "torchft's DiLoCo": Method(torchft_diloco, RATE | NESTEROV | ADAMW, reference=DILOCO),
 }
+DEFAULT_METHODS = [
+    name
+    for name, method in METHODS.items()
+    # LocalOptimizer has no fragments yet, and torchft is an optional dependency.
+    if "fragments" not in method.fixed and method.setup is not torchft_diloco
+]

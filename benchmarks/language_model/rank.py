@@ -2,17 +2,27 @@
 
 import json
 import os
+import runpy
 import sys
 import time
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
 
 from benchmarks.language_model.methods import METHODS
-from examples import char_transformer as example
-from fewsync.algorithms.sparse import Sparse
+from fewsync import LocalOptimizer
+
+# It is loaded by its path, since an installed package named `examples` would hide the folder.
+_EXAMPLE = Path(__file__).parents[2] / "examples" / "char_transformer.py"
+example = SimpleNamespace(**runpy.run_path(str(_EXAMPLE)))
+read_text = cache(example.read_text)
+
+PACE = 0.04
+"""The seconds of a step in a timed run. A fixed pace leaves time for the ranks to share cores."""
 
 
 def bytes_on_the_link() -> int:
@@ -21,53 +31,50 @@ def bytes_on_the_link() -> int:
     return sum(int((counters / name).read_text()) for name in ("tx_bytes", "rx_bytes"))
 
 
-class Stopwatch:
-    """The processor time spent in some methods of a class."""
-
-    def __init__(self, cls: type, *names: str) -> None:
-        self.seconds = 0.0
-        for name in names:
-            setattr(cls, name, self._timed(getattr(cls, name)))
-
-    def _timed(self, method: Callable) -> Callable:
-        def timed(*args: object, **kwargs: object) -> object:
-            began = time.thread_time()
-            result = method(*args, **kwargs)
-            self.seconds += time.thread_time() - began
-            return result
-
-        return timed
-
-
-CODING = Stopwatch(Sparse, "largest", "pack", "add")
+def paced(take_step: Callable[[int], None], optimizer: LocalOptimizer, steps: range) -> dict:
+    """Takes the `steps` at `PACE`, and returns their seconds and the part of them spent waiting."""
+    began, waited = time.perf_counter(), optimizer.stats.seconds_waiting
+    for step in steps:
+        due = time.perf_counter() - optimizer.stats.seconds_waiting + PACE
+        take_step(step)
+        time.sleep(max(0, due + optimizer.stats.seconds_waiting - time.perf_counter()))
+    seconds, waiting = time.perf_counter() - began, optimizer.stats.seconds_waiting - waited
+    # Slower steps would hide more of a sync, and so flatter overlap.
+    too_slow = seconds - waiting > 1.05 * PACE * len(steps)
+    return {"seconds": seconds, "waiting": waiting, "too_slow": too_slow}
 
 
 def train(path: Path, method: str, settings: dict, seed: int, steps: int, stage: str) -> dict:
-    text, symbols = example.read_text(path)
-    # Settings are chosen on one held-out part, and results are reported on another.
-    training, tuning, final = text.tensor_split([len(text) * 90 // 100, len(text) * 95 // 100])
+    used = time.process_time()
+    text, symbols = read_text(path)
+    training, validation, test = text.tensor_split([len(text) * 90 // 100, len(text) * 95 // 100])
     torch.manual_seed(seed)
-    model, rank = example.CharTransformer(symbols), dist.get_rank()
+    model, rank, measured = example.CharTransformer(symbols), dist.get_rank(), {}
     dist.barrier()
     counted = bytes_on_the_link()
     with METHODS[method].setup(model, **settings) as (module, optimizer, scheduled):
         scheduler = example.warm_up_and_decay(scheduled, steps)
-        began, used, CODING.seconds = time.perf_counter(), time.thread_time(), 0.0
-        for step in range(seed * steps, (seed + 1) * steps):
+
+        def take_step(step: int) -> None:
             optimizer.zero_grad()
-            example.loss_on(module, example.draw_batch(training, step, rank)).backward()
+            batch = example.draw_batch(training, seed * steps + step, rank)
+            example.loss_on(module, batch).backward()
             optimizer.step()
             scheduler.step()
-        measured = {"seconds": time.perf_counter() - began}
-        measured["coding"] = CODING.seconds / (time.thread_time() - used)
+
+        if stage == "timed":  # The first third is left out, since it begins with no sync under way.
+            paced(take_step, optimizer, range(steps // 3))
+            measured = paced(take_step, optimizer, range(steps // 3, steps))
+        else:
+            for step in range(steps):
+                take_step(step)
     dist.barrier()
-    measured["bytes"] = bytes_on_the_link() - counted
-    if stats := getattr(optimizer, "stats", None):
-        measured |= {"uploaded": stats.bytes_sent, "seconds_waiting": stats.seconds_waiting}
-    if rank == 0:
-        held_out = tuning if stage == "tuning" else final
+    if stage == "final":
+        measured["bytes"] = bytes_on_the_link() - counted
+    if rank == 0 and stage != "timed":
+        held_out = test if stage == "final" else validation
         measured["loss"] = example.validation_loss(model, held_out, at_most=len(held_out))
-    return measured
+    return measured | {"core_seconds": time.process_time() - used}
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
-"""Training runs on the two ends of a link. Each is made once, and kept in a file."""
+"""Training runs on two ranks. Each is made once, and kept in a file."""
 
+import hashlib
 import json
 import sys
 from contextlib import ExitStack
@@ -8,37 +9,46 @@ from subprocess import PIPE, Popen
 
 from benchmarks.slow_link import slow_link
 
+LINKS = {"tuning": ("1gbit",), "final": ("1gbit",), "timed": ("10mbit", "4kb")}
+"""Each stage's rate and burst. A large burst would let much of a short message through at once."""
+
 
 class Runs(ExitStack):
-    def __init__(self, text: Path, file: Path) -> None:
+    def __init__(self, text: Path, folder: Path) -> None:
         super().__init__()
-        self._text, self._file = text, file
+        self._text, self._folder = text, folder
+        self._checksum = hashlib.sha256(text.read_bytes()).hexdigest()
         self._ranks: dict[str, list[Popen]] = {}
+        folder.mkdir(parents=True, exist_ok=True)
 
-    def result(self, run: dict, link: str) -> dict:
-        lines = self._file.read_text().splitlines() if self._file.exists() else []
-        for kept in map(json.loads, lines):
-            if (kept["run"], kept["link"]) == (run, link):
-                return kept["result"]
-        result = self._train(run, link)
-        line = json.dumps({"run": run, "link": link, "result": result})
-        print(line, file=sys.stderr)
-        with self._file.open("a") as file:
-            print(line, file=file)
-        return result
+    def result(self, **run: object) -> dict:
+        """Returns what `rank.train` measures with these arguments."""
+        key = hashlib.sha256(json.dumps([self._checksum, run], sort_keys=True).encode())
+        path = self._folder / f"{run['stage']}-{key.hexdigest()[:16]}.json"
+        if not path.exists():
+            result = self._train(run)
+            print(record := json.dumps({"run": run, "result": result}), file=sys.stderr)
+            if result.get("too_slow"):  # It is not kept, so that the next command tries again.
+                return result
+            path.with_suffix(".partial").write_text(record + "\n")
+            path.with_suffix(".partial").replace(path)
+        return json.loads(path.read_text())["result"]
 
-    def _train(self, run: dict, link: str) -> dict:
-        if link not in self._ranks:
-            self._ranks[link] = self._start(link)
-        for rank in self._ranks[link]:
+    def _train(self, run: dict) -> dict:
+        if (stage := run["stage"]) not in self._ranks:
+            self._ranks[stage] = self._start(stage)
+        for rank in self._ranks[stage]:
             print(json.dumps(run), file=rank.stdin, flush=True)
-        answers = [rank.stdout.readline() for rank in self._ranks[link]]
+        answers = [rank.stdout.readline() for rank in self._ranks[stage]]
         if not all(answers):
             sys.exit("A rank failed.")
-        return json.loads(answers[0])
+        first, second = map(json.loads, answers)
+        return first | {"core_seconds": first["core_seconds"] + second["core_seconds"]}
 
-    def _start(self, link: str) -> list[Popen]:
-        hosts, ranks = self.enter_context(slow_link(link)), []
+    def _start(self, stage: str) -> list[Popen]:
+        hosts, ranks = self.enter_context(slow_link(*LINKS[stage], name=stage)), []
+        if stage == "tuning":  # Only the loss matters, and one host's own traffic costs the least.
+            hosts = hosts[0], hosts[0]
         for rank, host in enumerate(hosts):
             command = host.command(
                 *(f"MASTER_ADDR={hosts[0].address}", "MASTER_PORT=29500"),

@@ -7,7 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 def search(
     loss_of: Callable[[dict], float], start: dict, ladders: Mapping[str, Sequence], trials: int
 ) -> dict:
-    """The best of at most `trials` settings. Each climbs while that helps, or else descends."""
+    """Returns the best of `trials` settings.
+
+    Each setting in turn climbs its ladder while that helps, or else descends it. If trials are left
+    after the last setting, the search goes round again. Once no neighbour of the best is untried,
+    it takes longer strides, so that a method with few settings uses all its trials too.
+    """
     tried: list[dict] = []
     best, lowest = start, math.inf
 
@@ -20,14 +25,21 @@ def search(
             best, lowest = settings, loss
         return better
 
-    improves(start)
-    for name in start:
-        ladder = ladders[name]
-        rung = ladder.index(start[name])
-        for direction in (ladder[rung + 1 :], ladder[:rung][::-1]):
-            for value in direction:
+    def climb(name: str, stride: int) -> None:
+        ladder, before = ladders[name], best
+        rung = ladder.index(best[name])
+        for direction in (ladder[rung::stride], ladder[rung::-stride]):
+            for value in direction[1:]:
                 if not improves(best | {name: value}):
                     break
-            if best[name] != start[name]:
-                break
+            if best is not before:
+                return
+
+    improves(start)
+    stride = 1
+    while stride < max(len(ladders[name]) for name in start):
+        before = best
+        for name in start:
+            climb(name, stride)
+        stride = stride + 1 if best is before else 1
     return best

@@ -52,6 +52,7 @@ class Codec(ABC):
         residuals[name] = new
         return self.encode_with(values, new)
 
+    @torch.no_grad()
     def encode_with(self, values: Tensor, residual: Tensor | None) -> Tensor:
         """Returns the rows that encode `values`, and updates the float32 `residual` in place."""
         rows = values.new_empty(math.ceil(len(values) / BLOCK), self.row_bytes, dtype=torch.uint8)

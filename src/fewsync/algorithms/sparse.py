@@ -44,7 +44,18 @@ def _largest_places(chunks: Tensor, k: int) -> Tensor:
     """Returns the indices of each chunk's `k` largest magnitudes. NaN counts as the largest."""
     # A magnitude's bits are in the same order as its value, and integers compare faster.
     keys = chunks.abs().view(_INTEGERS[chunks.dtype.itemsize])
-    return keys.topk(k, sorted=False).indices
+    if not keys.is_cpu:
+        return keys.topk(k, sorted=False).indices
+    # On a CPU, `topk` takes several times as long as finding the k-th largest and comparing.
+    rows, n = keys.reshape(-1, keys.shape[-1]), keys.shape[-1]
+    chosen = rows.numpy() >= np.partition(rows.numpy(), n - k)[:, n - k, None]
+    found, starts = np.flatnonzero(chosen), np.arange(len(rows))[:, None] * n
+    if len(found) > len(rows) * k:  # Some chunks tie for the last place, and `topk` decides.
+        (tied,) = np.nonzero(np.diff(found.searchsorted(starts[:, 0]), append=len(found)) > k)
+        chosen[tied] = False
+        chosen[tied[:, None], rows[tied].topk(k, sorted=False).indices.numpy()] = True
+        found = np.flatnonzero(chosen)
+    return torch.from_numpy(found.reshape(-1, k) - starts).view(*keys.shape[:-1], k)
 
 
 def _nonzero(vector: Tensor) -> Tensor:

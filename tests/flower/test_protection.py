@@ -175,6 +175,7 @@ def test_nodes_keep_their_personal_tensors_when_a_private_server_resumes(tmp_pat
     [
         ({"privacy": Privacy(1, 1), "aggregator": robust.Median()}, "do not combine"),
         ({"privacy": Privacy(1, 1)}, "1.running_mean"),
+        ({"privacy": Privacy(1, 1, unit="example")}, "Strategy cannot take .*fewsync.flower.train"),
         ({"privacy": Privacy(1, 1, adaptive=True), "personal": "1.*"}, "more than 10 clients"),
         ({"personal": "1.running_*"}, "keeps nothing personal"),
     ],

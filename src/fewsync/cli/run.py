@@ -92,9 +92,10 @@ def _summary(config: RunConfig, result: "Result", folder: Path) -> str:
             mean, worst, spread = (f"{final[key + end]:{form}}" for end in ("", "_worst", "_std"))
             lines[f"client {noun}"] = f"{mean}, worst tenth {worst}, deviation {spread}"
     if privacy := privacy_of(config.parts):
+        bound = "up to " if privacy.unit == "example" else ""  # Each client has its own.
         lines["privacy"] = (
-            f"epsilon {history[-1]['epsilon']:.4g} at delta {privacy.delta:g}, with a noise "
-            f"multiplier of {result.noise_multiplier:g}"
+            f"epsilon {history[-1]['epsilon']:.4g} at delta {privacy.delta:g} for each "
+            f"{privacy.unit}, with a noise multiplier of {bound}{result.noise_multiplier:g}"
         )
         if "privacy" in history[-1]:
             lines["privacy"] += f" ({history[-1]['privacy']}: anyone can subtract the noise)"

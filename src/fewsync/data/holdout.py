@@ -30,6 +30,9 @@ class Holdout:
     `migration.rows` has the versions that runs from earlier releases used.
     """
 
+    reads_classes = True
+    """Whether the examples' classes may decide which rows are held out."""
+
     def test_rows(self, raw: RawData, share: float, classes: NDArray[Any] | None) -> Mask:
         """Returns a mask of the test rows, which `held_out` chooses from each client separately.
 
@@ -70,6 +73,12 @@ class Holdout:
     def client_order(self, names: Sequence[str]) -> Indices:
         """Returns the order in which `max_clients` takes the clients."""
         return np.argsort(_hashes(names), kind="stable")
+
+
+class BlindHoldout(Holdout):
+    """Ignores the classes, so that no example's class decides whether another example trains."""
+
+    reads_classes = False
 
 
 def held_out(

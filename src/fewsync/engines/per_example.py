@@ -13,7 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 
 from fewsync.adapters.batch import Batch, moved
 from fewsync.adapters.examples import TensorExamples
@@ -28,7 +31,7 @@ logger = logging.getLogger("fewsync")
 
 _CHUNK_BYTES = {"cpu": 32 << 20, "cuda": 1 << 30}
 """The most memory for the gradients and activations of the examples that run together."""
-_MAX_CHUNK = 1024
+_MAX_CHUNK, _MAX_COPIES = 1024, 2
 _NORM_BLOCK = 1 << 20
 """A float32 norm of more values than this can come out too small, and so clip too little."""
 
@@ -37,6 +40,24 @@ class _Example(NamedTuple):
     batch: Batch
     seed: int
     """The seed of the model's random draws on this example."""
+
+
+class _ClassWeights(TorchFunctionMode):
+    """Keeps the class weights of a cross-entropy in force on an example that has one label.
+
+    torch divides by the sum of the batch's weights, which would cancel that example's weight.
+    """
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in (F.cross_entropy, F.nll_loss) and kwargs["weight"] is not None:
+            labels = args[1]
+            is_one_label = labels.numel() <= _MAX_COPIES and not labels.is_floating_point()
+            if is_one_label and kwargs["reduction"] == "mean":
+                return func(*args, **kwargs | {"reduction": "sum"}) / labels.numel()
+        return func(*args, **kwargs)
 
 
 class _Loss(nn.Module):
@@ -75,7 +96,7 @@ class PerExample:
         """
         total = torch.zeros_like(replica.weights.y)
         sums = replica.weights.layout.split(total)
-        each = total.nbytes + self._template.activation_bytes
+        each = total.nbytes + self._template.activation_bytes + self._template.score_bytes
         size = min(max(1, _CHUNK_BYTES[replica.device.type] // each), _MAX_CHUNK)
         for start in range(0, len(indices), size):
             alike: dict[Hashable, list[_Example]] = {}
@@ -111,7 +132,7 @@ class PerExample:
                 batch = task.load(torch.tensor([index]), index, self._augment, replica.device)
                 _by_backward(_copy_of(replica), _Example(batch, 0))
         except Exception:  # If the cause is another, two copies will raise it again.
-            return 2
+            return _MAX_COPIES
         return 1
 
     def _gradients(self, replica: Replica, examples: list[_Example]) -> Iterator[list[Tensor]]:
@@ -171,7 +192,8 @@ def _by_backward(replica: Replica, example: _Example) -> list[Tensor]:
     else:
         draws = _dropout(replica, _halves([example.seed], device)[0])
     replica.weights.clear_gradients()
-    replica.backward(example.batch.map(torch.clone), draws)
+    with _ClassWeights():
+        replica.backward(example.batch.map(torch.clone), draws)
     set_buffers(replica.module, replica.local_buffers)
     return [
         (torch.zeros_like(p) if p.grad is None else p.grad.detach().to_dense())[None]
@@ -187,14 +209,21 @@ def _by_vmap(replica: Replica, examples: Sequence[_Example]) -> list[Tensor]:
         # Naming the buffers makes `functional_call` undo any assignment to them.
         held = dict(module.named_buffers()) | dict(zip(names, parameters, strict=True))
         batch = first.holding(tensors).map(torch.clone)  # A model may change its input in place.
-        with _dropout(replica, halves):
+        with _ClassWeights(), _dropout(replica, halves):
             value: Tensor = torch.func.functional_call(module, held, (batch,))
         return value
 
     stacks = [torch.stack(each) for each in zip(*(e.batch.tensors for e in examples), strict=True)]
     halves = _halves([example.seed for example in examples], replica.device)
     each = torch.func.vmap(torch.func.grad_and_value(loss), (None, 0, 0))
-    with replica.acting(), announced_tracing():
+    # `vmap` has no rule for fused attention, and warns whenever it must loop within an operation.
+    with (
+        replica.acting(),
+        announced_tracing(),  # Its lock also keeps threads from mixing up the next two settings.
+        sdpa_kernel(SDPBackend.MATH),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "There is a performance drop")
         gradients, losses = each([p.detach() for p in weights.parameters], stacks, halves)
     if losses.requires_grad:
         raise RuntimeError("The model reaches a parameter that functional_call cannot replace.")

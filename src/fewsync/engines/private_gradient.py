@@ -2,12 +2,13 @@
 
 import secrets
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from fewsync.adapters.batch import Batch
 from fewsync.adapters.examples import Examples, TensorExamples
 from fewsync.adapters.replica import Replica, Template
 from fewsync.algorithms.interface import Algorithm
@@ -21,6 +22,9 @@ from fewsync.rounds.dp_sgd import check_reads_only_gradients, reads_data
 from fewsync.rounds.gradient import ModuleGradient
 from fewsync.rounds.personal import as_given
 from fewsync.rounds.privacy import PER_EXAMPLE
+
+_COMPARED, _MAX_LOST = 4, 0.5
+"""A loss is refused if this many examples' own gradients miss this share of their batch's."""
 
 
 class PrivateGradient(ModuleGradient):
@@ -96,6 +100,40 @@ def check_takes_dp_sgd(
             f"{PER_EXAMPLE} runs the model and the loss on each example alone, and they fail on an "
             f"example of {examples.name}: {str(error).strip().rstrip('.')}."
         ) from error
+    del replica
+    batch = task.load(torch.arange(min(examples.size, _COMPARED)), 0, augment, device)
+    if _depends_on_others(Replica(template, device, training=False), batch):
+        raise InputError(
+            "The model or the loss compares the examples of a batch with one another, as a "
+            f"contrastive or a Cox loss does. {PER_EXAMPLE} runs each example alone, and so would "
+            "train on something else. Use a loss that is a mean of each example's own loss."
+        )
+
+
+def _depends_on_others(replica: Replica, batch: Batch) -> bool:
+    """Returns whether the batch's gradient is far from any weighted sum of its examples' own.
+
+    Privacy does not rest on this test, so it gives False wherever it cannot tell.
+    """
+
+    def gradient(rows: list[int]) -> Tensor:
+        replica.weights.clear_gradients()
+        replica.backward(batch.map(lambda x: x[rows]), nullcontext())
+        return replica.weights.gradient()[0].clone()
+
+    rows = list(range(batch.rows))
+    if len(rows) < 2 or any(x.shape[:1] != (len(rows),) for x in batch.tensors):
+        return False
+    try:
+        whole = gradient(rows)
+        if not whole.allclose(gradient(rows), rtol=1e-3):  # The model is random even in eval mode.
+            return False
+        own = torch.stack([gradient([row, row]) for row in rows])
+        shares = torch.linalg.pinv((own @ own.T).double(), rtol=1e-6) @ (own @ whole).double()
+    except Exception:
+        return False
+    rounding = 0.01 * own.norm(dim=1).max()
+    return bool((whole - shares.to(own) @ own).norm() > _MAX_LOST * whole.norm() + rounding)
 
 
 def _check_layers(model: nn.Module) -> None:

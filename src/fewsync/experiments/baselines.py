@@ -1,6 +1,7 @@
 """The two references of a comparison: all the data in one place, and each client by itself.
 
 Both train with plain SGD, and make as many passes over the data as the federated methods do.
+Under privacy for examples, both train with DP-SGD, and spend the same target ε.
 """
 
 import glob
@@ -68,10 +69,11 @@ def for_its_algorithm(run: PreparedRun) -> PreparedRun:
     """Returns `run` as it is, unless it is a baseline, which does without federation."""
     if not isinstance(run.algorithm, Pooled | Alone):
         return run
-    if run.options["privacy"] is not None:
+    if (privacy := run.options["privacy"]) is not None and privacy.unit == "client":
         raise InputError(
             f"{type(run.algorithm).__name__.lower()} trains without noise, so its results would "
-            "give away what the private runs protect. Run it in another folder, without privacy."
+            "give away what the private runs protect. Run it in another folder, without privacy, "
+            "or protect single examples, with privacy_unit=example."
         )
     run = run.given(
         **dict.fromkeys(_OF_FEDERATION),

@@ -36,7 +36,7 @@ A lighter round ends within seconds, and then gives a better estimate itself.
 """
 LAZY_CLIENTS_SEEN = 4
 _NOT_TIMED = (
-    *("clients_per_round", "sampler", "privacy", "aggregator", "attack", "patience"),
+    *("clients_per_round", "sampler", "aggregator", "attack", "patience"),
     *("lora", "test", "validation", "client_test"),
 )
 
@@ -147,7 +147,8 @@ class PreparedRun:
         few = sorted(clients.values(), key=lambda client: -client.size)[: min(cohort, threads)]
         # The job is as long as this many rounds of the dry run, whose first round is a warm-up.
         short_rounds = math.ceil(steps * rounds / (2 * len(few)))
-        short = replace(self, clients=few).given(**dict.fromkeys(_NOT_TIMED), rounds=3)
+        unset = dict.fromkeys(_NOT_TIMED) | {"privacy": options.example_privacy}
+        short = replace(self, clients=few).given(**unset, rounds=3)
         try:
             with quiet():
                 last = short._dry_run(2, local_steps=2, sweep_rounds=short_rounds)
@@ -165,6 +166,9 @@ class PreparedRun:
 
         unset: dict[str, Any] = {"local_epochs": None, "checkpoint_every": None}
         unset |= dict.fromkeys(("distributed", "progress"), False)
+        if privacy := options_among(self.options).example_privacy:
+            # Finding every client's multiplier for this job, which is not the real one, takes long.
+            unset["privacy"] = replace(privacy, epsilon=None, noise_multiplier=10.0)
         try:
             return self._simulate(**unset, **changes, callbacks=[stop]).history[-1]
         except _Enough as enough:

@@ -14,7 +14,7 @@ from fewsync.adapters.objective import Loss
 from fewsync.core.errors import InputError
 from fewsync.core.seeding import Purpose, generator
 from fewsync.data.catalog import read_named
-from fewsync.data.holdout import Holdout, held_out
+from fewsync.data.holdout import BlindHoldout, Holdout, held_out
 from fewsync.data.options import ReadOptions
 from fewsync.data.partition import rows_by_owner
 from fewsync.data.reader import read_source, with_schema
@@ -94,7 +94,17 @@ def load_data(config: RunConfig) -> data.Splits:
 
 
 def _holdout(config: RunConfig) -> Holdout:
-    return format1.PooledHoldout() if config.data_version == 1 else Holdout()
+    if config.data_version == 1:
+        return format1.PooledHoldout()
+    return BlindHoldout() if protects_examples(config) else Holdout()
+
+
+def protects_examples(config: RunConfig) -> bool:
+    """Returns whether the run promises privacy for each example of the user's own data.
+
+    No example's class may then decide where another example goes.
+    """
+    return config.dataset is None and config.parts.get("privacy_unit") == "example"
 
 
 def _is_private(config: RunConfig) -> bool:
@@ -299,7 +309,8 @@ def completed(config: RunConfig, splits: data.Splits) -> RunConfig:
     """Returns `config` with defaults for the model, partition and clients that suit the data."""
     by_label = splits.classes is not None and splits.train[1].dim() == 1
     is_text = splits.model == "lstm"  # A partition by the next character would mean nothing.
-    fallback = "natural" if splits.owners else "dirichlet" if by_label and not is_text else "iid"
+    is_skewed = by_label and not is_text and not protects_examples(config)
+    fallback = "natural" if splits.owners else "dirichlet" if is_skewed else "iid"
     partition: Any = config.partition or fallback
     clients = config.clients
     if partition == "natural":
@@ -311,6 +322,12 @@ def completed(config: RunConfig, splits: data.Splits) -> RunConfig:
                 "max_clients to keep fewer, or partition to deal the examples out anew."
             )
         clients = count
+    elif protects_examples(config):
+        if partition != "iid":
+            raise InputError(
+                f"In the {partition} partition, one example's class changes where the others go, "
+                "which privacy_unit=example would not cover. Leave out partition."
+            )
     elif splits.owners is not None and _is_private(config):
         raise InputError(
             f"The {partition} partition would spread each client's examples over many, and a "

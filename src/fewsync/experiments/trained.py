@@ -74,7 +74,7 @@ def check_whole_model(folder: Path) -> None:
         raise InputError(f"In {folder}, each client trained alone, so there is no one model.")
     if "personal" not in header.identity:
         return
-    if "privacy" in header.identity:
+    if header.privacy_unit == "client":
         raise InputError(
             f"{folder} is a private run with personal tensors, which stayed with the clients, so "
             "it has no one trained model. From Python, use "

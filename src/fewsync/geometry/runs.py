@@ -13,7 +13,7 @@ from fewsync.adapters.examples import Reader, fingerprint
 from fewsync.core.errors import InputError
 from fewsync.data import Splits
 from fewsync.experiments.config import RunConfig, anchored
-from fewsync.experiments.problem import Problem, build_problem
+from fewsync.experiments.problem import Problem, build_problem, protects_examples
 from fewsync.experiments.resolving import FREE
 from fewsync.experiments.runner import method_name
 from fewsync.experiments.trained import check_whole_model
@@ -100,7 +100,10 @@ def _opened(folder: Path, changes: dict[str, Any]) -> TrainedRun:
     kept = {name: value for name, value in whole.as_written().items() if name not in _INCIDENTAL}
     settings = json.dumps(kept, sort_keys=True, default=str)
     # Nothing is trained here, so drop the privacy settings, which restrict how data is read.
-    return TrainedRun(folder, replace(whole, parts={}), method_name(whole), settings)
+    # Privacy for examples stays, since it also decides which rows were held out.
+    parts = {n: v for n, v in whole.parts.items() if n.startswith("privacy_")}
+    config = replace(whole, parts=parts if protects_examples(whole) else {})
+    return TrainedRun(folder, config, method_name(whole), settings)
 
 
 def _with_models(runs: list[TrainedRun], given: Sequence[str]) -> list[TrainedRun]:

@@ -366,7 +366,8 @@ def curves(methods: Sequence[Method], metric: Metric, link: LinkModel) -> list[I
         return images
     if not federated[0].is_reference:
         images += [*_by_cost(federated, metric, link), *by_virtual_time(panel, 1, metric)]
-    if metric.key != (training := Metric("train_loss")).key:
+    has_losses = all(run.privacy_unit != "example" for run in runs)
+    if has_losses and metric.key != (training := Metric("train_loss")).key:
         caption = "The clients' mean loss on their own batches, while they train."
         figure = plot(federated, training, _rounds, "Round")
         images.append(render_image("training-loss", "Training loss", caption, figure))

@@ -226,6 +226,7 @@ def _conditions(run: StoredRun) -> dict[str, Any]:
     conditions["clients_per_round"] = conditions["clients_per_round"] or conditions["clients"]
     conditions["augment"] = bool(conditions["augment"])
     conditions |= {name: run.identity.get(name) for name in _THREATS}
+    conditions["privacy.unit"] = run.privacy_unit
     conditions["hostile clients"] = len(run.identity.get("attack.clients", ()))
     if run.config:
         conditions |= {name: run.settings.get(name) for name in _CONFIGURED}

@@ -12,9 +12,22 @@ from fewsync.reports.methods import Method, runs_of, written
 from fewsync.reports.runs import Array, StoredRun
 from fewsync.reports.tables import Cell, ReportTable, Tone
 
+_MEANINGS = {
+    "client": "For adding or removing one client, in one run, over all its rounds.",
+    "example": "For adding or removing one example, in one run, over all its rounds. The clients' "
+    "numbers of examples count as public. ε and the noise multiplier are the largest over the "
+    "clients.",
+}
+"""What ε means, for each unit that it may protect."""
+
 
 def _is_private(method: Method) -> bool:
     return all("privacy" in run.identity for run in method.runs)
+
+
+def _by_unit(methods: Sequence[Method]) -> dict[str, list[Method]]:
+    found = {u: [m for m in methods if m.runs[0].privacy_unit == u] for u in _MEANINGS}
+    return {unit: alike for unit, alike in found.items() if alike}
 
 
 def _epsilon(method: Method) -> float:
@@ -41,8 +54,9 @@ def _row(method: Method) -> list[Cell]:
         Cell(method.name),
         Cell(_rounded_up(epsilon), *label, numbers={"value": epsilon}),
         Cell(written(run.identity.get("privacy.delta"))),
-        Cell(written(run.noise_multiplier)),
+        Cell(written(max(each.noise_multiplier or 0.0 for each in method.runs))),
         Cell(clip, "at first" if run.identity.get("privacy.adaptive") else ""),
+        Cell(f"each {run.privacy_unit}"),
     ]
 
 
@@ -56,9 +70,9 @@ def privacy_tables(methods: Sequence[Method]) -> list[ReportTable]:
     table = ReportTable(
         "privacy",
         "Privacy",
-        ["Method", "ε", "δ", "Noise multiplier", "Clip"],
+        ["Method", "ε", "δ", "Noise multiplier", "Clip", "Protects"],
         list(map(_row, private)),
-        ["For adding or removing one client, in one run, over all its rounds. ε is rounded up."],
+        [" ".join([*(_MEANINGS[unit] for unit in _by_unit(private)), "ε is rounded up."])],
     )
     return [table]
 
@@ -79,9 +93,14 @@ def privacy_cautions(methods: Sequence[Method]) -> list[str]:
     for reason in _reasons(private):
         names = ", ".join(dict.fromkeys(m.name for m in private if reason in _reasons([m])))
         cautions.append(f"The ε of {names} is no guarantee. Such a run is not private: {reason}.")
-    if real := [method for method in private if not _reasons([method])]:
+    # An ε for clients and an ε for examples promise different things, so they are never added.
+    for unit, real in (units := _by_unit([m for m in private if not _reasons([m])])).items():
         whose = "run's" if len(real) == len(methods) else "private run's"
-        cautions.append(f"No {whose} ε is above {_rounded_up(max(map(_epsilon, real)))}.")
+        largest = _rounded_up(max(map(_epsilon, real)))
+        if len(units) > 1:
+            cautions.append(f"Among the runs that protect each {unit}, no ε is above {largest}.")
+        else:
+            cautions.append(f"No {whose} ε is above {largest}. It protects each {unit}.")
         if (count := sum(len(method.runs) for method in real)) > 1:
             total = _rounded_up(sum(_epsilon(method) * len(method.runs) for method in real))
             cautions[-1] += (

@@ -217,7 +217,7 @@ def write_report(
     def made(reads_private: bool) -> tuple[Page, str]:
         found = [read_run(place, reads_private) for place in places]
         is_scored = any(len(s.rounds) for run in found for s in run.history.scores.values())
-        if not is_scored and any(run.is_partial for run in found):
+        if not is_scored and any(run.is_partial or run.privacy_unit == "example" for run in found):
             return _without_scores(found)
         if not (started := [run for run in found if run.history.rounds]):
             raise InputError("No run has finished a round yet.")

@@ -170,6 +170,7 @@ class StoredRun:
     diverged: bool
     clients: ClientColumns
     noise_multiplier: float | None = None
+    privacy_unit: str | None = None
     not_private: str | None = None
     """The reason why the run's ε is no guarantee, if there is one."""
     caution: str | None = None
@@ -260,6 +261,7 @@ def read_run(folder: Path, reads_private: bool = True) -> StoredRun:
             diverged=outcome.diverged or history.ends_badly,
             clients=ClientColumns(outcome),
             noise_multiplier=header.noise_multiplier,
+            privacy_unit=header.privacy_unit,
             not_private=header.not_private,
             caution=header.caution,
             is_partial="privacy" in header.identity and "the data" not in header.identity,

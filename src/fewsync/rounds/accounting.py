@@ -15,13 +15,16 @@ _MULTIPLIERS = 1e-2, 1e6
 class Accountant:
     """Computes the ε that rounds have spent, for adding or removing one user.
 
-    Each user joins a round with probability `rate`, and `multiplier` is the noise multiplier.
+    Each user joins a round with probability `rate`, and `multiplier` is the noise multiplier. Under
+    DP-SGD, a user is an example, and a round is one gradient.
     """
 
     def __init__(self, rate: float, multiplier: float, delta: float) -> None:
         self._delta, self._known = delta, {0: 0.0}
         self._round: Any = None
-        self._knots: dict[int, tuple[Any, float]] = {}
+        self._knots: dict[int, float] = {}
+        self._composed: dict[int, Any] = {}
+        """The distributions at the knots that larger knots still need."""
         if multiplier < _MULTIPLIERS[0]:  # Its ε would be in the thousands.
             return
         try:
@@ -74,15 +77,18 @@ class Accountant:
                 halves = knot // 2, knot - knot // 2
                 for half in halves:
                     self._at_knot(half)
-                composed = self._knots[halves[0]][0].compose(self._knots[halves[1]][0])
-            self._knots[knot] = composed, float(composed.get_epsilon_for_delta(self._delta))
-        return self._knots[knot][1]
+                composed = self._composed[halves[0]].compose(self._composed[halves[1]])
+                if halves[0] > 2:  # Under DP-SGD, there is an accountant for each size of client.
+                    del self._composed[halves[0]]
+            self._composed[knot] = composed
+            self._knots[knot] = float(composed.get_epsilon_for_delta(self._delta))
+        return self._knots[knot]
 
 
 accountant = lru_cache(maxsize=1024)(Accountant)
 
 
-@lru_cache
+@lru_cache(maxsize=4096)
 def multiplier_for(epsilon: float, rate: float, rounds: int, delta: float) -> float:
     """Returns the smallest noise multiplier, to four digits, that spends at most `epsilon`."""
     from scipy.optimize import brentq

@@ -28,6 +28,11 @@ class Header(BaseModel):
     caution: str | None = None
     """What is wrong with the scores that an earlier release recorded."""
 
+    @property
+    def privacy_unit(self) -> str | None:
+        """What the run's ε protects, "client" or "example", or None if it has no privacy."""
+        return self.identity.get("privacy.unit", "client") if "privacy" in self.identity else None
+
 
 class ClientOutcome(BaseModel):
     """One client's size, classes and final scores."""

@@ -59,6 +59,8 @@ class RunFolder(os.PathLike[str]):
     """Whether the test set is published data, which holds nothing of any client."""
     not_private: str | None = None
     """Why the run's ε is no guarantee, if the caller knows a reason."""
+    noise_rounds: int = 0
+    """In a comparison's trial, the rounds of a final run, for which DP-SGD's noise is set."""
     is_in_comparison: bool = False
     """Whether the run belongs to a comparison, which has already checked the user's code.
 

@@ -262,8 +262,13 @@ class Checkpoints:
             return time.monotonic() - self._saved_at > _CHECKPOINT_SECONDS
         return number % every == 0
 
-    def save(self, state: RunState, weights: Weights, engine: str) -> None:
-        """Writes the checkpoint, and `weights` as the model. Every rank must call this."""
+    def save(
+        self, state: RunState, weights: Weights, engine: str, multiplier: float | None = None
+    ) -> None:
+        """Writes the checkpoint, and `weights` as the model. Every rank must call this.
+
+        Under DP-SGD, the largest noise `multiplier` may grow as lazy clients are read.
+        """
         loads, cluster, model = self._loads, self._cluster, self._model
         memories = cluster.gather_dicts(state.memories, receivers=[0])
         if cluster.size > 1:
@@ -274,6 +279,9 @@ class Checkpoints:
         if cluster.leads:
             self._update_fingerprints(state)
             self._header["engine"] = engine
+            if multiplier and multiplier != self._header["noise_multiplier"]:
+                self._header["noise_multiplier"] = multiplier
+                self.folder.describe(self._header)
             self._write(replace(state, memories=memories))
             if "mismatch" in self._header:
                 (self.folder.path / MODEL).unlink(missing_ok=True)

@@ -30,6 +30,7 @@ class Result:
             is empty if the client has no test examples, or if its personal tensors were never
             trained.
         noise_multiplier: The noise multiplier z that a private run used, or None without `privacy`.
+            If each client has its own, as under ``unit="example"``, this is the largest.
 
     Examples:
         >>> import torch, fewsync
@@ -41,7 +42,8 @@ class Result:
     The history's keys:
         - `round` is the round's number, counted from 1.
         - `train_loss` is the weighted mean of the clients' losses on their batches. Each loss is
-          measured before the step on that batch.
+          measured before the step on that batch. Under ``Privacy(unit="example")``, the clients
+          report no loss, and this key is absent.
         - `participants` is the number of clients whose update counted. If any updates were not
           finite, `dropped` lists their clients.
         - `gradient_evaluations` is the number of minibatch gradients, summed over the clients.
@@ -55,12 +57,14 @@ class Result:
           `_std` gives the standard deviation.
         - `client_untrained` is the number of clients that those scores leave out, because their
           `personal` tensors have never been trained.
-        - `epsilon` is the ε that a private run has spent so far. If the clipping norm is adaptive,
-          `clip` is its value in this round.
+        - `epsilon` is the ε that a private run has spent so far. Under ``unit="example"``, it is
+          the largest over the clients. If the clipping norm is adaptive, `clip` is its value in
+          this round.
         - `privacy` is "not private" if the ε is no guarantee, as under `repeatable=True`.
         - `virtual_time` is a simulated clock, on which some clients are slower than others, as
           `FedBuff` describes. A synchronous round lasts as long as its slowest client. The delays
-          are "mild", unless the algorithm has a `delays` setting. A private run has no clock.
+          are "mild", unless the algorithm has a `delays` setting. A run with privacy for whole
+          clients has no clock.
         - `staleness` appears for FADAS and FedBuff. It is the largest number of server steps by
           which a client's starting model was out of date.
 

@@ -184,6 +184,8 @@ class RoundRunner:
             "bytes_up": int(stats[:, Stat.BYTES].sum()),
             "bytes_down": cohort.downloads * (broadcast.nbytes - self.personal_bytes),
         }
+        if self.options.example_privacy:  # The clients report no loss.
+            del record["train_loss"]
         if cohort.clock is not None:
             record |= {"virtual_time": cohort.clock, "staleness": staleness}
         # A private run's clock would reveal who joined. A run that an earlier release began has no

@@ -116,7 +116,7 @@ class Run:
         """Returns whether the run diverged, even if it ended before its fifth failed round."""
         if not (failures := self._state.failures):
             return False
-        losses = [r["train_loss"] for r in self._history if math.isfinite(r["train_loss"])]
+        losses = [x for r in self._history if math.isfinite(x := r.get("train_loss", math.nan))]
         has_blown_up = not losses or losses[-1] > _BLOWN_UP * max(1, abs(losses[0]))
         return failures >= FAILURES_TO_STOP or has_blown_up or not self._state.server.steps
 
@@ -320,4 +320,5 @@ class Run:
 
     def _save(self) -> None:
         if self._checkpoints is not None:
-            self._checkpoints.save(self._state, self._chosen()[1], self._supervisor.engine.name)
+            engine, multiplier = self._supervisor.engine.name, self._aggregation.multiplier
+            self._checkpoints.save(self._state, self._chosen()[1], engine, multiplier)

@@ -36,6 +36,7 @@ class Spending:
     ) -> None:
         self.privacy, self._rounds, self._population = privacy, rounds, population
         self._ranks, self._folder, self._gradients = ranks, folder, GradientCount(server)
+        self._noise_rounds = max(rounds, folder.noise_rounds if folder else 0)
         self._clients: dict[int, DPSGD] = {}
         self._estimates = {0: 0.0}
         """The largest ε over the clients, after each round."""
@@ -88,7 +89,8 @@ class Spending:
     def of(self, client: int, examples: Examples) -> DPSGD:
         """Returns the DP-SGD of a client that is about to train on `examples`."""
         if (known := self._clients.get(client)) is None:
-            gradients = self._gradients(self._population.steps(client, examples), self._rounds)
+            steps = self._population.steps(client, examples)
+            gradients = self._gradients(steps, self._noise_rounds)
             known = DPSGD.planned(self.privacy, examples.size, examples.batch_size, gradients)
             self._clients[client] = known
         if (known.examples, known.batch_size) != (examples.size, examples.batch_size):

@@ -118,6 +118,7 @@ def _test_rows(
     if raw.is_test is not None:
         options.refuse("test_share", because="the data has a test set of its own")
         return raw.is_test, "as the source divides them"
+    classes = classes if options.holdout.reads_classes else None
     if raw.clients is not None:
         is_test = options.holdout.test_rows(raw, options.test_share, classes)
         if not is_test.any():

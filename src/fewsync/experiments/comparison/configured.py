@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ from fewsync.experiments.problem import (
     completed,
     for_another_method,
     load_data,
+    protects_examples,
 )
 from fewsync.experiments.resolving import FREE, KEYS, algorithm_of, resolve
 from fewsync.experiments.runner import prepared, start_fingerprint
@@ -48,7 +49,9 @@ def carry_out_configured(
     ]
     # The data is read once, so every combination has the rows of the first.
     plans = [plan.sharing(data_version=plans[0].shared["data_version"]) for plan in plans]
-    carry_out(plans, ConfigSource(resolve(plans[0].shared)), path, jobs, say)
+    # If any combination protects examples, all hold out and partition their rows as it must.
+    reading = max((resolve(plan.shared) for plan in plans), key=protects_examples)
+    carry_out(plans, ConfigSource(reading), path, jobs, say)
 
 
 def stored_settings(folder: ComparisonFolder) -> dict[str, Any]:
@@ -105,7 +108,10 @@ class ConfigSource(Source):
         return algorithm_of(config_of(plan, method, {}, plan.seeds[0]))
 
     def completed(self, plan: Plan) -> Plan:
-        config = completed(resolve(plan.shared), self.splits)
+        config = resolve(plan.shared)
+        if protects_examples(self.config) and not (config.partition or self.splits.owners):
+            config = replace(config, partition="iid")
+        config = completed(config, self.splits)
         return plan.sharing(model=config.model, partition=config.partition, clients=config.clients)
 
     def notes(self) -> Sequence[str]:

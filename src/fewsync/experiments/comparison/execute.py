@@ -48,7 +48,8 @@ def carry_out(
     check_no_seeded_noise(path)
     variation, combinations = None, [plan.combination for plan in plans]
     if combinations[0].values:
-        toml = source.to_toml(plans[0], combinations)
+        # A combination without privacy lacks the settings of privacy that the others share.
+        toml = source.to_toml(max(plans, key=lambda plan: len(plan.shared)), combinations)
         variation = Variation(ComparisonFolder(path), combinations, toml)
     plans = list(map(source.completed, plans))
     # Take the fingerprints first, since a run may change state in the user's code.

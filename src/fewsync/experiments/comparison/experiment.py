@@ -161,7 +161,8 @@ class Experiment:
         """Returns the changes that make a run a trial, with the same noise as a final run."""
         every = max(1, rounds // _EVALUATIONS)
         changes: dict[str, Any] = {"rounds": rounds, "patience": None, "eval_every": every}
-        if self.privacy is not None:
+        # Under DP-SGD each client has its own noise, which `RunFolder.noise_rounds` keeps the same.
+        if self.privacy is not None and self.privacy.unit == "client":
             multiplier = self.privacy.multiplier(self._sampling_rate, self.plan.rounds)
             changes |= {"privacy_epsilon": None, "privacy_noise_multiplier": multiplier}
         return changes
@@ -174,10 +175,11 @@ class Experiment:
     def train(self, spec: RunSpec, folder: Path, callback: Callback, sweep_rounds: int) -> None:
         """Begins or resumes a run, and writes its outcome."""
         run = for_its_algorithm(self.source.prepare(self.plan, spec))
-        about = {"is_in_comparison": True, "not_private": self.not_private}
+        about: dict[str, Any] = {"is_in_comparison": True, "not_private": self.not_private}
         # A final run stays whole, unless it is a peft model, whose base is stored elsewhere.
         has_base = hasattr(run.model, "peft_config") and not run.has_loaded_weights
         about["omits_frozen"] = spec.trial is not None or has_base
+        about["noise_rounds"] = self.plan.rounds
         run = run.given(sweep_rounds=sweep_rounds, distributed=False)
         callbacks = [callback, spec.stop] if spec.stop else [callback]
         run.train(folder, resume=True, callbacks=callbacks, **about)

@@ -14,6 +14,7 @@ from fewsync.experiments.config import RunConfig, Tuning, anchored, names_in
 from fewsync.experiments.problem import OF_OWN_DATA
 from fewsync.experiments.resolving import DECLARED, KEYS, RESERVED, claimed_by, merged, resolve
 from fewsync.experiments.user_code import check_name_clashes, find_algorithm, short_names
+from fewsync.rounds.privacy import Privacy
 from fewsync.simulation.training import LOCAL_WORK
 
 _DEFAULT_ALGORITHMS = ("fedavg", "fedadam", "fedadamom")
@@ -86,7 +87,19 @@ def read_plans(*written: Mapping[str, Any]) -> list[Plan]:
         for label, table in (item for layer in layers for item in _Layer(layer).methods.items()):
             if same & merged(table).keys():
                 raise InputError(f"vary decides {key}, so {label} cannot set it.")
-    return [replace(read_plan(*layers, each.values), combination=each) for each in crossed(vary)]
+    return [
+        replace(read_plan(*layers, _with_privacy_off(each.values, vary)), combination=each)
+        for each in crossed(vary)
+    ]
+
+
+def _with_privacy_off(values: Mapping[str, Any], vary: Mapping[str, list[Any]]) -> dict[str, Any]:
+    """Returns a combination's `values`, and unsets the rest of privacy if they leave it out."""
+    keys = ("privacy_epsilon", "privacy_noise_multiplier")
+    varied = [key for key in keys if any(value is not None for value in vary.get(key, ()))]
+    if varied and all(values[key] is None for key in varied):
+        return dict(values) | {f"privacy_{field.name}": None for field in fields(Privacy)}
+    return dict(values)
 
 
 def read_plan(*written: Mapping[str, Any]) -> Plan:

@@ -130,8 +130,8 @@ MODELS = {
     ),
     "padding": (lambda: Text(nn.ReLU(inplace=True), padding_idx=0), True),
     "weight norm": (lambda: Text(nn.utils.parametrizations.weight_norm(nn.Linear(4, 4))), True),
-    "lstm": (lambda: Text(nn.LSTM(4, 2, 2, batch_first=True, bidirectional=True)), None),
-    "gru": (lambda: Text(nn.GRU(4, 4, batch_first=True)), None),
+    "lstm": (lambda: Text(nn.LSTM(4, 2, 2, batch_first=True, bidirectional=True)), True),
+    "gru": (lambda: Text(nn.GRU(4, 4, batch_first=True)), True),
     "sparse": (lambda: nn.Sequential(nn.EmbeddingBag(9, 3, sparse=True)), None),
     "branching": (lambda: Text(Branching(4, 4)), False),
     "listed": (lambda: Text(Listed()), False),
@@ -140,13 +140,14 @@ MODELS = {
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", MODELS)
-def test_a_model_gets_the_gradients_of_a_plain_loop(name, stacks):
+def test_a_model_gets_the_gradients_of_a_plain_loop(name, stacks, monkeypatch):
     torch.manual_seed(0)
     build, is_stacked = MODELS[name]
-    model = build().double()
+    monkeypatch.setattr(per_example, "_MAX_CHUNK", 3)
+    model = build()  # In float32, an LSTM has a kernel of its own.
     expected = by_loop(model, lambda model, i: F.cross_entropy(model(TOKENS[i]), LABELS[i]))
     torch.testing.assert_close(clipped_sum(model, (TOKENS, LABELS)), expected)
-    assert is_stacked in (None, ROWS in stacks)
+    assert is_stacked in (None, stacks[-2:] == [3, 3])
 
 
 def test_dropout_and_small_chunks_give_the_same_sum_one_example_at_a_time(monkeypatch, stacks):
@@ -204,15 +205,18 @@ def test_class_weights_are_not_cancelled():
 
 
 class Remembering(nn.Module):
-    """It adds the previous batch to each batch, through Python or through an unsaved buffer."""
+    """It adds the last large batch to each batch, through Python or through an unsaved buffer."""
 
-    def __init__(self, as_buffer):
+    def __init__(self, as_buffer, least=10):
         super().__init__()
+        self.least = least
         if as_buffer:
-            self.register_buffer("last", torch.zeros(8), persistent=False)
+            self.register_buffer("last", torch.zeros(8).double(), persistent=False)
 
     def forward(self, x):
-        result, self.last = x + getattr(self, "last", 0), x.detach().mean(0)
+        result = x + getattr(self, "last", 0)
+        if x.abs().max() > self.least:
+            self.last = x.detach().mean(0)
         return result
 
 
@@ -229,7 +233,7 @@ class Remembering(nn.Module):
 )
 def test_one_example_never_changes_the_gradient_of_another(middle, options):
     model, (x, y) = make_mlp(*middle), TABLE
-    others = [torch.cat([x[:1] * factor, x[1:]]) for factor in (-50, torch.nan)]
+    others = [torch.cat([x[:4], x[4:5] * factor, x[5:]]) for factor in (-50, torch.nan)]
     with_it, without = (clipped_sum(model, (inputs, y), **options) for inputs in others)
     assert (with_it - without).norm().item() == pytest.approx(CLIP)
 
@@ -265,6 +269,7 @@ def test_what_dp_sgd_cannot_cover_is_refused_by_name():
             TABLE,
             {},
         ),
+        "another result each time": (make_mlp(Remembering(False, 0)), TABLE, {}),
         "compares the examples": (make_mlp(), (TABLE[0], torch.arange(6.0)), {"loss": cox}),
     }
     for message, (model, data, options) in cases.items():

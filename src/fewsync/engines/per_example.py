@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -60,6 +61,17 @@ class _ClassWeights(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+class _OwnHiddenStates(TorchFunctionMode):
+    """Gives each example under `vmap` its own first hidden state, which a GRU adds to in place."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if func in (torch.gru, torch.gru_cell) and args[1].is_floating_point():
+            args = args[0], args[1] + args[0].new_zeros(()), *args[2:]
+        return func(*args, **kwargs or {})
+
+
 class _Loss(nn.Module):
     """A replica's model and loss as one module, so that `functional_call` reaches both."""
 
@@ -84,6 +96,8 @@ class PerExample:
         """How many times an example appears in its own batch."""
         self.vectorises = False if template.randomness is Randomness.GLOBAL else None
         """Whether `vmap` runs the model, or None before the trial."""
+        self._twins = WeakKeyDictionary[Replica, Replica]()
+        """The copy of each replica that `vmap` runs, since it leaves its own tensors in an LSTM."""
         self._has_warned = False
 
     def clipped_sum(
@@ -137,22 +151,22 @@ class PerExample:
 
     def _gradients(self, replica: Replica, examples: list[_Example]) -> Iterator[list[Tensor]]:
         """Yields the gradients of some examples at a time, as ``[examples, *shape]`` by weight."""
-
-        def fresh() -> Replica:  # Python values could carry one example into the next.
-            return _copy_of(replica) if self._template.is_stateful else replica
-
+        # Python values could carry one example into the next, so each pass then has a new copy.
+        is_stateful = self._template.is_stateful
         if len(examples) > 1 and self.vectorises is None:
             self.vectorises = _vmap_agrees(replica, examples[:2])
         if len(examples) > 1 and self.vectorises:
+            twin = None if is_stateful else self._twins.get(replica)
+            self._twins[replica] = twin = _copy_of(replica, twin)
             try:
-                gradients = _by_vmap(fresh(), examples)
+                gradients = _by_vmap(twin, examples)
             except Exception:  # `backward` either takes these examples, or raises a clearer error.
                 self.vectorises = False
             else:
                 yield gradients
                 return
         for example in examples:
-            yield _by_backward(fresh(), example)
+            yield _by_backward(_copy_of(replica) if is_stateful else replica, example)
 
     def _warn(self, task: Task) -> None:
         if not self._has_warned:
@@ -164,8 +178,8 @@ class PerExample:
             )
 
 
-def _copy_of(replica: Replica) -> Replica:
-    copy = Replica(replica.template, replica.device)
+def _copy_of(replica: Replica, into: Replica | None = None) -> Replica:
+    copy = into or Replica(replica.template, replica.device)
     copy.load(replica.weights.y, replica.buffers())
     return copy
 
@@ -209,7 +223,7 @@ def _by_vmap(replica: Replica, examples: Sequence[_Example]) -> list[Tensor]:
         # Naming the buffers makes `functional_call` undo any assignment to them.
         held = dict(module.named_buffers()) | dict(zip(names, parameters, strict=True))
         batch = first.holding(tensors).map(torch.clone)  # A model may change its input in place.
-        with _ClassWeights(), _dropout(replica, halves):
+        with _ClassWeights(), _OwnHiddenStates(), _dropout(replica, halves):
             value: Tensor = torch.func.functional_call(module, held, (batch,))
         return value
 

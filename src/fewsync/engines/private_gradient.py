@@ -91,8 +91,10 @@ def check_takes_dp_sgd(
         with _unchanged(replica):
             PerExample(template, augment).clipped_sum(replica, task, [0], 1.0)
         # A model that holds Python state ran on a copy, whose buffers were not watched.
-        with _unchanged(replica), replica.acting():
-            replica.forward(task.load(torch.zeros(2).long(), 0, augment, device))
+        batch, losses = task.load(torch.zeros(2).long(), 0, augment, device), []
+        for _ in range(2):
+            with _unchanged(replica), replica.acting(), template.randomness.of(0, 0, device):
+                losses.append(replica.forward(batch.map(torch.clone))[1].detach())
     except FewsyncError:
         raise
     except Exception as error:
@@ -100,6 +102,12 @@ def check_takes_dp_sgd(
             f"{PER_EXAMPLE} runs the model and the loss on each example alone, and they fail on an "
             f"example of {examples.name}: {str(error).strip().rstrip('.')}."
         ) from error
+    if not losses[0].allclose(losses[1], rtol=1e-4, equal_nan=True):
+        raise InputError(
+            "The model or the loss gives another result each time that it runs, because it keeps "
+            f"something such as a counter or a running mean. Under {PER_EXAMPLE}, nothing may pass "
+            "from one example to the next. Let a callback set that value between rounds."
+        )
     del replica
     batch = task.load(torch.arange(min(examples.size, _COMPARED)), 0, augment, device)
     if _depends_on_others(Replica(template, device, training=False), batch):
@@ -156,9 +164,12 @@ def _check_layers(model: nn.Module) -> None:
 def _unchanged(replica: Replica) -> Iterator[None]:
     """Raises `InputError` if running the model in this block writes to a weight or a buffer."""
     weights = replica.weights
+    weights.pull()  # Parameters that share memory may differ from `y` already.
     y, buffers = weights.y.clone(), cloned(replica.buffers())
     yield
     weights.pull()
+    if replica.template.is_stateful:
+        replica.take_reassigned()
     after, before = replica.buffers(), buffers
     if not weights.y.equal(y):
         after, before = after | weights.layout.views(weights.y), before | weights.layout.views(y)

@@ -127,9 +127,9 @@ class PerExample:
             self._copies = self._copies_needed(replica, task, indices[0])
         augment, copies, device = self._augment, self._copies, replica.device
         rows, data = torch.tensor(indices)[:, None].expand(-1, copies), task.examples
-        is_plain = isinstance(data, TensorExamples) and augment is None
-        if is_plain and all(x.layout == torch.strided for x in data.whole.tensors):
-            whole = data.whole.map(lambda x: x[moved(rows, x.device)]).to(device)
+        whole = data.whole if isinstance(data, TensorExamples) and augment is None else None
+        if whole is not None and all(x.layout == torch.strided for x in whole.tensors):
+            whole = whole.map(lambda x: x[moved(rows, x.device)]).to(device)
             batches = list(map(whole.holding, zip(*whole.tensors, strict=True)))
         else:
             batches = [task.load(r, i, augment, device) for i, r in zip(indices, rows, strict=True)]

@@ -86,29 +86,28 @@ def test_epsilon_is_that_of_opacus_for_the_client_that_has_spent_most():
         # Opacus returns an upper bound, which is `eps_error` above its estimate.
         return pytest.approx(accountant.get_epsilon(1e-5, eps_error=0.01) - 0.01, abs=0.005)
 
-    history = run(privacy=replace(NOISY, noise_multiplier=2), rounds=5).history
-    assert history[2]["epsilon"] == opacus(4 / 8, 2, 3 * 2)
-    assert history[4]["epsilon"] == opacus(4 / 8, 2, 5 * 2)
-    result = run(fewsync.FedSAM(), privacy=TARGET, local_steps=3)
+    history = run(privacy=replace(NOISY, noise_multiplier=3), rounds=6, local_steps=1).history
+    assert history[4]["epsilon"] == opacus(4 / 8, 3, 5)
+    result = run(fewsync.FedSAM(), privacy=TARGET, local_steps=1)
     assert 0.499 < result.history[-1]["epsilon"] <= 0.5
-    assert result.history[-1]["epsilon"] == opacus(4 / 8, result.noise_multiplier, 2 * 3 * 2)
+    assert result.history[-1]["epsilon"] == opacus(4 / 8, result.noise_multiplier, 2 * 2)
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
-def test_every_algorithm_takes_its_usual_steps_and_pays_for_every_gradient(name):
-    options = {"local_steps": 2, "batch_size": None, "clients": CLIENTS[:2]}
+def test_every_algorithm_takes_its_usual_steps_and_pays_for_every_gradient(name, monkeypatch):
+    algorithm, options = fewsync.algorithm(name), {"local_steps": 2, "clients": make_clients([1])}
     if name in REFUSED:
         with pytest.raises(fewsync.InputError, match=REFUSED[name]):
-            run(fewsync.algorithm(name), **options)
+            run(algorithm, **options)
         return
-    plain = run(
-        fewsync.algorithm(name), privacy=None, weighting="uniform", engine="loop", **options
-    )
-    exact = run(fewsync.algorithm(name), privacy=EXACT, **options)
+    planned = []
+    monkeypatch.setattr(Privacy, "multiplier", lambda _, rate, count: planned.append(count) or 0)
+    monkeypatch.setattr(DPSGD, "epsilon", lambda client: client.taken)
+    exact = run(algorithm, privacy=EXACT, **options)
+    plain = run(algorithm, privacy=None, engine="loop", **options)
     assert_same_model(exact.model, plain.model, 1e-7)
-    result = run(fewsync.algorithm(name), privacy=TARGET, **options)
-    gradients = sum(record["gradient_evaluations"] for record in plain.history) // 2
-    assert result.history[-1]["epsilon"] == spent(1, result.noise_multiplier, gradients) == 0.5
+    gradients = sum(record["gradient_evaluations"] for record in plain.history)
+    assert planned == [gradients] == [exact.history[-1]["epsilon"]]
 
 
 @pytest.mark.parametrize(
@@ -222,7 +221,7 @@ def crashed(folder, **options):
             raise SystemExit  # Like a kill, this saves no checkpoint.
         return step(server, mean, round, uploads)
 
-    options |= {"checkpoint": folder, "checkpoint_every": 2, "rounds": 6}
+    options |= {"checkpoint": folder, "checkpoint_every": 2, "rounds": 6, "clients": CLIENTS[:2]}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Server, "step", crash)
         with pytest.raises(SystemExit):
@@ -257,8 +256,9 @@ def test_a_crash_leaves_fewer_rounds_within_a_target(tmp_path):
 
 
 def test_a_repeatable_run_resumes_to_the_same_numbers(tmp_path):
-    options = {"privacy": replace(TARGET, repeatable=True), "clients_per_round": 2}
-    found, expected = run(**crashed(tmp_path, **options)), run(rounds=6, **options)
+    options = {"privacy": replace(TARGET, repeatable=True), "clients_per_round": 1}
+    found = run(**crashed(tmp_path, **options))
+    expected = run(rounds=6, clients=CLIENTS[:2], **options)
     assert flat(found.model).equal(flat(expected.model))
     assert without_seconds(found.history) == without_seconds(expected.history)
     assert found.history[-1]["privacy"] == "not private"

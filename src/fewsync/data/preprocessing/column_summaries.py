@@ -7,11 +7,10 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Literal, NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from pydantic import Field, model_validator
 
 from fewsync.core.errors import InputError
 from fewsync.data.encoder import Categories, Quantity
@@ -24,40 +23,12 @@ from fewsync.data.preprocessing.columns import (
     why_unusable,
 )
 from fewsync.data.splits import Mask
-from fewsync.data.statistics import Count, Message, Moments, common, moments_of, pooled
+from fewsync.data.statistics import ColumnSummary, common, moments_of, pooled
 from fewsync.data.tables.labels import read_labels
 from fewsync.data.tables.numbers import NumberReader, unit_keys
 from fewsync.data.tables.table import Column, Floats, check_limit
 
-_Unusable = Literal["dates or times", "neither numbers nor text", "row numbers"]
 _IDENTIFIERS = "identifiers or free text"
-
-
-class ColumnSummary(Message):
-    """What a site sends about one column."""
-
-    kind: Literal["numbers", "text", "empty", "withheld"] | _Unusable
-    empty: Count = 0
-    """The number of training rows in which the column is empty, or `min_rows` for a few."""
-    moments: Moments | None = None
-    """The statistics of numbers, or of text such as "70 kg", which may prove to be numbers."""
-    unit: str = ""
-    whole: bool = False
-    """Whether the numbers are all whole, so that they may be codes."""
-    unique: bool = False
-    """Whether no value repeats."""
-    categories: dict[str, Count] = Field(default_factory=dict)
-    """The number of training rows in each category that is not withheld."""
-    withheld: bool = False
-    """Whether any category is withheld."""
-
-    @model_validator(mode="after")
-    def _check_moments(self) -> Self:
-        if (self.kind == "numbers" or self.moments) and (
-            self.moments is None or len(self.moments.counts) != 1
-        ):
-            raise ValueError("it needs the statistics of exactly one feature")
-        return self
 
 
 class Outcome(NamedTuple):
@@ -121,7 +92,7 @@ def _text(column: Column, reader: NumberReader, train: Mask, min_rows: int) -> C
         empty=empty,
         unique=bool(counts[:-1].max() == 1),
         categories=categories,
-        withheld=distinct > len(categories),
+        withheld=bool(distinct > len(categories)),
     )
     # Beside a list of some categories, the sums would give away the others.
     if column.is_text and not column.categorical and not (categories and summary.withheld):
@@ -143,6 +114,8 @@ def column_from(name: str, sites: Mapping[str, ColumnSummary], rows: int) -> Out
         return Outcome(None, "too few values" if silent else "empty", silent)
     if "row numbers" in kinds.values():
         return Outcome(None, "row numbers")
+    if set(kinds.values()) == {"dates or times", "numbers"}:  # Spreadsheets count dates in days.
+        return Outcome(None, "dates or times")
     if "numbers" in kinds.values() and all(sites[site].moments for site in kinds):
         return _quantity(name, sites, rows)
     if len(set(kinds.values())) > 1:
@@ -205,7 +178,7 @@ def _categories(name: str, sites: Mapping[str, ColumnSummary]) -> Outcome:
     if not any(summary.categories for summary in sites.values()):
         are_unique = all(summary.unique for summary in sites.values() if summary.kind == "text")
         return Outcome(None, _IDENTIFIERS, () if are_unique else withheld)
-    column = column_of(name, {site: {**s.categories, None: s.empty} for site, s in sites.items()})
+    column = column_of(name, {site: s.categories | {"": s.empty} for site, s in sites.items()})
     feature = fit_categories(column, np.ones(len(column.places), np.bool_))
     if not isinstance(feature.encoding, Categories):
         if not withheld:
@@ -217,14 +190,17 @@ def _categories(name: str, sites: Mapping[str, ColumnSummary]) -> Outcome:
     return Outcome(replace(feature.encoding, partial=partial), withheld_by=withheld)
 
 
-def column_of(name: str, sites: Mapping[str, Mapping[str | None, int]]) -> Column:
+def column_of(name: str, sites: Mapping[str, Mapping[str, int]]) -> Column:
     """Returns a column in which each site has each of its labels as often as it has said.
 
-    The code that merges and orders the spellings of real files then serves for summaries too.
+    The code that merges and orders the spellings of real files then serves for summaries too. The
+    label "" stands for an empty cell.
     """
     sizes = [sum(counts.values()) for counts in sites.values()]
     check_limit(sum(sizes), "cells")
-    labels = pa.array([label for counts in sites.values() for label in counts], pa.large_string())
+    labels = pa.array(
+        [label or None for counts in sites.values() for label in counts], pa.large_string()
+    )
     repeats = np.array([count for counts in sites.values() for count in counts.values()], np.int64)
     cells = labels.take(np.repeat(np.arange(len(labels)), repeats))
     files = np.repeat(np.arange(len(sites)), sizes)

@@ -200,7 +200,7 @@ class Gradient(ABC):
 
     `gradient(at)` returns the gradient at the flat weights `at`. The next call overwrites the
     returned tensor, so clone it to keep it. All calls in one step see the same batch and the same
-    dropout masks.
+    dropout masks. Under ``Privacy(unit="example")``, however, each call draws a new batch.
 
     Examples:
         >>> import torch, fewsync

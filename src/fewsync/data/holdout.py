@@ -32,6 +32,9 @@ class Holdout:
     `migration.rows` has the versions that runs from earlier releases used.
     """
 
+    reads_classes = True
+    """Whether the examples' classes may decide which rows are held out."""
+
     def test_rows(self, raw: RawData, share: float, classes: NDArray[Any] | None) -> Mask:
         """Returns a mask of the test rows, which `held_out` chooses from each client separately.
 
@@ -96,6 +99,12 @@ def in_client_order(names: Iterable[str]) -> list[str]:
     if all(re.fullmatch(r"-?(0|[1-9]\d{0,99})(\.0)?", name) for name in listed):
         return sorted(listed, key=lambda name: int(name.removesuffix(".0")))
     return sorted(listed, key=as_category)
+
+
+class BlindHoldout(Holdout):
+    """Ignores the classes, so that no example's class decides whether another example trains."""
+
+    reads_classes = False
 
 
 def held_out(

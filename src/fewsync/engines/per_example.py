@@ -10,10 +10,14 @@ import warnings
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 
 from fewsync.adapters.batch import Batch, moved
 from fewsync.adapters.examples import TensorExamples
@@ -28,7 +32,7 @@ logger = logging.getLogger("fewsync")
 
 _CHUNK_BYTES = {"cpu": 32 << 20, "cuda": 1 << 30}
 """The most memory for the gradients and activations of the examples that run together."""
-_MAX_CHUNK = 1024
+_MAX_CHUNK, _MAX_COPIES = 1024, 2
 _NORM_BLOCK = 1 << 20
 """A float32 norm of more values than this can come out too small, and so clip too little."""
 
@@ -37,6 +41,35 @@ class _Example(NamedTuple):
     batch: Batch
     seed: int
     """The seed of the model's random draws on this example."""
+
+
+class _ClassWeights(TorchFunctionMode):
+    """Keeps the class weights of a cross-entropy in force on an example that has one label.
+
+    torch divides by the sum of the batch's weights, which would cancel that example's weight.
+    """
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in (F.cross_entropy, F.nll_loss) and kwargs["weight"] is not None:
+            labels = args[1]
+            is_one_label = labels.numel() <= _MAX_COPIES and not labels.is_floating_point()
+            if is_one_label and kwargs["reduction"] == "mean":
+                return func(*args, **kwargs | {"reduction": "sum"}) / labels.numel()
+        return func(*args, **kwargs)
+
+
+class _OwnHiddenStates(TorchFunctionMode):
+    """Gives each example under `vmap` its own first hidden state, which a GRU adds to in place."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if func in (torch.gru, torch.gru_cell) and args[1].is_floating_point():
+            args = args[0], args[1] + args[0].new_zeros(()), *args[2:]
+        return func(*args, **kwargs or {})
 
 
 class _Loss(nn.Module):
@@ -63,6 +96,8 @@ class PerExample:
         """How many times an example appears in its own batch."""
         self.vectorises = False if template.randomness is Randomness.GLOBAL else None
         """Whether `vmap` runs the model, or None before the trial."""
+        self._twins = WeakKeyDictionary[Replica, Replica]()
+        """The copy of each replica that `vmap` runs, since it leaves its own tensors in an LSTM."""
         self._has_warned = False
 
     def clipped_sum(
@@ -75,7 +110,7 @@ class PerExample:
         """
         total = torch.zeros_like(replica.weights.y)
         sums = replica.weights.layout.split(total)
-        each = total.nbytes + self._template.activation_bytes
+        each = total.nbytes + self._template.activation_bytes + self._template.score_bytes
         size = min(max(1, _CHUNK_BYTES[replica.device.type] // each), _MAX_CHUNK)
         for start in range(0, len(indices), size):
             alike: dict[Hashable, list[_Example]] = {}
@@ -92,9 +127,9 @@ class PerExample:
             self._copies = self._copies_needed(replica, task, indices[0])
         augment, copies, device = self._augment, self._copies, replica.device
         rows, data = torch.tensor(indices)[:, None].expand(-1, copies), task.examples
-        is_plain = isinstance(data, TensorExamples) and augment is None
-        if is_plain and all(x.layout == torch.strided for x in data.whole.tensors):
-            whole = data.whole.map(lambda x: x[moved(rows, x.device)]).to(device)
+        whole = data.whole if isinstance(data, TensorExamples) and augment is None else None
+        if whole is not None and all(x.layout == torch.strided for x in whole.tensors):
+            whole = whole.map(lambda x: x[moved(rows, x.device)]).to(device)
             batches = list(map(whole.holding, zip(*whole.tensors, strict=True)))
         else:
             batches = [task.load(r, i, augment, device) for i, r in zip(indices, rows, strict=True)]
@@ -111,27 +146,27 @@ class PerExample:
                 batch = task.load(torch.tensor([index]), index, self._augment, replica.device)
                 _by_backward(_copy_of(replica), _Example(batch, 0))
         except Exception:  # If the cause is another, two copies will raise it again.
-            return 2
+            return _MAX_COPIES
         return 1
 
     def _gradients(self, replica: Replica, examples: list[_Example]) -> Iterator[list[Tensor]]:
         """Yields the gradients of some examples at a time, as ``[examples, *shape]`` by weight."""
-
-        def fresh() -> Replica:  # Python values could carry one example into the next.
-            return _copy_of(replica) if self._template.is_stateful else replica
-
+        # Python values could carry one example into the next, so each pass then has a new copy.
+        is_stateful = self._template.is_stateful
         if len(examples) > 1 and self.vectorises is None:
             self.vectorises = _vmap_agrees(replica, examples[:2])
         if len(examples) > 1 and self.vectorises:
+            twin = None if is_stateful else self._twins.get(replica)
+            self._twins[replica] = twin = _copy_of(replica, twin)
             try:
-                gradients = _by_vmap(fresh(), examples)
+                gradients = _by_vmap(twin, examples)
             except Exception:  # `backward` either takes these examples, or raises a clearer error.
                 self.vectorises = False
             else:
                 yield gradients
                 return
         for example in examples:
-            yield _by_backward(fresh(), example)
+            yield _by_backward(_copy_of(replica) if is_stateful else replica, example)
 
     def _warn(self, task: Task) -> None:
         if not self._has_warned:
@@ -143,8 +178,8 @@ class PerExample:
             )
 
 
-def _copy_of(replica: Replica) -> Replica:
-    copy = Replica(replica.template, replica.device)
+def _copy_of(replica: Replica, into: Replica | None = None) -> Replica:
+    copy = into or Replica(replica.template, replica.device)
     copy.load(replica.weights.y, replica.buffers())
     return copy
 
@@ -171,7 +206,8 @@ def _by_backward(replica: Replica, example: _Example) -> list[Tensor]:
     else:
         draws = _dropout(replica, _halves([example.seed], device)[0])
     replica.weights.clear_gradients()
-    replica.backward(example.batch.map(torch.clone), draws)
+    with _ClassWeights():
+        replica.backward(example.batch.map(torch.clone), draws)
     set_buffers(replica.module, replica.local_buffers)
     return [
         (torch.zeros_like(p) if p.grad is None else p.grad.detach().to_dense())[None]
@@ -187,14 +223,21 @@ def _by_vmap(replica: Replica, examples: Sequence[_Example]) -> list[Tensor]:
         # Naming the buffers makes `functional_call` undo any assignment to them.
         held = dict(module.named_buffers()) | dict(zip(names, parameters, strict=True))
         batch = first.holding(tensors).map(torch.clone)  # A model may change its input in place.
-        with _dropout(replica, halves):
+        with _ClassWeights(), _OwnHiddenStates(), _dropout(replica, halves):
             value: Tensor = torch.func.functional_call(module, held, (batch,))
         return value
 
     stacks = [torch.stack(each) for each in zip(*(e.batch.tensors for e in examples), strict=True)]
     halves = _halves([example.seed for example in examples], replica.device)
     each = torch.func.vmap(torch.func.grad_and_value(loss), (None, 0, 0))
-    with replica.acting(), announced_tracing():
+    # `vmap` has no rule for fused attention, and warns whenever it must loop within an operation.
+    with (
+        replica.acting(),
+        announced_tracing(),  # Its lock also keeps threads from mixing up the next two settings.
+        sdpa_kernel(SDPBackend.MATH),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "There is a performance drop")
         gradients, losses = each([p.detach() for p in weights.parameters], stacks, halves)
     if losses.requires_grad:
         raise RuntimeError("The model reaches a parameter that functional_call cannot replace.")

@@ -114,7 +114,7 @@ def check_whole_model(folder: Path) -> None:
             f"The personal tensors of {folder} stayed at the sites, so it has no one trained "
             "model. Each site has its own, in the folder model/ inside the site's folder."
         )
-    if "privacy" in header.identity:
+    if header.privacy_unit == "client":
         raise InputError(
             f"{folder} is a private run with personal tensors, which stayed with the clients, so "
             "it has no one trained model. From Python, use "

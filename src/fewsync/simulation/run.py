@@ -278,4 +278,5 @@ class Run:
 
     def _save(self) -> None:
         if self._checkpoints is not None:
-            self._checkpoints.save(self._state, self._chosen()[1], self._supervisor.engine.name)
+            engine, multiplier = self._supervisor.engine.name, self._aggregation.multiplier
+            self._checkpoints.save(self._state, self._chosen()[1], engine, multiplier)

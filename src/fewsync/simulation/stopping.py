@@ -47,7 +47,7 @@ def divergence(state: RunState, history: Sequence[Record]) -> str | None:
     """Returns a message if the run diverged, even if it ended before its fifth failed round."""
     if not (failures := state.failures):
         return None
-    losses = [r["train_loss"] for r in history if math.isfinite(r["train_loss"])]
+    losses = [x for r in history if math.isfinite(x := r.get("train_loss", math.nan))]
     has_blown_up = not losses or losses[-1] > _BLOWN_UP * max(1, abs(losses[0]))
     if failures >= FAILURES_TO_STOP or has_blown_up or not state.server.steps:
         return f"Stopped in round {state.round}: {diverged(failures)}"

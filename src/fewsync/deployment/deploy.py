@@ -135,9 +135,9 @@ def deploy(
             shutil.copytree(server, staged / site)
             keys[site] = new_site_key(staged / site)
         certificate = new_certificate(server, host)
-        for site in (None, *sites):
-            own = about.model_copy(update={"site": site} if site else {"public_keys": keys})
-            _write_own_files(staged / (site or SERVER), own, certificate)
+        _write_own_files(server, about.model_copy(update={"public_keys": keys}), certificate)
+        for site in sites:
+            _write_own_files(staged / site, about.model_copy(update={"site": site}), certificate)
         staged.replace(out)
     if not is_secure:
         why = "With two sites, a sum would hide nothing. " * (secure_sums is None)

@@ -255,6 +255,8 @@ def check_commands(lines, root):
         words = line[line.index("fewsync") + 1 :]
         command, arguments = _subcommand(words)
         command.make_context("fewsync", list(arguments))
+        if words[0] == "predict" and any("serve" in each for each in lines):
+            continue  # The model would come from a study at real sites.
         if words[0] in ("list", "predict", "schema"):
             _run(words)
         elif words[0] in ("run", "compare") and "--resume" not in words:

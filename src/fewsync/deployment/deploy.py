@@ -45,6 +45,7 @@ from fewsync.experiments.user_code import home_of, imported, is_code
 from fewsync.models.catalog import MODELS
 from fewsync.robust.aggregators import as_aggregator
 from fewsync.rounds.combiner import least_cohort
+from fewsync.rounds.privacy import NOT_PRIVATE
 from fewsync.runs.descriptions import config_path, has_config, read_config
 from fewsync.runs.discovery import runs_inside
 
@@ -139,6 +140,11 @@ def deploy(
         for site in sites:
             _write_own_files(staged / site, about.model_copy(update={"site": site}), certificate)
         staged.replace(out)
+    if (privacy := options_of(config).privacy) and privacy.repeatable:
+        notes.append(
+            f"The study is {NOT_PRIVATE}, since anyone can work out its noise from its seed. For "
+            "real data, deploy it with --set privacy_repeatable=false."
+        )
     if not is_secure:
         why = "With two sites, a sum would hide nothing. " * (secure_sums is None)
         notes.append(f"{why}The study has no secure sums, so the server sees each site's update.")

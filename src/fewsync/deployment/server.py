@@ -128,7 +128,7 @@ class StudyRun:
         self._history: list[Record] = []
         identity = {**settings_of("algorithm", algorithm), **options.identity()}
         identity |= {"clients": sites.count, "the model's structure": structure_of(original)}
-        identity |= {"sites": sites.names, "the data": study.about.id, "the study": study.identity}
+        identity |= {"at real sites": True, "the data": study.about.id, "the study": study.identity}
         self._fields: dict[str, Any] = {"identity": identity, "run": secrets.token_hex(16)}
         self._fields |= {"record": None, "delivered": [], "scores": None}
         if saved:

@@ -31,6 +31,8 @@ from fewsync.engines.accumulator import Stat
 from fewsync.experiments.predictor import Predictor
 from fewsync.experiments.problem import read_options
 from fewsync.experiments.trained import encoder_in
+from fewsync.rounds.privacy import NOT_PRIVATE
+from fewsync.runs.files import MODEL
 from fewsync.runs.folder import Record
 from fewsync.runs.private import private_folder
 from fewsync.simulation.run import round_progress
@@ -286,7 +288,7 @@ class Site:
                 weights_in(self._on_device(request).tensors), fields["counted"]
             )
             names = (folder / ("model" if n == 1 else f"model-{n}") for n in count(1))
-            place = next(path for path in names if not path.exists())
+            place = next(path for path in names if not (path / MODEL).exists())
             Predictor(model, encoder).save(place)
             self._note_finished({"run": run, "summary": self._summary(place)})
         self.ending = self.finished["summary"]
@@ -297,8 +299,9 @@ class Site:
         for name, value in self._scores.items():
             form = ".2%" if name.endswith("accuracy") else ".4f"
             lines[name.replace("_", " ")] = f"{value:{form}} on this site's rows"
-        if spent := self._client.spent:
-            lines["privacy"] = f"epsilon {spent['epsilon']:.4g} for each of this site's examples"
+        if (spent := self._client.spent) and (privacy := self._client.options.privacy):
+            label = f" ({NOT_PRIVATE}: anyone can subtract the noise)" * privacy.repeatable
+            lines["privacy"] = f"epsilon {spent['epsilon']:.4g} for each example here{label}"
         lines |= {"model": str(model), "log": str(self._study.folder / LOG)}
         width = max(map(len, lines))
         return "\n".join(f"{name:<{width}}  {text}" for name, text in lines.items())

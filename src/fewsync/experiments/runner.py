@@ -54,7 +54,7 @@ def stored_config(folder: Path, changes: Mapping[str, Any]) -> RunConfig:
     Raises `InputError` if a change would make it a different run.
     """
     migration.check_no_seeded_noise(folder)
-    if "the study" in read_header(whole(folder)).identity:
+    if "at real sites" in read_header(folder).identity:
         raise InputError(f"{folder} is a run of real sites. Repeat its `fewsync serve` command.")
     if read_header(folder).identity.get("privacy") and whole(folder) == folder:
         raise InputError(f"Cannot resume {folder} without its {PRIVATE} folder.")

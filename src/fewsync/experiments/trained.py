@@ -109,7 +109,7 @@ def check_whole_model(folder: Path) -> None:
         raise InputError(f"In {folder}, each client trained alone, so there is no one model.")
     if "personal" not in header.identity:
         return
-    if "sites" in header.identity:
+    if "at real sites" in header.identity:
         raise InputError(
             f"The personal tensors of {folder} stayed at the sites, so it has no one trained "
             "model. Each site has its own, in the folder model/ inside the site's folder."

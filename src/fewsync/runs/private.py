@@ -28,7 +28,7 @@ _SETTINGS = {
     *("client_test", "client_test_share", "finetune_epochs", "finetune_lr", "patience"),
     *("attack_scale", "attack.scale", "evaluate_test", "loss", "collate_fn"),
     *("attack_clients", "attack.clients", "data_version", "diagnostics", "tensorboard"),
-    *("lora", "lora.ranks", "sites"),
+    *("lora", "lora.ranks", "at real sites"),
     *("engine", "workers", "memory_budget", "device", "checkpoint_every"),
 }
 _FAMILIES = ("privacy", "algorithm.")

@@ -183,7 +183,7 @@ def test_rare_values_stay_at_the_site_and_the_study_still_equals_a_simulation(tm
     sent = summaries(sources, Y)
     assert "ecret" not in str(sent)
     assert "patient" not in str(sent)
-    assert sent["York"]["target"]["classes"] == [["well", 35]]
+    assert sent["York"]["target"]["classes"] == [["well", 40]]  # The 2 are not revealed.
     cork.loc[5, "gain"], cork.loc[0, "dose"] = 7.0, 7.0
     assert summaries(written({"cork": cork}, tmp_path / "edited"), Y)["cork"] == sent["cork"]
     assert "Female" not in str(summaries(sources, Y, min_rows=21))
@@ -213,8 +213,6 @@ def test_errors_name_the_site_and_the_columns():
     rng = np.random.default_rng(0)
     table = patients(rng, 30)[["Age", "dose", "sex", "y"]]
     assert column_names(table, replace(Y, ignore=("dose", "gone"))) == ["y", "Age", "sex"]
-    with pytest.raises(InputError, match=r"lacks 3 columns.*'y', 'Age', 'dose'"):
-        summarise(table[["sex"]], Y, "cork", columns=["Age", "sex", "dose"])
     encoder, _ = study({"cork": table, "oslo": table}, Y)
     with pytest.raises(InputError, match=r"lacks 3 columns.*'y', 'Age', 'dose'"):
         read_site(table[["sex"]], Y.applying(encoder), "cork")

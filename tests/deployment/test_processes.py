@@ -87,7 +87,7 @@ def listening(process):
     return [tuple(each.laddr) for each in connections if each.status == "LISTEN"]
 
 
-def test_a_study_survives_kills_and_ends_with_the_simulations_weights(start):
+def test_a_study_survives_kills_and_ends_with_the_simulations_weights(start, monkeypatch):
     settings, port = f"{SETTINGS} --algorithm scaffold", free_port()
     deploy(settings, port=port)
     cork, oslo = start("cork", dies=(Site, "train", 2)), start("oslo")
@@ -100,6 +100,10 @@ def test_a_study_survives_kills_and_ends_with_the_simulations_weights(start):
     assert exit_code(server) == -signal.SIGKILL, logs()
     server = start("server")
     assert [exit_code(each) for each in (server, cork, oslo, york)] == [0] * 4, logs()
+
+    monkeypatch.setattr("fewsync.deployment.site._SECONDS_AFTER_THE_END", 0)
+    assert "has ended" in fewsync("join study/cork --data data/cork.csv")
+    assert "saved in" in fewsync("serve study/server --out real")
 
     fewsync(f"run --data data {settings} --out simulated")
     assert_close_weights("real", "simulated")

@@ -226,10 +226,10 @@ def test_a_site_refuses_what_would_change_the_result_silently():
     assert "a new key for oslo" in refusal()
     rows = Path("data/oslo.csv").read_text()
     pd.read_csv("data/oslo.csv")[1:].to_csv("data/oslo.csv", index=False)
-    assert "not those that it has trained on" in refusal()
+    assert "not those with which it began" in refusal()
     Path("data/oslo.csv").write_text(rows)
     deploy(SETTINGS, out="other")
-    assert "a run of another study" in run_study("other", code=2)[1]
+    assert "holds another run" in run_study("other", code=2)[1]
 
     run_study()
     run_study(out="again")
@@ -237,9 +237,29 @@ def test_a_site_refuses_what_would_change_the_result_silently():
     assert_close_weights("study/cork/model", "study/cork/model-2", tolerance=0)
 
 
-def test_without_a_schema_a_site_is_told_its_missing_column_before_any_statistic():
-    pd.read_csv("data/cork.csv").drop(columns="dose").to_csv("data/cork.csv", index=False)
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda table: table.drop(columns="dose"), "lacks the column 'dose'"),
+        (lambda table: table.assign(bed=1), "has a column 'bed' that most sites lack"),
+    ],
+)
+def test_the_site_whose_columns_differ_is_told_before_it_sends_a_statistic(change, message, caplog):
+    change(pd.read_csv("data/york.csv")).to_csv("data/york.csv", index=False)
     deploy(SETTINGS)
     link, output = run_study(code=2)
-    assert "'dose'" in output
-    assert "summarise" not in [reply.kind for _, reply in link.replies]
+    assert message in output
+    assert [site for site, reply in link.replies if reply.kind == "summarise"] == ["cork", "oslo"]
+    assert "york" in caplog.text
+
+
+@pytest.mark.parametrize("rows", [45, 46, 49])
+def test_a_summary_is_the_same_however_many_rows_a_withheld_class_has(rows):
+    deploy(SETTINGS)
+    table, previews = pd.read_csv("data/cork.csv")[:rows], set()
+    for rare in (1, 2, 4):
+        table.assign(ill=["no"] * rare + ["yes"] * (rows - rare)).to_csv("few.csv", index=False)
+        previews.add(fewsync("join study/cork --data few.csv --check"))
+    (preview,) = previews
+    assert '"yes"' in preview
+    assert '"no"' not in preview

@@ -67,7 +67,8 @@ def deploy(
 
     This writes one folder for the server and one for each site, with the settings, your own code,
     a TLS certificate and a key. It reads no data. Then run `fewsync serve` on the server, and
-    `fewsync join` at each site.
+    `fewsync join` at each site. If --model names your own function, that function is called with no
+    arguments, or with (input_shape, outputs) if it requires arguments.
     """
     with _with_flower("deploy"):
         from fewsync.deployment.deploy import SERVER, deploy
@@ -137,6 +138,10 @@ def join(
             "rows than this.",
         ),
     ] = 5,
+    check: Annotated[
+        bool,
+        Option("--check", help="Only check the data, and show the summary that would be sent."),
+    ] = False,
     **given: Any,
 ) -> None:
     """Take part in a study, as one of its sites.
@@ -146,8 +151,8 @@ def join(
     If the site is interrupted or killed, repeat the command.
     """
     with _with_flower("join"):
-        from fewsync.deployment.site import join
+        from fewsync.deployment import site
         from fewsync.deployment.study import Study
 
         study = Study.read(folder, flags.typed_settings(given, None), is_site=True)
-        say(join(study, data, min_rows, _tell))
+        say((site.check if check else site.join)(study, data, min_rows, _tell))

@@ -51,8 +51,6 @@ class ReadOptions:
     purpose: Literal["training", "schema", "prediction"] = "training"
     site: str | None = None
     """The name of the one client whose examples are read, at a site of a study."""
-    required_columns: tuple[str, ...] = ()
-    """Columns that the site's table must have, besides those of a known encoding."""
     holdout: Holdout = Holdout()  # noqa: RUF009 (it has no state)
 
     def __post_init__(self) -> None:

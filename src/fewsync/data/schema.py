@@ -108,7 +108,7 @@ def read_schema(path: str | os.PathLike[str]) -> Encoder:
         return Encoder(inputs, target)
 
 
-def schema_text(encoder: Encoder, left_out: Mapping[str, str]) -> str:
+def schema_text(encoder: Encoder, left_out: Mapping[str, str], preface: str = _PREFACE) -> str:
     """Returns the text of a schema file for `encoder`.
 
     `left_out` maps each unused column to the reason, which is written as a comment.
@@ -132,7 +132,7 @@ def schema_text(encoder: Encoder, left_out: Mapping[str, str]) -> str:
     unused = "".join(
         f"# The column {name!r} is left out: {why}.\n" for name, why in left_out.items()
     )
-    return f"{_PREFACE}{unused}\n{tomli_w.dumps(_without_none(values))}"
+    return f"{preface}{unused}\n{tomli_w.dumps(_without_none(values))}"
 
 
 def _entry(encoding: Quantity | Categories, plural: str) -> dict[str, Any]:

@@ -168,11 +168,14 @@ def moments_of(values: NDArray[Any], min_rows: int) -> Moments:
 def common(counts: NDArray[Any], min_rows: int) -> list[int]:
     """Returns the counts of some categories, with 0 for each that is too rare to send.
 
-    If any is withheld, the others are rounded down, so that subtracting them from the total
-    does not give its count.
+    Subtracting these from the site's number of rows must not give a withheld count. So the last few
+    withheld rows count as the commonest category, and all the counts are then rounded down.
     """
-    step = min_rows if ((counts > 0) & (counts < min_rows)).any() else 1
-    return list((counts // step * step).tolist())
+    if not (withheld := counts[counts < min_rows].sum()):
+        return list(counts.tolist())
+    sent = np.where(counts < min_rows, 0, counts)
+    sent[sent.argmax()] += withheld % min_rows
+    return list((sent // min_rows * min_rows).tolist())
 
 
 def pooled(parts: Sequence[Moments]) -> Scales:

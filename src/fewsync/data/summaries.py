@@ -5,8 +5,7 @@ with that encoder. A summary holds counts, means, sums of squares and the names 
 leaves out whatever covers fewer than `min_rows` of the site's rows.
 """
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -79,12 +78,7 @@ def column_names(source: Any, options: ReadOptions, site: str = "") -> list[str]
 
 
 def summarise(
-    source: Any,
-    options: ReadOptions,
-    site: str,
-    *,
-    columns: Iterable[str] = (),
-    min_rows: int = MIN_ROWS,
+    source: Any, options: ReadOptions, site: str, *, min_rows: int = MIN_ROWS
 ) -> dict[str, Any]:
     """Returns what a site sends for `encoder_from`, as plain JSON.
 
@@ -94,12 +88,11 @@ def summarise(
         source: This is the site's data, as for `read_site`.
         options: These are the simulation's options, without an encoder.
         site: This is the site's name.
-        columns: A table must have these columns. The error names all the missing ones.
         min_rows: Nothing that covers fewer rows than this is sent. It is at least `MIN_ROWS`.
     """
     if not isinstance(min_rows, int) or min_rows < MIN_ROWS:
         raise InputError(f"min_rows must be a whole number of at least {MIN_ROWS}, not {min_rows}.")
-    options = replace(at_site(source, options, site), required_columns=tuple(columns))
+    options = at_site(source, options, site)
     raw = own_examples(source, options)
     if isinstance(raw, RunningText):
         codes, counts = np.unique(code_points(raw.train + (raw.test or "")), return_counts=True)

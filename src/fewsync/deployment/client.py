@@ -77,7 +77,11 @@ class SiteClient:
         self.examples = parts.data.population.size(index)
         self.model_identity = model_identity(parts.model.template.model)
         self._spending = parts.runner.aggregation.spending
-        self._fields: dict[str, Any] = {"run": run, "data": checksum(splits.train), "ledger": []}
+        self._fields: dict[str, Any] = {
+            "run": run,
+            "data": checksum([*splits.train, *splits.test]),
+            "ledger": [],
+        }
         self._memories: dict[int, State] = {0: {}}
         """What the client remembers after each round that the server may go on from."""
         self._latest: Trained | None = None
@@ -98,7 +102,7 @@ class SiteClient:
         is_spent = fields["ledger"] and privacy is not None and not privacy.repeatable
         if (is_same_run or is_spent) and fields["data"] != self._fields["data"]:
             raise InputError(
-                "This site's training examples are not those that it has trained on so far. Give "
+                "This site's examples are not those with which it began the study. Give "
                 "the same data as before, or ask for a new study."
             )
         if is_spent and not is_same_run and privacy and privacy.epsilon is not None:

@@ -4,6 +4,7 @@ import re
 import secrets
 import shutil
 import tempfile
+import textwrap
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -80,17 +81,46 @@ this folder, with the path of your own data:
     fewsync join . --data YOUR_DATA
 
 It connects to {address}, and listens on no port. It exits when the study ends, and leaves the
-trained model in `model/`. If it is interrupted, repeat the command.
+trained model in `model/`. If it is interrupted, repeat the command. To check your data in advance,
+without connecting, add `--check`.
 
-Your rows never leave this machine, and `sent.jsonl` lists every message that does. {sums}
+Your rows never leave this machine. `sent.jsonl` lists every message that does, and they hold:
 
-This site runs only fewsync itself{code}. `settings.toml` says how it trains. Keep `site.key` and
-`private/` secret, and keep this folder until the study has ended.
+{sent}
+
+This site runs only fewsync itself{code}. `settings.toml` says how it trains. Do not edit these
+files, since they must equal the server's. Keep `site.key` and `private/` secret, and keep this
+folder until the study has ended.
 """
-_SECURE = """The server
-learns only the sum of all the sites' updates. The command prints a fingerprint of the sites' keys.
-Compare it with the other sites by telephone, and stop the command if they see another."""
-_PLAIN = "This study has no\nsecure sums, so the server sees this site's own updates."
+
+
+def _sent_by_a_site(config: RunConfig, has_schema: bool, is_secure: bool) -> str:
+    """Returns the README's list of what a site sends."""
+    privacy, sent = options_of(config).example_privacy, []
+    if not has_schema:
+        sent.append(
+            "A summary of your data: its column names, counts, means, sums of squares and "
+            "categories. Whatever covers fewer than 5 rows is withheld. `--check` shows it."
+        )
+    if is_secure:
+        sent.append(
+            "Each round's update to the model, masked so that the server learns only the sum over "
+            "all the sites. The command prints a fingerprint of the sites' keys. Compare it with "
+            "the other sites by telephone, and stop the command if they see another."
+        )
+    else:
+        sent.append("Each round's update to the model, which the server sees as it is.")
+    if privacy is None:
+        sent.append("Your number of examples, your training loss, and scores on your test rows.")
+    elif privacy.repeatable:
+        sent.append(f"An ε that is {NOT_PRIVATE}, since anyone can subtract the noise.")
+    else:
+        sent.append(
+            "The ε that you have spent, and your noise multiplier. This site trains with DP-SGD, "
+            "so its updates are differentially private for each example. Those two figures reveal "
+            "your number of examples. No loss and no score is sent."
+        )
+    return "\n".join(textwrap.fill(f"- {each}", 100, subsequent_indent="  ") for each in sent)
 
 
 def deploy(
@@ -137,8 +167,10 @@ def deploy(
             keys[site] = new_site_key(staged / site)
         certificate = new_certificate(server, host)
         _write_own_files(server, about.model_copy(update={"public_keys": keys}), certificate)
+        sent = _sent_by_a_site(config, encoder is not None, is_secure)
         for site in sites:
-            _write_own_files(staged / site, about.model_copy(update={"site": site}), certificate)
+            own = about.model_copy(update={"site": site})
+            _write_own_files(staged / site, own, certificate, sent)
         staged.replace(out)
     if (privacy := options_of(config).privacy) and privacy.repeatable:
         notes.append(
@@ -264,7 +296,7 @@ def _write_shared_files(folder: Path, config: RunConfig, encoder: Encoder | None
     written = tomllib.loads(config_text(replace(config, schema=None)))
     settings = {name: value for name, value in written.items() if name not in _OF_A_SIMULATION}
     if encoder is not None:
-        (folder / SCHEMA).write_text(schema_text(encoder, {}), encoding="utf-8")
+        (folder / SCHEMA).write_text(schema_text(encoder, {}, preface=""), encoding="utf-8")
         settings["schema"] = SCHEMA
     if config.start_from:
         shutil.copyfile(weights_file(config.start_from), folder / START)
@@ -297,7 +329,7 @@ def _copied_code(reference: str, home: Path, folder: Path, place: str) -> str:
     return f"{place}/{file}:{name}" if is_file else reference
 
 
-def _write_own_files(folder: Path, about: Description, certificate: bytes) -> None:
+def _write_own_files(folder: Path, about: Description, certificate: bytes, sent: str = "") -> None:
     (folder / CERTIFICATE).write_bytes(certificate)
     described = about.model_dump(exclude_defaults=True)
     (folder / STUDY).write_text(tomli_w.dumps(described), encoding="utf-8")
@@ -306,7 +338,7 @@ def _write_own_files(folder: Path, about: Description, certificate: bytes) -> No
         | {
             "version": __version__,
             "sites": ", ".join(about.sites),
-            "sums": _SECURE if about.secure_sums else _PLAIN,
+            "sent": sent,
             "code": f", and the Python files in `{CODE}/`" * (folder / CODE).exists(),
         }
     )

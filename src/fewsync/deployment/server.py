@@ -69,8 +69,8 @@ def serve(
         saved = load_checkpoint(path) if (path := checkpoint_of(out)).exists() else None
         if saved and saved[1].get("identity", {}).get("the study") != study.identity:
             raise InputError(
-                f"{out} holds a run of another study, or of this one before an edit to its files. "
-                "Undo any edit, or use another --out."
+                f"{out} holds another run, or this study's from before an edit to its files. Use "
+                "another --out, or undo the edit."
             )
         link = stack.enter_context(superlink(study, address, say))
         say(f"Serving {study.about.name} at {study.address}, into {out}")

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shlex
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -21,6 +22,8 @@ from fewsync.core.files import locked, replace_text
 from fewsync.core.state import State
 from fewsync.data import summaries
 from fewsync.data.encoder import Encoder
+from fewsync.data.options import ReadOptions
+from fewsync.data.spellings import fold
 from fewsync.data.splits import Splits
 from fewsync.deployment.client import SiteClient, Trained
 from fewsync.deployment.messages import AVERAGED, MAX_SUMMED, Content, weights_in
@@ -31,6 +34,7 @@ from fewsync.engines.accumulator import Stat
 from fewsync.experiments.predictor import Predictor
 from fewsync.experiments.problem import read_options
 from fewsync.experiments.trained import encoder_in
+from fewsync.experiments.user_code import is_code
 from fewsync.rounds.privacy import NOT_PRIVATE
 from fewsync.runs.files import MODEL
 from fewsync.runs.folder import Record
@@ -48,25 +52,36 @@ def join(study: Study, data: str, min_rows: int, say: Callable[[str], None]) -> 
     with locked(study.folder), ExitStack() as stack:
         credentials = Credentials(study)
         site = Site(study, data, min_rows, say, stack)
+        if site.finished:
+            say(
+                f"This site has finished a run, and waits {_SECONDS_AFTER_THE_END} s for a new one."
+            )
         began, said_at = time.monotonic(), -math.inf
         while site.ending is None:
             try:
                 with credentials.connected() as node:
                     say(f"Connected to {study.address} as {study.about.site}.")
-                    site.is_greeted, began, said_at = False, math.inf, -math.inf
+                    site.is_greeted, said_at = False, -math.inf
                     while site.ending is None:
                         node.answer_next(site.answer)
             except Disconnected as error:
                 now = time.monotonic()
-                if site.ending is None and now - began > _SECONDS_AFTER_THE_END:
-                    site.ending = site.finished.get("summary")
-                if site.ending is None and now - said_at > _REMINDER_SECONDS:
+                if site.finished and now - began > _SECONDS_AFTER_THE_END:
+                    site.ending = site.finished["summary"]
+                elif not (site.finished or site.ending) and now - said_at > _REMINDER_SECONDS:
                     say(f"Waiting for the server at {study.address} ({error}).")
                     said_at = now
                 time.sleep(_RETRY_SECONDS)
     if isinstance(site.ending, FewsyncError):
         raise site.ending
     return site.ending
+
+
+def check(study: Study, data: str, min_rows: int, say: Callable[[str], None]) -> str:
+    """Checks the site's key and its `data` without connecting, and returns what it would send."""
+    Credentials(study)
+    with ExitStack() as stack:
+        return Site(study, data, min_rows, say, stack).preview()
 
 
 class Site:
@@ -154,11 +169,31 @@ class Site:
         """Sends the statistics from which the server builds the schema."""
         self._check_has_no_schema()
         task, categorical, columns = (request.fields[n] for n in ("task", "categorical", "columns"))
+        ours, theirs = ({fold(name): name for name in each} for each in (self._columns, columns))
+        if differences := [
+            *(f"lacks the column {theirs[key]!r}" for key in theirs if key not in ours),
+            *(
+                f"has a column {ours[key]!r} that most sites lack"
+                for key in ours
+                if key not in theirs
+            ),
+        ]:
+            raise InputError(
+                f"{self._data} {', and '.join(differences)}. Correct the file and join again, or "
+                "have the study deployed again with --set ignore=COLUMN."
+            )
         options = replace(self._options, task=task, categorical=tuple(categorical))
-        summary = summaries.summarise(
-            self._data, options, self._name, columns=columns, min_rows=self._min_rows
-        )
-        return Content("summarise", {"summary": summary})
+        return Content("summarise", {"summary": self._summarised(options)})
+
+    def _summarised(self, options: ReadOptions) -> dict[str, Any]:
+        return summaries.summarise(self._data, options, self._name, min_rows=self._min_rows)
+
+    def preview(self) -> str:
+        """Returns what the site would send about its data before training."""
+        if self._study.declared_encoder is not None:
+            return f"{self._data} fits the study's schema, so the site sends no summary of it."
+        summary = json.dumps(self._summarised(self._options), indent=2, ensure_ascii=False)
+        return f"{summary}\nThe site would send this summary of {self._data}."
 
     def _check_has_no_schema(self) -> None:
         if self._study.declared_encoder is not None:
@@ -225,7 +260,7 @@ class Site:
         if self._show is None:
             self._show = round_progress(self._run, self._client.options.rounds, number - 1)
         loss = trained.stats[Stat.LOSS]
-        record = {"round": number, "seconds": time.perf_counter() - began} | self._scores
+        record = {"round": number, "seconds": time.perf_counter() - began}
         self._show(record | ({} if math.isnan(loss) else {"train_loss": loss}))
         if self._client.options.example_privacy:  # A count of steps would reveal the size.
             stats = [0 if n == Stat.GRADIENTS else value for n, value in enumerate(trained.stats)]
@@ -302,7 +337,9 @@ class Site:
         if (spent := self._client.spent) and (privacy := self._client.options.privacy):
             label = f" ({NOT_PRIVATE}: anyone can subtract the noise)" * privacy.repeatable
             lines["privacy"] = f"epsilon {spent['epsilon']:.4g} for each example here{label}"
-        lines |= {"model": str(model), "log": str(self._study.folder / LOG)}
+        own = ["--model", name] if is_code(name := self._study.config.model or "") else []
+        lines["use the model"] = shlex.join(["fewsync", "predict", str(model), "NEW_DATA", *own])
+        lines["log"] = str(self._study.folder / LOG)
         width = max(map(len, lines))
         return "\n".join(f"{name:<{width}}  {text}" for name, text in lines.items())
 

@@ -1,5 +1,6 @@
 """The sites as the server sees them: a census, a trainer of cohorts, and a source of scores."""
 
+import logging
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -32,6 +33,8 @@ from fewsync.simulation.options import Options
 from fewsync.simulation.population import Census
 from fewsync.simulation.schedule import Participant
 from fewsync.simulation.state import Weights
+
+logger = logging.getLogger("fewsync")
 
 Result = TypeVar("Result")
 _FINAL_PATIENCE = 60
@@ -121,15 +124,33 @@ class Sites(Census):
 
     def encoder(self) -> tuple[Encoder, list[str]]:
         """Builds an encoder from the sites' summaries, and returns it with notes about it."""
-        options, named = read_options(self._study.config), self._ask_all(Content("name_columns"))
-        columns = {fold(c): c for reply in named.values() for c in reply.fields["columns"]}
+        options, columns = read_options(self._study.config), self._columns()
         while True:
             asked = {"task": options.task, "categorical": options.categorical}
-            replies = self._ask_all(Content("summarise", asked | {"columns": [*columns.values()]}))
+            replies = self._ask_all(Content("summarise", asked | {"columns": columns}))
             try:
                 return encoder_from({n: r.fields["summary"] for n, r in replies.items()}, options)
             except AskAgainError as error:
                 options = error.options
+
+    def _columns(self) -> list[str]:
+        """Returns the columns that at least half of the sites have. The other sites then stop."""
+        holders: dict[str, dict[str, str]] = {}
+        for name, reply in self._ask_all(Content("name_columns")).items():
+            for column in reply.fields["columns"]:
+                holders.setdefault(fold(column), {})[name] = column
+        columns = []
+        for spellings in holders.values():
+            column = next(iter(spellings.values()))
+            if lacking := [name for name in self.names if name not in spellings]:
+                logger.warning(
+                    "The column %r is at %s, but not at %s. The sites must correct their files "
+                    "and join again, or you can deploy again with --set ignore=COLUMN.",
+                    *(column, ", ".join(spellings), ", ".join(lacking)),
+                )
+            if len(spellings) >= len(lacking):
+                columns.append(column)
+        return columns
 
     def load_frozen(self, weights: State) -> None:
         assert not weights  # Only a LoRA rule changes frozen weights, and a study refuses those.

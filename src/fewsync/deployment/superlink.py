@@ -5,6 +5,7 @@ without authentication. Anyone who could reach that port could register a key, o
 server. So the SuperLink is embedded here instead, behind a filter that admits only nodes' requests.
 """
 
+import errno
 import logging
 import socket
 import threading
@@ -256,9 +257,11 @@ def _listening(host: str, port: int) -> socket.socket:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family)
     except OSError as error:
-        raise InputError(
-            f"Cannot listen on {host}, port {port}: {error.strerror}. If the sites reach this "
-            "machine under an address that is not its own, add --listen with its own HOST:PORT."
-        ) from error
+        advice = (
+            "Stop the program that is using it, which may be this study's server."
+            if error.errno == errno.EADDRINUSE
+            else "If that address is not this machine's own, add --listen with its own HOST:PORT."
+        )
+        raise InputError(f"Cannot listen on port {port} of {host}: {error}. {advice}") from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

@@ -88,7 +88,8 @@ def check_trained(folder: Path) -> None:
         if finished_outcome(folder, read_config(folder).get("rounds", 0)) is None:
             raise InputError(f"{folder} is unfinished. Finish it with: {_resuming(folder)}")
     elif not (folder / MODEL).is_file():
-        raise InputError(f"{folder} is not the folder of a finished run: it has no {MODEL}.")
+        hint = f" Did you mean {folder / 'model'}?" * (folder / "model" / MODEL).is_file()
+        raise InputError(f"{folder} is not the folder of a finished run: it has no {MODEL}.{hint}")
     if read_outcome(folder).diverged:
         raise InputError(f"{folder} diverged, so its model is of no use.")
 

@@ -102,7 +102,7 @@ def _for_columns(table: Table, options: ReadOptions) -> ReadOptions:
     """Checks a site's columns, and returns `options` without those that the site need not have."""
     names = [column.name for column in table.columns if column.name]
     known = options.known_inputs.columns if isinstance(options.known_inputs, Columns) else ()
-    needed = [options.target, *options.required_columns, *(column.name for column in known)]
+    needed = [options.target, *(column.name for column in known)]
     with with_warning(table.warning):
         _check_columns(names, filter(None, needed))
     own = set(map(fold, names))

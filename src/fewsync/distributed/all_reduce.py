@@ -1,11 +1,13 @@
 """Sums the ranks' tensors in place, one bucket at a time, so that little extra memory is needed."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fewsync.algorithms.interface import Packing
 from fewsync.core.state import State
 from fewsync.core.transport import Transport
 from fewsync.rounds.compress import BLOCK, Message, Uplink
@@ -27,6 +29,8 @@ class AllReduce:
 
     uplink: Uplink
     bucket_bytes: int
+    weights: Sequence[float] = ()
+    """Each rank's factor in the sum, unless all are 1. It is applied after any compression."""
 
     def __call__(self, transport: Transport, tensors: State, residuals: State | None) -> int:
         """Replaces the contiguous `tensors` with their sums, and returns the upload's bytes.
@@ -40,7 +44,7 @@ class AllReduce:
             codec = uplink.codec if name.startswith(_COMPRESSED) else None
             if packing := packings.get(name):
                 packed = packing.pack(values)
-                packing.add(transport.gather_tensor(packed), values.zero_())
+                self._unpack(packing, transport.gather_tensor(packed), values)
                 nbytes += packed.nbytes
             elif codec is not None and codec.applies_to(values):
                 vector = values.view(-1)
@@ -74,6 +78,8 @@ class AllReduce:
         return min(self.bucket_bytes, max(_SMALL, values.nbytes // 16))
 
     def _sum_uncompressed(self, transport: Transport, values: Tensor) -> int:
+        if self.weights:
+            values.mul_(self.weights[transport.rank])
         length = max(1, self._bucket_bytes_for(values) // values.itemsize)
         for bucket in values.split(length) if transport.size > 1 and len(values) else ():
             if transport.size == 2:
@@ -117,5 +123,21 @@ class AllReduce:
 
     def _decode(self, rows_by_rank: Tensor, out: Tensor, slab: int) -> Tensor:
         for rows, part in zip(rows_by_rank.split(slab // BLOCK, 1), out.split(slab), strict=True):
-            part.copy_(self.uplink.sum_rows(rows, out.dtype)[: len(part)])
+            if not self.weights:
+                part.copy_(self.uplink.sum_rows(rows, out.dtype)[: len(part)])
+                continue
+            part.zero_()
+            for own, weight in zip(rows.split(1), self.weights, strict=True):
+                part.add_(self.uplink.sum_rows(own, out.dtype)[: len(part)], alpha=weight)
         return out
+
+    def _unpack(self, packing: Packing, messages: Tensor, out: Tensor) -> None:
+        if not self.weights:
+            packing.add(messages, out.zero_())
+            return
+        # A packing can only add, so the sum is kept in units of the latest rank's weight.
+        unit = 0.0
+        for message, weight in zip(messages.split(1), self.weights, strict=True):
+            packing.add(message, out.mul_(unit / weight))
+            unit = weight
+        out.mul_(unit)

@@ -214,6 +214,7 @@ class Driver:
             failed=stepped and not has_update,
             finished=finished,
             rates_and_decays=rates_and_decays(self.groups()),
+            weight=self.client.facts.weight,
         )
         if self.auto is not None:
             if self._timed_calls:
@@ -274,11 +275,11 @@ class Driver:
         # step. A rank that has finished is behind in its schedule.
         columns = zip(*(header.rates_and_decays for header in counted), strict=True)
         settings = [fmean(column) for column in columns]
-        share = len(counted) / len(result.headers)
+        share = sum(one.weight for one in counted) / sum(one.weight for one in result.headers)
         round = replace(self._current_round(settings), number=server.steps + 1, share=lambda: share)
         round = replace(round, clients=len(result.headers))
         uploads = [
-            Upload(rank, 1.0, upload)
+            Upload(rank, result.headers[rank].weight, upload)
             for rank, upload in enumerate(result.uploads)
             if result.headers[rank].has_update
         ]

@@ -1,4 +1,4 @@
-"""Gives a rank's worker the facts that the algorithm asks for, from the script's `facts=`."""
+"""Gives a rank's worker the facts that the algorithm asks for, and its weight in the mean."""
 
 from collections.abc import Callable, Mapping
 from statistics import fmean
@@ -31,10 +31,13 @@ class RankFacts:
         self,
         algorithm: Algorithm,
         given: Mapping[str, Any] | None,
+        examples: int | None,
         rank: int | None,
         site: Transport | None,
     ) -> None:
         facts = dict(given or {})
+        if examples is not None and facts.setdefault("examples", examples) != examples:
+            raise InputError('examples= and facts["examples"] differ. Give only examples=.')
         for name in facts.keys() - set(FACTS):
             raise unknown_name("fact", name, FACTS)
         if rank is not None and facts.setdefault("client", rank) != rank:
@@ -52,8 +55,9 @@ class RankFacts:
         self._algorithm, self._site = algorithm, site
         self._client = checked('facts["client"]', facts.get("client", 0), Annotated[int, Range(0)])
         self._examples = checked('facts["examples"]', facts.get("examples", 1), Count)
-        if site is not None and "examples" in algorithm.asks_for:
+        if site is not None:
             self._examples = sum(site.gather(self._examples))
+        self.weight = 1 if examples is None or algorithm.counts_equally else self._examples
 
     def of_round(self, model: nn.Module, x: Tensor) -> State:
         """Returns a round's facts. `model` must hold the weights that the round starts from."""

@@ -58,10 +58,10 @@ class LocalOptimizer(Optimizer):
     last step. The optimizer uses your process group, or makes one under `torchrun`. A process that
     was started alone trains as a single worker. There is no separate server: every rank applies the
     server's step to the same mean update. The results equal those of `simulate` with one client for
-    each rank and ``weighting="uniform"``.
+    each rank. Without `examples`, they equal those with ``weighting="uniform"``.
 
     A round ends after `sync_every` calls of `step`, however many batches each step accumulates.
-    Ranks count equally in the mean, but a rank is left out if it took no step or if its update is
+    A rank is left out of the mean if it took no step, or if its update is
     not finite. If the server's step is not finite, all ranks go back to the last finite model. They
     then also discard the rounding errors that int8 compression carries between rounds, whereas
     `simulate` keeps those of earlier rounds.
@@ -108,6 +108,9 @@ class LocalOptimizer(Optimizer):
         sync_every: The ranks sync after this many calls of `step`. With "auto", rounds are as short
             as they can be while syncs take at most a tenth of the time, and a slower rank takes
             fewer steps, so give any scheduler to `add_scheduler`.
+        examples: This is the number of this rank's training examples, which is its weight in the
+            mean. A site of several ranks has the sum of their numbers. Give it on every rank or on
+            none. By default, all count equally.
         inner: This torch optimizer takes the local steps, replacing the algorithm's `step` and its
             weight decay. All the other hooks still run, including `prepare` and `clip` on each
             gradient. An algorithm is refused if you passed it a worker's setting such as `lr`, if
@@ -144,7 +147,7 @@ class LocalOptimizer(Optimizer):
             trains and keeps its own copy of the matching parameters and buffers, and never sends
             them.
         facts: This dict supplies what the algorithm `asks_for`, since the optimizer sees no data.
-            "examples" is this rank's number of examples. "full_loss" is a function without
+            "examples" is needed only without `examples`. "full_loss" is a function without
             arguments that returns the model's mean loss on all of this rank's training data. It is
             called as each round starts, in eval mode and without gradients. The "client" is the
             rank, and needs to be given only with a `lighthouse`.
@@ -177,6 +180,7 @@ class LocalOptimizer(Optimizer):
         algorithm: Algorithm,
         *,
         sync_every: int | Literal["auto"],
+        examples: int | None = None,
         inner: Optimizer | None = None,
         inner_state: InnerState | None = None,
         param_groups: Iterable[dict[str, Any]] | None = None,
@@ -200,6 +204,7 @@ class LocalOptimizer(Optimizer):
         if not self._auto and self._overlap > self.sync_every:
             raise InputError(f"overlap must be at most sync_every, {sync_every}, not {overlap}.")
         timeout = checked("timeout", timeout, Positive | None)
+        examples = checked("examples", examples, Count | None)
         self._model, self._algorithm = model, algorithm
         self._inner: Optimizer | None = None
         self._inner_state = checked("inner_state", inner_state, InnerState | None)
@@ -246,6 +251,7 @@ class LocalOptimizer(Optimizer):
             "parameter groups": len(self.param_groups),
             "overlap": self._overlap,
             "whether sync_every is auto": bool(self._auto),
+            "whether examples= is given": examples is not None,
         }
         uplink = Uplink(compression, self._algorithm.packings(), takes_uploads(algorithm))
         all_reduce = AllReduce(uplink, checked("bucket_bytes", bucket_bytes, Count))
@@ -269,7 +275,7 @@ class LocalOptimizer(Optimizer):
         self._site = None if site is None else Transport.over(site, timeout, device)
         self._transport = Transport.over(ranks, timeout, device)
         rank = self._transport.rank if lighthouse is None else None
-        self._facts = RankFacts(algorithm, facts, rank, self._site)
+        self._facts = RankFacts(algorithm, facts, examples, rank, self._site)
         if self._overlap and not self._transport.has_gloo:
             raise InputError('overlap= needs gloo. Give the group backend="cpu:gloo,cuda:nccl".')
         self._synchronise: Callable[[SyncRequest], SyncResult] = (
@@ -277,6 +283,10 @@ class LocalOptimizer(Optimizer):
             if self._lighthouse
             else partial(synchronise, self._transport, all_reduce)
         )
+        if self._site is not None:  # Every site hears of ranks that disagree within any site.
+            given = self._transport.gather(self._site.gather(examples is not None))
+            if len({each for site in given for each in site}) > 1:
+                raise InputError("The ranks must agree, but only some were given examples=.")
         self._transport.check_agreement(settings, model=model)
         self._transport.copy_from_first([*model.parameters(), *model.buffers()])
 

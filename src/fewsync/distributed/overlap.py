@@ -84,7 +84,7 @@ class PendingSync:
                 algorithm, global_state.server.layout, healed, *saved["shared"]
             )
         global_state = global_state._replace(history=History(*saved["history"]))
-        headers = [SyncHeader._make(row) for row in saved["statuses"]]
+        headers = [SyncHeader(*row) for row in saved["statuses"]]
         result = SyncResult(
             global_state, saved["rank"], saved["names"], headers, under("sums", tensors)
         )

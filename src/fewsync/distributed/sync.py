@@ -6,7 +6,7 @@ A sync touches neither the model nor the optimizer, so it may run in a thread du
 import time
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -72,6 +72,8 @@ class SyncHeader(NamedTuple):
     rates_and_decays: Sequence[float] = ()
     times: Sequence[float] = ()
     """The rank's `Times`, under ``sync_every="auto"``."""
+    weight: float = 1
+    """The rank's weight in the mean."""
 
 
 @dataclass
@@ -112,16 +114,22 @@ class SyncResult:
 
 def gather_headers(transport: Transport, own: SyncHeader) -> list[SyncHeader]:
     """Returns every rank's header, or raises a `SyncError` if the ranks' rounds differ."""
-    *scalars, rates, times = own
+    *scalars, rates, times, weight = own
     i, j = len(scalars), len(scalars) + len(rates)
-    rows = transport.gather_floats([*scalars, *rates, *times])
-    headers = [SyncHeader._make([*row[:i], row[i:j], row[j:]]) for row in rows]
+    rows = transport.gather_floats([*scalars, *rates, *times, weight])
+    headers = [SyncHeader._make([*row[:i], row[i:j], row[j:-1], row[-1]]) for row in rows]
     rounds = [int(header.round) for header in headers]
     if len(set(rounds)) > 1:
         places = [f"is in round {number}" if number else "has no checkpoint" for number in rounds]
         listed = "; ".join(map(" ".join, zip(transport.names, places, strict=True)))
         raise SyncError(f"The ranks are out of step ({listed}). Resume all from the same step.")
     return headers
+
+
+def relative_weights(headers: Sequence[SyncHeader]) -> list[float]:
+    """Returns each rank's factor in the sums. The factors of the ranks that count average to 1."""
+    counted = [header.weight for header in headers if header.has_update]
+    return [header.weight * len(counted) / sum(counted) for header in headers]
 
 
 def synchronise(transport: Transport, all_reduce: AllReduce, request: SyncRequest) -> SyncResult:
@@ -142,6 +150,8 @@ def synchronise(transport: Transport, all_reduce: AllReduce, request: SyncReques
         updates, held, float64 = zip(*transport.gather([*shapes, has_float64(x)]), strict=True)
         result.sums = _in_common_shapes(request.update, updates, x, all(float64))
         slots = _common_slots(held)
+    if len(set(weights := relative_weights(headers))) > 1:
+        all_reduce = replace(all_reduce, weights=weights)
     vectors = flattened(request.inner_tensors, slots, x)
     # A rank with no update sends zeros, and keeps its rounding errors for a later round.
     residuals = request.residuals if own.has_update else None

@@ -70,6 +70,7 @@ class Trainer(transformers.Trainer):
             synchronous, and must not need a closure, which rules out FAFED.
         sync_every: The ranks sync after this many optimizer steps. With "auto", all ranks take
             rounds of the same length, since they also communicate in order to log.
+        examples: This is the rank's weight in the mean. See `LocalOptimizer`.
         inner: If true, Trainer's optimizer takes the local steps. Choose that optimizer as usual,
             with `optim`, `optimizers` or `create_optimizer`. If false, the algorithm's own rule
             takes the steps, and `optim` and the ``adam_*`` arguments are not used. The learning
@@ -113,6 +114,7 @@ class Trainer(transformers.Trainer):
         *args: Any,
         algorithm: Algorithm,
         sync_every: int | Literal["auto"],
+        examples: int | None = None,
         inner: bool = True,
         inner_state: InnerState | None = None,
         compression: Compression | None = None,
@@ -136,6 +138,7 @@ class Trainer(transformers.Trainer):
         self._algorithm, self._inner, self._given_optimizer = algorithm, inner, self.optimizer
         self._local_options: dict[str, Any] = {
             "sync_every": sync_every,
+            "examples": examples,
             "inner_state": inner_state,
             "compression": compression,
             "overlap": overlap,

@@ -38,6 +38,7 @@ from fewsync.comparing import Comparison, compare
 from fewsync.core.errors import FewsyncError, InputError
 from fewsync.core.transport import SyncError
 from fewsync.distributed.optimizer import LocalOptimizer
+from fewsync.distributed.topology import init_process_group
 from fewsync.experiments.predictor import Predictor, load
 from fewsync.rounds.lora import LoRA
 from fewsync.rounds.privacy import Privacy
@@ -99,6 +100,7 @@ __all__ = [
     "algorithms",
     "compare",
     "data",
+    "init_process_group",
     "load",
     "models",
     "robust",

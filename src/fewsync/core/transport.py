@@ -6,12 +6,15 @@ Ranks wait for one another at the small messages, so those go by gloo if the gro
 in gloo raises an error, whereas NCCL's watchdog ends the process.
 """
 
+import copy
 import itertools
 import json
 import logging
 import math
 import re
 import threading
+import time
+import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -75,31 +78,48 @@ class Transport:
         timeout: The seconds of silence after which a transfer fails. The default is the group's
             timeout.
         names: The name of each rank in warnings and errors.
+        members: The ranks of the group that take part, in order. By default, all do.
     """
 
     def __init__(
-        self, group: "dist.ProcessGroup | None", timeout: float | None, names: Sequence[str] = ()
+        self,
+        group: "dist.ProcessGroup | None",
+        timeout: float | None,
+        names: Sequence[str] = (),
+        members: Sequence[int] | None = None,
     ) -> None:
         self.group = group
-        self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
-        self.names = list(names) or [f"rank {rank}" for rank in range(self.size)]
+        self._set_members(members or range(1 if group is None else group.size()), names)
+        self.error = SyncError
+        """The class of the error that a failed transfer raises."""
+        self.waiting_since = math.inf
+        """When the current transfer last made progress, by `time.monotonic`."""
         self.has_gloo = True
         self.reports_waits = True
         """Whether to log whom this rank is waiting for, once nothing has moved for a while."""
         self._gpu: torch.device | None = None
         """The GPU from which NCCL sends tensors, or None if they go by gloo."""
         self._timeout, self._tag = timeout, _FIRST_TAG
-        self._others = [rank for rank in range(self.size) if rank != self.rank]
         # For the thread that reports a long wait.
         self._awaited: int | None = None
         self._pieces_done = 0
 
+    def _set_members(self, members: Sequence[int], names: Sequence[str]) -> None:
+        self._members, self.size = list(members), len(members)
+        self.rank = self._members.index(0 if self.group is None else self.group.rank())
+        self.names = list(names) or [f"rank {rank}" for rank in range(self.size)]
+        self._others = [rank for rank in range(self.size) if rank != self.rank]
+
     @classmethod
     def over(
-        cls, group: "dist.ProcessGroup | None", timeout: float | None, device: torch.device
+        cls,
+        group: "dist.ProcessGroup | None",
+        timeout: float | None,
+        device: torch.device,
+        members: Sequence[int] | None = None,
     ) -> "Transport":
         """Returns a transport over a torch process group. `device` holds this rank's model."""
-        transport = cls(group, timeout)
+        transport = cls(group, timeout, members=members)
         backends = transport._backends()
         if "cpu" not in backends:
             if set(backends.values()) == {"gloo"}:  # as a bare `init_process_group()` on a Mac
@@ -119,6 +139,28 @@ class Transport:
         transport.prefer_nccl(device)
         transport.reports_waits = False  # It is usual to wait here, as while rank 0 evaluates.
         return transport
+
+    def among(self, ranks: Sequence[int], names: Sequence[str]) -> "Transport":
+        """Returns a transport among some `ranks` of this one, which must then go unused."""
+        part = copy.copy(self)
+        part._set_members([self._members[rank] for rank in ranks], names)
+        return part
+
+    def for_background(self) -> "Transport":
+        """Returns a second transport among these ranks, which another thread may use at any time.
+
+        NCCL orders its calls, so the new transport uses gloo. If the group has none, the ranks
+        connect again. Every rank must call this.
+        """
+        tag, prefix = self.gather((next(_TAGS), uuid.uuid4().hex))[0]
+        other = copy.copy(self)
+        other._tag, other._gpu, other.has_gloo = tag, None, True
+        if not self.has_gloo:
+            group: Any = self.group
+            store = dist.PrefixStore(f"fewsync/{prefix}", group.get_group_store())  # type: ignore[attr-defined]
+            other.group = dist.ProcessGroupGloo(store, self.rank, self.size)  # type: ignore[assignment,call-arg]
+            other._set_members(range(self.size), self.names)
+        return other
 
     @property
     def leads(self) -> bool:
@@ -146,7 +188,7 @@ class Transport:
         A value is JSON, a tensor or a `FewsyncError`, or any nesting of lists, tuples and dicts of
         those. Tensors arrive on the CPU, and a named tuple arrives as a plain one.
         """
-        return self._exchange(pack(own), receivers) if self._others else [own]
+        return self._gather_packed(pack(own), receivers) if self._others else [own]
 
     def gather_dicts(
         self, own: dict[Key, Value], receivers: Collection[int] | None = None
@@ -167,18 +209,18 @@ class Transport:
         except FewsyncError as error:
             self.gather(error)
             raise
-        first = self._exchange(message)[0]
+        first = self._gather_packed(message)[0]
         if isinstance(first, FewsyncError):
             raise first
         return cast(Value, result if self.leads else first)
 
-    def _exchange(self, own: Tensor, receivers: Collection[int] | None = None) -> list[Any]:
+    def _gather_packed(self, own: Tensor, receivers: Collection[int] | None = None) -> list[Any]:
         """Gathers values as `gather` does, for a value that `pack` has already encoded."""
         receivers = range(self.size) if receivers is None else receivers
         lengths = self.gather_tensor(torch.tensor(len(own)), small=True).tolist()
         senders = range(self.size) if self.rank in receivers else ()
         arriving = {rank: own.new_empty(lengths[rank]) for rank in senders if rank != self.rank}
-        self._transfer({r: own for r in self._others if r in receivers}, arriving, small=True)
+        self.exchange({r: own for r in self._others if r in receivers}, arriving, small=True)
         return [unpack(arriving.get(rank, own)) for rank in senders]
 
     def check_agreement(
@@ -187,20 +229,21 @@ class Transport:
         """Raises `InputError` on every rank if the ranks' settings or model structures differ."""
         described = [] if model is None else list(describe_tensors(model).items())
         (tensors, first), *others = self.gather((described, dict(settings)))
-        for rank, (their_tensors, other) in enumerate(others, start=1):
+        leader = self.names[0]
+        for rank, (their_tensors, other) in zip(self.names[1:], others, strict=True):
             # Tensors are matched by position, since a wrapper such as torch.compile renames them.
             for ours, theirs in itertools.zip_longest(tensors, their_tensors):
                 if not (ours and theirs and ours[1] == theirs[1]):
                     here, there = (" as ".join(t or ["no more tensors"]) for t in (ours, theirs))
                     raise InputError(
-                        f"The ranks must agree on the model's structure, but rank 0 has {here}, "
-                        f"where rank {rank} has {there}. {advice}".strip()
+                        f"The ranks must agree on the model's structure, but {leader} has {here}, "
+                        f"where {rank} has {there}. {advice}".strip()
                     )
             for name in other | first:
                 if other.get(name) != first.get(name):
                     raise InputError(
-                        f"The ranks must agree, but {name} is {first.get(name)} on rank 0 and "
-                        f"{other.get(name)} on rank {rank}. {advice}".strip()
+                        f"The ranks must agree, but {name} is {first.get(name)} on {leader} and "
+                        f"{other.get(name)} on {rank}. {advice}".strip()
                     )
 
     def copy_from_first(self, tensors: Sequence[Tensor]) -> bool:
@@ -245,13 +288,13 @@ class Transport:
         if self._others:
             sent = everyone[self.rank].to(self._sending_gpu(small) or "cpu")  # once for all ranks
             arriving = {rank: everyone[rank] for rank in self._others}
-            self._transfer(dict.fromkeys(self._others, sent), arriving, small)
+            self.exchange(dict.fromkeys(self._others, sent), arriving, small)
         return everyone
 
     def all_to_all(self, shards: Tensor) -> Tensor:
         """Sends ``shards[r]`` to rank r, and returns the shards sent to this rank, stacked."""
         arrived = shards.clone()
-        self._transfer({r: shards[r] for r in self._others}, {r: arrived[r] for r in self._others})
+        self.exchange({r: shards[r] for r in self._others}, {r: arrived[r] for r in self._others})
         return arrived
 
     def send(self, tensor: Tensor, source: int, receivers: Sequence[int]) -> None:
@@ -263,17 +306,19 @@ class Transport:
         whole = len(receivers) == self.size - 1
         for part in _bytes_of(tensor).split(max(1, tensor.nbytes) if whole else 4 * _PIECE):
             if self.rank == source:
-                self._transfer({r: part if r in receivers else part[:1] for r in self._others}, {})
+                self.exchange({r: part if r in receivers else part[:1] for r in self._others}, {})
             else:
-                self._transfer({}, {source: part if self.rank in receivers else part[:1].clone()})
+                self.exchange({}, {source: part if self.rank in receivers else part[:1].clone()})
 
     def _sending_gpu(self, small: bool) -> torch.device | None:
         return None if small and self.has_gloo else self._gpu
 
-    def _transfer(
+    def exchange(
         self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor], small: bool = False
     ) -> None:
         """Sends `outgoing` and fills `incoming`, which map ranks to contiguous tensors."""
+        outgoing = {rank: tensor for rank, tensor in outgoing.items() if tensor.numel()}
+        incoming = {rank: tensor for rank, tensor in incoming.items() if tensor.numel()}
         if not outgoing and not incoming:
             return
         gpu = self._sending_gpu(small)
@@ -289,7 +334,7 @@ class Transport:
         start = self._start_by_gloo if gpu is None else self._start_by_nccl
         with self._watched(timeout):
             for rank, work in start(sent, arriving):
-                self._awaited = rank
+                self._awaited, self.waiting_since = rank, time.monotonic()
                 work.wait(*limit)
                 self._pieces_done += 1
         for rank, target in targets.items():
@@ -308,7 +353,7 @@ class Transport:
                 for rank, tensor in tensors.items():
                     self._awaited = rank
                     if len(piece := tensor[start : start + _PIECE]):
-                        works.append((start, rank, call([piece], rank, self._tag)))
+                        works.append((start, rank, call([piece], self._members[rank], self._tag)))
         return [(rank, work) for _, rank, work in sorted(works, key=lambda entry: entry[0])]
 
     def _start_by_nccl(
@@ -317,7 +362,7 @@ class Transport:
         """Starts all transfers as one batch, or NCCL would deadlock. No work has a known rank."""
         group: Any = self.group
         batch = [
-            dist.P2POp(call, tensor, dist.get_global_rank(group, rank), group)
+            dist.P2POp(call, tensor, dist.get_global_rank(group, self._members[rank]), group)
             for call, tensors in ((dist.irecv, arriving), (dist.isend, sent))
             for rank, tensor in tensors.items()
         ]
@@ -368,8 +413,9 @@ class Transport:
                     f"The sync with {awaited()} failed: another rank has died or left early, as a "
                     "LocalOptimizer does without finish(), or the network is down."
                 )
-            raise SyncError(f"{what} The cause: {error}") from None
+            raise self.error(f"{what} The cause: {error}") from None
         finally:
+            self.waiting_since = math.inf
             done.set()
 
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fewsync.algorithms.interface import Packing
+from fewsync.algorithms.sparse import CHUNK, Sparse
 from fewsync.core.state import State
 from fewsync.core.transport import Transport
 from fewsync.rounds.compress import BLOCK, Message, Uplink
@@ -60,6 +61,13 @@ class AllReduce:
             for values, piece in zip(alike, vector.split(list(map(len, alike))), strict=True):
                 values.copy_(piece)
         return nbytes
+
+    def unit(self, name: str, values: Tensor) -> int:
+        """Returns the length at whose multiples `values` can be split, and still be coded alike."""
+        if packing := self.uplink.packings.get(name.removeprefix("upload/")):
+            is_by_chunk = type(packing) is Sparse and values.dim() == 1
+            return CHUNK if is_by_chunk else values.numel() + 1
+        return BLOCK if self.uplink.codec and name.startswith(_COMPRESSED) else 1
 
     def gather(
         self, transport: Transport, upload: State, residuals: State | None

@@ -63,13 +63,13 @@ class AutoSync:
     def times(self) -> Times:
         return Times._make(median_low(recent or [0.0]) for recent in self._recent.values())
 
-    def agree(self, everyone: Sequence[Sequence[float]], rank: int) -> None:
+    def agree(self, everyone: Sequence[Sequence[float]], rank: int, logs: bool = False) -> None:
         """Sets `length` from all ranks' times. Every rank computes the same lengths from them."""
         times = [Times._make(row) for row in everyone]
         if (lengths := round_lengths(times, self._overlap, self.same_for_all)) is None:
             return
         self.length = lengths[rank]
-        if rank == 0 and abs(max(lengths) - self._logged) > max(1, self._logged / 2):
+        if logs and abs(max(lengths) - self._logged) > max(1, self._logged / 2):
             self._logged = max(lengths)
             transfer = max(each.transfer for each in times)
             logger.warning(

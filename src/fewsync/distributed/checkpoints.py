@@ -1,25 +1,34 @@
 """Adds fewsync's own state to an optimizer's state dict, and reads it back.
 
-`torch.distributed.checkpoint` assumes that values with the same key are equal on all ranks, and
-stores only one of them. It also loads only the keys that a new optimizer has, keeps only the state
-and the parameter groups, and treats a tuple as a single value. So the first parameter group carries
-the rank's whole state as a tuple, under a key that is unique to the rank. This copies no tensor.
+`torch.distributed.checkpoint` keeps only an optimizer's state and parameter groups, and loads only
+the keys that a new optimizer has. So the first parameter group carries the rank's whole state, in
+one `Parcel`. That state is a dict with these entries:
+
+    own       what describes the optimizer, and under "training" the driver's state
+    state     the state of the inner optimizer
+    groups    the parameter groups
+    weights   the rank's own weights, if the model's state dict may come back with another site's
 """
 
+import copy
 from collections import ChainMap
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import torch.distributed as dist
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from fewsync.algorithms.interface import Algorithm
 from fewsync.core.buffers import set_buffers, shared_buffers
 from fewsync.core.errors import InputError
 from fewsync.core.layout import trainable_parameters
 from fewsync.core.settings import check_same
 from fewsync.core.state import State
 from fewsync.core.version import FORMAT, check_format
+from fewsync.distributed import fsdp, resharding
+from fewsync.distributed.parcel import Address, Parcel
+from fewsync.distributed.topology import Topology
+from fewsync.migration import optimizer as migration
 
 
 class NeverEmpty(ChainMap[Any, Any]):
@@ -33,71 +42,58 @@ class NeverEmpty(ChainMap[Any, Any]):
 
 
 class Saved(NamedTuple):
-    """A `LocalOptimizer`'s state dict, taken apart."""
+    """What a rank finds in a `LocalOptimizer`'s state dict."""
 
-    torch_state: dict[str, Any]
-    own: dict[str, Any]
-    weights: State
-    """This rank's weights, if the model's state dict may hold another rank's."""
+    states: list[dict[str, Any]]
+    """The states of saved ranks. There is one, unless the site's number of ranks has changed."""
+    is_merged: bool
+    """Whether `torch.distributed.checkpoint` has mixed the ranks' other values, such as weights."""
 
 
 def local_weights(model: nn.Module) -> State:
     """Returns all that local steps change: the trainable parameters and shared buffers."""
+    model = fsdp.unwrapped(model)
     tensors = shared_buffers(model) | {n: p for n, p in model.named_parameters() if p.requires_grad}
     return {name: tensor.detach() for name, tensor in tensors.items()}
 
 
-def add_own_part(saved: dict[str, Any], own: dict[str, Any], weights: State) -> dict[str, Any]:
-    """Returns the state dict `saved`, with `own` and this rank's own `weights` added."""
-    own = own | {"format_version": FORMAT}
-    first, *others = saved["param_groups"]
-    carried: dict[str, Any] = {"fewsync": (own, dict(saved["state"]))}
-    if key := _rank_key():
-        carried[key] = (*carried["fewsync"], saved["param_groups"], weights)
-    # A checkpoint stores the entries of "training" one by one, so a new optimizer must not ask for
-    # a key of that name.
-    shown = own if own["training"] else {n: v for n, v in own.items() if n != "training"}
-    return saved | {"param_groups": [first | carried, *others], "fewsync": shown}
+def add_own_part(
+    saved: dict[str, Any], own: dict[str, Any], weights: State, topology: Topology
+) -> dict[str, Any]:
+    """Returns torch's state dict `saved`, with `own` and this rank's own `weights` added."""
+    site, (first, *others) = topology.site, saved["param_groups"]
+    place = {"layout": site.layout, "rank": site.rank, "number": topology.number}
+    own = own | {"format_version": FORMAT, "site": place}
+    state = {"own": own, "state": saved["state"], "weights": weights}
+    state = resharding.stored(state, site) | {"groups": copy.deepcopy(saved["param_groups"])}
+    parcel = Parcel.of([state], Address(topology.number, site.rank, site.size))
+    return saved | {"param_groups": [first | {"fewsync": parcel}, *others]}
 
 
-def split_own_part(state_dict: Mapping[str, Any]) -> Saved:
+def unpacked(state_dict: Mapping[str, Any]) -> Saved:
     """Undoes `add_own_part`, even after a trip through `torch.distributed.checkpoint`."""
-    rest = dict(state_dict)
-    rest["param_groups"] = groups = [dict(group) for group in rest.get("param_groups", [{}])]
-    carried = {key: groups[0].pop(key) for key in list(groups[0]) if key.startswith("fewsync")}
-    own = rest.pop("fewsync", None)
-    if own is None and not carried:
+    groups = [dict(group) for group in state_dict.get("param_groups", [{}])]
+    carried = groups[0].pop("fewsync", None)
+    if isinstance(carried, Parcel) and carried.was_loaded:
+        return Saved(carried.states(), is_merged=True)
+    if isinstance(carried, Parcel | Mapping):
+        states = carried.states() if isinstance(carried, Parcel) else carried["states"]
+        saved = Saved(states, is_merged=False)
+    elif (state := migration.rank_state(state_dict, carried)) is not None:
+        saved = Saved([state], is_merged=False)
+    else:
         raise InputError(
             "This state is not a LocalOptimizer's. If it is the inner optimizer's, load it there."
         )
-    if own is not None and (not carried or own is carried["fewsync"][0]):
-        return Saved(rest, own, {})
-
-    # The state has been through `torch.distributed.checkpoint`, so the rest may be any rank's.
-    weights: State = {}
-    if (entry := carried.get(_rank_key())) and entry[0]["training"]:
-        own, rest["state"], groups, weights = entry
-    else:
-        own, rest["state"] = carried["fewsync"]
+    # The script may have edited the groups, and torch may have put names in place of the indices.
     places = iter(range(sum(len(group["params"]) for group in groups)))
-    # The checkpoint may also have replaced the parameters' indices with their names.
-    rest["param_groups"] = [g | {"params": [next(places) for _ in g["params"]]} for g in groups]
-    return Saved(rest, own, weights)
-
-
-def _rank_key() -> str:
-    """Returns the key of this rank's state, or "" if there is only one rank.
-
-    If a checkpoint lacks the key, torch's error shows only the key, so the key includes the remedy.
-    """
-    if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
-        return ""
-    remedy = "if missing, load with planner=DefaultLoadPlanner(allow_partial_load=True)"
-    return f"fewsync_rank_{dist.get_rank()} ({remedy})"
+    groups = [group | {"params": [next(places) for _ in group["params"]]} for group in groups]
+    return saved._replace(states=[state | {"groups": groups} for state in saved.states])
 
 
 def set_local_weights(model: nn.Module, weights: State) -> None:
     """Loads into `model` the `weights` that `local_weights` returned."""
+    fsdp.reshard(model := fsdp.unwrapped(model))
     parameters = dict(model.named_parameters())
     device = next(iter(trainable_parameters(model).values())).device
     for name in weights.keys() & parameters.keys():
@@ -124,7 +120,7 @@ def keep_weights(model: nn.Module, weights: State) -> list[RemovableHandle]:
     return [nn.Module.register_load_state_dict_post_hook(module, restore) for module in modules]
 
 
-def check_saved(own: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
+def check_saved(own: Mapping[str, Any], ours: Mapping[str, Any], algorithm: Algorithm) -> None:
     """Refuses the saved state `own` unless it fits the optimizer that `ours` describes."""
     check_format(own["format_version"], "The optimizer's state")
     identity, rank, ranks = ours["identity"], ours["rank"], ours["ranks"]
@@ -139,6 +135,8 @@ def check_saved(own: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
         raise InputError(
             f"This state holds rank {own['rank']}'s personal tensors. Save one for each rank."
         )
+    if algorithm.pools_memory and own["ranks"] != ranks:
+        raise InputError(f"{type(algorithm).__name__} must resume on as many ranks as saved it.")
     mid_round = training["progress"]["steps"] or "flight" in training
     if mid_round and not training.get("from_last_sync"):
         raise InputError(
@@ -150,7 +148,7 @@ def check_saved(own: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
 
 def rewind_to_last_sync(state_dict: dict[str, Any]) -> int:
     """Marks a state so that any rank may resume from its last sync. Returns the steps dropped."""
-    if (training := state_dict["fewsync"].get("training")) is None:
+    if (training := unpacked(state_dict).states[0]["own"]["training"]) is None:
         return 0
     training["from_last_sync"] = True
     return int(training["progress"]["steps"])

@@ -3,16 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch.distributed as dist
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from fewsync.algorithms.interface import NO_FORWARD, Algorithm, adds_to_loss, takes_uploads
 from fewsync.core.errors import InputError
 from fewsync.core.layout import trainable_parameters
 
-_SHARDING = {"DTensor", "ShardedTensor", "FlatParameter", "FullyShardedDataParallel", "FSDPModule"}
+_SHARDING = {"ShardedTensor", "FlatParameter", "FullyShardedDataParallel"}
 _FOR_A_SERVER = {
     "privacy": "every rank holds the server, and so would see the sum before its noise. Use "
     "fewsync.flower.Strategy, whose server stands apart. Nor can an optimizer run the DP-SGD of "
@@ -36,8 +34,8 @@ def check_model(model: nn.Module) -> None:
     kinds = {type(part) for part in (*model.modules(), *model.parameters())}
     if found := _SHARDING & {base.__name__ for kind in kinds for base in kind.__mro__}:
         raise InputError(
-            f"The model is sharded ({', '.join(sorted(found))}). LocalOptimizer needs the whole "
-            "model on each rank: it would otherwise average different shards."
+            f"The model is sharded by {min(found)}, which LocalOptimizer cannot read. Shard it with "
+            "torch.distributed.fsdp.fully_shard instead."
         )
     if len({parameter.device for parameter in trainable_parameters(model).values()}) > 1:
         raise InputError("LocalOptimizer needs all trainable parameters on one device.")
@@ -60,26 +58,6 @@ def check_same_trainable(model: nn.Module, known: Mapping[str, nn.Parameter]) ->
         )
 
 
-def site_of(model: nn.Module, group: "dist.ProcessGroup | None") -> "dist.ProcessGroup | None":
-    """Returns the group over which DistributedDataParallel averages the model's gradients.
-
-    Returns None if the model does not use DistributedDataParallel. Raises `InputError` if `group`,
-    the ranks that sync, has several ranks and all of them already average their gradients.
-    """
-    wrapper = next((m for m in model.modules() if isinstance(m, DistributedDataParallel)), None)
-    if wrapper is None:
-        return None
-    if group is not None and group.size() > 1:
-        site = set(dist.get_process_group_ranks(wrapper.process_group))
-        if site >= set(dist.get_process_group_ranks(group)):
-            raise InputError(
-                "DistributedDataParallel already averages this model's gradients over all these "
-                "ranks on every step, so there would be no local steps. Remove it, or give it a "
-                "process_group of one site's ranks."
-            )
-    return wrapper.process_group
-
-
 def check_algorithm(algorithm: Algorithm, ranks: int) -> None:
     if adds_to_loss(algorithm):
         raise InputError(NO_FORWARD)
@@ -100,14 +78,14 @@ def check_group(group: Mapping[str, Any], known: set[nn.Parameter], own_rule: bo
         )
 
 
-def check_lighthouse(algorithm: Algorithm, model: nn.Module, group: object) -> None:
+def check_lighthouse(algorithm: Algorithm, group: object) -> None:
     name = type(algorithm).__name__
     if algorithm.needs_everyone or algorithm.pools_memory or takes_uploads(algorithm):
         raise InputError(f"{name} counts on a fixed set of workers, so it cannot take lighthouse=.")
-    if group is not None or any(isinstance(m, DistributedDataParallel) for m in model.modules()):
+    if group is not None:
         raise InputError(
-            "With lighthouse=, a site is one process, and the lighthouse says who takes part. "
-            "Leave out group= and DistributedDataParallel."
+            "With lighthouse=, the lighthouse says who takes part, so leave out group=. Start each "
+            "site by itself, and give all of its ranks to fully_shard or DistributedDataParallel."
         )
 
 

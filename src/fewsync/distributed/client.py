@@ -12,10 +12,11 @@ from fewsync.core.buffers import set_buffers, shared_buffers
 from fewsync.core.errors import InputError
 from fewsync.core.layout import Layout
 from fewsync.core.state import State, cloned, prefixed, under
-from fewsync.core.transport import Transport
 from fewsync.distributed import overlap
 from fewsync.distributed.facts import RankFacts
 from fewsync.distributed.inner import InnerOptimizer, InnerTensors
+from fewsync.distributed.sharded import Sharded
+from fewsync.distributed.site import Site
 from fewsync.rounds.aggregate import Update, is_finite, without_buffers
 from fewsync.rounds.client import Client
 from fewsync.rounds.facts import with_facts
@@ -25,13 +26,12 @@ from fewsync.rounds.server import Broadcast, Server
 from fewsync.rounds.weights import FlatWeights
 
 
-def copied(state: Mapping[str, Tensor], device: torch.device | str) -> State:
-    dense = torch.contiguous_format
-    return {n: value.to(device, copy=True, memory_format=dense) for n, value in state.items()}
+def copied(state: Mapping[str, Tensor]) -> State:
+    return {n: value.clone(memory_format=torch.contiguous_format) for n, value in state.items()}
 
 
 def storage_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+    return id(tensor.spread) if isinstance(tensor, Sharded) else tensor.untyped_storage().data_ptr()
 
 
 @dataclass
@@ -54,15 +54,13 @@ class LocalClient:
     model: nn.Module
     weights: FlatWeights
     inner: InnerOptimizer | None
-    site: Transport | None
-    """The ranks of this model's DistributedDataParallel, if it has one."""
+    site: Site
     facts: RankFacts
     personal: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
         self.steps = 0
-        # This is the algorithm's memory after the last round whose update the server used. It is
-        # kept on the CPU, to save device memory.
+        # This is the algorithm's memory after the last round whose update the server used.
         self._memory: State | None = None
         self._own_buffers: State = {}
         self._round_facts: State = {}
@@ -71,10 +69,7 @@ class LocalClient:
         """Starts a round from the server's model, with the memory that `remember` last kept."""
         x, y = server.x, self.weights.y
         vars(self).pop("_client", None)  # Free the last round's state before making the next.
-        if self._memory is None:
-            memory = self.algorithm.init_memory(x)
-        else:
-            memory = copied(self._memory, x.device)
+        memory = self.algorithm.init_memory(x) if self._memory is None else copied(self._memory)
         if "full_loss" in self.algorithm.asks_for:
             self.set_model(starting_weights(self.algorithm, x, memory), server.buffers)
         self._round_facts = self.facts.of_round(self.model, x)
@@ -114,7 +109,7 @@ class LocalClient:
                 taken=True,
                 scale=scale,
                 loss=closure.loss if closure else None,
-                site_mean=None if self.site is None else self.facts.site_mean,
+                site_mean=None if self.site.size == 1 else self.facts.site_mean,
             )
             self._client.step(gradient)
             self.weights.add_up_aliased_steps()
@@ -127,8 +122,8 @@ class LocalClient:
         self.weights.free_scratch()
         self.weights.pull()
         buffers = shared_buffers(self.model)
-        if self.site is not None:  # DistributedDataParallel uses its first rank's buffers.
-            self.site.copy_from_first(list(buffers.values()))
+        # A site has its first rank's buffers, as under DistributedDataParallel.
+        self.site.transport.copy_from_first(list(buffers.values()))
         if not self.steps:
             return LocalResult({}, {}, None)
         update, worker = without_buffers(client.finish(buffers), self.personal), client.worker
@@ -144,7 +139,7 @@ class LocalClient:
 
     def remember(self, memory: State) -> None:
         self._memory = None  # Free the old copy before making the new one.
-        self._memory = copied(memory, "cpu")
+        self._memory = copied(memory)
 
     def end_round_and_continue(
         self, server: Server, round: Round, following: Round
@@ -159,7 +154,7 @@ class LocalClient:
         if local.memory is None:
             self.start_round(server, round)
         else:
-            memory, local.memory = local.memory, copied(local.memory, "cpu")
+            memory, local.memory = local.memory, copied(local.memory)
             sent = Broadcast(x, server.buffers, under("upload/worker", local.update))
             local.update = cloned(local.update)
             memory = {
@@ -235,7 +230,7 @@ class LocalClient:
         worker = Worker(sent.x, y, sent.received, memory, round, state)
         self._client = Client(algorithm, sent, worker)
         kept = under("memory", tensors) if steps or has_own_x else memory
-        self._memory = copied(kept, "cpu") or None
+        self._memory = copied(kept) or None
         self._own_buffers = under("personal", tensors)
 
 

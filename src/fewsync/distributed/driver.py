@@ -67,6 +67,7 @@ class SyncStats:
     syncs: int = 0
     bytes_sent: int = 0
     seconds_waiting: float = 0.0
+    sites: tuple[str, ...] = ()
 
 
 @dataclass
@@ -250,21 +251,24 @@ class Driver:
             self._residuals = {}  # The residuals now hold errors from a discarded step.
 
         number = before.server.steps + 1
-        if failed and result.rank == 0:
+        logs = result.rank == 0 and self.client.site.leads
+        if failed and logs:
             logger.warning(
                 "fewsync: round %d: dropped %s: NaN or infinite.", number, ", ".join(failed)
             )
-        if counted and stepped is None and result.rank == 0:
+        if counted and stepped is None and logs:
             logger.warning("fewsync: round %d: the server's step was not finite.", number)
         syncs, nbytes = self.stats.syncs + bool(counted), self.stats.bytes_sent + result.nbytes
-        self.stats = replace(self.stats, syncs=syncs, bytes_sent=nbytes)
+        sites = tuple(n for n, one in zip(result.names, headers, strict=True) if one.has_update)
+        sites = sites or self.stats.sites
+        self.stats = replace(self.stats, syncs=syncs, bytes_sent=nbytes, sites=sites)
         if self.auto is not None:
             waited, transfer = result.seconds
             if transfer:
                 local = time.perf_counter() - began
                 self.auto.measured(headers=waited, transfer=transfer, local=local)
             if headers[0].times:
-                self.auto.agree([header.times for header in headers], result.rank)
+                self.auto.agree([header.times for header in headers], result.rank, logs)
         return stepped is not None
 
     def _server_step(

@@ -23,8 +23,8 @@ _VALUES = {
 class RankFacts:
     """Checks the `given` facts, and makes `Round.facts` from them for each round.
 
-    `rank` is None under a lighthouse, where a site has no lasting rank. `site` holds the ranks of
-    the model's DistributedDataParallel, which act as one client.
+    `rank` is None under a lighthouse, where a site has no lasting rank. `site` connects the
+    ranks of this rank's site, which act as one client.
     """
 
     def __init__(
@@ -33,7 +33,7 @@ class RankFacts:
         given: Mapping[str, Any] | None,
         examples: int | None,
         rank: int | None,
-        site: Transport | None,
+        site: Transport,
     ) -> None:
         facts = dict(given or {})
         if examples is not None and facts.setdefault("examples", examples) != examples:
@@ -55,8 +55,7 @@ class RankFacts:
         self._algorithm, self._site = algorithm, site
         self._client = checked('facts["client"]', facts.get("client", 0), Annotated[int, Range(0)])
         self._examples = checked('facts["examples"]', facts.get("examples", 1), Count)
-        if site is not None:
-            self._examples = sum(site.gather(self._examples))
+        self._examples = sum(site.gather(self._examples))
         self.weight = 1 if examples is None or algorithm.counts_equally else self._examples
 
     def of_round(self, model: nn.Module, x: Tensor) -> State:
@@ -69,4 +68,4 @@ class RankFacts:
 
     def site_mean(self, loss: float) -> float:
         """Returns the mean of `loss` over the site's ranks, which must all take the same step."""
-        return loss if self._site is None else fmean(self._site.gather(loss))
+        return fmean(self._site.gather(loss))

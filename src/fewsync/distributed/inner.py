@@ -13,6 +13,9 @@ from fewsync.algorithms.interface import Round, changes_gradients
 from fewsync.algorithms.local_steps import LocalSteps
 from fewsync.core.errors import InputError
 from fewsync.core.state import State
+from fewsync.distributed import fsdp
+from fewsync.distributed.sharded import Sharded
+from fewsync.distributed.spread import Shards
 from fewsync.rounds.gradient import Closure
 from fewsync.rounds.weights import FlatWeights
 
@@ -39,8 +42,9 @@ class InnerOptimizer:
         weights: FlatWeights,
         inner: Optimizer,
         policy: InnerState | None,
+        shards: Shards,
     ) -> None:
-        self._algorithm, self._weights = algorithm, weights
+        self._algorithm, self._weights, self._shards = algorithm, weights, shards
         self._inner, self._policy = inner, policy
         self._changes_gradients = changes_gradients(algorithm)
         # For a parameter in another dtype or memory format, the optimizer steps a master copy in
@@ -161,11 +165,24 @@ class InnerOptimizer:
 
     def averaged_state(self, round_number: int) -> InnerTensors:
         """Returns the entries of the state that are averaged at the end of this round."""
-        return {
+        averaged = {
             slot: value
             for slot, value in self._floating_state().items()
             if self._averages("v" if slot[0] in _SECOND_MOMENTS else "u", round_number)
         }
+        for name, position in averaged:
+            held = self._inner.state[stepped := self._stepped[position]][name]
+            if held.dim() and fsdp.mesh_of(stepped) and not fsdp.mesh_of(held):
+                raise InputError(
+                    f"{type(self._inner).__name__} keeps its {name} as a plain tensor, so on a "
+                    'sharded model that state cannot be averaged. Pass inner_state="keep".'
+                )
+        return averaged
+
+    def forget_unless_averaged(self, round_number: int) -> None:
+        """Clears the state, unless all of it was averaged at the end of this round."""
+        if len(self.averaged_state(round_number)) < len(self._floating_state()):
+            self._inner.state.clear()
 
     def clear_non_finite_state(self) -> None:
         for tensor in self._floating_state().values():
@@ -177,12 +194,14 @@ class InnerOptimizer:
         return self._algorithm.averages(symbol, round_number)
 
     def _floating_state(self) -> InnerTensors:
-        return {
-            (name, position): value
-            for position, parameter in enumerate(self._stepped)
-            for name, value in self._inner.state.get(parameter, {}).items()
-            if isinstance(value, Tensor) and value.is_floating_point()
-        }
+        found = {}
+        for position, parameter in enumerate(self._stepped):
+            state = self._inner.state.get(parameter, {})
+            for name, value in state.items():
+                if isinstance(value, Tensor) and value.is_floating_point():
+                    state[name] = fsdp.settled(value)
+                    found[name, position] = fsdp.as_sharded(state[name], self._shards)
+        return found
 
 
 def flattened(own: InnerTensors, shapes: Mapping[Slot, torch.Size], like: Tensor) -> State:
@@ -194,7 +213,12 @@ def flattened(own: InnerTensors, shapes: Mapping[Slot, torch.Size], like: Tensor
         return {}
     vectors = {"holders": like.new_tensor([slot in own for slot in sorted(shapes)])}
     for name, slots in _by_vector(shapes).items():
-        vectors[name] = like.new_zeros(sum(shapes[slot].numel() for slot in slots))
+        sizes = [shapes[slot].numel() for slot in slots]
+        cuts = [like.span.cuts[i] for _, i in slots] if isinstance(like, Sharded) else []
+        if isinstance(like, Sharded) and sizes == [cut.size for cut in cuts]:
+            vectors[name] = like.zeros(cuts)
+        else:
+            vectors[name] = like.new_zeros(sum(sizes))
     for slot, view in _views(vectors, shapes).items():
         if slot in own:
             view.copy_(own[slot].to_dense())

@@ -1,8 +1,7 @@
-"""Syncs among sites that may join and leave. torchft's lighthouse says who takes part in each sync.
+"""Asks torchft's lighthouse who takes part in each sync. Only a site's first rank does this.
 
-At each sync, a site asks the lighthouse for a quorum, which is the list of live sites. It connects
-to those that know the secret, and catches up if it is behind. A sync that fails is tried again with
-the next quorum, so the sites that remain lose no work.
+The lighthouse answers with a quorum, which is the list of live sites. From their reports, each site
+works out the same `Plan`: which sites belong to the run, and which of those have to catch up.
 
 This module uses torchft's coordination API and not its `Manager`. The `Manager` identifies a group
 by a number that a restarted lighthouse gives out again, and compares histories only by their
@@ -16,28 +15,23 @@ import threading
 import time
 import uuid
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import wait
-from dataclasses import replace
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-import torch
 import torch.distributed as dist
 
 from fewsync.core.errors import FewsyncError, InputError
 from fewsync.core.ranks import PATIENCE
-from fewsync.core.state import cloned
-from fewsync.core.storage import checksum
 from fewsync.core.transport import SyncError, Transport
-from fewsync.distributed.all_reduce import AllReduce
 from fewsync.distributed.overlap import in_background
-from fewsync.distributed.quorum import UNNAMED_RUN, Report, leader_of, members_of, verified
-from fewsync.distributed.schedule import Place
-from fewsync.distributed.secret import Secret, SignedStore
-from fewsync.distributed.sync import GlobalState, SyncRequest, SyncResult, shapes_of, synchronise
+from fewsync.distributed.quorum import Report, leader_of, members_of, verified
+from fewsync.distributed.secret import Secret
+from fewsync.distributed.sync import SyncRequest
 
 try:
     from torchft.coordination import LighthouseClient
@@ -53,6 +47,26 @@ _TRIES_TO_JOIN = 3
 _BEAT_SECONDS = 0.5
 
 
+class Plan(NamedTuple):
+    """One try at a sync. `leader`, `own` and `behind` are places in `sites`."""
+
+    sites: list[str]
+    """Each site's name, followed by a slash and a random word that changes when it restarts."""
+    own: int
+    leader: int
+    behind: list[int]
+    token: str
+    """The name of this quorum."""
+    quorum: int
+    group: str
+    """The quorum at which the sites connected. If it is `token`, they have yet to connect."""
+    store: str
+    """The leader's store, and below it the leader's `GlobalState` apart from the server."""
+    version: str
+    steps: int
+    history: Sequence[Any]
+
+
 class _NotYet(Exception):
     """Signals that this site must not sync with the current quorum.
 
@@ -64,10 +78,13 @@ class _NotYet(Exception):
 
 
 class _Heartbeat:
-    """Tells the lighthouse that a site is stepping or syncing, so that a hung site is left out."""
+    """Tells the lighthouse that a site is stepping or syncing, so that a hung site is left out.
 
-    def __init__(self, client: Any, name: str, timeout: float) -> None:
-        self._client, self._name, self._timeout = client, name, timeout
+    A site also counts as hung if its first rank has long been waiting for another of its `ranks`.
+    """
+
+    def __init__(self, client: Any, name: str, timeout: float, ranks: Transport) -> None:
+        self._client, self._name, self._timeout, self._ranks = client, name, timeout, ranks
         self.last_active, self.syncing, self._stopped = time.monotonic(), False, threading.Event()
         self.last_refused = -math.inf
         self._thread = threading.Thread(target=self._beat, name="fewsync-heart", daemon=True)
@@ -75,13 +92,17 @@ class _Heartbeat:
 
     def _beat(self) -> None:
         while not self._stopped.wait(_BEAT_SECONDS):
-            if self.syncing or time.monotonic() - self.last_active < self._timeout:
+            active = self._ranks.waiting_since if self.syncing else self.last_active
+            if time.monotonic() - active < self._timeout:
                 try:
                     self._client.heartbeat(self._name, timedelta(seconds=2))
                 except TimeoutError:
                     continue
                 except RuntimeError:  # The client connects again by itself.
                     self.last_refused = time.monotonic()
+
+    def note_step(self) -> None:
+        self.last_active = time.monotonic()
 
     def pause(self) -> None:
         """Stops beating until the next step or sync, so that no site waits for this one."""
@@ -94,30 +115,25 @@ class _Heartbeat:
 
 
 class Lighthouse:
-    """Runs each sync among the sites of a quorum.
+    """Makes a `Plan` for each try at a sync. `ElasticSync` describes most of the arguments.
 
     Args:
-        settings: These must match the settings of the run that this site joins.
-        tensors: This describes each of the model's tensors, so that an error can name one that
-            differs.
+        ranks: This is the transport on which the site's ranks wait for one another in a sync.
     """
 
     def __init__(
         self,
         address: str,
+        name: str | None,
         timeout: float,
-        all_reduce: AllReduce,
+        secret: Secret,
         settings: Mapping[str, Any],
         tensors: Mapping[str, str],
+        ranks: Transport,
     ) -> None:
-        self._timeout, self._all_reduce = timeout, all_reduce
-        # A failed try loses no work, so give up early enough for another try to fit in the timeout.
-        self._try_timeout = timeout / 2
-        self.settings, self._tensors = dict(settings), tensors
-        self.first_batch: int | None = None
-        """A checksum of this site's first batch, if no other site may have the same."""
-        self._url, host, port = _parsed(address)
-        self._secret = Secret.for_lighthouse(host)
+        self._timeout, self._try_timeout, self._secret = timeout, timeout / 2, secret
+        self._settings, self._tensors = settings, tensors
+        self._url, host, port = parsed(address)
         try:
             self._client = LighthouseClient(self._url, timedelta(seconds=timeout))
         except RuntimeError as error:
@@ -126,74 +142,76 @@ class Lighthouse:
                 f"--min_replicas 1 --bind {address}. The cause: {error}"
             ) from None
         self._store, own = _store_towards(host, port)
-        self._store.set("tensors", " ".join(map(self._digest, tensors.values())))
+        self._store.set("tensors", " ".join(map(secret.digest, tensors.values())))
         self._store_address = f"{own}:{self._store.port}"
-        self._name = f"{own}/{uuid.uuid4().hex[:6]}"
-        self._heartbeat = _Heartbeat(self._client, self._name, timeout)
-        self._heartbeat.pause()
-        weakref.finalize(self, self._heartbeat.stop)
-        self._transport: Transport | None = None
-        self._group = ""
-        """The name of the quorum for which `_transport` was made."""
+        self._name = f"{name or own}/{uuid.uuid4().hex[:6]}"
+        self.heartbeat = _Heartbeat(self._client, self._name, timeout, ranks)
+        self.heartbeat.pause()
+        weakref.finalize(self, self.heartbeat.stop)
+        self._connected: Plan | None = None
         self._last_sites: list[str] = []
         self._last_quorum: int | None = None
         self._had_company = self._missed_a_quorum = False
 
-    def note_step(self) -> None:
-        self._heartbeat.last_active = time.monotonic()
-
-    def synchronise(self, request: SyncRequest) -> SyncResult:
-        state = request.global_state
-        if not state.version:
-            tensors = state.tensors()
-            contents = checksum(tensors[name] for name in sorted(tensors))
-            state = state._replace(version=self._digest((state.steps, contents)))
-        if state.steps and not state.history.run:
-            state = state._replace(history=UNNAMED_RUN)
-        # `request.place` is set again only if this site has to catch up.
-        request.global_state, place, request.place = state, request.place, None
-        self._heartbeat.syncing = True
+    @contextmanager
+    def syncing(self) -> Iterator[None]:
+        """Surrounds all the tries at one sync."""
+        self._deadline, self._tries = time.monotonic() + max(_GIVE_UP, self._timeout), 0
+        self._objection: _NotYet | None = None
+        self.heartbeat.syncing = True
         try:
-            result = self._retrying(request, place)
+            yield
         finally:
-            self._heartbeat.syncing = False
-            self._heartbeat.pause()
-        if not all(header.finished for header in result.headers):
-            self.note_step()
-        return result
+            self.heartbeat.syncing = False
+            self.heartbeat.pause()
 
-    def _retrying(self, request: SyncRequest, place: Place | None) -> SyncResult:
-        deadline, tries = time.monotonic() + max(_GIVE_UP, self._timeout), 0
-        objection: _NotYet | None = None
+    def plan(
+        self, request: SyncRequest, first_batch: int | None, is_connected: bool, failure: str | None
+    ) -> Plan:
+        """Waits for a quorum that this site may sync with, or raises an error if it gives up.
+
+        `failure` says why the last try at this sync failed, if there was one.
+        """
         while True:
+            if failure is not None:
+                self._note_failure(failure)
+            if failure is not None or not is_connected:
+                self._connected, failure = None, None
             try:
-                return self._attempt(request, place, deadline)
+                self._connected = self._planned(self._report(request, first_batch))
+                return self._connected
             except _NotYet as raised:
-                if objection is None:
+                if self._objection is None:
                     logger.warning("fewsync: waiting for other sites of this run.")
-                    objection = raised
-                if time.monotonic() > objection.deadline:
-                    raise objection.error from None
+                    self._objection = raised.with_traceback(None)
+                if time.monotonic() > self._objection.deadline:
+                    raise self._objection.error from None
                 time.sleep(_BEAT_SECONDS / 5)  # It keeps asking, or the others would wait for it.
             except SyncError as error:
-                self._transport, self._group, tries = None, "", tries + 1
-                newcomer = not self._last_sites and tries == _TRIES_TO_JOIN
-                exiting = not threading.main_thread().is_alive()
-                if newcomer or exiting or time.monotonic() > deadline:
-                    raise
-                cause = str(error).partition(" The cause:")[0]
-                logger.warning("fewsync: trying the sync again. %s", cause)
+                failure = str(error)
 
-    def _attempt(self, request: SyncRequest, place: Place | None, deadline: float) -> SyncResult:
-        """Tries the sync once, on a copy. `request` changes only if this site catches up."""
-        began, state = time.perf_counter(), request.global_state
-        own = self._report(request)
-        quorum = self._quorum(own, deadline)
+    def note_success(self, plan: Plan) -> None:
+        if len(plan.sites) > 1:
+            self._had_company, self._missed_a_quorum = True, False
+        if plan.sites != self._last_sites:
+            logger.warning("fewsync: the sites are now %s.", ", ".join(plan.sites))
+            self._last_sites = plan.sites
+
+    def _note_failure(self, failure: str) -> None:
+        self._tries += 1
+        newcomer = not self._last_sites and self._tries == _TRIES_TO_JOIN
+        exiting = not threading.main_thread().is_alive()
+        if newcomer or exiting or time.monotonic() > self._deadline:
+            raise SyncError(failure)
+        logger.warning("fewsync: trying the sync again. %s", failure.partition(" The cause:")[0])
+
+    def _planned(self, own: Report) -> Plan:
+        quorum = self._quorum(own, self._deadline)
         token = f"{quorum.created.seconds}.{quorum.created.nanos:09}"
         sites, strangers = verified(quorum.participants, self._secret)
         if self._name not in sites or sites[self._name].request != own.request:
             raise SyncError("The lighthouse answered an earlier request.")
-        last = state.history.quorum if self._last_quorum is None else self._last_quorum
+        last = own.history.quorum if self._last_quorum is None else self._last_quorum
         self._missed_a_quorum |= quorum.quorum_id > last + 1
         self._last_quorum = quorum.quorum_id
 
@@ -203,58 +221,37 @@ class Lighthouse:
             raise InputError(self._why_left_out(own, leading))
         self._check_company([sites[name] for name in names], strangers)
 
-        groups = {sites[name].group for name in names}
-        if self._transport is None or _labels(names) != self._transport.names or len(groups) > 1:
-            self._transport = None  # Its connections close first.
-            self._transport = self._joined(names, leading.store, token)
-            self._group = token
-        transport = self._transport
-        behind = [i for i, name in enumerate(names) if sites[name].version != leading.version]
-        waited = time.perf_counter() - began
-        if behind:
-            place = request.place or place
-            current, place = caught_up(transport, state, place, names.index(leader), behind)
-            if transport.rank in behind:
-                current = current._replace(version=leading.version, history=leading.history)
-                _drop_round(request, current, leader)
-                request.place = place
-
-        tried = replace(request, update=cloned(request.update), residuals=cloned(request.residuals))
-        result = synchronise(transport, self._all_reduce, tried)
-        result.seconds, result.place = (
-            (result.seconds[0] + waited, result.seconds[1]),
-            request.place,
+        is_same = self._connected is not None and self._connected.sites == names
+        is_connected = is_same and all(sites[name].group == own.group for name in names)
+        return Plan(
+            sites=names,
+            own=names.index(self._name),
+            leader=names.index(leader),
+            behind=[i for i, name in enumerate(names) if sites[name].version != leading.version],
+            token=token,
+            quorum=quorum.quorum_id,
+            group=own.group if is_connected else token,
+            store=leading.store,
+            version=leading.version,
+            steps=leading.steps,
+            history=leading.history,
         )
-        result.global_state = result.global_state._replace(
-            version=token if any(header.calls for header in result.headers) else leading.version,
-            history=leading.history.extended(self._group, leading.steps, quorum.quorum_id),
-        )
-        if len(names) > 1:
-            self._had_company, self._missed_a_quorum = True, False
-        if names != self._last_sites:
-            logger.warning("fewsync: the sites are now %s.", ", ".join(names))
-            self._last_sites = names
-        return result
 
-    def _report(self, request: SyncRequest) -> Report:
+    def _report(self, request: SyncRequest, first_batch: int | None) -> Report:
         state = request.global_state
         return Report(
             history=state.history,
             steps=state.steps,
             version=state.version,
-            settings=" ".join(map(self._digest, self.settings.values())),
+            settings=" ".join(map(self._secret.digest, self._settings.values())),
             store=self._store_address,
-            group=self._group,
+            group=self._connected.group if self._connected else "",
             is_running=bool(self._last_sites),
             had_company=self._had_company,
             has_work=request.header.calls > 0,
-            batches="" if self.first_batch is None else self._digest(self.first_batch),
+            batches="" if first_batch is None else self._secret.digest(first_batch),
             request=uuid.uuid4().hex[:6],
         )
-
-    def _digest(self, value: Any) -> str:
-        """Returns a keyed hash of `value`, which sites can compare without revealing the value."""
-        return self._secret.sign("digest", str(value)).hex()[:8]
 
     def _check_company(self, members: Sequence[Report], strangers: int) -> None:
         """Raises `_NotYet` if this site would train apart from the run that it should join.
@@ -285,7 +282,7 @@ class Lighthouse:
     def _why_left_out(self, own: Report, leading: Report) -> str:
         """Returns the error message that explains why this site cannot join the leader's run."""
         digests = own.settings.split(), leading.settings.split()
-        for (name, value), ours, theirs in zip(self.settings.items(), *digests, strict=False):
+        for (name, value), ours, theirs in zip(self._settings.items(), *digests, strict=False):
             if ours != theirs:
                 if name == "the model's structure":
                     name, value = self._other_tensor(leading.store)
@@ -307,16 +304,11 @@ class Lighthouse:
 
     def _other_tensor(self, store: str) -> tuple[str, object]:
         """Returns the name and description of the first tensor that differs from the leader's."""
-        theirs = self._store_at(store).get("tensors").decode().split()
+        theirs = store_at(store, self._try_timeout).get("tensors").decode().split()
         for (name, described), digest in zip(self._tensors.items(), [*theirs, ""], strict=False):
-            if self._digest(described) != digest:
+            if self._secret.digest(described) != digest:
                 return name, described
         return "the number of the model's tensors", len(self._tensors)
-
-    def _store_at(self, address: str) -> Any:
-        host, _, port = address.rpartition(":")
-        timeout = timedelta(seconds=self._try_timeout)
-        return dist.TCPStore(host, int(port), timeout=timeout, wait_for_workers=False)  # type: ignore[attr-defined]
 
     def _quorum(self, own: Report, deadline: float) -> Any:
         """Asks the lighthouse for a quorum until one arrives, or raises after the `deadline`."""
@@ -329,7 +321,7 @@ class Lighthouse:
             # the other sites' heartbeats have reached it.
             if (
                 answer is None
-                and time.monotonic() - self._heartbeat.last_refused < 3 * _BEAT_SECONDS
+                and time.monotonic() - self.heartbeat.last_refused < 3 * _BEAT_SECONDS
             ):
                 time.sleep(_BEAT_SECONDS / 5)
             elif answer is None:  # Ask in a thread, since the call ignores Ctrl-C.
@@ -338,7 +330,7 @@ class Lighthouse:
             elif wait([answer], _BEAT_SECONDS).done:
                 if answer.exception() is None:
                     return answer.result()
-                answer, self._heartbeat.last_refused = None, time.monotonic()
+                answer, self.heartbeat.last_refused = None, time.monotonic()
             if not said and time.monotonic() - began > min(PATIENCE, self._timeout):
                 logger.warning(
                     "fewsync: waiting for a quorum from the lighthouse at %s.", self._url
@@ -346,76 +338,14 @@ class Lighthouse:
                 said = True
         raise SyncError(f"The lighthouse at {self._url} has given no quorum.")
 
-    def _joined(self, names: list[str], store: str, token: str) -> Transport:
-        """Connects to the sites in `names`, and checks that each of them knows the secret."""
-        labels = _labels(names)
-        if len(names) == 1:
-            return Transport(None, self._try_timeout, labels)
 
-        def connect() -> Any:
-            addresses = SignedStore(self._store_at(store), token, self._secret)
-            timeout = timedelta(seconds=self._try_timeout)
-            return dist.ProcessGroupGloo(addresses, names.index(self._name), len(names), timeout)
-
-        # Connect in a thread, since gloo would try several times, each for the whole timeout.
-        joining = in_background(connect, daemon=True)
-        try:
-            group = joining.result(self._try_timeout)
-        except (RuntimeError, TimeoutError) as error:
-            raise SyncError(
-                f"Could not connect to all of {', '.join(labels)}. Sites must reach one another on "
-                f"any port, through the interface in GLOO_SOCKET_IFNAME. The cause: {error!r}"
-            ) from None
-        # Every sum and every catching up goes through this transport.
-        transport = Transport(group, self._try_timeout, labels)
-        self._secret.prove(transport, token)
-        return transport
+def store_at(address: str, timeout: float) -> Any:
+    host, _, port = address.rpartition(":")
+    limit = timedelta(seconds=timeout)
+    return dist.TCPStore(host, int(port), timeout=limit, wait_for_workers=False)  # type: ignore[attr-defined]
 
 
-def caught_up(
-    transport: Transport, own: GlobalState, place: Place | None, leader: int, behind: Sequence[int]
-) -> tuple[GlobalState, Place | None]:
-    """Sends the leader's state and schedule position to the sites that are `behind`.
-
-    Every site calls this, and gets back the state and position to continue from.
-    """
-    tensors, server = own.tensors(), own.server
-    header = [shapes_of(tensors), server.steps, own.steps, place]
-    shapes, rounds, steps, at = transport.gather(header if transport.rank == leader else None)[
-        leader
-    ]
-    if transport.rank in behind:
-        tensors = {
-            name: server.x.new_empty(shape, dtype=getattr(torch, dtype))
-            for name, (shape, dtype) in shapes.items()
-        }
-    for name in shapes:
-        transport.send(tensors[name].contiguous(), leader, behind)
-    if transport.rank not in behind:
-        return own, place
-    healed = GlobalState.of(server.algorithm, server.layout, tensors, rounds, steps)
-    return healed, Place(*at) if at else None
-
-
-def _labels(names: list[str]) -> list[str]:
-    return [f"site {name}" for name in names]
-
-
-def _drop_round(request: SyncRequest, state: GlobalState, leader: str) -> None:
-    """Takes the leader's state, and drops this site's update, which came from an outdated model."""
-    if request.header.has_update:
-        logger.warning(
-            "fewsync: this site missed a sync, so it drops its round and takes the model of site "
-            "%s. If it is slow, use sync_every='auto', or raise the lighthouse's join timeout.",
-            leader,
-        )
-    request.global_state, request.update, request.inner_tensors = state, {}, {}
-    request.header = request.header._replace(
-        round=state.server.steps + 1, calls=0, has_update=False, failed=False
-    )
-
-
-def _parsed(address: str) -> tuple[str, str, int]:
+def parsed(address: str) -> tuple[str, str, int]:
     try:
         parts = urlsplit(address if "://" in address else f"http://{address}")
         if parts.hostname and parts.port:

@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
+from itertools import chain
 from typing import Annotated, Any, Literal, Never
 from weakref import WeakKeyDictionary
 
@@ -24,8 +25,7 @@ from fewsync.core.ranks import launched_group
 from fewsync.core.settings import Compression, Count, Positive, Range, checked, settings_of
 from fewsync.core.state import cloned
 from fewsync.core.storage import checksum
-from fewsync.core.transport import Transport
-from fewsync.distributed import checkpoints, checks
+from fewsync.distributed import checkpoints, checks, fsdp, resharding
 from fewsync.distributed.all_reduce import AllReduce
 from fewsync.distributed.auto_sync import AutoSync, Times
 from fewsync.distributed.client import LocalClient
@@ -42,6 +42,7 @@ from fewsync.distributed.sync import (
     shapes_of,
     synchronise,
 )
+from fewsync.distributed.topology import connect
 from fewsync.migration import optimizer as migration
 from fewsync.rounds.compress import Uplink
 from fewsync.rounds.gradient import Closure
@@ -190,12 +191,14 @@ class LocalOptimizer(Optimizer):
         overlap: int = 0,
         timeout: float | None = None,
         lighthouse: str | None = None,
+        site: str | None = None,
         personal: Sequence[str] | None = None,
         facts: Mapping[str, Any] | None = None,
         **refused: Never,
     ) -> None:
         checks.refuse(refused)
         checks.check_model(model)
+        fsdp.reshard(model)
         if not isinstance(algorithm, Algorithm):
             raise InputError(f"algorithm must be such as fewsync.LocalAdam(), not {algorithm!r}.")
         self._overlap = checked("overlap", overlap, Annotated[int, Range(0)])
@@ -205,6 +208,7 @@ class LocalOptimizer(Optimizer):
             raise InputError(f"overlap must be at most sync_every, {sync_every}, not {overlap}.")
         timeout = checked("timeout", timeout, Positive | None)
         examples = checked("examples", examples, Count | None)
+        site = checked("site", site, str | None)
         self._model, self._algorithm = model, algorithm
         self._inner: Optimizer | None = None
         self._inner_state = checked("inner_state", inner_state, InnerState | None)
@@ -258,37 +262,31 @@ class LocalOptimizer(Optimizer):
 
         device = self._trainable[0].device
         ranks = launched_group(device, group) if lighthouse is None else None
-        checks.check_algorithm(algorithm, 1 if ranks is None else ranks.size())
-        self._lighthouse = None
         if lighthouse is not None:
-            checks.check_lighthouse(algorithm, model, group)
-            from fewsync.distributed.lighthouse import Lighthouse
+            checks.check_lighthouse(algorithm, group)
+        self._topology = topology = connect(model, ranks, site, timeout, device)
+        self._site, self._site.algorithm = topology.site, type(algorithm).__name__
+        checks.check_algorithm(algorithm, topology.peers.size)
+        settings["the way that a site's ranks hold the model"] = self._site.layout
+        topology.check_agreement(settings, model)
+        if self._overlap or lighthouse is not None:
+            self._site.sync_transport = self._site.transport.for_background()
+            topology.peers = topology.peers.for_background()
+        client = topology.peers.rank if lighthouse is None else None
+        self._facts = RankFacts(algorithm, facts, examples, client, self._site.transport)
+        self._lighthouse = None
+        self._synchronise: Callable[[SyncRequest], SyncResult]
+        if lighthouse is None:
+            self._synchronise = partial(synchronise, self._site, topology.peers, all_reduce)
+        else:
+            from fewsync.distributed.elastic import ElasticSync
 
-            self._lighthouse = Lighthouse(
-                lighthouse, timeout or 60.0, all_reduce, settings, describe_tensors(model)
+            tensors = describe_tensors(model)
+            self._lighthouse = ElasticSync(
+                lighthouse, site, timeout or 60.0, topology, all_reduce, settings, tensors
             )
-        site = checks.site_of(model, ranks)
-        if site is not None and self._auto:
-            raise InputError(
-                "A site's ranks must sync at the same step, so give sync_every a number."
-            )
-        self._site = None if site is None else Transport.over(site, timeout, device)
-        self._transport = Transport.over(ranks, timeout, device)
-        rank = self._transport.rank if lighthouse is None else None
-        self._facts = RankFacts(algorithm, facts, examples, rank, self._site)
-        if self._overlap and not self._transport.has_gloo:
-            raise InputError('overlap= needs gloo. Give the group backend="cpu:gloo,cuda:nccl".')
-        self._synchronise: Callable[[SyncRequest], SyncResult] = (
-            self._lighthouse.synchronise
-            if self._lighthouse
-            else partial(synchronise, self._transport, all_reduce)
-        )
-        if self._site is not None:  # Every site hears of ranks that disagree within any site.
-            given = self._transport.gather(self._site.gather(examples is not None))
-            if len({each for site in given for each in site}) > 1:
-                raise InputError("The ranks must agree, but only some were given examples=.")
-        self._transport.check_agreement(settings, model=model)
-        self._transport.copy_from_first([*model.parameters(), *model.buffers()])
+            self._synchronise = self._lighthouse.synchronise
+        self._site.copy_from_first(topology.peers, [*model.parameters(), *model.buffers()])
 
         # Until the first step, the model may still be moved, or have weights loaded.
         self._driver: Driver | None = None
@@ -416,6 +414,7 @@ class LocalOptimizer(Optimizer):
             InputError: If the model's trainable parameters have changed.
             SyncError: If the sync fails. The model is then that of the last sync.
         """
+        fsdp.reshard(self._model)
         checks.check_same_trainable(self._model, self._named)
         self._bypass.stop_counting()
         was_new, replaced = self._is_new(), self._meet_ranks()
@@ -433,9 +432,9 @@ class LocalOptimizer(Optimizer):
         self._skipped = bool(getattr(self, "found_inf", False))
         if stale and self._lighthouse is None:
             logger.warning(
-                "fewsync: rank %d skips its first step, whose gradient was taken at weights other "
-                "than rank 0's.",
-                self._transport.rank,
+                "fewsync: %s skips its first step, whose gradient was taken at weights other than "
+                "rank 0's.",
+                self._topology.peers.names[self._topology.peers.rank],
             )
         if not (stale or self._skipped):
             driver.step(evaluated, getattr(self, "grad_scale", None))
@@ -545,20 +544,26 @@ class LocalOptimizer(Optimizer):
         training = self._loaded
         if training is None and self._driver is not None:
             training = self._driver.state_dict()
-        # Weights that were only just loaded may be this rank's own, too.
-        shares_model = self._loaded is None and (not self._driver or self._driver.is_at_server())
-        weights = {} if shares_model else checkpoints.local_weights(self._model)
-        return checkpoints.add_own_part(
-            saved, self._description() | {"training": training}, weights
-        )
+        weights = checkpoints.local_weights(self._model) if self._has_own_weights() else {}
+        own = self._description() | {"training": training}
+        return checkpoints.add_own_part(saved, own, weights, self._topology)
+
+    def _has_own_weights(self) -> bool:
+        """Returns whether other ranks of this launch may hold other weights. It sends nothing."""
+        if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
+            return False
+        if self._loaded is not None or self._driver is None:
+            return self._loaded is not None
+        may_differ = self._site.mesh is not None or self._lighthouse is not None
+        return may_differ or not self._driver.is_at_server()
 
     def _description(self) -> dict[str, Any]:
         """Returns what a checkpoint says about the optimizer that saved it."""
         return {
             "identity": self._identity,
             "parameters": self._parameters,
-            "rank": self._transport.rank,
-            "ranks": self._transport.size,
+            "rank": self._topology.peers.rank,
+            "ranks": self._topology.peers.size,
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -572,18 +577,19 @@ class LocalOptimizer(Optimizer):
             InputError: If the state is for another algorithm or model, or if another rank saved it
                 in the middle of a round.
         """
-        rest, own, weights = checkpoints.split_own_part(state_dict)
-        length = 0 if self.sync_every == "auto" else self.sync_every
-        own = migration.own_part(own, self._model, self._transport.size, length)
-        checkpoints.check_saved(own, self._description())
-        if self._inner is not None:
-            lr = rates_and_decays(rest["param_groups"])[0]
-            own = migration.add_state_of_hooks(own, self._algorithm, self._layout, lr)
+        fsdp.reshard(self._model)
+        saved = checkpoints.unpacked(state_dict)
+        state = self._restored(saved.states)
+        own, weights = state["own"], state["weights"] if saved.is_merged else {}
+        # A site that the checkpoint lacks has read the first site's state, and takes what is shared.
+        is_new_site = saved.is_merged and own["site"]["number"] != self._topology.number
+        if is_new_site and own["training"]:
+            resharding.drop_entries(own, "worker/memory/", "memory/", "residuals/")
         self._weight_hooks.close()
-        if weights:
-            for hook in checkpoints.keep_weights(self._model, cloned(weights)):
+        if weights and not is_new_site:
+            for hook in checkpoints.keep_weights(self._model, weights):
                 self._weight_hooks.enter_context(hook)
-        rest = copy.deepcopy(rest)
+        rest = {"state": state["state"], "param_groups": state["groups"]}
         self._driver = None
         if self._inner is None:
             super().load_state_dict(rest)
@@ -593,9 +599,28 @@ class LocalOptimizer(Optimizer):
             self._driver = self._new_driver() if own["training"] else None
             with self._on_masters():
                 self._inner.load_state_dict(rest)
-        self._loaded = copy.deepcopy(own["training"])
-        if self._loaded and self._algorithm.asks_for and own["rank"] != self._transport.rank:
-            self._loaded["from_last_sync"] = True  # The saved round began with another's facts.
+            if is_new_site and self._driver and (inner := self._driver.client.inner):
+                inner.forget_unless_averaged(own["training"]["progress"]["round"] - 1)
+        self._loaded = own["training"]
+        has_other_facts = self._algorithm.asks_for and own["rank"] != self._topology.peers.rank
+        if self._loaded and (is_new_site or has_other_facts):
+            self._loaded["from_last_sync"] = True  # The saved round began with another's state.
+
+    def _restored(self, saved: list[dict[str, Any]]) -> dict[str, Any]:
+        """Checks the `saved` ranks' states, and returns a copy that fits this rank's shard."""
+        site, sites = self._site, self._topology.peers.size
+        is_alike = len(saved) == 1 and saved[0]["own"]["site"]["layout"] == site.layout
+        state = copy.deepcopy(saved[0] if is_alike else resharding.outline(saved, site))
+        length = 0 if self.sync_every == "auto" else self.sync_every
+        state["own"] = own = migration.own_part(state["own"], self._model, sites, length)
+        checkpoints.check_saved(own, self._description(), self._algorithm)
+        if self._inner is not None:
+            lr = rates_and_decays(state["groups"])[0]
+            state["own"] = migration.add_state_of_hooks(own, self._algorithm, self._layout, lr)
+        if is_alike:
+            return resharding.revived(state, site, self._trainable[0].device)
+        stepped = [parameter for group in self.param_groups for parameter in group["params"]]
+        return resharding.resharded(state, saved, site, self._model, stepped)
 
     def _is_new(self) -> bool:
         return self._driver is None and self._loaded is None
@@ -613,17 +638,21 @@ class LocalOptimizer(Optimizer):
         """
         if self._has_met_ranks and not self._is_new():
             return False
-        # NCCL orders its calls, so it cannot carry a sync beside the script's own collectives.
-        if not (self._has_met_ranks or self._overlap):
-            self._transport.prefer_nccl(self._trainable[0].device)
+        fsdp.reshard(self._model)
+        site, peers = self._site, self._topology.peers
+        if not self._has_met_ranks:
+            site.transport.prefer_nccl(self._trainable[0].device)
+            if not self._overlap:  # NCCL cannot carry a sync beside the script's own collectives.
+                peers.prefer_nccl(self._trainable[0].device)
         self._has_met_ranks = True
         if self._lighthouse is not None:  # A site that catches up receives no frozen weights.
-            frozen = checksum(p for p in self._model.parameters() if not p.requires_grad)
-            self._lighthouse.settings["a checksum of the frozen parameters"] = frozen
+            frozen = (fsdp.local_of(p) for p in self._model.parameters() if not p.requires_grad)
+            checksums = site.transport.gather(checksum(frozen))
+            self._lighthouse.settings["a checksum of the frozen parameters"] = checksums
         # Send a full-sized header, since gloo aborts on a message of an unexpected size.
         number = 0 if self._is_new() else self._current_driver().server.steps + 1
         header = SyncHeader(number, rates_and_decays=rates_and_decays(self.param_groups))
-        gather_headers(self._transport, header._replace(times=Times() if self._auto else ()))
+        gather_headers(site, peers, header._replace(times=Times() if self._auto else ()))
         return self._is_new() and self._start()
 
     def _start(self) -> bool:
@@ -633,10 +662,11 @@ class LocalOptimizer(Optimizer):
         """
         own = cloned(shared_buffers(self._model))
         # A first batch may have made or resized a buffer on only some ranks.
-        first, *others = self._transport.gather(shapes_of(own))
+        site, peers = self._site, self._topology.peers
+        first, *others = chain(*peers.gather(site.transport.gather(shapes_of(own))))
         common = {n: own[n].clone() for n in first if all(o.get(n) == first[n] for o in others)}
-        replaced = self._transport.copy_from_first(list(self._model.parameters()))
-        self._transport.copy_from_first(list(common.values()))
+        replaced = site.copy_from_first(peers, list(self._model.parameters()))
+        site.copy_from_first(peers, list(common.values()))
         self._driver = self._new_driver()
         self._driver.start({n: b for n, b in common.items() if n not in self._personal})
         if self._lighthouse is not None:
@@ -663,10 +693,13 @@ class LocalOptimizer(Optimizer):
         algorithm, inner = self._algorithm, None
         # Sharing slices a storage by its address, which on Apple's GPUs is an opaque handle.
         share = self._trainable[0].device.type in ("cpu", "cuda")
-        weights = FlatWeights(self._named, share, self._model)
+        if self._site.mesh is None:
+            weights = FlatWeights(self._named, share, self._model)
+        else:
+            weights = fsdp.ShardedWeights(self._named, self._model, self._site)
         if self._inner is not None:
             assert isinstance(algorithm, LocalSteps)
-            inner = InnerOptimizer(algorithm, weights, self._inner, self._inner_state)
+            inner = InnerOptimizer(algorithm, weights, self._inner, self._inner_state, self._site)
         client = LocalClient(
             algorithm,
             self._layout,

@@ -49,10 +49,14 @@ class Secret:
         """Signs some JSON values. A signature for one `purpose` is not valid for another."""
         return hmac.digest(self._key, json.dumps([purpose, *parts]).encode(), "sha256")
 
+    def digest(self, value: Any) -> str:
+        """Returns a keyed hash of `value`, which sites can compare without revealing the value."""
+        return self.sign("digest", str(value)).hex()[:8]
+
     def prove(self, transport: Transport, context: str) -> None:
         """Has every site sign all sites' fresh challenges. A failure raises a `SyncError`."""
 
-        def gathered(own: bytes) -> list[bytes]:  # of a fixed size, since nobody is trusted yet
+        def gathered(own: bytes) -> list[bytes]:
             """Messages have a fixed size, since no site is trusted yet."""
             rows = transport.gather_tensor(torch.frombuffer(bytearray(own), dtype=torch.uint8))
             return [row.numpy().tobytes() for row in rows]

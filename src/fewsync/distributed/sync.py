@@ -1,5 +1,8 @@
 """One sync: the ranks gather a small header from each, and then add up their updates.
 
+Each rank of a site sends its share of the site's update to its peers. The site's ranks agree on one
+header beforehand, and on whether each exchange succeeded.
+
 A sync touches neither the model nor the optimizer, so it may run in a thread during training.
 """
 
@@ -7,7 +10,8 @@ import time
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, TypeAlias
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -20,6 +24,7 @@ from fewsync.distributed.all_reduce import AllReduce
 from fewsync.distributed.inner import InnerTensors, Slot, flattened, mean_state
 from fewsync.distributed.quorum import History
 from fewsync.distributed.schedule import Place
+from fewsync.distributed.site import Site
 from fewsync.rounds.aggregate import Update, check_same_shape
 from fewsync.rounds.server import Server
 
@@ -60,7 +65,7 @@ class SyncHeader(NamedTuple):
     """
 
     round: float
-    """The round that the rank is in, or 0 if it has yet to start."""
+    """The round that the rank is in, 0 if it has yet to start, or -1 if its site's ranks differ."""
     calls: float = 0
     """The rank's calls of `step` in this round, including skipped steps."""
     has_update: float = False
@@ -112,18 +117,35 @@ class SyncResult:
     """Each rank's upload, if the algorithm takes single uploads. They are then not in `sums`."""
 
 
-def gather_headers(transport: Transport, own: SyncHeader) -> list[SyncHeader]:
-    """Returns every rank's header, or raises a `SyncError` if the ranks' rounds differ."""
+def site_header(site: Site, own: SyncHeader) -> SyncHeader:
+    """Returns the header that all of a site's ranks send. It has an update only if all have one."""
+    if site.size == 1:
+        return own
+    first, *_ = headers = _gathered(site.transport, own)
+    return first._replace(
+        round=first.round if all(header.round == first.round for header in headers) else -1,
+        has_update=all(header.has_update for header in headers),
+        failed=any(header.failed for header in headers),
+    )
+
+
+def gather_headers(site: Site, peers: Transport, own: SyncHeader) -> list[SyncHeader]:
+    """Returns every site's header, or raises a `SyncError` if any two ranks' rounds differ."""
+    headers = site.together(partial(_gathered, peers, site_header(site, own)))
+    rounds = [int(header.round) for header in headers]
+    if len(set(rounds)) > 1 or -1 in rounds:
+        special = {0: "has no checkpoint", -1: "has ranks in different rounds"}
+        places = [special.get(number, f"is in round {number}") for number in rounds]
+        listed = "; ".join(map(" ".join, zip(peers.names, places, strict=True)))
+        raise SyncError(f"The ranks are out of step ({listed}). Resume all from the same step.")
+    return headers
+
+
+def _gathered(transport: Transport, own: SyncHeader) -> list[SyncHeader]:
     *scalars, rates, times, weight = own
     i, j = len(scalars), len(scalars) + len(rates)
     rows = transport.gather_floats([*scalars, *rates, *times, weight])
-    headers = [SyncHeader._make([*row[:i], row[i:j], row[j:-1], row[-1]]) for row in rows]
-    rounds = [int(header.round) for header in headers]
-    if len(set(rounds)) > 1:
-        places = [f"is in round {number}" if number else "has no checkpoint" for number in rounds]
-        listed = "; ".join(map(" ".join, zip(transport.names, places, strict=True)))
-        raise SyncError(f"The ranks are out of step ({listed}). Resume all from the same step.")
-    return headers
+    return [SyncHeader._make([*row[:i], row[i:j], row[j:-1], row[-1]]) for row in rows]
 
 
 def relative_weights(headers: Sequence[SyncHeader]) -> list[float]:
@@ -132,37 +154,80 @@ def relative_weights(headers: Sequence[SyncHeader]) -> list[float]:
     return [header.weight * len(counted) / sum(counted) for header in headers]
 
 
-def synchronise(transport: Transport, all_reduce: AllReduce, request: SyncRequest) -> SyncResult:
-    """Exchanges headers with the other ranks, and then sums the updates if there are any."""
-    began = time.perf_counter()
-    slots = {slot: value.shape for slot, value in request.inner_tensors.items()}
-    shapes = [shapes_of(request.update), [(*slot, list(slots[slot])) for slot in sorted(slots)]]
-    own = request.header._replace(shapes=zlib.crc32(str(shapes).encode()))
-    headers = gather_headers(transport, own)
-    result = SyncResult(
-        request.global_state, transport.rank, transport.names, headers, residuals=request.residuals
-    )
-    if not any(header.has_update for header in headers):
+def synchronise(
+    site: Site, peers: Transport, all_reduce: AllReduce, request: SyncRequest
+) -> SyncResult:
+    """Exchanges headers with the other sites, and then sums the updates if there are any."""
+    with site.syncing():
+        began = time.perf_counter()
+        update, inner_tensors = request.update, request.inner_tensors
+        own = request.header._replace(
+            shapes=zlib.crc32(str(_shapes(update, inner_tensors)).encode())
+        )
+        headers = gather_headers(site, peers, own)
+        result = SyncResult(
+            request.global_state, peers.rank, peers.names, headers, residuals=request.residuals
+        )
+        if not any(header.has_update for header in headers):
+            return result
+
+        gathered, x = time.perf_counter(), request.global_state.server.x
+        slots = {slot: value.shape for slot, value in inner_tensors.items()}
+        if not headers[peers.rank].has_update:
+            update, inner_tensors = {}, {}
+        if len({(header.shapes, header.has_update) for header in headers}) > 1:
+            shapes = [*_shapes(update, inner_tensors), has_float64(x)]
+            updates, held, float64 = zip(*site.together(partial(peers.gather, shapes)), strict=True)
+            update, slots = _in_common_shapes(update, updates, x, all(float64)), _common_slots(held)
+        if len(set(weights := relative_weights(headers))) > 1:
+            all_reduce = replace(all_reduce, weights=weights)
+        # A site with no update sends zeros, and keeps its rounding errors for a later round.
+        residuals = request.residuals if headers[peers.rank].has_update else None
+        if all_reduce.uplink.gathers:
+            upload, update = under("upload", update), prefixed("buffer", under("buffer", update))
+            result.uploads, result.nbytes = gather_uploads(
+                site, peers, all_reduce, upload, residuals
+            )
+        vectors = flattened(inner_tensors, slots, x)
+        result.nbytes += add_up(site, peers, all_reduce, update | vectors, residuals)
+        result.sums, result.inner_tensors = update, mean_state(vectors, slots)
+        result.seconds = gathered - began, time.perf_counter() - gathered
         return result
 
-    gathered, x, result.sums = time.perf_counter(), request.global_state.server.x, request.update
-    if len({header.shapes for header in headers}) > 1:
-        updates, held, float64 = zip(*transport.gather([*shapes, has_float64(x)]), strict=True)
-        result.sums = _in_common_shapes(request.update, updates, x, all(float64))
-        slots = _common_slots(held)
-    if len(set(weights := relative_weights(headers))) > 1:
-        all_reduce = replace(all_reduce, weights=weights)
-    vectors = flattened(request.inner_tensors, slots, x)
-    # A rank with no update sends zeros, and keeps its rounding errors for a later round.
-    residuals = request.residuals if own.has_update else None
-    if all_reduce.uplink.gathers:
-        upload = under("upload", result.sums)
-        result.uploads, result.nbytes = all_reduce.gather(transport, upload, residuals)
-        result.sums = prefixed("buffer", under("buffer", result.sums))
-    result.nbytes += all_reduce(transport, result.sums | vectors, residuals)
-    result.inner_tensors = mean_state(vectors, slots)
-    result.seconds = gathered - began, time.perf_counter() - gathered
-    return result
+
+def add_up(
+    site: Site, peers: Transport, all_reduce: AllReduce, tensors: State, residuals: State | None
+) -> int:
+    """Replaces `tensors` with their sums over the sites, and returns the bytes of this rank's share."""
+    units = {name: all_reduce.unit(name, tensor) for name, tensor in tensors.items()}
+    shares = {name: site.take(tensor, units[name]) for name, tensor in tensors.items()}
+    nbytes = site.together(partial(all_reduce, peers, _not_empty(shares), residuals))
+    for name, tensor in tensors.items():
+        site.put(shares.pop(name), tensor, units[name])
+    return nbytes
+
+
+def gather_uploads(
+    site: Site, peers: Transport, all_reduce: AllReduce, upload: State, residuals: State | None
+) -> tuple[list[State], int]:
+    """Returns every site's `upload`, and the bytes of this rank's share of its own."""
+    units = {name: all_reduce.unit(f"upload/{name}", tensor) for name, tensor in upload.items()}
+    own = {name: site.take(tensor, units[name]) for name, tensor in upload.items()}
+    uploads, nbytes = site.together(partial(all_reduce.gather, peers, _not_empty(own), residuals))
+    for arrived in uploads:
+        for name, like in upload.items():
+            share, arrived[name] = arrived.get(name, own[name]), torch.empty_like(like)
+            site.put(share, arrived[name], units[name])
+    return uploads, nbytes
+
+
+def _not_empty(shares: State) -> State:
+    return {name: share for name, share in shares.items() if share.numel()}
+
+
+def _shapes(update: Update, inner_tensors: InnerTensors) -> list[Any]:
+    slots = [(*slot, list(inner_tensors[slot].shape)) for slot in sorted(inner_tensors)]
+    return [shapes_of(update), slots]
 
 
 def has_float64(x: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """Upgrades what a `LocalOptimizer` of fewsync 0.1 saved in its state dict."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
@@ -12,6 +13,20 @@ from fewsync.rounds.client import Client
 from fewsync.rounds.server import Broadcast
 
 _STRUCTURE = "the model's structure"
+
+
+def rank_state(state_dict: Mapping[str, Any], carried: Any) -> dict[str, Any] | None:
+    """Returns the rank's state from a state dict of 0.1, or None if it is not a LocalOptimizer's.
+
+    That release kept its own part under "fewsync", and `carried` it in the first parameter group
+    too, together with the inner optimizer's state. Every rank held the whole model.
+    """
+    own, state = state_dict.get("fewsync"), state_dict.get("state")
+    if own is None and carried is None:
+        return None
+    own, state = carried if own is None else (own, state)
+    site = {"layout": "", "rank": 0, "number": None}
+    return {"own": own | {"site": site}, "state": state, "weights": {}}
 
 
 def own_part(own: dict[str, Any], model: nn.Module, ranks: int, length: int) -> dict[str, Any]:

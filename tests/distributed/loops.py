@@ -2,9 +2,15 @@
 
 import torch.nn.functional as F
 
+from fewsync.distributed.checkpoints import unpacked
 from tests.support import make_clients
 
 DATA = make_clients([6, 7, 8, 9])
+
+
+def training_in(state_dict):
+    """The driver's part of an optimizer's state dict."""
+    return unpacked(state_dict).states[0]["own"]["training"]
 
 
 def train(model, optimizer, data, steps, scheduler=None):

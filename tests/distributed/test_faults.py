@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import fewsync
 from fewsync import LocalOptimizer
-from tests.distributed.loops import DATA, train, train_with_closure
+from tests.distributed.loops import DATA, train, train_with_closure, training_in
 from tests.support import assert_same_model, flat, make_clients, make_mlp
 
 with_and_without_inner = pytest.mark.parametrize("wrapped", [False, True], ids=["rule", "inner"])
@@ -239,7 +239,7 @@ def test_bfloat16_weights_have_a_master_copy(wrapped, two_ranks):
         for lr in (1e-4, 0):
             optimizer.param_groups[0]["lr"] = lr
             climb(model, optimizer, 1, 100)
-            masters.append(optimizer.state_dict()["fewsync"]["training"]["tensors"]["x"].item())
+            masters.append(training_in(optimizer.state_dict())["tensors"]["x"].item())
         return model.weight.detach(), masters
 
     for weight, (moved, after_rate_zero) in two_ranks(work):
@@ -310,7 +310,7 @@ def test_wrappers_and_disagreements_are_refused_at_construction(two_ranks):
             messages.append(str(raised.value))
         return messages
 
-    causes = ["no local steps", "different shards", "structure", "lr is 0.1 on rank 0 and 1.1"]
+    causes = ["no local steps", "no local steps", "structure", "lr is 0.1 on rank 0 and 1.1"]
     for messages in two_ranks(work):
         assert all(cause in message for cause, message in zip(causes, messages, strict=True))
 

@@ -7,7 +7,7 @@ import torch
 
 import fewsync
 from fewsync import LocalOptimizer, rules
-from tests.distributed.loops import DATA, train, train_with_closure
+from tests.distributed.loops import DATA, train, train_with_closure, training_in
 from tests.support import assert_same_model, flat, make_clients, make_mlp
 
 FULL_BATCHES = {"local_steps": 2, "batch_size": None, "weighting": "uniform"}
@@ -139,7 +139,7 @@ def test_a_rank_that_does_not_count_sends_none_of_its_rounding_errors(two_ranks)
         before = flat(train(model, optimizer, DATA[rank], 1))
         if rank == 0:  # a step of nothing, from a rank with no errors of its own
             saved = optimizer.state_dict()
-            saved["fewsync"]["training"]["tensors"]["residuals/upload/delta"].zero_()
+            training_in(saved)["tensors"]["residuals/upload/delta"].zero_()
             optimizer.zero_grad()
             optimizer.step()
         optimizer.finish()

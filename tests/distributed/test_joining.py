@@ -15,6 +15,7 @@ from torch import nn
 import fewsync
 from benchmarks.failures.cluster import Cluster
 from benchmarks.failures.site import Job, enter
+from tests.distributed.loops import training_in
 from tests.distributed.test_sites import in_namespaces
 from tests.ranks import in_processes
 from tests.support import flat
@@ -84,7 +85,7 @@ def others_are_kept_out(address):
         stale = fewsync.LocalOptimizer(model, fewsync.FedAvg(), sync_every=4)
         stale.sync()
         state = copy.deepcopy(stale.state_dict())
-        state["fewsync"]["training"]["progress"] |= {"round": 9000, "shared_steps": 36_000}
+        training_in(state)["progress"] |= {"round": 9000, "shared_steps": 36_000}
         other = Site(address)
         other.optimizer.load_state_dict(state)
         with pytest.raises(fewsync.InputError, match="from another run"):
@@ -99,7 +100,7 @@ def a_site_that_comes_back_goes_on_with_the_run(address):
     with first.training() as stop:
         late.train(6)
         saved = copy.deepcopy([part.state_dict() for part in (late.model, late.optimizer)])
-        late.optimizer._lighthouse._heartbeat.stop()
+        late.optimizer._lighthouse.lighthouse.heartbeat.stop()
         back = Site(address, overlap=2)
         for part, state in zip((back.model, back.optimizer), saved, strict=True):
             part.load_state_dict(state)
@@ -119,7 +120,7 @@ def nobody_finishes_alone_after_the_run(address):
     first, idle = Site(address), Site(address)
     with first.training():
         idle.train(5)
-        idle.optimizer._lighthouse._heartbeat.pause()
+        idle.optimizer._lighthouse.lighthouse.heartbeat.pause()
         while first.optimizer.steps < idle.optimizer.steps + 20:
             time.sleep(0.01)
     for site in (idle, Site(address)):

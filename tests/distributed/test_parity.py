@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -179,28 +178,3 @@ def test_syncing_every_step_equals_distributed_data_parallel(wrapped, two_ranks)
 
     for ours, theirs in two_ranks(work):
         assert_same_model(ours, theirs)
-
-
-@pytest.mark.parametrize("across", ["peers", "everyone"])
-def test_two_sites_of_two_ranks(across, four_ranks):
-    halves = make_clients([5, 5, 8, 8])
-
-    def work(rank):
-        site, _ = dist.new_subgroups_by_enumeration([[0, 1], [2, 3]])
-        peers, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])
-        trained = []
-        for model in (make_mlp(seed=rank), make_mlp(nn.BatchNorm1d(8), seed=rank)):
-            wrapped = DistributedDataParallel(model, process_group=site)
-            group = peers if across == "peers" else None
-            optimizer = LocalOptimizer(wrapped, fewsync.LocalAdam(), sync_every=STEPS, group=group)
-            train(wrapped, optimizer, halves[rank], ROUNDS * STEPS)
-            optimizer.finish()
-            trained.append(model.state_dict())
-        return trained
-
-    sites = [tuple(map(torch.cat, zip(*pair, strict=True))) for pair in (halves[:2], halves[2:])]
-    expected = simulated(make_mlp(), fewsync.LocalAdam(), sites).model
-    results = four_ranks(work)
-    for plain, normalised in results:
-        torch.testing.assert_close(plain, expected.state_dict(), rtol=1e-9, atol=1e-9)
-        torch.testing.assert_close(normalised, results[0][1], rtol=0, atol=0)

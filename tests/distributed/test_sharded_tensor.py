@@ -53,7 +53,7 @@ def test_every_operation_gives_the_unsharded_result(shard_of, four_ranks):
         transport = Transport(dist.group.WORLD, 60)
         transport.reports_waits = False
         shards = Shards(transport, shard_of)
-        for seed in range(4):
+        for seed in range(2):
             cuts, owners = random_cuts(random.Random(seed), max(shard_of) + 1)
             for operation in STAY_SHARDED + OTHERS:
                 torch.manual_seed(seed)

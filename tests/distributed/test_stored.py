@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import fewsync
-from tests.distributed.loops import DATA, train_with_closure
+from tests.distributed.loops import DATA, train_with_closure, training_in
 from tests.ranks import Ranks
 from tests.support import make_mlp
 
@@ -48,7 +48,7 @@ def advance(model, optimizer, rank, steps):
 def end(model, optimizer, rank):
     advance(model, optimizer, rank, 7)
     optimizer.finish()
-    x = optimizer.state_dict()["fewsync"]["training"]["tensors"]["x"]
+    x = training_in(optimizer.state_dict())["tensors"]["x"]
     return dict(model.state_dict(), x=x, bytes_sent=optimizer.stats.bytes_sent)
 
 

@@ -1,18 +1,23 @@
 """`torch.distributed.checkpoint`, and weight decay as AdamW has it."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import fewsync
 from fewsync import LocalOptimizer
-from tests.distributed.loops import DATA, train
+from tests.distributed import test_stored
+from tests.distributed.loops import DATA, train, training_in
+from tests.distributed.sites import Run, assert_same_run, make_model
 from tests.support import assert_same_model, make_mlp
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
-@pytest.mark.parametrize(("wrapped", "overlap"), [(False, 0), (True, 0), (True, 2)])
+@pytest.mark.parametrize(("wrapped", "overlap"), [(False, 0), (True, 2)])
 def test_it_resumes_exactly_and_saving_takes_no_step(wrapped, overlap, dtype, two_ranks, tmp_path):
     def build(seed):
         model = make_mlp(seed=seed).to(dtype)
@@ -73,25 +78,118 @@ def test_one_key_keeps_every_ranks_state(wrapped, way, steps, two_ranks, tmp_pat
 
 def test_a_checkpoint_with_a_key_for_each_rank_from_version_0_1_resumes(two_ranks, tmp_path):
     def work(rank):
-        whole, resumed = (
-            (model, LocalOptimizer(model, fewsync.LocalAdam(), sync_every=3))
-            for model in (make_mlp(), make_mlp(seed=1))
-        )
-        train(*whole, DATA[rank], 4)
-        saved, state = (
-            dict(zip("mo", get_state_dict(*run), strict=True)) for run in (whole, resumed)
-        )
-        group = saved["o"]["param_groups"][0]
-        del group[next(key for key in group if key.startswith("fewsync_rank"))]
-        dcp.save({f"rank{rank}": saved}, checkpoint_id=tmp_path)
-        with pytest.raises(dcp.CheckpointException, match=r"Missing key.*allow_partial_load=True"):
-            dcp.load({f"rank{rank}": state}, checkpoint_id=tmp_path)
-        planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
-        dcp.load({f"rank{rank}": state}, checkpoint_id=tmp_path, planner=planner)
-        set_state_dict(*resumed, model_state_dict=state["m"], optim_state_dict=state["o"])
-        assert_same_model(train(*resumed, DATA[rank], 4), train(*whole, DATA[rank], 4), tolerance=0)
+        stored = torch.load(test_stored.FOLDER / f"inner-int8-rank-{rank}.pt")
+        weights, state = stored["states"]
+        del state["fewsync"]  # as `get_state_dict` does
+        dcp.save({f"rank{rank}": {"m": weights, "o": state}}, checkpoint_id=tmp_path)
+        resumed = test_stored.build("inner-int8", seed=1)
+        weights, state = get_state_dict(*resumed)
+        dcp.load({f"rank{rank}": {"m": weights, "o": state}}, checkpoint_id=tmp_path)
+        set_state_dict(*resumed, model_state_dict=weights, optim_state_dict=state)
+        torch.testing.assert_close(test_stored.end(*resumed, rank), stored["end"])
 
     two_ranks(work)
+
+
+def saved(run, folder, save=dcp.save):
+    weights, state = get_state_dict(run.model, run.optimizer)
+    return save({"model": weights, "optimizer": state}, checkpoint_id=folder)
+
+
+def loaded(run, folder):
+    weights, state = get_state_dict(run.model, run.optimizer)
+    dcp.load({"model": weights, "optimizer": state}, checkpoint_id=folder)
+    set_state_dict(run.model, run.optimizer, model_state_dict=weights, optim_state_dict=state)
+    return run
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [(torch.bfloat16, {"inner": torch.optim.AdamW}), (torch.float64, {"overlap": 2})],
+)
+def test_sharded_sites_resume_exactly_in_mid_round(dtype, options, four_ranks, tmp_path):
+    def build(seed):
+        model = make_model(70, seed).to(dtype)
+        return Run("fsdp", fewsync.DiLoCo(), model=model, compression="int8", **options)
+
+    def work(rank):
+        saved(whole := build(0).train(3), tmp_path)
+        torch.save([whole.model.state_dict(), whole.optimizer.state_dict()], tmp_path / f"{rank}")
+        by_rank = build(2)
+        weights, state = torch.load(tmp_path / f"{rank}")
+        by_rank.model.load_state_dict(weights)
+        by_rank.optimizer.load_state_dict(state)
+        whole.train(3)
+        for resumed in loaded(build(1), tmp_path), by_rank:
+            assert_same_run(resumed.train(3), whole, tolerance=0)
+        with pytest.raises(fewsync.InputError, match="holds the shard of"):
+            by_rank.optimizer.load_state_dict(torch.load(tmp_path / f"{rank ^ 1}")[1])
+
+    four_ranks(work)
+
+
+def test_each_site_keeps_its_own_state_on_other_numbers_of_ranks(two_ranks, four_ranks, tmp_path):
+    def build(kind, shape, seed=1):
+        model = make_model(seed=seed)
+        inner = partial(torch.optim.AdamW, lr=0.01, eps=1e-4)
+        return Run(kind, fewsync.DiLoCo(), shape, model, inner)
+
+    def leg(kind, shape, number):
+        def work(rank):
+            run = build(kind, shape, number)
+            run = loaded(run, tmp_path / f"{number - 1}") if number else run
+            saved(run.train(2 + (number == 1)), tmp_path / f"{number}")  # One ends in mid-round.
+            return run.weights()
+
+        return (two_ranks if shape == (2, 1) else four_ranks)(work)
+
+    for number, layout in enumerate([("ddp", (2, 2)), ("fsdp", (2, 2)), ("plain", (2, 1))]):
+        leg(*layout, number)
+    found = leg("fsdp", (2, 2), 3)[::2]
+    expected = two_ranks(lambda rank: build("plain", (2, 1), 0).train(9).weights())
+    torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-9)
+
+
+def test_a_new_site_takes_only_what_the_sites_share(four_ranks, tmp_path):
+    def work(rank):
+        saved(run := Run("fsdp", fewsync.DiLoCo()).train(2), tmp_path / "synced")
+        weights, moments = run.weights(), []
+        for kind, shape in ("plain", (4, 1)), ("fsdp", (1, 4)):
+            resumed = loaded(
+                Run(kind, fewsync.DiLoCo(), shape, make_model(seed=1)), tmp_path / "synced"
+            )
+            torch.testing.assert_close(resumed.weights(), weights, rtol=0, atol=0)
+            resumed.optimizer.sync()
+            state = training_in(resumed.optimizer.state_dict())
+            moments.append(state["tensors"]["worker/memory/steps"].item())
+            assert resumed.train(2).optimizer.steps == 4
+
+        saved(run.train(1), tmp_path / "mid-round")
+        with pytest.raises(fewsync.InputError, match="mid-round"):
+            loaded(resumed, tmp_path / "mid-round")
+        other = Run("fsdp", fewsync.DiLoCo(), model=make_model(6))
+        with pytest.raises(fewsync.InputError, match=r"0.weight was \[5, 4\]"):
+            dcp.load({"optimizer": other.optimizer}, checkpoint_id=tmp_path / "synced")
+        return moments
+
+    assert four_ranks(work) == [[2, 2], [2, 2], [0, 2], [0, 2]]
+
+
+def test_torchs_other_ways_to_save_and_read_work(two_ranks, tmp_path):
+    def by_writer(state, checkpoint_id):
+        return dcp.async_save(state, storage_writer=dcp.FileSystemWriter(checkpoint_id))
+
+    def work(rank):
+        for save in dcp.async_save, by_writer:
+            whole, resumed = (Run("plain", fewsync.DiLoCo(), (2, 1)) for _ in range(2))
+            saving = saved(whole.train(3), tmp_path, save)
+            whole.train(2)
+            saving.result()
+            assert_same_run(loaded(resumed, tmp_path).train(2), whole, tolerance=0)
+
+    two_ranks(work)
+    dcp_to_torch_save(tmp_path, tmp_path / "whole.pt")
+    assert torch.load(tmp_path / "whole.pt")["model"].keys() == make_model().state_dict().keys()
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")

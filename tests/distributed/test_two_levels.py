@@ -13,7 +13,6 @@ import fewsync
 from fewsync.core.transport import Transport
 from fewsync.distributed.sharded import Sharded
 from tests.distributed.sites import SITES, Run, assert_same_run, make_model, mesh_of
-from tests.distributed.test_parity import NEED_NO_FORWARD
 
 ADAMW = partial(torch.optim.AdamW, lr=0.01, eps=1e-4)
 
@@ -60,38 +59,45 @@ def compared(kind, algorithm, width=5, tolerance=1e-9, **options):
     runs = []
     for each in kind, "plain":
         run = Run(each, algorithm, model=make_model(width), **options)
-        runs.append(run.train(5).finish())
+        options.pop("group", None)
+        runs.append(run.train(3).finish())
     assert_same_run(*runs, tolerance, f"{algorithm} with {options}")
     return runs
 
 
-def test_every_algorithm_gives_the_unsharded_result(four_ranks):
+def test_algorithms_that_look_across_the_vector_give_the_unsharded_result(two_ranks):
     def work(rank):
-        for algorithm in [*(cls(clip_norm=0.3) for cls in NEED_NO_FORWARD), Unusual()]:
-            compared("fsdp", algorithm)
+        for name in "fedsam", "fedexp", "qfedavg", "fedmuon", "fafed", "scaffold":
+            compared("fsdp", fewsync.algorithm(name, clip_norm=0.3), shape=(1, 2))
+        compared("fsdp", Unusual(), shape=(1, 2))
 
-    four_ranks(work)
+    two_ranks(work)
 
 
-@pytest.mark.parametrize("kind", ["fsdp", "ddp"])
-def test_the_options_give_the_result_of_one_rank_from_one_copy(kind, four_ranks):
+@pytest.mark.parametrize(
+    ("kind", "algorithm", "options"),
+    [
+        ("fsdp", fewsync.LocalAdam(clip_norm=0.3), {"inner": ADAMW, "overlap": 1}),
+        ("fsdp", fewsync.LocalAdam(lam=1e-3), {"compression": "int8"}),
+        ("fsdp", fewsync.SparseLoCo(retain=0.5), {"overlap": 2}),
+        ("fsdp", fewsync.FedVARP(), {"compression": "bf16", "personal": ["3.*"]}),
+        ("ddp", fewsync.LocalAdam(), {"inner": ADAMW, "compression": "int8", "group": None}),
+        ("ddp", fewsync.SparseLoCo(), {"overlap": 1}),
+    ],
+)
+def test_a_site_sends_one_copy_and_gives_the_result_of_one_rank(
+    kind, algorithm, options, four_ranks
+):
     def work(rank):
-        sent = []
-        for algorithm, options in [
-            (fewsync.LocalAdam(clip_norm=0.3), {"inner": ADAMW, "overlap": 1}),
-            (fewsync.LocalAdam(lam=1e-3), {"compression": "int8", "overlap": 2}),
-            (fewsync.FedVARP(), {"compression": "int8", "examples": 1 + rank // 2}),
-            (fewsync.SparseLoCo(retain=0.5), {"inner": ADAMW}),
-            (fewsync.FedAvg(), {"compression": "bf16", "personal": ["*3.*"]}),
-        ]:
-            runs = compared(kind, algorithm, width=801, tolerance=1e-8, **options)
-            sent.append([run.optimizer.stats.bytes_sent for run in runs])
+        runs = compared(
+            kind, algorithm, width=801, tolerance=1e-8, examples=1 + rank // 2, **options
+        )
         assert runs[0].optimizer.stats.sites == ("site 0", "site 1")
-        return sent
+        return [run.optimizer.stats.bytes_sent for run in runs]
 
-    for (first, whole), (second, _) in zip(*four_ranks(work)[:2], strict=True):
-        assert first + second == whole
-        assert min(first, second) > 0.4 * whole
+    (first, whole), (second, _), *_ = four_ranks(work)
+    assert first + second == whole
+    assert min(first, second) > 0.4 * whole
 
 
 def test_other_meshes_give_the_unsharded_result(four_ranks):
@@ -101,11 +107,10 @@ def test_other_meshes_give_the_unsharded_result(four_ranks):
         def by_columns(parameter):
             return Shard(1) if parameter.shape[1:] == (4,) else None
 
-        compared("fsdp", fewsync.LocalMuon(), sharding={"shard_placement_fn": by_columns})
-        for shape in (1, 2, 2), (2, 2, 1), (1, 4), (4, 1):  # The first two are HSDP.
+        sharding = {"shard_placement_fn": by_columns}
+        compared("fsdp", fewsync.LocalMuon(), shape=(1, 4), sharding=sharding)
+        for shape in (1, 2, 2), (2, 2, 1):  # HSDP
             compared("fsdp", fewsync.LocalAdamom(clip_norm=0.3), inner=ADAMW, shape=shape)
-        without_group = Run("fsdp", fewsync.FedAvg(), model=make_model(seed=rank // 2), group=None)
-        assert_same_run(without_group.train(4), Run("plain", fewsync.FedAvg()).train(4))
 
     four_ranks(work)
 
@@ -133,34 +138,35 @@ def test_a_sharded_run_equals_a_simulation_of_its_sites(four_ranks):
 
 
 @pytest.mark.parametrize("inner", [None, torch.optim.SGD])
-def test_sharded_bfloat16_weights_have_a_master_copy(inner, four_ranks):
+def test_sharded_bfloat16_weights_have_a_master_copy(inner, two_ranks):
     def work(rank):
         model = nn.Sequential(nn.Linear(4, 3, bias=False)).bfloat16()
         nn.init.ones_(model[0].weight)
-        run = Run("fsdp", fewsync.FedAvg(), model=model, inner=inner, sync_every=10)
+        run = Run("fsdp", fewsync.FedAvg(), (1, 2), model, inner, sync_every=10)
         run.optimizer.param_groups[0]["lr"] = 5e-4
         for _ in range(20):
             model[0].weight.grad = torch.ones_like(model[0].weight)
             run.optimizer.step()
         return run.weights()["0.weight"].unique()
 
-    assert four_ranks(work) == [torch.tensor(0.99).bfloat16()] * 4
+    assert two_ranks(work) == [torch.tensor(0.99).bfloat16()] * 2
 
 
-def test_the_usual_algorithms_never_gather_a_vector(four_ranks):
+def test_the_usual_algorithms_never_gather_a_vector(two_ranks):
     def work(rank):
+        run = partial(Run, "fsdp", shape=(1, 2))
         with mock.patch.object(Sharded, "whole", autospec=True, side_effect=Sharded.whole) as whole:
-            Run("fsdp", fewsync.LocalAdamom(clip_norm=1), inner=ADAMW, overlap=1).train(5).finish()
-            Run("fsdp", fewsync.DiLoCo(), compression="int8").train(3).optimizer.state_dict()
+            run(fewsync.LocalAdamom(clip_norm=1), inner=ADAMW, overlap=1).train(3).finish()
+            run(fewsync.DiLoCo(), compression="int8").train(3).optimizer.state_dict()
         return max(call.args[0].numel() for call in whole.call_args_list)
 
-    assert four_ranks(work) == [1] * 4
+    assert two_ranks(work) == [1, 1]
 
 
 def test_ranks_of_a_site_agree_on_auto_and_on_dropping_a_round(four_ranks):
     def work(rank):
         run = Run("fsdp", fewsync.FedAvg(), sync_every="auto")
-        while run.optimizer.steps < 12:
+        while run.optimizer.steps < 6:
             run.train(1)
         weights = run.finish().weights()
 

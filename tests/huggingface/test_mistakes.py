@@ -70,7 +70,7 @@ def test_an_optimizer_that_never_syncs_is_refused(accelerator):
 
 def test_sharding_is_refused(accelerator):
     accelerator.state.distributed_type = DistributedType.FSDP
-    with pytest.raises(InputError, match="whole model on each rank"):
+    with pytest.raises(InputError, match="no local steps"):
         accelerator.prepare(make_lm())
 
 

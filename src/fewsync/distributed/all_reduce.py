@@ -104,39 +104,30 @@ class AllReduce:
     def _sum_compressed(self, transport: Transport, values: Tensor, residual: Tensor | None) -> int:
         codec, nbytes = self.uplink.codec, 0
         assert codec is not None
-        # Encoding makes several float temporaries, so encode each bucket in smaller slabs.
-        slab = BLOCK * max(256, len(values) // BLOCK // 256)
         length = BLOCK * max(1, self._bucket_bytes_for(values) // 2 // BLOCK)
         for start in range(0, len(values), length):
-            bucket, coded = values[start : start + length], []
-            for offset in range(0, len(bucket), slab):
-                part = bucket[offset : offset + slab]
-                span = slice(start + offset, start + offset + len(part))
-                carried = {} if residual is None else {"": residual[span]}
-                coded.append(codec.encode(part, "", carried))
-                if residual is not None:
-                    residual[span] = carried[""]
-            rows = torch.cat(coded)
-            del coded
+            bucket = values[start : start + length]
+            carried = None if residual is None else residual[start : start + length]
+            rows = codec.encode_with(bucket, carried)
             nbytes += rows.nbytes
             # Send every rank all the rows, unless summing by shards moves fewer bytes.
             if (transport.size - 1) * rows.shape[1] <= BLOCK * values.itemsize:
-                self._decode(transport.gather_tensor(rows), bucket, slab)
+                self._decode(transport.gather_tensor(rows), bucket)
                 continue
             shards = F.pad(rows, (0, 0, 0, -len(rows) % transport.size))
             arrived = transport.all_to_all(shards.view(transport.size, -1, rows.shape[1]))
-            total = self._decode(arrived, values.new_empty(arrived.shape[1] * BLOCK), slab)
+            total = self._decode(arrived, values.new_empty(arrived.shape[1] * BLOCK))
             bucket.copy_(transport.gather_tensor(total).view(-1)[: len(bucket)])
         return nbytes
 
-    def _decode(self, rows_by_rank: Tensor, out: Tensor, slab: int) -> Tensor:
-        for rows, part in zip(rows_by_rank.split(slab // BLOCK, 1), out.split(slab), strict=True):
-            if not self.weights:
-                part.copy_(self.uplink.sum_rows(rows, out.dtype)[: len(part)])
-                continue
-            part.zero_()
-            for own, weight in zip(rows.split(1), self.weights, strict=True):
-                part.add_(self.uplink.sum_rows(own, out.dtype)[: len(part)], alpha=weight)
+    def _decode(self, rows_by_rank: Tensor, out: Tensor) -> Tensor:
+        codec = self.uplink.codec
+        assert codec is not None
+        if not self.weights:
+            return codec.decode_sum(rows_by_rank, out)
+        scratch = torch.empty_like(out.zero_())
+        for rows, weight in zip(rows_by_rank.split(1), self.weights, strict=True):
+            out.add_(codec.decode_sum(rows, scratch), alpha=weight)
         return out
 
     def _unpack(self, packing: Packing, messages: Tensor, out: Tensor) -> None:

@@ -97,7 +97,7 @@ def set_local_weights(model: nn.Module, weights: State) -> None:
     parameters = dict(model.named_parameters())
     device = next(iter(trainable_parameters(model).values())).device
     for name in weights.keys() & parameters.keys():
-        parameters[name].data.copy_(weights[name])
+        fsdp.local_of(parameters[name]).data.copy_(fsdp.local_of(weights[name]))
     set_buffers(model, {n: value.to(device) for n, value in weights.items() if n not in parameters})
 
 

@@ -135,6 +135,28 @@ def as_dtensor(
     )
 
 
+def whole_state_dict(model: nn.Module, keeps: bool) -> dict[str, Tensor]:
+    """Gathers a sharded model's state dict, which a rank returns on the CPU if it `keeps` it."""
+    wholes: dict[int, Tensor] = {}
+    state = model.state_dict(keep_vars=True)
+    for key, tensor in {id(tensor): tensor for tensor in state.values()}.items():
+        whole = tensor.detach() if mesh_of(tensor) is None else tensor.detach().full_tensor()
+        wholes[key] = whole.cpu() if keeps else whole.new_empty(0)
+    return {name: wholes[id(tensor)] for name, tensor in state.items()}  # Tied weights stay tied.
+
+
+def shard_on_load(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A hook for `load_state_dict`, with which a sharded model can load whole tensors."""
+    reshard(model)
+    for name, parameter in model.named_parameters(prefix.rstrip("."), remove_duplicate=False):
+        whole, mesh = state.get(name), mesh_of(parameter)
+        if mesh and whole is not None and not mesh_of(whole) and whole.shape == parameter.shape:
+            index = cut_of(parameter).index(shard_index(parameter), whole.device)
+            state[name] = as_dtensor(
+                whole.reshape(-1)[index], whole.shape, mesh, sharded_axes(parameter)
+            )
+
+
 class ShardedWeights(FlatWeights):
     """`FlatWeights` whose vector `y` is `Sharded`, and whose `views` are DTensors.
 

@@ -20,6 +20,7 @@ from fewsync.core.errors import InputError
 from fewsync.core.files import replace_file
 from fewsync.core.state import State, prefixed, under
 from fewsync.distributed.checkpoints import local_weights, rewind_to_last_sync, set_local_weights
+from fewsync.distributed.fsdp import local_of
 from fewsync.distributed.optimizer import LocalOptimizer
 from fewsync.distributed.schedule import is_scheduler_of
 
@@ -110,9 +111,12 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
         """Wraps a `LocalOptimizer`, and refuses other optimizers, whose ranks would never sync."""
         if isinstance(optimizer, LocalOptimizer):
-            if optimizer._lighthouse is not None and self.num_processes > 1:
-                raise InputError("With lighthouse=, a site is one process. Start each by itself.")
-            if optimizer._auto is not None and self.num_processes > 1:
+            if optimizer._lighthouse is not None and optimizer._site.size < self.num_processes:
+                raise InputError(
+                    "With lighthouse=, all the launched ranks are one site, so they must share the "
+                    "model through DistributedDataParallel or fully_shard."
+                )
+            if optimizer._auto is not None and optimizer._site.size < self.num_processes:
                 optimizer._auto.same_for_all = True  # Ranks also meet to log, evaluate and save.
             # The optimizer makes its tensors on the model's device at the first step.
             optimizer = PreparedOptimizer(optimizer, device_placement=False, scaler=self.scaler)
@@ -140,8 +144,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         kind = self.distributed_type.value
         if self.parallelism_config or not (kind == "NO" or kind.startswith("MULTI_")):
             raise InputError(
-                "Local steps need the whole model on each rank. Turn off FSDP, DeepSpeed and "
-                "parallelism_config."
+                "Accelerate's FSDP, DeepSpeed and parallelism_config span all the ranks, so there "
+                "would be no local steps. Turn them off. To shard the model within each site, call "
+                "fully_shard yourself."
             )
         if dist.is_initialized() and dist.get_world_size() != self.num_processes:
             raise InputError(
@@ -205,7 +210,7 @@ def save_rank_state(accelerator: Accelerator, folder: Path, *others: Any) -> Non
 def load_rank_state(accelerator: Accelerator, folder: Path, *others: Any) -> None:
     """Loads this rank's file, or resumes from the last sync if the number of ranks has changed."""
     file, size = _file(accelerator, folder), accelerator.num_processes
-    saved_files = sorted(folder.glob("fewsync_rank_*_of_*.pt"))
+    saved_files = sorted(folder.glob("fewsync_rank_*_of_*.pt"), key=lambda f: (len(f.name), f))
     resized = saved_files and not any(f.name.endswith(f"_of_{size}.pt") for f in saved_files)
     if resized:
         file = saved_files[accelerator.process_index % len(saved_files)]
@@ -217,18 +222,14 @@ def load_rank_state(accelerator: Accelerator, folder: Path, *others: Any) -> Non
     state = torch.load(file, map_location="cpu", weights_only=True)
     if resized:
         _rewind_all(accelerator, state["parts"])
-    for position, prepared in enumerate(accelerator._optimizers):
+    for position, prepared in enumerate(() if resized else accelerator._optimizers):
         set_local_weights(prepared.optimizer._model, under(str(position), state["weights"]))
     for part, saved in zip((*_parts(accelerator), *others), state["parts"], strict=True):
         part.load_state_dict(saved)
 
 
 def _rewind_all(accelerator: Accelerator, parts: list[Any]) -> None:
-    for prepared, saved in zip(accelerator._optimizers, parts, strict=False):
-        if (algorithm := prepared.optimizer._algorithm).pools_memory:
-            raise InputError(
-                f"{type(algorithm).__name__} must resume on as many ranks as saved it."
-            )
+    for saved in parts[: len(accelerator._optimizers)]:
         if (dropped := rewind_to_last_sync(saved)) and accelerator.is_main_process:
             logger.warning(
                 "fewsync: the number of ranks has changed, so they go on from the last sync. "
@@ -249,4 +250,4 @@ def _local_weights(accelerator: Accelerator) -> State:
     weights: State = {}
     for position, prepared in enumerate(accelerator._optimizers):
         weights |= prefixed(str(position), local_weights(prepared.optimizer._model))
-    return weights
+    return {name: local_of(tensor) for name, tensor in weights.items()}

@@ -7,16 +7,19 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
 import transformers
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from transformers import TrainingArguments
 
 from fewsync.algorithms.interface import Algorithm
 from fewsync.algorithms.local_steps import for_inner_optimizer
 from fewsync.core.errors import FewsyncError, InputError
 from fewsync.core.layout import trainable_parameters
-from fewsync.core.settings import Compression
+from fewsync.core.settings import Compression, Count, checked
 from fewsync.core.storage import checksum
+from fewsync.distributed import fsdp
 from fewsync.distributed.inner import InnerState
 from fewsync.distributed.optimizer import LocalOptimizer
 from fewsync.huggingface.accelerator import (
@@ -35,6 +38,7 @@ _OVERRIDDEN = (
     "_save_optimizer_and_scheduler",
     "_load_optimizer_and_scheduler",
     "_save_scaler",
+    "_save",
 )
 """The private methods that `Trainer` overrides. If one were renamed, ours would never run."""
 
@@ -58,8 +62,11 @@ class Trainer(transformers.Trainer):
     Evaluation and saving use the model of the last sync, and neither changes the course of
     training. An evaluation is skipped if there has been no sync since the previous evaluation, so
     early stopping never compares a model with itself. Callbacks see the rank's own weights, and
-    must not freeze or unfreeze any. Each rank's loss is the mean over its own tokens, and ranks
-    count equally, so `average_tokens_across_devices` is turned off.
+    must not freeze or unfreeze any. Each rank's loss is the mean over its own tokens, so
+    `average_tokens_across_devices` is turned off.
+
+    A site may have several ranks. Either pass `ranks_per_site`, or pass a model that `fully_shard`
+    has sharded over one site's ranks.
 
     To combine this class with another subclass of Hugging Face's trainer, list this class first:
     ``class Mine(Trainer, Seq2SeqTrainer)``.
@@ -70,6 +77,10 @@ class Trainer(transformers.Trainer):
             synchronous, and must not need a closure, which rules out FAFED.
         sync_every: The ranks sync after this many optimizer steps. With "auto", all ranks take
             rounds of the same length, since they also communicate in order to log.
+        ranks_per_site: This many consecutive ranks form a site, within which
+            DistributedDataParallel averages the gradients at every step. The default is 1, or all
+            the launched ranks with a `lighthouse`. Leave it out for a sharded model.
+        site: This is the name of this rank's site. See `LocalOptimizer`.
         examples: This is the rank's weight in the mean. See `LocalOptimizer`.
         inner: If true, Trainer's optimizer takes the local steps. Choose that optimizer as usual,
             with `optim`, `optimizers` or `create_optimizer`. If false, the algorithm's own rule
@@ -84,7 +95,7 @@ class Trainer(transformers.Trainer):
             `LocalOptimizer`. The default is `ddp_timeout`, which Trainer's own collectives always
             use.
         lighthouse: This is the "host:port" of a torchft lighthouse, which lets sites join and
-            leave. See `LocalOptimizer`. Start each site as one process, with the same `max_steps`.
+            leave. See `LocalOptimizer`. Launch each site by itself, with the same `max_steps`.
             A site that joins late takes over the run's step count and its position in the
             learning-rate schedule. Unless `data_seed` is set, each site shuffles its data in its
             own random order. A site whose order is fixed is refused if its first batch equals
@@ -114,6 +125,8 @@ class Trainer(transformers.Trainer):
         *args: Any,
         algorithm: Algorithm,
         sync_every: int | Literal["auto"],
+        ranks_per_site: int | None = None,
+        site: str | None = None,
         examples: int | None = None,
         inner: bool = True,
         inner_state: InnerState | None = None,
@@ -138,6 +151,7 @@ class Trainer(transformers.Trainer):
         self._algorithm, self._inner, self._given_optimizer = algorithm, inner, self.optimizer
         self._local_options: dict[str, Any] = {
             "sync_every": sync_every,
+            "site": site,
             "examples": examples,
             "inner_state": inner_state,
             "compression": compression,
@@ -151,10 +165,40 @@ class Trainer(transformers.Trainer):
         self._site_seed = None
         if lighthouse is not None and self.args.data_seed is None:
             # Sites do not shard the data as ranks do, so one seed would give all the same batches.
-            self._site_seed = self.accelerator.dataloader_config.data_seed = secrets.randbits(32)
+            seed = torch.tensor([secrets.randbits(32)], device=self.args.device)
+            self._site_seed = int(self.accelerator.gather(seed)[0])  # A site's ranks do shard it.
+            self.accelerator.dataloader_config.data_seed = self._site_seed
         self._evaluated_at, self._owes_evaluation = 0, False
+        self._whole: dict[str, Any] | None = None
         self._active_optimizer: LocalOptimizer | None = None
         self._check_local_steps()
+        self._site_group = self._new_site_group(ranks_per_site, lighthouse is not None)
+        if self._is_sharded():
+            self.model.register_load_state_dict_pre_hook(fsdp.shard_on_load)
+
+    def _is_sharded(self) -> bool:
+        model: Any = self.model
+        fsdp.reshard(model)
+        return any(map(fsdp.mesh_of, model.parameters()))
+
+    def _new_site_group(self, size: int | None, is_one_site: bool) -> Any:
+        """Returns the process group for DistributedDataParallel, or None if there is to be none."""
+        size, ranks = checked("ranks_per_site", size, Count | None), self.accelerator.num_processes
+        if self._is_sharded():
+            if size is not None:
+                raise InputError("A sharded model's mesh is its site, so leave out ranks_per_site.")
+            return None
+        size = size or (ranks if is_one_site else 1)
+        if (
+            len(
+                set(self.accelerator.gather(torch.tensor([size], device=self.args.device)).tolist())
+            )
+            > 1
+        ):
+            raise InputError("The ranks must agree on ranks_per_site.")
+        if ranks % size:
+            raise InputError(f"ranks_per_site is {size}, which does not divide the {ranks} ranks.")
+        return dist.new_subgroups(size)[0] if size > 1 else None
 
     def _check_local_steps(self) -> None:
         if isinstance(self.optimizer, LocalOptimizer):
@@ -175,12 +219,16 @@ class Trainer(transformers.Trainer):
         if isinstance(self.optimizer, PreparedOptimizer):
             self.optimizer = self._given_optimizer  # The weights may have changed since that run.
         model: Any = self.model
+        fsdp.reshard(model)
         if self._inner:
             self.create_optimizer()
             steps: dict[str, Any] = {"inner": self.optimizer}
         else:
             decayed = set(self.get_decay_parameter_names(model))
             steps = {"param_groups": _parameter_groups(model, decayed, self._algorithm, self.args)}
+        if self._site_group is not None:
+            self.model_wrapped, options = model, self.accelerator.ddp_handler.to_kwargs()
+            model = DistributedDataParallel(model, process_group=self._site_group, **options)
         self._active_optimizer = LocalOptimizer(
             model, self._algorithm, **self._local_options, **steps
         )
@@ -189,9 +237,13 @@ class Trainer(transformers.Trainer):
             torch.manual_seed(self._site_seed)
         evaluations = [int(log["step"]) for log in self.state.log_history if _is_evaluation(log)]
         self._evaluated_at, self._owes_evaluation = max(evaluations, default=0), False
-        prepared = super()._prepare_for_training(*args, **kwargs)  # type: ignore[no-untyped-call]
+        prepared, loader = super()._prepare_for_training(*args, **kwargs)  # type: ignore[no-untyped-call]
         self.accelerator._add_scheduler(self.lr_scheduler)  # The base class does not prepare it.
-        return prepared
+        if self._site_group is not None:
+            if prepared is not self.model:  # Accelerate has compiled the model inside the wrapper.
+                model = torch.compile(model, **self.accelerator.state.dynamo_plugin.to_kwargs())
+            self.model_wrapped = prepared = model
+        return prepared, loader
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
         # Resumed from its last checkpoint, the base class takes one more step. Even at a rate of
@@ -255,9 +307,21 @@ class Trainer(transformers.Trainer):
             return super().evaluation_loop(*args, **kwargs)
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
-        """Saves as the base class does, but during training saves the last sync's model."""
+        """Saves as the base class does, but during training saves the last sync's model.
+
+        If the model is sharded, every rank must call this.
+        """
         with self._shared_model():
-            super().save_model(*args, **kwargs)
+            model: Any = self.model
+            if self._is_sharded():
+                self._whole = fsdp.whole_state_dict(model, keeps=self.args.should_save)
+            try:
+                super().save_model(*args, **kwargs)
+            finally:
+                self._whole = None
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        super()._save(output_dir, state_dict or self._whole)
 
     def _shared_model(self) -> AbstractContextManager[Any]:
         # After training the model is left as it is: it may be the best one, and not the last.

@@ -14,6 +14,11 @@ JOBS = {
     "sparseloco": Job("sparseloco", {"retain": 0.5}),
     "sparseloco-overlap": Job("sparseloco", {"retain": 0.5}, {"overlap": 4}),
     "diloco-auto": Job("diloco", {}, {"sync_every": "auto", "compression": "int8"}),
+    "fsdp-fedavg": Job("fedavg", ranks=2, sharded=True),
+    "fsdp-local-adam-int8": Job(
+        "local-adam", {"bias_correction": True}, {"compression": "int8"}, ranks=2, sharded=True
+    ),
+    "ddp-sparseloco-overlap": Job("sparseloco", {"retain": 0.5}, {"overlap": 4}, ranks=2),
 }
 
 
@@ -23,7 +28,9 @@ def main() -> None:
     names = [scenario.__name__ for scenario in SCENARIOS]
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     arguments = parser.parse_args()
-    multiprocessing.set_forkserver_preload(["torch._dynamo", "fewsync._api", "torchft"])
+    multiprocessing.set_forkserver_preload(
+        ["torch._dynamo", "torch.distributed.fsdp", "fewsync._api", "torchft"]
+    )
     for name in arguments.jobs:
         with Cluster(JOBS[name]) as cluster:
             begin(cluster)
@@ -34,7 +41,7 @@ def main() -> None:
         if len({end["weights"] for end in ends}) > 1:
             sys.exit(f"{name}: the sites ended with different weights.")
         print(f"{name}: identical weights after {ends[0]['step']} steps", flush=True)
-        if name == "fedavg":
+        if name.endswith("fedavg"):
             print(f"{name}: {ends[0]['odometer']:.1f} of them reached the model", flush=True)
 
 

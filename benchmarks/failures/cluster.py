@@ -4,9 +4,10 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from benchmarks.failures import site
@@ -16,24 +17,36 @@ _PATIENCE = 120
 
 
 class Site:
-    def __init__(self, host: Host, lighthouse: str, job: site.Job, seed: int) -> None:
-        context = multiprocessing.get_context("forkserver")
-        self._pipe, theirs = context.Pipe()
-        arguments = host.namespace, lighthouse, job, seed, theirs
-        self.process = context.Process(target=site.run, args=arguments, daemon=True)
-        self.process.start()
-        theirs.close()
-        self.reports: list[dict] = []
+    """A site's processes. Its first rank reports, and its last rank takes any blow."""
 
-    def order(self, name: str, value: object = True) -> None:
-        self._pipe.send({name: value})
+    def __init__(self, host: Host, lighthouse: str, job: site.Job, seed: int) -> None:
+        context, self._folder = (
+            multiprocessing.get_context("forkserver"),
+            tempfile.TemporaryDirectory(),
+        )
+        self._pipes, self.processes = [], []
+        for rank in range(job.ranks):
+            ours, theirs = context.Pipe()
+            arguments = host.namespace, lighthouse, job, seed, f"{self._folder.name}/store", rank
+            self.processes.append(
+                context.Process(target=site.run, args=(*arguments, theirs), daemon=True)
+            )
+            self.processes[-1].start()
+            self._pipes.append(ours)
+            theirs.close()
+        self.victim = self.processes[-1]
+        self.by_rank: list[list[dict]] = [[] for _ in self.processes]
+        self.reports = self.by_rank[0]
+
+    def order(self, name: str, value: object = True, everyone: bool = False) -> None:
+        for pipe in self._pipes if everyone else self._pipes[-1:]:
+            pipe.send({name: value})
 
     def listen(self) -> None:
-        try:
-            while self._pipe.poll():
-                self.reports.append(self._pipe.recv())
-        except (EOFError, ConnectionResetError):
-            pass
+        for pipe, reports in zip(self._pipes, self.by_rank, strict=True):
+            with suppress(EOFError, ConnectionResetError):
+                while pipe.poll():
+                    reports.append(pipe.recv())
 
     @property
     def step(self) -> int:
@@ -46,12 +59,13 @@ class Site:
     @property
     def company(self) -> int:
         """The sites in its last sync."""
-        listed = [line for line in self.lines if "the sites are now" in line]
-        return listed[-1].count("/") if listed else 0
+        return len(self.reports[-1]["sites"]) if self.reports else 0
 
-    def kill(self) -> None:
-        self.process.kill()
-        self.process.join()
+    def close(self) -> None:
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self._folder.cleanup()
 
 
 class Cluster(ExitStack):
@@ -100,7 +114,7 @@ class Cluster(ExitStack):
     def start(self, number: int, job: site.Job | None = None) -> Site:
         self._started += 1
         self.sites[number] = Site(self.hosts[number], self.address, job or self.job, self._started)
-        self.callback(self.sites[number].kill)
+        self.callback(self.sites[number].close)
         return self.sites[number]
 
     def connect(self, number: int, connected: bool) -> None:
@@ -138,6 +152,7 @@ class Cluster(ExitStack):
     def finish(self) -> list[dict]:
         last = max(each.step for each in self.sites.values()) + 20
         for each in self.sites.values():
-            each.order("last step", last)
-        self.until(lambda: all("weights" in each.reports[-1] for each in self.sites.values()))
-        return [each.reports[-1] for each in self.sites.values()]
+            each.order("last step", last, everyone=True)
+        ranks = [reports for each in self.sites.values() for reports in each.by_rank]
+        self.until(lambda: all("weights" in reports[-1] for reports in ranks))
+        return [reports[-1] for reports in ranks]

@@ -1,4 +1,7 @@
-"""What goes wrong, and what it costs the first site, which stays. The last site takes the blow."""
+"""What goes wrong, and what it costs the first site, which stays.
+
+The last site takes the blow. If it has several ranks, only one of them is killed, frozen or slowed.
+"""
 
 import os
 import signal
@@ -20,7 +23,7 @@ def _carry_on_and_restart(cluster: Cluster, *numbers: int) -> None:
 
 def killed_in_mid_round(cluster: Cluster) -> None:
     cluster.until(lambda: 3 <= cluster.sites[2].step % 10 <= 6)
-    cluster.sites[2].kill()
+    cluster.sites[2].victim.kill()
     _carry_on_and_restart(cluster, 2)
 
 
@@ -31,15 +34,15 @@ def killed_in_mid_sum(cluster: Cluster) -> None:
 
 def two_killed(cluster: Cluster) -> None:
     for number in (1, 2):
-        cluster.sites[number].kill()
+        cluster.sites[number].victim.kill()
     _carry_on_and_restart(cluster, 1, 2)
 
 
 def frozen(cluster: Cluster) -> None:
-    os.kill(cluster.sites[2].process.pid, signal.SIGSTOP)
+    os.kill(cluster.sites[2].victim.pid, signal.SIGSTOP)
     cluster.until(lambda: cluster.sites[0].company == 2)
     cluster.advance(20)
-    os.kill(cluster.sites[2].process.pid, signal.SIGCONT)
+    os.kill(cluster.sites[2].victim.pid, signal.SIGCONT)
 
 
 def stuck_between_steps(cluster: Cluster) -> None:

@@ -1,4 +1,4 @@
-"""What one site runs. It reports each step, and its weights at the end."""
+"""What one rank of a site runs. It reports each step, and its weights at the end."""
 
 import ctypes
 import logging
@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import fewsync
@@ -29,6 +30,32 @@ class Job:
     options: dict = field(default_factory=dict)
     timeout: float = 10.0
     width: int = 2048
+    ranks: int = 1
+    """The number of ranks at each site."""
+    sharded: bool = False
+    """Whether those ranks use FSDP, and not DDP."""
+
+
+class Model(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(32, width), nn.Tanh(), nn.Linear(width, 1))
+        # Every site moves this alike, so under FedAvg it counts the steps that reached the model.
+        self.odometer = nn.Parameter(torch.zeros(1))
+
+    def forward(self, inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return (self.layers(inputs) - targets).square().mean() - self.odometer.sum()
+
+
+def spread_over_site(model: nn.Module, job: Job, store: str, rank: int) -> nn.Module:
+    if job.ranks == 1:
+        return model
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=job.ranks)
+    if not job.sharded:
+        return nn.parallel.DistributedDataParallel(model)
+    from torch.distributed.fsdp import fully_shard
+
+    return fully_shard(model, mesh=dist.init_device_mesh("cpu", (job.ranks,)))
 
 
 def enter(namespace: str) -> None:
@@ -56,8 +83,15 @@ def die_in_the_next_sum() -> None:
     AllReduce.__call__ = add_and_die
 
 
-def run(namespace: str, lighthouse: str, job: Job, seed: int, pipe) -> None:
+def run(namespace: str, lighthouse: str, job: Job, seed: int, store: str, rank: int, pipe) -> None:
     enter(namespace)
+    try:
+        train(lighthouse, job, seed, store, rank, namespace.rpartition("-")[2], pipe)
+    except RuntimeError as error:  # as when another rank of the site has died
+        pipe.send({"time": time.monotonic(), "step": 0, "sites": (), "lines": [repr(error)]})
+
+
+def train(lighthouse: str, job: Job, seed: int, store: str, rank: int, name: str, pipe) -> None:
     torch.set_num_threads(1)
     lines, handler = [], logging.Handler()
     handler.emit = lambda record: lines.append(record.getMessage())
@@ -66,27 +100,29 @@ def run(namespace: str, lighthouse: str, job: Job, seed: int, pipe) -> None:
     torch.manual_seed(0)
     truth = torch.randn(32, 1) / 6
     torch.manual_seed(seed)  # Each site begins with weights of its own.
-    model = nn.Sequential(nn.Linear(32, job.width), nn.Tanh(), nn.Linear(job.width, 1))
-    # Every site moves this alike, so under FedAvg it counts the steps that reached the model.
-    model.odometer = nn.Parameter(torch.zeros(()))
+    model = spread_over_site(Model(job.width), job, store, rank)
+    torch.manual_seed(1000 * seed + rank)
     algorithm = fewsync.algorithm(job.algorithm, **{"lr": 1e-3} | job.settings)
     options = {"sync_every": 10, "timeout": job.timeout, "lighthouse": lighthouse} | job.options
-    optimizer = fewsync.LocalOptimizer(model, algorithm, **options)
+    optimizer = fewsync.LocalOptimizer(model, algorithm, site=name, **options)
+
+    def report(**more: object) -> None:
+        progress = {"step": optimizer.steps, "sites": optimizer.stats.sites, "lines": lines[:]}
+        pipe.send({"time": time.monotonic()} | progress | more)
+        lines.clear()
 
     orders = {"pause": STEP, "last step": float("inf")}
     while optimizer.steps < orders["last step"]:
         inputs = torch.randn(16, 32)
         optimizer.zero_grad()
-        loss = (model(inputs) - inputs @ truth).square().mean()
-        (loss - model.odometer).backward()
+        model(inputs, inputs @ truth).backward()
         optimizer.step()
-        pipe.send({"time": time.monotonic(), "step": optimizer.steps, "lines": lines[:]})
-        lines.clear()
+        report()
         while pipe.poll():
             orders |= pipe.recv()
         if orders.pop("die in a sum", False):
             die_in_the_next_sum()
         time.sleep(orders.pop("hang", 0) + orders["pause"])
     optimizer.finish()
-    end = {"weights": checksum(model.parameters()), "odometer": model.odometer.item() / 1e-3}
-    pipe.send(end | {"time": time.monotonic(), "step": optimizer.steps, "lines": lines})
+    odometer, *others = (p.full_tensor() if job.sharded else p for p in model.parameters())
+    report(weights=checksum([odometer, *others]), odometer=odometer.item() / 1e-3)

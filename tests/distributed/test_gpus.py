@@ -61,6 +61,22 @@ def test_nccl_is_chosen_at_the_first_step_and_carries_only_sums(able, overlap, b
     assert_same_model(first, second, tolerance=0)
 
 
+def test_overlap_makes_its_own_gloo_connections_if_the_group_has_only_nccl(two_ranks):
+    def work(rank):
+        models = make_mlp(), make_mlp()
+        options = {"algorithm": fewsync.FedAvg(), "sync_every": 2, "overlap": 1}
+        with group_with(cuda="nccl"), mock.patch.object(transport, "_own_gpu", return_value=CPU):
+            optimizer = LocalOptimizer(models[0], **options)
+        with batched_calls() as calls:
+            train(models[0], optimizer, DATA[rank], 5)
+        assert not calls.called
+        assert_same_model(
+            models[0], train(models[1], LocalOptimizer(models[1], **options), DATA[rank], 5)
+        )
+
+    two_ranks(work)
+
+
 @pytest.mark.parametrize(("timeout", "seconds"), [(None, 90), (5, 5), (500, 90)])
 def test_an_nccl_wait_raises_before_the_watchdog_strikes(timeout, seconds, two_ranks):
     def work(rank):

@@ -24,12 +24,14 @@ in_namespaces = pytest.mark.skipif(
 @pytest.mark.slow
 @in_namespaces
 def test_every_step_of_the_site_that_stays_reaches_the_model_once():
-    with Cluster(Job("fedavg", timeout=6, width=64)) as cluster:
+    with Cluster(Job("fedavg", timeout=6, width=64, ranks=2, sharded=True)) as cluster:
         scenarios.begin(cluster)
         for scenario in (scenarios.joins_late, scenarios.killed_in_mid_sum):
             assert scenarios.cost_of(scenario, cluster).rounds_lost == 0
         ends = cluster.finish()
+    assert len(ends) == 6
     assert len({end["weights"] for end in ends}) == 1
+    assert set(ends[0]["sites"]) <= {"site0", "site1", "site2"}
     # Each of three joiners skips one stale step, in a round that it shares with others.
     assert ends[0]["step"] - 1.4 < ends[0]["odometer"] < ends[0]["step"] + 0.01
 

@@ -1,6 +1,7 @@
 """State dicts that version 0.1 saved carry on to the numbers that it reached.
 
-With that version on the path, ``python -m tests.distributed.test_stored`` makes the files.
+With that version on the path, ``python -m tests.distributed.test_stored`` makes the files. Those
+in `TWO_LEVELS` need commit 1d8b666 or later.
 """
 
 from contextlib import closing
@@ -8,14 +9,18 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import fewsync
-from tests.distributed.loops import DATA, train_with_closure, training_in
+from tests.distributed.loops import DATA, train_with_closure
 from tests.ranks import Ranks
 from tests.support import make_mlp
 
 FOLDER = Path(__file__).parents[1] / "stored" / "optimizer-0.1"
+TWO_LEVELS = FOLDER / "two-levels"
 CASES = {
     "local-adam-int8": {"algorithm": fewsync.LocalAdam(), "compression": "int8"},
     "diloco": {"algorithm": fewsync.DiLoCo(weight_decay=0.1)},
@@ -48,7 +53,7 @@ def advance(model, optimizer, rank, steps):
 def end(model, optimizer, rank):
     advance(model, optimizer, rank, 7)
     optimizer.finish()
-    x = training_in(optimizer.state_dict())["tensors"]["x"]
+    x = optimizer._driver.server.x
     return dict(model.state_dict(), x=x, bytes_sent=optimizer.stats.bytes_sent)
 
 
@@ -63,6 +68,37 @@ def test_it_carries_on_to_the_same_numbers(name, two_ranks):
     two_ranks(work)
 
 
+def build_two_levels(seed):
+    site, _ = dist.new_subgroups_by_enumeration([[0, 1], [2, 3]])
+    peers, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])
+    model = make_mlp(nn.BatchNorm1d(52), width=52, seed=seed)
+    model = nn.parallel.DistributedDataParallel(model, process_group=site)
+    options = {"sync_every": 4, "group": peers, "compression": "int8"}
+    return model, fewsync.LocalOptimizer(model, fewsync.FedAvg(), **options)
+
+
+def test_two_levels_that_torch_saved_with_a_key_for_each_rank_carry_on(four_ranks):
+    def work(rank):
+        weights, state = get_state_dict(*(parts := build_two_levels(seed=1)))
+        dcp.load({f"rank{rank}": {"model": weights, "optimizer": state}}, checkpoint_id=TWO_LEVELS)
+        set_state_dict(*parts, model_state_dict=weights, optim_state_dict=state)
+        train_with_closure(*parts, DATA[rank], 6)
+        return parts[0].state_dict()
+
+    for found in four_ranks(work):
+        torch.testing.assert_close(found, torch.load(TWO_LEVELS / "end.pt"))
+
+
+def store_two_levels(rank):
+    train_with_closure(*(parts := build_two_levels(seed=0)), DATA[rank], 6)
+    state = dict(zip(("model", "optimizer"), get_state_dict(*parts), strict=True))
+    # The checkpoint records its path.
+    dcp.save({f"rank{rank}": state}, checkpoint_id=TWO_LEVELS.relative_to(Path.cwd()))
+    train_with_closure(*parts, DATA[rank], 6)
+    if rank == 0:
+        torch.save(parts[0].state_dict(), TWO_LEVELS / "end.pt")
+
+
 def store(rank):
     for name in CASES:
         file, parts = FOLDER / f"{name}-rank-{rank}.pt", build(name, seed=0)
@@ -75,3 +111,5 @@ if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)
     with closing(Ranks(2)) as ranks:
         ranks(store)
+    with closing(Ranks(4)) as ranks:
+        ranks(store_two_levels)

@@ -10,7 +10,6 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 
 import fewsync
 from fewsync import LocalOptimizer
-from tests.distributed import test_stored
 from tests.distributed.loops import DATA, train, training_in
 from tests.distributed.sites import Run, assert_same_run, make_model
 from tests.support import assert_same_model, make_mlp
@@ -72,21 +71,6 @@ def test_one_key_keeps_every_ranks_state(wrapped, way, steps, two_ranks, tmp_pat
             set_state_dict(*resumed, model_state_dict=state["m"], optim_state_dict=state["o"])
         expected = train(*whole, DATA[rank], 6)
         assert_same_model(train(*resumed, DATA[rank], 6), expected, tolerance=0)
-
-    two_ranks(work)
-
-
-def test_a_checkpoint_with_a_key_for_each_rank_from_version_0_1_resumes(two_ranks, tmp_path):
-    def work(rank):
-        stored = torch.load(test_stored.FOLDER / f"inner-int8-rank-{rank}.pt")
-        weights, state = stored["states"]
-        del state["fewsync"]  # as `get_state_dict` does
-        dcp.save({f"rank{rank}": {"m": weights, "o": state}}, checkpoint_id=tmp_path)
-        resumed = test_stored.build("inner-int8", seed=1)
-        weights, state = get_state_dict(*resumed)
-        dcp.load({f"rank{rank}": {"m": weights, "o": state}}, checkpoint_id=tmp_path)
-        set_state_dict(*resumed, model_state_dict=weights, optim_state_dict=state)
-        torch.testing.assert_close(test_stored.end(*resumed, rank), stored["end"])
 
     two_ranks(work)
 

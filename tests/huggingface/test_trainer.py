@@ -8,7 +8,14 @@ from torch.utils.data import default_collate
 
 import fewsync
 from fewsync.huggingface import Trainer
-from tests.huggingface.support import Stream, make_examples, make_lm, make_trainer, watched
+from tests.huggingface.support import (
+    Stream,
+    make_examples,
+    make_lm,
+    make_trainer,
+    saved_weights,
+    watched,
+)
 from tests.support import flat
 
 
@@ -55,6 +62,40 @@ def test_sgd_with_a_sync_on_every_step_is_the_stock_trainer(ranks, tmp_path):
         assert_close(flat(ours.model), flat(stock.model))
 
     ranks(run)
+
+
+def test_two_levels_agree_whether_sharded_or_not_and_resume_exactly(two_sites_of_two, tmp_path):
+    arguments = {"max_steps": 4, "optim": "sgd", "learning_rate": 0.5, "max_grad_norm": 0.5}
+    arguments |= {
+        "save_strategy": "steps",
+        "save_steps": 3,
+        "eval_strategy": "steps",
+        "eval_steps": 2,
+    }
+
+    def run(rank):
+        from torch.distributed.fsdp import fully_shard
+
+        mesh = torch.distributed.init_device_mesh("cpu", (2, 2), mesh_dim_names=("peers", "site"))
+
+        def trained(name, checkpoint=None, **options):
+            model = make_lm(seed=bool(checkpoint))
+            model = fully_shard(model, mesh=mesh["site"]) if name == "fsdp" else model
+            options |= {"algorithm": fewsync.FedAvgM(), "sync_every": 2, "model": model}
+            trainer = make_trainer(tmp_path / name, arguments, **options)
+            trainer.train(checkpoint and str(tmp_path / name / checkpoint))
+            assert trainer.optimizer.stats.sites == ("site 0", "site 1")
+            return saved_weights(tmp_path / name / "checkpoint-4")
+
+        with pytest.raises(fewsync.InputError, match="does not divide the 4 ranks"):
+            trained("ddp", ranks_per_site=3)
+        replicated, sharded = trained("ddp", ranks_per_site=2), trained("fsdp")
+        assert_close(sharded, replicated)
+        assert not sharded.allclose(flat(make_lm()))
+        assert trained("ddp", "checkpoint-3", ranks_per_site=2).equal(replicated)
+        assert trained("fsdp", "checkpoint-3").equal(sharded)
+
+    two_sites_of_two(run)
 
 
 def test_the_count_of_collectives_sees_a_gradient_all_reduce(ranks, tmp_path):

@@ -2,8 +2,11 @@
 
 It is the growth of the process's peak resident size, from before the model is made until two ranks
 have made three syncs. Weights and gradients count; activations are next to nothing.
+
+With `--shards N`, each of the two sites has N ranks, over which `fully_shard` divides every layer.
 """
 
+import argparse
 import multiprocessing
 import os
 import re
@@ -38,10 +41,19 @@ def _layer(width: int) -> nn.Module:
     return nn.Sequential(nn.Linear(width, width, bias=False), nn.Tanh())
 
 
-def _train(setting: str, width: int, layers: int, **more: object) -> int:
+def _model(width: int, layers: int, mesh: object) -> nn.Module:
+    if mesh is None:
+        return nn.Sequential(*(_layer(width) for _ in range(layers)))
+    from torch.distributed.fsdp import fully_shard
+
+    model = nn.Sequential(*(fully_shard(_layer(width), mesh=mesh) for _ in range(layers)))
+    return fully_shard(model, mesh=mesh)
+
+
+def _train(setting: str, width: int, layers: int, mesh: object = None, **more: object) -> int:
     name, wrapped, options = SETTINGS[setting]
     torch.manual_seed(0)
-    model = nn.Sequential(*(_layer(width) for _ in range(layers)))
+    model = _model(width, layers, mesh)
     inner = torch.optim.AdamW(model.parameters(), fused=True) if wrapped else None
     algorithm = fewsync.algorithm(name)
     optimizer = fewsync.LocalOptimizer(
@@ -52,7 +64,7 @@ def _train(setting: str, width: int, layers: int, **more: object) -> int:
         model(torch.randn(1, width)).sum().backward()
         optimizer.step()
     optimizer.finish()
-    return sum(parameter.nbytes for parameter in model.parameters())
+    return sum(parameter.numel() * parameter.itemsize for parameter in model.parameters())
 
 
 def peak_copies(setting: str, layers: int = 24, **more: object) -> float:
@@ -64,10 +76,13 @@ def peak_copies(setting: str, layers: int = 24, **more: object) -> float:
     return (resident_bytes("VmHWM") - before) / size
 
 
-def _rank(rank: int, store: Path, setting: str) -> None:
+def _rank(rank: int, store: Path, setting: str, shards: int) -> None:
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
-    peak = torch.tensor(peak_copies(setting))
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2 * shards)
+    mesh = None
+    if shards > 1:
+        mesh = dist.init_device_mesh("cpu", (2, shards), mesh_dim_names=("peers", "site"))["site"]
+    peak = torch.tensor(peak_copies(setting, mesh=mesh))
     dist.all_reduce(peak, dist.ReduceOp.MAX)
     if rank == 0:
         print(f"{setting}: {peak:.1f}", flush=True)
@@ -75,9 +90,14 @@ def _rank(rank: int, store: Path, setting: str) -> None:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("settings", nargs="*", default=list(SETTINGS), metavar="SETTING")
+    parser.add_argument("--shards", type=int, default=1)
+    options = parser.parse_args()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    multiprocessing.set_forkserver_preload(["torch", "torch._dynamo", "fewsync._api"])
-    for setting in SETTINGS:
+    preloaded = ["torch._dynamo", "torch.distributed.fsdp", "fewsync._api"]
+    multiprocessing.set_forkserver_preload(preloaded)
+    for setting in options.settings:
         with tempfile.TemporaryDirectory() as folder:
-            arguments = Path(folder, "store"), setting
-            torch.multiprocessing.start_processes(_rank, arguments, 2, start_method="forkserver")
+            arguments, ranks = (Path(folder, "store"), setting, options.shards), 2 * options.shards
+            torch.multiprocessing.start_processes(_rank, arguments, ranks, start_method="forkserver")

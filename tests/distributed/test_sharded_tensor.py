@@ -19,6 +19,7 @@ STAY_SHARDED = [
     lambda a, b: a[5:17].view(3, 4).mul(b[5:17].view(3, 4)),
 ]
 OTHERS = [
+    lambda a, b: a[2:].abs().view(torch.int64).topk(3).indices,
     lambda a, b: a[3:15].view(4, 3).mT @ b[7:19].view(4, 3),
     lambda a, b: a[2:14].view(3, 4).sum(0) + b[1:13].view(4, 3).norm(dim=1),
     lambda a, b: a[1:20:3].add_(b[:7]),

@@ -14,6 +14,7 @@ here, since it has no placement for a vector that joins the shards of many param
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NoReturn, TypeGuard
 
@@ -154,10 +155,12 @@ def _is_run(tensor: Tensor) -> TypeGuard[Sharded]:
 
 def _view(op: Any, tensor: Sharded, *args: Any, **kwargs: Any) -> Any:
     def wrapped(view: Tensor) -> Sharded:
-        if view.dtype != tensor.dtype:
+        spread, offset = tensor.spread, int(view.storage_offset())
+        if view.itemsize != tensor.itemsize:
             raise tensor.refusal(f"views a vector's bytes as {view.dtype}")
-        offset = int(view.storage_offset())
-        return Sharded(tensor.spread, tensor.shards, view.shape, view.stride(), offset)
+        if view.dtype != tensor.dtype:
+            spread = replace(spread, local=spread.local.view(view.dtype))
+        return Sharded(spread, tensor.shards, view.shape, view.stride(), offset)
 
     vector = torch.empty(tensor.spread.size, dtype=tensor.dtype, device="meta")
     outline = vector.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

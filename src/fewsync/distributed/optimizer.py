@@ -414,7 +414,8 @@ class LocalOptimizer(Optimizer):
             InputError: If the model's trainable parameters have changed.
             SyncError: If the sync fails. The model is then that of the last sync.
         """
-        fsdp.reshard(self._model)
+        if self._site.mesh is not None:
+            fsdp.reshard(self._model)
         checks.check_same_trainable(self._model, self._named)
         self._bypass.stop_counting()
         was_new, replaced = self._is_new(), self._meet_ranks()

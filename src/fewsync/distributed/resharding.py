@@ -101,8 +101,10 @@ def resharded(
     def parameter_at(path: Path) -> Tensor | None:
         if path[0] == "state":
             return stepped[path[1]]
+        if path[0] == "weights":
+            return named.get(path[1])
         kind, _, position = str(path[-1]).partition("/")
-        return trained[int(position)] if kind == "remainders" else named.get(path[-1])
+        return trained[int(position)] if kind == "remainders" else None
 
     def own_values(path: Path, value: Any, cuts: Sequence[Cut], shard: int) -> Tensor:
         kept, start = [], 0

@@ -3,7 +3,8 @@
 It is the growth of the process's peak resident size, from before the model is made until two ranks
 have made three syncs. Weights and gradients count; activations are next to nothing.
 
-With `--shards N`, each of the two sites has N ranks, over which `fully_shard` divides every layer.
+With `--shards 1 2 4`, each of the two sites has that many ranks, over which `fully_shard` divides
+every layer. The model is then smaller, and malloc is told to return FSDP's freed buffers at once.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import multiprocessing
 import os
 import re
 import tempfile
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -67,37 +69,40 @@ def _train(setting: str, width: int, layers: int, mesh: object = None, **more: o
     return sum(parameter.numel() * parameter.itemsize for parameter in model.parameters())
 
 
-def peak_copies(setting: str, layers: int = 24, **more: object) -> float:
+def peak_copies(setting: str, layers: int = 24, width: int = 1024, **more: object) -> float:
     """Every rank calls this."""
     _train(setting, 64, 2, **more)  # This pays for the imports and the threads.
     Path("/proc/self/clear_refs").write_text("5")
     before = resident_bytes("VmRSS")
-    size = _train(setting, 1024, layers, **more)
+    size = _train(setting, width, layers, **more)
     return (resident_bytes("VmHWM") - before) / size
 
 
-def _rank(rank: int, store: Path, setting: str, shards: int) -> None:
+def _rank(rank: int, store: Path, setting: str, shards: int, width: int) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2 * shards)
     mesh = None
     if shards > 1:
         mesh = dist.init_device_mesh("cpu", (2, shards), mesh_dim_names=("peers", "site"))["site"]
-    peak = torch.tensor(peak_copies(setting, mesh=mesh))
+    peak = torch.tensor(peak_copies(setting, width=width, mesh=mesh))
     dist.all_reduce(peak, dist.ReduceOp.MAX)
     if rank == 0:
-        print(f"{setting}: {peak:.1f}", flush=True)
+        print(f"{setting}, on sites of {shards}: {peak:.1f}", flush=True)
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("settings", nargs="*", default=list(SETTINGS), metavar="SETTING")
-    parser.add_argument("--shards", type=int, default=1)
+    parser.add_argument("--shards", type=int, nargs="+")
     options = parser.parse_args()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     preloaded = ["torch._dynamo", "torch.distributed.fsdp", "fewsync._api"]
     multiprocessing.set_forkserver_preload(preloaded)
-    for setting in options.settings:
+    if options.shards:
+        os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
+    for setting, shards in product(options.settings, options.shards or [1]):
         with tempfile.TemporaryDirectory() as folder:
-            arguments, ranks = (Path(folder, "store"), setting, options.shards), 2 * options.shards
-            torch.multiprocessing.start_processes(_rank, arguments, ranks, start_method="forkserver")
+            arguments = Path(folder, "store"), setting, shards, 512 if options.shards else 1024
+            start = torch.multiprocessing.start_processes
+            start(_rank, arguments, 2 * shards, start_method="forkserver")

@@ -70,6 +70,12 @@ def test_algorithms_that_look_across_the_vector_give_the_unsharded_result(two_ra
         for name in "fedsam", "fedexp", "qfedavg", "fedmuon", "fafed", "scaffold":
             compared("fsdp", fewsync.algorithm(name, clip_norm=0.3), shape=(1, 2))
         compared("fsdp", Unusual(), shape=(1, 2))
+        if muon := getattr(torch.optim, "Muon", None):
+
+            def of_matrices(parameters):
+                return muon([parameter for parameter in parameters if parameter.dim() == 2])
+
+            compared("fsdp", fewsync.LocalAdam(), shape=(1, 2), inner=of_matrices)
 
     two_ranks(work)
 

@@ -13,7 +13,7 @@ from fewsync.core.state import State
 from fewsync.core.transport import Transport
 from fewsync.rounds.compress import BLOCK, Message, Uplink
 
-_SMALL = 1 << 20
+SMALL = 1 << 20
 """Tensors of up to this many bytes are sent together.
 
 This is also the smallest size to which a bucket is shrunk to save memory.
@@ -52,7 +52,7 @@ class AllReduce:
                 if codec.has_residual and residuals is not None and name not in residuals:
                     residuals[name] = torch.zeros_like(vector, dtype=torch.float32)
                 nbytes += self._sum_compressed(transport, vector, (residuals or {}).get(name))
-            elif values.nbytes > _SMALL:
+            elif values.nbytes > SMALL:
                 nbytes += self._sum_uncompressed(transport, values.view(-1))
             else:
                 small.setdefault(values.dtype, []).append(values.view(-1))
@@ -83,7 +83,7 @@ class AllReduce:
         return [self.uplink.decode(each, upload) for each in messages], message.nbytes
 
     def _bucket_bytes_for(self, values: Tensor) -> int:
-        return min(self.bucket_bytes, max(_SMALL, values.nbytes // 16))
+        return min(self.bucket_bytes, max(SMALL, values.nbytes // 16))
 
     def _sum_uncompressed(self, transport: Transport, values: Tensor) -> int:
         if self.weights:

@@ -67,7 +67,9 @@ def add_own_part(
     state = {"own": own, "state": saved["state"], "weights": weights}
     state = resharding.stored(state, site) | {"groups": copy.deepcopy(saved["param_groups"])}
     parcel = Parcel.of([state], Address(topology.number, site.rank, site.size))
-    return saved | {"param_groups": [first | {"fewsync": parcel}, *others]}
+    # The parcel's state is the one that is loaded. Sharded state is not stored a second time.
+    shown = saved["state"] if site.mesh is None else {}
+    return {"state": shown, "param_groups": [first | {"fewsync": parcel}, *others]}
 
 
 def unpacked(state_dict: Mapping[str, Any]) -> Saved:

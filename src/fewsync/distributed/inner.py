@@ -26,6 +26,10 @@ InnerTensors: TypeAlias = dict[Slot, Tensor]
 
 _SECOND_MOMENTS = {"exp_avg_sq", "max_exp_avg_sq", "square_avg"}
 """torch's names for what `LocalSteps.averages` calls v. Any other state counts as u."""
+_NEED_WHOLE_TENSORS = tuple(
+    getattr(torch.optim, name) for name in ("Muon", "Adafactor", "LBFGS") if hasattr(torch.optim, name)
+)
+"""On DTensors, these fail or round otherwise, so they step `Sharded` tensors instead."""
 
 
 def _assign(target: Tensor, values: Tensor) -> None:
@@ -47,16 +51,18 @@ class InnerOptimizer:
         self._algorithm, self._weights, self._shards = algorithm, weights, shards
         self._inner, self._policy = inner, policy
         self._changes_gradients = changes_gradients(algorithm)
+        self._steps_sharded = isinstance(weights.y, Sharded) and isinstance(inner, _NEED_WHOLE_TENSORS)
+        views = weights.layout.split(weights.y) if self._steps_sharded else weights.views
         # For a parameter in another dtype or memory format, the optimizer steps a master copy in
         # `y`.
         self._masters: dict[Tensor, Tensor] = {}
-        for position, parameter in enumerate(weights.parameters):
-            view = weights.views[position]
+        for position, (parameter, view) in enumerate(zip(weights.parameters, views, strict=True)):
             alike = parameter.dtype == view.dtype and parameter.is_contiguous()
-            if alike or position in weights.aliased:
+            if (alike and not self._steps_sharded) or position in weights.aliased:
                 continue
             self._masters[parameter] = master = view.detach().requires_grad_()
-            master.__dict__ = parameter.__dict__  # such as Opacus's gradients of each example
+            if not self._steps_sharded:
+                master.__dict__ = parameter.__dict__  # such as Opacus's gradients of each example
             for name, value in inner.state.pop(parameter, {}).items():
                 widen = isinstance(value, Tensor) and value.dim() and value.is_floating_point()
                 inner.state[master][name] = value.to(master.dtype).contiguous() if widen else value
@@ -78,6 +84,9 @@ class InnerOptimizer:
 
     def step(self, round: Round, closure: Closure | None, scale: Tensor | None) -> None:
         """Takes a step of the optimizer. Afterwards `y` is only up to date once it is pulled."""
+        if self._steps_sharded:  # State that was loaded from another layout holds DTensors.
+            for state in self._inner.state.values():
+                state.update({n: fsdp.as_sharded(value, self._shards) for n, value in state.items()})
         prepared = self._set_gradients(round, scale)
         losses = [closure.loss] if closure else []
 
@@ -117,6 +126,7 @@ class InnerOptimizer:
             return []
         weights.pull()
         flat, views = weights.gradient(scale)
+        views = weights.layout.split(flat) if self._steps_sharded else views
         if self._changes_gradients:  # The weight decay is the optimizer's to apply.
             flat.copy_(self._algorithm.prepare(flat, weights.y, replace(round, weight_decay=0.0)))
         for parameter, stepped, view in zip(weights.parameters, self._stepped, views, strict=True):
@@ -127,6 +137,9 @@ class InnerOptimizer:
         return [(stepped, stepped.grad) for stepped in self._stepped if self._changes_gradients]
 
     def _push_masters(self) -> None:
+        if self._steps_sharded:
+            self._weights.push()
+            return
         for parameter, master in self._masters.items():
             parameter.data.copy_(master.detach())
 

@@ -135,7 +135,7 @@ def resharded(
             )
         if _is_piece(value):
             value = own_values(path, value, [Cut(size, max(size, 1), (0, size))], 0).view(shape)
-        if site.mesh is not None and path[0] == "state" and shape:  # as Adafactor's factors
+        if site.mesh is not None and path[0] == "state" and shape:
             return fsdp.as_dtensor(value.to(device), shape, site.mesh, [None] * site.mesh.ndim)
         return value
 

@@ -206,7 +206,8 @@ def _elementwise(op: Any, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
 
 def _reduced(op: Any, tensor: Sharded, *args: Any, **kwargs: Any) -> Any:
     counts_nonzeros = op.overloadpacket is aten.linalg_vector_norm and args[:1] == (0,)
-    if not _is_run(tensor) or counts_nonzeros:
+    # In half precision, rounding each rank's partial result would change the total.
+    if not _is_run(tensor) or counts_nonzeros or tensor.dtype in (torch.float16, torch.bfloat16):
         return NotImplemented
     span = tensor.span
     # A tiny tensor shows whether the operation reduces over every axis that is longer than 1.

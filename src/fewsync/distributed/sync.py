@@ -20,7 +20,7 @@ from fewsync.algorithms.interface import Algorithm
 from fewsync.core.layout import Layout
 from fewsync.core.state import State, prefixed, under
 from fewsync.core.transport import SyncError, Transport
-from fewsync.distributed.all_reduce import AllReduce
+from fewsync.distributed.all_reduce import SMALL, AllReduce
 from fewsync.distributed.inner import InnerTensors, Slot, flattened, mean_state
 from fewsync.distributed.quorum import History
 from fewsync.distributed.schedule import Place
@@ -199,11 +199,16 @@ def add_up(
     site: Site, peers: Transport, all_reduce: AllReduce, tensors: State, residuals: State | None
 ) -> int:
     """Replaces `tensors` with their sums over the sites, and returns the bytes of this rank's share."""
-    units = {name: all_reduce.unit(name, tensor) for name, tensor in tensors.items()}
-    shares = {name: site.take(tensor, units[name]) for name, tensor in tensors.items()}
-    nbytes = site.together(partial(all_reduce, peers, _not_empty(shares), residuals))
-    for name, tensor in tensors.items():
-        site.put(shares.pop(name), tensor, units[name])
+    # The share of a sharded tensor is a copy, so large tensors take turns.
+    turns = [{name: tensor} for name, tensor in tensors.items() if tensor.nbytes > SMALL]
+    turns.append({name: tensor for name, tensor in tensors.items() if tensor.nbytes <= SMALL})
+    nbytes = 0
+    for turn in turns:
+        units = {name: all_reduce.unit(name, tensor) for name, tensor in turn.items()}
+        shares = {name: site.take(tensor, units[name]) for name, tensor in turn.items()}
+        nbytes += site.together(partial(all_reduce, peers, _not_empty(shares), residuals))
+        for name, tensor in turn.items():
+            site.put(shares.pop(name), tensor, units[name])
     return nbytes
 
 

@@ -58,8 +58,8 @@ while optimizer.steps < arguments.steps:
     optimizer.step()
     scheduler.step()
     if rank == 0 and optimizer.steps % arguments.sync_every == 0:
-        sites = ", ".join(optimizer.stats.sites)
-        print(f"step {optimizer.steps}: loss {loss.item():.3f}, with updates from {sites}", flush=True)
+        step, sites = optimizer.steps, ", ".join(optimizer.stats.sites)
+        print(f"step {step}: loss {loss.item():.3f}, with updates from {sites}", flush=True)
 optimizer.finish()
 
 # Every rank takes part in these, since each holds only a shard.

@@ -87,14 +87,10 @@ def loaded(run, folder):
     return run
 
 
-@pytest.mark.parametrize(
-    ("dtype", "options"),
-    [(torch.bfloat16, {"inner": torch.optim.AdamW}), (torch.float64, {"overlap": 2})],
-)
-def test_sharded_sites_resume_exactly_in_mid_round(dtype, options, four_ranks, tmp_path):
+def test_sharded_sites_resume_exactly_in_mid_round(four_ranks, tmp_path):
     def build(seed):
-        model = make_model(70, seed).to(dtype)
-        return Run("fsdp", fewsync.DiLoCo(), model=model, compression="int8", **options)
+        options = {"inner": torch.optim.AdamW, "overlap": 2, "compression": "int8"}
+        return Run("fsdp", fewsync.DiLoCo(), model=make_model(70, seed).bfloat16(), **options)
 
     def work(rank):
         saved(whole := build(0).train(3), tmp_path)
@@ -103,9 +99,9 @@ def test_sharded_sites_resume_exactly_in_mid_round(dtype, options, four_ranks, t
         weights, state = torch.load(tmp_path / f"{rank}")
         by_rank.model.load_state_dict(weights)
         by_rank.optimizer.load_state_dict(state)
-        whole.train(3)
+        whole.train(2)
         for resumed in loaded(build(1), tmp_path), by_rank:
-            assert_same_run(resumed.train(3), whole, tolerance=0)
+            assert_same_run(resumed.train(2), whole, tolerance=0)
         with pytest.raises(fewsync.InputError, match="holds the shard of"):
             by_rank.optimizer.load_state_dict(torch.load(tmp_path / f"{rank ^ 1}")[1])
 

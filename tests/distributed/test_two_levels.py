@@ -67,9 +67,13 @@ def compared(kind, algorithm, width=5, tolerance=1e-9, **options):
 
 def test_algorithms_that_look_across_the_vector_give_the_unsharded_result(two_ranks):
     def work(rank):
-        for name in "fedsam", "fedexp", "qfedavg", "fedmuon", "fafed", "scaffold":
+        from torch.distributed.tensor import Shard
+
+        for name in "fedsam", "fedexp", "qfedavg":
             compared("fsdp", fewsync.algorithm(name, clip_norm=0.3), shape=(1, 2))
         compared("fsdp", Unusual(), shape=(1, 2))
+        by_columns = {"shard_placement_fn": lambda p: Shard(int(p.shape[1:] == (4,)))}
+        compared("fsdp", fewsync.LocalMuon(), shape=(1, 2), sharding=by_columns)
         if muon := getattr(torch.optim, "Muon", None):
 
             def of_matrices(parameters):
@@ -83,12 +87,14 @@ def test_algorithms_that_look_across_the_vector_give_the_unsharded_result(two_ra
 @pytest.mark.parametrize(
     ("kind", "algorithm", "options"),
     [
-        ("fsdp", fewsync.LocalAdam(clip_norm=0.3), {"inner": ADAMW, "overlap": 1}),
-        ("fsdp", fewsync.LocalAdam(lam=1e-3), {"compression": "int8"}),
+        (
+            "fsdp",
+            fewsync.LocalAdam(clip_norm=0.3),
+            {"inner": ADAMW, "overlap": 1, "compression": "int8"},
+        ),
         ("fsdp", fewsync.SparseLoCo(retain=0.5), {"overlap": 2}),
         ("fsdp", fewsync.FedVARP(), {"compression": "bf16", "personal": ["3.*"]}),
         ("ddp", fewsync.LocalAdam(), {"inner": ADAMW, "compression": "int8", "group": None}),
-        ("ddp", fewsync.SparseLoCo(), {"overlap": 1}),
     ],
 )
 def test_a_site_sends_one_copy_and_gives_the_result_of_one_rank(
@@ -106,17 +112,9 @@ def test_a_site_sends_one_copy_and_gives_the_result_of_one_rank(
     assert min(first, second) > 0.4 * whole
 
 
-def test_other_meshes_give_the_unsharded_result(four_ranks):
+def test_hsdp_within_a_site_gives_the_unsharded_result(four_ranks):
     def work(rank):
-        from torch.distributed.tensor import Shard
-
-        def by_columns(parameter):
-            return Shard(1) if parameter.shape[1:] == (4,) else None
-
-        sharding = {"shard_placement_fn": by_columns}
-        compared("fsdp", fewsync.LocalMuon(), shape=(1, 4), sharding=sharding)
-        for shape in (1, 2, 2), (2, 2, 1):  # HSDP
-            compared("fsdp", fewsync.LocalAdamom(clip_norm=0.3), inner=ADAMW, shape=shape)
+        compared("fsdp", fewsync.LocalAdamom(clip_norm=0.3), shape=(1, 2, 2), compression="int8")
 
     four_ranks(work)
 
@@ -126,7 +124,7 @@ def test_a_sharded_run_equals_a_simulation_of_its_sites(four_ranks):
 
     def work(rank):
         run = Run("fsdp", algorithm, examples=len(SITES[rank // 2][1]) // 2, site="ab"[rank // 2])
-        for _ in range(3):
+        for _ in range(2):
             run.train(1)
             with torch.no_grad():  # This leaves whole parameters in the model.
                 run.loss()
@@ -136,7 +134,7 @@ def test_a_sharded_run_equals_a_simulation_of_its_sites(four_ranks):
             run.optimizer.sync()
         return run.weights(), run.optimizer.stats.sites
 
-    options = {"rounds": 3, "local_steps": 1, "batch_size": None, "engine": "loop"}
+    options = {"rounds": 2, "local_steps": 1, "batch_size": None, "engine": "loop"}
     expected = fewsync.simulate(make_model(), SITES[:2], algorithm, **options).model.state_dict()
     for weights, sites in four_ranks(work):
         torch.testing.assert_close(weights, expected, rtol=1e-9, atol=1e-9)

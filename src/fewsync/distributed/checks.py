@@ -34,8 +34,8 @@ def check_model(model: nn.Module) -> None:
     kinds = {type(part) for part in (*model.modules(), *model.parameters())}
     if found := _SHARDING & {base.__name__ for kind in kinds for base in kind.__mro__}:
         raise InputError(
-            f"The model is sharded by {min(found)}, which LocalOptimizer cannot read. Shard it with "
-            "torch.distributed.fsdp.fully_shard instead."
+            f"The model is sharded by {min(found)}, which LocalOptimizer cannot read. Shard it "
+            "with torch.distributed.fsdp.fully_shard instead."
         )
     if len({parameter.device for parameter in trainable_parameters(model).values()}) > 1:
         raise InputError("LocalOptimizer needs all trainable parameters on one device.")

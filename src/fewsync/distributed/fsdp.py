@@ -84,8 +84,8 @@ def check_sharding(model: nn.Module, mesh: Any) -> None:
             )
         if tensor.device.type != mesh.device_type:
             raise InputError(
-                f"{name} is on the {tensor.device.type} device, and its mesh on {mesh.device_type}. "
-                "Give the parameters their values first, and leave out CPUOffloadPolicy."
+                f"{name} is on the {tensor.device.type} device, unlike its mesh. Give the "
+                "parameters their values first, and leave out CPUOffloadPolicy."
             )
 
 
@@ -151,7 +151,7 @@ def shard_on_load(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any)
     for name, parameter in model.named_parameters(prefix.rstrip("."), remove_duplicate=False):
         whole, mesh = state.get(name), mesh_of(parameter)
         if mesh and whole is not None and not mesh_of(whole) and whole.shape == parameter.shape:
-            index = cut_of(parameter).index(shard_index(parameter), whole.device)
+            index = cut_of(parameter).selector(shard_index(parameter), whole.device)
             state[name] = as_dtensor(
                 whole.reshape(-1)[index], whole.shape, mesh, sharded_axes(parameter)
             )

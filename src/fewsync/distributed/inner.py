@@ -27,7 +27,9 @@ InnerTensors: TypeAlias = dict[Slot, Tensor]
 _SECOND_MOMENTS = {"exp_avg_sq", "max_exp_avg_sq", "square_avg"}
 """torch's names for what `LocalSteps.averages` calls v. Any other state counts as u."""
 _NEED_WHOLE_TENSORS = tuple(
-    getattr(torch.optim, name) for name in ("Muon", "Adafactor", "LBFGS") if hasattr(torch.optim, name)
+    getattr(torch.optim, name)
+    for name in ("Muon", "Adafactor", "LBFGS")
+    if hasattr(torch.optim, name)
 )
 """On DTensors, these fail or round otherwise, so they step `Sharded` tensors instead."""
 
@@ -51,7 +53,9 @@ class InnerOptimizer:
         self._algorithm, self._weights, self._shards = algorithm, weights, shards
         self._inner, self._policy = inner, policy
         self._changes_gradients = changes_gradients(algorithm)
-        self._steps_sharded = isinstance(weights.y, Sharded) and isinstance(inner, _NEED_WHOLE_TENSORS)
+        self._steps_sharded = isinstance(weights.y, Sharded) and isinstance(
+            inner, _NEED_WHOLE_TENSORS
+        )
         views = weights.layout.split(weights.y) if self._steps_sharded else weights.views
         # For a parameter in another dtype or memory format, the optimizer steps a master copy in
         # `y`.
@@ -86,7 +90,9 @@ class InnerOptimizer:
         """Takes a step of the optimizer. Afterwards `y` is only up to date once it is pulled."""
         if self._steps_sharded:  # State that was loaded from another layout holds DTensors.
             for state in self._inner.state.values():
-                state.update({n: fsdp.as_sharded(value, self._shards) for n, value in state.items()})
+                state.update(
+                    {n: fsdp.as_sharded(value, self._shards) for n, value in state.items()}
+                )
         prepared = self._set_gradients(round, scale)
         losses = [closure.loss] if closure else []
 

@@ -61,11 +61,16 @@ class LocalOptimizer(Optimizer):
     server's step to the same mean update. The results equal those of `simulate` with one client for
     each rank. Without `examples`, they equal those with ``weighting="uniform"``.
 
-    A round ends after `sync_every` calls of `step`, however many batches each step accumulates.
-    A rank is left out of the mean if it took no step, or if its update is
-    not finite. If the server's step is not finite, all ranks go back to the last finite model. They
-    then also discard the rounding errors that int8 compression carries between rounds, whereas
-    `simulate` keeps those of earlier rounds.
+    A *site* is the set of ranks that share one model through DistributedDataParallel or
+    `fully_shard`, and without those it is a single rank. A site acts as one worker, and what is
+    said of a rank below holds for a site. Each of its ranks sends its share of the site's upload.
+    A sharded model gives the same result as a whole one, under any algorithm.
+
+    A round ends after `sync_every` calls of `step`, however many batches each step accumulates. A
+    rank is left out of the mean if it took no step, or if its update is not finite. If the server's
+    step is not finite, all ranks go back to the last finite model. They then also discard the
+    rounding errors that int8 compression carries between rounds, whereas `simulate` keeps those of
+    earlier rounds.
 
     Schedulers, autocast, `GradScaler`, sparse gradients, tied weights, hooks, pruning,
     parametrisations and TorchScript work as usual, and so does clamping, loading or assigning to
@@ -83,11 +88,12 @@ class LocalOptimizer(Optimizer):
     A buffer likewise keeps the change that it made during those τ steps. If the sync has not
     finished by then, the rank waits for it, so the result never depends on timing.
 
-    With a `lighthouse`, each process is a site that may join or leave. A new site waits at its
-    first step for the next sync. It then receives the trained weights, the buffers and the server's
-    state, and any scheduler given to `add_scheduler` advances to the run's step. Its settings and
-    frozen weights must match the run's. Any state that a worker keeps to itself starts afresh.
-    Compression, SparseLoCo and `overlap` all work with a lighthouse.
+    With a `lighthouse`, each site may join or leave. A new site waits at its first step for the
+    next sync. It then receives the trained weights, the buffers and the server's state, and any
+    scheduler given to `add_scheduler` advances to the run's step. Its settings, its frozen weights
+    and the way its ranks hold the model must match the run's. Any state that a worker keeps to
+    itself starts afresh. If one of a site's ranks dies, the whole site drops out. Compression,
+    SparseLoCo and `overlap` all work with a lighthouse.
 
     A sync among sites is tried again if it is silent for half of `timeout`. If a sync fails for
     only some sites, those sites lose that round's work. A site that takes no step for all of
@@ -97,10 +103,11 @@ class LocalOptimizer(Optimizer):
     for a lighthouse to come back.
 
     Args:
-        model: Each rank holds the whole of this model. All ranks copy rank 0's weights now and
-            again at the first step, so you may load weights in between. Freeze parameters before
-            you make the optimizer, since `step` raises an error if one is frozen, unfrozen or
-            replaced later. At the first step, float32 and float64 parameters move into one flat
+        model: This is the model, which may be wrapped in DistributedDataParallel or sharded by
+            `fully_shard` within each site. All sites copy the first site's weights now and again at
+            the first step, so you may load weights in between. Freeze parameters before you make
+            the optimizer, since `step` raises an error if one is frozen, unfrozen or replaced
+            later. At the first step, unsharded float32 and float64 parameters move into one flat
             vector. If you keep a view of a parameter outside the model, take the view after that
             step.
         algorithm: The ranks run this algorithm, which is the same object that `simulate` takes. The
@@ -123,27 +130,29 @@ class LocalOptimizer(Optimizer):
             state, as Local Adam does.
         param_groups: These groups of parameters each have their own `lr` and `weight_decay`. If you
             use `inner`, give the groups to `inner` instead.
-        group: The ranks of this process group sync with one another. By default all ranks do.
+        group: The ranks of this process group sync with one another. By default all ranks do. If
+            sites have several ranks, it may hold just this rank's peers, one from each site.
         compression: Uploads can be compressed to "bf16", or to "int8" with error feedback. Sums are
             not compressed, so int8 sends a quarter of the uncompressed bytes on two ranks, half on
             four, and five eighths on more.
         bucket_bytes: At most this many bytes are sent to a rank at once.
         overlap: A sync runs in the background for this many steps, which must be at most
-            `sync_every`. This needs a process group with gloo, and your own collectives may run at
-            the same time. SCAFFOLD, FedDyn, FedCM, FAFED, q-FedAvg and the minibatch baselines are
-            refused, because they need the server's answer to begin a round. A subclass that
-            overrides `start`, `begin` or `broadcast` is refused too, unless it sets
-            ``can_overlap = True``.
+            `sync_every`. The sync goes by gloo, and your own collectives may run at the same time.
+            SCAFFOLD, FedDyn, FedCM, FAFED, q-FedAvg and the minibatch baselines are refused,
+            because they need the server's answer to begin a round. A subclass that overrides
+            `start`, `begin` or `broadcast` is refused too, unless it sets ``can_overlap = True``.
         timeout: A sync fails after a rank has been silent for this many seconds. A transfer that is
             making progress may take longer, except with NCCL, where each bucket must arrive within
             the timeout. Allow for the longest time that one rank is busy alone, as in an
             evaluation. The default is the process group's timeout, or 60 with a lighthouse.
         lighthouse: This is the "host:port" of a torchft lighthouse, the service that tracks which
-            sites are alive. Each process is then a site that may join late, die or come back, and
-            no process group is used. SCAFFOLD, FedDyn, FedVARP and DES-LOC need a fixed set of
-            workers, and are refused. Unless the lighthouse is on loopback, every site needs the
-            same secret in the environment variable ``FEWSYNC_SECRET``. Only sites with the secret
-            can join, but the traffic is not encrypted.
+            sites are alive. Each site is then launched by itself, and may join late, die or come
+            back. SCAFFOLD, FedDyn, FedVARP and DES-LOC need a fixed set of workers, and are
+            refused. Unless the lighthouse is on loopback, every site needs the same secret in the
+            environment variable ``FEWSYNC_SECRET``. Only sites with the secret can join, but the
+            traffic is not encrypted.
+        site: This is the site's name in `stats` and in the log. The default is "rank 0" or "site 0"
+            and so on, or the site's address under a `lighthouse`.
         personal: These shell patterns select names in the state dict, as for `simulate`. Each rank
             trains and keeps its own copy of the matching parameters and buffers, and never sends
             them.
@@ -156,8 +165,9 @@ class LocalOptimizer(Optimizer):
             explains why.
 
     Raises:
-        InputError: If the ranks differ in their models or settings, if the model is sharded, or
-            if `srun` or `mpirun` started several processes and they have no process group.
+        InputError: If the ranks differ in their models or settings, if the sites or `group` do not
+            fit one another, or if `srun` or `mpirun` started several processes and they have no
+            process group.
 
     Examples:
         >>> import torch, fewsync
@@ -359,7 +369,8 @@ class LocalOptimizer(Optimizer):
 
         `syncs` counts the syncs. `bytes_sent` is the size of this rank's uploads after
         compression, as `simulate` counts them. `seconds_waiting` is the time for which syncs held
-        up training: the wait for slower ranks, the transfer and the server's step.
+        up training: the wait for slower ranks, the transfer and the server's step. `sites` names
+        the sites whose updates were in the latest sync.
         """
         if self._loaded is not None:
             return SyncStats(**self._loaded["stats"])
@@ -482,7 +493,7 @@ class LocalOptimizer(Optimizer):
         """Gives the model the weights of the last sync, for the duration of a `with` block.
 
         All ranks share those weights. Use this to evaluate or save in the middle of a round.
-        Nothing is sent, so a single rank may call it alone. Under `overlap`, the weights are those
+        Nothing is sent, so a single site may call it alone. Under `overlap`, the weights are those
         of the last sync whose result has been applied.
 
         Yields:
@@ -525,9 +536,9 @@ class LocalOptimizer(Optimizer):
         to itself, which is any optimizer state that is not averaged, and whatever compression has
         left unsent.
 
-        You may save all ranks under one key with `torch.distributed.checkpoint`. That stores only
-        one rank's model, so in the middle of a round this state also holds the rank's own weights
-        and buffers.
+        You may save all ranks under one key with `torch.distributed.checkpoint`, and each site then
+        gets its own state back. That library stores each of the model's tensors only once, so this
+        state also holds the rank's own weights and buffers where they may differ.
 
         Examples:
             >>> import torch, fewsync
@@ -570,6 +581,8 @@ class LocalOptimizer(Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resumes from a saved state. You may load the model's weights before or after this call.
 
+        Every rank of a site must call this, since they exchange values if their number has changed.
+
         Args:
             state_dict: This is the result of `state_dict`, either as it was returned or as
                 `torch.distributed.checkpoint` loaded it.
@@ -582,7 +595,7 @@ class LocalOptimizer(Optimizer):
         saved = checkpoints.unpacked(state_dict)
         state = self._restored(saved.states)
         own, weights = state["own"], state["weights"] if saved.is_merged else {}
-        # A site that the checkpoint lacks has read the first site's state, and takes what is shared.
+        # A site that the checkpoint lacks has read the first site's, and takes what is shared.
         is_new_site = saved.is_merged and own["site"]["number"] != self._topology.number
         if is_new_site and own["training"]:
             resharding.drop_entries(own, "worker/memory/", "memory/", "residuals/")

@@ -114,7 +114,7 @@ def resharded(
                 whole = _gathered(value, pieces, start, start + cut.size, site)
             else:
                 whole = value.reshape(-1)[start : start + cut.size]
-            kept.append(whole[cut.index(shard, whole.device)].clone())
+            kept.append(whole[cut.selector(shard, whole.device)].clone())
             start += cut.size
         return torch.cat(kept)
 
@@ -191,7 +191,13 @@ def _spread(piece: Mapping[str, Any]) -> Spread:
     return Spread(piece["values"], tuple(Cut(*cut) for cut in piece[_CUTS]), piece["shard"])
 
 
-def _mapped(tree: Any, function: Callable[[Path, Any], Any], path: Path = ()) -> Any:
-    if isinstance(tree, dict) and not _is_piece(tree):
-        return {key: _mapped(value, function, (*path, key)) for key, value in tree.items()}
-    return function(path, tree)
+def _mapped(
+    tree: dict[str, Any], function: Callable[[Path, Any], Any], path: Path = ()
+) -> dict[str, Any]:
+    """Returns a copy of the nested dicts, in which `function` has replaced each other value."""
+    return {
+        key: _mapped(value, function, (*path, key))
+        if isinstance(value, dict) and not _is_piece(value)
+        else function((*path, key), value)
+        for key, value in tree.items()
+    }

@@ -46,7 +46,7 @@ class Cut(NamedTuple):
         start, stop = max(start, 0), min(stop, self.size)
         return self._replace(size=stop - start, phase=(self.phase + start) % self.period)
 
-    def index(self, shard: int, device: torch.device) -> slice | Tensor:
+    def selector(self, shard: int, device: torch.device) -> slice | Tensor:
         """Returns the index that selects the values of `shard`."""
         low, high = self.bounds[shard : shard + 2]
         if self.phase + self.size <= self.period:
@@ -58,7 +58,7 @@ class Cut(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Spread:
-    """One shard of a flat vector. `local` holds the shard's values, in their order in the vector."""
+    """One shard of a flat vector. `local` holds the shard's values, in the vector's order."""
 
     local: Tensor
     cuts: tuple[Cut, ...]
@@ -100,13 +100,15 @@ class Spread:
     def select(self, whole: Tensor, shard: int) -> Tensor:
         """Returns a copy of the values that `shard` holds of the vector `whole`."""
         parts = zip(self.cuts, whole.split([cut.size for cut in self.cuts]), strict=True)
-        return torch.cat([whole[:0], *(part[cut.index(shard, part.device)] for cut, part in parts)])
+        return torch.cat(
+            [whole[:0], *(part[cut.selector(shard, part.device)] for cut, part in parts)]
+        )
 
     def place(self, values: Tensor, shard: int, whole: Tensor) -> None:
         """Writes the `values` of `shard` into the vector `whole`, which undoes `select`."""
         pieces = values.split([cut.held(shard) for cut in self.cuts])
         for cut, start, piece in zip(self.cuts, self.starts, pieces, strict=False):
-            whole[start : start + cut.size][cut.index(shard, whole.device)] = piece
+            whole[start : start + cut.size][cut.selector(shard, whole.device)] = piece
 
 
 class Shards:

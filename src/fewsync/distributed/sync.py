@@ -198,7 +198,7 @@ def synchronise(
 def add_up(
     site: Site, peers: Transport, all_reduce: AllReduce, tensors: State, residuals: State | None
 ) -> int:
-    """Replaces `tensors` with their sums over the sites, and returns the bytes of this rank's share."""
+    """Replaces `tensors` with their sums over the sites, and returns this rank's bytes."""
     # The share of a sharded tensor is a copy, so large tensors take turns.
     turns = [{name: tensor} for name, tensor in tensors.items() if tensor.nbytes > SMALL]
     turns.append({name: tensor for name, tensor in tensors.items() if tensor.nbytes <= SMALL})

@@ -137,9 +137,9 @@ def _peers(everyone: list[Any], own: int, seen: list[Any], names: tuple[Any, ...
     peers = {each: rank for rank, (each, at, *_) in enumerate(everyone) if at == place}
     if len(peers) < len(sites) or any(each != sites for each in seen):
         raise InputError(
-            f"group does not fit the sites {[list(each) for each in sites]}. The first ranks of all "
-            "sites must share a group, and so must their second ranks, and so on. With a mesh whose "
-            'dimensions are ("peers", "site"), pass mesh.get_group("peers").'
+            f"group does not fit the sites {[list(each) for each in sites]}. The first ranks of "
+            "all sites must share a group, and so must their second ranks, and so on. With a mesh "
+            'whose dimensions are ("peers", "site"), pass mesh.get_group("peers").'
         )
     if len(set(names)) > 1:
         raise InputError(f"The ranks {list(site)} are one site, but have the names {list(names)}.")

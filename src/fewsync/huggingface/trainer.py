@@ -173,7 +173,7 @@ class Trainer(transformers.Trainer):
         self._active_optimizer: LocalOptimizer | None = None
         self._check_local_steps()
         self._site_group = self._new_site_group(ranks_per_site, lighthouse is not None)
-        if self._is_sharded():
+        if self.model is not None and self._is_sharded():
             self.model.register_load_state_dict_pre_hook(fsdp.shard_on_load)
 
     def _is_sharded(self) -> bool:
@@ -184,18 +184,13 @@ class Trainer(transformers.Trainer):
     def _new_site_group(self, size: int | None, is_one_site: bool) -> Any:
         """Returns the process group for DistributedDataParallel, or None if there is to be none."""
         size, ranks = checked("ranks_per_site", size, Count | None), self.accelerator.num_processes
-        if self._is_sharded():
-            if size is not None:
-                raise InputError("A sharded model's mesh is its site, so leave out ranks_per_site.")
-            return None
-        size = size or (ranks if is_one_site else 1)
-        if (
-            len(
-                set(self.accelerator.gather(torch.tensor([size], device=self.args.device)).tolist())
-            )
-            > 1
-        ):
-            raise InputError("The ranks must agree on ranks_per_site.")
+        is_sharded = self._is_sharded()
+        given = torch.tensor([[size or 0, is_sharded]], device=self.args.device)
+        if not (self.accelerator.gather(given) == given).all():
+            raise InputError("The ranks must agree on ranks_per_site, and on sharding the model.")
+        if is_sharded and size is not None:
+            raise InputError("A sharded model's mesh is its site, so leave out ranks_per_site.")
+        size = size or (ranks if is_one_site and not is_sharded else 1)
         if ranks % size:
             raise InputError(f"ranks_per_site is {size}, which does not divide the {ranks} ranks.")
         return dist.new_subgroups(size)[0] if size > 1 else None

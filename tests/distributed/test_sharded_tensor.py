@@ -19,6 +19,7 @@ STAY_SHARDED = [
     lambda a, b: a[5:17].view(3, 4).mul(b[5:17].view(3, 4)),
 ]
 OTHERS = [
+    lambda a, b: torch.tensor(a[3:].numpy().cumsum()),
     lambda a, b: a[2:].abs().view(torch.int64).topk(3).indices,
     lambda a, b: a[3:15].view(4, 3).mT @ b[7:19].view(4, 3),
     lambda a, b: a[2:14].view(3, 4).sum(0) + b[1:13].view(4, 3).norm(dim=1),
@@ -68,7 +69,6 @@ def test_every_operation_gives_the_unsharded_result(shard_of, four_ranks):
                 after = torch.stack([each.spread.local for each in sharded])
                 torch.testing.assert_close(after, plain[:, owners == shards.shard])
         for operation in (
-            lambda a: a.numpy(),
             lambda a: a.unsqueeze_(0),
             lambda a: a.view(torch.int8),
         ):

@@ -236,11 +236,11 @@ def test_what_does_not_fit_is_an_error_on_every_rank(four_ranks):
         sharded((model := make_model())[0])
         refused("2.weight is not sharded", sharded(model) if rank < 2 else model)
 
-        class ByNumPy(fewsync.FedAvg):
+        class Reshapes(fewsync.FedAvg):
             def clip(self, g, round):
-                return torch.from_numpy(g.numpy())
+                return g.unsqueeze_(0)[0]
 
-        with pytest.raises(fewsync.InputError, match="ByNumPy turns a vector into a NumPy array"):
-            Run("fsdp", ByNumPy()).train(1)
+        with pytest.raises(fewsync.InputError, match="Reshapes reshapes a vector in place"):
+            Run("fsdp", Reshapes()).train(1)
 
     four_ranks(work)

@@ -16,7 +16,7 @@ here, since it has no placement for a vector that joins the shards of many param
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NoReturn, TypeGuard
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -96,8 +96,11 @@ class Sharded(Tensor):
     def tolist(self) -> Any:
         return self.whole().tolist()
 
-    def numpy(self, *, force: bool = False) -> NoReturn:
-        raise self.refusal("turns a vector into a NumPy array")
+    def numpy(self, *, force: bool = False) -> Any:
+        """Returns a copy of the whole tensor, which is read-only since a change would be lost."""
+        array = self.whole().numpy(force=force)
+        array.flags.writeable = False
+        return array
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.clone()

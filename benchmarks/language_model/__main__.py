@@ -105,7 +105,7 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="such as Tiny Shakespeare")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=DEFAULT_METHODS)
     parser.add_argument("--steps", type=int, default=1152, help="the length of every run")
-    parser.add_argument("--trials", type=int, default=10, help="the trials that tune each method")
+    parser.add_argument("--trials", type=int, default=6, help="the trials that tune each method")
     parser.add_argument("--seeds", type=int, default=3, help="the final runs of each method")
     parser.add_argument("--out", type=Path, default=Path("runs/language-model"))
     arguments = parser.parse_args()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -19,6 +20,7 @@ import fewsync
 from fewsync.algorithms.local_optimizers import AdamWSteps
 
 Setup = tuple[nn.Module, Optimizer, Optimizer]
+OF_THE_SYNC = "sync_every", "compression", "overlap"
 
 
 def adamw(
@@ -131,11 +133,49 @@ def torchft_diloco(
 
 @contextmanager
 def local(algorithm: Callable, model: nn.Module, **settings: object) -> Iterator[Setup]:
-    names = {"sync_every", "compression", "overlap", "fragments"} & set(settings)
-    options = {name: settings.pop(name) for name in names}
+    options = {name: settings.pop(name) for name in OF_THE_SYNC if name in settings}
     optimizer = fewsync.LocalOptimizer(model, algorithm(clip_norm=1.0, **settings), **options)
     yield model, optimizer, optimizer
     optimizer.finish()
+
+
+class Staggered(Optimizer):
+    """Steps one `LocalOptimizer` for each fragment of a model, and spaces their syncs evenly."""
+
+    def __init__(self, model: nn.Module, parts: list[fewsync.LocalOptimizer]) -> None:
+        super().__init__(model.parameters(), {})
+        self.parts = parts
+        self.param_groups = [group for part in parts for group in part.param_groups]
+
+    @property
+    def stats(self) -> SimpleNamespace:
+        return SimpleNamespace(seconds_waiting=sum(p.stats.seconds_waiting for p in self.parts))
+
+    def step(self) -> None:
+        for number, part in enumerate(self.parts):
+            part.step()
+            if part.steps == number * part.sync_every // len(self.parts):
+                part.sync()  # A short first round shifts all the later ones.
+
+
+@contextmanager
+def streaming_diloco(
+    model: nn.Module, fragments: int, server_lr: float, momentum: float, **settings: object
+) -> Iterator[Setup]:
+    """Streaming DiLoCo (Douillard et al., arXiv 2501.18512), on fragments of about equal size."""
+    options = {name: settings.pop(name) for name in OF_THE_SYNC if name in settings}
+    pieces = [nn.ParameterList() for _ in range(fragments)]
+    for parameter in sorted(model.parameters(), key=lambda each: -each.numel()):
+        min(pieces, key=lambda piece: sum(each.numel() for each in piece)).append(parameter)
+    algorithm = fewsync.DiLoCo(server_lr=server_lr, momentum=momentum)
+    parts = [
+        fewsync.LocalOptimizer(piece, algorithm, inner=adamw(piece, **settings), **options)
+        for piece in pieces
+    ]
+    optimizer = clipped(Staggered(model, parts), model)
+    yield model, optimizer, optimizer
+    for part in parts:
+        part.finish()
 
 
 LADDERS = {
@@ -173,7 +213,8 @@ BASELINE, MUON_BASELINE, DILOCO = "DDP with AdamW", "DDP with Muon", "DiLoCo"
 
 def diloco(reference: str | None, **options: object) -> Method:
     start, fixed = RATE | NESTEROV | ADAMW, {"sync_every": 32} | options
-    return Method(partial(local, fewsync.DiLoCo), start, fixed, reference)
+    setup = streaming_diloco if "fragments" in options else partial(local, fewsync.DiLoCo)
+    return Method(setup, start, fixed, reference)
 
 
 # In a timed run, the whole model takes about 20 steps to send. An overlap just covers a message.
@@ -193,14 +234,12 @@ METHODS = {
     ),
     DILOCO: diloco(None),
     "DiLoCo, overlap 24": diloco(DILOCO, overlap=24),
-    "DiLoCo, int8, overlap 6": diloco(DILOCO, compression="int8", overlap=6),
     "DiLoCo, 4 fragments, overlap 6": diloco(DILOCO, fragments=4, overlap=6),
+    "DiLoCo, 4 fragments, int8, overlap 2": diloco(
+        DILOCO, fragments=4, compression="int8", overlap=2
+    ),
     "PyTorch's post-local SGD": Method(post_local_sgd, RATE | ADAMW),
     "torchft's DiLoCo": Method(torchft_diloco, RATE | NESTEROV | ADAMW, reference=DILOCO),
 }
-DEFAULT_METHODS = [
-    name
-    for name, method in METHODS.items()
-    # LocalOptimizer has no fragments yet, and torchft is an optional dependency.
-    if "fragments" not in method.fixed and method.setup is not torchft_diloco
-]
+DEFAULT_METHODS = list(METHODS)[:-2]
+"""The last two methods are other libraries', and run only if `--methods` names them."""

@@ -2,23 +2,19 @@
 
 import json
 import os
-import runpy
 import sys
 import time
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
 
 from benchmarks.language_model.methods import METHODS
+from examples import char_transformer as example
 from fewsync import LocalOptimizer
 
-# It is loaded by its path, since an installed package named `examples` would hide the folder.
-_EXAMPLE = Path(__file__).parents[2] / "examples" / "char_transformer.py"
-example = SimpleNamespace(**runpy.run_path(str(_EXAMPLE)))
 read_text = cache(example.read_text)
 
 PACE = 0.04

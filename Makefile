@@ -25,7 +25,7 @@ docs: .venv/.docs
 
 # Flower, torchft and transformers need newer releases of some of these, so they are left out.
 oldest:
-	$(INSTALL) --versions lowest .venv-oldest test datasets privacy tensorboard
+	@$(INSTALL) --versions lowest .venv-oldest test datasets privacy tensorboard
 	.venv-oldest/bin/pytest -q --numprocesses 2 -m "not slow"
 
 benchmark: .venv/.development
@@ -38,13 +38,13 @@ gpu: .venv/.development
 		--workloads many-small paper-resnet18 --out runs/gpu
 
 .venv/.package: pyproject.toml constraints.txt
-	$(INSTALL) .venv
-	touch $@
+	@$(INSTALL) .venv
+	@touch $@
 
 .venv/.development: pyproject.toml constraints.txt
-	$(INSTALL) .venv dev docs datasets deploy flower privacy tensorboard torchft transformers
-	touch $@ .venv/.package .venv/.docs
+	@$(INSTALL) .venv dev docs datasets deploy flower privacy tensorboard torchft transformers
+	@touch $@ .venv/.package .venv/.docs
 
 .venv/.docs: pyproject.toml constraints.txt
-	$(INSTALL) .venv docs
-	touch $@ .venv/.package
+	@$(INSTALL) .venv docs
+	@touch $@ .venv/.package

@@ -12,7 +12,7 @@ from pathlib import Path
 OLDEST = (3, 11)
 UNPINNED = (3, 15)  # From this Python on, constraints.txt has no wheels.
 
-DOWNLOADS = "About to download torch and the other dependencies into {folder}."
+DOWNLOADS = "About to download torch and the other dependencies into {folder}. This takes minutes."
 CUDA_BUILD = """\
 On Linux, PyPI's torch is the CUDA build: some 3 GB to download, and 6 GB on disk.
 For the smaller CPU build, press Ctrl-C, set PIP_EXTRA_INDEX_URL to the CPU index that
@@ -85,12 +85,12 @@ def main():
 
     if any(folder.glob("lib/*/site-packages/torch-*.dist-info")):
         print(f"Bringing the packages in {folder} up to date.", flush=True)
-        options.append("--quiet")
     else:
         print(DOWNLOADS.format(folder=folder), flush=True)
         if sys.platform == "linux":
             print(CUDA_BUILD.format(goal=arguments.goal), flush=True)
-    if subprocess.run([python, "-m", "pip", "install", *options]).returncode:
+    quiet = "--quiet", "--disable-pip-version-check"  # Errors are still shown.
+    if subprocess.run([python, "-m", "pip", "install", *quiet, *options]).returncode:
         sys.exit(f"The install did not finish. To carry on, run make {arguments.goal} again.")
 
 

@@ -60,8 +60,7 @@ def test_rows_add_up_in_order(compression, size, monkeypatch):
     monkeypatch.setattr(compress, "slab_length", lambda *_: 512)
     uplink = Uplink(compression)
     rows = torch.stack([uplink.codec.encode(random(size, seed), "x", {}) for seed in range(3)])
-    total = uplink.sum_rows(rows, torch.float64)
-    assert len(total) == 256 * math.ceil(size / 256)
+    total = uplink.codec.decode_sum(rows, torch.empty(256 * math.ceil(size / 256)).double())
     assert torch.equal(total, sum(uplink.codec.decode(own).double() for own in rows))
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NoReturn
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -62,6 +63,8 @@ class LocalClient:
         self.steps = 0
         # This is the algorithm's memory after the last round whose update the server used.
         self._memory: State | None = None
+        # The round's working copy of that memory, and the tensors that the next copy may reuse.
+        self._working, self._spare = WeakValueDictionary[str, Tensor](), dict[str, Tensor]()
         self._own_buffers: State = {}
         self._round_facts: State = {}
 
@@ -69,7 +72,7 @@ class LocalClient:
         """Starts a round from the server's model, with the memory that `remember` last kept."""
         x, y = server.x, self.weights.y
         vars(self).pop("_client", None)  # Free the last round's state before making the next.
-        memory = self.algorithm.init_memory(x) if self._memory is None else copied(self._memory)
+        memory = self.algorithm.init_memory(x) if self._memory is None else self._working_copy()
         if "full_loss" in self.algorithm.asks_for:
             self.set_model(starting_weights(self.algorithm, x, memory), server.buffers)
         self._round_facts = self.facts.of_round(self.model, x)
@@ -78,6 +81,14 @@ class LocalClient:
         self.steps = 0
         self.set_model(y, server.buffers)
         self._own_buffers = cloned(self._personal_buffers())
+
+    def _working_copy(self) -> State:
+        # On a CPU, filling a new tensor costs several times as much as overwriting an old one.
+        memory, spare = self._memory or {}, self._spare
+        copy = copied({name: value for name, value in memory.items() if name not in spare})
+        copy = {n: spare.pop(n).copy_(v) if n in spare else copy[n] for n, v in memory.items()}
+        self._working = WeakValueDictionary(copy)
+        return copy
 
     def shared_weights(self, server: Server) -> Tensor:
         """Returns the weights of the last sync, with this rank's personal weights of that time."""
@@ -138,8 +149,13 @@ class LocalClient:
         return LocalResult({}, {}, None)
 
     def remember(self, memory: State) -> None:
-        self._memory = None  # Free the old copy before making the new one.
-        self._memory = copied(memory)
+        """Keeps `memory`. A working copy that was changed in place swaps with the old memory."""
+        old, self._memory = self._memory or {}, None
+        own = {name: value for name, value in memory.items() if value is self._working.get(name)}
+        forms = {name: (value.shape, value.dtype) for name, value in own.items()}
+        self._spare = {n: v for n, v in old.items() if forms.get(n) == (v.shape, v.dtype)}
+        del old  # Free the rest of the old copy before making the new one.
+        self._memory = {n: own[n] if n in own else copied({n: v})[n] for n, v in memory.items()}
 
     def end_round_and_continue(
         self, server: Server, round: Round, following: Round

@@ -224,9 +224,3 @@ class Uplink:
         for name, packed in message.packed.items():
             arrived[name] = self.packings[name].add(packed[None], torch.zeros_like(like[name]))
         return arrived
-
-    def sum_rows(self, rows_by_client: Tensor, dtype: torch.dtype) -> Tensor:
-        """Decodes and sums several clients' rows. The sum includes the last block's padding."""
-        assert self.codec is not None
-        total = rows_by_client.new_empty(rows_by_client.shape[1] * BLOCK, dtype=dtype)
-        return self.codec.decode_sum(rows_by_client, total)

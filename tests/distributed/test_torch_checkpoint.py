@@ -103,7 +103,7 @@ def test_sharded_sites_resume_exactly_in_mid_round(four_ranks, tmp_path):
         for resumed in loaded(build(1), tmp_path), by_rank:
             assert_same_run(resumed.train(2), whole, tolerance=0)
         with pytest.raises(fewsync.InputError, match="holds the shard of"):
-            by_rank.optimizer.load_state_dict(torch.load(tmp_path / f"{rank ^ 1}")[1])
+            by_rank.optimizer.load_state_dict(torch.load(tmp_path / "0")[1])
 
     four_ranks(work)
 

@@ -43,7 +43,10 @@ def launched_group(
                 torch.cuda.set_device(device)
             _join("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
         if group is not None and not isinstance(group, dist.ProcessGroup):
-            raise InputError("group must be a process group that this rank belongs to.")
+            raise InputError(
+                "group must be a process group that this rank belongs to, such as the result of "
+                'mesh.get_group("peers").'
+            )
         if dist.is_initialized():
             return group or dist.group.WORLD
     variable, size = launch_size()

@@ -85,7 +85,8 @@ def unpacked(state_dict: Mapping[str, Any]) -> Saved:
         saved = Saved([state], is_merged=False)
     else:
         raise InputError(
-            "This state is not a LocalOptimizer's. If it is the inner optimizer's, load it there."
+            "This state is not a LocalOptimizer's, or flatten_optimizer_state_dict has dropped a "
+            "part of it. If it is the inner optimizer's, load it there."
         )
     # The script may have edited the groups, and torch may have put names in place of the indices.
     places = iter(range(sum(len(group["params"]) for group in groups)))
@@ -129,6 +130,8 @@ def check_saved(own: Mapping[str, Any], ours: Mapping[str, Any], algorithm: Algo
     for (_, was), (name, now) in zip(own["parameters"], ours["parameters"], strict=False):
         if was != now:
             raise InputError(f"Cannot resume this optimizer: {name} was {was}, and is now {now}.")
+    if 0 < (was := len(own["parameters"])) != (now := len(ours["parameters"])):
+        raise InputError(f"Cannot resume this optimizer: it had {was} parameters, and has {now}.")
     check_same({"personal": None} | own["identity"], identity, "this optimizer")
     training = own["training"]
     if not training or (own["rank"], own["ranks"]) == (rank, ranks):
@@ -141,9 +144,11 @@ def check_saved(own: Mapping[str, Any], ours: Mapping[str, Any], algorithm: Algo
         raise InputError(f"{type(algorithm).__name__} must resume on as many ranks as saved it.")
     mid_round = training["progress"]["steps"] or "flight" in training
     if mid_round and not training.get("from_last_sync"):
+        worker = "site" if own["site"]["layout"] else "rank"
         raise InputError(
-            f"Rank {own['rank']} saved this state in mid-round, where each rank's differs. Resume "
-            "each rank from its own state, on as many ranks as saved it, or call optimizer.sync() "
+            f"{worker.title()} {own['rank']} of {own['ranks']} saved this state in mid-round, "
+            f"where each {worker}'s differs, and this is {worker} {rank} of {ranks}. Resume each "
+            f"from its own state, with as many {worker}s as before, or call optimizer.sync() "
             "before saving."
         )
 

@@ -341,7 +341,8 @@ class LocalOptimizer(Optimizer):
         a `lighthouse`, and on a slower rank under ``sync_every="auto"``. After this call, the
         optimizer makes up the missed steps. You still call ``scheduler.step()`` as usual. Every
         rank must add the same schedulers in the same order. `fewsync.huggingface` adds the
-        scheduler of a `Trainer`, and any scheduler that an `Accelerator` prepares.
+        scheduler of a `Trainer`, and any scheduler that an `Accelerator` prepares. As with any
+        optimizer, a checkpoint must hold the scheduler's own state dict too.
 
         Args:
             scheduler: This scheduler was made for this optimizer, or for its `inner` optimizer.
@@ -532,9 +533,9 @@ class LocalOptimizer(Optimizer):
 
         If each rank saves both at the same step, resuming is exact, even in the middle of a round.
         Under `overlap`, this call waits for any running sync, and saves its sums. Just after a
-        blocking sync, all ranks can resume from rank 0's state. They then lose what each rank keeps
-        to itself, which is any optimizer state that is not averaged, and whatever compression has
-        left unsent.
+        blocking sync, all ranks can resume from rank 0's state or, if the model is sharded, from
+        that of their peer at the first site. They then lose what each rank keeps to itself, which
+        is any optimizer state that is not averaged, and whatever compression has left unsent.
 
         You may save all ranks under one key with `torch.distributed.checkpoint`, and each site then
         gets its own state back. That library stores each of the model's tensors only once, so this

@@ -100,6 +100,9 @@ class Parcel(Tensor):
         vars(self).update(copy.deepcopy(vars(other)))
         return self
 
+    def detach(self) -> "Parcel":
+        return self  # A new tensor would have no states.
+
     def __deepcopy__(self, memo: Any) -> "Parcel":
         return Parcel.of([], self.address).copy_(self)
 

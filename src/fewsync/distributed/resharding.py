@@ -48,12 +48,14 @@ def stored(state: dict[str, Any], site: Site) -> dict[str, Any]:
 
 def revived(state: dict[str, Any], site: Site, device: torch.device) -> dict[str, Any]:
     """Undoes `stored`, on a site with the same layout as the one that saved `state`."""
-    if (rank := state["own"]["site"]["rank"]) != site.rank:
-        if site.mesh is not None:
+    saver = state["own"]["site"]["rank"]
+    for rank, other in enumerate(site.transport.gather(saver) if site.mesh is not None else ()):
+        if other != rank:
             raise InputError(
-                f"This state holds the shard of the site's rank {rank}, and this is its rank "
-                f"{site.rank}. Save one for each rank, or use torch.distributed.checkpoint."
+                f"The state that the site's rank {rank} was given holds the shard of its rank "
+                f"{other}. Save one for each rank, or use torch.distributed.checkpoint."
             )
+    if saver != site.rank:
         drop_entries(state["own"], "residuals/")  # They belong to another share.
 
     def tensor(path: Path, value: Any) -> Any:

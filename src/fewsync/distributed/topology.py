@@ -72,8 +72,8 @@ def connect(
 
     layout = f"{inside.size} whole copies" if inside.size > 1 else ""
     if mesh is not None:
-        layout = f"a mesh of shape {list(mesh.shape)} that shards the axes "
-        layout += _runs([fsdp.sharded_axes(tensor) for tensor in tensors])
+        layout = f"shards on a mesh of shape {list(mesh.shape)} ("
+        layout += _runs([fsdp.sharded_axes(tensor) for tensor in tensors]) + ")"
     shards, names, ranks = zip(
         *inside.gather([fsdp.shard_index(tensors[0]) if tensors else 0, name, _global_rank()]),
         strict=True,
@@ -130,9 +130,10 @@ def _peers(everyone: list[Any], own: int, seen: list[Any], names: tuple[Any, ...
     if len(sites) == 1 and len(everyone) > 1:
         raise InputError(
             f"The model already averages its gradients over the ranks {list(site)} at every step, "
-            "and group has no other ranks, so there would be no local steps. Give "
-            "DistributedDataParallel or fully_shard only one site's ranks, which under HSDP "
-            "include the replicas. As group, pass one rank from each site."
+            "and group has no other ranks, so there would be no local steps. If those ranks are "
+            'one site, pass one rank from each site as group, as in mesh.get_group("peers"). If '
+            "they are all the sites, give DistributedDataParallel or fully_shard only one site's "
+            "ranks, which under HSDP include the replicas."
         )
     peers = {each: rank for rank, (each, at, *_) in enumerate(everyone) if at == place}
     if len(peers) < len(sites) or any(each != sites for each in seen):
@@ -172,5 +173,7 @@ def _global_rank() -> int:
 
 
 def _runs(axes: list[list[int | None]]) -> str:
-    """Describes every parameter's sharded axes briefly, as in "[0] × 12, [1] × 1"."""
-    return ", ".join(f"{each} × {len(list(run))}" for each, run in groupby(axes))
+    """Describes every parameter's sharded axes briefly, in the parameters' order."""
+    return ", ".join(
+        f"{len(list(run))} parameters split along the axes {each}" for each, run in groupby(axes)
+    )

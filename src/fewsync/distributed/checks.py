@@ -54,7 +54,7 @@ def check_same_trainable(model: nn.Module, known: Mapping[str, nn.Parameter]) ->
             f"{changes[0]} after the LocalOptimizer was made. To change which parameters train, "
             "call finish(), make the change, and make a new LocalOptimizer. With a Trainer, make "
             "the change between two calls of train(). To change a parameter's values, assign to "
-            "its data."
+            "its data. If you shard the model, do so before you make any optimizer."
         )
 
 

@@ -202,9 +202,11 @@ class Method:
     """The method that shows what one feature costs, by lacking that feature."""
 
 
-RATE = {"lr": 0.004}
-ADAMW = {"beta1": 0.9, "weight_decay": 0.0, "beta2": 0.99}
-MUON = {"muon_momentum": 0.95, "adamw_scale": 1.0} | ADAMW
+# All methods start from the inner settings that suit DDP on the validation text, and tune the rate
+# and the momentum first.
+RATE, MUON_RATE = {"lr": 0.004, "beta1": 0.7}, {"lr": 0.004, "muon_momentum": 0.9}
+ADAMW = {"weight_decay": 0.0, "beta2": 0.99}
+MUON = {"adamw_scale": 1.0, "beta1": 0.7} | ADAMW
 NESTEROV = {"server_lr": 0.7, "momentum": 0.5}
 FEEDBACK = {"server_lr": 1.0, "retain": 0.75, "error_decay": 1.0}
 SPARSE = {"sync_every": 8, "density": 88 / 4096}
@@ -220,9 +222,9 @@ def diloco(reference: str | None, **options: object) -> Method:
 # In a timed run, the whole model takes about 20 steps to send. An overlap just covers a message.
 METHODS = {
     BASELINE: Method(data_parallel, RATE | ADAMW),
-    MUON_BASELINE: Method(data_parallel_muon, RATE | MUON),
+    MUON_BASELINE: Method(data_parallel_muon, MUON_RATE | MUON),
     "SparseLoCo with Muon": Method(
-        partial(local, SparseMuon), RATE | FEEDBACK | MUON, SPARSE, MUON_BASELINE
+        partial(local, SparseMuon), MUON_RATE | FEEDBACK | MUON, SPARSE, MUON_BASELINE
     ),
     "SparseLoCo": Method(partial(local, fewsync.SparseLoCo), RATE | FEEDBACK | ADAMW, SPARSE),
     "Local Adam, int8": Method(

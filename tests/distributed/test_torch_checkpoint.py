@@ -103,7 +103,7 @@ def test_sharded_sites_resume_exactly_in_mid_round(four_ranks, tmp_path):
         for resumed in loaded(build(1), tmp_path), by_rank:
             assert_same_run(resumed.train(2), whole, tolerance=0)
         with pytest.raises(fewsync.InputError, match="holds the shard of"):
-            by_rank.optimizer.load_state_dict(torch.load(tmp_path / "0")[1])
+            by_rank.optimizer.load_state_dict(torch.load(tmp_path / f"{rank // 2 * 2}")[1])
 
     four_ranks(work)
 
@@ -186,7 +186,7 @@ def test_fewer_ranks_resume_from_a_sync_but_not_from_mid_round(two_ranks, tmp_pa
         return parts["model"]
 
     expected = two_ranks(work)[0]
-    with pytest.raises(fewsync.InputError, match="on as many ranks"):
+    with pytest.raises(fewsync.InputError, match="with as many ranks"):
         dcp.load(build(), checkpoint_id=tmp_path / "mid-round")
     dcp.load(alone := build(), checkpoint_id=tmp_path / "synced")
     assert alone["optimizer"].steps == 3

@@ -44,7 +44,8 @@ def _largest_places(chunks: Tensor, k: int) -> Tensor:
     """Returns the indices of each chunk's `k` largest magnitudes. NaN counts as the largest."""
     # A magnitude's bits are in the same order as its value, and integers compare faster.
     keys = chunks.abs().view(_INTEGERS[chunks.dtype.itemsize])
-    if not keys.is_cpu:
+    # An engine's trace, which is a torch function mode, cannot record NumPy's work.
+    if not keys.is_cpu or torch.overrides.has_torch_function((keys,)):
         return keys.topk(k, sorted=False).indices
     # On a CPU, `topk` takes several times as long as finding the k-th largest and comparing.
     rows, n = keys.reshape(-1, keys.shape[-1]), keys.shape[-1]

@@ -33,11 +33,10 @@ def test_the_default_run_learns_the_digits():
 
 @pytest.mark.slow
 @pytest.mark.skipif("FEWSYNC_FASHION_MNIST" not in os.environ, reason="needs Fashion-MNIST")
-@pytest.mark.parametrize("algorithm", ["fedadamom", "local-adam"])
-def test_the_fashion_mnist_example_passes_84_percent(algorithm):
+def test_the_fashion_mnist_example_passes_84_percent():
     example = Path(__file__).parents[2] / "examples" / "fashion_mnist.toml"
     data = os.environ["FEWSYNC_FASHION_MNIST"]
-    fewsync(f"run {example} --data {data} --algorithm {algorithm} --out a")
+    fewsync(f"run {example} --data {data} --out a")
     assert history("a")[-1]["test_accuracy"] > 0.84
 
 

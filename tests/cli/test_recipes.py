@@ -14,8 +14,9 @@ def test_each_recipe_runs_a_round(name, tmp_path):
     settings = RECIPES[name].settings
     path = write_tiny(settings["dataset"], tmp_path)
     clients = "--clients 2" if "clients" in settings else ""
-    # The sweeps' ResNet-18 is that of cifar-10-moderate-0.3, and building one takes a while.
-    model = "--model linear" if name.startswith("sweep") else ""
+    # Building a ResNet-18 takes a while, so only one recipe of each data set does so.
+    is_repeat = settings.get("model") == "resnet18" and not name.endswith("moderate-0.3")
+    model = "--model linear" if is_repeat else ""
     small = "--set local_steps=1 --set batch_size=1 --set engine=loop --set evaluate_test=false"
     method = next(iter(settings["methods"]))
     flags = f"--algorithm {method} {clients} --clients-per-round 1 --rounds 1 {small}"

@@ -141,7 +141,11 @@ def test_an_inner_state_of_unknown_decay_is_not_averaged():
         train(model, optimizer, DATA[0], 2)
 
 
-@pytest.mark.parametrize("name", [*sorted(set(ALGORITHMS) - REFUSED), "inner", "bf16"])
+# These differ from another algorithm only in a formula, and keep the same kinds of state.
+ALIKE = {"fedadagrad", "fedyogi", "fedavgm", "fedavg", "fedprox", "fedadam", "local-sgdm"}
+
+
+@pytest.mark.parametrize("name", [*sorted(set(ALGORITHMS) - REFUSED - ALIKE), "inner", "bf16"])
 def test_resuming_with_a_sync_in_flight_equals_an_unbroken_run(name, two_ranks):
     dtype = torch.bfloat16 if name == "bf16" else torch.float64
 

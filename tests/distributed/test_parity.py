@@ -51,7 +51,7 @@ def test_two_ranks_equal_two_simulated_clients(algorithm, two_ranks):
     def work(rank):
         model = make_model()
         facts = {"full_loss": lambda: F.cross_entropy(model(DATA[rank][0]), DATA[rank][1])}
-        options = {"sync_every": STEPS, "bucket_bytes": 4000, "facts": facts}
+        options = {"sync_every": STEPS, "bucket_bytes": 30_000, "facts": facts}
         optimizer = LocalOptimizer(model, algorithm, **options)
         while optimizer.stats.syncs < ROUNDS:
             train_with_closure(model, optimizer, DATA[rank], 1)

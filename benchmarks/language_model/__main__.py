@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from benchmarks.language_model.methods import BASELINE, DEFAULT_METHODS, LADDERS, METHODS
+from benchmarks.language_model.methods import BASELINE, LADDERS, METHODS
 from benchmarks.language_model.runs import Runs
 from benchmarks.language_model.search import search
 
@@ -103,7 +103,7 @@ def print_row(cells: Sequence[str]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("text", type=Path, help="such as Tiny Shakespeare")
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=DEFAULT_METHODS)
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--steps", type=int, default=1152, help="the length of every run")
     parser.add_argument("--trials", type=int, default=6, help="the trials that tune each method")
     parser.add_argument("--seeds", type=int, default=3, help="the final runs of each method")

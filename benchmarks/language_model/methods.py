@@ -243,5 +243,3 @@ METHODS = {
     "PyTorch's post-local SGD": Method(post_local_sgd, RATE | ADAMW),
     "torchft's DiLoCo": Method(torchft_diloco, RATE | NESTEROV | ADAMW, reference=DILOCO),
 }
-DEFAULT_METHODS = list(METHODS)[:-2]
-"""The last two methods are other libraries', and run only if `--methods` names them."""

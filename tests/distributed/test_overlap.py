@@ -101,6 +101,39 @@ def test_it_equals_an_independent_loop_whatever_the_timing(method, overlap, wrap
     torch.testing.assert_close(first, by_hand(method, overlap), rtol=0, atol=1e-9)
 
 
+def test_staggered_fragments_equal_a_loop_over_their_slices(two_ranks):
+    """The manual's way to do Streaming DiLoCo. The two fragments' syncs are in flight together."""
+    lag = 3
+
+    def work(rank):
+        model = make_mlp()
+        options = {"sync_every": WINDOW, "overlap": lag}
+        parts = [LocalOptimizer(model[i], fewsync.FedAvg(lr=LR), **options) for i in (0, -1)]
+        for step in range(1, STEPS + 1):
+            model.zero_grad()
+            F.cross_entropy(model(DATA[rank][0]), DATA[rank][1]).backward()
+            for number, part in enumerate(parts):
+                part.step()
+                if step == 2 * number:
+                    part.sync()
+        for part in parts:
+            part.finish()
+        return flat(model)
+
+    y, shifts = flat(make_mlp()).repeat(2, 1), {}
+    cut = len(flat(make_mlp()[0]))
+    for step in range(1, STEPS + 1):
+        y -= LR * torch.stack([gradient(y[rank], rank) for rank in range(2)])
+        for offset, own in (0, y[:, :cut]), (2, y[:, cut:]):
+            own += shifts.pop((offset, step), 0)
+            if step == offset:
+                own[:] = own.mean(0)
+            elif step % WINDOW == offset:
+                shifts[offset, step + lag] = own.mean(0) - own
+    for found in two_ranks(work):
+        torch.testing.assert_close(found, y.mean(0), rtol=0, atol=1e-9)
+
+
 REFUSED = {"scaffold", "feddyn", "fedcm", "fafed", "moon"} | {n for n in ALGORITHMS if "mini" in n}
 REFUSED |= {"qfedavg", "fedmuon", "fedadamw"}
 

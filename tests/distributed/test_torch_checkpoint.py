@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+import torch.nn.functional as F
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
@@ -85,6 +86,47 @@ def loaded(run, folder):
     dcp.load({"model": weights, "optimizer": state}, checkpoint_id=folder)
     set_state_dict(run.model, run.optimizer, model_state_dict=weights, optim_state_dict=state)
     return run
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_list_of_optimizers_gives_each_its_own_state(wrapped, two_ranks, tmp_path):
+    def build(seed):
+        model, optimizers = make_mlp(torch.nn.Linear(4, 4), width=4, seed=seed), []
+        for part in (layer for layer in model if isinstance(layer, torch.nn.Linear)):
+            groups = [{"params": [part.weight]}, {"params": [part.bias], "lr": 0.1}]
+            inner = torch.optim.AdamW(groups) if wrapped else None
+            options = {"sync_every": 3, "overlap": 1, "inner": inner}
+            optimizers.append(LocalOptimizer(part, fewsync.DiLoCo(), **options))
+        return model, optimizers
+
+    def work(rank):
+        def advance(model, optimizers, steps):
+            for step in steps:
+                model.zero_grad()
+                F.cross_entropy(model(DATA[rank][0]), DATA[rank][1]).backward()
+                for number, optimizer in enumerate(optimizers):
+                    optimizer.step()
+                    if step == number:
+                        optimizer.sync()
+
+        def state_of(run):
+            model, optimizers = get_state_dict(*run)
+            return {"model_state_dict": model, "optim_state_dict": optimizers}
+
+        whole, resumed = build(0), build(1)
+        advance(*whole, range(1, 6))
+        dcp.save(state_of(whole), checkpoint_id=tmp_path)
+        dcp.load(state := state_of(resumed), checkpoint_id=tmp_path)
+        with pytest.raises(fewsync.InputError, match="joins those of 3 LocalOptimizers"):
+            set_state_dict(*build(2), **state)
+        set_state_dict(*resumed, **state)
+        for run in whole, resumed:
+            advance(*run, range(6, 11))
+            for optimizer in run[1]:
+                optimizer.finish()
+        assert_same_model(resumed[0], whole[0], tolerance=0)
+
+    two_ranks(work)
 
 
 def test_sharded_sites_resume_exactly_in_mid_round(four_ranks, tmp_path):

@@ -13,6 +13,7 @@ one `Parcel`. That state is a dict with these entries:
 import copy
 from collections import ChainMap
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -58,7 +59,7 @@ def local_weights(model: nn.Module) -> State:
 
 
 def add_own_part(
-    saved: dict[str, Any], own: dict[str, Any], weights: State, topology: Topology
+    saved: dict[str, Any], own: dict[str, Any], weights: State, topology: Topology, maker: object
 ) -> dict[str, Any]:
     """Returns torch's state dict `saved`, with `own` and this rank's own `weights` added."""
     site, (first, *others) = topology.site, saved["param_groups"]
@@ -67,14 +68,33 @@ def add_own_part(
     state = {"own": own, "state": saved["state"], "weights": weights}
     state = resharding.stored(state, site) | {"groups": copy.deepcopy(saved["param_groups"])}
     parcel = Parcel.of([state], Address(topology.number, site.rank, site.size))
+    parcel.maker = maker
     # The parcel's state is the one that is loaded. Sharded state is not stored a second time.
     shown = saved["state"] if site.mesh is None else {}
     return {"state": shown, "param_groups": [first | {"fewsync": parcel}, *others]}
 
 
-def unpacked(state_dict: Mapping[str, Any]) -> Saved:
+def _own_groups(groups: list[dict[str, Any]], maker: object) -> list[dict[str, Any]]:
+    """Returns those of the parameter `groups` that belong to the optimizer `maker`.
+
+    If `set_state_dict` is given several new optimizers, it passes each of them the groups of all.
+    """
+    starts = [at for at, group in enumerate(groups) if "fewsync" in group]
+    if len(starts) <= 1:
+        return groups
+    for start, stop in pairwise([*starts, len(groups)]):
+        if maker is not None and getattr(groups[start]["fewsync"], "maker", None) is maker:
+            return groups[start:stop]
+    raise InputError(
+        f"This state joins those of {len(starts)} LocalOptimizers, and it is not known which is "
+        "this one's. Call get_state_dict with the optimizers that are to resume, and load the "
+        "checkpoint into its result. Otherwise, save each optimizer under a key of its own."
+    )
+
+
+def unpacked(state_dict: Mapping[str, Any], maker: object = None) -> Saved:
     """Undoes `add_own_part`, even after a trip through `torch.distributed.checkpoint`."""
-    groups = [dict(group) for group in state_dict.get("param_groups", [{}])]
+    groups = [dict(group) for group in _own_groups(state_dict.get("param_groups", [{}]), maker)]
     carried = groups[0].pop("fewsync", None)
     if isinstance(carried, Parcel) and carried.was_loaded:
         return Saved(carried.states(), is_merged=True)

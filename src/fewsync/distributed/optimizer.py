@@ -302,6 +302,7 @@ class LocalOptimizer(Optimizer):
         self._driver: Driver | None = None
         self._loaded: dict[str, Any] | None = None
         self._weight_hooks = ExitStack()
+        self._token = object()  # It tells this optimizer's state dict from another's.
         self._has_met_ranks = self._skipped = False
         self._bypass = checks.Bypass(self._inner)
         # An ordered set. It is weak because a scheduler refers back to its optimizer.
@@ -559,7 +560,7 @@ class LocalOptimizer(Optimizer):
             training = self._driver.state_dict()
         weights = checkpoints.local_weights(self._model) if self._has_own_weights() else {}
         own = self._description() | {"training": training}
-        return checkpoints.add_own_part(saved, own, weights, self._topology)
+        return checkpoints.add_own_part(saved, own, weights, self._topology, self._token)
 
     def _has_own_weights(self) -> bool:
         """Returns whether other ranks of this launch may hold other weights. It sends nothing."""
@@ -593,7 +594,7 @@ class LocalOptimizer(Optimizer):
                 in the middle of a round.
         """
         fsdp.reshard(self._model)
-        saved = checkpoints.unpacked(state_dict)
+        saved = checkpoints.unpacked(state_dict, self._token)
         state = self._restored(saved.states)
         own, weights = state["own"], state["weights"] if saved.is_merged else {}
         # A site that the checkpoint lacks has read the first site's, and takes what is shared.

@@ -43,6 +43,8 @@ class Parcel(Tensor):
     """An empty tensor that holds the `states` of some ranks. It pickles as a plain dict of them."""
 
     address: Address
+    maker: object = None
+    """Identifies the optimizer that made this parcel, and so the one that a load fills it for."""
     _states: list[Any]
     _bytes: Tensor
     _arrived: dict[int, list[Tensor]] | None = None

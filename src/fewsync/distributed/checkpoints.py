@@ -75,7 +75,7 @@ def add_own_part(
 
 
 def _own_groups(groups: list[dict[str, Any]], maker: object) -> list[dict[str, Any]]:
-    """Returns those of the parameter `groups` that belong to the optimizer `maker`.
+    """Returns those of the parameter `groups` that belong to the optimizer that `maker` identifies.
 
     If `set_state_dict` is given several new optimizers, it passes each of them the groups of all.
     """
@@ -86,9 +86,10 @@ def _own_groups(groups: list[dict[str, Any]], maker: object) -> list[dict[str, A
         if maker is not None and getattr(groups[start]["fewsync"], "maker", None) is maker:
             return groups[start:stop]
     raise InputError(
-        f"This state joins those of {len(starts)} LocalOptimizers, and it is not known which is "
-        "this one's. Call get_state_dict with the optimizers that are to resume, and load the "
-        "checkpoint into its result. Otherwise, save each optimizer under a key of its own."
+        f"This state joins those of {len(starts)} LocalOptimizers, and fewsync cannot tell which "
+        "part belongs to this optimizer. Call get_state_dict with the optimizers that are to "
+        "resume, and load the checkpoint into the state dict that it returns. Or save each "
+        "optimizer under a key of its own."
     )
 
 

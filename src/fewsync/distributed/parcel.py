@@ -44,7 +44,7 @@ class Parcel(Tensor):
 
     address: Address
     maker: object = None
-    """Identifies the optimizer that made this parcel, and so the one that a load fills it for."""
+    """Identifies the optimizer that made this parcel. A loaded state belongs to that optimizer."""
     _states: list[Any]
     _bytes: Tensor
     _arrived: dict[int, list[Tensor]] | None = None

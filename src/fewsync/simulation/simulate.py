@@ -103,6 +103,6 @@ def simulate(given: dict[str, Any]) -> Result:
         at_most(arguments.workers if devices[0].type == "cpu" else "auto"),
         ExitStack() as stack,
     ):
-        # A name for the parts would keep the first round's weights and state in memory.
+        # A variable that held the parts would keep the first round's state in memory.
         run = Run(build_parts(arguments, given.keys(), devices, stack))
         return run.complete(arguments.progress)

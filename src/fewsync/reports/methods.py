@@ -297,7 +297,8 @@ def settings_table(methods: Sequence[Method]) -> ReportTable:
         apart = differing([each.settings for each in (*contenders(methods), method)])
         return {name: method.settings[name] for name in apart if name in method.settings}
 
-    rows = [[Cell("All methods"), Cell(assignments(_shared(contenders(methods))))]]
+    everyone = "All methods" if len(contenders(methods)) == len(methods) else "Unless given below"
+    rows = [[Cell(everyone), Cell(assignments(_shared(contenders(methods))))]]
     if any(map(own, methods)):
         rows += [[Cell(method.name), Cell(assignments(own(method)))] for method in methods]
     return ReportTable("settings", "Settings", ["Method", "Settings"], rows, text_columns=2)

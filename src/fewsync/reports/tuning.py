@@ -105,8 +105,10 @@ def tuning_tables(runs: Sequence[StoredRun]) -> Tuned:
         if is_confirmed := any(trial.confirmed is not None for _, trial in trials):
             scores.append(metric.titled("Confirmed"))
             notes.append(
-                'The best trials were run again, for longer and on other seeds. "Confirmed" is '
-                "their mean score in those runs, so the winner need not have the best first score."
+                'The best trials were run again on another seed, and "Confirmed" is their score '
+                "in that run. The defaults, or else the trial with the best first score, win "
+                "unless another is clearly better there, so the winner need not have the best "
+                "score in either column."
             )
         rows = [_winner_row(label, search, metric, is_confirmed) for label, search in searches]
         columns = ["Method", "Winner", "At an edge", "Trials", *scores]

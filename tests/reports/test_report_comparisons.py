@@ -134,6 +134,7 @@ def test_references_are_shown_but_do_not_compete(tmp_path, drawn):
     table = (report.page.parent / "tables/results.md").read_text()
     assert "**70.50" in table
     assert "**90.00" not in table
+    assert rows_of(report, "settings")[0]["Method"] == "Unless given below"
     levels = [line for line in drawn["rounds"].axes[0].lines if line.get_marker() == "None"]
     assert [(line.get_ydata()[0], line.is_dashed()) for line in levels] == [(90, True), (30, True)]
     assert list(colours(drawn["bytes"])) == list(colours(drawn["time"])) == ["a", "b"]

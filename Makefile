@@ -33,7 +33,7 @@ benchmark: .venv/.development
 
 gpu: .venv/.development
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch finds no GPU.')"
-	$(BIN)/pytest -q tests/test_cuda.py
+	$(BIN)/pytest -q tests/cuda
 	$(BIN)/python -m benchmarks.speed --device cuda --contenders plain fewsync \
 		--workloads many-small paper-resnet18 --out runs/gpu
 

@@ -6,8 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fewsync
-from fewsync.adapters.batch import CPU
-from fewsync.adapters.randomness import Dropout, draw_mask, draw_masks, forward_seed, halves_of
+from fewsync.adapters.randomness import Dropout, draw_mask, draw_masks, forward_seed
 from tests.support import flat
 
 TOKENS, LENGTH, WIDTH = 11, 6, 8
@@ -134,8 +133,12 @@ def test_attention_with_dropout_is_torchs(options):
 
 
 def test_masks_keep_their_share_and_are_uncorrelated():
-    size, seeds = 200_000, halves_of([forward_seed(0, step) for step in range(4)], CPU)
-    masks = torch.cat([draw_masks(seeds, n, [size], 0.7, torch.float64) for n in (1, 2, 3)])
+    size, seeds, like = (
+        200_000,
+        [forward_seed(0, step) for step in range(4)],
+        torch.empty(0).double(),
+    )
+    masks = torch.cat([draw_masks(seeds, number, [size], 0.7, like) for number in (1, 2, 3)])
     assert masks.unique().tolist() == [0, 1 / 0.7]
     assert (masks.mean(1) - 1).abs().max() < 4.5 * (0.3 / 0.7 / size) ** 0.5
     lagged = torch.stack([masks[0].roll(lag) for lag in (2, 3, 16, 256, 4096, 65536)])

@@ -35,8 +35,8 @@ def make_cnn():
     ).double()
 
 
-def make_transformer(length, dropout=0.1):
+def make_transformer(length):
     """It takes inputs of the shape ``(length, 4)``."""
     torch.manual_seed(0)
-    layer = nn.TransformerEncoderLayer(16, 2, 32, dropout, batch_first=True)
+    layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0, batch_first=True)
     return nn.Sequential(nn.Linear(4, 16), layer, nn.Flatten(), nn.Linear(16 * length, 3)).double()

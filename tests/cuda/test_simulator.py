@@ -10,6 +10,7 @@ from fewsync.algorithms.catalogue import ALGORITHMS
 from fewsync.engines.threads import Threads
 from tests.awkward import PARTS
 from tests.cuda.support import (
+    SIZES,
     gpu_engines,
     make_cnn,
     make_transformer,
@@ -47,7 +48,7 @@ def test_each_option_equals_the_cpu(name):
     assert_same_history(found.history, expected.history)
 
 
-# These parts make tensors of their own on the CPU, so they fail on a GPU in any loop.
+# `Listed` makes a tensor of its own on the CPU, so it fails on a GPU in any loop.
 @pytest.mark.parametrize("name", sorted(PARTS.keys() - {"Listed"}))
 def test_each_awkward_part_equals_the_cpu(name):
     job = {"model": build([name]), "sizes": [6, 6, 11, 8], "rounds": 2}
@@ -60,14 +61,15 @@ def test_augmentation_equals_the_cpu():
     assert_same_model(run(device="cuda", **job).model, run(engine="loop", **job).model, 1e-7)
 
 
-@pytest.mark.parametrize("autocast", [False, True])
-@pytest.mark.parametrize("dropout", [0.0, 0.1])
-@pytest.mark.parametrize("length", [6, 1024])
-@pytest.mark.filterwarnings("error:.*deterministic")
-def test_attention_repeats_bit_for_bit(length, dropout, autocast):
-    job = {"shape": (length, 4), "device": "cuda", "engine": "loop", "autocast": autocast}
-    one, other = (run(model=make_transformer(length, dropout).float(), **job) for _ in range(2))
-    assert_same_model(one.model, other.model, tolerance=0)
+def test_attention_equals_the_cpu():
+    job = {"model": make_transformer(6), "shape": (6, 4)}
+    assert_same_model(run(device="cuda", **job).model, run(engine="loop", **job).model, 1e-7)
+
+
+def test_a_stack_of_convolutions_equals_the_cpu():
+    job = {"model": make_cnn(), "shape": (2, 8, 8), "sizes": SIZES * 3}
+    found = run("fedsam", device="cuda", engine="batched", **job)
+    assert_same_model(found.model, run("fedsam", engine="loop", **job).model, 1e-7)
 
 
 @pytest.mark.parametrize("width", [8, 20_000])

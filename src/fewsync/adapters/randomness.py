@@ -23,8 +23,7 @@ from fewsync.adapters.batch import moved
 from fewsync.core.seeding import Purpose, derive, seed_globals
 from fewsync.core.torch_internals import without_overrides
 
-_MAX_MASKED_KEYS = 256
-"""Over longer sequences, attention's scores would take more of a GPU's memory than all the rest."""
+_SMALL_MASK = 1 << 16
 _ATTENTION_ARGUMENTS = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
 
 MaskSource = Callable[[int, Sequence[int], float, Tensor], Tensor]
@@ -58,30 +57,32 @@ def _int32(value: int) -> int:
     return (value + 2**31) % 2**32 - 2**31
 
 
-def halves_of(seeds: Sequence[int], device: torch.device) -> Tensor:
-    """Returns a row for each of the 64-bit `seeds`, which holds its low and high int32 halves."""
-    return moved(torch.from_numpy(np.array(seeds, np.uint64).view(np.int32)).view(-1, 2), device)
-
-
 def draw_mask(seed: int, number: int, shape: Sequence[int], keep: float, like: Tensor) -> Tensor:
-    return draw_masks(halves_of([seed], like.device), number, shape, keep, like.dtype)[0]
+    return draw_masks([seed], number, shape, keep, like)[0]
 
 
 def draw_masks(
-    halves: Tensor, number: int, shape: Sequence[int], keep: float, dtype: torch.dtype
+    seeds: Sequence[int], number: int, shape: Sequence[int], keep: float, like: Tensor
 ) -> Tensor:
-    """Returns a mask for each seed's `halves`, stacked. Its values are 0 and 1 / `keep`."""
-    counters = torch.arange(math.prod(shape), dtype=torch.int32, device=halves.device)
-    masks: Tensor = is_kept(counters, halves[:, :1], halves[:, 1:], number, keep)
-    return masks.to(dtype).mul_(1 / keep).view(len(halves), *shape)
+    """Returns a mask for each seed, stacked. Its values are 0 and 1 / `keep`."""
+    size, device = math.prod(shape), like.device
+    if like.is_cpu or size <= _SMALL_MASK:
+        halves = moved(torch.from_numpy(np.array(seeds, np.uint64).view(np.int32)), device)
+        counters = torch.arange(size, dtype=torch.int32, device=device)
+        masks: Tensor = is_kept(counters, halves[::2, None], halves[1::2, None], number, keep)
+    else:  # A GPU's own generator makes one pass over a large mask, where the hash makes ten.
+        masks = like.new_empty(len(seeds), size)
+        for seed, mask in zip(seeds, masks, strict=True):
+            generator = torch.Generator(device).manual_seed(derive(seed, number))
+            mask.bernoulli_(keep, generator=generator)
+    return masks.to(like.dtype).mul_(1 / keep).view(len(seeds), *shape)
 
 
 class Dropout(TorchFunctionMode):
     """Takes dropout's masks from `source`, instead of from the global generators.
 
-    This covers `F.dropout`, `F.dropout2d` and the dropout within attention. On a GPU, attention
-    over a long sequence is left to torch's fused kernel, which never stores the scores that a mask
-    would apply to.
+    This covers `F.dropout`, `F.dropout2d` and, on a CPU, the dropout within attention. A GPU's
+    fused attention is left alone, since it never stores the scores that a mask would apply to.
     """
 
     def __init__(self, source: MaskSource) -> None:
@@ -99,15 +100,14 @@ class Dropout(TorchFunctionMode):
                 shape = values.shape if func is F.dropout else (*values.shape[:2], 1, 1)
                 mask = self._mask(shape, p, values)
                 return values.mul_(mask) if kwargs["inplace"] else values * mask
-        elif func is F.multi_head_attention_forward:
+        elif func is F.multi_head_attention_forward and args[0].is_cpu:
             with self:  # torch would run its body with this mode switched off.
                 return without_overrides(func)(*args, **kwargs)
         elif func is F.scaled_dot_product_attention:
             given = dict(zip(_ATTENTION_ARGUMENTS, args, strict=False)) | kwargs
             query = given["query"]
-            is_plain = not query.is_nested and set(types) <= {Tensor}
-            has_dropout = is_plain and 0 < given.get("dropout_p", 0) < 1
-            if has_dropout and (query.is_cpu or given["key"].size(-2) <= _MAX_MASKED_KEYS):
+            is_plain = query.is_cpu and not query.is_nested and set(types) <= {Tensor}
+            if is_plain and 0 < given.get("dropout_p", 0) < 1:
                 return self._attention(**given)
         return func(*args, **kwargs)
 
@@ -153,10 +153,6 @@ class Randomness(Enum):
     def of(self, task_seed: int, step: int, device: torch.device) -> AbstractContextManager[Any]:
         """Returns the context for one forward pass. The same arguments give the same draws."""
         if self is Randomness.DROPOUT:
-            if device.type == "cuda":  # A batch may be long enough for the fused attention.
-                torch.cuda.default_generators[device.index].manual_seed(
-                    forward_seed(task_seed, step)
-                )
             return Dropout(partial(draw_mask, forward_seed(task_seed, step)))
         if self is Randomness.GLOBAL:
             seed_globals(forward_seed(task_seed, step), device)

@@ -15,7 +15,6 @@ from fewsync.adapters.python_state import PythonState
 from fewsync.adapters.randomness import Randomness
 from fewsync.core.buffers import set_buffers, shared_buffers
 from fewsync.core.layout import layout_of, trainable_parameters
-from fewsync.core.seeding import make_attention_deterministic
 from fewsync.core.state import State
 from fewsync.rounds.weights import FlatWeights
 
@@ -172,7 +171,5 @@ class Replica:
             with draws:
                 loss = self.forward(batch)[1]
             if loss.requires_grad:  # A branch may bypass every trainable parameter.
-                if loss.is_cuda and self.template.score_bytes:
-                    make_attention_deterministic(loss)
                 torch.autograd.backward(loss)
         return loss

@@ -140,22 +140,3 @@ def deterministic(device: torch.device) -> Iterator[None]:
     finally:
         torch.set_deterministic_debug_mode(mode)
         cudnn.benchmark, memory.fill_uninitialized_memory = before  # type: ignore[attr-defined]
-
-
-def make_attention_deterministic(loss: torch.Tensor) -> None:
-    """Makes the coming backward pass from `loss` take fused attention's deterministic kernels.
-
-    Under `deterministic`, torch only warns that it has not taken them. It takes them in the mode
-    that forbids all other kernels, so that mode is turned on around each attention alone.
-    """
-    if not torch.is_deterministic_algorithms_warn_only_enabled():
-        return
-    pending, seen = [loss.grad_fn], set()
-    while pending:
-        if (node := pending.pop()) is None or node in seen:
-            continue
-        seen.add(node)
-        pending += [earlier for earlier, _ in node.next_functions]
-        if node.name().startswith("ScaledDotProduct"):
-            node.register_prehook(lambda *_: torch.set_deterministic_debug_mode("error"))
-            node.register_hook(lambda *_: torch.set_deterministic_debug_mode("warn"))

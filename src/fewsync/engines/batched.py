@@ -15,11 +15,10 @@ from torch import Tensor, nn
 from fewsync.adapters.batch import Batch, moved
 from fewsync.adapters.examples import TensorExamples
 from fewsync.adapters.python_state import PythonState
-from fewsync.adapters.randomness import forward_seed, halves_of
+from fewsync.adapters.randomness import draw_masks, forward_seed
 from fewsync.algorithms.interface import Gradient, Round, Worker
 from fewsync.core.state import State, is_dense
 from fewsync.engines.accumulator import Accumulator, Steps
-from fewsync.engines.cuda_graphs import CudaGraphs
 from fewsync.engines.engine import Engine, InThreads, Job, Sent, Task, on_device
 from fewsync.engines.graphs import Graph, Graphs
 from fewsync.engines.order import MAX_DRAWS, Order
@@ -33,14 +32,11 @@ from fewsync.rounds.server import Broadcast
 
 
 class BatchedEngine(Engine):
-    """Trains up to `stack` clients at once, by replaying the model's trace under `torch.vmap`.
-
-    On a GPU, the replay is a CUDA graph, and `shares_kernels` is passed on to `CudaGraphs`.
-    """
+    """Trains up to `stack` clients at once, by replaying the model's trace under `torch.vmap`."""
 
     name = "batched"
 
-    def __init__(self, job: Job, stack: int, max_operations: float, shares_kernels: bool) -> None:
+    def __init__(self, job: Job, stack: int, max_operations: float) -> None:
         super().__init__(job)
         if any(isinstance(part, nn.RNNBase) for part in job.template.model.modules()):
             raise Unsupported("recurrent layers have no form for a stack")
@@ -48,8 +44,6 @@ class BatchedEngine(Engine):
         self._graphs = {each: Graphs(job.template, each, max_operations) for each in job.devices}
         self.graphs = self._graphs[job.device(0)]
         self._replays: dict[Graph, Replay] = {}
-        gpus = (each for each in job.devices if each.type == "cuda")
-        self._cuda_graphs = {gpu: CudaGraphs(shares_kernels) for gpu in gpus}
         self._is_stock = PythonState(job.algorithm).is_stock
         self._is_known_to_stack = False
 
@@ -131,14 +125,15 @@ class BatchedEngine(Engine):
         graph = graphs.of(group.batch.map(lambda stack: stack[0]))
         if graph not in self._replays:
             self._replays[graph] = Replay(graph, graphs.replica.weights.layout)
-        replay, own = self._replays[graph], [buffers[name] for name in graph.buffers]
-        batch, seeds = group.batch.tensors, []
-        if graph.masks:
-            seeds = [halves_of([forward_seed(*pair) for pair in group.steps], at.device)]
-        if at.is_cuda:
-            return self._cuda_graphs[at.device](replay, at, [*own, *batch, *seeds])
+        seeds = [forward_seed(*pair) for pair in group.steps] if graph.masks else []
+        masks = [
+            draw_masks(seeds, number, value.shape, keep, at.new_empty(0, dtype=value.dtype))
+            for number, (value, keep) in enumerate(graph.masks, 1)
+        ]
         # A model may change its input in place, and a step may ask for a second gradient.
-        return replay(at, [*own, *map(torch.clone, batch), *seeds])
+        batch = map(torch.clone, group.batch.tensors)
+        inputs = [*(buffers[name] for name in graph.buffers), *batch, *masks]
+        return self._replays[graph](at, inputs)
 
     def _start(self, tasks: Sequence[Task], sent: Broadcast, round: Round) -> tuple[Client, State]:
         each = [task.memory(self.job.algorithm, sent.x) for task in tasks]

@@ -35,7 +35,7 @@ from fewsync.rounds.facts import facts_for, with_facts
 logger = logging.getLogger("fewsync")
 
 # The sizes below were set from timings on a CPU; docs/performance.md has the method.
-_STACK_BYTES = {"cpu": 24 << 20, "cuda": 8 << 30}
+_STACK_BYTES = {"cpu": 24 << 20, "cuda": 1 << 30}
 """The most memory for one stack. A larger stack saves more overhead, but overflows the cache."""
 _MIN_STACK = 3
 _MIN_CONVOLUTION_STACK = 32
@@ -223,9 +223,6 @@ class Chooser:
         min_stack = _MIN_CONVOLUTION_STACK if convolves else _MIN_STACK
         return self._load.cohort > 1 and self._stack_room(job) >= min_stack
 
-    def _shares_kernels(self, job: Job) -> bool:
-        return not any(isinstance(part, _CONVOLUTIONS) for part in job.template.model.modules())
-
     def _built(self, name: str, job: Job, sent: Sent, tasks: Sequence[Task]) -> Choice:
         stack = max(2, self._stack_room(job)) if name == "batched" else 1
         threads, cores, stack = self._sizes(name, job, stack)
@@ -239,12 +236,7 @@ class Chooser:
         builders: dict[str, Callable[[Job], Engine]] = {
             "loop": LoopEngine,
             "tuned": partial(LoopEngine, tuned=True, rows=self._load.rows),
-            "batched": partial(
-                BatchedEngine,
-                stack=stack,
-                max_operations=budget,
-                shares_kernels=self._shares_kernels(job),
-            ),
+            "batched": partial(BatchedEngine, stack=stack, max_operations=budget),
             "compiled": partial(CompiledEngine, max_operations=budget, team=team),
         }
         return_freed_memory(sent.broadcast.x.nbytes)

@@ -12,7 +12,7 @@ from fewsync.adapters.copying import memory_of
 from fewsync.adapters.randomness import Dropout, Randomness, draw_mask
 from fewsync.adapters.replica import Replica, Template
 from fewsync.core.seeding import GeneratorStates
-from fewsync.engines.trace import OperationMode, written_by
+from fewsync.engines.trace import OperationMode, aten, written_by
 
 
 class Watch(OperationMode):
@@ -31,7 +31,7 @@ class Watch(OperationMode):
         for tensor in written_by(func, args, kwargs):
             if found := self._frozen.pop(memory_of(tensor), None):
                 self.overwritten[found[0]] = found[1], found[1].clone()
-        if func.__name__.startswith("_scaled_dot_product") and "backward" not in func.__name__:
+        if func is aten._scaled_dot_product_flash_attention_for_cpu.default:
             query, key = args[:2]
             self.score_bytes += query.nbytes // query.size(-1) * key.size(-2)
         if torch.Tag.nondeterministic_seeded not in func.tags:

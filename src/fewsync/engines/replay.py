@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fewsync.adapters.randomness import draw_masks
 from fewsync.core.layout import Layout
 from fewsync.engines.graphs import Graph
 from fewsync.engines.trace import NumberSlot, Unsupported, Value, aten, first_line
@@ -39,7 +38,7 @@ class Replay:
     """Runs the operations of `graph` again, on other weights and batches."""
 
     def __init__(self, graph: Graph, layout: Layout) -> None:
-        self.graph, self._layout, self._operations = graph, layout, []
+        self._graph, self._layout, self._operations = graph, layout, []
         torch.vmap(torch.neg)(torch.zeros(1))  # vmap registers some of its rules on first use.
         operations = graph.trace.operations
         changed = {value.memory for operation in operations for value in operation.written}
@@ -64,14 +63,9 @@ class Replay:
     def __call__(self, at: Tensor, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """Returns the losses ``[C]`` and the gradients ``[C, D]`` at the weights `at`.
 
-        `inputs` are the stacked buffers and batch, which may be changed in place. If the graph has
-        dropout masks, the last input holds the halves of each client's seed for them.
+        `inputs` are the stacked buffers, batch and masks. The buffers are changed in place.
         """
         try:
-            if self.graph.masks:
-                *inputs, halves = inputs
-                for number, (value, keep) in enumerate(self.graph.masks, 1):
-                    inputs.append(draw_masks(halves, number, value.shape, keep, value.dtype))
             if len(at) > 1:
                 loss, gradient = torch.vmap(self._run)(at, *inputs)
                 return loss.contiguous(), gradient.contiguous()
@@ -84,7 +78,7 @@ class Replay:
             raise Unsupported(first_line(error)) from error
 
     def _run(self, at: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-        graph, numbers, weights = self.graph, self.graph.trace.numbers, self._layout.split(at)
+        graph, numbers, weights = self._graph, self._graph.trace.numbers, self._layout.split(at)
         masks = (mask.value for mask in graph.masks)
         given = *graph.parameters, *graph.buffers.values(), *graph.batch, *masks
         tensors = graph.trace.constants | dict(zip(given, (*weights, *inputs), strict=True))

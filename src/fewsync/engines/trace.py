@@ -95,8 +95,6 @@ class Trace:
 
     Their current values are read each time that the trace runs.
     """
-    devices: set[torch.device] = field(default_factory=set)
-    """The devices that hold the trace's tensors."""
 
     def is_same_as(self, other: "Trace") -> bool:
         pairs = zip(self.constants.values(), other.constants.values(), strict=False)
@@ -285,7 +283,6 @@ class Recorder(OperationMode):
             if (memory := self._memories.get(storage)) is None:
                 memory = self._memories[storage] = len(self.trace.sizes)
                 self.trace.sizes.append(0)
-                self.trace.devices.add(tensor.device)
                 if not is_known:
                     self._outside.add(memory)
             self.trace.sizes[memory] = storage.nbytes()  # `out=` may have resized it.

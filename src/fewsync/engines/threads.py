@@ -6,10 +6,12 @@ data. torch releases the interpreter's lock while it computes.
 
 import heapq
 import math
+import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Literal, TypeVar
 
 import torch
@@ -131,20 +133,50 @@ class Threads:
 
         if not items:
             return
-        self._cancelled.clear()
+        if self._cancelled.is_set():  # `clear` takes a lock, which Ctrl-C could leave held.
+            self._cancelled.clear()
         for wave in waves(costs, self.count) if regroup else [balanced(costs, self.count)]:
             cores = self.cores // len(wave)
-            others = [self._pool.submit(serve, n, s, cores) for n, s in enumerate(wave) if n and s]
-            try:
-                serve(0, wave[0], cores)
-                wait(others)
-            except BaseException:
-                self._cancelled.set()
-                wait(others)
-                raise
-            for other in others:
-                other.result()
+            with _interrupts_deferred(self._cancelled) if self.count > 1 else nullcontext():
+                others = [
+                    self._pool.submit(serve, n, s, cores) for n, s in enumerate(wave) if n and s
+                ]
+                try:
+                    serve(0, wave[0], cores)
+                finally:
+                    wait(others)
+                for other in others:
+                    other.result()
         _use_threads(self.cores // self.count)
+
+
+@contextmanager
+def _interrupts_deferred(cancelled: threading.Event) -> Iterator[None]:
+    """Makes Ctrl-C set `cancelled` at once, but raise its exception only when the block ends.
+
+    An exception within `concurrent.futures` can leave a lock held, and the pool then never shuts
+    down. A second Ctrl-C is not deferred, in case a step does not end.
+    """
+    caught: list[BaseException] = []
+
+    def defer(handler: Callable[..., object], *arguments: object) -> None:
+        try:
+            handler(*arguments)
+        except BaseException as error:
+            if caught:
+                raise
+            caught.append(error)
+            cancelled.set()
+
+    with ExitStack() as restore:
+        if threading.current_thread() is threading.main_thread():  # Only it runs signal handlers.
+            for number in signal.SIGINT, signal.SIGTERM:
+                if callable(handler := signal.getsignal(number)):
+                    restore.callback(signal.signal, number, handler)
+                    signal.signal(number, partial(defer, handler))
+        yield
+    if caught:
+        raise caught[0]
 
 
 @contextmanager

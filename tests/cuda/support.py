@@ -36,7 +36,7 @@ def make_cnn():
 
 
 def make_transformer(length):
-    """It takes inputs of the shape ``(length, 4)``."""
+    """Returns a small Transformer whose examples have the shape ``(length, 4)``."""
     torch.manual_seed(0)
     layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0, batch_first=True)
     return nn.Sequential(nn.Linear(4, 16), layer, nn.Flatten(), nn.Linear(16 * length, 3)).double()

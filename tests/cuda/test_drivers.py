@@ -33,8 +33,12 @@ def trained(device, rank, name="local-adam", inner=None, **options):
 @pytest.mark.parametrize(
     "options",
     [
-        *({"name": name} for name in ("scaffold", "fedsam", "sparseloco", "local-muon")),
-        *({"compression": kind} for kind in (None, "bf16", "int8")),
+        *({"name": name} for name in ("scaffold", "fedsam", "local-muon")),
+        *(
+            {"name": name, "compression": kind}
+            for name in ("local-adam", "diloco", "sparseloco")
+            for kind in (None, "bf16", "int8")
+        ),
         {"name": "diloco", "inner": torch.optim.AdamW},
         {"name": "diloco", "overlap": 1, "compression": "int8"},
         {"name": "sparseloco", "overlap": 2},

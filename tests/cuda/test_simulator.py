@@ -66,10 +66,11 @@ def test_attention_equals_the_cpu():
     assert_same_model(run(device="cuda", **job).model, run(engine="loop", **job).model, 1e-7)
 
 
-def test_a_stack_of_convolutions_equals_the_cpu():
+@pytest.mark.parametrize("name", ["scaffold", "fedsam"])
+def test_a_stack_of_convolutions_equals_the_cpu(name):
     job = {"model": make_cnn(), "shape": (2, 8, 8), "sizes": SIZES * 3}
-    found = run("fedsam", device="cuda", engine="batched", **job)
-    assert_same_model(found.model, run("fedsam", engine="loop", **job).model, 1e-7)
+    found = run(name, device="cuda", engine="batched", **job)
+    assert_same_model(found.model, run(name, engine="loop", **job).model, 1e-7)
 
 
 @pytest.mark.parametrize("width", [8, 20_000])
